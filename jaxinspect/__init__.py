@@ -1,0 +1,66 @@
+"""A Jupyter-first debugger for traced JAX programs.
+
+    %load_ext jaxinspect
+
+    %%jaxinspect
+    state = train_step(state, batch)
+
+The names in `__all__` are the public interface. Every module is private.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from .model import CacheEntry, Callback, Graph, Location, Node, Tensor, Trace
+
+if TYPE_CHECKING:
+    from .program import Program, inspect
+    from .recording import Recording, record
+
+__version__ = "0.1.0"
+__all__ = [
+    "CacheEntry",
+    "Callback",
+    "Graph",
+    "Location",
+    "Node",
+    "Program",
+    "Recording",
+    "Tensor",
+    "Trace",
+    "inspect",
+    "record",
+]
+
+# These load on first use, so that a script can still configure JAX after importing jaxinspect.
+_LAZY = {
+    "Program": "program",
+    "inspect": "program",
+    "Recording": "recording",
+    "record": "recording",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(f".{_LAZY[name]}", __name__), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+def load_ipython_extension(shell: Any) -> None:
+    """Called by `%load_ext jaxinspect`."""
+    from .magic import load
+
+    load(shell)
+
+
+def unload_ipython_extension(shell: Any) -> None:
+    """Called by `%unload_ext jaxinspect` and `%reload_ext jaxinspect`."""
+    from .magic import unload
+
+    unload(shell)

@@ -1,0 +1,134 @@
+"""Hooks on the binding and the running of host callbacks.
+
+Events: `callback_bound(binding)` and `callback_ran(primitive, params, seconds)`. The second comes
+from whichever
+thread XLA runs the callback on, also for executables that were compiled before the hooks went in.
+"""
+
+import functools
+import sys
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from typing import Any
+
+from jax._src import callback, debugging, dispatch
+
+from . import hub
+from .functions import closure_of, name_of
+from .jaxprs import Equation, Jaxpr, aval_of, walk
+
+_KINDS = {
+    "pure_callback": "pure_callback",
+    "io_callback": "io_callback",
+    "debug_callback": "debug.callback",
+    "debug_print": "debug.print",
+}
+_BINDERS = {*_KINDS, "_debug_callback", "_debug_print"}
+_PATIENCE_S = 5.0
+
+
+@dataclass
+class Host:
+    """The Python side of a callback."""
+
+    kind: str
+    name: str
+    function: Any
+    """The user's function. None for `debug.print`."""
+    token: Any
+    """An object made anew for each binding, which the compiled program carries to each call."""
+
+
+@dataclass
+class Binding:
+    host: Host
+    arguments: Sequence[Any]
+    results: Sequence[Any]
+    eqns: tuple[Equation, ...] = ()
+    """For a binding found in a finished jaxpr: its equation, behind those that enclose it."""
+
+
+def host_of(primitive: str, params: dict[str, Any]) -> Host | None:
+    """The callback that an equation makes, if it makes one."""
+    if primitive not in _KINDS:
+        return None
+    if primitive == "debug_print":
+        return Host("debug.print", params["fmt"], None, params["in_tree"])
+    flat = params["callback"]
+    closure = closure_of(flat)
+    function = getattr(flat, "callback_func", closure.get("callback", flat))
+    token = closure.get("in_tree", flat)
+    if (
+        isinstance(function, functools.partial)
+        and function.func is debugging._format_print_callback
+    ):
+        return Host("debug.print", function.args[0], None, token)
+    return Host(_KINDS[primitive], name_of(function), function, token)
+
+
+def bindings_in(jaxpr: Jaxpr) -> Iterator[Binding]:
+    for eqns in walk(jaxpr):
+        eqn = eqns[-1]
+        if host := host_of(eqn.primitive.name, eqn.params):
+            yield Binding(host, [x.aval for x in eqn.invars], [x.aval for x in eqn.outvars], eqns)
+
+
+def install_bindings(undo: ExitStack) -> None:
+    def wrap(original: Any) -> Any:
+        def bind(*args: Any, **params: Any) -> Any:
+            # Transformations bind the same callback again, from frames of their own.
+            if sys._getframe(1).f_code.co_name in _BINDERS:
+                hub.guarded(_announce, original.__self__.name, args, params)
+            return original(*args, **params)
+
+        return bind
+
+    primitives = [callback.pure_callback_p, callback.io_callback_p, debugging.debug_callback_p]
+    if hasattr(debugging, "debug_print_p"):
+        primitives.append(debugging.debug_print_p)
+    for primitive in primitives:
+        hub.patch(undo, primitive, "bind", wrap)
+
+
+def _announce(primitive: str, args: Sequence[Any], params: dict[str, Any]) -> None:
+    if host := host_of(primitive, params):
+        avals = [aval for aval in map(aval_of, args) if aval is not None]
+        hub.emit("callback_bound", Binding(host, avals, params.get("result_avals", ())))
+
+
+def install_calls(undo: ExitStack) -> None:
+    def timed(primitive: str, original: Any) -> Any:
+        def run(*args: Any, **params: Any) -> Any:
+            start = time.perf_counter()
+            try:
+                return original(*args, **params)
+            finally:
+                seconds = time.perf_counter() - start
+                hub.emit("callback_ran", primitive, params, seconds)
+
+        return run
+
+    hub.patch(undo, callback, "pure_callback_impl", functools.partial(timed, "pure_callback"))
+    hub.patch(undo, callback, "io_callback_impl", functools.partial(timed, "io_callback"))
+    hub.patch(undo, debugging, "debug_callback_impl", functools.partial(timed, "debug_callback"))
+    hub.patch(undo, debugging.debug_callback_p, "impl", functools.partial(timed, "debug_callback"))
+
+
+def wait_for_calls() -> None:
+    """Let this thread's dispatched callbacks run. Their errors stay for the user to meet."""
+    pending = dispatch.runtime_tokens
+    tokens = [*pending.current_tokens.values(), *pending.output_runtime_tokens.values()]
+
+    def wait() -> None:
+        for token in tokens:
+            with suppress(Exception):
+                token.block_until_ready()
+
+    # A callback may itself be waiting for the code after the recording, so patience is limited.
+    if tokens:
+        waiter = threading.Thread(target=wait, daemon=True)
+        waiter.start()
+        waiter.join(_PATIENCE_S)

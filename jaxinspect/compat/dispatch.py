@@ -1,0 +1,178 @@
+"""Hooks on jit's trace cache and compile cache.
+
+Events: `looked_up(function, jit_info, args, kwargs, jaxpr)` after each use of the trace cache from
+Python, and `compiled(compilation)` after each use of the compile cache.
+"""
+
+import threading
+import time
+import weakref
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from jax._src import compiler, config, pjit, tree_util
+from jax._src.interpreters import pxla
+from jax._src.lib import jax_jit
+
+from . import hub, scopes
+from .functions import Invocation
+from .jaxprs import Jaxpr, open_jaxpr
+
+
+@dataclass
+class Compilation:
+    """One request for an executable."""
+
+    jaxpr: Jaxpr
+    name: str
+    placements: tuple[tuple[Any, bool], ...]
+    """For each input, its sharding and whether it is committed to it."""
+    options: dict[str, str]
+    seconds: float
+    executable: Any = None
+    is_miss: bool = False
+
+
+class _Thread(threading.local):
+    backend_compiles = 0
+
+
+_MAX_UNCOMPILED = 64
+_thread = _Thread()
+_lowered: "weakref.WeakKeyDictionary[Any, Compilation]" = weakref.WeakKeyDictionary()
+
+
+def install_trace_cache(undo: ExitStack) -> None:
+    def wrap(original: Any) -> Any:
+        def _infer_params_hook(function: Any, jit_info: Any, args: Any, kwargs: Any) -> Any:
+            try:
+                result = original(function, jit_info, args, kwargs)
+            except Exception as error:
+                scopes.fail_unfinished(error)
+                raise
+            hub.emit("looked_up", function, jit_info, args, kwargs, result[0].params["jaxpr"])
+            return result
+
+        return _infer_params_hook
+
+    hub.patch(undo, pjit, "_infer_params", wrap)
+
+
+def install_compile_cache(undo: ExitStack) -> None:
+    def wrap_lower(original: Any) -> Any:
+        def lower(args: Any, *rest: Any, **params: Any) -> Any:
+            start = time.perf_counter()
+            computation = original(args, *rest, **params)
+            hub.guarded(_note_lowering, computation, args, params, time.perf_counter() - start)
+            return computation
+
+        return lower
+
+    def wrap_compile(original: Any) -> Any:
+        def compile_computation(computation: Any, *args: Any, **kwargs: Any) -> Any:
+            start, before = time.perf_counter(), _thread.backend_compiles
+            executable = original(computation, *args, **kwargs)
+            if (compilation := _lowered.pop(computation, None)) is not None:
+                compilation.seconds += time.perf_counter() - start
+                compilation.executable = executable
+                compilation.is_miss = _thread.backend_compiles > before
+                hub.emit("compiled", compilation)
+            return executable
+
+        return compile_computation
+
+    def wrap_backend(original: Any) -> Any:
+        def compile_on_backend(*args: Any, **kwargs: Any) -> Any:
+            _thread.backend_compiles += 1
+            return original(*args, **kwargs)
+
+        return compile_on_backend
+
+    hub.patch(undo, pjit, "_resolve_and_lower", wrap_lower)
+    hub.patch(undo, pxla.MeshComputation, "compile", wrap_compile)
+    hub.patch(undo, compiler, "compile_or_get_cached", wrap_backend)
+    undo.callback(_lowered.clear)
+
+
+def _note_lowering(computation: Any, args: Any, params: dict[str, Any], seconds: float) -> None:
+    if len(_lowered) >= _MAX_UNCOMPILED:  # Each holds a jaxpr, and may never be compiled.
+        _lowered.pop(next(iter(_lowered)), None)
+    _lowered[computation] = compilation_of(args, params, seconds)
+
+
+def compilation_of(
+    args: Sequence[Any], params: dict[str, Any], seconds: float = 0.0
+) -> Compilation:
+    """The request that flat arguments and the parameters of a `jit` equation amount to."""
+    options = {}
+    if donated := [i for i, is_donated in enumerate(params["donated_invars"]) if is_donated]:
+        options["donated inputs"] = str(donated)
+    for name in ("in_shardings", "out_shardings"):
+        if given := [x for x in params[name] if isinstance(x, jax.sharding.Sharding)]:
+            options[name] = ", ".join(dict.fromkeys(str(getattr(x, "spec", x)) for x in given))
+    if params["compiler_options_kvs"]:
+        options["compiler_options"] = str(dict(params["compiler_options_kvs"]))
+    placements = tuple(map(_placement, args))
+    return Compilation(open_jaxpr(params["jaxpr"]), params["name"], placements, options, seconds)
+
+
+def _placement(arg: Any) -> tuple[Any, bool]:
+    sharding = None if isinstance(arg, jax.core.Tracer) else getattr(arg, "sharding", None)
+    is_committed = getattr(arg, "committed", getattr(arg, "_committed", True))
+    return sharding, sharding is not None and bool(is_committed)
+
+
+def cached_lookup(jitted: Any, args: Any, kwargs: Any) -> tuple[dict[str, Any], list[Any]] | None:
+    """The `jit` parameters and flat arguments of a call, if JAX has them without tracing."""
+    try:
+        with scopes.cached_only():
+            found, flat = hub.quietly(
+                pjit._infer_params, jitted._fun, jitted._jit_info, args, kwargs
+            )
+    except scopes.WouldTraceError:
+        return None
+    return found.params, flat
+
+
+def parse_arguments(args: Any, kwargs: Any, numbers: Any, names: Any) -> tuple[Any, list[Any]]:
+    """JAX's hashable summary of a call's structure and static values, and the traced leaves."""
+    keywords = tuple(kwargs.values()), tuple(kwargs)
+    return jax_jit.parse_arguments(args, *keywords, numbers, names, tree_util.default_registry)
+
+
+def options_in_force(context: Sequence[Any] | None = None) -> dict[str, Any]:
+    """The configuration that JAX's caches are keyed on, by name."""
+    if hasattr(config, "trace_context_names"):
+        names = config.trace_context_names()
+    else:
+        names = [name for name in config.trace_context.__code__.co_names if name != "value"]
+        names = [f"jax_{x}" if f"jax_{x}" in jax.config.values else x for x in names]
+    values = config.trace_context() if context is None else context
+    options = dict(zip(names, values, strict=True))
+    axes = options.pop("axis_env_state", ())
+    return options | {"named axes": dict(getattr(axes, "axis_sizes", axes or ()))}
+
+
+@dataclass
+class CachedKey:
+    """A key in JAX's own trace cache."""
+
+    avals: tuple[Any, ...]
+    static_values: list[Any]
+    treedefs: list[Any]
+    options: dict[str, Any]
+
+
+def keys_in_jax(call: Invocation) -> list[CachedKey]:
+    """The keys under which JAX has traced this function, perhaps before any recording began."""
+    found = []
+    for function, context, (_, signature, avals, *_), _ in pjit._infer_params_cached.cache_keys():
+        if function() is call.function:
+            treedefs = list(signature.dynamic_arg_treedefs)
+            found.append(
+                CachedKey(avals, signature.static_args, treedefs, options_in_force(context))
+            )
+    return found

@@ -1,0 +1,81 @@
+"""Python frames: whose they are, and what they hold."""
+
+import os
+import site
+import sys
+import sysconfig
+from collections.abc import Iterator
+from enum import Enum
+from functools import cache
+from pathlib import Path
+from types import CodeType, FrameType
+from typing import Any
+
+import jax
+import jaxlib
+
+
+class Owner(Enum):
+    """Whose code a file holds."""
+
+    USER = "user"
+    LIBRARY = "library"
+    JAX = "jax"
+    """JAX and jaxinspect: frames that are never shown."""
+
+
+def _folders(*paths: str | Path) -> tuple[str, ...]:
+    return tuple(
+        os.path.join(form, "") for path in paths for form in (path, os.path.realpath(path))
+    )
+
+
+_JAX = _folders(jax.__path__[0], jaxlib.__path__[0], Path(__file__).parent.parent)
+_INSTALLED = _folders(sysconfig.get_path("stdlib"), site.getusersitepackages())
+_PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
+_GENERATED = ("<frozen ", "<@beartype", "<attrs generated", "<decorator-gen")
+
+
+@cache
+def owner_of(filename: str) -> Owner:
+    if filename.startswith(_JAX):
+        return Owner.JAX
+    if filename.startswith(_INSTALLED + _GENERATED) or _PACKAGE_FOLDERS & {*Path(filename).parts}:
+        return Owner.LIBRARY
+    return Owner.USER
+
+
+def is_jax(frame: FrameType) -> bool:
+    return owner_of(frame.f_code.co_filename) is Owner.JAX
+
+
+def outward(frame: FrameType | None) -> Iterator[FrameType]:
+    """`frame`, its caller, and so on."""
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def locals_of(frame: FrameType) -> dict[str, Any]:
+    """A copy of a function's local variables that leaves no reference behind in the frame."""
+    view = frame.f_locals
+    copy = dict(view)
+    if sys.version_info < (3, 13) and view is not frame.f_globals:
+        # The snapshot would keep deleted tracers alive, which JAX's leak checker would report.
+        view.clear()
+    return copy
+
+
+def frames_of(traceback: Any) -> list[tuple[CodeType, int]]:
+    """The code and instruction offset of each frame in an equation's traceback, innermost first."""
+    return [] if traceback is None else list(zip(*traceback.raw_frames(), strict=True))
+
+
+def starts_staging(code: CodeType) -> bool:
+    """Whether this is a function of JAX's that opens a new jaxpr."""
+    return code.co_name.startswith("trace_to_jaxpr") and "nounits" not in code.co_name
+
+
+def starts_gradient(code: CodeType) -> bool:
+    """Whether this is a function of JAX's that runs a forward pass for a later backward one."""
+    return code.co_name in ("linearize", "direct_linearize")

@@ -1,0 +1,17 @@
+"""Every hook, under the name of what a recording lacks without it."""
+
+from . import callbacks, dispatch, fastpath, scopes, tape
+from .hub import Installer
+
+HOOKS: dict[str, Installer] = {
+    "traces": scopes.install,
+    "graphs": scopes.install_jaxprs,
+    "graphs outside jit": tape.install,
+    "backward passes": scopes.install_backward,
+    "custom derivative rules": scopes.install_rules,
+    "the trace cache": dispatch.install_trace_cache,
+    "the compile cache": dispatch.install_compile_cache,
+    "fast-path hits": fastpath.install,
+    "callback bindings": callbacks.install_bindings,
+    "callback calls": callbacks.install_calls,
+}

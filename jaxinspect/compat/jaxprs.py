@@ -1,0 +1,116 @@
+"""Reading jaxprs, whose shape changed in JAX 0.12."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+from typing import Any
+
+from jax._src import core, source_info_util
+from jax._src.interpreters import partial_eval as pe
+
+Jaxpr = Any
+Equation = Any
+Var = Any
+
+Literal: type = core.Literal
+JAXPR_TYPES = (core.Jaxpr, getattr(core, "ClosedJaxpr", core.Jaxpr))
+
+
+@dataclass
+class Equations:
+    """A jaxpr, or a run of equations that never became one."""
+
+    eqns: Sequence[Equation]
+    invars: Sequence[Var] = ()
+    constvars: Sequence[Var] = ()
+    outvars: Sequence[Var] | None = None
+    """None for a mere run, whose results are the values that it does not consume."""
+    names: Mapping[Var, str] = field(default_factory=dict)
+    output_names: Sequence[str] = ()
+
+
+def open_jaxpr(jaxpr: Jaxpr) -> Jaxpr:
+    return getattr(jaxpr, "jaxpr", jaxpr)
+
+
+def equations_of(jaxpr: Jaxpr, names: Sequence[str] | None = None) -> Equations:
+    """`names` are those of the last inputs; JAX's own are the default."""
+    jaxpr = open_jaxpr(jaxpr)
+    info = jaxpr.debug_info
+    if names is None:
+        names = info.arg_names or ()
+    paths = info.result_paths
+    return Equations(
+        jaxpr.eqns,
+        jaxpr.invars,
+        jaxpr.constvars,
+        jaxpr.outvars,
+        dict(zip(reversed(jaxpr.invars), reversed(names), strict=False)),
+        paths if isinstance(paths, tuple) and len(paths) == len(jaxpr.outvars) else (),
+    )
+
+
+def staged_equations(frame: Any, start: int = 0) -> list[Equation]:
+    """The equations that an open `JaxprStackFrame` has gathered, from `start` on."""
+    view: Any = SimpleNamespace(tracing_eqns=frame.tracing_eqns[start:])
+    return list(pe.JaxprStackFrame.get_eqns(view))
+
+
+def bodies_of(eqn: Equation) -> list[tuple[str, Jaxpr]]:
+    """The jaxprs in an equation's parameters, each with the parameter's name."""
+    found = []
+    for name, value in eqn.params.items():
+        if isinstance(value, JAXPR_TYPES):
+            found.append((name, value))
+        elif isinstance(value, tuple) and value and any(isinstance(x, JAXPR_TYPES) for x in value):
+            found += [(name, item) for item in value if isinstance(item, JAXPR_TYPES)]
+    return found
+
+
+def walk(jaxpr: Jaxpr, seen: set[int] | None = None) -> Iterator[tuple[Equation, ...]]:
+    """Each equation, behind those that enclose it. A shared jaxpr is visited once."""
+    seen = set() if seen is None else seen
+    if id(jaxpr) in seen:
+        return
+    seen.add(id(jaxpr))
+    for eqn in open_jaxpr(jaxpr).eqns:
+        yield (eqn,)
+        for _, body in bodies_of(eqn):
+            for path in walk(body, seen):
+                yield (eqn, *path)
+
+
+def evaluate(closed: Jaxpr, arrays: Sequence[Any]) -> list[Any]:
+    return list(core.eval_jaxpr(open_jaxpr(closed), closed.consts, *arrays))
+
+
+def named_scopes(name_stack: Any) -> tuple[str, ...]:
+    return tuple([part.name for part in name_stack.stack if type(part) is source_info_util.Scope])
+
+
+def transforms_of(name_stack: Any) -> list[str]:
+    """Such as `["transpose", "jvp"]`, outermost first."""
+    return [part.name for part in name_stack.stack if type(part) is source_info_util.Transform]
+
+
+def function_of(jaxpr: Jaxpr) -> tuple[str, str | None]:
+    """The name and file of the function that a jaxpr was traced from."""
+    info = open_jaxpr(jaxpr).debug_info
+    return info.func_name, info.func_filename
+
+
+def origin_of(jaxpr: Jaxpr) -> str:
+    """Text that is the same for a function's jaxpr and for every jaxpr that JAX derives from it."""
+    return str(open_jaxpr(jaxpr).debug_info.func_src_info)
+
+
+def aval_of(value: Any) -> Any | None:
+    """The abstract value of an array, a tracer or a scalar. None for anything else."""
+    try:
+        return core.shaped_abstractify(value)
+    except (TypeError, ValueError, OverflowError):
+        return None
+
+
+def is_checking_leaks() -> bool:
+    return bool(core.config.check_tracer_leaks.value)

@@ -1,0 +1,118 @@
+"""Writes down the operations of a transformation that runs outside any jit.
+
+An eager `jax.grad` or `jax.vmap` makes no jaxpr, and tracing the function again to get one would
+repeat its side effects. So the operations are noted as they run. Arrays are held only weakly.
+"""
+
+import threading
+import weakref
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from typing import Any
+
+from jax._src import core, pjit, shard_map, source_info_util
+
+from . import hub
+from .jaxprs import Equation, Var, open_jaxpr
+
+
+class Tape:
+    def __init__(self) -> None:
+        self.eqns: list[Equation] = []
+        self.room = 0
+        """How many equations it may hold. Any more are only counted."""
+        self.dropped = 0
+        self._vars: dict[int, tuple[weakref.ref[Any], Var]] = {}
+
+    def atom(self, value: Any) -> Var:
+        known = self._vars.get(id(value))
+        if known and known[0]() is value:
+            return known[1]
+        aval = core.shaped_abstractify(value)
+        if getattr(aval, "shape", None) == () and not hasattr(value, "sharding"):
+            if not isinstance(value, core.Tracer):
+                return core.Literal(value, aval)
+        return self._name(value, core.Var(aval))
+
+    def add(self, primitive: Any, args: Sequence[Any], params: Any, results: Sequence[Any]) -> None:
+        if len(self.eqns) >= self.room:
+            self.dropped += 1
+            return
+        inputs = [self.atom(arg) for arg in args]
+        source = source_info_util.current()
+        if primitive is pjit.jit_p and _is_inlined(params["inline"]):
+            outputs = self._inline(open_jaxpr(params["jaxpr"]), inputs, source)
+        else:
+            outputs = [core.Var(core.shaped_abstractify(result)) for result in results]
+            self._append(primitive, inputs, outputs, params, source)
+        for result, var in zip(results, outputs, strict=True):
+            self._name(result, var)
+
+    def _inline(self, jaxpr: Any, inputs: list[Var], source: Any) -> list[Var]:
+        """Open a `jnp` function in place, as JAX does when it stages one."""
+        renamed = dict(zip(jaxpr.invars, inputs, strict=True))
+
+        def rename(var: Var) -> Var:
+            if isinstance(var, core.Literal):
+                return var
+            return renamed.get(var) or renamed.setdefault(var, core.Var(var.aval))
+
+        for eqn in jaxpr.eqns:
+            inner = source.replace(name_stack=source.name_stack + eqn.source_info.name_stack)
+            atoms = [rename(var) for var in eqn.invars], [rename(var) for var in eqn.outvars]
+            self._append(eqn.primitive, *atoms, eqn.params, inner)
+        return [rename(var) for var in jaxpr.outvars]
+
+    def _append(self, primitive: Any, inputs: Any, outputs: Any, params: Any, source: Any) -> None:
+        self.eqns.append(core.new_jaxpr_eqn(inputs, outputs, primitive, params, set(), source))
+
+    def _name(self, value: Any, var: Var) -> Var:
+        with suppress(TypeError):  # Python scalars take no weak reference.
+            self._vars[id(value)] = weakref.ref(value), var
+        return var
+
+
+def _is_inlined(inline: Any) -> bool:
+    return inline is True or getattr(inline, "name", None) == "JAX_EARLY"
+
+
+class _Thread(threading.local):
+    tape: Tape | None = None
+
+
+thread = _Thread()
+
+
+def install(undo: ExitStack) -> None:
+    hub.patch(undo, core.EvalTrace, "process_primitive", _taping_primitives)
+    hub.patch(undo, shard_map.ShardMapTrace, "process_primitive", _taping_primitives)
+    hub.patch(undo, pjit, "_pjit_call_impl_python", _taping_jit_calls)
+
+
+def _taping_primitives(original: Any) -> Any:
+    def process_primitive(self: Any, primitive: Any, args: Any, params: Any) -> Any:
+        tape = thread.tape
+        if tape is None:
+            return original(self, primitive, args, params)
+        thread.tape = None  # What this operation does inside is not the function's own work.
+        try:
+            result = original(self, primitive, args, params)
+        finally:
+            thread.tape = tape
+        results = result if primitive.multiple_results else [result]
+        hub.guarded(tape.add, primitive, args, params, results)
+        return result
+
+    return process_primitive
+
+
+def _taping_jit_calls(original: Any) -> Any:
+    """A jitted function called from a custom rule goes straight to its executable."""
+
+    def call(*args: Any, **params: Any) -> Any:
+        result = original(*args, **params)
+        if thread.tape is not None:
+            hub.guarded(thread.tape.add, pjit.jit_p, args, params, result[0])
+        return result
+
+    return call

@@ -1,0 +1,167 @@
+"""The `%jaxinspect` and `%%jaxinspect` magics."""
+
+import ast
+import keyword
+import re
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+from IPython.core.error import UsageError
+from IPython.core.magic import (
+    Magics,
+    line_cell_magic,
+    magics_class,
+    needs_local_scope,
+    no_var_expand,
+)
+from IPython.display import display
+
+from .recording import Recording, record
+
+_USAGE = "Use `%%jaxinspect [-o NAME]` above a cell, or `%jaxinspect [-o NAME] STATEMENT`."
+_CELL_MAGIC = re.compile(r"%%jaxinspect(?:\s+(.*?))?\s*$")
+_FLAG = re.compile(r"(-o\b|--\w[\w-]*|-[A-Za-z](?=\s+\w|$))[=\s]*")
+
+
+@dataclass
+class _Options:
+    name: str | None = None
+    statement: str = ""
+
+
+def _parse(line: str) -> _Options:
+    options, rest = _Options(), line.strip()
+    while flag := _FLAG.match(rest):
+        if flag[1] not in ("-o", "--output"):
+            raise UsageError(f"jaxinspect has no option {flag[1]}. {_USAGE}")
+        name, rest = [*rest[flag.end() :].split(maxsplit=1), "", ""][:2]
+        if not name.isidentifier() or keyword.iskeyword(name):
+            got = f"got {name!r}" if name else "got nothing"
+            raise UsageError(f"{flag[1]} takes a variable name, as in `-o recording`, but {got}.")
+        options.name = name
+    options.statement = "" if rest.startswith("#") else rest
+    return options
+
+
+@magics_class
+class JaxinspectMagics(Magics):
+    def __init__(self, shell: Any) -> None:
+        super().__init__(shell)
+        self._last: Recording | None = None
+
+    @no_var_expand
+    @needs_local_scope
+    @line_cell_magic
+    def jaxinspect(self, line: str, cell: str | None = None, local_ns: Any = None) -> Any:
+        """Run code as usual, and show what JAX traced, compiled, cached and called back.
+
+            %%jaxinspect [-o NAME]              the rest of this cell
+            %jaxinspect [-o NAME] STATEMENT     one statement
+            %jaxinspect [-o NAME]               the last recording again
+
+        With `-o`, the recording is kept in the variable NAME.
+        """
+        __tracebackhide__ = True
+        options = _parse(line) if cell is None else self._cell_options(line)
+        if cell is None and not options.statement:
+            return self._show_last(options)
+        recording = self._begin(options)
+        try:
+            with recording:
+                return self._execute(options.statement if cell is None else cell, local_ns)
+        finally:
+            self._show_after_cell(recording)
+
+    def rewrite_cell(self, lines: list[str]) -> list[str]:
+        """Turn a `%%jaxinspect` line into a statement, so that IPython itself runs the cell.
+
+        Tracebacks, line numbers, `await` and the last expression then behave exactly as usual.
+        """
+        header = _CELL_MAGIC.match(lines[0]) if lines else None
+        first = next((line for line in lines[1:] if line.strip()), "")
+        if header is None or first.startswith(("%%", " ", "\t")):
+            return lines
+        call = f"get_ipython().magics_manager.registry[{type(self).__name__!r}].watch_cell({header[1] or ''!r})"
+        return [f"{call}\n", *lines[1:]]
+
+    def watch_cell(self, line: str) -> None:
+        recording = self._begin(self._cell_options(line))
+        self._show_after_cell(recording)
+        recording.__enter__()
+
+    def _cell_options(self, line: str) -> _Options:
+        options = _parse(line)
+        if options.statement:
+            raise UsageError(f"%%jaxinspect does not know {options.statement!r}. {_USAGE}")
+        return options
+
+    def _begin(self, options: _Options) -> Recording:
+        self._last = record()
+        if options.name:
+            self.shell.user_ns[options.name] = self._last
+        return self._last
+
+    def _show_last(self, options: _Options) -> None:
+        if self._last is None:
+            raise UsageError(f"Nothing has been recorded yet. {_USAGE}")
+        if options.name:
+            self.shell.user_ns[options.name] = self._last
+        display(self._last)
+
+    def _show_after_cell(self, recording: Recording) -> None:
+        """End the recording with the cell, and put the panel below its result or traceback."""
+        events, depth = self.shell.events, 0
+
+        def nested_cell_begins() -> None:
+            nonlocal depth
+            depth += 1
+
+        def cell_ends() -> None:
+            nonlocal depth
+            if depth:
+                depth -= 1
+                return
+            events.unregister("pre_execute", nested_cell_begins)
+            events.unregister("post_execute", cell_ends)
+            recording.__exit__(None, None, None)
+            try:
+                recording._ipython_display_()
+            except Exception as error:
+                warnings.warn(f"jaxinspect could not draw the panel: {error!r}", RuntimeWarning, 1)
+
+        events.register("pre_execute", nested_cell_begins)
+        events.register("post_execute", cell_ends)
+
+    def _execute(self, code: str, local_ns: Any) -> Any:
+        """Run `code` where the magic stands, and return its last expression."""
+        __tracebackhide__ = True
+        shell = self.shell
+        source = shell.transform_cell(code)
+        filename = shell.compile.cache(source, _running_cell_number(shell), raw_code=code)
+        module = shell.transform_ast(shell.compile.ast_parse(source, filename))
+        last = module.body.pop() if module.body and isinstance(module.body[-1], ast.Expr) else None
+        exec(shell.compile(module, filename, "exec"), shell.user_global_ns, local_ns)
+        if last is None:
+            return None
+        expression = shell.compile(ast.Expression(last.value), filename, "eval")
+        return eval(expression, shell.user_global_ns, local_ns)
+
+
+def _running_cell_number(shell: Any) -> int:
+    # IPython versions differ on whether `execution_count` has moved on by now.
+    return max(len(shell.history_manager.input_hist_raw) - 1, 1)
+
+
+def load(shell: Any) -> None:
+    unload(shell)
+    magics = JaxinspectMagics(shell)
+    shell.register_magics(magics)
+    shell.input_transformers_cleanup.append(magics.rewrite_cell)
+
+
+def unload(shell: Any) -> None:
+    if magics := shell.magics_manager.registry.pop(JaxinspectMagics.__name__, None):
+        shell.input_transformers_cleanup.remove(magics.rewrite_cell)
+        for kind in ("line", "cell"):
+            shell.magics_manager.magics[kind].pop("jaxinspect", None)

@@ -1,0 +1,23 @@
+"""Plain data: what was traced, cached and called back. Nothing here imports JAX."""
+
+from .events import CacheEntry, Callback, Key, Trace
+from .graph import Body, Call, Graph, Node, Value
+from .location import Location
+from .log import Log
+from .tensor import Sharding, Tensor
+
+__all__ = [
+    "Body",
+    "CacheEntry",
+    "Call",
+    "Callback",
+    "Graph",
+    "Key",
+    "Location",
+    "Log",
+    "Node",
+    "Sharding",
+    "Tensor",
+    "Trace",
+    "Value",
+]

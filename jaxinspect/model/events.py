@@ -1,0 +1,125 @@
+"""What a recording holds: traces, cache entries and callbacks."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from .graph import Graph
+from .location import Location
+from .tensor import Tensor
+
+
+@dataclass(eq=False, slots=True)
+class Trace:
+    """One run of a Python function under a JAX transformation."""
+
+    id: int
+    name: str
+    kind: str
+    parent: "Trace | None"
+    location: Location | None
+    """The call that caused it."""
+    arguments: dict[str, Tensor] = field(default_factory=dict)
+    """The array arguments, by pytree path."""
+    start: float = 0.0
+    """Seconds since the recording began."""
+    seconds: float = 0.0
+    thread: str = ""
+    warm: bool = False
+    """Whether it was traced before the recording began. It then took no time here."""
+    error: str | None = None
+    error_location: Location | None = None
+    note: str = ""
+    """Why there is no graph, when there is none."""
+    size: int = 0
+    """The equations at the top level of its graph."""
+    _graph: Graph | Callable[[], Graph] | None = None
+
+    @property
+    def graph(self) -> Graph | None:
+        """What the function computes. It is built when first asked for."""
+        if callable(self._graph):
+            self._graph = self._graph()
+        return self._graph
+
+    @property
+    def has_graph(self) -> bool:
+        return self._graph is not None
+
+    @property
+    def depth(self) -> int:
+        return 0 if self.parent is None else self.parent.depth + 1
+
+    def __repr__(self) -> str:
+        state = ", raised" if self.error else ", warm" if self.warm else ""
+        return f"<Trace {self.id}: {self.kind} {self.name} at {self.location}{state}>"
+
+
+@dataclass(frozen=True)
+class Key:
+    """What a cache looked up, each part by pytree path or option name."""
+
+    arguments: dict[str, Tensor] = field(default_factory=dict)
+    static: dict[str, str] = field(default_factory=dict)
+    """Static arguments and static fields, as their `repr`."""
+    structure: dict[str, str] = field(default_factory=dict)
+    """The type of each pytree container."""
+    config: dict[str, str] = field(default_factory=dict)
+    """The JAX options that caches are keyed on."""
+
+    def __str__(self) -> str:
+        parts = [f"{path}: {tensor}" for path, tensor in self.arguments.items()]
+        return ", ".join(parts + [f"{path}={text}" for path, text in self.static.items()])
+
+    def __repr__(self) -> str:
+        return f"<Key of {len(self.arguments)} arrays and {len(self.static)} static values>"
+
+
+@dataclass(eq=False, slots=True)
+class CacheEntry:
+    """One entry of the `trace`, `compile` or `callback` cache."""
+
+    id: int
+    cache: str
+    name: str
+    key: Key
+    trace: Trace | None
+    """The trace that owns it."""
+    location: Location | None
+    """The call that made it, or the first call that used it when it is warm."""
+    miss_reason: str | None = None
+    """Why no earlier entry would do. None for a function's first entry and for a warm one."""
+    previous: "CacheEntry | None" = None
+    """The entry that `miss_reason` compares it with."""
+    hits: int = 0
+    start: float = 0.0
+    seconds: float = 0.0
+    """The time that filling it took: tracing, or lowering and compiling."""
+    warm: bool = False
+    """Whether it was filled before the recording began."""
+
+    def __repr__(self) -> str:
+        reason = f", missed because {self.miss_reason}" if self.miss_reason else ""
+        return f"<CacheEntry {self.id}: {self.cache} {self.name}, {self.hits} hits{reason}>"
+
+
+@dataclass(eq=False, slots=True)
+class Callback:
+    """A host function bound at one line of one trace, with one signature."""
+
+    id: int
+    name: str
+    kind: str
+    location: Location | None
+    trace: Trace | None
+    arguments: tuple[Tensor, ...] = ()
+    results: tuple[Tensor, ...] = ()
+    bindings: int = 0
+    """How often that line bound it, such as once for each turn of a Python loop."""
+    calls: int = 0
+    seconds: float = 0.0
+    """Time on the host, over all calls."""
+
+    def __repr__(self) -> str:
+        return (
+            f"<Callback {self.id}: {self.kind} {self.name} at {self.location}, {self.calls} calls>"
+        )

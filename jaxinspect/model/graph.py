@@ -1,0 +1,139 @@
+"""A jaxpr as plain data, with the user's call stack kept beside each equation."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from .location import Location
+from .tensor import Tensor
+
+Phase = Literal["forward", "backward", "tangent"]
+
+
+@dataclass(eq=False, slots=True)
+class Value:
+    """An array that flows along an edge."""
+
+    id: int
+    type: Tensor
+    name: str = ""
+    """The pytree path of an input, such as `params['w']`."""
+    literal: str | None = None
+    """The text of a scalar that is written into the equation."""
+    producer: int | None = None
+    """The id of the node that computes it."""
+
+    @property
+    def shape(self) -> tuple[int | str, ...]:
+        return self.type.shape
+
+    @property
+    def dtype(self) -> str:
+        return self.type.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return self.type.nbytes
+
+    def __str__(self) -> str:
+        return self.literal or self.name or f"v{self.id}"
+
+    def __repr__(self) -> str:
+        return f"<Value {self}: {self.type}>"
+
+
+@dataclass(eq=False, slots=True)
+class Call:
+    """One invocation of a Python function. An `operation` is a call into JAX, such as `jnp.mean`."""
+
+    name: str
+    kind: Literal["function", "module", "operation"]
+    location: Location | None
+    """The user's line that called it, where the same jaxpr has one."""
+    parent: "Call | None"
+    is_library: bool = False
+
+    def __repr__(self) -> str:
+        return f"<Call {self.name} at {self.location}>"
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    """One equation."""
+
+    id: int
+    op: str
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+    params: str
+    location: Location | None
+    call: Call
+    scopes: tuple[str, ...] = ()
+    """The names of the enclosing `jax.named_scope` blocks, outermost first."""
+    phase: Phase = "forward"
+    primal: int | None = None
+    """The id of the forward node that this one differentiates."""
+    title: str = ""
+    """The name of the function that it calls or calls back."""
+    bodies: tuple["Body", ...] = ()
+    """The jaxprs inside it: a jit's body, a loop's test and body, the branches of a cond."""
+
+    def __str__(self) -> str:
+        outputs = " ".join([f"{value}:{value.type}" for value in self.outputs]) or "_"
+        params = f"[{self.params}]" if self.params else ""
+        return " ".join([outputs, "=", self.op + params, *map(str, self.inputs)])
+
+    def __repr__(self) -> str:
+        types = ", ".join(str(value.type) for value in self.outputs)
+        return f"<Node {self.id}: {self.op} -> {types or '()'} at {self.location}>"
+
+
+@dataclass(eq=False, slots=True)
+class Body:
+    """One jaxpr: equations in order, between inputs and outputs."""
+
+    name: str
+    inputs: tuple[Value, ...]
+    constants: tuple[Value, ...]
+    nodes: list[Node] = field(default_factory=list)
+    outputs: tuple[Value, ...] = ()
+    output_names: tuple[str, ...] = ()
+
+    def __repr__(self) -> str:
+        return f"<Body {self.name}: {len(self.nodes)} equations>"
+
+
+@dataclass(eq=False)
+class Graph:
+    """A traced function. `nodes[i].id == i`, and a node comes before the nodes inside it."""
+
+    name: str
+    body: Body
+    nodes: list[Node]
+    dropped: int = 0
+    """Equations left out, because the graph reached its limit."""
+    partial: bool = False
+    """Whether an error ended the trace before the function returned."""
+
+    @property
+    def inputs(self) -> tuple[Value, ...]:
+        return self.body.inputs
+
+    @property
+    def outputs(self) -> tuple[Value, ...]:
+        return self.body.outputs
+
+    def __str__(self) -> str:
+        return "\n".join([f"{self.name}:", *_listing(self.body, "  ")])
+
+    def __repr__(self) -> str:
+        return f"<Graph {self.name}: {len(self.nodes):,} equations>"
+
+
+def _listing(body: Body, indent: str) -> list[str]:
+    lines = [f"{indent}in {value}:{value.type}" for value in body.inputs]
+    lines += [f"{indent}const {value}:{value.type}" for value in body.constants]
+    for node in body.nodes:
+        lines.append(f"{indent}{node}" + (f"  # {node.location}" if node.location else ""))
+        for inner in node.bodies:
+            lines += [f"{indent}  {inner.name}:", *_listing(inner, indent + "    ")]
+    return [*lines, " ".join([f"{indent}out", *map(str, body.outputs)])]

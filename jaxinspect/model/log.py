@@ -1,0 +1,25 @@
+"""Everything that one recording saw."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from .events import CacheEntry, Callback, Trace
+
+
+@dataclass(eq=False, repr=False)
+class Log:
+    """The user's traces, cache entries and callbacks, with those of JAX and libraries set apart."""
+
+    traces: list[Trace] = field(default_factory=list)
+    cache_entries: list[CacheEntry] = field(default_factory=list)
+    callbacks: list[Callback] = field(default_factory=list)
+    internal_traces: list[Trace] = field(default_factory=list)
+    internal_cache_entries: list[CacheEntry] = field(default_factory=list)
+    dropped: Counter[str] = field(default_factory=Counter)
+    """What went unrecorded past a limit, such as `{"traces": 120}`."""
+    seconds: float = 0.0
+
+    @property
+    def is_empty(self) -> bool:
+        held = self.traces or self.cache_entries or self.callbacks
+        return not (held or self.internal_traces or self.internal_cache_entries or self.dropped)

@@ -1,0 +1,41 @@
+"""The type of an array, without its contents."""
+
+import re
+from dataclasses import dataclass
+from functools import cache
+
+_KINDS = {"float": "f", "bfloat": "bf", "int": "i", "uint": "u", "complex": "c"}
+
+
+@dataclass(frozen=True, slots=True)
+class Sharding:
+    """Where an array lives."""
+
+    text: str
+    parts: tuple[int, ...] = ()
+    """Into how many pieces each axis is cut. Empty when nothing is cut."""
+
+    def __str__(self) -> str:
+        return self.text
+
+
+@dataclass(frozen=True, slots=True)
+class Tensor:
+    """A shape and a dtype. A symbolic dimension is a string, and counts as no bytes."""
+
+    shape: tuple[int | str, ...]
+    dtype: str
+    nbytes: int
+    weak: bool = False
+    sharding: Sharding | None = None
+
+    def __str__(self) -> str:
+        return f"{_short_dtype(self.dtype)}[{','.join(map(str, self.shape))}]"
+
+    def __repr__(self) -> str:
+        return f"<Tensor {self}>"
+
+
+@cache
+def _short_dtype(dtype: str) -> str:
+    return re.sub(r"^[a-z]+(?=\d)", lambda kind: _KINDS.get(kind[0], kind[0]), dtype)

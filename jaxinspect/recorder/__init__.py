@@ -1,0 +1,1 @@
+"""Turns the events of `compat` into the plain model."""

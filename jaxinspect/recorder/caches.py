@@ -1,0 +1,192 @@
+"""Records the entries of jit's trace cache and compile cache, and their hits."""
+
+import sys
+from collections.abc import Hashable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from ..compat import dispatch, fastpath, jaxprs, origins
+from ..compat.dispatch import Compilation
+from ..compat.frames import Owner, owner_of
+from ..model import CacheEntry, Key
+from ..transform.tensors import placed, tensor_of
+from .callbacks import Callbacks
+from .identity import IdentityMap
+from .keys import Keys
+from .ledger import Ledger
+from .misses import TRANSFORMED, Lookup, explain
+from .traces import Traced, Traces
+
+Entries = tuple[CacheEntry, ...]
+
+
+@dataclass
+class _Jaxpr:
+    """What is known of one jaxpr that jit has looked up or compiled."""
+
+    owner: Traced | None
+    entry: CacheEntry | None = None
+    executables: dict[Hashable, CacheEntry] = field(default_factory=dict)
+
+
+class Caches:
+    def __init__(self, ledger: Ledger, keys: Keys, traces: Traces, callbacks: Callbacks) -> None:
+        self._ledger, self._keys, self._traces, self._callbacks = ledger, keys, traces, callbacks
+        self._jaxprs = IdentityMap[_Jaxpr]()
+        self._executables = IdentityMap[CacheEntry]()
+        self._by_signature = IdentityMap[dict[Hashable, Entries]]()
+        self._sole_entries = IdentityMap[Entries]()
+        """For a jitted function with one executable, whose hits need no signature."""
+        self._last_compiled: dict[Hashable, Lookup] = {}
+
+    def looked_up(self, function: Any, jit_info: Any, args: Any, kwargs: Any, jaxpr: Any) -> None:
+        traced = self._traces.take_just_staged(function)
+        known = self._jaxprs.get(jaxprs.open_jaxpr(jaxpr))
+        if known and known.entry:
+            known.entry.hits += 1
+            if known.owner and known.owner.is_users:
+                self._traces.by_origin[jaxprs.origin_of(jaxpr)] = known.owner
+            return
+        entry = self._add_trace_entry(
+            origins.jit_invocation(function, jit_info, args, kwargs), jaxpr, traced
+        )
+        entry.hits += entry.warm
+
+    def _add_trace_entry(self, call: Any, jaxpr: Any, traced: Traced | None) -> CacheEntry:
+        origin = origins.of_jit(call, sys._getframe())
+        is_warm = traced is None
+        traced = traced or self._traces.add_warm(origin, jaxpr)
+        trace, lookup = traced.trace, traced.lookup
+        key = lookup.key if lookup else _plain_key(jaxpr)
+        entry = self._ledger.add_entry("trace", origin.name, key, trace, traced.is_users)
+        entry.warm = is_warm
+        if trace:
+            entry.start, entry.seconds = trace.start, trace.seconds
+        if lookup:
+            self._keys.file(lookup, entry, origin)
+        if is_warm and owner_of(jaxprs.function_of(jaxpr)[1] or __file__) is not Owner.JAX:
+            self._callbacks.find_in(jaxpr, trace if traced.is_users else self._traces.current())
+        self._jaxprs[jaxprs.open_jaxpr(jaxpr)] = _Jaxpr(traced, entry)
+        return entry
+
+    def compiled(self, request: Compilation) -> None:
+        self._sole_entries.clear()
+        fastpath.chain()
+        entry = self._compile_entry(request)
+        entry.hits += not request.is_miss
+        self._executables[request.executable] = entry
+
+    def dispatched(self, jitted: Any, args: Any, kwargs: Any) -> None:
+        for entry in self._sole_entries.values.get(id(jitted)) or self._entries_of(
+            jitted, args, kwargs
+        ):
+            entry.hits += 1
+
+    def _entries_of(self, jitted: Any, args: Any, kwargs: Any) -> Entries:
+        if not fastpath.is_decorated(jitted):
+            request = fastpath.undecorated_request(args)
+            is_jaxpr = isinstance(request, Compilation)
+            entry = self._compile_entry(request) if is_jaxpr else self._executables.get(request)
+            return (entry,) if entry else ()
+        known = self._by_signature.setdefault(jitted, dict)
+        signature = fastpath.signature_of(jitted, args, kwargs)
+        entries = known.get(signature)
+        if entries is None:
+            if len(known) >= self._ledger.limits.traces:
+                known.clear()
+            entries = known[signature] = self._resolve(jitted, args, kwargs)
+        if fastpath.has_one_entry(jitted):
+            self._sole_entries[jitted] = entries
+        return entries
+
+    def _resolve(self, jitted: Any, args: Any, kwargs: Any) -> Entries:
+        call = origins.jit_invocation(*fastpath.parts_of(jitted), args, kwargs)
+        found = dispatch.cached_lookup(jitted, args, kwargs)
+        if found is None:  # The executable has outlived its jaxpr.
+            origin = origins.of_jit(call, sys._getframe())
+            entry = self._ledger.add_entry("compile", origin.name, Key(), None, origin.is_users)
+            entry.warm = True
+            return (entry,)
+        params, flat = found
+        known = self._jaxprs.get(jaxprs.open_jaxpr(params["jaxpr"]))
+        entry = (known and known.entry) or self._add_trace_entry(call, params["jaxpr"], None)
+        return entry, self._compile_entry(dispatch.compilation_of(flat, params))
+
+    def _compile_entry(self, request: Compilation) -> CacheEntry:
+        """The entry that serves `request`: a new one after a real compile, else the one it hit."""
+        known = self._jaxprs.get(request.jaxpr)
+        if known is None:
+            known = self._jaxprs[request.jaxpr] = _Jaxpr(None)
+        committed = tuple(
+            sharding if is_committed else None for sharding, is_committed in request.placements
+        )
+        placement = committed, *request.options.values()
+        if not request.is_miss and known.executables:
+            return known.executables.get(placement) or next(reversed(known.executables.values()))
+        entry = known.executables[placement] = self._add_compile_entry(request, known, committed)
+        return entry
+
+    def _add_compile_entry(self, request: Compilation, known: _Jaxpr, shardings: Any) -> CacheEntry:
+        is_own = known.owner is not None and known.owner.is_users
+        owner = known.owner if is_own else self._derived_from(request.jaxpr) or known.owner
+        key = known.entry.key if is_own and known.entry else _plain_key(request.jaxpr)
+        paths = owner.input_names if is_own and owner and owner.input_names else list(key.arguments)
+        by_path = dict(zip(reversed(paths), reversed(shardings), strict=False))
+        arguments = {
+            path: placed(tensor, by_path.get(path)) for path, tensor in key.arguments.items()
+        }
+        key = replace(key, arguments=arguments, config=key.config | request.options)
+
+        trace, is_users = owner and owner.trace, bool(owner and owner.is_users)
+        name = trace.name if trace and is_users else request.name
+        entry = self._ledger.add_entry("compile", name, key, trace, is_users)
+        entry.warm = not request.is_miss
+        if request.is_miss:
+            entry.start, entry.seconds = entry.start - request.seconds, request.seconds
+        if owner and is_users:
+            self._explain_compile(entry, owner, known)
+        else:
+            self._callbacks.compiled(request.name, entry.seconds)
+        return entry
+
+    def _derived_from(self, jaxpr: Any) -> Traced | None:
+        """The user's trace behind a jaxpr of JAX's making: a gradient, or a loop run outside jit."""
+        eqns = jaxprs.open_jaxpr(jaxpr).eqns
+        bodies = [body for _, body in jaxprs.bodies_of(eqns[0])] if len(eqns) == 1 else []
+        found = (
+            self._traces.by_origin.get(jaxprs.origin_of(x)) for x in (jaxpr, *reversed(bodies))
+        )
+        return next(filter(None, found), None)
+
+    def _explain_compile(self, entry: CacheEntry, owner: Traced, known: _Jaxpr) -> None:
+        traced = owner.lookup
+        if traced is None:
+            return
+        last = self._last_compiled.get(traced.family)
+        self._last_compiled[traced.family] = replace(traced, entry=entry)
+        if entry.warm:
+            return
+        found = None
+        if known.executables:  # The same jaxpr, so only devices or options can differ.
+            earlier = [Lookup(x.key, None, None, entry=x) for x in known.executables.values()]
+            found = explain(Lookup(entry.key, None, None), earlier)
+        elif last and last.key is traced.key:
+            found = TRANSFORMED, last
+        elif traced.entry:  # A jit, whose trace cache has the reason already.
+            entry.miss_reason, entry.previous = traced.entry.miss_reason, last and last.entry
+        elif last:
+            found = explain(traced, [last])
+        if found:
+            entry.miss_reason, entry.previous = found[0], found[1].entry
+
+    def clear(self) -> None:
+        for mapping in (self._jaxprs, self._executables, self._by_signature, self._sole_entries):
+            mapping.clear()
+
+
+def _plain_key(jaxpr: Any) -> Key:
+    equations = jaxprs.equations_of(jaxpr)
+    inputs = enumerate(equations.invars)
+    return Key(
+        {equations.names.get(x) or f"args[{index}]": tensor_of(x.aval) for index, x in inputs}
+    )

@@ -1,0 +1,76 @@
+"""Decides how long a trace's equations are kept before they become a plain graph."""
+
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from functools import partial
+from types import CodeType
+from typing import Any
+
+import jax
+
+from ..compat import jaxprs
+from ..compat.jaxprs import Equations
+from ..model import Trace
+from ..transform.graph import build_graph
+from .ledger import Ledger
+
+
+class Graphs:
+    """Building a graph costs time, and holding a jaxpr costs memory, so it waits only within limits."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._equations = 0
+        self._constant_bytes = 0
+        self._eager_runs: Counter[Hashable] = Counter()
+
+    @property
+    def room(self) -> int:
+        return max(self._ledger.limits.equations - self._equations, 0)
+
+    def admits_eager(self, trace: Trace) -> bool:
+        run = trace.kind, trace.name, trace.location, *trace.arguments.values()
+        self._eager_runs[run] += 1
+        kept = self._ledger.limits.eager_graphs
+        if self._eager_runs[run] > kept:
+            trace.note = f"It ran outside jit again. Only the first {kept} such runs keep a graph."
+        return not trace.note
+
+    def attach(
+        self,
+        trace: Trace,
+        equations: Equations,
+        consts: Sequence[Any] = (),
+        outer: Sequence[CodeType] = (),
+        missed: int = 0,
+    ) -> None:
+        """Give `trace` its graph, in place of any that it had. `missed` equations are already lost."""
+        self._equations -= trace.size
+        excess = max(len(equations.eqns) - self.room, 0)
+        if excess:
+            equations.eqns, equations.outvars = equations.eqns[: self.room], None
+        trace.size = len(equations.eqns)
+        self._equations += trace.size
+        if missed := missed + excess:
+            self._ledger.log.dropped["equations"] += missed
+        if missed and not equations.eqns:
+            trace._graph, trace.note = None, "The recording had reached its limit on equations."
+            return
+        trace._graph = partial(_build, trace, equations, outer, missed)
+        self._constant_bytes += sum(map(_bytes_held, consts))
+        # A jaxpr's derivative rules can refer to tracers, which the leak checker would report.
+        if self._constant_bytes > self._ledger.limits.constant_bytes or jaxprs.is_checking_leaks():
+            trace._graph = trace._graph()
+
+
+def _build(trace: Trace, equations: Equations, outer: Sequence[CodeType], missed: int) -> Any:
+    is_partial = trace.error is not None
+    graph = build_graph(
+        trace.name, equations, arguments=trace.arguments, outer=outer, partial=is_partial
+    )
+    graph.dropped += missed
+    return graph
+
+
+def _bytes_held(const: Any) -> int:
+    return 0 if isinstance(const, jax.core.Tracer) else int(getattr(const, "nbytes", 0))

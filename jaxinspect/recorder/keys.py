@@ -1,0 +1,122 @@
+"""Builds the key of a trace, and remembers earlier keys to compare it with."""
+
+import itertools
+from collections import defaultdict, deque
+from collections.abc import Hashable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from ..compat import dispatch
+from ..compat.functions import Invocation, layers_of
+from ..compat.origins import Origin
+from ..model import CacheEntry, Key, Tensor
+from ..transform.arguments import Arguments, describe_static, named_arguments
+from ..transform.tensors import tensor_of
+from .identity import IdentityMap
+from .misses import Lookup, explain
+
+_COMPARED = 32
+
+
+class Keys:
+    def __init__(self) -> None:
+        self._serials = IdentityMap[int]()
+        self._count = itertools.count()
+        self._earlier: dict[Hashable, deque[Lookup]] = defaultdict(lambda: deque(maxlen=_COMPARED))
+
+    def lookup(
+        self, origin: Origin, arguments: Arguments | None, types: dict[str, Tensor]
+    ) -> Lookup:
+        """`types` are the traced arguments as the cache sees them, which is without their devices."""
+        static = arguments.static if arguments else {}
+        key = Key(
+            types,
+            {path: describe_static(value) for path, value in static.items()},
+            arguments.structure if arguments else {},
+            _describe_options(dispatch.options_in_force()),
+        )
+        layers = layers_of(origin.function)
+        if origin.call and origin.call.function is not origin.function:
+            layers += layers_of(origin.call.function)
+        # Outside jit, the object that JAX is handed is a wrapper of its own making.
+        identities = (layers[0], layers[-1]) if origin.jit_call else (layers[-1],)
+        family = tuple(_code_identity(layer) for layer in layers)
+        hashed = static | (arguments.metadata if arguments else {})
+        hashes = {path: _hash(value) for path, value in hashed.items()}
+        return Lookup(key, family, tuple(map(self.serial, identities)), hashes)
+
+    def serial(self, function: Any) -> int:
+        return self._serials.setdefault(function, self._count.__next__)
+
+    def file(self, lookup: Lookup, entry: CacheEntry, origin: Origin | None = None) -> None:
+        """Remember the key of a new entry, and give the entry its reason for missing."""
+        lookup.entry = entry
+        earlier = self._earlier[entry.cache, lookup.family]
+        if not entry.warm:
+            candidates = list(earlier)
+            if (
+                origin
+                and origin.jit_call
+                and not any(x.function == lookup.function for x in earlier)
+            ):
+                candidates += _before_recording(
+                    lookup, origin.jit_call, origin.call is origin.jit_call
+                )
+            if found := explain(lookup, candidates):
+                entry.miss_reason, entry.previous = found[0], found[1].entry
+        earlier.append(lookup)
+
+    def clear(self) -> None:
+        self._serials.clear()
+
+
+def _code_identity(layer: Any) -> Hashable:
+    code = getattr(layer, "__code__", None)
+    return type(layer).__name__ if code is None else (code.co_filename, code.co_firstlineno, code)
+
+
+def _hash(value: Any) -> int | None:
+    try:
+        return hash(value)
+    except TypeError:
+        return None
+
+
+def _describe_options(options: dict[str, Any]) -> dict[str, str]:
+    return {name: str(value) for name, value in options.items()}
+
+
+def _before_recording(now: Lookup, call: Invocation, is_direct: bool) -> Iterator[Lookup]:
+    """The keys that JAX itself still holds for this function, put in the terms of `now`."""
+    if not is_direct:  # A library's wrapper shares one jitted function among the user's.
+        return
+    signature, _ = dispatch.parse_arguments(
+        call.args, call.kwargs, call.static_numbers, call.static_names
+    )
+    static_paths = [path for path, _, is_static in named_arguments(call) if is_static]
+    for cached in dispatch.keys_in_jax(call)[-_COMPARED:]:
+        key = replace(now.key, config=_describe_options(cached.options))
+        is_alike = cached.treedefs == list(signature.dynamic_arg_treedefs)
+        if is_alike and len(cached.static_values) == len(static_paths):
+            types = dict(zip(now.key.arguments, map(tensor_of, cached.avals), strict=False))
+            static = dict(
+                zip(static_paths, map(describe_static, cached.static_values), strict=True)
+            )
+            key = replace(key, arguments=types, static=key.static | static)
+        else:
+            key = replace(key, structure=key.structure | _other_structure(cached, signature, call))
+        if key != now.key:  # JAX makes room for the present key before it traces.
+            yield Lookup(key, now.family, now.function)
+
+
+def _other_structure(
+    cached: dispatch.CachedKey, signature: Any, call: Invocation
+) -> dict[str, str]:
+    """JAX keeps only the shape of an earlier pytree, not its paths, so the argument is named."""
+    paths = [path for path, _, is_static in named_arguments(call) if not is_static]
+    pairs = itertools.zip_longest(paths, cached.treedefs, signature.dynamic_arg_treedefs)
+    return {
+        path or "(another argument)": describe_static(old)[:80]
+        for path, old, new in pairs
+        if old != new
+    }

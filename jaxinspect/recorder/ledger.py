@@ -1,0 +1,70 @@
+"""The log of one recording, with the limits on its size."""
+
+import itertools
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from ..model import CacheEntry, Key, Location, Log, Trace
+from ..transform.sites import Sites
+
+
+@dataclass(frozen=True)
+class Limits:
+    traces: int = 10_000
+    """Also the limit on cache entries, on callbacks, and on JAX's own traces and entries."""
+    equations: int = 500_000
+    constant_bytes: int = 64 * 2**20
+    """Past this many bytes of arrays in jaxprs, graphs are built at once and the jaxprs let go."""
+    eager_graphs: int = 3
+    """Of a transformation that runs outside jit again and again, with the same types."""
+
+
+class Ledger:
+    def __init__(self, log: Log, limits: Limits) -> None:
+        self.log = log
+        self.limits = limits
+        self.sites = Sites()
+        self._began = time.perf_counter()
+        self._ids = {
+            kind: (itertools.count(), itertools.count(-1, -1)) for kind in ("trace", "entry")
+        }
+
+    def now(self) -> float:
+        return time.perf_counter() - self._began
+
+    def has_room(self, shelf: list[Any], what: str) -> bool:
+        """Whether one more fits. One that does not is counted."""
+        if len(shelf) < self.limits.traces:
+            return True
+        self.log.dropped[what] += 1
+        return False
+
+    def add_trace(self, name: str, kind: str, parent: Trace | None, is_users: bool) -> Trace | None:
+        """The user's traces count up from 0. Internal ones count down from -1."""
+        shelf = self.log.traces if is_users else self.log.internal_traces
+        if not self.has_room(shelf, "traces" if is_users else "internal traces"):
+            return None
+        number = next(self._ids["trace"][not is_users])
+        trace = Trace(number, name, kind, parent, self.sites.here(), start=self.now())
+        shelf.append(trace)
+        return trace
+
+    def add_entry(
+        self,
+        cache: str,
+        name: str,
+        key: Key,
+        trace: Trace | None,
+        is_users: bool,
+        at: Location | None = None,
+    ) -> CacheEntry:
+        """An entry past the limit is returned all the same, so that its hits are no new misses."""
+        shelf = self.log.cache_entries if is_users else self.log.internal_cache_entries
+        number = next(self._ids["entry"][not is_users])
+        entry = CacheEntry(
+            number, cache, name, key, trace, at or self.sites.here(), start=self.now()
+        )
+        if self.has_room(shelf, "cache entries" if is_users else "internal cache entries"):
+            shelf.append(entry)
+        return entry

@@ -1,0 +1,189 @@
+"""Records scopes as a tree of traces."""
+
+import sys
+import threading
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from types import CodeType
+from typing import Any
+
+from ..compat import dispatch, jaxprs, scopes
+from ..compat.frames import is_jax, outward, starts_staging
+from ..compat.origins import Origin
+from ..compat.scopes import Scope
+from ..model import Tensor, Trace
+from ..transform.arguments import Arguments
+from ..transform.tensors import tensor_of
+from .graphs import Graphs
+from .keys import Keys
+from .ledger import Ledger
+from .misses import Lookup
+
+_MAX_ERROR = 4000
+
+
+@dataclass
+class Traced:
+    """A trace, with what is needed to finish it and to file its cache entries."""
+
+    trace: Trace | None
+    is_users: bool
+    lookup: Lookup | None = None
+    input_names: list[str] | None = None
+    outer: Sequence[CodeType] = field(default_factory=tuple)
+
+
+class Traces:
+    def __init__(self, ledger: Ledger, keys: Keys) -> None:
+        self._ledger = ledger
+        self._keys = keys
+        self._graphs = Graphs(ledger)
+        self._scopes = weakref.WeakKeyDictionary[Scope, Traced]()
+        self._thread = threading.local()
+        self.by_origin: dict[str, Traced] = {}
+        """The user's latest trace of each function."""
+
+    def current(self, scope: Scope | None = None) -> Trace | None:
+        """The innermost of the user's traces that is open on this thread."""
+        scope = scope or scopes.current()
+        while scope is not None:
+            traced = self._scopes.get(scope)
+            if traced and traced.is_users and traced.trace:
+                return traced.trace
+            scope = scope.parent
+        return None
+
+    def opened(self, scope: Scope, origin: Origin) -> None:
+        traced = self._scopes[scope] = self._begin(
+            origin, scope.parent and self.current(scope.parent)
+        )
+        trace = traced.trace
+        if trace is None or not traced.is_users:
+            return
+        if scope.owns_jaxpr:
+            self._describe_inputs(traced, trace, origin, scope.inputs())
+        elif origin.call:
+            arguments = Arguments(origin.call)
+            trace.arguments = arguments.tensors
+            if scope.is_eager and not self._graphs.admits_eager(trace):
+                return
+            if scope.is_eager:
+                scope.start_tape(self._graphs.room)
+            for path, leaf in arguments.leaves.items():
+                scope.name_input(leaf, path)
+            traced.outer = _code_since_staging()
+        trace.start = self._ledger.now()
+
+    def closed(self, scope: Scope, error: BaseException | None) -> None:
+        traced = self._scopes.get(scope)
+        if traced is None or (trace := traced.trace) is None:
+            return
+        trace.seconds = self._ledger.now() - trace.start
+        if error is not None:
+            trace.error = f"{type(error).__name__}: {error}".removesuffix(": ")[:_MAX_ERROR]
+            trace.error_location = self._ledger.sites.locate(_raised_at(error))
+        is_jaxpr_coming = scope.owns_jaxpr and error is None
+        if (
+            traced.is_users
+            and not is_jaxpr_coming
+            and not trace.note
+            and (equations := scope.equations())
+        ):
+            if scope.owns_jaxpr:
+                equations.names = dict(
+                    zip(equations.invars, traced.input_names or (), strict=False)
+                )
+            self._graphs.attach(trace, equations, outer=traced.outer, missed=scope.take_dropped())
+
+    def staged(self, scope: Scope, jaxpr: Any, consts: Sequence[Any]) -> None:
+        if traced := self._scopes.get(scope):
+            self._finish(traced, jaxpr, consts)
+            self._thread.just_staged = traced, scope.function_id
+
+    def take_just_staged(self, function: Any) -> Traced | None:
+        """The trace of `function`, if it was the last thing that this thread traced."""
+        traced, staged = vars(self._thread).pop("just_staged", (None, None))
+        return traced if staged == id(function) else None
+
+    def add_warm(self, origin: Origin, jaxpr: Any) -> Traced:
+        """A function that JAX traced before the recording began."""
+        traced = self._begin(origin, self.current())
+        if trace := traced.trace:
+            trace.warm = True
+            if traced.is_users:
+                equations = jaxprs.equations_of(jaxpr)
+                inputs = [(equations.names.get(var, ""), var.aval) for var in equations.invars]
+                self._describe_inputs(traced, trace, origin, inputs)
+        self._finish(traced, jaxpr, getattr(jaxpr, "consts", ()))
+        return traced
+
+    def _begin(self, origin: Origin, parent: Trace | None) -> Traced:
+        trace = self._ledger.add_trace(origin.name, origin.kind, parent, origin.is_users)
+        if trace:
+            trace.thread = threading.current_thread().name
+            trace.note = "" if origin.is_users else "It is part of the graph of its caller."
+        return Traced(trace, origin.is_users)
+
+    def _finish(self, traced: Traced, jaxpr: Any, consts: Sequence[Any]) -> None:
+        if traced.is_users and traced.trace:
+            self.by_origin[jaxprs.origin_of(jaxpr)] = traced
+            self._graphs.attach(
+                traced.trace, jaxprs.equations_of(jaxpr, traced.input_names), consts
+            )
+
+    def _describe_inputs(
+        self, traced: Traced, trace: Trace, origin: Origin, inputs: list[tuple[str, Any]]
+    ) -> None:
+        """Name a jaxpr's inputs by the user's paths, where the call is known, else by JAX's."""
+        names = [name or f"args[{index}]" for index, (name, _) in enumerate(inputs)]
+        arguments = None
+        if origin.call:
+            arguments, paths = _paths(origin)
+            # A function that closes over tracers gets them as extra inputs, in front.
+            for index, path in zip(reversed(range(len(names))), reversed(paths), strict=False):
+                names[index] = path or names[index]
+        types: dict[str, Tensor] = {
+            x: tensor_of(aval) for x, (_, aval) in zip(names, inputs, strict=True)
+        }
+        trace.arguments = types
+        if arguments and origin.jit_call:
+            trace.arguments = arguments.tensors
+            types = {path: types[path] for path in arguments.tensors if path in types}
+        traced.input_names = names
+        traced.lookup = self._keys.lookup(origin, arguments, types)
+
+    def clear(self) -> None:
+        self._scopes.clear()
+
+
+def _paths(origin: Origin) -> tuple[Arguments, list[str]]:
+    """The user's arguments, and the path of each leaf that JAX received."""
+    assert origin.call
+    jit_call = origin.jit_call
+    if jit_call is None or jit_call is origin.call:
+        arguments = Arguments(origin.call)
+        return arguments, list(arguments.leaves)
+    statics = jit_call.static_numbers, jit_call.static_names
+    _, leaves = dispatch.parse_arguments(jit_call.args, jit_call.kwargs, *statics)
+    arguments = Arguments(origin.call, leaves)
+    return arguments, arguments.paths_of(leaves)
+
+
+def _raised_at(error: BaseException) -> list[tuple[CodeType, int]]:
+    frames, link = [], error.__traceback__
+    while link is not None:
+        frames.append((link.tb_frame.f_code, link.tb_lasti))
+        link = link.tb_next
+    return frames[::-1]
+
+
+def _code_since_staging() -> list[CodeType]:
+    """The code, other than JAX's, that is running within the innermost jaxpr, outermost first."""
+    codes = []
+    for frame in outward(sys._getframe()):
+        if not is_jax(frame):
+            codes.append(frame.f_code)
+        elif starts_staging(frame.f_code):
+            break
+    return codes[::-1]

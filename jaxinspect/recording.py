@@ -1,0 +1,142 @@
+"""`record()`, and the `Recording` that it gives."""
+
+from collections.abc import Callable, Iterable, Sequence
+from types import TracebackType
+from typing import Any, Self, TypeVar
+
+from .model import CacheEntry, Callback, Graph, Log, Trace
+from .recorder.ledger import Limits
+from .recorder.recorder import Recorder
+from .render import picture, tables
+
+T = TypeVar("T")
+
+
+class Rows(list[T]):
+    """A list that prints as a table."""
+
+    def __init__(self, rows: Iterable[T], to_text: Callable[[Sequence[T]], str]) -> None:
+        super().__init__(rows)
+        self._to_text = to_text
+
+    def __str__(self) -> str:
+        return self._to_text(self)
+
+    def _repr_pretty_(self, printer: Any, _cycle: bool) -> None:
+        printer.text(str(self))
+
+
+class Recording:
+    """What JAX did inside a `with jaxinspect.record()` block, or a `%%jaxinspect` cell.
+
+    It can be read while it is still recording. In a notebook it displays as the panel.
+    """
+
+    def __init__(self, limits: Limits) -> None:
+        self._log = Log()
+        self._limits: Limits | None = limits
+        self._recorder: Recorder | None = None
+
+    def __enter__(self) -> Self:
+        limits, self._limits = self._limits, None
+        if limits is None:
+            raise RuntimeError("A recording is made once. Call jaxinspect.record() for another.")
+        self._recorder = Recorder(self._log, limits)
+        self._recorder.start()
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
+    ) -> None:
+        recorder, self._recorder = self._recorder, None
+        if recorder is not None:
+            recorder.stop(error)
+
+    @property
+    def traces(self) -> list[Trace]:
+        """The traces of your functions, in the order that they began."""
+        return Rows(self._log.traces, tables.traces_text)
+
+    @property
+    def cache_entries(self) -> list[CacheEntry]:
+        """The entries that your functions made or hit in the trace, compile and callback caches."""
+        return Rows(self._log.cache_entries, tables.caches_text)
+
+    @property
+    def callbacks(self) -> list[Callback]:
+        """The host callbacks that were bound or called."""
+        return Rows(self._log.callbacks, tables.callbacks_text)
+
+    @property
+    def internal_traces(self) -> list[Trace]:
+        """The traces of `jnp` functions, and of the inner workings of libraries."""
+        return Rows(self._log.internal_traces, tables.traces_text)
+
+    @property
+    def internal_cache_entries(self) -> list[CacheEntry]:
+        """The cache entries of `jnp` functions, and of the inner workings of libraries."""
+        return Rows(self._log.internal_cache_entries, tables.caches_text)
+
+    @property
+    def dropped(self) -> dict[str, int]:
+        """How much of each kind went unrecorded past a limit. Empty when nothing did."""
+        return dict(self._log.dropped)
+
+    def to_html(self) -> str:
+        """The panel as one self-contained page."""
+        from .widgets.page import page_html
+
+        return page_html(self._log, str(self))
+
+    def to_svg(self, trace: Trace | str | None = None, *, inside: str | None = None) -> str:
+        """The picture of a trace, by default the main one. `inside` names a box to open."""
+        return picture.to_svg(self._graph_of(trace), inside)
+
+    def to_dot(self, trace: Trace | str | None = None, *, inside: str | None = None) -> str:
+        """The same picture as `to_svg`, as Graphviz source."""
+        return picture.to_dot(self._graph_of(trace), inside)
+
+    def _graph_of(self, wanted: Trace | str | None) -> Graph:
+        drawn = [trace for trace in self._log.traces if trace.has_graph]
+        if isinstance(wanted, str):
+            trace = next((x for x in drawn if x.name == wanted), None)
+        else:
+            trace = wanted or tables.main_trace(self._log)
+        if isinstance(trace, Trace) and trace.graph:
+            return trace.graph
+        names = ", ".join(dict.fromkeys(repr(trace.name) for trace in drawn))
+        remedy = f"Choose among {names}." if names else "Record a call of jit, grad or the like."
+        raise ValueError(
+            f"This recording has no graph{f' for {wanted!r}' if wanted else ''}. {remedy}"
+        )
+
+    def __str__(self) -> str:
+        main = tables.main_trace(self._log)
+        parts = [tables.summary(self._log)]
+        parts += [str(rows) for rows in (self.traces, self.cache_entries, self.callbacks) if rows]
+        return "\n\n".join(parts + ([picture.outline(main.graph)] if main and main.graph else []))
+
+    def __repr__(self) -> str:
+        return f"<Recording: {'empty' if self._log.is_empty else tables.summary(self._log)}>"
+
+    def _ipython_display_(self) -> None:
+        from .widgets.panel import show
+
+        show(self._log, str(self), tables.summary(self._log))
+
+
+def record(*, max_traces: int = Limits.traces, max_equations: int = Limits.equations) -> Recording:
+    """Record what JAX does inside a `with` block, without changing any of it.
+
+        with jaxinspect.record() as recording:
+            train(model, data)
+        print(recording.cache_entries)
+
+    An exception passes through, and the recording holds what happened up to it. Past `max_traces`
+    traces, cache entries or callbacks, or `max_equations` equations in all, the program runs on and
+    the rest is counted in `recording.dropped`.
+    """
+    for name, limit in (("max_traces", max_traces), ("max_equations", max_equations)):
+        if not isinstance(limit, int) or limit < 0:
+            raise ValueError(f"{name} is {limit!r}. Pass a whole number, 0 or more.")
+    return Recording(Limits(max_traces, max_equations))

@@ -1,0 +1,1 @@
+"""Pictures and text from the plain model. Nothing here imports JAX."""

@@ -1,0 +1,67 @@
+"""The unit of the picture: a run of equations that the user knows by one name."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from ..model import Body, Location, Node, Value
+from ..model.graph import Phase
+
+Kind = Literal[
+    "function", "module", "library", "scope", "operation", "equation", "body", "repeat", "part"
+]  # fmt: skip
+
+
+@dataclass(eq=False, slots=True)
+class Box:
+    """It covers the nodes `first` to `last`, nested ones included."""
+
+    label: str
+    kind: Kind
+    first: int
+    last: int
+    location: Location | None
+    phase: Phase = "forward"
+    children: list["Box"] = field(default_factory=list)
+    caption: str = ""
+    stem: str = ""
+    """The name that its repeats share, where the label is one instance's: `Dense` for `Dense_0`."""
+    node: Node | None = None
+    """The equation, when it is just one."""
+    body: Body | None = None
+    """The jaxpr that its children make up, when that is not its own."""
+    inputs: list[Value] = field(default_factory=list)
+    outputs: list[Value] = field(default_factory=list)
+    scopes: tuple[str, ...] = ()
+    """The named scopes that all of it is in."""
+    structure: int = 0
+    """Equal for boxes that do the same operations."""
+    signature: int = 0
+    """Equal for boxes that do the same operations on the same types."""
+
+    @property
+    def size(self) -> int:
+        return self.last - self.first + 1
+
+    def __repr__(self) -> str:
+        return f"<Box {self.label}: {self.size:,} equations>"
+
+
+def enclose(label: str, kind: Kind, children: list[Box], last_use: dict[Value, int]) -> Box:
+    """A box around neighbours. `last_use` is the id of the last node that reads each value."""
+    head, tail = children[0], children[-1]
+    box = Box(label, kind, head.first, tail.last, head.location, head.phase, children)
+    first, last, scopes = box.first, box.last, head.scopes
+    inputs: dict[Value, None] = {}
+    for child in children:
+        for value in child.inputs:
+            if value.producer is None or value.producer < first:
+                inputs[value] = None
+        box.outputs += [value for value in child.outputs if last_use[value] > last]
+        if child.phase == "forward":
+            box.phase = "forward"
+        while child.scopes[: len(scopes)] != scopes:
+            scopes = scopes[:-1]
+    box.inputs, box.scopes = list(inputs), scopes
+    box.structure = hash((label, *[child.structure for child in children]))
+    box.signature = hash((label, *[child.signature for child in children]))
+    return box

@@ -1,0 +1,175 @@
+"""Groups a graph's equations into boxes: by Python call, by named scope, and by nested jaxpr."""
+
+import re
+import sys
+from collections import defaultdict
+from itertools import groupby
+
+from ..model import Body, Call, Graph, Node, Value
+from ..model.graph import Phase
+from .box import Box, Kind, enclose
+from .folding import fold
+
+_OUTPUT = sys.maxsize
+_JAX_SCOPES = {"rematted_computation", "checkpoint"}
+_OP_NAMES = {
+    "remat2": "checkpoint",
+    "custom_jvp_call": "custom_jvp",
+    "custom_vjp_call": "custom_vjp",
+}
+
+
+def group(graph: Graph) -> Box:
+    """The box of a whole graph."""
+    root = _Grouper().body_box(graph.body, graph.name, first=0)
+    while len(root.children) == 1 and (only := root.children[0]).node and only.node.op == "jit":
+        if only.label != graph.name:
+            break
+        root = only
+    return root
+
+
+class _Grouper:
+    def __init__(self) -> None:
+        self._last_use: dict[Value, int] = defaultdict(int)
+
+    def body_box(self, body: Body, label: str, first: int) -> Box:
+        children = self._children(body, label)
+        last = children[-1].last if children else first - 1
+        phase: Phase = "backward" if {x.phase for x in children} == {"backward"} else "forward"
+        location = next((child.location for child in children), None)
+        box = Box(label, "body", first, last, location, phase, children, body=body)
+        box.inputs, box.outputs = [*body.inputs, *body.constants], list(body.outputs)
+        box.structure = hash(tuple([child.structure for child in children]))
+        box.signature = hash(tuple([child.signature for child in children]))
+        return box
+
+    def _children(self, body: Body, label: str) -> list[Box]:
+        self._note_uses(body)
+        rows = [(_path_of(node.call), self._leaf(node)) for node in body.nodes]
+        boxes = self._nest(rows, 0)
+        # The function that was traced needs no second box inside its own.
+        if len(boxes) == 1 and boxes[0].kind in ("function", "library"):
+            if boxes[0].label.rpartition(".")[2] == label.strip("<>") or boxes[0].kind == "library":
+                boxes = boxes[0].children
+        return self._arrange(boxes, 0)
+
+    def _note_uses(self, body: Body) -> None:
+        """A value that only the backward pass reads is no result of its forward box."""
+        last_use = self._last_use
+        forward = {
+            value for node in body.nodes if node.phase != "backward" for value in node.outputs
+        }
+        for node in body.nodes:
+            for value in node.inputs:
+                if node.phase != "backward" or value not in forward:
+                    last_use[value] = node.id
+        last_use.update(dict.fromkeys(body.outputs, _OUTPUT))
+
+    def _leaf(self, node: Node) -> Box:
+        box = Box(node.op, "equation", node.id, node.id, node.location, node.phase, node=node)
+        box.inputs = [value for value in node.inputs if value.literal is None]
+        box.outputs = list(node.outputs)
+        box.scopes = tuple([x for x in node.scopes if x not in _JAX_SCOPES]) if node.scopes else ()
+        inner: list[Box] = []
+        for body in node.bodies:
+            inner.append(self.body_box(body, body.name, box.last + 1))
+            box.last = inner[-1].last
+        if len(inner) == 1:
+            box.children, box.body = inner[0].children, inner[0].body
+        else:
+            box.children = inner
+        box.structure = hash((node.op, node.location, *[x.structure for x in inner]))
+        types = [value.type for value in (*node.inputs, *node.outputs)]
+        box.signature = hash(
+            (box.structure, *[(x.shape, x.dtype) for x in types], *[x.signature for x in inner])
+        )
+        if node.title or inner:
+            box.label, box.caption = _call_labels(node)
+        return box
+
+    def _nest(self, rows: list[tuple[tuple[Call, ...], Box]], depth: int) -> list[Box]:
+        boxes = []
+        for call, run in groupby(rows, lambda row: row[0][depth]):
+            members = list(run)
+            if call.kind == "operation":
+                boxes.append(self._operation(call, [box for _, box in members]))
+            else:
+                boxes += self._function(call, self._nest(members, depth + 1))
+        return boxes
+
+    def _operation(self, call: Call, leaves: list[Box]) -> Box:
+        if len(leaves) > 1:
+            return enclose(call.name, "operation", leaves, self._last_use)
+        box = leaves[0]
+        assert box.node
+        if (not box.node.title and not box.children) or (box.node.op == "jit" and box.label.lstrip("_") == call.name.lstrip("_")):
+            box.label = call.name
+        box.kind = "operation"
+        return box
+
+    def _function(self, call: Call, children: list[Box]) -> list[Box]:
+        """A library's call gets no box where it only wraps another, or only takes a gradient."""
+        only = children[0] if len(children) == 1 else None
+        if call.is_library and len({child.phase == "backward" for child in children}) > 1:
+            return children
+        if call.is_library and only:
+            if only.kind == "library" and call.kind == "function":
+                children = only.children
+            elif only.kind != "operation" or (
+                call.kind == "function" and only.node and only.node.bodies
+            ):
+                return children
+        kind: Kind = "library" if call.is_library and call.kind == "function" else call.kind
+        box = enclose(call.name, kind, children, self._last_use)
+        box.location = call.location or box.location
+        return [box]
+
+    def _arrange(self, boxes: list[Box], depth: int) -> list[Box]:
+        """Apply the named scopes below `depth`, then fold, from here all the way down."""
+        arranged = []
+        for name, run in groupby(boxes, lambda box: box.scopes[depth : depth + 1]):
+            members = list(run)
+            if name and len(members) > 1:
+                members = [enclose(name[0], "scope", members, self._last_use)]
+                members[0].scopes = members[0].scopes[: depth + 1]
+            elif name:
+                _name_after_scope(members[0])
+            arranged += members
+        for box in arranged:
+            if box.node is None:
+                is_open = box.kind != "operation"
+                box.children = (
+                    self._arrange(box.children, len(box.scopes))
+                    if is_open
+                    else fold(box.children, self._last_use)
+                )
+        return fold(arranged, self._last_use)
+
+
+def _path_of(call: Call | None) -> tuple[Call, ...]:
+    path = []
+    while call is not None:
+        path.append(call)
+        call = call.parent
+    return tuple(reversed(path))
+
+
+def _call_labels(node: Node) -> tuple[str, str]:
+    """The label and caption of an equation that holds a jaxpr or calls back."""
+    op = _OP_NAMES.get(node.op, node.op)
+    if node.op == "scan" and (length := re.search(r"\blength=(\d+)", node.params)):
+        op = f"scan, {length[1]} steps"
+    if node.op == "cond":
+        return "cond", f"{len(node.bodies)} branches"
+    title = "lambda" if node.title == "<lambda>" else node.title
+    return (title, op) if title and title != "<unknown>" else (op, "")
+
+
+def _name_after_scope(box: Box) -> None:
+    """A scope around one call names that call, as Flax's `Dense_0` names a `Dense`."""
+    scope = box.scopes[-1]
+    if box.kind == "operation":
+        box.caption = box.caption or scope
+    elif scope.rpartition(".")[2] != box.label.rpartition(".")[2]:
+        box.stem, box.caption, box.label = box.label, box.label, scope

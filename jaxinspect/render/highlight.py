@@ -1,0 +1,36 @@
+"""Source lines as runs of (CSS class, text), so that the browser never parses them as markup."""
+
+from collections.abc import Sequence
+
+from pygments.lexers.python import PythonLexer
+from pygments.token import Comment, Keyword, Name, Number, Operator, String
+
+_LONGEST_LINE = 400
+_CLASSES = (
+    (Comment, "comment"),
+    (String, "string"),
+    (Number, "number"),
+    (Keyword, "keyword"),
+    (Operator.Word, "keyword"),
+    (Name.Function, "definition"),
+    (Name.Class, "definition"),
+    (Name.Decorator, "definition"),
+    (Name.Builtin, "builtin"),
+)
+
+Runs = list[list[str]]
+
+
+def highlight(lines: Sequence[str]) -> list[Runs]:
+    source = "".join(line.rstrip("\r\n")[:_LONGEST_LINE] + "\n" for line in lines)
+    rows: list[Runs] = [[]]
+    for _, token, text in PythonLexer().get_tokens_unprocessed(source):
+        style = next((name for kind, name in _CLASSES if token in kind), "")
+        for index, piece in enumerate(text.split("\n")):
+            if index:
+                rows.append([])
+            if rows[-1] and rows[-1][-1][0] == style:
+                rows[-1][-1][1] += piece
+            elif piece:
+                rows[-1].append([style, piece])
+    return rows[: len(lines)]

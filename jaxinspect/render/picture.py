@@ -1,0 +1,100 @@
+"""One level of a graph, as SVG, DOT or text."""
+
+from collections import deque
+
+from ..model import Graph
+from . import units
+from .box import Box
+from .grouping import group
+from .scene import Scene, caption_of, describe, label_of, scene_of
+
+_OUTLINE_ROWS = 40
+
+
+def find(root: Box, name: str | None) -> Box:
+    """The outermost box with this label that can be opened. `root` itself for None."""
+    if name is None:
+        return root
+    queue, names = deque([root]), {}
+    while queue:
+        box = queue.popleft()
+        if box.children and name in (label_of(box), box.stem):
+            return box.children[0] if box.kind == "repeat" else box
+        if box.children and box.kind != "repeat":
+            names[label_of(box)] = None
+        queue += box.children
+    known = ", ".join(map(repr, list(names)[:12]))
+    raise ValueError(f"There is no box named {name!r} to look inside. Choose among {known}.")
+
+
+def _scene(graph: Graph, inside: str | None) -> Scene:
+    return scene_of(find(group(graph), inside))
+
+
+def to_svg(graph: Graph, inside: str | None = None) -> str:
+    return scene_to_svg(_scene(graph, inside))
+
+
+def scene_to_svg(scene: Scene) -> str:
+    from . import drawings, svg  # They load Graphviz, which text does not need.
+
+    (drawing,), _ = drawings.draw_all([scene])
+    return svg.document(drawing.markup, drawing.width, drawing.height, label_of(scene.box))
+
+
+def to_dot(graph: Graph, inside: str | None = None) -> str:
+    from .dot import dot_source
+
+    return dot_source(_scene(graph, inside))
+
+
+def outline(graph: Graph, root: Box | None = None) -> str:
+    """The boxes as an indented list, opened level by level while it stays short."""
+    root = root or group(graph)
+    opened, level = {root}, [root]
+    rows = len(root.children)
+    while level := [x for box in level for x in _shown_inside(box) if _is_worth_opening(x)]:
+        rows += sum(len(_shown_inside(box)) for box in level)
+        if rows > _OUTLINE_ROWS:
+            break
+        opened.update(level)
+    heading = f"{units.printable(graph.name)}: {units.count(len(graph.nodes), 'equation')}"
+    return "\n".join(
+        [heading + "".join(f". {x}" for x in graph_notes(graph)), *_rows(root, opened, "")]
+    )
+
+
+def graph_notes(graph: Graph) -> list[str]:
+    notes = ["An error ended the trace here"] if graph.partial else []
+    if graph.dropped:
+        notes.append(
+            f"{units.count(graph.dropped, 'more equation')} went unrecorded, past the limit"
+        )
+    return notes
+
+
+def _shown_inside(box: Box) -> list[Box]:
+    return box.children[0].children if box.kind == "repeat" else box.children
+
+
+def _is_worth_opening(box: Box) -> bool:
+    inner = box.children[0] if box.kind == "repeat" else box
+    is_jnp = inner.kind == "operation" and all(x.location == inner.location for x in inner.children)
+    return bool(inner.children) and not is_jnp
+
+
+def _rows(box: Box, opened: set[Box], indent: str) -> list[str]:
+    rows, children = [], _shown_inside(box)
+    for child in children:
+        is_last = child is children[-1]
+        caption = f" ({caption_of(child)})" if caption_of(child) else ""
+        result = f" → {describe(child.outputs)}" if child.outputs else ""
+        place = f"  {child.location}" if child.location else ""
+        rows.append(
+            units.printable(
+                f"{indent}{'└' if is_last else '├'} {label_of(child)}{caption}{result}{place}"
+            )
+        )
+        if child in opened:
+            rows += _rows(child, opened, indent + ("  " if is_last else "│ "))
+    return rows

@@ -1,0 +1,151 @@
+"""The text twins of the Traces, Caches and Callbacks tabs, and the summary above them."""
+
+from collections.abc import Mapping, Sequence
+
+from ..model import CacheEntry, Callback, Log, Tensor, Trace
+from . import units
+
+NO_JAX = "jaxinspect saw no JAX activity: nothing was traced, compiled or called."
+_MOST_ROWS = 60
+_MOST_ARGUMENTS = 3
+
+
+def summary(log: Log) -> str:
+    if log.is_empty:
+        return NO_JAX
+    traced = sum(not trace.warm for trace in log.traces)
+    compiles = [x for x in log.cache_entries if x.cache == "compile" and not x.warm]
+    hits = sum(x.hits for x in log.cache_entries if x.cache == "compile")
+    parts = [units.count(traced, "trace"), units.count(len(compiles), "compile")]
+    if compiles:
+        parts[-1] += f", {units.duration(sum(x.seconds for x in compiles))}"
+    parts.append(units.count(hits, "cache hit"))
+    if log.callbacks:
+        parts.append(units.count(sum(x.calls for x in log.callbacks), "callback call"))
+    if failed := [x for x in log.traces if x.error and not (x.parent and x.parent.error)]:
+        parts.append(units.count(len(failed), "error"))
+    if not (log.traces or log.cache_entries or log.callbacks):
+        parts = ["Only JAX's own operations ran, outside any transformation"]
+    parts += [f"{number:,} {what} not recorded" for what, number in log.dropped.items()]
+    return " · ".join(parts)
+
+
+def main_trace(log: Log) -> Trace | None:
+    """The trace to show first: one that failed, else the largest of those that ran most."""
+    drawn = [trace for trace in log.traces if trace.has_graph]
+    if failed := [trace for trace in drawn if trace.error]:
+        return max(reversed(failed), key=lambda trace: (trace.size > 0, trace.depth))
+    reused = {entry.trace for entry in log.cache_entries if entry.hits}
+    return max(
+        drawn, key=lambda x: (x.parent is None, x.size * (10 if x in reused else 1)), default=None
+    )
+
+
+def signature(arguments: Mapping[str, Tensor]) -> str:
+    """Arguments in brief: a pytree of many arrays is counted, not listed."""
+    by_argument: dict[str, list[str]] = {}
+    for path in arguments:
+        name = path.partition("[")[0].partition(".")[0]
+        by_argument.setdefault(path.partition("]")[0] + "]" if name == "args" else name, []).append(
+            path
+        )
+    parts = [
+        ", ".join(f"{path}: {arguments[path]}" for path in paths)
+        if len(paths) < _MOST_ARGUMENTS
+        else f"{name}: {len(paths)} arrays"
+        for name, paths in by_argument.items()
+    ]
+    return ", ".join(parts[:6] + ["…"] * (len(parts) > 6))
+
+
+def callback_signature(callback: Callback) -> str:
+    arguments, results = (
+        ", ".join(map(str, x)) if len(x) <= _MOST_ARGUMENTS else f"{len(x)} arrays"
+        for x in (callback.arguments, callback.results)
+    )
+    return f"({arguments}) → {results or '()'}"
+
+
+def reason_of(entry: CacheEntry) -> str:
+    return entry.miss_reason or (
+        "filled before the recording" if entry.warm else "first use in this recording"
+    )
+
+
+def in_tree_order(traces: Sequence[Trace]) -> list[Trace]:
+    """Each trace before its children. Threads can interleave them in time."""
+    children: dict[Trace | None, list[Trace]] = {}
+    known = set(traces)
+    for trace in traces:
+        children.setdefault(trace.parent if trace.parent in known else None, []).append(trace)
+    ordered, pending = [], children.get(None, [])[::-1]
+    while pending:
+        ordered.append(trace := pending.pop())
+        pending += children.get(trace, [])[::-1]
+    return ordered
+
+
+def traces_text(traces: Sequence[Trace]) -> str:
+    rows = [
+        (
+            f"{'  ' * x.depth}{x.kind} {x.name}",
+            "warm" if x.warm else units.duration(x.seconds),
+            str(x.location or ""),
+            f"raised {x.error.splitlines()[0]}" if x.error else signature(x.arguments),
+        )
+        for x in in_tree_order(traces)
+    ]
+    return _table(("trace", "time", "called at", "arguments"), rows, "No function was traced.")
+
+
+def caches_text(entries: Sequence[CacheEntry]) -> str:
+    rows = [
+        (
+            x.cache,
+            x.name,
+            f"{x.hits:,}",
+            "warm" if x.warm else units.duration(x.seconds),
+            str(x.location or ""),
+            reason_of(x),
+        )
+        for x in entries
+    ]
+    return _table(
+        ("cache", "function", "hits", "time", "called at", "why it missed"),
+        rows,
+        "No cache was used.",
+    )
+
+
+def callbacks_text(callbacks: Sequence[Callback]) -> str:
+    rows = [
+        (
+            x.kind,
+            x.name,
+            f"{x.calls:,}",
+            units.duration(x.seconds),
+            str(x.location or ""),
+            callback_signature(x),
+        )
+        for x in callbacks
+    ]
+    return _table(
+        ("callback", "function", "calls", "time", "bound at", "types"),
+        rows,
+        "No callback was bound.",
+    )
+
+
+def _table(heading: Sequence[str], rows: Sequence[Sequence[str]], when_empty: str) -> str:
+    if not rows:
+        return when_empty
+    cells = [[units.printable(cell) for cell in row] for row in (heading, *rows[:_MOST_ROWS])]
+    widths = [max(map(units.columns, column)) for column in zip(*cells, strict=True)]
+    lines = [
+        "  ".join(
+            cell + " " * (width - units.columns(cell))
+            for cell, width in zip(row, widths, strict=True)
+        ).rstrip()
+        for row in cells
+    ]
+    return "\n".join(lines + [f"… and {len(rows) - _MOST_ROWS:,} more"] * (len(rows) > _MOST_ROWS))

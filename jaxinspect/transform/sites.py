@@ -1,0 +1,138 @@
+"""Places in Python code: their source text, and what the bytecode around them says."""
+
+import ast
+import dis
+import linecache
+import re
+import sys
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from types import CodeType, FrameType
+
+from ..compat.frames import Owner, outward, owner_of
+from ..model import Location
+
+_OPERATORS = {
+    ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.FloorDiv: "//", ast.Mod: "%",
+    ast.Pow: "**", ast.MatMult: "@", ast.BitAnd: "&", ast.BitOr: "|", ast.BitXor: "^",
+    ast.LShift: "<<", ast.RShift: ">>", ast.USub: "negate", ast.Invert: "~", ast.Eq: "==",
+    ast.NotEq: "!=", ast.Lt: "<", ast.LtE: "<=", ast.Gt: ">", ast.GtE: ">=",
+}  # fmt: skip
+
+Span = tuple[int | None, int | None, int | None, int | None]
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Site:
+    """One expression in one function."""
+
+    code: CodeType
+    offset: int
+    owner: Owner
+    location: Location
+    callee: str
+    """What the source says is called there, such as `jnp.mean` or `+`. Empty if it is unclear."""
+    loops: frozenset[int]
+    """The bytecode loops around it."""
+
+
+class Sites:
+    """Resolves frames, reading each source file once."""
+
+    def __init__(self) -> None:
+        self._files: dict[str, tuple[Sequence[str], int | None]] = {}
+        self._sites: dict[tuple[CodeType, str, int], Site] = {}
+
+    def at(self, code: CodeType, offset: int) -> Site:
+        # Code objects compare equal across files, so the file is part of the key.
+        site = self._sites.get((code, code.co_filename, offset))
+        if site is None:
+            site = self._sites[code, code.co_filename, offset] = self._resolve(code, offset)
+        return site
+
+    def locate(self, frames: Iterable[tuple[CodeType, int]]) -> Location | None:
+        """The user's innermost frame or, failing that, a library's. `frames` run outward."""
+        fallback = None
+        for code, offset in frames:
+            owner = owner_of(code.co_filename)
+            if owner is Owner.USER:
+                return self.at(code, offset).location
+            if owner is Owner.LIBRARY and fallback is None:
+                fallback = code, offset
+        return self.at(*fallback).location if fallback else None
+
+    def here(self, frame: FrameType | None = None) -> Location | None:
+        return self.locate((x.f_code, x.f_lasti) for x in outward(frame or sys._getframe()))
+
+    def _resolve(self, code: CodeType, offset: int) -> Site:
+        spans, loops = _bytecode(code, code.co_filename)
+        index = min(max(offset, 0) // 2, len(spans) - 1)
+        # The interpreter reports one call at several offsets, as it specialises the bytecode.
+        first = index
+        while first > 0 and spans[first - 1] == spans[index]:
+            first -= 1
+        if first * 2 != offset:
+            return self.at(code, first * 2)
+        lines, cell = self._file(code.co_filename)
+        line = spans[index][0] or code.co_firstlineno
+        location = Location(code.co_filename, line, code.co_name, cell, lines)
+        around = frozenset(i for i, (start, end) in enumerate(loops) if start <= offset <= end)
+        owner = owner_of(code.co_filename)
+        return Site(code, offset, owner, location, _callee(_segment(lines, spans[index])), around)
+
+    def _file(self, filename: str) -> tuple[Sequence[str], int | None]:
+        if filename not in self._files:
+            linecache.checkcache(filename)
+            self._files[filename] = linecache.getlines(filename), _cell_number(filename)
+        return self._files[filename]
+
+
+@lru_cache(maxsize=2048)
+def _bytecode(code: CodeType, _file: str) -> tuple[list[Span], list[tuple[int, int]]]:
+    """The source span of each instruction, and the offsets that each loop runs between."""
+    jumps = (x for x in dis.get_instructions(code) if "BACKWARD" in x.opname)
+    return list(code.co_positions()), [(jump.argval, jump.offset) for jump in jumps]
+
+
+def _cell_number(filename: str) -> int | None:
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    label = shell and shell.compile.format_code_name(filename)
+    number = label and re.search(r"\d+", label[1])
+    return int(number[0]) if number else None
+
+
+def _segment(lines: Sequence[str], span: Span) -> str:
+    first, last, start, end = span
+    if first is None or last is None or start is None or not 0 < first <= last <= len(lines):
+        return ""
+    rows = [line.encode() for line in lines[first - 1 : last]]  # Columns count bytes.
+    rows[-1] = rows[-1][:end]
+    return b"".join(rows)[start:].decode(errors="replace")
+
+
+def _parse(source: str) -> ast.AST | None:
+    for text in (f"({source})", source):
+        try:
+            statement = ast.parse(text).body[0]
+        except (SyntaxError, ValueError, IndexError):
+            continue
+        return statement.value if isinstance(statement, ast.Expr) else statement
+    return None
+
+
+def _callee(source: str) -> str:
+    match _parse(source):
+        case ast.BinOp(op=op) | ast.UnaryOp(op=op) | ast.AugAssign(op=op) | ast.Compare(ops=[op]):
+            return _OPERATORS.get(type(op), "")
+        case ast.Subscript():
+            return "index"
+        case ast.Attribute(attr=name):
+            return f".{name}"
+        case ast.Call(func=ast.Attribute(value=ast.Name(id=holder), attr=name)):
+            return f"{holder}.{name}"
+        case ast.Call(func=ast.Attribute(attr=name)):
+            return f".{name}"
+        case ast.Call(func=ast.Name(id=name)):
+            return name
+    return ""

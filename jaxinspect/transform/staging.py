@@ -1,0 +1,158 @@
+"""Traces a function on example arguments, and checks later arguments against them."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from ..compat import fastpath, jaxprs
+from ..compat.functions import Invocation, name_of
+from ..compat.origins import jit_invocation
+from ..model import Tensor
+from .arguments import describe_static, named_arguments
+from .sites import Sites
+from .tensors import tensor_of_value
+
+
+@dataclass(frozen=True)
+class Leaf:
+    """One leaf of a call's arguments. It has a type if it is traced, and a value if it is not."""
+
+    path: str
+    type: Tensor | None
+    value: Any = None
+
+
+@dataclass(frozen=True)
+class Signature:
+    """The arguments that a jaxpr was traced for."""
+
+    call: Invocation
+    """The function, and which of its arguments are static. It holds no arguments."""
+    tree: Any
+    leaves: tuple[Leaf, ...]
+
+    @property
+    def arguments(self) -> dict[str, Tensor]:
+        return {leaf.path: leaf.type for leaf in self.leaves if leaf.type}
+
+    def rebuild(self, arrays: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The positional and keyword arguments, with `arrays` as the traced leaves."""
+        given = iter(arrays)
+        args, kwargs = self.tree.unflatten(
+            [next(given) if x.type else x.value for x in self.leaves]
+        )
+        unbox = _Static.unbox
+        return tuple(map(unbox, args)), {name: unbox(value) for name, value in kwargs.items()}
+
+    def flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        """The traced leaves of arguments that fit. Otherwise, an error says what does not."""
+        given, arrays = signature_of(self.call, args, kwargs)
+        name = name_of(self.call.function)
+        remedy = "Pass arguments like those it was traced with, or call jaxinspect.inspect again."
+        if given.tree != self.tree:
+            odd = {x.path for x in given.leaves} ^ {x.path for x in self.leaves}
+            detail = f": `{min(odd)}` is in only one of them" if odd else ""
+            raise TypeError(
+                f"{at_user()}the arguments have another structure than {name} was traced with{detail}. {remedy}"
+            )
+        for was, now in zip(self.leaves, given.leaves, strict=True):
+            if _describe(was) != _describe(now) or not (
+                was.type or was.value is now.value or was.value == now.value
+            ):
+                raise TypeError(
+                    f"{at_user()}`{now.path}` is {_describe(now)}, but {name} was traced with {_describe(was)}. {remedy}"
+                )
+        return arrays
+
+
+@dataclass(frozen=True)
+class Staged:
+    """A function as a closed jaxpr, with what it takes and returns."""
+
+    name: str
+    jaxpr: Any
+    signature: Signature
+    out_tree: Any
+    seconds: float
+    """The time that tracing took."""
+
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        arrays = self.signature.flatten(args, kwargs)
+        for path, array in zip(self.signature.arguments, arrays, strict=True):
+            if isinstance(array, jax.ShapeDtypeStruct):
+                raise TypeError(
+                    f"{at_user()}`{path}` is only a shape. Pass an array to run {self.name}."
+                )
+        return self.out_tree.unflatten(jaxprs.evaluate(self.jaxpr, arrays))
+
+
+@dataclass(frozen=True)
+class _Static:
+    """Keeps a static argument in one piece while the others are flattened."""
+
+    value: Any
+
+    @staticmethod
+    def unbox(argument: Any) -> Any:
+        return argument.value if isinstance(argument, _Static) else argument
+
+
+def stage(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Staged:
+    is_jitted = fastpath.is_decorated(function)
+    call = (
+        jit_invocation(function, fastpath.parts_of(function)[1], (), {})
+        if is_jitted
+        else Invocation(function)
+    )
+    signature, arrays = signature_of(call, args, kwargs)
+
+    def flat_function(*tracers: Any) -> Any:
+        traced_args, traced_kwargs = signature.rebuild(tracers)
+        return function(*traced_args, **traced_kwargs)
+
+    start = time.perf_counter()
+    jaxpr, shapes = jax.make_jaxpr(flat_function, return_shape=True)(*arrays)
+    seconds = time.perf_counter() - start
+    return Staged(name_of(function), jaxpr, signature, jax.tree.structure(shapes), seconds)
+
+
+def signature_of(
+    call: Invocation, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Signature, list[Any]]:
+    named = list(
+        named_arguments(
+            Invocation(call.function, args, kwargs, call.static_numbers, call.static_names)
+        )
+    )
+    boxed = [_Static(value) if is_static else value for _, value, is_static in named]
+    leaves, arrays = [], []
+    for (name, _, _), argument in zip(named, boxed, strict=True):
+        for steps, value in jax.tree.leaves_with_path(argument):
+            path = name + jax.tree_util.keystr(steps)
+            tensor = None if isinstance(value, _Static) else tensor_of_value(value)
+            # Functions are leaves of many models, such as an Equinox layer's activation.
+            if tensor is None and not (isinstance(value, _Static) or callable(value)):
+                raise TypeError(
+                    f"{at_user()}`{path}` is {describe_static(value)[:80]}, of type {type(value).__name__}, "
+                    "which JAX cannot trace. Pass an array or a number, or bind it first: "
+                    f"jaxinspect.inspect(functools.partial({name_of(call.function)}, {name}=...), ...)."
+                )
+            leaves.append(Leaf(path, tensor, None if tensor else value))
+            arrays += [value] if tensor else []
+    tree = jax.tree.structure(
+        (tuple(boxed[: len(args)]), dict(zip(sorted(kwargs), boxed[len(args) :], strict=True)))
+    )
+    return Signature(call, tree, tuple(leaves)), arrays
+
+
+def _describe(leaf: Leaf) -> str:
+    return str(leaf.type) if leaf.type else describe_static(_Static.unbox(leaf.value))
+
+
+def at_user() -> str:
+    """The start of an error message: the user's line."""
+    location = Sites().here()
+    return f"At {location}: " if location else ""

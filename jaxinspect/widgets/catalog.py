@@ -1,0 +1,68 @@
+"""Tables of types and source locations, which the panel's data refers to by index."""
+
+from collections import defaultdict
+from typing import Any
+
+from ..model import Location, Tensor
+from ..render import units
+from ..render.highlight import highlight
+
+Json = dict[str, Any]
+_CONTEXT = 2
+
+
+class Catalog:
+    def __init__(self) -> None:
+        self._types: dict[Tensor, int] = {}
+        self._places: dict[Location, int] = {}
+        self._by_id: dict[int, int] = {}  # Hashing these dataclasses is slow, and they are shared.
+
+    def type(self, tensor: Tensor) -> int:
+        return self._index(tensor, self._types)
+
+    def place(self, location: Location | None) -> int | None:
+        return None if location is None else self._index(location, self._places)
+
+    def _index(self, item: Any, table: dict[Any, int]) -> int:
+        index = self._by_id.get(id(item))
+        if index is None:
+            index = self._by_id[id(item)] = table.setdefault(item, len(table))
+        return index
+
+    def tables(self) -> Json:
+        files = {
+            name: index for index, name in enumerate(dict.fromkeys(x.file for x in self._places))
+        }
+        places = [
+            {"label": str(x), "function": x.function, "file": files[x.file], "line": x.line}
+            for x in self._places
+        ]
+        by_file = defaultdict(list)
+        for location in self._places:
+            by_file[location.file].append(location)
+        sources = [_excerpts(by_file[name]) for name in files]
+        return {"types": list(map(_describe, self._types)), "places": places, "sources": sources}
+
+
+def _describe(tensor: Tensor) -> Json:
+    return {
+        "text": str(tensor) + (", weak" if tensor.weak else ""),
+        "shape": tensor.shape,
+        "bytes": units.size(tensor.nbytes),
+        "sharding": tensor.sharding and tensor.sharding.text,
+        "parts": tensor.sharding.parts if tensor.sharding else (),
+    }
+
+
+def _excerpts(locations: list[Location]) -> dict[int, Any]:
+    """The highlighted lines around the locations in one file, by line number."""
+    lines = locations[0].lines
+    near = {n for x in locations for n in range(x.line - _CONTEXT, x.line + _CONTEXT + 1)}
+    excerpts = {}
+    for start in sorted(n for n in near if n - 1 not in near):
+        end = start
+        while end in near:
+            end += 1
+        start = max(start, 1)
+        excerpts.update(enumerate(highlight(lines[start - 1 : end - 1]), start))
+    return excerpts

@@ -1,0 +1,85 @@
+"""A graph as the data that the panel browses: every box, and a view of each that opens."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+
+from ..model import Graph, Value
+from ..render.box import Box
+from ..render.drawings import draw_all
+from ..render.grouping import group
+from ..render.picture import graph_notes
+from ..render.scene import Item, Scene, caption_of, label_of, scene_of
+from .catalog import Catalog, Json
+
+_MOST_VALUES = 16
+_MOST_IN_PORT = 64
+
+
+def graphs_data(graphs: Sequence[Graph]) -> tuple[list[Json], list[Json]]:
+    """Each graph's data, and the drawings that they share."""
+    encoders = [_Encoder(graph) for graph in graphs]
+    drawings, indices = draw_all([scene for encoder in encoders for scene in encoder.scenes])
+    numbers = iter(indices)
+    data = [encoder.encode([next(numbers) for _ in encoder.scenes]) for encoder in encoders]
+    return data, [asdict(drawing) for drawing in drawings]
+
+
+class _Encoder:
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._catalog = Catalog()
+        self._values: dict[Value, int] = {}
+        self._parents: dict[Box, Box | None] = {}
+        pending: list[tuple[Box, Box | None]] = [(group(graph), None)]
+        while pending:
+            box, parent = pending.pop()
+            self._parents[box] = parent
+            pending += [(child, box) for child in reversed(box.children)]
+        self._numbers = {box: number for number, box in enumerate(self._parents)}
+        # Opening a repeat shows one of its instances, so it needs no scene.
+        opening = (x for x, parent in self._parents.items() if parent is None or x.children)
+        self.scenes = [scene_of(box) for box in opening if box.kind != "repeat"]
+
+    def encode(self, drawings: list[int]) -> Json:
+        boxes = [self._box(box, parent) for box, parent in self._parents.items()]
+        for scene, drawing in zip(self.scenes, drawings, strict=True):
+            boxes[self._numbers[scene.box]]["view"] = self._view(scene, drawing)
+        values = [[str(value), self._catalog.type(value.type)] for value in self._values]
+        return {
+            "boxes": boxes,
+            "values": values,
+            "equations": [str(node) for node in self._graph.nodes],
+            "notes": graph_notes(self._graph),
+            **self._catalog.tables(),
+        }
+
+    def _box(self, box: Box, parent: Box | None) -> Json:
+        data = {
+            "label": label_of(box),
+            "caption": caption_of(box),
+            "kind": box.kind,
+            "parent": parent and self._numbers[parent],
+            "at": self._catalog.place(box.location),
+            "first": box.first,
+            "size": box.size,
+            "inputs": self._listing(box.inputs, _MOST_VALUES),
+            "outputs": self._listing(box.outputs, _MOST_VALUES),
+        }
+        if box.node:
+            data["op"] = box.node.op
+        return data
+
+    def _view(self, scene: Scene, drawing: int) -> Json:
+        frames = [self._numbers[frame.box] for frame in scene.frames]
+        return {"drawing": drawing, "items": list(map(self._item, scene.items)), "frames": frames}
+
+    def _item(self, item: Item) -> int | Json:
+        if item.box:
+            return self._numbers[item.box]
+        values = self._listing(item.values, _MOST_IN_PORT)
+        return {"label": item.label, "caption": item.caption, "kind": item.style, "values": values}
+
+    def _listing(self, values: Sequence[Value], most: int) -> list[int]:
+        """How many values there are, then the indices of the first few."""
+        known = self._values
+        return [len(values), *[known.setdefault(value, len(known)) for value in values[:most]]]

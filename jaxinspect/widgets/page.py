@@ -1,0 +1,39 @@
+"""The panel as one self-contained HTML page."""
+
+from html import escape
+
+from ..model import Log, Trace
+from ..render import tables, units
+from . import assets
+from .report_data import pack, report_data
+
+_MOST_GRAPHS = 200
+_MOST_EQUATIONS = 200_000
+_POLICY = "default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'; img-src data:"
+
+
+def page_html(log: Log, text_twin: str, summary: str | None = None) -> str:
+    drawn = _chosen_graphs(log)
+    title = f"{units.printable(drawn[0].name)} · jaxinspect" if drawn else "jaxinspect"
+    return (
+        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
+        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">'
+        f'<title>{escape(title)}</title><link rel="icon" href="data:,"><style>{assets.style()}</style></head>\n'
+        f'<body class="ji-page"><div id="jaxinspect" data-report="{pack(report_data(log, drawn, summary))}">'
+        f"<pre>{escape(text_twin)}</pre></div>\n"
+        f'<script type="module">{assets.script("page.js")}</script></body></html>\n'
+    )
+
+
+def _chosen_graphs(log: Log) -> list[Trace]:
+    """A page has no kernel to ask, so it carries as many graphs as is reasonable, outer ones first."""
+    main = tables.main_trace(log)
+    others = sorted((x for x in log.traces if x.has_graph and x is not main), key=lambda x: x.depth)
+    chosen, equations = [], 0
+    for trace in [main, *others][:_MOST_GRAPHS] if main else []:
+        if equations > _MOST_EQUATIONS:
+            break
+        chosen.append(trace)
+        equations += len(trace.graph.nodes) if trace.graph else 0
+    return chosen

@@ -1,0 +1,116 @@
+/** The drawing of the open box: its words, its selection, and the mouse and keys on it. */
+
+import { lineage } from "./data.js";
+import { button, html, svg } from "./dom.js";
+import { Viewport } from "./viewport.js";
+
+const LABEL_LENGTH = 36;
+const DIRECTIONS = { ArrowUp: [0, -1], ArrowDown: [0, 1], ArrowLeft: [-1, 0], ArrowRight: [1, 0] };
+const KEY_HELP = "Graph. Arrow keys select, Enter opens, Backspace closes, plus and minus zoom.";
+
+/** @param {string} text Cut as `shorten` in Python cuts it, which sized the box. */
+function shortened(text) {
+  const head = Math.floor((LABEL_LENGTH - 1) / 3);
+  return text.length <= LABEL_LENGTH ? text : `${text.slice(0, head)}…${text.slice(head + 1 - LABEL_LENGTH)}`;
+}
+
+/** @param {Element} element */
+function centreOf(element) {
+  const { x, y, width, height } = element.getBoundingClientRect();
+  return [x + width / 2, y + height / 2];
+}
+
+export class Canvas {
+  /** @param {import("./store.js").Store} store */
+  constructor(store) {
+    this.store = store;
+    this.viewport = new Viewport();
+    /** The box or port behind each drawn item and frame. */
+    this.targets = new Map();
+    this.drawn = this.marked = null;
+    const zoom = html(
+      "div.ji-zoom",
+      {},
+      button("+", "Zoom in", () => this.viewport.zoom(1.25)),
+      button("−", "Zoom out", () => this.viewport.zoom(0.8)),
+      button("fit", "Fit to view", () => this.viewport.fit(0)),
+    );
+    const attributes = { tabindex: 0, role: "application", "aria-label": KEY_HELP, onkeydown: (e) => this.press(e) };
+    this.element = html("div.ji-canvas", attributes, this.viewport.element, zoom);
+    this.viewport.element.addEventListener("click", (event) => this.click(event));
+  }
+
+  update() {
+    const { opened, item } = this.store;
+    if (opened !== this.drawn) this.draw(opened);
+    const path = item?.children ? lineage(item) : [item];
+    const selected = [...this.targets].findLast(([element, target]) =>
+      element.dataset.item ? path.includes(target) : target === item,
+    )?.[0];
+    for (const element of this.targets.keys()) element.classList.toggle("selected", element === selected);
+    for (const edge of this.viewport.content.querySelectorAll(".edge")) {
+      edge.classList.toggle("selected", edge.dataset.ends.split(" ").includes(selected?.dataset.item));
+    }
+    if (selected?.dataset.item && selected !== this.marked) this.viewport.bringIntoView(selected);
+    this.marked = selected;
+  }
+
+  /** @param {import("./data.js").Box} box Equal boxes share a drawing, so its words are filled in here. */
+  draw(box) {
+    const { graph } = this.store;
+    const items = graph.itemsOf(box);
+    this.drawn = box;
+    this.viewport.show(graph.drawings[box.view.drawing]);
+    this.targets.clear();
+    for (const element of this.viewport.content.querySelectorAll("[data-item], [data-frame]")) {
+      const target = items[element.dataset.item] ?? graph.boxes[box.view.frames[element.dataset.frame]];
+      this.targets.set(element, target);
+      for (const part of ["label", "caption"]) {
+        element.querySelector(`.${part}`)?.replaceChildren(shortened(target[part]));
+      }
+      element.append(svg("title", {}, [target.label, target.at?.label].filter(Boolean).join("  ")));
+    }
+  }
+
+  /** @param {MouseEvent} event */
+  click(event) {
+    if (this.viewport.wasDragged) return;
+    const target = this.targets.get(event.target.closest("[data-item], [data-frame]")) ?? null;
+    const isOpening = event.target.closest(".opener") || (event.detail === 2 && target === this.store.item);
+    if (isOpening && target?.children?.length) this.store.open(target);
+    else this.store.selectItem(target);
+  }
+
+  /** @param {KeyboardEvent} event */
+  press(event) {
+    if (event.target !== this.element || event.ctrlKey || event.metaKey || event.altKey) return;
+    const { store, viewport } = this;
+    const actions = {
+      Enter: () => store.item?.children?.length && store.open(store.item),
+      Backspace: () => store.close(),
+      "+": () => viewport.zoom(1.25),
+      "=": () => viewport.zoom(1.25),
+      "-": () => viewport.zoom(0.8),
+      0: () => viewport.fit(0),
+    };
+    if (event.key in DIRECTIONS) this.step(DIRECTIONS[event.key]);
+    else if (event.key in actions && !(event.shiftKey && event.key === "Enter")) actions[event.key]();
+    else return;
+    event.preventDefault();
+    event.stopPropagation();
+  }
+
+  /** @param {number[]} direction Selects the nearest item that way, or the topmost to begin with. */
+  step([dx, dy]) {
+    const items = [...this.targets.keys()].filter((element) => element.dataset.item && element !== this.marked);
+    const origin = this.marked?.dataset.item && centreOf(this.marked);
+    const distance = (element) => {
+      const [x, y] = centreOf(element);
+      if (!origin) return y;
+      const ahead = (x - origin[0]) * dx + (y - origin[1]) * dy;
+      return ahead > 4 ? ahead + 1.5 * Math.abs((x - origin[0]) * dy + (y - origin[1]) * dx) : Infinity;
+    };
+    const [nearest] = items.filter((x) => distance(x) < Infinity).sort((a, b) => distance(a) - distance(b));
+    if (nearest) this.store.selectItem(this.targets.get(nearest));
+  }
+}

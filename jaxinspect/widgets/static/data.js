@@ -1,0 +1,114 @@
+/** Unpacks what Python sends, and turns its indices into references. */
+
+/**
+ * @typedef {{text: string, shape: (number|string)[], bytes: string, sharding: ?string, parts: number[]}} Type
+ * @typedef {{label: string, function: string, line: number, lines: Record<number, string[][]>}} Place
+ * @typedef {{count: number, shown: [string, Type][]}} Tensors
+ * @typedef {{id: number, name: string, kind: string, parent: ?Trace, at: ?Place} & Record<string, any>} Trace
+ * @typedef {{id: number, cache: string, name: string, trace: ?Trace, at: ?Place} & Record<string, any>} Entry
+ * @typedef {{id: number, name: string, kind: string, trace: ?Trace, at: ?Place} & Record<string, any>} Callback
+ * @typedef {{label: string, caption: string, kind: string, parent: ?Box, children: Box[]} & Record<string, any>} Box
+ * @typedef {{label: string, caption: string, kind: string, values: number[]}} Port
+ * @typedef {{traces: Trace[], entries: Entry[], callbacks: Callback[], graphs: Map<number, Graph>} & Record<string, any>} Report
+ */
+
+/**
+ * @param {string} packed Gzipped JSON, in base64.
+ * @returns {Promise<any>}
+ */
+export function unpack(packed) {
+  const bytes = Uint8Array.from(atob(packed), (letter) => letter.charCodeAt(0));
+  return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).json();
+}
+
+/**
+ * @param {any} data
+ * @returns {Place[]}
+ */
+function placesOf(data) {
+  return data.places.map((place) => ({ ...place, lines: data.sources[place.file] }));
+}
+
+export class Graph {
+  /**
+   * @param {any} data
+   * @param {{markup: string, width: number, height: number}[]} drawings
+   */
+  constructor(data, drawings) {
+    const places = placesOf(data);
+    Object.assign(this, data, { drawings });
+    for (const box of this.boxes) {
+      box.at = places[box.at] ?? null;
+      box.parent = this.boxes[box.parent] ?? null;
+      box.children = [];
+      box.parent?.children.push(box);
+    }
+    /** @type {Box} */
+    this.root = this.boxes[0];
+  }
+
+  /**
+   * @param {number[]} listing A count, then the indices of the first few values.
+   * @returns {Tensors}
+   */
+  tensors([count, ...indices]) {
+    const shown = indices.map((index) => [this.values[index][0], this.types[this.values[index][1]]]);
+    return { count, shown };
+  }
+
+  /**
+   * @param {Box} box
+   * @returns {(Box | Port)[]} What is drawn when `box` is open, in the drawing's order.
+   */
+  itemsOf(box) {
+    return box.view.items.map((item) => (typeof item === "number" ? this.boxes[item] : item));
+  }
+}
+
+/**
+ * @param {any} data
+ * @returns {[number, Graph][]}
+ */
+export function graphsOf(data) {
+  return Object.entries(data.graphs).map(([id, graph]) => [Number(id), new Graph(graph, data.drawings)]);
+}
+
+/**
+ * @param {any} data
+ * @returns {Report}
+ */
+export function reportOf(data) {
+  const places = placesOf(data);
+  const traces = new Map(data.traces.map((trace) => [trace.id, trace]));
+  const entries = new Map(data.entries.map((entry) => [entry.id, entry]));
+  for (const row of [...data.traces, ...data.entries, ...data.callbacks]) {
+    for (const key of ["at", "errorAt"]) row[key] = places[row[key]] ?? null;
+    for (const key of ["trace", "parent"]) row[key] = traces.get(row[key]) ?? null;
+    row.previous = entries.get(row.previous) ?? null;
+    for (const tensors of [row.arguments, row.results].filter(Boolean)) {
+      tensors.shown = tensors.shown.map(([path, type]) => [path, data.types[type]]);
+    }
+  }
+  return { ...data, main: traces.get(data.main) ?? null, graphs: new Map(graphsOf(data)) };
+}
+
+/**
+ * @param {Box} box
+ * @returns {Box[]} From the root down to `box`.
+ */
+export function lineage(box) {
+  return box.parent ? [...lineage(box.parent), box] : [box];
+}
+
+/**
+ * @param {?Place} a
+ * @param {?Place} b
+ */
+export function isSameLine(a, b) {
+  return Boolean(a && b) && a.label === b.label;
+}
+
+/** @param {Box} box */
+export function isCallback(box) {
+  return /callback$|^debug_print$/.test(box.op ?? "");
+}

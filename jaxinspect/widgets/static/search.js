@@ -1,0 +1,76 @@
+/** Finds boxes by name, primitive, input path or source line. */
+
+import { lineage } from "./data.js";
+import { fill, html } from "./dom.js";
+
+const MOST_RESULTS = 40;
+
+/**
+ * @param {import("./data.js").Graph} graph
+ * @param {string} query
+ * @returns {import("./data.js").Box[]} The best first: by name, then by what a leaf reads or where it stands.
+ */
+function matches(graph, query) {
+  const has = (text) => text?.toLowerCase().includes(query);
+  const lineOf = (place) => place?.lines[place.line]?.map((run) => run[1]).join("");
+  const inputsOf = (box) => box.inputs.slice(1).map((index) => graph.values[index][0]);
+  const ranks = [
+    (box) => box.label.toLowerCase() === query,
+    (box) => has(box.label) || has(box.op) || has(box.caption),
+    (box) => box.op && inputsOf(box).some(has),
+    (box) => box.op && (has(box.at?.label) || has(lineOf(box.at))),
+  ];
+  const found = ranks.map(() => []);
+  for (const box of graph.boxes) if (box.parent) found[ranks.findIndex((test) => test(box))]?.push(box);
+  return found.flat();
+}
+
+/**
+ * @param {import("./store.js").Store} store
+ * @returns {HTMLElement}
+ */
+export function searchBox(store) {
+  const results = html("div.ji-results", { role: "listbox", hidden: true });
+  const input = html("input", { type: "search", placeholder: "Search", "aria-label": "Search the graph" });
+  let [found, cursor] = [[], 0];
+
+  const choose = (box) => {
+    results.hidden = true;
+    store.reveal(box);
+  };
+  const option = (box, index) => {
+    const path = lineage(box.parent).filter((x) => x.kind !== "repeat").map(instanceLabel);
+    const attributes = { role: "option", "aria-selected": String(index === cursor), onclick: () => choose(box) };
+    const where = html("span.ji-quiet", {}, [path.slice(-3).join(" › "), box.at?.label].filter(Boolean).join(" · "));
+    return html("div", attributes, html("b", {}, instanceLabel(box)), where);
+  };
+  const list = () => {
+    const more = found.length - MOST_RESULTS;
+    const footer = found.length ? more > 0 && `and ${more.toLocaleString("en")} more` : "Nothing matches.";
+    fill(results, found.slice(0, MOST_RESULTS).map(option), footer && html("p.ji-quiet", {}, footer));
+    results.hidden = !input.value.trim();
+    results.children[cursor]?.scrollIntoView({ block: "nearest" });
+  };
+
+  input.addEventListener("input", () => {
+    const query = input.value.trim().toLowerCase();
+    [found, cursor] = [query && store.graph ? matches(store.graph, query) : [], 0];
+    list();
+  });
+  input.addEventListener("keydown", (event) => {
+    const step = { ArrowDown: 1, ArrowUp: -1 }[event.key];
+    if (event.key === "Enter" && found.length) choose(found[cursor]);
+    if (!step) return;
+    event.preventDefault();
+    cursor = Math.max(0, Math.min(cursor + step, found.length - 1, MOST_RESULTS - 1));
+    list();
+  });
+  input.addEventListener("blur", () => (results.hidden = true));
+  results.addEventListener("mousedown", (event) => event.preventDefault()); // Keeps the focus, and the list.
+  return html("div.ji-search", {}, input, results);
+}
+
+/** @param {import("./data.js").Box} box Its label, with its number if it is one of a repeat. */
+export function instanceLabel(box) {
+  return box.parent?.kind === "repeat" ? `${box.label} #${box.parent.children.indexOf(box)}` : box.label;
+}

@@ -1,0 +1,30 @@
+/** The user's source around one line. */
+
+import { html } from "./dom.js";
+
+const CONTEXT_LINES = 2;
+
+/**
+ * @param {?import("./data.js").Place} place
+ * @param {(label: string) => ?(() => void)} actionFor What a click on the line with this label does.
+ * @returns {import("./dom.js").Child}
+ */
+export function sourceView(place, actionFor = () => null) {
+  if (!place) return null;
+  const heading = html("div.ji-quiet", {}, `${place.label}, in ${place.function}`);
+  const numbers = Array.from({ length: 2 * CONTEXT_LINES + 1 }, (_, i) => place.line - CONTEXT_LINES + i);
+  const known = numbers.filter((number) => place.lines[number]);
+  const texts = known.map((number) => place.lines[number].map((run) => run[1]).join(""));
+  // The pane is narrow, so the indentation that all lines share goes.
+  const indent = Math.min(...texts.filter((text) => text.trim()).map((text) => text.search(/\S/)));
+  const lines = known.map((number) => {
+    const runs = place.lines[number].map(([style, text], index) =>
+      html("span", { class: style }, index ? text : text.slice(indent)),
+    );
+    const onclick = actionFor(place.label.replace(/\d+$/, number));
+    const role = [number === place.line && "current", onclick && "linked"].filter(Boolean).join(" ");
+    const gutter = html("span.ji-gutter", {}, number === place.line ? `${number}▸` : `${number} `);
+    return html("div", { class: role, ...(onclick && { onclick }) }, gutter, html("span", {}, runs));
+  });
+  return [heading, lines.length > 0 && html("div.ji-source", {}, lines)];
+}

@@ -1,0 +1,120 @@
+/** The one selection that all tabs share, and every way of changing it. */
+
+import { graphsOf, isCallback, isSameLine, lineage } from "./data.js";
+
+export class Store {
+  /**
+   * @param {import("./data.js").Report} report
+   * @param {?(trace: number) => Promise<any>} fetchGraph Asks the kernel. A page has none.
+   */
+  constructor(report, fetchGraph) {
+    this.report = report;
+    this.fetchGraph = fetchGraph;
+    this.listeners = [];
+    this.tab = report.main ? "Graph" : report.callbacks.length ? "Callbacks" : "Caches";
+    this.showsInternal = false;
+    this.trace = report.main;
+    /** The box whose inside is drawn. */
+    this.opened = this.graph?.root ?? null;
+    /** Why the trace's graph is not at hand. */
+    this.graphStatus = "";
+    /** The selected box or port, cache entry and callback. `focus` says which was chosen. */
+    this.item = this.entry = this.callback = null;
+    this.focus = "trace";
+  }
+
+  /** @returns {import("./data.js").Graph | undefined} */
+  get graph() {
+    return this.report.graphs.get(this.trace?.id);
+  }
+
+  /** @param {() => void} listener Called now, and after each change. */
+  subscribe(listener) {
+    this.listeners.push(listener);
+    listener();
+  }
+
+  /** @param {Record<string, any>} changes */
+  set(changes) {
+    Object.assign(this, changes);
+    for (const listener of this.listeners) listener();
+  }
+
+  /**
+   * @param {?import("./data.js").Trace} trace
+   * @param {Record<string, any>} [also]
+   */
+  async selectTrace(trace, also = {}) {
+    const opened = trace === this.trace ? this.opened : (this.report.graphs.get(trace?.id)?.root ?? null);
+    this.set({ trace, opened, item: null, entry: null, callback: null, focus: "trace", graphStatus: "", ...also });
+    if (!trace?.hasGraph || this.graph) return;
+    if (!this.fetchGraph) return this.set({ graphStatus: "This page holds only the first graphs of the recording." });
+    this.set({ graphStatus: "Waiting for the kernel to draw this graph…" });
+    try {
+      for (const [id, graph] of graphsOf(await this.fetchGraph(trace.id))) this.report.graphs.set(id, graph);
+      if (this.trace === trace) this.set({ opened: this.graph.root, graphStatus: "" });
+    } catch (error) {
+      if (this.trace === trace) this.set({ graphStatus: `This graph could not be drawn: ${error.message}` });
+    }
+  }
+
+  /** @param {import("./data.js").Entry} entry */
+  selectEntry(entry) {
+    return this.selectTrace(entry.trace, { entry, focus: "entry" });
+  }
+
+  /** @param {import("./data.js").Callback} callback */
+  async selectCallback(callback) {
+    await this.selectTrace(callback.trace, { callback, focus: "callback" });
+    const box = this.graph?.boxes.find((box) => isCallback(box) && isSameLine(box.at, callback.at));
+    if (box && this.callback === callback) this.set({ item: box, opened: this.viewOf(box) });
+  }
+
+  /** @param {?(import("./data.js").Box | import("./data.js").Port)} item One that is on screen. */
+  selectItem(item) {
+    const bound = item && isCallback(item) ? this.report.callbacks.filter((x) => isSameLine(x.at, item.at)) : [];
+    const callback = bound.find((x) => x.trace === this.trace) ?? bound[0] ?? null;
+    this.set({ item, callback, entry: null, focus: item ? "item" : "trace" });
+  }
+
+  /** @param {import("./data.js").Box} box Any box of the graph. */
+  reveal(box) {
+    Object.assign(this, { tab: "Graph", opened: this.viewOf(box) });
+    this.selectItem(box);
+  }
+
+  /** @param {import("./data.js").Box} box */
+  open(box) {
+    const opened = box.kind === "repeat" ? box.children[0] : box;
+    if (opened.kind === "repeat") this.open(opened);
+    else if (opened.view) this.set({ opened, item: opened.parent && opened, focus: opened.parent ? "item" : "trace" });
+    else this.reveal(opened);
+  }
+
+  close() {
+    const box = lineage(this.opened).findLast((x) => x.parent?.kind !== "repeat");
+    if (!box.parent) return;
+    // Back to the outermost view that draws it, which is the one that it was opened from.
+    this.opened = lineage(box).find((x) => this.isDrawnIn(box, x));
+    this.selectItem(box);
+  }
+
+  /**
+   * @param {import("./data.js").Box} box
+   * @param {import("./data.js").Box} opened
+   */
+  isDrawnIn(box, opened) {
+    if (!opened.view) return false;
+    return this.graph.itemsOf(opened).includes(box) || opened.view.frames.some((x) => this.graph.boxes[x] === box);
+  }
+
+  /**
+   * @param {import("./data.js").Box} box
+   * @returns {import("./data.js").Box} The box to open so that `box`, or its repeat, is seen.
+   */
+  viewOf(box) {
+    if (this.opened && this.isDrawnIn(box, this.opened)) return this.opened;
+    const path = lineage(box);
+    return path.find((x) => this.isDrawnIn(box, x)) ?? path.findLast((x) => x.view);
+  }
+}

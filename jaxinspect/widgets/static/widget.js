@@ -1,0 +1,35 @@
+/** The entry point of the Jupyter widget. */
+
+import { unpack } from "./data.js";
+import { mountPanel } from "./panel.js";
+
+/**
+ * @param {any} model
+ * @param {number} trace
+ * @returns {Promise<any>}
+ */
+function askForGraph(model, trace) {
+  return new Promise((resolve, reject) => {
+    const listen = (answer) => {
+      if (answer.trace !== trace) return;
+      model.off("msg:custom", listen);
+      if (answer.error) reject(new Error(answer.error));
+      else resolve(unpack(answer.data));
+    };
+    model.on("msg:custom", listen);
+    model.send({ trace });
+  });
+}
+
+export default {
+  /** @param {{model: any, el: HTMLElement}} view */
+  async render({ model, el }) {
+    const host = document.createElement("div");
+    await mountPanel(host, model.get("report"), (trace) => askForGraph(model, trace));
+    // A rule, not a lookup: the still picture may be attached later, and returns when this goes.
+    const still = `.${CSS.escape(model.get("marker"))}`;
+    const rule = document.createElement("style");
+    rule.textContent = `${still}, .jp-OutputArea-child:has(${still}) { display: none !important; }`;
+    el.append(rule, host);
+  },
+};

@@ -1,0 +1,88 @@
+"""Flax, Equinox, Optax and Diffrax, unmodified."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import optax
+from flax import nnx
+from helpers import assert_identical, entries, labels, tree
+from workloads import models
+
+import jaxinspect as ji
+
+
+def test_a_linen_training_step():
+    loss, params, x = models.linen()
+    optimizer = optax.adam(1e-3)
+
+    def step(params, state, x):
+        updates, state = optimizer.update(jax.grad(loss)(params, x), state)
+        return optax.apply_updates(params, updates), state
+
+    state, jitted = optimizer.init(params), jax.jit(step)
+    with ji.record() as recording:
+        result = jitted(params, state, x)
+
+    assert_identical(result, jax.jit(lambda *args: step(*args))(params, state, x))
+    assert tree(recording) == ["jit step", "  grad linen_loss"]
+    graph = recording.traces[0].graph
+    assert labels(graph) == [
+        "linen_loss",
+        "∂ linen_loss",
+        "optimizer.update",
+        "optax.apply_updates",
+    ]
+    assert labels(graph, "Recurrent") == ["Dense_0", "Block ×3", "RNN_0"]
+    assert labels(graph, "Block ×3") == ["LayerNorm_0", "up", "gelu", "down", "+"]
+    assert "state[0].mu['params']['Dense_0']['kernel']" in [value.name for value in graph.inputs]
+
+
+def test_an_nnx_training_step():
+    @nnx.jit
+    def step(model, optimizer, x):
+        optimizer.update(model, nnx.grad(lambda model: model(x).mean())(model))
+
+    model, x = models.nnx_model(), jnp.ones((4, 3))
+    optimizer = nnx.Optimizer(model, optax.sgd(0.1), wrt=nnx.Param)
+    with ji.record() as recording:
+        for batch in (x, x, x, x[:2]):
+            step(model, optimizer, batch)
+
+    assert tree(recording) == ["jit step", "  grad <lambda>"] * 2
+    assert [(e.hits, e.miss_reason) for e in entries(recording, "compile")] == [
+        (2, None),
+        (0, "`x` was f32[4,3], now f32[2,3]"),
+    ]
+    assert labels(recording.traces[0].graph, "Sequential") == ["Linear", "Dropout", "Linear"]
+
+
+def test_an_equinox_step_is_explained_in_the_users_terms():
+    loss, model, x = models.equinox()
+
+    @eqx.filter_jit
+    def step(model, x, rate):
+        gradient = eqx.filter_grad(loss)(model, x)
+        return eqx.apply_updates(model, jax.tree.map(lambda g: -rate * g, gradient))
+
+    with ji.record() as recording:
+        for rate in (0.1, 0.1, 0.2):
+            step(model, x, rate)
+
+    assert tree(recording)[:3] == ["jit step", "  grad equinox_loss", "    vmap MLP"]
+    assert [(e.hits, e.miss_reason) for e in entries(recording, "trace")] == [
+        (1, None),
+        (0, "the static argument `rate` was 0.1, now 0.2"),
+    ]
+    assert recording.traces[0].graph.inputs[0].name == "model.layers[0].weight"
+
+
+def test_a_diffrax_solve_shows_the_users_vector_field_and_none_of_its_own_traces(x):
+    with ji.record() as recording:
+        result = jax.jit(jax.grad(models.ode_loss))(1.0, x)
+
+    assert_identical(result, jax.jit(jax.grad(models.ode_loss))(1.0, x))
+    assert tree(recording) == ["jit ode_loss", "  grad ode_loss", "    jit diffeqsolve"]
+    assert not any(entry.miss_reason for entry in recording.cache_entries)
+    assert labels(recording.traces[0].graph, "decay") == ["negate", "tanh", "*"]
+    assert recording.callbacks
+    assert all(callback.location.function == "ode_loss" for callback in recording.callbacks)

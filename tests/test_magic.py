@@ -1,0 +1,120 @@
+import pytest
+from IPython.core.interactiveshell import InteractiveShell
+from traitlets.config import Config
+
+
+@pytest.fixture
+def shell():
+    shell = InteractiveShell.instance(
+        config=Config(HistoryManager={"hist_file": ":memory:"}), colors="nocolor"
+    )
+    shell.run_cell("%load_ext jaxinspect", store_history=True)
+    shell.run_cell(
+        "import jax, jax.numpy as jnp\ndouble = jax.jit(lambda x: x * 2)", store_history=True
+    )
+    yield shell
+    shell.run_cell("%unload_ext jaxinspect")
+    InteractiveShell.clear_instance()
+
+
+def run(shell, cell):
+    return shell.run_cell(cell, store_history=True)
+
+
+def test_variables_persist_and_the_last_expression_shows_before_the_summary(shell, capsys):
+    result = run(shell, "%%jaxinspect -o rec\ny = double(2.0)\nfloat(y) + 1")
+
+    out = capsys.readouterr().out
+    assert result.result == 5
+    assert shell.user_ns["y"] == 4
+    assert out.index("5.0") < out.index("1 trace · 1 compile")
+    assert str(shell.user_ns["rec"].traces[0].location) == "In[3]:2"
+    assert str(shell.user_ns["rec"].traces[0].graph.nodes[0].location) == "In[2]:2"
+
+
+def test_an_exception_is_shown_as_usual_with_the_summary(shell, capsys):
+    result = run(
+        shell,
+        "%%jaxinspect -o rec\n@jax.jit\ndef f(x):\n    return x.sum() + missing\nf(jnp.ones(2))",
+    )
+
+    out = capsys.readouterr().out
+    assert isinstance(result.error_in_exec, NameError)
+    assert "line 5" in out
+    assert "magic.py" not in out
+    assert out.index("NameError") < out.index("1 error")
+    assert shell.user_ns["rec"].traces[0].error_location.line == 4
+
+
+def test_the_recording_ends_with_its_cell(shell):
+    run(shell, "%%jaxinspect -o rec\nget_ipython().run_cell('1')\ndouble(1.0)")
+    run(shell, "double(1.0)")
+    assert [entry.hits for entry in shell.user_ns["rec"].cache_entries] == [0, 0]
+
+
+def test_await_a_semicolon_and_other_magics_work_as_usual(shell, capsys):
+    run(
+        shell, "%%jaxinspect\nimport asyncio\nawait asyncio.sleep(0)\n%time y = double(3.0)\n12345;"
+    )
+    assert shell.user_ns["y"] == 6
+    assert "12345" not in capsys.readouterr().out
+
+
+def test_the_line_magic_returns_a_value_or_assigns(shell):
+    assert run(shell, "%jaxinspect -o rec double({'a': 1.5}['a'])").result == 3
+    assert str(shell.user_ns["rec"].traces[0].location) == "In[3]:1"
+    run(shell, "n = 2.0")
+    run(shell, "%jaxinspect y = double(n) - len('{n}$n')")
+    assert shell.user_ns["y"] == -1
+    assert run(shell, "%jaxinspect -double(n)").result == -4
+
+
+def test_the_line_magic_sees_local_variables(shell):
+    assert run(shell, "def f(z):\n    y = %jaxinspect double(z)\n    return y\nf(4.0)").result == 8
+
+
+def test_the_cell_magic_can_be_called_or_stacked(shell):
+    assert shell.run_cell_magic("jaxinspect", "-o rec", "a = 1.0\ndouble(a)") == 2
+    assert len(shell.user_ns["rec"].traces) == 1
+    run(shell, "%%jaxinspect -o stacked\n%%time\nb = double(1.0)")
+    assert shell.user_ns["b"] == 2
+    assert shell.user_ns["stacked"].cache_entries[0].hits == 1
+
+
+def test_the_bare_magic_shows_the_last_recording_again(shell, capsys):
+    run(shell, "%jaxinspect")
+    assert "Nothing has been recorded yet" in capsys.readouterr().err
+    run(shell, "%jaxinspect double(1.0);")
+    capsys.readouterr()
+    run(shell, "%jaxinspect -o last")
+    assert "1 trace · 1 compile" in capsys.readouterr().out
+    assert len(shell.user_ns["last"].traces) == 1
+
+
+def test_a_cell_with_no_jax_says_so_in_one_line(shell, capsys):
+    run(shell, "%%jaxinspect\nx = 1")
+    (line,) = capsys.readouterr().out.splitlines()
+    assert "no JAX activity" in line
+
+
+@pytest.mark.parametrize(
+    ("header", "message"),
+    [
+        ("--out rec", "no option --out. Use `%%jaxinspect"),
+        ("-x", "no option -x"),
+        ("-o", "-o takes a variable name, as in `-o recording`, but got nothing"),
+        ("-o 2fast", "but got '2fast'"),
+        ("-o class", "but got 'class'"),
+        ("rec", "does not know 'rec'"),
+    ],
+)
+def test_a_wrong_flag_is_named_and_the_cell_does_not_run(header, message, shell, capsys):
+    run(shell, f"%%jaxinspect {header}\nran = True")
+    assert message in capsys.readouterr().err
+    assert "ran" not in shell.user_ns
+
+
+def test_reloading_the_extension_records_once(shell, capsys):
+    run(shell, "%reload_ext jaxinspect")
+    run(shell, "%%jaxinspect\ndouble(1.0);")
+    assert capsys.readouterr().out.count("1 trace ·") == 1

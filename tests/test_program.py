@@ -1,0 +1,101 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import pytest
+from helpers import assert_close, assert_identical, line_number, ops
+from workloads import models
+
+import jaxinspect as ji
+
+
+def scaled(params, x, *, shift=0.0):
+    return {"y": jnp.tanh(x @ params["w"]) + shift}
+
+
+PARAMS = {"w": jnp.arange(8.0).reshape(4, 2) / 10}
+
+
+def test_a_program_runs_like_its_function(x):
+    program = ji.inspect(scaled, PARAMS, x, shift=1.0)
+    assert_identical(program(PARAMS, x * 2, shift=3.0), scaled(PARAMS, x * 2, shift=3.0))
+    assert_close(
+        jax.grad(lambda x: program(PARAMS, x, shift=0.0)["y"].sum())(x),
+        jax.grad(lambda x: scaled(PARAMS, x)["y"].sum())(x),
+    )
+
+
+def test_inspecting_takes_shapes_and_runs_nothing(capsys):
+    def noisy(x):
+        jax.debug.print("ran")
+        return x.sum()
+
+    program = ji.inspect(noisy, jax.ShapeDtypeStruct((10**6, 10**6), "bfloat16"))
+    assert program.graph.inputs[0].nbytes == 2 * 10**12
+    assert str(program.graph.inputs[0].type) == "bf16[1000000,1000000]"
+    assert capsys.readouterr().out == ""
+
+
+def test_nodes_include_nested_equations_with_their_types_and_lines(x):
+    def total(x):
+        return jax.lax.scan(lambda carry, item: (carry * item, None), x.sum(), x)[0]
+
+    nodes = ji.inspect(total, x).graph.nodes
+    assert [(node.id, node.op) for node in nodes] == [(0, "reduce_sum"), (1, "scan"), (2, "mul")]
+    assert (nodes[2].outputs[0].shape, nodes[2].outputs[0].dtype) == ((), "float32")
+    assert (nodes[2].location.line, nodes[2].location.function) == (line_number(-5), "<lambda>")
+    assert {(node.phase, node.primal) for node in nodes} == {("forward", None)}
+
+
+def test_equations_inside_jnp_point_at_the_users_line(x):
+    nodes = ji.inspect(lambda x: jnp.cumsum(jnp.where(x > 1, x, 0)), x).graph.nodes
+    assert {(node.location.file, node.location.line) for node in nodes} == {
+        (__file__, line_number(-1))
+    }
+
+
+def test_static_arguments_of_a_jitted_function_stay_static(x):
+    reduce = jax.jit(lambda x, how: getattr(jnp, how)(x), static_argnames="how")
+    program = ji.inspect(reduce, x, "max")
+    assert "reduce_max" in ops(program.graph)
+    assert program(x, "max") == 2
+    with pytest.raises(TypeError, match="`how` is 'min', but <lambda> was traced with 'max'"):
+        program(x, "min")
+
+
+def test_a_model_with_functions_among_its_leaves_can_be_inspected():
+    loss, model, x = models.equinox()
+    assert_close(ji.inspect(loss, model, x)(model, x), loss(model, x))
+
+
+def test_a_non_callable_is_named_with_the_line_and_the_remedy(x):
+    with pytest.raises(
+        TypeError, match=rf"test_program.py:{line_number(1)}.* got 3, of type int.*inspect\(f, x\)"
+    ):
+        ji.inspect(3, x)
+
+
+def test_an_argument_that_jax_cannot_trace_is_named_with_the_remedy(x):
+    with pytest.raises(
+        TypeError, match=r"`params\['mode'\]` is 'fast', of type str.*functools.partial"
+    ):
+        ji.inspect(scaled, {**PARAMS, "mode": "fast"}, x)
+    assert ji.inspect(functools.partial(scaled, {**PARAMS, "mode": "fast"}), x).name == "scaled"
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        ((PARAMS, jnp.ones(3)), r"`x` is f32\[3\], but scaled was traced with f32\[4\]"),
+        (({**PARAMS, "b": 1.0}, jnp.ones(4)), r"another structure .* `params\['b'\]`"),
+        ((PARAMS, jax.ShapeDtypeStruct((4,), "float32")), "`x` is only a shape"),
+    ],
+)
+def test_running_on_other_arguments_says_which(args, message, x):
+    with pytest.raises(TypeError, match=message):
+        ji.inspect(scaled, PARAMS, x)(*args)
+
+
+def test_the_functions_own_error_passes_through(x):
+    with pytest.raises(jax.errors.TracerBoolConversionError):
+        ji.inspect(lambda x: 1 if x[0] else 0, x)

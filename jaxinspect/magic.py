@@ -46,6 +46,8 @@ def _parse(line: str) -> _Options:
 
 @magics_class
 class JaxinspectMagics(Magics):
+    shell: Any
+
     def __init__(self, shell: Any) -> None:
         super().__init__(shell)
         self._last: Recording | None = None
@@ -82,8 +84,8 @@ class JaxinspectMagics(Magics):
         first = next((line for line in lines[1:] if line.strip()), "")
         if header is None or first.startswith(("%%", " ", "\t")):
             return lines
-        call = f"get_ipython().magics_manager.registry[{type(self).__name__!r}].watch_cell({header[1] or ''!r})"
-        return [f"{call}\n", *lines[1:]]
+        magics = f"get_ipython().magics_manager.registry[{type(self).__name__!r}]"
+        return [f"{magics}.watch_cell({header[1] or ''!r})\n", *lines[1:]]
 
     def watch_cell(self, line: str) -> None:
         recording = self._begin(self._cell_options(line))

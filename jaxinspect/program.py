@@ -84,8 +84,8 @@ def inspect(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Program:
     """
     if not callable(fn):
         raise TypeError(
-            f"{at_user()}jaxinspect.inspect needs a function, but got {describe_static(fn)[:80]}, of "
-            f"type {type(fn).__name__}. Pass the function and its arguments apart: inspect(f, x), "
-            "not inspect(f(x))."
+            f"{at_user()}jaxinspect.inspect needs a function, but got {describe_static(fn)[:80]}, "
+            f"of type {type(fn).__name__}. Pass the function and its arguments apart: "
+            "inspect(f, x), not inspect(f(x))."
         )
     return Program(stage(fn, args, kwargs))

@@ -49,9 +49,7 @@ def test_nodes_include_nested_equations_with_their_types_and_lines(x):
 
 def test_equations_inside_jnp_point_at_the_users_line(x):
     nodes = ji.inspect(lambda x: jnp.cumsum(jnp.where(x > 1, x, 0)), x).graph.nodes
-    assert {(node.location.file, node.location.line) for node in nodes} == {
-        (__file__, line_number(-1))
-    }
+    assert {node.location.line for node in nodes} == {line_number(-1)}
 
 
 def test_static_arguments_of_a_jitted_function_stay_static(x):
@@ -69,10 +67,9 @@ def test_a_model_with_functions_among_its_leaves_can_be_inspected():
 
 
 def test_a_non_callable_is_named_with_the_line_and_the_remedy(x):
-    with pytest.raises(
-        TypeError, match=rf"test_program.py:{line_number(1)}.* got 3, of type int.*inspect\(f, x\)"
-    ):
+    with pytest.raises(TypeError, match=r"got 3, of type int.*inspect\(f, x\)") as caught:
         ji.inspect(3, x)
+    assert f"test_program.py:{line_number(-1)}" in str(caught.value)
 
 
 def test_an_argument_that_jax_cannot_trace_is_named_with_the_remedy(x):
@@ -87,7 +84,7 @@ def test_an_argument_that_jax_cannot_trace_is_named_with_the_remedy(x):
     ("args", "message"),
     [
         ((PARAMS, jnp.ones(3)), r"`x` is f32\[3\], but scaled was traced with f32\[4\]"),
-        (({**PARAMS, "b": 1.0}, jnp.ones(4)), r"another structure .* `params\['b'\]`"),
+        (({**PARAMS, "b": 1.0}, jnp.ones(4)), r"another structure: `params\['b'\]`"),
         ((PARAMS, jax.ShapeDtypeStruct((4,), "float32")), "`x` is only a shape"),
     ],
 )

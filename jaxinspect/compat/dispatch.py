@@ -4,6 +4,7 @@ Events: `looked_up(function, jit_info, args, kwargs, jaxpr)` after each use of t
 Python, and `compiled(compilation)` after each use of the compile cache.
 """
 
+import sys
 import threading
 import time
 import weakref
@@ -18,6 +19,7 @@ from jax._src.interpreters import pxla
 from jax._src.lib import jax_jit
 
 from . import hub, scopes
+from .frames import outward
 from .functions import Invocation
 from .jaxprs import Jaxpr, open_jaxpr
 
@@ -41,6 +43,7 @@ class _Thread(threading.local):
 
 
 _MAX_UNCOMPILED = 64
+_reading_keys = threading.Lock()
 _thread = _Thread()
 _lowered: "weakref.WeakKeyDictionary[Any, Compilation]" = weakref.WeakKeyDictionary()
 
@@ -48,6 +51,9 @@ _lowered: "weakref.WeakKeyDictionary[Any, Compilation]" = weakref.WeakKeyDiction
 def install_trace_cache(undo: ExitStack) -> None:
     def wrap(original: Any) -> Any:
         def _infer_params_hook(function: Any, jit_info: Any, args: Any, kwargs: Any) -> Any:
+            if _reading_keys.locked():
+                with _reading_keys:
+                    pass
             try:
                 result = original(function, jit_info, args, kwargs)
             except Exception as error:
@@ -140,7 +146,10 @@ def cached_lookup(jitted: Any, args: Any, kwargs: Any) -> tuple[dict[str, Any], 
 def parse_arguments(args: Any, kwargs: Any, numbers: Any, names: Any) -> tuple[Any, list[Any]]:
     """JAX's hashable summary of a call's structure and static values, and the traced leaves."""
     keywords = tuple(kwargs.values()), tuple(kwargs)
-    return jax_jit.parse_arguments(args, *keywords, numbers, names, tree_util.default_registry)
+    signature, leaves = jax_jit.parse_arguments(
+        args, *keywords, numbers, names, tree_util.default_registry
+    )
+    return signature, leaves
 
 
 def options_in_force(context: Sequence[Any] | None = None) -> dict[str, Any]:
@@ -166,10 +175,31 @@ class CachedKey:
     options: dict[str, Any]
 
 
+def _all_keys() -> list[Any]:
+    """JAX's trace cache, or nothing while another thread uses it.
+
+    `cache_keys` waits for the cache's mutex without releasing the GIL, so it can deadlock with a
+    thread inside a lookup. The lock keeps new lookups out until it has returned.
+    """
+    if not _reading_keys.acquire(blocking=False):
+        return []
+    try:
+        others = (
+            top for thread, top in sys._current_frames().items() if thread != threading.get_ident()
+        )
+        if any(
+            x.f_code.co_name.startswith("_infer_params") for top in others for x in outward(top)
+        ):
+            return []
+        return list(pjit._infer_params_cached.cache_keys())
+    finally:
+        _reading_keys.release()
+
+
 def keys_in_jax(call: Invocation) -> list[CachedKey]:
     """The keys under which JAX has traced this function, perhaps before any recording began."""
     found = []
-    for function, context, (_, signature, avals, *_), _ in pjit._infer_params_cached.cache_keys():
+    for function, context, (_, signature, avals, *_), _ in _all_keys():
         if function() is call.function:
             treedefs = list(signature.dynamic_arg_treedefs)
             found.append(

@@ -38,6 +38,9 @@ class _Slot:
             self.set(hook.displaced)
 
 
+_installed: list[_Slot] = []
+
+
 def _slots() -> tuple[_Slot, _Slot]:
     if hasattr(api, "_post_hook_state"):
         state = api._post_hook_state
@@ -79,6 +82,7 @@ def _add_to_tape(onto: tape.Tape, jitted: Any, args: Any, kwargs: Any, result: A
 
 
 def install(undo: ExitStack) -> None:
+    undo.callback(_installed.clear)
     for slot, update in zip(
         _slots(), ("_update_global_hook", "_update_thread_local_hook"), strict=True
     ):
@@ -93,12 +97,13 @@ def install(undo: ExitStack) -> None:
         undo.callback(slot.unchain)
         for option in (config.debug_nans, config.debug_infs):
             hub.patch(undo, option, update, wrap)
-    chain()
+        slot.chain()
+        _installed.append(slot)
 
 
 def chain() -> None:
     """Put the hook in place for this thread, which may have a slot of its own."""
-    for slot in _slots():
+    for slot in _installed:
         slot.chain()
 
 

@@ -79,3 +79,8 @@ def starts_staging(code: CodeType) -> bool:
 def starts_gradient(code: CodeType) -> bool:
     """Whether this is a function of JAX's that runs a forward pass for a later backward one."""
     return code.co_name in ("linearize", "direct_linearize")
+
+
+def builds_tangent(code: CodeType) -> bool:
+    """Whether this is a function of JAX's that writes the linear program of a gradient."""
+    return code.co_name in ("tangent_fun", "linearized")

@@ -12,6 +12,8 @@ _ABSENT = object()
 class Listener(Protocol):
     """Has a method for each event that a hook emits."""
 
+    dispatched: Callable[..., None]
+
     def failed(self, error: Exception) -> None:
         """Told of a fault in a hook or in one of its own methods."""
 

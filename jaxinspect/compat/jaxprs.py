@@ -12,7 +12,7 @@ Jaxpr = Any
 Equation = Any
 Var = Any
 
-Literal: type = core.Literal
+Literal: Any = core.Literal
 JAXPR_TYPES = (core.Jaxpr, getattr(core, "ClosedJaxpr", core.Jaxpr))
 
 

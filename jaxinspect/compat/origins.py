@@ -52,7 +52,7 @@ _KINDS_INSIDE_BIND = {
     "process_custom_jvp_call": "custom_jvp",
     "process_custom_vjp_call": "custom_vjp",
 }
-# A trace for one of these that was not recognised above is a rewrite. Any other is a kind of its own.
+# An unrecognised trace for one of these is a rewrite. Any other is a kind of its own.
 _ACCOUNTED_FOR = (
     "jit",
     "scan",

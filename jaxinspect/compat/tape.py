@@ -29,9 +29,9 @@ class Tape:
         if known and known[0]() is value:
             return known[1]
         aval = core.shaped_abstractify(value)
-        if getattr(aval, "shape", None) == () and not hasattr(value, "sharding"):
-            if not isinstance(value, core.Tracer):
-                return core.Literal(value, aval)
+        is_on_host = not (isinstance(value, core.Tracer) or hasattr(value, "sharding"))
+        if is_on_host and getattr(aval, "shape", None) == ():
+            return core.Literal(value, aval)
         return self._name(value, core.Var(aval))
 
     def add(self, primitive: Any, args: Sequence[Any], params: Any, results: Sequence[Any]) -> None:

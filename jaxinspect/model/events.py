@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from .graph import Graph
 from .location import Location
 from .tensor import Tensor
+from .text import printable
 
 
 @dataclass(eq=False, slots=True)
@@ -51,7 +52,7 @@ class Trace:
 
     def __repr__(self) -> str:
         state = ", raised" if self.error else ", warm" if self.warm else ""
-        return f"<Trace {self.id}: {self.kind} {self.name} at {self.location}{state}>"
+        return printable(f"<Trace {self.id}: {self.kind} {self.name} at {self.location}{state}>")
 
 
 @dataclass(frozen=True)
@@ -99,7 +100,9 @@ class CacheEntry:
 
     def __repr__(self) -> str:
         reason = f", missed because {self.miss_reason}" if self.miss_reason else ""
-        return f"<CacheEntry {self.id}: {self.cache} {self.name}, {self.hits} hits{reason}>"
+        return printable(
+            f"<CacheEntry {self.id}: {self.cache} {self.name}, {self.hits} hits{reason}>"
+        )
 
 
 @dataclass(eq=False, slots=True)
@@ -120,6 +123,7 @@ class Callback:
     """Time on the host, over all calls."""
 
     def __repr__(self) -> str:
-        return (
-            f"<Callback {self.id}: {self.kind} {self.name} at {self.location}, {self.calls} calls>"
+        calls = f"{self.calls:,} calls"
+        return printable(
+            f"<Callback {self.id}: {self.kind} {self.name} at {self.location}, {calls}>"
         )

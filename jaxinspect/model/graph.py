@@ -5,6 +5,7 @@ from typing import Literal
 
 from .location import Location
 from .tensor import Tensor
+from .text import printable
 
 Phase = Literal["forward", "backward", "tangent"]
 
@@ -43,7 +44,7 @@ class Value:
 
 @dataclass(eq=False, slots=True)
 class Call:
-    """One invocation of a Python function. An `operation` is a call into JAX, such as `jnp.mean`."""
+    """One invocation of a Python function. An `operation` is a call into JAX, like `jnp.mean`."""
 
     name: str
     kind: Literal["function", "module", "operation"]
@@ -123,10 +124,10 @@ class Graph:
         return self.body.outputs
 
     def __str__(self) -> str:
-        return "\n".join([f"{self.name}:", *_listing(self.body, "  ")])
+        return "\n".join(map(printable, [f"{self.name}:", *_listing(self.body, "  ")]))
 
     def __repr__(self) -> str:
-        return f"<Graph {self.name}: {len(self.nodes):,} equations>"
+        return f"<Graph {printable(self.name)}: {len(self.nodes):,} equations>"
 
 
 def _listing(body: Body, indent: str) -> list[str]:

@@ -137,7 +137,7 @@ class Caches:
         }
         key = replace(key, arguments=arguments, config=key.config | request.options)
 
-        trace, is_users = owner and owner.trace, bool(owner and owner.is_users)
+        trace, is_users = owner.trace if owner else None, bool(owner and owner.is_users)
         name = trace.name if trace and is_users else request.name
         entry = self._ledger.add_entry("compile", name, key, trace, is_users)
         entry.warm = not request.is_miss
@@ -150,7 +150,7 @@ class Caches:
         return entry
 
     def _derived_from(self, jaxpr: Any) -> Traced | None:
-        """The user's trace behind a jaxpr of JAX's making: a gradient, or a loop run outside jit."""
+        """The user's trace behind a jaxpr of JAX's making: a gradient, or a loop outside jit."""
         eqns = jaxprs.open_jaxpr(jaxpr).eqns
         bodies = [body for _, body in jaxprs.bodies_of(eqns[0])] if len(eqns) == 1 else []
         found = (
@@ -173,7 +173,10 @@ class Caches:
         elif last and last.key is traced.key:
             found = TRANSFORMED, last
         elif traced.entry:  # A jit, whose trace cache has the reason already.
-            entry.miss_reason, entry.previous = traced.entry.miss_reason, last and last.entry
+            entry.miss_reason, entry.previous = (
+                traced.entry.miss_reason,
+                last.entry if last else None,
+            )
         elif last:
             found = explain(traced, [last])
         if found:

@@ -16,7 +16,7 @@ from .ledger import Ledger
 
 
 class Graphs:
-    """Building a graph costs time, and holding a jaxpr costs memory, so it waits only within limits."""
+    """Building a graph costs time and holding a jaxpr costs memory, so it waits within limits."""
 
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
@@ -44,7 +44,7 @@ class Graphs:
         outer: Sequence[CodeType] = (),
         missed: int = 0,
     ) -> None:
-        """Give `trace` its graph, in place of any that it had. `missed` equations are already lost."""
+        """Give `trace` its graph, in place of any it had. `missed` equations are already lost."""
         self._equations -= trace.size
         excess = max(len(equations.eqns) - self.room, 0)
         if excess:

@@ -27,7 +27,7 @@ class Keys:
     def lookup(
         self, origin: Origin, arguments: Arguments | None, types: dict[str, Tensor]
     ) -> Lookup:
-        """`types` are the traced arguments as the cache sees them, which is without their devices."""
+        """`types` are the traced arguments as the cache sees them: without their devices."""
         static = arguments.static if arguments else {}
         key = Key(
             types,

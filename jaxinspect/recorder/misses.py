@@ -51,11 +51,10 @@ def explain(now: Lookup, earlier: Sequence[Lookup]) -> tuple[str, Lookup] | None
 
 
 def _changes(old: Key, new: Key) -> Iterator[str]:
-    options = [name for name in new.config if old.config.get(name, "unset") != new.config[name]]
-    for name in options:
-        yield f"the config option `{name}` {_was_now(old.config.get(name, 'unset'), new.config[name])}"
-    for name in old.config.keys() - new.config.keys():
-        yield f"the config option `{name}` {_was_now(old.config[name], 'unset')}"
+    for name in old.config | new.config:
+        was, now = old.config.get(name, "unset"), new.config.get(name, "unset")
+        if was != now:
+            yield f"the config option `{name}` {_was_now(was, now)}"
     yield from _structure_changes(old, new)
     for path, tensor in new.arguments.items():
         if path in old.arguments and (change := _tensor_change(old.arguments[path], tensor)):
@@ -71,7 +70,7 @@ def _unseen_changes(before: Lookup, after: Lookup) -> Iterator[str]:
         if before.hashes.get(path, number) == number:
             continue
         if path in after.key.static:
-            yield f"the static argument `{path}` is a new object that prints the same but is not equal"
+            yield f"the static argument `{path}` is a new object that prints alike but is not equal"
         else:
             yield f"the static data of the pytree node `{path}` changed"
 
@@ -103,7 +102,8 @@ def _tensor_change(old: Tensor, new: Tensor) -> str | None:
         weak = f"a weak-typed {old} (as from a Python scalar)"
         return f"was {weak}, now {new}" if old.weak else f"was {old}, now {weak}"
     if old.sharding != new.sharding:
-        return f"changed sharding: was {old.sharding or 'uncommitted'}, now {new.sharding or 'uncommitted'}"
+        was, now = old.sharding or "uncommitted", new.sharding or "uncommitted"
+        return f"changed sharding: was {was}, now {now}"
     return None
 
 

@@ -1,6 +1,7 @@
 """Listens to JAX for the span of one recording."""
 
 import warnings
+from collections.abc import Callable
 from contextlib import ExitStack
 
 import jax
@@ -36,15 +37,14 @@ class Recorder:
         self.scope_staged = traces.staged
         self.looked_up = caches.looked_up
         self.compiled = caches.compiled
-        self.dispatched = caches.dispatched
+        self.dispatched: Callable[..., None] = caches.dispatched
         self.callback_bound = callbacks.bound
         self.callback_ran = callbacks.ran
 
     def start(self) -> None:
         try:
             self._missing = hub.listen(self, HOOKS, self._undo)
-            if "fast-path hits" not in self._missing:
-                fastpath.chain()
+            fastpath.chain()
         except BaseException:
             self._undo.close()
             raise
@@ -69,13 +69,14 @@ class Recorder:
         messages = []
         if self._missing:
             messages.append(
-                f"jaxinspect could not listen for {', '.join(self._missing)} on JAX {jax.__version__}. "
-                "The rest was recorded. Upgrade jaxinspect, or use a JAX that it supports."
+                f"jaxinspect could not listen for {', '.join(self._missing)} on JAX "
+                f"{jax.__version__}. The rest was recorded. Upgrade jaxinspect, or use a JAX "
+                "that it supports."
             )
         if self._fault:
             messages.append(
-                f"jaxinspect met a fault of its own ({self._fault}). Your program was not affected, "
-                "but the recording may be incomplete. Please report this."
+                f"jaxinspect met a fault of its own ({self._fault}). Your program was not "
+                "affected, but the recording may be incomplete. Please report this."
             )
         if dropped := self._ledger.log.dropped:
             counts = ", ".join(f"{count:,} {what}" for what, count in dropped.items())

@@ -44,9 +44,9 @@ class Traces:
         self.by_origin: dict[str, Traced] = {}
         """The user's latest trace of each function."""
 
-    def current(self, scope: Scope | None = None) -> Trace | None:
+    def current(self) -> Trace | None:
         """The innermost of the user's traces that is open on this thread."""
-        scope = scope or scopes.current()
+        scope = scopes.current()
         while scope is not None:
             traced = self._scopes.get(scope)
             if traced and traced.is_users and traced.trace:
@@ -55,9 +55,7 @@ class Traces:
         return None
 
     def opened(self, scope: Scope, origin: Origin) -> None:
-        traced = self._scopes[scope] = self._begin(
-            origin, scope.parent and self.current(scope.parent)
-        )
+        traced = self._scopes[scope] = self._begin(origin, self.current())
         trace = traced.trace
         if trace is None or not traced.is_users:
             return

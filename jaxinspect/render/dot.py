@@ -2,7 +2,7 @@
 
 import graphviz
 
-from . import units
+from ..model.text import printable
 from .scene import Scene, label_of
 
 _FILLS = {
@@ -42,8 +42,6 @@ def _add_members(graph: graphviz.Digraph, scene: Scene, frame: int | None) -> No
 
 def _label(*lines: str) -> str:
     """Graphviz reads backslashes, entities and `<...>` in a label. None of the user's may count."""
-    literal = (
-        graphviz.escape(units.printable(line).replace("&", "&amp;")) for line in lines if line
-    )
+    literal = (graphviz.escape(printable(line).replace("&", "&amp;")) for line in lines if line)
     label: str = graphviz.nohtml("\\n".join(literal))
     return label

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from . import svg
-from .geometry import problem_of
+from .geometry import Problem, problem_of
 from .layout import lay_out
 from .scene import Scene
 
@@ -22,7 +22,8 @@ def draw_all(scenes: Sequence[Scene]) -> tuple[list[Drawing], list[int]]:
     Scenes that differ only in their items' words share a drawing, which has the first one's words.
     """
     numbers: dict[object, int] = {}
-    distinct, indices = [], []
+    distinct: list[tuple[Scene, Problem]] = []
+    indices = []
     for scene in scenes:
         problem = problem_of(scene)
         styles = tuple([item.style for item in scene.items])

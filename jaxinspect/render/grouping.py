@@ -7,7 +7,7 @@ from itertools import groupby
 
 from ..model import Body, Call, Graph, Node, Value
 from ..model.graph import Phase
-from .box import Box, Kind, enclose
+from .box import CONTROL_FLOW, Box, Kind, enclose
 from .folding import fold
 
 _OUTPUT = sys.maxsize
@@ -49,9 +49,8 @@ class _Grouper:
         rows = [(_path_of(node.call), self._leaf(node)) for node in body.nodes]
         boxes = self._nest(rows, 0)
         # The function that was traced needs no second box inside its own.
-        if len(boxes) == 1 and boxes[0].kind in ("function", "library"):
-            if boxes[0].label.rpartition(".")[2] == label.strip("<>") or boxes[0].kind == "library":
-                boxes = boxes[0].children
+        if len(boxes) == 1 and (boxes[0].kind == "library" or _is_function(boxes[0], label)):
+            boxes = boxes[0].children
         return self._arrange(boxes, 0)
 
     def _note_uses(self, body: Body) -> None:
@@ -81,9 +80,8 @@ class _Grouper:
             box.children = inner
         box.structure = hash((node.op, node.location, *[x.structure for x in inner]))
         types = [value.type for value in (*node.inputs, *node.outputs)]
-        box.signature = hash(
-            (box.structure, *[(x.shape, x.dtype) for x in types], *[x.signature for x in inner])
-        )
+        shapes = [(x.shape, x.dtype) for x in types]
+        box.signature = hash((box.structure, *shapes, *[x.signature for x in inner]))
         if node.title or inner:
             box.label, box.caption = _call_labels(node)
         return box
@@ -93,23 +91,31 @@ class _Grouper:
         for call, run in groupby(rows, lambda row: row[0][depth]):
             members = list(run)
             if call.kind == "operation":
-                boxes.append(self._operation(call, [box for _, box in members]))
+                boxes += self._operations(call, [box for _, box in members])
             else:
                 boxes += self._function(call, self._nest(members, depth + 1))
         return boxes
 
-    def _operation(self, call: Call, leaves: list[Box]) -> Box:
+    def _operations(self, call: Call, leaves: list[Box]) -> list[Box]:
+        """One box for a call into JAX, except that a loop or a branch stands on its own."""
+        runs = [list(run) for _, run in groupby(leaves, lambda x: _is_control(x) and x.first + 1)]
+        name = call.name if len(runs) == 1 else f"for {call.name}"
+        return [self._operation(name, run) for run in runs]
+
+    def _operation(self, name: str, leaves: list[Box]) -> Box:
         if len(leaves) > 1:
-            return enclose(call.name, "operation", leaves, self._last_use)
+            return enclose(name, "operation", leaves, self._last_use)
         box = leaves[0]
         assert box.node
-        if (not box.node.title and not box.children) or (box.node.op == "jit" and box.label.lstrip("_") == call.name.lstrip("_")):
-            box.label = call.name
+        if (not box.node.title and not box.children) or (
+            box.node.op == "jit" and box.label.lstrip("_") == name.lstrip("_")
+        ):
+            box.label = name
         box.kind = "operation"
         return box
 
     def _function(self, call: Call, children: list[Box]) -> list[Box]:
-        """A library's call gets no box where it only wraps another, or only takes a gradient."""
+        """A library's call gets no box where it only wraps another, or takes a gradient."""
         only = children[0] if len(children) == 1 else None
         if call.is_library and len({child.phase == "backward" for child in children}) > 1:
             return children
@@ -147,12 +153,22 @@ class _Grouper:
         return fold(arranged, self._last_use)
 
 
+def _is_function(box: Box, name: str) -> bool:
+    return box.kind == "function" and box.label.rpartition(".")[2] == name.replace(
+        "<lambda>", "lambda"
+    )
+
+
 def _path_of(call: Call | None) -> tuple[Call, ...]:
     path = []
     while call is not None:
         path.append(call)
         call = call.parent
     return tuple(reversed(path))
+
+
+def _is_control(box: Box) -> bool:
+    return box.node is not None and box.node.op in CONTROL_FLOW
 
 
 def _call_labels(node: Node) -> tuple[str, str]:

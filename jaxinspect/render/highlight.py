@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from pygments.lexers.python import PythonLexer
-from pygments.token import Comment, Keyword, Name, Number, Operator, String
+from pygments.token import Comment, Keyword, Name, Number, Operator, String, is_token_subtype
 
 _LONGEST_LINE = 400
 _CLASSES = (
@@ -24,8 +24,8 @@ Runs = list[list[str]]
 def highlight(lines: Sequence[str]) -> list[Runs]:
     source = "".join(line.rstrip("\r\n")[:_LONGEST_LINE] + "\n" for line in lines)
     rows: list[Runs] = [[]]
-    for _, token, text in PythonLexer().get_tokens_unprocessed(source):
-        style = next((name for kind, name in _CLASSES if token in kind), "")
+    for token, text in PythonLexer(stripnl=False).get_tokens(source):
+        style = next((name for kind, name in _CLASSES if is_token_subtype(token, kind)), "")
         for index, piece in enumerate(text.split("\n")):
             if index:
                 rows.append([])

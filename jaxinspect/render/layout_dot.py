@@ -1,4 +1,4 @@
-"""Layout by Graphviz. One process takes all the graphs, and sees sizes only, never the user's text."""
+"""Layout by Graphviz. One process takes all the graphs, and sees sizes, never the user's text."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -8,7 +8,7 @@ import graphviz
 
 from .geometry import EDGE_LABEL_HEIGHT, Layout, Point, Problem, Rect, Route
 
-_POINTS_PER_INCH = 72
+_PER_INCH = 72
 _HEADER = (
     "digraph{graph[nodesep=0.25,ranksep=0.2,labeljust=l,newrank=true,nslimit=8,mclimit=0.6];"
     'node[shape=box,fixedsize=true,label=""];edge[arrowsize=0.6];'
@@ -38,7 +38,7 @@ def _source(problem: Problem) -> str:
 def _members(problem: Problem, frame: int | None) -> Iterator[str]:
     for index, (width, height) in enumerate(problem.sizes):
         if problem.item_frames[index] == frame:
-            yield f"n{index}[width={width / _POINTS_PER_INCH:.3f},height={height / _POINTS_PER_INCH:.3f}];"
+            yield f"n{index}[width={width / _PER_INCH:.3f},height={height / _PER_INCH:.3f}];"
     for index, (parent, width) in enumerate(problem.frames):
         if parent == frame:
             yield f"subgraph cluster{index}{{margin=10;label={_blank(width)};"

@@ -3,6 +3,7 @@
 from collections import deque
 
 from ..model import Graph
+from ..model.text import printable
 from . import units
 from .box import Box
 from .grouping import group
@@ -15,7 +16,8 @@ def find(root: Box, name: str | None) -> Box:
     """The outermost box with this label that can be opened. `root` itself for None."""
     if name is None:
         return root
-    queue, names = deque([root]), {}
+    queue = deque([root])
+    names: dict[str, None] = {}
     while queue:
         box = queue.popleft()
         if box.children and name in (label_of(box), box.stem):
@@ -58,7 +60,7 @@ def outline(graph: Graph, root: Box | None = None) -> str:
         if rows > _OUTLINE_ROWS:
             break
         opened.update(level)
-    heading = f"{units.printable(graph.name)}: {units.count(len(graph.nodes), 'equation')}"
+    heading = f"{printable(graph.name)}: {units.count(len(graph.nodes), 'equation')}"
     return "\n".join(
         [heading + "".join(f". {x}" for x in graph_notes(graph)), *_rows(root, opened, "")]
     )
@@ -91,7 +93,7 @@ def _rows(box: Box, opened: set[Box], indent: str) -> list[str]:
         result = f" → {describe(child.outputs)}" if child.outputs else ""
         place = f"  {child.location}" if child.location else ""
         rows.append(
-            units.printable(
+            printable(
                 f"{indent}{'└' if is_last else '├'} {label_of(child)}{caption}{result}{place}"
             )
         )

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from ..model import Value
 from . import units
-from .box import Box
+from .box import CONTROL_FLOW, Box
 
 _ROOM = 18
 _DOMINANT = 0.55
@@ -106,12 +106,12 @@ def _open_dominant(scene: Scene) -> list[tuple[Box, int | None]]:
 
 
 def item_of(box: Box, frame: int | None = None) -> Item:
-    style = [box.kind, box.phase]
+    style: list[str] = [box.kind, box.phase]
     if box.children:
         style.append("openable")
     if box.node and box.node.op.endswith(_CALLBACKS):
         style.append("callback")
-    if box.node and box.node.op in ("scan", "while", "cond"):
+    if box.node and box.node.op in CONTROL_FLOW:
         style.append("control")
     return Item(label_of(box), caption_of(box), " ".join(style), box, frame=frame)
 

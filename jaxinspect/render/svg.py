@@ -5,6 +5,7 @@ from functools import cache
 from html import escape
 from importlib import resources
 
+from ..model.text import printable
 from . import units
 from .geometry import LABEL_LENGTH, Layout, Point, Rect, Route
 from .scene import Edge, Item, Scene, label_of
@@ -23,7 +24,7 @@ def document(markup: str, width: float, height: float, title: str) -> str:
     return (
         f'<svg xmlns="http://www.w3.org/2000/svg" class="ji-drawing" role="img" width="{width}" '
         f'height="{height}" viewBox="{-MARGIN} {-MARGIN} {width} {height}">'
-        f"<title>{escape(units.printable(title))}</title><style>{stylesheet()}</style>"
+        f"<title>{escape(printable(title))}</title><style>{stylesheet()}</style>"
         f'<rect class="paper" x="{-MARGIN}" y="{-MARGIN}" width="{width}" height="{height}"/>'
         f"{markup}</svg>"
     )
@@ -45,12 +46,14 @@ def draw(scene: Scene, layout: Layout) -> str:
 
 
 def text(words: str, role: str, at: Point) -> str:
-    return f'<text class="{role}" x="{at[0]:.0f}" y="{at[1]:.0f}">{escape(units.shorten(words, LABEL_LENGTH))}</text>'
+    content = escape(units.shorten(words, LABEL_LENGTH))
+    return f'<text class="{role}" x="{at[0]:.0f}" y="{at[1]:.0f}">{content}</text>'
 
 
 def _rect(rect: Rect, radius: float, shift: float = 0, role: str = "shape") -> str:
     position = f'x="{rect.x + shift:.0f}" y="{rect.y + shift:.0f}"'
-    return f'<rect class="{role}" {position} width="{rect.width:.0f}" height="{rect.height:.0f}" rx="{radius:g}"/>'
+    size = f'width="{rect.width:.0f}" height="{rect.height:.0f}"'
+    return f'<rect class="{role}" {position} {size} rx="{radius:g}"/>'
 
 
 def _item(index: int, item: Item, rect: Rect) -> str:

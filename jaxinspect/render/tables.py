@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from ..model import CacheEntry, Callback, Log, Tensor, Trace
+from ..model.text import printable
 from . import units
 
 NO_JAX = "jaxinspect saw no JAX activity: nothing was traced, compiled or called."
@@ -139,7 +140,7 @@ def callbacks_text(callbacks: Sequence[Callback]) -> str:
 def _table(heading: Sequence[str], rows: Sequence[Sequence[str]], when_empty: str) -> str:
     if not rows:
         return when_empty
-    cells = [[units.printable(cell) for cell in row] for row in (heading, *rows[:_MOST_ROWS])]
+    cells = [[printable(cell) for cell in row] for row in (heading, *rows[:_MOST_ROWS])]
     widths = [max(map(units.columns, column)) for column in zip(*cells, strict=True)]
     lines = [
         "  ".join(

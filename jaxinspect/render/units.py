@@ -1,9 +1,8 @@
 """Numbers and names as people read them."""
 
-import re
 import unicodedata
 
-_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+from ..model.text import printable
 
 
 def count(number: int, noun: str, plural: str = "") -> str:
@@ -11,12 +10,8 @@ def count(number: int, noun: str, plural: str = "") -> str:
 
 
 def size(nbytes: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if nbytes < 1024:
-            break
-        nbytes /= 1024
-    else:
-        unit = "TiB"
+    power = min(max(int(nbytes).bit_length() - 1, 0) // 10, 4)
+    nbytes, unit = nbytes / 1024**power, ("B", "KiB", "MiB", "GiB", "TiB")[power]
     return f"{nbytes:.0f} {unit}" if nbytes >= 10 or nbytes % 1 == 0 else f"{nbytes:.1f} {unit}"
 
 
@@ -24,11 +19,6 @@ def duration(seconds: float) -> str:
     if seconds >= 1:
         return f"{seconds:.1f} s"
     return f"{seconds * 1e3:.0f} ms" if seconds >= 0.01 else f"{seconds * 1e3:.1f} ms"
-
-
-def printable(text: str) -> str:
-    """Control characters as escapes, so that they steer no terminal and break no XML."""
-    return text if text.isprintable() else _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def shorten(text: str, length: int) -> str:

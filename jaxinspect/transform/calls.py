@@ -11,7 +11,14 @@ from dataclasses import dataclass
 from types import CodeType
 from typing import Any, Literal
 
-from ..compat.frames import Owner, frames_of, owner_of, starts_gradient, starts_staging
+from ..compat.frames import (
+    Owner,
+    builds_tangent,
+    frames_of,
+    owner_of,
+    starts_gradient,
+    starts_staging,
+)
 from ..model import Call, Location
 from .sites import Site, Sites
 
@@ -26,6 +33,7 @@ _PLUMBING = (
     "current",
     "method",
 )
+_UNNAMED = ("<module>", "<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -39,6 +47,8 @@ class Stack:
     """How many of the sites are outside the function that is differentiated, if one is."""
     entry_point: str
     location: Location | None
+    is_linear: bool = False
+    """Whether it belongs to the linear program that a backward pass transposes."""
 
 
 class Stacks:
@@ -58,7 +68,7 @@ class Stacks:
     def of_body(self, sources: Sequence[Any], holder: Stack | None) -> list[tuple[Stack, Any]]:
         """The stack to file each equation of one jaxpr under, and the source info that it is from.
 
-        Equations that JAX moved in from another jaxpr, such as a loop's constants, go with the next.
+        Those that JAX moved in from another jaxpr, such as a loop's constants, go with the next.
         """
         stacks = [self._below(self.of(source.traceback), holder) for source in sources]
         filed = list(zip(stacks, sources, strict=True))
@@ -83,6 +93,7 @@ class Stacks:
         sites: list[Site] = []
         via_jax: list[bool] = []
         passed_jax, inside_gradient, entry_point = False, None, ""
+        is_linear = False
         for code, offset in frames_of(traceback):
             if owner_of(code.co_filename) is not Owner.JAX:
                 via_jax.append(passed_jax and bool(sites))
@@ -92,6 +103,7 @@ class Stacks:
                 break
             else:
                 passed_jax = True
+                is_linear |= not sites and builds_tangent(code)
                 if starts_gradient(code):
                     inside_gradient = len(sites)
                 if not sites and code.co_name in ("bind", "cache_miss"):
@@ -105,7 +117,9 @@ class Stacks:
         if [site.code for site in sites[:skip]] != self._outer:
             skip = 0
         outside = None if inside_gradient is None else max(len(sites) - inside_gradient - skip, 0)
-        return Stack(tuple(sites[skip:]), tuple(via_jax[skip:]), outside, entry_point, location)
+        return Stack(
+            tuple(sites[skip:]), tuple(via_jax[skip:]), outside, entry_point, location, is_linear
+        )
 
 
 class CallTracker:
@@ -201,9 +215,9 @@ def _call_at(stack: Stack, depth: int, parent: Call | None) -> Call | None:
     ):
         kind, name = "module", holders[-1]
     elif site.owner is Owner.USER:
-        if name.startswith("<") and name != "<lambda>":
+        if name in _UNNAMED:
             return parent
-        name = f"{holders[-1]}.{name}" if is_method else name.strip("<>")
+        name = f"{holders[-1]}.{name}" if is_method else name.replace("<lambda>", "lambda")
     elif caller and caller.owner is Owner.USER and caller.callee and not stack.via_jax[depth - 1]:
         name = caller.callee.removeprefix("self").removeprefix(".")
     else:

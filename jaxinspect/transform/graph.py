@@ -134,11 +134,13 @@ class _Place(NamedTuple):
 def _places(filed: list[tuple[Stack, Any]], inherited: Phase) -> list[_Place]:
     places: list[_Place] = []
     for stack, source in reversed(filed):
-        transforms = jaxprs.transforms_of(source.name_stack)
-        # A backward pass first computes its constants, under no transformation's name.
-        is_setup = bool(places) and places[-1].phase == "backward" and "jvp" not in transforms
-        is_backward = "transpose" in transforms or (is_setup and stack.outside_gradient is not None)
-        places.append(_Place(stack, source, "backward" if is_backward else inherited))
+        if "transpose" in jaxprs.transforms_of(source.name_stack):
+            places.append(_Place(stack, source, "backward"))
+        elif stack.is_linear and places and places[-1].phase == "backward":
+            # A backward pass first computes its constants, which are not marked as transposed.
+            places.append(places[-1])
+        else:
+            places.append(_Place(stack, source, inherited))
     return places[::-1]
 
 

@@ -96,7 +96,7 @@ def _bytecode(code: CodeType, _file: str) -> tuple[list[Span], list[tuple[int, i
 
 
 def _cell_number(filename: str) -> int | None:
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
     label = shell and shell.compile.format_code_name(filename)
     number = label and re.search(r"\d+", label[1])
     return int(number[0]) if number else None

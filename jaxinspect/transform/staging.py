@@ -24,6 +24,15 @@ class Leaf:
     type: Tensor | None
     value: Any = None
 
+    def matches(self, other: "Leaf") -> bool:
+        if self.type and other.type:
+            return str(self.type) == str(other.type)
+        is_equal = self.value is other.value or self.value == other.value
+        return self.type == other.type and bool(is_equal)
+
+    def __str__(self) -> str:
+        return str(self.type) if self.type else describe_static(_Static.unbox(self.value))
+
 
 @dataclass(frozen=True)
 class Signature:
@@ -51,20 +60,18 @@ class Signature:
         """The traced leaves of arguments that fit. Otherwise, an error says what does not."""
         given, arrays = signature_of(self.call, args, kwargs)
         name = name_of(self.call.function)
-        remedy = "Pass arguments like those it was traced with, or call jaxinspect.inspect again."
+
+        def refuse(problem: str) -> TypeError:
+            remedy = "Pass arguments like those, or call jaxinspect.inspect again."
+            return TypeError(f"{at_user()}{problem}. {remedy}")
+
         if given.tree != self.tree:
             odd = {x.path for x in given.leaves} ^ {x.path for x in self.leaves}
             detail = f": `{min(odd)}` is in only one of them" if odd else ""
-            raise TypeError(
-                f"{at_user()}the arguments have another structure than {name} was traced with{detail}. {remedy}"
-            )
+            raise refuse(f"{name} was traced with arguments of another structure{detail}")
         for was, now in zip(self.leaves, given.leaves, strict=True):
-            if _describe(was) != _describe(now) or not (
-                was.type or was.value is now.value or was.value == now.value
-            ):
-                raise TypeError(
-                    f"{at_user()}`{now.path}` is {_describe(now)}, but {name} was traced with {_describe(was)}. {remedy}"
-                )
+            if not was.matches(now):
+                raise refuse(f"`{now.path}` is {now}, but {name} was traced with {was}")
         return arrays
 
 
@@ -136,9 +143,9 @@ def signature_of(
             # Functions are leaves of many models, such as an Equinox layer's activation.
             if tensor is None and not (isinstance(value, _Static) or callable(value)):
                 raise TypeError(
-                    f"{at_user()}`{path}` is {describe_static(value)[:80]}, of type {type(value).__name__}, "
-                    "which JAX cannot trace. Pass an array or a number, or bind it first: "
-                    f"jaxinspect.inspect(functools.partial({name_of(call.function)}, {name}=...), ...)."
+                    f"{at_user()}`{path}` is {describe_static(value)[:80]}, of type "
+                    f"{type(value).__name__}, which JAX cannot trace. Pass an array or a number, "
+                    f"or bind it first: functools.partial({name_of(call.function)}, {name}=...)."
                 )
             leaves.append(Leaf(path, tensor, None if tensor else value))
             arrays += [value] if tensor else []
@@ -146,10 +153,6 @@ def signature_of(
         (tuple(boxed[: len(args)]), dict(zip(sorted(kwargs), boxed[len(args) :], strict=True)))
     )
     return Signature(call, tree, tuple(leaves)), arrays
-
-
-def _describe(leaf: Leaf) -> str:
-    return str(leaf.type) if leaf.type else describe_static(_Static.unbox(leaf.value))
 
 
 def at_user() -> str:

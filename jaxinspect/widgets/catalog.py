@@ -58,7 +58,7 @@ def _excerpts(locations: list[Location]) -> dict[int, Any]:
     """The highlighted lines around the locations in one file, by line number."""
     lines = locations[0].lines
     near = {n for x in locations for n in range(x.line - _CONTEXT, x.line + _CONTEXT + 1)}
-    excerpts = {}
+    excerpts: dict[int, Any] = {}
     for start in sorted(n for n in near if n - 1 not in near):
         end = start
         while end in near:

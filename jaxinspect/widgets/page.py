@@ -3,7 +3,8 @@
 from html import escape
 
 from ..model import Log, Trace
-from ..render import tables, units
+from ..model.text import printable
+from ..render import tables
 from . import assets
 from .report_data import pack, report_data
 
@@ -14,20 +15,22 @@ _POLICY = "default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inl
 
 def page_html(log: Log, text_twin: str, summary: str | None = None) -> str:
     drawn = _chosen_graphs(log)
-    title = f"{units.printable(drawn[0].name)} · jaxinspect" if drawn else "jaxinspect"
+    title = f"{printable(drawn[0].name)} · jaxinspect" if drawn else "jaxinspect"
+    report = pack(report_data(log, drawn, summary))
     return (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
         f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
-        f'<title>{escape(title)}</title><link rel="icon" href="data:,"><style>{assets.style()}</style></head>\n'
-        f'<body class="ji-page"><div id="jaxinspect" data-report="{pack(report_data(log, drawn, summary))}">'
+        f'<title>{escape(title)}</title><link rel="icon" href="data:,">'
+        f"<style>{assets.style()}</style></head>\n"
+        f'<body class="ji-page"><div id="jaxinspect" data-report="{report}">'
         f"<pre>{escape(text_twin)}</pre></div>\n"
         f'<script type="module">{assets.script("page.js")}</script></body></html>\n'
     )
 
 
 def _chosen_graphs(log: Log) -> list[Trace]:
-    """A page has no kernel to ask, so it carries as many graphs as is reasonable, outer ones first."""
+    """A page has no kernel to ask, so it carries many graphs, the outer ones first."""
     main = tables.main_trace(log)
     others = sorted((x for x in log.traces if x.has_graph and x is not main), key=lambda x: x.depth)
     chosen, equations = [], 0

@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import entries, line_number
+from helpers import entries
 from jax.sharding import PartitionSpec as P
 
 import jaxinspect as ji
@@ -28,7 +28,7 @@ def test_hits_include_those_on_the_fast_path(x):
     ]
     assert traced.trace is compiled.trace is recording.traces[0]
     assert compiled.seconds > 0
-    assert compiled.location.line == line_number(-6)
+    assert compiled.location.text == "step(x)"
     assert str(compiled.key) == "x: f32[4]"
 
 
@@ -118,7 +118,7 @@ def test_a_changed_argument_is_named(first, second, reason):
         (
             Options(),
             Options(),
-            "the static argument `mode` is a new object that prints the same but is not equal",
+            "the static argument `mode` is a new object that prints alike but is not equal",
         ),
     ],
 )

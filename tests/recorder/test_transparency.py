@@ -313,3 +313,19 @@ print(recording)
     )
     assert run.returncode == 0, run.stderr
     assert run.stdout.startswith("1 trace · 1 compile")
+
+
+def test_many_threads_tracing_new_functions_do_not_deadlock():
+    script = """
+import sys, jax, jaxinspect
+from concurrent.futures import ThreadPoolExecutor
+sys.setswitchinterval(1e-5)
+def trace(rows):
+    for columns in range(40):
+        jax.eval_shape(lambda x: x.sum() + 1, jax.ShapeDtypeStruct((rows, columns), "float32"))
+with jaxinspect.record() as recording, ThreadPoolExecutor(4) as pool:
+    list(pool.map(trace, range(4)))
+print(len(recording.traces))
+"""
+    command = [sys.executable, "-W", "error::RuntimeWarning", "-c", script]
+    assert subprocess.check_output(command, text=True, timeout=120) == "160\n"

@@ -10,12 +10,12 @@ from helpers import HOSTILE_NAMES, data_in, named, words_in
 from workloads import gpt
 
 import jaxinspect as ji
+from jaxinspect.model.text import printable
 from jaxinspect.render import layout_dot, layout_layered
 from jaxinspect.render.geometry import problem_of
 from jaxinspect.render.grouping import group
 from jaxinspect.render.picture import find
 from jaxinspect.render.scene import scene_of
-from jaxinspect.render.units import printable
 
 needs_dot = pytest.mark.skipif(not shutil.which("dot"), reason="Graphviz is not installed")
 ENGINES = [
@@ -86,7 +86,7 @@ def test_a_recording_draws_the_trace_that_is_asked_for(x):
     assert "sin" in words_in(recording.to_svg())
     assert "cos" in words_in(recording.to_svg("second"))
     assert "cos" in recording.to_dot(recording.traces[1])
-    with pytest.raises(ValueError, match="no graph for 'third'. Choose among 'first', 'second'"):
+    with pytest.raises(ValueError, match=r"no graph for 'third'. Choose among 'first', 'second'"):
         recording.to_svg("third")
 
 
@@ -111,7 +111,7 @@ def test_names_stay_text_in_svg_html_and_the_terminal(name):
     page = recording.to_html()
     assert page.count("<script") == page.count("</script") == 1
     assert "<b>bold" not in page
-    assert data_in(page)["traces"][0]["name"] == name
+    assert data_in(page)["title"] == name
     assert "\x1b" not in str(recording) + str(recording.traces[0].graph) + repr(recording.traces[0])
 
 

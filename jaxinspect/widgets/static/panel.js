@@ -48,9 +48,9 @@ export async function mountPanel(host, packed, fetchGraph) {
   const main = html("div.ji-main", { role: "tabpanel" });
   const heading = html("div.ji-summary", {}, title && html("b", {}, title), html("span", {}, summary));
   const top = html("div.ji-top", {}, heading, tabList(store));
-  // Without the attribute, JupyterLab takes our keys for notebook commands.
-  const attributes = { "data-lm-suppress-shortcuts": "true" };
-  fill(host, html("div.ji-panel", attributes, top, html("div.ji-body", {}, main, detailsPane(store))));
+  // Unless the focused element itself has this attribute, JupyterLab takes its keys for commands.
+  const onfocusin = (event) => event.target.setAttribute("data-lm-suppress-shortcuts", "true");
+  fill(host, html("div.ji-panel", { onfocusin }, top, html("div.ji-body", {}, main, detailsPane(store))));
 
   const built = {};
   store.subscribe(() => {

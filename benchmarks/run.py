@@ -1,0 +1,30 @@
+"""Runs the benchmarks: `python benchmarks/run.py [NAME ...]`. Exits with 1 if one is over its limit."""
+
+import importlib
+import os
+import platform
+import sys
+
+import jax
+
+SUITES = ("recording", "drawing")
+
+
+def main(names: list[str]) -> int:
+    if unknown := set(names) - set(SUITES):
+        sys.exit(f"There is no benchmark {min(unknown)!r}. Choose among {', '.join(SUITES)}.")
+    machine = f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores, {platform.machine()}"
+    print(f"JAX {jax.__version__}, Python {platform.python_version()}, {machine}\n")
+    print("| Work | Measured | Limit |\n|---|---|---|")
+    over = 0
+    for name in names or SUITES:
+        for figure in importlib.import_module(name).figures():
+            over += figure.value > figure.limit
+            mark = " (over)" if figure.value > figure.limit else ""
+            measured, limit = f"{figure.value:.3g}{figure.unit}", f"{figure.limit:g}{figure.unit}"
+            print(f"| {figure.work} | {measured}{mark} | {limit} |", flush=True)
+    return int(over > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,81 @@
+"""What a person does with the panel, and with JupyterLab."""
+
+import re
+import uuid
+
+import nbformat
+from playwright.sync_api import expect
+
+
+class Panel:
+    def __init__(self, root):
+        self.root = root
+        self.canvas = root.locator(".ji-canvas")
+        self.details = root.locator(".ji-details")
+        self.crumbs = root.locator(".ji-crumbs")
+        self.items = root.locator(".ji-canvas .item")
+        self.selected = root.locator(".ji-canvas .item.selected .label")
+        self.rows = root.locator("tbody tr")
+        self.current_line = root.locator(".ji-details .ji-source .current").first
+
+    def item(self, label):
+        exact = self.root.page.locator(".label", has_text=re.compile(f"^{re.escape(label)}$"))
+        return self.items.filter(has=exact).first
+
+    def select(self, label):
+        self.root.get_by_role("button", name="Fit to view").click()
+        self.item(label).locator(".label").click()
+
+    def open(self, *labels):
+        for label in labels:
+            self.root.get_by_role("button", name="Fit to view").click()
+            self.item(label).locator(".opener").click()
+
+    def tab(self, name):
+        self.root.get_by_role("tab", name=name).click()
+
+    def search(self, text):
+        self.root.get_by_role("searchbox").fill(text)
+        return self.root.get_by_role("listbox").get_by_role("option")
+
+
+class Lab:
+    def __init__(self, page, home, url, token):
+        self.page, self.home, self.url, self.token = page, home, url, token
+        self.cells = page.locator(".jp-NotebookPanel:not(.lm-mod-hidden) .jp-CodeCell")
+
+    def run(self, *sources):
+        """Opens a new notebook with these cells, and runs them."""
+        self.name = f"{uuid.uuid4().hex}.ipynb"
+        cells = [nbformat.v4.new_code_cell(source) for source in sources]
+        kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
+        nbformat.write(
+            nbformat.v4.new_notebook(cells=cells, metadata=kernel), self.home / self.name
+        )
+        self.open()
+        self.page.wait_for_function(
+            "jupyterapp.shell.currentWidget?.sessionContext?.session?.kernel?.status === 'idle'",
+            timeout=120_000,
+        )
+        self.command("notebook:run-all-cells")
+
+    def open(self):
+        self.page.goto(f"{self.url}/doc/tree/{self.name}?token={self.token}&reset")
+        expect(self.cells.first).to_be_attached(timeout=120_000)
+
+    def command(self, name, **arguments):
+        self.page.evaluate(
+            "async ([name, args]) => { await jupyterapp.commands.execute(name, args); }",
+            [name, arguments],
+        )
+
+    def panel(self, cell):
+        self.cells.nth(cell).scroll_into_view_if_needed()
+        root = self.cells.nth(cell).locator(".ji-panel")
+        root.scroll_into_view_if_needed(timeout=60_000)
+        return Panel(root)
+
+    def shut_down_kernels(self):
+        self.page.evaluate(
+            "async () => { await window.jupyterapp?.serviceManager.sessions.shutdownAll(); }"
+        )

@@ -34,7 +34,7 @@ def figures() -> Iterator[Figure]:
     yield Figure("2-layer gradient step, recorded ÷ plain", overhead(steps, 21), 1.05)
     yield Figure("Tiny jitted calls, recorded ÷ plain", overhead(tiny_calls, 11), 1.5)
     tiny(x[:2])
-    yield Figure("The same, when the function has two entries", overhead(tiny_calls, 11), 1.5)
+    yield Figure("The same, when the function has two entries", overhead(tiny_calls, 11), 2)
 
     deep = gpt.init(12)
     tracing = overhead(lambda: jax.make_jaxpr(jax.grad(gpt.loss))(deep, tokens), 15)

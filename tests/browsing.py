@@ -1,10 +1,61 @@
 """What a person does with the panel, and with JupyterLab."""
 
+import json
+import os
 import re
+import secrets
+import shutil
+import subprocess
+import sys
+import time
 import uuid
+from contextlib import contextmanager
+from pathlib import Path
 
 import nbformat
 from playwright.sync_api import expect
+
+ROOT = Path(__file__).parent.parent
+OFFLINE_FLAGS = [
+    "--disable-gpu",
+    "--disable-quic",
+    "--no-first-run",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+]
+
+
+def chromium(playwright):
+    return playwright.chromium.launch(executable_path=shutil.which("chromium"), args=OFFLINE_FLAGS)
+
+
+@contextmanager
+def lab_server(home):
+    """JupyterLab on loopback, with all of its state in `home`."""
+    token = secrets.token_hex(8)
+    names = ("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR")
+    environment = os.environ | {name: str(home / name) for name in names}
+    environment |= {"JUPYTER_TOKEN": token, "PYTHONPATH": str(ROOT / "tests")}
+    command = [sys.executable, "-m", "jupyterlab", f"--config={ROOT / 'scripts/jupyter_config.py'}"]
+    command += [
+        "--no-browser",
+        "--allow-root",
+        "--expose-app-in-browser",
+        f"--ServerApp.root_dir={home}",
+    ]
+    with open(home / "log", "w") as log:
+        server = subprocess.Popen(command, env=environment, stdout=log, stderr=log)
+    try:
+        deadline = time.monotonic() + 120
+        while not list(home.glob("JUPYTER_RUNTIME_DIR/jpserver-*-open.html")):
+            assert server.poll() is None and time.monotonic() < deadline, (home / "log").read_text()
+            time.sleep(0.2)
+        info = json.loads(next(home.glob("JUPYTER_RUNTIME_DIR/jpserver-*.json")).read_text())
+        yield home, f"http://127.0.0.1:{info['port']}", token
+    finally:
+        server.terminate()
+        server.wait(60)
 
 
 class Panel:

@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-from jax._src import api, config, pjit
+from jax._src import api, config, pjit, tree_util
+from jax._src.array import ArrayImpl
 from jax._src.lib import jax_jit
 
 from . import dispatch, hub, tape
@@ -38,6 +39,9 @@ class _Slot:
             self.set(hook.displaced)
 
 
+context = config.trace_context
+"""The configuration in force. It is quick to compare, but slow to hash."""
+_flatten = tree_util.default_registry.flatten
 _installed: list[_Slot] = []
 
 
@@ -122,18 +126,20 @@ def has_one_entry(jitted: Any) -> bool:
 
 
 def signature_of(jitted: Any, args: Any, kwargs: Any) -> Hashable:
-    """Equal for two calls of one function exactly when they use the same executable."""
+    """With `context()`, equal for two calls exactly when they use the same executable."""
     info = jitted._jit_info
-    signature, leaves = dispatch.parse_arguments(
-        args, kwargs, info.static_argnums, info.static_argnames
-    )
-    return signature, config.trace_context(), *map(_leaf_signature, leaves)
-
-
-def _leaf_signature(leaf: Any) -> Hashable:
-    if hasattr(leaf, "_committed"):
-        return leaf.aval, leaf._committed and leaf.sharding
-    return aval_of(leaf)
+    if kwargs or info.static_argnums:
+        statics = info.static_argnums, info.static_argnames
+        structure, leaves = dispatch.parse_arguments(args, kwargs, *statics)
+    else:
+        leaves, structure = _flatten(args)
+    key = [structure]
+    for leaf in leaves:
+        if type(leaf) is ArrayImpl:
+            key += leaf.aval, leaf._committed and leaf.sharding
+        else:
+            key.append(aval_of(leaf))
+    return tuple(key)
 
 
 def undecorated_request(args: Any) -> Any:

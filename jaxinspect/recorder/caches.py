@@ -34,7 +34,7 @@ class Caches:
         self._ledger, self._keys, self._traces, self._callbacks = ledger, keys, traces, callbacks
         self._jaxprs = IdentityMap[_Jaxpr]()
         self._executables = IdentityMap[CacheEntry]()
-        self._by_signature = IdentityMap[dict[Hashable, Entries]]()
+        self._by_signature = IdentityMap[dict[Hashable, tuple[Any, Entries]]]()
         self._sole_entries = IdentityMap[Entries]()
         """For a jitted function with one executable, whose hits need no signature."""
         self._last_compiled: dict[Hashable, Lookup] = {}
@@ -88,13 +88,14 @@ class Caches:
             is_jaxpr = isinstance(request, Compilation)
             entry = self._compile_entry(request) if is_jaxpr else self._executables.get(request)
             return (entry,) if entry else ()
-        known = self._by_signature.setdefault(jitted, dict)
-        signature = fastpath.signature_of(jitted, args, kwargs)
-        entries = known.get(signature)
-        if entries is None:
-            if len(known) >= self._ledger.limits.traces:
-                known.clear()
-            entries = known[signature] = self._resolve(jitted, args, kwargs)
+        known = self._by_signature.values.get(id(jitted))
+        if known is None or len(known) > self._ledger.limits.traces:
+            known = self._by_signature[jitted] = {}
+        signature, context = fastpath.signature_of(jitted, args, kwargs), fastpath.context()
+        seen_in, entries = known.get(signature, (None, ()))
+        if seen_in != context:
+            entries = self._resolve(jitted, args, kwargs)
+            known[signature] = context, entries
         if fastpath.has_one_entry(jitted):
             self._sole_entries[jitted] = entries
         return entries
@@ -122,7 +123,7 @@ class Caches:
         )
         placement = committed, *request.options.values()
         if not request.is_miss and known.executables:
-            return known.executables.get(placement) or next(reversed(known.executables.values()))
+            return known.executables.get(placement) or [*known.executables.values()][-1]
         entry = known.executables[placement] = self._add_compile_entry(request, known, committed)
         return entry
 
@@ -168,7 +169,7 @@ class Caches:
             return
         found = None
         if known.executables:  # The same jaxpr, so only devices or options can differ.
-            earlier = [Lookup(x.key, None, None, entry=x) for x in known.executables.values()]
+            earlier = [Lookup(x.key, None, None, entry=x) for x in [*known.executables.values()]]
             found = explain(Lookup(entry.key, None, None), earlier)
         elif last and last.key is traced.key:
             found = TRANSFORMED, last

@@ -57,7 +57,7 @@ class Keys:
             if (
                 origin
                 and origin.jit_call
-                and not any(x.function == lookup.function for x in earlier)
+                and not any(x.function == lookup.function for x in candidates)
             ):
                 candidates += _before_recording(
                     lookup, origin.jit_call, origin.call is origin.jit_call

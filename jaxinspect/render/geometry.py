@@ -1,6 +1,7 @@
 """Sizes going into a layout engine, and positions coming out. Units are pixels, y downwards."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 
 from . import units
 from .scene import Item, Scene
@@ -62,6 +63,7 @@ def problem_of(scene: Scene) -> Problem:
     )
 
 
+@lru_cache(maxsize=4096)
 def _width(text: str, advance: float) -> int:
     return round(min(units.columns(text), LABEL_LENGTH * (1 if text.isascii() else 2)) * advance)
 

@@ -2,6 +2,7 @@
 
 import re
 import sys
+import weakref
 from collections import defaultdict
 from itertools import groupby
 
@@ -19,8 +20,17 @@ _OP_NAMES = {
 }
 
 
+_grouped: "weakref.WeakKeyDictionary[Graph, Box]" = weakref.WeakKeyDictionary()
+
+
 def group(graph: Graph) -> Box:
     """The box of a whole graph."""
+    if graph not in _grouped:
+        _grouped[graph] = _group(graph)
+    return _grouped[graph]
+
+
+def _group(graph: Graph) -> Box:
     root = _Grouper().body_box(graph.body, graph.name, first=0)
     while len(root.children) == 1 and (only := root.children[0]).node and only.node.op == "jit":
         if only.label != graph.name:

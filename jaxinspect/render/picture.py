@@ -50,9 +50,9 @@ def to_dot(graph: Graph, inside: str | None = None) -> str:
     return dot_source(_scene(graph, inside))
 
 
-def outline(graph: Graph, root: Box | None = None) -> str:
+def outline(graph: Graph) -> str:
     """The boxes as an indented list, opened level by level while it stays short."""
-    root = root or group(graph)
+    root = group(graph)
     opened, level = {root}, [root]
     rows = len(root.children)
     while level := [x for box in level for x in _shown_inside(box) if _is_worth_opening(x)]:

@@ -7,7 +7,7 @@ import re
 import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from types import CodeType, FrameType
 
 from ..compat.frames import Owner, outward, owner_of
@@ -23,18 +23,26 @@ _OPERATORS = {
 Span = tuple[int | None, int | None, int | None, int | None]
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(frozen=True, eq=False)
 class Site:
-    """One expression in one function."""
+    """One expression in one function. Only a graph needs more than its location."""
 
     code: CodeType
     offset: int
+    span: Span
     owner: Owner
     location: Location
-    callee: str
-    """What the source says is called there, such as `jnp.mean` or `+`. Empty if it is unclear."""
-    loops: frozenset[int]
-    """The bytecode loops around it."""
+
+    @cached_property
+    def callee(self) -> str:
+        """What the source says is called there, such as `jnp.mean` or `+`. Empty if unclear."""
+        return _callee(_segment(self.location.lines, self.span))
+
+    @cached_property
+    def loops(self) -> frozenset[int]:
+        """The bytecode loops around it, each by the offset of its jump back."""
+        jumps = _backward_jumps(self.code)
+        return frozenset(end for start, end in jumps if start <= self.offset <= end)
 
 
 class Sites:
@@ -66,7 +74,7 @@ class Sites:
         return self.locate((x.f_code, x.f_lasti) for x in outward(frame or sys._getframe()))
 
     def _resolve(self, code: CodeType, offset: int) -> Site:
-        spans, loops = _bytecode(code, code.co_filename)
+        spans = _spans(code)
         index = min(max(offset, 0) // 2, len(spans) - 1)
         # The interpreter reports one call at several offsets, as it specialises the bytecode.
         first = index
@@ -77,9 +85,7 @@ class Sites:
         lines, cell = self._file(code.co_filename)
         line = spans[index][0] or code.co_firstlineno
         location = Location(code.co_filename, line, code.co_name, cell, lines)
-        around = frozenset(i for i, (start, end) in enumerate(loops) if start <= offset <= end)
-        owner = owner_of(code.co_filename)
-        return Site(code, offset, owner, location, _callee(_segment(lines, spans[index])), around)
+        return Site(code, offset, spans[index], owner_of(code.co_filename), location)
 
     def _file(self, filename: str) -> tuple[Sequence[str], int | None]:
         if filename not in self._files:
@@ -89,10 +95,13 @@ class Sites:
 
 
 @lru_cache(maxsize=2048)
-def _bytecode(code: CodeType, _file: str) -> tuple[list[Span], list[tuple[int, int]]]:
-    """The source span of each instruction, and the offsets that each loop runs between."""
-    jumps = (x for x in dis.get_instructions(code) if "BACKWARD" in x.opname)
-    return list(code.co_positions()), [(jump.argval, jump.offset) for jump in jumps]
+def _spans(code: CodeType) -> list[Span]:
+    return list(code.co_positions())
+
+
+@lru_cache(maxsize=2048)
+def _backward_jumps(code: CodeType) -> list[tuple[int, int]]:
+    return [(x.argval, x.offset) for x in dis.get_instructions(code) if "BACKWARD" in x.opname]
 
 
 def _cell_number(filename: str) -> int | None:

@@ -1,36 +1,16 @@
 """A real Chromium and a real JupyterLab, both kept to loopback."""
 
-import json
-import os
-import secrets
-import shutil
-import subprocess
-import sys
-import time
-from pathlib import Path
-
 import pytest
-from browsing import Lab, Panel
+from browsing import Lab, Panel, chromium, lab_server
 from playwright.sync_api import expect, sync_playwright
 
-ROOT = Path(__file__).parents[2]
-OFFLINE_FLAGS = [
-    "--disable-gpu",
-    "--disable-quic",
-    "--no-first-run",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-]
 expect.set_options(timeout=30_000)
 
 
 @pytest.fixture(scope="package")
 def browser():
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(
-            executable_path=shutil.which("chromium"), args=OFFLINE_FLAGS
-        )
+        yield chromium(playwright)
 
 
 @pytest.fixture
@@ -63,34 +43,13 @@ def show(page, tmp_path):
 
 
 @pytest.fixture(scope="package")
-def lab_server(tmp_path_factory):
-    home, token = tmp_path_factory.mktemp("lab"), secrets.token_hex(8)
-    names = ("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR")
-    environment = os.environ | {name: str(home / name) for name in names}
-    environment |= {"JUPYTER_TOKEN": token, "PYTHONPATH": str(ROOT / "tests")}
-    command = [sys.executable, "-m", "jupyterlab", f"--config={ROOT / 'scripts/jupyter_config.py'}"]
-    command += [
-        "--no-browser",
-        "--allow-root",
-        "--expose-app-in-browser",
-        f"--ServerApp.root_dir={home}",
-    ]
-    with open(home / "log", "w") as log:
-        server = subprocess.Popen(command, env=environment, stdout=log, stderr=log)
-    try:
-        deadline = time.monotonic() + 120
-        while not list(home.glob("JUPYTER_RUNTIME_DIR/jpserver-*-open.html")):
-            assert server.poll() is None and time.monotonic() < deadline, (home / "log").read_text()
-            time.sleep(0.2)
-        info = json.loads(next(home.glob("JUPYTER_RUNTIME_DIR/jpserver-*.json")).read_text())
-        yield home, f"http://127.0.0.1:{info['port']}", token
-    finally:
-        server.terminate()
-        server.wait(60)
+def server(tmp_path_factory):
+    with lab_server(tmp_path_factory.mktemp("lab")) as server:
+        yield server
 
 
 @pytest.fixture
-def lab(page, lab_server):
-    lab = Lab(page, *lab_server)
+def lab(page, server):
+    lab = Lab(page, *server)
     yield lab
     lab.shut_down_kernels()

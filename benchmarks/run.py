@@ -1,4 +1,4 @@
-"""Runs the benchmarks: `python benchmarks/run.py [NAME ...]`. Exits with 1 if one is over its limit."""
+"""`python benchmarks/run.py [NAME ...]` exits with 1 if a figure is over its limit."""
 
 import importlib
 import os

@@ -6,8 +6,6 @@ from typing import Literal
 from ..model import Body, Location, Node, Value
 from ..model.graph import Phase
 
-CONTROL_FLOW = ("scan", "while", "cond")
-
 Kind = Literal[
     "function", "module", "library", "scope", "operation", "equation", "body", "repeat", "part"
 ]  # fmt: skip

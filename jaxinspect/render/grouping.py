@@ -1,6 +1,5 @@
 """Groups a graph's equations into boxes: by Python call, by named scope, and by nested jaxpr."""
 
-import re
 import sys
 import weakref
 from collections import defaultdict
@@ -8,16 +7,12 @@ from itertools import groupby
 
 from ..model import Body, Call, Graph, Node, Value
 from ..model.graph import Phase
-from .box import CONTROL_FLOW, Box, Kind, enclose
+from .box import Box, Kind, enclose
+from .calls import CONTROL_FLOW, call_labels
 from .folding import fold
 
 _OUTPUT = sys.maxsize
 _JAX_SCOPES = {"rematted_computation", "checkpoint"}
-_OP_NAMES = {
-    "remat2": "checkpoint",
-    "custom_jvp_call": "custom_jvp",
-    "custom_vjp_call": "custom_vjp",
-}
 
 
 _grouped: "weakref.WeakKeyDictionary[Graph, Box]" = weakref.WeakKeyDictionary()
@@ -93,7 +88,7 @@ class _Grouper:
         shapes = [(x.shape, x.dtype) for x in types]
         box.signature = hash((box.structure, *shapes, *[x.signature for x in inner]))
         if node.title or inner:
-            box.label, box.caption = _call_labels(node)
+            box.label, box.caption = call_labels(node)
         return box
 
     def _nest(self, rows: list[tuple[tuple[Call, ...], Box]], depth: int) -> list[Box]:
@@ -179,17 +174,6 @@ def _path_of(call: Call | None) -> tuple[Call, ...]:
 
 def _is_control(box: Box) -> bool:
     return box.node is not None and box.node.op in CONTROL_FLOW
-
-
-def _call_labels(node: Node) -> tuple[str, str]:
-    """The label and caption of an equation that holds a jaxpr or calls back."""
-    op = _OP_NAMES.get(node.op, node.op)
-    if node.op == "scan" and (length := re.search(r"\blength=(\d+)", node.params)):
-        op = f"scan, {length[1]} steps"
-    if node.op == "cond":
-        return "cond", f"{len(node.bodies)} branches"
-    title = "lambda" if node.title == "<lambda>" else node.title
-    return (title, op) if title and title != "<unknown>" else (op, "")
 
 
 def _name_after_scope(box: Box) -> None:

@@ -9,12 +9,12 @@ from dataclasses import dataclass, field
 
 from ..model import Value
 from . import units
-from .box import CONTROL_FLOW, Box
+from .box import Box
+from .calls import call_styles
 
 _ROOM = 18
 _DOMINANT = 0.55
 _MOST_PORTS = 12
-_CALLBACKS = ("callback", "debug_print")
 
 # A value at the edge of a scene, its name, and the items that read or make it.
 _Row = tuple[Value, str, tuple[int | None, ...]]
@@ -109,10 +109,8 @@ def item_of(box: Box, frame: int | None = None) -> Item:
     style: list[str] = [box.kind, box.phase]
     if box.children:
         style.append("openable")
-    if box.node and box.node.op.endswith(_CALLBACKS):
-        style.append("callback")
-    if box.node and box.node.op in CONTROL_FLOW:
-        style.append("control")
+    if box.node:
+        style += call_styles(box.node)
     return Item(label_of(box), caption_of(box), " ".join(style), box, frame=frame)
 
 

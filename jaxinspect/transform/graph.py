@@ -7,7 +7,6 @@ from types import CodeType
 from typing import Any, NamedTuple
 
 from ..compat import jaxprs
-from ..compat.callbacks import host_of
 from ..compat.frames import Owner, owner_of
 from ..compat.jaxprs import Equation, Equations, Literal, Var
 from ..model import Body, Graph, Location, Node, Tensor, Value
@@ -15,6 +14,7 @@ from ..model.graph import Phase
 from .calls import CallTracker, Stack, Stacks
 from .params import describe_params
 from .tensors import tensor_of
+from .titles import body_name, title_of
 
 MAX_EQUATIONS = 1_000_000
 
@@ -100,7 +100,7 @@ class _Builder:
         stack = self._stacks.of(source.traceback)
         scopes, phase = jaxprs.named_scopes(place.source.name_stack), place.phase
         bodies = jaxprs.bodies_of(eqn)
-        title = _title(eqn, bodies)
+        title = title_of(eqn, bodies)
         is_reversed = phase == "backward" and "rematted_computation" not in scopes
         call = tracker.advance(place.stack, place.source.traceback, title or op, is_reversed)
         location = _nearer_to_user(stack.location, context.location)
@@ -111,7 +111,7 @@ class _Builder:
         if bodies:
             inner = _Context(phase, location, stack)
             node.bodies = tuple(
-                self.body(_body_name(node, key, index), _named(node, eqn, key, jaxpr), inner)
+                self.body(body_name(node, key, index), _named(node, eqn, key, jaxpr), inner)
                 for index, (key, jaxpr) in enumerate(bodies)
             )
         return node
@@ -162,23 +162,6 @@ def _unconsumed(nodes: list[Node]) -> tuple[Value, ...]:
 
 def _nearer_to_user(own: Location | None, inherited: Location | None) -> Location | None:
     return own if own and (inherited is None or owner_of(own.file) is Owner.USER) else inherited
-
-
-def _title(eqn: Equation, bodies: list[tuple[str, Any]]) -> str:
-    if bodies and isinstance(eqn.params.get("name"), str):
-        return str(eqn.params["name"])
-    if len(bodies) == 1:
-        return jaxprs.function_of(bodies[0][1])[0]
-    host = host_of(eqn.primitive.name, eqn.params)
-    return host.name if host else ""
-
-
-def _body_name(node: Node, key: str, index: int) -> str:
-    if key == "branches":
-        return f"branch {index}"
-    if node.op == "while":
-        return "condition" if key == "cond_jaxpr" else "body"
-    return node.title or key
 
 
 def _named(node: Node, eqn: Equation, key: str, jaxpr: Any) -> Equations:

@@ -57,7 +57,7 @@ def test_equinox_and_diffrax_cells_and_a_failing_one(lab):
         SETUP + "\nloss, model, x = models.equinox()",
         "%jaxinspect eqx.filter_jit(loss)(model, x)",
         "%%jaxinspect\nfloat(jax.jit(models.ode_loss)(1.0, jnp.ones(2)))",
-        "%%jaxinspect\n@jax.jit\ndef bad(x):\n    return jnp.sin(x) @ jnp.ones(3)\nbad(jnp.ones(2))",
+        "%%jaxinspect\n@jax.jit\ndef bad(x):\n    return jnp.sin(x) @ jnp.ones(2)\nbad(x)",
     )
     panel = lab.panel(1)
     expect(panel.root.locator(".ji-summary")).to_contain_text("equinox_loss")

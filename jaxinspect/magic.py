@@ -17,9 +17,13 @@ from IPython.core.magic import (
 )
 from IPython.display import display
 
+from .program import Program, inspect
 from .recording import Recording, record
 
-_USAGE = "Use `%%jaxinspect [-o NAME]` above a cell, or `%jaxinspect [-o NAME] STATEMENT`."
+_USAGE = (
+    "Use `%%jaxinspect [-o NAME]` above a cell, "
+    "`%jaxinspect [-o NAME] STATEMENT`, or `%jaxinspect [-o NAME] --grad f(x)`."
+)
 _CELL_MAGIC = re.compile(r"%%jaxinspect(?:\s+(.*?))?\s*$")
 _FLAG = re.compile(r"(-o\b|--\w[\w-]*|-[A-Za-z](?=\s+\w|$))[=\s]*")
 
@@ -27,12 +31,16 @@ _FLAG = re.compile(r"(-o\b|--\w[\w-]*|-[A-Za-z](?=\s+\w|$))[=\s]*")
 @dataclass
 class _Options:
     name: str | None = None
+    is_grad: bool = False
     statement: str = ""
 
 
 def _parse(line: str) -> _Options:
     options, rest = _Options(), line.strip()
     while flag := _FLAG.match(rest):
+        if flag[1] == "--grad":
+            options.is_grad, rest = True, rest[flag.end() :]
+            continue
         if flag[1] not in ("-o", "--output"):
             raise UsageError(f"jaxinspect has no option {flag[1]}. {_USAGE}")
         name, rest = [*rest[flag.end() :].split(maxsplit=1), "", ""][:2]
@@ -50,7 +58,7 @@ class JaxinspectMagics(Magics):
 
     def __init__(self, shell: Any) -> None:
         super().__init__(shell)
-        self._last: Recording | None = None
+        self._last: Recording | Program | None = None
 
     @no_var_expand
     @needs_local_scope
@@ -60,13 +68,16 @@ class JaxinspectMagics(Magics):
 
             %%jaxinspect [-o NAME]              the rest of this cell
             %jaxinspect [-o NAME] STATEMENT     one statement
+            %jaxinspect [-o NAME] --grad f(x)   f's forward and backward passes, side by side
             %jaxinspect [-o NAME]               the last recording again
 
-        With `-o`, the recording is kept in the variable NAME.
+        With `-o`, the recording, or the adjoint Program of `--grad`, is kept in the variable NAME.
         """
         __tracebackhide__ = True
         options = _parse(line) if cell is None else self._cell_options(line)
-        if cell is None and not options.statement:
+        if options.is_grad:
+            self._last = self._adjoint(options.statement, local_ns)
+        if options.is_grad or (cell is None and not options.statement):
             return self._show_last(options)
         recording = self._begin(options)
         try:
@@ -94,15 +105,31 @@ class JaxinspectMagics(Magics):
 
     def _cell_options(self, line: str) -> _Options:
         options = _parse(line)
-        if options.statement:
-            raise UsageError(f"%%jaxinspect does not know {options.statement!r}. {_USAGE}")
+        if unknown := "--grad" if options.is_grad else options.statement:
+            raise UsageError(f"%%jaxinspect does not take {unknown!r}. {_USAGE}")
         return options
 
     def _begin(self, options: _Options) -> Recording:
-        self._last = record()
+        self._last = recording = record()
         if options.name:
-            self.shell.user_ns[options.name] = self._last
-        return self._last
+            self.shell.user_ns[options.name] = recording
+        return recording
+
+    def _adjoint(self, statement: str, local_ns: Any) -> Program:
+        """Evaluate a call's function and arguments, and differentiate it in its first argument."""
+        __tracebackhide__ = True
+        try:
+            call = ast.parse(statement, mode="eval").body
+        except SyntaxError:
+            call = None
+        if not isinstance(call, ast.Call):
+            raise UsageError(
+                f"--grad needs one call, as in `--grad loss(params, x)`, but got {statement!r}."
+            )
+        gather = ast.parse("lambda *args, **kwargs: (args, kwargs)", mode="eval").body
+        parts = ast.unparse(ast.Call(gather, [call.func, *call.args], call.keywords))
+        args, kwargs = self._execute(parts, local_ns)
+        return inspect(*args, **kwargs).adjoint()
 
     def _show_last(self, options: _Options) -> None:
         if self._last is None:

@@ -1,23 +1,33 @@
 """`inspect()`, and the `Program` that it gives."""
 
-from collections.abc import Callable
-from functools import cached_property
+from collections.abc import Callable, Mapping
+from functools import cache, cached_property, partial
 from typing import Any
 
-from .compat import jaxprs
-from .model import Graph, Log, Trace
+from .model import Graph, Log, Residual, Trace
 from .render import picture, units
+from .render.residuals import residuals_text, saved_summary
+from .render.rows import Rows
+from .render.subject import Subject
 from .transform.arguments import describe_static
-from .transform.graph import build_graph
-from .transform.sites import Sites
-from .transform.staging import Staged, at_user, stage
+from .transform.derivatives import adjoint_of, linearization_of, tangent_of
+from .transform.programs import graph_of, residuals_of_gradient
+from .transform.sites import Sites, at_user
+from .transform.staging import Staged, stage
+from .transform.targets import Wrt, target_of
+
+Stages = Mapping[str, Callable[[], "Program"]]
 
 
 class Program:
     """A function traced for certain argument types. In a notebook it displays as the panel."""
 
-    def __init__(self, staged: Staged) -> None:
+    def __init__(
+        self, staged: Staged, earlier: Stages | None = None, stage_name: str = "inspect"
+    ) -> None:
         self._staged = staged
+        self._earlier = dict(earlier or {})
+        self._stage_name = stage_name
         self._location = Sites().here()
 
     @property
@@ -27,20 +37,56 @@ class Program:
     @cached_property
     def graph(self) -> Graph:
         """Every equation, nested ones too, with its types and your line."""
-        staged = self._staged
-        arguments = staged.signature.arguments
-        equations = jaxprs.equations_of(staged.jaxpr, list(arguments))
-        return build_graph(self.name, equations, arguments=arguments)
+        return graph_of(self._staged)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Run it, on arguments of the types that it was traced for."""
         return self._staged.run(args, kwargs)
 
+    def adjoint(self, wrt: Wrt = 0, with_result: bool = False) -> "Program":
+        """The reverse-mode derivative with respect to the positional arguments `wrt`.
+
+        It takes the same arguments and returns what `jax.grad` would, or `(result, gradient)` with
+        `with_result`. Call it with `cotangent=...`, shaped like the result, in place of all ones.
+        """
+        target = target_of(self._staged, self.graph, wrt, "cotangent")
+        linearized = cache(lambda: Program(linearization_of(self._staged, target)))
+        earlier = {"primal": lambda: self, "linearized": linearized}
+        return Program(adjoint_of(self._staged, target, with_result), earlier, "transposed")
+
+    def tangent(self, wrt: Wrt = 0) -> "Program":
+        """The forward-mode derivative with respect to the positional arguments `wrt`.
+
+        It takes the same arguments and returns the result's derivative along `tangent=...`, which
+        is shaped like those arguments, and is all ones by default.
+        """
+        target = target_of(self._staged, self.graph, wrt, "tangent")
+        return Program(tangent_of(self._staged, target), {"primal": lambda: self}, "tangent")
+
+    @property
+    def stages(self) -> dict[str, "Program"]:
+        """The programs that led to this one, and this one: for an adjoint, three."""
+        return {name: make() for name, make in self._earlier.items()} | {self._stage_name: self}
+
+    @cached_property
+    def residuals(self) -> list[Residual]:
+        """What the forward pass saves for the backward pass. It prints summed by line.
+
+        For a program with no backward pass: what its gradient in all its arguments would save.
+        """
+        has_backward = any(node.phase == "backward" for node in self.graph.nodes)
+        found = (
+            self.graph.residuals
+            if has_backward
+            else residuals_of_gradient(self._staged, self.graph)
+        )
+        return Rows(found, residuals_text)
+
     def to_html(self) -> str:
         """The panel as one self-contained page."""
         from .widgets.page import page_html
 
-        return page_html(self._log(), str(self), self._summary())
+        return page_html(self._subject())
 
     def to_svg(self, *, inside: str | None = None) -> str:
         """The picture of its top level. `inside` names a box to open instead."""
@@ -50,17 +96,30 @@ class Program:
         """The same picture as `to_svg`, as Graphviz source."""
         return picture.to_dot(self.graph, inside)
 
-    def _log(self) -> Log:
+    def _subject(self) -> Subject:
+        """Each stage is shown as a trace. Only this one is worked out before it is chosen."""
+        makers = [*self._earlier.items(), (self._stage_name, lambda: self)]
         arguments = self._staged.signature.arguments
-        trace = Trace(
-            0, self.name, "inspect", None, self._location, arguments, seconds=self._staged.seconds
+        traces = [
+            Trace(number, self.name, name, None, self._location, arguments)
+            for number, (name, _) in enumerate(makers)
+        ]
+        for trace, (_, make) in zip(traces, makers, strict=True):
+            trace._graph = partial(lambda make: make().graph, make)
+        return Subject(
+            Log(traces),
+            str(self),
+            self._summary(),
+            traces[-1],
+            lambda number: makers[number][1]()._source(),
         )
-        trace._graph = self.graph
-        return Log([trace])
 
     def _summary(self) -> str:
-        inputs = units.count(len(self.graph.inputs), "input")
-        return f"{units.count(len(self.graph.nodes), 'equation')} · {inputs} · traced, not run"
+        graph = self.graph
+        parts = [units.count(len(graph.nodes), "equation"), units.count(len(graph.inputs), "input")]
+        return " · ".join(
+            [*parts, saved_summary(graph.residuals) if graph.residuals else "traced, not run"]
+        )
 
     def __str__(self) -> str:
         return picture.outline(self.graph)
@@ -71,7 +130,7 @@ class Program:
     def _ipython_display_(self) -> None:
         from .widgets.panel import show
 
-        show(self._log(), str(self), self._summary())
+        show(self._subject())
 
 
 def inspect(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Program:

@@ -1,29 +1,14 @@
 """`record()`, and the `Recording` that it gives."""
 
-from collections.abc import Callable, Iterable, Sequence
 from types import TracebackType
-from typing import Any, Self, TypeVar
+from typing import Self
 
 from .model import CacheEntry, Callback, Graph, Log, Trace
 from .recorder.ledger import Limits
 from .recorder.recorder import Recorder
 from .render import picture, tables
-
-T = TypeVar("T")
-
-
-class Rows(list[T]):
-    """A list that prints as a table."""
-
-    def __init__(self, rows: Iterable[T], to_text: Callable[[Sequence[T]], str]) -> None:
-        super().__init__(rows)
-        self._to_text = to_text
-
-    def __str__(self) -> str:
-        return self._to_text(self)
-
-    def _repr_pretty_(self, printer: Any, _cycle: bool) -> None:
-        printer.text(str(self))
+from .render.rows import Rows
+from .render.subject import Subject
 
 
 class Recording:
@@ -86,7 +71,7 @@ class Recording:
         """The panel as one self-contained page."""
         from .widgets.page import page_html
 
-        return page_html(self._log, str(self))
+        return page_html(self._subject())
 
     def to_svg(self, trace: Trace | str | None = None, *, inside: str | None = None) -> str:
         """The picture of a trace, by default the main one. `inside` names a box to open."""
@@ -95,6 +80,11 @@ class Recording:
     def to_dot(self, trace: Trace | str | None = None, *, inside: str | None = None) -> str:
         """The same picture as `to_svg`, as Graphviz source."""
         return picture.to_dot(self._graph_of(trace), inside)
+
+    def _subject(self) -> Subject:
+        return Subject(
+            self._log, str(self), tables.summary(self._log), tables.main_trace(self._log)
+        )
 
     def _graph_of(self, wanted: Trace | str | None) -> Graph:
         drawn = [trace for trace in self._log.traces if trace.has_graph]
@@ -122,7 +112,7 @@ class Recording:
     def _ipython_display_(self) -> None:
         from .widgets.panel import show
 
-        show(self._log, str(self), tables.summary(self._log))
+        show(self._subject())
 
 
 def record(*, max_traces: int = Limits.traces, max_equations: int = Limits.equations) -> Recording:

@@ -105,7 +105,8 @@ def test_a_cell_with_no_jax_says_so_in_one_line(shell, capsys):
         ("-o", "-o takes a variable name, as in `-o recording`, but got nothing"),
         ("-o 2fast", "but got '2fast'"),
         ("-o class", "but got 'class'"),
-        ("rec", "does not know 'rec'"),
+        ("rec", "does not take 'rec'"),
+        ("--grad", "does not take '--grad'"),
     ],
 )
 def test_a_wrong_flag_is_named_and_the_cell_does_not_run(header, message, shell, capsys):
@@ -118,3 +119,17 @@ def test_reloading_the_extension_records_once(shell, capsys):
     run(shell, "%reload_ext jaxinspect")
     run(shell, "%%jaxinspect\ndouble(1.0);")
     assert capsys.readouterr().out.count("1 trace ·") == 1
+
+
+def test_grad_shows_both_passes_and_keeps_the_adjoint(shell, capsys):
+    run(shell, "def loss(w, *, scale):\n    return jnp.sum(jnp.sin(w)) * scale")
+    run(shell, "%jaxinspect -o adjoint --grad loss(*[jnp.zeros(2)], scale=3.0)")
+
+    assert "sin → f32[2] ⇄ ∂ 1 op, saves 8 B  In[3]:2" in capsys.readouterr().out
+    assert run(shell, "adjoint(jnp.zeros(2), scale=3.0).tolist()").result == [3, 3]
+
+
+@pytest.mark.parametrize("statement", ["", "double", "y = double(1.0)"])
+def test_grad_needs_a_call(statement, shell, capsys):
+    run(shell, f"%jaxinspect --grad {statement}")
+    assert "--grad needs one call, as in `--grad loss(params, x)`" in capsys.readouterr().err

@@ -1,6 +1,6 @@
 """Every hook, under the name of what a recording lacks without it."""
 
-from . import callbacks, dispatch, fastpath, scopes, tape
+from . import callbacks, dispatch, fastpath, scopes, tags, tape
 from .hub import Installer
 
 HOOKS: dict[str, Installer] = {
@@ -8,6 +8,7 @@ HOOKS: dict[str, Installer] = {
     "graphs": scopes.install_jaxprs,
     "graphs outside jit": tape.install,
     "backward passes": scopes.install_backward,
+    "exact pairs in gradients": tags.install,
     "custom derivative rules": scopes.install_rules,
     "the trace cache": dispatch.install_trace_cache,
     "the compile cache": dispatch.install_compile_cache,

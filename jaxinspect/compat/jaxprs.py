@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
 
+import jax
 from jax._src import core, source_info_util
 from jax._src.interpreters import partial_eval as pe
 
@@ -88,9 +89,23 @@ def named_scopes(name_stack: Any) -> tuple[str, ...]:
     return tuple([part.name for part in name_stack.stack if type(part) is source_info_util.Scope])
 
 
-def transforms_of(name_stack: Any) -> list[str]:
-    """Such as `["transpose", "jvp"]`, outermost first."""
-    return [part.name for part in name_stack.stack if type(part) is source_info_util.Transform]
+def carry_of(eqn: Equation, key: str) -> tuple[int, int]:
+    """Where a loop's carry starts among the inputs of the body `key`, and its length."""
+    params = eqn.params
+    if eqn.primitive.name == "while" and key == "body_jaxpr":
+        return params["body_nconsts"], len(eqn.outvars)
+    if eqn.primitive.name != "scan":
+        return 0, 0
+    if "ft_in" in params:
+        consts, carry, _ = params["ft_in"].unpack()
+        return len(consts), len(carry)
+    return params["num_consts"], params["num_carry"]
+
+
+def struct_of(aval: Any) -> Any:
+    """What to pass to `make_jaxpr` for an input of this type."""
+    sharding = aval.sharding if not aval.sharding.mesh.empty else None
+    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=sharding, weak_type=aval.weak_type)
 
 
 def function_of(jaxpr: Jaxpr) -> tuple[str, str | None]:

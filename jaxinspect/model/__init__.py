@@ -1,7 +1,7 @@
 """Plain data: what was traced, cached and called back. Nothing here imports JAX."""
 
-from .events import CacheEntry, Callback, Key, Trace
-from .graph import Body, Call, Graph, Node, Value
+from .events import CacheEntry, Callback, Key, Sample, Trace
+from .graph import Body, Call, Graph, Node, Residual, Value
 from .location import Location
 from .log import Log
 from .tensor import Sharding, Tensor
@@ -16,6 +16,8 @@ __all__ = [
     "Location",
     "Log",
     "Node",
+    "Residual",
+    "Sample",
     "Sharding",
     "Tensor",
     "Trace",

@@ -22,6 +22,8 @@ class Value:
     """The text of a scalar that is written into the equation."""
     producer: int | None = None
     """The id of the node that computes it."""
+    has_gradient: bool = False
+    """In a forward pass, whether the backward pass sends a cotangent through it."""
 
     @property
     def shape(self) -> tuple[int | str, ...]:
@@ -77,6 +79,10 @@ class Node:
     """The name of the function that it calls or calls back."""
     bodies: tuple["Body", ...] = ()
     """The jaxprs inside it: a jit's body, a loop's test and body, the branches of a cond."""
+    role: Literal["", "residual", "recomputed", "accumulation"] = ""
+    """Forward work only for the backward pass, forward work done again there, or a sum there."""
+    accumulates: Value | None = None
+    """For an accumulation, the forward value whose uses it sums over."""
 
     def __str__(self) -> str:
         outputs = " ".join([f"{value}:{value.type}" for value in self.outputs]) or "_"
@@ -98,9 +104,40 @@ class Body:
     nodes: list[Node] = field(default_factory=list)
     outputs: tuple[Value, ...] = ()
     output_names: tuple[str, ...] = ()
+    carries: tuple[tuple[Value, Value], ...] = ()
+    """For a loop, each output that is carried, with the input that it becomes."""
 
     def __repr__(self) -> str:
         return f"<Body {self.name}: {len(self.nodes)} equations>"
+
+
+@dataclass(frozen=True, slots=True)
+class Residual:
+    """An array that the forward pass keeps alive for the backward pass."""
+
+    value: Value
+    node: int | None
+    """The id of the node that computes it. None for an argument or a constant."""
+    location: Location | None
+
+    @property
+    def name(self) -> str:
+        return self.value.name
+
+    @property
+    def shape(self) -> tuple[int | str, ...]:
+        return self.value.shape
+
+    @property
+    def dtype(self) -> str:
+        return self.value.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return self.value.nbytes
+
+    def __repr__(self) -> str:
+        return printable(f"<Residual {self.value.type} of {self.name or self.location}>")
 
 
 @dataclass(eq=False)
@@ -114,6 +151,9 @@ class Graph:
     """Equations left out, because the graph reached its limit."""
     partial: bool = False
     """Whether an error ended the trace before the function returned."""
+    residuals: list[Residual] = field(default_factory=list)
+    inferred: int = 0
+    """Backward nodes whose `primal` was inferred from lines and types, for want of a tag."""
 
     @property
     def inputs(self) -> tuple[Value, ...]:

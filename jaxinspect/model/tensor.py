@@ -29,6 +29,11 @@ class Tensor:
     weak: bool = False
     sharding: Sharding | None = None
 
+    @property
+    def is_inexact(self) -> bool:
+        """Whether it can have a derivative."""
+        return self.dtype.startswith(("float", "bfloat", "complex")) and self.dtype != "float0"
+
     def __str__(self) -> str:
         return f"{_short_dtype(self.dtype)}[{','.join(map(str, self.shape))}]"
 

@@ -7,7 +7,8 @@ from ..model import Body, Location, Node, Value
 from ..model.graph import Phase
 
 Kind = Literal[
-    "function", "module", "library", "scope", "operation", "equation", "body", "repeat", "part"
+    "function", "module", "library", "scope", "operation", "equation", "body", "repeat", "part",
+    "pass"
 ]  # fmt: skip
 
 
@@ -37,6 +38,9 @@ class Box:
     """Equal for boxes that do the same operations."""
     signature: int = 0
     """Equal for boxes that do the same operations on the same types."""
+    primals: tuple[int, ...] = ()
+    twin: "Box | None" = None
+    """For a backward pass: some of its forward nodes, and the box that it mirrors."""
 
     @property
     def size(self) -> int:

@@ -21,7 +21,18 @@ def dot_source(scene: Scene) -> str:
     )
     graph.attr(label=_label(label_of(scene.box)), labelloc="t", **font)
     _add_members(graph, scene, None)
+    for index, twin in enumerate(scene.twins):
+        if "dim" not in twin.style:
+            graph.node(
+                f"b{index}",
+                _label(f"∂ {scene.items[index].label}", twin.caption),
+                fillcolor=_FILLS["backward"],
+            )
+        if twin.saved and "dim" not in twin.style:
+            graph.edge(f"n{index}", f"b{index}", twin.saved, style="dotted", constraint="false")
     for edge in scene.edges:
+        if "flowing" in edge.style:
+            graph.edge(f"b{edge.tail}", f"b{edge.head}", dir="back")
         style = "dotted" if edge.style == "saved" else None
         graph.edge(f"n{edge.tail}", f"n{edge.head}", _label(edge.label) or None, style=style)
     return str(graph.source)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from . import svg
+from . import mirror, svg
 from .geometry import Problem, problem_of
 from .layout import lay_out
 from .scene import Scene
@@ -27,11 +27,15 @@ def draw_all(scenes: Sequence[Scene]) -> tuple[list[Drawing], list[int]]:
     for scene in scenes:
         problem = problem_of(scene)
         styles = tuple([item.style for item in scene.items])
-        number = numbers.setdefault((problem, styles, tuple(scene.edges)), len(distinct))
+        number = numbers.setdefault(
+            (problem, styles, tuple(scene.edges), tuple(scene.twins)), len(distinct)
+        )
         if number == len(distinct):
             distinct.append((scene, problem))
         indices.append(number)
     problems = list(dict.fromkeys(problem for _, problem in distinct))
     layouts = dict(zip(problems, lay_out(problems), strict=True))
     drawn = [(scene, layouts[problem]) for scene, problem in distinct]
-    return [Drawing(svg.draw(scene, x), x.width, x.height) for scene, x in drawn], indices
+    return [
+        Drawing(*(mirror if scene.twins else svg).draw(scene, x)) for scene, x in drawn
+    ], indices

@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import zip_longest
 
 from . import units
-from .scene import Item, Scene
+from .scene import Item, Scene, Twin
 
 LABEL_LENGTH = 36
 LABEL_ADVANCE = 7.3
@@ -54,7 +55,7 @@ class Layout:
 
 def problem_of(scene: Scene) -> Problem:
     return Problem(
-        tuple([_size_of(item) for item in scene.items]),
+        tuple([_size_of(*pair) for pair in zip_longest(scene.items, scene.twins)]),
         tuple([item.frame for item in scene.items]),
         tuple([(frame.parent, _width(frame.box.label, LABEL_ADVANCE)) for frame in scene.frames]),
         tuple(
@@ -68,8 +69,13 @@ def _width(text: str, advance: float) -> int:
     return round(min(units.columns(text), LABEL_LENGTH * (1 if text.isascii() else 2)) * advance)
 
 
-def _size_of(item: Item) -> tuple[int, int]:
-    text = max(_width(item.label, LABEL_ADVANCE), _width(item.caption, CAPTION_ADVANCE))
-    margin = 44 if "openable" in item.style else 20
+def _size_of(item: Item, twin: Twin | None) -> tuple[int, int]:
+    """An item's twin has the same size, and a box's has a `∂` before its label."""
+    caption = max(item.caption, twin.caption if twin else "", key=len)
+    text = max(
+        _width(item.label, LABEL_ADVANCE) + 14 * bool(twin and item.box),
+        _width(caption, CAPTION_ADVANCE),
+    )
+    margin = (36 if "openable" in item.style else 18) - 6 * bool(twin)
     # Rounded up, so that `blocks[9]` and `blocks[10]` mostly share a layout.
-    return -(-(text + margin) // 16) * 16, 38 if item.caption else 26
+    return -(-(text + margin) // 12) * 12, 38 if caption else 26

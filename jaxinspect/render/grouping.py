@@ -3,13 +3,15 @@
 import sys
 import weakref
 from collections import defaultdict
-from itertools import groupby
+from itertools import groupby, takewhile
 
 from ..model import Body, Call, Graph, Node, Value
+from ..model.collector import collector_paused
 from ..model.graph import Phase
 from .box import Box, Kind, enclose
 from .calls import CONTROL_FLOW, call_labels
 from .folding import fold
+from .passes import forward_part, name_passes, pass_box, runs_of
 
 _OUTPUT = sys.maxsize
 _JAX_SCOPES = {"rematted_computation", "checkpoint"}
@@ -21,17 +23,25 @@ _grouped: "weakref.WeakKeyDictionary[Graph, Box]" = weakref.WeakKeyDictionary()
 def group(graph: Graph) -> Box:
     """The box of a whole graph."""
     if graph not in _grouped:
-        _grouped[graph] = _group(graph)
+        with collector_paused():
+            _grouped[graph] = _group(graph)
     return _grouped[graph]
 
 
 def _group(graph: Graph) -> Box:
-    root = _Grouper().body_box(graph.body, graph.name, first=0)
-    while len(root.children) == 1 and (only := root.children[0]).node and only.node.op == "jit":
-        if only.label != graph.name:
-            break
+    grouper = _Grouper()
+    root = grouper.body_box(graph.body, graph.name, first=0)
+    while True:
+        if forward := forward_part(root):
+            root = grouper.forward_box(forward, graph.name)
+        only = root.children[0] if len(root.children) == 1 else None
+        if not (
+            only and only.children and only.kind != "repeat" and graph.name.endswith(only.label)
+        ):
+            return root
+        if only.node and only.node.op != "jit":
+            return root
         root = only
-    return root
 
 
 class _Grouper:
@@ -49,9 +59,22 @@ class _Grouper:
         box.signature = hash(tuple([child.signature for child in children]))
         return box
 
+    def forward_box(self, children: list[Box], label: str) -> Box:
+        return enclose(label, "body", children, self._last_use)
+
     def _children(self, body: Body, label: str) -> list[Box]:
         self._note_uses(body)
-        rows = [(_path_of(node.call), self._leaf(node)) for node in body.nodes]
+        rows: list[tuple[tuple[Call, ...], Box]] = []
+        for is_pass, nodes in runs_of(body):
+            if is_pass:
+                # It stands beside its forward box: under the calls that both are in.
+                shared = takewhile(
+                    (rows[-1][0] if rows else ()).__contains__, _path_of(nodes[0].call)
+                )
+                own = Call("pass", "operation", None, None)
+                rows.append(((*shared, own), pass_box(nodes, self._last_use)))
+            else:
+                rows += [(_path_of(node.call), self._leaf(node)) for node in nodes]
         boxes = self._nest(rows, 0)
         # The function that was traced needs no second box inside its own.
         if len(boxes) == 1 and (boxes[0].kind == "library" or _is_function(boxes[0], label)):
@@ -111,7 +134,8 @@ class _Grouper:
         if len(leaves) > 1:
             return enclose(name, "operation", leaves, self._last_use)
         box = leaves[0]
-        assert box.node
+        if box.node is None:
+            return box
         if (not box.node.title and not box.children) or (
             box.node.op == "jit" and box.label.lstrip("_") == name.lstrip("_")
         ):
@@ -138,17 +162,18 @@ class _Grouper:
 
     def _arrange(self, boxes: list[Box], depth: int) -> list[Box]:
         """Apply the named scopes below `depth`, then fold, from here all the way down."""
+        name_passes(boxes)
         arranged = []
         for name, run in groupby(boxes, lambda box: box.scopes[depth : depth + 1]):
             members = list(run)
             if name and len(members) > 1:
                 members = [enclose(name[0], "scope", members, self._last_use)]
                 members[0].scopes = members[0].scopes[: depth + 1]
-            elif name:
+            elif name and members[0].kind != "pass":
                 _name_after_scope(members[0])
             arranged += members
         for box in arranged:
-            if box.node is None:
+            if box.node is None and box.children:
                 is_open = box.kind != "operation"
                 box.children = (
                     self._arrange(box.children, len(box.scopes))

@@ -10,7 +10,7 @@ from .geometry import EDGE_LABEL_HEIGHT, Layout, Point, Problem, Rect, Route
 
 _PER_INCH = 72
 _HEADER = (
-    "digraph{graph[nodesep=0.25,ranksep=0.2,labeljust=l,newrank=true,nslimit=8,mclimit=0.6];"
+    "digraph{graph[nodesep=0.17,ranksep=0.2,labeljust=l,newrank=true,nslimit=8,mclimit=0.6];"
     'node[shape=box,fixedsize=true,label=""];edge[arrowsize=0.6];'
 )
 

@@ -5,9 +5,11 @@ from collections import deque
 from ..model import Graph
 from ..model.text import printable
 from . import units
+from .backward import Backward
 from .box import Box
 from .grouping import group
-from .scene import Scene, caption_of, describe, label_of, scene_of
+from .mirror import view_of
+from .scene import Scene, caption_of, describe, label_of
 
 _OUTLINE_ROWS = 40
 
@@ -20,6 +22,8 @@ def find(root: Box, name: str | None) -> Box:
     names: dict[str, None] = {}
     while queue:
         box = queue.popleft()
+        if box.twin and name == label_of(box):
+            return box.twin
         if box.children and name in (label_of(box), box.stem):
             return box.children[0] if box.kind == "repeat" else box
         if box.children and box.kind != "repeat":
@@ -30,7 +34,7 @@ def find(root: Box, name: str | None) -> Box:
 
 
 def _scene(graph: Graph, inside: str | None) -> Scene:
-    return scene_of(find(group(graph), inside))
+    return view_of(find(group(graph), inside), Backward(graph))
 
 
 def to_svg(graph: Graph, inside: str | None = None) -> str:
@@ -38,7 +42,7 @@ def to_svg(graph: Graph, inside: str | None = None) -> str:
 
 
 def scene_to_svg(scene: Scene) -> str:
-    from . import drawings, svg  # They load Graphviz, which text does not need.
+    from . import drawings, svg  # These load Graphviz, which text does not need.
 
     (drawing,), _ = drawings.draw_all([scene])
     return svg.document(drawing.markup, drawing.width, drawing.height, label_of(scene.box))
@@ -62,7 +66,10 @@ def outline(graph: Graph) -> str:
         opened.update(level)
     heading = f"{printable(graph.name)}: {units.count(len(graph.nodes), 'equation')}"
     return "\n".join(
-        [heading + "".join(f". {x}" for x in graph_notes(graph)), *_rows(root, opened, "")]
+        [
+            heading + "".join(f". {x}" for x in graph_notes(graph)),
+            *_rows(root, opened, "", Backward(graph)),
+        ]
     )
 
 
@@ -85,12 +92,23 @@ def _is_worth_opening(box: Box) -> bool:
     return bool(inner.children) and not is_jnp
 
 
-def _rows(box: Box, opened: set[Box], indent: str) -> list[str]:
+def _backward_note(box: Box, backward: Backward) -> str:
+    if not backward.is_mirrored(box):
+        return ""
+    derivative = backward.of(box)
+    notes = [f"∂ {units.count(len(derivative.nodes), 'op')}"]
+    notes += [f"{derivative.recomputed:,} recomputed"] * bool(derivative.recomputed)
+    notes += [f"saves {units.size(derivative.saved)}"] * bool(derivative.saved)
+    return f" ⇄ {', '.join(notes)}"
+
+
+def _rows(box: Box, opened: set[Box], indent: str, backward: Backward) -> list[str]:
     rows, children = [], _shown_inside(box)
     for child in children:
         is_last = child is children[-1]
         caption = f" ({caption_of(child)})" if caption_of(child) else ""
         result = f" → {describe(child.outputs)}" if child.outputs else ""
+        result += _backward_note(child, backward)
         place = f"  {child.location}" if child.location else ""
         rows.append(
             printable(
@@ -98,5 +116,5 @@ def _rows(box: Box, opened: set[Box], indent: str) -> list[str]:
             )
         )
         if child in opened:
-            rows += _rows(child, opened, indent + ("  " if is_last else "│ "))
+            rows += _rows(child, opened, indent + ("  " if is_last else "│ "), backward)
     return rows

@@ -15,6 +15,8 @@ from .calls import call_styles
 _ROOM = 18
 _DOMINANT = 0.55
 _MOST_PORTS = 12
+_PREFIXES = {"forward": "", "backward": "∂ ", "tangent": "δ "}
+_COMPACT_PATH = 13
 
 # A value at the edge of a scene, its name, and the items that read or make it.
 _Row = tuple[Value, str, tuple[int | None, ...]]
@@ -39,6 +41,7 @@ class Edge:
     head: int
     label: str
     style: str = ""
+    has_gradient: bool = False
 
 
 @dataclass(eq=False, slots=True)
@@ -49,15 +52,27 @@ class Frame:
     parent: int | None
 
 
+@dataclass(frozen=True, slots=True)
+class Twin:
+    """What stands opposite an item."""
+
+    caption: str
+    style: str
+    saved: str
+
+
 @dataclass(eq=False, slots=True)
 class Scene:
     box: Box
     items: list[Item] = field(default_factory=list)
     edges: list[Edge] = field(default_factory=list)
     frames: list[Frame] = field(default_factory=list)
+    twins: list[Twin] = field(default_factory=list)
+    """In the mirrored view, what stands opposite each item."""
 
 
-def scene_of(box: Box) -> Scene:
+def scene_of(box: Box, is_compact: bool = False) -> Scene:
+    """A compact scene has shorter words, to leave room for its mirror image."""
     scene = Scene(box)
     placed = _open_dominant(scene)
     scene.items = [item_of(child, frame) for child, frame in placed]
@@ -78,11 +93,38 @@ def scene_of(box: Box) -> Scene:
                 flows[tail, head].append(value)
     for (tail, head), values in flows.items():
         is_saved = placed[head][0].phase == "backward" and placed[tail][0].phase != "backward"
-        scene.edges.append(Edge(tail, head, describe(values), "saved" if is_saved else ""))
+        scene.edges.append(
+            Edge(
+                tail,
+                head,
+                describe(values, is_compact),
+                "saved" if is_saved else "",
+                _flows(values),
+            )
+        )
 
     _add_ports(scene, "input", [(x, x.name, tuple(heads)) for x, heads in readers.items()])
-    _add_ports(scene, "output", [(x, name, (source_of(x),)) for x, name in _results(box)])
+    results = _results(box)
+    if is_compact:  # The rest is only saved, and crosses the gap.
+        results = [pair for pair in results if pair[0].has_gradient] or results
+    _add_ports(scene, "output", [(x, name, (source_of(x),)) for x, name in results])
+    for item in scene.items if is_compact else ():
+        if item.box is None:
+            item.label, item.caption = _last_steps(item.label), describe(item.values, True)
     return scene
+
+
+def _flows(values: Sequence[Value]) -> bool:
+    return any(value.has_gradient for value in values)
+
+
+def _last_steps(path: str) -> str:
+    """The end of a long pytree path, from the start of a step."""
+    if len(path) <= _COMPACT_PATH:
+        return path
+    starts = [found.start() for found in re.finditer(r"[\[.]", path)]
+    start = next((x for x in starts if len(path) - x < _COMPACT_PATH), starts[-1] if starts else 0)
+    return "…" + path[start:] if start else path
 
 
 def _open_dominant(scene: Scene) -> list[tuple[Box, int | None]]:
@@ -107,7 +149,7 @@ def _open_dominant(scene: Scene) -> list[tuple[Box, int | None]]:
 
 def item_of(box: Box, frame: int | None = None) -> Item:
     style: list[str] = [box.kind, box.phase]
-    if box.children:
+    if box.children or box.twin:
         style.append("openable")
     if box.node:
         style += call_styles(box.node)
@@ -115,7 +157,7 @@ def item_of(box: Box, frame: int | None = None) -> Item:
 
 
 def label_of(box: Box) -> str:
-    return f"∂ {box.label}" if box.phase == "backward" and box.kind != "equation" else box.label
+    return f"{_PREFIXES[box.phase]}{box.label}" if box.kind != "equation" else box.label
 
 
 def caption_of(box: Box) -> str:
@@ -124,9 +166,11 @@ def caption_of(box: Box) -> str:
     return units.count(box.size, "op")
 
 
-def describe(values: Sequence[Value]) -> str:
+def describe(values: Sequence[Value], is_compact: bool = False) -> str:
     if len(values) == 1:
         return str(values[0].type)
+    if is_compact:
+        return f"{len(values)} arrays"
     if len(values) == 2:
         return f"{values[0].type}, {values[1].type}"
     return f"{len(values)} arrays, {units.size(sum(value.nbytes for value in values))}"
@@ -169,7 +213,7 @@ def _add_ports(scene: Scene, side: str, rows: list[_Row]) -> None:
         frame = frames.pop() if len(frames) == 1 and side == "input" else None
         scene.items.append(Item(label, describe(values), side, values=values, frame=frame))
         ends = [(port, x) if side == "input" else (x, port) for x in neighbours]
-        scene.edges += [Edge(tail, head, "", "port") for tail, head in ends]
+        scene.edges += [Edge(tail, head, "", "port", _flows(values)) for tail, head in ends]
 
 
 def _grouped(rows: list[_Row], by_neighbours: bool) -> list[list[_Row]]:

@@ -30,19 +30,24 @@ def document(markup: str, width: float, height: float, title: str) -> str:
     )
 
 
-def draw(scene: Scene, layout: Layout) -> str:
-    """Items and frames carry their index in the scene, for the panel to find them by."""
-    parts = [
-        f'<g class="frame" data-frame="{index}">{_rect(rect, 8)}'
-        f"{text(label_of(frame.box), 'label', (rect.x + 10, rect.y + 14))}</g>"
-        for index, (frame, rect) in enumerate(zip(scene.frames, layout.frames, strict=True))
-    ]
-    parts += [_edge(*pair) for pair in zip(scene.edges, layout.routes, strict=True)]
+def draw(scene: Scene, layout: Layout) -> tuple[str, float, float]:
+    """The markup, its width and its height. Items and frames carry their index in the scene."""
+    parts = frames(scene, layout)
+    parts += [edge(*pair) for pair in zip(scene.edges, layout.routes, strict=True)]
     parts += [
-        _item(index, *pair)
-        for index, pair in enumerate(zip(scene.items, layout.items, strict=True))
+        item(index, *pair) for index, pair in enumerate(zip(scene.items, layout.items, strict=True))
     ]
-    return "".join(parts)
+    return "".join(parts), layout.width, layout.height
+
+
+def frames(scene: Scene, layout: Layout) -> list[str]:
+    pairs = enumerate(zip(scene.frames, layout.frames, strict=True))
+    return [frame(index, label_of(opened.box), rect) for index, (opened, rect) in pairs]
+
+
+def frame(index: int, label: str, rect: Rect, style: str = "") -> str:
+    words = text(label, "label", (rect.x + 10, rect.y + 14))
+    return f'<g class="frame {style}" data-frame="{index}">{_rect(rect, 8)}{words}</g>'
 
 
 def text(words: str, role: str, at: Point) -> str:
@@ -56,7 +61,7 @@ def _rect(rect: Rect, radius: float, shift: float = 0, role: str = "shape") -> s
     return f'<rect class="{role}" {position} {size} rx="{radius:g}"/>'
 
 
-def _item(index: int, item: Item, rect: Rect) -> str:
+def item(index: int, item: Item, rect: Rect) -> str:
     kind, *traits = item.style.split()
     is_openable = "openable" in traits
     x, y = rect.x + rect.width / 2 - 8 * is_openable, rect.y + rect.height / 2
@@ -74,7 +79,7 @@ def _item(index: int, item: Item, rect: Rect) -> str:
     return f'<g class="item {item.style}" data-item="{index}">{"".join(parts)}</g>'
 
 
-def _edge(edge: Edge, route: Route) -> str:
+def edge(edge: Edge, route: Route) -> str:
     start, *rest = (f"{x:.1f} {y:.1f}" for x, y in route.points)
     label = text(edge.label, "type", (route.label[0], route.label[1] + 3)) if route.label else ""
     return (

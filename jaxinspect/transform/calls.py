@@ -5,7 +5,6 @@ the same one. A new invocation shows as a step backwards in a function's bytecod
 own loops explains. A backward pass visits the same places in reverse.
 """
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from types import CodeType
@@ -47,6 +46,8 @@ class Stack:
     """How many of the sites are outside the function that is differentiated, if one is."""
     entry_point: str
     location: Location | None
+    way_in: tuple[tuple[CodeType, int], ...] = ()
+    """JAX's frames between the last site and the operation, such as the line within `gelu`."""
     is_linear: bool = False
     """Whether it belongs to the linear program that a backward pass transposes."""
 
@@ -65,35 +66,23 @@ class Stacks:
             stack = self._known[traceback] = self._read(traceback)
         return stack
 
-    def of_body(self, sources: Sequence[Any], holder: Stack | None) -> list[tuple[Stack, Any]]:
-        """The stack to file each equation of one jaxpr under, and the source info that it is from.
-
-        Those that JAX moved in from another jaxpr, such as a loop's constants, go with the next.
-        """
-        stacks = [self._below(self.of(source.traceback), holder) for source in sources]
-        filed = list(zip(stacks, sources, strict=True))
-        roots = Counter([id(stack.sites[0].code) for stack in stacks if stack.sites])
-        if len(roots) > 1:
-            ((root, _),), native = roots.most_common(1), None
-            for index in reversed(range(len(stacks))):
-                if stacks[index].sites and id(stacks[index].sites[0].code) == root:
-                    native = filed[index]
-                elif stacks[index].sites and native:
-                    filed[index] = native
-        return filed
-
-    def _below(self, stack: Stack, holder: Stack | None) -> Stack:
-        """What JAX adds while it rewrites a jaxpr has the traceback of the equation holding it."""
-        depth = len(holder.sites) if holder else 0
-        if not (holder and depth and stack.sites[:depth] == holder.sites):
-            return stack
-        return Stack(stack.sites[depth:], stack.via_jax[depth:], None, "", stack.location)
+    def joined(self, outer: Stack, inner: Stack) -> Stack:
+        """`inner` as called from `outer`, unless it already is."""
+        if inner.sites[: len(outer.sites)] == outer.sites:
+            return inner
+        if (outer, inner) not in self._known:
+            sites, via_jax = outer.sites + inner.sites, outer.via_jax + inner.via_jax
+            entry_point, location = inner.entry_point, inner.location or outer.location
+            self._known[outer, inner] = Stack(
+                sites, via_jax, outer.outside_gradient, entry_point, location
+            )
+        return self._known[outer, inner]
 
     def _read(self, traceback: Any) -> Stack:
         sites: list[Site] = []
         via_jax: list[bool] = []
         passed_jax, inside_gradient, entry_point = False, None, ""
-        is_linear = False
+        is_linear, way_in = False, []
         for code, offset in frames_of(traceback):
             if owner_of(code.co_filename) is not Owner.JAX:
                 via_jax.append(passed_jax and bool(sites))
@@ -103,11 +92,12 @@ class Stacks:
                 break
             else:
                 passed_jax = True
+                way_in += [(code, offset)] * (not sites)
                 is_linear |= not sites and builds_tangent(code)
                 if starts_gradient(code):
                     inside_gradient = len(sites)
                 if not sites and code.co_name in ("bind", "cache_miss"):
-                    entry_point = ""  # All so far was inside JAX's machinery.
+                    entry_point, way_in = "", []  # All so far was inside JAX's machinery.
                 elif not sites and _is_public(code.co_name) and len(code.co_name) > 2:
                     entry_point = code.co_name.removesuffix("_f")
         location = self._sites.locate((site.code, site.offset) for site in sites)
@@ -118,7 +108,13 @@ class Stacks:
             skip = 0
         outside = None if inside_gradient is None else max(len(sites) - inside_gradient - skip, 0)
         return Stack(
-            tuple(sites[skip:]), tuple(via_jax[skip:]), outside, entry_point, location, is_linear
+            tuple(sites[skip:]),
+            tuple(via_jax[skip:]),
+            outside,
+            entry_point,
+            location,
+            tuple(way_in),
+            is_linear,
         )
 
 

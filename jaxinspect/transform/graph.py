@@ -4,15 +4,22 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from types import CodeType
-from typing import Any, NamedTuple
+from typing import Any
 
-from ..compat import jaxprs
+from ..compat import jaxprs, tags
 from ..compat.frames import Owner, owner_of
 from ..compat.jaxprs import Equation, Equations, Literal, Var
+from ..compat.tags import Tag
 from ..model import Body, Graph, Location, Node, Tensor, Value
+from ..model.collector import collector_paused
 from ..model.graph import Phase
 from .calls import CallTracker, Stack, Stacks
+from .filing import Place, file_equations
+from .flow import mark_flow
+from .pairing import Clues, pair
 from .params import describe_params
+from .residuals import find_residuals
+from .roles import mark_accumulations, mark_residual_work
 from .tensors import tensor_of
 from .titles import body_name, title_of
 
@@ -26,6 +33,10 @@ class _Context:
     phase: Phase = "forward"
     location: Location | None = None
     stack: Stack | None = None
+    holder: Node | None = None
+    tags: tuple[Tag, ...] = ()
+    is_differentiated: bool = False
+    is_recomputed: bool = False
 
 
 def build_graph(
@@ -35,17 +46,40 @@ def build_graph(
     arguments: dict[str, Tensor] | None = None,
     outer: Sequence[CodeType] = (),
     partial: bool = False,
+    wrt: Sequence[int] | None = None,
+    seeds: int = 0,
     limit: int = MAX_EQUATIONS,
 ) -> Graph:
-    """`arguments` say where the inputs lived, and `outer` is the code that led to the equations."""
+    """`arguments` say where the inputs lived, and `outer` is the code that led to the equations.
+
+    For a derivative, `wrt` are the differentiated inputs, and the last `seeds` inputs are its seed.
+    """
     builder = _Builder(Stacks(outer), arguments or {}, limit)
-    body = builder.body(name, equations, _Context())
-    return Graph(name, body, builder.nodes, builder.dropped, partial)
+    with collector_paused():
+        body = builder.body(name, equations, _Context())
+        graph = Graph(name, body, builder.nodes, builder.dropped, partial)
+        if any(node.phase == "backward" for node in graph.nodes):
+            _explain_gradient(graph, builder.clues, wrt, seeds)
+    return graph
+
+
+def _explain_gradient(
+    graph: Graph, clues: list[Clues], wrt: Sequence[int] | None, seeds: int
+) -> None:
+    body, nodes = graph.body, graph.nodes
+    differentiated = {node.id for node in nodes if clues[node.id].is_differentiated}
+    mark_residual_work(body)
+    graph.inferred = pair(body, nodes, clues)
+    mark_flow(body, nodes, differentiated, None if wrt is None else {body.inputs[i] for i in wrt})
+    mark_accumulations(body, nodes)
+    seed_values = set(body.inputs[len(body.inputs) - seeds :])
+    graph.residuals = find_residuals(body, nodes, differentiated, seed_values)
 
 
 class _Builder:
     def __init__(self, stacks: Stacks, arguments: dict[str, Tensor], limit: int) -> None:
         self.nodes: list[Node] = []
+        self.clues: list[Clues] = []
         self.dropped = 0
         self._arguments = arguments
         self._limit = limit
@@ -67,8 +101,8 @@ class _Builder:
 
         nodes: list[Node] = []
         tracker = CallTracker()
-        filed = self._stacks.of_body([eqn.source_info for eqn in equations.eqns], context.stack)
-        for eqn, place in zip(equations.eqns, _places(filed, context.phase), strict=True):
+        places = file_equations(equations.eqns, self._stacks, context.stack, context.phase)
+        for eqn, place in zip(equations.eqns, places, strict=True):
             if len(self.nodes) >= self._limit:
                 self.dropped += len(equations.eqns) - len(nodes)
                 break
@@ -93,7 +127,7 @@ class _Builder:
         eqn: Equation,
         inputs: tuple[Value, ...],
         tracker: CallTracker,
-        place: "_Place",
+        place: Place,
         context: _Context,
     ) -> Node:
         number, op, source = len(self.nodes), eqn.primitive.name, eqn.source_info
@@ -108,40 +142,34 @@ class _Builder:
         params = self._describe(eqn.params)
         node = Node(number, op, inputs, outputs, params, location, call, scopes, phase, None, title)
         self.nodes.append(node)
+        is_differentiated = context.is_differentiated or tags.is_differentiated(
+            place.source.name_stack
+        )
+        path = context.tags + place.tags
+        self.clues.append(Clues(place.tags, path, stack, context.holder, is_differentiated))
+        if phase == "backward" and (context.is_recomputed or not is_reversed):
+            node.role = "recomputed"
         if bodies:
-            inner = _Context(phase, location, stack)
+            inner = _Context(phase, location, stack, node, path, is_differentiated, bool(node.role))
             node.bodies = tuple(
-                self.body(body_name(node, key, index), _named(node, eqn, key, jaxpr), inner)
-                for index, (key, jaxpr) in enumerate(bodies)
+                self._inner_body(node, eqn, index, *body, inner)
+                for index, body in enumerate(bodies)
             )
         return node
+
+    def _inner_body(
+        self, node: Node, eqn: Equation, index: int, key: str, jaxpr: Any, context: _Context
+    ) -> Body:
+        body = self.body(body_name(node, key, index), _named(node, eqn, key, jaxpr), context)
+        start, length = jaxprs.carry_of(eqn, key)
+        body.carries = tuple(zip(body.outputs, body.inputs[start : start + length], strict=False))
+        return body
 
     def _describe(self, params: dict[str, Any]) -> str:
         # The equations of an inlined `jnp` function share one dict among all its calls.
         if id(params) not in self._params:
             self._params[id(params)] = describe_params(params)
         return self._params[id(params)]
-
-
-class _Place(NamedTuple):
-    """Where in the program an equation is filed."""
-
-    stack: Stack
-    source: Any
-    phase: Phase
-
-
-def _places(filed: list[tuple[Stack, Any]], inherited: Phase) -> list[_Place]:
-    places: list[_Place] = []
-    for stack, source in reversed(filed):
-        if "transpose" in jaxprs.transforms_of(source.name_stack):
-            places.append(_Place(stack, source, "backward"))
-        elif stack.is_linear and places and places[-1].phase == "backward":
-            # A backward pass first computes its constants, which are not marked as transposed.
-            places.append(places[-1])
-        else:
-            places.append(_Place(stack, source, inherited))
-    return places[::-1]
 
 
 def _literal_text(atom: Var) -> str:

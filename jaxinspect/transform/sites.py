@@ -145,3 +145,9 @@ def _callee(source: str) -> str:
         case ast.Call(func=ast.Name(id=name)):
             return name
     return ""
+
+
+def at_user() -> str:
+    """The start of an error message: the user's line."""
+    location = Sites().here()
+    return f"At {location}: " if location else ""

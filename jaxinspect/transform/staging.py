@@ -1,18 +1,20 @@
 """Traces a function on example arguments, and checks later arguments against them."""
 
-import time
+import itertools
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 
-from ..compat import fastpath, jaxprs
+from ..compat import fastpath, jaxprs, tags
 from ..compat.functions import Invocation, name_of
 from ..compat.origins import jit_invocation
 from ..model import Tensor
 from .arguments import describe_static, named_arguments
-from .sites import Sites
+from .seeds import Seed
+from .sites import at_user
 from .tensors import tensor_of_value
 
 
@@ -46,6 +48,23 @@ class Signature:
     @property
     def arguments(self) -> dict[str, Tensor]:
         return {leaf.path: leaf.type for leaf in self.leaves if leaf.type}
+
+    @property
+    def keywords(self) -> list[str]:
+        return list(self.tree.children()[1].node_data()[1])
+
+    def positional_leaves(self) -> list[tuple[str, list[int]]]:
+        """Each positional argument's name, and its arrays' indices among the traced leaves."""
+        trees = self.tree.children()[0].children()
+        names = named_arguments(Invocation(self.call.function, tuple(trees)))
+        leaves, indices = iter(self.leaves), itertools.count()
+        return [
+            (
+                name,
+                [next(indices) for leaf in itertools.islice(leaves, tree.num_leaves) if leaf.type],
+            )
+            for name, tree, _ in names
+        ]
 
     def rebuild(self, arrays: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The positional and keyword arguments, with `arrays` as the traced leaves."""
@@ -83,17 +102,24 @@ class Staged:
     jaxpr: Any
     signature: Signature
     out_tree: Any
-    seconds: float
-    """The time that tracing took."""
+    seed: Seed | None = None
+    wrt: tuple[int, ...] | None = None
+    """For a derivative, the inputs that it is taken with respect to."""
+
+    @property
+    def input_paths(self) -> list[str]:
+        return [*self.signature.arguments, *(self.seed.paths if self.seed else ())]
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        kwargs = dict(kwargs)
+        seeds = self.seed.flatten(kwargs.pop(self.seed.name, None)) if self.seed else []
         arrays = self.signature.flatten(args, kwargs)
         for path, array in zip(self.signature.arguments, arrays, strict=True):
             if isinstance(array, jax.ShapeDtypeStruct):
                 raise TypeError(
                     f"{at_user()}`{path}` is only a shape. Pass an array to run {self.name}."
                 )
-        return self.out_tree.unflatten(jaxprs.evaluate(self.jaxpr, arrays))
+        return self.out_tree.unflatten(jaxprs.evaluate(self.jaxpr, arrays + seeds))
 
 
 @dataclass(frozen=True)
@@ -120,10 +146,11 @@ def stage(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str,
         traced_args, traced_kwargs = signature.rebuild(tracers)
         return function(*traced_args, **traced_kwargs)
 
-    start = time.perf_counter()
-    jaxpr, shapes = jax.make_jaxpr(flat_function, return_shape=True)(*arrays)
-    seconds = time.perf_counter() - start
-    return Staged(name_of(function), jaxpr, signature, jax.tree.structure(shapes), seconds)
+    with ExitStack() as undo:
+        with suppress(AttributeError):  # Without tags, the pairs of a gradient are inferred.
+            tags.install(undo)
+        jaxpr, shapes = jax.make_jaxpr(flat_function, return_shape=True)(*arrays)
+    return Staged(name_of(function), jaxpr, signature, jax.tree.structure(shapes))
 
 
 def signature_of(
@@ -153,9 +180,3 @@ def signature_of(
         (tuple(boxed[: len(args)]), dict(zip(sorted(kwargs), boxed[len(args) :], strict=True)))
     )
     return Signature(call, tree, tuple(leaves)), arrays
-
-
-def at_user() -> str:
-    """The start of an error message: the user's line."""
-    location = Sites().here()
-    return f"At {location}: " if location else ""

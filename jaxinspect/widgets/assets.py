@@ -3,6 +3,7 @@
 import re
 from functools import cache
 from importlib import resources
+from importlib.resources.abc import Traversable
 
 from ..render import svg
 
@@ -10,8 +11,12 @@ _IMPORT = re.compile(r'^import \{[^}]*\} from "\./([\w-]+\.js)";\n', re.MULTILIN
 _NAMED_EXPORT = re.compile(r"^export (?!default)", re.MULTILINE)
 
 
+def _folder() -> Traversable:
+    return resources.files(__package__) / "static"
+
+
 def _read(name: str) -> str:
-    return resources.files(__package__).joinpath("static", name).read_text(encoding="utf-8")
+    return _folder().joinpath(name).read_text(encoding="utf-8")
 
 
 @cache
@@ -32,4 +37,6 @@ def script(entry: str) -> str:
 
 @cache
 def style() -> str:
-    return "\n".join([_read("theme.css"), _read("panel.css"), svg.stylesheet()])
+    names = sorted(x.name for x in _folder().iterdir() if x.name.endswith(".css"))
+    # The general rules come first, so that the others can refine them.
+    return "\n".join([svg.stylesheet(), *map(_read, sorted(names, key=lambda x: x != "panel.css"))])

@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from dataclasses import asdict
 
 from ..model import Graph, Value
+from ..render.backward import Backward
 from ..render.box import Box
 from ..render.drawings import draw_all
 from ..render.grouping import group
+from ..render.mirror import view_of
 from ..render.picture import graph_notes
-from ..render.scene import Item, Scene, caption_of, label_of, scene_of
+from ..render.scene import Item, Scene, caption_of, label_of
 from .catalog import Catalog, Json
 
 _MOST_VALUES = 16
@@ -28,6 +30,7 @@ class _Encoder:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self._catalog = Catalog()
+        self._backward = Backward(graph)
         self._values: dict[Value, int] = {}
         self._parents: dict[Box, Box | None] = {}
         pending: list[tuple[Box, Box | None]] = [(group(graph), None)]
@@ -38,19 +41,39 @@ class _Encoder:
         self._numbers = {box: number for number, box in enumerate(self._parents)}
         # Opening a repeat shows one of its instances, so it needs no scene.
         opening = (x for x, parent in self._parents.items() if parent is None or x.children)
-        self.scenes = [scene_of(box) for box in opening if box.kind != "repeat"]
+        self.scenes = [view_of(box, self._backward) for box in opening if box.kind != "repeat"]
 
     def encode(self, drawings: list[int]) -> Json:
         boxes = [self._box(box, parent) for box, parent in self._parents.items()]
         for scene, drawing in zip(self.scenes, drawings, strict=True):
             boxes[self._numbers[scene.box]]["view"] = self._view(scene, drawing)
+        gradient = self._gradient()
         values = [[str(value), self._catalog.type(value.type)] for value in self._values]
         return {
+            "name": self._graph.name,
             "boxes": boxes,
             "values": values,
             "equations": [str(node) for node in self._graph.nodes],
             "notes": graph_notes(self._graph),
+            **gradient,
             **self._catalog.tables(),
+        }
+
+    def _gradient(self) -> Json:
+        """Each backward node's primal and role, and each residual's node, bytes and line."""
+        graph, place = self._graph, self._catalog.place
+        backward = [node for node in graph.nodes if node.primal is not None]
+        sums = [node for node in backward if node.accumulates]
+        return {
+            "backward": [node.id for node in backward],
+            "primals": [node.primal for node in backward],
+            "recomputed": [node.id for node in backward if node.role == "recomputed"],
+            "sums": {node.id: str(node.accumulates) for node in sums},
+            "residuals": [
+                [x.node, x.nbytes, place(x.location), self._listing([x.value], 1)[1]]
+                for x in graph.residuals
+            ],
+            "inferred": graph.inferred,
         }
 
     def _box(self, box: Box, parent: Box | None) -> Json:
@@ -67,11 +90,19 @@ class _Encoder:
         }
         if box.node:
             data["op"] = box.node.op
+        if box.twin:
+            data["twin"] = self._numbers.get(box.twin)
         return data
 
     def _view(self, scene: Scene, drawing: int) -> Json:
         frames = [self._numbers[frame.box] for frame in scene.frames]
-        return {"drawing": drawing, "items": list(map(self._item, scene.items)), "frames": frames}
+        items = list(map(self._item, scene.items))
+        return {
+            "drawing": drawing,
+            "items": items,
+            "frames": frames,
+            "isMirrored": bool(scene.twins),
+        }
 
     def _item(self, item: Item) -> int | Json:
         if item.box:

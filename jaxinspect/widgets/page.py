@@ -2,10 +2,12 @@
 
 from html import escape
 
-from ..model import Log, Trace
+from ..model import Trace
+from ..model.collector import collector_paused
 from ..model.text import printable
-from ..render import tables
+from ..render.subject import Subject
 from . import assets
+from .program_data import program_data
 from .report_data import pack, report_data
 
 _MOST_GRAPHS = 200
@@ -13,10 +15,12 @@ _MOST_EQUATIONS = 200_000
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'; img-src data:"
 
 
-def page_html(log: Log, text_twin: str, summary: str | None = None) -> str:
-    drawn = _chosen_graphs(log)
+def page_html(subject: Subject) -> str:
+    with collector_paused():
+        drawn = _chosen_graphs(subject)
+        data = report_data(subject.log, drawn, subject.summary) | program_data(subject, drawn)
+        report = pack(data)
     title = f"{printable(drawn[0].name)} · jaxinspect" if drawn else "jaxinspect"
-    report = pack(report_data(log, drawn, summary))
     return (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
         f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
@@ -24,14 +28,14 @@ def page_html(log: Log, text_twin: str, summary: str | None = None) -> str:
         f'<title>{escape(title)}</title><link rel="icon" href="data:,">'
         f"<style>{assets.style()}</style></head>\n"
         f'<body class="ji-page"><div id="jaxinspect" data-report="{report}">'
-        f"<pre>{escape(text_twin)}</pre></div>\n"
+        f"<pre>{escape(subject.text_twin)}</pre></div>\n"
         f'<script type="module">{assets.script("page.js")}</script></body></html>\n'
     )
 
 
-def _chosen_graphs(log: Log) -> list[Trace]:
+def _chosen_graphs(subject: Subject) -> list[Trace]:
     """A page has no kernel to ask, so it carries many graphs, the outer ones first."""
-    main = tables.main_trace(log)
+    log, main = subject.log, subject.main
     others = sorted((x for x in log.traces if x.has_graph and x is not main), key=lambda x: x.depth)
     chosen, equations = [], 0
     for trace in [main, *others][:_MOST_GRAPHS] if main else []:

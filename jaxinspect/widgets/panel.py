@@ -8,9 +8,11 @@ import traitlets
 from IPython import get_ipython
 from IPython.display import display
 
-from ..model import Log
-from ..render import tables
+from ..model.collector import collector_paused
+from ..render.subject import Subject
 from . import assets
+from .catalog import Json
+from .program_data import program_data, python_data
 from .report_data import drawn_graphs, pack, report_data
 from .still import still_html
 
@@ -25,22 +27,27 @@ class Panel(anywidget.AnyWidget):
     marker = traitlets.Unicode().tag(sync=True)
     """The class of the still picture that this panel replaces."""
 
-    def __init__(self, log: Log, summary: str, marker: str) -> None:
-        main = tables.main_trace(log)
-        super().__init__(
-            report=pack(report_data(log, [main] if main else [], summary)), marker=marker
-        )
-        self._traces = {trace.id: trace for trace in log.traces}
+    def __init__(self, subject: Subject, marker: str) -> None:
+        with collector_paused():
+            data = report_data(subject.log, [subject.main] if subject.main else [], subject.summary)
+            super().__init__(report=pack(data | program_data(subject, [])), marker=marker)
+        self._subject = subject
         self.on_msg(self._answer)
 
     def _answer(self, _widget: Any, request: dict[str, Any], _buffers: Any) -> None:
-        number = request["trace"]
         try:
-            self.send({"trace": number, "data": pack(drawn_graphs([self._traces[number]]))})
+            with collector_paused():
+                answer = {"data": pack(self._fetch(request["what"], request["trace"]))}
         except (
             Exception
-        ) as error:  # Left alone, it would go to the kernel's log, and the panel would wait.
-            self.send({"trace": number, "error": f"{type(error).__name__}: {error}"})
+        ) as error:  # Else it goes to the kernel's log, and the panel waits for ever.
+            answer = {"error": f"{type(error).__name__}: {error}"}
+        self.send(request | answer)
+
+    def _fetch(self, what: str, number: int) -> Json:
+        if what == "python":
+            return python_data(self._subject, number)
+        return drawn_graphs([trace for trace in self._subject.log.traces if trace.id == number])
 
     def __repr__(self) -> str:
         return "<jaxinspect panel: run the cell to explore it>"
@@ -50,12 +57,12 @@ class Panel(anywidget.AnyWidget):
         return data | {"text/plain": repr(self)}, metadata
 
 
-def show(log: Log, text_twin: str, summary: str) -> None:
+def show(subject: Subject) -> None:
     """Display a still output, which outlives the kernel, then the live panel that hides it."""
-    if log.is_empty or not hasattr(get_ipython(), "kernel"):
-        display({"text/plain": text_twin}, raw=True)
+    if subject.log.is_empty or not hasattr(get_ipython(), "kernel"):
+        display({"text/plain": subject.text_twin}, raw=True)
         return
     marker = f"ji-{uuid.uuid4().hex}"
-    html = still_html(summary, tables.main_trace(log), marker)
-    display({"text/plain": text_twin, "text/html": html}, raw=True)
-    display(Panel(log, summary, marker))
+    html = still_html(subject.summary, subject.main, marker)
+    display({"text/plain": subject.text_twin, "text/html": html}, raw=True)
+    display(Panel(subject, marker))

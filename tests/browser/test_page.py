@@ -110,7 +110,7 @@ def test_the_keyboard_selects_opens_and_closes(show, x):
     expect(panel.selected).to_have_text("mean")
 
     panel.root.get_by_role("tab", name="Graph").press("ArrowLeft")
-    expect(panel.root.locator(".ji-main")).to_contain_text("Each pure_callback")
+    expect(panel.root.locator(".ji-main")).to_contain_text("def main(")
 
 
 def test_loop_bodies_and_branches_open(show, recording):

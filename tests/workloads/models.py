@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from workloads import gpt
+
 
 class Block(nn.Module):
     @nn.compact
@@ -55,3 +57,23 @@ def decay(t, y, rate):
 def ode_loss(rate, start):
     term = diffrax.ODETerm(decay)
     return diffrax.diffeqsolve(term, diffrax.Heun(), 0, 1, 0.1, start, args=rate).ys.sum()
+
+
+def cholesky():
+    """The negative log likelihood of a Gaussian process."""
+    x = jnp.linspace(0.0, 3.0, 6)
+    return process_loss, {"length": jnp.array(0.7), "noise": jnp.array(0.3)}, x
+
+
+def process_loss(params, x):
+    distances = (x[:, None] - x) / params["length"]
+    factor = jnp.linalg.cholesky(jnp.exp(-(distances**2)) + params["noise"] * jnp.eye(len(x)))
+    weights = jax.scipy.linalg.cho_solve((factor, True), jnp.sin(x))
+    return jnp.sin(x) @ weights / 2 + jnp.log(jnp.diag(factor)).sum()
+
+
+def small_gpt():
+    return gpt.loss, gpt.init(2), gpt.batch()
+
+
+ALL = [small_gpt, linen, equinox, cholesky]

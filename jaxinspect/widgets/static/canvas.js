@@ -20,6 +20,16 @@ function centreOf(element) {
   return [x + width / 2, y + height / 2];
 }
 
+/** @param {?Element} element */
+function sideOfElement(element) {
+  return element?.classList.contains("twin") ? "backward" : "forward";
+}
+
+/** @param {any} target */
+function opens(target) {
+  return Boolean(target?.children?.length || target?.twin);
+}
+
 export class Canvas {
   /** @param {import("./store.js").Store} store */
   constructor(store) {
@@ -34,6 +44,7 @@ export class Canvas {
       button("+", "Zoom in", () => this.viewport.zoom(1.25)),
       button("−", "Zoom out", () => this.viewport.zoom(0.8)),
       button("fit", "Fit to view", () => this.viewport.fit(0)),
+      button("⇥", "Hide or show the details", () => this.element.closest(".ji-body").classList.toggle("ji-wide")),
     );
     const attributes = { tabindex: 0, role: "application", "aria-label": KEY_HELP, onkeydown: (e) => this.press(e) };
     this.element = html("div.ji-canvas", attributes, this.viewport.element, zoom);
@@ -44,10 +55,14 @@ export class Canvas {
     const { opened, item } = this.store;
     if (opened !== this.drawn) this.draw(opened);
     const path = item?.children ? lineage(item) : [item];
-    const selected = [...this.targets].findLast(([element, target]) =>
-      element.dataset.item ? path.includes(target) : target === item,
-    )?.[0];
-    for (const element of this.targets.keys()) element.classList.toggle("selected", element === selected);
+    const drawn = path.findLast((box) => [...this.targets].some(([element, x]) => x === box && (element.dataset.item || x === item)));
+    // Both sides of the mirror light up. `selected` is the one that was chosen.
+    const lit = [...this.targets.keys()].filter((element) => this.targets.get(element) === drawn);
+    const selected = lit.find((element) => sideOfElement(element) === this.store.side) ?? lit[0];
+    for (const element of this.targets.keys()) {
+      element.classList.toggle("selected", element === selected);
+      element.classList.toggle("partner", element !== selected && lit.includes(element));
+    }
     for (const edge of this.viewport.content.querySelectorAll(".edge")) {
       edge.classList.toggle("selected", edge.dataset.ends.split(" ").includes(selected?.dataset.item));
     }
@@ -60,14 +75,14 @@ export class Canvas {
     const { graph } = this.store;
     const items = graph.itemsOf(box);
     this.drawn = box;
-    this.viewport.show(graph.drawings[box.view.drawing]);
+    this.viewport.show(graph.drawings[box.view.drawing], box.view.isMirrored);
     this.targets.clear();
     for (const element of this.viewport.content.querySelectorAll("[data-item], [data-frame]")) {
       const target = items[element.dataset.item] ?? graph.boxes[box.view.frames[element.dataset.frame]];
       this.targets.set(element, target);
-      for (const part of ["label", "caption"]) {
-        element.querySelector(`.${part}`)?.replaceChildren(shortened(target[part]));
-      }
+      const isTwin = sideOfElement(element) === "backward";
+      element.querySelector(".label").replaceChildren(shortened(isTwin && target.children ? `∂ ${target.label}` : target.label));
+      if (!isTwin) element.querySelector(".caption")?.replaceChildren(shortened(target.caption));
       element.append(svg("title", {}, [target.label, target.at?.label].filter(Boolean).join("  ")));
     }
   }
@@ -75,10 +90,11 @@ export class Canvas {
   /** @param {MouseEvent} event */
   click(event) {
     if (this.viewport.wasDragged) return;
-    const target = this.targets.get(event.target.closest("[data-item], [data-frame]")) ?? null;
+    const element = event.target.closest("[data-item], [data-frame]");
+    const target = this.targets.get(element) ?? null;
     const isOpening = event.target.closest(".opener") || (event.detail === 2 && target === this.store.item);
-    if (isOpening && target?.children?.length) this.store.open(target);
-    else this.store.selectItem(target);
+    if (isOpening && opens(target)) this.store.open(target);
+    else this.store.selectItem(target, sideOfElement(element));
   }
 
   /** @param {KeyboardEvent} event */
@@ -86,7 +102,7 @@ export class Canvas {
     if (event.target !== this.element || event.ctrlKey || event.metaKey || event.altKey) return;
     const { store, viewport } = this;
     const actions = {
-      Enter: () => store.item?.children?.length && store.open(store.item),
+      Enter: () => opens(store.item) && store.open(store.item),
       Backspace: () => store.close(),
       "+": () => viewport.zoom(1.25),
       "=": () => viewport.zoom(1.25),
@@ -111,6 +127,6 @@ export class Canvas {
       return ahead > 4 ? ahead + 1.5 * Math.abs((x - origin[0]) * dy + (y - origin[1]) * dx) : Infinity;
     };
     const [nearest] = items.filter((x) => distance(x) < Infinity).sort((a, b) => distance(a) - distance(b));
-    if (nearest) this.store.selectItem(this.targets.get(nearest));
+    if (nearest) this.store.selectItem(this.targets.get(nearest), sideOfElement(nearest));
   }
 }

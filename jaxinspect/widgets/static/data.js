@@ -40,6 +40,7 @@ export class Graph {
     for (const box of this.boxes) {
       box.at = places[box.at] ?? null;
       box.parent = this.boxes[box.parent] ?? null;
+      box.twin = this.boxes[box.twin] ?? null;
       box.children = [];
       box.parent?.children.push(box);
     }

@@ -1,8 +1,10 @@
 /** The pieces that descriptions of a selection are made of. */
 
 import { lineage } from "./data.js";
-import { fill, html, link } from "./dom.js";
+import { counted, fill, html, link } from "./dom.js";
 import { sourceView } from "./source.js";
+
+export const MOST_EQUATIONS = 40;
 
 /**
  * @param {string} title
@@ -43,4 +45,17 @@ export function linkedSource(store, place) {
     const box = boxes.find((box) => lineage(box.parent).includes(store.opened)) ?? boxes[0];
     return box && (() => store.reveal(box));
   });
+}
+
+/**
+ * @param {import("./data.js").Graph} graph
+ * @param {number[]} nodes
+ * @param {number} [count] Of all the nodes, where only the first are given.
+ * @param {(node: number) => string | false} [noteOf]
+ */
+export function jaxprView(graph, nodes, count = nodes.length, noteOf = () => false) {
+  const line = (node) => html("div", {}, graph.equations[node], noteOf(node) && html("span.ji-note", {}, `  ${noteOf(node)}`));
+  const lines = nodes.slice(0, MOST_EQUATIONS).map(line);
+  const more = count > lines.length && html("div.ji-quiet", {}, `… ${counted(count - lines.length, "more equation")}`);
+  return count > 0 && html("div.ji-jaxpr", {}, lines, more);
 }

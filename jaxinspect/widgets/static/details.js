@@ -1,8 +1,9 @@
 /** The pane that describes whatever is selected. */
 
-import { itemDetails } from "./details-item.js";
+import { itemDetails, stageDetails } from "./details-item.js";
 import { callbackDetails, entryDetails, traceDetails } from "./details-row.js";
 import { fill, html } from "./dom.js";
+import { savedSection } from "./gradient.js";
 
 /**
  * @param {import("./store.js").Store} store
@@ -10,12 +11,14 @@ import { fill, html } from "./dom.js";
  */
 export function detailsPane(store) {
   const element = html("aside.ji-details", { "aria-label": "Selection", tabindex: 0 });
-  const views = { trace: traceDetails, entry: entryDetails, callback: callbackDetails, item: itemDetails };
+  const views = { trace: store.report.isProgram ? stageDetails : traceDetails, entry: entryDetails, callback: callbackDetails, item: itemDetails };
   let described;
   store.subscribe(() => {
     const subject = store[store.focus];
     const hadFocus = element.contains(document.activeElement);
-    fill(element, subject ? views[store.focus](store) : html("p.ji-empty", {}, "Select a row to see its source and types."));
+    const [heading, ...rest] = subject ? views[store.focus](store) : [];
+    const saved = store.focus === "trace" && store.graph && savedSection(store, store.graph.root);
+    fill(element, subject ? [heading, saved, rest] : html("p.ji-empty", {}, "Select a row to see its source and types."));
     if (subject !== described) element.scrollTop = 0;
     if (hadFocus) element.focus({ preventScroll: true });
     described = subject;

@@ -4,16 +4,27 @@ import { cachesTab } from "./caches-tab.js";
 import { callbacksTab } from "./callbacks-tab.js";
 import { reportOf, unpack } from "./data.js";
 import { detailsPane } from "./details.js";
-import { fill, html } from "./dom.js";
+import { button, fill, html } from "./dom.js";
 import { graphTab } from "./graph-tab.js";
+import { pythonTab } from "./python-tab.js";
 import { Store } from "./store.js";
 import { tracesTab } from "./traces-tab.js";
 
-const TABS = { Graph: graphTab, Traces: tracesTab, Caches: cachesTab, Callbacks: callbacksTab };
+const TABS = { Graph: graphTab, Traces: tracesTab, Caches: cachesTab, Callbacks: callbacksTab, Python: pythonTab };
+const PROGRAM_TABS = ["Graph", "Python"];
+
+/** @param {Store} store A program's traces are the stages that led to it. */
+function stagePicker(store) {
+  const { traces, isProgram } = store.report;
+  if (!isProgram || traces.length < 2) return null;
+  const buttons = traces.map((trace) => button(trace.kind, `Stage: ${trace.kind}`, () => store.selectTrace(trace)));
+  store.subscribe(() => buttons.forEach((x, index) => x.setAttribute("aria-pressed", traces[index] === store.trace)));
+  return html("div.ji-stages", {}, buttons.map((x, index) => [index > 0 && "→", x]));
+}
 
 /** @param {Store} store */
 function tabList(store) {
-  const names = Object.keys(TABS);
+  const names = store.report.isProgram ? PROGRAM_TABS : Object.keys(TABS).filter((tab) => tab !== "Python");
   const { traces, entries, callbacks } = store.report;
   const rows = { Traces: traces, Caches: entries, Callbacks: callbacks };
   const buttons = names.map((tab) => {
@@ -40,14 +51,14 @@ function tabList(store) {
 /**
  * @param {HTMLElement} host
  * @param {string} packed
- * @param {?(trace: number) => Promise<any>} fetchGraph
+ * @param {?(what: string, trace: number) => Promise<any>} fetch
  */
-export async function mountPanel(host, packed, fetchGraph) {
-  const store = new Store(reportOf(await unpack(packed)), fetchGraph);
+export async function mountPanel(host, packed, fetch) {
+  const store = new Store(reportOf(await unpack(packed)), fetch);
   const { title, summary } = store.report;
   const main = html("div.ji-main", { role: "tabpanel" });
   const heading = html("div.ji-summary", {}, title && html("b", {}, title), html("span", {}, summary));
-  const top = html("div.ji-top", {}, heading, tabList(store));
+  const top = html("div.ji-top", {}, heading, html("div.ji-bar-of-tabs", {}, tabList(store), stagePicker(store)));
   // Unless the focused element itself has this attribute, JupyterLab takes its keys for commands.
   const onfocusin = (event) => event.target.setAttribute("data-lm-suppress-shortcuts", "true");
   fill(host, html("div.ji-panel", { onfocusin }, top, html("div.ji-body", {}, main, detailsPane(store))));

@@ -5,11 +5,11 @@ import { graphsOf, isCallback, isSameLine, lineage } from "./data.js";
 export class Store {
   /**
    * @param {import("./data.js").Report} report
-   * @param {?(trace: number) => Promise<any>} fetchGraph Asks the kernel. A page has none.
+   * @param {?(what: "graph" | "python", trace: number) => Promise<any>} fetch Asks the kernel. A page has none.
    */
-  constructor(report, fetchGraph) {
+  constructor(report, fetch) {
     this.report = report;
-    this.fetchGraph = fetchGraph;
+    this.fetch = fetch;
     this.listeners = [];
     this.tab = report.main ? "Graph" : report.callbacks.length ? "Callbacks" : "Caches";
     this.showsInternal = false;
@@ -21,6 +21,8 @@ export class Store {
     /** The selected box or port, cache entry and callback. `focus` says which was chosen. */
     this.item = this.entry = this.callback = null;
     this.focus = "trace";
+    /** In the mirrored view, the side on which the item was chosen. */
+    this.side = "forward";
   }
 
   /** @returns {import("./data.js").Graph | undefined} */
@@ -48,10 +50,10 @@ export class Store {
     const opened = trace === this.trace ? this.opened : (this.report.graphs.get(trace?.id)?.root ?? null);
     this.set({ trace, opened, item: null, entry: null, callback: null, focus: "trace", graphStatus: "", ...also });
     if (!trace?.hasGraph || this.graph) return;
-    if (!this.fetchGraph) return this.set({ graphStatus: "This page holds only the first graphs of the recording." });
+    if (!this.fetch) return this.set({ graphStatus: "This page holds only the first graphs of the recording." });
     this.set({ graphStatus: "Waiting for the kernel to draw this graph…" });
     try {
-      for (const [id, graph] of graphsOf(await this.fetchGraph(trace.id))) this.report.graphs.set(id, graph);
+      for (const [id, graph] of graphsOf(await this.fetch("graph", trace.id))) this.report.graphs.set(id, graph);
       if (this.trace === trace) this.set({ opened: this.graph.root, graphStatus: "" });
     } catch (error) {
       if (this.trace === trace) this.set({ graphStatus: `This graph could not be drawn: ${error.message}` });
@@ -70,22 +72,47 @@ export class Store {
     if (box && this.callback === callback) this.set({ item: box, opened: this.viewOf(box) });
   }
 
-  /** @param {?(import("./data.js").Box | import("./data.js").Port)} item One that is on screen. */
-  selectItem(item) {
-    const bound = item && isCallback(item) ? this.report.callbacks.filter((x) => isSameLine(x.at, item.at)) : [];
-    const callback = bound.find((x) => x.trace === this.trace) ?? bound[0] ?? null;
-    this.set({ item, callback, entry: null, focus: item ? "item" : "trace" });
+  /**
+   * @param {import("./data.js").Trace} trace A stage of a program.
+   * @returns {any} Its Python, or a `status` while there is none.
+   */
+  pythonOf({ id }) {
+    const { python } = this.report;
+    if (id in python) return python[id];
+    const tooLarge = "This program is too large for a page to hold its Python. Call source() on it.";
+    python[id] = { status: this.fetch ? "Waiting for the kernel to write the Python…" : tooLarge };
+    this.fetch?.("python", id)
+      .catch((error) => ({ error: error.message }))
+      .then((answer) => {
+        python[id] = answer;
+        this.set({});
+      });
+    return python[id];
   }
 
-  /** @param {import("./data.js").Box} box Any box of the graph. */
-  reveal(box) {
-    Object.assign(this, { tab: "Graph", opened: this.viewOf(box) });
-    this.selectItem(box);
+  /**
+   * @param {?(import("./data.js").Box | import("./data.js").Port)} item One that is on screen.
+   * @param {string} [side]
+   */
+  selectItem(item, side = "forward") {
+    const bound = item && isCallback(item) ? this.report.callbacks.filter((x) => isSameLine(x.at, item.at)) : [];
+    const callback = bound.find((x) => x.trace === this.trace) ?? bound[0] ?? null;
+    this.set({ item, side, callback, entry: null, focus: item ? "item" : "trace" });
+  }
+
+  /**
+   * @param {import("./data.js").Box} box Any box of the graph.
+   * @param {string} [side]
+   * @param {string} [tab]
+   */
+  reveal(box, side = "forward", tab = "Graph") {
+    Object.assign(this, { tab, opened: this.viewOf(box) });
+    this.selectItem(box, side);
   }
 
   /** @param {import("./data.js").Box} box */
   open(box) {
-    const opened = box.kind === "repeat" ? box.children[0] : box;
+    const opened = box.twin ?? (box.kind === "repeat" ? box.children[0] : box);
     if (opened.kind === "repeat") this.open(opened);
     else if (opened.view) this.set({ opened, item: opened.parent && opened, focus: opened.parent ? "item" : "trace" });
     else this.reveal(opened);

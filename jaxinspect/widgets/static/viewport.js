@@ -4,6 +4,7 @@ import { svg } from "./dom.js";
 
 const PADDING = 14;
 const SMALLEST_READABLE = 0.78;
+const SMALLEST_WIDE = 0.6;
 const DRAG_THRESHOLD = 4;
 
 export class Viewport {
@@ -21,8 +22,12 @@ export class Viewport {
     new ResizeObserver(() => this.isFitted && this.fit()).observe(this.element);
   }
 
-  /** @param {{markup: string, width: number, height: number}} drawing Python has escaped its text. */
-  show(drawing) {
+  /**
+   * @param {{markup: string, width: number, height: number}} drawing Python has escaped its text.
+   * @param {boolean} isWide Whether seeing both its sides is worth smaller letters.
+   */
+  show(drawing, isWide) {
+    this.narrowest = isWide ? SMALLEST_WIDE : SMALLEST_READABLE;
     this.content.innerHTML = drawing.markup;
     this.size = drawing;
     this.fit();
@@ -31,8 +36,8 @@ export class Viewport {
   /** @param {number} [smallest] Below this scale, the drawing overflows instead of shrinking. */
   fit(smallest = SMALLEST_READABLE) {
     const { width, height } = this.element.getBoundingClientRect();
-    const whole = Math.min((width - 2 * PADDING) / this.size.width, (height - 2 * PADDING) / this.size.height);
-    const scale = Math.min(1.1, Math.max(whole || 1, smallest));
+    const across = Math.max((width - 2 * PADDING) / this.size.width, smallest && this.narrowest);
+    const scale = Math.min(1.1, across, Math.max((height - 2 * PADDING) / this.size.height, smallest)) || 1;
     this.place((width - this.size.width * scale) / 2, Math.max((height - this.size.height * scale) / 2, PADDING), scale);
     this.isFitted = smallest === SMALLEST_READABLE;
   }

@@ -1,0 +1,139 @@
+"""The mirrored view: the forward pass runs down on the left, the backward pass up on the right.
+
+Only the forward side is laid out. Saved values cross the gap on straight lines, which no layout
+engine has to route.
+"""
+
+from collections import defaultdict
+from dataclasses import replace
+
+from . import svg, units
+from .backward import Backward
+from .box import Box
+from .geometry import Layout, Point, Rect, Route
+from .scene import Item, Scene, Twin, scene_of
+
+GAP = 64
+HEADING = 24
+_LANE = 13
+
+
+def view_of(box: Box, backward: Backward) -> Scene:
+    """The scene of a box, mirrored if it has a backward side."""
+    is_mirrored = backward.is_mirrored(box)
+    scene = scene_of(box, is_compact=is_mirrored)
+    if is_mirrored:
+        _add_twins(scene, backward)
+    return scene
+
+
+def _add_twins(scene: Scene, backward: Backward) -> None:
+    scene.twins = [_twin(item, backward) for item in scene.items]
+    for item, twin in zip(scene.items, scene.twins, strict=True):
+        if "dim" in twin.style:
+            item.style += " dim"
+    scene.edges = [
+        replace(edge, style=f"{edge.style} flowing")
+        if edge.has_gradient
+        and not any("dim" in scene.twins[x].style for x in (edge.tail, edge.head))
+        else edge
+        for edge in scene.edges
+    ]
+
+
+def _twin(item: Item, backward: Backward) -> Twin:
+    if item.box is None:
+        saved = sum(x.nbytes for x in item.values if x in backward.given) * (item.style == "input")
+        has_flow = any(value.has_gradient for value in item.values)
+        return Twin(
+            "", item.style if has_flow else f"{item.style} dim", units.size(saved) if saved else ""
+        )
+    derivative = backward.of(item.box)
+    style = (
+        item.style.replace(" forward", " backward") if derivative.has_flow else f"{item.style} dim"
+    )
+    notes = []
+    if derivative.recomputed:
+        notes.append(f"↻{derivative.recomputed:,}")
+        style += " recomputed"
+    if derivative.sums and item.box.kind in ("operation", "equation"):
+        notes.append(f"Σ{derivative.sums}")
+    if item.caption and derivative.nodes and not notes:
+        notes.append(units.count(len(derivative.nodes), "op"))
+    return Twin(" ".join(notes), style, units.size(derivative.saved) if derivative.saved else "")
+
+
+def draw(scene: Scene, layout: Layout) -> tuple[str, float, float]:
+    """The markup of both sides, and its width and height."""
+    width = 2 * layout.width + GAP
+
+    def point(at: Point) -> Point:
+        return width - at[0], at[1]
+
+    def rect(of: Rect) -> Rect:
+        return replace(of, x=width - of.x - of.width)
+
+    parts = [
+        svg.frame(index, f"∂ {x.box.label}", rect(at), "twin")
+        for index, (x, at) in enumerate(zip(scene.frames, layout.frames, strict=True))
+    ]
+    parts += svg.frames(scene, layout)
+    parts += _crossings(scene, layout, width)
+    for edge, route in zip(scene.edges, layout.routes, strict=True):
+        parts.append(svg.edge(edge, route))
+        if "flowing" in edge.style:
+            parts.append(
+                svg.edge(
+                    replace(edge, style="backward"),
+                    _reversed([*map(point, (*route.points, route.tip))]),
+                )
+            )
+    for index, (item, twin, at) in enumerate(
+        zip(scene.items, scene.twins, layout.items, strict=True)
+    ):
+        opposite = Item(
+            f"∂ {item.label}" if item.box else item.label,
+            twin.caption,
+            f"{twin.style} twin",
+            item.box,
+        )
+        parts += [svg.item(index, item, at), svg.item(index, opposite, rect(at))]
+    headings = [
+        svg.text("forward ↓", "heading forward", (layout.width / 2, -12)),
+        svg.text("saved", "heading", (width / 2, -12)),
+        svg.text("backward ↑", "heading backward", (width - layout.width / 2, -12)),
+    ]
+    return (
+        f'<g transform="translate(0 {HEADING})">{"".join(headings + parts)}</g>',
+        width,
+        layout.height + HEADING,
+    )
+
+
+def _reversed(points: list[Point]) -> Route:
+    """The same curve from head to tail, with the arrowhead at its other end."""
+    *curve, tip = points
+    curve.reverse()
+    (x, y), towards = curve[-1], next((p for p in reversed(curve) if p != curve[-1]), tip)
+    length = max(abs(towards[0] - x), abs(towards[1] - y)) or 1
+    base = x + (towards[0] - x) * 6 / length, y + (towards[1] - y) * 6 / length
+    return Route((tip, *curve[1:-1], base), (x, y), None)
+
+
+def _crossings(scene: Scene, layout: Layout, width: float) -> list[str]:
+    rows: dict[int, list[int]] = defaultdict(list)
+    for index, (twin, at) in enumerate(zip(scene.twins, layout.items, strict=True)):
+        if twin.saved:
+            rows[round((at.y + at.height / 2) / 10)].append(index)
+    parts = []
+    for row in rows.values():
+        for lane, index in enumerate(row):
+            at = layout.items[index]
+            y = at.y + at.height / 2 + (lane - (len(row) - 1) / 2) * _LANE
+            start, label = (
+                at.x + at.width,
+                svg.text(scene.twins[index].saved, "type", (width / 2, y + 3)),
+            )
+            line = f'<path d="M{start:.0f} {y:.0f}H{width - start:.0f}"/>'
+            parts.append(f'<g class="edge crossing" data-ends="{index}">{line}{label}</g>')
+    return parts

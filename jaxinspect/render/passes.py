@@ -1,0 +1,66 @@
+"""Puts one box in place of each backward pass. Its inside is the mirror of its forward box."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+
+from ..model import Body, Node, Value
+from .box import Box
+
+
+def runs_of(body: Body) -> Iterator[tuple[bool, list[Node]]]:
+    """The runs of a body's nodes, each with whether it is a backward pass that can be mirrored."""
+    has_forward = any(node.phase != "backward" for node in body.nodes)
+    for is_backward, run in groupby(body.nodes, lambda node: node.phase == "backward"):
+        nodes = list(run)
+        yield is_backward and has_forward and any(x.primal is not None for x in nodes), nodes
+
+
+def pass_box(nodes: list[Node], last_use: dict[Value, int]) -> Box:
+    last = nodes[-1]
+    while inner := [body.nodes[-1] for body in last.bodies if body.nodes]:
+        last = inner[-1]
+    box = Box(
+        "pass", "pass", nodes[0].id, last.id, nodes[0].location, "backward", primals=_primals(nodes)
+    )
+    read = {x: None for node in nodes for x in node.inputs if x.literal is None}
+    box.inputs = [x for x in read if x.producer is None or x.producer < box.first]
+    box.outputs = [x for node in nodes for x in node.outputs if last_use[x] > box.last]
+    box.structure = box.signature = hash(tuple([node.op for node in nodes]))
+    return box
+
+
+def _primals(nodes: list[Node]) -> tuple[int, ...]:
+    """A sample is enough to tell which forward box a pass belongs to."""
+    primals = [node.primal for node in nodes if node.primal is not None]
+    return tuple(primals[:: len(primals) // 32 + 1])
+
+
+def name_passes(boxes: Sequence[Box]) -> None:
+    """Name each pass among these siblings after the one that holds most of its forward nodes."""
+    for box in boxes:
+        if box.kind == "pass":
+            votes = Counter(
+                x for x in boxes for primal in box.primals if x.first <= primal <= x.last
+            )
+            if votes:
+                box.twin = votes.most_common(1)[0][0]
+                box.label, box.location, box.scopes = (
+                    box.twin.label,
+                    box.twin.location,
+                    box.twin.scopes,
+                )
+
+
+def forward_part(root: Box) -> list[Box]:
+    """The boxes of the forward pass, when the graph is that and its backward pass, and no more."""
+    passes = [index for index, box in enumerate(root.children) if box.kind == "pass"]
+    if not passes:
+        return []
+    made = {
+        value for box in root.children[passes[0] :] if box.kind == "pass" for value in box.outputs
+    }
+    later = [box for box in root.children[passes[0] :] if box.kind != "pass"]
+    return (
+        [] if any(not made.isdisjoint(box.inputs) for box in later) else root.children[: passes[0]]
+    )

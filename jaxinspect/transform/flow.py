@@ -1,0 +1,75 @@
+"""Which forward values a gradient flows through."""
+
+from collections import defaultdict
+
+from ..model import Body, Node, Value
+
+# The cotangent of these passes through unchanged, so they leave no backward equation.
+_PASSING = {"add", "add_any", "sub", "convert_element_type", "copy", "name", "reduce_precision"}
+
+
+def mark_flow(
+    root: Body, nodes: list[Node], differentiated: set[int], wrt: set[Value] | None
+) -> None:
+    """Set `has_gradient`. Where `wrt`, the differentiated inputs, is unknown, it is read off."""
+    derivatives: dict[int | None, list[Node]] = defaultdict(list)
+    for node in nodes:
+        if node.phase == "backward" and node.role != "recomputed":
+            derivatives[node.primal].append(node)
+
+    def visit(body: Body, are_sources_known: bool) -> None:
+        for node in body.nodes:
+            if node.phase == "backward" or not (node.bodies or node.id in differentiated):
+                continue
+            own = derivatives.get(node.id, [])
+            if own and node.role == "residual":
+                node.role = ""
+            if not (are_sources_known or node.bodies):
+                for index, value in enumerate(node.inputs):
+                    if value.producer not in differentiated and _gets_cotangent(node, index, own):
+                        value.has_gradient = True
+            for inner in node.bodies:
+                passed = list(zip(reversed(node.inputs), reversed(inner.inputs), strict=False))
+                for outer, value in passed:
+                    value.has_gradient = outer.has_gradient
+                # A loop's carry can start without a gradient, and gain one.
+                visit(inner, are_sources_known and node.op not in ("scan", "while"))
+                for outer, value in passed if not are_sources_known else ():
+                    outer.has_gradient |= (
+                        value.has_gradient and outer.producer not in differentiated
+                    )
+            is_passing = node.op in _PASSING and node.role != "residual"
+            if own or ((is_passing or node.bodies) and any(x.has_gradient for x in node.inputs)):
+                for index, value in enumerate(node.outputs):
+                    value.has_gradient = value.type.is_inexact and _varies_inside(
+                        node, index, bool(own)
+                    )
+
+    for value in wrt or ():
+        value.has_gradient = True
+    visit(root, wrt is not None)
+
+
+def _varies_inside(node: Node, index: int, has_derivative: bool) -> bool:
+    """Of an equation with a body, whether this output has a gradient there."""
+    bodies = [body for body in node.bodies if len(body.outputs) == len(node.outputs)]
+    if any(value.has_gradient for body in bodies for value in body.outputs):
+        return any(body.outputs[index].has_gradient for body in bodies)
+    return has_derivative or not node.bodies  # A custom rule's derivative is not its body's.
+
+
+def _gets_cotangent(node: Node, index: int, derivatives: list[Node]) -> bool:
+    value = node.inputs[index]
+    if value.literal is not None or not value.type.is_inexact or node.role == "residual":
+        return False
+    if node.op in ("mul", "dot_general", "conv_general_dilated"):
+        other = node.inputs[1 - index]
+        is_other_read = any(other in x.inputs or other.literal for x in derivatives)
+        is_self_read = any(value in x.inputs for x in derivatives)
+        if is_other_read or is_self_read:
+            return is_other_read
+    if node.op == "sub" and index == 1:
+        return any(x.op == "neg" for x in derivatives)
+    if node.op in _PASSING and value.shape == node.outputs[0].shape:
+        return True
+    return any(x.shape == value.shape for derivative in derivatives for x in derivative.outputs)

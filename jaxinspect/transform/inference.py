@@ -1,0 +1,118 @@
+"""Pairs backward equations with forward ones where no tag does, from their lines and types.
+
+A backward pass visits the forward calls in reverse, with their tracebacks. That finds the call.
+Within a call such as `jnp.mean`, equations are aligned in reverse order by what fits best.
+"""
+
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+from itertools import groupby
+
+from ..model import Node
+from .calls import Stack
+
+_LARGEST_ALIGNMENT = 2500
+_SMALL = 16
+# What the transpose of an operation's tangent is made of, besides the operation itself.
+_TRANSPOSES = {
+    "add": {"reduce_sum", "reshape", "broadcast_in_dim"},
+    "broadcast_in_dim": {"reduce_sum", "squeeze"},
+    "concatenate": {"split", "slice"},
+    "conv_general_dilated": {"rev"},
+    "div": {"mul", "neg", "reduce_sum", "reshape", "broadcast_in_dim"},
+    "dot_general": {"transpose"},
+    "dynamic_slice": {"dynamic_update_slice", "broadcast_in_dim"},
+    "dynamic_update_slice": {"dynamic_slice", "broadcast_in_dim"},
+    "gather": {"scatter-add", "broadcast_in_dim"},
+    "log": {"div"},
+    "mul": {"reduce_sum", "reshape", "broadcast_in_dim"},
+    "pad": {"slice"},
+    "reduce_max": {"div", "mul", "broadcast_in_dim"},
+    "reduce_min": {"div", "mul", "broadcast_in_dim"},
+    "reduce_sum": {"broadcast_in_dim"},
+    "scatter-add": {"gather"},
+    "select_n": {"broadcast_in_dim"},
+    "slice": {"pad"},
+    "split": {"concatenate"},
+    "squeeze": {"broadcast_in_dim"},
+    "sub": {"neg", "reduce_sum", "reshape", "broadcast_in_dim"},
+    "tanh": {"mul", "add_any"},
+}
+_POINTWISE = {"mul"}
+
+
+def infer_pairs(
+    backward: list[Node], forward: list[Node], stack_of: Callable[[Node], Stack]
+) -> int:
+    """Set `primal` where a forward equation can be found. Returns how many had a choice to make."""
+
+    def line_of(node: Node) -> tuple[Hashable, ...]:
+        stack = stack_of(node)
+        return stack.sites, stack.way_in
+
+    calls = [list(run) for _, run in groupby(forward, lambda node: (node.call, line_of(node)))]
+    if not calls:
+        return 0
+    by_line: dict[Hashable, list[int]] = defaultdict(list)
+    for index, call in enumerate(calls):
+        by_line[line_of(call[0])].append(index)
+
+    guessed, cursor, previous = 0, len(calls), None
+    runs = groupby(backward, lambda node: (node.call, line_of(node), node.role == "recomputed"))
+    for (_, line, is_recomputed), run in runs:
+        nodes, found = list(run), by_line.get(line, [])
+        if not found:  # JAX added these on its own.
+            candidates = forward if len(forward) < _SMALL else calls[min(cursor, len(calls) - 1)]
+        elif is_recomputed:
+            candidates = calls[found[-1]]
+        else:
+            # The same line again is the call before. A line not passed yet starts a new pass.
+            cursor = found[bisect_right(found, cursor - (line == previous)) - 1]
+            candidates, previous = calls[cursor], line
+        results = [x for x in candidates if x.role != "residual" or is_recomputed] or candidates
+        _align(nodes, results if is_recomputed else results[::-1])
+        guessed += len(nodes) * (len(results) > 1 or len(found) > 1)
+    return guessed
+
+
+def _align(nodes: list[Node], candidates: list[Node]) -> None:
+    """The best assignment that keeps both lists in order."""
+    if len(candidates) == 1 or len(nodes) * len(candidates) > _LARGEST_ALIGNMENT:
+        for node in nodes:
+            node.primal = max(candidates[:_SMALL], key=lambda x: _fit(node, x)).id
+        return
+    best: list[tuple[float, tuple[int, ...]]] = [(0, ())] * len(candidates)
+    for node in nodes:
+        leader = best[0]
+        for index, candidate in enumerate(candidates):
+            leader = max(leader, best[index], key=lambda entry: entry[0])
+            # A forward equation that no backward one has claimed yet is the likelier source.
+            bonus = 0.25 * (leader[1][-1:] != (candidate.id,))
+            best[index] = leader[0] + _fit(node, candidate) + bonus, (*leader[1], candidate.id)
+    for node, primal in zip(nodes, max(best, key=lambda entry: entry[0])[1], strict=True):
+        node.primal = primal
+
+
+def _fit(node: Node, forward: Node) -> float:
+    if not any(value.type.is_inexact for value in forward.outputs) and node.role != "recomputed":
+        return -10
+    if node.role == "recomputed":
+        return 2 * (node.op == forward.op) + (node.params == forward.params)
+    made, taken = (
+        {(x.shape, x.dtype) for x in values} for values in (forward.outputs, forward.inputs)
+    )
+    is_self_transposing = node.op == forward.op and node.op not in (
+        "add",
+        "reduce_sum",
+        "broadcast_in_dim",
+        "slice",
+    )
+    score = 3.0 * (is_self_transposing or node.op in _TRANSPOSES.get(forward.op, _POINTWISE))
+    score += any((x.shape, x.dtype) in taken for x in node.outputs)
+    score += any((x.shape, x.dtype) in made for x in node.inputs)
+    literals = {x.literal for x in forward.inputs if x.literal}
+    score += 2 * any(
+        x in forward.inputs or x in forward.outputs or x.literal in literals for x in node.inputs
+    )
+    return score

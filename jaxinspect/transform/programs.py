@@ -1,0 +1,57 @@
+"""The graph and the residuals of a staged function."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ..compat import jaxprs, tags
+from ..compat.jaxprs import Equation, Jaxpr
+from ..model import Graph, Residual
+from .dependence import mark_tangents
+from .derivatives import full_adjoint_of
+from .graph import build_graph
+from .staging import Staged
+
+
+def graph_of(staged: Staged) -> Graph:
+    equations = jaxprs.equations_of(staged.jaxpr, staged.input_paths)
+    seeds = len(staged.seed.avals) if staged.seed else 0
+    graph = build_graph(
+        staged.name, equations, arguments=staged.signature.arguments, wrt=staged.wrt, seeds=seeds
+    )
+    if staged.seed and staged.seed.name == "tangent":
+        mark_tangents(graph.body, graph.nodes, set(graph.inputs[-seeds:]))
+    return graph
+
+
+def residuals_of_gradient(staged: Staged, graph: Graph) -> list[Residual]:
+    """What the gradient in all floating-point inputs saves, by the nodes of `graph` itself."""
+    adjoint = full_adjoint_of(staged, graph)
+    numbers = {tuple(map(id, path)): number for number, path in enumerate(_paths(staged.jaxpr))}
+    derived = list(_paths(adjoint.jaxpr))
+
+    def original(node: int | None) -> int | None:
+        if node is None:
+            return None
+        marks = [
+            tag.equation
+            for eqn in derived[node]
+            for tag in tags.tags_of(eqn.source_info.name_stack)
+        ]
+        known = tuple(x for x in marks if x in equations)
+        found = (numbers.get(known[:end]) for end in range(len(known), 0, -1))
+        # What was moved out of a loop has lost the loop's tag.
+        return next(
+            (x for x in found if x is not None), by_equation.get(known[-1]) if known else None
+        )
+
+    by_equation = {path[-1]: number for path, number in numbers.items()}
+    equations = by_equation.keys()
+    return [replace(x, node=original(x.node)) for x in graph_of(adjoint).residuals]
+
+
+def _paths(jaxpr: Jaxpr, above: tuple[Equation, ...] = ()) -> Iterator[tuple[Equation, ...]]:
+    """Each equation behind those that hold it, in the order of a graph's nodes."""
+    for eqn in jaxprs.open_jaxpr(jaxpr).eqns:
+        yield (*above, eqn)
+        for _, body in jaxprs.bodies_of(eqn):
+            yield from _paths(body, (*above, eqn))

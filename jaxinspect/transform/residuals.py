@@ -1,0 +1,50 @@
+"""Finds what a forward pass saves for its backward pass."""
+
+from ..model import Body, Node, Residual, Value
+from .roles import bodies_in
+
+
+def find_residuals(
+    root: Body, nodes: list[Node], differentiated: set[int], seeds: set[Value]
+) -> list[Residual]:
+    """Every array that a backward pass reads but did not make, other than its cotangent."""
+    residuals = []
+    for body in bodies_in(root):
+        forward = [
+            node for node in body.nodes if node.id in differentiated and node.phase != "backward"
+        ]
+        if not forward:
+            continue
+        readers = {value: node for node in reversed(forward) for value in node.inputs}
+        read = {x: node for node in body.nodes if node.phase == "backward" for x in node.inputs}
+        for value, reader in read.items():
+            if value.literal is not None or value in seeds:
+                continue
+            if value.producer in differentiated and nodes[value.producer].phase != "backward":
+                maker = _maker_of(value, nodes)
+                residuals.append(Residual(value, maker.id, maker.location))
+            elif value in readers or value.producer is None:
+                residuals.append(Residual(value, None, readers.get(value, reader).location))
+    return sorted(residuals, key=lambda residual: residual.value.id)
+
+
+def _maker_of(value: Value, nodes: list[Node]) -> Node:
+    """The innermost equation that computes it. A loop stacks what its body makes."""
+    assert value.producer is not None
+    node = nodes[value.producer]
+    if (
+        node.op == "reduce_precision" and node.inputs[0].producer is not None
+    ):  # A checkpoint's guard.
+        return _maker_of(node.inputs[0], nodes)
+    made = [
+        body.outputs[node.outputs.index(value)]
+        for body in node.bodies
+        if len(body.outputs) == len(node.outputs)
+    ]
+    # The branches that do not need a residual fill it with zeros.
+    made = [
+        x
+        for x in made
+        if x.producer is not None and any(y.literal is None for y in nodes[x.producer].inputs)
+    ]
+    return _maker_of(made[0], nodes) if made else node

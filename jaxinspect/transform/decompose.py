@@ -1,0 +1,206 @@
+"""Opens composite calls into the equations inside them.
+
+It edits the jaxpr and does not trace again, so each equation keeps its traceback and name stack.
+"""
+
+import dataclasses
+import warnings
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..compat import jaxprs, rewriting
+from ..compat.frames import Owner
+from ..compat.jaxprs import Equation, Jaxpr, Literal, Var
+from ..model import Body, Call, Graph, Location, Node
+from ..model.text import printable
+from .calls import Stacks
+from .custom_rules import RuleChecker
+from .selection import Selection, calls_around, names_of, select, spellings_of
+from .staging import Staged, at_user
+
+_COMPOSITES = (*rewriting.CALLS, *rewriting.CUSTOM_CALLS)
+_HOLDERS = (*_COMPOSITES, "scan", "while", "cond", "remat2", "shard_map")
+
+
+@dataclass(frozen=True)
+class Opened:
+    """One call that was opened."""
+
+    name: str
+    kind: str
+    """`jit`, `custom_jvp`, `custom_vjp`, or `inline` for a Python call that left no equation."""
+    location: Location | None
+    equations: int
+    node: int
+    """The id of its node, or of its first node, in the graph from before."""
+
+    def __str__(self) -> str:
+        place = f" at {self.location}" if self.location else ""
+        count = f"{self.equations:,} equation{'s' * (self.equations != 1)}"
+        return printable(f"{self.name} ({self.kind}){place}: {count}")
+
+
+@dataclass(frozen=True)
+class Decomposed:
+    staged: Staged
+    opened: list[Opened]
+    notes: list[str]
+
+
+def decompose(
+    staged: Staged,
+    graph: Graph,
+    only: Any = None,
+    exclude: Any = (),
+    start: int | None = None,
+    stop: int | None = None,
+) -> Decomposed:
+    """Opens the calls named in `only`, and all that is in them, but nothing within `exclude`."""
+    selection = select(graph, only, exclude, start, stop)
+    opener = _Opener(selection)
+    jaxpr = opener.rewrite(staged.jaxpr, graph.body, selection.only is None, is_top=True)
+    for note, is_grave in opener.notes.items():
+        if is_grave:
+            warnings.warn(f"{at_user()}{note}", UserWarning, stacklevel=3)
+    notes = [
+        *opener.notes,
+        *[f"`exclude` names {x!r}, which is never called." for x in sorted(selection.unknown)],
+    ]
+    opened = sorted(opener.opened, key=lambda call: call.node)
+    return Decomposed(dataclasses.replace(staged, jaxpr=jaxpr), opened, notes)
+
+
+@dataclass
+class _Output:
+    """A jaxpr in the making."""
+
+    is_top: bool
+    constants: dict[Var, Any]
+    eqns: list[Equation] = field(default_factory=list)
+
+    def capture(self, var: Var, value: Any) -> Var:
+        if not self.is_top:
+            return Literal(value, var.aval)  # The body of a loop or a remat can have no constants.
+        copy = rewriting.fresh(var)
+        self.constants[copy] = value
+        return copy
+
+
+class _Opener:
+    def __init__(self, selection: Selection) -> None:
+        self.opened: list[Opened] = []
+        self.notes: dict[str, bool] = {}
+        """Each note, and whether it deserves a warning."""
+        self._selection = selection
+        self._rules = RuleChecker()
+        self._stacks = Stacks()
+
+    def rewrite(self, jaxpr: Jaxpr, body: Body, is_chosen: bool, is_top: bool = False) -> Jaxpr:
+        before = len(self.opened)
+        output = _Output(is_top, rewriting.constants_of(jaxpr))
+        renamed = {var: var for var in (*output.constants, *jaxprs.open_jaxpr(jaxpr).invars)}
+        results = self._copy(jaxpr, body, renamed, output, is_chosen, None)
+        if all(call.kind == "inline" for call in self.opened[before:]):
+            return jaxpr
+        return rewriting.rebuild(jaxpr, output.eqns, results, output.constants)
+
+    def _copy(
+        self,
+        jaxpr: Jaxpr,
+        body: Body,
+        renamed: dict[Var, Var],
+        output: _Output,
+        is_chosen: bool,
+        caller: Any,
+    ) -> list[Var]:
+        """Appends a jaxpr's equations. `caller` is the source info of the call that it replaces."""
+
+        def read(atom: Var) -> Var:
+            return atom if type(atom) is Literal else renamed[atom]
+
+        selection, inner = self._selection, jaxprs.open_jaxpr(jaxpr)
+        touched = []
+        for index, (eqn, node) in enumerate(zip(inner.eqns, body.nodes, strict=True)):
+            names, source = names_of(node), self._source(eqn.source_info, caller)
+            is_outside = output.is_top and caller is None and index not in selection.span
+            is_protected = is_outside or bool(names & selection.exclude)
+            is_wanted = is_chosen or bool(names & (selection.only or set()))
+            touched += [] if is_protected else [node]
+            if is_wanted and not is_protected and self._opens(eqn, node):
+                ((_, callee),) = jaxprs.bodies_of(eqn)
+                bound = {v: output.capture(v, x) for v, x in rewriting.constants_of(callee).items()}
+                bound |= zip(jaxprs.open_jaxpr(callee).invars, map(read, eqn.invars), strict=True)
+                results = self._copy(callee, node.bodies[0], bound, output, True, source)
+                renamed.update(zip(eqn.outvars, results, strict=True))
+                continue
+            is_entered = not is_protected and node.op in _HOLDERS
+            params = self._params(eqn, node, is_wanted) if is_entered else eqn.params
+            renamed.update({var: rewriting.fresh(var) for var in eqn.outvars})
+            output.eqns.append(
+                rewriting.copy_equation(eqn, renamed, params=params, source_info=source)
+            )
+        if not is_chosen:
+            self._report_inline(touched)
+        return list(map(read, inner.outvars))
+
+    def _params(self, eqn: Equation, node: Node, is_chosen: bool) -> dict[str, Any]:
+        """The parameters of an equation that stays, with calls opened inside its bodies."""
+        found: dict[str, list[Jaxpr]] = {}
+        for (key, jaxpr), body in zip(jaxprs.bodies_of(eqn), node.bodies, strict=True):
+            found.setdefault(key, []).append(self.rewrite(jaxpr, body, is_chosen))
+        return {
+            **eqn.params,
+            **{k: tuple(x) if k == "branches" else x[0] for k, x in found.items()},
+        }
+
+    def _source(self, own: Any, caller: Any) -> Any:
+        if caller is None:
+            return own
+        # The inside of a library's function has no line of the user's, so it takes the call's.
+        has_line = any(x.owner is Owner.USER for x in self._stacks.of(own.traceback).sites)
+        return own.replace(
+            traceback=own.traceback if has_line else caller.traceback,
+            name_stack=caller.name_stack + own.name_stack,
+        )
+
+    def _opens(self, eqn: Equation, node: Node) -> bool:
+        """Whether an equation is a call that can be opened. If it is, it is reported as opened."""
+        if node.op not in _COMPOSITES:
+            return False
+        name = node.title or node.call.name
+        subject = printable(f"{name}{f' at {node.location}' if node.location else ''}")
+        if rewriting.places_arrays(eqn):
+            self.notes[f"{subject} stays closed, because it sets the shardings of arrays."] = False
+            return False
+        kind = node.op.removesuffix("_call") if node.op in rewriting.CUSTOM_CALLS else "jit"
+        if kind != "jit":
+            self._note_rule(eqn, f"Opening {subject} drops its {kind} rule", name)
+        self.opened.append(Opened(name, kind, node.location, len(node.bodies[0].nodes), node.id))
+        return True
+
+    def _note_rule(self, eqn: Equation, opening: str, name: str) -> None:
+        verdict = self._rules.check(eqn)
+        remedy = f"To keep the rule, pass exclude=[{name!r}], or take the adjoint first."
+        if verdict.agrees:
+            note = f"{opening}. Its body gave the same gradient at every point tried."
+        elif verdict.agrees is None:
+            note = f"{opening}, which may change the gradient ({verdict.detail}). {remedy}"
+        else:
+            note = f"{opening}, which changes the gradient {verdict.detail}. {remedy}"
+        self.notes[note] = not verdict.agrees
+
+    def _report_inline(self, nodes: list[Node]) -> None:
+        """Calls that were asked for by name, but that JAX had traced through already."""
+        sizes: Counter[Call] = Counter()
+        first: dict[Call, Node] = {}
+        for node in nodes:
+            for call in calls_around(node):
+                is_own = call is node.call and node.op in _COMPOSITES
+                if not is_own and spellings_of(call.name) & (self._selection.only or set()):
+                    sizes[call] += 1
+                    first.setdefault(call, node)
+        self.opened += [
+            Opened(call.name, "inline", call.location or node.location, sizes[call], node.id)
+            for call, node in first.items()
+        ]

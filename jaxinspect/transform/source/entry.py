@@ -1,0 +1,113 @@
+"""The function `main`, which takes and returns what the Program does."""
+
+from typing import Any
+
+import jax
+
+from ...compat.functions import Invocation
+from ...model import Graph
+from ..arguments import named_arguments
+from ..staging import Staged
+from .ir import Function, Statement, Symbol
+from .literals import dtype_text
+from .lowering import Lowering
+from .namespace import RESERVED, Namespace
+from .nesting import Nest
+from .trees import Packer, stand_ins, take_apart
+from .words import identifier, unused
+
+
+class Entry:
+    def __init__(self, staged: Staged, namespace: Namespace) -> None:
+        self.function = Function("main")
+        self._staged, self._namespace = staged, namespace
+        self._header: dict[str, list[str]] = {"positional": [], "keyword": [], "rest": []}
+        self._taken = {*RESERVED, "range", "reversed", "complex", "frozenset"}
+        self._like: dict[Any, Symbol] = {}
+        self._packer = Packer(self.function, namespace, self._like)
+        self._inputs: dict[int, Symbol] = {}
+        self._seed = getattr(staged, "seed", None)
+        self._take_arguments()
+
+    @property
+    def signature(self) -> str:
+        positional, keyword, rest = self._header.values()
+        return ", ".join([*positional, *["*"] * bool(keyword), *keyword, *rest])
+
+    def lower(self, graph: Graph, lowering: Lowering) -> list[Symbol]:
+        """Adds the program's statements, and gives the leaves of its result."""
+        inputs = [self._inputs[index] for index in range(len(self._inputs))]
+        inputs += self._take_seed(inputs) if self._seed else []
+        for symbol, aval in zip(inputs, self._staged.jaxpr.in_avals, strict=True):
+            symbol.aval = aval
+        nest = Nest(self.function)
+        results = lowering.run(self._staged.jaxpr, graph.body, inputs, nest)
+        self.function.results = [nest.symbol_for(result) for result in results]
+        return self.function.results
+
+    def pack_result(self) -> None:
+        self.function.results = [self._packer.pack(self._staged.out_tree, self.function.results)]
+
+    def _take_arguments(self) -> None:
+        signature = self._staged.signature
+        call, (args, kwargs) = (
+            signature.call,
+            signature.rebuild(stand_ins(len(signature.arguments))),
+        )
+        named = list(
+            named_arguments(
+                Invocation(call.function, args, kwargs, call.static_numbers, call.static_names)
+            )
+        )
+        fixed = {x for x in kwargs if identifier(x) == x and x not in self._taken}
+        self._taken |= fixed | ({self._seed.name} if self._seed else set())
+        for index, (name, tree, is_static) in enumerate(named):
+            given = Symbol(name if index >= len(args) and name in fixed else self._claim(name))
+            if index < len(args) or name in fixed:
+                self._declare(given, "positional" if index < len(args) else "keyword", given.hint)
+            else:
+                self._header["rest"] = ["**keywords"]
+                self.function.statements.append(Statement(f"keywords[{str(name)!r}]", [], [given]))
+            if not is_static and any(not callable(x) for x in jax.tree.leaves(tree)):
+                is_leaf = jax.tree_util.treedef_is_leaf(jax.tree.structure(tree))
+                code = "jnp.asarray(_0)" if is_leaf else f"{self._namespace.helper('arrays')}(_0)"
+                root = self._convert(code, [given], given.hint)
+                self._inputs |= take_apart(root, tree, self.function)
+                if not is_leaf:
+                    self._like.setdefault(jax.tree.structure(tree), root)
+        self._namespace.taken |= self._taken
+
+    def _take_seed(self, inputs: list[Symbol]) -> list[Symbol]:
+        seed: Any = self._seed
+        given = Symbol(seed.name)
+        self._declare(given, "keyword", f"{seed.name}=None")
+        operands, model = [given], self._like.get(seed.tree)
+        types = [(x.shape, x.dtype) for x in seed.avals]
+        avals = zip(inputs, self._staged.jaxpr.in_avals, strict=False)
+        if model and types == [(x.shape, x.dtype) for y, x in avals if model in y.lineage()]:
+            ones, operands = "jax.tree.map(jnp.ones_like, _1)", [given, model]
+        else:
+            leaves = [f"jnp.ones({shape}, {dtype_text(dtype)})" for shape, dtype in types]
+            ones = self._packer.code(seed.tree, leaves)
+        root = self._convert(
+            f"{self._namespace.helper('seed_or')}({ones}, _0)", operands, seed.name
+        )
+        found = take_apart(root, seed.tree.unflatten(stand_ins(len(types))), self.function)
+        for symbol in found.values():
+            symbol.prefix = "b" if seed.name == "cotangent" else "d"
+        return [found[index] for index in range(len(types))]
+
+    def _claim(self, name: str) -> str:
+        self._taken.add(claimed := unused(identifier(name, "argument"), self._taken))
+        return claimed
+
+    def _declare(self, symbol: Symbol, group: str, text: str) -> None:
+        self.function.parameters.append(symbol)
+        self.function.names[symbol] = symbol.hint
+        self._header[group].append(text)
+
+    def _convert(self, code: str, operands: list[Symbol], name: str) -> Symbol:
+        root = Symbol(name)
+        self.function.names[root] = name
+        self.function.statements.append(Statement(code, operands, [root], kind="unpack"))
+        return root

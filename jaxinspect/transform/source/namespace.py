@@ -1,0 +1,82 @@
+"""The top level of the module: its imports, constants and helpers, and the names they take."""
+
+import builtins
+import sys
+from functools import cache
+from typing import Any
+
+from .helpers import HELPERS
+from .keeping import keep
+from .words import comment, identifier, unused
+
+MODULES = frozenset({"jax", "jnp", "lax", "np", "base64"})
+RESERVED = frozenset({*MODULES, *HELPERS, "main", "kept", "keywords", "i", "state"})
+
+_PUBLIC = ("jax.lax", "jax.lax.linalg", "jax.sharding", "jax.extend.core.primitives")
+
+
+class Namespace:
+    def __init__(self) -> None:
+        self.taken = {*RESERVED, *dir(builtins)}
+        self.imports: set[str] = set()
+        self.helpers: set[str] = set()
+        self.definitions: list[str] = []
+        self._defined: dict[str, str] = {}
+        self._imported: dict[tuple[str, str], str] = {}
+
+    def claim(self, hint: str) -> str:
+        name = unused(identifier(hint, "function"), self.taken)
+        self.taken.add(name)
+        return name
+
+    def helper(self, name: str) -> str:
+        self.helpers.add(name)
+        return name
+
+    def define(self, hint: str, code: str, remark: str = "") -> str:
+        """The name of a global that holds what `code` gives."""
+        if code not in self._defined:
+            name = self._defined[code] = self.claim(hint)
+            self.definitions.append(f"{name} = {code}" + (f"  {comment(remark)}" if remark else ""))
+        return self._defined[code]
+
+    def keep(self, hint: str, value: Any, remark: str, identity: Any = None) -> str:
+        """The name of a global that holds an object which has no text."""
+        self.imports.add("from jaxinspect.transform.source import kept")
+        token = keep(value, value if identity is None else identity)
+        return self.define(hint, f"kept({token!r})", remark)
+
+    def imported(self, value: Any) -> str | None:
+        """Code for an object that one of JAX's modules has a name for."""
+        home = self.home_of(value)
+        if home and home not in self._imported:
+            self._imported[home] = self._import(*home)
+        return self._imported[home] if home else None
+
+    def home_of(self, value: Any) -> tuple[str, str] | None:
+        """The module of JAX's that has an object, and its name there."""
+        homes = _homes().get(id(value), ())
+        return next((x for x in homes if vars(sys.modules[x[0]]).get(x[1]) is value), None)
+
+    def _import(self, module: str, name: str) -> str:
+        if module.startswith("jax.lax"):
+            return f"{module.removeprefix('jax.')}.{name}"
+        if module == "jax.sharding":
+            return f"{module}.{name}"
+        alias = self.claim(name)
+        self.imports.add(f"from {module} import {name}" + f" as {alias}" * (alias != name))
+        return alias
+
+
+@cache
+def _homes() -> dict[int, list[tuple[str, str]]]:
+    """Where JAX keeps each of its objects, public places first."""
+    import jax.extend.core.primitives  # noqa: F401
+
+    homes: dict[int, list[tuple[str, str]]] = {}
+    others = sorted(x for x in list(sys.modules) if x.startswith("jax._src."))
+    for module in (*_PUBLIC, *others):
+        for name, value in list(vars(sys.modules[module]).items()):
+            if not name.startswith("__"):
+                homes.setdefault(id(value), []).append((module, name))
+    return homes

@@ -1,0 +1,106 @@
+"""Writes one `def` for all equal calls of a function, and notes the line of each node."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from .ir import Function, Symbol
+from .layout import heading_of, lay_out, wrap
+from .namespace import Namespace
+from .syntax import parameters_of
+
+
+@dataclass(eq=False)
+class Definition:
+    name: str
+    lines: list[str]
+    places: dict[int, int]
+    """For each statement's position, the position of its line."""
+    nodes: dict[int, int] = field(default_factory=dict)
+    """For each node of every call, the position of its line."""
+
+
+class Printer:
+    def __init__(self, namespace: Namespace) -> None:
+        self.definitions: list[Definition] = []
+        self._namespace = namespace
+        self._known: dict[Any, Definition] = {}
+
+    def define(self, function: Function, signature: str | None = None) -> Definition:
+        """`signature` is given for `main` alone."""
+        callees = []
+        for statement in function.statements:
+            if statement.kind == "call":
+                _order_parameters(statement.functions[0])
+                slots = ", ".join(f"_{index}" for index in range(len(statement.operands)))
+                statement.template = f"_f0({slots})"
+            callees.append([self.define(callee).name for callee in statement.functions])
+        rule = self.define(function.rule[1]).name if function.rule else ""
+        key = _structure(function, callees), rule, signature
+        if key not in self._known:
+            self._known[key] = self._write(function, callees, rule, signature)
+            self.definitions.append(self._known[key])
+        definition = self._known[key]
+        for index, statement in enumerate(function.statements):
+            nodes = statement.functions[0].nodes if statement.kind == "call" else []
+            for number in [statement.node.id] if statement.node else nodes:
+                definition.nodes[number] = definition.places[index]
+        return definition
+
+    def _write(
+        self, function: Function, callees: list[list[str]], rule: str, signature: str | None
+    ) -> Definition:
+        stem = function.name.strip("_<>").removeprefix("nn.")
+        name = (
+            "main"
+            if signature is not None
+            else self._namespace.claim("b" * function.is_backward + stem)
+        )
+        templates = " ".join(x.template for x in function.statements)
+        # Attributes and keywords hide nothing. Words in strings are avoided needlessly.
+        avoided = set(re.findall(r"(?<![\w.'])([^\W\d]\w*)\b(?![='])", templates))
+        layout = lay_out(function, callees, avoided.union(*callees) - _own(function, signature))
+        parameters = ", ".join(layout.parameters) if signature is None else signature
+        head = [f"@jax.{function.rule[0]}"] if function.rule else []
+        head += wrap(f"def {name}({parameters}):")
+        head += [f'    """{function.doc}"""'] if function.doc else []
+        lines = head + [f"    {line}" if line else "" for line in layout.lines]
+        if function.rule and function.rule[0] == "custom_jvp":
+            lines += ["", "", f"{name}.defjvp({rule})"]
+        elif function.rule:
+            lines += ["", "", f"{name}.defvjp(lambda *args: ({name}(*args), args), {rule})"]
+        places = {index: len(head) + place for index, place in layout.places.items()}
+        return Definition(name, lines, places)
+
+
+def _own(function: Function, signature: str | None) -> set[str]:
+    """The parameters of `main`, whose names are settled and are no global's."""
+    return set() if signature is None else {function.names[x] for x in function.parameters}
+
+
+def _order_parameters(function: Function) -> None:
+    """As the user declared them. The list is the call's operands too."""
+    declared = ["saved", *parameters_of(function.code)]
+    order = {name: index for index, name in enumerate(declared)}
+    function.parameters.sort(key=lambda x: order.get(function.names[x], len(order)))
+
+
+def _structure(function: Function, callees: list[list[str]]) -> Any:
+    """What is the same for two calls that one `def` can serve, whatever their variables' names."""
+    numbers = {symbol: index for index, symbol in enumerate(function.parameters)}
+
+    def place(symbol: Symbol) -> tuple[int, str]:
+        steps = ""
+        while symbol not in numbers and symbol.parent:
+            symbol, steps = symbol.parent, symbol.step + steps
+        return numbers[symbol], steps
+
+    rows, count = [], len(function.parameters)
+    for statement, names in zip(function.statements, callees, strict=True):
+        operands = tuple(map(place, statement.operands))
+        notes = heading_of(statement), statement.remark
+        rows.append((statement.template, operands, len(statement.targets), tuple(names), notes))
+        numbers.update({x: count + offset for offset, x in enumerate(statement.targets)})
+        count += len(statement.targets)
+    results = tuple(map(place, function.results))
+    return function.name, function.doc, len(function.parameters), tuple(rows), results

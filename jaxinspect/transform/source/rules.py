@@ -1,0 +1,109 @@
+"""Writes out custom derivative rules, so that `jax.grad(main)` is the program's gradient."""
+
+from typing import TYPE_CHECKING, Any
+
+import jax
+
+from ...compat import jaxprs, rewriting
+from ...compat.jaxprs import Equation
+from ..custom_rules import differentiable_operands, example_of, is_inexact, pullback, varying
+from ..graph import build_graph
+from .control import assigning, passing
+from .ir import Function, Statement, Symbol, tuple_of
+from .operation import Operation
+
+if TYPE_CHECKING:
+    from .lowering import Lowering
+
+
+def write(lowering: "Lowering", op: Operation, statement: Statement) -> bool:
+    """Fills in the statement of a custom call, unless its rule cannot be traced."""
+    eqn, node = op.eqn, statement.node
+    if node is None or not differentiable_operands(eqn) or not eqn.outvars:
+        return False
+    is_forward = node.op == "custom_jvp_call"
+    try:
+        traced = _trace_jvp(eqn) if is_forward else _trace_vjp(eqn)
+    except Exception:  # Some rules exist only to raise. The function's docstring says it is gone.
+        return False
+    ((_, jaxpr),) = jaxprs.bodies_of(eqn)
+    function = lowering.function(jaxpr, node.bodies[0], node.title or "function")
+    # A rule calls its own function, so the rules within rules are left out.
+    plain = type(lowering)(lowering.namespace, False, lowering.stacks)
+    body = build_graph("rule", jaxprs.equations_of(traced)).body
+    rule = plain.function(traced, body, "rule")
+    for inner in _statements(rule):
+        inner.node = None  # These nodes are in no graph of the user's.
+    (_fit_jvp if is_forward else _fit_vjp)(rule, eqn)
+    rule.name = f"{function.name}_{'jvp' if is_forward else 'bwd'}"
+    rule.code = None
+    function.rule = node.op.removesuffix("_call"), rule
+    passing(statement, op.operands, function)
+    statement.functions, statement.kind = [function], "block"
+    statement.template = assigning(statement, f"_f0({', '.join(op.args)})")
+    return True
+
+
+def _trace_jvp(eqn: Equation) -> Any:
+    positions, function = differentiable_operands(eqn), rewriting.as_function(eqn)
+
+    def push(operands: list[Any], tangents: list[Any]) -> Any:
+        chosen = [operands[index] for index in positions]
+        return jax.jvp(varying(function, operands, positions), chosen, tangents)
+
+    examples = [example_of(atom.aval) for atom in eqn.invars]
+    return jax.make_jaxpr(push)(examples, [examples[index] for index in positions])
+
+
+def _trace_vjp(eqn: Equation) -> Any:
+    operands = [example_of(atom.aval) for atom in eqn.invars]
+    cotangents = [example_of(var.aval) for var in eqn.outvars if is_inexact(var.aval)]
+    return jax.make_jaxpr(pullback(rewriting.as_function(eqn), eqn))(operands, cotangents)
+
+
+def _statements(function: Function) -> list[Statement]:
+    function.nodes = []
+    nested = [x for each in function.statements for f in each.functions for x in _statements(f)]
+    return function.statements + nested
+
+
+def _unpack(rule: Function, name: str, parts: list[Symbol], is_tuple: bool = True) -> Symbol:
+    whole = Symbol(name)
+    template = "_0[0]" if is_tuple and len(parts) == 1 else "_0"
+    rule.statements.insert(0, Statement(template, [whole], parts, kind="unpack"))
+    return whole
+
+
+def _pack(rule: Function, name: str, template: str, parts: list[Symbol]) -> Symbol:
+    rule.statements.append(Statement(template, parts, [whole := Symbol(name)], kind="pack"))
+    return whole
+
+
+def _fit_jvp(rule: Function, eqn: Equation) -> None:
+    """Gives a flat rule the signature that `defjvp` asks for."""
+    count, results = len(eqn.invars), len(eqn.outvars)
+    primals = rule.parameters[:count]
+    given = dict(zip(differentiable_operands(eqn), rule.parameters[count:], strict=True))
+    tangents = [given.get(index, Symbol()) for index in range(count)]
+    for primal, tangent in zip(primals, tangents, strict=True):
+        primal.hint, tangent.hint, tangent.prefix, tangent.derivative_of = "x", "x", "d", [primal]
+    rule.parameters = [_unpack(rule, "tangents", tangents), _unpack(rule, "primals", primals)][::-1]
+    if results > 1:
+        template = tuple_of([f"_{index}" for index in range(results)])
+        rule.results = [
+            _pack(rule, "results", template, rule.results[:results]),
+            _pack(rule, "derivatives", template, rule.results[results:]),
+        ]
+
+
+def _fit_vjp(rule: Function, eqn: Equation) -> None:
+    """Likewise for `defvjp`. The forward half saves the operands, and this does the rest."""
+    count, positions = len(eqn.invars), differentiable_operands(eqn)
+    given = iter(rule.parameters[count:])
+    cotangents = [next(given) if is_inexact(var.aval) else Symbol() for var in eqn.outvars]
+    for cotangent in cotangents:
+        cotangent.hint = "by"
+    whole = cotangents[0] if len(cotangents) == 1 else _unpack(rule, "cotangents", cotangents)
+    rule.parameters = [_unpack(rule, "operands", rule.parameters[:count]), whole]
+    parts = [f"_{positions.index(n)}" if n in positions else "None" for n in range(count)]
+    rule.results = [_pack(rule, "gradients", tuple_of(parts), rule.results)]

@@ -1,18 +1,22 @@
 """`inspect()`, and the `Program` that it gives."""
 
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, cached_property, partial
 from typing import Any
 
 from .model import Graph, Log, Residual, Trace
+from .model.text import printable
 from .render import picture, units
 from .render.residuals import residuals_text, saved_summary
 from .render.rows import Rows
 from .render.subject import Subject
 from .transform.arguments import describe_static
+from .transform.decompose import Opened, decompose
 from .transform.derivatives import adjoint_of, linearization_of, tangent_of
 from .transform.programs import graph_of, residuals_of_gradient
 from .transform.sites import Sites, at_user
+from .transform.source import Source, python_source
 from .transform.staging import Staged, stage
 from .transform.targets import Wrt, target_of
 
@@ -29,6 +33,9 @@ class Program:
         self._earlier = dict(earlier or {})
         self._stage_name = stage_name
         self._location = Sites().here()
+        self.opened: Sequence[Opened] = ()
+        """The calls that `decompose` opened to make this program."""
+        self.notes: Sequence[str] = ()
 
     @property
     def name(self) -> str:
@@ -62,6 +69,31 @@ class Program:
         """
         target = target_of(self._staged, self.graph, wrt, "tangent")
         return Program(tangent_of(self._staged, target), {"primal": lambda: self}, "tangent")
+
+    def decompose(
+        self,
+        only: str | Sequence[str] | None = None,
+        exclude: str | Sequence[str] = (),
+        start: int | None = None,
+        stop: int | None = None,
+    ) -> "Program":
+        """The same function with its composite calls, such as `softmax`, opened into primitives.
+
+        `only` and `exclude` name calls, and `exclude` wins. `start` and `stop` bound the top-level
+        equations. The result's `opened` and `notes` say what was done.
+        """
+        decomposed = decompose(self._staged, self.graph, only, exclude, start, stop)
+        program = Program(decomposed.staged, {"before": lambda: self}, "after")
+        program.opened, program.notes = decomposed.opened, decomposed.notes
+        return program
+
+    def source(self) -> str:
+        """A runnable Python module. Its `main` takes and returns what this program does."""
+        return self._source.text
+
+    @cached_property
+    def _source(self) -> Source:
+        return python_source(self._staged, self.graph)
 
     @property
     def stages(self) -> dict[str, "Program"]:
@@ -111,18 +143,29 @@ class Program:
             str(self),
             self._summary(),
             traces[-1],
-            lambda number: makers[number][1]()._source(),
+            lambda number: makers[number][1]()._source,
         )
+
+    def _remarks(self) -> list[str]:
+        if "before" not in self._earlier:
+            return []
+        counts = Counter(call.name for call in self.opened)
+        names = ", ".join(name + f" ×{count}" * (count > 1) for name, count in counts.items())
+        return [f"Opened {names or 'nothing'}.", *self.notes]
 
     def _summary(self) -> str:
         graph = self.graph
         parts = [units.count(len(graph.nodes), "equation"), units.count(len(graph.inputs), "input")]
         return " · ".join(
-            [*parts, saved_summary(graph.residuals) if graph.residuals else "traced, not run"]
+            [
+                *parts,
+                saved_summary(graph.residuals) if graph.residuals else "traced, not run",
+                *self._remarks(),
+            ]
         )
 
     def __str__(self) -> str:
-        return picture.outline(self.graph)
+        return "\n".join([*map(printable, self._remarks()), picture.outline(self.graph)])
 
     def __repr__(self) -> str:
         return f"<Program {self.name}: {units.count(len(self.graph.nodes), 'equation')}>"

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable
 from itertools import groupby
 
-from ..model import Node
+from ..model import Call, Node
 from .calls import Stack
 
 _LARGEST_ALIGNMENT = 2500
@@ -44,8 +44,8 @@ _POINTWISE = {"mul"}
 
 def infer_pairs(
     backward: list[Node], forward: list[Node], stack_of: Callable[[Node], Stack]
-) -> int:
-    """Set `primal` where a forward equation can be found. Returns how many had a choice to make."""
+) -> set[int]:
+    """Set `primal` where a forward equation can be found. Returns the nodes that had a choice."""
 
     def line_of(node: Node) -> tuple[Hashable, ...]:
         stack = stack_of(node)
@@ -53,27 +53,53 @@ def infer_pairs(
 
     calls = [list(run) for _, run in groupby(forward, lambda node: (node.call, line_of(node)))]
     if not calls:
-        return 0
+        return set()
     by_line: dict[Hashable, list[int]] = defaultdict(list)
     for index, call in enumerate(calls):
         by_line[line_of(call[0])].append(index)
+        # A custom rule's two directions share only their caller. Its last operation stands for it.
+        if index + 1 == len(calls) or calls[index + 1][0].call.parent is not call[0].call.parent:
+            by_line[stack_of(call[0]).sites[:-1]].append(index)
 
-    guessed, cursor, previous = 0, len(calls), None
+    guessed: set[int] = set()
+    cursor = len(calls)
+    previous: tuple[Hashable, Call | None] = None, None
     runs = groupby(backward, lambda node: (node.call, line_of(node), node.role == "recomputed"))
-    for (_, line, is_recomputed), run in runs:
+    for (operation, line, is_recomputed), run in runs:
         nodes, found = list(run), by_line.get(line, [])
+        invocation: Call | None = operation
+        sites = stack_of(nodes[0]).sites
+        if not found and sites and not nodes[0].bodies:
+            line, invocation = (
+                (sites, operation) if sites in by_line else (sites[:-1], operation.parent)
+            )
+            found = by_line.get(line, [])
+        if not found and nodes[0].op.startswith("remat"):
+            found = _ends_of_checkpoints(nodes[0], by_line, line_of)
         if not found:  # JAX added these on its own.
             candidates = forward if len(forward) < _SMALL else calls[min(cursor, len(calls) - 1)]
         elif is_recomputed:
             candidates = calls[found[-1]]
         else:
             # The same line again is the call before. A line not passed yet starts a new pass.
-            cursor = found[bisect_right(found, cursor - (line == previous)) - 1]
-            candidates, previous = calls[cursor], line
+            is_again = line == previous[0] and invocation is not previous[1]
+            cursor = found[bisect_right(found, cursor - is_again) - 1]
+            candidates, previous = calls[cursor], (line, invocation)
         results = [x for x in candidates if x.role != "residual" or is_recomputed] or candidates
         _align(nodes, results if is_recomputed else results[::-1])
-        guessed += len(nodes) * (len(results) > 1 or len(found) > 1)
+        if len(results) > 1 or len(found) > 1:
+            guessed.update(node.id for node in nodes)
     return guessed
+
+
+def _ends_of_checkpoints(
+    node: Node, by_line: dict[Hashable, list[int]], line_of: Callable[[Node], Hashable]
+) -> list[int]:
+    """The forward pass of a checkpoint is inlined, and ends on the line where its backward begins."""
+    inner = [x for x in node.bodies[0].nodes if x.role != "recomputed"]
+    while inner and inner[0].op == node.op:
+        inner = [x for x in inner[0].bodies[0].nodes if x.role != "recomputed"]
+    return next((by_line[line] for line in map(line_of, inner) if line in by_line), [])
 
 
 def _align(nodes: list[Node], candidates: list[Node]) -> None:

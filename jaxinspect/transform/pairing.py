@@ -4,11 +4,10 @@ Tags say so exactly. They are missing where JAX reused a derivative that it work
 recording, and there `inference` takes over.
 """
 
-from bisect import bisect
+from bisect import bisect, bisect_left
 from collections import defaultdict
-from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import groupby, takewhile
+from itertools import groupby, islice, takewhile
 
 from ..compat.tags import Tag
 from ..model import Body, Node, Value
@@ -16,6 +15,8 @@ from .calls import Stack
 from .inference import infer_pairs
 
 Path = tuple[Tag, ...]
+_REACH = 5000
+"""How far back the inlined forward pass of an untagged checkpoint is looked for."""
 
 
 @dataclass(slots=True)
@@ -34,17 +35,17 @@ def pair(root: Body, nodes: list[Node], clues: list[Clues]) -> int:
     """Set `primal` on each backward node. Returns how many of those were inferred."""
     pairing = _Pairing(nodes, clues)
     pairing.pair_body(root, None)
-    return pairing.inferred
+    return len(pairing.inferred)
 
 
 class _Pairing:
     def __init__(self, nodes: list[Node], clues: list[Clues]) -> None:
-        self.inferred = 0
+        self.inferred: set[int] = set()
         self._nodes, self._clues = nodes, clues
-        self._by_path: dict[Path, list[Node]] = defaultdict(list)
-        self._by_last_tag: dict[Tag, list[Node]] = defaultdict(list)
-        self._consumed: set[Path] = set()
-        self._serials: list[tuple[int, int]] = []
+        self._under: dict[Path, list[Node]] = defaultdict(list)
+        """The forward nodes whose path starts so."""
+        self._own: dict[Path, list[Node]] = defaultdict(list)
+        """The tagged operation's own equation, by its whole path and by its last tag alone."""
         self._readers: dict[Value, list[Node]] = defaultdict(list)
 
     def pair_body(self, body: Body, holder: Node | None) -> None:
@@ -53,90 +54,95 @@ class _Pairing:
             nodes = list(run)
             if is_backward:
                 self._pair_run(nodes, forward or self._forward_twin_of(holder, body), holder)
-            else:
-                forward += nodes
             for node in nodes:
                 if not is_backward:
+                    forward.append(node)
                     self._index(node)
                 for inner in node.bodies:
                     self.pair_body(inner, node)
 
     def _index(self, node: Node) -> None:
-        path = self._clues[node.id].path
+        clues = self._clues[node.id]
         for value in node.inputs:
             self._readers[value].append(node)
-        for end in range(1, len(path) + 1):
-            if path[:end] in self._consumed:  # The same jaxpr, called a second time.
-                self._consumed.discard(path[:end])
-                self._by_path[path[:end]] = []
-            self._by_path[path[:end]].append(node)
-        if own := self._clues[node.id].own_tags:
-            self._by_last_tag[own[-1]].append(node)
-            self._serials.append((own[0].serial, node.id))
+        for end in range(1, len(clues.path) + 1):
+            self._under[clues.path[:end]].append(node)
+        if clues.own_tags and clues.path[-1].op == node.op and node.role != "residual":
+            for key in {clues.path, clues.path[-1:]}:
+                same = self._own[key]
+                # A derivative rule may use the operation again. The first is the function's own.
+                if not (same and same[-1].call is node.call):
+                    same.append(node)
 
     def _forward_twin_of(self, holder: Node | None, body: Body) -> list[Node]:
         """The forward equations that those in a backward equation's body can come from."""
         if holder is None or holder.primal is None:
             return []
         twin = self._nodes[holder.primal]
+        earlier = (self._nodes[number] for number in range(twin.id - 1, -1, -1))
         if len(twin.bodies) == len(holder.bodies) and twin.op == holder.op:
-            hoisted = takewhile(
-                lambda x: x.call is twin.call, (self._nodes[i] for i in reversed(range(twin.id)))
-            )
-            before = list(hoisted)[::-1] if twin.op == "scan" else []
-            return before + twin.bodies[holder.bodies.index(body)].nodes
+            hoisted = takewhile(lambda x: twin.op == "scan" and x.call is twin.call, earlier)
+            return [*reversed(list(hoisted)), *twin.bodies[holder.bodies.index(body)].nodes]
         # A checkpoint's forward pass was inlined.
         level = self._clues[twin.id].holder
-        tagged = self._by_path.get(self._clues[holder.id].path)
-        return [
-            x
-            for x in tagged or self._nodes[: twin.id + 1]
-            if x.phase != "backward" and self._clues[x.id].holder is level
+        found = self._under.get(self._clues[holder.id].path) or [
+            *[*islice(earlier, _REACH)][::-1],
+            twin,
         ]
+        return [x for x in found if x.phase != "backward" and self._clues[x.id].holder is level]
 
     def _pair_run(self, run: list[Node], forward: list[Node], holder: Node | None) -> None:
-        for _, same in groupby(run, lambda node: self._clues[node.id].own_tags):
-            nodes = list(same)
-            clues = self._clues[nodes[0].id]
-            if not clues.own_tags:
-                self._infer(nodes, forward)
-            elif candidates := self._tagged_like(clues.path):
-                self._choose(nodes, candidates, clues.own_tags[-1])
-            elif neighbour := self._nearest_in_time(clues.own_tags[0], holder):
-                _set_primal(nodes, neighbour)
+        groups = [list(x) for _, x in groupby(run, lambda node: self._clues[node.id].own_tags)]
+        if not all(self._is_certain(group[0]) for group in groups):
+            self._infer(run, forward)
+        for group in groups:
+            if self._clues[group[0].id].own_tags:
+                self._pair_by_tag(group, forward)
         for node in run:
             if node.primal is None and holder:
                 node.primal = holder.primal
 
-    def _tagged_like(self, path: Path) -> list[Node]:
-        if path not in self._by_path and path[-1] in self._by_last_tag:
-            # Moved out of, or into, another jaxpr: the likeliest is the one with most tags in common.
-            found, marks = self._by_last_tag[path[-1]], set(path)
-            own = [node for node in found if node.op == path[-1].op] or found
-            return [
-                max(reversed(own), key=lambda x: len(marks.intersection(self._clues[x.id].path)))
-            ]
-        for end in range(len(path), 0, -1):
-            if path[:end] in self._by_path:
-                self._consumed.add(path[:end])
-                found = self._by_path[path[:end]]
-                level = self._clues[found[0].id].holder
-                return [node for node in found if self._clues[node.id].holder is level]
-        return []
+    def _is_certain(self, node: Node) -> bool:
+        """A tag that JAX cached along with a derivative is shared by every use of it."""
+        clues = self._clues[node.id]
+        return (
+            bool(clues.own_tags)
+            and len(self._own.get(clues.path, ())) <= 1
+            and clues.path in self._under
+        )
 
-    def _choose(self, nodes: list[Node], candidates: list[Node], tag: Tag) -> None:
-        """One forward operation leaves its own equation, and those that compute what it saves."""
-        own = [
-            x for x in candidates if x.op == tag.op and self._clues[x.id].own_tags[-1:] == (tag,)
-        ]
-        if own or len(candidates) == 1:
-            _set_primal(nodes, (own or candidates)[0])
-        elif tag.op == "jit":  # A `jnp` function, inlined.
+    def _pair_by_tag(self, nodes: list[Node], forward: list[Node]) -> None:
+        """Where several forward nodes have the tag, the one nearest the inferred primal wins."""
+        path, guess = self._clues[nodes[0].id].path, nodes[0].primal
+        own = self._own.get(path) or (path not in self._under and self._own.get(path[-1:]))
+        if own:
+            self._settle(nodes, _nearest(own, guess), is_exact=len(own) == 1)
+            return
+        prefix = next((path[:n] for n in range(len(path), 0, -1) if path[:n] in self._under), None)
+        if prefix is None:
+            # A custom rule that computes nothing forwards goes with the operation before it.
+            tagged = [x for x in forward if self._clues[x.id].own_tags and x.role != "residual"]
+            index = bisect(tagged, self._serial(nodes[0]), key=self._serial)
+            if tagged:
+                self._settle(nodes, tagged[max(index - 1, 0)], is_exact=True)
+            return
+        under = self._under[prefix]
+        level = self._clues[under[0].id].holder
+        candidates = [node for node in under if self._clues[node.id].holder is level]
+        if len({node.call for node in candidates}) > 1 and prefix[-1].traceback is None:
+            call = _nearest(under, guess).call
+            candidates = [node for node in under if node.call is call]
+        if prefix[-1].op == "jit" and len(candidates) > 1:  # A `jnp` function, inlined.
+            self.inferred.difference_update(node.id for node in nodes)
             self._infer(nodes, candidates)
         else:
-            _set_primal(nodes, self._result_among(candidates))
+            self._settle(nodes, self._result_among(candidates), is_exact=True)
+
+    def _serial(self, node: Node) -> int:
+        return self._clues[node.id].own_tags[0].serial
 
     def _result_among(self, candidates: list[Node]) -> Node:
+        """A rule or a checkpoint leaves many equations. Its derivative goes with its result."""
         inside = set(candidates)
         results = [node for node in candidates if node.role != "residual"] or candidates
         passed_on = (
@@ -147,20 +153,19 @@ class _Pairing:
         )
         return next(passed_on, results[-1])
 
-    def _nearest_in_time(self, tag: Tag, holder: Node | None) -> Node | None:
-        """A custom rule that computes nothing forwards goes with the operation before it."""
-        if (holder and holder.primal is not None) or not self._serials:
-            return None
-        serials = (
-            sorted(x for x in self._serials if self._clues[x[1]].holder is holder) or self._serials
-        )
-        return self._nodes[serials[max(bisect(serials, (tag.serial, 0)) - 1, 0)][1]]
+    def _settle(self, nodes: list[Node], primal: Node, is_exact: bool) -> None:
+        for node in nodes:
+            node.primal = primal.id
+            if is_exact:
+                self.inferred.discard(node.id)
 
     def _infer(self, nodes: list[Node], forward: list[Node]) -> None:
         differentiated = [node for node in forward if self._clues[node.id].is_differentiated]
-        self.inferred += infer_pairs(nodes, differentiated, lambda node: self._clues[node.id].stack)
+        self.inferred |= infer_pairs(nodes, differentiated, lambda node: self._clues[node.id].stack)
 
 
-def _set_primal(nodes: Iterable[Node], primal: Node) -> None:
-    for node in nodes:
-        node.primal = primal.id
+def _nearest(nodes: list[Node], number: int | None) -> Node:
+    if number is None:
+        return nodes[-1]
+    index = bisect_left(nodes, number, key=lambda node: node.id)
+    return min(nodes[max(index - 1, 0) : index + 1], key=lambda node: abs(node.id - number))

@@ -1,6 +1,6 @@
 """Finds what a forward pass saves for its backward pass."""
 
-from ..model import Body, Node, Residual, Value
+from ..model import Body, Call, Node, Residual, Value
 from .roles import bodies_in
 
 
@@ -9,6 +9,7 @@ def find_residuals(
 ) -> list[Residual]:
     """Every array that a backward pass reads but did not make, other than its cotangent."""
     residuals = []
+    primals = {nodes[node.primal].call for node in nodes if node.primal is not None}
     for body in bodies_in(root):
         forward = [
             node for node in body.nodes if node.id in differentiated and node.phase != "backward"
@@ -16,6 +17,7 @@ def find_residuals(
         if not forward:
             continue
         readers = {value: node for node in reversed(forward) for value in node.inputs}
+        inputs = set(body.inputs)
         read = {x: node for node in body.nodes if node.phase == "backward" for x in node.inputs}
         for value, reader in read.items():
             if value.literal is not None or value in seeds:
@@ -23,9 +25,20 @@ def find_residuals(
             if value.producer in differentiated and nodes[value.producer].phase != "backward":
                 maker = _maker_of(value, nodes)
                 residuals.append(Residual(value, maker.id, maker.location))
-            elif value in readers or value.producer is None:
+            elif value in readers or value in inputs:
                 residuals.append(Residual(value, None, readers.get(value, reader).location))
+        for node in _unread_zeros(body, forward, primals):
+            residuals.append(Residual(node.outputs[0], node.id, node.location))
     return sorted(residuals, key=lambda residual: residual.value.id)
+
+
+def _unread_zeros(body: Body, forward: list[Node], primals: set[Call]) -> list[Node]:
+    """JAX saves the zero tangent of an operand, as of a `select`, though no transpose reads it."""
+    read = {value for node in body.nodes for value in node.inputs}.union(body.outputs)
+    broadcasts = (
+        node for node in forward if node.op == "broadcast_in_dim" and node.call in primals
+    )
+    return [x for x in broadcasts if x.outputs[0] not in read and not x.outputs[0].has_gradient]
 
 
 def _maker_of(value: Value, nodes: list[Node]) -> Node:

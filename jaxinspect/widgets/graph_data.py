@@ -6,6 +6,7 @@ from dataclasses import asdict
 from ..model import Graph, Value
 from ..render.backward import Backward
 from ..render.box import Box
+from ..render.calls import callback_in
 from ..render.drawings import draw_all
 from ..render.grouping import group
 from ..render.mirror import view_of
@@ -90,6 +91,8 @@ class _Encoder:
         }
         if box.node:
             data["op"] = box.node.op
+            if callback_in(box.node):
+                data["isCallback"] = True
         if box.twin:
             data["twin"] = self._numbers.get(box.twin)
         return data

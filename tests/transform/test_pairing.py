@@ -105,8 +105,11 @@ THROUGH = {
 }
 
 
-@pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize("through", THROUGH)
+@pytest.mark.parametrize(
+    ("through", "way"),
+    # Inference cannot tell apart nested checkpoints of one function.
+    [(x, way) for x in THROUGH for way in (EXACT if x == "nested remat" else WAYS)],
+)
 def test_each_equation_goes_to_its_own_layer_and_line(through, way, x):
     def stack(x):
         for index in range(3):

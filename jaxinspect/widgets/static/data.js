@@ -111,5 +111,5 @@ export function isSameLine(a, b) {
 
 /** @param {Box} box */
 export function isCallback(box) {
-  return /callback$|^debug_print$/.test(box.op ?? "");
+  return Boolean(box.isCallback);
 }

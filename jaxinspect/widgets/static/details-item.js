@@ -1,5 +1,6 @@
 /** Describes a selected box or port. */
 
+import { callsInBrief } from "./details-calls.js";
 import { MOST_EQUATIONS, detailsHeading, jaxprView, linkedSource, section } from "./details-parts.js";
 import { counted, html, link } from "./dom.js";
 import { backwardSection, savedSection } from "./gradient.js";
@@ -16,7 +17,7 @@ export function itemDetails(store) {
   const canOpen = (item.children.length > 0 || item.twin) && item !== store.opened;
   return [
     detailsHeading((store.side === "backward" ? "∂ " : "") + instanceLabel(item), item.op ?? item.kind, [facts.join(" · "), canOpen && [" · ", link("open", () => store.open(item))]]),
-    callback && html("p", {}, link(`${counted(callback.calls, "call")}, ${callback.time} on the host`, () => store.set({ tab: "Callbacks", focus: "callback" }))),
+    callback && html("p", {}, link(callsInBrief(callback), () => store.set({ tab: "Callbacks", focus: "callback" }))),
     section("Source", linkedSource(store, item.at)),
     store.side === "backward" && backward,
     savedSection(store, item),

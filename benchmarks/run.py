@@ -4,10 +4,13 @@ import importlib
 import os
 import platform
 import sys
+from pathlib import Path
 
 import jax
 
-SUITES = ("recording", "drawing")
+SUITES = [
+    x.stem for x in sorted(Path(__file__).parent.glob("*.py")) if x.stem not in ("harness", "run")
+]
 
 
 def main(names: list[str]) -> int:

@@ -9,7 +9,7 @@ from ..model import Body, Call, Graph, Node, Value
 from ..model.collector import collector_paused
 from ..model.graph import Phase
 from .box import Box, Kind, enclose
-from .calls import CONTROL_FLOW, call_labels
+from .calls import CONTROL_FLOW, call_labels, is_circuit
 from .folding import fold
 from .passes import forward_part, name_passes, pass_box, runs_of
 
@@ -75,6 +75,8 @@ class _Grouper:
                 rows.append(((*shared, own), pass_box(nodes, self._last_use)))
             else:
                 rows += [(_path_of(node.call), self._leaf(node)) for node in nodes]
+        if is_circuit(body):
+            return fold([box for _, box in rows], self._last_use)
         boxes = self._nest(rows, 0)
         # The function that was traced needs no second box inside its own.
         if len(boxes) == 1 and (boxes[0].kind == "library" or _is_function(boxes[0], label)):

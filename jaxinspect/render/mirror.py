@@ -10,6 +10,7 @@ from dataclasses import replace
 from . import svg, units
 from .backward import Backward
 from .box import Box
+from .calls import backward_caption
 from .geometry import Layout, Point, Rect, Route
 from .scene import Item, Scene, Twin, scene_of
 
@@ -58,6 +59,8 @@ def _twin(item: Item, backward: Backward) -> Twin:
         style += " recomputed"
     if derivative.sums and item.box.kind in ("operation", "equation"):
         notes.append(f"Σ{derivative.sums}")
+    if item.box.node and derivative.nodes and (place := backward_caption(item.box.node)):
+        notes.insert(0, place)
     if item.caption and derivative.nodes and not notes:
         notes.append(units.count(len(derivative.nodes), "op"))
     return Twin(" ".join(notes), style, units.size(derivative.saved) if derivative.saved else "")

@@ -72,8 +72,9 @@ def _explain_gradient(
     graph.inferred = pair(body, nodes, clues)
     mark_flow(body, nodes, differentiated, None if wrt is None else {body.inputs[i] for i in wrt})
     mark_accumulations(body, nodes)
+    in_rules = {x.id for x in nodes if any(tag.op == "custom_vjp_call" for tag in clues[x.id].path)}
     seed_values = set(body.inputs[len(body.inputs) - seeds :])
-    graph.residuals = find_residuals(body, nodes, differentiated, seed_values)
+    graph.residuals = find_residuals(body, nodes, differentiated, seed_values, in_rules)
 
 
 class _Builder:

@@ -95,7 +95,7 @@ def infer_pairs(
 def _ends_of_checkpoints(
     node: Node, by_line: dict[Hashable, list[int]], line_of: Callable[[Node], Hashable]
 ) -> list[int]:
-    """The forward pass of a checkpoint is inlined, and ends on the line where its backward begins."""
+    """A checkpoint's forward pass is inlined, and ends on the line where its backward begins."""
     inner = [x for x in node.bodies[0].nodes if x.role != "recomputed"]
     while inner and inner[0].op == node.op:
         inner = [x for x in inner[0].bodies[0].nodes if x.role != "recomputed"]

@@ -7,7 +7,7 @@ recording, and there `inference` takes over.
 from bisect import bisect, bisect_left
 from collections import defaultdict
 from dataclasses import dataclass
-from itertools import groupby, islice, takewhile
+from itertools import groupby, takewhile
 
 from ..compat.tags import Tag
 from ..model import Body, Node, Value
@@ -85,19 +85,16 @@ class _Pairing:
             return [*reversed(list(hoisted)), *twin.bodies[holder.bodies.index(body)].nodes]
         # A checkpoint's forward pass was inlined.
         level = self._clues[twin.id].holder
-        found = self._under.get(self._clues[holder.id].path) or [
-            *[*islice(earlier, _REACH)][::-1],
-            twin,
-        ]
+        found = self._under.get(self._clues[holder.id].path)
+        found = found or self._nodes[max(twin.id - _REACH, 0) : twin.id + 1]
         return [x for x in found if x.phase != "backward" and self._clues[x.id].holder is level]
 
     def _pair_run(self, run: list[Node], forward: list[Node], holder: Node | None) -> None:
-        groups = [list(x) for _, x in groupby(run, lambda node: self._clues[node.id].own_tags)]
-        if not all(self._is_certain(group[0]) for group in groups):
+        if not all(map(self._is_certain, run)):
             self._infer(run, forward)
-        for group in groups:
-            if self._clues[group[0].id].own_tags:
-                self._pair_by_tag(group, forward)
+        groups = groupby(run, lambda node: (self._clues[node.id].own_tags, node.primal))
+        for nodes in [list(group) for (own_tags, _), group in groups if own_tags]:
+            self._pair_by_tag(nodes, forward)
         for node in run:
             if node.primal is None and holder:
                 node.primal = holder.primal

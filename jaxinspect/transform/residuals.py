@@ -5,9 +5,12 @@ from .roles import bodies_in
 
 
 def find_residuals(
-    root: Body, nodes: list[Node], differentiated: set[int], seeds: set[Value]
+    root: Body, nodes: list[Node], differentiated: set[int], seeds: set[Value], in_rules: set[int]
 ) -> list[Residual]:
-    """Every array that a backward pass reads but did not make, other than its cotangent."""
+    """Every array that a backward pass reads but did not make, other than its cotangent.
+
+    The constants of `in_rules`, the nodes of custom backward rules, are the backward pass's own.
+    """
     residuals = []
     primals = {nodes[node.primal].call for node in nodes if node.primal is not None}
     for body in bodies_in(root):
@@ -25,7 +28,11 @@ def find_residuals(
             if value.producer in differentiated and nodes[value.producer].phase != "backward":
                 maker = _maker_of(value, nodes)
                 residuals.append(Residual(value, maker.id, maker.location))
-            elif value in readers or value in inputs:
+            elif (
+                value in readers
+                or value in inputs
+                or (value.producer is None and reader.id not in in_rules)
+            ):
                 residuals.append(Residual(value, None, readers.get(value, reader).location))
         for node in _unread_zeros(body, forward, primals):
             residuals.append(Residual(node.outputs[0], node.id, node.location))

@@ -91,8 +91,8 @@ class _Encoder:
         }
         if box.node:
             data["op"] = box.node.op
-            if callback_in(box.node):
-                data["isCallback"] = True
+            if callback := callback_in(box.node):
+                data["callback"] = callback.title
         if box.twin:
             data["twin"] = self._numbers.get(box.twin)
         return data

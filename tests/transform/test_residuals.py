@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import pytest
 from generated import programs
 from helpers import words_in
-from hypothesis import given, settings
+from hypothesis import given, reject, settings
 from jax._src.ad_checkpoint import saved_residuals
 from workloads import gpt, models
 
@@ -44,10 +44,15 @@ def test_residuals_agree_with_jaxs_own_account(model):
 def test_generated_programs_agree_with_jaxs_own_account(function):
     x = jnp.linspace(0.5, 2.0, 4)
     try:
-        expected = jaxs(function, x)
+        account = saved_residuals(function, x)
     except AssertionError:  # JAX's account fails when it saves one array twice.
-        return
-    assert ours(ji.inspect(function, x).adjoint().residuals) == expected
+        reject()
+    # Staging a rule can copy a constant, so those are left out.
+    expected = Counter(
+        (x.shape, str(x.dtype)) for x, why in account if x.shape and "constant" not in why
+    )
+    residuals = ji.inspect(function, x).adjoint().residuals
+    assert ours(x for x in residuals if x.name or x.node is not None) == expected
 
 
 def test_a_residual_names_its_node_and_line_also_inside_a_loop(x):

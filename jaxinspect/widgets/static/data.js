@@ -109,7 +109,10 @@ export function isSameLine(a, b) {
   return Boolean(a && b) && a.label === b.label;
 }
 
-/** @param {Box} box */
-export function isCallback(box) {
-  return Boolean(box.isCallback);
+/**
+ * @param {Box | Port} box
+ * @param {Callback} callback
+ */
+export function drawsCallback(box, callback) {
+  return box.callback === callback.name && isSameLine(box.at, callback.at);
 }

@@ -1,6 +1,6 @@
 /** The one selection that all tabs share, and every way of changing it. */
 
-import { graphsOf, isCallback, isSameLine, lineage } from "./data.js";
+import { drawsCallback, graphsOf, lineage } from "./data.js";
 
 export class Store {
   /**
@@ -68,7 +68,7 @@ export class Store {
   /** @param {import("./data.js").Callback} callback */
   async selectCallback(callback) {
     await this.selectTrace(callback.trace, { callback, focus: "callback" });
-    const box = this.graph?.boxes.find((box) => isCallback(box) && isSameLine(box.at, callback.at));
+    const box = this.graph?.boxes.find((box) => drawsCallback(box, callback));
     if (box && this.callback === callback) this.set({ item: box, opened: this.viewOf(box) });
   }
 
@@ -95,7 +95,7 @@ export class Store {
    * @param {string} [side]
    */
   selectItem(item, side = "forward") {
-    const bound = item && isCallback(item) ? this.report.callbacks.filter((x) => isSameLine(x.at, item.at)) : [];
+    const bound = item ? this.report.callbacks.filter((x) => drawsCallback(item, x)) : [];
     const callback = bound.find((x) => x.trace === this.trace) ?? bound[0] ?? null;
     this.set({ item, side, callback, entry: null, focus: item ? "item" : "trace" });
   }

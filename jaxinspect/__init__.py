@@ -14,6 +14,12 @@ from typing import TYPE_CHECKING, Any
 from .model import CacheEntry, Callback, Graph, Location, Node, Tensor, Trace
 
 if TYPE_CHECKING:
+    from .calls.callback import pure_callback
+    from .calls.deferred import Deferred
+    from .calls.fingerprints import fingerprint
+    from .calls.scoped_cache import ScopedCache
+    from .calls.snapshots import snapshot
+    from .calls.subcall import accelerate
     from .program import Program, inspect
     from .recording import Recording, record
 
@@ -21,15 +27,21 @@ __version__ = "0.1.0"
 __all__ = [
     "CacheEntry",
     "Callback",
+    "Deferred",
     "Graph",
     "Location",
     "Node",
     "Program",
     "Recording",
+    "ScopedCache",
     "Tensor",
     "Trace",
+    "accelerate",
+    "fingerprint",
     "inspect",
+    "pure_callback",
     "record",
+    "snapshot",
 ]
 
 # These load on first use, so that a script can still configure JAX after importing jaxinspect.
@@ -38,6 +50,12 @@ _LAZY = {
     "inspect": "program",
     "Recording": "recording",
     "record": "recording",
+    "accelerate": "calls.subcall",
+    "pure_callback": "calls.callback",
+    "ScopedCache": "calls.scoped_cache",
+    "fingerprint": "calls.fingerprints",
+    "snapshot": "calls.snapshots",
+    "Deferred": "calls.deferred",
 }
 
 

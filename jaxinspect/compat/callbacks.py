@@ -1,8 +1,8 @@
 """Hooks on the binding and the running of host callbacks.
 
-Events: `callback_bound(binding)` and `callback_ran(primitive, params, seconds)`. The second comes
-from whichever
-thread XLA runs the callback on, also for executables that were compiled before the hooks went in.
+Events: `callback_bound(binding)` and `callback_ran(primitive, params, seconds, args, outcome)`,
+where the outcome is the results or the exception. The second comes from whichever thread XLA runs
+the callback on, also for executables that were compiled before the hooks went in.
 """
 
 import functools
@@ -17,29 +17,11 @@ from typing import Any
 from jax._src import callback, debugging, dispatch
 
 from . import hub
-from .functions import closure_of, name_of
+from .hosts import JAX_KINDS, Host, host_of
 from .jaxprs import Equation, Jaxpr, aval_of, walk
 
-_KINDS = {
-    "pure_callback": "pure_callback",
-    "io_callback": "io_callback",
-    "debug_callback": "debug.callback",
-    "debug_print": "debug.print",
-}
-_BINDERS = {*_KINDS, "_debug_callback", "_debug_print"}
+_BINDERS = {*JAX_KINDS, "_debug_callback", "_debug_print"}
 _PATIENCE_S = 5.0
-
-
-@dataclass
-class Host:
-    """The Python side of a callback."""
-
-    kind: str
-    name: str
-    function: Any
-    """The user's function. None for `debug.print`."""
-    token: Any
-    """An object made anew for each binding, which the compiled program carries to each call."""
 
 
 @dataclass
@@ -49,24 +31,6 @@ class Binding:
     results: Sequence[Any]
     eqns: tuple[Equation, ...] = ()
     """For a binding found in a finished jaxpr: its equation, behind those that enclose it."""
-
-
-def host_of(primitive: str, params: dict[str, Any]) -> Host | None:
-    """The callback that an equation makes, if it makes one."""
-    if primitive not in _KINDS:
-        return None
-    if primitive == "debug_print":
-        return Host("debug.print", params["fmt"], None, params["in_tree"])
-    flat = params["callback"]
-    closure = closure_of(flat)
-    function = getattr(flat, "callback_func", closure.get("callback", flat))
-    token = closure.get("in_tree", flat)
-    if (
-        isinstance(function, functools.partial)
-        and function.func is debugging._format_print_callback
-    ):
-        return Host("debug.print", function.args[0], None, token)
-    return Host(_KINDS[primitive], name_of(function), function, token)
 
 
 def bindings_in(jaxpr: Jaxpr) -> Iterator[Binding]:
@@ -81,7 +45,7 @@ def install_bindings(undo: ExitStack) -> None:
         def bind(*args: Any, **params: Any) -> Any:
             # Transformations bind the same callback again, from frames of their own.
             if sys._getframe(1).f_code.co_name in _BINDERS:
-                hub.guarded(_announce, original.__self__.name, args, params)
+                hub.guarded(announce, original.__self__.name, args, params)
             return original(*args, **params)
 
         return bind
@@ -93,10 +57,13 @@ def install_bindings(undo: ExitStack) -> None:
         hub.patch(undo, primitive, "bind", wrap)
 
 
-def _announce(primitive: str, args: Sequence[Any], params: dict[str, Any]) -> None:
+def announce(
+    primitive: str, args: Sequence[Any], params: dict[str, Any], results: Sequence[Any] = ()
+) -> None:
+    """Report a binding. JAX's own primitives have the types of their results in `params`."""
     if host := host_of(primitive, params):
         avals = [aval for aval in map(aval_of, args) if aval is not None]
-        hub.emit("callback_bound", Binding(host, avals, params.get("result_avals", ())))
+        hub.emit("callback_bound", Binding(host, avals, params.get("result_avals", results)))
 
 
 def install_calls(undo: ExitStack) -> None:
@@ -104,10 +71,14 @@ def install_calls(undo: ExitStack) -> None:
         def run(*args: Any, **params: Any) -> Any:
             start = time.perf_counter()
             try:
-                return original(*args, **params)
-            finally:
-                seconds = time.perf_counter() - start
-                hub.emit("callback_ran", primitive, params, seconds)
+                results = original(*args, **params)
+            except BaseException as error:
+                hub.emit(
+                    "callback_ran", primitive, params, time.perf_counter() - start, args, error
+                )
+                raise
+            hub.emit("callback_ran", primitive, params, time.perf_counter() - start, args, results)
+            return results
 
         return run
 

@@ -68,6 +68,7 @@ _JIT_FRONTS = {
     "eval_shape": "eval_shape",
     "jit_eval_shape": "eval_shape",
     "make_jaxpr_f": "make_jaxpr",
+    "_stage_subcall": "accelerate",
 }
 _REWRITERS = ("eval_jaxpr", "backward_pass", "jaxpr_subcomp", "lower_jaxpr", "_resolve_and_lower")
 

@@ -37,6 +37,7 @@ class Scope:
         self.owns_jaxpr = owns_jaxpr
         self.names: dict[Var, str] = {}
         self.function_id = 0
+        self.is_open = self.is_captured = False
         self.exit_token: int | None = None
         self.tape: tape.Tape | None = None
         self._outer_tape: tape.Tape | None = None
@@ -102,19 +103,23 @@ class Scope:
     def _enter(self) -> None:
         self._outer_tape = tape.thread.tape
         tape.thread.tape = self.tape or self._outer_tape
-        _thread.scope = self
+        _thread.scope, self.is_open = self, True
 
     def _leave(self, error: BaseException | None) -> None:
         _thread.scope, tape.thread.tape = self.parent, self._outer_tape
-        is_waiting = error is None and (self.owns_jaxpr or self.kind == "grad")
-        _thread.unfinished = self if is_waiting else None
+        self.is_open = False
+        _thread.unfinished = self if error is None and self.owns_jaxpr else None
+        if self.kind == "grad":
+            _thread.gradient = self if error is None else None
         hub.emit("scope_closed", self, error)
 
 
 class _Thread(threading.local):
     scope: Scope | None = None
     unfinished: Scope | None = None
-    """Closed, but still to get its jaxpr or its backward pass."""
+    """Closed, but still to get its jaxpr."""
+    gradient: Scope | None = None
+    """Closed, but still to get its backward pass."""
     may_trace = True
 
 
@@ -132,6 +137,20 @@ def cached_only() -> Iterator[None]:
         yield
     finally:
         _thread.may_trace = True
+
+
+@contextmanager
+def captured(origin: Origin) -> Iterator[Scope]:
+    """The scope of a library's own tracer, which hands over its jaxpr when it is done."""
+    scope = Scope(origin.kind, None, owns_jaxpr=False)
+    scope.is_captured = True
+    _open(origin, scope)
+    try:
+        yield scope
+    except BaseException as error:
+        scope._leave(error)
+        raise
+    scope._leave(None)
 
 
 def current() -> Scope | None:
@@ -191,7 +210,7 @@ def install(undo: ExitStack) -> None:
 
 
 def _forget() -> None:
-    _thread.scope = _thread.unfinished = tape.thread.tape = None
+    _thread.scope = _thread.unfinished = _thread.gradient = tape.thread.tape = None
 
 
 def _open_for_manager(manager: Any, opener: FrameType) -> None:
@@ -250,15 +269,15 @@ def install_backward(undo: ExitStack) -> None:
 
     def wrap(original: Any) -> Any:
         def run_backward(*args: Any, **kwargs: Any) -> Any:
-            scope = _thread.unfinished
-            if scope is None or scope.kind != "grad" or not _is_in_grad(sys._getframe(1)):
+            scope = _thread.gradient
+            if scope is None or not _is_in_grad(sys._getframe(1)):
                 return original(*args, **kwargs)
-            _thread.unfinished = None
+            _thread.gradient = None
             scope._enter()
             try:
                 return _run_within(scope, original, args, kwargs)
             finally:
-                _thread.unfinished = None
+                _thread.gradient = None
 
         return run_backward
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Literal
 
 from .graph import Graph
 from .location import Location
@@ -77,7 +78,7 @@ class Key:
 
 @dataclass(eq=False, slots=True)
 class CacheEntry:
-    """One entry of the `trace`, `compile` or `callback` cache."""
+    """One entry of the `trace`, `compile` or `callback` cache, or of a cache of values."""
 
     id: int
     cache: str
@@ -97,12 +98,40 @@ class CacheEntry:
     """The time that filling it took: tracing, or lowering and compiling."""
     warm: bool = False
     """Whether it was filled before the recording began."""
+    reuse: Literal["anywhere", "trace", "never"] | None = None
+    """Where an entry of a cache of values may be used again. None for the other caches."""
+    value: str = ""
+    """What such an entry holds, in brief."""
+    note: str = ""
+    """What is amiss with how it is used."""
+    misses: int = 1
+    """More than one where the same lookup was refused again and again, and nothing was kept."""
 
     def __repr__(self) -> str:
         reason = f", missed because {self.miss_reason}" if self.miss_reason else ""
         return printable(
             f"<CacheEntry {self.id}: {self.cache} {self.name}, {self.hits} hits{reason}>"
         )
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    """One call of a callback. Its arrays are kept as short text, by path."""
+
+    call: int
+    """Which call it was, from 1."""
+    seconds: float
+    arguments: dict[str, str]
+    results: dict[str, str]
+    error: str | None = None
+    """The exception, with its traceback."""
+    role: str = ""
+    """For a derivative of a subcall: `forward`, `tangent` or `backward`."""
+    bytes_in: int = 0
+    bytes_out: int = 0
+
+    def __repr__(self) -> str:
+        return f"<Sample of call {self.call:,}{', raised' if self.error else ''}>"
 
 
 @dataclass(eq=False, slots=True)
@@ -120,7 +149,23 @@ class Callback:
     """How often that line bound it, such as once for each turn of a Python loop."""
     calls: int = 0
     seconds: float = 0.0
-    """Time on the host, over all calls."""
+    """Time on the host, or on a subcall's device, over all calls."""
+    argument_paths: tuple[str, ...] = ()
+    result_paths: tuple[str, ...] = ()
+    rules: dict[str, str] = field(default_factory=dict)
+    """The names of its `fwd` and `bwd` rules."""
+    samples: list[Sample] = field(default_factory=list)
+    errors: int = 0
+    """How many calls raised."""
+    device: str | None = None
+    """Where an accelerated subcall runs. The fields below are for those too."""
+    inlined: bool = False
+    """Whether it became part of a program on that device, where its calls cannot be seen."""
+    compile_seconds: float = 0.0
+    bytes_in: int = 0
+    bytes_out: int = 0
+    passes: dict[str, int] = field(default_factory=dict)
+    """How many of the calls were `forward`, `tangent` and `backward` passes of a derivative."""
 
     def __repr__(self) -> str:
         calls = f"{self.calls:,} calls"

@@ -147,7 +147,7 @@ class Caches:
         if owner and is_users:
             self._explain_compile(entry, owner, known)
         else:
-            self._callbacks.compiled(request.name, entry.seconds)
+            self._callbacks.callables.compiled(request.name, entry.seconds)
         return entry
 
     def _derived_from(self, jaxpr: Any) -> Traced | None:

@@ -1,89 +1,131 @@
-"""Records callback bindings, their calls, and the callback cache."""
+"""Records callback bindings and accelerated subcalls, and their calls."""
 
 import itertools
 import sys
-import threading
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
-from ..compat import callbacks, scopes
-from ..compat.callbacks import Binding, Host
+from ..compat import callbacks, hosts, scopes
+from ..compat.callbacks import Binding
 from ..compat.frames import Owner, frames_of, is_jax, outward, owner_of
 from ..compat.functions import code_of, owner_of_function
-from ..model import CacheEntry, Callback, Key, Location, Trace
+from ..compat.hosts import Host
+from ..model import Callback, Location, Trace
 from ..transform.tensors import tensor_of
+from .callables import Callables
 from .identity import IdentityMap
 from .keys import Keys
 from .ledger import Ledger
-from .misses import Lookup
+from .samples import SAMPLED_CALLS, Samples, paths_for
 from .traces import Traces
-
-_CACHED_KINDS = ("pure_callback", "io_callback")
 
 
 class Callbacks:
     def __init__(self, ledger: Ledger, keys: Keys, traces: Traces) -> None:
-        self._ledger, self._keys, self._traces = ledger, keys, traces
+        self._ledger, self._traces = ledger, traces
+        self.callables = Callables(ledger, keys)
+        self._samples = Samples(ledger)
         self._ids = itertools.count()
         self._by_site: dict[Hashable, Callback] = {}
         self._by_token = IdentityMap[Callback]()
-        self._entries: dict[Hashable, CacheEntry] = {}
-        self._latest = threading.local()
         self._eager: dict[Hashable, Callback] = {}
         """The latest binding of each function outside jit, where JAX reuses an earlier token."""
+        self._charged = IdentityMap[float]()
+        """How much of each subcall's compile time is already on some callback's account."""
 
     def bound(self, binding: Binding) -> None:
-        trace, location = self._traces.current(), self._ledger.sites.here()
-        callback = self._add(binding, trace, location)
+        host, is_users = binding.host, _is_users(binding.host)
+        callback = self._add(binding, self._traces.current(), self._ledger.sites.here(), is_users)
         if callback is None:
             return
-        if scopes.is_staging():
-            self._by_token[binding.host.token] = callback
+        if scopes.is_staging() or host.kind not in hosts.JAX_KINDS.values():
+            self._by_token[host.token] = callback
         else:
-            self._eager[_function_key(binding.host)] = callback
-        if binding.host.kind in _CACHED_KINDS:
-            self._latest.entry = self._look_up(binding.host, callback)
+            self._eager[_function_key(host)] = callback
+        self.callables.look_up(binding, callback.trace, is_users)
 
     def find_in(self, jaxpr: Any, trace: Trace | None) -> None:
         """Add the bindings that a jaxpr got before the recording began."""
         for binding in callbacks.bindings_in(jaxpr):
-            early = self._by_token.get(binding.host.token)
+            host = binding.host
+            early = self._by_token.get(host.token)
             if early and early.bindings:
                 continue
             frames = (
                 x for eqn in reversed(binding.eqns) for x in frames_of(eqn.source_info.traceback)
             )
-            callback = self._add(binding, trace, self._ledger.sites.locate(frames))
-            if callback:
-                self._by_token[binding.host.token] = callback
-            if callback and early:  # The fast path reports a call only after its callbacks ran.
-                callback.calls += early.calls
-                callback.seconds += early.seconds
+            at = self._ledger.sites.locate(frames)
+            if early:  # The fast path reports a call only after its callbacks ran.
                 self._ledger.log.callbacks.remove(early)
+            is_users = owner_of_function(host.function) is Owner.USER
+            if callback := self._add(binding, trace, at, is_users):
+                self._by_token[host.token] = callback
+                callback.inlined |= getattr(host.token, "is_inlined", False)
+                if early:
+                    _take_over(callback, early)
 
-    def ran(self, primitive: str, params: dict[str, Any], seconds: float) -> None:
-        host = callbacks.host_of(primitive, params)
-        assert host
-        callback = self._by_token.get(host.token) or self._eager.get(_function_key(host))
-        if callback is None and (callback := self._new(host, self._defined_at(host), None)):
-            self._by_token[host.token] = callback
-        if callback:
+    def ran(
+        self,
+        primitive: str,
+        params: dict[str, Any],
+        seconds: float,
+        args: Sequence[Any],
+        outcome: Any,
+    ) -> None:
+        callback = self._by_token.values.get(id(hosts.token_of(primitive, params)))
+        if callback := callback or self._unbound(primitive, params):
             callback.calls += 1
             callback.seconds += seconds
+            if callback.calls in SAMPLED_CALLS or isinstance(outcome, BaseException):
+                self._samples.take(callback, seconds, args, outcome)
 
-    def compiled(self, name: str, seconds: float) -> None:
-        """Outside jit, JAX compiles a small program for each entry of the callback cache."""
-        if name in _CACHED_KINDS and (entry := getattr(self._latest, "entry", None)):
-            entry.seconds += seconds
+    def subcall_inlined(self, site: Any) -> None:
+        if callback := self._by_token.get(site):
+            callback.inlined = True
 
-    def _add(self, binding: Binding, trace: Trace | None, at: Location | None) -> Callback | None:
+    def subcall_ran(self, site: Any, run: Any) -> None:
+        subcall, role = run.subcall, run.subcall.role
+        params = {"site": site, "subcall": subcall}
+        callback = self._by_token.get(site) or self._unbound("accelerate", params)
+        if callback is None:
+            return
+        if (charged := self._charged.get(subcall) or 0.0) < subcall.compile_seconds:
+            callback.compile_seconds += subcall.compile_seconds - charged
+            self._charged[subcall] = subcall.compile_seconds
+        callback.calls += 1
+        callback.seconds += run.seconds
+        callback.bytes_in += run.bytes_in
+        callback.bytes_out += run.bytes_out
+        if role:
+            callback.passes[role] = callback.passes.get(role, 0) + 1
+        if callback.calls in SAMPLED_CALLS or run.error or callback.passes.get(role) == 1:
+            facts = {"role": role, "bytes_in": run.bytes_in, "bytes_out": run.bytes_out}
+            outcome = run.error or run.results
+            self._samples.take(callback, run.seconds, run.arguments, outcome, **facts)
+
+    def _unbound(self, primitive: str, params: dict[str, Any]) -> Callback | None:
+        """The record for a call whose token no binding has claimed."""
+        host = hosts.host_of(primitive, params)
+        assert host
+        callback = self._eager.get(_function_key(host))
+        if callback is None and (callback := self._new(host, self._defined_at(host), None)):
+            self._by_token[host.token] = callback
+        return callback
+
+    def _add(
+        self, binding: Binding, trace: Trace | None, at: Location | None, is_users: bool
+    ) -> Callback | None:
         host = binding.host
         types = tuple(map(tensor_of, binding.arguments)), tuple(map(tensor_of, binding.results))
-        site = host.kind, host.name, at, trace, types
+        # One line can lead to hundreds of a library's checks, of all types. They fold into one.
+        is_folded = not is_users and owner_of_function(host.function) is Owner.LIBRARY
+        site = host.kind, host.name, host.device, at, trace, is_folded or (types, host.layout.paths)
         callback = self._by_site.get(site) or self._new(host, at, trace)
         if callback:
             self._by_site[site] = callback
             callback.arguments, callback.results = types
+            callback.argument_paths = paths_for(len(types[0]), host.layout.paths, "args")
+            callback.result_paths = paths_for(len(types[1]), host.layout.result_paths, "result")
             callback.bindings += 1
         return callback
 
@@ -91,38 +133,27 @@ class Callbacks:
         shelf = self._ledger.log.callbacks
         if not self._ledger.has_room(shelf, "callback bindings and calls"):
             return None
-        shelf.append(callback := Callback(next(self._ids), host.name, host.kind, at, trace))
+        callback = Callback(next(self._ids), host.name, host.kind, at, trace)
+        callback.rules, callback.device = host.rules, host.device
+        callback.argument_paths, callback.result_paths = host.layout.paths, host.layout.result_paths
+        shelf.append(callback)
         return callback
 
     def _defined_at(self, host: Host) -> Location | None:
         code = code_of(host.function)
         return self._ledger.sites.at(code, 0).location if code else None
 
-    def _look_up(self, host: Host, callback: Callback) -> CacheEntry:
-        function = host.function
-        identity = tuple(
-            map(
-                self._keys.serial,
-                (getattr(function, x, function) for x in ("__self__", "__func__")),
-            )
-        )
-        entry = self._entries.get((host.kind, identity, callback.arguments, callback.results))
-        if entry:
-            entry.hits += 1
-            return entry
-        types = {f"args[{index}]": tensor for index, tensor in enumerate(callback.arguments)}
-        types |= {f"result[{index}]": tensor for index, tensor in enumerate(callback.results)}
-        entry = self._ledger.add_entry(
-            "callback", host.name, Key(types), callback.trace, _is_users(host)
-        )
-        if len(self._entries) < self._ledger.limits.traces:
-            self._entries[host.kind, identity, callback.arguments, callback.results] = entry
-        family = host.kind, host.name, code_of(function)
-        self._keys.file(Lookup(entry.key, family, identity), entry)
-        return entry
-
     def clear(self) -> None:
-        self._by_token.clear()
+        for part in (self._by_token, self._charged, self.callables):
+            part.clear()
+
+
+def _take_over(callback: Callback, early: Callback) -> None:
+    for total in ("calls", "seconds", "errors", "compile_seconds", "bytes_in", "bytes_out"):
+        setattr(callback, total, getattr(callback, total) + getattr(early, total))
+    callback.samples += early.samples
+    for role, count in early.passes.items():
+        callback.passes[role] = callback.passes.get(role, 0) + count
 
 
 def _is_users(host: Host) -> bool:

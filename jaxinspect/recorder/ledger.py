@@ -18,6 +18,8 @@ class Limits:
     """Past this many bytes of arrays in jaxprs, graphs are built at once and the jaxprs let go."""
     eager_graphs: int = 3
     """Of a transformation that runs outside jit again and again, with the same types."""
+    samples: int = 5_000
+    """Over all callbacks. Past it, only calls that raise are sampled."""
 
 
 class Ledger:

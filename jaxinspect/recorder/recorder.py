@@ -10,10 +10,13 @@ from ..compat import fastpath, hub
 from ..compat.callbacks import wait_for_calls
 from ..compat.hooks import HOOKS
 from ..model import Log
+from . import adapters
 from .caches import Caches
 from .callbacks import Callbacks
 from .keys import Keys
 from .ledger import Ledger, Limits
+from .memos import Memos
+from .qjits import Qjits
 from .traces import Traces
 
 
@@ -29,7 +32,9 @@ class Recorder:
         traces = Traces(ledger, keys)
         callbacks = Callbacks(ledger, keys, traces)
         caches = Caches(ledger, keys, traces, callbacks)
-        for part in (keys, traces, callbacks, caches):
+        memos = Memos(ledger, traces)
+        qjits = Qjits(ledger, keys, traces, callbacks)
+        for part in (keys, traces, callbacks, caches, memos, qjits):
             self._undo.callback(part.clear)
 
         self.scope_opened = traces.opened
@@ -40,10 +45,14 @@ class Recorder:
         self.dispatched: Callable[..., None] = caches.dispatched
         self.callback_bound = callbacks.bound
         self.callback_ran = callbacks.ran
+        self.subcall_inlined = callbacks.subcall_inlined
+        self.subcall_ran = callbacks.subcall_ran
+        self.qjit_used = qjits.used
+        self.memo_used = memos.used
 
     def start(self) -> None:
         try:
-            self._missing = hub.listen(self, HOOKS, self._undo)
+            self._missing = hub.listen(self, HOOKS | {"libraries": adapters.install}, self._undo)
             fastpath.chain()
         except BaseException:
             self._undo.close()

@@ -4,7 +4,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import CodeType
 from typing import Any
 
@@ -54,6 +54,10 @@ class Traces:
             scope = scope.parent
         return None
 
+    def is_users(self, scope: Scope | None) -> bool:
+        traced = scope and self._scopes.get(scope)
+        return bool(traced and traced.is_users)
+
     def opened(self, scope: Scope, origin: Origin) -> None:
         traced = self._scopes[scope] = self._begin(origin, self.current())
         trace = traced.trace
@@ -61,6 +65,10 @@ class Traces:
             return
         if scope.owns_jaxpr:
             self._describe_inputs(traced, trace, origin, scope.inputs())
+        elif scope.is_captured and origin.call:
+            arguments = Arguments(origin.call)
+            trace.arguments, traced.input_names = arguments.tensors, list(arguments.leaves)
+            traced.lookup = self._keys.lookup(origin, arguments, _unplaced(arguments.tensors))
         elif origin.call:
             arguments = Arguments(origin.call)
             trace.arguments = arguments.tensors
@@ -166,6 +174,10 @@ def _paths(origin: Origin) -> tuple[Arguments, list[str]]:
     _, leaves = dispatch.parse_arguments(jit_call.args, jit_call.kwargs, *statics)
     arguments = Arguments(origin.call, leaves)
     return arguments, arguments.paths_of(leaves)
+
+
+def _unplaced(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {path: replace(tensor, sharding=None) for path, tensor in tensors.items()}
 
 
 def _raised_at(error: BaseException) -> list[tuple[CodeType, int]]:

@@ -38,7 +38,10 @@ def main_trace(log: Log) -> Trace | None:
         return max(reversed(failed), key=lambda trace: (trace.size > 0, trace.depth))
     reused = {entry.trace for entry in log.cache_entries if entry.hits}
     return max(
-        drawn, key=lambda x: (x.parent is None, x.size * (10 if x in reused else 1)), default=None
+        drawn,
+        # What a Catalyst program calls back is traced while it runs, and so outside it.
+        key=lambda x: (x.parent is None, x.kind == "qjit", x.size * (10 if x in reused else 1)),
+        default=None,
     )
 
 
@@ -67,10 +70,48 @@ def callback_signature(callback: Callback) -> str:
     return f"({arguments}) → {results or '()'}"
 
 
+def callback_facts(callback: Callback) -> list[str]:
+    """Its device, what going there cost, its rules and its failures."""
+    facts = [f"on {callback.device}"] if callback.device else []
+    if callback.inlined:
+        facts.append("inlined")
+    if callback.compile_seconds:
+        facts.append(f"compiled in {units.duration(callback.compile_seconds)}")
+    if callback.bytes_in or callback.bytes_out:
+        facts.append(f"{units.size(callback.bytes_in)} in, {units.size(callback.bytes_out)} out")
+    facts += [f"{which} {name}" for which, name in callback.rules.items()]
+    return facts + [f"{callback.errors:,} raised"] * (callback.errors > 0)
+
+
+def calls_of(callback: Callback) -> str:
+    """Calls that were inlined cannot be counted."""
+    return "-" if callback.inlined and not callback.calls else f"{callback.calls:,}"
+
+
 def reason_of(entry: CacheEntry) -> str:
-    return entry.miss_reason or (
+    reason = entry.miss_reason or (
         "filled before the recording" if entry.warm else "first use in this recording"
     )
+    reason += f" ({entry.misses:,} times)" * (entry.misses > 1)
+    return f"{reason}. {entry.note}" if entry.note else reason
+
+
+def scope_of(entry: CacheEntry) -> str:
+    """Where an entry of a cache of values may be reused."""
+    trace = f"trace {entry.trace.id}" if entry.trace else "its trace"
+    return {"anywhere": "anywhere", "trace": f"{trace} only", "never": "not kept"}[
+        entry.reuse or "never"
+    ]
+
+
+def by_scope(entries: Sequence[CacheEntry]) -> dict[Trace | None, list[CacheEntry]]:
+    """The entries of caches of values, under the trace that made them."""
+    groups: dict[Trace | None, list[CacheEntry]] = {None: []}
+    for entry in entries:
+        if entry.reuse:
+            groups.setdefault(entry.trace, []).append(entry)
+    ordered = sorted(groups, key=lambda trace: -1 if trace is None else trace.id)
+    return {trace: groups[trace] for trace in ordered if groups[trace]}
 
 
 def in_tree_order(traces: Sequence[Trace]) -> list[Trace]:
@@ -100,6 +141,29 @@ def traces_text(traces: Sequence[Trace]) -> str:
 
 
 def caches_text(entries: Sequence[CacheEntry]) -> str:
+    programs, values = [x for x in entries if not x.reuse], _values_text(entries)
+    if not values:
+        return _programs_text(programs)
+    return f"{_programs_text(programs)}\n\n{values}" if programs else values
+
+
+def _values_text(entries: Sequence[CacheEntry]) -> str:
+    rows = [
+        (
+            "" if index else f"{trace.id} {trace.kind} {trace.name}" if trace else "no trace",
+            x.cache,
+            x.name,
+            f"{x.hits:,}",
+            scope_of(x),
+            reason_of(x),
+        )
+        for trace, group in by_scope(entries).items()
+        for index, x in enumerate(group)
+    ]
+    return _table(("made in", "cache", "key", "hits", "reused", "why it missed"), rows, "")
+
+
+def _programs_text(entries: Sequence[CacheEntry]) -> str:
     rows = [
         (
             x.cache,
@@ -123,10 +187,10 @@ def callbacks_text(callbacks: Sequence[Callback]) -> str:
         (
             x.kind,
             x.name,
-            f"{x.calls:,}",
+            calls_of(x),
             units.duration(x.seconds),
             str(x.location or ""),
-            callback_signature(x),
+            " · ".join([callback_signature(x), *callback_facts(x)]),
         )
         for x in callbacks
     ]

@@ -3,18 +3,23 @@
 from typing import Any
 
 from ..compat import jaxprs
-from ..compat.callbacks import host_of
+from ..compat.functions import name_of
+from ..compat.hosts import host_of
 from ..compat.jaxprs import Equation
 from ..model import Node
 
+# The parameter that names each of Catalyst's equations.
+_QUANTUM = {"quantum_kernel": "qnode", "qinst": "op", "namedobs": "kind"}
+
 
 def title_of(eqn: Equation, bodies: list[tuple[str, Any]]) -> str:
+    if host := host_of(eqn.primitive.name, eqn.params):
+        return host.name
+    if (subject := eqn.params.get(_QUANTUM.get(eqn.primitive.name))) is not None:
+        return subject if isinstance(subject, str) else name_of(subject)
     if bodies and isinstance(eqn.params.get("name"), str):
         return str(eqn.params["name"])
-    if len(bodies) == 1:
-        return jaxprs.function_of(bodies[0][1])[0]
-    host = host_of(eqn.primitive.name, eqn.params)
-    return host.name if host else ""
+    return jaxprs.function_of(bodies[0][1])[0] if len(bodies) == 1 else ""
 
 
 def body_name(node: Node, key: str, index: int) -> str:

@@ -6,7 +6,7 @@ import json
 from collections.abc import Mapping, Sequence
 from itertools import islice
 
-from ..model import CacheEntry, Callback, Log, Tensor, Trace
+from ..model import CacheEntry, Callback, Log, Sample, Tensor, Trace
 from ..render import tables, units
 from .catalog import Catalog, Json
 from .graph_data import graphs_data
@@ -20,6 +20,8 @@ def report_data(log: Log, drawn: Sequence[Trace], summary: str | None = None) ->
     catalog = Catalog()
     traces = tables.in_tree_order(sorted(log.traces + log.internal_traces, key=lambda x: x.start))
     entries = sorted(log.cache_entries + log.internal_cache_entries, key=lambda x: x.start)
+    values = [entry for group in tables.by_scope(entries).values() for entry in group]
+    entries = values + [entry for entry in entries if not entry.reuse]
     data = {
         "title": drawn[0].name if drawn else "",
         "summary": tables.summary(log) if summary is None else summary,
@@ -82,7 +84,10 @@ def _entry(entry: CacheEntry, catalog: Catalog) -> Json:
         "time": "warm" if entry.warm else units.duration(entry.seconds),
         "hits": entry.hits,
         "reason": tables.reason_of(entry),
-        "isRepeatMiss": entry.miss_reason is not None,
+        "isRepeatMiss": bool(entry.miss_reason or entry.note),
+        "reuse": entry.reuse,
+        "scope": entry.reuse and tables.scope_of(entry),
+        "value": entry.value,
         "previous": entry.previous and entry.previous.id,
         "arguments": _tensors(entry.key.arguments, catalog),
         "static": [[path, units.shorten(text, 200)] for path, text in static],
@@ -100,6 +105,37 @@ def _callback(callback: Callback, catalog: Catalog) -> Json:
         "calls": callback.calls,
         "time": units.duration(callback.seconds),
         "signature": tables.callback_signature(callback),
-        "arguments": _tensors({f"args[{i}]": x for i, x in enumerate(callback.arguments)}, catalog),
-        "results": _tensors({f"result[{i}]": x for i, x in enumerate(callback.results)}, catalog),
+        "arguments": _tensors(_by_path(callback.argument_paths, callback.arguments), catalog),
+        "results": _tensors(_by_path(callback.result_paths, callback.results), catalog),
+        "callsText": tables.calls_of(callback),
+        "device": callback.device,
+        "inlined": callback.inlined,
+        "compiled": callback.compile_seconds and units.duration(callback.compile_seconds),
+        "moved": _moved(callback),
+        "rules": callback.rules,
+        "passes": callback.passes,
+        "errors": callback.errors,
+        "samples": list(map(_sample, callback.samples)),
+    }
+
+
+def _by_path(paths: Sequence[str], tensors: Sequence[Tensor]) -> dict[str, Tensor]:
+    return dict(zip(paths, tensors, strict=False))
+
+
+def _moved(subject: Callback | Sample) -> str:
+    if not (subject.bytes_in or subject.bytes_out):
+        return ""
+    return f"{units.size(subject.bytes_in)} in, {units.size(subject.bytes_out)} out"
+
+
+def _sample(sample: Sample) -> Json:
+    return {
+        "call": sample.call,
+        "role": sample.role,
+        "time": units.duration(sample.seconds),
+        "moved": _moved(sample),
+        "arguments": list(sample.arguments.items()),
+        "results": list(sample.results.items()),
+        "error": sample.error,
     }

@@ -1,4 +1,6 @@
+import gc
 import time
+import weakref
 
 import jax
 import jax.numpy as jnp
@@ -114,3 +116,41 @@ def test_a_failing_callback_raises_as_usual_and_is_counted(x):
         jax.jit(lambda x: jax.pure_callback(broken, x, x))(x).block_until_ready()
 
     assert recording.callbacks[0].calls == 1
+
+
+def test_a_long_loop_is_counted_in_full_and_sampled_thinly():
+    def body(total, item):
+        return total + jax.pure_callback(np.negative, item, item), None
+
+    with ji.record() as recording:
+        jax.lax.scan(body, 0.0, jnp.arange(1.0, 2001.0))[0].block_until_ready()
+
+    (callback,) = recording.callbacks
+    assert callback.calls == 2000
+    assert [(s.call, s.arguments["args[0]"], s.results["result[0]"]) for s in callback.samples] == [
+        (n, f"{n}", f"-{n}") for n in (1, 2, 3, 10, 100, 1000)
+    ]
+
+
+def test_a_sample_of_a_long_array_gives_its_range_and_keeps_no_array():
+    values = jnp.arange(1000.0).at[500].set(jnp.nan)
+    with ji.record() as recording:
+        jax.debug.callback(lambda *_: None, values, jax.random.key(0))
+
+    arguments = recording.callbacks[0].samples[0].arguments
+    assert arguments["args[0]"] == "[0, 1, 2, 3, …] 1,000 values, from 0 to 999, 1 not finite"
+    reference = weakref.ref(values)
+    del values
+    gc.collect()
+    assert reference() is None
+
+
+def test_pytree_structure_is_part_of_the_callback_caches_key(x):
+    def first(items):
+        return items[0]
+
+    with ji.record() as recording:
+        for items in ([x], (x,), [x]):
+            jax.pure_callback(first, x, items)
+
+    assert [entry.hits for entry in entries(recording, "callback")] == [1, 0]

@@ -1,8 +1,15 @@
 /** Describes a selected trace, cache entry or callback. */
 
+import { deviceView, isUnseen, rulesView, sampleView } from "./details-calls.js";
 import { detailsHeading, linkedSource, section, traceLink } from "./details-parts.js";
 import { counted, html, link, prose } from "./dom.js";
 import { tensorList } from "./tensor.js";
+
+const REUSE = {
+  anywhere: "It is concrete, so it is good anywhere.",
+  trace: "It holds a tracer, so it is good only in the trace that made it, and dies with that trace.",
+  never: "Nothing was kept, so the work is done again each time.",
+};
 
 /** @param {import("./store.js").Store} store */
 export function traceDetails(store) {
@@ -11,7 +18,7 @@ export function traceDetails(store) {
   const entries = store.report.entries.filter((entry) => entry.trace === trace);
   const entryLink = (entry) => {
     const show = () => store.selectTrace(trace, { entry, focus: "entry", tab: "Caches" });
-    return html("p", {}, link(`${entry.cache} cache`, show), ` ${counted(entry.hits, "hit")} · ${entry.time}`);
+    return html("p", {}, link(entry.reuse || entry.cache === "callback" ? `${entry.cache} ${entry.name}` : `${entry.cache} cache`, show), ` ${counted(entry.hits, "hit")} · ${entry.time}`);
   };
   return [
     detailsHeading(trace.name, trace.kind, [facts, trace.thread !== "MainThread" && trace.thread && `, on ${trace.thread}`]),
@@ -32,20 +39,28 @@ export function entryDetails(store) {
   return [
     detailsHeading(entry.name, entry.cache, `${counted(entry.hits, "hit")} · ${entry.time}`),
     section("Why it missed", [html("p", {}, prose(entry.reason)), previous]),
-    traceLink(store, entry.trace, "Belongs to"),
+    entry.reuse && section("Reuse", html("p", {}, REUSE[entry.reuse])),
+    traceLink(store, entry.trace, entry.reuse ? `Made in trace ${entry.trace?.id},` : "Belongs to"),
     section("Called at", linkedSource(store, entry.at)),
     section("Key", [statics, tensorList(entry.arguments)]),
+    entry.value && section("Value", html("code", {}, entry.value)),
   ];
 }
 
 /** @param {import("./store.js").Store} store */
 export function callbackDetails(store) {
   const { callback } = store;
-  const facts = [counted(callback.bindings, "binding"), counted(callback.calls, "call"), `${callback.time} on the host`];
+  const time = `${callback.time} on ${callback.device ?? "the host"}`;
+  const facts = [counted(callback.bindings, "binding"), ...(isUnseen(callback) ? [] : [counted(callback.calls, "call"), time])];
+  const [failed, returned] = [true, false].map((hasError) => callback.samples.filter((x) => Boolean(x.error) === hasError));
   return [
     detailsHeading(callback.name, callback.kind, facts.join(" · ")),
     store.item && html("p", {}, link("Show it in the graph", () => store.reveal(store.item))),
     traceLink(store, callback.trace, "Bound in"),
+    section(`Raised in ${counted(callback.errors, "call")}`, failed.map(sampleView)),
+    section("Device", deviceView(store, callback)),
+    section("Gradient", rulesView(store, callback)),
+    section("Sampled calls", returned.map(sampleView)),
     section("Bound at", linkedSource(store, callback.at)),
     section("Arguments", tensorList(callback.arguments)),
     section("Results", tensorList(callback.results)),

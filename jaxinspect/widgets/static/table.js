@@ -12,6 +12,7 @@ const PAGE = 200;
  * @property {(row: Row) => void} select
  * @property {(row: Row) => boolean} isSelected
  * @property {(row: Row) => boolean} isRelated
+ * @property {(row: Row) => string} [groupOf] The heading of a run of rows.
  * @property {string} whenEmpty
  */
 
@@ -30,8 +31,8 @@ export function tableTab(store, options) {
 
   const line = (row, columns) => {
     const onkeydown = (event) => {
-      const next = { ArrowDown: "nextSibling", ArrowUp: "previousSibling" }[event.key];
-      const target = event.key === "Enter" ? event.target : next && event.target[next];
+      const elements = [...lines.values()];
+      const target = elements[elements.indexOf(event.target) + { ArrowDown: 1, ArrowUp: -1, Enter: 0 }[event.key]];
       if (!target) return;
       event.preventDefault();
       target.focus();
@@ -41,13 +42,21 @@ export function tableTab(store, options) {
     return html("tr", { class: row.id < 0 && "internal", onclick: () => options.select(row), onkeydown }, cells);
   };
 
+  const bodies = (colspan) => {
+    const groups = Map.groupBy(lines.keys(), (row) => options.groupOf?.(row));
+    return [...groups].map(([heading, rows]) => {
+      const top = heading && html("tr.ji-group", {}, html("th", { colspan, scope: "rowgroup" }, heading));
+      return html("tbody", {}, top, rows.map((row) => lines.get(row)));
+    });
+  };
+
   const build = (wanted) => {
     const rows = options.rows.filter((row) => row.id >= 0 || store.showsInternal);
     const columns = options.columns(rows);
     limit = Math.max(limit, rows.indexOf(wanted) + 1);
     lines = new Map(rows.slice(0, limit).map((row) => [row, line(row, columns)]));
     const headings = html("tr", {}, columns.map(({ heading, style }) => html("th", { class: style }, heading)));
-    const table = html("table", { role: "grid" }, html("thead", {}, headings), html("tbody", {}, [...lines.values()]));
+    const table = html("table", { role: "grid" }, html("thead", {}, headings), bodies(columns.length));
     const showMore = () => {
       [limit, builtWithInternal] = [limit + PAGE, null];
       update();

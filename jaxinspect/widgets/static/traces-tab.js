@@ -41,6 +41,7 @@ export function tracesTab(store) {
   return tableTab(store, {
     rows: store.report.traces,
     columns: (traces) => [
+      { heading: "#", style: "place", cell: (trace) => trace.id >= 0 && `${trace.id}` },
       { heading: "Scope", style: "name", cell: scopeCell },
       { heading: "Called at", style: "place", cell: (trace) => trace.at?.label },
       { heading: "Time", style: "number", cell: (trace) => trace.time },

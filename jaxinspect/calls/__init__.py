@@ -1,0 +1,1 @@
+"""Tools for code that leaves the trace: subcalls, host callbacks and trace-scoped caches."""

@@ -1,0 +1,155 @@
+"""`accelerate`: runs one subcall on a device of its own."""
+
+import functools
+import threading
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from types import MethodType
+from typing import Any, overload
+
+import jax
+
+from ..compat import callbacks, fastpath, hub
+from ..compat.devices import no_mesh, options_key, struct_of
+from ..compat.functions import name_of
+from ..compat.hosts import Layout
+from ..compat.jaxprs import aval_of
+from ..compat.subcall_rules import hoist_tracers
+from ..compat.subcalls import Site, Subcall
+from ..transform.staging import at_user
+from .devices import find_device
+from .operands import Call, Static, box, layout_of, unbox
+
+_MOST_SIGNATURES = 256
+Function = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class _Staged:
+    subcall: Subcall
+    closed_over: list[Any]
+    layout: Layout
+    results: Any
+    """Their pytree structure."""
+
+
+class Accelerated:
+    """A function that runs on `device`, wherever its caller runs."""
+
+    def __init__(self, function: Function, dev: Any) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._function, self._name = function, name_of(function)
+        # JAX's first device is looked up on first use, so that decorating starts no backend.
+        self._device = None if dev is None else find_device(dev, self._name)
+        options = fastpath.parts_of(function)[1] if fastpath.is_decorated(function) else None
+        self._static = {*options.static_argnums, *options.static_argnames} if options else set()
+        self._staged = OrderedDict[Hashable, _Staged]()
+        self._lock = threading.Lock()
+
+        @functools.wraps(function, updated=())
+        def unboxing(*args: Any, **kwargs: Any) -> Any:
+            args, kwargs = unbox((args, kwargs))
+            return function(*args, **kwargs)
+
+        self._unboxing = unboxing
+
+    @property
+    def device(self) -> Any:
+        if self._device is None:
+            self._device = find_device(None, self._name)
+        return self._device
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        call = self._keep_static(args, kwargs) if self._static else (args, kwargs)
+        leaves, structure = jax.tree.flatten(call)
+        avals = tuple(map(aval_of, leaves))
+        if any(aval is None for aval in avals):
+            leaves, structure = jax.tree.flatten(box(call))
+            avals = tuple(map(aval_of, leaves))
+        staged = self._look_up(structure, avals)
+        subcall, operands = staged.subcall, staged.closed_over + leaves
+        # Weakly: JAX caches the parameters of equations, and the function may close over tracers.
+        site = Site(weakref.ref(self), self._name, staged.layout)
+        if hub.listeners():
+            params = {"site": site, "subcall": subcall}
+            hub.guarded(callbacks.announce, "accelerate", operands, params, subcall.jaxpr.out_avals)
+        return staged.results.unflatten(subcall.bind(site, operands))
+
+    def _keep_static(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+        """What is static to a function that is already jitted stays so."""
+        return (
+            tuple(
+                Static(x) if self._static & {index, index - len(args)} else x
+                for index, x in enumerate(args)
+            ),
+            {name: Static(x) if name in self._static else x for name, x in kwargs.items()},
+        )
+
+    def _look_up(self, structure: Any, avals: tuple[Any, ...]) -> _Staged:
+        key = structure, avals, options_key()
+        if staged := self._staged.get(key):
+            return staged
+        with no_mesh():
+            staged = self._stage_subcall(structure.unflatten(map(struct_of, avals)))
+        if not staged.closed_over:  # Tracers are of no use to a later call.
+            with self._lock:
+                self._staged[key] = staged
+                if len(self._staged) > _MOST_SIGNATURES:
+                    self._staged.popitem(last=False)
+        return staged
+
+    def _stage_subcall(self, call: Call) -> _Staged:
+        try:
+            jaxpr, types = jax.make_jaxpr(self._unboxing, return_shape=True)(*call[0], **call[1])
+        except (TypeError, IndexError) as error:
+            if not _is_about_tracing(error):
+                raise
+            raise TypeError(
+                f"{at_user()}accelerate needs a function that jax.jit can trace, and "
+                f"{self._name} is not one. {str(error).splitlines()[0].rstrip('.')}. Rewrite it "
+                "with jax.numpy and jax.lax, or call it on the host with jaxinspect.pure_callback."
+            ) from error
+        jaxpr, closed_over = hoist_tracers(jaxpr)
+        subcall = Subcall(self._name, self.device, jaxpr)
+        layout = layout_of(self._function, call, types)
+        return _Staged(subcall, closed_over, layout, jax.tree.structure(types))
+
+    def __get__(self, instance: Any, _owner: type | None = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+    def __repr__(self) -> str:
+        return f"<accelerate {self._name} on {self._device or 'the first device'}>"
+
+
+def _is_about_tracing(error: Exception) -> bool:
+    """Any other error is a fault in the function, and is the user's to see as it is."""
+    words = ("valid JAX type", "concrete", "Tracer")
+    is_jax_own = isinstance(error, jax.errors.JAXTypeError | jax.errors.JAXIndexError)
+    return is_jax_own or any(word in str(error) for word in words)
+
+
+@overload
+def accelerate(fn: Function, dev: Any = None) -> Accelerated: ...
+@overload
+def accelerate(fn: None = None, dev: Any = None) -> Callable[[Function], Accelerated]: ...
+def accelerate(fn: Function | None = None, dev: Any = None) -> Any:
+    """Run a jit-able function on `dev`, from plain Python or from a program on another device.
+
+        @jaxinspect.accelerate(dev="gpu")
+        def propagate(hamiltonian, state):
+            return jax.scipy.linalg.expm(-1j * hamiltonian) @ state
+
+    `dev` is a `jax.Device`, or a name such as `"gpu"` or `"cpu:1"`. The default is JAX's first
+    device. The results come back to the caller's device. Derivatives and batches of the function
+    run on `dev` too.
+    """
+    if fn is None:
+        return functools.partial(accelerate, dev=dev)
+    if not callable(fn):
+        raise TypeError(
+            f"{at_user()}accelerate got {fn!r:.80} as its function. Pass a function first, or name "
+            "the device by keyword: @accelerate(dev=...)."
+        )
+    return Accelerated(fn, dev)

@@ -1,0 +1,115 @@
+"""quchip: the fingerprints that key its caches, those that it refuses, and its deferred values."""
+
+import functools
+import sys
+import threading
+import time
+from collections import OrderedDict
+from contextlib import ExitStack
+from types import FrameType, ModuleType
+from typing import Any
+
+from ...calls.contents import holds_tracer
+from ...compat import hub
+from ...compat.frames import locals_of
+from ...compat.functions import name_of
+from ...compat.memos import NOT_KEPT, Use
+
+_MOST_KEYS = 10_000
+_TRACED = "refused: it holds a tracer, so quchip goes without its cache here"
+
+
+def recognises(module: ModuleType) -> bool:
+    return f"{module.__name__}.utils.values" in sys.modules
+
+
+def install(undo: ExitStack) -> None:
+    values = sys.modules["quchip.utils.values"]
+    hub.patch(undo, values.DeferredValue, "__call__", _watch_deferred)
+    original = values.value_fingerprint
+    watched = _Fingerprints().watch(original)
+    # Some modules import it by name, and more may do so while it is ours.
+    undo.callback(_rebind, watched, original)
+    _rebind(original, watched)
+
+
+def _rebind(old: Any, new: Any) -> None:
+    for name, module in list(sys.modules.items()):
+        if name.startswith("quchip.") and getattr(module, "value_fingerprint", None) is old:
+            vars(module)["value_fingerprint"] = new
+
+
+class _Key:
+    """Stands for one fingerprint. The fingerprint itself holds the bytes of whole arrays."""
+
+
+class _Fingerprints:
+    def __init__(self) -> None:
+        self._keys = OrderedDict[Any, _Key]()
+        self._thread = threading.local()
+
+    def watch(self, original: Any) -> Any:
+        @functools.wraps(original)
+        def value_fingerprint(value: Any) -> Any:
+            if getattr(self._thread, "is_inside", False):  # It calls itself for each part.
+                return original(value)
+            self._thread.is_inside, start = True, time.perf_counter()
+            try:
+                result = original(value)
+            except ValueError as error:
+                hub.guarded(self._refused, value, error, sys._getframe(1))
+                raise
+            finally:
+                self._thread.is_inside = False
+            hub.guarded(self._taken, value, result, sys._getframe(1), time.perf_counter() - start)
+            return result
+
+        return value_fingerprint
+
+    def _taken(self, value: Any, result: Any, caller: FrameType, seconds: float) -> None:
+        name = _subject(caller)
+        # In CPython -1 and -2 have one hash, so the text counts too.
+        mark = name, hash(result), hash(repr(result))
+        is_hit = mark in self._keys
+        key = self._keys.setdefault(mark, _Key())
+        if len(self._keys) > _MOST_KEYS:
+            self._keys.popitem(last=False)
+        use = Use("quchip", self, key, is_hit, value, hash(mark), name=name, seconds=seconds)
+        hub.emit("memo_used", use)
+
+    def _refused(self, value: Any, error: ValueError, caller: FrameType) -> None:
+        is_traced = holds_tracer(value)
+        use = Use("quchip", self, None, False, value, name=_subject(caller), holds_tracer=is_traced)
+        use.refusal = _TRACED if is_traced else f"refused: {error}"
+        hub.emit("memo_used", use)
+
+
+def _subject(caller: FrameType) -> str:
+    """What is being keyed: a component, such as `Capacitive q_r`, else the function that asks."""
+    variables = locals_of(caller)
+    component = variables.get("component", variables.get("self"))
+    label = getattr(component, "label", None)
+    if isinstance(label, str):
+        return f"{type(component).__name__} {label}"
+    return caller.f_code.co_qualname.partition(".<locals>")[0]
+
+
+def _watch_deferred(original: Any) -> Any:
+    def __call__(deferred: Any) -> Any:
+        is_hit, start = vars(deferred).get("_value") is not None, time.perf_counter()
+        value = original(deferred)
+        hub.guarded(_report_deferred, deferred, value, is_hit, time.perf_counter() - start)
+        return value
+
+    return __call__
+
+
+def _report_deferred(deferred: Any, value: Any, is_hit: bool, seconds: float) -> None:
+    name = name_of(deferred.evaluate)
+    if name == "<lambda>":
+        name = getattr(deferred.evaluate, "__qualname__", name).partition(".<locals>")[0]
+    use = Use("quchip.deferred", deferred, deferred, is_hit, value=value, name=name)
+    use.seconds = 0.0 if is_hit else seconds
+    if deferred._value is None and value is not None:
+        use.holds_tracer, use.refusal = True, NOT_KEPT
+    hub.emit("memo_used", use)

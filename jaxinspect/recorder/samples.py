@@ -1,0 +1,90 @@
+"""Keeps a few calls of each callback, as text, so that no array outlives its call."""
+
+import traceback
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from ..compat.frames import Owner, owner_of
+from ..model import Callback, Sample
+from .ledger import Ledger
+
+SAMPLED_CALLS = frozenset({1, 2, 3, *(10**power for power in range(1, 13))})
+_MOST_ERRORS = 3
+_MOST_ARRAYS = 12
+_MOST_ITEMS = 4
+_MOST_SCANNED = 2**20
+_MAX_ERROR = 4000
+
+
+class Samples:
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._taken = 0
+
+    def take(
+        self, callback: Callback, seconds: float, args: Sequence[Any], outcome: Any, **facts: Any
+    ) -> None:
+        """`outcome` is the results, or the exception."""
+        has_failed = isinstance(outcome, BaseException)
+        callback.errors += has_failed
+        if has_failed and callback.errors > _MOST_ERRORS:
+            return
+        if self._taken >= self._ledger.limits.samples and not has_failed:
+            return
+        self._taken += 1
+        # A derivative takes and returns residuals too, which have no names.
+        role = facts.get("role")
+        paths = callback.argument_paths if role in (None, "", "forward") else ()
+        arguments = _by_path(args, paths, "args")
+        result_paths = callback.result_paths if role in (None, "", "forward") else ()
+        if role == "forward" and not has_failed:
+            result_paths += paths_for(len(outcome) - len(result_paths), (), "residual")
+        results = {} if has_failed else _by_path(outcome or (), result_paths, "result")
+        error = _traceback_of(outcome) if has_failed else None
+        callback.samples.append(Sample(callback.calls, seconds, arguments, results, error, **facts))
+
+
+def paths_for(count: int, known: Sequence[str], word: str) -> tuple[str, ...]:
+    """A name for each of `count` arrays. `known` are those of the last, if they fit."""
+    if not 0 < len(known) <= count:
+        return tuple(f"{word}[{index}]" for index in range(count))
+    return (*(f"closure[{index}]" for index in range(count - len(known))), *known)
+
+
+def _by_path(arrays: Sequence[Any], known: Sequence[str], word: str) -> dict[str, str]:
+    paths = paths_for(len(arrays), known, word)
+    shown = {path: brief(x) for path, x in zip(paths[:_MOST_ARRAYS], arrays, strict=False)}
+    return shown | ({"…": f"{len(arrays) - len(shown)} more"} if len(arrays) > len(shown) else {})
+
+
+def brief(value: Any) -> str:
+    """The first numbers of an array. For a longer one, its range and what is not finite too."""
+    if jax.dtypes.issubdtype(getattr(value, "dtype", bool), jax.dtypes.extended):
+        return f"{value.dtype}{list(value.shape)}"
+    array = np.asarray(value)
+    text = ", ".join(_number(x) for x in array.flat[:_MOST_ITEMS].tolist())
+    if array.size <= _MOST_ITEMS:
+        return text if array.ndim == 0 else f"[{text}]"
+    facts = [f"{array.size:,} values"]
+    if array.size <= _MOST_SCANNED and array.dtype.kind in "iufc":
+        finite = array[np.isfinite(array)]
+        if finite.size and array.dtype.kind != "c":
+            facts.append(f"from {_number(finite.min().item())} to {_number(finite.max().item())}")
+        if finite.size < array.size:
+            facts.append(f"{array.size - finite.size:,} not finite")
+    return f"[{text}, …] {', '.join(facts)}"
+
+
+def _number(value: Any) -> str:
+    return f"{value:.4g}" if isinstance(value, float | complex) else str(value)[:40]
+
+
+def _traceback_of(error: BaseException) -> str:
+    frames = traceback.extract_tb(error.__traceback__)
+    shown = [x for x in frames if owner_of(x.filename) is not Owner.JAX]
+    lines = [f"{x.filename.rpartition('/')[2]}:{x.lineno}, in {x.name}\n  {x.line}" for x in shown]
+    headline = f"{type(error).__name__}: {error}".removesuffix(": ")
+    return "\n".join([headline, *lines[-8:]])[:_MAX_ERROR]

@@ -129,3 +129,10 @@ programs = recipes(list(COMBINATORS), 3).map(program_of)
 
 # JAX cannot push a tangent through a `custom_vjp`.
 forward_programs = recipes([x for x in COMBINATORS if x != "custom_vjp"], 3).map(program_of)
+
+
+def main_of(program):
+    """The `main` of the module that is generated for a Program."""
+    namespace = {}
+    exec(compile(program.source(), "<source>", "exec"), namespace)
+    return namespace["main"]

@@ -60,8 +60,11 @@ def as_function(eqn: Equation) -> Callable[..., list[Any]]:
     """A function that applies one equation, custom rules and all, to other operands."""
     invars = [core.Var(atom.aval) for atom in eqn.invars]
     outvars = [core.Var(var.aval) for var in eqn.outvars]
+    # It keeps its source info: JAX caches a rule with the lines of its first trace.
     alone = eqn.replace(invars=invars, outvars=outvars)
-    info = core.DebugInfo("jaxinspect", eqn.primitive.name, ("",) * len(invars), None)
+    info = core.DebugInfo(
+        "jaxinspect", eqn.primitive.name, ("",) * len(invars), ("",) * len(outvars)
+    )
     jaxpr = _ClosedJaxpr(core.Jaxpr([], invars, outvars, [alone], eqn.effects, info), [])
     return lambda *operands: evaluate(jaxpr, operands)
 

@@ -5,7 +5,7 @@ It edits the jaxpr and does not trace again, so each equation keeps its tracebac
 
 import dataclasses
 import warnings
-from collections import Counter
+from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,10 +17,12 @@ from ..model.text import printable
 from .calls import Stacks
 from .custom_rules import RuleChecker
 from .selection import Selection, calls_around, names_of, select, spellings_of
-from .staging import Staged, at_user
+from .sites import at_user
+from .staging import Staged
 
 _COMPOSITES = (*rewriting.CALLS, *rewriting.CUSTOM_CALLS)
 _HOLDERS = (*_COMPOSITES, "scan", "while", "cond", "remat2", "shard_map")
+_LONG = 5
 
 
 @dataclass(frozen=True)
@@ -140,8 +142,7 @@ class _Opener:
             output.eqns.append(
                 rewriting.copy_equation(eqn, renamed, params=params, source_info=source)
             )
-        if not is_chosen:
-            self._report_inline(touched)
+        self._report_inline(touched, is_chosen, "" if output.is_top and not caller else body.name)
         return list(map(read, inner.outvars))
 
     def _params(self, eqn: Equation, node: Node, is_chosen: bool) -> dict[str, Any]:
@@ -190,17 +191,19 @@ class _Opener:
             note = f"{opening}, which changes the gradient {verdict.detail}. {remedy}"
         self.notes[note] = not verdict.agrees
 
-    def _report_inline(self, nodes: list[Node]) -> None:
-        """Calls that were asked for by name, but that JAX had traced through already."""
-        sizes: Counter[Call] = Counter()
-        first: dict[Call, Node] = {}
+    def _report_inline(self, nodes: list[Node], is_chosen: bool, holder: str) -> None:
+        """Calls that JAX traced through: those asked for by name, and long ones such as gelu."""
+        members: dict[Call, list[Node]] = defaultdict(list)
         for node in nodes:
             for call in calls_around(node):
-                is_own = call is node.call and node.op in _COMPOSITES
-                if not is_own and spellings_of(call.name) & (self._selection.only or set()):
-                    sizes[call] += 1
-                    first.setdefault(call, node)
-        self.opened += [
-            Opened(call.name, "inline", call.location or node.location, sizes[call], node.id)
-            for call, node in first.items()
-        ]
+                if call.parent or call.name != holder:  # That one is the jaxpr's own function.
+                    members[call].append(node)
+        for call, inside in members.items():
+            is_operation = call.kind == "operation"
+            if is_operation and any(node.bodies for node in inside):
+                continue  # The node that has the body is reported, or is control flow.
+            is_long = is_operation and len(inside) >= _LONG and call.name != "index"
+            is_named = spellings_of(call.name) & (self._selection.only or set())
+            if is_named or (is_chosen and is_long and call.name.isidentifier()):
+                location = call.location or inside[0].location
+                self.opened.append(Opened(call.name, "inline", location, len(inside), inside[0].id))

@@ -2,6 +2,7 @@
 
 import difflib
 import operator
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 from ..model import Call, Graph, Node
 from ..model.text import printable
 from .arguments import describe_static
-from .staging import at_user
+from .sites import at_user
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ def select(graph: Graph, only: Any, exclude: Any, start: Any, stop: Any) -> Sele
     for name in sorted((wanted or frozenset()) - known):
         raise ValueError(
             f"{at_user()}`only` names {name!r}, but {printable(graph.name)} calls nothing of that "
-            f"name. {_suggestion(name, known)}"
+            f"name. {_suggestion(name, graph)}"
         )
     excluded = _names("exclude", () if exclude is None else exclude)
     return Selection(wanted, excluded, _span(graph, start, stop), excluded - known)
@@ -66,8 +67,11 @@ def _names(parameter: str, given: Any) -> frozenset[str]:
     return frozenset(names)
 
 
-def _suggestion(name: str, known: set[str]) -> str:
-    words = sorted(x for x in known if x.isidentifier() and not x.startswith("_"))
+def _suggestion(name: str, graph: Graph) -> str:
+    sizes = Counter(call for node in graph.nodes for call in calls_around(node))
+    names = [x.name for x, size in sizes.items() if size > 1] + [x.title for x in graph.nodes]
+    spellings = {spelling for x in names for spelling in spellings_of(x)}
+    words = sorted(x for x in spellings if x.isidentifier() and not x.startswith("_"))
     if close := difflib.get_close_matches(name, words, 1):
         return f"Did you mean {close[0]!r}?"
     if not words:

@@ -1,11 +1,13 @@
 """Spellings for elementwise operations, reductions and products."""
 
 import string
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import jax.numpy as jnp
 
-from .literals import dtype_text
+from .literals import NoText, dtype_text
 from .operation import RULES, Operation, Rule, require, spells
 
 _OPERATORS = {
@@ -65,7 +67,7 @@ def _extreme(op: Operation) -> str:
 
 @spells("select_n")
 def _select(op: Operation) -> str:
-    if op.dtype() != bool or len(op.args) != 3:
+    if op.dtype() != jnp.bool_ or len(op.args) != 3:
         return f"lax.select_n({', '.join(op.args)})"
     otherwise, then = op.loose(1)
     return f"jnp.where({op.args[0]}, {then}, {otherwise})"
@@ -78,7 +80,7 @@ def _convert(op: Operation, new_dtype: Any, weak_type: bool) -> str:
     if op.dtype() == new_dtype and op.args != op.bare:
         return op.args[0]
     if op.is_kind(jnp.complexfloating) and not jnp.issubdtype(new_dtype, jnp.complexfloating):
-        require(new_dtype != bool)
+        require(new_dtype != jnp.bool_)
         return f"{op.args[0]}.real.astype({dtype})"
     return f"{op.args[0]}.astype({dtype})"
 
@@ -91,7 +93,7 @@ def _bitcast(op: Operation, new_dtype: Any) -> str:
 @spells(*[f"reduce_{name}" for name in _REDUCTIONS])
 def _reduce(op: Operation, axes: tuple[int, ...]) -> str:
     name = _REDUCTIONS[op.eqn.primitive.name.removeprefix("reduce_")]
-    require(name not in ("all", "any") or op.dtype() == bool)
+    require(name not in ("all", "any") or op.dtype() == jnp.bool_)
     axis = op.keywords(axis=axes[0] if len(axes) == 1 else tuple(axes))
     # `jnp` would widen small integers.
     is_widened = name in ("sum", "prod") and op.is_kind(jnp.integer)
@@ -110,23 +112,30 @@ def _cumulative(op: Operation, axis: int, reverse: bool) -> str:
 
 
 @spells("dot_general")
-def _product(
-    op: Operation, dimension_numbers: Any, precision: Any, preferred_element_type: Any
-) -> str:
-    (left_summed, right_summed), (left_batch, right_batch) = (
-        (tuple(a), tuple(b)) for a, b in dimension_numbers
-    )
+def _dot(op: Operation, dimension_numbers: Any, precision: Any, preferred_element_type: Any) -> str:
+    with suppress(NoText):
+        return product(op, range(op.result.ndim))
+    options = op.keywords(precision=precision, preferred_element_type=preferred_element_type)
+    return f"lax.dot_general({', '.join(op.args)}, {op.text(dimension_numbers)}{options})"
+
+
+def product(op: Operation, order: Sequence[int]) -> str:
+    """A `dot_general` as `@` or an einsum, with the axes of its result in `order`."""
+    summed, batched = op.eqn.params["dimension_numbers"]
     (a, b), m, n = op.args, len(op.shape(0)), len(op.shape(1))
-    is_plain = op.dtype(0) == op.dtype(1) == op.result.dtype and op.is_kind(jnp.inexact)
-    if precision is not None or not is_plain or m + n > len(string.ascii_lowercase):
-        options = op.keywords(precision=precision, preferred_element_type=preferred_element_type)
-        return f"lax.dot_general({a}, {b}, {op.text(dimension_numbers)}{options})"
-    if not left_batch and len(left_summed) == 1 and n <= 2:
-        if left_summed == (m - 1,) or m == 2:
-            return f"{a}{'.T' * (left_summed != (m - 1,))} @ {b}{'.T' * (right_summed != (0,))}"
-    left, right = string.ascii_lowercase[:m], list(string.ascii_lowercase[m : m + n])
-    for here, there in zip(left_summed + left_batch, right_summed + right_batch, strict=True):
-        right[there] = left[here]
-    kept = [left[axis] for axis in left_batch]
+    require(op.dtype(0) == op.dtype(1) == op.result.dtype and op.is_kind(jnp.inexact))
+    require(op.eqn.params["precision"] is None and m + n <= len(string.ascii_lowercase))
+    if not batched[0] and len(summed[0]) == 1 and n <= 2:
+        is_last, is_first = summed[0][0] == m - 1, summed[1][0] == 0
+        if list(order) == sorted(order) and (is_last or m == 2):
+            return f"{a}{'' if is_last else '.T'} @ {b}{'' if is_first else '.T'}"
+        if m == n == 2:
+            return f"{b}{'.T' if is_first else ''} @ {a}{'.T' if is_last else ''}"
+    letters = iter(string.ascii_lowercase)
+    left = [next(letters) for _ in range(m)]
+    shared = dict(zip([*summed[1], *batched[1]], [*summed[0], *batched[0]], strict=True))
+    right = [left[shared[axis]] if axis in shared else next(letters) for axis in range(n)]
+    kept = [left[axis] for axis in batched[0]]
     kept += [x for x in left if x not in right] + [x for x in right if x not in left]
-    return f"jnp.einsum('{left},{''.join(right)}->{''.join(kept)}', {a}, {b})"
+    result = "".join(kept[axis] for axis in order)
+    return f"jnp.einsum('{''.join(left)},{''.join(right)}->{result}', {a}, {b})"

@@ -70,7 +70,7 @@ def _scan(op: Operation, statement: Statement, lower: Lower) -> str:
     return "\n".join(
         [
             *[f"{name} = {value}" for name, value in zip(carry, start, strict=True)],
-            *[f"{stack} = []" for stack in stacks],
+            *[f"{', '.join(stacks)} = {', '.join(['[]'] * len(stacks))}"] * bool(stacks),
             f"for i in reversed(range({length})):" if reverse else f"for i in range({length}):",
             f"    {', '.join(carry + items)} = {call}" if names else f"    {call}",
             *[f"    {stack}.{adding}{item})" for stack, item in zip(stacks, items, strict=True)],

@@ -2,13 +2,24 @@
 
 import itertools
 from collections import defaultdict
+from collections.abc import Iterable
 
+from ...model import Node, Value
 from .ir import Function, Operand, Statement, Symbol
 
-Computed = dict[int, tuple[list[Operand], list[Operand]]]
 
+def link_derivatives(
+    function: Function,
+    operands: dict[Value, Operand],
+    nodes: list[Node],
+    bodies: dict[int, list[Function]],
+) -> None:
+    """`bodies` gathers the functions of each loop and branch, by the id of its node."""
 
-def link_derivatives(function: Function, computed: Computed) -> None:
+    def symbols(values: Iterable[Value | None]) -> list[Symbol]:
+        found = [operands.get(x) for x in values if x]
+        return [x for x in found if isinstance(x, Symbol)]
+
     statements = list(function.walk())
     for statement in statements:
         if statement.node and not statement.is_recomputed:
@@ -17,31 +28,36 @@ def link_derivatives(function: Function, computed: Computed) -> None:
                 target.prefix = prefix
         for operand, parameter in statement.passed:
             parameter.prefix = parameter.prefix or operand.prefix
+        if statement.node and statement.functions:
+            bodies[statement.node.id] = statement.functions
+            primal = statement.node.primal if statement.is_backward else None
+            forwards = [] if primal is None else bodies.get(primal, [])
+            for body, forward in zip(statement.functions, forwards, strict=False):
+                body.forward, body.name = forward, forward.name
         for body in statement.functions:
-            link_derivatives(body, computed)
+            link_derivatives(body, operands, nodes, bodies)
     plain = [x for x in statements if x.node and x.kind != "accumulation"]
     for primal, group in itertools.groupby(plain, lambda x: x.node and x.node.primal):
-        if primal in computed:
-            _link_group(list(group), *computed[primal])
+        if primal is not None:
+            _link_group(list(group), symbols(nodes[primal].inputs), symbols(nodes[primal].outputs))
     sums = [x for x in statements if x.kind == "accumulation"]
     for statement in reversed(sums):
+        statement.targets[0].derivative_of[:0] = symbols(
+            [statement.node.accumulates if statement.node else None]
+        )
         for term in statement.operands:
             term.derivative_of += statement.targets[0].derivative_of[:4]
     for statement in sums:
         # The last term is the freshest. An earlier one may have been passed on by an addition.
         terms = statement.operands[::-1]
         statement.targets[0].derivative_of += [x for y in terms for x in y.derivative_of[:2]]
+        for term in terms:
+            term.derivative_of += statement.targets[0].derivative_of[:2]
     _mark_saved(function, statements)
 
 
-def _link_group(group: list[Statement], inputs: list[Operand], outputs: list[Operand]) -> None:
+def _link_group(group: list[Statement], sources: list[Symbol], results: list[Symbol]) -> None:
     """The statements that differentiate one forward node."""
-    results = [x for x in outputs if isinstance(x, Symbol)]
-    if group[-1].targets and group[-1].targets[0].prefix == "d":
-        for target in group[-1].targets:
-            target.derivative_of += _shaped_like(target, results)
-        return
-    sources = [x for x in inputs if isinstance(x, Symbol)]
     read: dict[Symbol, set[Symbol]] = {}
     for statement in group:
         for operand in statement.operands:

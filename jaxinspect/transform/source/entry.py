@@ -3,10 +3,12 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from ...compat.functions import Invocation
 from ...model import Graph
 from ..arguments import named_arguments
+from ..seeds import Seed
 from ..staging import Staged
 from .ir import Function, Statement, Symbol
 from .literals import dtype_text
@@ -26,7 +28,7 @@ class Entry:
         self._like: dict[Any, Symbol] = {}
         self._packer = Packer(self.function, namespace, self._like)
         self._inputs: dict[int, Symbol] = {}
-        self._seed = getattr(staged, "seed", None)
+        self._seed = staged.seed
         self._take_arguments()
 
     @property
@@ -37,7 +39,7 @@ class Entry:
     def lower(self, graph: Graph, lowering: Lowering) -> list[Symbol]:
         """Adds the program's statements, and gives the leaves of its result."""
         inputs = [self._inputs[index] for index in range(len(self._inputs))]
-        inputs += self._take_seed(inputs) if self._seed else []
+        inputs += self._take_seed(self._seed, inputs) if self._seed else []
         for symbol, aval in zip(inputs, self._staged.jaxpr.in_avals, strict=True):
             symbol.aval = aval
         nest = Nest(self.function)
@@ -68,7 +70,8 @@ class Entry:
             else:
                 self._header["rest"] = ["**keywords"]
                 self.function.statements.append(Statement(f"keywords[{str(name)!r}]", [], [given]))
-            if not is_static and any(not callable(x) for x in jax.tree.leaves(tree)):
+            tree = None if is_static else jax.tree.map(lambda x: None if callable(x) else x, tree)
+            if jax.tree.leaves(tree):
                 is_leaf = jax.tree_util.treedef_is_leaf(jax.tree.structure(tree))
                 code = "jnp.asarray(_0)" if is_leaf else f"{self._namespace.helper('arrays')}(_0)"
                 root = self._convert(code, [given], given.hint)
@@ -77,8 +80,7 @@ class Entry:
                     self._like.setdefault(jax.tree.structure(tree), root)
         self._namespace.taken |= self._taken
 
-    def _take_seed(self, inputs: list[Symbol]) -> list[Symbol]:
-        seed: Any = self._seed
+    def _take_seed(self, seed: Seed, inputs: list[Symbol]) -> list[Symbol]:
         given = Symbol(seed.name)
         self._declare(given, "keyword", f"{seed.name}=None")
         operands, model = [given], self._like.get(seed.tree)
@@ -87,14 +89,20 @@ class Entry:
         if model and types == [(x.shape, x.dtype) for y, x in avals if model in y.lineage()]:
             ones, operands = "jax.tree.map(jnp.ones_like, _1)", [given, model]
         else:
-            leaves = [f"jnp.ones({shape}, {dtype_text(dtype)})" for shape, dtype in types]
+            leaves = [_ones(shape, dtype) for shape, dtype in types]
             ones = self._packer.code(seed.tree, leaves)
         root = self._convert(
             f"{self._namespace.helper('seed_or')}({ones}, _0)", operands, seed.name
         )
         found = take_apart(root, seed.tree.unflatten(stand_ins(len(types))), self.function)
-        for symbol in found.values():
-            symbol.prefix = "b" if seed.name == "cotangent" else "d"
+        is_tangent = seed.name == "tangent"
+        for index, symbol in found.items():
+            for part in symbol.lineage():
+                part.prefix = "d" if is_tangent else "b"
+            if is_tangent and self._staged.wrt and len(self._staged.wrt) == len(found):
+                varied = inputs[self._staged.wrt[index]].lineage()
+                for part, value in zip(symbol.lineage(), varied, strict=False):
+                    part.derivative_of = [value]
         return [found[index] for index in range(len(types))]
 
     def _claim(self, name: str) -> str:
@@ -111,3 +119,9 @@ class Entry:
         self.function.names[root] = name
         self.function.statements.append(Statement(code, operands, [root], kind="unpack"))
         return root
+
+
+def _ones(shape: tuple[int, ...], dtype: Any) -> str:
+    if dtype == jax.dtypes.float0 or jnp.issubdtype(dtype, jax.dtypes.prng_key):
+        return f"np.zeros({shape}, jax.dtypes.float0)"
+    return f"jnp.ones({shape}, {dtype_text(dtype)})"

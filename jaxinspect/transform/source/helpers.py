@@ -3,18 +3,26 @@
 HELPERS = {
     "arrays": '''
 def arrays(tree):
-    """Makes JAX arrays of the numbers and NumPy arrays in an argument."""
-    return jax.tree.map(lambda x: x if callable(x) else jnp.asarray(x), tree)
+    """An argument's numbers and NumPy arrays as JAX arrays, without any functions in it."""
+    return jax.tree.map(lambda x: None if callable(x) else jnp.asarray(x), tree)
+''',
+    "like": '''
+def like(container, children):
+    """A container of the same class and with the same static data, holding other children."""
+    return jax.tree.structure(container, lambda x: x is not container).unflatten(children)
 ''',
     "seed_or": '''
 def seed_or(ones, seed):
     """The seed that was given, which must have the shapes of `ones`, or else `ones`."""
+    def fit(one, given):
+        if not jnp.issubdtype(one.dtype, jnp.inexact):
+            return one
+        if jnp.shape(given) != one.shape:
+            raise TypeError(f'The seed has shape {jnp.shape(given)} where {one.shape} is needed.')
+        return jnp.asarray(given, one.dtype)
     if seed is None:
         return ones
-    given, needed = jax.tree.map(jnp.shape, seed), jax.tree.map(jnp.shape, ones)
-    if jax.tree.leaves(given) != jax.tree.leaves(needed):
-        raise ValueError(f'The seed has shape {given}. Pass one of shape {needed}.')
-    return jax.tree.map(lambda one, x: jnp.asarray(x, one.dtype), ones, seed)
+    return jax.tree.map(fit, ones, jax.tree.map(lambda x: None if callable(x) else x, seed))
 ''',
     "switch": '''
 def switch(index, branches, *operands):

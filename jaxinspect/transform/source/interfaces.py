@@ -22,7 +22,7 @@ def pair_adjoints(function: Function) -> None:
             offer(callee)
             continue
         primals = {x.node.primal for x in callee.walk() if x.node and x.kind != "accumulation"}
-        marks = [*_needs(callee), *primals - {None}]
+        marks = [*callee.needs(), *primals - {None}]
         votes = Counter(
             x for m in marks for x in candidates[callee.name, m][::-1] if x not in taken
         )
@@ -42,22 +42,16 @@ def _offered(function: Function) -> set[object]:
     return {symbol for x in statements for symbol in x.operands + x.targets} | nodes
 
 
-def _needs(function: Function) -> list[Symbol]:
-    statements = list(function.walk())
-    made = {symbol for x in statements for symbol in x.targets}
-    return list({symbol: None for x in statements for symbol in x.operands if symbol not in made})
-
-
 def _hand_over(forward: Function, adjoint: Function) -> None:
     at_hand = _offered(forward)
-    values = [symbol for symbol in _needs(adjoint) if symbol in at_hand]
+    values = [symbol for symbol in adjoint.needs() if symbol in at_hand]
     if not values:
         return
     saved = Symbol(f"{forward.name.rpartition('.')[2]}_saved", is_saved=True)
     slots = [f"_{index}" for index in range(len(values))]
     template = tuple_of(slots) if len(values) > 1 else "_0"
     forward.statements.append(Statement(template, values, [saved], kind="pack"))
-    copies = {x: Symbol(x.hint, x.aval, copy_of=x) for x in values}
+    copies = {x: Symbol(x.hint, x.aval, copy_of=x, is_saved=x.is_saved) for x in values}
     for statement in adjoint.walk():
         statement.operands = [copies.get(x, x) for x in statement.operands]
     adjoint.statements.insert(0, Statement("_0", [saved], list(copies.values()), kind="unpack"))
@@ -71,12 +65,20 @@ def connect(function: Function, needed: set[Symbol]) -> None:
             (callee,) = statement.functions
             made = [symbol for x in callee.walk() for symbol in x.targets]
             results = [x for x in made if x in live]
+            if results and all(x.is_saved for x in results):
+                results[:0] = _ignored_result(callee)
             connect(callee, set(results))
             callee.results = sorted(results, key=lambda symbol: symbol.is_saved)
-            callee.parameters = _by_container(_needs(callee))
+            callee.parameters = _by_container(callee.needs())
             statement.operands, statement.targets = callee.parameters, callee.results
             statement.has_effects = any(x.has_effects for x in callee.walk())
         live.update(x for operand in statement.operands for x in operand.lineage())
+
+
+def _ignored_result(function: Function) -> list[Symbol]:
+    """A gradient may not need the value. Returning it anyway lets equal calls share a `def`."""
+    own = [x for x in function.walk() if x.node and not x.is_residual]
+    return own[-1].targets[:1] if own else []
 
 
 def _by_container(symbols: Iterable[Symbol]) -> list[Symbol]:
@@ -85,25 +87,16 @@ def _by_container(symbols: Iterable[Symbol]) -> list[Symbol]:
     for symbol in symbols:
         lineage = list(symbol.lineage())[::-1]
         lineages[lineage[0]].append(lineage)
-    return [
-        [level[0] for level in zip(*group, strict=False) if len(set(level)) == 1][-1]
-        for group in lineages.values()
-    ]
-
-
-def drop_unread(function: Function) -> None:
-    """Removes the reshapes that lowering saw through."""
-    read = {x for statement in function.walk() for x in statement.operands} | {*function.results}
-
-    def clean(inner: Function) -> None:
-        inner.statements = [
-            x
-            for x in inner.statements
-            if not (
-                x.node and x.node.op == "reshape" and x.is_backward and x.targets[0] not in read
-            )
-        ]
-        for callee in inner.calls():
-            clean(callee)
-
-    clean(function)
+    containers = []
+    for group in lineages.values():
+        shared = [level[0] for level in zip(*group, strict=False) if len(set(level)) == 1][-1]
+        # A model whose arrays are all in one attribute is passed as the model.
+        while (
+            len(group) > 1
+            and shared.parent
+            and shared.step[0] == "."
+            and len(shared.parent.parts) == 1
+        ):
+            shared = shared.parent
+        containers.append(shared)
+    return containers

@@ -5,8 +5,12 @@ from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any
 
+from ...compat.frames import Owner, owner_of
 from ...model import Location, Node
 from ..sites import Site
+
+RETURNED = "<result>"
+"""In a name, it stands for the word that its function has for what it returns."""
 
 
 @dataclass(eq=False)
@@ -20,6 +24,8 @@ class Symbol:
     """The container that it is in, for a part of an argument."""
     step: str = ""
     """The code that takes it out of `parent`, such as `['w']`."""
+    parts: dict[str | int, "Symbol"] = field(default_factory=dict, repr=False)
+    """What has it as `parent`, by key."""
     key: str = ""
     """Its key in the program's result, if it is a part of that."""
     copy_of: "Symbol | None" = None
@@ -65,6 +71,8 @@ class Statement:
     kind: str = "expression"
     """Or `block` (which assigns its own targets), `call`, `accumulation`, `pack`, or `unpack`."""
     has_effects: bool = False
+    is_bypassed: bool = False
+    """Whether a later statement does this one's work too."""
     remark: str = ""
     stacked: dict[Symbol, Symbol] = field(default_factory=dict)
     """For a loop: each result that it stacks, and one step's part of that."""
@@ -78,8 +86,12 @@ class Statement:
         return self.node is not None and self.node.phase == "backward" and not self.is_recomputed
 
     @property
+    def is_residual(self) -> bool:
+        return self.node is not None and self.node.role == "residual" and not self.functions
+
+    @property
     def is_recomputed(self) -> bool:
-        return getattr(self.node, "role", "") == "recomputed"
+        return self.node is not None and self.node.role == "recomputed"
 
 
 @dataclass(eq=False)
@@ -94,6 +106,8 @@ class Function:
     """The Python function that it was traced from."""
     doc: str = ""
     is_backward: bool = False
+    is_headed: bool = True
+    """Whether it needs `Grad of` comments. A library's function has its caller's."""
     is_optional: bool = False
     """Whether its statements may as well go in its caller, when they are few."""
     forward: "Function | None" = None
@@ -104,8 +118,20 @@ class Function:
     nodes: list[int] = field(default_factory=list)
     """The nodes, such as a jit's, that its call stands for."""
 
+    @property
+    def is_users(self) -> bool:
+        return self.code is not None and owner_of(self.code.co_filename) is Owner.USER
+
     def calls(self) -> Iterator["Function"]:
         return (x.functions[0] for x in self.statements if x.kind == "call")
+
+    def needs(self) -> list[Symbol]:
+        """What it reads but does not make."""
+        statements = list(self.walk())
+        made = {symbol for x in statements for symbol in x.targets}
+        return list(
+            {symbol: None for x in statements for symbol in x.operands if symbol not in made}
+        )
 
     def walk(self) -> Iterator[Statement]:
         """Its statements, with those of each plain call in place of the call."""

@@ -3,7 +3,7 @@
 import uuid
 from typing import Any
 
-from ..staging import at_user
+from ..sites import at_user
 
 _OBJECTS: dict[str, Any] = {}
 _TOKENS: dict[int, str] = {}

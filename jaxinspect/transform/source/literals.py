@@ -25,7 +25,7 @@ def dtype_text(dtype: Any) -> str:
         return "jax.dtypes.float0"
     if not isinstance(dtype, np.dtype):
         raise NoText
-    name = "bool_" if dtype == bool else dtype.name
+    name = "bool_" if dtype.kind == "b" else dtype.name
     return f"jnp.{name}" if hasattr(jnp, name) else f"np.dtype({name!r})"
 
 
@@ -70,11 +70,11 @@ def _scalar(value: Any) -> Scalar:
 
 def _array_text(value: Any, dtype: Any, namespace: Namespace) -> str:
     if jnp.issubdtype(dtype, jax.dtypes.prng_key):
-        data, impl = jax.random.key_data(value), jax.random.key_impl(value)
+        words, impl = jax.random.key_data(value), jax.random.key_impl(value)
         if not isinstance(impl, str):
             raise NoText
         return (
-            f"jax.random.wrap_key_data({_array_text(data, data.dtype, namespace)}, impl={impl!r})"
+            f"jax.random.wrap_key_data({_array_text(words, words.dtype, namespace)}, impl={impl!r})"
         )
     kind = dtype_text(dtype)
     if math.prod(value.shape) * dtype.itemsize > MAX_ENCODED_BYTES:

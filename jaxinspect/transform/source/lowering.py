@@ -1,11 +1,12 @@
 """Turns jaxprs into functions of statements, with a nested function for each Python call."""
 
 from collections.abc import Sequence
+from types import CodeType
 from typing import Any
 
 from ...compat import jaxprs, rewriting
 from ...compat.jaxprs import Equation, Jaxpr, Literal, Var
-from ...model import Body, Node
+from ...model import Body, Node, Value
 from ..calls import Stacks
 from . import control, rules
 from .ir import Function, Operand, Scalar, Statement, Symbol
@@ -13,23 +14,26 @@ from .literals import constant
 from .namespace import Namespace
 from .nesting import Frame, Nest, frames_of, own_call
 from .operation import Operation
+from .shortcuts import Written, shortcut
 from .spelling import spell
+from .words import noun_for
 
 _INLINED = (*rewriting.CALLS, "remat2")
 _DOCS = {
     "remat2": "Under jax.checkpoint in the program.",
-    "custom_jvp_call": "Its custom_jvp rule is left out: JAX would differentiate this body.",
-    "custom_vjp_call": "Its custom_vjp rule is left out: JAX would differentiate this body.",
+    "custom_jvp_call": "Has a custom_jvp rule in the program, but not here.",
+    "custom_vjp_call": "Has a custom_vjp rule in the program, but not here.",
 }
 
 
 class Lowering:
-    def __init__(self, namespace: Namespace, writes_rules: bool, stacks: Stacks | None = None):
+    def __init__(self, namespace: Namespace, writes_rules: bool, is_rule: bool = False) -> None:
         self.namespace = namespace
-        self.writes_rules = writes_rules
-        self.stacks = stacks or Stacks()
-        self.computed: dict[int, tuple[list[Operand], list[Operand]]] = {}
-        """The operands and the results of each node."""
+        self.writes_rules, self.is_rule = writes_rules, is_rule
+        self.stacks = Stacks()
+        self.operands: dict[Value, Operand] = {}
+        """What stands for each value of the graph."""
+        self._written: dict[Operand, Written] = {}
         self._constants: dict[tuple[Any, ...], tuple[Scalar, Any]] = {}
 
     def function(self, jaxpr: Jaxpr, body: Body, name: str) -> Function:
@@ -62,13 +66,13 @@ class Lowering:
         own = own_call(body, jaxprs.function_of(jaxpr)[0]) if holder else None
         for eqn, node in zip(inner.eqns, body.nodes, strict=True):
             frames = frames_of(node, self.stacks.of(eqn.source_info.traceback).sites)
-            if holder and frames[0].name == own:
+            if holder and len(frames) > 1 and frames[0].name == own:
                 holder.code = holder.code or frames[0].code
-                holder.name = holder.name if own == "lambda" else frames[0].name
+                holder.name = holder.name if own == "lambda" or self.is_rule else frames[0].name
                 frames = frames[1:]
             inputs = list(map(read, eqn.invars))
             outputs = self._equation(eqn, node, inputs, nest, (*outer, *frames))
-            self.computed[node.id] = inputs, outputs
+            self.operands.update(zip(node.inputs + node.outputs, inputs + outputs, strict=True))
             values.update(zip(eqn.outvars, outputs, strict=True))
         return list(map(read, inner.outvars))
 
@@ -81,7 +85,7 @@ class Lowering:
         frames: tuple[Frame, ...],
     ) -> list[Operand]:
         op = Operation(eqn, inputs, self.namespace)
-        targets = [Symbol(node.op.removeprefix("reduce_"), var.aval) for var in eqn.outvars]
+        targets = [Symbol(noun_for(node.op), var.aval) for var in eqn.outvars]
         statement = Statement("", op.slots.operands, targets, node, frames[-1].site, node.location)
         statement.has_effects = bool(eqn.effects)
         is_custom = node.op in rewriting.CUSTOM_CALLS
@@ -89,14 +93,24 @@ class Lowering:
             pass
         elif is_custom or (node.op in _INLINED and not rewriting.places_arrays(eqn)):
             return self._inline(eqn, node, inputs, nest, frames[:-1], frames[-1])
-        elif (same := nest.undone(eqn, inputs)) is not None:
-            return [same]
         elif not control.write(self, op, statement):
-            code, is_many = spell(op, node.title)
-            statement.template = f"{code}[0]" if is_many and len(targets) == 1 else code
-            statement.kind = "accumulation" if node.op == "add_any" else "expression"
+            self._spell(op, statement, node)
+            if statement.template == "_0":
+                return list(statement.operands)
         nest.add(statement, frames)
         return list(statement.targets[: len(eqn.outvars)])
+
+    def _spell(self, op: Operation, statement: Statement, node: Node) -> None:
+        first = self._written.get(op.operands[0]) if op.operands else None
+        is_near = first and first.statement.node and first.statement.node.call is node.call
+        if first and is_near and (code := shortcut(first, op)):
+            first.statement.is_bypassed = True
+            statement.template, statement.operands = code, list(first.statement.operands)
+            return
+        code, is_many = spell(op, node.title)
+        statement.template = f"{code}[0]" if is_many and len(node.outputs) == 1 else code
+        statement.kind = "accumulation" if node.op == "add_any" else "expression"
+        self._written.update(dict.fromkeys(statement.targets, Written(op, statement)))
 
     def _inline(
         self,
@@ -110,10 +124,18 @@ class Lowering:
         """A jit is filed like any Python call, so it takes pytrees and saves values like one."""
         ((_, jaxpr),) = jaxprs.bodies_of(eqn)
         function = Function(node.title or operation.name, doc=_DOCS.get(node.op, ""))
+        if self.is_rule and node.op in rewriting.CUSTOM_CALLS:
+            function.name += "_body"
         function.nodes, function.is_optional = [node.id], node.op in rewriting.CALLS
         frame = Frame(function, function.name, operation.site, node.location, function=function)
         frames = (*outer, operation, frame)
         return self.run(jaxpr, node.bodies[0], inputs, nest, frames, function)
+
+    def for_rule(self, outer: Sequence[CodeType]) -> "Lowering":
+        """A rule calls its own function, so the rules within rules are left out."""
+        lowering = Lowering(self.namespace, writes_rules=False, is_rule=True)
+        lowering.stacks = Stacks(outer)
+        return lowering
 
     def _constant(self, value: Any, aval: Any) -> Scalar:
         key = id(value), aval

@@ -4,19 +4,21 @@ import re
 from dataclasses import dataclass
 
 from ...model import Graph
-from ..staging import Staged, at_user
+from ..sites import at_user
+from ..staging import Staged
 from .derivatives import link_derivatives
 from .entry import Entry
 from .helpers import HELPERS
-from .interfaces import connect, drop_unread, pair_adjoints
+from .interfaces import connect, pair_adjoints
 from .ir import Function
-from .layout import wrap
 from .lowering import Lowering
 from .namespace import Namespace
 from .naming import Namer
 from .nesting import prune
 from .printing import Definition, Printer
+from .shortcuts import drop_unread
 from .words import comment
+from .wrapping import wrap
 
 _IMPORTS = {
     "jax": "import jax",
@@ -49,7 +51,7 @@ def python_source(staged: Staged, graph: Graph) -> Source:
         drop_unread(scope)
         prune(scope)
     main.is_backward = False
-    link_derivatives(main, lowering.computed)
+    link_derivatives(main, lowering.operands, graph.nodes, {})
     entry.pack_result()
     for scope in scopes:
         pair_adjoints(scope)

@@ -21,6 +21,8 @@ class Namespace:
         self.imports: set[str] = set()
         self.helpers: set[str] = set()
         self.definitions: list[str] = []
+        self.equations: dict[Any, Any] = {}
+        """The equations that are kept, by what makes them equal."""
         self._defined: dict[str, str] = {}
         self._imported: dict[tuple[str, str], str] = {}
 

@@ -1,10 +1,15 @@
-"""Chooses what each variable should be called in each function. Printing settles clashes."""
+"""Chooses what each variable should be called in each function. Layout settles clashes."""
 
 import itertools
+from collections import Counter
 
+from ..sites import Site
 from ..tensors import tensor_of
-from .ir import Function, Statement, Symbol
-from .syntax import RETURNED, Syntax, parameters_of
+from .ir import RETURNED, Function, Statement, Symbol
+from .readings import assigned_names, operand_names
+from .syntax import Syntax, parameters_of
+
+_RESHAPING = ("broadcast_in_dim", "reshape", "convert_element_type")
 
 
 class Namer:
@@ -13,56 +18,43 @@ class Namer:
         self._given: dict[Symbol, str] = {}
         """The user's name for each value, in the latest function that has one for it."""
 
-    def name(self, function: Function) -> None:
+    def name(self, function: Function, callers: frozenset[Site | None] = frozenset()) -> None:
+        """`callers` are the expressions that led here. Their names belong to other functions."""
         runs = [list(run) for _, run in itertools.groupby(function.statements, _expression)]
-        plain = [run for run in runs if run[0].site and not run[0].is_backward]
-        for run in plain:
-            self._name_operands(function, run)
+        for run in runs:
+            for symbol, name in operand_names(run, function, self._syntax).items():
+                function.names.setdefault(symbol, name)
         self._name_parameters(function)
-        last_read = {
-            x: n for n, run in enumerate(runs) for s in run if _is_plain(s) for x in s.operands
-        }
+        last_read = {x: index for index, run in enumerate(runs) for x in _own_reads(run)}
         last_read |= dict.fromkeys(function.results, len(runs))
         for index, run in enumerate(runs):
-            if run[0].site and not run[0].is_backward:
-                self._name_assigned(
-                    function, run, {x for x in _made(run) if last_read.get(x, 0) > index}
-                )
             for statement in run:
-                self._name_statement(function, statement)
-
-    def _name_operands(self, function: Function, run: list[Statement]) -> None:
-        """Names parameters after the variables that stand in their places in an expression."""
-        site = run[0].site
-        if site is None or site.code is not function.code or run[0].kind != "expression":
-            return
-        makers = {x: statement for statement in run for x in statement.targets}
-        plain = [x for x in run if not any(y.prefix for y in x.targets)]
-
-        def sources(statement: Statement, seen: set[Symbol]) -> list[Symbol]:
-            found = []
-            for operand in statement.operands:
-                if operand not in seen:
-                    seen.add(operand)
-                    found += sources(makers[operand], seen) if operand in makers else [operand]
-            return found
-
-        if not plain or len(run) > 50:
-            return
-        names = self._syntax.operands(site)
-        symbols = max((sources(x, set()) for x in plain), key=len)
-        if len(names) == len(symbols) or (len(symbols) == 1 and len(set(names)) == 1):
-            for name, symbol in zip(names, symbols, strict=False):
-                if name and symbol in function.parameters:
-                    function.names.setdefault(symbol, name)
+                self._name_callees(function, statement, callers | {statement.site})
+            # The index of a cond, say, is made by the expression but is not its result.
+            is_leading = any(
+                x[0].kind == "block" and x[0].site is run[0].site
+                for x in runs[index + 1 : index + 2]
+            )
+            if run[0].site not in callers and not is_leading:
+                read = {x for each in run for x in each.targets if last_read.get(x, 0) > index}
+                for symbol, name in assigned_names(run, read, self._syntax).items():
+                    function.names[symbol] = name
+                    if RETURNED not in name:
+                        symbol.is_assigned, self._given[symbol] = True, name
+            for statement in run:
+                self._name_targets(function, statement)
 
     def _name_parameters(self, function: Function) -> None:
-        names, declared = function.names, parameters_of(function.code)
-        unnamed = [x for x in function.parameters if x not in names and not x.prefix]
+        names = function.names
         if not function.is_backward:
-            free = [x for x in declared if x not in names.values()]
+            unnamed = [x for x in function.parameters if x not in names and not x.prefix]
             containers = [x for x in unnamed if x.aval is None and not x.is_saved]
-            free = free if containers else [x for x in free if x != "self"]
+            free = [x for x in parameters_of(function.code) if x not in names.values()]
+            if "self" in free:
+                free.remove("self")
+                for symbol in containers[:1]:  # A Flax module's arrays are in a dict, not in it.
+                    is_object = any(x.step.startswith(".") for x in symbol.parts.values())
+                    names[containers.pop(0)] = "self" if is_object else "params"
             # An argument that is passed on under its own name is the likeliest reading.
             for symbol in unnamed:
                 if symbol.aval is not None and (name := self._given.get(symbol, "")) in free:
@@ -70,90 +62,114 @@ class Namer:
             rest = containers + [x for x in unnamed if x not in names and x.aval is not None]
             if len(rest) == len(free):
                 names.update(zip(rest, free, strict=True))
-        for symbol in function.parameters:
-            if symbol in names:
-                self._given[symbol] = names[symbol]
-            elif symbol.is_saved and function.forward:
-                names[symbol] = "saved"
-            elif symbol.prefix and function.is_backward:
-                names[symbol] = self._derivative(function, symbol, f"{symbol.prefix}{RETURNED}")
-            else:
-                names[symbol] = self._default(function, symbol)
+        self._given.update({x: names[x] for x in function.parameters if x in names})
+        for symbol in sorted(function.parameters, key=lambda x: x.prefix):
+            if symbol not in names:
+                names[symbol] = self._parameter(function, symbol)
 
-    def _name_assigned(self, function: Function, run: list[Statement], read: set[Symbol]) -> None:
-        names = self._syntax.targets(run[0].site) if run[0].site else []
-        made = [x for x in _made(run) if not (x.prefix or x.is_saved)]
-        symbols = [x for x in made if x in read] or made[-1:]
-        if len(symbols) > len(names):  # A forward pass may return what it saves, too.
-            symbols = symbols[: len(names)] if len(run) == 1 or len(names) == 1 else []
-        for name, symbol in zip(names, symbols, strict=False):
-            if name and len(names) == len(symbols):
-                function.names[symbol] = name
-                symbol.is_assigned |= name != RETURNED
-                if name != RETURNED or symbol not in self._given:
-                    self._given[symbol] = name
+    def _parameter(self, function: Function, symbol: Symbol) -> str:
+        if symbol.is_saved and symbol.aval is None:
+            return "saved"
+        if function.forward and symbol in function.forward.names:
+            return function.forward.names[symbol]
+        if symbol.prefix and function.is_backward:
+            return self._incoming(function, symbol)
+        is_anonymous = symbol.aval is not None and not (symbol.parent or symbol.prefix)
+        if (
+            is_anonymous
+            and function.is_optional
+            and not (function.is_users or function.is_backward)
+        ):
+            return self._given.get(symbol, "x")
+        return self._fallback(function, symbol)
 
-    def _name_statement(self, function: Function, statement: Statement) -> None:
-        names = function.names
+    def _incoming(self, function: Function, symbol: Symbol) -> str:
+        """An adjoint is given those of its results, and sums so far that it is to add to."""
+        if (forward := function.forward) is None:
+            return self._derivative(function, symbol, RETURNED)
+        is_sum = all(x.kind == "accumulation" for x in function.walk() if symbol in x.operands)
+        values = forward.parameters if is_sum else forward.results
+        found = (forward.names.get(x, x.hint) for x in symbol.derivative_of if x in values)
+        return symbol.prefix + next(found, RETURNED)
+
+    def _name_callees(
+        self, function: Function, statement: Statement, callers: frozenset[Site | None]
+    ) -> None:
         for operand, parameter in statement.passed:
-            parameter.hint = parameter.hint or names.get(operand, operand.hint).removeprefix(
-                "saved_"
-            )
-            parameter.hint = parameter.hint.removeprefix(parameter.prefix)
+            name = function.names.get(operand) or self._given.get(operand, operand.hint)
+            name = name.removeprefix("saved_").removeprefix(parameter.prefix)
+            parameter.hint = parameter.hint or name
         for callee in statement.functions:
-            self.name(callee)
+            self.name(callee, callers)
             if callee.rule:
-                self.name(callee.rule[1])
+                self.name(callee.rule[1], callers)
         if statement.kind == "block":
             body = statement.functions[0]
             for target, result in zip(statement.targets, body.results, strict=False):
-                target.hint = body.names.get(result, result.hint).removeprefix(target.prefix)
+                name = _outside(body, result)
+                target.hint = name.removeprefix(target.prefix)
                 target.derivative_of += result.derivative_of
+
+    def _name_targets(self, function: Function, statement: Statement) -> None:
+        names = function.names
         for target in statement.targets:
-            if statement.kind == "pack" and target in function.results and target.is_saved:
-                names[target] = "saved"
-            elif target in statement.stacked and target.is_saved:
+            if target.is_saved and target in statement.stacked:
                 names[target] = f"saved_{target.hint.removeprefix('saved_')}"
             elif target not in names:
-                names[target] = self._default(function, target, statement)
+                names[target] = self._target(function, target, statement)
         for stack, item in statement.stacked.items():
             names[item] = f"{names[stack].removeprefix('saved_')}_i"
         if saved := [x for x in statement.stacked if x.is_saved]:
-            types = ", ".join(str(tensor_of(x.aval)) for x in saved)
+            counts = Counter(str(tensor_of(x.aval)) for x in saved)
+            types = ", ".join(f"{count} of {x}" if count > 1 else x for x, count in counts.items())
             statement.remark = f"Saves for the backward pass, a row for each step: {types}"
 
-    def _default(self, function: Function, symbol: Symbol, maker: Statement | None = None) -> str:
-        original = symbol.copy_of or symbol
-        if symbol.copy_of and function.forward and original in function.forward.names:
-            return function.forward.names[original]
-        if maker and maker.kind == "pack" and function.forward and symbol in function.results:
-            containers = [x for x in function.forward.parameters if x.aval is None]
-            if containers:
-                return f"b{function.forward.names.get(containers[0], symbol.key)}"
+    def _target(self, function: Function, symbol: Symbol, maker: Statement) -> str:
+        forward, is_result = function.forward, symbol in function.results
+        if symbol.copy_of and forward and symbol.copy_of in forward.names:
+            return forward.names[symbol.copy_of]
+        if maker.kind == "pack" and is_result:
+            containers = [x for x in forward.parameters if x.aval is None] if forward else []
+            if symbol.is_saved:
+                return "saved"
+            if forward and containers:
+                return f"b{forward.names.get(containers[0], symbol.key)}"
+        if symbol.prefix or symbol.key or symbol.is_saved or symbol.copy_of:
+            return self._fallback(function, symbol)
+        if is_result and sum(not (x.is_saved or x.prefix) for x in function.results) == 1:
+            return RETURNED
+        if maker.node and maker.node.op in _RESHAPING and maker.operands:
+            operand = maker.operands[0]
+            return self._given.get(operand) or (operand if operand.parent else symbol).hint
+        if maker.kind == "call":
+            return _outside(maker.functions[0], symbol)
+        return self._fallback(function, symbol)
+
+    def _fallback(self, function: Function, symbol: Symbol) -> str:
+        stem = symbol.key.lstrip("_0123456789") or symbol.hint or "x"
+        if symbol.copy_of:
+            return self._given.get(symbol.copy_of) or symbol.copy_of.prefix + stem
         if symbol.prefix:
-            return self._derivative(function, symbol, symbol.prefix + (symbol.key or _stem(symbol)))
-        if maker and maker.kind == "call" and not symbol.is_saved:
-            inner = maker.functions[0].names.get(symbol, RETURNED)
-            callee = maker.functions[0].name.rpartition(".")[2]
-            return f"{callee}_out" if inner == RETURNED else inner
-        return self._given.get(original) or symbol.key.lstrip("_0123456789") or symbol.hint or "x"
+            return self._derivative(function, symbol, stem)
+        return self._given.get(symbol, stem)
 
     def _derivative(self, function: Function, symbol: Symbol, otherwise: str) -> str:
-        scope = function.forward or function
-        for value in symbol.derivative_of:
-            if value in scope.names and (value in self._given or value in scope.results):
-                return symbol.prefix + scope.names[value]
-        for value in symbol.derivative_of:
-            if value.parent or (value in self._given and not function.forward):
-                return symbol.prefix + self._given.get(value, value.hint)
-        for value in symbol.derivative_of:
-            if value in scope.names and not symbol.key and symbol not in function.parameters:
-                return symbol.prefix + scope.names[value]
-        return otherwise
+        """After the best-named of the values that it is the adjoint or the tangent of."""
+        scope, values = function.forward or function, symbol.derivative_of
+        near = [x for x in values if x in scope.names]
+        choices = [
+            *[scope.names[x] for x in near if x in self._given or x in scope.results],
+            *[x.hint for x in values if x.parent],
+            *[self._given[x] for x in values if x in self._given and not function.forward],
+            *[scope.names[x] for x in near if not symbol.key],
+        ]
+        return symbol.prefix + next(iter(choices), otherwise)
 
 
-def _stem(symbol: Symbol) -> str:
-    return "sum" if symbol.hint == "add_any" else symbol.hint or "x"
+def _outside(callee: Function, result: Symbol) -> str:
+    """What a caller calls a result that it has no variable for."""
+    stem = callee.name.rpartition(".")[2].strip("_<>")
+    return callee.names.get(result, result.hint).replace(RETURNED, f"{stem}_out")
 
 
 def _expression(statement: Statement) -> object:
@@ -163,13 +179,8 @@ def _expression(statement: Statement) -> object:
     return statement.site, statement.is_backward
 
 
-def _is_plain(statement: Statement) -> bool:
-    """Whether it is a part of the user's own computation, as opposed to its derivative's."""
-    is_saving = statement.kind == "pack" and statement.targets[0].is_saved
-    is_tangent = statement.node is not None and statement.node.phase == "tangent"
-    return not (statement.is_backward or is_saving or is_tangent)
-
-
-def _made(run: list[Statement]) -> list[Symbol]:
-    items = {x for statement in run for x in statement.stacked.values()}
-    return [x for statement in run for x in statement.targets if x not in items]
+def _own_reads(run: list[Statement]) -> list[Symbol]:
+    """What the user's own computation reads, as opposed to its derivative's."""
+    own = [x for x in run if not (x.is_backward or x.is_residual)]
+    is_derived = [all(y.is_saved or y.prefix for y in x.targets) for x in own]
+    return [y for x, skip in zip(own, is_derived, strict=True) if not skip for y in x.operands]

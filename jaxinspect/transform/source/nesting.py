@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from types import CodeType
 from typing import Any
 
-from ...compat.frames import Owner, owner_of
-from ...compat.jaxprs import Equation
+from ...compat.frames import Owner
 from ...model import Body, Call, Location, Node
 from ..selection import calls_around
 from ..sites import Site
@@ -38,11 +37,12 @@ def frames_of(node: Node, sites: Sequence[Site]) -> list[Frame]:
         found = next((n for n in range(start, len(sites)) if _runs(call, sites[n].code)), None)
         if found is None:
             is_operation = call.kind == "operation" and bool(sites)
-            site = sites[-1] if is_operation else last
+            site = sites[-1] if is_operation else sites[start - 1] if start else last
             frames.append(Frame(call, call.name, site, call.location or node.location))
         else:
-            site = sites[found - 1] if found else None
-            location = site.location if site and site.owner is Owner.USER else call.location
+            site = sites[(start or found) - 1] if found else None
+            location = call.location if site else None
+            location = site.location if site and site.owner is Owner.USER else location
             frames.append(Frame(call, call.name, site, location, sites[found].code))
             start = found + 1
     return frames
@@ -68,7 +68,6 @@ class Nest:
     def __init__(self, root: Function) -> None:
         self.root = root
         self._open: list[tuple[Any, Function]] = []
-        self._makers: dict[Symbol, Statement] = {}
 
     def add(self, statement: Statement, frames: Sequence[Frame] = ()) -> None:
         depth = 0
@@ -83,23 +82,12 @@ class Nest:
             self._innermost.statements.append(call)
             self._open.append((frame.key, function))
         self._innermost.statements.append(statement)
-        self._makers.update(dict.fromkeys(statement.targets, statement))
 
     def symbol_for(self, operand: Operand) -> Symbol:
         if isinstance(operand, Scalar):
             self.add(Statement(operand.typed, [], [symbol := Symbol("constant")]))
             return symbol
         return operand
-
-    def undone(self, eqn: Equation, inputs: list[Operand]) -> Symbol | None:
-        """The `x` of `x[None].sum(0)`, which transposing a broadcast leaves behind."""
-        if eqn.primitive.name != "reduce_sum" or isinstance(inputs[0], Scalar):
-            return None
-        maker = self._makers.get(inputs[0])
-        if not (maker and maker.node and maker.node.op == "reshape" and maker.operands):
-            return None
-        is_same = maker.operands[0].aval == eqn.outvars[0].aval and "_0[" in maker.template
-        return maker.operands[0] if is_same else None
 
     @property
     def _innermost(self) -> Function:
@@ -119,7 +107,14 @@ def prune(function: Function) -> None:
         callee = statement.functions[0] if statement.kind == "call" else None
         if callee:
             prune(callee)
+            _absorb_constants(statements, callee)
         if not (callee and _is_slight(callee)):
+            if statement.kind == "accumulation" and statements:
+                # Its own line is that of the value that it sums for, which would split a group.
+                statement.location = statements[-1].location
+            elif callee and not callee.is_users:
+                location, *others = {x.location: None for x in callee.walk()}
+                callee.is_headed, statement.location = bool(others), statement.location or location
             statements.append(statement)
             continue
         for inner in callee.statements:
@@ -133,6 +128,14 @@ def prune(function: Function) -> None:
     function.is_backward = bool(phases) and all(phases)
 
 
+def _absorb_constants(earlier: list[Statement], callee: Function) -> None:
+    """A backward pass may make its zeros first, which then look like a call of their own."""
+    if earlier and earlier[-1].kind == "call" and earlier[-1].is_backward and callee.is_backward:
+        (previous,) = earlier[-1].functions
+        if previous.name == callee.name and not previous.needs():
+            callee.statements[:0] = earlier.pop().functions[0].statements
+
+
 def _is_recomputed(statement: Statement) -> bool:
     if statement.kind == "call":
         return all(x.is_recomputed for x in statement.functions[0].walk())
@@ -140,9 +143,8 @@ def _is_recomputed(statement: Statement) -> bool:
 
 
 def _is_slight(function: Function) -> bool:
-    if function.doc:
+    if function.doc or not function.statements:
         return not function.statements
     if not function.name.replace(".", "_").isidentifier() or function.name in ("lambda", "index"):
         return not function.nodes or len(function.statements) <= _FEW
-    is_users = function.code is not None and owner_of(function.code.co_filename) is Owner.USER
-    return function.is_optional and not is_users and len(function.statements) <= _FEW
+    return function.is_optional and not function.is_users and len(function.statements) <= _FEW

@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .ir import Function, Symbol
-from .layout import heading_of, lay_out, wrap
+from .layout import heading_of, lay_out
 from .namespace import Namespace
 from .syntax import parameters_of
+from .wrapping import wrap
 
 
 @dataclass(eq=False)
@@ -98,7 +99,7 @@ def _structure(function: Function, callees: list[list[str]]) -> Any:
     rows, count = [], len(function.parameters)
     for statement, names in zip(function.statements, callees, strict=True):
         operands = tuple(map(place, statement.operands))
-        notes = heading_of(statement), statement.remark
+        notes = heading_of(statement, function), statement.remark
         rows.append((statement.template, operands, len(statement.targets), tuple(names), notes))
         numbers.update({x: count + offset for offset, x in enumerate(statement.targets)})
         count += len(statement.targets)

@@ -28,10 +28,9 @@ def write(lowering: "Lowering", op: Operation, statement: Statement) -> bool:
         return False
     ((_, jaxpr),) = jaxprs.bodies_of(eqn)
     function = lowering.function(jaxpr, node.bodies[0], node.title or "function")
-    # A rule calls its own function, so the rules within rules are left out.
-    plain = type(lowering)(lowering.namespace, False, lowering.stacks)
-    body = build_graph("rule", jaxprs.equations_of(traced)).body
-    rule = plain.function(traced, body, "rule")
+    outer = [site.code for site in lowering.stacks.of(eqn.source_info.traceback).sites]
+    body = build_graph("rule", jaxprs.equations_of(traced), outer=outer).body
+    rule = lowering.for_rule(outer).function(traced, body, "rule")
     for inner in _statements(rule):
         inner.node = None  # These nodes are in no graph of the user's.
     (_fit_jvp if is_forward else _fit_vjp)(rule, eqn)

@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 
 from .ir import Scalar, tuple_of
 from .literals import dtype_text
 from .operation import RULES, Operation, require, spells
+
+_MODES = {"PROMISE_IN_BOUNDS": "promise_in_bounds", "CLIP": "clip", "FILL_OR_DROP": "drop"}
 
 RULES["cholesky"] = lambda op: f"lax.linalg.cholesky({op.args[0]}, symmetrize_input=False)"
 RULES["random_unwrap"] = lambda op: f"jax.random.key_data({op.args[0]})"
@@ -21,7 +22,7 @@ def _axes(op: Operation, axes: Sequence[int]) -> str:
     return op.text(axes[0] if len(axes) == 1 else tuple(axes))
 
 
-def _indexed(array: str, indices: list[str]) -> str:
+def indexed(array: str, indices: list[str]) -> str:
     while indices and indices[-1] == ":":
         indices = indices[:-1]
     return f"{array}[{', '.join(indices)}]" if indices else array
@@ -31,7 +32,7 @@ def _expanded(array: str, rank: int, kept: Sequence[int]) -> str:
     """`array` with new axes of length 1, so that its own are at `kept`."""
     if rank > 2 and list(kept) == list(range(rank - 1)):
         return f"{array}[..., None]"
-    return _indexed(array, [":" if axis in kept else "None" for axis in range(rank)])
+    return indexed(array, [":" if axis in kept else "None" for axis in range(rank)])
 
 
 @spells("broadcast_in_dim")
@@ -68,14 +69,19 @@ def _transpose(op: Operation, permutation: Sequence[int]) -> str:
 
 @spells("slice")
 def _slice(op: Operation, start_indices: Any, limit_indices: Any, strides: Any) -> str:
+    return indexed(op.args[0], slices(op, start_indices, limit_indices, strides))
+
+
+def slices(
+    op: Operation, start_indices: Any, limit_indices: Any, strides: Any, **_: Any
+) -> list[str]:
     steps = strides or [1] * len(start_indices)
-    indices = [
+    return [
         f"{int(start) or ''}:{'' if stop == size else int(stop)}" + f":{int(step)}" * int(step != 1)
         for start, stop, step, size in zip(
             start_indices, limit_indices, steps, op.shape(), strict=True
         )
     ]
-    return _indexed(op.args[0], indices)
 
 
 @spells("concatenate")
@@ -96,6 +102,12 @@ def _unstack(op: Operation, axis: int) -> str:
 @spells("pad")
 def _pad(op: Operation, padding_config: Any) -> str:
     return f"lax.pad({', '.join(op.args)}, {op.text(padding_config)})"
+
+
+@spells("empty2")
+def _empty(op: Operation, dtype: Any, memory_space: Any) -> str:
+    """A place for what the other branch of a cond saves."""
+    return f"jnp.zeros((), {dtype_text(dtype)})"
 
 
 @spells("iota")
@@ -129,6 +141,19 @@ def _numbers(op: Operation, numbers: Any) -> str:
     return f"lax.{type(numbers).__name__}({', '.join(fields)})"
 
 
+def _rows(op: Operation, numbers: Any, moved: tuple[int, ...], mode: Any) -> tuple[str, str] | None:
+    """`x.at[rows]` and its options, if a gather or a scatter moves whole rows, of shape `moved`."""
+    window, dropped, mapped, *batching = numbers
+    depth = len(op.shape(1)) - 1
+    is_rows = tuple(dropped) == tuple(mapped) == (0,) and not any(batching) and all(op.shape())
+    is_whole = tuple(window) == tuple(range(depth, len(moved))) and moved[depth:] == op.shape()[1:]
+    name = _MODES.get(getattr(mode, "name", ""))
+    if not (is_rows and is_whole and name):
+        return None
+    # The program has counted negative indices from the end already.
+    return f"{op.args[0]}.at[{op.args[1]}[..., 0]]", f"mode={name!r}, wrap_negative_indices=False"
+
+
 @spells("gather")
 def _gather(
     op: Operation,
@@ -140,6 +165,8 @@ def _gather(
     indices_are_sorted: bool,
 ) -> str:
     x, indices = op.args
+    if fill_value is None and (rows := _rows(op, dimension_numbers, op.result.shape, mode)):
+        return f"{rows[0]}.get({rows[1]})"
     options = op.keywords(mode=mode, unique_indices=unique_indices)
     fill = "" if fill_value is None else f", fill_value={op.text(fill_value)}"
     numbers = _numbers(op, dimension_numbers)
@@ -159,5 +186,9 @@ def _scatter(
 ) -> str:
     name = op.eqn.primitive.name.replace("-", "_")
     require(name != "scatter" or update_jaxpr is None)  # As `x.at[i].apply(f)` has.
+    method = {"scatter": "set", "scatter_add": "add"}.get(name)
+    if method and (rows := _rows(op, dimension_numbers, op.shape(2), mode)):
+        unique = op.keywords(unique_indices=unique_indices)
+        return f"{rows[0]}.{method}({op.args[2]}, {rows[1]}{unique})"
     options = op.keywords(mode=mode, unique_indices=unique_indices)
     return f"lax.{name}({', '.join(op.args)}, {_numbers(op, dimension_numbers)}{options})"

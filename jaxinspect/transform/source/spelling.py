@@ -6,6 +6,7 @@ from functools import cache
 
 from ...compat import jaxprs, rewriting
 from ...compat.callbacks import host_of
+from ...compat.jaxprs import Equation
 from . import arithmetic, shaping  # noqa: F401  They fill the table of rules.
 from .literals import NoText
 from .operation import RULES, Operation, Rule, is_unset, require
@@ -19,9 +20,20 @@ def spell(op: Operation, title: str) -> tuple[str, bool]:
     primitive = op.eqn.primitive.name
     remark = f"JAX's {primitive}" + (f" of {title}" if title else "")
     hint = f"{title}_{primitive}" if title.isidentifier() else f"{primitive}_op"
-    name = op.namespace.keep(hint, rewriting.as_function(op.eqn), remark, op.eqn)
+    eqn = _first_like(op)
+    name = op.namespace.keep(hint, rewriting.as_function(eqn), remark, eqn)
     is_many = op.eqn.primitive.multiple_results
     return f"{name}({', '.join(op.args)}){'' if is_many else '[0]'}", is_many
+
+
+def _first_like(op: Operation) -> Equation:
+    """Equal equations share one kept object, and so the functions around them can be equal."""
+    eqn = op.eqn
+    key = eqn.primitive, tuple(eqn.params.items()), tuple(x.aval for x in eqn.invars)
+    try:
+        return op.namespace.equations.setdefault(key, eqn)
+    except (TypeError, ValueError):  # A parameter need not be hashable or comparable.
+        return eqn
 
 
 @cache

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from types import CodeType
 
 from ..sites import Site, Span
-
-RETURNED = "y"
+from .ir import RETURNED
 
 
 class _File:

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from .ir import Function, Operand, Slots, Statement, Symbol, tuple_of
+from .ir import Function, Slots, Statement, Symbol, tuple_of
 from .namespace import Namespace
 from .words import identifier
 
@@ -23,10 +23,8 @@ def stand_ins(count: int) -> list[Any]:
 
 def take_apart(root: Symbol, tree: Any, function: Function) -> dict[int, Symbol]:
     """A symbol for each stand-in of `tree`, by its number. `root` is the variable that has it."""
-    found, known = {}, {}
+    found = {}
     for position, (path, leaf) in enumerate(jax.tree.leaves_with_path(tree)):
-        if not isinstance(leaf, _Leaf):
-            continue
         steps = _steps(tree, path, leaf)
         if steps is None:
             symbol = Symbol(f"{root.hint}_leaf")
@@ -35,10 +33,8 @@ def take_apart(root: Symbol, tree: Any, function: Function) -> dict[int, Symbol]
         else:
             symbol = root
             for step, key in steps:
-                if (symbol, step) not in known:
-                    hint = key if isinstance(key, str) else f"{symbol.hint}_{key}"
-                    known[symbol, step] = Symbol(hint, parent=symbol, step=step)
-                symbol = known[symbol, step]
+                hint = key if isinstance(key, str) else f"{symbol.hint}_{key}"
+                symbol = symbol.parts.setdefault(key, Symbol(hint, parent=symbol, step=step))
         found[leaf.index] = symbol
     return found
 
@@ -75,7 +71,7 @@ class Packer:
 
     def pack(self, structure: Any, leaves: Sequence[Symbol]) -> Symbol:
         self._note_homes((self._main,))
-        return self._pack(structure.unflatten(stand_ins(len(leaves))), leaves, "")
+        return self._pack(structure.unflatten(stand_ins(len(leaves))), leaves, "", None)
 
     def code(self, structure: Any, leaves: Sequence[str]) -> str:
         """One expression for a whole pytree."""
@@ -93,26 +89,37 @@ class Packer:
         for callee in path[-1].calls():
             self._note_homes((*path, callee))
 
-    def _pack(self, tree: Any, leaves: Sequence[Symbol], key: str) -> Symbol:
+    def _pack(self, tree: Any, leaves: Sequence[Symbol], key: str, model: Symbol | None) -> Symbol:
+        """`model` is the argument, or the part of one, that has the structure of `tree`."""
         if isinstance(tree, _Leaf):
             leaves[tree.index].key = leaves[tree.index].key or key
             return leaves[tree.index]
-        slots, model = Slots(), self._like.get(jax.tree.structure(tree))
-        if model and not _is_plain(tree):
+        slots, children = Slots(), _children(tree)
+        model = model or self._like.get(jax.tree.structure(tree))
+        key = key or (model.hint if model else "")
+        models = model.parts if model else {}
+        is_custom = not _is_plain(tree)
+        if model and is_custom and any(x not in models for x, y in children if y is not None):
             parts = [slots(leaves[leaf.index]) for leaf in jax.tree.leaves(tree)]
             code = f"jax.tree.structure({slots(model)}).unflatten([{', '.join(parts)}])"
         else:
-            parts = [
-                "None"
-                if child is None
-                else slots(self._pack(child, leaves, x if isinstance(x, str) else f"{key}_{x}"))
-                for x, child in _children(tree)
-            ]
-            code = self._container(tree, parts)
-        homes = [self._homes.get(x, (self._main,)) for x in slots.operands] or [(self._main,)]
+            parts = []
+            for x, child in children:
+                name = x if isinstance(x, str) else f"{key}_{x}"
+                parts.append(
+                    "None"
+                    if child is None
+                    else slots(self._pack(child, leaves, name, models.get(x)))
+                )
+            if model and is_custom:
+                code = f"{self._namespace.helper('like')}({slots(model)}, [{', '.join(parts)}])"
+            else:
+                code = self._container(tree, parts)
+        contents = [x for x in slots.operands if x is not model]
+        homes = [self._homes.get(x, (self._main,)) for x in contents] or [(self._main,)]
         home = tuple(level[0] for level in zip(*homes, strict=False) if len(set(level)) == 1)
-        symbol = Symbol("result", key=key or (model.hint if model else ""))
-        symbol.prefix = "b" * all(x.prefix == "b" for x in slots.operands if x is not model)
+        symbol = Symbol("result", key=key)
+        symbol.prefix = "b" * all(x.prefix == "b" for x in contents)
         self._homes[symbol] = home
         home[-1].statements.append(Statement(code, slots.operands, [symbol], kind="pack"))
         return symbol
@@ -120,6 +127,8 @@ class Packer:
     def _container(self, tree: Any, parts: list[str]) -> str:
         if tree is None:
             return "None"
+        if isinstance(tree, tuple) and self._namespace.home_of(type(tree)):
+            return f"{self._namespace.imported(type(tree))}({', '.join(parts)})"
         if not _is_plain(tree):
             structure, name = _one_level(tree)[1], type(tree).__name__
             if structure not in self._structures:
@@ -144,9 +153,9 @@ def _one_level(tree: Any) -> tuple[list[Any], Any]:
 
 
 def _children(tree: Any) -> list[tuple[Any, Any]]:
-    """A container's children, each with its name or its position."""
+    """A container's children, each with its name, its key or its position."""
     children = []
     for index, (path, child) in enumerate(_one_level(tree)[0]):
         key = getattr(path[0], "name", getattr(path[0], "key", None))
-        children.append((key if isinstance(key, str) else index, child))
+        children.append((key if isinstance(key, str | int) else index, child))
     return children

@@ -9,6 +9,22 @@ from ...model.text import printable
 
 _MAX_NAME, _MAX_COMMENT = 40, 160
 
+_NOUNS = {
+    "add": "total", "add_any": "total", "reduce_sum": "total", "sub": "difference", "div": "ratio",
+    "mul": "product", "dot_general": "product", "integer_pow": "power", "pow": "power",
+    "neg": "negated", "select_n": "chosen", "broadcast_in_dim": "spread", "reshape": "reshaped",
+    "transpose": "transposed", "convert_element_type": "cast", "slice": "part", "squeeze": "part",
+    "dynamic_slice": "part", "gather": "picked", "concatenate": "joined", "pad": "padded",
+    "reduce_max": "largest", "max": "larger", "reduce_min": "smallest", "min": "smaller",
+    "one_minus_square": "slope", "iota": "indices", "conv_general_dilated": "convolved",
+    **dict.fromkeys(("eq", "ne", "lt", "le", "gt", "ge", "and", "or", "not"), "mask"),
+}  # fmt: skip
+
+
+def noun_for(primitive: str) -> str:
+    """What to call a result that the user gave no name."""
+    return _NOUNS.get(primitive, primitive)
+
 
 def identifier(text: str, fallback: str = "value") -> str:
     """A valid name that resembles `text`. It never starts with `_`, as placeholders do."""

@@ -58,7 +58,7 @@ class Program:
         """
         target = target_of(self._staged, self.graph, wrt, "cotangent")
         linearized = cache(lambda: Program(linearization_of(self._staged, target)))
-        earlier = {"primal": lambda: self, "linearized": linearized}
+        earlier: Stages = {"primal": lambda: self, "linearized": linearized}
         return Program(adjoint_of(self._staged, target, with_result), earlier, "transposed")
 
     def tangent(self, wrt: Wrt = 0) -> "Program":

@@ -16,7 +16,10 @@ sys.path.insert(0, str(ROOT / "tests"))
 from browsing import Lab, chromium, lab_server  # noqa: E402
 
 # Image: the tutorial, the index of its code cell, the boxes to open, and the one to select.
-SCREENSHOTS = {"panel.png": ("01-first-look.ipynb", 2, [], "loss")}
+SCREENSHOTS = {
+    "panel.png": ("01-first-look.ipynb", 2, [], "loss"),
+    "mirror.png": ("02-backward-pass.ipynb", 2, ["layer ×4"], "∂ feed_forward"),
+}
 
 
 def renew(path: Path) -> None:

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import jax
-from jax._src import core, source_info_util
+from jax._src import core
 from jax._src.interpreters import partial_eval as pe
 
 Jaxpr = Any
@@ -83,10 +83,6 @@ def walk(jaxpr: Jaxpr, seen: set[int] | None = None) -> Iterator[tuple[Equation,
 
 def evaluate(closed: Jaxpr, arrays: Sequence[Any]) -> list[Any]:
     return list(core.eval_jaxpr(open_jaxpr(closed), closed.consts, *arrays))
-
-
-def named_scopes(name_stack: Any) -> tuple[str, ...]:
-    return tuple([part.name for part in name_stack.stack if type(part) is source_info_util.Scope])
 
 
 def carry_of(eqn: Equation, key: str) -> tuple[int, int]:

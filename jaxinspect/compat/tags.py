@@ -9,7 +9,7 @@ import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from jax._src import source_info_util
 from jax._src.interpreters import ad
@@ -49,23 +49,30 @@ class _Backward:
     wrap = Tag.wrap
 
 
-def tags_of(name_stack: Any) -> tuple[Tag, ...]:
-    """Outermost first. JAX repeats part of a name stack when it transposes a checkpoint."""
-    return tuple({part: None for part in name_stack.stack if type(part) is Tag})
+class Marks(NamedTuple):
+    """What an equation's name stack says."""
+
+    scopes: tuple[str, ...]
+    tags: tuple[Tag, ...]
+    is_differentiated: bool
+    is_backward: bool
 
 
-def is_backward(name_stack: Any) -> bool:
-    return any(
-        type(x) is _Backward or (x == ("transpose",) and _is_transform(x)) for x in name_stack.stack
-    )
-
-
-def is_differentiated(name_stack: Any) -> bool:
-    return any(part == ("jvp",) and _is_transform(part) for part in name_stack.stack)
-
-
-def _is_transform(part: Any) -> bool:
-    return type(part) is source_info_util.Transform
+def marks_of(name_stack: Any) -> Marks:
+    scopes, tags = [], []
+    is_differentiated = is_backward = False
+    for part in name_stack.stack:
+        kind = type(part)
+        if kind is Tag:
+            if part not in tags:  # JAX repeats part of the stack when it transposes a checkpoint.
+                tags.append(part)
+        elif kind is source_info_util.Scope:
+            scopes.append(part.name)
+        elif kind is _Backward or part.name == "transpose":
+            is_backward = True
+        elif part.name == "jvp":
+            is_differentiated = True
+    return Marks(tuple(scopes), tuple(tags), is_differentiated, is_backward)
 
 
 def _marked(source: Any, mark: Any) -> Any:

@@ -9,7 +9,7 @@ from ..model import Body, Call, Graph, Node, Value
 from ..model.collector import collector_paused
 from ..model.graph import Phase
 from .box import Box, Kind, enclose
-from .calls import CONTROL_FLOW, call_labels, is_circuit
+from .calls import CATALYST_CALLS, CONTROL_FLOW, call_labels, is_circuit
 from .folding import fold
 from .passes import forward_part, name_passes, pass_box, runs_of
 
@@ -149,6 +149,8 @@ class _Grouper:
         """A library's call gets no box where it only wraps another, or takes a gradient."""
         only = children[0] if len(children) == 1 else None
         if call.is_library and len({child.phase == "backward" for child in children}) > 1:
+            return children
+        if call.is_library and only and only.node and only.node.op in CATALYST_CALLS:
             return children
         if call.is_library and only:
             if only.kind == "library" and call.kind == "function":

@@ -3,19 +3,18 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ..compat import tags
 from ..compat.jaxprs import Equation
-from ..compat.tags import Tag
+from ..compat.tags import Marks, Tag, marks_of
 from ..model.graph import Phase
 from .calls import Stack, Stacks
 
 
 class Place(NamedTuple):
     stack: Stack
-    source: Any
-    """JAX's source info: the equation's own, or that of the one it is filed with."""
+    traceback: Any
+    """The equation's own, or that of the one it is filed with."""
     phase: Phase
-    tags: tuple[Tag, ...]
+    marks: Marks
 
 
 def file_equations(
@@ -24,21 +23,15 @@ def file_equations(
     places: list[Place] = []
     loop: Place | None = None
     for eqn in reversed(eqns):
-        source = eqn.source_info
-        marks = tags.tags_of(source.name_stack)
-        stack = _below(_with_checkpoints(stacks.of(source.traceback), marks, eqn, stacks), holder)
-        is_backward = tags.is_backward(source.name_stack)
-        place = Place(stack, source, "backward" if is_backward else inherited, marks)
+        traceback, marks = eqn.source_info.traceback, marks_of(eqn.source_info.name_stack)
+        stack = _below(_with_checkpoints(stacks.of(traceback), marks.tags, eqn, stacks), holder)
+        place = Place(stack, traceback, "backward" if marks.is_backward else inherited, marks)
+        is_unmarked_setup = stack.is_linear and not marks.is_backward
         if loop and _is_hoisted(place, loop):
-            place = loop._replace(tags=loop.tags + marks)
-        elif (
-            stack.is_linear
-            and not (is_backward or marks)
-            and places
-            and places[-1].phase == "backward"
-        ):
+            place = loop._replace(marks=loop.marks._replace(tags=loop.marks.tags + marks.tags))
+        elif is_unmarked_setup and places and places[-1].phase == "backward":
             # A backward pass first computes its constants, which JAX does not call transposed.
-            place = places[-1]._replace(tags=())
+            place = places[-1]._replace(marks=places[-1].marks._replace(tags=()))
         else:
             loop = place if eqn.primitive.name in ("scan", "while") else None
         places.append(place)
@@ -47,16 +40,10 @@ def file_equations(
 
 def _is_hoisted(place: Place, loop: Place) -> bool:
     """Differentiating a loop moves its constant work ahead of it, with the body's source info."""
-    is_differentiated = tags.is_differentiated
-    return (
-        is_differentiated(loop.source.name_stack)
-        and not is_differentiated(place.source.name_stack)
-        and (
-            not place.stack.sites
-            or not loop.stack.sites
-            or place.stack.sites[0].code is not loop.stack.sites[0].code
-        )
-    )
+    if place.marks.is_differentiated or not loop.marks.is_differentiated:
+        return False
+    ours, its = place.stack.sites, loop.stack.sites
+    return not (ours and its and ours[0].code is its[0].code)
 
 
 def _with_checkpoints(stack: Stack, marks: tuple[Tag, ...], eqn: Equation, stacks: Stacks) -> Stack:

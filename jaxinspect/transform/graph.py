@@ -1,12 +1,12 @@
 """Builds the plain `Graph` of a jaxpr."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from types import CodeType
 from typing import Any
 
-from ..compat import jaxprs, tags
+from ..compat import jaxprs
 from ..compat.frames import Owner, owner_of
 from ..compat.jaxprs import Equation, Equations, Literal, Var
 from ..compat.tags import Tag
@@ -86,7 +86,7 @@ class _Builder:
         self._limit = limit
         self._stacks = stacks
         self._ids = itertools.count()
-        self._params: dict[int, str] = {}
+        self._params: dict[Hashable, str] = {}
 
     def body(self, name: str, equations: Equations, context: _Context) -> Body:
         values = {var: self._input(var, equations.names.get(var, "")) for var in equations.invars}
@@ -133,21 +133,19 @@ class _Builder:
     ) -> Node:
         number, op, source = len(self.nodes), eqn.primitive.name, eqn.source_info
         stack = self._stacks.of(source.traceback)
-        scopes, phase = jaxprs.named_scopes(place.source.name_stack), place.phase
+        scopes, phase = place.marks.scopes, place.phase
         bodies = jaxprs.bodies_of(eqn)
         title = title_of(eqn, bodies)
         is_reversed = phase == "backward" and "rematted_computation" not in scopes
-        call = tracker.advance(place.stack, place.source.traceback, title or op, is_reversed)
+        call = tracker.advance(place.stack, place.traceback, title or op, is_reversed)
         location = _nearer_to_user(stack.location, context.location)
         outputs = tuple([self._value(var, number) for var in eqn.outvars])
         params = self._describe(eqn.params)
         node = Node(number, op, inputs, outputs, params, location, call, scopes, phase, None, title)
         self.nodes.append(node)
-        is_differentiated = context.is_differentiated or tags.is_differentiated(
-            place.source.name_stack
-        )
-        path = context.tags + place.tags
-        self.clues.append(Clues(place.tags, path, stack, context.holder, is_differentiated))
+        is_differentiated = context.is_differentiated or place.marks.is_differentiated
+        path = context.tags + place.marks.tags
+        self.clues.append(Clues(place.marks.tags, path, stack, context.holder, is_differentiated))
         if phase == "backward" and (context.is_recomputed or not is_reversed):
             node.role = "recomputed"
         if bodies:
@@ -167,10 +165,13 @@ class _Builder:
         return body
 
     def _describe(self, params: dict[str, Any]) -> str:
-        # The equations of an inlined `jnp` function share one dict among all its calls.
-        if id(params) not in self._params:
-            self._params[id(params)] = describe_params(params)
-        return self._params[id(params)]
+        try:
+            text = self._params.get(key := tuple(params.items()))
+        except TypeError:  # JAX asks for hashable parameters, but not of every primitive.
+            return describe_params(params)
+        if text is None:
+            text = self._params[key] = describe_params(params)
+        return text
 
 
 def _literal_text(atom: Var) -> str:

@@ -35,7 +35,7 @@ def residuals_of_gradient(staged: Staged, graph: Graph) -> list[Residual]:
         marks = [
             tag.equation
             for eqn in derived[node]
-            for tag in tags.tags_of(eqn.source_info.name_stack)
+            for tag in tags.marks_of(eqn.source_info.name_stack).tags
         ]
         known = tuple(x for x in marks if x in equations)
         found = (numbers.get(known[:end]) for end in range(len(known), 0, -1))

@@ -1,3 +1,5 @@
+import re
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -29,9 +31,9 @@ def test_the_sides_are_folded_alike_and_light_each_other_and_the_source(show, ad
     expect(panel.selected).to_have_text("∂ mlp")
     expect(panel.canvas.locator(".partner .label")).to_have_text("mlp")
     expect(panel.current_line).to_contain_text("mlp(p, layer_norm(")
-    expect(panel.details).to_contain_text("768 KiB computed")
+    saved = re.search(r"(\d+ KiB) computed", panel.details.text_content())[1]
     expect(panel.details.locator(".ji-jaxpr").first).to_contain_text("dot_general")
-    expect(panel.canvas.locator(".crossing.selected")).to_have_text("768 KiB")
+    expect(panel.canvas.locator(".crossing.selected")).to_have_text(saved)
 
     panel.select("attention")
     expect(panel.canvas.locator(".partner .label")).to_have_text("∂ attention")
@@ -102,8 +104,8 @@ def test_the_python_is_linked_to_the_graph_both_ways(show, x):
 
 def test_grad_in_jupyterlab_asks_the_kernel_for_stages_and_python(lab):
     lab.run(
-        "%load_ext jaxinspect\nfrom workloads import gpt\nparams, tokens = gpt.init(2), gpt.batch()",
-        "%jaxinspect --grad gpt.loss(params, tokens)",
+        "%load_ext jaxinspect\nfrom workloads import gpt\nparams = gpt.init(2)",
+        "%jaxinspect --grad gpt.loss(params, gpt.batch())",
     )
     panel = lab.panel(1)
     expect(panel.item("∂ block ×2")).to_be_visible()

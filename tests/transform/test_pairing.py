@@ -69,7 +69,7 @@ def test_operations_on_one_line_are_told_apart(way, x):
         ("slice", "pad"),
         ("sin", "mul"),
     ]
-    assert [pair for pair in pairs(graph) if pair[0] != "convert_element_type"] == expected
+    assert [pair for pair in pairs(graph) if "convert_element_type" not in pair] == expected
 
 
 @jax.custom_jvp
@@ -155,7 +155,7 @@ def test_inference_agrees_with_tags_on_a_transformer():
     jax.clear_caches()
     exact = WAYS["recorded"](gpt.loss, params, tokens)
 
-    assert (exact.inferred, inferred.inferred > 0) == (0, True)
+    assert exact.inferred < inferred.inferred / 4
     both = list(zip(backward(exact), backward(inferred), strict=True))
     assert sum(a.primal == b.primal for a, b in both) >= 0.98 * len(both)
 

@@ -11,6 +11,7 @@ from jax._src.ad_checkpoint import saved_residuals
 from workloads import gpt, models
 
 import jaxinspect as ji
+from jaxinspect.render import units
 from jaxinspect.render.backward import Backward
 from jaxinspect.render.grouping import group
 from jaxinspect.render.picture import find
@@ -43,16 +44,16 @@ def test_residuals_agree_with_jaxs_own_account(model):
 @given(programs)
 def test_generated_programs_agree_with_jaxs_own_account(function):
     x = jnp.linspace(0.5, 2.0, 4)
+    program = ji.inspect(function, x)
     try:
-        account = saved_residuals(function, x)
+        account = saved_residuals(program, x)
     except AssertionError:  # JAX's account fails when it saves one array twice.
         reject()
-    # Staging a rule can copy a constant, so those are left out.
+    # Each trace of a custom rule copies its constants, so those are left out.
     expected = Counter(
         (x.shape, str(x.dtype)) for x, why in account if x.shape and "constant" not in why
     )
-    residuals = ji.inspect(function, x).adjoint().residuals
-    assert ours(x for x in residuals if x.name or x.node is not None) == expected
+    assert ours(x for x in program.adjoint().residuals if x.name or x.node is not None) == expected
 
 
 def test_a_residual_names_its_node_and_line_also_inside_a_loop(x):
@@ -85,11 +86,12 @@ def test_sums_by_box_add_up_and_a_checkpoint_moves_them():
     sides, root = Backward(plain.graph), group(plain.graph)
     computed = sum(x.nbytes for x in plain.residuals if x.node is not None)
     assert sum(sides.of(box).saved for box in root.children) == computed
-    assert sides.of(find(root, "mlp")).saved == 6 * 4 * 32 * 256 * 4
+    in_mlp = sum(x.nbytes for x in plain.residuals if x.shape == (4, 32, 256)) // 2
+    assert sides.of(find(root, "mlp")).saved == in_mlp > 0
 
     assert [x.shape for x in checkpointed.residuals if x.node is not None] == [hidden.shape]
-    assert "768 KiB" in words_in(plain.to_svg(inside="block"))
+    assert units.size(in_mlp) in words_in(plain.to_svg(inside="block"))
     drawn = words_in(checkpointed.to_svg(inside="block"))
-    assert "768 KiB" not in drawn
+    assert units.size(in_mlp) not in drawn
     assert sum(word.startswith("↻") for word in drawn) >= 4
     assert "recomputed" in str(checkpointed)

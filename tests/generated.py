@@ -131,6 +131,11 @@ programs = recipes(list(COMBINATORS), 3).map(program_of)
 forward_programs = recipes([x for x in COMBINATORS if x != "custom_vjp"], 3).map(program_of)
 
 
+def compiled(function):
+    """`jax.jit`, quicker to compile, for a function that runs once."""
+    return jax.jit(function, compiler_options={"xla_backend_optimization_level": 0})
+
+
 def main_of(program):
     """The `main` of the module that is generated for a Program."""
     namespace = {}

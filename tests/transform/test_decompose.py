@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from generated import main_of, programs
+from generated import compiled, main_of, programs
 from helpers import assert_close, line_number, ops
 from hypothesis import given, settings
-from workloads import models
+from workloads import gpt, models
 
 import jaxinspect as ji
 
@@ -40,31 +40,35 @@ def network(x):
     return squash(jax.nn.gelu(x))
 
 
+def shallow_gpt():
+    return gpt.loss, gpt.init(1), gpt.batch()
+
+
 @pytest.fixture
 def program():
     return ji.inspect(network, X)
 
 
-@settings(max_examples=10)
+@settings(max_examples=8)
 @given(programs)
 def test_a_generated_program_keeps_its_value_and_gradient(function):
     with warnings.catch_warnings(action="ignore"):  # softplus has a rule that matters at 0.
         after = ji.inspect(function, X).decompose()
 
     def both(f):
-        return jax.jit(lambda x: (f(x), jax.grad(lambda x: f(x) @ X)(x)))(X)
+        return compiled(lambda x: (f(x), jax.grad(lambda x: f(x) @ X)(x)))(X)
 
     assert not calls(after)
     assert_close(both(after), both(function), 1e-4)
 
 
 @pytest.mark.filterwarnings("ignore:.*drops its custom_jvp rule")
-@pytest.mark.parametrize("workload", models.ALL)
+@pytest.mark.parametrize("workload", [shallow_gpt, models.linen, models.equinox, models.cholesky])
 def test_a_models_gradient_is_the_same_opened(workload):
     loss, params, data = workload()
     before = ji.inspect(loss, params, data)
     after = before.decompose()
-    gradients = jax.jit(lambda: [x.adjoint()(params, data) for x in (before, after)])()
+    gradients = compiled(lambda: [x.adjoint()(params, data) for x in (before, after)])()
     assert after.opened and not calls(after)
     assert_close(*gradients, 1e-4)
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from generated import forward_programs, main_of, programs
+from generated import compiled, forward_programs, main_of, programs
 from helpers import assert_close
 from hypothesis import given, settings
 from jax import export, lax
@@ -24,14 +24,14 @@ SEED = np.array([1.0, -2.0, 0.5, 3.0], np.float32)
 
 
 def pulled_back(function):
-    return jax.jit(lambda x: jax.vjp(function, x)[1](SEED)[0])(X)
+    return compiled(lambda x: jax.vjp(function, x)[1](SEED)[0])(X)
 
 
 @settings(max_examples=8)
 @given(programs)
 def test_a_generated_program_keeps_its_value_and_gradient(function):
     main = main_of(ji.inspect(function, X))
-    assert_close(main(X), jax.jit(function)(X))
+    assert_close(main(X), compiled(function)(X))
     assert_close(pulled_back(main), pulled_back(function), 1e-4)
 
 
@@ -46,7 +46,7 @@ def test_the_adjoint_of_a_generated_program_agrees_with_jax(function):
 @given(forward_programs)
 def test_the_tangent_of_a_generated_program_agrees_with_jax(function):
     main = main_of(ji.inspect(function, X).tangent())
-    expected = jax.jit(lambda: jax.jvp(function, (X,), (SEED,))[1])()
+    expected = compiled(lambda: jax.jvp(function, (X,), (SEED,))[1])()
     assert_close(main(X, tangent=SEED), expected, 1e-4)
 
 
@@ -54,8 +54,8 @@ def test_the_tangent_of_a_generated_program_agrees_with_jax(function):
 def test_a_model_keeps_its_loss_and_gradient(workload):
     loss, params, data = workload()
     main = main_of(ji.inspect(loss, params, data).adjoint(with_result=True))
-    expected = jax.jit(jax.value_and_grad(loss))(params, data)
-    assert_close(jax.jit(main)(params, data), expected, 1e-4)
+    expected = compiled(jax.value_and_grad(loss))(params, data)
+    assert_close(compiled(main)(params, data), expected, 1e-4)
 
 
 def test_an_equinox_gradient_is_a_module_and_needs_nothing_kept():

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from generated import main_of
+from generated import compiled, main_of
 from jax import lax
 from jax.experimental import io_callback
 from jax.scipy import special
@@ -106,7 +106,7 @@ KEPT = {
 
 def assert_same(function, *arguments):
     program = ji.inspect(function, *arguments)
-    got, expected = jax.jit(main_of(program))(*arguments), jax.jit(function)(*arguments)
+    got, expected = compiled(main_of(program))(*arguments), compiled(function)(*arguments)
     assert jax.tree.structure(got) == jax.tree.structure(expected)
     for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(expected), strict=True):
         assert (a.shape, a.dtype) == (b.shape, b.dtype)
@@ -126,7 +126,7 @@ def test_an_equation_with_no_text_is_kept(family):
 
 
 def test_loops_also_run_as_plain_python():
-    got, expected = main_of(ji.inspect(loops, M))(M), jax.jit(loops)(M)
+    got, expected = main_of(ji.inspect(loops, M))(M), compiled(loops)(M)
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-5), got, expected)
 
 

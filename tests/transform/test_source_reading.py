@@ -114,7 +114,7 @@ def test_each_node_leads_to_its_line():
 
 ODD_NAMES = [
     *HOSTILE_NAMES,
-    *["main", "jnp", "class", "range", "_0", "_f0", "9", "ﬁ", "{0}", "arrays", "state"],
+    *["main", "jnp", "class", "range", "_0", "_f0", "9", "ﬁ", "{0}", "arrays", "state", "print"],
     "f():\n    raise SystemExit\ndef g",
     '"""\nraise SystemExit\n"""',
     "']; raise SystemExit #",

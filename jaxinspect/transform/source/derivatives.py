@@ -39,6 +39,8 @@ def link_derivatives(
     plain = [x for x in statements if x.node and x.kind != "accumulation"]
     for primal, group in itertools.groupby(plain, lambda x: x.node and x.node.primal):
         if primal is not None:
+            for result in symbols(nodes[primal].outputs):
+                result.is_primal = True
             _link_group(list(group), symbols(nodes[primal].inputs), symbols(nodes[primal].outputs))
     sums = [x for x in statements if x.kind == "accumulation"]
     for statement in reversed(sums):

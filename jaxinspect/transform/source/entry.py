@@ -24,7 +24,7 @@ class Entry:
         self.function = Function("main")
         self._staged, self._namespace = staged, namespace
         self._header: dict[str, list[str]] = {"positional": [], "keyword": [], "rest": []}
-        self._taken = {*RESERVED, "range", "reversed", "complex", "frozenset"}
+        self._taken = set(RESERVED)
         self._like: dict[Any, Symbol] = {}
         self._packer = Packer(self.function, namespace, self._like)
         self._inputs: dict[int, Symbol] = {}

@@ -78,6 +78,7 @@ def connect(function: Function, needed: set[Symbol]) -> None:
 def _ignored_result(function: Function) -> list[Symbol]:
     """A gradient may not need the value. Returning it anyway lets equal calls share a `def`."""
     own = [x for x in function.walk() if x.node and not x.is_residual]
+    own = [x for x in own if x.targets and x.targets[0].is_primal] or own
     return own[-1].targets[:1] if own else []
 
 

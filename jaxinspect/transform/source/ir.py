@@ -33,6 +33,8 @@ class Symbol:
     """The values that it is, or adds to, the adjoint or the tangent of. Likeliest first."""
     prefix: str = ""
     """`b` for an adjoint and `d` for a tangent."""
+    is_primal: bool = False
+    """Whether a backward node differentiates the node that makes it."""
     is_assigned: bool = False
     """Whether the user's code has a variable for it."""
     is_saved: bool = False

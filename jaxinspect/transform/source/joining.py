@@ -13,9 +13,9 @@ def hosts_in(function: Function) -> dict[int, int]:
     statements = function.statements
     reads = Counter(function.results)
     for statement in statements:
+        repeats = Counter(re.findall(r"\b_(\d+)\b", statement.template))
         for number, operand in enumerate(statement.operands):
-            repeats = len(re.findall(rf"\b_{number}\b", statement.template))
-            reads.update(dict.fromkeys(operand.lineage(), max(repeats, 1)))
+            reads.update(dict.fromkeys(operand.lineage(), max(repeats[str(number)], 1)))
     makers = {x.targets[0]: index for index, x in enumerate(statements) if len(x.targets) == 1}
     hosts, parts, lengths = {}, [1] * len(statements), [len(x.template) for x in statements]
     for index, host in enumerate(statements):

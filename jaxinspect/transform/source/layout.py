@@ -1,12 +1,13 @@
 """The text of one function's body: expressions put together, and variables named."""
 
 import ast
+import heapq
 import re
 from dataclasses import dataclass, field
 
 from .ir import RETURNED, Function, Statement, Symbol
 from .joining import hosts_in, is_loop, root_of
-from .namespace import MODULES
+from .namespace import UNSHADOWED
 from .words import comment, identifier, unused
 from .wrapping import wrap
 
@@ -39,7 +40,7 @@ def lay_out(function: Function, callees: list[list[str]], avoided: set[str]) -> 
     for index, statement in enumerate(statements):
         for symbol in (x for operand in statement.operands for x in operand.lineage()):
             last_read[symbol] = max(last_read.get(symbol, 0), rooted[index])
-    scope = _Scope(function, avoided | MODULES | {"print", "breakpoint", "range", "reversed"})
+    scope = _Scope(function, avoided | UNSHADOWED, last_read)
     layout = Layout([scope.bind(symbol) for symbol in function.parameters])
     heading = ""
     for index, statement in enumerate(statements):
@@ -49,7 +50,7 @@ def lay_out(function: Function, callees: list[list[str]], avoided: set[str]) -> 
             continue
         value = None if is_block else scope.fill(statement, callees[index])
         # A loop assigns its targets while it still reads its operands.
-        scope.release(last_read, index - is_loop(statement))
+        scope.release(index - is_loop(statement))
         is_many = len(statement.targets) > 1 and not is_loop(statement)
         names = [
             "_" if is_many and x not in last_read else scope.bind(x) for x in statement.targets
@@ -88,26 +89,26 @@ def _is_returned(function: Function) -> bool:
 class _Scope:
     """The variables of one function. A name is free again once its value is no longer read."""
 
-    def __init__(self, function: Function, avoided: set[str]) -> None:
+    def __init__(self, function: Function, avoided: set[str], last_read: dict[Symbol, int]) -> None:
         self.inlined: dict[Symbol, ast.AST] = {}
         self._function = function
         code = function.code or (function.forward and function.forward.code)
         self._returned = "result" if code and "y" in code.co_varnames else "y"
         self._names: dict[Symbol, str] = {}
-        self._live: set[Symbol] = set()
+        self._last_read = last_read
+        self._expiries: list[tuple[int, str]] = []
         self._taken = set(avoided)
 
     def bind(self, symbol: Symbol) -> str:
         wanted = self._function.names.get(symbol, symbol.hint).replace(RETURNED, self._returned)
         name = self._names[symbol] = unused(identifier(wanted), self._taken)
         self._taken.add(name)
-        self._live.add(symbol)
+        heapq.heappush(self._expiries, (self._last_read.get(symbol, -1), name))
         return name
 
-    def release(self, last_read: dict[Symbol, int], index: int) -> None:
-        for symbol in [x for x in self._live if last_read.get(x, -1) <= index]:
-            self._live.remove(symbol)
-            self._taken.remove(self._names[symbol])
+    def release(self, index: int) -> None:
+        while self._expiries and self._expiries[0][0] <= index:
+            self._taken.remove(heapq.heappop(self._expiries)[1])
 
     def read(self, symbol: Symbol) -> ast.AST:
         if symbol in self.inlined:

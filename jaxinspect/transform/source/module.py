@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 
 from ...model import Graph
+from ...model.collector import collector_paused
 from ..sites import at_user
 from ..staging import Staged
 from .derivatives import link_derivatives
@@ -40,6 +41,11 @@ class Source:
 
 def python_source(staged: Staged, graph: Graph) -> Source:
     _check(staged, graph)
+    with collector_paused():
+        return _write(staged, graph)
+
+
+def _write(staged: Staged, graph: Graph) -> Source:
     namespace = Namespace()
     entry = Entry(staged, namespace)
     # In a derivative the rules have done their work, and would only be clutter.

@@ -10,7 +10,9 @@ from .keeping import keep
 from .words import comment, identifier, unused
 
 MODULES = frozenset({"jax", "jnp", "lax", "np", "base64"})
-RESERVED = frozenset({*MODULES, *HELPERS, "main", "kept", "keywords", "i", "state"})
+UNSHADOWED = MODULES | {"print", "breakpoint", "range", "reversed", "complex", "frozenset"}
+"""What no variable may be called, for the sake of the module or of what a user adds to it."""
+RESERVED = frozenset({*UNSHADOWED, *HELPERS, "main", "kept", "keywords", "i", "state"})
 
 _PUBLIC = ("jax.lax", "jax.lax.linalg", "jax.sharding", "jax.extend.core.primitives")
 

@@ -43,6 +43,9 @@ def assigned_names(run: list[Statement], read: set[Symbol], syntax: Syntax) -> d
         values = returned if len(returned) == len(names) else values
     # Work that is done again has only what the backward pass needs, so nothing is last by right.
     results = [x for x in values if x in read] or ([] if first.is_recomputed else values[-1:])
+    if len(run) > 1 and len(names) == 1 and not first.is_recomputed:
+        # What is only saved can be read or made later than the result, but has no adjoint.
+        results = [x for x in values if x.is_primal][-1:] or results
     if len(run) == 1 or len(names) == 1:
         results = results[: len(names)]  # A forward pass returns what it saves after the rest.
     found = dict(zip(results, names, strict=True)) if len(results) == len(names) else {}

@@ -37,11 +37,16 @@ def identifier(text: str, fallback: str = "value") -> str:
 
 
 def unused(name: str, taken: Container[str]) -> str:
-    candidate, number = name, 1
-    while candidate in taken:
-        number += 1
-        candidate = f"{name.rstrip('_')}_{number}"
-    return candidate
+    """`name`, or it with a number. Doubling the steps keeps thousands of one name cheap."""
+    stem, low, high = name.rstrip("_"), 1, 2
+    if name not in taken:
+        return name
+    while f"{stem}_{high}" in taken:
+        low, high = high, 2 * high
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (middle, high) if f"{stem}_{middle}" in taken else (low, middle)
+    return f"{stem}_{high}"
 
 
 def comment(text: str) -> str:

@@ -66,6 +66,11 @@ def enclose(label: str, kind: Kind, children: list[Box], last_use: dict[Value, i
         while child.scopes[: len(scopes)] != scopes:
             scopes = scopes[:-1]
     box.inputs, box.scopes = list(inputs), scopes
-    box.structure = hash((label, *[child.structure for child in children]))
-    box.signature = hash((label, *[child.signature for child in children]))
+    # A first layer saves less than the others, as its input needs no gradient, yet is their equal.
+    own = [x for x in children if not (x.node and x.node.role == "residual")] or children
+    if kind == "operation" and len(own) == 1:
+        box.structure, box.signature = own[0].structure, own[0].signature
+    else:
+        box.structure = hash((label, *[child.structure for child in own]))
+        box.signature = hash((label, *[child.signature for child in own]))
     return box

@@ -147,3 +147,15 @@ def test_every_equation_is_in_exactly_one_leaf_and_every_edge_is_real(plan):
         }
         assert drawn == real
     assert sorted(seen) == list(range(len(graph.nodes)))
+
+
+def test_a_first_layer_folds_with_the_rest_though_it_saves_less(x):
+    def layer(w, x):
+        return jnp.sin(x) * w
+
+    def loss(w, x):
+        for _ in range(3):
+            x = layer(w, x)
+        return x.sum()
+
+    assert labels(ji.inspect(loss, x, x).adjoint().graph) == ["layer ×3", "sum"]

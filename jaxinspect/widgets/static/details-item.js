@@ -11,7 +11,8 @@ import { tensorList } from "./tensor.js";
 export function itemDetails(store) {
   const { item, graph, callback } = store;
   if (item.values) return [detailsHeading(item.label, item.kind, item.caption), tensorList(graph.tensors(item.values))];
-  const facts = [item.caption.endsWith("ops") || item.caption, counted(item.size, "equation")].filter((x) => x.length);
+  const size = counted(item.size, store.side === "backward" ? "forward equation" : "equation");
+  const facts = /^[\d,]+ ops?$|^$/.test(item.caption) ? [size] : [item.caption, size];
   const nodes = Array.from({ length: Math.min(item.size, MOST_EQUATIONS) }, (_, index) => item.first + index);
   const backward = backwardSection(store, item);
   const canOpen = (item.children.length > 0 || item.twin) && item !== store.opened;

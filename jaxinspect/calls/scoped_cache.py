@@ -1,5 +1,6 @@
 """`ScopedCache`: memoises values that may hold tracers."""
 
+import functools
 import threading
 import time
 import weakref
@@ -12,6 +13,7 @@ from ..compat import hub
 from ..compat.lockers import current_locker
 from ..compat.memos import Use
 from ..recorder.briefs import brief_of
+from ..render.units import count
 from ..transform.staging import at_user
 from .contents import holds_tracer
 from .fingerprints import Fingerprint, take_fingerprint
@@ -152,5 +154,9 @@ class ScopedCache:
     def __bool__(self) -> bool:
         return True  # So that `cache or ScopedCache(...)` keeps an empty one.
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy starts empty."""
+        return functools.partial(ScopedCache, max_entries=self._max_entries), (self.name,)
+
     def __repr__(self) -> str:
-        return f"<ScopedCache {self.name!r}: {len(self):,} entries>"
+        return f"<ScopedCache {self.name!r}: {count(len(self), 'entry', 'entries')}>"

@@ -5,17 +5,18 @@ import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import MethodType
 from typing import Any, overload
 
 import jax
 
 from ..compat import callbacks, fastpath, hub
-from ..compat.devices import no_mesh, options_key, struct_of
+from ..compat.devices import label_of, needs_no_care, no_mesh, options_key, struct_of
 from ..compat.functions import name_of
 from ..compat.hosts import Layout
 from ..compat.jaxprs import aval_of
+from ..compat.lockers import is_tracing
 from ..compat.subcall_rules import hoist_tracers
 from ..compat.subcalls import Site, Subcall
 from ..transform.staging import at_user
@@ -33,6 +34,8 @@ class _Staged:
     layout: Layout
     results: Any
     """Their pytree structure."""
+    is_direct: bool = False
+    """Whether plain Python can call its executable as it is, on uncommitted arguments."""
 
 
 class Accelerated:
@@ -70,6 +73,8 @@ class Accelerated:
             avals = tuple(map(aval_of, leaves))
         staged = self._look_up(structure, avals)
         subcall, operands = staged.subcall, staged.closed_over + leaves
+        if staged.is_direct and not (is_tracing() or hub.listeners() or _any_committed(leaves)):
+            return staged.results.unflatten(subcall.executable(None)(*leaves))
         # Weakly: JAX caches the parameters of equations, and the function may close over tracers.
         site = Site(weakref.ref(self), self._name, staged.layout)
         if hub.listeners():
@@ -94,6 +99,7 @@ class Accelerated:
         with no_mesh():
             staged = self._stage_subcall(structure.unflatten(map(struct_of, avals)))
         if not staged.closed_over:  # Tracers are of no use to a later call.
+            staged = replace(staged, is_direct=needs_no_care(staged.subcall.jaxpr, self.device))
             with self._lock:
                 self._staged[key] = staged
                 if len(self._staged) > _MOST_SIGNATURES:
@@ -119,8 +125,17 @@ class Accelerated:
     def __get__(self, instance: Any, _owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy, or another process, compiles for itself."""
+        return Accelerated, (self._function, self._device and label_of(self._device))
+
     def __repr__(self) -> str:
-        return f"<accelerate {self._name} on {self._device or 'the first device'}>"
+        place = label_of(self._device) if self._device else "the first device"
+        return f"<accelerate {self._name} on {place}>"
+
+
+def _any_committed(leaves: list[Any]) -> bool:
+    return any(getattr(leaf, "committed", False) for leaf in leaves)
 
 
 def _is_about_tracing(error: Exception) -> bool:

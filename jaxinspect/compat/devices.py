@@ -87,6 +87,13 @@ def from_plain(values: Sequence[Any], avals: Sequence[Any]) -> list[Any]:
     ]
 
 
+def needs_no_care(jaxpr: Jaxpr, device: Any) -> bool:
+    """Whether a call on `device` has nothing to move, convert or switch off just now."""
+    has_mesh = not mesh.get_abstract_mesh().empty
+    has_keys = any(map(_is_key, [*jaxpr.in_avals, *jaxpr.out_avals]))
+    return device == default_device() and not (has_mesh or has_keys or config.disable_jit.value)
+
+
 def compile_for(device: Any, jaxpr: Jaxpr, name: str) -> Any:
     """An executable on plain arrays. With no device, it commits its results to none."""
 

@@ -110,6 +110,8 @@ def of_staging(opener: FrameType, debug_info: Any) -> Origin | None:
         return None
     is_users = owner_of(debug_info.func_filename or __file__) is Owner.USER
     function = locals_of(opener)["fun"]
+    if not is_users and kind and owner_of_function(function) is Owner.USER:  # As in `lax.map`.
+        return Origin(kind, name_of(function), True, function)
     return Origin(kind or debug_info.traced_for, debug_info.func_name, is_users, function)
 
 

@@ -120,7 +120,7 @@ def _execute(
 def _call_from_python(*args: Any, jaxpr: Jaxpr, subcall: Subcall, site: Site) -> list[Any]:
     """The results go where `jax.jit` would leave them: with the arguments."""
     homes = {x for arg in args if getattr(arg, "committed", False) for x in arg.devices()}
-    with core.eval_context(), no_mesh():
+    with core.eval_context(), no_mesh(), jax.disable_jit(False):
         plain = to_plain(args, jaxpr.in_avals)
         if (homes or {default_device()}) == {subcall.device}:
             results = _execute(subcall, site, plain, next(iter(homes), None), has_moved=False)

@@ -15,8 +15,9 @@ def summary(log: Log) -> str:
     if log.is_empty:
         return NO_JAX
     traced = sum(not trace.warm for trace in log.traces)
-    compiles = [x for x in log.cache_entries if x.cache == "compile" and not x.warm]
-    hits = sum(x.hits for x in log.cache_entries if x.cache == "compile")
+    executables = [x for x in log.cache_entries if x.cache == "compile" and not x.reuse]
+    compiles = [x for x in executables if not x.warm]
+    hits = sum(x.hits for x in executables)
     parts = [units.count(traced, "trace"), units.count(len(compiles), "compile")]
     if compiles:
         parts[-1] += f", {units.duration(sum(x.seconds for x in compiles))}"
@@ -36,7 +37,7 @@ def main_trace(log: Log) -> Trace | None:
     drawn = [trace for trace in log.traces if trace.has_graph]
     if failed := [trace for trace in drawn if trace.error]:
         return max(reversed(failed), key=lambda trace: (trace.size > 0, trace.depth))
-    reused = {entry.trace for entry in log.cache_entries if entry.hits}
+    reused = {entry.trace for entry in log.cache_entries if entry.hits and not entry.reuse}
     return max(
         drawn,
         # What a Catalyst program calls back is traced while it runs, and so outside it.

@@ -165,6 +165,21 @@ def test_a_method_integers_and_a_named_axis(dev, x):
     assert jax.vmap(total, axis_name="i")(x).tolist() == [5] * 4
 
 
+@devices
+def test_it_works_with_jit_disabled_and_can_be_copied(dev, x):
+    far = ji.snapshot(ji.accelerate(wave, dev))
+    assert_close(far(x), wave(x))
+    with jax.disable_jit():
+        assert_close(far(x), wave(x))
+
+
+def test_the_default_device_does_not_move_it(x):
+    near, far = ji.accelerate(here, "cpu:0"), ji.accelerate(here, "cpu:1")
+    for default in jax.devices("cpu"):
+        with jax.default_device(default):
+            assert (near(x)[0], far(x)[0]) == (0, 1)
+
+
 def test_result_shapes_follow_each_call(x):
     far = ji.accelerate(jnp.sin, "cpu:1")
     assert [y.shape for y in jax.jit(lambda x: (far(x), far(x[:2])))(x)] == [(4,), (2,)]

@@ -103,9 +103,11 @@ def recipes(names, depth):
     steps = st.sampled_from(sorted(STEPS)).map(Recipe)
     if depth == 0:
         return steps
-    part = recipes(names, depth - 1)
 
     def combined(name):
+        # The rule of a `custom_jvp` pushes tangents through its part, which a `custom_vjp` refuses.
+        allowed = [x for x in names if (name, x) != ("custom_jvp", "custom_vjp")]
+        part = recipes(allowed, depth - 1)
         count = COMBINATORS[name].__code__.co_argcount
         return st.tuples(*[part] * count).map(lambda parts: Recipe(name, parts))
 

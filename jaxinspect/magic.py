@@ -96,7 +96,7 @@ class JaxinspectMagics(Magics):
         if header is None or first.startswith(("%%", " ", "\t")):
             return lines
         magics = f"get_ipython().magics_manager.registry[{type(self).__name__!r}]"
-        return [f"{magics}.watch_cell({header[1] or ''!r})\n", *lines[1:]]
+        return [f"{magics}.watch_cell({header[1] or ''!r})  # {lines[0].strip()}\n", *lines[1:]]
 
     def watch_cell(self, line: str) -> None:
         recording = self._begin(self._cell_options(line))

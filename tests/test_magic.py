@@ -30,6 +30,7 @@ def test_variables_persist_and_the_last_expression_shows_before_the_summary(shel
     assert out.index("5.0") < out.index("1 trace · 1 compile")
     assert str(shell.user_ns["rec"].traces[0].location) == "In[3]:2"
     assert str(shell.user_ns["rec"].traces[0].graph.nodes[0].location) == "In[2]:2"
+    assert shell.user_ns["rec"].traces[0].location.lines[0] == "%%jaxinspect -o rec\n"
 
 
 def test_an_exception_is_shown_as_usual_with_the_summary(shell, capsys):

@@ -34,14 +34,16 @@ def _group(graph: Graph) -> Box:
     while True:
         if forward := forward_part(root):
             root = grouper.forward_box(forward, graph.name)
-        only = root.children[0] if len(root.children) == 1 else None
-        if not (
-            only and only.children and only.kind != "repeat" and graph.name.endswith(only.label)
-        ):
+        if len(root.children) != 1 or not _is_whole_of(root.children[0], graph):
             return root
-        if only.node and only.node.op != "jit":
-            return root
-        root = only
+        root = root.children[0]
+
+
+def _is_whole_of(box: Box, graph: Graph) -> bool:
+    """Whether a box is the graph's own function, and so needs no level above it."""
+    is_call = box.node.op == "jit" if box.node else box.kind in ("function", "module")
+    name = graph.name.rpartition(" ")[2].replace("<lambda>", "lambda")
+    return is_call and bool(box.children) and box.label.rpartition(".")[2] == name
 
 
 class _Grouper:

@@ -90,7 +90,11 @@ class Sites:
     def _file(self, filename: str) -> tuple[Sequence[str], int | None]:
         if filename not in self._files:
             linecache.checkcache(filename)
-            self._files[filename] = linecache.getlines(filename), _cell_number(filename)
+            lines, cell = linecache.getlines(filename), _cell_number(filename)
+            # The cell magic's line ran as a statement, with what the user typed in a comment.
+            if lines and (typed := re.match(r"get_ipython.*?  # (%%jaxinspect.*)", lines[0])):
+                lines = [typed[1] + "\n", *lines[1:]]
+            self._files[filename] = lines, cell
         return self._files[filename]
 
 

@@ -20,4 +20,10 @@ def still_html(summary: str, trace: Trace | None, marker: str) -> str:
         description = escape(f"The graph of {printable(trace.name)}")
         source = f"data:image/svg+xml;base64,{image}"
         parts.append(f'<img src="{source}" alt="{description}" style="max-width:100%">')
+    # Without its kernel, the widget below leaves only "model not found".
+    row = ".jp-OutputArea-child"
+    parts.append(
+        f"<style>{row}:has(.{marker}) + {row}:not(:has(.ji-panel)) {{display: none}}</style>"
+    )
+    parts.append("<p><small>Run the cell to explore this in the live panel.</small></p>")
     return f'<div class="ji-still {marker}">{"".join(parts)}</div>'

@@ -47,6 +47,7 @@ for batch in (x, x, x[:1]):
     lab.shut_down_kernels()
     lab.open()
     expect(cell.locator(".ji-still")).to_contain_text("2 compiles")
+    expect(cell.get_by_text("Error displaying widget")).to_be_hidden()
     picture = cell.get_by_role("img", name="The graph of step")
     expect(picture).to_be_visible()
     assert picture.evaluate("image => image.decode().then(() => image.naturalWidth)") > 100

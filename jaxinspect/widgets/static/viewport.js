@@ -4,7 +4,7 @@ import { svg } from "./dom.js";
 
 const PADDING = 14;
 const SMALLEST_READABLE = 0.78;
-const SMALLEST_WIDE = 0.6;
+const SMALLEST_WIDE = 0.55;
 const DRAG_THRESHOLD = 4;
 
 export class Viewport {

@@ -14,7 +14,7 @@ from .render.subject import Subject
 from .transform.arguments import describe_static
 from .transform.decompose import Opened, decompose
 from .transform.derivatives import adjoint_of, linearization_of, tangent_of
-from .transform.programs import graph_of, residuals_of_gradient
+from .transform.programs import graph_of, residuals_of_gradient, unfold
 from .transform.sites import Sites, at_user
 from .transform.source import Source, python_source
 from .transform.staging import Staged, stage
@@ -44,7 +44,7 @@ class Program:
     @cached_property
     def graph(self) -> Graph:
         """Every equation, nested ones too, with its types and your line."""
-        return graph_of(self._staged)
+        return unfold(graph_of(self._staged), self.opened)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Run it, on arguments of the types that it was traced for."""

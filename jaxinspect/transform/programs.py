@@ -1,14 +1,16 @@
 """The graph and the residuals of a staged function."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from ..compat import jaxprs, tags
 from ..compat.jaxprs import Equation, Jaxpr
-from ..model import Graph, Residual
+from ..model import Call, Graph, Residual
+from .decompose import Opened
 from .dependence import mark_tangents
 from .derivatives import full_adjoint_of
 from .graph import build_graph
+from .selection import calls_around
 from .staging import Staged
 
 
@@ -21,6 +23,21 @@ def graph_of(staged: Staged) -> Graph:
     if staged.seed and staged.seed.name == "tangent":
         mark_tangents(graph.body, graph.nodes, set(graph.inputs[-seeds:]))
     return graph
+
+
+def unfold(graph: Graph, opened: Sequence[Opened]) -> Graph:
+    """A call that JAX traced through has no equation to open, so its box is taken away instead."""
+    inline = {(call.name, call.location) for call in opened if call.kind == "inline"}
+    for node in graph.nodes if inline else ():
+        found = [x for x in calls_around(node) if (x.name, x.location or node.location) in inline]
+        if found and not node.bodies:
+            outermost = min(found, key=_depth)
+            node.call = Call(node.op, "operation", node.location, outermost.parent)
+    return graph
+
+
+def _depth(call: Call) -> int:
+    return 0 if call.parent is None else _depth(call.parent) + 1
 
 
 def residuals_of_gradient(staged: Staged, graph: Graph) -> list[Residual]:

@@ -44,6 +44,8 @@ def target_of(staged: Staged, graph: Graph, wrt: Wrt, seed_name: str) -> Target:
         )
     for number in numbers:
         _check_argument(graph, number, *arguments[number])
+        if staged.seed is None:  # A higher derivative may well be zero.
+            _check_dependence(graph, number, *arguments[number])
 
     examples, _ = staged.signature.rebuild([0] * len(staged.signature.arguments))
     trees = [jax.tree.map(lambda x: None if callable(x) else x, examples[n]) for n in numbers]
@@ -78,6 +80,9 @@ def _check_argument(graph: Graph, number: int, name: str, indices: list[int]) ->
                 "floating-point arrays have derivatives: convert it with astype(float), or choose "
                 "another argument."
             )
+
+
+def _check_dependence(graph: Graph, number: int, name: str, indices: list[int]) -> None:
     if not _has_derivative(graph.outputs, _reached_from(graph, indices)):
         raise ValueError(
             f"{at_user()}wrt={number} selects `{name}`, but no floating-point output of "

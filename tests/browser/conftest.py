@@ -7,7 +7,7 @@ from playwright.sync_api import expect, sync_playwright
 expect.set_options(timeout=30_000)
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")  # No longer: Playwright's event loop would block IPython's.
 def browser():
     with sync_playwright() as playwright:
         yield chromium(playwright)
@@ -42,7 +42,7 @@ def show(page, tmp_path):
     assert problems == []
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="session")
 def server(tmp_path_factory):
     with lab_server(tmp_path_factory.mktemp("lab")) as server:
         yield server

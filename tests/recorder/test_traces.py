@@ -254,3 +254,21 @@ def test_inputs_carry_their_sharding(mesh, x):
 
     sharding = recording.traces[0].graph.inputs[0].type.sharding
     assert (sharding.text, sharding.parts) == ("P('i') over mesh(i=2)", (2,))
+
+
+def test_an_eager_gradient_keeps_its_backward_pass_when_jax_compiles_the_seed(x):
+    jax.clear_caches()
+    with ji.record() as recording:
+        jax.grad(lambda x: jnp.sin(x).sum())(x)
+
+    assert recording.traces[0].graph.nodes[-1].phase == "backward"
+
+
+def test_a_loop_that_jax_writes_around_the_users_function_is_the_users(x):
+    def halve(item):
+        return item / 2
+
+    with ji.record() as recording:
+        jax.lax.map(halve, x)
+
+    assert tree(recording) == ["scan halve"]

@@ -159,3 +159,14 @@ def test_a_first_layer_folds_with_the_rest_though_it_saves_less(x):
         return x.sum()
 
     assert labels(ji.inspect(loss, x, x).adjoint().graph) == ["layer ×3", "sum"]
+
+
+def test_decomposing_a_call_that_jax_traced_through_opens_its_box(x):
+    def layer_norm(x):
+        return x - x.mean()
+
+    before = ji.inspect(lambda x: jax.nn.gelu(layer_norm(x)), x)
+    after = before.decompose(only="layer_norm")
+    assert labels(before.graph) == ["layer_norm", "gelu"]
+    assert labels(after.graph) == ["reduce_sum", "div", "sub", "gelu"]
+    assert "tanh" in labels(before.decompose().graph)

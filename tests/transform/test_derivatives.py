@@ -164,3 +164,7 @@ def test_a_tangent_through_a_custom_vjp_names_it(x):
         program.tangent()
     assert_close(program.adjoint()(x), jnp.cos(x))
     assert "custom_lin" in [node.op for node in program.adjoint().stages["linearized"].graph.nodes]
+
+
+def test_the_second_derivative_of_a_line_is_zero():
+    assert ji.inspect(lambda x: 3 * x, 1.0).adjoint().adjoint()(1.0) == 0

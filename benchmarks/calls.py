@@ -71,5 +71,5 @@ def figures() -> Iterator[Figure]:
         "from Python ÷ the plain function": lambda f: f,
     }
     for words, build in programs.items():
-        pair = [repeated(build(f), matrix, 100) for f in (home, layer)]
-        yield Figure(f"`accelerate` on the caller's device, {words}", ratio(*pair, 21), 1.1)
+        pair = [repeated(build(f), matrix, 30) for f in (home, layer)]
+        yield Figure(f"`accelerate` on the caller's device, {words}", ratio(*pair, 101), 1.1)

@@ -100,8 +100,8 @@ class _Reader:
         self.met_tracer = False
         self._open: set[int] = set()
 
-    def read(self, value: Any, step: str = "") -> Any:
-        kind = type(value)
+    def read(self, value: Any, step: str = "") -> Hashable:
+        kind: Any = type(value)
         if kind in _PLAIN:
             return kind, value
         try:

@@ -12,6 +12,9 @@ from jax._src.lib import xla_client
 from .jaxprs import Jaxpr, evaluate
 
 _MESHES: Any = config if hasattr(config, "device_context") else mesh
+_sharding_on = getattr(jax.sharding, "make_single_device_sharding", None) or (
+    jax.sharding.SingleDeviceSharding
+)
 _cpu_clients: list[Any] = []
 _adding_client = threading.Lock()
 
@@ -101,7 +104,7 @@ def compile_for(device: Any, jaxpr: Jaxpr, name: str) -> Any:
         return to_plain(evaluate(jaxpr, from_plain(args, jaxpr.in_avals)), jaxpr.out_avals)
 
     run.__name__ = name
-    there = device and jax.sharding.SingleDeviceSharding(device)
+    there = device and _sharding_on(device)
     types = [struct_of(aval, there) for aval in plain_avals(jaxpr.in_avals)]
     with core.eval_context(), no_mesh():
         return jax.jit(run, out_shardings=there).lower(*types).compile()

@@ -15,7 +15,8 @@ function callbackCell(callback) {
 function typesCell(callback) {
   const device = callback.device && html("span.ji-badge.device", {}, callback.device);
   const rules = Object.entries(callback.rules).map((rule) => rule.join(" "));
-  const facts = [callback.inlined && "inlined", callback.moved, ...rules].filter(Boolean).join(" · ");
+  const bindings = callback.bindings > 1 && `bound ×${callback.bindings.toLocaleString("en")}`;
+  const facts = [bindings, callback.inlined && "inlined", callback.moved, ...rules].filter(Boolean).join(" · ");
   return [html("code", {}, callback.signature), html("div.ji-quiet", {}, device, facts)];
 }
 

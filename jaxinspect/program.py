@@ -6,6 +6,7 @@ from functools import cache, cached_property, partial
 from typing import Any
 
 from .model import Graph, Log, Residual, Trace
+from .model.collector import collector_paused
 from .model.text import printable
 from .render import picture, units
 from .render.residuals import residuals_text, saved_summary
@@ -118,7 +119,8 @@ class Program:
         """The panel as one self-contained page."""
         from .widgets.page import page_html
 
-        return page_html(self._subject())
+        with collector_paused():
+            return page_html(self._subject())
 
     def to_svg(self, *, inside: str | None = None) -> str:
         """The picture of its top level. `inside` names a box to open instead."""

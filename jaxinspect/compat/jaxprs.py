@@ -98,6 +98,12 @@ def carry_of(eqn: Equation, key: str) -> tuple[int, int]:
     return params["num_consts"], params["num_carry"]
 
 
+def with_equations(jaxpr: Jaxpr, eqns: Sequence[Equation]) -> Jaxpr:
+    inner = open_jaxpr(jaxpr)
+    copy = inner.replace(eqns=eqns)
+    return copy if inner is jaxpr else jaxpr.replace(jaxpr=copy)
+
+
 def struct_of(aval: Any) -> Any:
     """What to pass to `make_jaxpr` for an input of this type."""
     sharding = aval.sharding if not aval.sharding.mesh.empty else None

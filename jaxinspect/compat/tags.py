@@ -1,7 +1,7 @@
 """Silent marks in JAX's name stack, which tie each derivative to the operation that it came from.
 
 JAX hands an operation's name stack on to its tangent, and from there to its transpose. A tag adds
-nothing to the stack's text, so compiled programs, their metadata and their cache keys are the same.
+nothing to the stack's text, so compiled programs, their metadata and cache keys are the same.
 """
 
 import itertools
@@ -15,7 +15,7 @@ from jax._src import source_info_util
 from jax._src.interpreters import ad
 
 from . import hub
-from .jaxprs import JAXPR_TYPES, Equation, Jaxpr, open_jaxpr
+from .jaxprs import JAXPR_TYPES, Equation, Jaxpr, open_jaxpr, with_equations
 
 _DIFFERENTIATORS = ("primitive", "custom_jvp_call", "custom_vjp_call", "shard_map")
 _context = source_info_util._source_info_context
@@ -96,9 +96,8 @@ _copies: "weakref.WeakKeyDictionary[Any, Jaxpr]" = weakref.WeakKeyDictionary()
 def tagged(jaxpr: Jaxpr) -> Jaxpr:
     """A copy with a tag on each equation. Being new, it is in none of JAX's caches untagged."""
     if jaxpr not in _copies:
-        inner = open_jaxpr(jaxpr)
-        copy = inner.replace(eqns=[_tagged_equation(eqn) for eqn in inner.eqns])
-        _copies[jaxpr] = copy if inner is jaxpr else jaxpr.replace(jaxpr=copy)
+        eqns = [_tagged_equation(eqn) for eqn in open_jaxpr(jaxpr).eqns]
+        _copies[jaxpr] = with_equations(jaxpr, eqns)
     return _copies[jaxpr]
 
 

@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass
-from functools import cache
+from functools import lru_cache
 
 _KINDS = {"float": "f", "bfloat": "bf", "int": "i", "uint": "u", "complex": "c"}
 
@@ -35,12 +35,13 @@ class Tensor:
         return self.dtype.startswith(("float", "bfloat", "complex")) and self.dtype != "float0"
 
     def __str__(self) -> str:
-        return f"{_short_dtype(self.dtype)}[{','.join(map(str, self.shape))}]"
+        return _short_type(self.dtype, self.shape)
 
     def __repr__(self) -> str:
         return f"<Tensor {self}>"
 
 
-@cache
-def _short_dtype(dtype: str) -> str:
-    return re.sub(r"^[a-z]+(?=\d)", lambda kind: _KINDS.get(kind[0], kind[0]), dtype)
+@lru_cache(maxsize=4096)
+def _short_type(dtype: str, shape: tuple[int | str, ...]) -> str:
+    short = re.sub(r"^[a-z]+(?=\d)", lambda kind: _KINDS.get(kind[0], kind[0]), dtype)
+    return f"{short}[{','.join(map(str, shape))}]"

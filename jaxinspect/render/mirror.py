@@ -30,16 +30,12 @@ def view_of(box: Box, backward: Backward) -> Scene:
 
 def _add_twins(scene: Scene, backward: Backward) -> None:
     scene.twins = [_twin(item, backward) for item in scene.items]
-    for item, twin in zip(scene.items, scene.twins, strict=True):
-        if "dim" in twin.style:
-            item.style += " dim"
-    scene.edges = [
-        replace(edge, style=f"{edge.style} flowing")
-        if edge.has_gradient
-        and not any("dim" in scene.twins[x].style for x in (edge.tail, edge.head))
-        else edge
-        for edge in scene.edges
-    ]
+    dimmed = {index for index, twin in enumerate(scene.twins) if "dim" in twin.style}
+    for index in dimmed:
+        scene.items[index].style += " dim"
+    for index, edge in enumerate(scene.edges):
+        if edge.has_gradient and edge.tail not in dimmed and edge.head not in dimmed:
+            scene.edges[index] = edge._replace(style=f"{edge.style} flowing")
 
 
 def _twin(item: Item, backward: Backward) -> Twin:
@@ -87,7 +83,7 @@ def draw(scene: Scene, layout: Layout) -> tuple[str, float, float]:
         if "flowing" in edge.style:
             parts.append(
                 svg.edge(
-                    replace(edge, style="backward"),
+                    edge._replace(style="backward"),
                     _reversed([*map(point, (*route.points, route.tip))]),
                 )
             )

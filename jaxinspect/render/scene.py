@@ -6,6 +6,7 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from ..model import Value
 from . import units
@@ -35,8 +36,7 @@ class Item:
     frame: int | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class Edge:
+class Edge(NamedTuple):
     tail: int
     head: int
     label: str
@@ -52,8 +52,7 @@ class Frame:
     parent: int | None
 
 
-@dataclass(frozen=True, slots=True)
-class Twin:
+class Twin(NamedTuple):
     """What stands opposite an item."""
 
     caption: str

@@ -8,7 +8,9 @@ import jax
 import numpy as np
 
 from ..compat import jaxprs, tags
+from ..compat.sharing import with_shared_derivatives
 from ..model import Graph
+from ..model.collector import collector_paused
 from .seeds import Seed
 from .sites import at_user
 from .staging import Staged
@@ -84,7 +86,8 @@ def _cotangent(result: Any, seed: Any) -> Any:
 def _derive(
     staged: Staged, target: Target, seed: Seed, rule: Callable[..., Any], name: str
 ) -> Staged:
-    jaxpr, count = tags.tagged(staged.jaxpr), len(staged.signature.arguments)
+    jaxpr = with_shared_derivatives(tags.tagged(staged.jaxpr))
+    count = len(staged.signature.arguments)
 
     def derivative(*flat: Any) -> Any:
         def function(*chosen: Any) -> list[Any]:
@@ -96,7 +99,8 @@ def _derive(
         return rule(function, [flat[index] for index in target.indices], list(flat[count:]))
 
     types = map(jaxprs.struct_of, (*staged.jaxpr.in_avals[:count], *seed.avals))
-    derived, shapes = jax.make_jaxpr(derivative, return_shape=True)(*types)
+    with collector_paused():
+        derived, shapes = jax.make_jaxpr(derivative, return_shape=True)(*types)
     return replace(
         staged,
         name=name,

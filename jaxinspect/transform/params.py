@@ -11,7 +11,15 @@ from ..compat.jaxprs import JAXPR_TYPES
 
 _MAX_LENGTH = 120
 # These repeat the outputs' types, or are JAX's bookkeeping.
-_NOISE = {"ctx_mesh", "result_avals", "in_tree", "np_printoptions", "out_trees", "logging_record"}
+_NOISE = {
+    "ctx_mesh",
+    "result_avals",
+    "in_tree",
+    "np_printoptions",
+    "out_trees",
+    "logging_record",
+    "compiler_options_kvs",
+}
 _NOISE |= {"rtd_lib"}  # The path of a Catalyst device's runtime.
 
 

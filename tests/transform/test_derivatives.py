@@ -1,6 +1,7 @@
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from generated import programs
 from helpers import assert_close, line_number
@@ -168,3 +169,16 @@ def test_a_tangent_through_a_custom_vjp_names_it(x):
 
 def test_the_second_derivative_of_a_line_is_zero():
     assert ji.inspect(lambda x: 3 * x, 1.0).adjoint().adjoint()(1.0) == 0
+
+
+def test_subcalls_and_host_callbacks_have_adjoints_and_source(x):
+    host = ji.pure_callback(np.sin, jax.ShapeDtypeStruct((4,), "float32"))
+    host.fwd(lambda x: (host(x), jnp.cos(x)))
+    host.bwd(lambda slope, cotangent: (slope * cotangent,))
+    program = ji.inspect(lambda x: ji.accelerate(jnp.exp, dev="cpu:1")(host(x)), x)
+    for derived, expected in [
+        (program, jnp.exp(jnp.sin(x))),
+        (program.adjoint(), jnp.exp(jnp.sin(x)) * jnp.cos(x)),
+    ]:
+        exec(derived.source(), module := {})
+        assert_close([derived(x), module["main"](x)], [expected] * 2)

@@ -230,3 +230,17 @@ def test_generated_programs_are_fully_paired(function):
     x = jnp.linspace(0.5, 2.0, 4)
     for way in ("adjoint", "inspected"):
         assert_all_paired(EXACT[way](lambda x: function(x).sum(), x))
+
+
+def test_equations_that_share_one_derivative_keep_their_own_pairs(x):
+    def deep(x):
+        for _ in range(20):
+            x = jnp.sin(x) * 0.9
+        return x.sum()
+
+    adjoint = ji.inspect(deep, x).adjoint()
+    nodes = adjoint.graph.nodes
+    own = [node.id for node in nodes if node.phase == "forward" and node.role != "residual"]
+    assert [node.primal for node in backward(adjoint.graph)] == own[::-1]
+    assert {node.op for node in nodes} == {"sin", "cos", "mul", "reduce_sum", "broadcast_in_dim"}
+    assert jnp.allclose(adjoint(x), jax.grad(deep)(x))

@@ -1,15 +1,15 @@
 """Every hook, under the name of what a recording lacks without it."""
 
-from . import callbacks, dispatch, fastpath, scopes, tags, tape
+from . import callbacks, dispatch, fastpath, scope_hooks, tags, tape
 from .hub import Installer
 
 HOOKS: dict[str, Installer] = {
-    "traces": scopes.install,
-    "graphs": scopes.install_jaxprs,
+    "traces": scope_hooks.install,
+    "graphs": scope_hooks.install_jaxprs,
     "graphs outside jit": tape.install,
-    "backward passes": scopes.install_backward,
+    "backward passes": scope_hooks.install_backward,
     "exact pairs in gradients": tags.install,
-    "custom derivative rules": scopes.install_rules,
+    "custom derivative rules": scope_hooks.install_rules,
     "the trace cache": dispatch.install_trace_cache,
     "the compile cache": dispatch.install_compile_cache,
     "fast-path hits": fastpath.install,

@@ -26,7 +26,9 @@ def with_shared_derivatives(closed: Jaxpr) -> Jaxpr:
     eqns = []
     for eqn, key in zip(jaxpr.eqns, keys, strict=True):
         if key is not None and counts[key] >= _FEWEST_REPEATS:
-            call = calls.get(key) or calls.setdefault(key, _as_call(eqn))
+            if key not in calls:
+                calls[key] = _as_call(eqn)
+            call = calls[key]
             variables = [atom for atom in eqn.invars if type(atom) is not Literal]
             eqn = eqn.replace(primitive=call.primitive, params=call.params, invars=variables)
         eqns.append(eqn)

@@ -11,7 +11,7 @@ import jax
 from ..compat import callbacks, hub, scopes
 from ..compat.functions import name_of
 from ..compat.lockers import is_tracing
-from ..transform.staging import at_user
+from ..transform.sites import at_user
 from .gradients import with_rules, without_gradient
 from .host_call import HostCall
 from .operands import Call, box

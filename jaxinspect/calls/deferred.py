@@ -9,7 +9,7 @@ from ..compat import hub
 from ..compat.functions import name_of
 from ..compat.memos import NOT_KEPT, Use
 from ..recorder.briefs import brief_of
-from ..transform.staging import at_user
+from ..transform.sites import at_user
 from .contents import holds_tracer
 
 T = TypeVar("T")

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from ..compat.devices import label_of
-from ..transform.staging import at_user
+from ..transform.sites import at_user
 
 _NAME = re.compile(r"([a-z_]+)(?::(\d+))?")
 

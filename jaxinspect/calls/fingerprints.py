@@ -18,7 +18,7 @@ import jax
 import numpy as np
 
 from ..compat.pytrees import children_of
-from ..transform.staging import at_user
+from ..transform.sites import at_user
 from .contents import holds_tracer
 
 _PLAIN = {type(None), bool, int, str, bytes}

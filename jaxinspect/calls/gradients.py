@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from ..compat.functions import name_of
-from ..transform.staging import at_user
+from ..transform.sites import at_user
 from .operands import Call, box, unbox
 from .result_types import MismatchError, conform, describe, is_x64
 

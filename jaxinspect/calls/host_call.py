@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from ..compat.hosts import Declared, identity_of
-from ..transform.staging import at_user
+from ..transform.sites import at_user
 from .operands import Call, layout_of, unbox
 from .result_types import MismatchError, conform, is_x64
 

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from ..compat.pytrees import children_of
-from ..transform.staging import at_user
+from ..transform.sites import at_user
 
 _EXAMPLES = "float, jax.ShapeDtypeStruct((3,), 'float32'), or a pytree of those"
 _PYTHON_KINDS = {bool: "b", int: "iu", float: "fV", complex: "c"}  # bfloat16 is of kind V.

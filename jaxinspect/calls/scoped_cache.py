@@ -14,7 +14,7 @@ from ..compat.lockers import current_locker
 from ..compat.memos import Use
 from ..recorder.briefs import brief_of
 from ..render.units import count
-from ..transform.staging import at_user
+from ..transform.sites import at_user
 from .contents import holds_tracer
 from .fingerprints import Fingerprint, take_fingerprint
 

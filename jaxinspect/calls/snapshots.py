@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from ..transform.staging import at_user
+from ..transform.sites import at_user
 from .contents import reachable
 
 T = TypeVar("T")

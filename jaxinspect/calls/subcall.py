@@ -12,14 +12,14 @@ from typing import Any, overload
 import jax
 
 from ..compat import callbacks, fastpath, hub
-from ..compat.devices import label_of, needs_no_care, no_mesh, options_key, struct_of
+from ..compat.devices import label_of, needs_no_care, no_mesh, options_key, struct_on
 from ..compat.functions import name_of
 from ..compat.hosts import Layout
 from ..compat.jaxprs import aval_of
 from ..compat.lockers import is_tracing
 from ..compat.subcall_rules import hoist_tracers
 from ..compat.subcalls import Site, Subcall
-from ..transform.staging import at_user
+from ..transform.sites import at_user
 from .devices import find_device
 from .operands import Call, Static, box, layout_of, unbox
 
@@ -97,7 +97,7 @@ class Accelerated:
         if staged := self._staged.get(key):
             return staged
         with no_mesh():
-            staged = self._stage_subcall(structure.unflatten(map(struct_of, avals)))
+            staged = self._stage_subcall(structure.unflatten(map(struct_on, avals)))
         if not staged.closed_over:  # Tracers are of no use to a later call.
             staged = replace(staged, is_direct=needs_no_care(staged.subcall.jaxpr, self.device))
             with self._lock:

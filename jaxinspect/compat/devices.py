@@ -65,7 +65,7 @@ def reachable_from(caller: Any, device: Any) -> Any:
     return _cpu_clients[depth].local_devices()[siblings.index(device)]
 
 
-def struct_of(aval: Any, sharding: Any = None) -> Any:
+def struct_on(aval: Any, sharding: Any = None) -> Any:
     return jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=sharding, weak_type=aval.weak_type)
 
 
@@ -105,6 +105,6 @@ def compile_for(device: Any, jaxpr: Jaxpr, name: str) -> Any:
 
     run.__name__ = name
     there = device and _sharding_on(device)
-    types = [struct_of(aval, there) for aval in plain_avals(jaxpr.in_avals)]
+    types = [struct_on(aval, there) for aval in plain_avals(jaxpr.in_avals)]
     with core.eval_context(), no_mesh():
         return jax.jit(run, out_shardings=there).lower(*types).compile()

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax._src import core
 from jax._src.interpreters import ad, batching
 
-from .devices import no_mesh, struct_of
+from .devices import no_mesh, struct_on
 from .jaxprs import Jaxpr, evaluate
 from .subcalls import Site, Subcall, accelerate_p
 
@@ -41,7 +41,7 @@ def _remembered(subcall: Subcall, key: Hashable, derive: Callable[[], T]) -> T:
 
 def _derive(subcall: Subcall, role: str, work: Callable[..., Any], avals: Sequence[Any]) -> Subcall:
     with no_mesh():
-        jaxpr = jax.make_jaxpr(work)(*map(struct_of, avals))
+        jaxpr = jax.make_jaxpr(work)(*map(struct_on, avals))
     return Subcall(subcall.name, subcall.device, jaxpr, role)
 
 
@@ -69,8 +69,8 @@ def hoist_tracers(jaxpr: Jaxpr) -> tuple[Jaxpr, list[Any]]:
     def run(hoisted: list[Any], *args: Any) -> Any:
         return core.eval_jaxpr(jaxpr.jaxpr, _merge(is_traced, hoisted, concrete), *args)
 
-    types = [struct_of(x.aval) for x in tracers]
-    return jax.make_jaxpr(run)(types, *map(struct_of, jaxpr.in_avals)), tracers
+    types = [struct_on(x.aval) for x in tracers]
+    return jax.make_jaxpr(run)(types, *map(struct_on, jaxpr.in_avals)), tracers
 
 
 def _linearise(subcall: Subcall, varies: Sequence[bool]) -> _Linearised:
@@ -130,7 +130,7 @@ def _transpose(cotangents: Any, *args: Any, jaxpr: Jaxpr, subcall: Subcall, site
         def linear(*tangents: Any) -> Any:
             return _pick(is_given, evaluate(jaxpr, _merge(is_linear, tangents, values[:count])))
 
-        types = map(struct_of, _pick(is_linear, jaxpr.in_avals))
+        types = map(struct_on, _pick(is_linear, jaxpr.in_avals))
         return jax.linear_transpose(linear, *types)(list(values[count:]))
 
     avals = _pick(is_linear, jaxpr.in_avals, False) + _pick(is_given, jaxpr.out_avals)

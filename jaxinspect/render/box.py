@@ -34,6 +34,8 @@ class Box:
     outputs: list[Value] = field(default_factory=list)
     scopes: tuple[str, ...] = ()
     """The named scopes that all of it is in."""
+    calls_out: bool = False
+    """Whether it is, or has among its own equations, a callback or a subcall."""
     structure: int = 0
     """Equal for boxes that do the same operations."""
     signature: int = 0
@@ -61,6 +63,7 @@ def enclose(label: str, kind: Kind, children: list[Box], last_use: dict[Value, i
             if value.producer is None or value.producer < first:
                 inputs[value] = None
         box.outputs += [value for value in child.outputs if last_use[value] > last]
+        box.calls_out |= child.calls_out
         if child.phase == "forward":
             box.phase = "forward"
         while child.scopes[: len(scopes)] != scopes:

@@ -9,7 +9,7 @@ from ..model import Body, Call, Graph, Node, Value
 from ..model.collector import collector_paused
 from ..model.graph import Phase
 from .box import Box, Kind, enclose
-from .calls import CATALYST_CALLS, CONTROL_FLOW, call_labels, is_circuit
+from .calls import CATALYST_CALLS, CONTROL_FLOW, call_labels, call_styles, is_circuit
 from .folding import fold
 from .passes import forward_part, name_passes, pass_box, runs_of
 
@@ -116,6 +116,7 @@ class _Grouper:
         box.signature = hash((box.structure, *shapes, *[x.signature for x in inner]))
         if node.title or inner:
             box.label, box.caption = call_labels(node)
+            box.calls_out = not {"callback", "subcall"}.isdisjoint(call_styles(node))
         return box
 
     def _nest(self, rows: list[tuple[tuple[Call, ...], Box]], depth: int) -> list[Box]:

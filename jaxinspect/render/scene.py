@@ -152,6 +152,8 @@ def item_of(box: Box, frame: int | None = None) -> Item:
         style.append("openable")
     if box.node:
         style += call_styles(box.node)
+    elif box.calls_out:
+        style.append("calls-out")
     return Item(label_of(box), caption_of(box), " ".join(style), box, frame=frame)
 
 

@@ -170,3 +170,15 @@ def test_decomposing_a_call_that_jax_traced_through_opens_its_box(x):
     assert labels(before.graph) == ["layer_norm", "gelu"]
     assert labels(after.graph) == ["reduce_sum", "div", "sub", "gelu"]
     assert "tanh" in labels(before.decompose().graph)
+
+
+def test_a_box_with_a_callback_inside_is_marked(x):
+    def log(x):
+        jax.debug.print("{}", x)
+        return x + 1
+
+    def quiet(x):
+        return x * 2 + 1
+
+    items = scene_of(group(ji.inspect(lambda x: quiet(log(x)), x).graph)).items
+    assert [item.label for item in items if "calls-out" in item.style] == ["log"]

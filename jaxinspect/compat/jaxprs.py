@@ -104,6 +104,12 @@ def with_equations(jaxpr: Jaxpr, eqns: Sequence[Equation]) -> Jaxpr:
     return copy if inner is jaxpr else jaxpr.replace(jaxpr=copy)
 
 
+def variables_of(values: Sequence[Any]) -> frozenset[Var]:
+    """What these tracers stand for in the jaxpr that is being built."""
+    atoms = (getattr(value, "val", None) for value in values if isinstance(value, core.Tracer))
+    return frozenset(atom for atom in atoms if isinstance(atom, core.Var))
+
+
 def struct_of(aval: Any) -> Any:
     """What to pass to `make_jaxpr` for an input of this type."""
     sharding = aval.sharding if not aval.sharding.mesh.empty else None

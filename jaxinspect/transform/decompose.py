@@ -70,7 +70,7 @@ def decompose(
         *[f"`exclude` names {x!r}, which is never called." for x in sorted(selection.unknown)],
     ]
     opened = sorted(opener.opened, key=lambda call: call.node)
-    return Decomposed(dataclasses.replace(staged, jaxpr=jaxpr), opened, notes)
+    return Decomposed(dataclasses.replace(staged, jaxpr=jaxpr, saved=None), opened, notes)
 
 
 @dataclass

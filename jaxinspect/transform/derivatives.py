@@ -25,8 +25,11 @@ def full_adjoint_of(staged: Staged, graph: Graph) -> Staged:
 
 
 def adjoint_of(staged: Staged, target: Target, with_result: bool) -> Staged:
+    saved: set[Any] = set()
+
     def reverse(function: Callable[..., Any], primals: list[Any], seeds: list[Any]) -> Any:
         results, pull_back = jax.vjp(function, *primals)
+        saved.update(jaxprs.variables_of(jax.tree.leaves(pull_back)))
         cotangents = [_cotangent(result, seed) for result, seed in zip(results, seeds, strict=True)]
         with tags.backward_pass():
             gradient = target.tree.unflatten(pull_back(cotangents))
@@ -34,7 +37,8 @@ def adjoint_of(staged: Staged, target: Target, with_result: bool) -> Staged:
 
     seed = Seed("cotangent", staged.out_tree, tuple(staged.jaxpr.out_avals))
     try:
-        return _derive(staged, target, seed, reverse, f"adjoint of {staged.name}")
+        adjoint = _derive(staged, target, seed, reverse, f"adjoint of {staged.name}")
+        return replace(adjoint, saved=frozenset(saved))
     except ValueError as error:
         loop = target.dependent("while") if "while_loop" in str(error) else None
         if loop is None:
@@ -106,6 +110,7 @@ def _derive(
         name=name,
         jaxpr=derived,
         seed=seed,
+        saved=None,
         wrt=tuple(target.indices),
         out_tree=jax.tree.structure(shapes),
     )

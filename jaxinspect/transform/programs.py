@@ -10,6 +10,7 @@ from .decompose import Opened
 from .dependence import mark_tangents
 from .derivatives import full_adjoint_of
 from .graph import build_graph
+from .residuals import computed_residual
 from .selection import calls_around
 from .staging import Staged
 
@@ -20,9 +21,24 @@ def graph_of(staged: Staged) -> Graph:
     graph = build_graph(
         staged.name, equations, arguments=staged.signature.arguments, wrt=staged.wrt, seeds=seeds
     )
+    if staged.saved is not None:
+        _keep_only_saved(graph, staged)
     if staged.seed and staged.seed.name == "tangent":
         mark_tangents(graph.body, graph.nodes, set(graph.inputs[-seeds:]))
     return graph
+
+
+def _keep_only_saved(graph: Graph, staged: Staged) -> None:
+    """Replace what was read off the graph with JAX's own list, where that is at hand."""
+    eqns, nodes = jaxprs.open_jaxpr(staged.jaxpr).eqns, graph.body.nodes
+    made = {
+        var: x
+        for eqn, node in zip(eqns, nodes, strict=False)
+        for var, x in zip(eqn.outvars, node.outputs, strict=True)
+    }
+    saved = [value for var, value in made.items() if var in (staged.saved or ())]
+    given = [residual for residual in graph.residuals if residual.value.producer is None]
+    graph.residuals = given + [computed_residual(value, graph.nodes) for value in saved]
 
 
 def unfold(graph: Graph, opened: Sequence[Opened]) -> Graph:

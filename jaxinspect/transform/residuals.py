@@ -26,8 +26,7 @@ def find_residuals(
             if value.literal is not None or value in seeds:
                 continue
             if value.producer in differentiated and nodes[value.producer].phase != "backward":
-                maker = _maker_of(value, nodes)
-                residuals.append(Residual(value, maker.id, maker.location))
+                residuals.append(computed_residual(value, nodes))
             elif (
                 value in readers
                 or value in inputs
@@ -37,6 +36,11 @@ def find_residuals(
         for node in _unread_zeros(body, forward, primals):
             residuals.append(Residual(node.outputs[0], node.id, node.location))
     return sorted(residuals, key=lambda residual: residual.value.id)
+
+
+def computed_residual(value: Value, nodes: list[Node]) -> Residual:
+    maker = _maker_of(value, nodes)
+    return Residual(value, maker.id, maker.location)
 
 
 def _unread_zeros(body: Body, forward: list[Node], primals: set[Call]) -> list[Node]:

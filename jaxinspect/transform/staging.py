@@ -106,6 +106,9 @@ class Staged:
     wrt: tuple[int, ...] | None = None
     """For a derivative, the inputs that it is taken with respect to."""
 
+    saved: frozenset[Any] | None = None
+    """For an adjoint, the variables that JAX itself kept for the backward pass."""
+
     @property
     def input_paths(self) -> list[str]:
         return [*self.signature.arguments, *(self.seed.paths if self.seed else ())]

@@ -95,3 +95,9 @@ def test_sums_by_box_add_up_and_a_checkpoint_moves_them():
     assert units.size(in_mlp) not in drawn
     assert sum(word.startswith("↻") for word in drawn) >= 4
     assert "recomputed" in str(checkpointed)
+
+
+def test_a_zero_that_jax_does_not_keep_is_no_residual(x):
+    branch = jax.vmap(lambda x: jax.lax.cond(x > 1, jax.nn.softplus, lambda x: 0.5 - x, x))
+    program = ji.inspect(branch, x)
+    assert ours(program.adjoint().residuals) == jaxs(program, x)

@@ -1,5 +1,6 @@
 """The graph and the residuals of a staged function."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -13,6 +14,7 @@ from .graph import build_graph
 from .residuals import computed_residual
 from .selection import calls_around
 from .staging import Staged
+from .tensors import tensor_of
 
 
 def graph_of(staged: Staged) -> Graph:
@@ -30,13 +32,22 @@ def graph_of(staged: Staged) -> Graph:
 
 def _keep_only_saved(graph: Graph, staged: Staged) -> None:
     """Replace what was read off the graph with JAX's own list, where that is at hand."""
-    eqns, nodes = jaxprs.open_jaxpr(staged.jaxpr).eqns, graph.body.nodes
+    jaxpr = jaxprs.open_jaxpr(staged.jaxpr)
     made = {
         var: x
-        for eqn, node in zip(eqns, nodes, strict=False)
+        for eqn, node in zip(jaxpr.eqns, graph.body.nodes, strict=False)
         for var, x in zip(eqn.outvars, node.outputs, strict=True)
     }
-    saved = [value for var, value in made.items() if var in (staged.saved or ())]
+    variables = staged.saved or frozenset()
+    saved = dict.fromkeys(value for var, value in made.items() if var in variables)
+    # JAX 0.7 replaces a variable that nothing reads, so such a zero is known only by its type.
+    lost = Counter(
+        tensor_of(x.aval) for x in variables.difference(made, jaxpr.invars, jaxpr.constvars)
+    )
+    for value in (residual.value for residual in graph.residuals):
+        if value.producer is not None and value not in saved and lost[value.type] > 0:
+            lost[value.type] -= 1
+            saved[value] = None
     given = [residual for residual in graph.residuals if residual.value.producer is None]
     graph.residuals = given + [computed_residual(value, graph.nodes) for value in saved]
 

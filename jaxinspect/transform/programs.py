@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from ..compat import jaxprs, tags
-from ..compat.jaxprs import Equation, Jaxpr
+from ..compat.jaxprs import Equation, Jaxpr, Var
 from ..model import Call, Graph, Residual
 from .decompose import Opened
 from .dependence import mark_tangents
@@ -24,21 +24,19 @@ def graph_of(staged: Staged) -> Graph:
         staged.name, equations, arguments=staged.signature.arguments, wrt=staged.wrt, seeds=seeds
     )
     if staged.saved is not None:
-        _keep_only_saved(graph, staged)
+        _keep_only_saved(graph, jaxprs.open_jaxpr(staged.jaxpr), staged.saved)
     if staged.seed and staged.seed.name == "tangent":
         mark_tangents(graph.body, graph.nodes, set(graph.inputs[-seeds:]))
     return graph
 
 
-def _keep_only_saved(graph: Graph, staged: Staged) -> None:
+def _keep_only_saved(graph: Graph, jaxpr: Jaxpr, variables: frozenset[Var]) -> None:
     """Replace what was read off the graph with JAX's own list, where that is at hand."""
-    jaxpr = jaxprs.open_jaxpr(staged.jaxpr)
     made = {
         var: x
         for eqn, node in zip(jaxpr.eqns, graph.body.nodes, strict=False)
         for var, x in zip(eqn.outvars, node.outputs, strict=True)
     }
-    variables = staged.saved or frozenset()
     saved = dict.fromkeys(value for var, value in made.items() if var in variables)
     # JAX 0.7 replaces a variable that nothing reads, so such a zero is known only by its type.
     lost = Counter(
@@ -58,19 +56,16 @@ def unfold(graph: Graph, opened: Sequence[Opened]) -> Graph:
     for node in graph.nodes if inline else ():
         found = [x for x in calls_around(node) if (x.name, x.location or node.location) in inline]
         if found and not node.bodies:
-            outermost = min(found, key=_depth)
+            outermost = found[-1]
             node.call = Call(node.op, "operation", node.location, outermost.parent)
     return graph
-
-
-def _depth(call: Call) -> int:
-    return 0 if call.parent is None else _depth(call.parent) + 1
 
 
 def residuals_of_gradient(staged: Staged, graph: Graph) -> list[Residual]:
     """What the gradient in all floating-point inputs saves, by the nodes of `graph` itself."""
     adjoint = full_adjoint_of(staged, graph)
     numbers = {tuple(map(id, path)): number for number, path in enumerate(_paths(staged.jaxpr))}
+    by_equation = {path[-1]: number for path, number in numbers.items()}
     derived = list(_paths(adjoint.jaxpr))
 
     def original(node: int | None) -> int | None:
@@ -81,15 +76,13 @@ def residuals_of_gradient(staged: Staged, graph: Graph) -> list[Residual]:
             for eqn in derived[node]
             for tag in tags.marks_of(eqn.source_info.name_stack).tags
         ]
-        known = tuple(x for x in marks if x in equations)
+        known = tuple(x for x in marks if x in by_equation)
         found = (numbers.get(known[:end]) for end in range(len(known), 0, -1))
         # What was moved out of a loop has lost the loop's tag.
         return next(
             (x for x in found if x is not None), by_equation.get(known[-1]) if known else None
         )
 
-    by_equation = {path[-1]: number for path, number in numbers.items()}
-    equations = by_equation.keys()
     return [replace(x, node=original(x.node)) for x in graph_of(adjoint).residuals]
 
 

@@ -11,7 +11,7 @@ The names in `__all__` are the public interface. Every module is private.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from .model import CacheEntry, Callback, Graph, Location, Node, Tensor, Trace
+from .model import CacheEntry, Callback, Finding, Graph, Location, Node, Tensor, Trace
 
 if TYPE_CHECKING:
     from .calls.callback import pure_callback
@@ -20,14 +20,19 @@ if TYPE_CHECKING:
     from .calls.scoped_cache import ScopedCache
     from .calls.snapshots import snapshot
     from .calls.subcall import accelerate
+    from .differences import diff
+    from .expectations import expect
     from .program import Program, inspect
-    from .recording import Recording, record
+    from .recording import Recording, load, record
+    from .sweeps.sweep import sweep
+    from .sweeps.training import train
 
 __version__ = "0.1.0"
 __all__ = [
     "CacheEntry",
     "Callback",
     "Deferred",
+    "Finding",
     "Graph",
     "Location",
     "Node",
@@ -37,11 +42,16 @@ __all__ = [
     "Tensor",
     "Trace",
     "accelerate",
+    "diff",
+    "expect",
     "fingerprint",
     "inspect",
+    "load",
     "pure_callback",
     "record",
     "snapshot",
+    "sweep",
+    "train",
 ]
 
 # These load on first use, so that a script can still configure JAX after importing jaxinspect.
@@ -50,6 +60,11 @@ _LAZY = {
     "inspect": "program",
     "Recording": "recording",
     "record": "recording",
+    "load": "recording",
+    "diff": "differences",
+    "expect": "expectations",
+    "sweep": "sweeps.sweep",
+    "train": "sweeps.training",
     "accelerate": "calls.subcall",
     "pure_callback": "calls.callback",
     "ScopedCache": "calls.scoped_cache",

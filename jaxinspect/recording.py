@@ -1,14 +1,19 @@
 """`record()`, and the `Recording` that it gives."""
 
 from types import TracebackType
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
-from .model import CacheEntry, Callback, Graph, Log, Trace
+from .live import Live
+from .model import CacheEntry, Callback, Finding, Graph, Log, Trace
 from .recorder.ledger import Limits
-from .recorder.recorder import Recorder
 from .render import picture, tables
+from .render.findings import findings_text
+from .render.progress import shown_progress
 from .render.rows import Rows
 from .render.subject import Subject
+
+if TYPE_CHECKING:
+    from .program import Program
 
 
 class Recording:
@@ -20,22 +25,39 @@ class Recording:
     def __init__(self, limits: Limits) -> None:
         self._log = Log()
         self._limits: Limits | None = limits
-        self._recorder: Recorder | None = None
+        self._live: Live | None = None
 
     def __enter__(self) -> Self:
         limits, self._limits = self._limits, None
         if limits is None:
             raise RuntimeError("A recording is made once. Call jaxinspect.record() for another.")
-        self._recorder = Recorder(self._log, limits)
-        self._recorder.start()
+        self._live = Live(self._log, limits)
+        self._live.start()
         return self
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
     ) -> None:
-        recorder, self._recorder = self._recorder, None
-        if recorder is not None:
-            recorder.stop(error)
+        if self._live and self._live.is_recording:
+            self._live.stop(error)
+
+    @property
+    def findings(self) -> list[Finding]:
+        """What is wrong, the gravest first. `diagnose` adds the findings that need a replay."""
+        return Rows(self._live.findings() if self._live else self._log.findings, findings_text)
+
+    def diagnose(self) -> list[Finding]:
+        """Replay what was kept, without its side effects, and return every finding."""
+        if self._live:
+            with shown_progress() as progress:
+                self._live.diagnose(progress)
+        return self.findings
+
+    def program(self, name: Trace | str) -> "Program":
+        """A recorded function as a `Program`, with the arguments that were kept as its defaults."""
+        from .program import recorded_program
+
+        return recorded_program(self._log, self._live and self._live.runs, name)
 
     @property
     def traces(self) -> list[Trace]:
@@ -82,9 +104,8 @@ class Recording:
         return picture.to_dot(self._graph_of(trace), inside)
 
     def _subject(self) -> Subject:
-        return Subject(
-            self._log, str(self), tables.summary(self._log), tables.main_trace(self._log)
-        )
+        log, text = self._log, str(self)
+        return Subject(log, text, tables.summary(log), tables.main_trace(log), kernel=self._live)
 
     def _graph_of(self, wanted: Trace | str | None) -> Graph:
         drawn = [trace for trace in self._log.traces if trace.has_graph]
@@ -101,9 +122,9 @@ class Recording:
         )
 
     def __str__(self) -> str:
+        lists = self.findings, self.traces, self.cache_entries, self.callbacks
         main = tables.main_trace(self._log)
-        parts = [tables.summary(self._log)]
-        parts += [str(rows) for rows in (self.traces, self.cache_entries, self.callbacks) if rows]
+        parts = [tables.summary(self._log), *(str(rows) for rows in lists if rows)]
         return "\n\n".join(parts + ([picture.outline(main.graph)] if main and main.graph else []))
 
     def __repr__(self) -> str:
@@ -115,7 +136,12 @@ class Recording:
         show(self._subject())
 
 
-def record(*, max_traces: int = Limits.traces, max_equations: int = Limits.equations) -> Recording:
+def record(
+    *,
+    max_traces: int = Limits.traces,
+    max_equations: int = Limits.equations,
+    max_bytes: int = Limits.kept_bytes,
+) -> Recording:
     """Record what JAX does inside a `with` block, without changing any of it.
 
         with jaxinspect.record() as recording:
@@ -124,9 +150,11 @@ def record(*, max_traces: int = Limits.traces, max_equations: int = Limits.equat
 
     An exception passes through, and the recording holds what happened up to it. Past `max_traces`
     traces, cache entries or callbacks, or `max_equations` equations in all, the program runs on and
-    the rest is counted in `recording.dropped`.
+    the rest is counted in `recording.dropped`. Arguments and results are kept for a replay up to
+    `max_bytes`.
     """
-    for name, limit in (("max_traces", max_traces), ("max_equations", max_equations)):
+    limits = {"max_traces": max_traces, "max_equations": max_equations, "max_bytes": max_bytes}
+    for name, limit in limits.items():
         if not isinstance(limit, int) or limit < 0:
             raise ValueError(f"{name} is {limit!r}. Pass a whole number, 0 or more.")
-    return Recording(Limits(max_traces, max_equations))
+    return Recording(Limits(max_traces, max_equations, kept_bytes=max_bytes))

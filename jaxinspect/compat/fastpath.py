@@ -1,7 +1,7 @@
 """The hook on calls that JAX's C++ dispatcher serves without entering Python.
 
-Event: `dispatched(jitted, args, kwargs)`. The dispatcher has room for one hook, which JAX's own NaN
-check also uses, so ours calls whichever it displaced, and goes back in whenever JAX sets its own.
+Event: `dispatched(jitted, args, kwargs, result)`. The dispatcher has room for one hook, which JAX's
+NaN check also uses, so ours calls whichever it displaced, and goes back in when JAX sets its own.
 """
 
 import sys
@@ -68,7 +68,7 @@ def _make_hook(displaced: Any) -> Any:
     def post_hook(jitted: Any, args: Any, kwargs: Any, result: Any) -> None:
         for listener in listeners():  # `hub.emit`, written out: this runs on every jitted call.
             try:
-                listener.dispatched(jitted, args, kwargs)
+                listener.dispatched(jitted, args, kwargs, result)
             except Exception as error:
                 listener.failed(error)
         if thread.tape is not None:

@@ -10,9 +10,11 @@ _ABSENT = object()
 
 
 class Listener(Protocol):
-    """Has a method for each event that a hook emits."""
-
     dispatched: Callable[..., None]
+    """Hears the one event that is too frequent to go through `hear`."""
+
+    def hear(self, event: str, *details: Any) -> None:
+        """Take an event. No fault in doing so reaches the user's program."""
 
     def failed(self, error: Exception) -> None:
         """Told of a fault in a hook or in one of its own methods."""
@@ -36,12 +38,8 @@ def listeners() -> tuple[Listener, ...]:
 
 
 def emit(event: str, *details: Any) -> None:
-    """Call the method `event` of each listener. No fault of ours reaches the user's program."""
     for listener in listeners():
-        try:
-            getattr(listener, event)(*details)
-        except Exception as error:
-            listener.failed(error)
+        listener.hear(event, *details)
 
 
 def guarded(work: Callable[..., Any], *args: Any) -> Any:

@@ -1,6 +1,7 @@
 """Plain data: what was traced, cached and called back. Nothing here imports JAX."""
 
 from .events import CacheEntry, Callback, Key, Sample, Trace
+from .findings import Finding
 from .graph import Body, Call, Graph, Node, Residual, Value
 from .location import Location
 from .log import Log
@@ -11,6 +12,7 @@ __all__ = [
     "CacheEntry",
     "Call",
     "Callback",
+    "Finding",
     "Graph",
     "Key",
     "Location",

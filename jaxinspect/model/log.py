@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from .events import CacheEntry, Callback, Trace
+from .findings import Finding
 
 
 @dataclass(eq=False, repr=False)
@@ -18,6 +19,9 @@ class Log:
     dropped: Counter[str] = field(default_factory=Counter)
     """What went unrecorded past a limit, such as `{"traces": 120}`."""
     seconds: float = 0.0
+    findings: list[Finding] = field(default_factory=list)
+    is_diagnosed: bool = False
+    """Whether `findings` has those that need a replay."""
 
     @property
     def is_empty(self) -> bool:

@@ -1,14 +1,14 @@
 """Records the entries of jit's trace cache and compile cache, and their hits."""
 
 import sys
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..compat import dispatch, fastpath, jaxprs, origins
 from ..compat.dispatch import Compilation
 from ..compat.frames import Owner, owner_of
-from ..model import CacheEntry, Key
+from ..model import CacheEntry, Key, Trace
 from ..transform.tensors import placed, tensor_of
 from .callbacks import Callbacks
 from .identity import IdentityMap
@@ -17,7 +17,28 @@ from .ledger import Ledger
 from .misses import TRANSFORMED, Lookup, explain
 from .traces import Traced, Traces
 
-Entries = tuple[CacheEntry, ...]
+Watcher = Callable[[Any, Any, Any], None]
+
+
+@dataclass(slots=True)
+class Callee:
+    """An executable of a jitted function, as the event `resolved` hands it over at its first hit.
+
+    Only `watchers` may be kept. Each is called with the arguments, the keyword arguments and the
+    result of that hit and every later one, so it must be quick.
+    """
+
+    jitted: Any
+    args: Any
+    kwargs: Any
+    params: dict[str, Any] | None
+    """Those of its `jit` equation, unless JAX has let the jaxpr go."""
+    entries: tuple[CacheEntry, ...]
+    """In the trace cache, if it is still there, and then in the compile cache."""
+    watchers: list[Watcher] = field(default_factory=list)
+
+
+Hit = tuple[tuple[CacheEntry, ...], list[Watcher]]
 
 
 @dataclass
@@ -30,12 +51,20 @@ class _Jaxpr:
 
 
 class Caches:
-    def __init__(self, ledger: Ledger, keys: Keys, traces: Traces, callbacks: Callbacks) -> None:
+    def __init__(
+        self,
+        ledger: Ledger,
+        keys: Keys,
+        traces: Traces,
+        callbacks: Callbacks,
+        on_resolved: Callable[[Callee], None],
+    ) -> None:
+        self._on_resolved = on_resolved
         self._ledger, self._keys, self._traces, self._callbacks = ledger, keys, traces, callbacks
         self._jaxprs = IdentityMap[_Jaxpr]()
         self._executables = IdentityMap[CacheEntry]()
-        self._by_signature = IdentityMap[dict[Hashable, tuple[Any, Entries]]]()
-        self._sole_entries = IdentityMap[Entries]()
+        self._by_signature = IdentityMap[dict[Hashable, tuple[Any, Hit]]]()
+        self._sole_entries = IdentityMap[Hit]()
         """For a jitted function with one executable, whose hits need no signature."""
         self._last_compiled: dict[Hashable, Lookup] = {}
 
@@ -76,42 +105,53 @@ class Caches:
         entry.hits += not request.is_miss
         self._executables[request.executable] = entry
 
-    def dispatched(self, jitted: Any, args: Any, kwargs: Any) -> None:
-        for entry in self._sole_entries.values.get(id(jitted)) or self._entries_of(
+    def dispatched(self, jitted: Any, args: Any, kwargs: Any, result: Any) -> None:
+        entries, watchers = self._sole_entries.values.get(id(jitted)) or self._hit(
             jitted, args, kwargs
-        ):
+        )
+        for entry in entries:
             entry.hits += 1
+        for watcher in watchers:
+            watcher(args, kwargs, result)
 
-    def _entries_of(self, jitted: Any, args: Any, kwargs: Any) -> Entries:
+    def _hit(self, jitted: Any, args: Any, kwargs: Any) -> Hit:
         if not fastpath.is_decorated(jitted):
             request = fastpath.undecorated_request(args)
             is_jaxpr = isinstance(request, Compilation)
             entry = self._compile_entry(request) if is_jaxpr else self._executables.get(request)
-            return (entry,) if entry else ()
+            return (entry,) if entry else (), []
         known = self._by_signature.values.get(id(jitted))
         if known is None or len(known) > self._ledger.limits.traces:
             known = self._by_signature[jitted] = {}
         signature, context = fastpath.signature_of(jitted, args, kwargs), fastpath.context()
-        seen_in, entries = known.get(signature, (None, ()))
+        seen_in, hit = known.get(signature, (None, ((), [])))
         if seen_in != context:
-            entries = self._resolve(jitted, args, kwargs)
-            known[signature] = context, entries
+            callee = self._resolve(jitted, args, kwargs)
+            self._on_resolved(callee)
+            hit = callee.entries, callee.watchers
+            known[signature] = context, hit
         if fastpath.has_one_entry(jitted):
-            self._sole_entries[jitted] = entries
-        return entries
+            self._sole_entries[jitted] = hit
+        return hit
 
-    def _resolve(self, jitted: Any, args: Any, kwargs: Any) -> Entries:
+    def _resolve(self, jitted: Any, args: Any, kwargs: Any) -> Callee:
         call = origins.jit_invocation(*fastpath.parts_of(jitted), args, kwargs)
         found = dispatch.cached_lookup(jitted, args, kwargs)
         if found is None:  # The executable has outlived its jaxpr.
             origin = origins.of_jit(call, sys._getframe())
             entry = self._ledger.add_entry("compile", origin.name, Key(), None, origin.is_users)
             entry.warm = True
-            return (entry,)
+            return Callee(jitted, args, kwargs, None, (entry,))
         params, flat = found
         known = self._jaxprs.get(jaxprs.open_jaxpr(params["jaxpr"]))
         entry = (known and known.entry) or self._add_trace_entry(call, params["jaxpr"], None)
-        return entry, self._compile_entry(dispatch.compilation_of(flat, params))
+        compiled = self._compile_entry(dispatch.compilation_of(flat, params))
+        return Callee(jitted, args, kwargs, params, (entry, compiled))
+
+    def trace_of(self, jaxpr: Any) -> Trace | None:
+        """The user's trace that made a jaxpr which jit has looked up."""
+        known = self._jaxprs.get(jaxprs.open_jaxpr(jaxpr))
+        return known.owner.trace if known and known.owner and known.owner.is_users else None
 
     def _compile_entry(self, request: Compilation) -> CacheEntry:
         """The entry that serves `request`: a new one after a real compile, else the one it hit."""

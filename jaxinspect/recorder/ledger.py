@@ -16,6 +16,8 @@ class Limits:
     equations: int = 500_000
     constant_bytes: int = 64 * 2**20
     """Past this many bytes of arrays in jaxprs, graphs are built at once and the jaxprs let go."""
+    kept_bytes: int = 256 * 2**20
+    """Of the arguments and results that are kept for a replay."""
     eager_graphs: int = 3
     """Of a transformation that runs outside jit again and again, with the same types."""
     samples: int = 5_000

@@ -1,8 +1,10 @@
 """Listens to JAX for the span of one recording."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from functools import partial
+from typing import Any
 
 import jax
 
@@ -13,6 +15,7 @@ from ..model import Log
 from . import adapters
 from .caches import Caches
 from .callbacks import Callbacks
+from .journal import Journal
 from .keys import Keys
 from .ledger import Ledger, Limits
 from .memos import Memos
@@ -21,38 +24,57 @@ from .traces import Traces
 
 
 class Recorder:
-    """Routes each event of `compat` to the part that records it."""
+    """Routes each event of `compat` to the parts that hear it."""
 
     def __init__(self, log: Log, limits: Limits) -> None:
-        self._ledger = ledger = Ledger(log, limits)
+        self.ledger = ledger = Ledger(log, limits)
         self._undo = ExitStack()
         self._fault: str | None = None
         self._missing: list[str] = []
+        self._hooks = HOOKS | {"libraries": adapters.install}
         keys = Keys()
-        traces = Traces(ledger, keys)
+        self.traces = traces = Traces(ledger, keys)
         callbacks = Callbacks(ledger, keys, traces)
-        caches = Caches(ledger, keys, traces, callbacks)
+        caches = Caches(ledger, keys, traces, callbacks, partial(self.hear, "resolved"))
         memos = Memos(ledger, traces)
         qjits = Qjits(ledger, keys, traces, callbacks)
         for part in (keys, traces, callbacks, caches, memos, qjits):
             self._undo.callback(part.clear)
 
-        self.scope_opened = traces.opened
-        self.scope_closed = traces.closed
-        self.scope_staged = traces.staged
-        self.looked_up = caches.looked_up
-        self.compiled = caches.compiled
         self.dispatched: Callable[..., None] = caches.dispatched
-        self.callback_bound = callbacks.bound
-        self.callback_ran = callbacks.ran
-        self.subcall_inlined = callbacks.subcall_inlined
-        self.subcall_ran = callbacks.subcall_ran
-        self.qjit_used = qjits.used
-        self.memo_used = memos.used
+        self._handlers: dict[str, list[Callable[..., None]]] = {
+            "scope_opened": [traces.opened],
+            "scope_closed": [traces.closed],
+            "scope_staged": [traces.staged],
+            "looked_up": [caches.looked_up],
+            "compiled": [caches.compiled],
+            "callback_bound": [callbacks.bound],
+            "callback_ran": [callbacks.ran],
+            "subcall_inlined": [callbacks.subcall_inlined],
+            "subcall_ran": [callbacks.subcall_ran],
+            "qjit_used": [qjits.used],
+            "memo_used": [memos.used],
+        }
+        self.journal = Journal(ledger, traces, caches)
+        self.attach(self.journal, {})
+
+    def attach(self, part: object, hooks: Mapping[str, hub.Installer]) -> None:
+        """Have each method `on_<event>` of `part` hear that event."""
+        self._hooks |= hooks
+        for name in dir(type(part)):
+            if name.startswith("on_"):
+                self._handlers.setdefault(name.removeprefix("on_"), []).append(getattr(part, name))
+
+    def hear(self, event: str, *details: Any) -> None:
+        for handler in self._handlers.get(event, ()):
+            try:
+                handler(*details)
+            except Exception as error:
+                self.failed(error)
 
     def start(self) -> None:
         try:
-            self._missing = hub.listen(self, HOOKS | {"libraries": adapters.install}, self._undo)
+            self._missing = hub.listen(self, self._hooks, self._undo)
             fastpath.chain()
         except BaseException:
             self._undo.close()
@@ -60,13 +82,14 @@ class Recorder:
 
     def stop(self, error: BaseException | None) -> None:
         with self._undo:
-            if self._ledger.log.callbacks and not isinstance(error, KeyboardInterrupt):
+            if self.ledger.log.callbacks and not isinstance(error, KeyboardInterrupt):
                 hub.guarded(wait_for_calls)
-            self._ledger.log.seconds = self._ledger.now()
+            self.ledger.log.seconds = self.ledger.now()
+            hub.quietly(self.hear, "ended", error)
         # Only now: where warnings are errors, one raised from a hook would change the program.
         for message in self._warnings():
             try:
-                warnings.warn(message, RuntimeWarning, stacklevel=3)
+                warnings.warn(message, RuntimeWarning, stacklevel=4)
             except RuntimeWarning:
                 if error is None:  # Else the program's own error is the one to see.
                     raise
@@ -87,7 +110,7 @@ class Recorder:
                 f"jaxinspect met a fault of its own ({self._fault}). Your program was not "
                 "affected, but the recording may be incomplete. Please report this."
             )
-        if dropped := self._ledger.log.dropped:
+        if dropped := self.ledger.log.dropped:
             counts = ", ".join(f"{count:,} {what}" for what, count in dropped.items())
             messages.append(
                 f"jaxinspect reached a limit and did not record {counts}. To keep more, raise "

@@ -54,6 +54,10 @@ class Traces:
             scope = scope.parent
         return None
 
+    def of(self, scope: Scope) -> Trace | None:
+        traced = self._scopes.get(scope)
+        return traced.trace if traced else None
+
     def is_users(self, scope: Scope | None) -> bool:
         traced = scope and self._scopes.get(scope)
         return bool(traced and traced.is_users)

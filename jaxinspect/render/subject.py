@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
-from ..model import Log, Trace
+from ..model import Finding, Log, Trace
+from ..model.progress import Progress
 
 
 class PythonSource(Protocol):
@@ -16,6 +17,15 @@ class PythonSource(Protocol):
         """The line that computes each node."""
 
 
+class Kernel(Protocol):
+    """What only the process that made a recording or a program can do for its panel."""
+
+    def diagnose(self, progress: Progress) -> list[Finding]: ...
+
+    def run_of(self, trace: Trace) -> Any:
+        """The `Run` whose values a trace shows. It raises `NotReplayableError`."""
+
+
 @dataclass(frozen=True)
 class Subject:
     log: Log
@@ -25,3 +35,4 @@ class Subject:
     """The trace to show first."""
     source_of: Callable[[int], PythonSource] | None = None
     """For a program, whose traces are its stages: the Python of the trace with this id."""
+    kernel: Kernel | None = None

@@ -1,0 +1,5 @@
+from .check import Check
+
+
+class Bloat(Check):
+    kind = "bloat"

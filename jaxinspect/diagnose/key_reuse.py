@@ -1,0 +1,5 @@
+from .check import Check
+
+
+class KeyReuse(Check):
+    kind = "key-reuse"

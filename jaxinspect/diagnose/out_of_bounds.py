@@ -1,0 +1,5 @@
+from .check import Check
+
+
+class OutOfBounds(Check):
+    kind = "out-of-bounds"

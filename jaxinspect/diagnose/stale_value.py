@@ -1,0 +1,5 @@
+from .check import Check
+
+
+class StaleValues(Check):
+    kind = "stale-value"

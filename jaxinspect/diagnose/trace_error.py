@@ -1,0 +1,5 @@
+from .check import Check
+
+
+class TraceErrors(Check):
+    kind = "trace-error"

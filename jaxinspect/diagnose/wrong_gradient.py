@@ -1,0 +1,5 @@
+from .check import Check
+
+
+class WrongGradients(Check):
+    kind = "wrong-gradient"

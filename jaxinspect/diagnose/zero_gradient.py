@@ -1,0 +1,5 @@
+from .check import Check
+
+
+class ZeroGradients(Check):
+    kind = "zero-gradient"

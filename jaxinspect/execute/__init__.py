@@ -1,0 +1,1 @@
+"""Runs recorded programs again: replay, values, stepping, timing and sweeps."""

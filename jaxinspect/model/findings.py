@@ -1,0 +1,65 @@
+"""What a diagnosis says."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from typing import Literal, get_args
+
+from .events import Trace
+from .graph import Phase
+from .location import Location
+from .text import printable
+
+Severity = Literal["error", "warning", "note"]
+SEVERITIES: tuple[Severity, ...] = get_args(Severity)
+"""The gravest first."""
+
+
+@dataclass(eq=False, slots=True)
+class Finding:
+    """A fault, with the user's line and what to do about it."""
+
+    kind: str
+    severity: Severity
+    location: Location | None
+    title: str
+    message: str
+    """What happened, and with which values. It reads whole without the title."""
+    remedy: str
+    phase: Phase | None = None
+    trace: Trace | None = None
+    node: int | None = None
+    """The id of the node at fault, in the graph of `trace`."""
+    path: tuple[int, ...] = ()
+    """The nodes that the fault passes through, in the order that values flow."""
+    details: dict[str, str] = field(default_factory=dict)
+    """More than the message has room for, such as each operand."""
+    related: dict[str, Location] = field(default_factory=dict)
+    """Other lines, by their part in the fault, such as `first use`."""
+    count: int = 1
+    """How many repeats it stands for."""
+
+    def is_at_least(self, severity: Severity) -> bool:
+        return SEVERITIES.index(self.severity) <= SEVERITIES.index(severity)
+
+    def __str__(self) -> str:
+        at = self.location
+        heading = f"{self.severity}: {self.title}" + f" (×{self.count:,})" * (self.count > 1)
+        lines = [heading + (f"    {at}, in {at.function}" if at else "")]
+        lines += [f"    {at.text}"] if at and at.text else []
+        lines += [*self.message.split("\n"), *f"Fix: {self.remedy}".split("\n")]
+        return "\n".join(map(printable, lines))
+
+    def __repr__(self) -> str:
+        return printable(f"<Finding {self.severity}, {self.kind} at {self.location}: {self.title}>")
+
+
+def ranked(findings: Iterable[Finding]) -> list[Finding]:
+    """The gravest first. Those with the same kind, line, phase and title fold into the first."""
+    folded: dict[object, Finding] = {}
+    for finding in findings:
+        key = finding.kind, finding.severity, finding.location, finding.phase, finding.title
+        if key in folded:
+            folded[key] = replace(folded[key], count=folded[key].count + finding.count)
+        else:
+            folded[key] = finding
+    return sorted(folded.values(), key=lambda finding: SEVERITIES.index(finding.severity))

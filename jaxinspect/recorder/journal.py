@@ -1,0 +1,3 @@
+class Journal:
+    def __init__(self, ledger, traces, caches):
+        pass

@@ -1,0 +1,38 @@
+"""A line that says how far long work has come."""
+
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from ..model.progress import Progress, silent
+from . import units
+
+_QUIET_S = 2.0
+_INTERVAL_S = 0.2
+_WIDTH = 72
+
+
+@contextmanager
+def shown_progress() -> Iterator[Progress]:
+    """On a terminal or in a notebook, once the work has taken two seconds. It is then wiped."""
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    if not (hasattr(shell, "kernel") or (sys.stderr and sys.stderr.isatty())):
+        yield silent
+        return
+    due, is_shown = time.monotonic() + _QUIET_S, False
+
+    def write(text: str) -> None:
+        print(f"\r{text:<{_WIDTH}}\r", end="", file=sys.stderr, flush=True)
+
+    def show(doing: str, fraction: float | None) -> None:
+        nonlocal due, is_shown
+        if time.monotonic() >= due:
+            due, is_shown = time.monotonic() + _INTERVAL_S, True
+            write(units.shorten(doing + ("…" if fraction is None else f" {fraction:.0%}"), _WIDTH))
+
+    try:
+        yield show
+    finally:
+        if is_shown:
+            write("")

@@ -9,6 +9,7 @@ from ..render.subject import Subject
 from . import assets
 from .program_data import program_data
 from .report_data import pack, report_data
+from .services import services_data
 
 _MOST_GRAPHS = 200
 _MOST_EQUATIONS = 200_000
@@ -19,7 +20,7 @@ def page_html(subject: Subject) -> str:
     with collector_paused():
         drawn = _chosen_graphs(subject)
         data = report_data(subject.log, drawn, subject.summary) | program_data(subject, drawn)
-        report = pack(data)
+        report = pack(data | services_data(subject))
     title = f"{printable(drawn[0].name)} · jaxinspect" if drawn else "jaxinspect"
     return (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'

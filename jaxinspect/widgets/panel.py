@@ -14,7 +14,9 @@ from . import assets
 from .catalog import Json
 from .program_data import program_data, python_data
 from .report_data import drawn_graphs, pack, report_data
+from .services import REQUESTS, services_data
 from .still import still_html
+from .worker import Worker, answer_of
 
 
 class Panel(anywidget.AnyWidget):
@@ -30,21 +32,25 @@ class Panel(anywidget.AnyWidget):
     def __init__(self, subject: Subject, marker: str) -> None:
         with collector_paused():
             data = report_data(subject.log, [subject.main] if subject.main else [], subject.summary)
-            super().__init__(report=pack(data | program_data(subject, [])), marker=marker)
+            data |= program_data(subject, []) | services_data(subject)
+            super().__init__(report=pack(data), marker=marker)
         self._subject = subject
-        self.on_msg(self._answer)
+        self._worker = Worker(self.send)
+        self.on_msg(self._receive)
 
-    def _answer(self, _widget: Any, request: dict[str, Any], _buffers: Any) -> None:
-        try:
+    def _receive(self, _widget: Any, request: Json, _buffers: Any) -> None:
+        ticket, what, params = request["ticket"], request["what"], request.get("params", {})
+        if what == "cancel":
+            self._worker.cancel(ticket)
+        elif what in ("graph", "python"):  # These need no device, so they wait for no replay.
             with collector_paused():
-                answer = {"data": pack(self._fetch(request["what"], request["trace"]))}
-        except (
-            Exception
-        ) as error:  # Else it goes to the kernel's log, and the panel waits for ever.
-            answer = {"error": f"{type(error).__name__}: {error}"}
-        self.send(request | answer)
+                self.send({"ticket": ticket} | answer_of(lambda: self._draw(what, params["trace"])))
+        else:
+            self._worker.start(
+                ticket, lambda progress: REQUESTS[what](self._subject, params, progress)
+            )
 
-    def _fetch(self, what: str, number: int) -> Json:
+    def _draw(self, what: str, number: int) -> Json:
         if what == "python":
             return python_data(self._subject, number)
         return drawn_graphs([trace for trace in self._subject.log.traces if trace.id == number])

@@ -41,7 +41,7 @@ def drawn_graphs(traces: Sequence[Trace]) -> Json:
 
 def pack(data: Json) -> str:
     """Compressed, and in an alphabet that is safe anywhere in a page."""
-    text = json.dumps(data, separators=(",", ":"), check_circular=False)
+    text = json.dumps(data, separators=(",", ":"), check_circular=False, allow_nan=False)
     return base64.b64encode(gzip.compress(text.encode(), compresslevel=3, mtime=0)).decode()
 
 

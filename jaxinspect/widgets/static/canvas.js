@@ -1,8 +1,11 @@
 /** The drawing of the open box: its words, its selection, and the mouse and keys on it. */
 
+import { paintColouring } from "./colouring.js";
 import { lineage } from "./data.js";
-import { button, html, svg } from "./dom.js";
+import { button, fill, html, svg } from "./dom.js";
 import { Viewport } from "./viewport.js";
+
+/** @typedef {{element: SVGElement, box: import("./data.js").Box, side: string}} Drawn */
 
 const LABEL_LENGTH = 36;
 const DIRECTIONS = { ArrowUp: [0, -1], ArrowDown: [0, 1], ArrowLeft: [-1, 0], ArrowRight: [1, 0] };
@@ -37,7 +40,8 @@ export class Canvas {
     this.viewport = new Viewport();
     /** The box or port behind each drawn item and frame. */
     this.targets = new Map();
-    this.drawn = this.marked = null;
+    this.drawn = this.marked = this.colouring = null;
+    this.legend = html("div.ji-legend");
     const zoom = html(
       "div.ji-zoom",
       {},
@@ -53,7 +57,10 @@ export class Canvas {
 
   update() {
     const { opened, item } = this.store;
+    const colouring = this.store.colourings.get(this.store.colourBy);
+    const isStale = opened !== this.drawn || colouring !== this.colouring;
     if (opened !== this.drawn) this.draw(opened);
+    if (isStale) this.paint(colouring);
     const path = item?.children ? lineage(item) : [item];
     const drawn = path.findLast((box) => [...this.targets].some(([element, x]) => x === box && (element.dataset.item || x === item)));
     // Both sides of the mirror light up. `selected` is the one that was chosen.
@@ -85,6 +92,20 @@ export class Canvas {
       if (!isTwin) element.querySelector(".caption")?.replaceChildren(shortened(target.caption));
       element.append(svg("title", {}, [target.label, target.at?.label].filter(Boolean).join("  ")));
     }
+  }
+
+  /** @param {import("./colouring.js").Colouring} [colouring] */
+  paint(colouring) {
+    this.colouring = colouring;
+    const drawn = [...this.targets]
+      .filter(([element, target]) => element.dataset.item && target.children)
+      .map(([element, box]) => ({ element, box, side: sideOfElement(element) }));
+    for (const overlay of this.viewport.content.querySelectorAll(".overlay")) overlay.remove();
+    for (const { element } of drawn) {
+      element.classList.remove("flagged");
+      element.querySelector(".shape:not(.stack)").style.fill = "";
+    }
+    fill(this.legend, colouring && paintColouring(this.store.graph, colouring, drawn));
   }
 
   /** @param {MouseEvent} event */

@@ -3,6 +3,7 @@
 import { deviceView, isUnseen, rulesView, sampleView } from "./details-calls.js";
 import { detailsHeading, linkedSource, section, traceLink } from "./details-parts.js";
 import { counted, html, link, prose } from "./dom.js";
+import { entryDiff } from "./entry-diff.js";
 import { tensorList } from "./tensor.js";
 
 const REUSE = {
@@ -39,6 +40,7 @@ export function entryDetails(store) {
   return [
     detailsHeading(entry.name, entry.cache, `${counted(entry.hits, "hit")} · ${entry.time}`),
     section("Why it missed", [html("p", {}, prose(entry.reason)), previous]),
+    entryDiff(store, entry),
     entry.reuse && section("Reuse", html("p", {}, REUSE[entry.reuse])),
     traceLink(store, entry.trace, entry.reuse ? `Made in trace ${entry.trace?.id},` : "Belongs to"),
     section("Called at", linkedSource(store, entry.at)),

@@ -2,6 +2,7 @@
 
 import { jaxprView, section } from "./details-parts.js";
 import { counted, html, link } from "./dom.js";
+import { covers, nodesOf } from "./nodes.js";
 import { tensorList } from "./tensor.js";
 
 const MOST_LINES = 8;
@@ -12,23 +13,6 @@ function sizeText(bytes) {
   const power = Math.min(Math.floor(Math.log2(Math.max(bytes, 1)) / 10), 4);
   const size = bytes / 1024 ** power;
   return `${size >= 10 || Number.isInteger(size) ? size.toFixed(0) : size.toFixed(1)} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
-}
-
-/**
- * @param {import("./data.js").Box} box
- * @param {?number} node
- */
-export function covers(box, node) {
-  return node !== null && node >= box.first && node < box.first + box.size;
-}
-
-/**
- * @param {import("./data.js").Graph} graph
- * @param {import("./data.js").Box} box
- * @returns {number[]} The backward nodes that come from it.
- */
-export function derivativeOf(graph, box) {
-  return graph.backward.filter((_, index) => covers(box, graph.primals[index]));
 }
 
 /**
@@ -60,7 +44,7 @@ export function savedSection(store, box) {
  * @param {import("./data.js").Box} box
  */
 export function backwardSection({ graph, opened }, box) {
-  const nodes = derivativeOf(graph, box);
+  const nodes = nodesOf(graph, box, "backward");
   if (!nodes.length) {
     const why = "It has no backward equation. A gradient passes through it unchanged, or, if it is dimmed, not at all.";
     return opened.view.isMirrored && section("Backward", html("p.ji-quiet", {}, why));

@@ -1,6 +1,7 @@
 /** The Graph tab: the way back up, the search, and the canvas. */
 
 import { Canvas } from "./canvas.js";
+import { colourPicker } from "./colouring.js";
 import { lineage } from "./data.js";
 import { button, fill, html, link } from "./dom.js";
 import { instanceLabel, searchBox } from "./search.js";
@@ -48,7 +49,8 @@ function whyNoGraph({ trace, graphStatus }) {
 export function graphTab(store) {
   const canvas = new Canvas(store);
   const crumbs = html("nav.ji-crumbs", { "aria-label": "Open boxes" });
-  const toolbar = html("div.ji-toolbar", {}, crumbs, searchBox(store));
+  const picker = colourPicker(store);
+  const toolbar = html("div.ji-toolbar", {}, crumbs, picker.element, searchBox(store));
   const notice = html("p.ji-notice", { role: "status" });
   const empty = html("p.ji-empty");
   let shown;
@@ -56,7 +58,7 @@ export function graphTab(store) {
   const update = () => {
     const { graph, opened } = store;
     const isBlank = !graph?.root.children.length;
-    toolbar.hidden = canvas.element.hidden = isBlank;
+    toolbar.hidden = canvas.element.hidden = canvas.legend.hidden = isBlank;
     empty.hidden = !isBlank;
     fill(notice, graph?.notes.map((note) => `${note}. `)).hidden = !graph?.notes.length;
     if (isBlank) return void fill(empty, graph ? "This function did no JAX operations." : whyNoGraph(store));
@@ -66,7 +68,8 @@ export function graphTab(store) {
       if (hadFocus) (hadFocus === "SELECT" ? crumbs.querySelector("select") : canvas.element)?.focus();
     }
     shown = opened;
+    picker.update();
     canvas.update();
   };
-  return { element: html("div.ji-graph", {}, toolbar, notice, canvas.element, empty), update };
+  return { element: html("div.ji-graph", {}, toolbar, notice, canvas.element, canvas.legend, empty), update };
 }

@@ -7,11 +7,12 @@ import { detailsPane } from "./details.js";
 import { button, fill, html } from "./dom.js";
 import { graphTab } from "./graph-tab.js";
 import { pythonTab } from "./python-tab.js";
+import { runTab } from "./run-tab.js";
 import { Store } from "./store.js";
 import { tracesTab } from "./traces-tab.js";
 
-const TABS = { Graph: graphTab, Traces: tracesTab, Caches: cachesTab, Callbacks: callbacksTab, Python: pythonTab };
-const PROGRAM_TABS = ["Graph", "Python"];
+const TABS = { Graph: graphTab, Traces: tracesTab, Caches: cachesTab, Callbacks: callbacksTab, Python: pythonTab, Run: runTab };
+const PROGRAM_TABS = ["Graph", "Python", "Run"];
 
 /** @param {Store} store A program's traces are the stages that led to it. */
 function stagePicker(store) {
@@ -51,10 +52,10 @@ function tabList(store) {
 /**
  * @param {HTMLElement} host
  * @param {string} packed
- * @param {?(what: string, trace: number) => Promise<any>} fetch
+ * @param {?import("./kernel.js").Ask} ask
  */
-export async function mountPanel(host, packed, fetch) {
-  const store = new Store(reportOf(await unpack(packed)), fetch);
+export async function mountPanel(host, packed, ask) {
+  const store = new Store(reportOf(await unpack(packed)), ask);
   const { title, summary } = store.report;
   const main = html("div.ji-main", { role: "tabpanel" });
   const heading = html("div.ji-summary", {}, title && html("b", {}, title), html("span", {}, summary));

@@ -1,7 +1,7 @@
 /** The Python tab: a program as a module, with its lines tied to the graph. */
 
 import { button, fill, html } from "./dom.js";
-import { covers, derivativeOf } from "./gradient.js";
+import { boxOfNode, covers, nodesOf } from "./nodes.js";
 
 /**
  * The smallest box for a line, in the open box if any instance is there.
@@ -11,9 +11,7 @@ import { covers, derivativeOf } from "./gradient.js";
  */
 function boxFor({ graph, opened }, nodes) {
   const primalOf = (node) => graph.primals[graph.backward.indexOf(node)] ?? node;
-  const node = nodes.find((x) => covers(opened, primalOf(x))) ?? nodes[0];
-  const box = graph.boxes.findLast((x) => covers(x, primalOf(node)));
-  return box?.parent ? [box, primalOf(node) === node ? "forward" : "backward"] : null;
+  return boxOfNode(graph, nodes.find((x) => covers(opened, primalOf(x))) ?? nodes[0]);
 }
 
 /**
@@ -49,9 +47,7 @@ export function pythonTab(store) {
     }
     if (!python.runs) return;
     const { item, graph } = store;
-    const isBox = item?.children && graph;
-    const own = isBox ? Array.from({ length: item.size }, (_, index) => item.first + index) : [];
-    const lines = new Set((isBox && store.side === "backward" ? derivativeOf(graph, item) : own).map((x) => python.lines[x]));
+    const lines = new Set((item?.children && graph ? nodesOf(graph, item, store.side) : []).map((x) => python.lines[x]));
     rows.forEach((row, index) => row.classList.toggle("current", lines.has(index + 1)));
     const first = element.querySelector(".current");
     if (first && item !== marked) first.parentElement.scrollTop = first.offsetTop - 60;

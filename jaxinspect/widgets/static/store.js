@@ -1,15 +1,16 @@
 /** The one selection that all tabs share, and every way of changing it. */
 
 import { drawsCallback, graphsOf, lineage } from "./data.js";
+import { boxOfNode } from "./nodes.js";
 
 export class Store {
   /**
    * @param {import("./data.js").Report} report
-   * @param {?(what: "graph" | "python", trace: number) => Promise<any>} fetch Asks the kernel. A page has none.
+   * @param {?import("./kernel.js").Ask} ask Asks the kernel. A page has none.
    */
-  constructor(report, fetch) {
+  constructor(report, ask) {
     this.report = report;
-    this.fetch = fetch;
+    this.ask = ask;
     this.listeners = [];
     this.tab = report.main ? "Graph" : report.callbacks.length ? "Callbacks" : "Caches";
     this.showsInternal = false;
@@ -23,6 +24,23 @@ export class Store {
     this.focus = "trace";
     /** In the mirrored view, the side on which the item was chosen. */
     this.side = "forward";
+    this.colourBy = "phase";
+    this.colouringsByTrace = new Map();
+  }
+
+  /** @returns {Map<string, import("./colouring.js").Colouring>} Those of the selected trace, by name. */
+  get colourings() {
+    return this.colouringsByTrace.get(this.trace?.id) ?? new Map();
+  }
+
+  /**
+   * Adds a choice to "Colour by", or replaces the one of that name, and chooses it.
+   * @param {number} traceId
+   * @param {import("./colouring.js").Colouring} colouring
+   */
+  addColouring(traceId, colouring) {
+    this.colouringsByTrace.set(traceId, new Map(this.colouringsByTrace.get(traceId)).set(colouring.name, colouring));
+    this.set({ colourBy: colouring.name });
   }
 
   /** @returns {import("./data.js").Graph | undefined} */
@@ -50,10 +68,10 @@ export class Store {
     const opened = trace === this.trace ? this.opened : (this.report.graphs.get(trace?.id)?.root ?? null);
     this.set({ trace, opened, item: null, entry: null, callback: null, focus: "trace", graphStatus: "", ...also });
     if (!trace?.hasGraph || this.graph) return;
-    if (!this.fetch) return this.set({ graphStatus: "This page holds only the first graphs of the recording." });
+    if (!this.ask) return this.set({ graphStatus: "This page holds only the first graphs of the recording." });
     this.set({ graphStatus: "Waiting for the kernel to draw this graph…" });
     try {
-      for (const [id, graph] of graphsOf(await this.fetch("graph", trace.id))) this.report.graphs.set(id, graph);
+      for (const [id, graph] of graphsOf(await this.ask("graph", { trace: trace.id }))) this.report.graphs.set(id, graph);
       if (this.trace === trace) this.set({ opened: this.graph.root, graphStatus: "" });
     } catch (error) {
       if (this.trace === trace) this.set({ graphStatus: `This graph could not be drawn: ${error.message}` });
@@ -80,8 +98,8 @@ export class Store {
     const { python } = this.report;
     if (id in python) return python[id];
     const tooLarge = "This program is too large for a page to hold its Python. Call source() on it.";
-    python[id] = { status: this.fetch ? "Waiting for the kernel to write the Python…" : tooLarge };
-    this.fetch?.("python", id)
+    python[id] = { status: this.ask ? "Waiting for the kernel to write the Python…" : tooLarge };
+    this.ask?.("python", { trace: id })
       .catch((error) => ({ error: error.message }))
       .then((answer) => {
         python[id] = answer;
@@ -108,6 +126,18 @@ export class Store {
   reveal(box, side = "forward", tab = "Graph") {
     Object.assign(this, { tab, opened: this.viewOf(box) });
     this.selectItem(box, side);
+  }
+
+  /**
+   * Selects the box of a node, once its graph has come.
+   * @param {import("./data.js").Trace} trace
+   * @param {number} node
+   * @param {string} [tab]
+   */
+  async revealNode(trace, node, tab = "Graph") {
+    if (trace !== this.trace || !this.graph) await this.selectTrace(trace, { tab });
+    const found = this.trace === trace && this.graph && boxOfNode(this.graph, node);
+    if (found) this.reveal(...found, tab);
   }
 
   /** @param {import("./data.js").Box} box */

@@ -1,0 +1,13 @@
+"""What the kernel does for the Run tab."""
+
+from collections.abc import Callable
+
+from ..model.progress import Progress
+from ..render.subject import Subject
+from .catalog import Json
+
+REQUESTS: dict[str, Callable[[Subject, Json, Progress], Json]] = {}
+
+
+def data(subject: Subject) -> Json:
+    return {}

@@ -1,0 +1,98 @@
+/** Colours the boxes on screen by a number for each node, such as its time or its magnitude. */
+
+import { fill, html, svg } from "./dom.js";
+import { nodesOf } from "./nodes.js";
+
+/**
+ * @typedef {object} Colouring
+ * @property {string} name Its name under "Colour by".
+ * @property {string} legend What the numbers are.
+ * @property {Record<number, number>} nodes A node's number leaves out the nodes inside it.
+ * @property {"sum" | "max" | "last"} combine How a box gets its number from its nodes'.
+ * @property {(number: number) => string} format
+ * @property {boolean} [isLog]
+ * @property {Record<number, string>} [marks] Words that flag a node, and each box around it.
+ */
+
+const COMBINE = { sum: (a, b) => a + b, max: (a, b) => Math.max(a, b), last: (_, b) => b };
+const STRIP = 6;
+
+/**
+ * @param {Colouring} colouring
+ * @param {number[]} nodes
+ * @returns {{number: ?number, mark: ?string}}
+ */
+function reading({ nodes: numbers, marks = {}, combine }, nodes) {
+  const known = nodes.filter((node) => node in numbers).map((node) => numbers[node]);
+  const flags = nodes.map((node) => marks[node]).filter(Boolean);
+  return { number: known.length ? known.reduce(COMBINE[combine]) : null, mark: flags.find((x) => x === "NaN") ?? flags[0] ?? null };
+}
+
+/**
+ * @param {number[]} numbers Those on screen.
+ * @param {boolean} isLog
+ * @returns {{low: number, high: number, shade: (number: number) => string}}
+ */
+function colourScale(numbers, isLog) {
+  const usable = numbers.filter((x) => Number.isFinite(x) && x > 0);
+  const [least, most] = usable.length ? [Math.min(...usable), Math.max(...usable)] : [1, 1];
+  // Whole decades, and at least four, so that ordinary differences stay quiet.
+  const [bottom, top] = [Math.floor(Math.log10(least)), Math.ceil(Math.log10(most))];
+  const spare = Math.max(4 - (top - bottom), 0) / 2;
+  const [low, high] = isLog ? [10 ** (bottom - Math.ceil(spare)), 10 ** (top + Math.floor(spare))] : [0, most];
+  const share = (x) => (isLog ? Math.log(x / low) / Math.log(high / low) : x / high);
+  const shade = (x) => `color-mix(in oklab, var(--ji-hot) ${Math.round(100 * Math.min(Math.max(share(x) || 0, 0), 1))}%, var(--ji-cold))`;
+  return { low, high, shade };
+}
+
+/**
+ * Shades each drawn box and writes its number on it. A repeat gets a cell for each instance.
+ * @param {import("./data.js").Graph} graph
+ * @param {Colouring} colouring
+ * @param {import("./canvas.js").Drawn[]} drawn
+ * @returns {import("./dom.js").Child} The legend.
+ */
+export function paintColouring(graph, colouring, drawn) {
+  const read = (box, side) => reading(colouring, nodesOf(graph, box, side));
+  const rows = drawn.map(({ element, box, side }) => {
+    const instances = (box.twin ?? box).kind === "repeat" ? (box.twin ?? box).children : [];
+    return { element, ...read(box, side), cells: instances.map((x) => read(x, box.twin ? "backward" : side)) };
+  });
+  const { low, high, shade } = colourScale(rows.flatMap((row) => [row, ...row.cells].map((x) => x.number)), colouring.isLog);
+  const words = ({ number, mark }) => {
+    if (number === null || !Number.isFinite(number)) return mark ?? "";
+    return colouring.format(number) + (mark ? `, ${mark} inside` : "");
+  };
+  const paint = ({ number, mark }) => (mark && !Number.isFinite(number) ? "var(--ji-error-fill)" : number === null ? "var(--ji-paper)" : shade(number));
+  for (const row of rows) {
+    const shape = row.element.querySelector(".shape:not(.stack)");
+    const [x, y, width, height] = ["x", "y", "width", "height"].map((name) => Number(shape.getAttribute(name)));
+    const step = width / row.cells.length;
+    const cells = row.cells.map((cell, index) => {
+      const title = svg("title", {}, `#${index}: ${words(cell)}`);
+      return svg("rect", { class: "cell", x: x + index * step, y: y + height - STRIP, width: step, height: STRIP + 4, style: { fill: paint(cell) } }, title);
+    });
+    const text = colouring.combine === "last" && cells.length ? `${words(row.cells[0])} … ${words(row.cells.at(-1))}` : words(row);
+    const label = text && svg("text", { class: "reading", x: x + width, y: y - 3 }, (row.mark ? "⚠ " : "") + text);
+    shape.style.fill = paint(row);
+    row.element.classList.toggle("flagged", Boolean(row.mark));
+    row.element.append(svg("g", { class: "overlay" }, cells, label));
+  }
+  const ramp = html("span.ji-ramp", {}, colouring.format(low), html("span"), colouring.format(high));
+  return [ramp, html("span.ji-quiet", {}, colouring.legend), rows.some((row) => row.mark) && html("span.ji-flag", {}, "⚠ not finite")];
+}
+
+/**
+ * @param {import("./store.js").Store} store
+ * @returns {{element: HTMLElement, update: () => void}}
+ */
+export function colourPicker(store) {
+  const select = html("select", { "aria-label": "Colour by", onchange: () => store.set({ colourBy: select.value }) });
+  const update = () => {
+    const names = ["phase", ...store.colourings.keys()];
+    if (names.join() !== [...select.options].map((x) => x.value).join()) fill(select, names.map((value) => html("option", { value }, `Colour: ${value}`)));
+    select.value = names.includes(store.colourBy) ? store.colourBy : "phase";
+    select.hidden = names.length === 1;
+  };
+  return { element: select, update };
+}

@@ -1,0 +1,56 @@
+"""Does a panel's long work off the kernel's own thread, which stays free to hear a cancel."""
+
+import threading
+import time
+from collections.abc import Callable
+
+from ..model.progress import Cancelled, Progress
+from .catalog import Json
+from .report_data import pack
+
+_INTERVAL_S = 0.1
+# One job at a time in the process: timings want an idle device, and replays share their caches.
+_TURN = threading.Lock()
+
+
+def answer_of(work: Callable[[], Json]) -> Json:
+    try:
+        return {"data": pack(work())}
+    except Exception as error:  # Else it goes to the kernel's log, and the panel waits for ever.
+        return {"error": f"{type(error).__name__}: {error}"}
+
+
+class Worker:
+    def __init__(self, send: Callable[[Json], None]) -> None:
+        self._send = send
+        self._wanted: set[str] = set()
+
+    def start(self, ticket: str, work: Callable[[Progress], Json]) -> None:
+        self._wanted.add(ticket)
+        threading.Thread(
+            target=self._run, args=(ticket, work), name="jaxinspect panel", daemon=True
+        ).start()
+
+    def cancel(self, ticket: str) -> None:
+        """The work stops when it next reports progress."""
+        self._wanted.discard(ticket)
+
+    def _run(self, ticket: str, work: Callable[[Progress], Json]) -> None:
+        due, said = 0.0, ""
+
+        def progress(doing: str, fraction: float | None) -> None:
+            nonlocal due, said
+            if ticket not in self._wanted:
+                raise Cancelled
+            if doing != said or time.monotonic() >= due:
+                due, said = time.monotonic() + _INTERVAL_S, doing
+                self._send({"ticket": ticket, "progress": [doing, fraction]})
+
+        try:
+            with _TURN:
+                if ticket in self._wanted:
+                    self._send({"ticket": ticket} | answer_of(lambda: work(progress)))
+        except Cancelled:
+            pass  # The panel has stopped listening.
+        finally:
+            self._wanted.discard(ticket)

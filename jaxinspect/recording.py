@@ -1,19 +1,26 @@
-"""`record()`, and the `Recording` that it gives."""
+"""`record()` and `load()`, and the `Recording` that they give. Only recording imports JAX."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from types import TracebackType
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
-from .live import Live
 from .model import CacheEntry, Callback, Finding, Graph, Log, Trace
-from .recorder.ledger import Limits
+from .model.contents import Contents
+from .model.text import printable
+from .model.timings import Profile, Timing
 from .render import picture, tables
 from .render.findings import findings_text
 from .render.progress import shown_progress
 from .render.rows import Rows
 from .render.subject import Subject
+from .storage import files
+from .storage.redaction import redacted
 
 if TYPE_CHECKING:
+    from .live import Live
     from .program import Program
+    from .recorder.ledger import Limits
 
 
 class Recording:
@@ -22,15 +29,18 @@ class Recording:
     It can be read while it is still recording. In a notebook it displays as the panel.
     """
 
-    def __init__(self, limits: Limits) -> None:
-        self._log = Log()
-        self._limits: Limits | None = limits
+    def __init__(self, log: Log, limits: "Limits | None" = None) -> None:
+        self._log = log
+        self._limits = limits
+        self._is_loaded = limits is None
         self._live: Live | None = None
 
     def __enter__(self) -> Self:
         limits, self._limits = self._limits, None
         if limits is None:
             raise RuntimeError("A recording is made once. Call jaxinspect.record() for another.")
+        from .live import Live
+
         self._live = Live(self._log, limits)
         self._live.start()
         return self
@@ -48,6 +58,8 @@ class Recording:
 
     def diagnose(self) -> list[Finding]:
         """Replay what was kept, without its side effects, and return every finding."""
+        if not self._log.is_diagnosed:
+            self._require_programs("Call diagnose() before save(), or read the findings it has")
         if self._live:
             with shown_progress() as progress:
                 self._live.diagnose(progress)
@@ -55,9 +67,17 @@ class Recording:
 
     def program(self, name: Trace | str) -> "Program":
         """A recorded function as a `Program`, with the arguments that were kept as its defaults."""
+        self._require_programs("Call program() where it was recorded, or read a trace's graph")
         from .program import recorded_program
 
         return recorded_program(self._log, self._live and self._live.runs, name)
+
+    def _require_programs(self, remedy: str) -> None:
+        if self._is_loaded:
+            raise RuntimeError(
+                "This recording was loaded from a file or sent from another process, so it cannot "
+                f"be replayed: it holds a description of the programs, but no code. {remedy}."
+            )
 
     @property
     def traces(self) -> list[Trace]:
@@ -75,6 +95,25 @@ class Recording:
         return Rows(self._log.callbacks, tables.callbacks_text)
 
     @property
+    def timings(self) -> list[Timing]:
+        """The timings that were taken of its programs."""
+        return list(self._log.timings)
+
+    @property
+    def profiles(self) -> list[Profile]:
+        """The profiles that were taken of its programs."""
+        return list(self._log.profiles)
+
+    @property
+    def arrays(self) -> list[Contents]:
+        """The `inputs` and `outputs` of each kept run, as NumPy arrays by pytree path."""
+        if self._live is None:
+            return list(self._log.contents)
+        from .execute.contents import contents_of
+
+        return contents_of(self._live.runs)
+
+    @property
     def internal_traces(self) -> list[Trace]:
         """The traces of `jnp` functions, and of the inner workings of libraries."""
         return Rows(self._log.internal_traces, tables.traces_text)
@@ -89,11 +128,27 @@ class Recording:
         """How much of each kind went unrecorded past a limit. Empty when nothing did."""
         return dict(self._log.dropped)
 
-    def to_html(self) -> str:
-        """The panel as one self-contained page."""
+    def save(self, path: files.FilePath, *, source: bool = True, arrays: bool = False) -> None:
+        """Write a file that `jaxinspect.load` opens anywhere. It appears whole or not at all.
+
+        `source=False` leaves out source text and local paths. `arrays=True` adds `self.arrays`.
+        """
+        files.write(path, files.to_bytes(self._portable(source, arrays)))
+
+    def __reduce__(self) -> tuple[Callable[[bytes], "Recording"], tuple[Any, ...]]:
+        return _from_bytes, (files.to_bytes(self._portable(arrays=self._is_loaded)),)
+
+    def _portable(self, source: bool = True, arrays: bool = False) -> Log:
+        contents = self.arrays if arrays else []
+        log = replace(self._log, findings=list(self.findings), contents=contents)
+        return log if source else redacted(log)
+
+    def to_html(self, *, source: bool = True) -> str:
+        """The panel as one self-contained page. `source=False` is as for `save`."""
         from .widgets.page import page_html
 
-        return page_html(self._subject())
+        shown = self if source else Recording(self._portable(source=False))
+        return page_html(shown._subject())
 
     def to_svg(self, trace: Trace | str | None = None, *, inside: str | None = None) -> str:
         """The picture of a trace, by default the main one. `inside` names a box to open."""
@@ -125,10 +180,13 @@ class Recording:
         lists = self.findings, self.traces, self.cache_entries, self.callbacks
         main = tables.main_trace(self._log)
         parts = [tables.summary(self._log), *(str(rows) for rows in lists if rows)]
-        return "\n\n".join(parts + ([picture.outline(main.graph)] if main and main.graph else []))
+        parts += [picture.outline(main.graph)] if main and main.graph else []
+        return "\n".join(map(printable, "\n\n".join(parts).split("\n")))
 
     def __repr__(self) -> str:
-        return f"<Recording: {'empty' if self._log.is_empty else tables.summary(self._log)}>"
+        return printable(
+            f"<Recording: {'empty' if self._log.is_empty else tables.summary(self._log)}>"
+        )
 
     def _ipython_display_(self) -> None:
         from .widgets.panel import show
@@ -138,9 +196,9 @@ class Recording:
 
 def record(
     *,
-    max_traces: int = Limits.traces,
-    max_equations: int = Limits.equations,
-    max_bytes: int = Limits.kept_bytes,
+    max_traces: int = 10_000,
+    max_equations: int = 500_000,
+    max_bytes: int = 256 * 2**20,
 ) -> Recording:
     """Record what JAX does inside a `with` block, without changing any of it.
 
@@ -157,4 +215,19 @@ def record(
     for name, limit in limits.items():
         if not isinstance(limit, int) or limit < 0:
             raise ValueError(f"{name} is {limit!r}. Pass a whole number, 0 or more.")
-    return Recording(Limits(max_traces, max_equations, kept_bytes=max_bytes))
+    from .recorder.ledger import Limits
+
+    return Recording(Log(), Limits(max_traces, max_equations, kept_bytes=max_bytes))
+
+
+def load(path: files.FilePath) -> Recording:
+    """Open a file that `Recording.save` or `jaxinspect run -o` wrote.
+
+    It runs no code from the file, and needs neither JAX nor the source files. A file that cannot be
+    read raises a `ValueError` that names the cause.
+    """
+    return Recording(files.read(path))
+
+
+def _from_bytes(data: bytes) -> Recording:
+    return Recording(files.from_bytes(data))

@@ -3,8 +3,10 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
+from .contents import Contents
 from .events import CacheEntry, Callback, Trace
 from .findings import Finding
+from .timings import Profile, Timing
 
 
 @dataclass(eq=False, repr=False)
@@ -22,6 +24,10 @@ class Log:
     findings: list[Finding] = field(default_factory=list)
     is_diagnosed: bool = False
     """Whether `findings` has those that need a replay."""
+    timings: list[Timing] = field(default_factory=list)
+    profiles: list[Profile] = field(default_factory=list)
+    contents: list[Contents] = field(default_factory=list)
+    """Only in the log of a file that was saved with its arrays."""
 
     @property
     def is_empty(self) -> bool:

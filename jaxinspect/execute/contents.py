@@ -1,0 +1,47 @@
+"""The kept runs' arrays, copied to the host to be saved."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import jax
+import numpy as np
+
+from ..compat import hub
+from ..model.contents import Contents
+from .runs import Run
+
+
+def contents_of(runs: Iterable[Run]) -> list[Contents]:
+    """An array that was donated, or is spread over other hosts, is left out."""
+    copies: dict[int, tuple[Any, Any]] = {}  # One run's result is often the next one's argument.
+
+    def by_path(paths: Sequence[str], arrays: Sequence[Any], noun: str) -> dict[str, Any]:
+        found = {}
+        for number, array in enumerate(arrays):
+            path = paths[number] if number < len(paths) else ""
+            path = path if path and path not in found else f"{noun} {number}"
+            with suppress(RuntimeError, TypeError, ValueError):
+                if id(array) not in copies:
+                    copies[id(array)] = array, _on_host(array)
+                found[path] = copies[id(array)][1]
+        return found
+
+    def contents(run: Run) -> Contents:
+        body = run.graph.body
+        inputs = by_path([value.name for value in body.inputs], run.inputs, "input")
+        outputs = by_path(body.output_names, run.outputs, "output")
+        return Contents(run.name, run.number, run.trace, inputs, outputs)
+
+    found: list[Contents] = []
+    hub.quietly(lambda: found.extend(map(contents, runs)))
+    return found
+
+
+def _on_host(array: Any) -> Any:
+    if isinstance(array, jax.Array) and jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
+        array = jax.random.key_data(array)
+    copy = np.asarray(array)
+    if not (jax.dtypes.issubdtype(copy.dtype, np.number) or copy.dtype == bool):
+        raise TypeError("Tokens and the like have no contents.")
+    return copy

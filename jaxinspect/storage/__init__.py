@@ -1,0 +1,1 @@
+"""The file format, as docs/format.md describes it. Nothing here imports JAX."""

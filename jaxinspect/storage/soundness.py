@@ -1,0 +1,61 @@
+"""What must hold between rows, so that whatever reads a loaded log comes to an end."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from ..model import Body, Graph, Node
+from . import limits
+from .limits import damaged, past_limit
+
+
+def check_rows(rows: Mapping[str, Sequence[Any]]) -> None:
+    if len(rows["log"]) != 1:
+        raise damaged("it should hold exactly one log")
+    _check_depths(rows["traces"], limits.DEPTH, "traces")
+    if len({trace.id for trace in rows["traces"]}) < len(rows["traces"]):
+        raise damaged("two traces have one id")
+    if not all(0 <= source.length <= limits.LINES for source in rows["sources"]):
+        raise past_limit(f"a source file has more than {limits.LINES:,} lines")
+    if sum(len(graph.nodes) for graph in rows["graphs"]) != len(rows["nodes"]):
+        raise damaged("each node should be in exactly one graph")
+    if sum(len(node.bodies) for node in rows["nodes"]) + len(rows["graphs"]) != len(rows["bodies"]):
+        raise damaged("each body should be in exactly one node or graph")
+    for graph in rows["graphs"]:
+        check_graph(graph)
+
+
+def check_graph(graph: Graph) -> None:
+    count, walk = len(graph.nodes), _walk(graph.body, 1)
+    for number, node in enumerate(graph.nodes):
+        if next(walk, None) is not node or node.id != number:
+            raise damaged("a graph's nodes are not those of its bodies, in order")
+    if next(walk, None):
+        raise damaged("a graph lacks a node of its bodies")
+    numbers = {x.primal for x in graph.nodes} | {x.node for x in graph.residuals}
+    numbers |= {value.producer for x in graph.nodes for value in (*x.inputs, *x.outputs)}
+    if not all(number is None or 0 <= number < count for number in numbers):
+        raise damaged("a graph refers to a node that it does not have")
+    calls = [node.call for node in graph.nodes]
+    if any(call.kind != "operation" for call in calls):
+        raise damaged("a node is not within an operation")
+    scopes = max((len(node.scopes) for node in graph.nodes), default=0)
+    _check_depths(calls, limits.CALL_DEPTH, "calls and scopes", scopes)
+
+
+def _walk(body: Body, depth: int) -> Iterator[Node]:
+    if depth > limits.DEPTH:
+        raise past_limit(f"its jaxprs are nested more than {limits.DEPTH} deep")
+    for node in body.nodes:
+        yield node
+        for inner in node.bodies:
+            yield from _walk(inner, depth + 1)
+
+
+def _check_depths(items: Sequence[Any], limit: int, noun: str, start: int = 0) -> None:
+    """Climbs from all at once. Parents that run in a circle count as too deep."""
+    level = set(items)
+    for _ in range(start, limit):
+        level = {item.parent for item in level} - {None}
+        if not level:
+            return
+    raise past_limit(f"its {noun} are nested more than {limit} deep")

@@ -2,6 +2,7 @@
 
 from .diagnose.check import Evidence
 from .diagnose.diagnosis import Diagnosis
+from .execute.frames import UnavailableError
 from .execute.runs import Run, Runs
 from .model import Finding, Log, Trace
 from .model.progress import Progress
@@ -15,7 +16,7 @@ class Live:
     def __init__(self, log: Log, limits: Limits) -> None:
         self._log = log
         self._recorder = recorder = Recorder(log, limits)
-        self.runs = Runs(recorder.journal)
+        self.runs = Runs(recorder.journal, log, recorder.templates.by_trace)
         self._diagnosis = Diagnosis(Evidence(recorder.ledger, recorder.traces, self.runs))
         for check in self._diagnosis.checks:
             recorder.attach(check, check.hooks)
@@ -44,6 +45,22 @@ class Live:
         self._log.is_diagnosed = not self.is_recording
         return self._log.findings
 
-    def run_of(self, trace: Trace) -> "Run":
+    def run_of(self, trace: Trace) -> Run:
         """The run that a trace's values are shown for. It raises `NotReplayableError`."""
         return self.runs.of(trace)
+
+
+def diagnose_run(run: Run, progress: Progress) -> list[Finding]:
+    """Diagnose a program as a recording that held just this run. It raises `NotReplayableError`."""
+    frame = run.frame()
+    if run.trace is None:
+        run.trace = Trace(0, run.name, "inspect", None, run.location, _graph=run.graph)
+    outputs = []
+    for value in frame.body.outputs:
+        try:
+            outputs.append(frame.value(value))
+        except UnavailableError:
+            outputs.append(None)
+    live = Live(Log([run.trace]), Limits())
+    live.runs.journal.add_call_of(run.trace, run.jaxpr, run.inputs, outputs)
+    return live.diagnose(progress)

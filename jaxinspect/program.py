@@ -2,13 +2,25 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cache, cached_property, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from .model import Graph, Log, Residual, Trace
+import jax
+
+from .compat.jaxprs import struct_of
+from .execute.recalling import examples_of, recall
+from .execute.runs import Run, Runs
+from .live import diagnose_run
+from .model import Finding, Graph, Log, Residual, Trace
 from .model.collector import collector_paused
+from .model.progress import Progress
 from .model.text import printable
+from .recorder.entries import frozen, nbytes, strong, weakened
+from .recorder.ledger import Limits
 from .render import picture, units
+from .render.findings import findings_text
+from .render.progress import shown_progress
 from .render.residuals import residuals_text, saved_summary
 from .render.rows import Rows
 from .render.subject import Subject
@@ -21,6 +33,10 @@ from .transform.source import Source, python_source
 from .transform.staging import Staged, stage
 from .transform.targets import Wrt, target_of
 
+if TYPE_CHECKING:
+    from .execute.debugger import Debugger
+    from .model.timings import Profile
+
 Stages = Mapping[str, Callable[[], "Program"]]
 
 
@@ -28,9 +44,18 @@ class Program:
     """A function traced for certain argument types. In a notebook it displays as the panel."""
 
     def __init__(
-        self, staged: Staged, earlier: Stages | None = None, stage_name: str = "inspect"
+        self,
+        staged: Staged,
+        examples: Sequence[Any],
+        earlier: Stages | None = None,
+        stage_name: str = "inspect",
     ) -> None:
         self._staged = staged
+        self._examples = examples
+        """The traced leaves that it was made with: arrays, weak references to them, or shapes."""
+        self._log: Log | None = None
+        self._trace: Trace | None = None
+        """With `_log`, the recording that it came from, where its timings go."""
         self._earlier = dict(earlier or {})
         self._stage_name = stage_name
         self._location = Sites().here()
@@ -58,9 +83,11 @@ class Program:
         `with_result`. Call it with `cotangent=...`, shaped like the result, in place of all ones.
         """
         target = target_of(self._staged, self.graph, wrt, "cotangent")
-        linearized = cache(lambda: Program(linearization_of(self._staged, target)))
+        linearized = cache(lambda: Program(linearization_of(self._staged, target), self._examples))
         earlier: Stages = {"primal": lambda: self, "linearized": linearized}
-        return Program(adjoint_of(self._staged, target, with_result), earlier, "transposed")
+        return Program(
+            adjoint_of(self._staged, target, with_result), self._examples, earlier, "transposed"
+        )
 
     def tangent(self, wrt: Wrt = 0) -> "Program":
         """The forward-mode derivative with respect to the positional arguments `wrt`.
@@ -69,7 +96,9 @@ class Program:
         is shaped like those arguments, and is all ones by default.
         """
         target = target_of(self._staged, self.graph, wrt, "tangent")
-        return Program(tangent_of(self._staged, target), {"primal": lambda: self}, "tangent")
+        return Program(
+            tangent_of(self._staged, target), self._examples, {"primal": lambda: self}, "tangent"
+        )
 
     def decompose(
         self,
@@ -84,7 +113,7 @@ class Program:
         equations. The result's `opened` and `notes` say what was done.
         """
         decomposed = decompose(self._staged, self.graph, only, exclude, start, stop)
-        program = Program(decomposed.staged, {"before": lambda: self}, "after")
+        program = Program(decomposed.staged, self._examples, {"before": lambda: self}, "after")
         program.opened, program.notes = decomposed.opened, decomposed.notes
         return program
 
@@ -114,6 +143,42 @@ class Program:
             else residuals_of_gradient(self._staged, self.graph)
         )
         return Rows(found, residuals_text)
+
+    def diagnose(self, /, *args: Any, **kwargs: Any) -> list[Finding]:
+        """The findings that a replay gives, on these arguments or those that it was made with."""
+        with shown_progress() as progress:
+            return Rows(diagnose_run(self._run(args, kwargs), progress), findings_text)
+
+    def debug(self, /, *args: Any, **kwargs: Any) -> "Debugger":
+        """Step through it, on these arguments or on those that it was made with."""
+        from .execute.debugger import Debugger
+
+        return Debugger(self._run(args, kwargs))
+
+    def profile(self, /, *args: Any, device: Any = None, **kwargs: Any) -> "Profile":
+        """XLA's measured time for the compiled program, by node, line and phase."""
+        from .timing.profiles import profile
+
+        return profile(self._run(args, kwargs), device)
+
+    def time(self, /, *args: Any, devices: Any = None, **kwargs: Any) -> Any:
+        """Tracing, compiling, transfers and running, timed apart on each device."""
+        from .timing.stopwatch import time_run
+
+        return time_run(self._run(args, kwargs), devices)
+
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Run:
+        staged = self._staged
+        kwargs = dict(kwargs)
+        seeds = staged.seed.flatten(kwargs.pop(staged.seed.name, None)) if staged.seed else []
+        if args or kwargs:
+            arrays = staged.signature.flatten(args, kwargs)
+        else:
+            arrays = [*map(strong, self._examples)]
+        x64 = bool(jax.config.jax_enable_x64)
+        run = Run(self.name, staged.jaxpr, arrays + seeds, location=self._location, x64=x64)
+        run.drawn, run.log, run.trace = self.graph, self._log, self._trace
+        return run
 
     def to_html(self) -> str:
         """The panel as one self-contained page."""
@@ -146,6 +211,7 @@ class Program:
             self._summary(),
             traces[-1],
             lambda number: makers[number][1]()._source,
+            _StageKernel(traces, [make for _, make in makers]),
         )
 
     def _remarks(self) -> list[str]:
@@ -178,6 +244,22 @@ class Program:
         show(self._subject())
 
 
+@dataclass(frozen=True)
+class _StageKernel:
+    """Serves the panel of a program, whose traces are its stages."""
+
+    traces: list[Trace]
+    makers: list[Callable[[], Program]]
+
+    def run_of(self, trace: Trace) -> Run:
+        run = self.makers[trace.id]()._run((), {})
+        run.trace = trace
+        return run
+
+    def diagnose(self, progress: Progress) -> list[Finding]:
+        return diagnose_run(self.run_of(self.traces[-1]), progress)
+
+
 def inspect(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Program:
     """Trace `fn` for these arguments, without running it.
 
@@ -192,4 +274,23 @@ def inspect(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Program:
             f"of type {type(fn).__name__}. Pass the function and its arguments apart: "
             "inspect(f, x), not inspect(f(x))."
         )
-    return Program(stage(fn, args, kwargs))
+    staged = stage(fn, args, kwargs)
+    return Program(staged, _examples(staged, args, kwargs))
+
+
+def _examples(staged: Staged, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Sequence[Any]:
+    leaves = [x for x in jax.tree.leaves((args, kwargs)) if not callable(x)]
+    if len(leaves) != len(staged.jaxpr.in_avals):  # Some are static.
+        leaves = staged.signature.flatten(args, kwargs)
+    pairs = zip(leaves, staged.jaxpr.in_avals, strict=True)
+    arrays = [struct_of(aval) if isinstance(x, jax.core.Tracer) else x for x, aval in pairs]
+    is_too_large = sum(map(nbytes, arrays)) > Limits.kept_bytes
+    return weakened(arrays) if is_too_large else [*map(frozen, arrays)]
+
+
+def recorded_program(log: Log, runs: Runs | None, name: Trace | str) -> Program:
+    staged, run, trace = recall(log, runs, name)
+    program = Program(staged, examples_of(staged, run))
+    if run and run.jaxpr is staged.jaxpr:
+        program.graph, program._log, program._trace = run.graph, log, trace
+    return program

@@ -1,8 +1,8 @@
 """Installs the hooks while anyone listens, and carries their events to the listeners."""
 
 import threading
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any, Protocol
 
 Installer = Callable[[ExitStack], None]
@@ -52,13 +52,19 @@ def guarded(work: Callable[..., Any], *args: Any) -> Any:
         return None
 
 
-def quietly(work: Callable[..., Any], *args: Any) -> Any:
+@contextmanager
+def muted() -> Iterator[None]:
     """Call into JAX for our own ends, unheard by any listener."""
     was_muted, _thread.muted = _thread.muted, True
     try:
-        return work(*args)
+        yield
     finally:
         _thread.muted = was_muted
+
+
+def quietly(work: Callable[..., Any], *args: Any) -> Any:
+    with muted():
+        return work(*args)
 
 
 def listen(listener: Listener, hooks: Mapping[str, Installer], undo: ExitStack) -> list[str]:

@@ -104,6 +104,16 @@ def with_equations(jaxpr: Jaxpr, eqns: Sequence[Equation]) -> Jaxpr:
     return copy if inner is jaxpr else jaxpr.replace(jaxpr=copy)
 
 
+def closed_over(
+    name: str, invars: Sequence[Var], eqns: Sequence[Equation], outvars: Sequence[Var]
+) -> Jaxpr:
+    """A closed jaxpr with no constants."""
+    info = core.DebugInfo("jaxinspect", name, ("",) * len(invars), ("",) * len(outvars))
+    effects = frozenset(x for eqn in eqns for _, body in bodies_of(eqn) for x in body.effects)
+    effects = effects.union(*(eqn.effects for eqn in eqns))
+    return JAXPR_TYPES[1](core.Jaxpr([], invars, outvars, eqns, effects, info), [])
+
+
 def variables_of(values: Sequence[Any]) -> frozenset[Var]:
     """What these tracers stand for in the jaxpr that is being built."""
     atoms = (getattr(value, "val", None) for value in values if isinstance(value, core.Tracer))

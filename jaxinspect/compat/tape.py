@@ -2,6 +2,9 @@
 
 An eager `jax.grad` or `jax.vmap` makes no jaxpr, and tracing the function again to get one would
 repeat its side effects. So the operations are noted as they run. Arrays are held only weakly.
+
+Event: `operated(primitive, args, params, results)`, for each operation that runs from Python and
+is not part of another, on a tape or not.
 """
 
 import threading
@@ -14,6 +17,9 @@ from jax._src import core, pjit, shard_map, source_info_util
 
 from . import hub
 from .jaxprs import Equation, Var, open_jaxpr
+
+JIT = pjit.jit_p
+current_source = source_info_util.current
 
 
 class Tape:
@@ -34,13 +40,20 @@ class Tape:
             return core.Literal(value, aval)
         return self._name(value, core.Var(aval))
 
-    def add(self, primitive: Any, args: Sequence[Any], params: Any, results: Sequence[Any]) -> None:
+    def add(
+        self,
+        primitive: Any,
+        args: Sequence[Any],
+        params: Any,
+        results: Sequence[Any],
+        source: Any = None,
+    ) -> None:
         if len(self.eqns) >= self.room:
             self.dropped += 1
             return
         inputs = [self.atom(arg) for arg in args]
-        source = source_info_util.current()
-        if primitive is pjit.jit_p and _is_inlined(params["inline"]):
+        source = source or current_source()
+        if primitive is JIT and _is_inlined(params["inline"]):
             outputs = self._inline(open_jaxpr(params["jaxpr"]), inputs, source)
         else:
             outputs = [core.Var(core.shaped_abstractify(result)) for result in results]
@@ -78,6 +91,8 @@ def _is_inlined(inline: Any) -> bool:
 
 class _Thread(threading.local):
     tape: Tape | None = None
+    is_inside = False
+    """Whether an operation is running, so that any other is only a part of it."""
 
 
 thread = _Thread()
@@ -91,28 +106,31 @@ def install(undo: ExitStack) -> None:
 
 def _taping_primitives(original: Any) -> Any:
     def process_primitive(self: Any, primitive: Any, args: Any, params: Any) -> Any:
-        tape = thread.tape
-        if tape is None:
-            return original(self, primitive, args, params)
-        thread.tape = None  # What this operation does inside is not the function's own work.
+        tape, was_inside = thread.tape, thread.is_inside
+        thread.tape, thread.is_inside = None, True
         try:
             result = original(self, primitive, args, params)
         finally:
-            thread.tape = tape
-        results = result if primitive.multiple_results else [result]
-        hub.guarded(tape.add, primitive, args, params, results)
+            thread.tape, thread.is_inside = tape, was_inside
+        _note(primitive, args, params, result if primitive.multiple_results else [result])
         return result
 
     return process_primitive
 
 
 def _taping_jit_calls(original: Any) -> Any:
-    """A jitted function called from a custom rule goes straight to its executable."""
+    """A jitted function that is called on plain arrays goes straight to its executable."""
 
     def call(*args: Any, **params: Any) -> Any:
         result = original(*args, **params)
-        if thread.tape is not None:
-            hub.guarded(thread.tape.add, pjit.jit_p, args, params, result[0])
+        _note(JIT, args, params, result[0])
         return result
 
     return call
+
+
+def _note(primitive: Any, args: Any, params: Any, results: Any) -> None:
+    if thread.tape is not None and hub.listeners():
+        hub.guarded(thread.tape.add, primitive, args, params, results)
+    if not thread.is_inside:
+        hub.emit("operated", primitive, args, params, results)

@@ -20,6 +20,7 @@ from .keys import Keys
 from .ledger import Ledger, Limits
 from .memos import Memos
 from .qjits import Qjits
+from .templates import Templates
 from .traces import Traces
 
 
@@ -56,7 +57,9 @@ class Recorder:
             "memo_used": [memos.used],
         }
         self.journal = Journal(ledger, traces, caches)
+        self.templates = Templates(traces, caches)
         self.attach(self.journal, {})
+        self.attach(self.templates, {})
 
     def attach(self, part: object, hooks: Mapping[str, hub.Installer]) -> None:
         """Have each method `on_<event>` of `part` hear that event."""

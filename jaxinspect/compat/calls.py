@@ -1,0 +1,65 @@
+"""The flat arrays that a call takes and gives."""
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jax._src import core, pjit, tree_util
+
+from . import hub, scopes
+from .frames import locals_of, outward
+from .origins import INTERPRETERS
+
+flatten = tree_util.default_registry.flatten
+_RESULT_NAMES = ("ans", "aux", "outs", "out_tracers")
+
+
+def flattener(jitted: Any, args: Any, kwargs: Any) -> Callable[[Any, Any], Sequence[Any]] | None:
+    """Takes calls like this one to their traced leaves. None if `args` are those already."""
+    info = jitted._jit_info
+    numbers, names = info.static_argnums, info.static_argnames
+    if not (kwargs or numbers) and tree_util.all_leaves(args):
+        return None
+
+    def leaves(args: Any, kwargs: Any) -> Sequence[Any]:
+        if numbers:
+            static = {number % len(args) for number in numbers if -len(args) <= number < len(args)}
+            args = [arg for index, arg in enumerate(args) if index not in static]
+        if kwargs:
+            args = args, {name: value for name, value in kwargs.items() if name not in names}
+        return list(flatten(args)[0])
+
+    return leaves
+
+
+def result_structure(function: Any, jit_info: Any, args: Any, kwargs: Any) -> Any | None:
+    """The pytree that a call of a jitted function returns, if JAX has it without tracing."""
+    try:
+        with scopes.cached_only():
+            return hub.quietly(pjit._infer_params, function, jit_info, args, kwargs)[0].out_tree
+    except scopes.WouldTraceError:
+        return None
+
+
+def is_bare_primitive(jitted: Any) -> bool:
+    """Whether this is how JAX runs one primitive, which the tape has seen already."""
+    return bool(getattr(jitted._fun, "_apply_primitive", False))
+
+
+def returned_by_closing_scope() -> list[Any]:
+    """The arrays under the tracers that a function has just returned to `grad`, `vmap` or `jvp`."""
+    frames = outward(sys._getframe(1))
+    opener = next((x for x in frames if x.f_code.co_name in (*INTERPRETERS, "run_backward")), None)
+    found = locals_of(opener) if opener else {}
+    pending, arrays = [found[name] for name in _RESULT_NAMES if name in found], []
+    while pending:
+        value = pending.pop()
+        if isinstance(value, core.Tracer):
+            pending += [getattr(value, x) for x in ("primal", "tangent", "val") if x in dir(value)]
+        elif isinstance(value, list | tuple):
+            pending += value
+        elif hasattr(value, "unflatten") and hasattr(value, "vals"):  # JAX's own flat tree.
+            pending += value.vals
+        elif hasattr(value, "is_deleted"):
+            arrays.append(value)
+    return arrays[::-1]

@@ -1,0 +1,228 @@
+"""The one evaluator: any value of a run, computed when it is asked for, with no side effect."""
+
+from collections import Counter, OrderedDict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..compat import jaxprs, silencing
+from ..compat.jaxprs import Equation, Jaxpr, Literal, Var
+from ..compat.rewriting import CALLS, CUSTOM_CALLS
+from ..model import Body, Node, Value
+from .loops import Loop
+
+BUDGET = 512 * 2**20
+"""The bytes that the frames of one run remember. Anything else is computed again."""
+LOOPS = ("scan", "while")
+_CALLS = (*CALLS, *CUSTOM_CALLS, "remat2", "checkpoint", "accelerate")
+_LEAST_BYTES = 1024
+
+
+class UnavailableError(LookupError):
+    """A value that only a side effect could give. Inside a frame, it stands for that value."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"It depends on {cause}, and a replay runs no callback or side effect.")
+        self.cause = cause
+
+
+class _Memory:
+    """What the frames of one run share."""
+
+    def __init__(self, x64: bool, budget: int) -> None:
+        self.x64, self._room = x64, budget
+        self._held: OrderedDict[Any, tuple[Any, int]] = OrderedDict()
+        self.atoms: dict[Body, dict[Value, Var]] = {}
+
+    def get(self, key: Any) -> Any | None:
+        if key not in self._held:
+            return None
+        self._held.move_to_end(key)
+        return self._held[key][0]
+
+    def put(self, key: Any, item: Any, nbytes: int) -> None:
+        self._room += self._held.pop(key, (None, 0))[1] - max(nbytes, _LEAST_BYTES)
+        self._held[key] = item, max(nbytes, _LEAST_BYTES)
+        while self._room < 0 and len(self._held) > 1:
+            self._room += self._held.popitem(last=False)[1][1]
+
+
+class Frame:
+    """One execution of a body: a whole run, a call, the branch taken, or one step of a loop."""
+
+    def __init__(
+        self,
+        body: Body,
+        jaxpr: Jaxpr,
+        inputs: Sequence[Any],
+        memory: _Memory,
+        parent: "Frame | None" = None,
+        node: Node | None = None,
+        step: int = 0,
+    ) -> None:
+        self.body, self.parent, self.node, self.step = body, parent, node, step
+        self._jaxpr, self._memory = jaxprs.open_jaxpr(jaxpr), memory
+        self._place: tuple[int, ...] = (*parent._place, node.id, step) if parent and node else ()
+        self._given = dict(zip(self._jaxpr.invars, inputs, strict=True))
+        self._given.update(zip(self._jaxpr.constvars, getattr(jaxpr, "consts", ()), strict=False))
+        self._equations = dict(zip(body.nodes, self._jaxpr.eqns, strict=True))
+        self._producers = {value: node for node in body.nodes for value in node.outputs}
+        if body not in memory.atoms:
+            memory.atoms[body] = self._atoms()
+
+    @classmethod
+    def of(
+        cls,
+        body: Body,
+        jaxpr: Jaxpr,
+        inputs: Sequence[Any],
+        seen: Mapping[Var, Any],
+        x64: bool,
+        budget: int = BUDGET,
+    ) -> "Frame":
+        """The outermost frame. `seen` are values that the real run left behind."""
+        frame = cls(body, jaxpr, inputs, _Memory(x64, budget))
+        frame._given.update(seen)
+        return frame
+
+    def equation(self, node: Node) -> Equation:
+        return self._equations[node]
+
+    def producer(self, value: Value) -> Node | None:
+        """The node of this body that computes it. None for an input, a constant or a literal."""
+        return self._producers.get(value)
+
+    def value(self, value: Value) -> Any:
+        """It is a JAX or a NumPy array. Only what it depends on is computed."""
+        return _available(self._get([value])[0])
+
+    def steps(self, node: Node) -> int:
+        """How often the body of `node` runs. 0 too for one that cannot be entered."""
+        try:
+            if node.op in LOOPS:
+                return self.loop(node).length
+            if node.op == "cond":
+                self.value(node.inputs[0])
+                return 1
+        except UnavailableError:
+            return 0
+        return int(_is_call(node))
+
+    def loop(self, node: Node) -> Loop:
+        return self._loop(node, None)
+
+    def enter(self, node: Node, step: int = 0) -> "Frame":
+        if not 0 <= step < self.steps(node):
+            raise IndexError(f"Node {node.id} has {self.steps(node)} steps, so no step {step}.")
+        return self._enter(node, step, None)
+
+    def _loop(self, node: Node, operands: Sequence[Any] | None) -> Loop:
+        loop: Loop | None = self._memory.get((self._place, node))
+        if loop is None:
+            eqn = self.equation(node)
+            if cause := silencing.obstacle_of(eqn):
+                raise UnavailableError(cause)
+            loop = Loop(eqn, [*map(_available, operands or self._get(node.inputs))], self.x64)
+            self._memory.put((self._place, node), loop, _bytes(node.inputs) + _bytes(node.outputs))
+        return loop
+
+    @property
+    def x64(self) -> bool:
+        return self._memory.x64
+
+    def _enter(self, node: Node, step: int, operands: Sequence[Any] | None) -> "Frame":
+        bodies, chosen = jaxprs.bodies_of(self.equation(node)), 0
+        if node.op in LOOPS:
+            loop = self.loop(node)
+            chosen = next(index for index, (_, x) in enumerate(bodies) if x is loop.body)
+            inputs = loop.inputs_at(step)
+        else:
+            inputs = list(operands or self._get(node.inputs))
+            if node.op == "cond":
+                chosen = int(np.clip(_available(inputs.pop(0)), 0, len(bodies) - 1))
+        return Frame(node.bodies[chosen], bodies[chosen][1], inputs, self._memory, self, node, step)
+
+    def _atoms(self) -> dict[Value, Var]:
+        # Outside jit the ends of a graph are not those of its jaxpr, and the nodes correct them.
+        atoms = dict(zip(self.body.inputs, self._jaxpr.invars, strict=False))
+        atoms.update(zip(self.body.outputs, self._jaxpr.outvars, strict=False))
+        for node, eqn in self._equations.items():
+            atoms.update(zip(node.inputs, eqn.invars, strict=True))
+            atoms.update(zip(node.outputs, eqn.outvars, strict=True))
+        return atoms
+
+    def _recall(self, value: Value) -> Any | None:
+        atom = self._memory.atoms[self.body][value]
+        found = atom.val if type(atom) is Literal else self._given.get(atom)
+        if found is None and value not in self._producers:
+            return UnavailableError("an array that was not kept")
+        if found is None:
+            return self._memory.get((self._place, value))
+        is_number = isinstance(found, int | float | complex)
+        return np.asarray(found, atom.aval.dtype) if is_number else found
+
+    def _get(self, wanted: Sequence[Value]) -> list[Any]:
+        held: dict[Value, Any] = {}
+        needed: set[Node] = set()
+        uses, pending = Counter(wanted), list(wanted)
+        while pending:
+            value = pending.pop()
+            if value in held or self._producers.get(value) in needed:
+                continue
+            if (found := self._recall(value)) is not None:
+                held[value] = found
+                continue
+            needed.add(node := self._producers[value])
+            uses.update(node.inputs)
+            pending += node.inputs
+        if needed:
+            with silencing.replaying(self.x64):
+                self._run(sorted(needed, key=lambda node: node.id), held, uses)
+        return [held[value] for value in wanted]
+
+    def _run(self, nodes: list[Node], held: dict[Value, Any], uses: Counter[Value]) -> None:
+        for node in nodes:
+            wanted = [value for value in node.outputs if uses[value]]
+            for value, result in self._apply(node, [held[x] for x in node.inputs], wanted).items():
+                self._memory.put((self._place, value), result, value.nbytes)
+                if uses[value]:
+                    held[value] = result
+            for value in node.inputs:
+                uses[value] -= 1
+                if not uses[value]:
+                    del held[value]
+
+    def _apply(self, node: Node, operands: list[Any], wanted: list[Value]) -> dict[Value, Any]:
+        try:
+            if _is_call(node) or node.op == "cond":
+                inner = self._enter(node, 0, operands)
+                inside = dict(zip(node.outputs, inner.body.outputs, strict=True))
+                return dict(zip(wanted, inner._get([inside[x] for x in wanted]), strict=True))
+            if node.op in LOOPS:
+                results = self._loop(node, operands).outputs
+            elif cause := silencing.obstacle_of(self.equation(node)):
+                results = [UnavailableError(cause)] * len(node.outputs)
+            else:
+                results = silencing.apply(self.equation(node), [*map(_available, operands)])
+        except UnavailableError as error:
+            results = [UnavailableError(error.cause)] * len(node.outputs)
+        return dict(zip(node.outputs, results, strict=True))
+
+    def __repr__(self) -> str:
+        return f"<Frame of {self.body.name}, step {self.step}>"
+
+
+def _is_call(node: Node) -> bool:
+    is_plain = len(node.bodies) == 1 and len(node.bodies[0].inputs) == len(node.inputs)
+    return is_plain and node.op in _CALLS
+
+
+def _available(value: Any) -> Any:
+    if isinstance(value, UnavailableError):
+        raise UnavailableError(value.cause)
+    return value
+
+
+def _bytes(values: Sequence[Value]) -> int:
+    return sum(value.nbytes for value in values)

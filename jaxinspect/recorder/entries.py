@@ -1,0 +1,99 @@
+"""What the journal keeps of one execution."""
+
+import weakref
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from ..compat import tags
+from ..model import Location, Trace
+
+SMALL_BYTES = 64 * 2**10
+_MOST_COPIED = 4 * 2**20
+
+
+class Operation(NamedTuple):
+    primitive: Any
+    args: Sequence[Any]
+    params: dict[str, Any]
+    results: Sequence[Any]
+    source: Any
+
+
+@dataclass(eq=False, slots=True)
+class Series:
+    """The runs of one function."""
+
+    count: int = 0
+    patterns: set[Any] = field(default_factory=set)
+    """For each run that was kept for its NaNs or infinities, which results had which."""
+
+
+@dataclass(eq=False, slots=True)
+class Entry:
+    """A jitted call, a transformation outside jit, or a stretch of loose operations."""
+
+    series: Series
+    number: int
+    trace: Trace | None
+    location: Location | None
+    operations: list[Operation]
+    weight: int
+    """About how many bytes it keeps alive."""
+    is_call: bool = False
+    x64: bool = False
+    names: dict[str, Any] = field(default_factory=dict)
+    """Outside jit, the arguments by path."""
+    returned: list[Any] = field(default_factory=list)
+    """Outside jit, what the function itself returned."""
+    is_too_large: bool = False
+
+    def results(self) -> list[Any]:
+        """Outside jit, JAX makes values that nobody wants, so not all that are left over count."""
+        if self.is_call:
+            return [strong(x) for x in self.operations[0].results]
+        consumed = {id(x) for operation in self.operations for x in operation.args}
+        found = [*self.returned]
+        for operation in self.operations:
+            left = [x for x in operation.results if id(x) not in consumed]
+            if left and (self.trace is None or _is_backward(operation)):
+                found += left
+        return list({id(x): x for x in found}.values())
+
+
+def _is_backward(operation: Operation) -> bool:
+    return tags.marks_of(operation.source.name_stack).is_backward
+
+
+def nbytes(array: Any) -> int:
+    aval = getattr(array, "aval", array)
+    return int(getattr(aval, "size", 1) * getattr(getattr(aval, "dtype", None), "itemsize", 8))
+
+
+def frozen(array: Any) -> Any:
+    """A NumPy array may be filled again for the next call."""
+    return array.copy() if type(array) is np.ndarray and array.nbytes <= _MOST_COPIED else array
+
+
+def weakened(arrays: Sequence[Any]) -> list[Any]:
+    """The large ones stay at hand only for as long as the user holds them."""
+    return [x if nbytes(x) <= SMALL_BYTES else weakref.ref(x) for x in arrays]
+
+
+def strong(array: Any) -> Any | None:
+    return array() if type(array) is weakref.ref else array
+
+
+def is_deleted(array: Any) -> bool:
+    return isinstance(array, jax.Array) and array.is_deleted()
+
+
+def readable(arrays: Sequence[Any]) -> Iterator[tuple[int, Any]]:
+    """The floating-point arrays that still exist, each with its index."""
+    for index, array in enumerate(arrays):
+        dtype = getattr(array, "dtype", None)
+        if dtype is not None and jax.dtypes.issubdtype(dtype, np.inexact) and not is_deleted(array):
+            yield index, array

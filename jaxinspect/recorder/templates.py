@@ -1,0 +1,104 @@
+"""Remembers how each function was called, so that it can become a `Program` later."""
+
+import inspect
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+
+from ..compat import calls, fastpath, jaxprs, origins
+from ..compat.functions import Invocation
+from ..compat.origins import Origin
+from ..compat.scopes import Scope
+from ..model import Trace
+from .caches import Caches, Callee
+from .traces import Traces
+
+_OF_WHOLE_ARGUMENTS = ("grad", "vjp", "jvp", "linearize")
+
+
+@dataclass(frozen=True)
+class Template:
+    """A call, with types in place of its arrays."""
+
+    call: Invocation
+    """Its function is only a name and a signature, and its traced arguments are None."""
+    tree: Any
+    leaves: Sequence[Any]
+    subject: Callable[[], Any]
+    """Gives a jit's jaxpr, or else the function, for as long as that lives."""
+    out_tree: Any = None
+
+    def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        def shape(leaf: Any) -> Any:
+            return jaxprs.struct_of(leaf) if isinstance(leaf, jax.core.ShapedArray) else leaf
+
+        args, kwargs = self.tree.unflatten(map(shape, self.leaves))
+        static = self.call.args
+        args = tuple(x if x is not None else y for x, y in zip(static, args, strict=True))
+        return args, kwargs | self.call.kwargs
+
+
+class Templates:
+    def __init__(self, traces: Traces, caches: Caches) -> None:
+        self._traces, self._caches = traces, caches
+        self.by_trace: dict[Trace, Template] = {}
+
+    def on_looked_up(self, function: Any, info: Any, args: Any, kwargs: Any, jaxpr: Any) -> None:
+        trace = self._caches.trace_of(jaxpr)
+        if trace and trace not in self.by_trace and not jaxprs.is_checking_leaks():
+            call = origins.jit_invocation(function, info, args, kwargs)
+            if (out_tree := calls.result_structure(function, info, args, kwargs)) is not None:
+                self.by_trace[trace] = _template(trace, call, weakref.ref(jaxpr), out_tree)
+
+    def on_resolved(self, callee: Callee) -> None:
+        if callee.params:
+            parts = fastpath.parts_of(callee.jitted)
+            self.on_looked_up(*parts, callee.args, callee.kwargs, callee.params["jaxpr"])
+
+    def on_scope_opened(self, scope: Scope, origin: Origin) -> None:
+        trace, call = self._traces.of(scope), origin.call
+        if not (trace and origin.is_users and call and call.function) or scope.owns_jaxpr:
+            return
+        if trace.note or trace.kind not in _OF_WHOLE_ARGUMENTS or jaxprs.is_checking_leaks():
+            return
+        function = call.function
+        with suppress(TypeError):  # An inner function may close over tracers, so is not held.
+            subject = weakref.ref(function) if scope.parent else lambda: function
+            self.by_trace[trace] = _template(trace, call, subject)
+
+
+def _template(
+    trace: Trace, call: Invocation, subject: Callable[[], Any], out_tree: Any = None
+) -> Template:
+    count = len(call.args)
+    numbers = {number % count for number in call.static_numbers if -count <= number < count}
+    traced = (
+        tuple(None if index in numbers else arg for index, arg in enumerate(call.args)),
+        {name: arg for name, arg in call.kwargs.items() if name not in call.static_names},
+    )
+    leaves, tree = calls.flatten(traced)
+    types = [jaxprs.aval_of(leaf) or leaf for leaf in leaves]
+    static = replace(
+        call,
+        function=_stand_in(trace.name, call.function),
+        args=tuple(arg if index in numbers else None for index, arg in enumerate(call.args)),
+        kwargs={name: arg for name, arg in call.kwargs.items() if name in call.static_names},
+    )
+    return Template(static, tree, types, subject, out_tree)
+
+
+def _stand_in(name: str, function: Any) -> Any:
+    """It names the arguments as the function does, and keeps none of its closure alive."""
+
+    def stand_in(*args: Any, **kwargs: Any) -> None: ...
+
+    stand_in.__name__ = name
+    with suppress(TypeError, ValueError):
+        parameters = inspect.signature(function).parameters.values()
+        bare = [inspect.Parameter(x.name, x.kind) for x in parameters]
+        stand_in.__signature__ = inspect.Signature(bare)  # type: ignore[attr-defined]
+    return stand_in

@@ -1,5 +1,0 @@
-from .check import Check
-
-
-class ZeroGradients(Check):
-    kind = "zero-gradient"

@@ -1,0 +1,80 @@
+"""What the user calls a gradient's inputs and its function."""
+
+import inspect
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from ...compat.differentiation import Gradient, primal_of
+from ...compat.frames import Owner, owner_of
+from ...compat.functions import Invocation, closure_of, code_of, layers_of, owner_of_function
+from ...compat.jaxprs import aval_of
+from ...compat.pytrees import children_of
+from ...model import Location
+from ...transform.arguments import named_arguments
+from ...transform.sites import Sites
+
+
+class Leaf(NamedTuple):
+    path: str
+    shape: tuple[int, ...]
+    layer: str | None = None
+    """The path of the library's layer that holds it."""
+    is_state: bool = False
+    """Whether it lies beside the parameters in a collection of variables, as in Flax."""
+
+
+def leaves_of(gradient: Gradient, call: Invocation) -> list[Leaf]:
+    """One for each input. A library may have filtered or reordered the user's arguments."""
+    arguments = list(named_arguments(call))
+    positions = gradient.positions() if gradient.is_asked_by_user() else None
+    chosen = [arguments[x] for x in positions] if positions else arguments
+    free = [x for name, value, _ in chosen for x in _walk(value, Leaf(name, ()))]
+    leaves = []
+    for number, value in enumerate(gradient.inputs):
+        primal = primal_of(value, gradient.trace_id)
+        primal = value if primal is None else primal
+        index = next((i for i, (x, _) in enumerate(free) if x is primal), None)
+        if index is None:  # JAX has converted it.
+            index = next((i for i, (x, _) in enumerate(free) if _is_like(x, primal)), None)
+        shape = getattr(value, "shape", ())
+        leaves.append(Leaf(f"input {number}", shape) if index is None else free.pop(index)[1])
+    return leaves
+
+
+def _is_like(given: Any, primal: Any) -> bool:
+    ours, theirs = aval_of(given), aval_of(primal)
+    return bool(ours and theirs and (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype))
+
+
+def _walk(value: Any, leaf: Leaf) -> Iterator[tuple[Any, Leaf]]:
+    container = children_of(value)
+    if container is None:
+        yield value, leaf._replace(shape=getattr(value, "shape", ()))
+        return
+    if callable(value):
+        is_library = owner_of_function(type(value).__call__) is not Owner.USER
+        leaf = leaf._replace(layer=leaf.path if is_library else None)
+    has_collections = isinstance(value, Mapping) and isinstance(value.get("params"), Mapping)
+    for step, child in container[0]:
+        is_state = leaf.is_state or (has_collections and step != "['params']")
+        yield from _walk(child, leaf._replace(path=leaf.path + step, is_state=is_state))
+
+
+def definition_of(function: Any, sites: Sites) -> Location | None:
+    """The line of the `def`. A lambda that only hands its argument on stands for its callee."""
+    code = code_of(function)
+    if code is None or owner_of(code.co_filename) is not Owner.USER:
+        return None
+    at = sites.at(code, 0).location
+    first = code.co_firstlineno
+    rest = at.lines[first - 1 :]
+    if code.co_name != "<lambda>":  # Its code starts at the first decorator.
+        first += next((i for i, x in enumerate(rest) if re.match(r"\s*def\s", x)), 0)
+    elif rest and (call := re.search(r"lambda (\w+)[^:]*: (\w+)\([^()]*\b\1\b", rest[0])):
+        inner = layers_of(function)[-1]
+        callee = (inner.__globals__ | closure_of(inner)).get(call[2])
+        is_named = inspect.isfunction(target := layers_of(callee)[-1]) and target is not inner
+        if is_named and (found := definition_of(callee, sites)):
+            return found
+    return Location(at.file, first, code.co_name, at.cell, at.lines)

@@ -1,0 +1,93 @@
+"""Follows one gradient's inputs through its function, and says why any gets no derivative."""
+
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import jax
+
+from ...compat.differentiation import Gradient, primal_of
+from .flows import NONE, Blocker, Flow, Flows, merged
+
+
+class Verdict(NamedTuple):
+    """Inputs are given by their position."""
+
+    live: list[int]
+    blocked: dict[Blocker, list[int]]
+    unread: list[int]
+    discarded: list[int]
+    """Read, but only by operations that the result does not depend on."""
+
+
+class Watch:
+    def __init__(self, gradient: Gradient, report: Callable[[Gradient, Verdict], None]) -> None:
+        self._trace, self._report = gradient.trace_id, report
+        self._flows = Flows()
+        self._known: dict[int, tuple[weakref.ref[Any], Flow]] = {}
+        self._by_primal: dict[int, Flow] = {}
+        self._loose_ends: dict[int, Flow] = {}
+        """Blocked arrays that no operation has read. Outside jit, Python itself may have."""
+        self._all = 0
+        for index, value in enumerate(gradient.inputs):
+            if primal_of(value, self._trace) is not None and value.size:
+                self._all |= 1 << index
+                self._name(value, self._flows.own.setdefault(1 << index, Flow(1 << index)))
+
+    def operated(self, op: str, args: Sequence[Any], params: Any, results: Sequence[Any]) -> None:
+        flows = [self._flow_of(x) for x in args]
+        if any(flow is not NONE for flow in flows):
+            avals = [getattr(x, "aval", x) for x in results]
+            for x, flow in zip(results, self._flows.through(op, params, flows, avals), strict=True):
+                self._name(x, flow)
+
+    def returned(self, gradient: Gradient, results: Sequence[Any], aux: Sequence[Any]) -> None:
+        result, flows = merged([self._flow_of(x) for x in results]), self._flows
+        dead = self._all & ~result.live & ~flows.excused & ~self._state_in(aux, gradient.inputs)
+        if gradient.has_inner or flows.has_inner_derivative:
+            dead &= ~flows.read  # A higher derivative is often zero by rights.
+        blocked: dict[Blocker, list[int]] = defaultdict(list)
+        for flow in (result, merged([*self._loose_ends.values()])):
+            for blocker in sorted(flow.blocked, key=lambda x: -x.order):
+                if mask := flow.blocked[blocker] & dead:
+                    blocked[blocker] += _members(mask)
+                    dead &= ~mask
+            dead &= ~flow.stopped
+        if not gradient.is_reverse:  # There, `stop_gradient` leaves no operation to hear.
+            dead = 0
+        unread, discarded = _members(dead & ~flows.read), _members(dead & flows.read)
+        self._report(gradient, Verdict(_members(result.live), blocked, unread, discarded))
+
+    def _state_in(self, aux: Sequence[Any], inputs: Sequence[Any]) -> int:
+        """The inputs that come back updated beside the result, as running averages do."""
+        state = 0
+        for value in aux:
+            live = self._flow_of(value).live
+            for index in _members(live & self._all):
+                if value is not inputs[index] and value.shape == inputs[index].shape != ():
+                    state |= 1 << index
+        return state
+
+    def _name(self, value: Any, flow: Flow) -> None:
+        with suppress(TypeError):  # Python scalars take no weak reference.
+            self._known[id(value)] = weakref.ref(value), flow
+        if (primal := primal_of(value, self._trace)) is not None:
+            self._by_primal[id(primal)] = flow
+        elif flow.blocked and not isinstance(value, jax.core.Tracer):
+            self._loose_ends[id(value)] = flow
+
+    def _flow_of(self, value: Any) -> Flow:
+        known = self._known.get(id(value))
+        if known and known[0]() is value:
+            self._loose_ends.pop(id(value), None)
+            return known[1]
+        if (primal := primal_of(value, self._trace)) is None:
+            return NONE
+        # JAX made it without an operation that is heard, as in `asarray` or `shard_map`.
+        return self._by_primal.get(id(primal)) or Flow(self._all)
+
+
+def _members(mask: int) -> list[int]:
+    return [index for index, bit in enumerate(reversed(f"{mask:b}")) if bit == "1"]

@@ -9,24 +9,32 @@ import jax
 from ..compat.devices import label_of
 from ..transform.sites import at_user
 
+NO_GPU = (
+    'JAX sees no GPU. For an NVIDIA card, install its CUDA build with `pip install -U "jax[cuda12]"`'
+    " and start Python again."
+)
 _NAME = re.compile(r"([a-z_]+)(?::(\d+))?")
 
 
-def find_device(wanted: Any, function: str) -> Any:
-    """`wanted` is a device, a name such as `gpu` or `cpu:1`, or None for JAX's first."""
-    if wanted is None:
-        return jax.local_devices()[0]
+def local_devices() -> list[Any]:
+    """JAX's default devices, then the CPU's, which it leaves out beside an accelerator."""
+    return list(dict.fromkeys(jax.local_devices() + _devices_of("cpu")))
+
+
+def find_device(wanted: Any, asker: str) -> Any:
+    """`wanted` is a device, or a name such as `gpu` or `cpu:1`."""
     if isinstance(wanted, jax.Device):
         return wanted
     if isinstance(wanted, str) and (name := _NAME.fullmatch(wanted.lower())):
         for device in _devices_of(name[1]):
             if name[2] is None or device.id == int(name[2]):
                 return device
-    present = dict.fromkeys(map(label_of, jax.local_devices() + _devices_of("cpu")))
-    remedy = f"Pass one of those present: {', '.join(present)}."
+    remedy = f"Pass one of those present: {', '.join(map(label_of, local_devices()))}."
     if isinstance(wanted, str) and wanted.startswith("cpu:"):
         remedy += " For more CPU devices, set jax_num_cpu_devices before JAX starts."
-    raise ValueError(f"{at_user()}accelerate({function}) found no device {wanted!r}. {remedy}")
+    if isinstance(wanted, str) and wanted.startswith(("gpu", "cuda")) and not _devices_of("gpu"):
+        remedy += f" {NO_GPU}"
+    raise ValueError(f"{at_user()}{asker} found no device {wanted!r:.80}. {remedy}")
 
 
 def _devices_of(platform: str) -> list[Any]:

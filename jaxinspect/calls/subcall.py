@@ -45,7 +45,7 @@ class Accelerated:
         functools.update_wrapper(self, function, updated=())
         self._function, self._name = function, name_of(function)
         # JAX's first device is looked up on first use, so that decorating starts no backend.
-        self._device = None if dev is None else find_device(dev, self._name)
+        self._device = None if dev is None else find_device(dev, f"accelerate({self._name})")
         options = fastpath.parts_of(function)[1] if fastpath.is_decorated(function) else None
         self._static = {*options.static_argnums, *options.static_argnames} if options else set()
         self._staged = OrderedDict[Hashable, _Staged]()
@@ -61,7 +61,7 @@ class Accelerated:
     @property
     def device(self) -> Any:
         if self._device is None:
-            self._device = find_device(None, self._name)
+            self._device = jax.local_devices()[0]
         return self._device
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

@@ -1,7 +1,7 @@
 """Compiling a jaxpr for one device, and the form in which its arrays travel there."""
 
 import threading
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,7 +12,7 @@ from jax._src.lib import xla_client
 from .jaxprs import Jaxpr, evaluate
 
 _MESHES: Any = config if hasattr(config, "device_context") else mesh
-_sharding_on = getattr(jax.sharding, "make_single_device_sharding", None) or (
+sharding_on = getattr(jax.sharding, "make_single_device_sharding", None) or (
     jax.sharding.SingleDeviceSharding
 )
 _cpu_clients: list[Any] = []
@@ -97,14 +97,17 @@ def needs_no_care(jaxpr: Jaxpr, device: Any) -> bool:
     return device == default_device() and not (has_mesh or has_keys or config.disable_jit.value)
 
 
-def compile_for(device: Any, jaxpr: Jaxpr, name: str) -> Any:
-    """An executable on plain arrays. With no device, it commits its results to none."""
-
+def on_plain_arrays(jaxpr: Jaxpr, name: str) -> Callable[..., list[Any]]:
     def run(*args: Any) -> list[Any]:
         return to_plain(evaluate(jaxpr, from_plain(args, jaxpr.in_avals)), jaxpr.out_avals)
 
     run.__name__ = name
-    there = device and _sharding_on(device)
+    return run
+
+
+def compile_for(device: Any, jaxpr: Jaxpr, name: str) -> Any:
+    """An executable on plain arrays. With no device, it commits its results to none."""
+    there = device and sharding_on(device)
     types = [struct_on(aval, there) for aval in plain_avals(jaxpr.in_avals)]
     with core.eval_context(), no_mesh():
-        return jax.jit(run, out_shardings=there).lower(*types).compile()
+        return jax.jit(on_plain_arrays(jaxpr, name), out_shardings=there).lower(*types).compile()

@@ -34,7 +34,7 @@ from .jaxprs import Jaxpr, evaluate
 
 accelerate_p = core.Primitive("accelerate")
 accelerate_p.multiple_results = True
-_TOKENLESS = dict.fromkeys(
+TOKENLESS = dict.fromkeys(
     {"returns_token"} & {*inspect.signature(callback.emit_python_callback).parameters}, False
 )
 
@@ -44,6 +44,8 @@ class Site(Declared):
     """Made anew for each binding. Derivatives and batches of the call carry it along."""
 
     is_inlined: bool = False
+    is_unheard: bool = False
+    """Whether it is in a copy that is being timed, whose calls are not the program's."""
 
 
 @dataclass(eq=False)
@@ -102,7 +104,7 @@ def _execute(
     subcall: Subcall, site: Site, args: Sequence[Any], device: Any, has_moved: bool
 ) -> Sequence[Any]:
     executable = subcall.executable(device)
-    if not hub.listeners():
+    if site.is_unheard or not hub.listeners():
         return list(executable(*args))
     run, start = Run(subcall, args, has_moved), time.perf_counter()
     try:
@@ -159,7 +161,7 @@ def _lower(ctx: Any, *args: Any, jaxpr: Jaxpr, subcall: Subcall, site: Site) -> 
         avals_out,
         has_side_effect=bool(jaxpr.effects),
         sharding=callback._callback_op_sharding(axes, None, avals_out),
-        **_TOKENLESS,
+        **TOKENLESS,
     )
     if ctx.tokens_in:
         ctx.set_tokens_out(ctx.tokens_in)

@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 from .events import Trace
 from .location import Location
@@ -180,8 +181,8 @@ class Profile:
             lines.append("~ includes an estimated share of operations fused with other lines")
         return "\n".join(map(printable, lines + self.notes))
 
-    def _repr_pretty_(self, printer: object, _cycle: bool) -> None:
-        printer.text(str(self))  # type: ignore[attr-defined]
+    def _repr_pretty_(self, printer: Any, _cycle: bool) -> None:
+        printer.text(str(self))
 
     def __repr__(self) -> str:
         return printable(f"<Profile {self.name} on {self.device}: {precise(self.run_s)}>")

@@ -4,7 +4,8 @@ import ast
 import keyword
 import re
 import warnings
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 from IPython.core.error import UsageError
@@ -19,10 +20,12 @@ from IPython.display import display
 
 from .program import Program, inspect
 from .recording import Recording, record
+from .render.findings import findings_text
 
 _USAGE = (
     "Use `%%jaxinspect [-o NAME]` above a cell, "
-    "`%jaxinspect [-o NAME] STATEMENT`, or `%jaxinspect [-o NAME] --grad f(x)`."
+    "`%jaxinspect [-o NAME] STATEMENT`, `%jaxinspect [-o NAME] --grad f(x)`, "
+    "`%jaxinspect on` or `%jaxinspect off`."
 )
 _CELL_MAGIC = re.compile(r"%%jaxinspect(?:\s+(.*?))?\s*$")
 _FLAG = re.compile(r"(-o\b|--\w[\w-]*|-[A-Za-z](?=\s+\w|$))[=\s]*")
@@ -59,6 +62,7 @@ class JaxinspectMagics(Magics):
     def __init__(self, shell: Any) -> None:
         super().__init__(shell)
         self._last: Recording | Program | None = None
+        self._is_on = self._is_watching = False
 
     @no_var_expand
     @needs_local_scope
@@ -70,11 +74,17 @@ class JaxinspectMagics(Magics):
             %jaxinspect [-o NAME] STATEMENT     one statement
             %jaxinspect [-o NAME] --grad f(x)   f's forward and backward passes, side by side
             %jaxinspect [-o NAME]               the last recording again
+            %jaxinspect on                      every cell, but only if it has an error or a warning
+            %jaxinspect off
 
         With `-o`, the recording, or the adjoint Program of `--grad`, is kept in the variable NAME.
         """
         __tracebackhide__ = True
         options = _parse(line) if cell is None else self._cell_options(line)
+        if (word := options.statement.partition("#")[0].strip()) in ("on", "off"):
+            if options.name or options.is_grad:
+                raise UsageError(f"`%jaxinspect {word}` takes no option. {_USAGE}")
+            return self.switch(word == "on")
         if options.is_grad:
             self._last = self._adjoint(options.statement, local_ns)
         if options.is_grad or (cell is None and not options.statement):
@@ -84,7 +94,7 @@ class JaxinspectMagics(Magics):
             with recording:
                 return self._execute(options.statement if cell is None else cell, local_ns)
         finally:
-            self._show_after_cell(recording)
+            self._after_cell(recording, recording._ipython_display_)
 
     def rewrite_cell(self, lines: list[str]) -> list[str]:
         """Turn a `%%jaxinspect` line into a statement, so that IPython itself runs the cell.
@@ -100,7 +110,39 @@ class JaxinspectMagics(Magics):
 
     def watch_cell(self, line: str) -> None:
         recording = self._begin(self._cell_options(line))
-        self._show_after_cell(recording)
+        self._after_cell(recording, recording._ipython_display_)
+        recording.__enter__()
+
+    def switch(self, is_on: bool) -> None:
+        if is_on != self._is_on:
+            self._is_on, events = is_on, self.shell.events
+            (events.register if is_on else events.unregister)("pre_run_cell", self._watch_quietly)
+            if is_on:
+                self._watch_quietly()
+
+    def _watch_quietly(self, cell: Any = None) -> None:
+        if self._is_watching or (cell and cell.raw_cell.lstrip().startswith("%%jaxinspect")):
+            return
+        recording, last, self._is_watching = record(), self._last, True
+
+        def speak() -> None:
+            self._is_watching = False
+            if not self._is_on:
+                return
+            # What a `%jaxinspect` line in the cell has found, that line shows.
+            shown = self._last if self._last is not last else None
+            said = {*map(repr, shown.findings)} if isinstance(shown, Recording) else set()
+            grave = [
+                x for x in recording.findings if x.is_at_least("warning") and repr(x) not in said
+            ]
+            if not (shown or recording._log.is_empty):
+                self._last = recording
+            if grave:
+                from .widgets.panel import show
+
+                show(replace(recording._subject(), text_twin=findings_text(grave)))
+
+        self._after_cell(recording, speak)
         recording.__enter__()
 
     def _cell_options(self, line: str) -> _Options:
@@ -138,8 +180,8 @@ class JaxinspectMagics(Magics):
             self.shell.user_ns[options.name] = self._last
         display(self._last)
 
-    def _show_after_cell(self, recording: Recording) -> None:
-        """End the recording with the cell, and put the panel below its result or traceback."""
+    def _after_cell(self, recording: Recording, show: Callable[[], None]) -> None:
+        """End the recording with the cell, and `show` it below the cell's result or traceback."""
         events, depth = self.shell.events, 0
 
         def nested_cell_begins() -> None:
@@ -153,9 +195,10 @@ class JaxinspectMagics(Magics):
                 return
             events.unregister("pre_execute", nested_cell_begins)
             events.unregister("post_execute", cell_ends)
-            recording.__exit__(None, None, None)
+            error = getattr(self.shell.last_execution_result, "error_in_exec", None)
             try:
-                recording._ipython_display_()
+                recording.__exit__(error and type(error), error, error and error.__traceback__)
+                show()
             except Exception as error:
                 warnings.warn(f"jaxinspect could not draw the panel: {error!r}", RuntimeWarning, 1)
 
@@ -191,6 +234,7 @@ def load(shell: Any) -> None:
 
 def unload(shell: Any) -> None:
     if magics := shell.magics_manager.registry.pop(JaxinspectMagics.__name__, None):
+        magics.switch(False)
         shell.input_transformers_cleanup.remove(magics.rewrite_cell)
         for kind in ("line", "cell"):
             shell.magics_manager.magics[kind].pop("jaxinspect", None)

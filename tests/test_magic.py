@@ -2,6 +2,9 @@ import pytest
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
+from jaxinspect.compat import hub
+from jaxinspect.live import Live
+
 
 @pytest.fixture
 def shell():
@@ -134,3 +137,57 @@ def test_grad_shows_both_passes_and_keeps_the_adjoint(shell, capsys):
 def test_grad_needs_a_call(statement, shell, capsys):
     run(shell, f"%jaxinspect --grad {statement}")
     assert "--grad needs one call, as in `--grad loss(params, x)`" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("magic", ["%%jaxinspect\n", "%jaxinspect on\n", "%jaxinspect "])
+def test_the_checks_are_given_the_cells_exception(magic, shell, monkeypatch):
+    errors, stop = [], Live.stop
+    monkeypatch.setattr(Live, "stop", lambda live, error: errors.append(error) or stop(live, error))
+    result = run(shell, f"{magic}1 / 0")
+    run(shell, "%%jaxinspect\n1")
+    assert errors == [result.error_in_exec, None]
+
+
+BRANCH = "jax.jit(lambda x: x if x > 0 else -x)(1.0)"
+
+
+def test_on_speaks_only_of_a_cell_with_a_fault_until_off(shell, capsys):
+    run(shell, "%jaxinspect on")
+    run(shell, "%jaxinspect on  # again")
+    assert run(shell, "y = double(2.0)").success
+    assert capsys.readouterr().out == ""
+
+    run(shell, BRANCH)
+    out = capsys.readouterr().out
+    assert out.count("Fix: ") == 1 and "In[6]:1" in out[out.rindex("\nerror: ") :]
+
+    run(shell, "%jaxinspect off")
+    run(shell, BRANCH)
+    assert "Fix: " not in capsys.readouterr().out
+    assert hub.listeners() == ()
+
+
+@pytest.mark.parametrize(
+    "cell", ["%%jaxinspect\n{}", "%jaxinspect {}", "get_ipython().run_cell({!r});"]
+)
+def test_on_says_a_finding_once(cell, shell, capsys):
+    run(shell, "%jaxinspect on")
+    run(shell, cell.format(BRANCH))
+    assert capsys.readouterr().out.count("Fix: ") == 1
+
+
+def test_the_bare_magic_shows_the_last_watched_cell_that_used_jax(shell, capsys):
+    for cell in ("%jaxinspect on", "y = double(2.0)", "z = 1", "%jaxinspect"):
+        run(shell, cell)
+    assert "1 trace · 1 compile" in capsys.readouterr().out
+
+
+def test_unloading_the_extension_turns_it_off(shell):
+    for cell in ("%jaxinspect on", "%reload_ext jaxinspect", "from jaxinspect.compat import hub"):
+        run(shell, cell)
+    assert run(shell, "hub.listeners()").result == ()
+
+
+def test_on_takes_no_option(shell, capsys):
+    run(shell, "%jaxinspect -o rec on")
+    assert "`%jaxinspect on` takes no option" in capsys.readouterr().err

@@ -36,3 +36,9 @@ class Subject:
     source_of: Callable[[int], PythonSource] | None = None
     """For a program, whose traces are its stages: the Python of the trace with this id."""
     kernel: Kernel | None = None
+    debugger: Any = None
+    """The `Debugger` that is being shown, which the panel's buttons then move."""
+
+    @property
+    def is_program(self) -> bool:
+        return self.source_of is not None or self.debugger is not None

@@ -1,5 +1,6 @@
 """The text twins of the Traces, Caches and Callbacks tabs, and the summary above them."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from ..model import CacheEntry, Callback, Log, Tensor, Trace
@@ -12,7 +13,7 @@ _MOST_ARGUMENTS = 3
 
 
 def summary(log: Log) -> str:
-    if log.is_empty:
+    if log.is_empty and not log.findings:
         return NO_JAX
     traced = sum(not trace.warm for trace in log.traces)
     executables = [x for x in log.cache_entries if x.cache == "compile" and not x.reuse]
@@ -24,19 +25,29 @@ def summary(log: Log) -> str:
     parts.append(units.count(hits, "cache hit"))
     if log.callbacks:
         parts.append(units.count(sum(x.calls for x in log.callbacks), "callback call"))
-    if failed := [x for x in log.traces if x.error and not (x.parent and x.parent.error)]:
-        parts.append(units.count(len(failed), "error"))
     if not (log.traces or log.cache_entries or log.callbacks):
         parts = ["Only JAX's own operations ran, outside any transformation"]
+    parts += [faults] if (faults := _faults(log)) else []
     parts += [f"{number:,} {what} not recorded" for what, number in log.dropped.items()]
     return " · ".join(parts)
 
 
+def _faults(log: Log) -> str:
+    counts = Counter(finding.severity for finding in log.findings)
+    # A trace that raised is an error, whether or not a check has more to say of it.
+    failed = sum(bool(x.error) and not (x.parent and x.parent.error) for x in log.traces)
+    faults = {"error": counts["error"] or failed, "warning": counts["warning"]}
+    return ", ".join(units.count(number, noun) for noun, number in faults.items() if number)
+
+
 def main_trace(log: Log) -> Trace | None:
-    """The trace to show first: one that failed, else the largest of those that ran most."""
+    """The trace to show first: one that failed or is at fault, else the largest that ran most."""
     drawn = [trace for trace in log.traces if trace.has_graph]
     if failed := [trace for trace in drawn if trace.error]:
         return max(reversed(failed), key=lambda trace: (trace.size > 0, trace.depth))
+    at_fault = (x.trace for x in log.findings if x.is_at_least("warning") and x.trace in drawn)
+    if faulty := next(at_fault, None):
+        return faulty
     reused = {entry.trace for entry in log.cache_entries if entry.hits and not entry.reuse}
     return max(
         drawn,

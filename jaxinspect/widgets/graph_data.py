@@ -49,7 +49,7 @@ class _Encoder:
         for scene, drawing in zip(self.scenes, drawings, strict=True):
             boxes[self._numbers[scene.box]]["view"] = self._view(scene, drawing)
         gradient = self._gradient()
-        values = [[str(value), self._catalog.type(value.type)] for value in self._values]
+        values = [[str(value), self._catalog.type(value.type), value.id] for value in self._values]
         return {
             "name": self._graph.name,
             "boxes": boxes,

@@ -35,9 +35,11 @@ def page_html(subject: Subject) -> str:
 
 
 def _chosen_graphs(subject: Subject) -> list[Trace]:
-    """A page has no kernel to ask, so it carries many graphs, the outer ones first."""
+    """A page has no kernel to ask, so it carries many graphs: those at fault, then outer ones."""
     log, main = subject.log, subject.main
-    others = sorted((x for x in log.traces if x.has_graph and x is not main), key=lambda x: x.depth)
+    at_fault = {finding.trace for finding in log.findings}
+    others = [x for x in log.traces if x.has_graph and x is not main]
+    others.sort(key=lambda x: (x not in at_fault, x.depth))
     chosen, equations = [], 0
     for trace in [main, *others][:_MOST_GRAPHS] if main else []:
         if equations > _MOST_EQUATIONS:

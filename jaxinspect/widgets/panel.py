@@ -65,10 +65,11 @@ class Panel(anywidget.AnyWidget):
 
 def show(subject: Subject) -> None:
     """Display a still output, which outlives the kernel, then the live panel that hides it."""
-    if subject.log.is_empty or not hasattr(get_ipython(), "kernel"):
+    is_blank = subject.log.is_empty and not subject.log.findings
+    if is_blank or not hasattr(get_ipython(), "kernel"):
         display({"text/plain": subject.text_twin}, raw=True)
         return
     marker = f"ji-{uuid.uuid4().hex}"
-    html = still_html(subject.summary, subject.main, marker)
+    html = still_html(subject, marker)
     display({"text/plain": subject.text_twin, "text/html": html}, raw=True)
     display(Panel(subject, marker))

@@ -14,7 +14,7 @@ _MOST_EQUATIONS = 3000
 def program_data(subject: Subject, written: Sequence[Trace]) -> Json:
     """The Python of the stages `written` is included."""
     if subject.source_of is None:
-        return {}
+        return {"isProgram": subject.is_program}
     small = [x for x in written if x.graph and len(x.graph.nodes) <= _MOST_EQUATIONS]
     return {
         "isProgram": True,

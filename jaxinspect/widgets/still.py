@@ -1,20 +1,29 @@
-"""The summary and picture that need no script, for a reopened notebook or a page without one."""
+"""The summary, findings and picture that need no script, for a reopened notebook or a viewer."""
 
 import base64
 from html import escape
 
-from ..model import Trace
 from ..model.text import printable
 from ..render import picture
+from ..render.subject import Subject
+
+_MOST_FINDINGS = 10
 
 
-def still_html(summary: str, trace: Trace | None, marker: str) -> str:
+def still_html(subject: Subject, marker: str) -> str:
     """The picture is an image, which notebook viewers keep where they would strip inline SVG."""
+    trace, findings = subject.main, subject.log.findings
     parts = [
         f"<p><b>{escape(printable(trace.name))}</b> " if trace else "<p>",
-        escape(summary),
+        escape(subject.summary),
         "</p>",
     ]
+    parts += [
+        f'<pre style="white-space:pre-wrap;margin:0 0 1em">{escape(str(finding))}</pre>'
+        for finding in findings[:_MOST_FINDINGS]
+    ]
+    if omitted := len(findings[_MOST_FINDINGS:]):
+        parts.append(f"<p>and {omitted:,} more</p>")
     if trace and trace.graph:
         image = base64.b64encode(picture.to_svg(trace.graph).encode()).decode()
         description = escape(f"The graph of {printable(trace.name)}")

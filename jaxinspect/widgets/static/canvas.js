@@ -3,6 +3,7 @@
 import { paintColouring } from "./colouring.js";
 import { lineage } from "./data.js";
 import { button, fill, html, svg } from "./dom.js";
+import { paintFinding, paintStop } from "./path.js";
 import { Viewport } from "./viewport.js";
 
 /** @typedef {{element: SVGElement, box: import("./data.js").Box, side: string}} Drawn */
@@ -40,7 +41,9 @@ export class Canvas {
     this.viewport = new Viewport();
     /** The box or port behind each drawn item and frame. */
     this.targets = new Map();
-    this.drawn = this.marked = this.colouring = null;
+    this.drawn = this.marked = null;
+    /** What the overlays were painted from. */
+    this.painted = [];
     this.legend = html("div.ji-legend");
     const zoom = html(
       "div.ji-zoom",
@@ -57,10 +60,8 @@ export class Canvas {
 
   update() {
     const { opened, item } = this.store;
-    const colouring = this.store.colourings.get(this.store.colourBy);
-    const isStale = opened !== this.drawn || colouring !== this.colouring;
     if (opened !== this.drawn) this.draw(opened);
-    if (isStale) this.paint(colouring);
+    this.paint();
     const path = item?.children ? lineage(item) : [item];
     const drawn = path.findLast((box) => [...this.targets].some(([element, x]) => x === box && (element.dataset.item || x === item)));
     // Both sides of the mirror light up. `selected` is the one that was chosen.
@@ -94,18 +95,25 @@ export class Canvas {
     }
   }
 
-  /** @param {import("./colouring.js").Colouring} [colouring] */
-  paint(colouring) {
-    this.colouring = colouring;
+  /** Lays the colouring, the finding and the debugger's signs over the drawing. */
+  paint() {
+    const { graph, opened, trace, colourings, colourBy } = this.store;
+    const colouring = colourings.get(colourBy);
+    const finding = this.store.finding?.trace === trace ? this.store.finding : null;
+    const stop = this.store.stop?.trace === trace ? this.store.stop : null;
+    const sources = [opened, colouring, finding, stop];
+    if (sources.every((x, index) => x === this.painted[index])) return;
+    this.painted = sources;
+    const all = (selector) => [...this.viewport.content.querySelectorAll(selector)];
+    for (const overlay of all(".overlay")) overlay.remove();
+    for (const element of all(".flagged, .on-path")) element.classList.remove("flagged", "on-path");
+    for (const shape of all(".shape[style]")) shape.removeAttribute("style");
     const drawn = [...this.targets]
       .filter(([element, target]) => element.dataset.item && target.children)
       .map(([element, box]) => ({ element, box, side: sideOfElement(element) }));
-    for (const overlay of this.viewport.content.querySelectorAll(".overlay")) overlay.remove();
-    for (const { element } of drawn) {
-      element.classList.remove("flagged");
-      element.querySelector(".shape:not(.stack)").style.fill = "";
-    }
-    fill(this.legend, colouring && paintColouring(this.store.graph, colouring, drawn));
+    fill(this.legend, colouring && paintColouring(graph, colouring, drawn));
+    if (finding) paintFinding(graph, finding, drawn, all(".edge"));
+    if (stop) paintStop(graph, stop, drawn);
   }
 
   /** @param {MouseEvent} event */

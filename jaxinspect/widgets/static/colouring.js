@@ -1,16 +1,17 @@
 /** Colours the boxes on screen by a number for each node, such as its time or its magnitude. */
 
-import { fill, html, svg } from "./dom.js";
-import { nodesOf } from "./nodes.js";
+import { html, svg } from "./dom.js";
+import { nodesOf, rectOf } from "./nodes.js";
 
 /**
  * @typedef {object} Colouring
  * @property {string} name Its name under "Colour by".
  * @property {string} legend What the numbers are.
- * @property {Record<number, number>} nodes A node's number leaves out the nodes inside it.
+ * @property {Record<number, ?number>} nodes For a sum, a node's number leaves out the nodes inside it.
  * @property {"sum" | "max" | "last"} combine How a box gets its number from its nodes'.
  * @property {(number: number) => string} format
  * @property {boolean} [isLog]
+ * @property {Record<number, number>} [order] Which node is the last.
  * @property {Record<number, string>} [marks] Words that flag a node, and each box around it.
  */
 
@@ -22,8 +23,9 @@ const STRIP = 6;
  * @param {number[]} nodes
  * @returns {{number: ?number, mark: ?string}}
  */
-function reading({ nodes: numbers, marks = {}, combine }, nodes) {
-  const known = nodes.filter((node) => node in numbers).map((node) => numbers[node]);
+function reading({ nodes: numbers, marks = {}, order, combine }, nodes) {
+  const measured = nodes.filter((node) => node in numbers);
+  const known = (order ? measured.sort((a, b) => order[a] - order[b]) : measured).map((node) => numbers[node]);
   const flags = nodes.map((node) => marks[node]).filter(Boolean);
   return { number: known.length ? known.reduce(COMBINE[combine]) : null, mark: flags.find((x) => x === "NaN") ?? flags[0] ?? null };
 }
@@ -61,12 +63,11 @@ export function paintColouring(graph, colouring, drawn) {
   const { low, high, shade } = colourScale(rows.flatMap((row) => [row, ...row.cells].map((x) => x.number)), colouring.isLog);
   const words = ({ number, mark }) => {
     if (number === null || !Number.isFinite(number)) return mark ?? "";
-    return colouring.format(number) + (mark ? `, ${mark} inside` : "");
+    return colouring.format(number) + (mark ? `, has ${mark}` : "");
   };
   const paint = ({ number, mark }) => (mark && !Number.isFinite(number) ? "var(--ji-error-fill)" : number === null ? "var(--ji-paper)" : shade(number));
   for (const row of rows) {
-    const shape = row.element.querySelector(".shape:not(.stack)");
-    const [x, y, width, height] = ["x", "y", "width", "height"].map((name) => Number(shape.getAttribute(name)));
+    const { x, y, width, height } = rectOf(row.element);
     const step = width / row.cells.length;
     const cells = row.cells.map((cell, index) => {
       const title = svg("title", {}, `#${index}: ${words(cell)}`);
@@ -74,7 +75,7 @@ export function paintColouring(graph, colouring, drawn) {
     });
     const text = colouring.combine === "last" && cells.length ? `${words(row.cells[0])} … ${words(row.cells.at(-1))}` : words(row);
     const label = text && svg("text", { class: "reading", x: x + width, y: y - 3 }, (row.mark ? "⚠ " : "") + text);
-    shape.style.fill = paint(row);
+    row.element.querySelector(".shape:not(.stack)").style.fill = paint(row);
     row.element.classList.toggle("flagged", Boolean(row.mark));
     row.element.append(svg("g", { class: "overlay" }, cells, label));
   }
@@ -82,17 +83,3 @@ export function paintColouring(graph, colouring, drawn) {
   return [ramp, html("span.ji-quiet", {}, colouring.legend), rows.some((row) => row.mark) && html("span.ji-flag", {}, "⚠ not finite")];
 }
 
-/**
- * @param {import("./store.js").Store} store
- * @returns {{element: HTMLElement, update: () => void}}
- */
-export function colourPicker(store) {
-  const select = html("select", { "aria-label": "Colour by", onchange: () => store.set({ colourBy: select.value }) });
-  const update = () => {
-    const names = ["phase", ...store.colourings.keys()];
-    if (names.join() !== [...select.options].map((x) => x.value).join()) fill(select, names.map((value) => html("option", { value }, `Colour: ${value}`)));
-    select.value = names.includes(store.colourBy) ? store.colourBy : "phase";
-    select.hidden = names.length === 1;
-  };
-  return { element: select, update };
-}

@@ -8,6 +8,7 @@
  * @typedef {{id: number, cache: string, name: string, trace: ?Trace, at: ?Place} & Record<string, any>} Entry
  * @typedef {{id: number, name: string, kind: string, trace: ?Trace, at: ?Place} & Record<string, any>} Callback
  * @typedef {{label: string, caption: string, kind: string, parent: ?Box, children: Box[]} & Record<string, any>} Box
+ * @typedef {{kind: string, severity: string, title: string, at: ?Place, trace: ?Trace, node: ?number, path: number[]} & Record<string, any>} Finding
  * @typedef {{label: string, caption: string, kind: string, values: number[]}} Port
  * @typedef {{traces: Trace[], entries: Entry[], callbacks: Callback[], graphs: Map<number, Graph>} & Record<string, any>} Report
  */
@@ -25,7 +26,7 @@ export function unpack(packed) {
  * @param {any} data
  * @returns {Place[]}
  */
-function placesOf(data) {
+export function placesOf(data) {
   return data.places.map((place) => ({ ...place, lines: data.sources[place.file] }));
 }
 
@@ -46,6 +47,7 @@ export class Graph {
     }
     /** @type {Box} */
     this.root = this.boxes[0];
+    this.primalOf = new Map(this.backward.map((node, index) => [node, this.primals[index]]));
   }
 
   /**
@@ -76,6 +78,21 @@ export function graphsOf(data) {
 
 /**
  * @param {any} data
+ * @param {Trace[]} traces
+ * @returns {Finding[]}
+ */
+export function findingsOf(data, traces) {
+  const places = placesOf(data);
+  return data.findings.map((finding) => ({
+    ...finding,
+    at: places[finding.at] ?? null,
+    trace: traces.find((trace) => trace.id === finding.trace) ?? null,
+    related: finding.related.map(([part, place]) => [part, places[place]]),
+  }));
+}
+
+/**
+ * @param {any} data
  * @returns {Report}
  */
 export function reportOf(data) {
@@ -90,6 +107,7 @@ export function reportOf(data) {
       tensors.shown = tensors.shown.map(([path, type]) => [path, data.types[type]]);
     }
   }
+  data.diagnosis.findings = findingsOf(data.diagnosis, data.traces);
   return { ...data, main: traces.get(data.main) ?? null, graphs: new Map(graphsOf(data)) };
 }
 

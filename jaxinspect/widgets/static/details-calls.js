@@ -17,7 +17,7 @@ export function callsInBrief(callback) {
 }
 
 /** @param {[string, import("./dom.js").Child][]} pairs Those without a value are left out. */
-function factList(pairs) {
+export function factList(pairs) {
   const rows = pairs.filter(([, value]) => value).map(([name, value]) => [html("dt", {}, name), html("dd", {}, value)]);
   return rows.length > 0 && html("dl.ji-facts", {}, rows);
 }

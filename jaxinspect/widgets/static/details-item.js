@@ -7,10 +7,13 @@ import { backwardSection, savedSection } from "./gradient.js";
 import { instanceLabel } from "./search.js";
 import { tensorList } from "./tensor.js";
 
-/** @param {import("./store.js").Store} store */
-export function itemDetails(store) {
+/**
+ * @param {import("./store.js").Store} store
+ * @param {?HTMLElement} value
+ */
+export function itemDetails(store, value) {
   const { item, graph, callback } = store;
-  if (item.values) return [detailsHeading(item.label, item.kind, item.caption), tensorList(graph.tensors(item.values))];
+  if (item.values) return [detailsHeading(item.label, item.kind, item.caption), value, tensorList(graph.tensors(item.values))];
   const size = counted(item.size, store.side === "backward" ? "forward equation" : "equation");
   const facts = /^[\d,]+ ops?$|^$/.test(item.caption) ? [size] : [item.caption, size];
   const nodes = Array.from({ length: Math.min(item.size, MOST_EQUATIONS) }, (_, index) => item.first + index);
@@ -20,6 +23,7 @@ export function itemDetails(store) {
     detailsHeading((store.side === "backward" ? "∂ " : "") + instanceLabel(item), item.op ?? item.kind, [facts.join(" · "), canOpen && [" · ", link("open", () => store.open(item))]]),
     callback && html("p", {}, link(callsInBrief(callback), () => store.set({ tab: "Callbacks", focus: "callback" }))),
     section("Source", linkedSource(store, item.at)),
+    value,
     store.side === "backward" && backward,
     savedSection(store, item),
     section("Outputs", tensorList(graph.tensors(item.outputs))),

@@ -1,9 +1,11 @@
 /** The Graph tab: the way back up, the search, and the canvas. */
 
 import { Canvas } from "./canvas.js";
-import { colourPicker } from "./colouring.js";
+import { colourPicker } from "./colour-picker.js";
 import { lineage } from "./data.js";
-import { button, fill, html, link } from "./dom.js";
+import { debugBar } from "./debug-bar.js";
+import { button, fill, html, link, prose } from "./dom.js";
+import { SEVERITY_SIGNS } from "./findings-tab.js";
 import { instanceLabel, searchBox } from "./search.js";
 
 /**
@@ -42,6 +44,18 @@ function whyNoGraph({ trace, graphStatus }) {
   return graphStatus || trace.note || "This trace has no graph.";
 }
 
+/** @param {import("./store.js").Store} store Names the finding that is drawn. */
+function findingBanner(store) {
+  const name = link("", () => store.selectFinding(store.finding));
+  const hide = link("Hide", () => store.set({ finding: null, focus: store.item ? "item" : "trace" }));
+  const element = html("p.ji-shown-finding", {}, name, hide);
+  const update = () => {
+    element.hidden = !store.finding || store.finding.trace !== store.trace;
+    if (store.finding) fill(name, `${SEVERITY_SIGNS[store.finding.severity]} `, prose(store.finding.title));
+  };
+  return { element, update };
+}
+
 /**
  * @param {import("./store.js").Store} store
  * @returns {{element: HTMLElement, update: () => void}}
@@ -50,8 +64,11 @@ export function graphTab(store) {
   const canvas = new Canvas(store);
   const crumbs = html("nav.ji-crumbs", { "aria-label": "Open boxes" });
   const picker = colourPicker(store);
-  const toolbar = html("div.ji-toolbar", {}, crumbs, picker.element, searchBox(store));
+  const debug = debugBar(store);
+  canvas.element.append(picker.status);
+  const toolbar = html("div.ji-toolbar", {}, crumbs, picker.element, searchBox(store), debug.toggle);
   const notice = html("p.ji-notice", { role: "status" });
+  const banner = findingBanner(store);
   const empty = html("p.ji-empty");
   let shown;
 
@@ -60,6 +77,8 @@ export function graphTab(store) {
     const isBlank = !graph?.root.children.length;
     toolbar.hidden = canvas.element.hidden = canvas.legend.hidden = isBlank;
     empty.hidden = !isBlank;
+    banner.update();
+    debug.update();
     fill(notice, graph?.notes.map((note) => `${note}. `)).hidden = !graph?.notes.length;
     if (isBlank) return void fill(empty, graph ? "This function did no JAX operations." : whyNoGraph(store));
     if (opened !== shown) {
@@ -71,5 +90,5 @@ export function graphTab(store) {
     picker.update();
     canvas.update();
   };
-  return { element: html("div.ji-graph", {}, toolbar, notice, canvas.element, canvas.legend, empty), update };
+  return { element: html("div.ji-graph", { onkeydown: debug.press }, toolbar, debug.element, notice, banner.element, canvas.element, canvas.legend, empty), update };
 }

@@ -25,7 +25,23 @@ export function nodesOf(graph, box, side = "forward") {
  * @returns {?[import("./data.js").Box, string]} The smallest box that draws it, and on which side.
  */
 export function boxOfNode(graph, node) {
-  const primal = graph.primals[graph.backward.indexOf(node)] ?? node;
+  const primal = graph.primalOf.get(node) ?? node;
   const box = graph.boxes.findLast((x) => covers(x, primal));
   return box?.parent ? [box, primal === node ? "forward" : "backward"] : null;
+}
+
+/**
+ * @param {import("./data.js").Box} box
+ * @returns {import("./data.js").Box} The call into JAX that it is a mere part of, such as `where`, else itself.
+ */
+export function inUsersTerms(box) {
+  const { parent } = box;
+  const isPart = parent?.parent && ["operation", "equation"].includes(parent.kind) && parent.at === box.at;
+  return isPart && !["scan", "while", "cond"].includes(parent.op) ? inUsersTerms(parent) : box;
+}
+
+/** @param {SVGElement} element A drawn box. */
+export function rectOf(element) {
+  const shape = element.querySelector(".shape:not(.stack)");
+  return Object.fromEntries(["x", "y", "width", "height"].map((name) => [name, Number(shape.getAttribute(name))]));
 }

@@ -3,16 +3,29 @@
 import { cachesTab } from "./caches-tab.js";
 import { callbacksTab } from "./callbacks-tab.js";
 import { reportOf, unpack } from "./data.js";
+import { showStop } from "./debug-bar.js";
 import { detailsPane } from "./details.js";
 import { button, fill, html } from "./dom.js";
+import { findingsTab } from "./findings-tab.js";
 import { graphTab } from "./graph-tab.js";
 import { pythonTab } from "./python-tab.js";
 import { runTab } from "./run-tab.js";
 import { Store } from "./store.js";
 import { tracesTab } from "./traces-tab.js";
 
-const TABS = { Graph: graphTab, Traces: tracesTab, Caches: cachesTab, Callbacks: callbacksTab, Python: pythonTab, Run: runTab };
-const PROGRAM_TABS = ["Graph", "Python", "Run"];
+const TABS = { Findings: findingsTab, Graph: graphTab, Traces: tracesTab, Caches: cachesTab, Callbacks: callbacksTab, Python: pythonTab, Run: runTab };
+
+/** @param {Store} store */
+function tabNames({ canReplay, report: { isProgram, stop, diagnosis } }) {
+  if (stop) return ["Graph"];
+  if (!isProgram) return Object.keys(TABS).filter((tab) => tab !== "Python");
+  return [...(canReplay || diagnosis.findings.length ? ["Findings"] : []), "Graph", "Python", "Run"];
+}
+
+/** @param {import("./data.js").Finding} finding */
+function isGrave(finding) {
+  return finding.severity !== "note";
+}
 
 /** @param {Store} store A program's traces are the stages that led to it. */
 function stagePicker(store) {
@@ -25,14 +38,18 @@ function stagePicker(store) {
 
 /** @param {Store} store */
 function tabList(store) {
-  const names = store.report.isProgram ? PROGRAM_TABS : Object.keys(TABS).filter((tab) => tab !== "Python");
-  const { traces, entries, callbacks } = store.report;
-  const rows = { Traces: traces, Caches: entries, Callbacks: callbacks };
-  const buttons = names.map((tab) => {
-    const count = rows[tab]?.filter((row) => row.id >= 0).length;
-    const onclick = () => store.set({ tab });
-    return html("button", { type: "button", role: "tab", onclick }, tab, count > 0 && html("span.ji-count", {}, `${count}`));
-  });
+  const names = tabNames(store);
+  const buttons = names.map((tab) => html("button", { type: "button", role: "tab", onclick: () => store.set({ tab }) }, tab, html("span.ji-count")));
+  const countRows = () => {
+    const { traces, entries, callbacks, diagnosis } = store.report;
+    const rows = { Findings: diagnosis.findings, Traces: traces, Caches: entries, Callbacks: callbacks };
+    buttons.forEach(({ lastChild: count }, index) => {
+      count.textContent = rows[names[index]]?.filter((row) => !(row.id < 0)).length || "";
+      count.hidden = !count.textContent;
+      count.classList.toggle("grave", names[index] === "Findings" && diagnosis.findings.some(isGrave));
+    });
+  };
+  store.subscribe(countRows);
   const onkeydown = (event) => {
     const step = { ArrowRight: 1, ArrowLeft: names.length - 1 }[event.key];
     if (!step) return;
@@ -56,9 +73,12 @@ function tabList(store) {
  */
 export async function mountPanel(host, packed, ask) {
   const store = new Store(reportOf(await unpack(packed)), ask);
-  const { title, summary } = store.report;
+  const { title, diagnosis, stop } = store.report;
+  if (diagnosis.findings.some(isGrave)) store.selectFinding(diagnosis.findings[0], "Findings");
+  if (stop) showStop(store, stop);
+  const summary = html("span");
   const main = html("div.ji-main", { role: "tabpanel" });
-  const heading = html("div.ji-summary", {}, title && html("b", {}, title), html("span", {}, summary));
+  const heading = html("div.ji-summary", {}, title && html("b", {}, title), summary);
   const top = html("div.ji-top", {}, heading, html("div.ji-bar-of-tabs", {}, tabList(store), stagePicker(store)));
   // Unless the focused element itself has this attribute, JupyterLab takes its keys for commands.
   const onfocusin = (event) => event.target.setAttribute("data-lm-suppress-shortcuts", "true");
@@ -68,6 +88,7 @@ export async function mountPanel(host, packed, ask) {
   store.subscribe(() => {
     const tab = (built[store.tab] ??= TABS[store.tab](store));
     if (tab.element.parentElement !== main) fill(main, tab.element);
+    summary.textContent = store.report.summary;
     tab.update();
   });
 }

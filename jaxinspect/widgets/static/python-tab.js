@@ -10,8 +10,7 @@ import { boxOfNode, covers, nodesOf } from "./nodes.js";
  * @returns {?[import("./data.js").Box, string]} The box, and its side.
  */
 function boxFor({ graph, opened }, nodes) {
-  const primalOf = (node) => graph.primals[graph.backward.indexOf(node)] ?? node;
-  return boxOfNode(graph, nodes.find((x) => covers(opened, primalOf(x))) ?? nodes[0]);
+  return boxOfNode(graph, nodes.find((x) => covers(opened, graph.primalOf.get(x) ?? x)) ?? nodes[0]);
 }
 
 /**

@@ -4,6 +4,12 @@ import { html } from "./dom.js";
 
 const CONTEXT_LINES = 2;
 
+/** @param {?import("./data.js").Place} place Only its own line. */
+export function sourceLine(place) {
+  const runs = place?.lines[place.line];
+  return runs && html("div.ji-source", {}, runs.map(([style, text], index) => html("span", { class: style }, index ? text : text.trimStart())));
+}
+
 /**
  * @param {?import("./data.js").Place} place
  * @param {(label: string) => ?(() => void)} actionFor What a click on the line with this label does.

@@ -1,7 +1,7 @@
 /** The one selection that all tabs share, and every way of changing it. */
 
-import { drawsCallback, graphsOf, lineage } from "./data.js";
-import { boxOfNode } from "./nodes.js";
+import { drawsCallback, graphsOf, isSameLine, lineage } from "./data.js";
+import { boxOfNode, inUsersTerms } from "./nodes.js";
 
 export class Store {
   /**
@@ -24,8 +24,30 @@ export class Store {
     this.focus = "trace";
     /** In the mirrored view, the side on which the item was chosen. */
     this.side = "forward";
+    /** The finding that is drawn on the graph. It stays while its boxes are explored. */
+    this.finding = null;
+    /** Where the debugger stands, while its buttons are shown. */
+    this.stop = null;
+    this.showsValues = false;
+    this.stepsByTrace = new Map();
     this.colourBy = "phase";
     this.colouringsByTrace = new Map();
+  }
+
+  /** Whether there is a kernel, and the arrays are in it. */
+  get canReplay() {
+    return Boolean(this.ask) && this.report.hasKernel;
+  }
+
+  /** @returns {Record<number, number>} The step whose values are shown, for each loop by its node. */
+  get steps() {
+    return this.stepsByTrace.get(this.trace?.id) ?? {};
+  }
+
+  /** @param {Record<number, number>} steps */
+  setSteps(steps) {
+    this.stepsByTrace.set(this.trace.id, { ...this.steps, ...steps });
+    this.set({});
   }
 
   /** @returns {Map<string, import("./colouring.js").Colouring>} Those of the selected trace, by name. */
@@ -76,6 +98,26 @@ export class Store {
     } catch (error) {
       if (this.trace === trace) this.set({ graphStatus: `This graph could not be drawn: ${error.message}` });
     }
+  }
+
+  /**
+   * Selects its trace and its node too or, if it has no node, an operation on its line.
+   * @param {import("./data.js").Finding} finding
+   * @param {string} [tab]
+   */
+  async selectFinding(finding, tab = this.tab) {
+    await this.selectTrace(finding.trace ?? this.trace, { finding, focus: "finding", tab });
+    if (this.finding !== finding || !this.graph || this.trace !== finding.trace) return;
+    const onLine = this.graph.boxes.find((x) => x.op && isSameLine(x.at, finding.at));
+    const [box, side] = boxOfNode(this.graph, finding.node) ?? [onLine, "forward"];
+    if (box) this.set({ item: inUsersTerms(box), side, opened: this.viewOf(inUsersTerms(box)) });
+  }
+
+  /** @param {{findings: import("./data.js").Finding[], summary: string}} diagnosis */
+  setDiagnosis(diagnosis) {
+    Object.assign(this.report, { diagnosis, summary: diagnosis.summary });
+    this.set({ finding: null, focus: this.focus === "finding" ? "trace" : this.focus });
+    if (diagnosis.findings.length && this.tab === "Findings") this.selectFinding(diagnosis.findings[0]);
   }
 
   /** @param {import("./data.js").Entry} entry */

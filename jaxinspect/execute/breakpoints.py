@@ -1,0 +1,121 @@
+"""What the debugger stops at."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import PurePath
+from typing import Any
+
+from ..model import Location, Node
+from ..model.text import printable
+from ..transform.sites import at_user
+from .outline import Outline
+from .summaries import is_numeric, namespace_for
+
+Condition = str | Callable[[Any], Any]
+_TESTS: dict[str, tuple[str, Callable[[Any], Any]]] = {
+    "nan": ("a NaN", lambda x: namespace_for(x).isnan(x)),
+    "inf": ("an infinity", lambda x: namespace_for(x).isinf(x)),
+    "nonfinite": ("a NaN or an infinity", lambda x: ~namespace_for(x).isfinite(x)),
+}
+_LINE = re.compile(r"(?:(.*):)?(\d+)")
+
+
+@dataclass(eq=False, repr=False)
+class Breakpoint:
+    """A line, a node, a condition, or a condition at one of those."""
+
+    text: str
+    _depths: dict[Node, int]
+    """The nodes that it watches, each with the level to stop at."""
+    _around: set[Node]
+    """The nodes that hold those."""
+    _test: Callable[[Any], Any] | None
+    _is_line: bool
+
+    def _holds(self, results: Sequence[Any]) -> Any:
+        """Under a trace, the answer is a tracer."""
+        found: Any = self._test is None
+        for result in filter(is_numeric, results) if self._test else ():
+            answer = self._test(result)  # type: ignore[misc]
+            found = found | (answer.any() if hasattr(answer, "any") else bool(answer))
+        return found
+
+    def __repr__(self) -> str:
+        return printable(f"<Breakpoint at {self.text}>")
+
+
+def breakpoint_at(
+    outline: Outline, node: Node | None, line: int | str | Location | None, when: Condition | None
+) -> Breakpoint:
+    what, test = _condition(when)
+    if node:
+        where, depths = f"node {node.id}", {node: len(outline.levels[node]) - 1}
+    elif line is not None:
+        where, depths = _on_line(outline, line, at_result=test is not None)
+    else:
+        where, depths = "", _everywhere(outline)
+        if isinstance(when, str):
+            depths = {x: n for x, n in depths.items() if any(y.type.is_inexact for y in x.outputs)}
+    around = {holder for x in depths for holder in outline.holders(outline.holder[x])}
+    text = f"{what} at {where}" if what and where else what or where
+    return Breakpoint(text, depths, around, test, _is_line=line is not None and test is None)
+
+
+def is_condition(text: str) -> bool:
+    return not _LINE.fullmatch(text)
+
+
+def _condition(when: Condition | None) -> tuple[str, Callable[[Any], Any] | None]:
+    if when is None:
+        return "", None
+    if callable(when):
+        name = getattr(when, "__name__", "<lambda>")
+        return "your condition" if name == "<lambda>" else f"the condition {name}", when
+    if isinstance(when, str) and when.lower() in _TESTS:
+        return _TESTS[when.lower()]
+    raise ValueError(
+        f"{at_user()}{when!r:.80} is no condition. Pass 'nan', 'inf', 'nonfinite', "
+        "or a function that takes an array and says whether to stop."
+    )
+
+
+def _everywhere(outline: Outline) -> dict[Node, int]:
+    """A `jnp` function counts as one operation: some keep a NaN or an infinity to themselves."""
+    depths: dict[Node, int] = {}
+    for node in outline.graph.nodes:
+        holder = outline.holder[node]
+        if holder is None or holder in outline.with_python:
+            depths[node] = len(outline.levels[node]) - 1
+    return depths
+
+
+def _on_line(
+    outline: Outline, wanted: int | str | Location, at_result: bool
+) -> tuple[str, dict[Node, int]]:
+    starts: dict[Location, dict[Node, int]] = {}
+    for node, levels in outline.levels.items():
+        if outline.holder[node] is None or outline.holder[node] in outline.with_lines:
+            for depth, (_, line) in enumerate(levels):
+                if line and outline.begins_line(node, depth):
+                    starts.setdefault(line, {})[node] = depth
+    lines = [line for line in starts if _is_line(line, wanted)]
+    if len({line.file for line in lines}) != 1:
+        known = ", ".join(dict.fromkeys(map(str, lines or sorted(starts, key=lambda x: x.line))))
+        problem = "is in several files" if lines else f"has no operation in {outline.graph.name}"
+        raise ValueError(f"{at_user()}Line {wanted} {problem}. Choose among {known:.400}.")
+    depths = {node: depth for line in lines for node, depth in starts[line].items()}
+    if at_result:
+        results = (x for pair in depths.items() for x in outline.gives(outline.statement(*pair)))
+        makers = [outline.graph.nodes[x.producer] for x in results if x.producer is not None]
+        depths = {node: len(outline.levels[node]) - 1 for node in makers}
+    return str(lines[0]), depths
+
+
+def _is_line(line: Location, wanted: int | str | Location) -> bool:
+    if isinstance(wanted, Location):
+        return (line.file, line.line) == (wanted.file, wanted.line)
+    parts = _LINE.fullmatch(str(wanted))
+    if parts is None or int(parts[2]) != line.line:
+        return False
+    return parts[1] in (None, line.file, PurePath(line.file).name) or str(line) == wanted

@@ -1,0 +1,227 @@
+"""Steps through a run, forward and back, by the user's lines or by equations."""
+
+import operator
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+from ..model import Graph, Location, Log, Node, Trace
+from ..model.progress import Progress
+from ..render import units
+from ..render.progress import shown_progress
+from ..render.subject import Subject
+from ..transform.sites import at_user
+from .breakpoints import Breakpoint, Condition, breakpoint_at, is_condition
+from .frames import LOOPS
+from .places import Place, Replay, StepOf, Trail
+from .resuming import Search
+from .runs import Run
+from .stepping import Stepper
+from .stops import Stop
+from .summaries import Summary, summarise
+
+HISTORY = 10_000
+"""How many moves `back` can undo. Each takes a few hundred bytes, and holds no array."""
+
+By = Literal["line", "equation"]
+Steps = int | Sequence[int] | None
+
+
+class Debugger:
+    """A replay that stands on one line, which is next to run. It repeats no side effect.
+
+        run = jaxinspect.inspect(loss, params, x).adjoint().debug()
+        run.break_at("nan")
+        print(run.resume())
+
+    Each move returns a `Stop`. In a notebook the debugger itself displays as the panel.
+    """
+
+    def __init__(self, run: Run) -> None:
+        self._replay = Replay(run)
+        self._place = self._start = Stepper(self._replay, is_equation=False).start()
+        self._history: deque[Place] = deque(maxlen=HISTORY)
+        self._breakpoints: list[Breakpoint] = []
+        self._search = Search(self._replay, ())
+
+    @property
+    def graph(self) -> Graph:
+        return self._replay.outline.graph
+
+    @property
+    def where(self) -> Stop:
+        return Stop(self._replay, self._place)
+
+    @property
+    def breakpoints(self) -> list[Breakpoint]:
+        return list(self._breakpoints)
+
+    def step(self, by: By = "line") -> Stop:
+        """To the next line, over any call. From a loop's last line, to its next step."""
+        return self._move(Stepper.over, by)
+
+    def step_into(self, by: By = "line") -> Stop:
+        """Into the function, the loop or the branch taken on this line. Without one, `step`."""
+        return self._move(Stepper.into, by)
+
+    def step_out(self, by: By = "line") -> Stop:
+        """To where this function, loop or branch has returned."""
+        return self._move(Stepper.out, by)
+
+    def back(self) -> Stop:
+        """Undo the last move."""
+        if self._history:
+            self._place = self._history.pop()
+        return self.where
+
+    def restart(self) -> Stop:
+        """To the first line. The breakpoints stay."""
+        self._history.clear()
+        self._place = self._start
+        return self.where
+
+    def go_to_step(self, step: int) -> Stop:
+        """To the start of any step of the innermost loop around it, earlier or later."""
+        trail = self._place.trail
+        while trail and trail[-1][0].op not in LOOPS:
+            trail = trail[:-1]
+        if not trail:
+            raise ValueError(
+                f"{at_user()}The debugger is in no loop. Use step_into() on one first."
+            )
+        loop = trail[-1][0]
+        step = _checked_step(step, loop, self._replay.frame(trail[:-1]).steps(loop))
+        stepper = Stepper(self._replay, self._place.is_equation)
+        return self._go(stepper.start((*trail[:-1], (loop, step))))
+
+    def resume(self) -> Stop:
+        """To the next breakpoint, else to the end."""
+        with shown_progress() as progress:
+            return self._resume(progress)
+
+    def _resume(self, progress: Progress) -> Stop:
+        return self._go(self._search.after(self._place, not self._history, progress))
+
+    def break_at(
+        self,
+        where: int | Node | Location | Condition | None = None,
+        /,
+        *,
+        node: int | Node | None = None,
+        line: int | str | Location | None = None,
+        when: Condition | None = None,
+    ) -> Breakpoint:
+        """Make `resume` stop at a node, a line, or the first result that meets a condition.
+
+            run.break_at(12)                  # node 12
+            run.break_at(line=7)              # or "model.py:7", or "In[3]:7"
+            run.break_at("nan")               # or "inf", or "nonfinite"
+            run.break_at(line=7, when=lambda x: abs(x).max() > 1e3)
+
+        A condition takes each array that is given there, or anywhere if no place is named.
+        """
+        if callable(where) or (isinstance(where, str) and is_condition(where)):
+            when = where
+        elif isinstance(where, str | Location):
+            line = where
+        elif where is not None:
+            node = where
+        if (node is None) == (line is None) and (node is not None or when is None):
+            raise TypeError(
+                f"{at_user()}break_at needs a node or a line, a condition, or one of each, "
+                "as in break_at(12), break_at(line=7) or break_at('nan')."
+            )
+        found = None if node is None else self._node(node)
+        point = breakpoint_at(self._replay.outline, found, line, when)
+        self._set_breakpoints([*self._breakpoints, point])
+        return point
+
+    def clear(self, breakpoint: Breakpoint | None = None) -> None:
+        """Remove one breakpoint, or all."""
+        self._set_breakpoints([x for x in self._breakpoints if breakpoint not in (None, x)])
+
+    def value(self, node_id: int | Node, step: Steps = None) -> Any:
+        """The result of any node, passed or still ahead: an array, or a tuple of several.
+
+        In a loop it is that of `step`, or of a tuple of steps, outermost first. By default it is
+        that of the step where the debugger stands, the last once past the loop, else the first.
+        """
+        node = self._node(node_id)
+        step_of = self._steps(node, step)
+        results = tuple(self._replay.value(value, step_of) for value in node.outputs)
+        return results[0] if len(results) == 1 else results
+
+    def summary(self, node_id: int | Node, step: Steps = None) -> Summary | tuple[Summary, ...]:
+        """The range, mean, NaN count and histogram of `value`, worked out on its device."""
+        results = self.value(node_id, step)
+        return tuple(map(summarise, results)) if isinstance(results, tuple) else summarise(results)
+
+    def _set_breakpoints(self, breakpoints: list[Breakpoint]) -> None:
+        self._breakpoints, self._search = breakpoints, Search(self._replay, breakpoints)
+
+    def _move(self, move: Callable[[Stepper, Trail, Node, int], Place], by: By) -> Stop:
+        if by not in ("line", "equation"):
+            raise ValueError(f"{at_user()}by is {by!r:.80}. Pass 'line' or 'equation'.")
+        trail, node, depth = self._place[:3]
+        if node is None:
+            return self.where
+        return self._go(move(Stepper(self._replay, by == "equation"), trail, node, depth))
+
+    def _go(self, place: Place) -> Stop:
+        if place != self._place:
+            self._history.append(self._place)
+            self._place = place
+        return self.where
+
+    def _node(self, wanted: Any) -> Node:
+        nodes = self.graph.nodes
+        number = wanted.id if isinstance(wanted, Node) else wanted
+        if hasattr(number, "__index__") and 0 <= number < len(nodes):
+            return nodes[operator.index(number)]
+        raise ValueError(
+            f"{at_user()}{self.graph.name} has no node {wanted!r:.80}. Pass the id of one of "
+            f"its {units.count(len(nodes), 'node')}, from `graph.nodes`."
+        )
+
+    def _steps(self, node: Node, given: Steps) -> StepOf:
+        outline, here = self._replay.outline, self._place
+        loops = [x for x in outline.holders(outline.holder[node]) if x.op in LOOPS]
+        steps = [] if given is None else [*given] if isinstance(given, Sequence) else [given]
+        if len(steps) > len(loops):
+            raise ValueError(
+                f"{at_user()}step is {given!r:.80}, but node {node.id} is in "
+                f"{units.count(len(loops), 'loop')}. Pass one step for each at most."
+            )
+        chosen = dict(zip(reversed(loops), reversed(steps), strict=False))
+
+        def step_of(loop: Node, count: int) -> int:
+            if loop in chosen:
+                return _checked_step(chosen[loop], loop, count)
+            is_past = here.node is None or here.node.id > loop.id
+            return min(dict(here.trail).get(loop, count if is_past else 0), count - 1)
+
+        return step_of
+
+    def __str__(self) -> str:
+        return str(self.where)
+
+    def __repr__(self) -> str:
+        return repr(self.where).replace("<Stop", "<Debugger", 1)
+
+    def _ipython_display_(self) -> None:
+        from ..widgets.panel import show
+
+        run, graph = self._replay.run, self.graph
+        arguments = {value.name: value.type for value in graph.inputs if value.name}
+        trace = Trace(0, run.name, "debug", None, run.location, arguments, _graph=graph)
+        summary = units.count(len(graph.nodes), "equation")
+        show(Subject(Log([trace]), str(self), summary, trace, debugger=self))
+
+
+def _checked_step(step: Any, loop: Node, count: int) -> int:
+    if hasattr(step, "__index__") and -count <= step < count:
+        return operator.index(step) % count
+    raise ValueError(
+        f"{at_user()}The {loop.op} at {loop.location} has no step {step!r:.80}. "
+        f"Pass one from 0 to {count - 1:,}."
+    )

@@ -1,0 +1,156 @@
+"""A graph as its author reads it: functions, their lines, and what each line reads and gives."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..model import Body, Graph, Location, Node, Value
+from ..model.graph import Call
+
+_ASSIGNMENT = re.compile(r"(\w+)\s*(?::[^=]+|[-+*/])?=(?!=)")
+
+
+class Level(NamedTuple):
+    """One of the user's functions on a node's Python stack, and the line that it stood on."""
+
+    call: Call | Node | None
+    line: Location | None
+
+
+class Outline:
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.holder: dict[Node, Node | None] = {}
+        self.body: dict[Node, Body] = {}
+        self.index: dict[Node, int] = {}
+        self.levels: dict[Node, tuple[Level, ...]] = {}
+        """Outermost first, from where the node's own body begins."""
+        self.with_lines: set[Node] = set()
+        """The nodes that hold the user's lines."""
+        self.with_python: set[Node] = set()
+        """Those that hold anyone's but JAX's."""
+        self.owner: dict[Value, tuple[Body, Node | None]] = {}
+        """Each value's body, and the node that holds that."""
+        self._readers: dict[Value, list[Node]] = defaultdict(list)
+        self._add(graph.body, None)
+
+    def _add(self, body: Body, holder: Node | None) -> None:
+        self.owner.update(dict.fromkeys((*body.inputs, *body.constants), (body, holder)))
+        previous: tuple[Level, ...] = ()
+        for index, node in enumerate(body.nodes):
+            self.holder[node], self.body[node], self.index[node] = holder, body, index
+            self.owner.update(dict.fromkeys(node.outputs, (body, holder)))
+            for value in node.inputs:
+                self._readers[value].append(node)
+            for inner in node.bodies:
+                self._add(inner, node)
+            calls = _functions_around(node)
+            own = [call for call in calls if not call.is_library]
+            line = node.call.location or node.location
+            lines = [*(call.location for call in own[1:]), line]
+            if own:
+                previous = tuple(map(Level, own, lines))
+            elif node in self.with_lines:
+                previous = (Level(node, line),)
+            self.levels[node] = previous or (Level(None, line),)
+            if holder and (own or node in self.with_lines):
+                self.with_lines.add(holder)
+            if holder and (calls or node in self.with_python):
+                self.with_python.add(holder)
+
+    def holders(self, node: Node | None) -> list[Node]:
+        """From the outermost down to `node` itself."""
+        return [*self.holders(self.holder[node]), node] if node else []
+
+    def after(self, node: Node) -> Node | None:
+        nodes, index = self.body[node].nodes, self.index[node] + 1
+        return nodes[index] if index < len(nodes) else None
+
+    def statement(self, first: Node, depth: int) -> list[Node]:
+        """The rest of a line, from `first` on, with the functions that the line calls."""
+        level, nodes = self.levels[first][depth], [first]
+        while (node := self.after(nodes[-1])) and self.levels[node][depth : depth + 1] == (level,):
+            nodes.append(node)
+        return nodes
+
+    def begins_line(self, node: Node, depth: int) -> bool:
+        index = self.index[node]
+        earlier = self.levels[self.body[node].nodes[index - 1]] if index else ()
+        return earlier[depth : depth + 1] != (self.levels[node][depth],)
+
+    def reads(self, nodes: Sequence[Node]) -> list[Value]:
+        """What these nodes take from others."""
+        outer = self._outermost(nodes)
+        made = {value for node in outer for value in node.outputs}
+        taken = (x for node in outer for x in node.inputs if x not in made and x.literal is None)
+        return list(dict.fromkeys(taken))
+
+    def gives(self, nodes: Sequence[Node]) -> list[Value]:
+        """What others take from these nodes, the last first, without what is only saved."""
+        outer, inside = self._outermost(nodes), set(nodes)
+        own = [node for node in outer if node.role not in ("residual", "recomputed")] or outer
+
+        given = [x for node in reversed(own) for x in node.outputs if self._leaves(x, node, inside)]
+        return given or [value for node in own[-1:] for value in node.outputs]
+
+    def _leaves(self, value: Value, node: Node, inside: set[Node]) -> bool:
+        if any(x not in inside and not _only_saves(x, node) for x in self._readers[value]):
+            return True
+        results, holder = self.body[node].outputs, self.holder[node]
+        if holder is None or len(holder.outputs) != len(results):
+            return value in results
+        outer = (
+            self._readers[y] for x, y in zip(results, holder.outputs, strict=True) if x is value
+        )
+        return any(
+            not readers or not all(_only_saves(x, holder) for x in readers) for readers in outer
+        )
+
+    def _outermost(self, nodes: Sequence[Node]) -> list[Node]:
+        inside = set(nodes)
+        return [node for node in nodes if self.holder[node] not in inside]
+
+    def name_of(self, value: Value) -> str:
+        """Its pytree path, else the variable that it is assigned to, else its operation."""
+        if value.producer is None:
+            return self._input_name(value)
+        node = self.graph.nodes[value.producer]
+        if node.phase == "forward" and (variable := self._variable_of(value, node)):
+            return variable
+        sign = {"forward": "", "backward": "∂ ", "tangent": "δ "}[node.phase]
+        place = f"[{node.outputs.index(value)}]" if len(node.outputs) > 1 else ""
+        return f"{sign}{node.call.name}{place}"
+
+    def _input_name(self, value: Value) -> str:
+        body, holder = self.owner[value]
+        if any(value is x for _, x in body.carries):
+            return "carry"
+        if holder and not value.name:
+            for inner, outer in zip(reversed(body.inputs), reversed(holder.inputs), strict=False):
+                if inner is value and outer.literal is None:
+                    return self.name_of(outer) + "[step]" * (outer.shape != value.shape)
+        return value.name or "constant"
+
+    def _variable_of(self, value: Value, node: Node) -> str | None:
+        nodes = self.body[node].nodes
+        for depth, (_, line) in reversed([*enumerate(self.levels[node])]):
+            if line and (assignment := _ASSIGNMENT.match(line.text)):
+                first = node
+                while not self.begins_line(first, depth):
+                    first = nodes[self.index[first] - 1]
+                if self.gives(self.statement(first, depth)) == [value]:
+                    return assignment[1]
+        return None
+
+
+def _only_saves(reader: Node, maker: Node) -> bool:
+    return reader.role == "residual" or (reader.phase == "backward" and maker.phase != "backward")
+
+
+def _functions_around(node: Node) -> list[Call]:
+    calls, call = [], node.call.parent
+    while call:
+        calls.append(call)
+        call = call.parent
+    return calls[::-1]

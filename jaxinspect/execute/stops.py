@@ -1,0 +1,124 @@
+"""Where a debugger stands, as its user sees it."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from ..model import Location, Node, Value
+from ..model.graph import Phase
+from ..model.text import printable
+from ..render import units
+from .frames import LOOPS, UnavailableError
+from .places import Place, Replay
+from .summaries import summarise
+
+_MOST_ROWS = 4
+
+
+class Row(NamedTuple):
+    role: str
+    name: str
+    node: int | None
+    type: str
+    text: str
+
+
+class Stop:
+    """A line or an equation that is next to run. It prints with what that reads and gives."""
+
+    def __init__(self, replay: Replay, place: Place) -> None:
+        self._replay, self._place, self._outline = replay, place, replay.outline
+        self.node: Node | None = place.node
+        """The first equation in view. None once the run has ended."""
+        self.reason = place.reason
+        """The breakpoint that it stopped at, if any."""
+
+    @property
+    def finished(self) -> bool:
+        return self.node is None
+
+    @property
+    def location(self) -> Location | None:
+        return self.node and self._outline.levels[self.node][self._place.depth].line
+
+    @property
+    def phase(self) -> Phase | None:
+        return self.node and self.node.phase
+
+    @property
+    def steps(self) -> tuple[int, ...]:
+        """The step of each loop around it, outermost first, from 0 in the order that they run."""
+        return tuple(step for _, step, _ in self._loops())
+
+    @property
+    def stack(self) -> list[Location]:
+        """The lines that led here, outermost first, and then its own."""
+        levels = [x for holder, _ in self._place.trail for x in self._outline.levels[holder]]
+        levels += self._outline.levels[self.node][: self._place.depth + 1] if self.node else ()
+        return list(dict.fromkeys(level.line for level in levels if level.line))
+
+    @property
+    def nodes(self) -> list[Node]:
+        """The equations in view: one, or the rest of the line."""
+        if self.node is None or self._place.is_equation:
+            return [self.node] if self.node else []
+        return self._outline.statement(self.node, self._place.depth)
+
+    def _loops(self) -> list[tuple[Node, int, int]]:
+        trail = self._place.trail
+        return [
+            (node, step, self._replay.frame(trail[:depth]).steps(node))
+            for depth, (node, step) in enumerate(trail)
+            if node.op in LOOPS
+        ]
+
+    def _rows(self) -> list[Row]:
+        body = self._outline.graph.body
+        if self.node is None:
+            names = body.output_names or [""] * len(body.outputs)
+            return self._listing("returns", body.outputs, names)
+        nodes = self.nodes
+        reads, gives = self._outline.reads(nodes), self._outline.gives(nodes)
+        return self._listing("reads", reads) + self._listing("gives", gives)
+
+    def _listing(self, role: str, values: Sequence[Value], names: Sequence[str] = ()) -> list[Row]:
+        frame, rows = self._replay.frame(self._place.trail), []
+        for value, name in zip(values[:_MOST_ROWS], names or [""] * _MOST_ROWS, strict=False):
+            try:
+                text = summarise(frame.value(value))._brief
+            except UnavailableError as error:
+                text = f"unknown: it depends on {error.cause}"
+            name = name or value.literal or self._outline.name_of(value)
+            rows.append(Row(role, name, value.producer, str(value.type), text))
+        if omitted := len(values[_MOST_ROWS:]):
+            rows.append(Row(role, f"{omitted:,} more", None, "", ""))
+        return rows
+
+    def _heading(self) -> str:
+        if self.node is None:
+            return f"{self._outline.graph.name} has finished"
+        at = self.location
+        parts = [f"{at}, in {at.function}" if at else self._outline.graph.name]
+        parts += [f"{self.phase} pass"] * (self.phase != "forward")
+        parts += [f"{x.call.name} step {step:,} of {count:,}" for x, step, count in self._loops()]
+        return " · ".join(parts + [f"stopped at {self.reason}"] * bool(self.reason))
+
+    def __str__(self) -> str:
+        lines = [self._heading()]
+        lines += [f"    {self.location.text}"] if self.location and self.location.text else []
+        if self.node and self._place.is_equation:
+            lines.append(f"    node {self.node.id}: {self.node.op}")
+        rows = [
+            (x.role, units.shorten(x.name, 36), "" if x.node is None else f"node {x.node}", *x[3:])
+            for x in self._rows()
+        ]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        for row in rows:
+            cells = (cell.ljust(width) for cell, width in zip(row, widths, strict=True) if width)
+            lines.append("  ".join(cells).rstrip())
+        return "\n".join(map(printable, lines))
+
+    def __repr__(self) -> str:
+        return printable(f"<Stop: {self._heading()}>")
+
+    def _repr_pretty_(self, printer: Any, _cycle: bool) -> None:
+        printer.text(str(self))

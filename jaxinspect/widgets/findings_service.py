@@ -1,0 +1,52 @@
+"""The findings that the panel lists, and its Diagnose button."""
+
+from ..model import Finding, Log
+from ..model.progress import Progress
+from ..render import tables
+from ..render.subject import Subject
+from .catalog import Catalog, Json
+
+_MOST_FINDINGS = 200
+
+
+def data(subject: Subject) -> Json:
+    return {"diagnosis": _diagnosis(subject.log, subject.log.findings)}
+
+
+def _diagnose(subject: Subject, _params: Json, progress: Progress) -> Json:
+    if subject.kernel is None:
+        raise ValueError("A recording from a file holds no arrays to replay.")
+    findings = subject.kernel.diagnose(progress)
+    summary = subject.summary if subject.is_program else tables.summary(subject.log)
+    return _diagnosis(subject.log, findings) | {"isComplete": True, "summary": summary}
+
+
+def _diagnosis(log: Log, findings: list[Finding]) -> Json:
+    catalog = Catalog()
+    return {
+        "findings": [_finding(finding, catalog) for finding in findings[:_MOST_FINDINGS]],
+        "omitted": len(findings[_MOST_FINDINGS:]),
+        "isComplete": log.is_diagnosed,
+        **catalog.tables(),
+    }
+
+
+def _finding(finding: Finding, catalog: Catalog) -> Json:
+    return {
+        "kind": finding.kind,
+        "severity": finding.severity,
+        "title": finding.title,
+        "message": finding.message,
+        "remedy": finding.remedy,
+        "phase": finding.phase,
+        "count": finding.count,
+        "at": catalog.place(finding.location),
+        "trace": finding.trace and finding.trace.id,
+        "node": finding.node,
+        "path": finding.path,
+        "details": list(finding.details.items()),
+        "related": [[part, catalog.place(at)] for part, at in finding.related.items()],
+    }
+
+
+REQUESTS = {"diagnose": _diagnose}

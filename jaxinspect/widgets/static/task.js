@@ -1,0 +1,46 @@
+/** Long work in the kernel, with its progress and a way to cancel it. */
+
+import { button, fill, html, prose } from "./dom.js";
+
+export class Task {
+  /** @param {import("./store.js").Store} store */
+  constructor(store) {
+    this.store = store;
+    /** @type {?import("./kernel.js").Request} */
+    this.request = null;
+    this.words = html("span.ji-quiet");
+    this.bar = html("progress", { max: 1 });
+    this.working = [this.bar, this.words, button("Cancel", "Cancel", () => this.request?.cancel())];
+    /** Empty, unless there is work or its error to show. */
+    this.element = html("div.ji-task", { role: "status" });
+  }
+
+  /**
+   * Takes the place of any request that is still open.
+   * @param {string} what
+   * @param {object} params
+   * @returns {Promise<any>} Null if it failed or was cancelled.
+   */
+  async run(what, params) {
+    this.request?.cancel();
+    this.report("Waiting for the kernel", null);
+    fill(this.element, this.working);
+    const request = (this.request = this.store.ask(what, params, (doing, fraction) => this.report(doing, fraction)));
+    const answer = await request.catch((error) => error);
+    if (request !== this.request) return null;
+    this.request = null;
+    const why = answer instanceof Error ? answer.name !== "AbortError" && answer.message : answer.unavailable;
+    fill(this.element, why && html("p.ji-why", {}, prose(why)));
+    return answer instanceof Error || why ? null : answer;
+  }
+
+  /**
+   * @param {string} doing
+   * @param {?number} fraction
+   */
+  report(doing, fraction) {
+    this.words.textContent = `${doing}…`;
+    if (fraction === null) this.bar.removeAttribute("value");
+    else this.bar.value = fraction;
+  }
+}

@@ -1,0 +1,126 @@
+/** The real value of the selection, and the magnitude of everything. */
+
+import { heatmapChart, histogramChart, numberText } from "./charts.js";
+import { button, fill, html, prose } from "./dom.js";
+import { nodesOf } from "./nodes.js";
+import { Task } from "./task.js";
+
+/**
+ * @param {string} name
+ * @param {number} value
+ * @param {number} count
+ * @param {(value: number) => void} choose
+ */
+export function indexInput(name, value, count, choose) {
+  const onchange = (event) => choose(Math.min(Math.max(Math.trunc(event.target.valueAsNumber) || 0, 0), count - 1));
+  const input = html("input", { type: "number", min: 0, max: count - 1, value, "aria-label": name, onchange });
+  return html("label.ji-index", {}, `${name} `, input, html("span.ji-quiet", {}, ` of ${count.toLocaleString("en")}`));
+}
+
+/** @param {Record<string, any>} array */
+function arrayFigures({ figures, counts, dtype, size }) {
+  const figure = (name, text, isAlarming) => html("div", { class: isAlarming && "ji-flag" }, html("span.ji-quiet", {}, name), html("b", {}, text));
+  const caveat = dtype.startsWith("complex") ? "Of the absolute values." : dtype.startsWith("key") ? "Of the keys' data." : dtype === "bool" && "True is 1.";
+  const numbers = Object.entries(figures).map(([name, x]) => figure(name, numberText(x)));
+  const tallies = Object.entries(counts).map(([name, count]) => figure(name, count.toLocaleString("en"), count > 0 && name !== "zero"));
+  return size > 1 && [html("div.ji-figures", {}, numbers, tallies), caveat && html("p.ji-quiet", {}, caveat)];
+}
+
+/** It outlives each redrawing of the details, so that its controls keep the focus. */
+export class ValueView {
+  /** @param {import("./store.js").Store} store */
+  constructor(store) {
+    this.store = store;
+    this.task = new Task(store);
+    this.body = html("div");
+    this.element = html("section.ji-value", {}, html("h4", {}, "Value"), this.body, this.task.element);
+    /** What was last asked for, as text. */
+    this.subject = this.asked = null;
+    this.options = {};
+  }
+
+  /** @returns {?object} The nodes or values that are selected. */
+  get selection() {
+    const { focus, item, side, graph, stop, finding, trace } = this.store;
+    if (!graph) return null;
+    if (focus === "stop") return stop.nodes.length ? { nodes: stop.nodes } : null;
+    if (focus === "finding") return finding.trace === trace && finding.node !== null ? { nodes: [finding.node] } : null;
+    if (focus !== "item") return null;
+    if (item.values) return side === "forward" ? { values: item.values.slice(1).map((index) => graph.values[index][2]) } : null;
+    const nodes = nodesOf(graph, item, side);
+    return nodes.length ? { nodes } : null;
+  }
+
+  /** @returns {?HTMLElement} */
+  update() {
+    const { store } = this;
+    const selection = store.canReplay && this.selection;
+    if (!selection) return null;
+    if (!store.showsValues) {
+      const hint = html("span.ji-quiet", {}, " Replays the call, without its side effects.");
+      fill(this.body, button("Show values", "Show values", () => store.set({ showsValues: true })), hint);
+      return this.element;
+    }
+    const subject = JSON.stringify([store.trace.id, selection]);
+    if (subject !== this.subject) {
+      [this.subject, this.options] = [subject, {}];
+      fill(this.body);
+    }
+    this.fetch({ trace: store.trace.id, steps: store.steps, ...selection, ...this.options });
+    return this.element;
+  }
+
+  /** @param {object} params */
+  async fetch(params) {
+    if (JSON.stringify(params) === this.asked) return;
+    this.asked = JSON.stringify(params);
+    const array = await this.task.run("value", params);
+    if (!array) return;
+    const focused = this.body.contains(document.activeElement) && document.activeElement.getAttribute("aria-label");
+    fill(this.body, this.controls(array), array.why ? html("p.ji-why", {}, prose(array.why)) : this.pictures(array));
+    [...this.body.querySelectorAll("input, select")].find((x) => x.getAttribute("aria-label") === focused)?.focus();
+  }
+
+  /** @param {object} options */
+  choose(options) {
+    this.options = options;
+    this.update();
+  }
+
+  /** @param {Record<string, any>} array */
+  controls({ choices, loops, call }) {
+    const options = choices.map((text, index) => html("option", { selected: index === (this.options.choice ?? 0) }, text));
+    const onchange = (event) => this.choose({ choice: event.target.selectedIndex });
+    return [
+      choices.length > 1 ? html("select", { "aria-label": "Array", onchange }, options) : html("code", {}, choices[0]),
+      call !== null && html("p.ji-quiet", {}, `In call ${call.toLocaleString("en")}, counting from 0`),
+      loops.map(({ node, name, step, count }) => indexInput(`${name} step`, step, count, (x) => this.store.setSteps({ [node]: x }))),
+    ];
+  }
+
+  /** @param {Record<string, any>} array */
+  pictures(array) {
+    const { size, figures, leading, index, elements, dtype } = array;
+    if (!size) return html("p.ji-quiet", {}, "It has no elements.");
+    const axes = leading.map((count, axis) => indexInput(`axis ${axis}`, index[axis], count, (x) => this.choose({ ...this.options, index: index.with(axis, x) })));
+    const isListed = elements && (size === 1 || !dtype.includes("float"));
+    return [
+      isListed && html("p", {}, html("code.ji-path", {}, elements)),
+      arrayFigures(array),
+      !elements && figures.min < figures.max && histogramChart(array),
+      !isListed && [html("div", {}, axes), heatmapChart(array)],
+    ];
+  }
+}
+
+/**
+ * @param {import("./store.js").Store} store
+ * @param {Task} task
+ */
+export async function measureMagnitudes(store, task) {
+  const { trace, steps } = store;
+  const found = await task.run("magnitudes", { trace: trace.id, steps });
+  const legend = "Largest |value| in each box's last result";
+  if (found) store.addColouring(trace.id, { ...found, name: "magnitude", legend, combine: "last", isLog: true, format: numberText });
+  return Boolean(found);
+}

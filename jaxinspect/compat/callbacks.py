@@ -14,7 +14,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any
 
-from jax._src import callback, debugging, dispatch
+from jax._src import callback, debugging, dispatch, dtypes
 
 from . import hub
 from .hosts import JAX_KINDS, Host, host_of
@@ -86,6 +86,11 @@ def install_calls(undo: ExitStack) -> None:
     hub.patch(undo, callback, "io_callback_impl", functools.partial(timed, "io_callback"))
     hub.patch(undo, debugging, "debug_callback_impl", functools.partial(timed, "debug_callback"))
     hub.patch(undo, debugging.debug_callback_p, "impl", functools.partial(timed, "debug_callback"))
+
+
+def accepted_dtype(result: Any) -> Any:
+    """The dtype that JAX takes a callback's result to have: without x64, float64 passes for 32."""
+    return dtypes.canonicalize_dtype(result.dtype) if result.dtype.kind in "iufc" else result.dtype
 
 
 def wait_for_calls() -> None:

@@ -1,7 +1,8 @@
 """Hooks on jit's trace cache and compile cache.
 
 Events: `looked_up(function, jit_info, args, kwargs, jaxpr)` after each use of the trace cache from
-Python, and `compiled(compilation)` after each use of the compile cache.
+Python, then `donating(function, jit_info, args, kwargs, params)` if the function donates, and
+`compiled(compilation)` after each use of the compile cache.
 """
 
 import sys
@@ -59,7 +60,10 @@ def install_trace_cache(undo: ExitStack) -> None:
             except Exception as error:
                 scopes.fail_unfinished(error)
                 raise
-            hub.emit("looked_up", function, jit_info, args, kwargs, result[0].params["jaxpr"])
+            params = result[0].params
+            hub.emit("looked_up", function, jit_info, args, kwargs, params["jaxpr"])
+            if jit_info.donate_argnums or jit_info.donate_argnames:
+                hub.emit("donating", function, jit_info, args, kwargs, params)
             return result
 
         return _infer_params_hook

@@ -1,5 +1,6 @@
 """Python frames: whose they are, and what they hold."""
 
+import inspect
 import os
 import site
 import sys
@@ -60,7 +61,7 @@ def locals_of(frame: FrameType) -> dict[str, Any]:
     """A copy of a function's local variables that leaves no reference behind in the frame."""
     view = frame.f_locals
     copy = dict(view)
-    if sys.version_info < (3, 13) and view is not frame.f_globals:
+    if sys.version_info < (3, 13) and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
         # The snapshot would keep deleted tracers alive, which JAX's leak checker would report.
         view.clear()
     return copy

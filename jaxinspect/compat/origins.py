@@ -135,6 +135,20 @@ def of_jit(call: Invocation, frame: FrameType) -> Origin:
     return origin
 
 
+def of_running_jit(frame: FrameType) -> Origin | None:
+    """The origin of the jitted call that JAX is serving from Python, if `frame` is part of one."""
+    for caller in _jax_callers(frame):
+        if caller.f_code.co_name == "cache_miss" and "jit_info" in (found := locals_of(caller)):
+            call = jit_invocation(found["fun"], found["jit_info"], found["args"], found["kwargs"])
+            return of_jit(call, caller)
+    return None
+
+
+def is_dispatching(frame: FrameType) -> bool:
+    """Whether the lookup that `frame` is part of leads to a run, unlike `lower` or `trace`."""
+    return any(caller.f_code.co_name == "cache_miss" for caller in _jax_callers(frame))
+
+
 def of_interpreter(opener: FrameType, trace: Any) -> Origin | None:
     """The origin of a trace that passes its operations on, such as that of `grad` or `vmap`."""
     if opener.f_code.co_name == "_run_shmap":

@@ -14,7 +14,7 @@ from typing import Any
 from jax._src import core
 from jax._src.interpreters import partial_eval as pe
 
-from . import hub, tape
+from . import hub, tape, tracers
 from .jaxprs import Equations, Var, staged_equations
 from .origins import Origin
 
@@ -32,6 +32,7 @@ class Scope:
         self.exit_token: int | None = None
         self.tape: tape.Tape | None = None
         self._outer_tape: tape.Tape | None = None
+        self._trace = trace and weakref.ref(trace)
         staging = _staging_trace(trace)
         self._staging = staging and weakref.ref(staging)
         self._start = len(staging.frame.tracing_eqns) if staging else 0
@@ -59,15 +60,28 @@ class Scope:
 
     def name_input(self, value: Any, path: str) -> None:
         """Give a pytree path to an argument of a scope that has no jaxpr of its own."""
+        if variable := self.variable_of(value):
+            self.names.setdefault(variable, path)
+
+    def variable_of(self, value: Any) -> Var | None:
+        """What an array or a tracer is called in the scope's equations."""
         if id(value) in self.aliases:
             value = self.aliases[id(value)]()
         else:
-            while isinstance(value, core.Tracer):
-                value = value.primal if hasattr(value, "primal") else getattr(value, "val", None)
+            *_, value = tracers.unwrapped(value)
         if self.tape is not None and hasattr(value, "shape"):
             value = self.tape.atom(value)
-        if isinstance(value, core.Var):
-            self.names.setdefault(value, path)
+        return value if isinstance(value, core.Var) else None
+
+    def closed_over(self) -> dict[Var, Any]:
+        """The value behind each constant of the jaxpr that is being built."""
+        frame = self.frame()
+        return dict(frame.constvar_to_val) if frame else {}
+
+    def owns(self, value: Any) -> bool:
+        """Whether this is one of the scope's own tracers."""
+        is_tracer = isinstance(value, core.Tracer) and self.exit_token is not None
+        return is_tracer and value._trace is self._trace()
 
     def equations(self) -> Equations | None:
         """The equations gathered since the scope opened."""

@@ -1,5 +1,133 @@
-from .check import Check
+"""A callback fails, returns the wrong type, or cannot be transformed."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ..compat.frames import locals_of
+from ..compat.hosts import JAX_KINDS, host_of
+from ..compat.scopes import Scope
+from ..model import Callback, Finding, Sample
+from ..recorder.samples import MISFIT
+from .check import Evidence
+from .errors.failure import Failure
+from .errors.watch import ErrorCheck, Explanation
+from .sentences import clipped, joined, listed
+
+_TRANSFORMATIONS = (
+    (
+        r"JVP|transpose",
+        "cannot be differentiated",
+        "has no derivative (JVP) rule, and the gradient passes through it",
+        "Wrap the call in `jax.custom_jvp` or `jax.custom_vjp` and give the rule, or put "
+        "`lax.stop_gradient` on its arguments. To log values, use `jax.debug.callback`.",
+    ),
+    (
+        r"vmap_method",
+        "has no rule for vmap",
+        "is called under vmap, and has no `vmap_method` to say how it takes a batch",
+        'Pass `vmap_method="sequential"`, or `"expand_dims"` if the function broadcasts.',
+    ),
+    (
+        r"vmap|batched",
+        "cannot be batched",
+        "has side effects that vmap cannot batch",
+        "Drop `ordered=True`, move the call out of the cond or loop, or use `lax.map` for vmap.",
+    ),
+    (
+        r"",
+        "was refused by JAX",
+        "cannot be used in this way",
+        "Pass it only arrays, declare its results with `jax.ShapeDtypeStruct` in dtypes that JAX "
+        "has enabled, and keep callbacks with effects out of `jax.checkpoint`.",
+    ),
+)
 
 
-class CallbackFaults(Check):
+class CallbackFaults(ErrorCheck):
     kind = "callback"
+
+    def __init__(self, evidence: Evidence) -> None:
+        super().__init__(evidence)
+        self._surfaced: set[Callback] = set()
+        """Those whose failure the program has met as an exception."""
+
+    def findings(self) -> Iterator[Finding]:
+        failed = [x for x in self.log.callbacks if x.errors]
+        for callback in failed:
+            finding = self._of_call(callback, next(x for x in callback.samples if x.error))
+            if callback in self._surfaced and not self.has_failed:
+                finding = replace(finding, severity="note", title=f"Caught: {finding.title}")
+            yield finding
+        if fatal := self.fatal():
+            yield fatal
+        yield from self.caught()
+
+    def _of_call(self, callback: Callback, sample: Sample) -> Finding:
+        assert sample.error
+        headline, *frames = sample.error.split("\n")
+        subject = f"The callback `{callback.name}` ({callback.kind})"
+        given = listed([f"{path} = {text}" for path, text in sample.arguments.items()], 2)
+        given = f"That was call {sample.call:,}{f', with {given}' if given else ''}."
+        if headline.startswith(MISFIT):
+            title = f"`{callback.name}` returned other types than were declared"
+            message = joined(f"{subject}{headline.removeprefix('It')}.", given)
+            remedy = (
+                "Make the function's result and the declared `result_shape_dtypes` agree. NumPy "
+                "often changes the dtype: end with `.astype`. Under vmap, check `vmap_method`."
+            )
+        else:
+            title = f"`{callback.name}` raised"
+            inside = f"It raised at {frames[-2]}: `{frames[-1].strip()}`." if frames[1:] else ""
+            message = joined(
+                f"{subject} failed: {clipped(headline, 250).rstrip('.')}.", inside, given
+            )
+            remedy = (
+                "Correct the function, or guard it against these arguments. It gets JAX arrays, "
+                "which are read-only: use `np.array(x)` for a copy to change."
+            )
+        finding = Finding(self.kind, "error", callback.location, title, message, remedy)
+        finding.trace, finding.count = callback.trace, callback.errors
+        finding.details = sample.arguments | sample.results | {"error": sample.error}
+        return finding
+
+    def explain(self, failure: Failure, scope: Scope | None) -> Explanation | None:
+        assert failure.site
+        text = str(failure.error)
+        if failed := {x for x in self.log.callbacks if x.errors} - self._surfaced:
+            self._surfaced |= failed
+            return None
+        if self._surfaced and re.search(r"CpuCallback|calling callback|Traceback", text):
+            return None
+        _, title, why, remedy = next(x for x in _TRANSFORMATIONS if re.search(x[0], text))
+        callback = self._refused(failure)
+        name = f" `{callback.name}`" if callback else ""
+        subject = f"The callback{name}" + (f" ({callback.kind})" if callback else "")
+        message = joined(f"{subject} {why}.", f"JAX says: {failure.text}.")
+        location = callback.location if callback else failure.site.location
+        finding = Finding(
+            self.kind, "error", location, f"The callback{name} {title}", message, remedy
+        )
+        finding.trace = callback.trace if callback else scope and self.traces.of(scope)
+        if location != failure.site.location:
+            finding.related["raised"] = failure.site.location
+        return lambda: finding
+
+    def _refused(self, failure: Failure) -> Callback | None:
+        """JAX's frames hold the equation's parameters, unless only an effect was refused."""
+        assert failure.site
+        candidates = self.log.callbacks[::-1]
+        if here := [x for x in candidates if x.location == failure.site.location]:
+            return here[0]
+        if failure.site.callee.endswith(("callback", "debug.print")):
+            return None  # It was refused before it was bound.
+        for variables in map(locals_of, failure.beneath):
+            params = variables.get("params")
+            if isinstance(params, dict) and "callback" in params:
+                names = {
+                    host.name
+                    for x in JAX_KINDS
+                    if x != "debug_print" and (host := host_of(x, params))
+                }
+                return next((x for x in candidates if x.name in names), None)
+        return next((x for x in candidates if x.kind != "pure_callback"), None)

@@ -1,5 +1,129 @@
-from .check import Check
+"""JAX refuses to trace a function."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax
+
+from ..compat.frames import frames_of
+from ..compat.scopes import Scope
+from ..compat.tracers import birth_of
+from ..model import Finding, Location, Trace
+from ..recorder.samples import spelled
+from .errors.failure import Failure
+from .errors.lineage import Lineage, Source, lineage_of
+from .errors.refusals import refusal_of
+from .errors.watch import ErrorCheck, Explanation
+from .python.places import ARRAYS, within
+from .sentences import joined, quoted
+
+_MOST_VALUES = 4
+_SHAPE = re.compile(r"[\[(][\d, ]*[\])]")
 
 
-class TraceErrors(Check):
+class TraceErrors(ErrorCheck):
     kind = "trace-error"
+
+    def findings(self) -> Iterator[Finding]:
+        if fatal := self.fatal():
+            yield fatal
+        yield from self.caught()
+
+    def explain(self, failure: Failure, scope: Scope | None) -> Explanation:
+        assert failure.site
+        location, refusal = failure.site.location, refusal_of(failure.error)
+        values = (failure.offenders if refusal.need else []) or _operands(failure)
+        lineages = [lineage_of(value, scope, self.traces) for value in values[:_MOST_VALUES]]
+        described = [
+            self._describe(value, failure, lineage, is_needed=bool(refusal.need))
+            for value, lineage in zip(values, lineages, strict=False)
+        ]
+        if refusal.need:
+            opening = f"{refusal.need}{_asked_by(failure)}."
+        else:
+            opening = f"{refusal.title}. {type(failure.error).__name__}: {failure.text}."
+        trace = self.traces.of(scope) if scope else self._latest_trace_at(location)
+        message = joined(opening, *dict.fromkeys(described))
+        finding = Finding(self.kind, "error", location, refusal.title, message, refusal.remedy)
+        finding.trace = trace
+        finding.details = {"JAX says": f"{type(failure.error).__name__}: {failure.error}"}
+        if scope and trace and trace.location and trace.location != location:
+            finding.related[f"call of {trace.name}"] = trace.location
+        return partial(_with_path, finding, sorted({i for x in lineages for i in x.steps}))
+
+    def _describe(self, value: Any, failure: Failure, lineage: Lineage, is_needed: bool) -> str:
+        name, sources = failure.name_of(value), lineage.sources
+        kind = spelled(value)
+        if not is_needed:
+            if sources and sources[0].is_direct and name in (None, sources[0].paths[0]):
+                return f"`{sources[0].paths[0]}` is {kind}{_origin(sources[1:], name)}."
+            return f"{f'`{name}`' if name else 'An operand'} is {kind}{_origin(sources, name)}."
+        names = [name] if name else [x.path for x in failure.variables if _is_traced(x.value)]
+        subject = f"`{name}`" if name else f"The value made from {quoted(names)}"
+        subject = f"{subject if names else 'The value'} ({kind}) is traced"
+        if sources:
+            links = [f"{_relation(x)} {_arguments(x)} under {x.trace.kind}" for x in sources]
+            return f"{subject}: it {', which '.join(links)}."
+        made = self.sites.locate(frames_of(birth_of(value)))
+        if not lineage.steps or made is None:
+            return f"{subject}."
+        return (
+            f"{subject}, though it depends on no argument: the JAX operation at {made} made it, "
+            "and a trace stages those even for constants."
+        )
+
+    def _latest_trace_at(self, location: Location) -> Trace | None:
+        """A loop or a cond looks at the types only when its functions have been traced."""
+        return next((x for x in reversed(self.log.traces) if x.location == location), None)
+
+
+def _operands(failure: Failure) -> list[Any]:
+    """The arrays that the failing expression names, or else that reached JAX through a library."""
+    named = [x.value for x in failure.variables if isinstance(x.value, ARRAYS)]
+    values = [*{id(x): x for x in (*failure.operands, *named)}.values()]
+    if len(values) > _MOST_VALUES or not values:  # Of a whole pytree, those that the text is about.
+        values += [y.value for x in failure.variables for y in within(x, 200)]
+        shapes = {tuple(map(int, re.findall(r"\d+", x))) for x in _SHAPE.findall(failure.text)}
+        values = [
+            *{id(x): x for x in values if isinstance(x, ARRAYS) and x.shape in shapes}.values()
+        ]
+    return values
+
+
+def _is_traced(value: Any) -> bool:
+    return isinstance(value, jax.core.Tracer)
+
+
+def _asked_by(failure: Failure) -> str:
+    callee = failure.site.callee if failure.site else ""
+    is_function = callee.replace(".", "").isidentifier() and callee not in ("index", "negate")
+    return f" (here, in `{callee}`)" if is_function else ""
+
+
+def _relation(source: Source) -> str:
+    return "is" if source.is_direct else "is computed from"
+
+
+def _arguments(source: Source) -> str:
+    noun = "argument" if len(source.paths) == 1 else "arguments"
+    return f"the {noun} {quoted(source.paths)} of `{source.trace.name}`"
+
+
+def _origin(sources: list[Source], name: str | None) -> str:
+    """In the words of the outermost function, which are those of whoever made the arrays."""
+    if not sources or sources[-1].paths == [name]:
+        return ""
+    source = sources[-1]
+    if source.is_direct:
+        return f", {_arguments(source)}"
+    return f", computed from {quoted(source.paths[::-1])}"
+
+
+def _with_path(finding: Finding, steps: list[int]) -> Finding:
+    graph = finding.trace.graph if finding.trace and steps else None
+    nodes = graph.body.nodes if graph else []
+    path = tuple(nodes[index].id for index in steps if index < len(nodes))
+    return replace(finding, path=path, node=path[-1] if path else None)

@@ -124,7 +124,7 @@ class Sample:
     arguments: dict[str, str]
     results: dict[str, str]
     error: str | None = None
-    """The exception, with its traceback."""
+    """The exception, with its traceback, or how the results differ from those declared."""
     role: str = ""
     """For a derivative of a subcall: `forward`, `tangent` or `backward`."""
     bytes_in: int = 0
@@ -156,7 +156,7 @@ class Callback:
     """The names of its `fwd` and `bwd` rules."""
     samples: list[Sample] = field(default_factory=list)
     errors: int = 0
-    """How many calls raised."""
+    """How many calls raised, or returned other types than were declared."""
     device: str | None = None
     """Where an accelerated subcall runs. The fields below are for those too."""
     inlined: bool = False

@@ -16,7 +16,7 @@ from .callables import Callables
 from .identity import IdentityMap
 from .keys import Keys
 from .ledger import Ledger
-from .samples import SAMPLED_CALLS, Samples, paths_for
+from .samples import SAMPLED_CALLS, Samples, misfit_of, paths_for
 from .traces import Traces
 
 
@@ -76,8 +76,11 @@ class Callbacks:
         if callback := callback or self._unbound(primitive, params):
             callback.calls += 1
             callback.seconds += seconds
-            if callback.calls in SAMPLED_CALLS or isinstance(outcome, BaseException):
-                self._samples.take(callback, seconds, args, outcome)
+            has_raised, misfit = isinstance(outcome, BaseException), None
+            if not has_raised and "result_avals" in params:
+                misfit = misfit_of(outcome, params["result_avals"], callback.result_paths)
+            if callback.calls in SAMPLED_CALLS or has_raised or misfit:
+                self._samples.take(callback, seconds, args, outcome, misfit)
 
     def subcall_inlined(self, site: Any) -> None:
         if callback := self._by_token.get(site):

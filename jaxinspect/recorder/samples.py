@@ -7,11 +7,13 @@ from typing import Any
 import jax
 import numpy as np
 
+from ..compat.callbacks import accepted_dtype
 from ..compat.frames import Owner, owner_of
 from ..model import Callback, Sample
 from .ledger import Ledger
 
 SAMPLED_CALLS = frozenset({1, 2, 3, *(10**power for power in range(1, 13))})
+MISFIT = "It returned the wrong"
 _MOST_ERRORS = 3
 _MOST_ARRAYS = 12
 _MOST_ITEMS = 4
@@ -25,14 +27,21 @@ class Samples:
         self._taken = 0
 
     def take(
-        self, callback: Callback, seconds: float, args: Sequence[Any], outcome: Any, **facts: Any
+        self,
+        callback: Callback,
+        seconds: float,
+        args: Sequence[Any],
+        outcome: Any,
+        misfit: str | None = None,
+        **facts: Any,
     ) -> None:
-        """`outcome` is the results, or the exception."""
+        """`outcome` is the results, or the exception. `misfit` says why JAX will refuse them."""
         has_failed = isinstance(outcome, BaseException)
-        callback.errors += has_failed
-        if has_failed and callback.errors > _MOST_ERRORS:
+        error = _traceback_of(outcome) if has_failed else misfit
+        callback.errors += bool(error)
+        if error and callback.errors > _MOST_ERRORS:
             return
-        if self._taken >= self._ledger.limits.samples and not has_failed:
+        if self._taken >= self._ledger.limits.samples and not error:
             return
         self._taken += 1
         # A derivative takes and returns residuals too, which have no names.
@@ -43,8 +52,28 @@ class Samples:
         if role == "forward" and not has_failed:
             result_paths += paths_for(len(outcome) - len(result_paths), (), "residual")
         results = {} if has_failed else _by_path(outcome or (), result_paths, "result")
-        error = _traceback_of(outcome) if has_failed else None
         callback.samples.append(Sample(callback.calls, seconds, arguments, results, error, **facts))
+
+
+def misfit_of(results: Sequence[Any], avals: Sequence[Any], paths: Sequence[str]) -> str | None:
+    """How a callback's results differ from those that were declared, if they do."""
+    if len(results) != len(avals):
+        got, declared = (", ".join(map(spelled, x)) or "nothing" for x in (results, avals))
+        counts = f"{len(results)} ({got}), not the declared {len(avals)} ({declared})"
+        return f"{MISFIT} number of outputs: {counts}"
+    for result, aval, path in zip(
+        results, avals, paths_for(len(avals), paths, "result"), strict=True
+    ):
+        is_reshaped = result.shape != aval.shape
+        if is_reshaped or (result.dtype != aval.dtype and accepted_dtype(result) != aval.dtype):
+            what = ("shape" if is_reshaped else "dtype") + f" for {path}" * (len(avals) > 1)
+            return f"{MISFIT} {what}: {spelled(result)}, not the declared {spelled(aval)}"
+    return None
+
+
+def spelled(array: Any) -> str:
+    """Its type as NumPy and JAX's errors spell it, such as `float32[2,3]`."""
+    return f"{array.dtype}[{','.join(map(str, array.shape))}]"
 
 
 def paths_for(count: int, known: Sequence[str], word: str) -> tuple[str, ...]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from types import CodeType
 from typing import Any
 
-from ..compat import dispatch, jaxprs, scopes
+from ..compat import dispatch, jaxprs, scopes, tracers
 from ..compat.frames import is_jax, outward, starts_staging
 from ..compat.origins import Origin
 from ..compat.scopes import Scope
@@ -32,6 +32,8 @@ class Traced:
     lookup: Lookup | None = None
     input_names: list[str] | None = None
     outer: Sequence[CodeType] = field(default_factory=tuple)
+    passed: dict[str, Any] = field(default_factory=dict)
+    """For a jit within a trace, each argument's variable in the caller's jaxpr."""
 
 
 class Traces:
@@ -57,6 +59,9 @@ class Traces:
     def of(self, scope: Scope) -> Trace | None:
         traced = self._scopes.get(scope)
         return traced.trace if traced else None
+
+    def traced(self, scope: Scope) -> Traced | None:
+        return self._scopes.get(scope)
 
     def is_users(self, scope: Scope | None) -> bool:
         traced = scope and self._scopes.get(scope)
@@ -149,7 +154,7 @@ class Traces:
         names = [name or f"args[{index}]" for index, (name, _) in enumerate(inputs)]
         arguments = None
         if origin.call:
-            arguments, paths = _paths(origin)
+            arguments, paths = paths_of(origin)
             # A function that closes over tracers gets them as extra inputs, in front.
             for index, path in zip(reversed(range(len(names))), reversed(paths), strict=False):
                 names[index] = path or names[index]
@@ -159,6 +164,8 @@ class Traces:
         trace.arguments = types
         if arguments and origin.jit_call:
             trace.arguments = arguments.tensors
+            if trace.parent:
+                traced.passed = {k: tracers.variable_of(x) for k, x in arguments.leaves.items()}
             types = {path: types[path] for path in arguments.tensors if path in types}
         traced.input_names = names
         traced.lookup = self._keys.lookup(origin, arguments, types)
@@ -167,7 +174,7 @@ class Traces:
         self._scopes.clear()
 
 
-def _paths(origin: Origin) -> tuple[Arguments, list[str]]:
+def paths_of(origin: Origin) -> tuple[Arguments, list[str]]:
     """The user's arguments, and the path of each leaf that JAX received."""
     assert origin.call
     jit_call = origin.jit_call

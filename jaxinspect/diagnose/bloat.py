@@ -1,5 +1,0 @@
-from .check import Check
-
-
-class Bloat(Check):
-    kind = "bloat"

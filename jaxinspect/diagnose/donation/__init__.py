@@ -1,0 +1,135 @@
+"""A donated array is used again, or a donation is wasted."""
+
+import sys
+from collections.abc import Iterator
+from itertools import compress
+from typing import Any
+
+import jax
+
+from ...compat import dispatch, fastpath, jaxprs, origins, scopes
+from ...compat.functions import Invocation
+from ...compat.scopes import Scope
+from ...model import Finding, Location
+from ...recorder.caches import Callee
+from ...recorder.identity import IdentityMap
+from ...recorder.samples import spelled
+from ...recorder.traces import paths_of
+from ...transform.tensors import tensor_of
+from ..check import Evidence
+from ..errors.failure import Failure
+from ..errors.watch import ErrorCheck, Explanation
+from ..python.places import within
+from ..sentences import joined, listed
+from . import gifts
+from .gifts import Donor, Gift
+from .waste import waste_of
+
+
+class Donations(ErrorCheck):
+    kind = "donation"
+
+    def __init__(self, evidence: Evidence) -> None:
+        super().__init__(evidence)
+        self._donors = IdentityMap[dict[Any, Donor]]()
+        self._wasted: list[Finding] = []
+
+    def findings(self) -> Iterator[Finding]:
+        if fatal := self.fatal():
+            yield fatal
+        yield from self._wasted
+
+    def on_donating(
+        self, function: Any, jit_info: Any, args: Any, kwargs: Any, params: Any
+    ) -> None:
+        call = origins.jit_invocation(function, jit_info, args, kwargs)
+        leaves = _leaves(call)
+        is_traced = scopes.is_staging() or any(isinstance(x, jax.core.Tracer) for x in leaves)
+        if not is_traced and origins.is_dispatching(sys._getframe()):
+            donor = self._donor(call, params)
+            given = [*compress(leaves, donor.mask)]
+            if not any(map(gifts.is_deleted, given)):
+                gifts.note(donor, given)
+
+    def on_resolved(self, callee: Callee) -> None:
+        if not (callee.params and any(callee.params["donated_invars"])):
+            return
+        function, info = fastpath.parts_of(callee.jitted)
+        call = origins.jit_invocation(function, info, callee.args, callee.kwargs)
+        donor, statics = self._donor(call, callee.params), (call.static_numbers, call.static_names)
+
+        def note_call(args: Any, kwargs: Any, _: Any) -> None:
+            leaves = dispatch.parse_arguments(args, kwargs, *statics)[1]
+            gifts.note(donor, compress(leaves, donor.mask))
+
+        callee.watchers.append(note_call)
+
+    def on_ended(self, error: BaseException | None) -> None:
+        super().on_ended(error)
+        self._donors.clear()
+
+    def _donor(self, call: Invocation, params: dict[str, Any]) -> Donor:
+        jaxpr, flags = params["jaxpr"], params["donated_invars"]
+        known = self._donors.setdefault(jaxprs.open_jaxpr(jaxpr), dict)
+        if flags not in known:
+            origin = origins.of_jit(call, sys._getframe())
+            paths = [path or "an argument" for path in paths_of(origin)[1]]
+            mask = flags[len(flags) - len(paths) :]
+            known[flags] = donor = Donor(origin.name, mask, [*compress(paths, mask)])
+            if origin.is_users:
+                given = map(tensor_of, compress(jaxpr.in_avals, flags))
+                results = [*map(tensor_of, jaxpr.out_avals)]
+                pairs = [*zip(donor.paths, given, strict=False)]
+                is_chosen, at = origin.call is origin.jit_call, self.sites.here()
+                self._wasted += filter(None, [waste_of(donor.name, pairs, results, at, is_chosen)])
+        return known[flags]
+
+    def explain(self, failure: Failure, scope: Scope | None) -> Explanation | None:
+        assert failure.site
+        used = failure.site.location
+        places = [y for x in failure.variables for y in within(x)]
+        deleted = [
+            x for x in (*failure.operands, *(x.value for x in places)) if gifts.is_deleted(x)
+        ]
+        if "deleted" not in str(failure.error):
+            finding = self._donated_twice(failure, used)
+        elif found := gifts.find(deleted):
+            finding = self._used_again(*found, failure)
+        else:
+            return None
+        return lambda: finding
+
+    def _used_again(self, gift: Gift, path: str, array: Any, failure: Failure) -> Finding:
+        assert failure.site
+        donor, donated = gift.donor, self.sites.at(gift.code, gift.offset).location
+        used, name = failure.site.location, failure.name_of(array)
+        message = joined(
+            f"This call donated `{path}` ({spelled(array)}) to `{donor.name}`, "
+            "which deleted the array to reuse its buffer.",
+            f"It is used again{f' as `{name}`' if name else ''} at {used}: `{used.text}`.",
+        )
+        remedy = (
+            "Use the call's result from there on. To keep the old value, copy it first with "
+            "`jnp.copy` (assignment makes no copy), or do not donate that argument."
+        )
+        title = "A donated array is used again"
+        return Finding(self.kind, "error", donated, title, message, remedy, related={"use": used})
+
+    def _donated_twice(self, failure: Failure, used: Location) -> Finding:
+        names: dict[int, list[str]] = {}
+        for place in (y for x in failure.variables for y in within(x)):
+            if isinstance(place.value, jax.Array):
+                names.setdefault(id(place.value), []).append(f"`{place.path}`")
+        shared = next((x for x in names.values() if len(x) > 1), [])
+        message = joined(
+            "This call is passed the same array twice, and donates it, so that one buffer would "
+            "be overwritten while it is in use.",
+            f"It is given as {listed(shared)}." if shared else f"JAX says: {failure.text}.",
+        )
+        remedy = "Give each argument a buffer of its own, with `jnp.copy` where it is first made."
+        return Finding(self.kind, "error", used, "A donated array is passed twice", message, remedy)
+
+
+def _leaves(call: Invocation) -> list[Any]:
+    statics = call.static_numbers, call.static_names
+    return dispatch.parse_arguments(call.args, call.kwargs, *statics)[1]

@@ -1,5 +1,0 @@
-from .check import Check
-
-
-class StaleValues(Check):
-    kind = "stale-value"

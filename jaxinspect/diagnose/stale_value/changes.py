@@ -1,0 +1,102 @@
+"""Compares a function's Python values with those it was traced with, and words the difference."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from ...model import Finding, Location, Trace
+from ...recorder.samples import brief
+from ...transform.sites import Sites
+from ..python.reach import Reach, Touch
+from ..python.syntax import root_of
+from ..sentences import joined, quoted
+from .digests import digest_of
+from .snapshots import Snapshot
+
+_MOST_BYTES = 2**24
+_PASS_IT = (
+    "Pass it to the function as an argument (for an object, register its class as a pytree or "
+    "hash it by value). After a redefinition, apply `jax.jit` to a new function."
+)
+_DRAW_IT = "Draw with `jax.random` from a key that is an argument, or pass the value in."
+
+
+@dataclass
+class Change:
+    path: str
+    read: Location
+    role: str
+    old: str = ""
+    new: str = ""
+    arrays: tuple[Any, Any] | None = None
+    """Two JAX arrays, which may yet prove equal."""
+
+    def is_real(self) -> bool:
+        if self.arrays and not any(x.is_deleted() for x in self.arrays):
+            old, new = (np.asarray(_numbers(x)) for x in self.arrays)
+            if old.tobytes() == new.tobytes():
+                return False
+            if old.size <= 4:
+                self.old, self.new = brief(old), brief(new)
+        self.arrays = None
+        return True
+
+
+def changes_since(snapshot: Snapshot, reach: Reach, sites: Sites) -> Iterator[Change]:
+    for name, touch in reach.reads.items():
+        old = snapshot.digests.get(name)
+        new = old and digest_of(touch.place.value)
+        is_draw = name in snapshot.draws
+        if not (is_draw or (old and new and old.differs_from(new))):
+            continue
+        read = replace(sites.at(touch.code, 0).location, line=touch.node.lineno)
+        change = Change(touch.place.path, read, "draw" if is_draw else _role(touch))
+        if old and new and old.text != new.text:
+            change.old, change.new = old.text, new.text
+        if old and old == new and old.array and (before := old.array()) is not None:
+            change.arrays = (before, touch.place.value) if before.nbytes <= _MOST_BYTES else None
+        yield change
+
+
+def _numbers(array: Any) -> Any:
+    is_key = jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+    return jax.random.key_data(array) if is_key else array
+
+
+def _role(touch: Touch) -> str:
+    path, code, root = touch.place.path, touch.code, root_of(touch.node)
+    if isinstance(touch.place.value, np.ndarray):
+        return "NumPy array"
+    if callable(touch.place.value):
+        return "function"
+    if path != root:
+        return "entry" if path.endswith("]") else "attribute" if "." in path else "value"
+    return "closed-over variable" if root in code.co_freevars else "global variable"
+
+
+def finding_of(
+    name: str, at: Location | None, changes: Sequence[Change], trace: Trace | None
+) -> Finding:
+    first = changes[0]
+    others = [path for path in dict.fromkeys(x.path for x in changes) if path != first.path]
+    if first.role == "draw":
+        what = (
+            f"`{first.path}()` ran only once, when `{name}` was traced, and its result was frozen "
+            f"as a constant at {first.read}."
+        )
+        outcome = "This call hit the cache, and so got the same stale value, not a new one."
+    else:
+        values = f" from {first.old} to {first.new}" if first.old and first.new else ""
+        what = f"The {first.role} `{first.path}` changed{values} after `{name}` was traced."
+        outcome = (
+            "This call hit the cache, and so still computed with the stale value that was frozen "
+            f"as a constant at {first.read}."
+        )
+    message = joined(what, outcome, f"So too for {quoted(others)}." if others else "")
+    title = f"`{name}` uses a stale `{first.path}`"
+    remedy = _DRAW_IT if first.role == "draw" else _PASS_IT
+    related = {"read": first.read}
+    return Finding("stale-value", "error", at, title, message, remedy, trace=trace, related=related)

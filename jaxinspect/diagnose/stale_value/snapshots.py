@@ -1,0 +1,105 @@
+"""What a function's Python values are at one moment, and a quick test that they still are."""
+
+import random
+import time
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from operator import call, is_
+from typing import Any
+
+import jax
+import numpy as np
+
+from ..python.reach import Reach, Touch
+from .digests import Digest, checksum, digest_of
+
+Name = tuple[str, str]
+_CLOCKS = (time.time, time.time_ns, time.perf_counter, time.monotonic)
+_GENERATORS = (np.random.RandomState, np.random.Generator, random.Random)
+_QUICK_LINKS, _QUICK_BYTES = 32, 4096
+_FIRST_HITS = 16
+_PATIENCE = 200
+"""A costly test waits this many times its own duration before it runs again."""
+
+
+@dataclass(frozen=True, slots=True)
+class Snapshot:
+    digests: dict[Name, Digest]
+    draws: frozenset[Name]
+    """Calls that would give another value each time, such as `np.random.rand`."""
+
+
+def reads_of(reach: Reach) -> dict[Name, Touch]:
+    """What a function changes itself is its own bookkeeping, such as a counter or a memo."""
+    own = {x.place.path for x in reach.writes}
+    inside = tuple(path + step for path in own for step in ".[")
+    return {
+        name: touch
+        for name, touch in reach.reads.items()
+        if name[1] not in own and not name[1].startswith(inside)
+    }
+
+
+def snapshot_of(reach: Reach) -> Snapshot:
+    reads = reads_of(reach)
+    digests = {name: x for name, touch in reads.items() if (x := digest_of(touch.place.value))}
+    draws = [name for name, touch in reads.items() if _is_draw(touch)]
+    return Snapshot(digests, frozenset(() if reach.reseeds else draws))
+
+
+def _is_draw(touch: Touch) -> bool:
+    value = touch.place.value
+    if not (touch.use and touch.use.call):
+        return False
+    holder = getattr(value, "__self__", None) if callable(value) else None
+    return any(value is clock for clock in _CLOCKS) or isinstance(holder, _GENERATORS)
+
+
+def is_settled(reach: Reach) -> bool:
+    """Whether its values may be held for a while: none is a tracer."""
+    return not any(isinstance(x.place.value, jax.core.Tracer) for x in reach.reads.values())
+
+
+def tripwire(reach: Reach) -> Callable[[], bool] | None:
+    """A test that nothing was assigned or changed in place. None where nothing can be."""
+    places = [touch.place for touch in reads_of(reach).values()]
+    links = {_identity(link[0]): link for place in places for link in place.links}
+    looks, seen = [x for x, _ in links.values()], [x for _, x in links.values()]
+    sized = [x.value for x in places if type(x.value) in (list, dict, set)]
+    arrays = [x.value for x in places if isinstance(x.value, np.ndarray)]
+    sizes, sums = [*map(len, sized)], [*map(checksum, arrays)]
+
+    def is_intact() -> bool:
+        try:
+            return (
+                all(map(is_, map(call, looks), seen))
+                and (not sized or [*map(len, sized)] == sizes)
+                and (not arrays or [*map(checksum, arrays)] == sums)
+            )
+        except (AttributeError, LookupError, ValueError):
+            return False
+
+    if len(looks) > _QUICK_LINKS or sum(x.nbytes for x in arrays) > _QUICK_BYTES:
+        return _paced(is_intact)
+    return is_intact if looks or sized or arrays else None
+
+
+def _identity(look: Any) -> Hashable:
+    """The same for two ways to repeat one lookup."""
+    function = getattr(look, "func", look)
+    return id(getattr(function, "__self__", function)), *map(id, getattr(look, "args", ()))
+
+
+def _paced(test: Callable[[], bool]) -> Callable[[], bool]:
+    hits, due = 0, 0.0
+
+    def is_intact() -> bool:
+        nonlocal hits, due
+        hits, start = hits + 1, time.perf_counter()
+        if hits > _FIRST_HITS and start < due:
+            return True
+        outcome = test()
+        due = start + _PATIENCE * (time.perf_counter() - start)
+        return outcome
+
+    return is_intact

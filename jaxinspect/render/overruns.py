@@ -1,0 +1,57 @@
+"""How a recording went over a limit, and at which lines. Empty text where it did not."""
+
+from collections.abc import Sequence
+
+from ..model import CacheEntry, Location, Log, Trace
+from ..model.text import printable
+from . import tables, units
+from .residuals import residuals_text
+
+_MOST_CAUSES = 10
+
+
+def of_traces(log: Log, limit: int) -> str:
+    entries = {x.trace: x for x in log.cache_entries if x.cache == "trace" and not x.reuse}
+    traces = [x for x in log.traces if not x.warm and x.parent is None]
+    causes = [_cause(x.name, x.location, _why_traced(x, entries.get(x))) for x in traces]
+    return _overrun(len(traces), limit, "trace", causes)
+
+
+def _why_traced(trace: Trace, entry: CacheEntry | None) -> str:
+    return tables.reason_of(entry) if entry else f"{trace.kind} was called outside jit"
+
+
+def of_compiles(log: Log, limit: int) -> str:
+    entries = [x for x in log.cache_entries if x.cache == "compile" and not (x.warm or x.reuse)]
+    causes = [_cause(x.name, x.location, tables.reason_of(x)) for x in entries]
+    return _overrun(len(entries), limit, "compile", causes)
+
+
+def of_callback_calls(log: Log, limit: int) -> str:
+    called = sorted((x for x in log.callbacks if x.calls), key=lambda x: -x.calls)
+    causes = [_cause(x.name, x.location, units.count(x.calls, f"{x.kind} call")) for x in called]
+    return _overrun(sum(x.calls for x in called), limit, "callback call", causes)
+
+
+def of_residual_bytes(log: Log, limit: int) -> str:
+    graphs = [x.graph for x in log.traces if x.graph]
+    totals = [sum(x.nbytes for x in graph.residuals) for graph in graphs]
+    if (most := max(totals, default=0)) <= limit:
+        return ""
+    graph = graphs[totals.index(most)]
+    heading = f"Expected at most {limit:,.0f} bytes of residuals, but {graph.name} has {most:,}."
+    return f"{printable(heading)}\n{residuals_text(graph.residuals)}"
+
+
+def _cause(name: str, at: Location | None, reason: str) -> Sequence[str]:
+    source = [f"      {units.shorten(at.text, 100)}"] if at and at.text else []
+    return [f"  {name}{f' at {at}' if at else ''}: {reason}", *source]
+
+
+def _overrun(seen: int, limit: int, noun: str, causes: Sequence[Sequence[str]]) -> str:
+    if seen <= limit:
+        return ""
+    lines = [f"Expected at most {units.count(limit, noun)}, but saw {seen:,}:"]
+    lines += [line for cause in causes[:_MOST_CAUSES] for line in cause]
+    lines += [f"  … and {len(causes) - _MOST_CAUSES:,} more"] * (len(causes) > _MOST_CAUSES)
+    return "\n".join(map(printable, lines))

@@ -1,0 +1,1 @@
+"""Many tasks, each under its own recorder: in this process, or on Ray."""

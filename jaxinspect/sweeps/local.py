@@ -1,0 +1,77 @@
+"""The engine that runs tasks in this process, one after another."""
+
+import contextvars
+import ctypes
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from ..compat import settings
+from ..model.progress import Cancelled
+from .attempt import Attempt
+from .board import Board, Slot
+from .tasks import Work
+
+_POLL_S = 0.02
+_GRACE_S = 0.5
+
+
+class LocalEngine:
+    def __init__(self, work: Work) -> None:
+        self._work, self._timeout = work, work.timeout
+
+    def run_here(self, board: Board) -> None:
+        """On the calling thread, where only an interrupt can stop a task."""
+        for slot in board.slots:
+            board.begin(slot)
+            self._attempt(board, slot, threading.Event())
+            if slot.result and isinstance(slot.result.error, KeyboardInterrupt):
+                raise KeyboardInterrupt
+
+    def run(self, board: Board) -> None:
+        """Each task on a thread of its own, which can be given up."""
+        for slot in board.slots:
+            if board.over.is_set():
+                return
+            board.begin(slot)
+            has_returned = threading.Event()
+            thread = start_thread(self._attempt, board, slot, has_returned)
+            while slot.result is None and thread.is_alive():
+                thread.join(_POLL_S)
+                if self._timeout and slot.seconds > self._timeout and not has_returned.is_set():
+                    board.time_out(slot, self._timeout)
+            if not has_returned.is_set():
+                _cancel(thread)
+            thread.join(_GRACE_S)
+
+    def _attempt(self, board: Board, slot: Slot, has_returned: threading.Event) -> None:
+        attempt = Attempt(self._work, slot.losses)
+        attempt.run(slot.task.arguments)
+        has_returned.set()
+        if slot.result is None:
+            try:
+                board.finish(slot, attempt.result())
+            except Exception as error:
+                board.fail(slot, error)
+
+
+def start_thread(work: Callable[..., None], *args: Any) -> threading.Thread:
+    """With this thread's JAX options and context variables."""
+    options, context = settings.current(), contextvars.copy_context()
+
+    def run() -> None:
+        with suppress(Cancelled), settings.applied_to_thread(options):
+            context.run(work, *args)
+
+    thread = threading.Thread(target=run, name="jaxinspect sweep", daemon=True)
+    thread.start()
+    return thread
+
+
+def _cancel(thread: threading.Thread) -> None:
+    """Like an interrupt, it is raised at the thread's next line of Python."""
+    if thread.is_alive() and thread.ident:
+        ctypes.pythonapi.PyThreadState_SetAsyncExc(
+            ctypes.c_ulong(thread.ident), ctypes.py_object(Cancelled)
+        )

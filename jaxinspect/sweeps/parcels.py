@@ -1,0 +1,93 @@
+"""What crosses to a Ray worker and back, as bytes that each side opens when it is ready to."""
+
+import io
+import linecache
+import pickle
+from dataclasses import dataclass, replace
+from types import CodeType
+from typing import Any
+
+from ray import cloudpickle
+
+from ..compat.frames import Owner, owner_of
+from ..transform import sites
+from .results import Result, headline
+
+_cells: dict[str, int | None] = {}
+
+
+@dataclass(frozen=True)
+class Parcel:
+    """Functions go by value, with their source: a worker cannot read a notebook's cells."""
+
+    data: bytes
+    sources: dict[str, tuple[list[str], int | None]]
+
+    def open(self) -> Any:
+        for file, (lines, cell) in self.sources.items():
+            linecache.cache[file] = sum(map(len, lines)), None, lines, file
+            _cells[file] = cell
+        sites._cell_number = _cells.get  # type: ignore[assignment]
+        return pickle.loads(self.data)
+
+
+def wrap(value: Any) -> Parcel:
+    files = set()
+
+    class Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
+        def reducer_override(self, part: Any) -> Any:
+            if isinstance(part, CodeType) and owner_of(part.co_filename) is Owner.USER:
+                files.add(part.co_filename)
+            return super().reducer_override(part)
+
+    Pickler(data := io.BytesIO()).dump(value)
+    return Parcel(
+        data.getvalue(), {x: (linecache.getlines(x), sites._cell_number(x)) for x in files}
+    )
+
+
+def pack(result: Result) -> tuple[Result, bytes]:
+    """The value and the error apart, so that the recording arrives even if they cannot."""
+    try:
+        outcome = cloudpickle.dumps((result.value, result.error and _portable(result.error)))
+    except Exception as error:
+        outcome = pickle.dumps((None, _unsendable(error)))
+    return replace(result, value=None, error=None), outcome
+
+
+def unpack(result: Result, outcome: bytes) -> Result:
+    try:
+        result.value, result.error = pickle.loads(outcome)
+    except Exception as error:
+        result.error = _unsendable(error)
+    return result
+
+
+def _unsendable(error: Exception) -> Exception:
+    return TypeError(
+        f"The task's result could not be sent back from its worker ({headline(error)}). "
+        "Return arrays and plain data."
+    )
+
+
+def _portable(error: BaseException) -> Any:
+    """Pickle calls an error's class with its `args`, which fails for many, JAX's among them."""
+    for candidate in (error, _Rebuilt(error)):
+        try:
+            if str(pickle.loads(cloudpickle.dumps(candidate))) == str(error):
+                return candidate
+        except Exception:
+            continue
+    return RuntimeError(headline(error))
+
+
+@dataclass(frozen=True)
+class _Rebuilt:
+    error: BaseException
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _rebuild, (type(self.error), str(self.error))
+
+
+def _rebuild(kind: type[BaseException], text: str) -> BaseException:
+    return kind.__new__(kind, text)

@@ -1,0 +1,62 @@
+"""Shows a sweep while it runs: a bar on a terminal, and the live table in a notebook."""
+
+import sys
+from contextlib import ExitStack, suppress
+from typing import TYPE_CHECKING, Any
+
+from .board import Board
+
+if TYPE_CHECKING:
+    from ..widgets.sweep_view import SweepView
+
+
+class Watcher:
+    def __init__(self, board: Board, is_wanted: bool, is_foreground: bool) -> None:
+        self._board, self._is_wanted, self._is_foreground = board, is_wanted, is_foreground
+        self._undo = ExitStack()
+        self._view: SweepView | None = None
+        self._cell: object = None
+        """The run of the cell that last showed the table."""
+
+    def start(self) -> None:
+        if not (self._is_wanted and self._board.slots):
+            return
+        with suppress(ImportError):  # A host with only JAX and NumPy can still sweep.
+            if _notebook():
+                self._undo.callback(self._display().display_still)
+            elif self._is_foreground and sys.stderr and sys.stderr.isatty():
+                from .bar import shown_bar
+
+                self._undo.enter_context(shown_bar(self._board))
+
+    def stop(self) -> None:
+        self._undo.close()
+
+    def show(self, text: str) -> None:
+        """As a cell's result. A cell that shows the table already gets no second one."""
+        from IPython.display import display
+
+        if not (_notebook() and self._board.slots):
+            display({"text/plain": text}, raw=True)
+        elif self._cell != _current_cell():
+            view = self._display()
+            if self._board.over.is_set():
+                view.display_still()
+
+    def _display(self) -> "SweepView":
+        from IPython.display import display
+
+        from ..widgets.sweep_view import SweepView
+
+        self._view, self._cell = self._view or SweepView(self._board), _current_cell()
+        display(self._view)
+        return self._view
+
+
+def _notebook() -> Any:
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    return shell if hasattr(shell, "kernel") else None
+
+
+def _current_cell() -> object:
+    return _notebook().get_parent().get("header", {}).get("msg_id")

@@ -1,0 +1,49 @@
+"""The live table of a sweep, as a Jupyter widget."""
+
+import threading
+from dataclasses import asdict
+from typing import Any
+
+import anywidget
+import traitlets
+
+from ..model.text import printable
+from ..sweeps.board import Board
+from ..sweeps.table import row_of
+from . import assets
+
+_FEWEST_CHANGES = 32
+
+
+class SweepTable(anywidget.AnyWidget):
+    """An update sends `changes`, the rows that differ from `rows`, so that it stays small."""
+
+    _esm = assets.script("sweep-widget.js")
+    _css = assets.style()
+
+    heading = traitlets.Dict[str, Any]().tag(sync=True)
+    rows = traitlets.List[Any]().tag(sync=True)
+    changes = traitlets.Dict[str, Any]().tag(sync=True)
+    opened = traitlets.Dict[str, Any]().tag(sync=True)
+    """The `index` of the row whose panel is below, with its `traceback` and a `note`."""
+    marker = traitlets.Unicode().tag(sync=True)
+    """The class of the still table that this one replaces."""
+
+    def __init__(self, board: Board, marker: str) -> None:
+        super().__init__(marker=marker, rows=[asdict(row_of(slot)) for slot in board.slots])
+        self._board = board
+        self._lock = threading.Lock()
+        self.refresh()
+
+    def refresh(self) -> None:
+        with self._lock, self.hold_sync():
+            board, changes = self._board, dict(self.changes)
+            for index, slot in enumerate(board.slots):
+                shown, state = changes.get(str(index), self.rows[index])["state"], slot.state
+                if state != shown or state == "running":
+                    changes[str(index)] = asdict(row_of(slot))
+            if len(changes) > max(_FEWEST_CHANGES, len(self.rows) ** 0.5):
+                self.rows = [changes.get(str(index), row) for index, row in enumerate(self.rows)]
+                changes = {}
+            self.changes = changes
+            self.heading = {"name": printable(board.name), "summary": board.summary()}

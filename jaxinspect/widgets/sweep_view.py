@@ -1,0 +1,72 @@
+"""A sweep in a notebook: its live table, and under it the panel of the chosen task."""
+
+import threading
+import uuid
+from html import escape
+from typing import Any
+
+import ipywidgets  # type: ignore[import-untyped]
+from IPython.display import display
+
+from ..model.text import printable
+from ..sweeps.board import Board, Slot
+from ..sweeps.results import headline
+from ..sweeps.table import table_text
+from .panel import Panel
+from .sweep_table import SweepTable
+
+_REFRESH_S = 0.3
+
+
+class SweepView(ipywidgets.VBox):  # type: ignore[misc]
+    def __init__(self, board: Board) -> None:
+        self._board = board
+        self._table = SweepTable(board, f"ji-{uuid.uuid4().hex}")
+        super().__init__([self._table])
+        self._table.on_msg(self._receive)
+        threading.Thread(target=self._follow, name="jaxinspect table", daemon=True).start()
+
+    def _follow(self) -> None:
+        while not self._board.over.wait(_REFRESH_S):
+            self._table.refresh()
+        self._table.refresh()
+
+    def _receive(self, _widget: Any, request: dict[str, Any], _buffers: Any) -> None:
+        closing, index = self.children[1:], request["open"]
+        self.children = [self._table]
+        for panel in closing:
+            panel.close()
+        opened = {} if index is None else self._open(self._board.slots[index])
+        self._table.opened = {"index": index, "ticket": request["ticket"], **opened}
+
+    def _open(self, slot: Slot) -> dict[str, str]:
+        if (result := slot.result) is None:
+            return {"note": "This task's panel opens when it has finished."}
+        failure = result.traceback or ("" if result.error is None else headline(result.error))
+        opened = {"traceback": "\n".join(map(printable, failure.rstrip().split("\n")))}
+        try:
+            if result.recording is None:
+                return opened | {"note": "This task left no recording."}
+            subject = result.recording._subject()
+            if subject.log.is_empty and not subject.log.findings:
+                return opened | {"note": subject.summary}
+            self.children = [self._table, Panel(subject, self._table.marker)]
+        except Exception as error:  # Else it goes to the kernel's log, and the table waits.
+            return opened | {"note": f"The panel could not be opened. {headline(error)}"}
+        return opened
+
+    def display_still(self) -> None:
+        """The table as text, which outlives the kernel. The live table hides it."""
+        self._table.refresh()
+        text, marker = table_text(self._board, self._board.slots), self._table.marker
+        # Without its kernel, the widget above leaves only "model not found".
+        row = ".jp-OutputArea-child"
+        dead = f"{row}:has(.jupyter-widgets):not(:has(.ji-panel)):has(~ {row} .{marker})"
+        html = (
+            f'<pre class="ji-still {marker}" style="white-space:pre;overflow:auto">{escape(text)}'
+            f"</pre><style>{dead} {{display: none}}</style>"
+        )
+        display({"text/plain": text, "text/html": html}, raw=True)
+
+    def __repr__(self) -> str:
+        return "<jaxinspect sweep: run the cell to follow it>"

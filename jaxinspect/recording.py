@@ -1,5 +1,6 @@
 """`record()` and `load()`, and the `Recording` that they give. Only recording imports JAX."""
 
+import time
 from collections.abc import Callable
 from dataclasses import replace
 from types import TracebackType
@@ -42,6 +43,7 @@ class Recording:
         from .live import Live
 
         self._live = Live(self._log, limits)
+        self._began = time.perf_counter()
         self._live.start()
         return self
 
@@ -70,7 +72,7 @@ class Recording:
         self._require_programs("Call program() where it was recorded, or read a trace's graph")
         from .program import recorded_program
 
-        return recorded_program(self._log, self._live and self._live.runs, name)
+        return recorded_program(self._log, self._live.runs if self._live else None, name)
 
     def _require_programs(self, remedy: str) -> None:
         if self._is_loaded:
@@ -141,14 +143,19 @@ class Recording:
     def _portable(self, source: bool = True, arrays: bool = False) -> Log:
         contents = self.arrays if arrays else []
         log = replace(self._log, findings=list(self.findings), contents=contents)
+        if self._live and self._live.is_recording:
+            log.seconds = time.perf_counter() - self._began
         return log if source else redacted(log)
+
+    def _without_source(self) -> "Recording":
+        return Recording(self._portable(source=False))
 
     def to_html(self, *, source: bool = True) -> str:
         """The panel as one self-contained page. `source=False` is as for `save`."""
         from .widgets.page import page_html
 
-        shown = self if source else Recording(self._portable(source=False))
-        return page_html(shown._subject())
+        shown = self if source else self._without_source()
+        return page_html(replace(shown._subject(), kernel=None))
 
     def to_svg(self, trace: Trace | str | None = None, *, inside: str | None = None) -> str:
         """The picture of a trace, by default the main one. `inside` names a box to open."""
@@ -184,9 +191,8 @@ class Recording:
         return "\n".join(map(printable, "\n\n".join(parts).split("\n")))
 
     def __repr__(self) -> str:
-        return printable(
-            f"<Recording: {'empty' if self._log.is_empty else tables.summary(self._log)}>"
-        )
+        is_empty = not self.findings and self._log.is_empty  # The summary counts the findings.
+        return printable(f"<Recording: {'empty' if is_empty else tables.summary(self._log)}>")
 
     def _ipython_display_(self) -> None:
         from .widgets.panel import show

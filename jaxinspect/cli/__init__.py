@@ -1,0 +1,1 @@
+"""The command line. Nothing here imports JAX or NumPy before a recorded script does."""

@@ -1,0 +1,97 @@
+"""The options, files and report that `run` and `show` have in common."""
+
+import json
+import os
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from ..model.findings import SEVERITIES
+from ..recording import Recording, load
+from ..storage import files
+from .plain import recording_data
+from .terminal import FOUND, RefusalError
+
+
+def add_arguments(parser: ArgumentParser, stream: str) -> None:
+    add = parser.add_argument
+    add("-o", "--output", metavar="FILE", help="save the recording")
+    add("--html", metavar="FILE", help="write the panel as one page that works offline")
+    add("--json", action="store_true", help=f"report as one line of JSON, on {stream}")
+    add("--no-source", action="store_true", help="leave out source text and local paths")
+    add("--arrays", action="store_true", help="save the kept runs' arguments and results too")
+    add(
+        "--fail-on",
+        metavar="SEVERITY",
+        choices=SEVERITIES,
+        help=f"exit with 1 for a finding this grave, or graver: {', '.join(SEVERITIES)}",
+    )
+
+
+def loaded(path: str) -> Recording:
+    try:
+        return load(path)
+    except OSError as error:
+        raise RefusalError(f"cannot read {path}: {error.strerror or error}.") from None
+    except ValueError as error:
+        raise RefusalError(str(error)) from None
+
+
+@dataclass(frozen=True)
+class Destination:
+    """A file that was found writable, and stays where it is if a script changes directory."""
+
+    name: str
+    path: str
+
+    @contextmanager
+    def writing(self) -> Iterator[str]:
+        try:
+            yield self.path
+        except (OSError, ValueError) as error:
+            reason = getattr(error, "strerror", None) or str(error).rstrip(".")
+            raise RefusalError(f"cannot write {self.name}: {reason}.") from None
+
+
+def destination(name: str | None, *others: str | None) -> Destination | None:
+    """`others` are the files that it must not replace."""
+    if name is None:
+        return None
+    found = Destination(name, os.path.join(os.getcwd(), name))
+    if os.path.realpath(name) in [os.path.realpath(x) for x in others if x]:
+        raise RefusalError(f"cannot write {name}: this command already uses it. Choose another.")
+    with found.writing() as path:
+        files.check_writable(path)
+    return found
+
+
+class Outputs:
+    def __init__(self, options: Namespace, *inputs: str) -> None:
+        if options.arrays and options.output is None:
+            raise RefusalError("--arrays needs a file to save them in. Add -o FILE.")
+        self._options = options
+        self.file = destination(options.output, *inputs)
+        self.page = destination(options.html, options.output, *inputs)
+
+    def save(self, recording: Recording, *, may_read_arrays: bool = True) -> None:
+        if self.file:
+            arrays = self._options.arrays and may_read_arrays
+            with self.file.writing() as path:
+                recording.save(path, source=not self._options.no_source, arrays=arrays)
+
+    def write_page(self, recording: Recording) -> None:
+        if self.page:
+            page = recording.to_html(source=not self._options.no_source)
+            with self.page.writing() as path:
+                files.write(path, page.encode())
+
+    def shown(self, recording: Recording) -> Recording:
+        return recording._without_source() if self._options.no_source else recording
+
+    def json(self, recording: Recording) -> str | None:
+        return json.dumps(recording_data(self.shown(recording))) if self._options.json else None
+
+    def status(self, recording: Recording) -> int:
+        limit = self._options.fail_on
+        return FOUND if limit and any(x.is_at_least(limit) for x in recording.findings) else 0

@@ -1,0 +1,53 @@
+"""What `--json` prints."""
+
+from typing import Any
+
+from ..differences import Diff
+from ..model import Finding, Location, Trace
+from ..recording import Recording
+from ..render import tables
+
+Json = dict[str, Any]
+
+_FINDING = "kind severity title message remedy phase count location trace details"
+_TRACE = "id name kind parent location seconds warm error"
+_ENTRY = "cache name hits miss_reason seconds warm location trace"
+_CALLBACK = "name kind calls errors seconds location trace"
+_CHANGE = "kind name detail function path count location"
+
+
+def recording_data(recording: Recording) -> Json:
+    log = recording._log
+    return {
+        "findings": _findings(recording.findings),
+        "summary": tables.summary(log),
+        "diagnosed": log.is_diagnosed,
+        "traces": [_fields(x, _TRACE) for x in log.traces],
+        "cache_entries": [_fields(x, _ENTRY) for x in log.cache_entries],
+        "callbacks": [_fields(x, _CALLBACK) for x in log.callbacks],
+        "dropped": recording.dropped,
+    }
+
+
+def diff_data(diff: Diff) -> Json:
+    return {
+        "differs": bool(diff),
+        "changes": [_fields(x, _CHANGE) for x in diff.changes],
+        "figures": [_fields(x, "name before after unit") for x in diff.figures],
+        "new_findings": _findings(diff.new_findings),
+        "resolved_findings": _findings(diff.resolved_findings),
+    }
+
+
+def _findings(findings: list[Finding]) -> list[Json]:
+    return [_fields(x, _FINDING) for x in findings]
+
+
+def _fields(item: object, names: str) -> Json:
+    return {name: _plain(getattr(item, name)) for name in names.split()}
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, Location):
+        return _fields(value, "file line function text")
+    return value.id if isinstance(value, Trace) else value

@@ -1,0 +1,124 @@
+"""`jaxinspect run`."""
+
+import sys
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+
+from ..recording import Recording
+from ..render import tables
+from . import launch, outputs
+from .terminal import CANNOT, RefusalError, complain, say
+from .watch import Watch
+
+SUMMARY = "run a script as Python would, and report what JAX did"
+EXAMPLES = """\
+  jaxinspect run train.py --steps 100
+  jaxinspect run -o run.jir --html run.html train.py
+  jaxinspect run --fail-on warning -m package.train --steps 3
+
+The options come before the script. All that follows it is the script's own."""
+_WITH_VALUE = ("-o", "--output", "--html", "--fail-on")
+_MOST_TRACES = 12
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.usage = "%(prog)s [OPTIONS] (SCRIPT | -m MODULE) [ARGS ...]"
+    outputs.add_arguments(parser, "stderr")
+
+
+def count_own(words: Sequence[str]) -> int:
+    """How many of the words are options of `run` itself."""
+    count = 0
+    while count < len(words) and words[count].startswith("-"):
+        if words[count] == "--" or words[count].startswith("-m"):
+            break
+        count += 1 + (words[count] in _WITH_VALUE)
+    return count
+
+
+def _target(words: Sequence[str]) -> Sequence[str]:
+    match words:
+        case [] | ["--"] | ["-m"]:
+            raise RefusalError("name a script or -m MODULE, as in `jaxinspect run train.py`.")
+        case ["--", *rest]:
+            return rest
+        case [first, *rest] if first.startswith("-m") and first != "-m":
+            return ["-m", first[2:], *rest]
+    return words
+
+
+def main(options: Namespace) -> int:
+    target = _target(options.target)
+    ending = _Ending(outputs.Outputs(options, target[0]))
+    start = launch.prepare(target)
+    watch = Watch(ending.save_meanwhile if options.output else None, ending.report)
+    watch.start()
+    error = launch.execute(start)
+    status = launch.status_of(error)
+    if not watch.is_in_fork:
+        watch.stop(error)
+        if watch.fault:
+            ending.problems.append(f"recording failed: {watch.fault!r}. Run `jaxinspect doctor`.")
+        ending.diagnose(watch.recording)
+        watch.release_signals()
+        own_status = ending.report(watch.recording)
+        status = status or own_status
+    if isinstance(error, KeyboardInterrupt):
+        raise error
+    return status
+
+
+class _Ending:
+    """Whatever fails here, the rest is still written, and the script's own status stands."""
+
+    def __init__(self, wanted: outputs.Outputs) -> None:
+        self._wanted = wanted
+        self._stderr = sys.stderr  # The script may replace it.
+        self.problems: list[str] = []
+        self.save_meanwhile = partial(wanted.save, may_read_arrays=False)
+
+    def diagnose(self, recording: Recording) -> None:
+        """A replay can be long or run out of memory, so the file is written before it too."""
+        with suppress(KeyboardInterrupt):
+            with suppress(Exception):
+                self.save_meanwhile(recording)
+            recording.diagnose()
+
+    def report(self, recording: Recording) -> int:
+        wanted, written = self._wanted, []
+        for file, write in ((wanted.file, wanted.save), (wanted.page, wanted.write_page)):
+            if file and self._succeeds(write, recording):
+                written.append(file.name)
+        with suppress(OSError, ValueError, RuntimeError):
+            sys.stdout.flush()
+        with suppress(OSError, ValueError, RuntimeError):  # The script may have closed it.
+            for problem in self.problems:
+                complain(problem, self._stderr)
+            text = wanted.json(recording) or _text(wanted.shown(recording), written)
+            say(f"\n{text}", self._stderr)
+        return CANNOT if self.problems else wanted.status(recording)
+
+    def _succeeds(self, write: Callable[[Recording], None], recording: Recording) -> bool:
+        try:
+            write(recording)
+        except Exception as error:
+            is_refusal = isinstance(error, RefusalError)
+            self.problems.append(str(error) if is_refusal else f"writing failed: {error!r}.")
+            return False
+        return True
+
+
+def _text(recording: Recording, written: Sequence[str]) -> str:
+    """The findings come last, where the terminal stops."""
+    log, findings = recording._log, recording.findings
+    if log.is_empty and not findings:
+        parts = [tables.NO_JAX]
+    else:
+        outermost = [trace for trace in log.traces if trace.parent is None]
+        parts = [f"jaxinspect: {tables.summary(log)}"]
+        parts += [tables.traces_text(outermost)] * (0 < len(outermost) <= _MOST_TRACES)
+        parts.append(str(findings))
+        parts += ["The checks that need a replay did not all run."] * (not log.is_diagnosed)
+    return "\n\n".join(parts + [f"Wrote {' and '.join(written)}."] * bool(written))

@@ -1,0 +1,28 @@
+"""`jaxinspect show`."""
+
+import sys
+from argparse import ArgumentParser, Namespace
+
+from . import outputs
+from .terminal import say
+
+SUMMARY = "print a saved recording, or turn it into a page"
+EXAMPLES = """\
+  jaxinspect show run.jir
+  jaxinspect show run.jir --html run.html
+  jaxinspect show run.jir --no-source -o shareable.jir
+  jaxinspect show run.jir --json --fail-on warning"""
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("file", metavar="FILE", help="a recording")
+    outputs.add_arguments(parser, "stdout")
+
+
+def main(options: Namespace) -> int:
+    recording = outputs.loaded(options.file)
+    wanted = outputs.Outputs(options, options.file)
+    wanted.save(recording)
+    wanted.write_page(recording)
+    say(wanted.json(recording) or str(wanted.shown(recording)), sys.stdout)
+    return wanted.status(recording)

@@ -1,0 +1,102 @@
+"""Records a script from its own `import jax` on, and keeps the recording safe meanwhile."""
+
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from types import FrameType
+
+from ..import_watcher import ImportWatcher
+from ..model import Log
+from ..recording import Recording, record
+
+_SHORTEST_WAIT_S = 2.0
+_WAIT_PER_SAVE = 50
+"""So that saving takes at most 2% of the time."""
+_FATAL = [getattr(signal, x) for x in ("SIGTERM", "SIGHUP") if hasattr(signal, x)]
+
+
+class Watch:
+    """`save` is called now and then on a thread, and `last_words` before a signal kills."""
+
+    def __init__(
+        self,
+        save: Callable[[Recording], None] | None,
+        last_words: Callable[[Recording], object],
+    ) -> None:
+        self.recording = Recording(Log(is_diagnosed=True))
+        """Empty until JAX is imported."""
+        self.fault: Exception | None = None
+        """Why recording could not begin."""
+        self._save, self._last_words = save, last_words
+        self._pid = os.getpid()
+        self._ended = threading.Event()
+        self._saver = threading.Thread(target=self._keep_saving, name="jaxinspect", daemon=True)
+        # Our own modules count too: one of them may be what imports JAX, and is then half run.
+        self._imports = ImportWatcher(
+            lambda name: name == "jax" or name.startswith("jaxinspect."), lambda _: self._begin()
+        )
+
+    @property
+    def is_in_fork(self) -> bool:
+        return os.getpid() != self._pid
+
+    def start(self) -> None:
+        for number in _FATAL:
+            if signal.getsignal(number) is signal.SIG_DFL:
+                signal.signal(number, self._die)
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self.release_signals)
+        self._imports.start()
+        self._begin()
+
+    def _begin(self) -> None:
+        if "jax" not in sys.modules:
+            return
+        self._imports.stop()
+        try:
+            self.recording = record().__enter__()
+        except Exception as error:  # The script's own import must succeed all the same.
+            self.fault = error
+            return
+        if self._save:
+            self._saver.start()
+
+    def _keep_saving(self) -> None:
+        wait = _SHORTEST_WAIT_S
+        while self._save and not self._ended.wait(wait):
+            began = time.thread_time()
+            with suppress(Exception):  # The last save will say what is wrong, if it still is.
+                self._save(self.recording)
+            wait = max(_SHORTEST_WAIT_S, _WAIT_PER_SAVE * (time.thread_time() - began))
+
+    def _stop_saving(self) -> None:
+        self._ended.set()
+        if self._saver.is_alive():
+            self._saver.join()
+
+    def stop(self, error: BaseException | None) -> None:
+        self._imports.stop()
+        self._stop_saving()
+        failure = None if isinstance(error, SystemExit) else error
+        with suppress(RuntimeWarning):  # Where the script has made errors of warnings.
+            self.recording.__exit__(None, failure, None)
+
+    def release_signals(self) -> None:
+        for number in _FATAL:
+            if signal.getsignal(number) == self._die:
+                signal.signal(number, signal.SIG_DFL)
+
+    def _die(self, number: int, _: FrameType | None) -> None:
+        """As without us, no `finally` block and no exit handler of the script's runs."""
+        if signal.getsignal(number) != self._die:
+            return  # The script's own handler passed it on, and expects to live.
+        self.release_signals()
+        try:
+            self._stop_saving()
+            self._last_words(self.recording)
+        finally:
+            signal.raise_signal(number)

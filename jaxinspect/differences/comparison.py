@@ -1,0 +1,154 @@
+"""Matches the boxes of two graphs by what they do, level by level."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from ..model import Graph, Value
+from ..render import units
+from ..render.box import Box
+from ..render.scene import describe
+from .alignment import align, gaps
+from .changes import Change, Kind, folded
+from .outlines import Outline, is_opaque, settings_of, stem_of
+from .ports import PortChange, arguments_of, compare_ports, results_of
+from .wording import names_text, ops_text, settings_text
+
+_ADJUSTMENTS = ("convert_element_type", "broadcast_in_dim")
+
+
+@dataclass(frozen=True)
+class Level:
+    """Two boxes that correspond."""
+
+    before: Box
+    after: Box
+    path: tuple[str, ...]
+
+
+class Comparison:
+    """`changes` are causes. What merely follows from them is in `effects` and `retyped`."""
+
+    def __init__(self, before: Graph, after: Graph) -> None:
+        self.before, self.after = old, new = Outline(before), Outline(after)
+        self.marks: dict[Box | Value, Kind] = {}
+        self.levels: dict[Level, list[Box]] = {}
+        """Where each change was first met, and its boxes there."""
+        self.retyped = 0
+        self._found: list[tuple[str, Change]] = []
+        self._seen: set[object] = set()
+        self._is_wired_alike = not (
+            old.ops == new.ops
+            and len(before.inputs) == len(after.inputs)
+            and old.wiring != new.wiring
+        )
+        self.top = Level(old.root, new.root, ())
+        self._compare_members(self.top)
+
+        causes = self._marked(compare_ports(arguments_of(before), arguments_of(after)))
+        effects = self._marked(compare_ports(results_of(before), results_of(after)))
+        if any(change.kind != "changed" for _, change in self._found):  # A layer brings weights.
+            effects = [x for x in causes if x[1].kind != "changed"] + effects
+            causes = [x for x in causes if x[1].kind == "changed"]
+        causes += self._found
+        if not (causes or effects or self._is_wired_alike):
+            causes = [("", Change("changed", "result", "it is another value"))]
+        if not causes:
+            causes, effects = effects or self._backward_change(), []
+        self.changes = [replace(change, function=after.name) for change in folded(causes)]
+        self.effects = folded(effects)
+
+    def _marked(self, ports: Iterable[PortChange]) -> list[tuple[str, Change]]:
+        found = []
+        for port in ports:
+            self.marks |= dict.fromkeys(port.values, port.change.kind)
+            found.append((stem_of(port.change.name), port.change))
+        return found
+
+    def _compare_members(self, level: Level) -> None:
+        old, new = self.before.members(level.before), self.after.members(level.after)
+        keys = [self.before.keys(x) for x, _ in old], [self.after.keys(x) for x, _ in new]
+        pairs = align(*keys)
+        between = gaps(pairs, (len(old), len(new)))
+        for (gone, come), pair in zip(between, [*pairs, None], strict=True):
+            self._compare_runs(level, old[gone], new[come])
+            if pair and not (self._is_wired_alike and keys[0][pair[0]][-1] == keys[1][pair[1]][-1]):
+                self._compare_boxes(level, old[pair[0]][0], *new[pair[1]])
+
+    def _compare_runs(
+        self, level: Level, gone: Sequence[tuple[Box, str]], come: Sequence[tuple[Box, str]]
+    ) -> None:
+        old, new = [box for box, _ in gone], [box for box, _ in come]
+        if old and new and self.before.contents(old) == self.after.contents(new):
+            return  # The same operations, moved into or out of a function.
+        self._note_run(level, "removed", self.before, old)
+        self._note_run(level, "added", self.after, new)
+
+    def _note_run(self, level: Level, kind: Kind, outline: Outline, run: list[Box]) -> None:
+        if run:
+            size = units.count(sum(map(outline.size, run)), "op")
+            result = f" → {describe(run[-1].outputs)}" if run[-1].outputs else ""
+            self._note(level, kind, run, names_text(run), size + result)
+
+    def _compare_boxes(self, level: Level, old: Box, new: Box, name: str) -> None:
+        if not (is_opaque(old) or is_opaque(new)):
+            if old.node and new.node and (detail := self._own_difference(old, new, 1)):
+                self._note(level, "changed", [old, new], new.label, detail)
+            self._compare_members(Level(old, new, (*level.path, name)))
+        elif _types(old.inputs) != _types(new.inputs) and self._has_same_ops(old, new):
+            self.retyped += 1
+            self.marks |= {old: "changed", new: "changed"}
+        elif detail := self._difference(old, new):
+            self._note(level, "changed", [old, new], new.label, detail)
+
+    def _has_same_ops(self, old: Box, new: Box) -> bool:
+        """An operation on other types may convert or broadcast more, or less."""
+        ops = [
+            [op for op in x.ops[x.span(box)] if op not in _ADJUSTMENTS]
+            for x, box in ((self.before, old), (self.after, new))
+        ]
+        return ops[0] == ops[1]
+
+    def _difference(self, old: Box, new: Box) -> str:
+        before, after = self.before, self.after
+        a, b = before.span(old), after.span(new)
+        if old.outputs and new.outputs and _types(old.outputs[:1]) != _types(new.outputs[:1]):
+            return f"{old.outputs[0].type} → {new.outputs[0].type}"
+        if before.ops[a] != after.ops[b]:
+            return ops_text(before.ops[a], after.ops[b])
+        is_retyped = before.types[a] != after.types[b]
+        return self._own_difference(old, new, before.size(old)) or "other types inside" * is_retyped
+
+    def _own_difference(self, old: Box, new: Box, count: int) -> str:
+        """Of the first `count` nodes of each box: their settings, or what they read."""
+        before, after = self.before, self.after
+        a, b = (slice(x.start, x.start + count) for x in (before.span(old), after.span(new)))
+        for one, other in zip(before.settings[a], after.settings[b], strict=True):
+            if one != other:
+                return settings_text(one, other)
+        is_rewired = not self._is_wired_alike and before.wiring[a] != after.wiring[b]
+        return "it reads other values" if is_rewired else ""
+
+    def _note(self, level: Level, kind: Kind, boxes: list[Box], name: str, detail: str) -> None:
+        location = boxes[-1 if kind == "changed" else 0].location
+        self._found.append((stem_of(name), Change(kind, name, detail, "", level.path, location)))
+        self.marks |= dict.fromkeys(boxes, kind)
+        if (key := (kind, stem_of(name), detail, location)) not in self._seen:
+            self._seen.add(key)
+            self.levels.setdefault(level, []).extend(boxes)
+
+    def _backward_change(self) -> list[tuple[str, Change]]:
+        """With equal forward passes, a derivative rule or a checkpoint policy may still differ."""
+        old, new = self.before.graph.nodes, self.after.graph.nodes
+        ops = [[node.op for node in nodes] for nodes in (old, new)]
+        settings = zip(map(settings_of, old), map(settings_of, new), strict=False)
+        detail = (
+            ops_text(*ops)
+            if ops[0] != ops[1]
+            else next((settings_text(a, b) for a, b in settings if a != b), "")
+        )
+        has_backward = any(node.phase == "backward" for node in (*old, *new))
+        return [("", Change("changed", "backward pass", detail))] * bool(detail and has_backward)
+
+
+def _types(values: Sequence[Value]) -> list[object]:
+    return [(value.shape, value.dtype) for value in values]

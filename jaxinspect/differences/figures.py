@@ -1,0 +1,82 @@
+"""The counts, bytes and times of two sides, next to each other."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from ..model import Graph, Log
+from ..model.text import printable
+from ..model.timings import Profile, Timing, precise
+from ..render import units
+
+Unit = Literal["count", "bytes", "seconds"]
+Measures = dict[tuple[str, Unit], float]
+
+
+@dataclass(frozen=True, slots=True)
+class Figure:
+    name: str
+    before: float
+    after: float
+    unit: Unit
+
+    @property
+    def cells(self) -> tuple[str, str, str, str]:
+        """Its name, both values, and how far it moved."""
+        step = self.after - self.before
+        if self.unit == "seconds":
+            moved = f"{step / self.before:+.0%}" if self.before and self.after else ""
+        else:
+            moved = "+-"[step < 0] + self._text(abs(step))
+        return self.name, self._text(self.before), self._text(self.after), moved if step else ""
+
+    def _text(self, value: float) -> str:
+        if self.unit == "seconds":
+            return precise(value) if value else "-"
+        return units.size(value) if self.unit == "bytes" else f"{value:,.0f}"
+
+    def __str__(self) -> str:
+        return printable("{}: {} → {}".format(*self.cells))
+
+    def __repr__(self) -> str:
+        return f"<Figure {self}>"
+
+
+def figures_of(before: Measures, after: Measures) -> list[Figure]:
+    """One function's own counts are given only where they moved."""
+    figures = [Figure(x[0], before.get(x, 0), after.get(x, 0), x[1]) for x in before | after]
+    shown = [x for x in figures if x.before != x.after or (x.before and " of " not in x.name)]
+    return sorted(shown, key=lambda x: (x.unit == "seconds", x.unit == "bytes"))
+
+
+def graph_measures(graphs: Sequence[Graph]) -> Measures:
+    """Each function counts once, by its largest graph."""
+    sizes: dict[str, int] = defaultdict(int)
+    saved: dict[str, int] = defaultdict(int)
+    for graph in graphs:
+        sizes[graph.name] = max(sizes[graph.name], len(graph.nodes))
+        saved[graph.name] = max(saved[graph.name], sum(x.nbytes for x in graph.residuals))
+    return {
+        ("equations", "count"): sum(sizes.values()),
+        ("residual bytes", "bytes"): sum(saved.values()),
+    }
+
+
+def log_measures(log: Log) -> Measures:
+    traces = [x for x in log.traces if not x.warm]
+    compiles = [x for x in log.cache_entries if x.cache == "compile" and not (x.reuse or x.warm)]
+    measures: Measures = defaultdict(int)
+    measures["traces", "count"] = len(traces)
+    measures["compiles", "count"] = len(compiles)
+    for entry in compiles:
+        measures[f"compiles of {entry.name}", "count"] += 1
+    measures["callback calls", "count"] = sum(x.calls for x in log.callbacks)
+    measures["tracing", "seconds"] = sum(x.seconds for x in traces if x.parent is None)
+    measures["compiling", "seconds"] = sum(x.seconds for x in compiles)
+    measures["in callbacks", "seconds"] = sum(x.seconds for x in log.callbacks)
+    measures["whole recording", "seconds"] = log.seconds
+    runs: list[Profile | Timing] = [*log.profiles, *log.timings]
+    for timed in runs:
+        measures[f"a run of {timed.name} on {timed.device}", "seconds"] = timed.run_s
+    return measures

@@ -1,0 +1,53 @@
+"""What differs among the arguments, constants or results of two graphs."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from ..model import Graph, Tensor, Value
+from .alignment import align, gaps
+from .changes import Change
+from .outlines import stem_of
+
+Port = tuple[str, Value]
+
+
+@dataclass(frozen=True)
+class PortChange:
+    change: Change
+    values: tuple[Value, ...]
+
+
+def arguments_of(graph: Graph) -> list[Port]:
+    named = [(x.name or f"argument {number}", x) for number, x in enumerate(graph.inputs)]
+    return named + [("constant", value) for value in graph.body.constants]
+
+
+def results_of(graph: Graph) -> list[Port]:
+    names = iter(graph.body.output_names)
+    return [(next(names, "") or "result", value) for value in graph.outputs]
+
+
+def compare_ports(before: Sequence[Port], after: Sequence[Port]) -> Iterator[PortChange]:
+    if [path for path, _ in before] == [path for path, _ in after]:
+        pairs = [(i, i) for i in range(len(before))]
+    else:
+        keys = [[(stem_of(p), p, _text(x.type)) for p, x in side] for side in (before, after)]
+        # A path counts only with its type: after an insertion it is another array's.
+        pairs = align(*([(x[0], x[::2], x[1:], x[2]) for x in side] for side in keys))
+    for i, j in pairs:
+        (old_path, old), (path, new) = before[i], after[j]
+        notes = [f"{_text(old.type)} → {_text(new.type)}"] * (_text(old.type) != _text(new.type))
+        notes += [f"was {old_path}"] * (stem_of(old_path) != stem_of(path))
+        if notes:
+            yield PortChange(Change("changed", path, ", ".join(notes)), (old, new))
+    for gone, come in gaps(pairs, (len(before), len(after))):
+        for path, value in before[gone]:
+            yield PortChange(Change("removed", path, _text(value.type)), (value,))
+        for path, value in after[come]:
+            yield PortChange(Change("added", path, _text(value.type)), (value,))
+
+
+def _text(tensor: Tensor) -> str:
+    """Which device an array is on differs between machines. How it is cut up does not."""
+    sharding = f" {tensor.sharding}" if tensor.sharding and tensor.sharding.parts else ""
+    return f"{tensor}{' weak' * tensor.weak}{sharding}"

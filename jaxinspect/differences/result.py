@@ -1,0 +1,133 @@
+"""The `Diff` that a user holds, and its text."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ..model import Finding
+from ..model.text import printable
+from ..render import units
+from ..render.findings import findings_text
+from ..render.rows import Rows
+from .changes import Change
+from .comparison import Comparison
+from .figures import Figure
+
+_MOST_CHANGES = 30
+_MOST_EFFECTS = 3
+
+
+class Diff:
+    """What `jaxinspect.diff` found. It is false if nothing but time differs."""
+
+    def __init__(
+        self,
+        comparisons: Sequence[Comparison],
+        functions: Sequence[Change],
+        figures: Sequence[Figure],
+        new_findings: Sequence[Finding],
+        resolved_findings: Sequence[Finding],
+        notes: Sequence[str],
+    ) -> None:
+        self._comparisons = comparisons
+        self._functions = functions
+        self._notes = notes
+        # A function that was traced ten times has its one change in each trace.
+        self._changed: list[Comparison] = []
+        seen: set[object] = set()
+        for comparison in comparisons:
+            if new := {(x.function, x.kind, x.name, x.location) for x in comparison.changes} - seen:
+                self._changed.append(comparison)
+                seen |= new
+        found = [change for comparison in self._changed for change in comparison.changes]
+        self.changes: list[Change] = Rows([*found, *functions], _lines)
+        """The added, removed and changed boxes, arguments and functions."""
+        self.figures: list[Figure] = Rows(figures, _figures_text)
+        """Counts, residual bytes and times, before and after."""
+        self.new_findings: list[Finding] = Rows(new_findings, findings_text)
+        self.resolved_findings: list[Finding] = Rows(resolved_findings, findings_text)
+
+    def __bool__(self) -> bool:
+        return bool(self.changes or self.new_findings or self.resolved_findings or self._moved)
+
+    @property
+    def _moved(self) -> list[Figure]:
+        return [x for x in self.figures if x.unit != "seconds" and x.before != x.after]
+
+    def to_svg(self) -> str:
+        """Both graphs side by side, at each level where something changed."""
+        from .pictures import to_svg
+
+        if not self._comparisons:
+            raise ValueError("The two sides have no function in common, so there is no picture.")
+        return to_svg(self._changed or self._comparisons[:1])
+
+    def to_html(self) -> str:
+        """The text and the picture as one self-contained page."""
+        from .pictures import page
+
+        return page(self._summary(), self._html())
+
+    def _html(self) -> str:
+        from .pictures import fragment
+
+        return fragment(str(self), self.to_svg() if self._changed else None)
+
+    def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
+        return {"text/plain": str(self), "text/html": self._html()}
+
+    def _summary(self) -> str:
+        parts = [units.count(len(self.changes), "change")] * bool(self.changes)
+        parts += [units.count(len(self.new_findings), "new finding")] * bool(self.new_findings)
+        parts += [f"{len(self.resolved_findings):,} resolved"] * bool(self.resolved_findings)
+        return " · ".join(parts) or ("Only counts differ" if self._moved else "No differences")
+
+    def __str__(self) -> str:
+        parts = [self._summary(), *map(_comparison_text, self._changed), _lines(self._functions)]
+        parts.append(str(self.figures))
+        if self.new_findings:
+            parts += ["New findings", str(self.new_findings)]
+        if self.resolved_findings:
+            resolved = [
+                f"{x.severity}: {x.title}  {x.location or ''}" for x in self.resolved_findings
+            ]
+            parts.append(
+                "\n  ".join(["Resolved findings", *map(printable, map(str.strip, resolved))])
+            )
+        return "\n\n".join(filter(None, [*parts, *self._notes]))
+
+    def __repr__(self) -> str:
+        return f"<Diff: {self._summary()}>"
+
+
+def _lines(changes: Sequence[Change]) -> str:
+    return "\n".join(map(str, changes))
+
+
+def effects_text(comparison: Comparison) -> list[str]:
+    effects, lines = comparison.effects, []
+    if comparison.retyped:
+        lines.append(f"{units.count(comparison.retyped, 'operation')} on other types")
+    lines += map(str, effects[:_MOST_EFFECTS])
+    if rest := sum(x.count for x in effects[_MOST_EFFECTS:]):
+        lines.append(
+            f"… and {units.count(rest, 'more argument or result', 'more arguments or results')}"
+        )
+    return lines
+
+
+def _comparison_text(comparison: Comparison) -> str:
+    changes, effects = comparison.changes, effects_text(comparison)
+    lines = [printable(comparison.after.graph.name), *map(str, changes[:_MOST_CHANGES])]
+    lines += [f"… and {len(changes) - _MOST_CHANGES:,} more"] * (len(changes) > _MOST_CHANGES)
+    lines += ["\n    ".join(["As a result:", *effects])] * bool(effects)
+    return "\n  ".join(lines)
+
+
+def _figures_text(figures: Sequence[Figure]) -> str:
+    rows = [("", "before", "after", ""), *(tuple(map(printable, x.cells)) for x in figures)]
+    width = max(units.columns(row[0]) for row in rows)
+    lines = [
+        f"{name}{' ' * (width - units.columns(name))}  {old:>9}  {new:>9}  {moved}".rstrip()
+        for name, old, new, moved in rows
+    ]
+    return "\n".join(lines) if figures else ""

@@ -1,0 +1,150 @@
+"""Decides which graphs and findings of one side answer to which of the other."""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from ..model import Finding, Graph, Trace
+from ..model.collector import collector_paused
+from ..recording import Recording
+from ..render import tables, units
+from .changes import Change, Kind
+from .comparison import Comparison
+from .figures import Measures, figures_of, graph_measures, log_measures
+from .outlines import stem_of
+from .result import Diff
+
+if TYPE_CHECKING:
+    from ..program import Program
+
+
+@dataclass(frozen=True)
+class _Side:
+    graphs: list[Graph]
+    main: Graph | None
+    measures: Measures = field(default_factory=dict)
+    findings: Sequence[Finding] = ()
+    is_diagnosed: bool = False
+
+
+def diff(
+    before: "Recording | Program | Trace | Graph", after: "Recording | Program | Trace | Graph"
+) -> Diff:
+    """What changed between two recordings, two programs, or two traces of one function.
+
+        print(jaxinspect.diff(jaxinspect.load("before.jir"), recording))
+
+    Boxes are matched by what they do, so an inserted layer is one change and a moved line is none.
+    The result is false if nothing but time differs. In a notebook it displays as coloured graphs.
+    """
+    with collector_paused():
+        is_whole = isinstance(before, Recording) and isinstance(after, Recording)
+        old, new = _side_of(before, "before", is_whole), _side_of(after, "after", is_whole)
+        pairs, unpaired = _pair_graphs(old, new)
+        measures = [side.measures | graph_measures(side.graphs) for side in (old, new)]
+        notes = ["Only one side was diagnosed, so the other may lack findings that need a replay."]
+        return Diff(
+            [Comparison(*pair) for pair in pairs],
+            unpaired,
+            figures_of(*measures),
+            _unmatched(new.findings, old.findings),
+            _unmatched(old.findings, new.findings),
+            notes * (old.is_diagnosed != new.is_diagnosed),
+        )
+
+
+def _side_of(given: object, role: str, is_whole: bool) -> _Side:
+    """Beside a single graph, a recording stands for its main one."""
+    if isinstance(given, Recording):
+        log, main = given._log, tables.main_trace(given._log)
+        if not is_whole:
+            graph = given._graph_of(None)
+            return _Side([graph], graph)
+        graphs = [x.graph for x in log.traces if _is_outermost(x) and x.graph]
+        findings = given.findings
+        shown = main.graph if main else None
+        return _Side(graphs, shown, log_measures(log), findings, log.is_diagnosed)
+    if isinstance(given, Trace):
+        if given.graph is None:
+            raise ValueError(f"{given!r} has no graph to compare. {given.note}".strip())
+        return _Side([given.graph], given.graph, {("tracing", "seconds"): given.seconds})
+    found = getattr(given, "graph", given)
+    if isinstance(found, Graph):
+        return _Side([found], found)
+    from ..transform.sites import at_user
+
+    raise TypeError(
+        f"{at_user()}jaxinspect.diff compares recordings, programs or traces, but `{role}` is "
+        f"{units.shorten(repr(given), 80)}. Pass jaxinspect.load(path) for a file, or "
+        "jaxinspect.inspect(f, *args) for a function."
+    )
+
+
+def _is_outermost(trace: Trace) -> bool:
+    """The graph of a trace within another is part of that one's."""
+    parent = trace.parent
+    while parent and not parent.has_graph:
+        parent = parent.parent
+    return parent is None
+
+
+def _pair_graphs(old: _Side, new: _Side) -> tuple[list[tuple[Graph, Graph]], list[Change]]:
+    before, after = _by_name(old.graphs), _by_name(new.graphs)
+    if old.main and new.main and not before.keys() & after.keys():  # It was renamed.
+        after[old.main.name] = after.pop(new.main.name, [new.main])
+        before.setdefault(old.main.name, [old.main])
+    pairs = [pair for name in after for pair in _pair_traces(before.get(name, []), after[name])]
+    return pairs, [*_only_in(before, after, "removed"), *_only_in(after, before, "added")]
+
+
+def _by_name(graphs: Sequence[Graph]) -> dict[str, list[Graph]]:
+    groups: dict[str, list[Graph]] = {}
+    for graph in graphs:
+        groups.setdefault(graph.name, []).append(graph)
+    return groups
+
+
+def _only_in(
+    one: dict[str, list[Graph]], other: dict[str, list[Graph]], kind: Kind
+) -> list[Change]:
+    return [
+        Change(kind, name, f"a function of {units.count(len(graph.nodes), 'equation')}", name)
+        for name, (graph, *_) in one.items()
+        if name not in other
+    ]
+
+
+def _pair_traces(before: list[Graph], after: list[Graph]) -> Iterator[tuple[Graph, Graph]]:
+    """Those with equal arguments, then the rest in order. Any more show in the counts."""
+
+    def signature(graph: Graph) -> Hashable:
+        return tuple([(value.name, value.shape, value.dtype) for value in graph.inputs])
+
+    waiting: dict[Hashable, list[Graph]] = defaultdict(list)
+    for graph in reversed(before):
+        waiting[signature(graph)].append(graph)
+    rest = []
+    for graph in after:
+        if equal := waiting[signature(graph)]:
+            yield equal.pop(), graph
+        else:
+            rest.append(graph)
+    left = {graph for graphs in waiting.values() for graph in graphs}
+    yield from zip([graph for graph in before if graph in left], rest, strict=False)
+
+
+def _unmatched(findings: Sequence[Finding], others: Sequence[Finding]) -> list[Finding]:
+    """A finding is the same one though its line has moved, or its numbers differ."""
+
+    def key(finding: Finding) -> Hashable:
+        function = finding.location and finding.location.function
+        return finding.kind, finding.severity, finding.phase, function, stem_of(finding.title)
+
+    known = Counter(map(key, others))
+    unmatched = []
+    for finding in findings:
+        known[key(finding)] -= 1
+        if known[key(finding)] < 0:
+            unmatched.append(finding)
+    return unmatched

@@ -1,0 +1,134 @@
+"""Each script here is run by Python itself too, where the two should be alike."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+
+import jaxinspect as ji
+
+RUN = [sys.executable, "-m", "jaxinspect", "run"]
+PROBE = """\
+import sys, __main__, atexit, threading, time
+names = "__name__ __file__ __package__ __doc__ __cached__".split()
+print([globals().get(x) for x in names], sorted(globals()), vars(__main__) is globals())
+print(sys.argv, sys.path, __spec__ and __spec__.name, type(__loader__), "numpy" in sys.modules)
+atexit.register(lambda: print("at exit", hasattr(sys.modules["__main__"], "names")))
+threading.Thread(target=lambda: (time.sleep(0.05), print("é thread"))).start()
+def fail():
+    eval(sys.argv[1])
+fail()
+"""
+TRAINING = """\
+import os, sys, time
+os.environ["JAX_ENABLE_X64"] = "1"
+{imports}
+jax.config.update("jax_num_cpu_devices", 3)
+os.chdir("/")
+
+@jax.jit
+def step(x):
+    return jax.numpy.log(x - 2)
+
+print(step(jax.numpy.ones(2)).dtype, jax.device_count("cpu"), flush=True)
+{ending}
+"""
+
+
+def finished(command, folder):
+    return subprocess.run(command, cwd=folder, capture_output=True, encoding="utf-8", timeout=200)
+
+
+@pytest.mark.parametrize(
+    ("target", "encode"),
+    [
+        (["a b/pröbe.py", "0", "--json", "--", "-o", "--h"], lambda x: x.encode("utf-8-sig")),
+        (["link.py", "1 / 0"], lambda x: x.replace("\n", "\r\n").encode()),
+        (["a b/pröbe.py", "sys.exit(7)"], lambda x: f"# coding: latin-1\n{x}".encode("latin-1")),
+        (["a b/pröbe.py", "sys.exit('bye')"], str.encode),
+        (["a b/pröbe.py", "exec('raise KeyboardInterrupt')"], str.encode),
+        (["a b/pröbe.py"], lambda x: b"def f(:\n"),
+        (["-m", "a b.pröbe", "1 / 0", "-m"], str.encode),
+        (["-m", "missing"], str.encode),
+        (["a b", "0"], str.encode),
+    ],
+)
+def test_a_script_runs_and_ends_as_under_python(tmp_path, target, encode):
+    (tmp_path / "a b").mkdir()
+    for name in ("pröbe.py", "__main__.py"):
+        (tmp_path / "a b" / name).write_bytes(encode(PROBE))
+    (tmp_path / "link.py").symlink_to("a b/pröbe.py")
+    plain = finished([sys.executable, *target], tmp_path)
+    ours = finished([*RUN, "-o", "run.jir", *target], tmp_path)
+    assert (ours.returncode, ours.stdout) == (plain.returncode, plain.stdout)
+    assert ours.stderr.startswith(f"{plain.stderr}\njaxinspect saw no JAX activity")
+    assert ji.load(tmp_path / "run.jir").traces == []
+
+
+def test_a_script_configures_jax_and_is_diagnosed(tmp_path):
+    # One of our own modules is what first imports JAX here.
+    imports = "from jaxinspect import accelerate\nimport jax"
+    (tmp_path / "train.py").write_text(TRAINING.format(imports=imports, ending="sys.exit()"))
+    options = ["-o", "run.jir", "--html", "run.html", "--json", "--arrays", "--fail-on", "error"]
+    done = finished([*RUN, *options, "train.py"], tmp_path)
+    assert (done.returncode, done.stdout) == (1, "float64 3\n"), done.stderr
+    report = json.loads(done.stderr)
+    finding = report["findings"][0]
+    assert (finding["kind"], finding["location"]["line"]) == ("nonfinite", 10)
+    assert report["diagnosed"]
+    loaded = ji.load(tmp_path / "run.jir")
+    assert loaded.findings[0].message == finding["message"]
+    assert [x.inputs["x"].tolist() for x in loaded.arrays if x.name == "step"] == [[1, 1]]
+    assert finding["title"] in (tmp_path / "run.html").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGKILL"])
+def test_a_signal_leaves_a_recording(tmp_path, name):
+    ending = (
+        "try:\n    print('ready', flush=True)\n    time.sleep(200)\nfinally:\n    print('finally')"
+    )
+    # A shell's background jobs inherit an ignored SIGINT.
+    imports = "import jax, signal\nsignal.signal(signal.SIGINT, signal.default_int_handler)"
+    (tmp_path / "train.py").write_text(TRAINING.format(imports=imports, ending=ending))
+    file, number = tmp_path / "run.jir", getattr(signal, name)
+    with subprocess.Popen(
+        [*RUN, "-o", file, "train.py"],
+        cwd=tmp_path,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        encoding="utf-8",
+    ) as process:
+        try:
+            assert process.stdout.readline() == "float64 3\n"
+            assert process.stdout.readline() == "ready\n"
+            deadline = time.monotonic() + 100
+            while name == "SIGKILL" and not (file.exists() and ji.load(file).traces):
+                assert time.monotonic() < deadline
+                time.sleep(0.2)
+            process.send_signal(number)
+            printed, report = process.communicate(timeout=100)
+        finally:
+            process.kill()
+    assert (process.returncode, printed) == (-number, "finally\n" * (name == "SIGINT"))
+    assert ("jit step" in report) == (name != "SIGKILL")
+    assert [trace.name for trace in ji.load(file).traces] == ["step"]
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="It needs fork.")
+def test_child_processes_neither_report_nor_outlive_a_signal(tmp_path):
+    (tmp_path / "pools.py").write_text(
+        "import multiprocessing, os, sys\n"
+        "def double(x): return 2 * x\n"
+        "if __name__ == '__main__':\n"
+        "    for method in ('fork', 'spawn'):\n"
+        "        with multiprocessing.get_context(method).Pool(1) as pool:\n"
+        "            print(pool.map(double, [1]), flush=True)\n"
+        "    os.wait() if os.fork() else sys.exit()\n"
+    )
+    done = finished([*RUN, "pools.py"], tmp_path)
+    assert (done.returncode, done.stdout) == (0, "[2]\n[2]\n")
+    assert done.stderr.count("jaxinspect saw") == 1

@@ -1,0 +1,206 @@
+import dataclasses
+import gzip
+import inspect
+import json
+import os
+import pickle
+import stat
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import generated
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import assert_identical, data_in, named
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import jaxinspect as ji
+from jaxinspect.model import Location, Log
+from jaxinspect.recorder.ledger import Limits
+from jaxinspect.storage import limits
+from jaxinspect.storage.schema import ATTRIBUTES, TABLES
+from jaxinspect.storage.tables import document_of
+from jaxinspect.storage.versions import NEWEST
+
+from .sample_maker import record_sample
+
+ROOT = Path(__file__).parents[2]
+
+
+def assert_same(a, b, twins):
+    """Equal in every field, and what was one object is one object still."""
+    if isinstance(a, Location):
+        assert (a, a.cell, a.text) == (b, b.cell, b.text)
+    elif dataclasses.is_dataclass(a):
+        if id(a) not in twins:
+            twins[id(a)] = b
+            for field in dataclasses.fields(a):
+                assert_same(getattr(a, field.name), getattr(b, field.name), twins)
+        assert twins[id(a)] is b and type(a) is type(b)
+    elif isinstance(a, dict):
+        assert (type(a), list(a)) == (type(b), list(b))
+        assert_same(list(a.values()), list(b.values()), twins)
+    elif isinstance(a, list | tuple):
+        assert isinstance(a, list) == isinstance(b, list)
+        for pair in zip(a, b, strict=True):
+            assert_same(*pair, twins)
+    else:
+        assert a == b
+
+
+@pytest.fixture(scope="module")
+def recording():
+    return record_sample()
+
+
+@pytest.mark.parametrize("table", TABLES)
+def test_every_field_of_the_model_is_saved(table):
+    fields = {field.name for field in dataclasses.fields(TABLES[table].holds)}
+    assert fields == {ATTRIBUTES.get(name, name) for name in TABLES[table].columns}
+
+
+def test_the_manual_names_every_column():
+    rows = (ROOT / "docs/format.md").read_text(encoding="utf-8").splitlines()
+    for name, table in TABLES.items():
+        row = next(row for row in rows if row.startswith(f"| `{name}` |"))
+        assert [column for column in table.columns if f"`{column}`" not in row] == []
+
+
+def test_a_loaded_recording_is_the_same_and_gives_the_same_page(recording, path):
+    recording.save(path)
+    loaded = ji.load(path)
+    assert_same(recording._log, loaded._log, {})
+    assert str(loaded) == str(recording)
+    for part in ("traces", "entries", "callbacks", "graphs", "sources", "entryDiffs"):
+        assert data_in(loaded.to_html())[part] == data_in(recording.to_html())[part], part
+    assert loaded.arrays == []
+
+
+@settings(max_examples=12)
+@given(
+    generated.programs,
+    st.text(st.characters(exclude_characters="\0", codec="utf-8")),
+    st.text(st.characters()),
+)
+def test_any_program_and_any_text_survive(program, name, message):
+    def fail(x):
+        raise ValueError(message)
+
+    with pytest.raises(ValueError), ji.record() as recording:
+        jax.jit(jax.grad(named(name, lambda x: program(x).sum()))).trace(np.ones(4, "float32"))
+        jax.jit(fail).trace(1.0)
+    copy = pickle.loads(pickle.dumps(recording))
+    assert_same(recording._log, copy._log, {})
+
+
+@pytest.mark.parametrize("version", range(1, NEWEST + 1))
+def test_the_sample_of_every_format_opens_whole(version, sample):
+    file = sample.with_name(f"format-{version}.jir")
+    header, tables = map(json.loads, gzip.decompress(file.read_bytes()).split(b"\n")[:2])
+    assert header["version"] == version
+    assert all(column for table in tables.values() for column in table.values())
+
+    loaded = ji.load(file)
+    assert [(x.kind, x.name) for x in loaded.traces[:2]] == [("jit", "step"), ("grad", "loss")]
+    assert "return jnp.tanh(x @ w)" in {x.location.text for x in loaded.traces[0].graph.nodes}
+    assert any("f16[4,3]" in (entry.miss_reason or "") for entry in loaded.cache_entries)
+    assert sum(callback.calls for callback in loaded.callbacks) == 3
+    assert "trace-error" in [finding.kind for finding in loaded.diagnose()]
+    assert (loaded.timings[0].difference, loaded.profiles[0].by_node) == (np.inf, {3: 0.001})
+    results = [run.outputs["result"].tolist() for run in loaded.arrays if run.name == "layer"]
+    assert results == [[[0], [0]]]
+    if version == NEWEST:
+        assert document_of(ji.load(file)._log).tables == tables
+
+
+def test_loading_needs_no_jax_and_no_source_file(sample):
+    script = (
+        "import sys, jaxinspect as ji\n"
+        "recording = ji.load(sys.argv[1])\n"
+        "assert str(recording) and not ji.diff(recording, recording)\n"
+        "assert not {'jax', 'jaxlib'} & set(sys.modules)\n"
+        "assert recording.to_html()"
+    )
+    environment = os.environ | {"JAX_PLATFORMS": "none"}  # Starting a backend would raise.
+    subprocess.run([sys.executable, "-c", script, sample], env=environment, check=True, timeout=120)
+
+
+def test_arrays_are_saved_by_path_when_asked(path):
+    batch = {
+        "x": jnp.arange(6, dtype=jnp.bfloat16).reshape(2, 3).T,
+        "none": jnp.zeros((0, 2), bool),
+    }
+    key = jax.random.key(7)
+    with ji.record() as recording:
+        result = jax.jit(lambda batch, key: {"y": batch["x"] * 2})(batch, key)
+    recording.save(path, arrays=True)
+    (run,) = pickle.loads(pickle.dumps(ji.load(path))).arrays
+    expected = {f"batch[{name!r}]": x for name, x in batch.items()}
+    assert_identical(run.inputs, expected | {"key": jax.random.key_data(key)})
+    assert_identical(run.outputs, {"result['y']": result["y"]})
+
+
+def test_only_the_lines_near_a_location_are_saved(path, x):
+    with ji.record() as recording:
+        jax.jit(jnp.sin)(x)
+        jax.jit(lambda x: x + 1)(x)
+    recording.save(path)
+    text = gzip.decompress(path.read_bytes()).decode()
+    assert "jax.jit(lambda x: x + 1)(x)" in text
+    assert inspect.getsource(assert_same).splitlines()[0] not in text
+
+
+def test_a_loaded_recording_says_why_it_cannot_replay(path, x):
+    with ji.record() as recording:
+        jax.jit(named("f", lambda x: x + 1))(x)
+    recording.save(path)
+    for replay in (ji.load(path).diagnose, lambda: ji.load(path).program("f")):
+        with pytest.raises(RuntimeError, match=r"loaded from a file.*no code"):
+            replay()
+
+
+def test_a_failed_save_leaves_the_old_file_and_nothing_else(recording, path, monkeypatch):
+    def fail(_):
+        raise OSError(28, "No space left on device")
+
+    path.write_text("old")
+    monkeypatch.setattr(os, "fsync", fail)
+    with pytest.raises(OSError, match=r"No space.*run.jir"):
+        recording.save(path)
+    assert (path.read_text(), list(path.parent.iterdir())) == ("old", [path])
+
+
+def test_a_link_a_mode_and_a_pipe_are_respected(recording, path):
+    link, pipe = path.with_name("link"), path.with_name("pipe")
+    path.touch(0o600)
+    link.symlink_to(path)
+    recording.save(link)
+    assert link.is_symlink() and stat.S_IMODE(path.stat().st_mode) == 0o600
+
+    os.mkfifo(pipe)
+    writer = threading.Thread(target=recording.save, args=[pipe], daemon=True)
+    writer.start()
+    assert repr(ji.load(pipe)) == repr(ji.load(path)) == repr(recording)
+
+
+def test_what_is_written_can_be_read_however_well_it_compresses(path):
+    finding = ji.Finding("bloat", "note", None, "a" * 2 * limits.FREE_BYTES, "", "")
+    ji.Recording(Log(findings=[finding])).save(path)
+    assert ji.load(path).findings[0].title == finding.title
+
+
+def test_a_graph_past_the_limits_is_left_out_with_a_note(recording, path, monkeypatch):
+    monkeypatch.setattr(limits, "CALL_DEPTH", 1)
+    recording.save(path)
+    step = ji.load(path).traces[0]
+    assert step.graph is None and "nested more than 1 deep" in step.note
+
+
+def test_the_defaults_of_record_are_the_recorders():
+    defaults = [x.default for x in inspect.signature(ji.record).parameters.values()]
+    assert defaults == [Limits.traces, Limits.equations, Limits.kept_bytes]

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jax._src import core, pjit, tree_util
+from jax._src import core, pjit, source_info_util, tree_util
 
 from . import hub, scopes
 from .frames import locals_of, outward
@@ -63,3 +63,15 @@ def returned_by_closing_scope() -> list[Any]:
         elif hasattr(value, "is_deleted"):
             arrays.append(value)
     return arrays[::-1]
+
+
+def lanes_of_opening_scope() -> int | None:
+    """The size of the axis that the `vmap` which is just beginning maps over."""
+    opener = next((x for x in outward(sys._getframe(1)) if x.f_code.co_name in INTERPRETERS), None)
+    size = getattr(locals_of(opener).get("axis_data"), "size", None) if opener else None
+    return size if isinstance(size, int) else None
+
+
+def is_batched(eqn: Any) -> bool:
+    parts = eqn.source_info.name_stack.stack
+    return any(type(x) is source_info_util.Transform and x.name == "vmap" for x in parts)

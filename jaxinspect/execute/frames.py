@@ -10,6 +10,7 @@ from ..compat import jaxprs, silencing
 from ..compat.jaxprs import Equation, Jaxpr, Literal, Var
 from ..compat.rewriting import CALLS, CUSTOM_CALLS
 from ..model import Body, Node, Value
+from ..recorder.answers import Answers
 from .loops import Loop
 
 BUDGET = 512 * 2**20
@@ -30,8 +31,8 @@ class UnavailableError(LookupError):
 class _Memory:
     """What the frames of one run share."""
 
-    def __init__(self, x64: bool, budget: int) -> None:
-        self.x64, self._room = x64, budget
+    def __init__(self, x64: bool, answers: Answers | None, budget: int) -> None:
+        self.x64, self.answers, self._room = x64, answers, budget
         self._held: OrderedDict[Any, tuple[Any, int]] = OrderedDict()
         self.atoms: dict[Body, dict[Value, Var]] = {}
 
@@ -63,7 +64,7 @@ class Frame:
     ) -> None:
         self.body, self.parent, self.node, self.step = body, parent, node, step
         self._jaxpr, self._memory = jaxprs.open_jaxpr(jaxpr), memory
-        self._place: tuple[int, ...] = (*parent._place, node.id, step) if parent and node else ()
+        self.place: tuple[int, ...] = (*parent.place, node.id, step) if parent and node else ()
         self._given = dict(zip(self._jaxpr.invars, inputs, strict=True))
         self._given.update(zip(self._jaxpr.constvars, getattr(jaxpr, "consts", ()), strict=False))
         self._equations = dict(zip(body.nodes, self._jaxpr.eqns, strict=True))
@@ -79,10 +80,11 @@ class Frame:
         inputs: Sequence[Any],
         seen: Mapping[Var, Any],
         x64: bool,
+        answers: Answers | None = None,
         budget: int = BUDGET,
     ) -> "Frame":
         """The outermost frame. `seen` are values that the real run left behind."""
-        frame = cls(body, jaxpr, inputs, _Memory(x64, budget))
+        frame = cls(body, jaxpr, inputs, _Memory(x64, answers, budget))
         frame._given.update(seen)
         return frame
 
@@ -92,6 +94,10 @@ class Frame:
     def producer(self, value: Value) -> Node | None:
         """The node of this body that computes it. None for an input, a constant or a literal."""
         return self._producers.get(value)
+
+    def obstacle(self, node: Node) -> str | None:
+        """Why a replay cannot run `node` as a whole, if it cannot."""
+        return silencing.obstacle_of(self.equation(node))
 
     def value(self, value: Value) -> Any:
         """It is a JAX or a NumPy array. Only what it depends on is computed."""
@@ -118,13 +124,13 @@ class Frame:
         return self._enter(node, step, None)
 
     def _loop(self, node: Node, operands: Sequence[Any] | None) -> Loop:
-        loop: Loop | None = self._memory.get((self._place, node))
+        loop: Loop | None = self._memory.get((self.place, node))
         if loop is None:
             eqn = self.equation(node)
-            if cause := silencing.obstacle_of(eqn):
+            if cause := self.obstacle(node):
                 raise UnavailableError(cause)
             loop = Loop(eqn, [*map(_available, operands or self._get(node.inputs))], self.x64)
-            self._memory.put((self._place, node), loop, _bytes(node.inputs) + _bytes(node.outputs))
+            self._memory.put((self.place, node), loop, _bytes(node.inputs) + _bytes(node.outputs))
         return loop
 
     @property
@@ -158,7 +164,7 @@ class Frame:
         if found is None and value not in self._producers:
             return UnavailableError("an array that was not kept")
         if found is None:
-            return self._memory.get((self._place, value))
+            return self._memory.get((self.place, value))
         is_number = isinstance(found, int | float | complex)
         return np.asarray(found, atom.aval.dtype) if is_number else found
 
@@ -185,7 +191,7 @@ class Frame:
         for node in nodes:
             wanted = [value for value in node.outputs if uses[value]]
             for value, result in self._apply(node, [held[x] for x in node.inputs], wanted).items():
-                self._memory.put((self._place, value), result, value.nbytes)
+                self._memory.put((self.place, value), result, value.nbytes)
                 if uses[value]:
                     held[value] = result
             for value in node.inputs:
@@ -201,13 +207,21 @@ class Frame:
                 return dict(zip(wanted, inner._get([inside[x] for x in wanted]), strict=True))
             if node.op in LOOPS:
                 results = self._loop(node, operands).outputs
-            elif cause := silencing.obstacle_of(self.equation(node)):
-                results = [UnavailableError(cause)] * len(node.outputs)
+            elif cause := self.obstacle(node):
+                results = self._answer(node, operands, cause)
             else:
                 results = silencing.apply(self.equation(node), [*map(_available, operands)])
         except UnavailableError as error:
             results = [UnavailableError(error.cause)] * len(node.outputs)
         return dict(zip(node.outputs, results, strict=True))
+
+    def _answer(self, node: Node, operands: list[Any], cause: str) -> list[Any]:
+        """What a callback gave in the real run."""
+        answers = self._memory.answers
+        results = answers and answers(self.equation(node), [*map(_available, operands)])
+        if not results:
+            raise UnavailableError(cause)
+        return results
 
     def __repr__(self) -> str:
         return f"<Frame of {self.body.name}, step {self.step}>"

@@ -12,6 +12,7 @@ from ..compat import jaxprs
 from ..compat.jaxprs import Equations, Jaxpr, Literal, Var
 from ..compat.tape import Tape
 from ..model import Graph, Location, Log, Trace, Value
+from ..recorder.answers import Answers
 from ..recorder.entries import Entry, is_deleted, strong
 from ..recorder.journal import Journal
 from ..recorder.templates import Template
@@ -57,6 +58,7 @@ class Run:
     """Outside jit, the paths of the inputs that were arguments."""
     arguments: Mapping[str, Any] = field(default_factory=dict)
     """Outside jit, the arguments by path."""
+    answers: Answers | None = None
     drawn: Graph | None = None
     """A graph that may be of this same jaxpr."""
 
@@ -82,6 +84,22 @@ class Run:
             pairs += zip((*eqn.invars, *eqn.outvars), node.inputs + node.outputs, strict=True)
         return {var: value for var, value in pairs if type(var) is not Literal}
 
+    @cached_property
+    def _inputs_by_value(self) -> dict[Value, Any]:
+        pairs = zip(jaxprs.open_jaxpr(self.jaxpr).invars, self.inputs, strict=True)
+        return {self.values[var]: array for var, array in pairs if var in self.values}
+
+    def input_for(self, value: Value) -> Any | None:
+        """The array that was passed for a value of the top level, if one was."""
+        return self._inputs_by_value.get(value)
+
+    def value_of(self, array: Any) -> Value | None:
+        """The value of the top level that gave this very array."""
+        if self.names is None:
+            pairs = zip(self.graph.outputs, self.outputs, strict=True)
+            return next((value for value, output in pairs if output is array), None)
+        return next((self.values[var] for var, x in self.seen.items() if x is array), None)
+
     @property
     def obstacle(self) -> str | None:
         """Why it cannot be replayed, if it cannot."""
@@ -102,7 +120,7 @@ class Run:
         if self.graph.dropped:
             raise NotReplayableError(self.name, "its graph is past the limit on equations")
         seen = {var: array for var, array in self.seen.items() if not is_deleted(array)}
-        return Frame.of(self.graph.body, self.jaxpr, self.inputs, seen, self.x64)
+        return Frame.of(self.graph.body, self.jaxpr, self.inputs, seen, self.x64, self.answers)
 
     def __repr__(self) -> str:
         return f"<Run {self.number} of {self.name}>"
@@ -150,6 +168,7 @@ class Runs:
         run.name = entry.trace.name if entry.trace else "code outside jit"
         run.trace, run.location, run.number = entry.trace, entry.location, entry.number
         run.log, run.x64, run.arguments = self._log, entry.x64, entry.names
+        run.answers = self.journal.answers
         return run
 
 

@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any, NamedTuple
 
 import jax
@@ -80,7 +81,10 @@ def frozen(array: Any) -> Any:
 
 def weakened(arrays: Sequence[Any]) -> list[Any]:
     """The large ones stay at hand only for as long as the user holds them."""
-    return [x if nbytes(x) <= SMALL_BYTES else weakref.ref(x) for x in arrays]
+    kinds = jax.Array, np.ndarray
+    return [
+        weakref.ref(x) if nbytes(x) > SMALL_BYTES and isinstance(x, kinds) else x for x in arrays
+    ]
 
 
 def strong(array: Any) -> Any | None:
@@ -91,9 +95,18 @@ def is_deleted(array: Any) -> bool:
     return isinstance(array, jax.Array) and array.is_deleted()
 
 
+def is_on_host(array: Any) -> bool:
+    return not isinstance(array, jax.Array) or next(iter(array.devices())).platform == "cpu"
+
+
+@cache
+def is_inexact(dtype: Any) -> bool:
+    return bool(jax.dtypes.issubdtype(dtype, np.inexact))
+
+
 def readable(arrays: Sequence[Any]) -> Iterator[tuple[int, Any]]:
     """The floating-point arrays that still exist, each with its index."""
     for index, array in enumerate(arrays):
         dtype = getattr(array, "dtype", None)
-        if dtype is not None and jax.dtypes.issubdtype(dtype, np.inexact) and not is_deleted(array):
+        if dtype is not None and is_inexact(dtype) and not is_deleted(array):
             yield index, array

@@ -15,6 +15,7 @@ from ..compat.origins import Origin
 from ..compat.scopes import Scope
 from ..model import Location, Trace
 from ..transform.arguments import Arguments
+from .answers import Answers
 from .caches import Caches, Callee, Watcher
 from .entries import Entry, Operation, Series, frozen, nbytes, weakened
 from .ledger import Ledger
@@ -48,6 +49,7 @@ class Journal:
         self._ledger, self._traces, self._caches = ledger, traces, caches
         self.budget = ledger.limits.kept_bytes
         self._shelf = Shelf(self.budget)
+        self.answers = Answers(self.budget // 16)
         self._recent: list[Entry | _Call] = []
         """A call on the fast path is a bare tuple until someone looks at it."""
         self._room = self._shelf.window
@@ -88,7 +90,8 @@ class Journal:
         trace = not entry and primitive is tape.JIT and self._caches.trace_of(params["jaxpr"])
         if trace:
             executable = self._executable(trace, params)
-            self._add_call(executable, self._ledger.sites.here(), args, results)
+            constants = sum(map(nbytes, params["jaxpr"].consts))  # They live while it is kept.
+            self._add_call(executable, self._ledger.sites.here(), args, results, constants)
             return
         entry = entry or self._stretch()
         if entry.is_too_large:
@@ -150,7 +153,12 @@ class Journal:
         return _Executable(series, trace, params, weight * fits, _is_x64())
 
     def _add_call(
-        self, executable: _Executable, location: Location | None, args: Any, results: Any
+        self,
+        executable: _Executable,
+        location: Location | None,
+        args: Any,
+        results: Any,
+        extra: int = 0,
     ) -> None:
         if executable.weight:
             args = [*map(frozen, args)]
@@ -158,6 +166,7 @@ class Journal:
             args, results = weakened(args), weakened(results)
         entry = _as_entry((executable, executable.series.count, location, args, results))
         entry.weight = entry.weight or _CALL_WEIGHT + sum(map(nbytes, (*args, *results)))
+        entry.weight += extra
         executable.series.count += 1
         self._recent.append(entry)
         self._spend(entry.weight)
@@ -194,15 +203,20 @@ class Journal:
             return
         try:
             recent, window = self._recent, self._shelf.window
-            older = [*map(_as_entry, recent[: len(recent) // 2])]
-            last = older[-1].operations[-1:] if older else ()
-            has_run = all(is_ready(x) for operation in last for x in operation.results[:1])
-            if has_run or sum(map(_weight_of, recent)) > self.budget // 2:
-                del recent[: len(older)]
-                self._shelf.take(older)
-            self._room = max(window - sum(map(_weight_of, recent)), window // 8)
+            half = len(recent) // 2
+            last = _as_entry(recent[half - 1]).operations[-1:] if half else ()
+            if all(is_ready(x) for operation in last for x in operation.results[:1]):
+                self._shelve(half)
+            while (weight := sum(map(_weight_of, recent))) > self.budget // 2:
+                self._shelve((len(recent) + 1) // 2)
+            self._room = max(window - weight, window // 8)
         finally:
             self._trimming.release()
+
+    def _shelve(self, count: int) -> None:
+        older = [*map(_as_entry, self._recent[:count])]
+        del self._recent[:count]
+        self._shelf.take(older)
 
 
 def _as_entry(item: Entry | _Call) -> Entry:

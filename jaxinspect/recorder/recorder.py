@@ -58,8 +58,8 @@ class Recorder:
         }
         self.journal = Journal(ledger, traces, caches)
         self.templates = Templates(traces, caches)
-        self.attach(self.journal, {})
-        self.attach(self.templates, {})
+        for keeper in (self.journal, self.journal.answers, self.templates):
+            self.attach(keeper, {})
 
     def attach(self, part: object, hooks: Mapping[str, hub.Installer]) -> None:
         """Have each method `on_<event>` of `part` hear that event."""

@@ -8,11 +8,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from .entries import SMALL_BYTES, Entry, Series, nbytes, readable
+from .entries import SMALL_BYTES, Entry, Series, is_on_host, nbytes, readable
 
 _WINDOW_BYTES = 16 * 2**20
 """Holding more would cost a training loop time, as each step would touch fresh memory."""
 _MOST_SCANNED = 4 * 2**20
+_ALWAYS_READ = 2_000
 _SHARE_OF_TIME = 0.004
 _CONTEXT = 2
 """How many entries before one with a new NaN are kept with it."""
@@ -27,10 +28,10 @@ class Shelf:
         """The weight of the latest entries, past which the older half comes here."""
         self._budget = budget
         self._weight = 0
-        self._credit, self._since = 0.02, time.perf_counter()
+        self._credit, self._since = 0.0, time.perf_counter()
 
     def take(self, entries: Sequence[Entry]) -> None:
-        """Their results are ready, so that looking at them waits for nothing."""
+        """A result that is not ready goes unread, so that this waits for nothing."""
         began = time.perf_counter()
         self._credit = min(self._credit + _SHARE_OF_TIME * (began - self._since), 0.02)
         with jax.transfer_guard("allow"):
@@ -52,7 +53,7 @@ class Shelf:
     def _suspects(self, entries: Sequence[Entry], deadline: float) -> set[int]:
         """A NaN mostly stays, so each function's last run says whether to look at the others.
 
-        For one that passes, the small results of the others are read while there is time.
+        For one that passes, the scalars of the others are read: early on, and while there is time.
         """
         by_series: dict[Series, list[int]] = defaultdict(list)
         for index, entry in enumerate(entries):
@@ -61,7 +62,8 @@ class Shelf:
         for series, indices in by_series.items():
             is_new = _pattern(entries[indices[-1]], _MOST_SCANNED) - series.patterns
             for index in indices:
-                if not is_new and time.perf_counter() > deadline:
+                is_early = entries[index].number < _ALWAYS_READ
+                if not (is_new or is_early) and time.perf_counter() > deadline:
                     break
                 pattern = _pattern(entries[index], _MOST_SCANNED if is_new else 0)
                 if pattern - series.patterns:
@@ -71,11 +73,11 @@ class Shelf:
 
 
 def _pattern(entry: Entry, room: int) -> set[Any]:
-    """Which results hold a NaN, and which an infinity. Beyond `room` bytes, only small ones."""
+    """Which results hold a NaN, and which an infinity. Beyond `room` bytes, only scalars."""
     found = set()
     for index, array in readable(entry.results()):
         size = nbytes(array)
-        if size > 64 and (size > room or (size > SMALL_BYTES and not _is_on_host(array))):
+        if array.shape and (size > room or (size > SMALL_BYTES and not is_on_host(array))):
             continue
         room -= size
         if not getattr(array, "is_fully_addressable", True) or not is_ready(array):
@@ -87,10 +89,6 @@ def _pattern(entry: Entry, room: int) -> set[Any]:
         if not np.isfinite(values).all():
             found.add((index if entry.trace else 0, bool(np.isnan(values).any())))
     return found
-
-
-def _is_on_host(array: Any) -> bool:
-    return not isinstance(array, jax.Array) or next(iter(array.devices())).platform == "cpu"
 
 
 def is_ready(array: Any) -> bool:

@@ -150,27 +150,30 @@ def test_the_leak_checker_sees_no_leak_of_ours(x):
     assert "scan" in ops(recording.traces[0].graph)
 
 
-def test_arguments_results_and_tracers_are_not_kept_alive(x):
+@pytest.mark.parametrize("max_bytes", [0, 2**20])
+def test_tracers_are_not_kept_alive_nor_arrays_without_a_budget(x, max_bytes):
     references = []
 
     def loss(x):
         references.append(weakref.ref(x))
         return jnp.sum(x * x)
 
-    with ji.record() as recording:
+    with ji.record(max_bytes=max_bytes) as recording:
         for run in (jax.jit(loss), jax.grad(loss), jax.jit(jax.grad(loss)), jax.vmap(loss)):
             for _ in range(3):
                 argument = x + 1
                 references += [weakref.ref(argument), weakref.ref(run(argument))]
         del argument
         gc.collect()
-        assert [reference() for reference in references if reference() is not None] == []
+        alive = [reference() for reference in references if reference() is not None]
+        assert not any(isinstance(value, jax.core.Tracer) for value in alive)
+        assert bool(alive) == bool(max_bytes)
     assert recording.traces
 
 
 def test_arrays_that_functions_close_over_are_kept_only_up_to_a_budget():
     references = []
-    with ji.record() as recording:
+    with ji.record(max_bytes=0) as recording:
         for seed in range(12):
             table = jnp.full(2**22, seed, "float32")  # 16 MiB
             references.append(weakref.ref(table))

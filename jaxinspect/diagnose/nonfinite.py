@@ -1,5 +1,0 @@
-from .check import Check
-
-
-class Nonfinite(Check):
-    kind = "nonfinite"

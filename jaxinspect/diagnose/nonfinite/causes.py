@@ -1,0 +1,133 @@
+"""Why each operation gives a NaN or an infinity, and what to do about it."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+
+class Cause(NamedTuple):
+    reason: str
+    remedy: str
+
+
+_GUARD = "or mask those inputs before the operation, with jnp.where(ok, x, 1.0)"
+_POSITIVE = (
+    "Keep the value positive: store its logarithm or pass it through softplus, or clip it from "
+    "below. If it drifted there in training, lower the learning rate."
+)
+_OVERFLOW = (
+    "Scale the inputs down, or compute in a wider dtype. If they grow from step to step, the "
+    "iteration diverges: lower the step size, or clip the gradient."
+)
+_CLIP = "Clip the input to just inside its range: rounding can carry it past the edge."
+_SINGULAR = Cause(
+    "needs a matrix that is not singular",
+    "Add a small multiple of the identity, or use lstsq or pinv.",
+)
+_ROOT = Cause(
+    "is infinite at 0", f"Add a small constant under the root, as in sqrt(x + 1e-12), {_GUARD}."
+)
+_EDGE = Cause("is infinite at ±1", _CLIP)
+_REPEATED = Cause(
+    "divides by the gaps between its values, and two are equal or zero",
+    "Add a little noise or a small diagonal to tell them apart, or use the values alone.",
+)
+_OF_DERIVATIVE = {
+    "sqrt": _ROOT,
+    "rsqrt": _ROOT,
+    "cbrt": _ROOT,
+    "log": Cause("is infinite at 0", f"Add a small constant, as in log(x + 1e-12), {_GUARD}."),
+    "log1p": Cause("is infinite at -1", _CLIP),
+    "pow": Cause(
+        "is infinite at 0 for an exponent below 1, and takes the log of the base",
+        f"Add a small constant to the base, {_GUARD}.",
+    ),
+    "div": Cause(
+        "divides by the divisor and its square, which is zero or too small",
+        f"Add a small constant to the divisor, {_GUARD}.",
+    ),
+    "atan2": Cause("is 0 / 0 at the origin", f"Move the point off zero, {_GUARD}."),
+    "acos": _EDGE,
+    "asin": _EDGE,
+    "atanh": _EDGE,
+    "acosh": _EDGE,
+    "eigh": _REPEATED,
+    "eig": _REPEATED,
+    "svd": _REPEATED,
+}
+_OUTSIDE = Cause("got an input outside [-1, 1]", _CLIP)
+_OF_OPERATION = {
+    "acos": _OUTSIDE,
+    "asin": _OUTSIDE,
+    "atanh": Cause("got an input at or beyond ±1", _CLIP),
+    "erf_inv": Cause("got an input at or beyond ±1", _CLIP),
+    "acosh": Cause("got an input below 1", _CLIP),
+    "log1p": Cause("got an input at or below -1", _CLIP),
+    "cholesky": Cause(
+        "got a matrix that is not positive definite",
+        "Add a small multiple of the identity (jitter), or compute in float64.",
+    ),
+    "triangular_solve": _SINGULAR,
+    "custom_linear_solve": _SINGULAR,
+    "lu": _SINGULAR,
+    "gather": Cause(
+        "read at an index that is out of bounds, and filled the result with NaN",
+        "Check the indices against the size of the axis, or pass mode='clip' or a fill_value.",
+    ),
+    "convert_element_type": Cause(
+        "got a value too large for the narrower dtype, an overflow",
+        "Scale it down first, or use bfloat16 or float32, which reach further.",
+    ),
+}
+_EXPONENTIAL = Cause(
+    "overflowed",
+    "Use a stable form (jax.nn.softmax, log_softmax, logsumexp, softplus or sigmoid), or subtract "
+    "the maximum first. If the input grows from step to step, lower the step size.",
+)
+FROM_INFINITY = (
+    "Keep the infinity out of this arithmetic: mask with a large finite number such as -1e9, see "
+    "that no row is wholly masked, and select with jnp.where instead of multiplying by zero."
+)
+UNSELECTED = (
+    "Guard the input as well as the result: safe = jnp.where(ok, x, 1.0), then "
+    "jnp.where(ok, f(safe), other). Or use a stable built-in function."
+)
+
+
+def of_derivative(op: str) -> Cause:
+    return _OF_DERIVATIVE.get(op) or Cause(
+        "is not finite here", f"Move its input away from that point, {_GUARD}."
+    )
+
+
+def of_operation(op: str, numbers: Sequence[Any]) -> Cause:
+    """`numbers` are the operands of one element, where the operation works element by element."""
+    first, last = (np.real(numbers[0]), np.real(numbers[-1])) if numbers else (1, 1)
+    if op in _OF_OPERATION:
+        return _OF_OPERATION[op]
+    if op in ("div", "rem") and last == 0:
+        reason = "divided zero by zero" if first == 0 else "made a division by zero"
+        return Cause(reason, f"Add a small constant to the divisor, {_GUARD}.")
+    if op in ("log", "sqrt", "rsqrt") and first < 0:
+        return Cause("got a negative input", _POSITIVE)
+    if op == "log":
+        return Cause(
+            "got zero",
+            "Work with logarithms throughout (log_softmax, log_sigmoid, xlogy), or add a small "
+            "constant, as in log(x + 1e-12).",
+        )
+    if op in ("rsqrt", "pow", "integer_pow", "lgamma", "digamma") and first == 0:
+        return Cause("got zero, where it is infinite", f"Add a small constant, {_GUARD}.")
+    if op == "pow" and first < 0:
+        return Cause(
+            "raised a negative base to a fractional power",
+            "Use jnp.sign(x) * jnp.abs(x) ** p, or keep the base positive.",
+        )
+    if op in ("exp", "exp2", "expm1", "sinh", "cosh"):
+        return _EXPONENTIAL
+    if op.startswith(("add", "sub", "mul", "div", "square", "dot", "conv", "cum", "red", "scat")):
+        return Cause("overflowed", _OVERFLOW)
+    if op.endswith("pow"):
+        return Cause("overflowed", _OVERFLOW)
+    return Cause("is not finite for its inputs", f"Check the range of its inputs, {_GUARD}.")

@@ -1,0 +1,233 @@
+"""Judges the source of a bad element, and says it as a finding."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from ...compat import jaxprs
+from ...compat.frames import Owner, owner_of
+from ...model import Finding, Node
+from ...model.findings import Severity
+from . import causes, elements, places
+from .hunt import Source, Spot, hunt
+from .wording import count_of, index_text, noun_of, number_text, within_limit
+
+_SYMBOLS = {"div": "/", "mul": "*", "sub": "-", "add": "+", "add_any": "+", "pow": "**"}
+
+
+@dataclass(frozen=True)
+class Trail:
+    """From a source to the result that it spoils."""
+
+    source: Source
+    result: str
+    """The user's name for that result."""
+    is_backward: bool
+    """Whether the forward pass of a gradient was finite, and only its backward pass was not."""
+    lanes: places.Lanes
+    calls: int
+    """How often the function ran in which the source lies."""
+
+    @property
+    def spots(self) -> list[Spot]:
+        return [*self.source.spot.onward()]
+
+
+def judge(trail: Trail) -> Finding | None:
+    """None for a value that someone meant."""
+    source, spots = trail.source, trail.spots
+    if source.kind == "returned":
+        return _returned(trail)
+    is_mixed = any(x.node and x.node.op in elements.MIXES for x in spots[1:])
+    if source.kind == "made":
+        is_padding = places.owner_of_code(source.spot) is Owner.LIBRARY and not is_mixed
+        if is_padding and not np.isnan(spots[-1].number) and spots[-1].value.shape:
+            return None
+        return _made(trail, source.spot)
+    if not np.isnan(source.spot.number) and (maker := _maker_of_nan(spots)):
+        return _made(trail, maker)
+    if source.kind == "written" and np.isnan(source.spot.number) and _is_jaxs_own(source.spot):
+        return _refused(trail, next(x for x in spots if x.node))
+    entry = next((x for x in reversed(spots) if _is_argument(x)), None)
+    if entry:
+        return _passed_in(trail, entry, "warning" if is_mixed else "note")
+    return _written(trail) if is_mixed else None
+
+
+def _maker_of_nan(spots: list[Spot]) -> Spot | None:
+    return next((x for x in spots if x.node and np.isnan(x.number)), None)
+
+
+def _is_argument(spot: Spot) -> bool:
+    is_input = spot.frame.parent is None and spot.run.input_for(spot.value) is not None
+    return is_input and spot.run.trace is not None
+
+
+def _is_jaxs_own(spot: Spot) -> bool:
+    """Such as the NaN that `jnp.var` gives for too few elements."""
+    outer, node, _ = next(places.holders(spot.frame), (None, None, None))
+    if not (outer and node):
+        return False
+    _, file = jaxprs.function_of(jaxprs.bodies_of(outer.equation(node))[0][1])
+    return file is not None and owner_of(file) is Owner.JAX
+
+
+def _finding(trail: Trail, spot: Spot, sentences: list[str], remedy: str) -> Finding:
+    spots, run, node = trail.spots, spot.run, spot.node
+    noun = noun_of(spots[-1].number)
+    when = [*places.steps_of(spot), *places.lanes_of(spot, trail.lanes)]
+    if trail.calls > 1:
+        when.insert(0, f"step {run.number}, that is call {run.number} of `{run.name}`")
+    if when:
+        sentences.insert(1, f"It began at {', '.join(when)}, counting from 0.")
+    sentences.append(f"The {noun} reaches {trail.result}.")
+    path = [x.node.id for x in spots if x.node and x.run is run]
+    return Finding(
+        "nonfinite",
+        "error" if noun == "NaN" else "warning",
+        node.location if node else run.location,
+        f"{noun[0].upper()}{noun[1:]} in {trail.result}",
+        within_limit(sentences),
+        remedy,
+        "backward" if trail.is_backward else "forward",
+        run.trace,
+        node.id if node else None,
+        tuple(dict.fromkeys(path)),
+    )
+
+
+def _made(trail: Trail, spot: Spot) -> Finding:
+    node, source = spot.node, trail.source.spot
+    assert node
+    numbers = _operands_at(spot, node)
+    sum_ = f"{_formula(node, numbers)} gave {number_text(spot.number)}{count_of(spot)}"
+    op = (trail.is_backward and places.differentiated_op(spot)) or node.op
+    called = places.operation_of(spot)
+    name = f"`{op}`" + f" in `{called}`" * bool(called and called.rpartition(".")[2] != op)
+    related = {}
+    if spot is not source:
+        origin, remedy = _origin_text(source), causes.FROM_INFINITY
+        first = f"{name} made a NaN out of the {number_text(source.number)} {origin}: {sum_}."
+    elif trail.is_backward and (
+        node.phase == "backward" or node.role == "residual" or op != node.op
+    ):
+        reason, remedy = causes.of_derivative(op)
+        first = f"In the backward pass, the derivative of {name} {reason}: {sum_}."
+    else:
+        reason, remedy = causes.of_operation(op, numbers)
+        first = f"{name} {reason}: {sum_}."
+    sentences = [first]
+    if trail.is_backward and (mask := _mask_of(trail)):
+        sentences.append(
+            f"That is the unselected side of the `where` at {mask.location}, which hides it from "
+            "the forward pass only: backward, its zero cotangent times this value is NaN."
+        )
+        remedy, related["the where"] = causes.UNSELECTED, mask.location
+    elif (
+        not trail.is_backward
+        and (maker := _maker_of_nan(trail.spots))
+        and maker is not spot
+        and maker.node
+    ):
+        formula = _formula(maker.node, _operands_at(maker, maker.node))
+        sentences.append(f"At {maker.node.location}, {formula} then made a NaN of it.")
+        related["became NaN"] = maker.node.location
+    finding = _finding(trail, spot, sentences, remedy)
+    finding.details = _operand_details(spot, node)
+    finding.related = {label: at for label, at in related.items() if at}
+    return finding
+
+
+def _origin_text(source: Spot) -> str:
+    if source.value.name and source.value.literal is None:
+        return f"that came in with the argument `{source.value.name}`"
+    user = next(x.node for x in source.onward() if x.node)
+    return f"written at {user.location}, as a mask or a starting value"
+
+
+def _operands_at(spot: Spot, node: Node) -> list[Any]:
+    """The operands of this one element. Empty for an operation that mixes elements."""
+    operands = [spot.frame.value(value) for value in node.inputs]
+    found = elements.regions(
+        spot.frame.equation(node), operands, node.outputs.index(spot.value), spot.index
+    )
+    numbers = [np.asarray(operands[number])[region] for number, region in found]
+    return [] if any(np.ndim(x) for x in numbers) else numbers
+
+
+def _formula(node: Node, numbers: list[Any]) -> str:
+    words = [*map(number_text, numbers)] or [str(value.type) for value in node.inputs[:3]]
+    if node.op in _SYMBOLS and len(words) == 2:
+        return f"{words[0]} {_SYMBOLS[node.op]} {words[1]}"
+    return f"{node.op}({', '.join(words + [node.params] * (node.op == 'integer_pow'))})"
+
+
+def _operand_details(spot: Spot, node: Node) -> dict[str, str]:
+    details = {}
+    for number, value in enumerate(node.inputs[:4]):
+        array = spot.frame.value(value)
+        if value.type.is_inexact and array.size and array.dtype.kind != "c":
+            values = np.asarray(array, np.float64)
+            low, high = number_text(np.nanmin(values)), number_text(np.nanmax(values))
+            span = low if low == high else f"from {low} to {high}"
+            details[f"operand {number}"] = " ".join(
+                filter(None, (value.name, f"{value.type},", span))
+            )
+    return details | {"result": f"{spot.value.type}, first bad at {index_text(spot.index)}"}
+
+
+def _mask_of(trail: Trail) -> Node | None:
+    """The `where` whose zero cotangent met the bad value."""
+    for spot in trail.spots:
+        node = spot.node
+        if not (node and node.phase == "backward" and node.op in ("mul", "div")):
+            continue
+        for value, number in zip(node.inputs, _operands_at(spot, node), strict=False):
+            if number == 0 and value.shape == spot.value.shape:
+                start = Spot(spot.run, spot.frame, value, spot.index)
+                zero = hunt(start, lambda *_: None, (lambda array: array == 0,))
+                nodes = [x.node for x in zero.spot.onward() if x.node]
+                masks = (x for x in nodes if x.op == "select_n" and x.phase == "backward")
+                if mask := next(masks, None):
+                    return mask
+    return None
+
+
+def _refused(trail: Trail, spot: Spot) -> Finding:
+    name = places.operation_of(spot) or "a function of JAX's"
+    sentences = [f"`{name}` gave NaN{count_of(spot)}, as it does for inputs outside its domain."]
+    remedy = "Check its inputs: too few elements for its ddof, or an invalid parameter, gives NaN."
+    return _finding(trail, spot, sentences, remedy)
+
+
+def _passed_in(trail: Trail, spot: Spot, severity: Severity) -> Finding:
+    name = f"the argument `{spot.value.name}`" if spot.value.name else "an array that it reads"
+    sentences = [
+        f"The {noun_of(spot.number)} was not made in `{spot.run.name}`: it came in with {name}, "
+        f"an input that already held it{count_of(spot)}."
+    ]
+    remedy = (
+        "Clean the data before the call (jnp.nan_to_num, or drop those rows), or mask it with "
+        "jnp.where before it enters a sum."
+    )
+    return replace(_finding(trail, spot, sentences, remedy), severity=severity)
+
+
+def _written(trail: Trail) -> Finding:
+    source = trail.source.spot
+    spot = next(x for x in source.onward() if x.node)
+    sentences = [
+        f"No operation made this {noun_of(source.number)}: it is a constant or data that this line "
+        f"reads{count_of(source)}, and a sum or product later spread it."
+    ]
+    remedy = "Mask it with jnp.where before the sum, or use a finite value in its place."
+    return replace(_finding(trail, spot, sentences, remedy), severity="warning")
+
+
+def _returned(trail: Trail) -> Finding:
+    spot = trail.source.spot
+    sentences = [
+        f"For finite arguments, {trail.source.cause} returned {number_text(spot.number)}{count_of(spot)}."
+    ]
+    return _finding(trail, spot, sentences, "Call that function on those arguments, and see why.")

@@ -1,0 +1,449 @@
+"""A NaN or an infinity is traced to the line that made it, and a masked one is left alone."""
+
+import diffrax
+import equinox as eqx
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from diagnosing import alarms, assert_silent, found, marked_line, recorded
+from flax import nnx
+from jax import lax
+
+import jaxinspect as ji
+
+both_ways = pytest.mark.parametrize("wrap", [jax.jit, lambda f: f], ids=["jit", "eager"])
+
+
+@both_ways
+def test_the_log_of_a_probability_of_zero(wrap):
+    def cross_entropy(logits, labels):
+        probabilities = jax.nn.softmax(logits)
+        logs = jnp.log(probabilities)  # <- here
+        return -(labels * logs).sum()
+
+    def main():
+        return wrap(jax.value_and_grad(cross_entropy))(jnp.array([0.0, 200.0]), jnp.arange(2.0))
+
+    found(main, "nonfinite", "log", "zero", phase="forward")
+
+
+@both_ways
+def test_a_softmax_that_overflows(wrap):
+    def softmax(x):
+        weights = jnp.exp(x)  # <- here
+        return weights / weights.sum()
+
+    def main():
+        return wrap(softmax)(jnp.array([1.0, 100.0]))
+
+    finding = found(main, "nonfinite", "exp(100)", "overflow", "inf / inf", phase="forward")
+    assert finding.related["became NaN"].line == finding.location.line + 1
+
+
+@both_ways
+def test_a_norm_at_zero(wrap):
+    def penalty(params):
+        size = jnp.linalg.norm(params["bias"])  # <- here
+        return size + (params["w"] ** 2).sum()
+
+    def main():
+        return wrap(jax.grad(penalty))({"bias": jnp.zeros(3), "w": jnp.ones(2)})
+
+    found(main, "nonfinite", "sqrt", "norm", "0", "params['bias']", phase="backward")
+
+
+@both_ways
+@pytest.mark.parametrize("op", ["sqrt", "log"])
+def test_the_unselected_side_of_a_where(wrap, op):
+    def guarded(x):
+        raw = getattr(jnp, op)(x)  # <- here
+        return jnp.where(x > 0, raw, 0.0).sum()
+
+    def main():
+        return wrap(jax.grad(guarded))(jnp.array([1.0, -1.0 if op == "sqrt" else 0.0]))
+
+    finding = found(main, "nonfinite", op, "where", phase="backward")
+    assert finding.related["the where"].line == finding.location.line + 1
+
+
+@both_ways
+def test_a_forward_nan_is_forward_even_if_only_the_gradient_is_returned(wrap):
+    def loss(x):
+        root = jnp.sqrt(x - 2)  # <- here
+        return (root * x).sum()
+
+    found(lambda: wrap(jax.grad(loss))(jnp.ones(2)), "nonfinite", "negative", phase="forward")
+
+
+@both_ways
+@pytest.mark.parametrize(
+    ("function", "point", "word"),
+    [(jnp.arccos, 1.0, "acos"), (jnp.cbrt, 0.0, "cbrt"), (jnp.std, 2.0, "sqrt")],
+)
+def test_a_derivative_at_the_edge_of_its_domain(wrap, function, point, word):
+    def loss(x):
+        return (function(x) * 2).sum()  # <- here
+
+    found(lambda: wrap(jax.grad(loss))(jnp.full(2, point)), "nonfinite", word, phase="backward")
+
+
+def test_the_gradient_of_a_jitted_function():
+    @jax.jit
+    def loss(x):
+        return (x**0.5).sum()  # <- here
+
+    found(lambda: jax.grad(loss)(jnp.arange(3.0)), "nonfinite", "pow", phase="backward")
+
+
+def test_repeated_eigenvalues():
+    def loss(matrix):
+        _, vectors = jnp.linalg.eigh(matrix)  # <- here
+        return (vectors**3).sum()
+
+    found(lambda: jax.jit(jax.grad(loss))(jnp.eye(2)), "nonfinite", "eigh", phase="backward")
+
+
+def test_a_jacobian_outside_jit():
+    def radius(x):
+        return jnp.sqrt(x**2)  # <- here
+
+    found(lambda: jax.jacrev(radius)(jnp.arange(2.0)), "nonfinite", "sqrt", phase="backward")
+
+
+@both_ways
+def test_a_row_that_is_wholly_masked(wrap):
+    def attend(scores, keep):
+        masked = jnp.where(keep, scores, -jnp.inf)
+        return jax.nn.softmax(masked)  # <- here
+
+    def main():
+        return wrap(attend)(jnp.ones((2, 2)), jnp.array([[True, False], [False, False]]))
+
+    found(main, "nonfinite", "softmax", "-inf", "mask", "[1, 0]", phase="forward")
+
+
+def test_a_masked_nan_beside_the_one_that_matters():
+    @jax.jit
+    def both(x):
+        harmless = jnp.where(x > 0, jnp.log(x), 0.0)
+        harmful = jnp.arcsin(x)  # <- here
+        return jnp.concatenate([harmless, jnp.sqrt(x), harmful])[jnp.array([0, 3, 5])].sum()
+
+    found(lambda: both(jnp.array([-1.0, 2.0])), "nonfinite", "asin(2)")
+
+
+@both_ways
+def test_the_lane_of_a_vmap(wrap):
+    def normalise(row):
+        return row / row.sum()  # <- here
+
+    def main():
+        return wrap(jax.vmap(normalise, in_axes=1))(jnp.ones((3, 7)).at[:, 5].set(0))
+
+    found(main, "nonfinite", "lane 5", "zero by zero")
+
+
+@both_ways
+def test_the_step_of_a_scan_inside_a_vmap(wrap):
+    def step(total, x):
+        return total + jnp.log(x), total  # <- here
+
+    def main():
+        series = jnp.ones((4, 50)).at[2, 31].set(-1)
+        return wrap(jax.vmap(lambda xs: lax.scan(step, 0.0, xs)))(series)
+
+    found(main, "nonfinite", "step 31", "lane 2")
+
+
+def test_the_step_of_a_scan_in_the_backward_pass():
+    def step(total, x):
+        return total + jnp.sqrt(x * total), None  # <- here
+
+    def main():
+        loss = jax.grad(lambda xs: lax.scan(step, 1.0, xs)[0])
+        return jax.jit(loss)(jnp.ones(40).at[13].set(0))
+
+    found(main, "nonfinite", "sqrt", "step 13", phase="backward")
+
+
+@both_ways
+def test_a_while_loop_that_diverges(wrap):
+    def step(state):
+        return state[0] + 1, state[1] * 10  # <- here
+
+    def main():
+        return wrap(lambda x: lax.while_loop(lambda s: s[0] < 60, step, (0, x))[1])(1.0)
+
+    found(main, "nonfinite", "overflow", "step 38")
+
+
+def test_the_branch_that_was_taken():
+    def left(x):
+        return jnp.log(x)
+
+    def right(x):
+        return jnp.sqrt(x)  # <- here
+
+    found(lambda: jax.jit(lambda x: lax.cond(x > 0, left, right, x))(-1.0), "nonfinite", "sqrt")
+
+
+@both_ways
+def test_the_training_step_at_which_it_began(wrap):
+    def loss(scale):
+        return jnp.sqrt(scale)  # <- here
+
+    def main():
+        scale, gradient = jnp.float32(1.0), wrap(jax.grad(loss))
+        for _ in range(9):
+            scale -= 0.3 * gradient(scale)
+        return scale
+
+    [_] = alarms(recorded(main).diagnose())
+    found(main, "nonfinite", "step 6", "negative")
+
+
+@pytest.mark.parametrize("is_sticky", [True, False])
+def test_a_step_far_from_both_ends_of_a_long_loop(is_sticky):
+    @jax.jit
+    def step(total, x):
+        return total * is_sticky + 1 / x  # <- here
+
+    def main():
+        total = jnp.zeros(())
+        for number in range(4000):
+            result = step(total, float(number - 1700)).block_until_ready()
+            total = result if is_sticky else total
+
+    found(main, "nonfinite", "step 1700")
+
+
+def test_a_nan_that_came_in_with_an_argument():
+    loss = jax.jit(lambda w, batch: ((batch["x"] @ w) ** 2).mean())
+    x = np.ones((4, 2), np.float32)
+    x[2, 1] = np.nan
+
+    def main():
+        return loss(jnp.ones(2), {"x": x})  # <- here
+
+    found(main, "nonfinite", "came in", "batch['x']", "[2, 1]")
+
+
+def test_a_nan_that_an_earlier_line_made_for_an_argument():
+    def main():
+        features = jnp.log(jnp.array([1.0, -3.0]))  # <- here
+        return jax.jit(lambda x: x.mean())(features + 1)
+
+    found(main, "nonfinite", "log(-3)")
+
+
+def test_a_matrix_that_is_not_positive_definite():
+    @jax.jit
+    def factor(covariance):
+        return jnp.linalg.cholesky(covariance).sum()  # <- here
+
+    found(lambda: factor(-jnp.eye(2)), "nonfinite", "cholesky", "positive definite")
+
+
+def test_a_variance_of_one_element():
+    @jax.jit
+    def spread(x):
+        return jnp.var(x, ddof=1) + 1  # <- here
+
+    found(lambda: spread(jnp.ones(1)), "nonfinite", "var")
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_half_precision(dtype):
+    @jax.jit
+    def energy(x):
+        return (x * x).sum()  # <- here
+
+    found(lambda: energy(jnp.full(3, jnp.finfo(dtype).max / 2, dtype)), "nonfinite", "overflow")
+
+
+def test_double_precision_that_was_on_only_for_the_call():
+    def main():
+        with jax._src.config.enable_x64(True):
+            return jax.jit(lambda x: jnp.exp(x * 1e3))(jnp.array([0.5, 0.8]))  # <- here
+
+    found(main, "nonfinite", "exp(800)")
+
+
+def test_inside_flax_nnx():
+    class Cosine(nnx.Module):
+        def __init__(self):
+            self.linear = nnx.Linear(2, 3, rngs=nnx.Rngs(0))
+
+        def __call__(self, x):
+            y = self.linear(x)
+            return y / jnp.linalg.norm(y, axis=-1, keepdims=True)  # <- here
+
+    @nnx.jit
+    def step(model, optimizer, x):
+        optimizer.update(model, nnx.grad(lambda m: m(x).sum())(model))
+
+    def main():
+        model = Cosine()
+        optimizer = nnx.Optimizer(model, optax.sgd(0.0), wrt=nnx.Param)
+        for x in (jnp.ones((1, 2)), jnp.ones((1, 2)), jnp.zeros((1, 2))):
+            step(model, optimizer, x)
+
+    found(main, "nonfinite", "step 2", "zero", phase="forward")
+
+
+def test_inside_linen_with_optax():
+    class Rooted(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            return jnp.sqrt(nn.relu(nn.Dense(8)(x)) * x[0])  # <- here
+
+    def main():
+        model, optimizer, x = Rooted(), optax.adam(1e-2), jnp.ones(2)
+        params = model.init(jax.random.key(0), x)
+
+        @jax.jit
+        def step(params, state, x):
+            gradient = jax.grad(lambda p: model.apply(p, x).sum())(params)
+            updates, state = optimizer.update(gradient, state)
+            return optax.apply_updates(params, updates), state
+
+        return step(params, optimizer.init(params), x.at[0].set(0))
+
+    found(main, "nonfinite", "sqrt", phase="backward")
+
+
+def test_inside_an_ode_that_diffrax_solves():
+    def field(t, y, _):
+        return jnp.log(0.55 - t) * y  # <- here
+
+    @eqx.filter_jit
+    def solve(y):
+        return diffrax.diffeqsolve(diffrax.ODETerm(field), diffrax.Euler(), 0, 1, 0.1, y).ys
+
+    found(lambda: solve(jnp.ones(2)), "nonfinite", "log", "negative")
+
+
+def test_the_path_runs_from_the_origin_to_the_output():
+    program = ji.inspect(lambda x: jnp.cos(jnp.log(x)).sum() + jnp.sin(x).sum(), -jnp.ones(2))
+    [finding] = program.diagnose()
+    assert [program.graph.nodes[x].op for x in finding.path] == ["log", "cos", "reduce_sum", "add"]
+    assert finding.details["operand 0"] == "x f32[2], -1"
+    assert program.diagnose(jnp.ones(2)) == []
+
+
+def test_a_nan_in_a_result_is_seen_without_a_replay():
+    def main():
+        return jax.jit(lambda x: {"loss": jnp.log(x)})(-1.0)  # <- here
+
+    found(main, "nonfinite", "result['loss']", replay=False)
+
+
+def test_a_donated_step_says_how_to_pass_its_arguments():
+    def shrink(state):
+        return state - 1, jnp.log(state).sum()  # <- here
+
+    def main():
+        step, state = jax.jit(shrink, donate_argnums=0), jnp.full(2, 1.5)
+        for _ in range(4):
+            state, _ = step(state)
+
+    recording = recorded(main)
+    seen, note = recording.diagnose()
+    assert (seen.severity, note.severity) == ("error", "note")
+    assert "step 2" in seen.message
+    assert "`state` was donated" in note.message
+    assert "by hand" in note.remedy
+    [finding] = recording.program("shrink").diagnose(jnp.full(2, -0.5))
+    assert finding.location.line == marked_line(shrink)
+
+
+def test_a_hunt_repeats_no_side_effect(capsys):
+    calls = []
+
+    @jax.jit
+    def noisy(x):
+        calls.append("traced")
+        jax.debug.callback(calls.append, x)
+        jax.debug.print("{}", x)
+        return jnp.log(x)  # <- here
+
+    found(lambda: noisy(-1.0), "nonfinite", "log")
+    jax.effects_barrier()
+    assert (len(calls), capsys.readouterr().out) == (2, "-1.0\n")
+
+
+def test_a_nan_that_a_callback_returned():
+    def host(x):
+        return np.full_like(x, np.nan)
+
+    @jax.jit
+    def outer(x):
+        y = jax.pure_callback(host, x, x)  # <- here
+        return (y + x).sum()
+
+    found(lambda: outer(jnp.ones(2)), "nonfinite", "callback host")
+
+
+def test_a_nan_after_a_callback():
+    @jax.jit
+    def outer(x):
+        y = jax.pure_callback(np.negative, x, x)
+        return jnp.log(y).sum()  # <- here
+
+    found(lambda: outer(jnp.ones(2)), "nonfinite", "log(-1)")
+
+
+def viterbi(scores):
+    start = jnp.array([0.0, -jnp.inf, -jnp.inf])
+    moves = jnp.where(jnp.eye(3, k=1) + jnp.eye(3) > 0, 0.0, -jnp.inf)
+    return lax.scan(lambda best, x: ((best[:, None] + moves).max(0) + x, best), start, scores)
+
+
+HEALTHY = {
+    "a mask as a result": lambda x: jnp.where(x > 1, x, -jnp.inf),
+    "masked log-probabilities": lambda x: jax.nn.log_softmax(jnp.where(x > 1, x, -jnp.inf)),
+    "padding with NaN": lambda x: jnp.pad(x, 2, constant_values=jnp.nan) * 2,
+    "a masked logarithm": lambda x: jnp.where(x > 1, jnp.log(x - 1), 0.0),
+    "nan_to_num": lambda x: jnp.nan_to_num(jnp.sqrt(x - 1)),
+    "a running minimum": lambda x: lax.scan(lambda m, y: (jnp.minimum(m, y), m), jnp.inf, x),
+    "a density outside its support": jax.scipy.stats.uniform.logpdf,
+    "viterbi": lambda x: viterbi(jnp.outer(x, jnp.ones(3))),
+    "a sigmoid that saturates": lambda x: 1 / (1 + jnp.exp(100 * x)),
+    "a dead value": jax.grad(lambda x: (jnp.log(-x), x.sum())[1]),
+    "a double where": jax.grad(
+        lambda x: jnp.where(x > 1, jnp.sqrt(jnp.where(x > 1, x - 1, 1.0)), 0.0).sum()
+    ),
+    "entropy": jax.grad(lambda x: jax.scipy.special.xlogy(x - 0.5, x).sum()),
+    "logsumexp with a mask": jax.grad(lambda x: jax.nn.logsumexp(x, where=x > 1)),
+}
+
+
+@both_ways
+@pytest.mark.parametrize("name", HEALTHY)
+def test_a_value_that_is_meant_or_masked_is_no_alarm(wrap, name, x):
+    assert_silent(lambda: wrap(HEALTHY[name])(x))
+
+
+@both_ways
+def test_missing_data_is_no_alarm(wrap):
+    data = np.array([1.0, np.nan, 3.0], np.float32)
+    assert_silent(lambda: (wrap(jnp.nanmean)(data), wrap(lambda x: (x - jnp.nanmean(x)) * 2)(data)))
+
+
+def test_a_result_that_later_code_masks_is_no_alarm():
+    def main():
+        rates = jax.vmap(lambda hits, tries: hits / tries)(jnp.arange(2.0), jnp.arange(2.0))
+        return jnp.nanmean(rates)
+
+    assert_silent(main)
+
+
+def test_the_padding_of_a_diffrax_solution_is_no_alarm():
+    def main():
+        term, saved = diffrax.ODETerm(lambda t, y, _: -y), diffrax.SaveAt(steps=True)
+        return diffrax.diffeqsolve(term, diffrax.Euler(), 0, 1, 0.25, 1.0, saveat=saved)
+
+    assert_silent(main)

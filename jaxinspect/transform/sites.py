@@ -36,7 +36,12 @@ class Site:
     @cached_property
     def callee(self) -> str:
         """What the source says is called there, such as `jnp.mean` or `+`. Empty if unclear."""
-        return _callee(_segment(self.location.lines, self.span))
+        return _callee(self.text)
+
+    @property
+    def text(self) -> str:
+        """The expression's source, or an empty string when that is not at hand."""
+        return _segment(self.location.lines, self.span)
 
     @cached_property
     def loops(self) -> frozenset[int]:

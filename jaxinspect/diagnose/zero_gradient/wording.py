@@ -6,6 +6,7 @@ from ...model import Finding, Location, Trace
 from ...render.units import shorten
 from ...transform.sites import Sites
 from ..places import Stack
+from ..sentences import quoted
 from .flows import Blocker
 from .inputs import Leaf
 
@@ -70,6 +71,4 @@ def _explain(blocker: Blocker) -> tuple[str, str, str]:
 
 
 def _listed(leaves: Sequence[Leaf], most: int = 4) -> str:
-    paths = [f"`{shorten(x.path, 60)}`" for x in leaves[:most]]
-    paths += [f"{len(leaves) - most} more"] * (len(leaves) > most)
-    return " and ".join(filter(None, [", ".join(paths[:-1]), paths[-1]]))
+    return quoted([shorten(x.path, 60) for x in leaves], most)

@@ -1,5 +1,0 @@
-from .check import Check
-
-
-class KeyReuse(Check):
-    kind = "key-reuse"

@@ -1,0 +1,86 @@
+"""One random key that is consumed twice."""
+
+from collections import Counter
+from collections.abc import Hashable, Iterator
+from functools import cache, partial
+
+from ...compat import silencing
+from ...compat.keys import identity_of
+from ...execute.frames import LOOPS
+from ...execute.taps import Taps
+from ...model import Finding
+from ...model.progress import Progress, silent
+from ...recorder.entries import strong
+from ..check import Check
+from ..places import node_at, unread_note
+from .intent import is_accident
+from .meetings import History, meeting_of
+from .uses import Key, Use, Uses, is_key_like, is_random
+from .wording import finding_of
+
+_JUDGED = 3
+"""After so many repeats at one pair of lines were on purpose, the others are taken to be so too."""
+
+
+class KeyReuse(Check):
+    kind = "key-reuse"
+
+    def findings(self) -> Iterator[Finding]:
+        """Only the uses outside jit."""
+        return self._search(Taps(is_random, may_compile=False), silent)
+
+    def diagnose(self, progress: Progress) -> Iterator[Finding]:
+        taps = Taps(is_random, may_compile=True)
+        yield from self._search(taps, progress)
+        yield from unread_note(self.kind, "random keys", taps.unread)
+
+    def _search(self, taps: Taps, progress: Progress) -> Iterator[Finding]:
+        history = [(x, y) for x in self.runs.journal.entries() for y in x.operations]
+        found: dict[Hashable, Finding] = {}
+        deliberate: Counter[Hashable] = Counter()
+        with silencing.replaying():
+            for first, second in _repeats(Uses(taps, self.sites), history, progress):
+                place = *first.lines[:1], *second.lines[:1]
+                lines = *first.lines, *second.lines
+                if place in found:
+                    found[place].count += 1
+                elif deliberate[lines] >= _JUDGED:
+                    continue
+                elif is_accident(first, second, cache(partial(meeting_of, first, second, history))):
+                    finding = found[place] = finding_of(first, second)
+                    op = second.route[-1].eqn.primitive.name
+                    finding.node = node_at(finding.trace, finding.location, op)
+                else:
+                    deliberate[lines] += 1
+        return iter(found.values())
+
+
+def _repeats(uses: Uses, history: History, progress: Progress) -> Iterator[tuple[Use, Use]]:
+    """Each use with the last one of the same key. Keys from a repeated split repeat too, unsaid."""
+    latest: dict[Key, Use] = {}
+    echoes: set[int] = set()
+    for number, (entry, operation) in enumerate(history):
+        if not number % 64:
+            progress("Checking random keys", number / len(history))
+        keys = [identity_of(x) for x in map(strong, operation.args) if is_key_like(x)]
+        is_echo = bool(keys) and echoes.issuperset(keys)
+        for use in sorted(uses.of(number, entry, operation), key=_order):
+            first, latest[use.key] = latest.get(use.key), use
+            if first is None or is_echo or use.key in uses.cloned:
+                continue
+            # Folding a number in gives one of the keys that a split gives, which is JAX's doing.
+            parent = latest.get(uses.folded_from.get(use.key, ()))
+            if not (parent and parent.is_split and first.lines[:1] != use.lines[:1]):
+                yield first, use
+            is_echo = use.is_split and first.is_split
+        if is_echo:
+            echoes.update(identity_of(x) for x in operation.results if is_key_like(x))
+
+
+def _order(use: Use) -> list[int]:
+    """That of execution, in which a loop's step comes before the positions in its body."""
+    steps = iter(use.steps)
+    order = []
+    for turn in use.route:
+        order += [turn.position, next(steps, 0) if turn.eqn.primitive.name in LOOPS else 0]
+    return order

@@ -1,5 +1,0 @@
-from .check import Check
-
-
-class OutOfBounds(Check):
-    kind = "out-of-bounds"

@@ -1,5 +1,0 @@
-from .check import Check
-
-
-class WrongGradients(Check):
-    kind = "wrong-gradient"

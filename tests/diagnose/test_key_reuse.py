@@ -1,0 +1,261 @@
+import time
+
+import diffrax
+import equinox as eqx
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from diagnosing import alarms, assert_silent, found, recorded
+from flax import nnx
+from jax import lax, random
+
+KIND = "key-reuse"
+X = jnp.ones(3)
+both_ways = pytest.mark.parametrize("way", [lambda f: f, jax.jit], ids=["eager", "jit"])
+
+
+def noisy(key, x=X):
+    return x + random.normal(key, (3,))
+
+
+@both_ways
+@pytest.mark.parametrize("seed", [random.key, random.PRNGKey])
+def test_two_draws(way, seed):
+    def draw(key):
+        first = random.normal(key, (3,))
+        return first, random.uniform(key, (3,))  # <- here
+
+    finding = found(lambda: way(draw)(seed(0)), KIND, "key", "normal", "uniform")
+    assert finding.related["first use"].line == finding.location.line - 1
+
+
+def test_outside_jit_it_needs_no_replay():
+    def main():
+        key = random.key(0)
+        random.normal(key, (3,))
+        random.split(key)  # <- here
+
+    found(main, KIND, "split", replay=False)
+
+
+@both_ways
+def test_the_parent_is_used_after_a_split(way):
+    def draw(key):
+        _, subkey = random.split(key)
+        return noisy(subkey), random.bernoulli(key)  # <- here
+
+    found(lambda: way(draw)(random.key(0)), KIND, "bernoulli", "split")
+
+
+@both_ways
+def test_a_split_that_does_not_advance_is_the_only_finding(way):
+    def walk(key):
+        x = X
+        for _ in range(3):
+            _, subkey = random.split(key)  # <- here
+            x = noisy(subkey, x)
+        return x
+
+    found(lambda: way(walk)(random.key(0)), KIND, "split")
+    assert len(alarms(recorded(lambda: way(walk)(random.key(0))).diagnose())) == 1
+
+
+@pytest.mark.parametrize("loop", ["fori", "while"])
+def test_a_key_that_a_loop_closes_over(loop):
+    @jax.jit
+    def walk(key, steps):
+        def step(_, x):
+            return x + random.normal(key)  # <- here
+
+        return lax.fori_loop(0, 4 if loop == "fori" else steps, step, 0.0)
+
+    finding = found(lambda: walk(random.key(0), 4), KIND, "steps 0 and 1")
+    assert finding.trace.graph.nodes[finding.node].location == finding.location
+
+
+@both_ways
+@pytest.mark.parametrize("is_seeded_inside", [False, True])
+def test_the_same_key_for_each_training_step(way, is_seeded_inside):
+    def loss(w, key):
+        keep = random.bernoulli(random.key(0) if is_seeded_inside else key, 0.8, (3,))  # <- here
+        return (w**2 * keep).sum()
+
+    def main():
+        w, key, step = X, random.key(0), way(lambda w, key: w - 0.1 * jax.grad(loss)(w, key))
+        for _ in range(4):
+            w = step(w, key)
+
+    found(main, KIND, "same key")
+
+
+def test_a_step_that_returns_the_old_key_with_a_donated_state():
+    def step(x, key):
+        _, subkey = random.split(key)  # <- here
+        return noisy(subkey, x), key
+
+    def main():
+        state, jitted = (X + 0, random.key(0)), jax.jit(step, donate_argnums=0)
+        for _ in range(3):
+            state = jitted(*state)
+
+    found(main, KIND, "calls 0 and 1 of `step`")
+
+
+@both_ways
+def test_a_helper_that_is_given_one_key_twice(way):
+    @way
+    def initialise(key):
+        return 0.1 * random.normal(key, (3,))  # <- here
+
+    def main():
+        key = random.key(0)
+        encoder = initialise(key)
+        decoder = initialise(key)
+        return encoder, decoder
+
+    assert "second call" in found(main, KIND, "twice").related
+
+
+@both_ways
+def test_samples_that_are_all_equal(way):
+    @way
+    def sample(key):
+        return random.normal(key, (3,))  # <- here
+
+    key = random.key(0)
+    found(lambda: [sample(key) for _ in range(3)], KIND)
+
+
+def test_one_key_for_each_leaf():
+    def perturb(key, tree):
+        return jax.tree.map(lambda x: x + random.normal(key, x.shape), tree)  # <- here
+
+    found(lambda: jax.jit(perturb)(random.key(0), [X, X + 1]), KIND)
+
+
+def test_copies_of_a_key_under_vmap():
+    def sample(key):
+        return random.normal(key)  # <- here
+
+    found(lambda: jax.vmap(sample)(jnp.stack([random.key(0)] * 2)), KIND, "lanes 0 and 1")
+
+
+def test_two_equinox_layers():
+    def main():
+        key = random.key(0)
+        eqx.nn.Linear(3, 3, key=key)
+        eqx.nn.Linear(3, 3, key=key)  # <- here
+
+    found(main, KIND)
+
+
+def test_linen_dropout_with_a_fixed_key():
+    dropout = nn.Dropout(0.5, deterministic=False)
+
+    @jax.jit
+    def step(x, key):
+        return x + dropout.apply({}, x, rngs={"dropout": key})  # <- here
+
+    key = random.key(0)
+    found(lambda: [x := X] + [x := step(x, key) for _ in range(3)], KIND, "bernoulli")
+
+
+def chain(key):
+    def step(key, _):
+        key, subkey = random.split(key)
+        return key, noisy(subkey)
+
+    return lax.scan(step, key, length=4)
+
+
+def either(key, flag):
+    return lax.cond(flag, lambda: random.normal(key), lambda: random.uniform(key))
+
+
+HEALTHY = {
+    "split": lambda key: [noisy(x) for x in random.split(key, 2)],
+    "fold_in": lambda key: noisy(random.fold_in(key, 0), noisy(random.fold_in(key, 1))),
+    "split and fold_in": lambda key: (
+        random.uniform(random.split(key)[1], (3,)) + noisy(random.fold_in(key, 1))
+    ),
+    "carried": chain,
+    "mapped": lambda key: jax.vmap(noisy)(random.split(key, 2)),
+    "one branch": lambda key: either(key, True),
+    "mapped branches": lambda key: jax.vmap(either)(random.split(key, 2), X[:2] > 0),
+    "recomputed": lambda key: jax.grad(jax.checkpoint(lambda x: (noisy(key, x) ** 2).sum()))(X),
+    "value and gradient": lambda key: (noisy(key), jax.grad(lambda x: noisy(key, x)[0])(X)),
+    "clone": lambda key: noisy(random.clone(key), random.normal(key, (3,))),
+    "seeded twice": lambda _: noisy(random.key(1))[0] * random.uniform(random.key(1)),
+}
+
+
+@both_ways
+@pytest.mark.parametrize("function", HEALTHY.values(), ids=HEALTHY)
+def test_healthy_keys(function, way):
+    assert_silent(lambda: way(function)(random.key(0)))
+
+
+@both_ways
+def test_a_determinism_check(way):
+    def main():
+        key, sample = random.key(0), way(noisy)
+        jnp.array_equal(sample(key), sample(key))
+
+    def through_numpy():
+        key = random.key(0)
+        first = random.normal(key, (3,))
+        second = random.normal(key, (3,))
+        np.testing.assert_array_equal(first, second)
+
+    assert_silent(main)
+    assert_silent(through_numpy)
+
+
+@both_ways
+@pytest.mark.parametrize("is_seeded_again", [False, True])
+def test_a_sweep_from_one_seed(way, is_seeded_again):
+    @way
+    def score(key, rate):
+        return (noisy(random.split(key)[0]) * rate).sum()
+
+    def main():
+        key = random.key(0)
+        jnp.stack([score(random.key(0) if is_seeded_again else key, x) for x in (0.1, 0.2, 0.3)])
+
+    assert_silent(main)
+
+
+def test_a_timing_loop_and_its_warm_up():
+    def main():
+        key, sample, seconds = random.key(0), jax.jit(noisy), []
+        sample(key).block_until_ready()
+        for _ in range(3):
+            start = time.perf_counter()
+            sample(key).block_until_ready()
+            seconds.append(time.perf_counter() - start)
+
+    assert_silent(main)
+
+
+def test_an_evaluation_with_a_fixed_key():
+    def main():
+        key, fixed = random.split(random.key(0))
+        x, step, evaluate = X, jax.jit(noisy), jax.jit(lambda x: noisy(fixed, x).sum())
+        scores = []
+        for number in range(3):
+            x = step(random.fold_in(key, number), x)
+            scores.append(evaluate(x))
+
+    assert_silent(main)
+
+
+def test_twin_models_and_a_librarys_own_reuse():
+    def main():
+        online = nnx.Linear(3, 3, rngs=nnx.Rngs(0))
+        target = nnx.Linear(3, 3, rngs=nnx.Rngs(0))
+        path = diffrax.VirtualBrownianTree(0, 1, 0.2, (), random.key(1))
+        return online(X) * target(X), path.evaluate(0.2, 0.7)
+
+    assert_silent(main)

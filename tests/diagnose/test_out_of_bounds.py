@@ -1,0 +1,173 @@
+from functools import partial
+
+import equinox as eqx
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from diagnosing import assert_silent, found, recorded
+from flax import nnx
+from jax import lax
+
+KIND = "out-of-bounds"
+X = jnp.arange(5.0)
+IDS = jnp.array([1, 7, 2])
+both_ways = pytest.mark.parametrize("way", [lambda f: f, jax.jit], ids=["eager", "jit"])
+
+FAULTS = {
+    "array": (lambda x, i: x[i], "7", "size 5", "clamped it to 4", "position [1]"),
+    "scalar": (lambda x, i: x[i[1]], "7", "clamped"),
+    "static": (lambda x, _: x[5], "Index 5", "clamped"),
+    "too negative": (lambda x, _: x[-8], "-8", "clamped it to 0"),
+    "negative array": (lambda x, i: x[-i], "-7"),
+    "column": (lambda x, _: jnp.stack([x, x])[:, 6], "6", "axis 1"),
+    "take": (lambda x, i: jnp.take(x, i), "7", "take", "NaN"),
+    "method": (lambda x, i: x.take(i), "7", "fill"),
+    "along": (lambda x, i: jnp.take_along_axis(x[None], i[None], 1), "7", "take_along_axis"),
+    "set": (lambda x, i: x.at[i].set(0), "7", "dropped"),
+    "static set": (lambda x, _: x.at[5].add(1), "5", "dropped"),
+    "segments": (lambda x, i: jax.ops.segment_sum(x[:3], i, 4), "7", "segment_sum", "dropped"),
+    "bincount": (lambda _, i: jnp.bincount(i, length=7), "7", "dropped"),
+    "one_hot": (lambda _, i: jax.nn.one_hot(i, 7), "7 classes", "zeros"),
+    "slice": (lambda x, i: lax.dynamic_slice(x, (i[2],), (4,)), "length 4", "clamped it to 1"),
+    "update": (lambda x, i: lax.dynamic_update_slice(x, x[:4], (i[2],)), "index 2", "written"),
+    "vmap": (lambda x, i: jax.vmap(lambda j: x[j])(i), "7", "lane 1"),
+    "grad": (lambda x, i: jax.grad(lambda x: (x[i] ** 2).sum())(x), "7"),
+    "wrong mask": (lambda x, i: jnp.where(i <= 7, x[i], 0), "7"),
+    "argmin": (lambda x, i: x[i].argmin(), "7"),
+    "branch": (lambda x, i: lax.cond(i[0] > 0, lambda: x[i], lambda: x[:3]), "7"),
+}
+
+
+@both_ways
+@pytest.mark.parametrize("name", FAULTS)
+def test_each_way_to_index(name, way):
+    function, *words = FAULTS[name]
+    [finding] = [x for x in recorded(lambda: way(function)(X, IDS)).diagnose() if x.kind == KIND]
+    assert finding.location.line == function.__code__.co_firstlineno
+    assert finding.severity == "error"
+    assert all(word in finding.message for word in words), finding.message
+
+
+def test_a_loose_operation_needs_no_replay():
+    def main():
+        return X[11]  # <- here
+
+    found(main, KIND, "11", replay=False)
+
+
+def test_the_node_and_the_arrays_path_are_given():
+    @jax.jit
+    def embed(params, ids):
+        return params["table"][ids]  # <- here
+
+    finding = found(lambda: embed({"table": X}, IDS), KIND, "params['table']")
+    assert finding.trace.graph.nodes[finding.node].op == "gather"
+
+
+@both_ways
+def test_the_last_step_of_a_long_scan(way):
+    def differences(x):
+        def step(total, t):
+            return total + x[t + 1] - x[t], None  # <- here
+
+        return lax.scan(step, 0.0, jnp.arange(len(x)))[0]
+
+    found(lambda: way(differences)(jnp.ones(10_000)), KIND, "10000", "step 9999")
+
+
+def test_a_buffer_that_a_while_loop_outgrows():
+    @jax.jit
+    def fill(count):
+        def write(step, buffer):
+            return buffer.at[step].set(1.0)  # <- here
+
+        return lax.fori_loop(0, count, write, jnp.zeros(700))
+
+    found(lambda: fill(900), KIND, "step 700", "dropped")
+
+
+def test_a_later_call_with_a_donated_state():
+    @partial(jax.jit, donate_argnums=0)
+    def step(table, position):
+        return table.at[position].add(1.0)  # <- here
+
+    def main():
+        table = jnp.zeros(6)
+        for position in range(9):
+            table = step(table, position)
+
+    assert found(main, KIND, "call 6 of `step`").count == 3
+
+
+@pytest.mark.parametrize("library", ["linen", "nnx", "equinox", "optax"])
+def test_a_librarys_lookup_of_the_users_ids(library):
+    table = jnp.ones((5, 2))
+    look_up = {
+        "linen": partial(nn.Embed(5, 2).apply, {"params": {"embedding": table}}),
+        "nnx": nnx.Embed(5, 2, rngs=nnx.Rngs(0)),
+        "equinox": jax.vmap(eqx.nn.Embedding(weight=table)),
+        "optax": partial(optax.softmax_cross_entropy_with_integer_labels, jnp.ones((3, 5))),
+    }[library]
+
+    @jax.jit
+    def model(ids):
+        return look_up(ids)  # <- here
+
+    found(lambda: model(IDS), KIND, "7", "5")
+
+
+def shifted(x, _):
+    def step(_, t):
+        return None, jnp.where(t + 1 < len(x), x[t + 1], 0.0)
+
+    return lax.scan(step, None, jnp.arange(len(x)))[1]
+
+
+HEALTHY = {
+    "negative": lambda x, i: (x[-1], x[-i[0]], x[2:99], x.at[-5].set(0)),
+    "explicit": lambda x, i: (
+        x.at[i].get(mode="fill", fill_value=0),
+        x.at[i].set(0, mode="drop"),
+        jnp.take(x, i, mode="clip"),
+        jnp.take(x, i, fill_value=0),
+        jax.ops.segment_sum(x[:3], i, 4, mode="drop"),
+    ),
+    "where": lambda x, i: jnp.where(i < 5, jnp.exp(x[i]) + 1, 0),
+    "filled and masked": lambda x, i: jnp.where(i < 5, jnp.take(x, i), 0),
+    "weighted": lambda x, i: (x[i] * (i < 5)).sum(),
+    "masked sum": lambda x, i: jnp.sum(x[i], where=i < 5),
+    "masked gradient": lambda x, i: jax.grad(lambda x: jnp.where(i < 5, x[i], 0).sum())(x),
+    "masked in a scan": shifted,
+    "masked after a scan": lambda x, i: jnp.where(i < 5, lax.map(lambda j: x[j], i), 0),
+    "ignored label": lambda x, i: ((jax.nn.one_hot(i, 5) @ x) * (i != 7)).sum(),
+    "padding": lambda x, i: (jax.nn.one_hot(-i, 9), jax.ops.segment_sum(x[:3], -i, 4)),
+    "sentinel": lambda x, i: x.at[jnp.where(i < 5, i, 5)].set(0),
+    "adds zero": lambda x, i: x.at[i].add(i < 5),
+    "guarded write": lambda x, i: jnp.where(i[1] < 5, x.at[i[1]].set(0), x),
+    "branch not taken": lambda x, i: lax.cond(i[1] < 5, lambda: x[i[1]], lambda: 0.0),
+    "mapped branch": lambda x, i: jax.vmap(lambda j: lax.cond(j < 5, lambda: x.at[j].set(0), lambda: x))(i),
+    "mapped while": lambda x, i: jax.vmap(lambda n: lax.fori_loop(n, 5, lambda j, s: s + x[j], 0.0))(i),
+    "jax's own": lambda x, i: (jnp.unique(i, size=2), jnp.interp(9.0, x, x), jnp.histogram(x, x[:3])),
+}  # fmt: skip
+
+
+@both_ways
+@pytest.mark.parametrize("function", HEALTHY.values(), ids=HEALTHY)
+def test_healthy_indexing(function, way):
+    assert_silent(lambda: way(function)(X, IDS))
+
+
+def test_an_index_from_a_callback_gets_a_note_and_no_second_call():
+    calls = []
+
+    @jax.jit
+    def choose(x):
+        index = jax.pure_callback(lambda: calls.append(1) or np.int32(2), IDS[0])
+        return x[index - 9]
+
+    [note] = [x for x in assert_silent(lambda: choose(X)).diagnose() if x.kind == KIND]
+    assert "callback" in note.message
+    assert calls == [1]

@@ -1,0 +1,278 @@
+from functools import partial
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from diagnosing import assert_silent, found, recorded
+from jax import lax
+
+KIND = "wrong-gradient"
+X = jnp.array([-1.5, -0.4, 0.7, 1.3])
+
+
+def with_vjp(function, backward):
+    """`backward` takes the operands, then the cotangent."""
+    ruled = jax.custom_vjp(function)
+    ruled.defvjp(lambda *args: (ruled(*args), args), lambda args, g: backward(*args, g))
+    return ruled
+
+
+def with_jvp(function, slope):
+    ruled = jax.custom_jvp(function)
+    ruled.defjvp(lambda x, t: (ruled(*x), slope(*x) * t[0]))
+    return ruled
+
+
+def summed(f):
+    return lambda x: jnp.sum(f(x))
+
+
+def scanned(f):
+    return lambda x: lax.scan(lambda total, row: (total + f(row), None), 0.0, x)[0]
+
+
+WAYS = {
+    "eager": lambda f: jax.grad(summed(f)),
+    "jit": lambda f: jax.jit(jax.grad(summed(f))),
+    "inner jit": lambda f: jax.grad(jax.jit(summed(f))),
+    "inner vmap": lambda f: jax.grad(summed(jax.vmap(f))),
+    "outer vmap": lambda f: jax.vmap(jax.grad(f)),
+    "scan": lambda f: jax.jit(jax.value_and_grad(scanned(f))),
+    "checkpoint": lambda f: jax.jit(jax.value_and_grad(jax.checkpoint(summed(f)))),
+    "jacrev": jax.jacrev,
+}
+
+
+def swish(x):
+    return x * jax.nn.sigmoid(x)
+
+
+@pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)
+@pytest.mark.parametrize("mode", ["jvp", "vjp"])
+def test_a_missing_term_of_the_product_rule(way, mode):
+    ruled = with_vjp(swish, lambda x, g: (g * jax.nn.sigmoid(x),))
+    ruled = ruled if mode == "vjp" else with_jvp(swish, jax.nn.sigmoid)
+
+    def model(x):
+        return ruled(x)  # <- here
+
+    finding = found(lambda: way(model)(X), KIND, "swish", f"custom_{mode}", "-1.5")
+    assert "trial" not in finding.message
+
+
+@pytest.mark.parametrize(
+    ("backward", "word"),
+    [
+        (lambda x, g: (-g * jnp.cos(x),), "opposite sign"),
+        (lambda x, g: (2 * g * jnp.cos(x),), "factor of 2"),
+        (lambda x, _: (jnp.cos(x),), "ignores the incoming cotangent"),
+        (lambda x, g: (g * jnp.cos(jnp.sin(x)),), "differ"),
+        (lambda x, g: (np.asarray(g) * np.sin(np.asarray(x)),), "differ"),
+    ],
+)
+def test_the_likely_cause_is_named(backward, word):
+    wave = with_vjp(lambda x: jnp.sin(x), backward)
+
+    def loss(x):
+        return (wave(x) ** 2).sum()  # <- here
+
+    found(lambda: jax.grad(loss)(X), KIND, word)
+
+
+@pytest.mark.parametrize(
+    "backward",
+    [lambda a, b, g: (g * a, g * b), lambda a, b, g: (g * b, None)],
+    ids=["swapped", "forgotten"],
+)
+def test_two_operands(backward):
+    def scale(values, gain):
+        return values * gain
+
+    def loss(params):
+        return with_vjp(scale, backward)(*params).sum()  # <- here
+
+    found(lambda: jax.jit(jax.grad(loss))((X, X + 3)), KIND, "scale", ["values", "gain"])
+
+
+def test_a_missing_transpose():
+    def project(matrix, x):
+        return matrix @ x
+
+    def loss(x):
+        ruled = with_vjp(project, lambda m, x, g: (jnp.outer(g, x), m @ g))
+        return ruled(jnp.arange(16.0).reshape(4, 4), x).sum()  # <- here
+
+    found(lambda: jax.grad(loss)(X), KIND, "project", "`x`")
+
+
+def test_a_rule_that_is_wrong_for_one_sign_only():
+    elu = with_jvp(lambda x: jnp.where(x > 0, x, jnp.expm1(x)), lambda x: jnp.where(x > 0, 1.0, x))
+
+    def loss(x):
+        return elu(x).sum()  # <- here
+
+    found(lambda: jax.jit(jax.grad(loss))(X), KIND, "2 of 4")
+    assert_silent(lambda: jax.jit(jax.grad(loss))(abs(X)))
+
+
+def newton(a):
+    return lax.while_loop(lambda x: abs(x * x - a) > 1e-6, lambda x: (x + a / x) / 2, 1.0)
+
+
+def bisect(a):
+    def halve(_, ends):
+        middle = (ends[0] + ends[1]) / 2
+        return tuple(
+            jnp.where(middle**2 > a, jnp.array([ends[0], middle]), jnp.array([middle, ends[1]]))
+        )
+
+    return lax.fori_loop(0, 30, halve, (0.0, a + 1))[0]
+
+
+@pytest.mark.parametrize("solve", [newton, bisect])
+def test_an_implicit_rule_is_judged_by_what_the_solver_converges_to(solve):
+    def main(factor):
+        root = with_vjp(solve, lambda a, g: (factor * g / jnp.sqrt(a),))
+        jax.jit(jax.grad(lambda a: root(a)))(2.0)  # <- here
+
+    found(lambda: main(1.0), KIND, solve.__name__)
+    assert_silent(lambda: main(0.5))
+
+
+def test_forward_mode_with_a_static_argument():
+    @partial(jax.custom_jvp, nondiff_argnums=(0,))
+    def power(n, x):
+        return x**n
+
+    power.defjvp(lambda n, x, t: (power(n, *x), n * x[0] ** n * t[0]))
+
+    def cubed(x):
+        return power(3, x)  # <- here
+
+    found(lambda: jax.jacfwd(cubed)(X), KIND, "power")
+
+
+def test_a_python_number_as_the_operand():
+    wave = with_jvp(lambda x: 2 * jnp.sin(x), jnp.cos)
+
+    def loss(x):
+        return wave(x)  # <- here
+
+    found(lambda: jax.grad(loss)(0.5), KIND, "0.5")
+
+
+def test_custom_gradient():
+    @jax.custom_gradient
+    def square(x):
+        return x**2, lambda g: g * x
+
+    def loss(x):
+        return square(x).sum()  # <- here
+
+    found(lambda: jax.grad(loss)(X), KIND, "square")
+
+
+def test_an_equinox_rule():
+    @eqx.filter_custom_vjp
+    def square(x):
+        return x**2
+
+    square.def_fwd(lambda _perturbed, x: (x**2, None))
+    square.def_bwd(lambda _saved, g, _perturbed, x: g * x)
+
+    def loss(x):
+        return square(x).sum()  # <- here
+
+    found(lambda: eqx.filter_jit(eqx.filter_grad(loss))(X), KIND, "square")
+
+
+def test_a_donated_operand_is_replaced_by_trial_values():
+    wave = with_jvp(lambda x: jnp.sin(x), jnp.sin)
+
+    def loss(x):
+        return wave(x).sum()  # <- here
+
+    found(lambda: jax.jit(jax.grad(loss), donate_argnums=0)(X + 0), KIND, "trial")
+
+
+HEALTHY = {
+    "right": lambda: with_jvp(swish, jax.vmap(jax.grad(swish))),
+    "reversal": lambda: with_vjp(lambda x: x, lambda _, g: (-0.3 * g,)),
+    "clipped cotangent": lambda: with_vjp(lambda x: x**3, lambda x, g: (jnp.clip(3 * g * x**2, -1, 1),)),
+    "capped slope": lambda: with_jvp(lambda x: jnp.exp(x), lambda x: jnp.exp(jnp.minimum(x, 1))),
+    "spike": lambda: with_jvp(lambda x: 1.0 * (x > 0), lambda x: 1 / (1 + abs(x)) ** 2),
+    "quantiser": lambda: with_vjp(lambda x: jnp.round(x * 4) * abs(x).max(), lambda _, g: (g,)),
+    "scaled sign": lambda: with_jvp(lambda x: jnp.sign(x) * abs(x).mean(), lambda x: abs(x) < 1),
+    "through a clip": lambda: with_vjp(lambda x: jnp.clip(x, -1, 1), lambda _, g: (g,)),
+    "stable": lambda: with_jvp(lambda x: jnp.log(1 + jnp.exp(80 * x)), lambda x: 80 * jax.nn.sigmoid(80 * x)),
+    "kink": lambda: with_jvp(lambda x: abs(x - 0.7), lambda x: jnp.where(x >= 0.7, 1.0, -1.0)),
+    "half precision": lambda: with_jvp(lambda x: jnp.sin(x.astype("bfloat16")).astype(x.dtype), jnp.cos),
+    "jax's own": lambda: lambda x: jax.nn.relu(x) + jnp.logaddexp(x, 0),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("make", HEALTHY.values(), ids=HEALTHY)
+@pytest.mark.parametrize("way", ["eager", "jit"])
+def test_healthy_rules(make, way):
+    assert_silent(lambda: WAYS[way](make())(X))
+
+
+def test_work_that_python_or_numpy_does_unheard():
+    mixed = with_vjp(
+        lambda x: jnp.sin(x) * (x + 1), lambda x, g: (g * (jnp.cos(x) * (x + 1) + jnp.sin(x)),)
+    )
+    hosted = with_vjp(lambda x: x * np.exp(np.asarray(x)), lambda x, g: (g * (1 + x) * jnp.exp(x),))
+    pulled = with_vjp(lambda x: jnp.sin(x), lambda x, g: (np.asarray(g) * np.cos(np.asarray(x)),))
+
+    def main():
+        jax.grad(mixed)(0.7)
+        jax.grad(summed(hosted))(X)
+        jax.grad(summed(pulled))(X)
+        jax.jvp(with_jvp(lambda x: jnp.exp(x), lambda x: 2.718281828**x), (0.5,), (1.0,))
+
+    assert_silent(main)
+
+
+def test_an_operand_that_is_not_differentiated_needs_no_rule():
+    error = with_vjp(lambda x, y: (x - y) ** 2, lambda x, y, g: (2 * g * (x - y), None))
+    assert_silent(lambda: jax.jit(jax.grad(lambda x, y: error(x, y).sum()))(X, X + 1))
+
+
+def test_a_rule_for_symmetric_matrices():
+    def size(a):
+        return jnp.log(jnp.diag(lax.linalg.cholesky(a, symmetrize_input=False))).sum()
+
+    ruled = with_vjp(size, lambda a, g: (g * jnp.linalg.inv(a) / 2,))
+    assert_silent(lambda: jax.grad(ruled)(jnp.array([[2.0, 0.5], [0.5, 1.0]])))
+
+
+@pytest.mark.parametrize("way", ["eager", "jit", "scan"])
+def test_neither_the_function_nor_its_rule_runs_again(way):
+    def run():
+        calls = []
+        ruled = with_vjp(
+            lambda x: calls.append("function") or x**2,
+            lambda x, g: calls.append("rule") or (g * x,),
+        )
+        return calls, WAYS[way](ruled)(X)
+
+    plain, watched = run(), []
+    recording = recorded(lambda: watched.extend(run()))
+    assert KIND in [x.kind for x in recording.diagnose()]
+    assert watched[0] == plain[0]
+    np.testing.assert_equal(*(jax.device_get(x[1]) for x in (watched, plain)))
+
+
+def test_a_callback_is_not_called_again_and_gets_a_note():
+    calls = []
+
+    def outside(x):
+        return jax.pure_callback(lambda x: calls.append(1) or np.sin(x), x, x)
+
+    recording = assert_silent(
+        lambda: jax.jit(jax.value_and_grad(summed(with_jvp(outside, jnp.cos))))(X)
+    )
+    assert calls == [1]
+    assert [x.severity for x in recording.diagnose() if x.kind == KIND] == ["note"]

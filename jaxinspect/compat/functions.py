@@ -94,7 +94,11 @@ def name_of(function: Any) -> str:
         return name
     holders = [layer.__self__ if inspect.ismethod(layer) else layer for layer in layers]
     instances = [x for x in holders if not inspect.isfunction(x)]
-    return type(instances[-1]).__name__ if instances else "function"
+    if instances:
+        return type(instances[-1]).__name__
+    return (
+        layers[-1].__qualname__.rpartition("<locals>.")[2].removesuffix(".__call__") or "function"
+    )
 
 
 def is_called_by_user(frame: FrameType) -> bool:

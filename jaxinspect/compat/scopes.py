@@ -113,6 +113,8 @@ class Scope:
     def leave(self, error: BaseException | None) -> None:
         thread.scope, tape.thread.tape = self.parent, self._outer_tape
         self.is_open = False
+        if error is None and self.exit_token is not None and (trace := self._trace()):
+            tracers.finished.add(trace)
         thread.unfinished = self if error is None and self.owns_jaxpr else None
         if self.kind == "grad":
             thread.gradient = self if error is None else None

@@ -1,11 +1,15 @@
 """What a tracer stands for, and where it was made."""
 
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
 from jax._src import core
 
 from .jaxprs import Var
+
+finished: weakref.WeakSet[Any] = weakref.WeakSet()
+"""The traces that ended well. JAX marks only some kinds of them as invalid."""
 
 
 def unwrapped(value: Any) -> Iterator[Any]:
@@ -22,7 +26,8 @@ def variable_of(value: Any) -> Var | None:
 
 
 def has_escaped(value: Any) -> bool:
-    return isinstance(value, core.Tracer) and not value._trace.is_valid()
+    """Whether this is a tracer of a trace that a recording saw end."""
+    return isinstance(value, core.Tracer) and value._trace in finished
 
 
 def birth_of(tracer: Any) -> Any:

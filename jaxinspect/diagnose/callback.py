@@ -108,7 +108,7 @@ class CallbackFaults(ErrorCheck):
         finding = Finding(
             self.kind, "error", location, f"The callback{name} {title}", message, remedy
         )
-        finding.trace = callback.trace if callback else scope and self.traces.of(scope)
+        finding.trace = callback.trace if callback else self.traces.current()
         if location != failure.site.location:
             finding.related["raised"] = failure.site.location
         return lambda: finding

@@ -53,7 +53,7 @@ class Leaks(ErrorCheck):
         if fatal := self.fatal():
             yield fatal
         for escape in self._escapes:
-            if escape.is_held() and not (fatal and fatal.trace is escape.finding.trace):
+            if escape.is_held() and not (fatal and fatal.location == escape.finding.location):
                 yield escape.finding
 
     def on_scope_opened(self, scope: Scope, origin: Origin) -> None:
@@ -104,16 +104,19 @@ class Leaks(ErrorCheck):
             f"{f' at {stored}' if stored else ''}, and so leaked: it escaped by a side effect, "
             "and has no value once the trace ends."
         )
-        title = f"A tracer leaked into `{holder}`" if holder else "A tracer leaked"
+        title = (
+            f"A tracer leaked into `{holder.partition('[')[0]}`" if holder else "A tracer leaked"
+        )
         related = {"stored": stored} if stored and stored != made else {}
         return Finding(self.kind, "warning", made, title, joined(message), _REMEDY, related=related)
 
     def explain(self, failure: Failure, scope: Scope | None) -> Explanation:
         assert failure.site
         used = failure.site.location
-        named = (y.value for x in failure.variables for y in within(x))
-        tracer = next(filter(tracers.has_escaped, (*failure.offenders, *named)), None)
+        tracer = next(iter(failure.escaped or failure.offenders), None)
         known = [x for x in self._escapes if tracer is None or x.tracer == id(tracer)]
+        if not known and self._birthplace(tracer, None) is None:  # From a trace not searched.
+            known = [x for x in self._escapes if x.is_held()]
         if known:
             finding = known[-1].finding
         elif tracer is not None:
@@ -122,7 +125,9 @@ class Leaks(ErrorCheck):
             made = self._birthplace(tracer, None) or used
             finding = self._finding(tracer, made, owner, failure.name_of(tracer), None)
         else:
-            finding = Finding(self.kind, "error", used, "A tracer leaked", failure.text, _REMEDY)
+            finding = Finding(
+                self.kind, "error", used, "A tracer leaked", f"{failure.text}.", _REMEDY
+            )
         alias = None if tracer is None else failure.name_of(tracer)
         how = f" as `{alias}`" if alias and alias not in finding.message else ""
         message = joined(finding.message, f"JAX raised when it was used{how} at {used}.")

@@ -8,6 +8,7 @@ from itertools import pairwise
 from typing import TypeVar
 
 from ..model import CacheEntry, Finding, Key, Tensor
+from ..model.findings import Severity
 from ..recorder.misses import NEW_FUNCTION, TRANSFORMED
 from ..recorder.samples import spelled
 from ..render.units import duration
@@ -67,11 +68,12 @@ class Retraces(Check):
         at = Counter(x.location for x in entries[1:]).most_common(1)[0][0]
         name, calls = entries[0].name, sum(x.hits + 1 for x in entries)
         message = joined(
-            f"`{name}` was traced and compiled {len(entries)} times in {calls:,} calls.",
+            f"`{name}` was traced and compiled {len(entries)} times in {calls:,} calls: it "
+            "misses the cache, retraces and recompiles.",
             *(cause.text for cause in causes[:2]),
         )
         title = f"`{name}` is compiled again" + " and again" * is_fault
-        severity = "warning" if is_fault else "note"
+        severity: Severity = "warning" if is_fault else "note"
         finding = Finding(self.kind, severity, at, title, message, _REMEDIES[causes[0].kind])
         finding.trace = entries[-1].trace
         finding.details = {
@@ -86,7 +88,9 @@ def _is_fault(entries: Sequence[CacheEntry], cause: _Cause) -> bool:
     count = len(entries) if len(entries) >= _ALWAYS else from_one_line
     reused = sum(x.hits > 1 for x in entries)
     if cause.kind == "shape":
-        return count > _OFTEN and 2 * reused < count and not _are_buckets(entries)
+        at = entries[-1].location
+        is_bounded = _are_buckets(entries) or bool(at and re.search(r"tree[._]map", at.text))
+        return count > _OFTEN and 2 * reused < count and not is_bounded
     if cause.kind == "identity":
         return count >= _OFTEN - 1
     return count >= _ALWAYS or (count >= _OFTEN and 2 * reused < count)

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 
+from ..compat import fastpath
 from ..compat.frames import frames_of
 from ..compat.scopes import Scope
 from ..compat.tracers import birth_of
@@ -41,12 +42,13 @@ class TraceErrors(ErrorCheck):
             self._describe(value, failure, lineage, is_needed=bool(refusal.need))
             for value, lineage in zip(values, lineages, strict=False)
         ]
+        trace = self.traces.of(scope) if scope else self._latest_trace_at(location)
         if refusal.need:
             opening = f"{refusal.need}{_asked_by(failure)}."
         else:
-            opening = f"{refusal.title}. {type(failure.error).__name__}: {failure.text}."
-        trace = self.traces.of(scope) if scope else self._latest_trace_at(location)
-        message = joined(opening, *dict.fromkeys(described))
+            where = f", under {trace.kind} of `{trace.name}`" if trace else ""
+            opening = f"{refusal.title}{where}. {type(failure.error).__name__}: {failure.text}."
+        message = joined(opening, *dict.fromkeys(described), _static_arguments(failure))
         finding = Finding(self.kind, "error", location, refusal.title, message, refusal.remedy)
         finding.trace = trace
         finding.details = {"JAX says": f"{type(failure.error).__name__}: {failure.error}"}
@@ -60,9 +62,10 @@ class TraceErrors(ErrorCheck):
         if not is_needed:
             if sources and sources[0].is_direct and name in (None, sources[0].paths[0]):
                 return f"`{sources[0].paths[0]}` is {kind}{_origin(sources[1:], name)}."
-            return f"{f'`{name}`' if name else 'An operand'} is {kind}{_origin(sources, name)}."
+            subject = f"`{name}`" if name else "An operand"
+            return f"{subject} is {kind}{_origin(sources, name)}." if name or sources else ""
         names = [name] if name else [x.path for x in failure.variables if _is_traced(x.value)]
-        subject = f"`{name}`" if name else f"The value made from {quoted(names)}"
+        subject = f"`{name}`" if name else f"The value made from {quoted([*dict.fromkeys(names)])}"
         subject = f"{subject if names else 'The value'} ({kind}) is traced"
         if sources:
             links = [f"{_relation(x)} {_arguments(x)} under {x.trace.kind}" for x in sources]
@@ -91,6 +94,15 @@ def _operands(failure: Failure) -> list[Any]:
             *{id(x): x for x in values if isinstance(x, ARRAYS) and x.shape in shapes}.values()
         ]
     return values
+
+
+def _static_arguments(failure: Failure) -> str:
+    """The dispatcher refuses a static argument without naming it."""
+    jitted = [x for x in failure.variables if fastpath.is_decorated(x.value)]
+    if not (jitted and failure.is_from_dispatcher):
+        return ""
+    names = fastpath.parts_of(jitted[0].value)[1].static_argnames
+    return f"`{jitted[0].path}` takes {quoted(names, 6)} as static." if names else ""
 
 
 def _is_traced(value: Any) -> bool:

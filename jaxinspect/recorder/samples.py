@@ -113,7 +113,8 @@ def _number(value: Any) -> str:
 
 def _traceback_of(error: BaseException) -> str:
     frames = traceback.extract_tb(error.__traceback__)
-    shown = [x for x in frames if owner_of(x.filename) is not Owner.JAX]
+    shown = [x for x in frames if owner_of(x.filename) is Owner.USER]
+    shown = shown or [x for x in frames if owner_of(x.filename) is not Owner.JAX]
     lines = [f"{x.filename.rpartition('/')[2]}:{x.lineno}, in {x.name}\n  {x.line}" for x in shown]
     headline = f"{type(error).__name__}: {error}".removesuffix(": ")
     return "\n".join([headline, *lines[-8:]])[:_MAX_ERROR]

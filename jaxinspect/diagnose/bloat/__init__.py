@@ -58,7 +58,7 @@ class Bloat(Check):
     def _of_loop(self, found: Unrolled) -> Finding:
         turns = f"{found.turns} iterations" + " with the loops inside it" * (not found.is_exact)
         if found.is_exact and found.turns < MANY_TURNS:
-            turns += f", {found.deepest()} with the loops inside it"
+            turns += f" ({found.deepest()} with the loops inside it)"
         message = (
             f"This Python loop in `{found.location.function}` is unrolled by tracing: its {turns} "
             f"are written out one by one, as {found.equations:,} equations. The program's size "

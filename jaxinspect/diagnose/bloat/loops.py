@@ -55,8 +55,8 @@ def unrolled_in(jaxpr: Any) -> Iterator[Unrolled]:
     for stack, eqns in by_stack.values():
         read = {x for eqn in eqns for x in eqn.invars if not isinstance(x, jaxprs.Literal)} & inputs
         level, found = outermost, None
-        for key, loop, at in _loops_of(stack):
-            found = level.setdefault(key, Unrolled(loop, at))
+        for name, loop, at in _loops_of(stack):
+            found = level.setdefault(name, Unrolled(loop, at))
             found.equations += len(eqns)
             found.inputs |= read
             level = found.inner

@@ -20,7 +20,8 @@ from ..check import Evidence
 from ..errors.failure import Failure
 from ..errors.watch import ErrorCheck, Explanation
 from ..python.places import within
-from ..sentences import joined, listed
+from ..python.syntax import text_at
+from ..sentences import clipped, joined, listed
 from . import gifts
 from .gifts import Donor, Gift
 from .waste import waste_of
@@ -101,19 +102,22 @@ class Donations(ErrorCheck):
 
     def _used_again(self, gift: Gift, path: str, array: Any, failure: Failure) -> Finding:
         assert failure.site
-        donor, donated = gift.donor, self.sites.at(gift.code, gift.offset).location
+        site = self.sites.at(gift.code, gift.offset)
         used, name = failure.site.location, failure.name_of(array)
         message = joined(
-            f"This call donated `{path}` ({spelled(array)}) to `{donor.name}`, "
-            "which deleted the array to reuse its buffer.",
-            f"It is used again{f' as `{name}`' if name else ''} at {used}: `{used.text}`.",
+            f"The call `{clipped(text_at(site), 80)}` donated `{path}` ({spelled(array)}) to "
+            f"`{gift.donor.name}`, which deleted the array to reuse its buffer.",
+            f"It is used again{f' as `{name}`' if name else ''} at {used}, in "
+            f"`{clipped(text_at(failure.site), 80)}`.",
         )
         remedy = (
             "Use the call's result from there on. To keep the old value, copy it first with "
             "`jnp.copy` (assignment makes no copy), or do not donate that argument."
         )
         title = "A donated array is used again"
-        return Finding(self.kind, "error", donated, title, message, remedy, related={"use": used})
+        return Finding(
+            self.kind, "error", site.location, title, message, remedy, related={"use": used}
+        )
 
     def _donated_twice(self, failure: Failure, used: Location) -> Finding:
         names: dict[int, list[str]] = {}

@@ -3,7 +3,7 @@
 import ast
 import inspect
 import re
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from functools import cached_property
 from itertools import takewhile
 from types import FrameType
@@ -13,13 +13,21 @@ import jax
 
 from ...compat import tracers
 from ...compat.frames import Owner, is_jax, locals_of, outward, owner_of
+from ...recorder.samples import spelled
 from ...transform.sites import Site, Sites
 from ..python.places import ARRAYS, Place, resolve, within
 from ..python.syntax import expression_at, receiver_of, root_of
 
-_LEAK = re.compile(r"Leaked (trace|sublevel)|unexpected tracer|escaped tracer", re.IGNORECASE)
+_LEAK = re.compile(
+    r"Leaked (trace|sublevel)|unexpected tracer|escaped tracer|handler for type.*Tracer",
+    re.IGNORECASE,
+)
 _DONATION = re.compile(r"has been deleted|deleted or donated|donat\w+ .*buffer|buffer .*donated")
-_CALLBACK = re.compile(r"callback|\bIO effect|IOEffect", re.IGNORECASE)
+_CALLBACK = re.compile(r"(Pure|IO|calling) callback|(pure|io)_callback|CpuCallback|IO ?[eE]ffect")
+_DISPATCHER = re.compile(
+    r"[A-Z]+(_[A-Z]+)*: |Array has been deleted|Non-hashable static|static arg"
+)
+_NEEDS_VALUE = re.compile(r"Tracer|Concret|AttributeError")
 _NOT_OF_TRACING = (Warning, FloatingPointError, MemoryError, jax.errors.KeyReuseError)
 _BOILERPLATE = re.compile(
     r"^(See https?:|Revise |For simplicity|-+$|The error occurred while tracing|\w+_fun is "
@@ -44,7 +52,7 @@ class Failure:
         self._depth = owners.index(Owner.USER) if Owner.USER in owners else None
 
     @property
-    def identity(self) -> Hashable:
+    def identity(self) -> tuple[Any, ...]:
         """The same each time that one exception is seen. Most take no weak reference."""
         frame, _, line = self._frames[self._depth] if self._depth is not None else (None, 0, 0)
         return id(self.error), type(self.error), frame and frame.f_code, line
@@ -65,14 +73,14 @@ class Failure:
             return None
         is_runtime = isinstance(error, jax.errors.JaxRuntimeError)
         files = {frame.f_code.co_filename for frame in self.beneath if is_jax(frame)}
-        is_jax_speaking = is_runtime or bool(self.beneath) or self._is_cpp_error
+        is_jax_speaking = is_runtime or bool(self.beneath) or self.is_from_dispatcher
         if is_jax_speaking and _DONATION.search(text):
             return "donation"
-        if is_jax_speaking and "Tracer" not in type(error).__name__:
-            is_binding = any(x.endswith(("callback.py", "debugging.py")) for x in files)
-            if is_binding or _CALLBACK.search(re.sub(r"\S*/\S*|\w+_callback_\w+", "", text)):
-                return "callback"
-        if _LEAK.search(text) or any(map(tracers.has_escaped, self.offenders)):
+        is_binding = any(x.endswith(("callback.py", "debugging.py")) for x in files)
+        is_in_callback = any(x.f_code.co_name.endswith("_callback_impl") for x, *_ in self._frames)
+        if is_binding or is_in_callback or (is_jax_speaking and _CALLBACK.search(text)):
+            return "callback"
+        if _LEAK.search(text) or (self.escaped and _NEEDS_VALUE.search(type(error).__name__)):
             return "leak"
         is_checked = type(error).__module__.endswith("checkify")
         return (
@@ -82,8 +90,9 @@ class Failure:
         )
 
     @property
-    def _is_cpp_error(self) -> bool:
-        return bool(re.match(r"[A-Z]+(_[A-Z]+)*: |Array has been deleted", str(self.error)))
+    def is_from_dispatcher(self) -> bool:
+        """Whether it comes from JAX's C++ code, which leaves no frame in the traceback."""
+        return bool(_DISPATCHER.match(str(self.error)))
 
     @cached_property
     def text(self) -> str:
@@ -100,9 +109,20 @@ class Failure:
 
     @cached_property
     def offenders(self) -> list[Any]:
-        """The tracers that the innermost frame to have any was given."""
-        given = ([x for x in _arrays_given(f) if _is_tracer(x)] for f in self.beneath)
-        return next(filter(None, given), [])
+        """The tracers that JAX refused: the innermost ones, of a type that its text names."""
+        given = [*map(_arrays_given, self.beneath), [x.value for x in self.variables]]
+        given = [[x for x in arrays if _is_tracer(x)] for arrays in given]
+        named = [[x for x in found if spelled(x) in str(self.error)] for found in given]
+        return next(filter(None, named + given), [])
+
+    @cached_property
+    def escaped(self) -> list[Any]:
+        """The tracers in play whose trace has ended: outside any trace, all of the user's."""
+        held = [y.value for x in self.variables for y in within(x) if _is_tracer(y.value)]
+        given = [x for frame in self.beneath for x in _arrays_given(frame)]
+        found = [x for x in given + held if tracers.has_escaped(x)]
+        outer = (frame for frame, *_ in self._frames[self._depth :])
+        return found or ([] if any(map(_opens_trace, outer)) else held)
 
     @cached_property
     def operands(self) -> list[Any]:
@@ -150,8 +170,12 @@ def _nearest(chain: ast.AST | None, lookup: Any) -> list[Place]:
     inner = _nearest(holder, lookup) if holder else []
     if chain is None or any(isinstance(x.value, ARRAYS) for x in inner):
         return inner
-    found = [x for x in resolve(chain, lookup) if not inspect.isroutine(x.value)]
+    found = [x for x in resolve(chain, lookup) if not inspect.ismethod(x.value)]
     return found or inner
+
+
+def _opens_trace(frame: FrameType) -> bool:
+    return is_jax(frame) and "jaxinspect" not in frame.f_globals.get("__name__", "")
 
 
 def _is_tracer(value: Any) -> bool:

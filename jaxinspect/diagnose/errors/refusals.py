@@ -116,6 +116,16 @@ _REFUSALS = (
         "Use `lax.scan` or a `fori_loop` with static bounds, or differentiate in forward mode.",
     ),
     Refusal(
+        r"[Uu]nbound axis name",
+        "An axis name is not bound",
+        "Give the same `axis_name` to the enclosing `vmap` or `shard_map`.",
+    ),
+    Refusal(
+        r"Pred must be a scalar|cond_fun must return a boolean scalar|Branch index must be",
+        "A condition is not a scalar",
+        "Reduce it with `.any()` or `.all()`, or choose element by element with `jnp.where`.",
+    ),
+    Refusal(
         r"JAX arrays are immutable",
         "An array is changed in place",
         "JAX arrays are immutable: write `x = x.at[index].set(value)`.",

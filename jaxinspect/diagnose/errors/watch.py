@@ -47,16 +47,17 @@ class ErrorCheck(Check):
             error = last
         self.has_failed = error is not None
         for link in _causes(error):
-            # An exception that met neither JAX nor a trace is no error of tracing.
-            self._fatal = self._see(link, None, is_new_ours=self.kind != "trace-error")
+            self._fatal = self._see(link, None, is_from_jax=False)
             if self._fatal:
                 break
 
     def _see(
-        self, error: BaseException, scope: Scope | None, is_new_ours: bool = True
+        self, error: BaseException, scope: Scope | None, is_from_jax: bool = True
     ) -> Explanation | None:
         failure = Failure(error, self.sites)
-        if failure.identity not in self._explained and is_new_ours:
+        # An exception that met neither JAX nor a trace is no error of tracing.
+        may_be_mine = is_from_jax or self.kind != "trace-error" or failure.is_from_dispatcher
+        if may_be_mine and failure.identity not in self._explained:
             if len(self._explained) >= _MOST_KEPT:
                 del self._explained[next(iter(self._explained))]
             is_mine = failure.kind == self.kind

@@ -4,7 +4,7 @@ import ast
 import functools
 import gc
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -20,6 +20,8 @@ ARRAYS = (jax.Array, np.ndarray)
 MEMOISED: type = type(functools.cache(len))
 _ABSENT = object()
 _MOST_CHILDREN = 1000
+_PRIVATE_VALUES = ("_raw_value", "raw_value")
+"""Where an NNX variable keeps its array. The user names it by the variable."""
 _KEYS = (str, int, float, type(None))
 
 Link = tuple[Callable[[], Any], Any]
@@ -57,7 +59,7 @@ def _own_attributes(value: Any) -> dict[str, Any]:
 
 def attribute(place: Place, name: str) -> Place | None:
     """A method or a property comes as a bound method."""
-    value, text = place.value, f".{name}"
+    value, text = place.value, "" if name in _PRIVATE_VALUES else f".{name}"
     if isinstance(value, ARRAYS):
         is_type = name in ("shape", "ndim", "size", "dtype")
         return place.step(text, getattr(value, name)) if is_type else None
@@ -109,7 +111,8 @@ def item(place: Place, key: Any) -> Place | None:
 
 def children(place: Place) -> Iterator[Place]:
     """The items of a container, or the attributes of an object."""
-    value, found = place.value, None
+    value = place.value
+    found: Iterable[Place | None] = ()
     if isinstance(value, dict):
         pairs = [*islice(dict.items(value), _MOST_CHILDREN)]
         found = (item(place, key) or place.step("[…]", held) for key, held in pairs)
@@ -129,12 +132,12 @@ def children(place: Place) -> Iterator[Place]:
         slots = [x for base in type(value).__mro__ for x in vars(base).get("__slots__", ())]
         names = [*_own_attributes(value), *(x for x in slots if not x.startswith("__"))]
         found = (attribute(place, name) for name in names)
-    yield from filter(None, found or ())
+    yield from filter(None, found)
 
 
 def within(place: Place, limit: int = 2000) -> Iterator[Place]:
     """`place` and what it holds, the nearest first."""
-    queue, seen = deque([place]), set()
+    queue, seen = deque([place]), set[int]()
     while queue and len(seen) < limit:
         place = queue.popleft()
         if isinstance(place.value, ARRAYS):  # One array may be in two places.
@@ -146,10 +149,10 @@ def within(place: Place, limit: int = 2000) -> Iterator[Place]:
                 queue += children(place)
 
 
-Variables = Callable[[str], list[Place]]
+Lookup = Callable[[str], list[Place]]
 
 
-def resolve(node: ast.AST, variables: Variables) -> list[Place]:
+def resolve(node: ast.AST, variables: Lookup) -> list[Place]:
     """What a chain of lookups may stand for. An index that is unknown stands for every item."""
     if isinstance(node, ast.Name):
         return variables(node.id)
@@ -163,7 +166,7 @@ def resolve(node: ast.AST, variables: Variables) -> list[Place]:
     return [found for holder in holders for found in _step(holder, node, variables) if found]
 
 
-def _step(holder: Place, node: ast.AST, variables: Variables) -> list[Place | None]:
+def _step(holder: Place, node: ast.AST, variables: Lookup) -> list[Place | None]:
     value = holder.value
     whole = [holder] if isinstance(value, (*ARRAYS, str)) else []
     match node:

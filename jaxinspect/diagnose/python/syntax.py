@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from types import CodeType
 
-from ...transform.sites import Site
+from ...transform.sites import Site, Span
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
@@ -38,6 +38,10 @@ def _around(node: ast.AST, line: int) -> Iterator[ast.AST]:
 
 def _first_line(node: ast.AST, default: int = 0) -> int:
     return getattr((getattr(node, "decorator_list", None) or [node])[0], "lineno", default)
+
+
+def span_of(node: ast.expr | ast.stmt) -> Span:
+    return node.lineno, node.end_lineno, node.col_offset, node.end_col_offset
 
 
 def _holds(node: ast.AST, span: Sequence[int | None]) -> bool:
@@ -82,14 +86,19 @@ def expression_at(site: Site) -> ast.AST | None:
     return nodes[-1]
 
 
+def text_at(site: Site) -> str:
+    node = expression_at(site)
+    return ast.unparse(node) if node else site.location.text
+
+
 def loops_around(site: Site) -> list[Loop]:
     """The loops of the site's own function that repeat it, outermost first."""
     loops: list[Loop] = []
     for node in _enclosing(site):
         if isinstance(node, Function):
             loops.clear()
-        elif isinstance(node, Loop) and not _holds(iterable_of(node) or ast.Load(), site.span):
-            loops.append(node)
+        elif isinstance(node, Loop) and span_of(node) != site.span:
+            loops += [] if _holds(iterable_of(node) or ast.Load(), site.span) else [node]
     return loops
 
 

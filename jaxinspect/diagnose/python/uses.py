@@ -2,7 +2,7 @@
 
 import ast
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from types import CodeType
@@ -24,20 +24,21 @@ class Use:
     node: ast.expr
     parent: ast.AST | None
     guards: tuple[Guard, ...]
+    call: ast.Call | None
+    """What gives it arguments: `f(x)`, `jax.grad(f)(x)` or `partial(f, x)`."""
     matters: bool = False
     """Whether it can flow into the result, rather than only into a log or a counter."""
-
-    @property
-    def call(self) -> ast.Call | None:
-        parent = self.parent
-        return parent if isinstance(parent, ast.Call) and parent.func is self.node else None
 
 
 @dataclass
 class Uses:
     uses: list[Use] = field(default_factory=list)
     writes: list[ast.expr] = field(default_factory=list)
-    """What it assigns to, adds to, or stores in."""
+    """What it assigns to."""
+    fills: list[ast.expr] = field(default_factory=list)
+    """What it calls `append` or the like on, which may be a container."""
+    steps: set[tuple[str, ...]] = field(default_factory=set)
+    """What it assigns a value that is made from the last one, as a counter is."""
     aliases: dict[str, ast.expr] = field(default_factory=dict)
     """The local variables that only ever stand for one chain."""
     own: set[str] = field(default_factory=set)
@@ -75,6 +76,9 @@ class _Reader:
         self._parameters = {node.arg for node in nodes if isinstance(node, ast.arg)} - {"self"}
         self.found = Uses(own=set(self._bindings) - shared)
         self._flows: list[tuple[list[tuple[str, ...]], list[Use]]] = []
+        self._calls = dict(
+            x for node in nodes if isinstance(node, ast.Call) for x in _callees(node)
+        )
         self._block(body, (), [], _RESULT)
         self._mark()
 
@@ -126,18 +130,22 @@ class _Reader:
             case ast.AugAssign(target=target) | ast.AnnAssign(target=target):
                 targets = [target]
                 self.found.writes += targets
-            case ast.Expr(ast.Call(func=ast.Attribute(value=target))):
+            case ast.Expr(ast.Call(func=ast.Attribute(value=target, attr=name))) if (
+                name in _MUTATORS
+            ):
                 targets = [target]
             case ast.Expr():
                 pass
             case _:
                 return
         names = [name_of(target) for target in targets]
-        if any(len(x) > 1 and x[0] in self._parameters for x in names):
+        is_in_place = isinstance(node, ast.Expr) or any(len(x) > 1 for x in names)
+        if is_in_place and any(x[0] in self._parameters for x in names):
             names.append((result,))  # A library such as NNX returns what is changed in place.
-        self._flows.append(
-            (names, control + (self._read(node.value, guards) if node.value else []))
-        )
+        read = self._read(node.value, guards) if node.value else []
+        is_step = isinstance(node, ast.AugAssign)
+        self.found.steps |= {x for x in names if is_step or any(x == name_of(y.node) for y in read)}
+        self._flows.append((names, control + read))
 
     def _alias(self, target: ast.expr, value: ast.expr) -> bool:
         name = getattr(target, "id", "")
@@ -148,7 +156,7 @@ class _Reader:
 
     def _read(self, node: ast.AST, guards: tuple[Guard, ...], parent: Any = None) -> list[Use]:
         if isinstance(node, ast.expr) and root_of(node):
-            self.found.uses.append(use := Use(node, parent, guards))
+            self.found.uses.append(use := Use(node, parent, guards, self._calls.get(node)))
             return [use, *self._keys(node, guards)]
         parts = [(part, guards) for part in ast.iter_child_nodes(node)]
         match node:
@@ -158,8 +166,10 @@ class _Reader:
             case ast.Call(func=ast.Attribute(attr=name) | ast.Name(id=name) as callee):
                 if name.endswith("callback") and node.args:  # It runs anew on each call.
                     parts.remove((node.args[0], guards))
+                if name.endswith("_like") and node.args:  # Only its type is read.
+                    parts.remove((node.args[0], guards))
                 if name in _MUTATORS and isinstance(callee, ast.Attribute):
-                    self.found.writes.append(callee.value)
+                    self.found.fills.append(callee.value)
             case ast.comprehension(target=target, iter=source):
                 self._alias(target, ast.Subscript(source, ast.Slice()))
         return [use for part, inner in parts for use in self._read(part, inner, node)]
@@ -187,6 +197,19 @@ class _Reader:
                     waiting.append((targets, uses))
             if len(waiting) == len(flows):
                 return
+
+
+def _callees(call: ast.Call) -> Iterator[tuple[ast.AST, ast.Call]]:
+    yield call.func, call
+    match call:
+        case ast.Call(func=ast.Call(args=[function, *_]) as inner) if not _is_partial(inner):
+            yield function, call
+        case ast.Call(args=[function, *args]) if _is_partial(call):
+            yield function, ast.Call(function, args, call.keywords)
+
+
+def _is_partial(call: ast.Call) -> bool:
+    return name_of(call.func)[-1].lower() == "partial"
 
 
 def _bound_name(node: ast.AST) -> str | None:

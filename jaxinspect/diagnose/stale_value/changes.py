@@ -21,7 +21,10 @@ _PASS_IT = (
     "Pass it to the function as an argument (for an object, register its class as a pytree or "
     "hash it by value). After a redefinition, apply `jax.jit` to a new function."
 )
-_DRAW_IT = "Draw with `jax.random` from a key that is an argument, or pass the value in."
+_ONCE = {
+    "draw": ("gave a value", "Pass the value in, or draw with `jax.random` from a key argument."),
+    "counter": ("was updated", "Take the state as an argument, and return its new value."),
+}
 
 
 @dataclass
@@ -49,11 +52,11 @@ def changes_since(snapshot: Snapshot, reach: Reach, sites: Sites) -> Iterator[Ch
     for name, touch in reach.reads.items():
         old = snapshot.digests.get(name)
         new = old and digest_of(touch.place.value)
-        is_draw = name in snapshot.draws
-        if not (is_draw or (old and new and old.differs_from(new))):
+        once = snapshot.once.get(name)
+        if not (once or (old and new and old.differs_from(new))):
             continue
         read = replace(sites.at(touch.code, 0).location, line=touch.node.lineno)
-        change = Change(touch.place.path, read, "draw" if is_draw else _role(touch))
+        change = Change(touch.place.path, read, once or _role(touch))
         if old and new and old.text != new.text:
             change.old, change.new = old.text, new.text
         if old and old == new and old.array and (before := old.array()) is not None:
@@ -82,10 +85,10 @@ def finding_of(
 ) -> Finding:
     first = changes[0]
     others = [path for path in dict.fromkeys(x.path for x in changes) if path != first.path]
-    if first.role == "draw":
+    if first.role in _ONCE:
         what = (
-            f"`{first.path}()` ran only once, when `{name}` was traced, and its result was frozen "
-            f"as a constant at {first.read}."
+            f"`{first.path}` {_ONCE[first.role][0]} only once, when `{name}` was traced, and that "
+            f"value was frozen as a constant at {first.read}."
         )
         outcome = "This call hit the cache, and so got the same stale value, not a new one."
     else:
@@ -97,6 +100,6 @@ def finding_of(
         )
     message = joined(what, outcome, f"So too for {quoted(others)}." if others else "")
     title = f"`{name}` uses a stale `{first.path}`"
-    remedy = _DRAW_IT if first.role == "draw" else _PASS_IT
+    remedy = _ONCE[first.role][1] if first.role in _ONCE else _PASS_IT
     related = {"read": first.read}
     return Finding("stale-value", "error", at, title, message, remedy, trace=trace, related=related)

@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import partial
-from types import CodeType, FunctionType, MethodType
+from types import CodeType, FunctionType
 from typing import Any
 
 import jax
@@ -14,13 +14,14 @@ import numpy as np
 
 from ...compat.functions import closure_of, layers_of, name_of
 from ...recorder.samples import brief, spelled
+from ...render.units import count
 from ..python.reach import is_users
 from ..sentences import clipped
 
 _SCALARS = (bool, int, float, complex, str, bytes, type(None), np.generic, np.dtype, enum.Enum)
 _MOST_BYTES = 2**20
 _SAMPLED = 2**14
-_DEEPEST = 4
+_DEEPEST = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,12 +51,12 @@ def digest_of(value: Any) -> Digest | None:
         return Digest((spelled(value), checksum(value)), brief(value) if is_small else "")
     if type(value) in (list, tuple, dict):
         is_flat = type(value) is not dict and all(isinstance(x, _SCALARS) for x in value[:9])
-        text = repr(value) if is_flat and len(value) < 9 else f"{len(value)} items"
+        text = repr(value) if is_flat and len(value) < 9 else count(len(value), "item")
         return Digest(len(value), clipped(text, 60))
     if type(value) in (set, frozenset):
         return Digest(frozenset(x for x in value if isinstance(x, _SCALARS)), "")
-    if isinstance(value, FunctionType | MethodType | partial) or hasattr(type(value), "lower"):
-        return Digest(_behaviour(value, _DEEPEST), f"the function {name_of(value)}")
+    if callable(value):
+        return Digest(_behaviour(value, _DEEPEST), f"`{name_of(value)}`")
     return Digest(type(value).__qualname__, f"a {type(value).__name__}")
 
 

@@ -11,6 +11,7 @@ from ...compat import jaxprs
 from ...compat.frames import Owner, frames_of, owner_of
 from ...transform.sites import Sites
 from ..python.reach import Reach
+from ..python.syntax import span_of
 from .digests import Digest, digest_of
 from .snapshots import Name, reads_of
 
@@ -31,8 +32,7 @@ def frozen_in(jaxpr: Any, reach: Reach, sites: Sites) -> dict[Name, Digest]:
     constants = _constants_by_span(jaxpr, sites) if operands else {}
     frozen = {}
     for name, (touch, node) in operands.items():
-        span = node.lineno, node.end_lineno, node.col_offset, node.end_col_offset
-        found, now = constants.get((touch.code, span), []), touch.place.value
+        found, now = constants.get((touch.code, span_of(node)), []), touch.place.value
         other = [x for x in ast.iter_child_nodes(node) if isinstance(x, ast.Constant)]
         is_alone = sum(parent is node for _, parent in operands.values()) == 1 and not other
         if is_alone and len({id(x) if np.ndim(x) else str(x) for x in found}) == 1:
@@ -57,7 +57,7 @@ def _differs(old: Any, now: float) -> bool:
 
 def _constants_by_span(jaxpr: Any, sites: Sites) -> dict[Any, list[Any]]:
     held = dict(zip(jaxprs.open_jaxpr(jaxpr).constvars, getattr(jaxpr, "consts", ()), strict=False))
-    found = defaultdict(list)
+    found: dict[Any, list[Any]] = defaultdict(list)
     for _, eqns in zip(range(_MOST_EQUATIONS), jaxprs.walk(jaxpr), strict=False):
         eqn = eqns[-1]
         values = [x.val if isinstance(x, jaxprs.Literal) else held.get(x) for x in eqn.invars]

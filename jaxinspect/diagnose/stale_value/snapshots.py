@@ -1,16 +1,19 @@
 """What a function's Python values are at one moment, and a quick test that they still are."""
 
+import ast
 import random
 import time
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from operator import call, is_
+from types import BuiltinMethodType, MethodType
 from typing import Any
 
 import jax
 import numpy as np
 
 from ..python.reach import Reach, Touch
+from ..python.uses import name_of, uses_of
 from .digests import Digest, checksum, digest_of
 
 Name = tuple[str, str]
@@ -25,8 +28,8 @@ _PATIENCE = 200
 @dataclass(frozen=True, slots=True)
 class Snapshot:
     digests: dict[Name, Digest]
-    draws: frozenset[Name]
-    """Calls that would give another value each time, such as `np.random.rand`."""
+    once: dict[Name, str]
+    """What Python would give anew on each call: a `draw`, as of `np.random`, or a `counter`."""
 
 
 def reads_of(reach: Reach) -> dict[Name, Touch]:
@@ -43,15 +46,25 @@ def reads_of(reach: Reach) -> dict[Name, Touch]:
 def snapshot_of(reach: Reach) -> Snapshot:
     reads = reads_of(reach)
     digests = {name: x for name, touch in reads.items() if (x := digest_of(touch.place.value))}
-    draws = [name for name, touch in reads.items() if _is_draw(touch)]
-    return Snapshot(digests, frozenset(() if reach.reseeds else draws))
+    once = {name: "counter" for name, touch in reach.reads.items() if _is_counter(touch)}
+    if not reach.reseeds:
+        once |= {name: "draw" for name, touch in reads.items() if _is_draw(touch)}
+    return Snapshot(digests, once)
+
+
+def _is_counter(touch: Touch) -> bool:
+    uses, name = uses_of(touch.code, touch.code.co_filename), name_of(touch.node)
+    is_outer = len(name) > 1 or name[0] not in uses.own
+    return type(touch.place.value) in (int, float) and is_outer and name in uses.steps
 
 
 def _is_draw(touch: Touch) -> bool:
-    value = touch.place.value
-    if not (touch.use and touch.use.call):
+    value, parent = touch.place.value, touch.use and touch.use.parent
+    if not isinstance(parent, ast.Call):
         return False
-    holder = getattr(value, "__self__", None) if callable(value) else None
+    if parent.func is not touch.node:
+        return name_of(parent.func) == ("next",) and hasattr(type(value), "__next__")
+    holder = value.__self__ if isinstance(value, MethodType | BuiltinMethodType) else None
     return any(value is clock for clock in _CLOCKS) or isinstance(holder, _GENERATORS)
 
 

@@ -1,0 +1,108 @@
+from functools import partial
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from diagnosing import recorded
+from faults import faulty, healthy
+
+fault = partial(faulty, "donation")
+
+
+def donating():
+    return jax.jit(lambda state, x: jax.tree.map(lambda y: y + x, state), donate_argnums=0)
+
+
+@fault("`state`", "donated")
+def test_the_same_argument_on_each_turn_of_a_loop():
+    step, state = donating(), jnp.ones(3)
+    for _ in range(3):
+        step(state, 1.0)  # <- here
+
+
+@fault("state['w']", "initial['w']")
+def test_an_alias_from_long_ago():
+    step, state = donating(), {"w": jnp.ones(3)}
+    initial = state
+    for _ in range(600):
+        state = step(state, 1.0)  # <- here
+    return np.asarray(initial["w"])
+
+
+@fault("`state`", "best")
+def test_a_checkpoint_from_the_fast_path_in_another_call():
+    step, state, norm = donating(), jnp.ones(3), jax.jit(jnp.linalg.norm)
+    best = state = step(step(state, 1.0), 1.0)
+    norm(best)
+    state = step(state, 1.0)  # <- here
+    state = step(state, 1.0)
+    return norm(best)
+
+
+@fault("`cache`")
+def test_donation_by_name():
+    step = jax.jit(lambda token, cache: cache + token, donate_argnames="cache")
+    cache = jnp.ones(3)
+    step(1.0, cache=cache)  # <- here
+    return cache[0]
+
+
+@fault("twice", "`params`", "`average`")
+def test_one_array_as_two_arguments():
+    step = jax.jit(lambda a, b: (a + 1, b + a), donate_argnums=(0, 1))
+    params = average = jnp.ones(3)
+    step(params, average)  # <- here
+
+
+@fault("model.weight")
+def test_an_equinox_model():
+    model = eqx.nn.Linear(2, 2, use_bias=False, key=jax.random.key(0))
+    shrink = eqx.filter_jit(lambda model: jax.tree.map(lambda x: x / 2, model), donate="all")
+    shrink(model)  # <- here
+    return model(jnp.ones(2))
+
+
+@fault("`batch`", "float32[8,4]", "wasted")
+def test_a_batch_that_is_reduced():
+    step = jax.jit(lambda w, batch: w + batch.sum(0), donate_argnums=(0, 1))
+    step(jnp.ones(4), jnp.ones((8, 4)))  # <- here
+
+
+@healthy
+def test_a_donated_training_state():
+    optimiser, params = optax.adam(0.1), {"w": jnp.ones(3)}
+
+    @partial(jax.jit, donate_argnums=(0, 1))
+    def step(params, state):
+        updates, state = optimiser.update(params, state)
+        return optax.apply_updates(params, updates), state
+
+    state, first = optimiser.init(params), jax.tree.map(jnp.copy, params)
+    for _ in range(3):
+        params, state = step(params, state)
+    first["w"].sum()
+
+
+@healthy
+def test_a_library_that_donates_everything():
+    eqx.filter_jit(lambda w, x: w + x.sum(), donate="all")(jnp.ones(3), jnp.ones(5))
+
+
+@healthy
+def test_a_result_of_another_shape_and_the_same_size():
+    given = jnp.ones((2, 3))
+    address = given.unsafe_buffer_pointer()
+    result = jax.jit(lambda x: x.reshape(6) + 1, donate_argnums=0)(given)
+    if result.unsafe_buffer_pointer() != address:
+        pytest.skip("This JAX reuses a buffer only for the same shape.")
+
+
+def test_a_donation_in_an_earlier_recording():
+    step, state = donating(), jnp.ones(3)
+    recorded(lambda: step(state, 1.0))
+    (finding,) = recorded(lambda: state + 1).findings
+    assert "step(state" in finding.location.text
+    assert "state + 1" in finding.related["use"].text

@@ -1,0 +1,191 @@
+from dataclasses import dataclass
+from functools import partial
+
+import diffrax
+import equinox as eqx
+import jax
+import numpy as np
+import optax
+from diagnosing import recorded
+from faults import faulty, healthy
+from flax import nnx
+from jax import lax
+
+fault = partial(faulty, "retrace")
+X = np.ones(3, np.float32)
+
+
+@fault("batch['tokens']", "shape", "7 times")
+def test_ragged_batches():
+    total = jax.jit(lambda batch: batch["tokens"].sum())
+    for length in (5, 9, 6, 11, 7, 5, 13, 8):
+        total({"tokens": np.ones(length)})  # <- here
+
+
+@fault("`x`", "dtype", "weak")
+def test_dtypes():
+    double = jax.jit(lambda x: x * 2)
+    for x in (1, 1.0, np.float32(1), np.int32(1), np.float16(1), np.int8(1)):
+        double(x)  # <- here
+
+
+@fault("`config`", "identity", "hash")
+def test_a_static_object_hashed_by_identity():
+    class Config:
+        scale = 2.0
+
+    scaled = jax.jit(lambda x, config: x * config.scale, static_argnums=1)
+    for _ in range(5):
+        scaled(X, Config())  # <- here
+
+
+@fault("`activation`", "function", "new")
+def test_a_static_lambda():
+    apply = jax.jit(lambda x, activation: activation(x), static_argnums=1)
+    for _ in range(5):
+        apply(X, lambda x: x + 1)  # <- here
+
+
+@fault("history", "structure")
+def test_a_growing_list():
+    total, history = jax.jit(lambda history: sum(history)), []
+    for _ in range(6):
+        history.append(X)
+        total(history)  # <- here
+
+
+@fault("metrics", "structure")
+def test_changing_keys():
+    total = jax.jit(lambda metrics: sum(metrics.values()))
+    for step in range(6):
+        total({f"loss{step}": X})  # <- here
+
+
+@fault("new function")
+def test_a_partial_in_a_loop():
+    def scale(x, by):
+        return x * by
+
+    for _ in range(6):
+        jax.jit(partial(scale, by=2))(X)  # <- here
+
+
+@fault("new function", "`loss`")
+def test_a_gradient_jitted_in_a_loop():
+    def loss(x):
+        return x.sum()
+
+    for _ in range(6):
+        jax.jit(jax.grad(loss))(X)  # <- here
+
+
+@fault("new function", "cond")
+def test_a_cond_outside_jit():
+    for _ in range(6):
+        lax.cond(True, lambda x: x + 1, lambda x: x, X)  # <- here
+
+
+@fault("new function")
+def test_a_fori_loop_outside_jit():
+    for _ in range(6):
+        lax.fori_loop(0, 3, lambda _, x: x + 1, X)  # <- here
+
+
+@fault("new function")
+def test_a_scan_under_an_eager_gradient():
+    def loss(x):
+        return lax.scan(lambda total, y: (total * y, None), 1.0, x)[0]  # <- here
+
+    for _ in range(6):
+        jax.grad(loss)(X)
+
+
+@fault("`step`", "static")
+def test_a_python_counter_in_equinox():
+    decay = eqx.filter_jit(lambda x, step: x / (1 + step))
+    for step in range(6):
+        decay(X, step)  # <- here
+
+
+@fault("state.step", "static")
+def test_a_static_field():
+    @partial(jax.tree_util.register_dataclass, data_fields=["x"], meta_fields=["step"])
+    @dataclass
+    class State:
+        x: jax.Array
+        step: int
+
+    advance, state = jax.jit(lambda state: State(state.x + 1, state.step + 1)), State(X, 0)
+    for _ in range(6):
+        state = advance(state)  # <- here
+
+
+@fault("calls", "static")
+def test_a_python_attribute_in_nnx():
+    class Net(nnx.Module):
+        def __init__(self):
+            self.calls = 0
+
+    model, apply = Net(), nnx.jit(lambda model, x: x + 1)
+    for _ in range(6):
+        model.calls += 1
+        apply(model, X)  # <- here
+
+
+@fault("optimiser", "new")
+def test_an_optimiser_made_for_each_step():
+    step = jax.jit(lambda x, optimiser: optimiser.update(x, optimiser.init(x))[0], static_argnums=1)
+    for _ in range(5):
+        step(X, optax.sgd(0.1))  # <- here
+
+
+@healthy
+def test_buckets_and_a_last_batch():
+    total = jax.jit(lambda x: x.sum())
+    for length in [8, 16, 24, 32, 40, 48] * 4 + [5]:
+        total(np.ones(length))
+
+
+@healthy
+def test_the_levels_of_a_pyramid():
+    halve, x = jax.jit(lambda x: x[::2]), np.ones(128)
+    for _ in range(7):
+        x = halve(x)
+
+
+@healthy
+def test_train_and_eval_and_a_short_sweep():
+    apply = jax.jit(lambda x, train: x * train, static_argnums=1)
+    for rate in (0.1, 0.2, 0.3):
+        step = jax.jit(lambda x, rate=rate: x * rate)
+        for train in (True, False) * 3:
+            apply(step(X), train)
+
+
+@healthy
+def test_one_function_over_the_leaves_of_a_tree():
+    params = [np.ones(size) for size in range(3, 10)]
+    shrink = jax.jit(lambda x: x / 2)
+    jax.jit(lambda params: [shrink(x) for x in params])(params)
+    jax.tree.map(shrink, params)
+
+
+@healthy
+def test_eager_transformations_of_a_jitted_function():
+    loss = jax.jit(lambda x: (x**2).sum())
+    for _ in range(8):
+        jax.grad(lambda x: loss(x))(X)
+        jax.vmap(lambda x: loss(x))(X)
+
+
+@healthy
+def test_a_diffrax_solve():
+    term = diffrax.ODETerm(lambda t, y, args: -y)
+    for start in range(6):
+        diffrax.diffeqsolve(term, diffrax.Euler(), 0, 1, 0.5, X * start)
+
+
+def test_a_weak_type_is_worth_a_note():
+    step = jax.jit(lambda total: total + X.sum())
+    (finding,) = recorded(lambda: step(step(0.0))).findings
+    assert (finding.severity, "weak" in finding.message) == ("note", True)

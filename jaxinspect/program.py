@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 
-from .compat.jaxprs import struct_of
+from .compat.jaxprs import is_x64, struct_of
 from .execute.recalling import examples_of, recall
 from .execute.runs import Run, Runs
 from .live import diagnose_run
@@ -175,8 +175,7 @@ class Program:
             arrays = staged.signature.flatten(args, kwargs)
         else:
             arrays = [*map(strong, self._examples)]
-        x64 = bool(jax.config.jax_enable_x64)
-        run = Run(self.name, staged.jaxpr, arrays + seeds, location=self._location, x64=x64)
+        run = Run(self.name, staged.jaxpr, arrays + seeds, location=self._location, x64=is_x64())
         run.drawn, run.log, run.trace = self.graph, self._log, self._trace
         return run
 

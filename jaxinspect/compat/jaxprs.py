@@ -147,3 +147,7 @@ def aval_of(value: Any) -> Any | None:
 
 def is_checking_leaks() -> bool:
     return bool(core.config.check_tracer_leaks.value)
+
+
+def is_x64() -> bool:
+    return bool(core.config.enable_x64.value)

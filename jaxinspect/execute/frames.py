@@ -12,6 +12,7 @@ from ..compat.rewriting import CALLS, CUSTOM_CALLS
 from ..model import Body, Node, Value
 from ..recorder.answers import Answers
 from .loops import Loop
+from .shortcuts import shortcut
 
 BUDGET = 512 * 2**20
 """The bytes that the frames of one run remember. Anything else is computed again."""
@@ -210,7 +211,7 @@ class Frame:
             elif cause := self.obstacle(node):
                 results = self._answer(node, operands, cause)
             else:
-                results = silencing.apply(self.equation(node), [*map(_available, operands)])
+                results = apply(self.equation(node), [*map(_available, operands)])
         except UnavailableError as error:
             results = [UnavailableError(error.cause)] * len(node.outputs)
         return dict(zip(node.outputs, results, strict=True))
@@ -225,6 +226,11 @@ class Frame:
 
     def __repr__(self) -> str:
         return f"<Frame of {self.body.name}, step {self.step}>"
+
+
+def apply(eqn: Equation, operands: Sequence[Any]) -> list[Any]:
+    result = shortcut(eqn, operands)
+    return silencing.apply(eqn, operands) if result is None else [result]
 
 
 def _is_call(node: Node) -> bool:

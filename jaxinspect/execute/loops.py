@@ -13,6 +13,7 @@ from ..compat import jaxprs
 from ..compat.jaxprs import Equation, Jaxpr
 from ..compat.rewriting import scan_counts
 from ..compat.silencing import replaying, silenced
+from .shortcuts import is_on_one_cpu
 
 Carry = Sequence[Any]
 _UNBOUNDED = np.iinfo(np.int32).max
@@ -97,15 +98,7 @@ class Loop:
 
 
 def _row(array: Any, index: int) -> Any:
-    return np.asarray(array)[index] if _is_plain_and_near(array) else array[index]
-
-
-def _is_plain_and_near(array: Any) -> bool:
-    """Whether NumPy can view it as it is, which spares a compile."""
-    if not isinstance(array, jax.Array):
-        return True
-    is_key = jax.dtypes.issubdtype(array.dtype, jax.dtypes.extended)
-    return not is_key and [x.platform for x in array.devices()] == ["cpu"]
+    return np.asarray(array)[index] if is_on_one_cpu(array) else array[index]
 
 
 def _strong(value: Any, aval: Any) -> Any:

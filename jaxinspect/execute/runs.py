@@ -25,12 +25,12 @@ class NotReplayableError(RuntimeError):
     """Says why, and how to pass the arguments by hand."""
 
     def __init__(self, name: str, reason: str, remedy: str = "") -> None:
-        self.reason = reason
+        self.problem = f"`{name}` cannot be replayed: {reason}."
         self.remedy = remedy or (
-            f"Pass arguments by hand: `jaxinspect.inspect({name}, *args)` gives a program that "
-            "keeps them, with `diagnose()`, `debug()` and a panel of its own."
+            f"Pass the arguments by hand: `jaxinspect.inspect({name}, *args)` keeps them, and has "
+            "diagnose(), debug() and a panel of its own."
         )
-        super().__init__(f"`{name}` cannot be replayed: {reason}. {self.remedy}")
+        super().__init__(f"{self.problem} {self.remedy}")
 
 
 @dataclass(eq=False, repr=False)

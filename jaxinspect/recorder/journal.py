@@ -65,7 +65,8 @@ class Journal:
 
     def add_call_of(self, trace: Trace, jaxpr: Any, args: Any, results: Any) -> None:
         """Add a run that was not heard, but computed."""
-        executable = self._executable(trace, {"jaxpr": jaxpr})
+        params = {"jaxpr": jaxpr, "name": trace.name, "donated_invars": (False,) * len(args)}
+        executable = self._executable(trace, params)
         self._recent.append((executable, 0, trace.location, args, results))
 
     def on_scope_opened(self, scope: Scope, origin: Origin) -> None:
@@ -150,7 +151,7 @@ class Journal:
         weight = max(sum(map(nbytes, (*jaxpr.in_avals, *jaxpr.out_avals))), _CALL_WEIGHT)
         series = self._series[trace.name, jaxprs.origin_of(jaxpr)]
         fits = weight <= self.budget // 4
-        return _Executable(series, trace, params, weight * fits, _is_x64())
+        return _Executable(series, trace, params, weight * fits, jaxprs.is_x64())
 
     def _add_call(
         self,
@@ -173,7 +174,9 @@ class Journal:
 
     def _begin(self, trace: Trace | None, key: Hashable, location: Location | None) -> Entry:
         series = self._series[key]
-        entry = Entry(series, series.count, trace, location, [], _OPERATION_WEIGHT, x64=_is_x64())
+        entry = Entry(
+            series, series.count, trace, location, [], _OPERATION_WEIGHT, x64=jaxprs.is_x64()
+        )
         series.count += 1
         self._recent.append(entry)
         self._spend(entry.weight)
@@ -233,7 +236,3 @@ def _weight_of(item: Entry | _Call) -> int:
 
 def _is_concrete(value: Any) -> bool:
     return not isinstance(value, jax.core.Tracer)
-
-
-def _is_x64() -> bool:
-    return bool(jax.config.jax_enable_x64)

@@ -92,4 +92,4 @@ def _pattern(entry: Entry, room: int) -> set[Any]:
 
 
 def is_ready(array: Any) -> bool:
-    return not isinstance(array, jax.Array) or array.is_deleted() or array.is_ready()
+    return not hasattr(array, "is_ready") or array.is_deleted() or array.is_ready()

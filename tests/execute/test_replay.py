@@ -74,6 +74,16 @@ def test_a_replay_of_a_generated_gradient_gives_the_same_results(function):
     assert_close(replayed(gradient, x), [gradient(x)], 1e-4)
 
 
+@pytest.mark.parametrize(
+    "op", [lax.add, lax.sub, lax.mul, lax.div, lax.max, lax.min, lax.lt, lax.eq, lax.ne, lax.ge]
+)
+def test_small_operations_agree_with_xla_at_the_edges(op):
+    edges = np.array([0, -0.0, 1e-40, -1e-30, 1e-10, 3, -7, 3e38, np.inf, -np.inf, np.nan], "f")
+    for values in (edges, np.array([-7, -1, 2, 2**31 - 1], "i")):
+        a, b = np.meshgrid(values, values)
+        np.testing.assert_array_equal(replayed(op, a, b)[0], op(a, b))
+
+
 def test_any_step_of_a_loop_can_be_entered():
     frame = frame_of(lambda x: lax.scan(lambda c, y: (c + y, None), 0.0, x)[0], jnp.arange(5000.0))
     node = only(frame, "scan")

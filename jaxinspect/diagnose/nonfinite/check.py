@@ -84,7 +84,7 @@ class Nonfinite(Check):
                 yield replace(_seen(result, count, is_certain), remedy=error.remedy)
                 title = f"The {noun_of(result.number)} could not be traced to its line"
                 run = result.run
-                yield Finding(self.kind, "note", run.location, title, str(error), error.remedy)
+                yield Finding(self.kind, "note", run.location, title, error.problem, error.remedy)
                 return
             if finding := judge(trail):
                 finding.count = count

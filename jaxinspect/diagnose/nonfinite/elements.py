@@ -8,6 +8,7 @@ import numpy as np
 
 from ...compat import silencing
 from ...compat.jaxprs import Equation
+from ...execute.frames import apply
 from ...recorder.entries import is_inexact
 
 Index = tuple[int, ...]
@@ -95,7 +96,7 @@ def _moved(
     if "fill_value" in eqn.params:
         eqn = eqn.replace(params=eqn.params | {"fill_value": 0})
     with silencing.replaying():
-        serial = int(np.asarray(silencing.apply(eqn, numbered)[output])[index])
+        serial = int(np.asarray(apply(eqn, numbered)[output])[index])
     if serial:
         number = max(x for x in floats if starts[x] <= serial)
         at = np.unravel_index(serial - starts[number], operands[number].shape)

@@ -227,7 +227,6 @@ def _written(trail: Trail) -> Finding:
 
 def _returned(trail: Trail) -> Finding:
     spot = trail.source.spot
-    sentences = [
-        f"For finite arguments, {trail.source.cause} returned {number_text(spot.number)}{count_of(spot)}."
-    ]
+    returned = f"{number_text(spot.number)}{count_of(spot)}"
+    sentences = [f"For finite arguments, {trail.source.cause} returned {returned}."]
     return _finding(trail, spot, sentences, "Call that function on those arguments, and see why.")

@@ -10,8 +10,7 @@ from ..compat.devices import label_of
 from ..transform.sites import at_user
 
 NO_GPU = (
-    'JAX sees no GPU. For an NVIDIA card, install its CUDA build with `pip install -U "jax[cuda12]"`'
-    " and start Python again."
+    'JAX sees no GPU. For an NVIDIA card, run `pip install -U "jax[cuda12]"` and restart Python.'
 )
 _NAME = re.compile(r"([a-z_]+)(?::(\d+))?")
 

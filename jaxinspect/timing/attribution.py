@@ -1,9 +1,10 @@
 """From the profiler's events to the time of each operation, node, line and box."""
 
+import itertools
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from ..model import Graph, Location, Node
@@ -29,6 +30,7 @@ def measure(
     events: list[Event], runs: int, module: Module, graph: Graph, *, is_nested: bool
 ) -> list[Measured]:
     """Each operation, slowest first. `is_nested` says that a loop's event spans its body's."""
+    _restore_products(module, graph)
     by_name: dict[str, list[Event]] = defaultdict(list)
     for event in events:
         by_name[event.operation].append(event)
@@ -53,6 +55,19 @@ def measure(
         last_run = found[len(found) - len(found) // runs :]
         measured.append(Measured(operation, by_node, last_run))
     return sorted(measured, key=lambda x: -x.operation.seconds)
+
+
+def _restore_products(module: Module, graph: Graph) -> None:
+    """XLA folds a transpose into the product before it, and names the whole after the transpose."""
+
+    def product_behind(number: int) -> int:
+        is_transpose = number < len(graph.nodes) and graph.nodes[number].op == "transpose"
+        source = graph.nodes[number].inputs[0].producer if is_transpose else None
+        return source if source is not None and graph.nodes[source].op == "dot_general" else number
+
+    for instruction in module.instructions.values():
+        if instruction.opcode in ("dot", "custom-call"):
+            instruction.nodes[:] = map(product_behind, instruction.nodes)
 
 
 def _typical_seconds(events: list[Event], runs: int) -> float:
@@ -131,4 +146,22 @@ def spans_of(measured: list[Measured], graph: Graph) -> list[Span]:
             Span(x.operation, x.track, (x.start_ns - origin) / 1e9, x.duration_ns / 1e9, label)
             for x in each.last_run
         ]
-    return sorted(spans, key=lambda span: span.start)
+    return _nested(sorted(spans, key=lambda span: (span.start, -span.seconds)))
+
+
+def _nested(spans: list[Span]) -> list[Span]:
+    """A viewer needs a track's spans to nest. One that would straddle another gets a new lane."""
+    open_ends: dict[str, list[float]] = defaultdict(list)
+    placed = []
+    for span in spans:
+        end = span.start + span.seconds
+        for lane in itertools.count(1):
+            track = span.track if lane == 1 else f"{span.track}, lane {lane}"
+            ends = open_ends[track]
+            while ends and ends[-1] <= span.start:
+                ends.pop()
+            if not ends or end <= ends[-1]:
+                break
+        ends.append(end)
+        placed.append(replace(span, track=track))
+    return placed

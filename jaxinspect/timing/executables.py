@@ -47,7 +47,7 @@ class Executable:
                 f"where it ran. JAX said: {str(error).strip().splitlines()[0][:300]}",
             ) from error
         self.trace_s = time.perf_counter() - start
-        self.compiled = lowered.compile()
+        self.compiled: Any = lowered.compile()
         self.compile_s = time.perf_counter() - start - self.trace_s
         self.devices = self.compiled.runtime_executable().local_devices()
         self.label = "+".join(map(label_of, self.devices))

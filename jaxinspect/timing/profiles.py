@@ -8,9 +8,8 @@ from ..calls.devices import find_device
 from ..compat.profiler import ProfilerBusyError, profiled
 from ..compat.silencing import replaying
 from ..execute.runs import Run
-from ..model.progress import Progress
+from ..model.progress import Progress, silent
 from ..model.timings import Profile, precise
-from ..render.progress import shown_progress
 from . import attribution
 from .attribution import Measured
 from .events import Event, events_of
@@ -30,12 +29,11 @@ def profile(
     *,
     nodes: Sequence[int] = (),
     name: str = "",
-    progress: Progress | None = None,
+    progress: Progress = silent,
 ) -> Profile:
     """With no device, it is profiled where it ran. `nodes` choose a part of the run."""
     device = None if device is None else find_device(device, f"profile({run.name})")
-    with shown_progress() as shown, replaying(run.x64):
-        progress = progress or shown
+    with replaying(run.x64):
         progress("Gathering the arguments", None)
         work = work_of(run, nodes, name)
         with on_device(work, device):

@@ -10,9 +10,8 @@ import numpy as np
 from ..calls.devices import find_device
 from ..compat.silencing import replaying
 from ..execute.runs import Run
-from ..model.progress import Progress
+from ..model.progress import Progress, silent
 from ..model.timings import Timing
-from ..render.progress import shown_progress
 from ..render.rows import Rows
 from ..render.timings import timings_text
 from ..transform.sites import at_user
@@ -28,7 +27,7 @@ def time_run(
     *,
     nodes: Sequence[int] = (),
     name: str = "",
-    progress: Progress | None = None,
+    progress: Progress = silent,
 ) -> Rows[Timing]:
     """One timing for each device, compared with the first. `nodes` choose a part of the run.
 
@@ -38,8 +37,7 @@ def time_run(
     timings: list[Timing] = []
     errors: list[NotTimeableError] = []
     baseline: list[Array] = []
-    with shown_progress() as shown, replaying(run.x64):
-        progress = progress or shown
+    with replaying(run.x64):
         progress("Gathering the arguments", None)
         work = work_of(run, nodes, name)
         for device in chosen:

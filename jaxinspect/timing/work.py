@@ -84,8 +84,13 @@ def work_of(run: Run, nodes: Sequence[int] = (), name: str = "") -> Work:
     return Work(name, run, copy.jaxpr, arguments, [*map(_sharding_of, part.inputs)], notes)
 
 
+def _named(node: Node) -> str:
+    op = "a print or debug callback" if node.op.startswith("debug_") else node.op
+    return f"{op} at {node.location}" if node.location else op
+
+
 def _listed(nodes: list[Node]) -> str:
-    names = [*dict.fromkeys(f"{x.op} at {x.location}" if x.location else x.op for x in nodes)]
+    names = [*dict.fromkeys(map(_named, nodes))]
     more = len(names) - _MOST_NAMES
     return ", ".join(names[:_MOST_NAMES]) + (f" and {more} more" if more > 0 else "")
 
@@ -102,10 +107,10 @@ def _refuse_endless_loops(name: str, run: Run, part: Part) -> None:
 
 
 def _on_host(array: Any, aval: Any) -> np.ndarray[Any, Any] | None:
-    if array is None or isinstance(array, jax.ShapeDtypeStruct) or is_deleted(array):
-        return None
     if isinstance(array, jax.core.Tracer):
         raise TypeError(f"{at_user()}Timing needs real arrays. Call it outside jit, grad and vmap.")
+    if array is None or isinstance(array, jax.ShapeDtypeStruct) or is_deleted(array):
+        return None
     return np.array(to_plain([array], [aval])[0], plain_avals([aval])[0].dtype)
 
 

@@ -66,7 +66,7 @@ def _target(subject: Subject, params: Json) -> tuple["Run", Json]:
     assert subject.kernel is not None
     if "callback" not in params:
         trace = next(x for x in subject.log.traces if x.id == params["trace"])
-        part = {key: params[key] for key in ("nodes", "name") if key in params}
+        part: Json = {key: params[key] for key in ("nodes", "name") if key in params}
         return subject.kernel.run_of(trace), part
     callback = next(x for x in subject.log.callbacks if x.id == params["callback"])
     for run in _runs_around(subject, callback):

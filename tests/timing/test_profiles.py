@@ -7,6 +7,8 @@ import pytest
 from workloads import gpt
 
 import jaxinspect as ji
+from jaxinspect.model.timings import Span
+from jaxinspect.timing.attribution import _nested
 from jaxinspect.timing.hlo import Module
 from jaxinspect.timing.work import NotTimeableError
 
@@ -27,7 +29,7 @@ def test_nearly_all_of_a_gradients_time_lands_on_nodes(gradient):
     assert sum(profile.by_phase.values()) == attributed
     assert sum(x.seconds for x in profile.operations) == pytest.approx(profile.operations_s)
     products = [node.id for node in program.graph.nodes if node.op == "dot_general"]
-    assert sum(node in profile.by_node for node in products) >= 0.9 * len(products)
+    assert set(products) <= set(profile.by_node)
     assert set(profile.by_phase) == {"forward", "backward"}
 
 
@@ -60,6 +62,11 @@ def test_the_trace_has_the_events_of_one_run(gradient, tmp_path):
     assert min(x["ts"] for x in spans) == 0
     assert {x["tid"] for x in spans} <= {x["tid"] for x in events if x["name"] == "thread_name"}
     assert any(x["name"].startswith("dot_general at gpt.py:") for x in spans)
+
+
+def test_spans_that_straddle_each_other_get_lanes_of_their_own():
+    spans = [Span("x", "a", start, seconds) for start, seconds in [(0, 9), (1, 3), (2, 4), (5, 1)]]
+    assert [span.track for span in _nested(spans)] == ["a", "a", "a, lane 2", "a"]
 
 
 def slow(x):

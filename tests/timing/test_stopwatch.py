@@ -60,7 +60,7 @@ def test_a_program_for_a_mesh_says_why_one_device_will_not_do(x, mesh):
     )
     program = ji.inspect(total, jax.device_put(x, jax.NamedSharding(mesh, jax.P("i"))))
     assert program.time()[0].device == program.profile().device == "cpu:0+cpu:1"
-    with pytest.raises(NotTimeableError, match="for cpu:1 alone. Choose no device"):
+    with pytest.raises(NotTimeableError, match=r"for cpu:1 alone\. Choose no device"):
         program.time(devices="cpu:1")
 
 
@@ -100,7 +100,7 @@ def test_side_effects_are_not_repeated(x, capfd, ordered):
     [timing] = program.time()
     jax.effects_barrier()
     assert seen == [] and capfd.readouterr().out == ""
-    assert "Timed without debug_" in timing.notes[0] and "io_callback at" in timing.notes[0]
+    assert "Timed without a print" in timing.notes[0] and "io_callback at" in timing.notes[0]
 
 
 def test_a_subcall_whose_result_is_a_side_effect_is_refused(x):
@@ -158,7 +158,7 @@ def test_a_loop_that_might_never_end_is_not_run_on_made_up_values():
         return jax.lax.while_loop(lambda x: x != 0, lambda x: x - 1, x)
 
     program = ji.inspect(shrink, jax.ShapeDtypeStruct((), "float32"))
-    with pytest.raises(NotTimeableError, match="might never end. Pass real ones"):
+    with pytest.raises(NotTimeableError, match=r"might never end\. Pass real ones"):
         program.time()
     assert program.time(jnp.float32(3))[0].notes == []
 
@@ -195,6 +195,12 @@ def test_progress_is_told_and_can_cancel(x):
     with pytest.raises(Cancelled):
         time_run(run_of(jnp.sin, x), "cpu:1", progress=progress)
     assert "Compiling sin for cpu:1" in told and told[-1] == "Running on cpu:1"
+
+
+def test_tracers_are_refused(x):
+    program = ji.inspect(jnp.sin, x)
+    with pytest.raises(TypeError, match="Call it outside jit"):
+        jax.jit(program.time)(x)
 
 
 def test_a_lack_of_memory_is_explained():

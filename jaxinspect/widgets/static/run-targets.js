@@ -12,7 +12,8 @@ import { instanceLabel } from "./search.js";
  */
 function targetsOf({ report, trace, item, side, graph }) {
   const where = (x) => (x.at && !report.isProgram ? `${x.name}, ${x.at.label}` : x.name);
-  const traces = report.isProgram ? [trace] : report.traces.filter((x) => x.id >= 0 && !x.parent && x.hasGraph && !x.error);
+  const isFunction = (x) => x.id >= 0 && !x.parent && x.hasGraph && !x.error && x.kind !== "accelerate";
+  const traces = report.isProgram ? [trace] : report.traces.filter(isFunction);
   const subcalls = report.callbacks.filter((x) => x.kind === "accelerate");
   const name = item?.size && (side === "backward" ? "∂ " : "") + instanceLabel(item);
   const hasNodes = name && nodesOf(graph, item, side).length > 0;

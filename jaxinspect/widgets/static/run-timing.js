@@ -38,6 +38,6 @@ export function timingChart({ timings }) {
   const devices = html("tr", {}, html("td"), timings.map((x) => html("th", { scope: "col" }, x.device)));
   return [
     html("table.ji-stages-chart", {}, html("thead", {}, devices), groups, html("tbody", {}, comparison)),
-    html("p.ji-quiet.ji-small", {}, "Calls are medians after a warm-up. The whisker spans the middle half of the repeats."),
+    html("p.ji-quiet.ji-small", {}, "Tracing starts from the recorded equations. Calls are medians after a warm-up, and a whisker spans the middle half."),
   ];
 }

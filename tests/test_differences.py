@@ -8,6 +8,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from helpers import HOSTILE_NAMES, line_number, named, words_in
 from workloads import gpt
@@ -90,6 +91,20 @@ def test_a_layer_written_inline_is_one_change_wherever_it_goes(place, transform)
     widths = [3, 5, 7, 9]
     diff = ji.diff(program(widths), program([*widths[: place + 1], *widths[place:]]))
     assert [change.kind for change in diff.changes] == ["added"], str(diff)
+
+
+def test_an_optimiser_follows_a_new_layer_but_its_own_change_counts():
+    def program(layers, optimiser):
+        def step(params, state, tokens):
+            updates, state = optimiser.update(jax.grad(gpt.loss)(params, tokens), state, params)
+            return optax.apply_updates(params, updates), state
+
+        params = jax.eval_shape(lambda: gpt.init(layers))
+        return ji.inspect(step, params, jax.eval_shape(optimiser.init, params), gpt.batch())
+
+    before = program(1, optax.adam(0.1))
+    assert told(ji.diff(before, program(2, optax.adam(0.1)))) == [("added", "block")]
+    assert "-0.1 → -0.2" in str(ji.diff(before, program(2, optax.adam(0.2))).changes)
 
 
 def test_an_inserted_module_renumbers_the_rest_without_changing_them():

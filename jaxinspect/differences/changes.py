@@ -28,7 +28,7 @@ class Change:
     @property
     def where(self) -> str:
         parts = [f"in {' › '.join(self.path)}"] * bool(self.path)
-        parts += [f"and {self.count - 1:,} more like it"] * (self.count > 1)
+        parts += [f"(and {self.count - 1:,} more like it)"] * (self.count > 1)
         return " ".join(parts)
 
     def __str__(self) -> str:

@@ -35,6 +35,7 @@ class Comparison:
         """Where each change was first met, and its boxes there."""
         self.retyped = 0
         self._found: list[tuple[str, Change]] = []
+        self._updates: list[tuple[str, Change]] = []
         self._seen: set[object] = set()
         self._is_wired_alike = not (
             old.ops == new.ops
@@ -46,10 +47,13 @@ class Comparison:
 
         causes = self._marked(compare_ports(arguments_of(before), arguments_of(after)))
         effects = self._marked(compare_ports(results_of(before), results_of(after)))
-        if any(change.kind != "changed" for _, change in self._found):  # A layer brings weights.
-            effects = [x for x in causes if x[1].kind != "changed"] + effects
-            causes = [x for x in causes if x[1].kind == "changed"]
-        causes += self._found
+        weights = [x for x in causes if x[1].kind != "changed"]
+        if weights and any(change.kind != "changed" for _, change in self._found):
+            # A layer brings weights, and an optimiser has more of the same to do for them.
+            effects = weights + self._updates + effects
+            causes = [x for x in causes if x[1].kind == "changed"] + self._found
+        else:
+            causes += self._found + self._updates
         if not (causes or effects or self._is_wired_alike):
             causes = [("", Change("changed", "result", "it is another value"))]
         if not causes:
@@ -130,11 +134,22 @@ class Comparison:
 
     def _note(self, level: Level, kind: Kind, boxes: list[Box], name: str, detail: str) -> None:
         location = boxes[-1 if kind == "changed" else 0].location
-        self._found.append((stem_of(name), Change(kind, name, detail, "", level.path, location)))
+        found = self._updates if self._is_more_updating(level, kind, boxes) else self._found
+        found.append((stem_of(name), Change(kind, name, detail, "", level.path, location)))
         self.marks |= dict.fromkeys(boxes, kind)
         if (key := (kind, stem_of(name), detail, location)) not in self._seen:
             self._seen.add(key)
             self.levels.setdefault(level, []).extend(boxes)
+
+    def _is_more_updating(self, level: Level, kind: Kind, boxes: list[Box]) -> bool:
+        """Whether an optimiser only does more, or less, of what it did before."""
+        before, after = self.before, self.after
+        if not (before if kind == "removed" else after).is_update(boxes[-1]):
+            return False
+        if kind == "changed":
+            old, new = before.ops[before.span(boxes[0])], after.ops[after.span(boxes[1])]
+            return len(old) != len(new) and set(old) == set(new)
+        return set(before.ops[before.span(level.before)]) == set(after.ops[after.span(level.after)])
 
     def _backward_change(self) -> list[tuple[str, Change]]:
         """With equal forward passes, a derivative rule or a checkpoint policy may still differ."""

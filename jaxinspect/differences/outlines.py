@@ -25,7 +25,8 @@ class Outline:
     def __init__(self, graph: Graph) -> None:
         self.graph, self.root = graph, group(graph)
         is_kept = [node.role != "residual" for node in graph.nodes]
-        for box in _passes(self.root):
+        self._passes = list(_passes(self.root))
+        for box in self._passes:
             is_kept[box.first : box.last + 1] = [False] * box.size
         self._kept_before = [0, *accumulate(is_kept)]
         self.nodes = [node for node in graph.nodes if is_kept[node.id]]
@@ -39,6 +40,10 @@ class Outline:
 
     def size(self, box: Box) -> int:
         return self._kept_before[box.last + 1] - self._kept_before[box.first]
+
+    def is_update(self, box: Box) -> bool:
+        """Whether it comes after every backward pass, as an optimiser's work does."""
+        return bool(self._passes) and box.first > self._passes[-1].last
 
     def members(self, box: Box) -> list[tuple[Box, str]]:
         """A box's children with their names, as they were before equal ones were folded."""

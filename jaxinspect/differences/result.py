@@ -109,9 +109,7 @@ def effects_text(comparison: Comparison) -> list[str]:
         lines.append(f"{units.count(comparison.retyped, 'operation')} on other types")
     lines += map(str, effects[:_MOST_EFFECTS])
     if rest := sum(x.count for x in effects[_MOST_EFFECTS:]):
-        lines.append(
-            f"… and {units.count(rest, 'more argument or result', 'more arguments or results')}"
-        )
+        lines.append(f"… and {rest:,} more")
     return lines
 
 

@@ -4,7 +4,8 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jax._src import core, pjit, source_info_util, tree_util
+import numpy as np
+from jax._src import config, core, pjit, source_info_util, tree_util
 
 from . import hub, scopes
 from .frames import locals_of, outward
@@ -75,3 +76,14 @@ def lanes_of_opening_scope() -> int | None:
 def is_batched(eqn: Any) -> bool:
     parts = eqn.source_info.name_stack.stack
     return any(type(x) is source_info_util.Transform and x.name == "vmap" for x in parts)
+
+
+def host_view(array: Any) -> Any | None:
+    """None for an array whose computation failed, or that lies on other hosts too."""
+    try:
+        if getattr(array, "platform", str)() in ("cpu", ""):
+            return np.asarray(array)
+        with config.transfer_guard("allow"):
+            return np.asarray(array)
+    except RuntimeError:
+        return None

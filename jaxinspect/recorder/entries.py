@@ -32,6 +32,11 @@ class Series:
     patterns: set[Any] = field(default_factory=set)
     """For each run that was kept for its NaNs or infinities, which results had which."""
 
+    def advance(self) -> int:
+        """The number of the next run."""
+        self.count += 1
+        return self.count - 1
+
 
 @dataclass(eq=False, slots=True)
 class Entry:
@@ -92,7 +97,11 @@ def strong(array: Any) -> Any | None:
 
 
 def is_deleted(array: Any) -> bool:
-    return isinstance(array, jax.Array) and array.is_deleted()
+    return hasattr(array, "is_deleted") and array.is_deleted()
+
+
+def is_ready(array: Any) -> bool:
+    return not hasattr(array, "is_ready") or array.is_deleted() or array.is_ready()
 
 
 def is_on_host(array: Any) -> bool:

@@ -1,5 +1,6 @@
 """Keeps the arguments and results of what ran, in order, so that it can be replayed."""
 
+import operator
 import threading
 import weakref
 from collections import defaultdict
@@ -10,27 +11,29 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..compat import calls, jaxprs, scopes, tape
+from ..compat import calls, fastpath, hub, jaxprs, scopes, tape
 from ..compat.origins import Origin
 from ..compat.scopes import Scope
-from ..model import Location, Trace
+from ..model import CacheEntry, Location, Trace
 from ..transform.arguments import Arguments
 from .answers import Answers
 from .caches import Caches, Callee, Watcher
-from .entries import Entry, Operation, Series, frozen, nbytes, weakened
+from .entries import Entry, Operation, Series, frozen, is_ready, nbytes, weakened
 from .ledger import Ledger
-from .shelf import Shelf, is_ready
+from .shelf import Shelf
 from .traces import Traces
 
 _CALL_WEIGHT = 32 * 2**10
 _OPERATION_WEIGHT = 2 * 2**10
 """The least that each counts for, which bounds their number too."""
 _LONGEST_STRETCH = 256
+_LONGEST_WINDOW = 160
+"""More results than this would no longer fit the processor's cache."""
 _LOCATED_CALLS = 32
 """Later calls of an executable are taken to come from the same line as this one."""
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, slots=True)
 class _Executable:
     """What all the calls of one executable have in common."""
 
@@ -41,7 +44,9 @@ class _Executable:
     x64: bool
 
 
-_Call = tuple[_Executable, int, Location | None, Sequence[Any], Any]
+_Item = tuple[Entry] | tuple[_Executable, int, Location | None, Sequence[Any], Any]
+"""A call on the fast path stays a bare tuple until someone looks at it."""
+_FIRST, _WEIGHT = operator.itemgetter(0), operator.attrgetter("weight")
 
 
 class Journal:
@@ -50,9 +55,8 @@ class Journal:
         self.budget = ledger.limits.kept_bytes
         self._shelf = Shelf(self.budget)
         self.answers = Answers(self.budget // 16)
-        self._recent: list[Entry | _Call] = []
-        """A call on the fast path is a bare tuple until someone looks at it."""
-        self._room = self._shelf.window
+        self._recent: list[_Item] = []
+        self._room, self._longest = self._shelf.window, _LONGEST_WINDOW
         self._series: dict[Hashable, Series] = defaultdict(Series)
         self._open = weakref.WeakKeyDictionary[Scope, Entry]()
         self._trimming = threading.Lock()
@@ -60,7 +64,8 @@ class Journal:
     def entries(self) -> list[Entry]:
         with self._trimming:
             count = len(self._recent)
-            self._recent[:count] = recent = [*map(_as_entry, self._recent[:count])]
+            recent = [*map(_as_entry, self._recent[:count])]
+            self._recent[:count] = [(entry,) for entry in recent]
             return [x for x in self._shelf.kept + recent if x.operations or x.is_too_large]
 
     def add_call_of(self, trace: Trace, jaxpr: Any, args: Any, results: Any) -> None:
@@ -70,6 +75,7 @@ class Journal:
         self._recent.append((executable, 0, trace.location, args, results))
 
     def on_scope_opened(self, scope: Scope, origin: Origin) -> None:
+        hub.lanes.clear()  # A lane does not ask whether it is inside a scope.
         trace = self._traces.of(scope)
         if not (self.budget and scope.is_eager and origin.is_users and trace):
             return
@@ -113,37 +119,61 @@ class Journal:
         if self.budget and callee.params and not calls.is_bare_primitive(callee.jitted):
             callee.watchers.append(self._watcher(callee, callee.params))
 
+    def on_compiled(self, _: Any) -> None:
+        hub.lanes.clear()  # A function with a lane may have a second executable now.
+
     def _watcher(self, callee: Callee, params: dict[str, Any]) -> Watcher:
         leaves_of = calls.flattener(callee.jitted, callee.args, callee.kwargs)
         first = leaves_of(callee.args, callee.kwargs) if leaves_of else callee.args
-        has_numpy = any(type(leaf) is np.ndarray for leaf in first)
         trace = self._caches.trace_of(params["jaxpr"])
         executable = trace and self._executable(trace, params)
-        thread, flatten = scopes.thread, calls.flatten
+        is_plain = executable and executable.weight and np.ndarray not in map(type, first)
+        is_tiny = executable and is_plain and not leaves_of and executable.weight == _CALL_WEIGHT
+        jitted, entries, watchers = weakref.ref(callee.jitted), callee.entries, callee.watchers
         location: Location | None = None
         unlocated = _LOCATED_CALLS
 
         def note_call(args: Any, kwargs: Any, result: Any) -> None:
             nonlocal location, unlocated
-            if leaves_of:
-                args = leaves_of(args, kwargs)
-            if not executable or thread.scope is not None:
+            args = leaves_of(args, kwargs) if leaves_of else args
+            results = calls.flatten(result)[0]
+            if not executable or scopes.current():
                 if not tape.thread.is_inside:
-                    self.on_operated(tape.JIT, args, params, flatten(result)[0])
+                    self.on_operated(tape.JIT, args, params, results)
                 return
             if unlocated:
                 location, unlocated = self._ledger.sites.here(), unlocated - 1
-            if has_numpy or not executable.weight:
-                self._add_call(executable, location, args, flatten(result)[0])
-                return
-            series = executable.series  # `_add_call`, written out: this runs on every jitted call.
-            self._recent.append((executable, series.count, location, args, flatten(result)[0]))
-            series.count += 1
-            self._room -= executable.weight
-            if self._room < 0:
-                self._trim()
+            elif is_tiny and _is_immutable(result, results) and fastpath.has_one_entry(jitted()):
+                others = [watcher for watcher in watchers if watcher is not note_call]
+                hub.open_lane(jitted(), self._lane(executable, location, entries, others))
+            if is_plain:
+                self._add((executable, executable.series.advance(), location, args, results))
+            else:
+                self._add_call(executable, location, args, results)
 
         return note_call
+
+    def _lane(
+        self,
+        executable: _Executable,
+        location: Location | None,
+        entries: Sequence[CacheEntry],
+        watchers: list[Watcher],
+    ) -> Watcher:
+        """All that a hit needs in one function, for calls so short that more would show."""
+        (traced, compiled), series, recent = entries, executable.series, self._recent
+
+        def lane(args: Any, kwargs: Any, result: Any) -> None:
+            traced.hits += 1
+            compiled.hits += 1
+            recent.append((executable, series.count, location, args, result))
+            series.count += 1
+            for watcher in watchers:
+                watcher(args, kwargs, result)
+            if len(recent) > self._longest:
+                self._trim()
+
+        return lane
 
     def _executable(self, trace: Trace, params: dict[str, Any]) -> _Executable:
         """One that is too large to keep has no weight."""
@@ -165,26 +195,20 @@ class Journal:
             args = [*map(frozen, args)]
         else:
             args, results = weakened(args), weakened(results)
-        entry = _as_entry((executable, executable.series.count, location, args, results))
-        entry.weight = entry.weight or _CALL_WEIGHT + sum(map(nbytes, (*args, *results)))
-        entry.weight += extra
-        executable.series.count += 1
-        self._recent.append(entry)
-        self._spend(entry.weight)
+        entry = _as_entry((executable, executable.series.advance(), location, args, results))
+        entry.weight = extra + (entry.weight or _CALL_WEIGHT + sum(map(nbytes, (*args, *results))))
+        self._add((entry,))
 
     def _begin(self, trace: Trace | None, key: Hashable, location: Location | None) -> Entry:
         series = self._series[key]
-        entry = Entry(
-            series, series.count, trace, location, [], _OPERATION_WEIGHT, x64=jaxprs.is_x64()
-        )
-        series.count += 1
-        self._recent.append(entry)
-        self._spend(entry.weight)
+        entry = Entry(series, series.advance(), trace, location, [], _OPERATION_WEIGHT)
+        entry.x64 = jaxprs.is_x64()
+        self._add((entry,))
         return entry
 
     def _stretch(self) -> Entry:
         """The entry for an operation that belongs to no function."""
-        last = self._recent[-1] if self._recent else None
+        last = self._recent[-1][0] if self._recent else None
         if not isinstance(last, Entry) or last.trace or last.is_too_large:
             return self._begin(None, None, None)
         is_full = len(last.operations) >= _LONGEST_STRETCH or last.weight > self._shelf.window // 4
@@ -195,9 +219,13 @@ class Journal:
             scope = scope.parent
         return None if scope is None else self._open[scope]
 
+    def _add(self, item: _Item) -> None:
+        self._recent.append(item)
+        self._spend(item[0].weight)
+
     def _spend(self, weight: int) -> None:
         self._room -= weight
-        if self._room < 0:
+        if self._room < 0 or len(self._recent) > self._longest:
             self._trim()
 
     def _trim(self) -> None:
@@ -206,32 +234,37 @@ class Journal:
             return
         try:
             recent, window = self._recent, self._shelf.window
-            half = len(recent) // 2
-            last = _as_entry(recent[half - 1]).operations[-1:] if half else ()
-            if all(is_ready(x) for operation in last for x in operation.results[:1]):
-                self._shelve(half)
-            while (weight := sum(map(_weight_of, recent))) > self.budget // 2:
-                self._shelve((len(recent) + 1) // 2)
+            self._shelve(len(recent) // 2, only_if_ready=True)
+            while (weight := sum(map(_WEIGHT, map(_FIRST, recent)))) > self.budget // 2:
+                self._shelve((len(recent) + 1) // 2, only_if_ready=False)
             self._room = max(window - weight, window // 8)
+            self._longest = max(_LONGEST_WINDOW, len(recent) + _LONGEST_WINDOW // 8)
         finally:
             self._trimming.release()
 
-    def _shelve(self, count: int) -> None:
-        older = [*map(_as_entry, self._recent[:count])]
-        del self._recent[:count]
-        self._shelf.take(older)
+    def _shelve(self, count: int, only_if_ready: bool) -> None:
+        older = self._recent[:count]
+        lasts = [*map(_as_entry, dict(zip(map(_FIRST, older), older, strict=True)).values())]
+        pending = (
+            x for entry in lasts[-1:] for op in entry.operations[-1:] for x in op.results[:1]
+        )
+        if not only_if_ready or all(map(is_ready, pending)):
+            del self._recent[:count]
+            self._shelf.take(lasts, count, lambda: [*map(_as_entry, older)])
 
 
-def _as_entry(item: Entry | _Call) -> Entry:
-    if isinstance(item, Entry):
-        return item
+def _as_entry(item: _Item) -> Entry:
+    if len(item) == 1:
+        return item[0]
     of, number, location, args, results = item
+    results = results if type(results) is list else calls.flatten(results)[0]
     operation = Operation(tape.JIT, args, of.params, results, None)
     return Entry(of.series, number, of.trace, location, [operation], of.weight, True, of.x64)
 
 
-def _weight_of(item: Entry | _Call) -> int:
-    return item.weight if isinstance(item, Entry) else item[0].weight
+def _is_immutable(result: Any, leaves: list[Any]) -> bool:
+    parts = result if type(result) is tuple else (result,)
+    return len(parts) == len(leaves) and all(map(operator.is_, parts, leaves))
 
 
 def _is_concrete(value: Any) -> bool:

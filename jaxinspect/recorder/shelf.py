@@ -1,20 +1,20 @@
 """Decides which executions stay within the budget: the first, the latest, and where NaNs began."""
 
 import time
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
-from .entries import SMALL_BYTES, Entry, Series, is_on_host, nbytes, readable
+from ..compat.calls import host_view
+from .entries import SMALL_BYTES, Entry, is_on_host, is_ready, nbytes, readable
 
 _WINDOW_BYTES = 16 * 2**20
 """Holding more would cost a training loop time, as each step would touch fresh memory."""
-_MOST_SCANNED = 4 * 2**20
-_ALWAYS_READ = 2_000
-_SHARE_OF_TIME = 0.004
+_MOST_SCANNED = 2**20
+_ALWAYS_READ = 1_000
+_SLOW_S = 1e-3
+"""Reading a run's scalars is lost in a run that takes this long."""
 _CONTEXT = 2
 """How many entries before one with a new NaN are kept with it."""
 
@@ -28,16 +28,33 @@ class Shelf:
         """The weight of the latest entries, past which the older half comes here."""
         self._budget = budget
         self._weight = 0
-        self._credit, self._since = 0.0, time.perf_counter()
-
-    def take(self, entries: Sequence[Entry]) -> None:
-        """A result that is not ready goes unread, so that this waits for nothing."""
-        began = time.perf_counter()
-        self._credit = min(self._credit + _SHARE_OF_TIME * (began - self._since), 0.02)
-        with jax.transfer_guard("allow"):
-            suspects = self._suspects(entries, began + self._credit)
         self._since = time.perf_counter()
-        self._credit = max(self._credit - (self._since - began), 0.0)
+
+    def take(self, lasts: Sequence[Entry], count: int, unpack: Callable[[], list[Entry]]) -> None:
+        """`lasts` has the last of each executable among `count` entries, which `unpack` gives.
+
+        A NaN mostly stays, so those say whether to look at the rest. For one that passes, the
+        scalars of the rest are read. A result that is not ready goes unread: nothing waits here.
+        """
+        now = time.perf_counter()
+        is_slow, self._since = now - self._since > count * _SLOW_S, now
+        rooms = {}
+        for last in lasts:
+            if _pattern(last, _MOST_SCANNED) - last.series.patterns:
+                rooms[last.series] = _MOST_SCANNED
+            elif (is_slow or last.number < _ALWAYS_READ) and any(_read(last, 0)):
+                rooms.setdefault(last.series, 0)
+        fits = any(self._weight + x.weight <= self.window or x.number < count for x in lasts)
+        if rooms or fits:
+            self._keep(unpack(), rooms)
+
+    def _keep(self, entries: list[Entry], rooms: dict[Any, int]) -> None:
+        suspects = set()
+        for index, entry in enumerate(entries):
+            series = entry.series
+            if series in rooms and (new := _pattern(entry, rooms[series]) - series.patterns):
+                series.patterns |= new
+                suspects.add(index)
         near = {index - back for index in suspects for back in range(_CONTEXT + 1)}
         for index, entry in enumerate(entries):
             if index in suspects:
@@ -50,46 +67,23 @@ class Shelf:
                 self.kept.append(entry)
                 self._weight += entry.weight
 
-    def _suspects(self, entries: Sequence[Entry], deadline: float) -> set[int]:
-        """A NaN mostly stays, so each function's last run says whether to look at the others.
 
-        For one that passes, the scalars of the others are read: early on, and while there is time.
-        """
-        by_series: dict[Series, list[int]] = defaultdict(list)
-        for index, entry in enumerate(entries):
-            by_series[entry.series].append(index)
-        suspects = set()
-        for series, indices in by_series.items():
-            is_new = _pattern(entries[indices[-1]], _MOST_SCANNED) - series.patterns
-            for index in indices:
-                is_early = entries[index].number < _ALWAYS_READ
-                if not (is_new or is_early) and time.perf_counter() > deadline:
-                    break
-                pattern = _pattern(entries[index], _MOST_SCANNED if is_new else 0)
-                if pattern - series.patterns:
-                    series.patterns |= pattern
-                    suspects.add(index)
-        return suspects
-
-
-def _pattern(entry: Entry, room: int) -> set[Any]:
-    """Which results hold a NaN, and which an infinity. Beyond `room` bytes, only scalars."""
-    found = set()
+def _read(entry: Entry, room: int) -> Iterator[tuple[int, Any]]:
+    """The scalar results, and as many others as fit in `room` bytes."""
     for index, array in readable(entry.results()):
-        size = nbytes(array)
-        if array.shape and (size > room or (size > SMALL_BYTES and not is_on_host(array))):
-            continue
-        room -= size
-        if not getattr(array, "is_fully_addressable", True) or not is_ready(array):
-            continue
-        try:
-            values = np.asarray(array)
-        except RuntimeError:  # The computation failed, which is for the user to meet.
-            continue
-        if not np.isfinite(values).all():
-            found.add((index if entry.trace else 0, bool(np.isnan(values).any())))
-    return found
+        if array.shape:
+            size = nbytes(array)
+            if size > room or (size > SMALL_BYTES and not is_on_host(array)):
+                continue
+            room -= size
+        if is_ready(array) and (values := host_view(array)) is not None:
+            yield index, values
 
 
-def is_ready(array: Any) -> bool:
-    return not hasattr(array, "is_ready") or array.is_deleted() or array.is_ready()
+def _pattern(entry: Entry, room: int) -> set[tuple[int, bool]]:
+    """Which results hold a NaN, and which only an infinity."""
+    return {
+        (index if entry.trace else 0, bool(np.isnan(values).any()))
+        for index, values in _read(entry, room)
+        if np.count_nonzero(np.isfinite(values)) < values.size
+    }

@@ -213,11 +213,11 @@ def test_a_step_far_from_both_ends_of_a_long_loop(is_sticky):
 
     def main():
         total = jnp.zeros(())
-        for number in range(4000):
-            result = step(total, float(number - 1700)).block_until_ready()
+        for number in range(2000):
+            result = step(total, float(number - 800)).block_until_ready()
             total = result if is_sticky else total
 
-    found(main, "nonfinite", "step 1700")
+    found(main, "nonfinite", "step 800")
 
 
 def test_a_nan_that_came_in_with_an_argument():

@@ -12,7 +12,7 @@ from jax._src import linear_util
 
 from .frames import Owner, is_jax, locals_of, outward, owner_of
 
-_WRAPPED_NAMES = ("self", "fun", "f", "body_fun", "func", "fn")
+_WRAPPED_NAMES = ("self", "fun", "f", "body_fun", "body_fun_ref", "func", "fn")
 _MAX_WRAPPERS = 32
 _THIN_WRAPPERS = {"reraise_with_filtered_traceback", "grad_f", "cache_miss", "_python_pjit_helper"}
 

@@ -66,7 +66,7 @@ class Leaks(ErrorCheck):
         call, trace = self._calls.pop(scope, None), self.traces.of(scope)
         if call and trace and (error is None or jaxprs.is_checking_leaks()):
             for write in {x.place.path: x for x in Reach(call).writes}.values():
-                held = [x for x in within(write.place) if scope.owns(x.value)]
+                held = [x for x in within(write.place, closures=True) if scope.owns(x.value)]
                 if held:
                     self._escapes += self._escaped(held, write, scope, trace)
         super().on_scope_closed(scope, error)
@@ -147,7 +147,7 @@ def _holder_test(place: Place) -> Callable[[], bool]:
             value = look() if look else holder
         except (AttributeError, LookupError, ValueError):
             return False
-        return any(_is_tracer(x.value) for x in within(Place("", value)))
+        return any(_is_tracer(x.value) for x in within(Place("", value), closures=True))
 
     return is_held
 

@@ -112,7 +112,7 @@ def _is_traced(value: Any) -> bool:
 def _asked_by(failure: Failure) -> str:
     callee = failure.site.callee if failure.site else ""
     is_function = callee.replace(".", "").isidentifier() and callee not in ("index", "negate")
-    return f" (here, in `{callee}`)" if is_function else ""
+    return f" (here, in `{callee.lstrip('.')}`)" if is_function else ""
 
 
 def _relation(source: Source) -> str:

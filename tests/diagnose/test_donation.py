@@ -106,3 +106,10 @@ def test_a_donation_in_an_earlier_recording():
     (finding,) = recorded(lambda: state + 1).findings
     assert "step(state" in finding.location.text
     assert "state + 1" in finding.related["use"].text
+
+
+@fault("`state`", "donated")
+def test_a_donation_that_was_not_seen():
+    state = jnp.ones(3)
+    donating().lower(state, 1.0).compile()(state, 1.0)
+    return state + 1  # <- here

@@ -285,3 +285,15 @@ def test_the_last_of_many_eager_gradients():
     for _ in range(6):
         jax.grad(trainer.objective)(jnp.ones(2))
     return float(trainer.loss)
+
+
+@leak("`later[0].y`")
+def test_a_closure_that_outlives_a_fori_loop():
+    later = []
+
+    def body(_, x):
+        y = x * 2  # <- here
+        later.append(lambda: y)
+        return x
+
+    lax.fori_loop(0, 2, body, 1.0)

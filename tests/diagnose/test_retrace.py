@@ -189,3 +189,19 @@ def test_a_weak_type_is_worth_a_note():
     step = jax.jit(lambda total: total + X.sum())
     (finding,) = recorded(lambda: step(step(0.0))).findings
     assert (finding.severity, "weak" in finding.message) == ("note", True)
+
+
+@fault("shape", "`x`")
+def test_changing_shapes_under_an_eager_gradient():
+    loss = jax.jit(lambda x: x.sum())
+    for length in range(3, 9):
+        jax.grad(loss)(np.ones(length))  # <- here
+
+
+@fault("shape")
+def test_a_scan_of_changing_length():
+    def body(total, x):
+        return total + x, None
+
+    for length in range(3, 10):
+        lax.scan(body, 0.0, np.ones(length, np.float32))  # <- here

@@ -420,3 +420,50 @@ def test_a_logging_method_and_an_array_that_only_lends_its_type():
     run, state = jax.jit(Model().run), X
     for epoch in range(3):  # noqa: B007
         state = run(state)
+
+
+@stale("layers[1].gain")
+def test_objects_that_a_loop_unpacks():
+    layers = [types.SimpleNamespace(gain=1.0, name=name) for name in "ab"]
+
+    @jax.jit
+    def run(x):
+        for depth, layer in enumerate(layers):
+            gain, shift = layer.gain, depth
+            x = x * gain + shift
+        return x
+
+    run(X)
+    layers[0].name = "c"
+    run(X)
+    layers[1].gain = 2.0
+    run(X)  # <- here
+
+
+@healthy
+def test_a_cache_that_is_cleared():
+    rate = 1.0
+    step = jax.jit(lambda x: x * rate)
+    step(X), step(X)
+    rate = 2.0
+    step.clear_cache()
+    assert step(X)[0] == step(X)[0] == 2
+
+
+@healthy
+def test_an_optional_argument_and_a_callback_under_another_name():
+    bias = 1.0
+
+    def host(x):
+        return np.asarray(x * bias)
+
+    @jax.jit
+    def run(x, mask=None):
+        if mask is not None:
+            x = x + bias * mask
+        function = partial(host)
+        return jax.pure_callback(function, x, x)
+
+    run(X).block_until_ready()
+    bias = 2.0
+    run(X)

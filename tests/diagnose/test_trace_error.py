@@ -309,3 +309,14 @@ def test_an_error_that_a_notebook_caught(monkeypatch):
             jax.jit(lambda x: x or 1)(1.0)
         monkeypatch.setattr("sys.last_value", caught.value, raising=False)
     assert [x.severity for x in recording.findings] == ["error"]
+
+
+@error("`loss`", "format")
+def test_formatting_a_tracer():
+    jax.jit(lambda loss: f"{loss.sum():.3f}")(jnp.ones(2))  # <- here
+
+
+@error("`length`", "static", "`size`")
+def test_a_tracer_as_a_static_argument():
+    head = jax.jit(lambda x, size: x[:size], static_argnums=1)
+    jax.jit(lambda x, length: head(x, length))(jnp.ones(3), 2)  # <- here

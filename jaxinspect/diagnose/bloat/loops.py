@@ -44,13 +44,14 @@ class Unrolled:
 def unrolled_in(jaxpr: Any) -> Iterator[Unrolled]:
     """Among the equations of this jaxpr alone, not those nested in it."""
     jaxpr, stacks = jaxprs.open_jaxpr(jaxpr), Stacks()
+    repeats = Counter(eqn.source_info.traceback for eqn in jaxpr.eqns)
+    if max(repeats.values(), default=0) < MANY_TURNS // 2:  # Warm bytecode reports new offsets.
+        return
     by_stack: dict[Hashable, tuple[Stack, list[Any]]] = {}
     for eqn in jaxpr.eqns:
         stack = stacks.of(eqn.source_info.traceback)
         key = stack.sites, stack.way_in, eqn.primitive, str(eqn.source_info.name_stack)[:9]
         by_stack.setdefault(key, (stack, []))[1].append(eqn)
-    if max((len(eqns) for _, eqns in by_stack.values()), default=0) < MANY_TURNS:
-        return
     inputs, outermost = set(jaxpr.invars), dict[Hashable, Unrolled]()
     for stack, eqns in by_stack.values():
         read = {x for eqn in eqns for x in eqn.invars if not isinstance(x, jaxprs.Literal)} & inputs

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from ...compat import dispatch, fastpath, jaxprs, origins, scopes
+from ...compat import calls, dispatch, fastpath, jaxprs, origins, scopes
 from ...compat.functions import Invocation
 from ...compat.scopes import Scope
 from ...model import Finding, Location
@@ -25,6 +25,12 @@ from ..sentences import clipped, joined, listed
 from . import gifts
 from .gifts import Donor, Gift
 from .waste import waste_of
+
+_USED = "A donated array is used again"
+_COPY_IT = (
+    "Use the call's result from there on. To keep the old value, copy it first with `jnp.copy` "
+    "(assignment makes no copy), or do not donate that argument."
+)
 
 
 class Donations(ErrorCheck):
@@ -48,20 +54,19 @@ class Donations(ErrorCheck):
         is_traced = scopes.is_staging() or any(isinstance(x, jax.core.Tracer) for x in leaves)
         if not is_traced and origins.is_dispatching(sys._getframe()):
             donor = self._donor(call, params)
-            given = [*compress(leaves, donor.mask)]
-            if not any(map(gifts.is_deleted, given)):
-                gifts.note(donor, given)
+            if not any(map(gifts.is_deleted, leaves)):
+                gifts.note(donor, leaves)
 
     def on_resolved(self, callee: Callee) -> None:
         if not (callee.params and any(callee.params["donated_invars"])):
             return
         function, info = fastpath.parts_of(callee.jitted)
         call = origins.jit_invocation(function, info, callee.args, callee.kwargs)
-        donor, statics = self._donor(call, callee.params), (call.static_numbers, call.static_names)
+        donor = self._donor(call, callee.params)
+        leaves_of = calls.flattener(callee.jitted, callee.args, callee.kwargs)
 
         def note_call(args: Any, kwargs: Any, _: Any) -> None:
-            leaves = dispatch.parse_arguments(args, kwargs, *statics)[1]
-            gifts.note(donor, compress(leaves, donor.mask))
+            gifts.note(donor, leaves_of(args, kwargs) if leaves_of else args)
 
         callee.watchers.append(note_call)
 
@@ -85,7 +90,7 @@ class Donations(ErrorCheck):
                 self._wasted += filter(None, [waste_of(donor.name, pairs, results, at, is_chosen)])
         return known[flags]
 
-    def explain(self, failure: Failure, scope: Scope | None) -> Explanation | None:
+    def explain(self, failure: Failure, scope: Scope | None) -> Explanation:
         assert failure.site
         used = failure.site.location
         places = [y for x in failure.variables for y in within(x)]
@@ -97,27 +102,33 @@ class Donations(ErrorCheck):
         elif found := gifts.find(deleted):
             finding = self._used_again(*found, failure)
         else:
-            return None
+            finding = self._used_unknown(failure, deleted)
         return lambda: finding
 
     def _used_again(self, gift: Gift, path: str, array: Any, failure: Failure) -> Finding:
         assert failure.site
-        site = self.sites.at(gift.code, gift.offset)
+        donor, _, code, offset = gift
+        site = self.sites.at(code, offset)
         used, name = failure.site.location, failure.name_of(array)
         message = joined(
             f"The call `{clipped(text_at(site), 80)}` donated `{path}` ({spelled(array)}) to "
-            f"`{gift.donor.name}`, which deleted the array to reuse its buffer.",
+            f"`{donor.name}`, which deleted the array to reuse its buffer.",
             f"It is used again{f' as `{name}`' if name else ''} at {used}, in "
             f"`{clipped(text_at(failure.site), 80)}`.",
         )
-        remedy = (
-            "Use the call's result from there on. To keep the old value, copy it first with "
-            "`jnp.copy` (assignment makes no copy), or do not donate that argument."
-        )
-        title = "A donated array is used again"
         return Finding(
-            self.kind, "error", site.location, title, message, remedy, related={"use": used}
+            self.kind, "error", site.location, _USED, message, _COPY_IT, related={"use": used}
         )
+
+    def _used_unknown(self, failure: Failure, deleted: list[Any]) -> Finding:
+        assert failure.site
+        name = failure.name_of(deleted[0]) if deleted else None
+        message = (
+            f"{f'`{name}`' if name else 'An array'} is used here after it was donated or deleted. "
+            "No recorded call of a jitted function took it: it may have gone to an executable from "
+            "`compile()`, to `device_put`, or to a call before the recording."
+        )
+        return Finding(self.kind, "error", failure.site.location, _USED, message, _COPY_IT)
 
     def _donated_twice(self, failure: Failure, used: Location) -> Finding:
         names: dict[int, list[str]] = {}

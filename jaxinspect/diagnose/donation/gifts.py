@@ -2,14 +2,17 @@
 
 import sys
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from types import CodeType
+from itertools import compress
+from types import CodeType, FrameType
 from typing import Any
 
-from ...compat.frames import Owner, outward, owner_of
+import jax
 
-_MOST_GIFTS = 256
+from ...compat.frames import Owner, owner_of
+
+_MOST_GIFTS = 512
 
 
 @dataclass(slots=True)
@@ -22,49 +25,45 @@ class Donor:
     """Of the donated arrays."""
 
 
-@dataclass(slots=True)
-class Gift:
-    """One call, by the user's code and offset."""
-
-    donor: Donor
-    arrays: list[weakref.ref[Any] | None]
-    code: CodeType
-    offset: int
-
-
+Gift = tuple[Donor, list[weakref.ref[Any]], CodeType, int]
+"""One call: what it took, and the user's code and offset that made it."""
 _gifts: list[Gift] = []
 """Shared by all recordings, since one cell may donate what a later one uses."""
 
 
-def note(donor: Donor, given: Iterable[Any]) -> None:
-    arrays = [weakref.ref(x) if hasattr(x, "is_deleted") else None for x in given]
-    for frame in outward(sys._getframe(3)):
-        if owner_of(frame.f_code.co_filename) is Owner.USER:
-            _gifts.append(Gift(donor, arrays, frame.f_code, frame.f_lasti))
-            break
+def note(donor: Donor, leaves: Sequence[Any]) -> None:
+    """This runs on every call that donates."""
+    try:
+        arrays = [*map(weakref.ref, compress(leaves, donor.mask))]
+    except TypeError:  # A scalar, which has no buffer to lose.
+        given = compress(leaves, donor.mask)
+        arrays = [weakref.ref(x if isinstance(x, jax.Array) else Donor) for x in given]
+    frame: FrameType | None = sys._getframe(4)
+    while frame and owner_of(frame.f_code.co_filename) is not Owner.USER:
+        frame = frame.f_back
+    if frame:
+        _gifts.append((donor, arrays, frame.f_code, frame.f_lasti))
     if len(_gifts) > _MOST_GIFTS:
-        held = [gift for gift in _gifts if any(ref and ref() is not None for ref in gift.arrays)]
-        keep = _MOST_GIFTS // 4
-        _gifts[:] = held if len(held) <= 2 * keep else held[:keep] + held[-keep:]
+        held = {id(x): x for x in _gifts for ref in x[1] if ref() is not None}
+        keep = _MOST_GIFTS // 8
+        _gifts[:] = (kept := [*held.values()])[:keep] + kept[keep:][-keep:]
 
 
 def is_deleted(value: Any) -> bool:
-    return (
-        hasattr(type(value), "is_deleted") and not hasattr(value, "_trace") and value.is_deleted()
-    )
+    is_array = isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer)
+    return is_array and bool(value.is_deleted())
 
 
 def find(suspects: Sequence[Any]) -> tuple[Gift, str, Any] | None:
-    """The call that took one of these arrays, and the path by which it took it.
+    """The call that took one of these arrays, the path by which it took it, and the array.
 
     With no suspects, it is the latest call to have deleted an array that is still held.
     """
     taken = [
         (gift, path, array)
         for gift in reversed(_gifts)
-        for path, ref in zip(gift.donor.paths, gift.arrays, strict=False)
-        if ref and is_deleted(array := ref())
+        for path, ref in zip(gift[0].paths, gift[1], strict=False)
+        if is_deleted(array := ref())
     ]
-    return next((x for y in suspects for x in taken if x[2] is y), None) or (
-        taken[0] if taken and not suspects else None
-    )
+    matches = (x for suspect in suspects for x in taken if x[2] is suspect)
+    return next(matches if suspects else iter(taken), None)

@@ -71,6 +71,23 @@ _REFUSALS = (
         "A size, shape or axis must be static and concrete, and cannot depend on the data",
     ),
     Refusal(
+        r"(?s)[Hh]ashable.*Tracer",
+        "A traced value is used as a static one",
+        f"Pass it as an ordinary argument, and never use it as a key. {_STATIC}",
+        "A static argument, a size or a key must be a concrete, hashable value",
+    ),
+    Refusal(
+        r"Tracer.__format__",
+        "A traced value is formatted as text",
+        "Use `jax.debug.print`, or return the value and print it outside the function.",
+        "To print or format a number, Python needs a concrete value",
+    ),
+    Refusal(
+        r"different trace level",
+        "An NNX object is changed from within another trace",
+        "Pass the object as an argument, not by closure, and use `nnx.jit` or `nnx.grad`.",
+    ),
+    Refusal(
         r"carry input and carry output|body_fun output and input",
         "A loop's carry changes type",
         "Give the initial carry the structure, shapes and dtypes that the body returns, or cast "

@@ -14,6 +14,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from ...compat.functions import closure_of
 from .syntax import receiver_of
 
 ARRAYS = (jax.Array, np.ndarray)
@@ -135,7 +136,7 @@ def children(place: Place) -> Iterator[Place]:
     yield from filter(None, found)
 
 
-def within(place: Place, limit: int = 2000) -> Iterator[Place]:
+def within(place: Place, limit: int = 2000, closures: bool = False) -> Iterator[Place]:
     """`place` and what it holds, the nearest first."""
     queue, seen = deque([place]), set[int]()
     while queue and len(seen) < limit:
@@ -147,6 +148,9 @@ def within(place: Place, limit: int = 2000) -> Iterator[Place]:
             yield place
             if len(queue) < limit:
                 queue += children(place)
+                if closures and isinstance(place.value, FunctionType):
+                    held = closure_of(place.value).items()
+                    queue += [place.step(f".{name}", x) for name, x in held]
 
 
 Lookup = Callable[[str], list[Place]]

@@ -1,17 +1,19 @@
 """Follows a call through the user's helpers, to the Python values that it reads and changes."""
 
 import ast
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
-from functools import cached_property, partial
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType, MethodType, ModuleType
 from typing import Any
 
-from ...compat.frames import Owner, owner_of
+import numpy as np
+from jax.tree_util import all_leaves
+
 from ...compat.functions import Invocation, layers_of
-from .places import ARRAYS, MEMOISED, Place, children, resolve
+from .callees import cache_of, call_of, given_through, is_users
+from .places import ARRAYS, Place, children, resolve
 from .uses import Use
-from .variables import SCALARS, Variables
+from .variables import SCALARS, Given, Variables
 
 _MOST_VISITS = 300
 _MOST_READS = 2000
@@ -31,59 +33,46 @@ class Touch:
 class Reach:
     """It holds the user's objects, and so must not be kept for long."""
 
-    def __init__(self, call: Invocation) -> None:
+    def __init__(self, call: Invocation, avoided: Container[CodeType] = ()) -> None:
         self.reads: dict[tuple[str, str], Touch] = {}
         """What can shape the result, by the name of the reading function and the path."""
         self.writes: list[Touch] = []
         self.reseeds = False
         """Whether it calls a `seed`, so that its random numbers are meant to be constants."""
+        self._avoided = avoided
         self._visited: set[tuple[Any, ...]] = set()
-        args = [Place("", x, (), i not in call.static_numbers) for i, x in enumerate(call.args)]
-        named = {k: Place("", x, (), k not in call.static_names) for k, x in call.kwargs.items()}
-        self._follow(Place("", call.function), [[x] for x in args], named, matters=True)
+        args = [_argument(x, i in call.static_numbers) for i, x in enumerate(call.args)]
+        named = {k: _argument(x, k in call.static_names) for k, x in call.kwargs.items()}
+        function = next(filter(callable, layers_of(call.function)), None)
+        self._follow(Place("", function), Given(args, named, bool(args or named)), matters=True)
 
-    def _follow(
-        self, callee: Place, args: list[list[Place]], named: dict[str, Place], matters: bool
-    ) -> bool:
+    def _follow(self, callee: Place, given: Given, matters: bool) -> bool:
         """Visit the user's function behind `callee`. False if there is none."""
-        if not callable(callee.value):
+        layers = layers_of(callee.value) if callable(callee.value) else []
+        # Our own `pure_callback` runs its function anew on each call.
+        if not layers or any(type(x).__module__.startswith("jaxinspect.") for x in layers):
             return False
-        layers = layers_of(callee.value)
-        for layer in layers:
-            if isinstance(layer, partial):
-                args = [[Place("", x)] for x in layer.args] + args
-                named = {name: Place("", x) for name, x in layer.keywords.items()} | named
-            elif type(layer).__module__.startswith("jaxinspect."):
-                return False  # Such as `pure_callback`, which runs anew on each call.
-            elif isinstance(layer, MethodType) or _is_instance(layer):
-                path = callee.path if layer is callee.value else ""
-                path = path.rpartition(".")[0] if isinstance(layer, MethodType) else path
-                holder = getattr(layer, "__self__") if isinstance(layer, MethodType) else layer  # noqa: B009
-                args = [[Place(path, holder, callee.links, callee.is_traced)], *args]
-        function = layers[-1]
+        function, given = layers[-1], given_through(layers, callee, given)
         if isinstance(function, type):  # Its instance is made, and then called, within the trace.
-            function, args, named = layers_of(_call_of(function))[-1], [], {}
+            function, given = layers_of(call_of(function))[-1], Given()
         elif not is_users(function) and isinstance(callee.value, MethodType):
             # As with Linen's `apply`, which leads to the user's `__call__`.
-            function = layers_of(_call_of(type(callee.value.__self__)))[-1]
+            function = layers_of(call_of(type(callee.value.__self__)))[-1]
             if is_users(function):
-                self._visit(function, args[:1], {}, matters)
+                self._visit(function, Given(given.args[:1]), matters)
             return False
-        if not is_users(function):
+        if not is_users(function) or function.__code__ in self._avoided:
             return False
-        if cache := _cache_of(callee, layers):
+        if cache := cache_of(callee, layers):
             node = ast.Name(function.__name__, lineno=function.__code__.co_firstlineno)
             self.writes.append(Touch(cache, function.__code__, node))
             matters = False  # Its own cache would give the old result without JAX too.
-        self._visit(function, args, named, matters)
+        self._visit(function, given, matters)
         return True
 
-    def _visit(
-        self, function: Any, args: list[list[Place]], named: dict[str, Place], matters: bool
-    ) -> None:
-        scope = Variables(function, args, named)
-        given = (x for places in scope.bound.values() for x in places)
-        key = function, matters, *(type(x.value) if x.is_traced else id(x.value) for x in given)
+    def _visit(self, function: Any, given: Given, matters: bool) -> None:
+        scope = Variables(function, given)
+        key = function, matters, *(_likeness(x) for places in scope.bound.values() for x in places)
         if key in self._visited or len(self._visited) >= _MOST_VISITS:
             return
         self._visited.add(key)
@@ -94,7 +83,7 @@ class Reach:
             counts, call = matters and use.matters, use.call
             self.reseeds |= getattr(use.node, "attr", "") == "seed" and call is not None
             for place in resolve(use.node, scope.lookup):
-                if call and self._follow(place, *scope.arguments(call), counts):
+                if call and self._follow(place, scope.given_by(call), counts):
                     passed.update(call.args, (x.value for x in call.keywords if x.arg))
                     self._note(Touch(place, scope.code, use.node, use), counts)
                 else:
@@ -105,7 +94,7 @@ class Reach:
         """A value that goes to code which is not the user's, where any part of it may be used."""
         place = touch.place
         self._note(touch, matters)
-        if self._follow(place, [], {}, matters) or depth > _DEEPEST:
+        if self._follow(place, Given(), matters) or depth > _DEEPEST:
             return
         parts: Iterable[Place] = ()
         if isinstance(place.value, MethodType):
@@ -124,27 +113,17 @@ class Reach:
                 self.reads[name] = touch
 
 
-def is_users(function: Any) -> bool:
-    code = function.__code__ if isinstance(function, FunctionType) else None
-    return code is not None and owner_of(code.co_filename) is Owner.USER
+def _argument(value: Any, is_static: bool) -> list[Place]:
+    """A library such as Equinox makes static whatever is neither an array nor a pytree."""
+    is_opaque = not isinstance(value, (*ARRAYS, *SCALARS, np.generic)) and all_leaves([value])
+    return [Place("", value, (), not (is_static or is_opaque))]
 
 
-def _call_of(cls: type) -> Any:
-    return next((vars(x)["__call__"] for x in cls.__mro__ if "__call__" in vars(x)), None)
-
-
-def _cache_of(callee: Place, layers: list[Any]) -> Place | None:
-    """Where a function under `lru_cache` or `cached_property` keeps its results."""
-    if cache := next((x for x in layers if isinstance(x, MEMOISED)), None):
-        return Place(layers[-1].__name__, cache)
-    if callee.links and isinstance(callee.links[-1][1], cached_property):
-        return Place(callee.path.rpartition(".")[0], callee.value.__self__)
-    return None
-
-
-def _is_instance(layer: Any) -> bool:
-    """Whether this layer of a callable is an object whose `__call__` is the next layer."""
-    return isinstance(_call_of(type(layer)), FunctionType) and not hasattr(layer, "__wrapped__")
+def _likeness(place: Place) -> Any:
+    """The same for two arguments with which a function reads the same."""
+    if type(place.value) in (bool, str):
+        return place.value, place.is_traced or place.path
+    return type(place.value) if place.is_traced else id(place.value)
 
 
 def _usable_parts(place: Place) -> Iterable[Place]:

@@ -83,7 +83,8 @@ def expression_at(site: Site) -> ast.AST | None:
             return head
         case [*_, ast.Assert(test=head) | ast.For(iter=head)]:
             return head
-    return nodes[-1]
+    # Before Python 3.12, the parts of an f-string have no positions of their own.
+    return next((x for x in nodes if isinstance(x, ast.JoinedStr)), nodes[-1])
 
 
 def text_at(site: Site) -> str:

@@ -1,13 +1,13 @@
 """Works out, from a function's source, which lookups can shape its result and what it changes."""
 
 import ast
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from types import CodeType
 from typing import Any
 
+from .patterns import bound_name, callees_of, item_of, name_of, pairs_of
 from .syntax import Function, function_of, receiver_of, root_of
 
 _RESULT = "<result>"
@@ -39,8 +39,8 @@ class Uses:
     """What it calls `append` or the like on, which may be a container."""
     steps: set[tuple[str, ...]] = field(default_factory=set)
     """What it assigns a value that is made from the last one, as a counter is."""
-    aliases: dict[str, ast.expr] = field(default_factory=dict)
-    """The local variables that only ever stand for one chain."""
+    aliases: dict[str, list[tuple[ast.expr, tuple[Guard, ...]]]] = field(default_factory=dict)
+    """The chains that each local variable may stand for."""
     own: set[str] = field(default_factory=set)
     """Its local variables, with those of the functions inside it."""
 
@@ -52,19 +52,6 @@ def uses_of(code: CodeType, _filename: str) -> Uses:
     return _Reader(function).found if function else Uses()
 
 
-def name_of(node: ast.AST) -> tuple[str, ...]:
-    """A chain as far as it is spelled out, so that two overlap if one starts with the other."""
-    steps: list[str] = []
-    while (holder := receiver_of(node)) is not None:
-        match node:
-            case ast.Attribute(attr=step) | ast.Subscript(slice=ast.Constant(value=step)):
-                steps.append(str(step))
-            case _:
-                steps.clear()
-        node = holder
-    return (getattr(node, "id", ""), *reversed(steps))
-
-
 class _Reader:
     def __init__(self, function: Function) -> None:
         body = [ast.Return(function.body)] if isinstance(function, ast.Lambda) else function.body
@@ -72,12 +59,11 @@ class _Reader:
         shared = {
             name for x in nodes if isinstance(x, ast.Global | ast.Nonlocal) for name in x.names
         }
-        self._bindings = Counter(name for node in nodes if (name := _bound_name(node)))
         self._parameters = {node.arg for node in nodes if isinstance(node, ast.arg)} - {"self"}
-        self.found = Uses(own=set(self._bindings) - shared)
+        self.found = Uses(own={name for x in nodes if (name := bound_name(x))} - shared)
         self._flows: list[tuple[list[tuple[str, ...]], list[Use]]] = []
         self._calls = dict(
-            x for node in nodes if isinstance(node, ast.Call) for x in _callees(node)
+            x for node in nodes if isinstance(node, ast.Call) for x in callees_of(node)
         )
         self._block(body, (), [], _RESULT)
         self._mark()
@@ -96,7 +82,7 @@ class _Reader:
                         guards = (*guards, (node.test, False))
                 case ast.For():
                     inner = control + self._read(node.iter, guards)
-                    self._alias(node.target, ast.Subscript(node.iter, ast.Slice()))
+                    self._alias_items(node.target, node.iter, guards)
                     self._block(node.body + node.orelse, guards, inner, result)
                 case ast.FunctionDef():
                     decorators = [
@@ -121,8 +107,16 @@ class _Reader:
             case ast.Return() | ast.Break() | ast.Continue() | ast.Expr(ast.Yield()):
                 self._flows.append(([(result,)], control + self._read(node, guards)))
                 return
-            case ast.Assign(targets=[target], value=value) if self._alias(target, value):
-                self._flows.append(([name_of(target)], control + self._keys(value, guards)))
+            case ast.Assign([target], value) if len(pairs := pairs_of(target, value)) > 1:
+                for one, given in pairs:
+                    self._statement(ast.Assign([one], given), guards, control, result)
+                return
+            case ast.Assign([target], value) if self._alias(target, value, guards):
+                # The chain is read where the alias is, but what it starts from is needed too.
+                source = Use(value, node, guards, None)
+                self._flows.append(
+                    ([name_of(target)], [*control, source, *self._keys(value, guards)])
+                )
                 return
             case ast.Assign():
                 targets = [x for part in node.targets for x in getattr(part, "elts", [part])]
@@ -147,12 +141,16 @@ class _Reader:
         self.found.steps |= {x for x in names if is_step or any(x == name_of(y.node) for y in read)}
         self._flows.append((names, control + read))
 
-    def _alias(self, target: ast.expr, value: ast.expr) -> bool:
+    def _alias(self, target: ast.expr, value: ast.expr, guards: tuple[Guard, ...]) -> bool:
         name = getattr(target, "id", "")
-        is_alias = name in self.found.own and self._bindings[name] == 1 and bool(root_of(value))
+        is_alias = name in self.found.own and root_of(value) not in (None, name)
         if is_alias:
-            self.found.aliases[name] = value
+            self.found.aliases.setdefault(name, []).append((value, guards))
         return is_alias
+
+    def _alias_items(self, target: ast.expr, source: ast.expr, guards: tuple[Guard, ...]) -> None:
+        for one, item in pairs_of(target, item_of(source)):
+            self._alias(one, item, guards)
 
     def _read(self, node: ast.AST, guards: tuple[Guard, ...], parent: Any = None) -> list[Use]:
         if isinstance(node, ast.expr) and root_of(node):
@@ -171,7 +169,7 @@ class _Reader:
                 if name in _MUTATORS and isinstance(callee, ast.Attribute):
                     self.found.fills.append(callee.value)
             case ast.comprehension(target=target, iter=source):
-                self._alias(target, ast.Subscript(source, ast.Slice()))
+                self._alias_items(target, source, guards)
         return [use for part, inner in parts for use in self._read(part, inner, node)]
 
     def _keys(self, node: ast.AST, guards: tuple[Guard, ...]) -> list[Use]:
@@ -185,7 +183,7 @@ class _Reader:
 
     def _mark(self) -> None:
         needed: set[tuple[str, ...]] = {(_RESULT,)}
-        waiting = self._flows
+        waiting = self._flows[::-1]
         while True:
             flows, waiting = waiting, []
             for targets, uses in flows:
@@ -197,25 +195,3 @@ class _Reader:
                     waiting.append((targets, uses))
             if len(waiting) == len(flows):
                 return
-
-
-def _callees(call: ast.Call) -> Iterator[tuple[ast.AST, ast.Call]]:
-    yield call.func, call
-    match call:
-        case ast.Call(func=ast.Call(args=[function, *_]) as inner) if not _is_partial(inner):
-            yield function, call
-        case ast.Call(args=[function, *args]) if _is_partial(call):
-            yield function, ast.Call(function, args, call.keywords)
-
-
-def _is_partial(call: ast.Call) -> bool:
-    return name_of(call.func)[-1].lower() == "partial"
-
-
-def _bound_name(node: ast.AST) -> str | None:
-    match node:
-        case ast.Name(id=name, ctx=ast.Store()) | ast.arg(arg=name) | ast.FunctionDef(name=name):
-            return name
-        case ast.alias():
-            return node.asname or node.name
-    return None

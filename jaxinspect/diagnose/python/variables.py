@@ -3,33 +3,48 @@
 import ast
 from collections import deque
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 from ...compat.functions import closure_of
+from .patterns import name_of
 from .places import Place, entry, resolve
 from .syntax import receiver_of
-from .uses import Guard, name_of, uses_of
+from .uses import Guard, uses_of
 
 SCALARS = (bool, int, float, str, type(None))
+_DEEPEST = 4
+
+
+@dataclass(slots=True)
+class Given:
+    """The arguments of a call. Each is the values that it may have, or none if it is unknown."""
+
+    args: list[list[Place]] = field(default_factory=list)
+    named: dict[str, list[Place]] = field(default_factory=dict)
+    is_complete: bool = False
+    """Whether there are no others, so that the remaining parameters have their defaults."""
 
 
 class Variables:
     """The variables of one call of one function, as far as they can be known."""
 
-    def __init__(self, function: Any, args: list[list[Place]], named: dict[str, Place]) -> None:
+    def __init__(self, function: Any, given: Given) -> None:
         self.code = code = function.__code__
         self.uses = uses_of(code, code.co_filename)
         self._function = function
         self._cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         self._resolving: set[str] = set()
         names = code.co_varnames[: code.co_argcount]
-        given = dict(zip(names, args, strict=False)) | {k: [x] for k, x in named.items()}
-        defaults = zip(reversed(names), reversed(function.__defaults__ or ()), strict=False)
-        # A default may have been overridden by a caller that is not known, so it decides no branch.
-        self.bound = {k: [Place(k, x)] for k, x in defaults if isinstance(x, list | dict)} | {
+        defaults = dict(zip(reversed(names), reversed(function.__defaults__ or ()), strict=False))
+        defaults |= function.__kwdefaults__ or {}
+        bound = {k: [Place("", x)] for k, x in defaults.items() if given.is_complete}
+        bound |= dict(zip(names, given.args, strict=False)) | given.named
+        self.bound = {
             name: [Place(x.path or name, x.value, x.links, x.is_traced) for x in places]
-            for name, places in given.items()
+            for name, places in bound.items()
         }
 
     def changed(self) -> Iterator[tuple[ast.expr, Place]]:
@@ -44,15 +59,8 @@ class Variables:
             yield from ((node, x) for x in found if isinstance(x.value, list | dict | set | deque))
 
     def lookup(self, name: str) -> list[Place]:
-        if name in self.bound:
-            return self.bound[name]
-        if name in self.uses.aliases and name not in self._resolving:
-            self._resolving.add(name)
-            found = resolve(self.uses.aliases[name], self.lookup)
-            self._resolving.remove(name)
-            return found
         if name in self.uses.own:
-            return []
+            return self.bound.get(name, []) + self._aliased(name)
         if name in self._cells:
             look = partial(getattr, self._cells[name], "cell_contents")
             values = closure_of(self._function)
@@ -60,14 +68,23 @@ class Variables:
         place = entry(self._function.__globals__, name)
         return [place] if place else []
 
-    def arguments(self, call: ast.Call) -> tuple[list[list[Place]], dict[str, Place]]:
-        args = []
-        for node in call.args:
-            if isinstance(node, ast.Starred):
-                break
-            args.append(resolve(node, self.lookup))
+    def _aliased(self, name: str) -> list[Place]:
+        if name in self._resolving or len(self._resolving) > _DEEPEST:
+            return []
+        self._resolving.add(name)
+        chains = [
+            x for x, guards in self.uses.aliases.get(name, ()) if all(map(self.allows, guards))
+        ]
+        found = [place for chain in chains for place in resolve(chain, self.lookup)]
+        self._resolving.remove(name)
+        return found
+
+    def given_by(self, call: ast.Call) -> Given:
+        plain = [*takewhile(lambda node: not isinstance(node, ast.Starred), call.args)]
         named = {x.arg: resolve(x.value, self.lookup) for x in call.keywords if x.arg}
-        return args, {name: places[0] for name, places in named.items() if places}
+        is_written = hasattr(call, "lineno")  # Unlike the call that a `partial` stands for.
+        is_complete = is_written and len(plain) + len(named) == len(call.args) + len(call.keywords)
+        return Given([resolve(node, self.lookup) for node in plain], named, is_complete)
 
     def allows(self, guard: Guard) -> bool:
         outcome = self._outcome(guard[0])
@@ -79,17 +96,20 @@ class Variables:
                 return None if (outcome := self._outcome(inner)) is None else not outcome
             case ast.BoolOp(op=op, values=values):
                 decisive, outcomes = isinstance(op, ast.Or), [*map(self._outcome, values)]
-                return (
-                    decisive if decisive in outcomes else None if None in outcomes else not decisive
-                )
+                if decisive in outcomes:
+                    return decisive
+                return None if None in outcomes else not decisive
+            case ast.Compare(left, [ast.Is() | ast.IsNot() as op], [ast.Constant(None)]):
+                known = self._certain(left, object)
+                return (known[0] is None) == isinstance(op, ast.Is) if known else None
             case ast.Compare(left, [ast.Eq() | ast.NotEq() as op], [right]):
-                sides = self._scalar(left) + self._scalar(right)
+                sides = self._certain(left, SCALARS) + self._certain(right, SCALARS)
                 return (sides[0] == sides[1]) == isinstance(op, ast.Eq) if sides[1:] else None
-        return next(map(bool, self._scalar(test)), None)
+        return next(map(bool, self._certain(test, SCALARS)), None)
 
-    def _scalar(self, node: ast.expr) -> list[Any]:
-        """Its value, if that is certain: the function itself does not change it."""
+    def _certain(self, node: ast.expr, types: Any) -> list[Any]:
+        """Its value, if it has just one, of these types, which the function does not change."""
         places = resolve(node, self.lookup)
         is_changed = any(name_of(node) == name_of(x) for x in self.uses.writes)
-        is_known = len(places) == 1 and isinstance(places[0].value, SCALARS) and not is_changed
+        is_known = len(places) == 1 and isinstance(places[0].value, types) and not is_changed
         return [places[0].value] if is_known else []

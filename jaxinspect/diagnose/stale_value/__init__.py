@@ -5,17 +5,20 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from types import CodeType
 from typing import Any
 
-from ...compat import calls, fastpath, jaxprs, origins, scopes
-from ...compat.functions import Invocation, layers_of
+from ...compat import calls, dispatch, fastpath, jaxprs, origins, scopes
+from ...compat.callbacks import Binding
+from ...compat.functions import Invocation, code_of, layers_of
 from ...compat.origins import Origin
 from ...compat.scopes import Scope
 from ...model import Finding
 from ...recorder.caches import Callee
 from ...recorder.identity import IdentityMap
 from ..check import Check, Evidence
-from ..python.reach import Reach, is_users
+from ..python.callees import is_users
+from ..python.reach import Reach
 from .changes import Change, changes_since, finding_of
 from .literals import frozen_in
 from .snapshots import Snapshot, is_settled, snapshot_of, tripwire
@@ -27,6 +30,8 @@ _frozen = IdentityMap[Snapshot]()
 """By jaxpr. Shared by all recordings, since one cell may trace what a later one calls."""
 _bodies: dict[str, tuple[weakref.ref[Any], Snapshot]] = {}
 """The latest trace of each function that a loop or a cond was given outside jit."""
+_hosts = weakref.WeakSet[CodeType]()
+"""The functions of callbacks, which read their values anew on each call."""
 
 
 @dataclass(slots=True)
@@ -59,6 +64,10 @@ class StaleValues(Check):
                 trace = next((x for x in reversed(self.log.traces) if x.name == name), None)
                 yield finding_of(name, at, fresh, trace)
 
+    def on_callback_bound(self, binding: Binding) -> None:
+        if binding.host.kind != "accelerate" and (code := code_of(binding.host.function)):
+            _hosts.add(code)
+
     def on_scope_opened(self, scope: Scope, origin: Origin) -> None:
         if origin.is_users and origin.kind in _CONTROL_FLOW and scope.parent is None:
             function = layers_of(origin.function)[-1]
@@ -68,7 +77,10 @@ class StaleValues(Check):
     def on_scope_staged(self, scope: Scope, jaxpr: Any, _: Any) -> None:
         self._thread.traced = scope.function_id, self.traces.is_users(scope)
         if (reference := self._loops.pop(scope, None)) and (function := reference()):
-            _bodies[jaxprs.origin_of(jaxpr)] = reference, snapshot_of(Reach(Invocation(function)))
+            _bodies[jaxprs.origin_of(jaxpr)] = (
+                reference,
+                snapshot_of(Reach(Invocation(function), _hosts)),
+            )
 
     def on_looked_up(
         self, function: Any, jit_info: Any, args: Any, kwargs: Any, jaxpr: Any
@@ -81,25 +93,25 @@ class StaleValues(Check):
         elif is_theirs:
             call = origins.jit_invocation(function, jit_info, args, kwargs)
             origin = origins.of_jit(call, sys._getframe())
-            _frozen[jaxprs.open_jaxpr(jaxpr)] = snapshot_of(Reach(origin.call or call))
+            _frozen[jaxprs.open_jaxpr(jaxpr)] = snapshot_of(Reach(origin.call or call, _hosts))
         else:
             watch.is_intact = None
 
     def on_resolved(self, callee: Callee) -> None:
         if callee.params is None:
             return
-        jaxpr = callee.params["jaxpr"]
-        eqns = jaxprs.open_jaxpr(jaxpr).eqns
-        if len(eqns) == 1 and calls.is_bare_primitive(callee.jitted):
-            self._watch_loop(callee, eqns[0])
+        if calls.is_bare_primitive(callee.jitted):
+            for eqn in jaxprs.open_jaxpr(callee.params["jaxpr"]).eqns:
+                self._watch_loop(callee, eqn)
             return
-        # Neither is held strongly, or the function would live as long as the recording.
-        jitted, closed, watch = weakref.ref(callee.jitted), weakref.ref(jaxpr), _Watch()
+        jitted, watch = weakref.ref(callee.jitted), _Watch()
 
         def check(args: Any, kwargs: Any, _: Any) -> None:
             if watch.is_intact and not watch.is_intact():
+                # The jaxpr is looked up again, since the user may have cleared the cache.
+                found = dispatch.cached_lookup(jitted(), args, kwargs)
                 call = origins.jit_invocation(*fastpath.parts_of(jitted()), args, kwargs)
-                self._hit(watch, call, closed())
+                self._hit(watch, call, found and found[0]["jaxpr"])
 
         check(callee.args, callee.kwargs, None)
         if watch.is_intact:
@@ -111,7 +123,7 @@ class StaleValues(Check):
         def check(*_: Any) -> None:
             for reference, snapshot in filter(None, map(_bodies.get, names)):
                 if function := reference():
-                    self._compare(function.__name__, snapshot, Reach(Invocation(function)))
+                    self._compare(function.__name__, snapshot, Reach(Invocation(function), _hosts))
 
         if any(name in _bodies for name in names):
             callee.watchers.append(check)
@@ -127,7 +139,7 @@ class StaleValues(Check):
         if not (origin.is_users and origin.kind == "jit" and jaxpr is not None):
             watch.is_intact = watch.is_intact if origin.is_users else None
             return
-        reach, key = Reach(origin.call or call), jaxprs.open_jaxpr(jaxpr)
+        reach, key = Reach(origin.call or call, _hosts), jaxprs.open_jaxpr(jaxpr)
         if (snapshot := _frozen.get(key)) is None:
             snapshot = _frozen[key] = snapshot_of(reach)
             snapshot.digests.update(frozen_in(jaxpr, reach, self.sites))

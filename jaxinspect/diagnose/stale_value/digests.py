@@ -15,7 +15,7 @@ import numpy as np
 from ...compat.functions import closure_of, layers_of, name_of
 from ...recorder.samples import brief, spelled
 from ...render.units import count
-from ..python.reach import is_users
+from ..python.callees import is_users
 from ..sentences import clipped
 
 _SCALARS = (bool, int, float, complex, str, bytes, type(None), np.generic, np.dtype, enum.Enum)

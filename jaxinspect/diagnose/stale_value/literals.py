@@ -10,8 +10,9 @@ import numpy as np
 from ...compat import jaxprs
 from ...compat.frames import Owner, frames_of, owner_of
 from ...transform.sites import Sites
-from ..python.reach import Reach
-from ..python.syntax import span_of
+from ..python.reach import Reach, Touch
+from ..python.syntax import root_of, span_of
+from ..python.uses import uses_of
 from .digests import Digest, digest_of
 from .snapshots import Name, reads_of
 
@@ -28,6 +29,7 @@ def frozen_in(jaxpr: Any, reach: Reach, sites: Sites) -> dict[Name, Digest]:
         for name, touch in reads_of(reach).items()
         if touch.use and isinstance(parent := touch.use.parent, ast.BinOp | ast.Compare)
         if type(touch.place.value) in (int, float) or _is_array(touch.place.value)
+        if not _is_reassigned(touch)
     }
     constants = _constants_by_span(jaxpr, sites) if operands else {}
     frozen = {}
@@ -42,6 +44,11 @@ def frozen_in(jaxpr: Any, reach: Reach, sites: Sites) -> dict[Name, Digest]:
             elif not (_is_array(now) or _is_array(old) or np.ndim(old)) and _differs(old, now):
                 frozen[name] = digest_of(float(f"{float(old):.6g}"))
     return {name: digest for name, digest in frozen.items() if digest}
+
+
+def _is_reassigned(touch: Touch) -> bool:
+    uses, root = uses_of(touch.code, touch.code.co_filename), root_of(touch.node)
+    return root in uses.aliases or any(getattr(x, "id", None) == root for x in uses.writes)
 
 
 def _is_array(value: Any) -> bool:

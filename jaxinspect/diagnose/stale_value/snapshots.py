@@ -5,15 +5,15 @@ import random
 import time
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from operator import call, is_
 from types import BuiltinMethodType, MethodType
 from typing import Any
 
 import jax
 import numpy as np
 
+from ..python.patterns import name_of
 from ..python.reach import Reach, Touch
-from ..python.uses import name_of, uses_of
+from ..python.uses import uses_of
 from .digests import Digest, checksum, digest_of
 
 Name = tuple[str, str]
@@ -77,22 +77,24 @@ def tripwire(reach: Reach) -> Callable[[], bool] | None:
     """A test that nothing was assigned or changed in place. None where nothing can be."""
     places = [touch.place for touch in reads_of(reach).values()]
     links = {_identity(link[0]): link for place in places for link in place.links}
-    looks, seen = [x for x, _ in links.values()], [x for _, x in links.values()]
-    sized = [x.value for x in places if type(x.value) in (list, dict, set)]
-    arrays = [x.value for x in places if isinstance(x.value, np.ndarray)]
-    sizes, sums = [*map(len, sized)], [*map(checksum, arrays)]
+    looks = [*links.values()]
+    sized = [(x.value, len(x.value)) for x in places if type(x.value) in (list, dict, set)]
+    arrays = [(x.value, checksum(x.value)) for x in places if isinstance(x.value, np.ndarray)]
 
     def is_intact() -> bool:
+        """Plain loops, as this runs on every jitted call."""
         try:
-            return (
-                all(map(is_, map(call, looks), seen))
-                and (not sized or [*map(len, sized)] == sizes)
-                and (not arrays or [*map(checksum, arrays)] == sums)
-            )
+            for look, seen in looks:
+                if look() is not seen:
+                    return False
         except (AttributeError, LookupError, ValueError):
             return False
+        for container, length in sized:
+            if len(container) != length:
+                return False
+        return not arrays or all(checksum(array) == total for array, total in arrays)
 
-    if len(looks) > _QUICK_LINKS or sum(x.nbytes for x in arrays) > _QUICK_BYTES:
+    if len(looks) > _QUICK_LINKS or sum(x.nbytes for x, _ in arrays) > _QUICK_BYTES:
         return _paced(is_intact)
     return is_intact if looks or sized or arrays else None
 

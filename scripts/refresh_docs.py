@@ -5,6 +5,7 @@
 
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 import nbformat
@@ -13,12 +14,36 @@ from playwright.sync_api import sync_playwright
 
 ROOT = Path(__file__).parent.parent
 sys.path.insert(0, str(ROOT / "tests"))
-from browsing import Lab, chromium, lab_server  # noqa: E402
+from browsing import Lab, Panel, chromium, lab_server  # noqa: E402
 
-# Image: the tutorial, the index of its code cell, the boxes to open, and the one to select.
+
+def open_the_first_look(panel: Panel) -> None:
+    panel.select("loss")
+
+
+def open_the_mirror(panel: Panel) -> None:
+    panel.open("layer ×4")
+    panel.select("∂ feed_forward")
+
+
+def colour_by_magnitude(panel: Panel) -> None:
+    panel.root.get_by_label("Colour by").select_option("magnitude")
+    panel.root.locator(".ji-ramp").wait_for()
+    panel.select("∂ layer ×12")
+    panel.button("Show values").click()
+    panel.details.get_by_role("img", name="Heatmap").scroll_into_view_if_needed()
+
+
+def show_the_stop(panel: Panel) -> None:
+    panel.details.locator(".ji-figures").wait_for()
+
+
+# Image: the tutorial, the index of its code cell, and what to do in the panel.
 SCREENSHOTS = {
-    "panel.png": ("01-first-look.ipynb", 2, [], "loss"),
-    "mirror.png": ("02-backward-pass.ipynb", 2, ["layer ×4"], "∂ feed_forward"),
+    "panel.png": ("01-first-look.ipynb", 2, open_the_first_look),
+    "mirror.png": ("02-backward-pass.ipynb", 2, open_the_mirror),
+    "debugger.png": ("07-stepping.ipynb", 7, show_the_stop),
+    "values.png": ("07-stepping.ipynb", 11, colour_by_magnitude),
 }
 
 
@@ -29,7 +54,7 @@ def renew(path: Path) -> None:
     nbformat.write(notebook, path)
 
 
-def photograph(image: str, tutorial: Path, cell: int, opened: list[str], selected: str) -> None:
+def photograph(image: str, tutorial: Path, cell: int, pose: Callable[[Panel], None]) -> None:
     cells = nbformat.read(tutorial, as_version=4).cells
     with (
         tempfile.TemporaryDirectory() as home,
@@ -41,9 +66,7 @@ def photograph(image: str, tutorial: Path, cell: int, opened: list[str], selecte
         )
         lab = Lab(page, *server)
         lab.run(*[x.source for x in cells if x.cell_type == "code"][: cell + 1])
-        panel = lab.panel(cell)
-        panel.open(*opened)
-        panel.select(selected)
+        pose(lab.panel(cell))
         lab.cells.nth(cell).screenshot(path=ROOT / "docs/images" / image)
         lab.shut_down_kernels()
 

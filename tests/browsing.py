@@ -67,6 +67,7 @@ class Panel:
         self.items = root.locator(".ji-canvas .item")
         self.selected = root.locator(".ji-canvas .item.selected .label")
         self.rows = root.locator("tbody tr")
+        self.findings = root.locator(".ji-finding")
         self.current_line = root.locator(".ji-details .ji-source .current").first
 
     def item(self, label):
@@ -81,6 +82,17 @@ class Panel:
         for label in labels:
             self.root.get_by_role("button", name="Fit to view").click()
             self.item(label).locator(".opener").click()
+
+    def button(self, name):
+        return self.root.get_by_role("button", name=name, exact=True)
+
+    def section(self, title):
+        heading = self.root.page.get_by_role("heading", name=title)
+        return self.details.locator("section").filter(has=heading)
+
+    def enter(self, label, number):
+        self.root.get_by_label(label, exact=True).fill(str(number))
+        self.root.page.keyboard.press("Enter")
 
     def tab(self, name):
         self.root.get_by_role("tab", name=name).click()

@@ -95,7 +95,7 @@ def _on_line(
 ) -> tuple[str, dict[Node, int]]:
     starts: dict[Location, dict[Node, int]] = {}
     for node, levels in outline.levels.items():
-        if outline.holder[node] is None or outline.holder[node] in outline.with_lines:
+        if outline.is_on_a_line(node):
             for depth, (_, line) in enumerate(levels):
                 if line and outline.begins_line(node, depth):
                     starts.setdefault(line, {})[node] = depth

@@ -39,7 +39,9 @@ class Debugger:
 
     def __init__(self, run: Run) -> None:
         self._replay = Replay(run)
-        self._place = self._start = Stepper(self._replay, is_equation=False).start()
+        stepper = Stepper(self._replay, is_equation=False)
+        self._origin = stepper.start()
+        self._place = self._start = stepper.settle(self._origin)
         self._history: deque[Place] = deque(maxlen=HISTORY)
         self._breakpoints: list[Breakpoint] = []
         self._search = Search(self._replay, ())
@@ -92,7 +94,7 @@ class Debugger:
         loop = trail[-1][0]
         step = _checked_step(step, loop, self._replay.frame(trail[:-1]).steps(loop))
         stepper = Stepper(self._replay, self._place.is_equation)
-        return self._go(stepper.start((*trail[:-1], (loop, step))))
+        return self._go(stepper.settle(stepper.start((*trail[:-1], (loop, step)))))
 
     def resume(self) -> Stop:
         """To the next breakpoint, else to the end."""
@@ -100,7 +102,9 @@ class Debugger:
             return self._resume(progress)
 
     def _resume(self, progress: Progress) -> Stop:
-        return self._go(self._search.after(self._place, not self._history, progress))
+        is_first_move = self._place is self._start
+        place = self._origin if is_first_move else self._place
+        return self._go(self._search.after(place, is_first_move, progress))
 
     def break_at(
         self,
@@ -165,7 +169,8 @@ class Debugger:
         trail, node, depth = self._place[:3]
         if node is None:
             return self.where
-        return self._go(move(Stepper(self._replay, by == "equation"), trail, node, depth))
+        stepper = Stepper(self._replay, by == "equation")
+        return self._go(stepper.settle(move(stepper, trail, node, depth)))
 
     def _go(self, place: Place) -> Stop:
         if place != self._place:

@@ -14,7 +14,8 @@ _ASSIGNMENT = re.compile(r"(\w+)\s*(?::[^=]+|[-+*/])?=(?!=)")
 class Level(NamedTuple):
     """One of the user's functions on a node's Python stack, and the line that it stood on."""
 
-    call: Call | Node | None
+    call: Call | None
+    """None for work that a library does on its own."""
     line: Location | None
 
 
@@ -34,6 +35,7 @@ class Outline:
         """Each value's body, and the node that holds that."""
         self._readers: dict[Value, list[Node]] = defaultdict(list)
         self._add(graph.body, None)
+        self._has_lines = any(levels[0].call for levels in self.levels.values())
 
     def _add(self, body: Body, holder: Node | None) -> None:
         self.owner.update(dict.fromkeys((*body.inputs, *body.constants), (body, holder)))
@@ -51,13 +53,17 @@ class Outline:
             lines = [*(call.location for call in own[1:]), line]
             if own:
                 previous = tuple(map(Level, own, lines))
-            elif node in self.with_lines:
-                previous = (Level(node, line),)
+            elif calls:  # Only what JAX adds belongs to the line before.
+                previous = ()
             self.levels[node] = previous or (Level(None, line),)
             if holder and (own or node in self.with_lines):
                 self.with_lines.add(holder)
             if holder and (calls or node in self.with_python):
                 self.with_python.add(holder)
+
+    def is_on_a_line(self, node: Node) -> bool:
+        """In a program that has none of the user's lines, a library's will do."""
+        return self.levels[node][0].call is not None or not self._has_lines
 
     def holders(self, node: Node | None) -> list[Node]:
         """From the outermost down to `node` itself."""
@@ -120,22 +126,24 @@ class Outline:
             return variable
         sign = {"forward": "", "backward": "∂ ", "tangent": "δ "}[node.phase]
         place = f"[{node.outputs.index(value)}]" if len(node.outputs) > 1 else ""
-        return f"{sign}{node.call.name}{place}"
+        results = zip(self.graph.outputs, self.graph.body.output_names, strict=False)
+        result = next((f" → {name}" for x, name in results if x is value and sign and name), "")
+        return f"{sign}{node.call.name}{place}{result}"
 
     def _input_name(self, value: Value) -> str:
         body, holder = self.owner[value]
         if any(value is x for _, x in body.carries):
-            return "carry"
-        if holder and not value.name:
-            for inner, outer in zip(reversed(body.inputs), reversed(holder.inputs), strict=False):
-                if inner is value and outer.literal is None:
-                    return self.name_of(outer) + "[step]" * (outer.shape != value.shape)
+            return f"{value.name}, carried" if value.name else "carry"
+        operands = reversed(holder.inputs if holder else ())
+        for inner, outer in zip(reversed(body.inputs), operands, strict=False):
+            if inner is value and outer.literal is None:
+                return (value.name or self.name_of(outer)) + "[step]" * (outer.shape != value.shape)
         return value.name or "constant"
 
     def _variable_of(self, value: Value, node: Node) -> str | None:
         nodes = self.body[node].nodes
-        for depth, (_, line) in reversed([*enumerate(self.levels[node])]):
-            if line and (assignment := _ASSIGNMENT.match(line.text)):
+        for depth, (call, line) in reversed([*enumerate(self.levels[node])]):
+            if call and line and (assignment := _ASSIGNMENT.match(line.text)):
                 first = node
                 while not self.begins_line(first, depth):
                     first = nodes[self.index[first] - 1]

@@ -85,14 +85,14 @@ class Probe:
 
         return run
 
-    def _apply(self, node: Node, eqn: Equation, operands: list[Any]) -> tuple[list[Any], Any]:
+    def _apply(self, node: Node, eqn: Equation, operands: list[Any]) -> Any:
         if not any(node in point._around for point in self._breakpoints):
             if silencing.obstacle_of(eqn):  # A library's runtime check, in a branch not taken.
                 return [jnp.zeros(x.aval.shape, x.aval.dtype) for x in eqn.outvars], False
             return silencing.apply(eqn, operands), False
         bodies = self._bodies(node, eqn)
         if node.op == "cond":
-            return jax.lax.switch(operands[0], bodies["branches"], *operands[1:])  # type: ignore[no-any-return]
+            return jax.lax.switch(operands[0], bodies["branches"], *operands[1:])
         if node.op == "scan":
             return _scan(eqn, bodies["jaxpr"][0], operands)
         if node.op == "while":

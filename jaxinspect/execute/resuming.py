@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ..compat.silencing import replaying
 from ..model import Node
-from ..model.progress import Progress
+from ..model.progress import Progress, silent
 from .breakpoints import Breakpoint
 from .frames import UnavailableError
 from .places import END, Place, Replay, Trail
@@ -21,6 +21,7 @@ class Search:
         self._replay, self._outline = replay, replay.outline
         self._breakpoints = list(breakpoints)
         self._probe = Probe(self._breakpoints)
+        self._progress: Progress = silent
 
     def after(self, place: Place, is_first_move: bool, progress: Progress) -> Place:
         """A condition may hold right at `place`, since what stands there has yet to run."""
@@ -59,7 +60,9 @@ class Search:
             if found := self._inside(trail, node, 0):
                 return found
             point = next((x for x in watching if self._is_met(trail, node, x)), None)
-        return point and Place(trail, node, point._depths[node], not point._is_line, point.text)
+        if point is None:
+            return None
+        return Place(trail, node, point._depths[node], not point._is_line, point.text)
 
     def _is_met(self, trail: Trail, node: Node, point: Breakpoint) -> bool:
         self._progress(f"Looking for {point.text}", node.id / len(self._outline.graph.nodes))

@@ -14,6 +14,12 @@ class Stepper:
         nodes = self._replay.frame(trail).body.nodes
         return self._arrive(trail, nodes[0], 0) if nodes else self._leave(trail)
 
+    def settle(self, place: Place) -> Place:
+        """On through the workings of libraries, to a line of the user's."""
+        while place.node and not (self._is_equation or self._outline.is_on_a_line(place.node)):
+            place = self.into(place.trail, place.node, 0)
+        return place
+
     def over(self, trail: Trail, node: Node, depth: int) -> Place:
         return self._past(trail, self._in_view(node, depth)[-1], depth)
 
@@ -42,11 +48,8 @@ class Stepper:
         return bool(is_worth_it and self._replay.frame(trail).steps(node))
 
     def _arrive(self, trail: Trail, node: Node, depth: int) -> Place:
-        levels = self._outline.levels[node]
         if self._is_equation:
-            return Place(trail, node, len(levels) - 1, is_equation=True)
-        if levels[0].call is node and self._opens(trail, node):  # A jit with no line of its own.
-            return self.start((*trail, (node, 0)))
+            return Place(trail, node, len(self._outline.levels[node]) - 1, is_equation=True)
         return Place(trail, node, depth)
 
     def _past(self, trail: Trail, last: Node, depth: int) -> Place:

@@ -38,11 +38,11 @@ class Stop:
 
     @property
     def location(self) -> Location | None:
-        return self.node and self._outline.levels[self.node][self._place.depth].line
+        return self._outline.levels[self.node][self._place.depth].line if self.node else None
 
     @property
     def phase(self) -> Phase | None:
-        return self.node and self.node.phase
+        return self.node.phase if self.node else None
 
     @property
     def steps(self) -> tuple[int, ...]:
@@ -52,7 +52,7 @@ class Stop:
     @property
     def stack(self) -> list[Location]:
         """The lines that led here, outermost first, and then its own."""
-        levels = [x for holder, _ in self._place.trail for x in self._outline.levels[holder]]
+        levels = [x for node, _ in self._place.trail for x in self._outline.levels[node] if x.call]
         levels += self._outline.levels[self.node][: self._place.depth + 1] if self.node else ()
         return list(dict.fromkeys(level.line for level in levels if level.line))
 

@@ -26,7 +26,7 @@ class Kernel(Protocol):
         """The `Run` whose values a trace shows. It raises `NotReplayableError`."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Subject:
     log: Log
     text_twin: str

@@ -34,9 +34,10 @@ def summary(log: Log) -> str:
 
 def _faults(log: Log) -> str:
     counts = Counter(finding.severity for finding in log.findings)
-    # A trace that raised is an error, whether or not a check has more to say of it.
+    # A trace that raised is an error, unless a finding has judged it.
     failed = sum(bool(x.error) and not (x.parent and x.parent.error) for x in log.traces)
-    faults = {"error": counts["error"] or failed, "warning": counts["warning"]}
+    is_judged = counts["error"] or any(x.trace and x.trace.error for x in log.findings)
+    faults = {"error": counts["error"] if is_judged else failed, "warning": counts["warning"]}
     return ", ".join(units.count(number, noun) for noun, number in faults.items() if number)
 
 

@@ -34,7 +34,7 @@ def _value(debugger: "Debugger", params: Json, _progress: Progress) -> Json:
     value = choices[params.get("choice", 0)][1]
     answer: Json = {
         "choices": [f"{role}{outline.name_of(x)}  {x.type}" for role, x in choices],
-        "call": replay.run.number if replay.run.log else None,
+        "call": replay.run.number,
         "loops": [],
     }
     choose = _step_chooser(params)

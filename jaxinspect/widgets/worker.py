@@ -36,14 +36,16 @@ class Worker:
         self._wanted.discard(ticket)
 
     def _run(self, ticket: str, work: Callable[[Progress], Json]) -> None:
-        due, said = 0.0, ""
+        due = 0.0
+        said: set[str] = set()
 
         def progress(doing: str, fraction: float | None) -> None:
-            nonlocal due, said
+            nonlocal due
             if ticket not in self._wanted:
                 raise Cancelled
-            if doing != said or time.monotonic() >= due:
-                due, said = time.monotonic() + _INTERVAL_S, doing
+            if doing not in said or time.monotonic() >= due:
+                due = time.monotonic() + _INTERVAL_S
+                said.add(doing)
                 self._send({"ticket": ticket, "progress": [doing, fraction]})
 
         try:

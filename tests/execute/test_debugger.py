@@ -113,6 +113,8 @@ def test_back_undoes_any_move_within_a_bound(x, monkeypatch):
     run = ji.inspect(model, x).debug()
     texts = [*map(str, walk(run, run.step_into))]
     assert [str(run.back()) for _ in range(6)] == [*texts[-2:-7:-1], texts[-6]]
+    run.break_at(0)
+    assert run.resume().finished
 
 
 def test_the_backward_pass_runs_through_the_lines_in_reverse(x):
@@ -293,6 +295,13 @@ def test_a_librarys_gradient_can_be_walked_to_its_end(library):
     stops = walk(run, run.step_into)
     assert {stop.phase for stop in stops} == {"forward", "backward", None}
     assert all(stop.location.file == models.__file__ for stop in stops[:-1])
+
+
+def test_the_workings_of_a_solver_are_passed_to_reach_the_users_function():
+    run = ji.inspect(models.ode_loss, 1.0, jnp.ones(2)).debug()
+    stops = [run.where, *(run.step_into() for _ in range(4))]
+    assert all(at.file == models.__file__ for stop in stops for at in stop.stack)
+    assert any("-rate * jnp.tanh(y)" in stop.location.text and stop.steps for stop in stops)
 
 
 def test_a_program_without_equations_has_finished(x):

@@ -16,7 +16,7 @@ import { nodesOf, rectOf } from "./nodes.js";
  */
 
 const COMBINE = { sum: (a, b) => a + b, max: (a, b) => Math.max(a, b), last: (_, b) => b };
-const STRIP = 6;
+const INSET = 2;
 
 /**
  * @param {Colouring} colouring
@@ -68,16 +68,21 @@ export function paintColouring(graph, colouring, drawn) {
   const paint = ({ number, mark }) => (mark && !Number.isFinite(number) ? "var(--ji-error-fill)" : number === null ? "var(--ji-paper)" : shade(number));
   for (const row of rows) {
     const { x, y, width, height } = rectOf(row.element);
-    const step = width / row.cells.length;
+    const step = (width - 2 * INSET) / row.cells.length;
     const cells = row.cells.map((cell, index) => {
-      const title = svg("title", {}, `#${index}: ${words(cell)}`);
-      return svg("rect", { class: "cell", x: x + index * step, y: y + height - STRIP, width: step, height: STRIP + 4, style: { fill: paint(cell) } }, title);
+      const place = { x: x + INSET + index * step, y: y + INSET, width: step, height: height - 2 * INSET };
+      return svg("rect", { class: "cell", ...place, style: { fill: paint(cell) } }, svg("title", {}, `#${index}: ${words(cell)}`));
     });
-    const text = colouring.combine === "last" && cells.length ? `${words(row.cells[0])} … ${words(row.cells.at(-1))}` : words(row);
-    const label = text && svg("text", { class: "reading", x: x + width, y: y - 3 }, (row.mark ? "⚠ " : "") + text);
-    row.element.querySelector(".shape:not(.stack)").style.fill = paint(row);
+    const isRange = colouring.combine === "last" && cells.length > 0 && !row.mark;
+    const text = (row.mark ? "⚠ " : "") + (isRange ? `${words(row.cells[0])} … ${words(row.cells.at(-1))}` : words(row));
+    // It takes the place of the caption, or else of the type on the edge above.
+    const caption = row.element.querySelector(".caption");
+    const place = caption ? { x: caption.getAttribute("x"), y: caption.getAttribute("y") } : { x: x + width / 2 + 7, y: y - 4, "data-beside": "" };
+    const shape = row.element.querySelector(".shape:not(.stack)");
+    shape.style.fill = paint(row);
+    shape.after(svg("g", { class: "overlay" }, cells));
     row.element.classList.toggle("flagged", Boolean(row.mark));
-    row.element.append(svg("g", { class: "overlay" }, cells, label));
+    if (text) row.element.append(svg("text", { class: "overlay reading", ...place }, text));
   }
   const ramp = html("span.ji-ramp", {}, colouring.format(low), html("span"), colouring.format(high));
   return [ramp, html("span.ji-quiet", {}, colouring.legend), rows.some((row) => row.mark) && html("span.ji-flag", {}, "⚠ not finite")];

@@ -116,7 +116,9 @@ export function debugBar(store) {
     shown = stop;
     const loop = stop.loops.at(-1);
     const chips = stop.breakpoints.map(({ text }, index) => button(`● ${text} ✕`, `Remove the breakpoint at ${text}`, () => send("clear", { index })));
+    const hadFocus = state.contains(document.activeElement);
     fill(state, loop && indexInput(`In ${loop.name}, step`, loop.step, loop.count, (step) => send("go_to_step", { step })), chips);
+    if (hadFocus) (state.querySelector("input") ?? toggle).focus();
   };
 
   const press = (event) => {

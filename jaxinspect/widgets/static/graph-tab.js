@@ -65,8 +65,8 @@ export function graphTab(store) {
   const crumbs = html("nav.ji-crumbs", { "aria-label": "Open boxes" });
   const picker = colourPicker(store);
   const debug = debugBar(store);
-  canvas.element.append(picker.status);
-  const toolbar = html("div.ji-toolbar", {}, crumbs, picker.element, searchBox(store), debug.toggle);
+  canvas.element.append(picker.element, picker.status);
+  const toolbar = html("div.ji-toolbar", {}, crumbs, searchBox(store), debug.toggle);
   const notice = html("p.ji-notice", { role: "status" });
   const banner = findingBanner(store);
   const empty = html("p.ji-empty");

@@ -36,6 +36,23 @@ function joins(edge, from, to) {
 }
 
 /**
+ * @param {import("./canvas.js").Drawn} last
+ * @param {import("./canvas.js").Drawn[]} drawn
+ * @param {Element[]} edges
+ * @returns {?Element} The edge from there to a port, if there is just one.
+ */
+function exitOf(last, drawn, edges) {
+  const isBackward = last.side === "backward";
+  const exits = edges.filter((edge) => {
+    const ends = edge.dataset.ends.split(" ");
+    const [from, to] = isBackward ? ends.reverse() : ends;
+    const isToPort = to && !drawn.some((x) => x.element.dataset.item === to);
+    return edge.classList.contains("backward") === isBackward && from === last.element.dataset.item && isToPort;
+  });
+  return exits.length === 1 ? exits[0] : null;
+}
+
+/**
  * @param {import("./data.js").Graph} graph
  * @param {import("./data.js").Finding} finding
  * @param {import("./canvas.js").Drawn[]} drawn
@@ -49,6 +66,7 @@ export function paintFinding(graph, finding, drawn, edges) {
     if (stop !== origin) pin(stop.element, `${index + 1}`, "passed");
     for (const edge of index ? edges : []) if (joins(edge, stops[index - 1], stop)) edge.classList.add("on-path");
   }
+  if (stops.length && finding.path.at(-1) !== finding.node) exitOf(stops.at(-1), drawn, edges)?.classList.add("on-path");
   origin?.element.classList.add("on-path");
   if (origin) pin(origin.element, "✕", "origin");
 }

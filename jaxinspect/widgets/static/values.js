@@ -12,8 +12,14 @@ import { Task } from "./task.js";
  * @param {(value: number) => void} choose
  */
 export function indexInput(name, value, count, choose) {
-  const onchange = (event) => choose(Math.min(Math.max(Math.trunc(event.target.valueAsNumber) || 0, 0), count - 1));
-  const input = html("input", { type: "number", min: 0, max: count - 1, value, "aria-label": name, onchange });
+  const input = html("input", { type: "number", min: 0, max: count - 1, value, "aria-label": name });
+  const commit = () => {
+    input.value = Math.min(Math.max(Math.trunc(input.valueAsNumber) || 0, 0), count - 1);
+    if (input.valueAsNumber !== value) choose((value = input.valueAsNumber));
+  };
+  input.addEventListener("change", commit);
+  // In JupyterLab, Enter causes no `change`.
+  input.addEventListener("keydown", (event) => event.key === "Enter" && commit());
   return html("label.ji-index", {}, `${name} `, input, html("span.ji-quiet", {}, ` of ${count.toLocaleString("en")}`));
 }
 
@@ -93,7 +99,7 @@ export class ValueView {
     const onchange = (event) => this.choose({ choice: event.target.selectedIndex });
     return [
       choices.length > 1 ? html("select", { "aria-label": "Array", onchange }, options) : html("code", {}, choices[0]),
-      call !== null && html("p.ji-quiet", {}, `In call ${call.toLocaleString("en")}, counting from 0`),
+      call > 0 && html("p.ji-quiet", {}, `From call ${call.toLocaleString("en")}, where the first is 0`),
       loops.map(({ node, name, step, count }) => indexInput(`${name} step`, step, count, (x) => this.store.setSteps({ [node]: x }))),
     ];
   }

@@ -62,9 +62,10 @@ class Module:
         """XLA cuts a long reduction into stages, and keeps the metadata only on the last."""
         for user in reversed(members):
             for stage in filter(None, map(self.instructions.get, user.operands)):
-                if not stage.nodes and "reduce-window" in {x.opcode for x in self._members(stage)}:
-                    last = [x for x in self._members(user) if x.opcode.startswith("reduce")]
-                    stage.nodes.extend(next((x.nodes for x in last if x.nodes), user.nodes))
+                for window in self._members(stage):
+                    if window.opcode == "reduce-window" and not window.nodes:
+                        last = (x for x in self._members(user) if x.opcode.startswith("reduce"))
+                        window.nodes.extend(next((x.nodes for x in last), ()))
 
     def inside(self, instruction: Instruction) -> list[Instruction]:
         """The members of a fusion, or the instructions that a loop, branch or call runs."""

@@ -1,6 +1,7 @@
 """What is to be timed: a run or a part of one, safe to repeat, with arguments of its own."""
 
 import itertools
+import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -68,6 +69,7 @@ def work_of(run: Run, nodes: Sequence[int] = (), name: str = "") -> Work:
     if callbacks:
         notes.append(f"Each run calls Python again for {_listed(callbacks)}.")
     avals = part.jaxpr.in_avals
+    _refuse_too_much(name, plain_avals(avals))
     kept = [_on_host(array, aval) for array, aval in zip(part.inputs, avals, strict=True)]
     if lost := sum(array is None for array in kept):
         _refuse_endless_loops(name, run, part)
@@ -93,6 +95,20 @@ def _listed(nodes: list[Node]) -> str:
     names = [*dict.fromkeys(map(_named, nodes))]
     more = len(names) - _MOST_NAMES
     return ", ".join(names[:_MOST_NAMES]) + (f" and {more} more" if more > 0 else "")
+
+
+def _refuse_too_much(name: str, avals: list[Any]) -> None:
+    """Shapes can describe far more than the machine has, and the system would end the process."""
+    if not hasattr(os, "sysconf"):
+        return
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    nbytes = sum(aval.size * aval.dtype.itemsize for aval in avals)
+    if 2 * nbytes > memory:
+        raise NotTimeableError(
+            name,
+            f"its arguments take {units.size(nbytes)}, timing copies them, and the host has "
+            f"{units.size(memory)} of memory. Time a smaller batch or a single box.",
+        )
 
 
 def _refuse_endless_loops(name: str, run: Run, part: Part) -> None:

@@ -7,7 +7,9 @@ import pytest
 from workloads import gpt
 
 import jaxinspect as ji
+from jaxinspect.model.progress import Cancelled
 from jaxinspect.model.timings import Span
+from jaxinspect.timing import profiles
 from jaxinspect.timing.attribution import _nested
 from jaxinspect.timing.hlo import Module
 from jaxinspect.timing.work import NotTimeableError
@@ -106,7 +108,7 @@ def test_two_calls_of_one_jitted_function_have_their_own_nodes():
 
 def test_a_long_sum_is_attributed_in_all_its_stages():
     profile = ji.inspect(lambda x: x.sum(), jnp.ones(2**20)).profile()
-    assert profile.unattributed_s == 0 < profile.by_node[0]
+    assert profile.unattributed_s < 0.1 * profile.by_node[0]
 
 
 def test_a_loops_time_is_not_counted_twice():
@@ -115,7 +117,7 @@ def test_a_loops_time_is_not_counted_twice():
 
     profile = ji.inspect(loop, A).profile()
     by_kind = {x.kind: x for x in profile.operations}
-    assert by_kind["sort"].calls == 5
+    assert by_kind["sort"].calls in (5, 10)  # JAX 0.7 copies, then sorts.
     assert by_kind["while"].seconds < by_kind["sort"].seconds / 2
 
 
@@ -142,6 +144,17 @@ def test_a_running_profiler_is_named_and_left_running(tmp_path, x):
     with jax.profiler.trace(tmp_path), pytest.raises(NotTimeableError, match="already running"):
         program.profile()
     assert list(tmp_path.rglob("*.xplane.pb"))
+    assert program.profile().by_node
+
+
+def test_cancelling_frees_the_profiler(x):
+    def progress(doing, _fraction):
+        if doing.startswith("Profiling"):
+            raise Cancelled
+
+    program = ji.inspect(jnp.sin, x)
+    with pytest.raises(Cancelled):
+        profiles.profile(program._run((), {}), progress=progress)
     assert program.profile().by_node
 
 

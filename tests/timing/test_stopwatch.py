@@ -64,6 +64,13 @@ def test_a_program_for_a_mesh_says_why_one_device_will_not_do(x, mesh):
         program.time(devices="cpu:1")
 
 
+def test_a_device_that_fails_does_not_lose_the_others(x):
+    there = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[1:2], "i"), jax.P())
+    program = ji.inspect(jax.jit(jnp.sin, in_shardings=there), x)
+    [timing] = program.time(devices=["cpu:0", "cpu:1"])
+    assert timing.device == "cpu:1" and "cannot lower it for cpu:0" in timing.notes[0]
+
+
 def test_keys_scalars_and_odd_results_travel():
     def draw(key, scale, count):
         gradient = jax.grad(lambda n: 1.0 * n, allow_int=True)(count)
@@ -201,6 +208,12 @@ def test_tracers_are_refused(x):
     program = ji.inspect(jnp.sin, x)
     with pytest.raises(TypeError, match="Call it outside jit"):
         jax.jit(program.time)(x)
+
+
+def test_shapes_larger_than_the_host_are_not_made_up():
+    program = ji.inspect(jnp.sin, jax.ShapeDtypeStruct((2**24, 2**24), "float32"))
+    with pytest.raises(NotTimeableError, match="its arguments take 1024 TiB"):
+        program.time()
 
 
 def test_a_lack_of_memory_is_explained():

@@ -11,7 +11,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .. import live as live  # Now, so that the first task is not timed importing it.
 from ..compat import hub
+from ..compat.frames import Owner, owner_of
 from ..compat.functions import code_of
 from ..model import Finding
 from ..model.findings import ranked
@@ -19,7 +21,7 @@ from ..model.progress import silent
 from ..recording import Recording, record
 from ..transform.sites import Sites
 from .outcome import Training
-from .results import Result
+from .results import Result, headline
 from .tasks import Work, in_brief
 
 _NONFINITE = "nonfinite"
@@ -53,14 +55,17 @@ class Attempt:
 
     def result(self) -> Result:
         result, recording = self._result, self._recording
-        log = recording._log
-        log.findings = list(hub.quietly(self._findings))
-        result._findings = [(x.severity, x.title) for x in log.findings]
         entries = [*recording.cache_entries, *recording.internal_cache_entries]
         result.compile_s = sum(x.seconds for x in entries if x.cache == "compile")
         result.run_s = max(self._seconds - result.compile_s, 0.0)
-        result._brief = _brief(result.value)
-        result._packed = pickle.dumps(Recording(log))
+        try:
+            log = recording._log
+            log.findings = list(hub.quietly(self._findings))
+            result._findings = [(x.severity, x.title) for x in log.findings]
+            result._packed = pickle.dumps(Recording(log))
+            result._brief = _brief(result.value)
+        except Exception as error:  # A fault of ours must not cost the task its value.
+            result._findings.append(("note", f"jaxinspect failed on this task: {headline(error)}"))
         return result
 
     def _findings(self) -> list[Finding]:
@@ -71,8 +76,8 @@ class Attempt:
         is_suspect = nan or any(np.shape(x) == () and np.isinf(x) for _, x in floats)
         is_wanted = self._work.diagnose or is_suspect or any(x.kind == _NONFINITE for x in findings)
         is_interrupted = not isinstance(self._result.error, Exception | None)
-        if is_wanted and not is_interrupted and (live := self._recording._live):
-            findings = live.diagnose(silent)
+        if is_wanted and not is_interrupted and self._recording._live:
+            findings = self._recording._live.diagnose(silent)
         if nan and not any(x.kind == _NONFINITE and x.severity != "note" for x in findings):
             findings = ranked([self._unexplained(nan), *findings])
         return findings
@@ -124,7 +129,9 @@ def _detach_traceback(error: BaseException) -> str:
     frames = error.__traceback__
     for _ours in range(2):
         frames = frames and frames.tb_next
-    text = "".join(traceback.format_exception(type(error), error, frames))
+    report = traceback.TracebackException(type(error), error, frames)
+    report.stack[:] = [x for x in report.stack if owner_of(x.filename) is not Owner.JAX]
+    text = "".join(report.format())
     pending, seen = [error], set()
     while pending:
         if id(link := pending.pop()) not in seen:

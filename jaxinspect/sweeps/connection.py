@@ -1,6 +1,7 @@
 """Joins the user's Ray, or starts one that keeps to loopback and asks no cloud about itself."""
 
 import json
+import logging
 import os
 import secrets
 import site
@@ -57,7 +58,7 @@ class _Connection:
                 hub.patch(undo, ray_constants, "ENABLE_RAY_CLUSTER", lambda _: False)
                 address = undo.enter_context(_started(num_cpus))
             undo.callback(ray.shutdown)  # It only disconnects.
-            ray.init(address, logging_level="ERROR")
+            ray.init(address, logging_level=logging.ERROR)
             undo.callback(time.sleep, _LOG_DELAY_S)  # For the last lines that tasks printed.
             self._undo = undo.pop_all()
 

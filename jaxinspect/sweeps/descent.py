@@ -1,7 +1,7 @@
 """The training loop."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +9,19 @@ import numpy as np
 
 from ..transform.sites import at_user
 from .attempt import curve
-from .models import Parts, take_apart
+from .models import Parts, arrays_of, take_apart
 from .tasks import in_brief
+
+
+class Step(NamedTuple):
+    """A finding calls the results of a step by these names."""
+
+    loss: jax.Array
+    params: Any
+    carried: Any
+    state: Any
+    key: Any
+    is_finite: jax.Array
 
 
 def minimise(
@@ -30,11 +41,11 @@ def minimise(
         )
     # Data is an argument of the step. Closed over, it would be compiled into it.
     given = Parts(dict(arguments))
-    data = jax.device_put(given.split(dict(arguments)))
+    data = jax.device_put(arrays_of(dict(arguments)))
 
     # A recording names a wrapper after the `fun` that it closes over, and counts it as the user's.
-    def step(params: Any, carried: Any, state: Any, data: Any, key: Any) -> Any:
-        keywords = given.join(*data)
+    def step(params: Any, carried: Any, state: Any, data: Any, key: Any) -> Step:
+        keywords = given.join(data)
         if key is not None:
             key, keywords["key"] = jax.random.split(key)
 
@@ -49,17 +60,19 @@ def minimise(
         )
         params = jax.tree.map(lambda x, update: (x + update).astype(x.dtype), params, updates)
         finite = [jnp.isfinite(x).all() for x in (loss, *jax.tree.leaves(params))]
-        return params, changed, state, key, loss, jnp.stack(finite).all()
+        return Step(loss, params, changed, state, key, jnp.stack(finite).all())
 
     compiled, state = jax.jit(step), _strongly_typed(optimizer.init(params))
     history: list[float] = []
     watched = curve.get()
     for _ in range(steps):
-        params, carried, state, key, loss, is_finite = compiled(params, carried, state, data, key)
-        history.append(float(loss))
+        taken = compiled(params, carried, state, data, key)
+        history.append(float(taken.loss))
         if watched is not None:
             watched.append(history[-1])
-        if not is_finite:  # The step at fault is then the last, which a recording has kept.
+        if np.isfinite(history[-1]):  # Else it could step on to a cost that hides the fault.
+            _, params, carried, state, key, _ = taken
+        if not taken.is_finite:  # The step at fault is then the last, which a recording has kept.
             break
     return parts.join(params, carried), np.array(history)
 

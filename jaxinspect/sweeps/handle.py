@@ -4,6 +4,7 @@ import atexit
 import sys
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 
 from ..model.text import printable
 from .board import Board
@@ -87,7 +88,8 @@ class Sweep:
         except KeyboardInterrupt:
             self._board.cancel("interrupted")
             notice = f"The sweep was interrupted: {self._board.summary()}."
-            stop()
+            with suppress(KeyboardInterrupt):  # A second one: the engine stops in its own time.
+                stop()
         finally:
             self._watcher.stop()
         if notice:

@@ -50,10 +50,7 @@ class LocalEngine:
         attempt.run(slot.task.arguments)
         has_returned.set()
         if slot.result is None:
-            try:
-                board.finish(slot, attempt.result())
-            except Exception as error:
-                board.fail(slot, error)
+            board.finish(slot, attempt.result())
 
 
 def start_thread(work: Callable[..., None], *args: Any) -> threading.Thread:

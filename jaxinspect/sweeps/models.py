@@ -11,17 +11,21 @@ import numpy as np
 _PLAIN_KEYS = jax.tree_util.DictKey, jax.tree_util.SequenceKey
 
 
-def is_array(leaf: Any) -> bool:
+def _is_array(leaf: Any) -> bool:
     is_numpy = isinstance(leaf, np.ndarray | np.generic) and leaf.dtype.kind in "biufc"
     return is_numpy or isinstance(leaf, jax.Array)
 
 
 def _is_inexact(leaf: Any) -> bool:
-    return is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.inexact)
+    return _is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.inexact)
 
 
 def _only(tree: Any, is_kept: Callable[[Any], bool]) -> Any:
     return jax.tree.map(lambda x: x if is_kept(x) else None, tree)
+
+
+def arrays_of(tree: Any) -> Any:
+    return _only(tree, _is_array)
 
 
 def _overlaid(*trees: Any) -> Any:
@@ -35,14 +39,14 @@ class Parts:
     """Of any pytree, such as a dict or an Equinox module. Each part keeps the tree's paths."""
 
     def __init__(self, tree: Any) -> None:
-        self._static = _only(tree, lambda x: not is_array(x))
+        self._static = _only(tree, lambda x: not _is_array(x))
 
     def split(self, tree: Any) -> tuple[Any, Any]:
         """The floating-point arrays, and the other arrays."""
-        return _only(tree, _is_inexact), _only(tree, lambda x: is_array(x) and not _is_inexact(x))
+        return _only(tree, _is_inexact), _only(tree, lambda x: _is_array(x) and not _is_inexact(x))
 
-    def join(self, trained: Any, carried: Any) -> Any:
-        return _overlaid(trained, carried, self._static)
+    def join(self, *arrays: Any) -> Any:
+        return _overlaid(*arrays, self._static)
 
 
 class NnxParts(Parts):
@@ -56,9 +60,9 @@ class NnxParts(Parts):
         trained, carried = self._nnx.state(tree, self._nnx.Param, ...)
         return trained, carried
 
-    def join(self, trained: Any, carried: Any) -> Any:
+    def join(self, *arrays: Any) -> Any:
         # Fresh variables, since one may be changed only under the trace that made it.
-        return self._nnx.merge(self._static, *jax.tree.map(lambda x: x, (trained, carried)))
+        return self._nnx.merge(self._static, *jax.tree.map(lambda x: x, arrays))
 
 
 def take_apart(model: Any) -> tuple[Parts, Any, Any]:

@@ -34,7 +34,7 @@ class Parcel:
 def wrap(value: Any) -> Parcel:
     files = set()
 
-    class Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
+    class Pickler(cloudpickle.CloudPickler):
         def reducer_override(self, part: Any) -> Any:
             if isinstance(part, CodeType) and owner_of(part.co_filename) is Owner.USER:
                 files.add(part.co_filename)

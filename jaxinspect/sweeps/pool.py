@@ -88,9 +88,9 @@ class Pool:
     def _finish(self, slot: Slot, packed: Any, losses: list[float], warned: list[Any]) -> None:
         result = unpack(*packed)
         slot.losses.extend(losses[len(slot.losses) :])
-        for warning in warned:
+        for text, category, file, line in warned:
             try:
-                warnings.warn_explicit(*warning, registry=self._warned)
+                warnings.warn_explicit(text, category, file, line, registry=self._warned)
             except Warning as error:  # The user has made warnings errors.
                 result.value, result.error = None, result.error or error.with_traceback(None)
         self._board.finish(slot, result)

@@ -4,6 +4,7 @@ import difflib
 import numbers
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from importlib import import_module
 from types import ModuleType
 from typing import Any
 
@@ -80,12 +81,11 @@ def train(
 
 def _optax() -> ModuleType:
     try:
-        import optax
+        return import_module("optax")
     except ImportError as error:
         raise ImportError(
             f"{at_user()}jaxinspect.train needs Optax. Run: pip install 'jaxinspect[train]'"
         ) from error
-    return optax  # type: ignore[no-any-return]
 
 
 def _maker_of(optimizer: Any, optax: ModuleType) -> Function:

@@ -5,6 +5,7 @@ import pickle
 import sys
 import warnings
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 
@@ -24,16 +25,15 @@ class Worker:
         os.environ.update(job.environment)
         sys.path[:0] = [x for x in job.import_path if x not in sys.path]
         from ..compat import settings
+        from .attempt import Attempt
 
         # Before any array is opened, which would fix its precision and the devices.
         settings.apply_to_process(pickle.loads(job.settings))
-        self._work = pickle.loads(job.parcel).open()
+        self._new_attempt = partial(Attempt, pickle.loads(job.parcel).open())
         self._losses: list[float] = []
 
     def run(self, parcel: Any) -> None:
-        from .attempt import Attempt
-
-        self._attempt = Attempt(self._work, self._losses)
+        self._attempt = self._new_attempt(self._losses)
         with warnings.catch_warnings(record=True) as caught:
             self._attempt.run(parcel.open())
         self._warnings = [(str(x.message), x.category, x.filename, x.lineno) for x in caught]

@@ -21,10 +21,10 @@ class SweepTable(anywidget.AnyWidget):
     _esm = assets.script("sweep-widget.js")
     _css = assets.style()
 
-    heading = traitlets.Dict[str, Any]().tag(sync=True)
-    rows = traitlets.List[Any]().tag(sync=True)
-    changes = traitlets.Dict[str, Any]().tag(sync=True)
-    opened = traitlets.Dict[str, Any]().tag(sync=True)
+    heading = traitlets.Dict().tag(sync=True)
+    rows: "traitlets.List[Any]" = traitlets.List().tag(sync=True)
+    changes = traitlets.Dict().tag(sync=True)
+    opened = traitlets.Dict().tag(sync=True)
     """The `index` of the row whose panel is below, with its `traceback` and a `note`."""
     marker = traitlets.Unicode().tag(sync=True)
     """The class of the still table that this one replaces."""

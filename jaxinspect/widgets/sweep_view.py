@@ -2,6 +2,7 @@
 
 import threading
 import uuid
+from collections.abc import Sequence
 from html import escape
 from typing import Any
 
@@ -19,6 +20,8 @@ _REFRESH_S = 0.3
 
 
 class SweepView(ipywidgets.VBox):  # type: ignore[misc]
+    children: Sequence[Any]
+
     def __init__(self, board: Board) -> None:
         self._board = board
         self._table = SweepTable(board, f"ji-{uuid.uuid4().hex}")

@@ -1,6 +1,6 @@
 /** The cells of one task in a sweep's table. */
 
-import { counted, html, svg } from "./dom.js";
+import { counted, html, prose, svg } from "./dom.js";
 
 /**
  * @typedef {object} SweepRow
@@ -39,7 +39,7 @@ function remarkOf({ error, findings, state }) {
   const [level, text] = said[0];
   const title = said.map((pair) => pair.join(": ")).join("\n");
   const more = said.length > 1 && html("span.ji-quiet", {}, `+${said.length - 1}`);
-  return html("div.ji-remark", { title, "data-level": level }, !error && html("b", {}, level), html("span", {}, text), more);
+  return html("div.ji-remark", { title, "data-level": level }, !error && html("b", {}, level), html("span", {}, error ? text : prose(text)), more);
 }
 
 /** @type {{heading: string, style: string, cell: (row: SweepRow) => import("./dom.js").Child}[]} */

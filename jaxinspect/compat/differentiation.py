@@ -10,7 +10,7 @@ import threading
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, Protocol
 
 import jax
@@ -87,12 +87,16 @@ def install(undo: ExitStack) -> None:
 
 def _observing_function(original: Any) -> Any:
     def differentiate(function: Any, *args: Any, **kwargs: Any) -> Any:
-        caller = sys._getframe(1)
-        if hub.listeners() and caller.f_code.co_filename.endswith("api.py"):
+        caller = sys._getframe(1).f_code  # JAX also differentiates jaxprs of its own.
+        if hub.listeners() and (_is_api(caller) or caller.co_name == "vjp"):
             function = _observed(function, kwargs.get("has_aux", False))
         return original(function, *args, **kwargs)
 
     return differentiate
+
+
+def _is_api(code: CodeType) -> bool:
+    return code.co_filename.endswith("api.py")
 
 
 def _observed(function: Any, has_aux: bool) -> Any:
@@ -124,8 +128,7 @@ def _announce(args: Any, frame: FrameType) -> Gradient | None:
     scope, trace = scopes.current(), core.trace_ctx.trace
     if scope is None or scope.kind not in ("grad", "vjp", "linearize", "jvp"):
         return None
-    inside = next(x for x in outward(frame) if x.f_code.co_filename.endswith("api.py"))
-    entry = next(x for x in outward(frame) if x.f_back is inside)
+    entry = next(x for x in outward(frame) if x.f_back and _is_api(x.f_back.f_code))
     is_reverse = isinstance(trace, ad.LinearizeTrace)
     gradient = Gradient(scope, jax.tree.leaves(args), id(trace), is_reverse, entry)
     hub.emit("differentiating", gradient)

@@ -19,7 +19,7 @@ def equation_of(
 
 
 def pruned(closed: Jaxpr, wanted: Sequence[bool]) -> tuple[Jaxpr, list[Any], list[bool]]:
-    """The jaxpr of the wanted results, the constants that it takes first, and the inputs it uses."""
+    """A jaxpr of the wanted results, the constants that it takes first, and the inputs used."""
     consts = list(closed.consts)
     jaxpr, used = pe.dce_jaxpr(pe.convert_constvars_jaxpr(open_jaxpr(closed)), list(wanted))
     kept = [x for x, is_used in zip(consts, used, strict=False) if is_used]

@@ -65,6 +65,8 @@ class Rule:
 class RuleCall:
     """It holds the operands, so it must not outlive the call."""
 
+    body: Any
+    """The function as JAX has wrapped it."""
     function: Any
     rule: Any
     """The debug info of each."""
@@ -115,7 +117,9 @@ def _announce(trace: Any, function: Any, rest: Any, options: Any) -> tuple[Any, 
     if not (varied and hub.listeners()):
         return None
     operands = [x if primal is None else primal for x, primal in zip(tracers, primals, strict=True)]
-    call = RuleCall(function.debug_info, rules[-1].debug_info, len(rules) == 2, operands, varied)
+    call = RuleCall(
+        function, function.debug_info, rules[-1].debug_info, len(rules) == 2, operands, varied
+    )
     hub.emit("rule_called", call)
     if (rule := call.kept) is None:
         return None
@@ -156,6 +160,7 @@ def _reverse_mode(rule: Rule, fwd: Any, bwd: Any, trees: Any) -> tuple[Any, Any]
         rule.seeds = [*map(variable_for, seeds)]
         rule.transcript.is_whole &= len({*map(id, seeds)}) == len(seeds)
         results, rule.derivatives = _run(rule, bwd, args, [*saved, *rule.seeds])
+        rule.transcript.is_whole &= len(rule.derivatives) == len(rule.operands)
         return results
 
     return forward, backward

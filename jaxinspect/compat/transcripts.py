@@ -40,7 +40,9 @@ class Transcript:
         _thread.writing = self, trace
         try:
             results = function(*args)
-            return results, hub.guarded(lambda: [*map(self._atom, results)]) or []
+            has_logs = bool(results) and isinstance(results[0], list | tuple)  # In later releases.
+            arrays = results[0] if has_logs else results
+            return results, hub.guarded(lambda: [*map(self._atom, arrays)]) or []
         finally:
             _thread.writing, self._vars = outer, known
 

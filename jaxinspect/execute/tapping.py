@@ -28,7 +28,7 @@ Taps = Sequence[tuple[int, Tap]]
 
 
 class Tapping:
-    """`unknown` is a scalar that all results of callbacks are made from, to tell what needs them."""
+    """`unknown` is a scalar that callbacks' results are made from, to tell what needs them."""
 
     def __init__(self, unknown: Any, while_steps: int) -> None:
         self._unknown, self._while_steps = unknown, while_steps

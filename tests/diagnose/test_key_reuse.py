@@ -128,6 +128,23 @@ def test_samples_that_are_all_equal(way):
     found(lambda: [sample(key) for _ in range(3)], KIND)
 
 
+def test_seeding_inside_the_loop():
+    def main():
+        samples = []
+        for _ in range(3):
+            samples.append(random.normal(random.key(0), (3,)))  # <- here
+
+    assert "Seed once" in found(main, KIND).remedy
+
+
+def test_trials_that_all_end_alike():
+    def trial(key):
+        return random.normal(key, (3,)).sum()  # <- here
+
+    key = random.key(0)
+    found(lambda: [float(trial(key)) for _ in range(3)], KIND)
+
+
 def test_one_key_for_each_leaf():
     def perturb(key, tree):
         return jax.tree.map(lambda x: x + random.normal(key, x.shape), tree)  # <- here

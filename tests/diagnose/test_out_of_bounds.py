@@ -148,10 +148,18 @@ HEALTHY = {
     "adds zero": lambda x, i: x.at[i].add(i < 5),
     "guarded write": lambda x, i: jnp.where(i[1] < 5, x.at[i[1]].set(0), x),
     "branch not taken": lambda x, i: lax.cond(i[1] < 5, lambda: x[i[1]], lambda: 0.0),
-    "mapped branch": lambda x, i: jax.vmap(lambda j: lax.cond(j < 5, lambda: x.at[j].set(0), lambda: x))(i),
-    "mapped while": lambda x, i: jax.vmap(lambda n: lax.fori_loop(n, 5, lambda j, s: s + x[j], 0.0))(i),
-    "jax's own": lambda x, i: (jnp.unique(i, size=2), jnp.interp(9.0, x, x), jnp.histogram(x, x[:3])),
-}  # fmt: skip
+    "mapped branch": lambda x, i: jax.vmap(
+        lambda j: lax.cond(j < 5, lambda: x.at[j].set(0), lambda: x)
+    )(i),
+    "mapped while": lambda x, i: jax.vmap(
+        lambda n: lax.fori_loop(n, 5, lambda j, s: s + x[j], 0.0)
+    )(i),
+    "jax's own": lambda x, i: (
+        jnp.unique(i, size=2),
+        jnp.interp(9.0, x, x),
+        jnp.histogram(x, x[:3]),
+    ),
+}
 
 
 @both_ways

@@ -163,6 +163,22 @@ def test_a_python_number_as_the_operand():
     found(lambda: jax.grad(loss)(0.5), KIND, "0.5")
 
 
+@pytest.mark.parametrize("mode", ["jvp", "vjp"])
+def test_a_formula_that_python_computes_by_itself(mode):
+    def bump(x):
+        cube = x**3
+        return cube * jnp.exp(-x)
+
+    def main(slope):
+        ruled = (
+            with_jvp(bump, slope) if mode == "jvp" else with_vjp(bump, lambda x, g: (g * slope(x),))
+        )
+        jax.grad(lambda x: ruled(x))(2.0)  # <- here
+
+    found(lambda: main(lambda x: 3 * x**2 * jnp.exp(-x)), KIND, "bump", "x = 2")
+    assert_silent(lambda: main(lambda x: (3 * x**2 - x**3) * jnp.exp(-x)))
+
+
 def test_custom_gradient():
     @jax.custom_gradient
     def square(x):
@@ -200,17 +216,23 @@ def test_a_donated_operand_is_replaced_by_trial_values():
 HEALTHY = {
     "right": lambda: with_jvp(swish, jax.vmap(jax.grad(swish))),
     "reversal": lambda: with_vjp(lambda x: x, lambda _, g: (-0.3 * g,)),
-    "clipped cotangent": lambda: with_vjp(lambda x: x**3, lambda x, g: (jnp.clip(3 * g * x**2, -1, 1),)),
+    "clipped cotangent": lambda: with_vjp(
+        lambda x: x**3, lambda x, g: (jnp.clip(3 * g * x**2, -1, 1),)
+    ),
     "capped slope": lambda: with_jvp(lambda x: jnp.exp(x), lambda x: jnp.exp(jnp.minimum(x, 1))),
     "spike": lambda: with_jvp(lambda x: 1.0 * (x > 0), lambda x: 1 / (1 + abs(x)) ** 2),
     "quantiser": lambda: with_vjp(lambda x: jnp.round(x * 4) * abs(x).max(), lambda _, g: (g,)),
     "scaled sign": lambda: with_jvp(lambda x: jnp.sign(x) * abs(x).mean(), lambda x: abs(x) < 1),
     "through a clip": lambda: with_vjp(lambda x: jnp.clip(x, -1, 1), lambda _, g: (g,)),
-    "stable": lambda: with_jvp(lambda x: jnp.log(1 + jnp.exp(80 * x)), lambda x: 80 * jax.nn.sigmoid(80 * x)),
+    "stable": lambda: with_jvp(
+        lambda x: jnp.log(1 + jnp.exp(80 * x)), lambda x: 80 * jax.nn.sigmoid(80 * x)
+    ),
     "kink": lambda: with_jvp(lambda x: abs(x - 0.7), lambda x: jnp.where(x >= 0.7, 1.0, -1.0)),
-    "half precision": lambda: with_jvp(lambda x: jnp.sin(x.astype("bfloat16")).astype(x.dtype), jnp.cos),
+    "half precision": lambda: with_jvp(
+        lambda x: jnp.sin(x.astype("bfloat16")).astype(x.dtype), jnp.cos
+    ),
     "jax's own": lambda: lambda x: jax.nn.relu(x) + jnp.logaddexp(x, 0),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("make", HEALTHY.values(), ids=HEALTHY)

@@ -46,15 +46,16 @@ def _is_repeat_an_accident(first: Use, second: Use, meet: Callable[[], Meeting])
     meeting = meet()
     if meeting.how in ("combined", "compared"):
         return meeting.how == "combined"
-    if is_reseeded or _is_near(_TIMING, first, second) or _is_near(_CHECKING, first, second):
+    if _is_near(_TIMING, first, second) or _is_near(_CHECKING, first, second):
         return False
-    if meeting.is_copy:
+    is_kept = meeting.how == "collected" or any(_KEEPING.search(x.text) for x in second.lines[:3])
+    if is_reseeded:
+        return is_kept and meeting.is_copy and not meeting.is_experiment
+    if is_kept and meeting.is_copy and is_loop:
         return True
     if meeting.is_experiment or _has_other_settings(first, second):
         return False
-    if is_loop:
-        return meeting.how == "collected" or any(_KEEPING.search(x.text) for x in second.lines)
-    return first.entry.is_call == second.entry.is_call
+    return is_kept if is_loop else first.entry.is_call == second.entry.is_call
 
 
 def _is_not_the_users(first: Use, second: Use) -> bool:

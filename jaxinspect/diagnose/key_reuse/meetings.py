@@ -22,7 +22,7 @@ _COLLECTING = {"concatenate", "stack", "_stack"}
 class Meeting:
     how: Literal["never", "combined", "compared", "collected"] = "never"
     is_copy: bool = False
-    """Whether what was collected is equal."""
+    """Whether what was collected, or else the last thing that came of each, is equal."""
     is_read: bool = False
     """Whether any operation read what the first gave."""
     is_experiment: bool = False
@@ -34,6 +34,7 @@ def meeting_of(first: Use, second: Use, history: History) -> Meeting:
         return Meeting("combined", is_read=True)
     ours = {identity_of(x) for x in map(strong, first.operation.results)}
     theirs: set[int] = set()
+    ends = [first.operation, second.operation]
     is_array = bool(first.shape) or first.entry.is_call
     meeting = Meeting(is_experiment=first.entry.is_call and _has_score(first.operation))
     for number in range(first.number + 1, len(history)):
@@ -45,7 +46,7 @@ def meeting_of(first: Use, second: Use, history: History) -> Meeting:
             break
         if mine and others:
             name = operation.params.get("name", operation.primitive.name)
-            are_scores = is_array and all(np.size(x) == 1 for x in (*mine, *others))
+            are_scores = is_array and all(getattr(x, "size", 1) == 1 for x in (*mine, *others))
             is_collected = name in _COLLECTING or are_scores
             meeting.how = (
                 "compared" if name in _COMPARING else "collected" if is_collected else "combined"
@@ -55,11 +56,16 @@ def meeting_of(first: Use, second: Use, history: History) -> Meeting:
         results = {identity_of(x) for x in map(strong, operation.results) if x is not None}
         if number == second.number or others:
             theirs |= results
+            ends[1] = operation
         elif mine:
             ours |= results
+            ends[0] = operation
             meeting.is_read = True
             is_own_run = entry.trace is not None and entry is not first.entry
             meeting.is_experiment |= is_own_run or (is_array and _has_score(operation))
+    else:
+        pairs = zip(*[map(strong, x.results) for x in ends], strict=False)
+        meeting.is_copy = all(_is_equal(x, y) for x, y in pairs)
     return meeting
 
 
@@ -68,5 +74,5 @@ def _has_score(operation: Operation) -> bool:
 
 
 def _is_equal(ours: Any, theirs: Any) -> bool:
-    is_plain = not any(is_deleted(x) or is_key_like(x) for x in (ours, theirs))
+    is_plain = not any(x is None or is_deleted(x) or is_key_like(x) for x in (ours, theirs))
     return is_plain and np.array_equal(ours, theirs)

@@ -16,8 +16,9 @@ def finding_of(first: Use, second: Use) -> Finding:
         if (first.action, first.shape) == (second.action, second.shape)
         else "The numbers that come from the two are correlated, not independent."
     )
+    within = "" if at.function.startswith("<") else f" in `{shorten(at.function, 40)}`"
     message = joined(
-        f"A random key is reused: `{second.action}` in `{shorten(at.function, 40)}` consumes "
+        f"A random key is reused: `{second.action}`{within} consumes "
         f"the same key that `{first.action}` has already used {_earlier(first, second, calls)}.",
         effect,
     )

@@ -101,8 +101,7 @@ class OutOfBounds(Check):
             slip.is_mapped = any("vmap" in str(x.eqn.source_info.name_stack) for x in route)
             node = None
             with suppress(NotReplayableError, UnavailableError), silencing.replaying(entry.x64):
-                steps = slip.steps
-                if reached := inner and descend(_frame_of(run), inner, lambda x, _, y=steps: y[x]):
+                if reached := inner and descend(_frame_of(run), inner, slip.step_in):
                     frame, node = reached
                     is_bad = _complete(slip, frame, node)
                     if may_replay and _is_harmless(slip, frame, node, is_bad):
@@ -112,7 +111,9 @@ class OutOfBounds(Check):
             finding = Finding(self.kind, "error", None, title, describe(slip, call), remedy(slip))
             if entry.trace:
                 self.runs.featured.setdefault(entry.trace, entry)
-            return replace(finding, phase="forward", trace=entry.trace, node=node and node.id)
+            return replace(
+                finding, phase="forward", trace=entry.trace, node=node.id if node else None
+            )
         return None
 
 
@@ -122,11 +123,10 @@ def _within(run: Run, entry: Entry, route: Route) -> Route | None:
         return route[1:]
     first, last = route[0].eqn, route[-1].eqn
     for found in routes_to(run.jaxpr, lambda eqn: eqn.params is last.params):
-        if found[0].eqn.source_info.traceback is first.source_info.traceback:
-            if all(
-                x.position == y.position for x, y in zip(found[:0:-1], route[:0:-1], strict=False)
-            ):
-                return found
+        inward = zip(found[:0:-1], route[:0:-1], strict=False)
+        is_its_own = found[0].eqn.source_info.traceback is first.source_info.traceback
+        if is_its_own and all(x.position == y.position for x, y in inward):
+            return found
     return None
 
 

@@ -33,7 +33,7 @@ _LOOKUPS = re.compile("embed|cross_entropy", re.IGNORECASE)
 
 
 def is_access(eqn: Any) -> bool:
-    op = eqn.primitive.name
+    op: str = eqn.primitive.name
     is_one_hot = op == "jit" and eqn.params["name"] == "_one_hot"
     return is_one_hot or op.startswith(("gather", "scatter", "dynamic_slice", "dynamic_update"))
 
@@ -74,7 +74,7 @@ class Access:
 
     @property
     def is_write(self) -> bool:
-        return self.eqn.primitive.name.startswith(("scatter", "dynamic_update"))
+        return bool(self.eqn.primitive.name.startswith(("scatter", "dynamic_update")))
 
     @property
     def is_clamped(self) -> bool:

@@ -58,7 +58,7 @@ def is_masked(frame: Frame, node: Node, access: Access, is_bad: Any) -> bool:
     elif node.op == "scatter-add" and _adds_nothing(np.asarray(operands[2]), is_bad):
         return True
     elif is_bad.all():
-        affected = np.True_
+        affected = np.array(True)
     else:
         return False
     plain = np.asarray(result)

@@ -24,6 +24,9 @@ class Slip:
     array: str = ""
     is_mapped: bool = False
 
+    def step_in(self, loop: int, _length: int) -> int:
+        return self.steps[loop]
+
     @property
     def size(self) -> int:
         return self.access.shape[self.access.axes[self.component]]
@@ -47,7 +50,7 @@ def describe(slip: Slip, call: str) -> str:
             f"Label {slip.given} is out of bounds for `one_hot` with {size} classes (0 to {limit})."
         )
     elif window > 1:
-        what = f"A slice of length {window} that starts at index {slip.given} is out of bounds for {target}."
+        what = f"A slice of length {window} from index {slip.given} is out of bounds for {target}."
     else:
         name = slip.request.name.strip("_")
         by = f" in `{name}`" * (len(name) > 3 and name != "getitem")

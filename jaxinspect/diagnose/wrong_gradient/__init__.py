@@ -2,43 +2,28 @@
 
 import math
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
-import numpy as np
 
 from ...compat import jaxprs, rules, silencing, tape, transcripts
 from ...compat.frames import Owner, owner_of
-from ...compat.rules import Rule, RuleCall
-from ...execute.runs import Run
-from ...model import Finding, Location, Trace
+from ...compat.functions import layers_of
+from ...compat.rules import RuleCall
+from ...model import Finding
 from ...model.progress import Progress
 from ..check import Check, Evidence
-from ..places import Stack, node_at
-from .intent import has_host_branches, has_host_work, is_surrogate
-from .pieces import Point
-from .points import real_points, trial_points
-from .slopes import Comparison, Slope
-from .wording import describe, likely_cause
+from ..places import Stack
+from .formulas import Formula
+from .judging import Case, judge
 
 _CALLS_KEPT = 2
 """Of those with one function, line and types."""
 _MOST_KEPT = 64
 _MOST_ELEMENTS = 2**22
 _WRAPPER_FRAMES = 5
-
-
-@dataclass
-class _Case:
-    rule: Rule
-    name: str
-    operands: Sequence[str]
-    location: Location
-    trace: Trace | None
-    x64: bool
 
 
 def _install(undo: ExitStack) -> None:
@@ -53,7 +38,7 @@ class WrongGradients(Check):
     def __init__(self, evidence: Evidence) -> None:
         super().__init__(evidence)
         self._seen: Counter[Hashable] = Counter()
-        self._cases: list[_Case] = []
+        self._cases: list[Case] = []
 
     def on_rule_called(self, call: RuleCall) -> None:
         owners = {owner_of(x.func_filename or __file__) for x in (call.function, call.rule)}
@@ -75,29 +60,28 @@ class WrongGradients(Check):
             name, names = stack.user[0].callee or name, ()
         if len(names) != len(shapes) or not all(names):
             names = [f"args[{index}]" for index in range(len(shapes))]
-        x64 = bool(jax.config.jax_enable_x64)
-        trace = self.traces.current()
-        self._cases.append(_Case(call.keep(), name, names, stack.location, trace, x64))
+        case = Case(call.keep(), name, names, stack.location, self.traces.current())
+        case.x64 = jax.dtypes.canonicalize_dtype(float) == "float64"
+        if not all(isinstance(call.operands[x], jax.Array) for x in call.varied):
+            case.formula = Formula.of(layers_of(call.body)[-1])
+        self._cases.append(case)
 
     def diagnose(self, progress: Progress) -> Iterator[Finding]:
         cases = [x for x in self._cases if x.rule.derivatives and x.rule.transcript.is_whole]
         is_staged = any(x.var for case in cases for x in case.rule.sources.values())
         runs = list(self.runs) if is_staged else []
-        blamed, skipped = set(), []
+        blamed, notes = set(), []
         for number, case in enumerate(cases):
-            if (case.name, case.location) in blamed:
-                continue
-            progress(f"Trying the rule of {case.name}", number / len(cases))
-            comparison = Comparison(case.rule)
-            if cause := comparison.function.obstacle or comparison.derivative.obstacle:
-                skipped.append(_skipped(case, cause))
-            elif comparison.outputs and comparison.varied:
+            if (case.name, case.location) not in blamed:
+                progress(f"Trying the rule of {case.name}", number / len(cases))
                 with silencing.replaying(case.x64):
-                    finding = _judge(case, comparison, runs)
-                if finding:
+                    finding = judge(case, runs)
+                if finding and finding.severity == "note":
+                    notes.append(finding)
+                elif finding:
                     blamed.add((case.name, case.location))
                     yield finding
-        yield from skipped[:1]
+        yield from notes[:1]
 
 
 def _is_wrapper(stack: Stack, owners: set[Owner]) -> bool:
@@ -105,72 +89,3 @@ def _is_wrapper(stack: Stack, owners: set[Owner]) -> bool:
     names = [x.code.co_qualname.replace("_", "").lower() for x in stack.library]
     is_named = any("customvjp" in x or "customjvp" in x for x in names)
     return (is_named and len(names) <= _WRAPPER_FRAMES) or (owners == {Owner.JAX} and not names)
-
-
-def _judge(case: _Case, comparison: Comparison, runs: Sequence[Run]) -> Finding | None:
-    rule = case.rule
-    if has_host_work(rule, comparison.function) or has_host_branches(rule):
-        return None
-    weights = _weights(rule, comparison)
-    if weights is None:
-        return None
-    needed = {*comparison.function.inputs, *comparison.derivative.inputs}
-    needed |= {rule.operands[index] for index in comparison.varied}
-    sources = {x: y for x, y in rule.sources.items() if x in needed and x not in rule.seeds}
-    points = list(real_points(sources, runs))
-    whole = [point for point in points if len(point) == len(sources)]
-    tried = [
-        (point, list(comparison.slopes(point, weights)))
-        for point in whole or trial_points([*sources], points[0])
-    ]
-    wrong = [(point, slopes) for point, slopes in tried if any(x.is_wrong for x in slopes)]
-    # A made-up point may lie outside the domain that the rule was written for.
-    if not wrong or (not whole and len(wrong) < sum(bool(slopes) for _, slopes in tried)):
-        return None
-    point, slopes = wrong[0]
-    if is_surrogate(rule, comparison, point, slopes):
-        return None
-    operand = next(x.operand for x in slopes if x.is_wrong)
-    slopes = [x for x in slopes if x.operand == operand]
-    message = describe(case.name, case.operands[operand], rule.is_reverse, slopes, bool(whole))
-    cause = likely_cause(slopes, rule.is_reverse, _is_linear(comparison, point, weights, slopes))
-    remedy = (
-        "Correct the rule, and test it with `jax.test_util.check_grads`. Each term must be the "
-        f"derivative times the incoming {'cotangent' if rule.is_reverse else 'tangent'}."
-    )
-    title = f"The derivative rule of `{case.name}` is wrong"
-    finding = Finding(
-        "wrong-gradient", "error", case.location, title, f"{message} {cause}".strip(), remedy
-    )
-    finding.phase, finding.trace = "backward", case.trace
-    finding.node = node_at(case.trace, case.location)
-    return finding
-
-
-def _weights(rule: Rule, comparison: Comparison) -> dict[int, Any] | None:
-    """What NumPy computed from a real seed is right for that seed alone."""
-    seeds = {var: rule.sources[var] for var in rule.seeds if var}
-    real = [x.array for x in seeds.values() if x.array is not None and not x.lane_axes]
-    is_on_host = any(not isinstance(x, jax.Array) for x in real)
-    if len(real) < len(seeds) or not (is_on_host or has_host_work(rule, comparison.derivative)):
-        return comparison.random_weights()
-    if not rule.is_reverse:
-        return None
-    return {i: np.asarray(seeds[rule.seeds[i]].array, np.float64) for i in comparison.outputs}
-
-
-def _is_linear(
-    comparison: Comparison, point: Point, weights: dict[int, Any], slopes: Sequence[Slope]
-) -> bool:
-    doubled = comparison.slopes(point, {index: 2 * x for index, x in weights.items()})
-    ruled = {(x.operand, x.index): x.ruled for x in doubled}
-    return all(np.isclose(ruled.get(x[:2], 2 * x.ruled), 2 * x.ruled, 1e-2) for x in slopes)
-
-
-def _skipped(case: _Case, cause: str) -> Finding:
-    message = f"The rule of `{case.name}` was not compared with its function: it needs {cause}."
-    remedy = "Test it with `jax.test_util.check_grads`."
-    title = "A derivative rule was not checked"
-    return Finding(
-        "wrong-gradient", "note", case.location, title, message, remedy, trace=case.trace
-    )

@@ -27,9 +27,11 @@ def is_surrogate(rule: Rule, comparison: Comparison, point: Point, slopes: Seque
     wrong = [x for x in slopes if x.is_wrong]
     same = [x for x in slopes if x.operand in {y.operand for y in wrong}]
     passes = [bool(np.isclose(x.ruled, x.weight)) for x in same]
-    if not derivative.ops(after=rule.operands) - {"convert_element_type"} and all(passes):
-        return len(comparison.varied) == 1 or bool(ops & (_COMPARING | _LIMITING | {"sign"}))
-    if "sign" in ops and all(is_passed or not x.ruled for x, is_passed in zip(same, passes)):
+    if all(passes) and ops & (_COMPARING | _LIMITING):  # Straight through a clip or a threshold.
+        return True
+    if "sign" in ops and all(
+        is_passed or not x.ruled for x, is_passed in zip(same, passes, strict=True)
+    ):
         return True
     is_capped = bool(derivative.ops(after=varied) & _LIMITING) and not ops & (
         _LIMITING | _COMPARING
@@ -50,8 +52,7 @@ def _is_identity(function: Piece, varied: Sequence[object], point: Point) -> boo
 def has_host_work(rule: Rule, piece: Piece) -> bool:
     """Whether Python or NumPy may have computed a part of it from real arrays, unheard."""
     given = [x.array for x in rule.sources.values() if x.array is not None and not x.lane_axes]
-    varied = [rule.sources[rule.operands[i]] for i in rule.varied]
-    if any(x.array is not None and x.var is None and _is_on_host(x.array) for x in varied):
+    if has_host_operands(rule):
         written = _written_numbers(piece)
         return any(np.ndim(x) or not _is_among(x, written) for x in piece.constants.values())
     shapes = {np.shape(x) for x in given}
@@ -59,15 +60,16 @@ def has_host_work(rule: Rule, piece: Piece) -> bool:
     return not all(is_closed_over)
 
 
+def has_host_operands(rule: Rule) -> bool:
+    varied = [rule.sources[rule.operands[i]] for i in rule.varied]
+    return any(x.array is not None and not isinstance(x.array, jax.Array) for x in varied)
+
+
 def has_host_branches(rule: Rule) -> bool:
     """Whether Python took many decisions on its values, as in a search that is written out."""
     eqns = rule.transcript.eqns
     read = {var for eqn in eqns for var in eqn.invars}
     return sum(x.aval.dtype == bool and x not in read for eqn in eqns for x in eqn.outvars) > 3
-
-
-def _is_on_host(array: object) -> bool:
-    return not isinstance(array, jax.Array)
 
 
 def _is_among(value: object, numbers: set[float]) -> bool:

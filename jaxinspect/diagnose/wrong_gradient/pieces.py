@@ -1,6 +1,8 @@
 """The function and the rule, each cut out of their transcript as a program."""
 
 from collections.abc import Callable, Mapping, Sequence
+from copy import copy
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -10,6 +12,7 @@ import numpy as np
 from ...compat import jaxprs, silencing
 from ...compat.jaxprs import Equation, Var
 from ...compat.rules import Rule
+from .formulas import Formula, NoFormulaError
 
 Point = Mapping[Var, Any]
 
@@ -53,6 +56,25 @@ class Piece:
             return [known[var] for var in self.results]
 
         return jax.jit(run)
+
+
+def restated(rule: Rule, formula: Formula, names: Sequence[str]) -> Rule:
+    """The rule with a formula in place of its function, if that gives the same results."""
+    point = {var: source.array for var, source in rule.sources.items()}
+    if any(point.get(var) is None for var in rule.operands):
+        return rule
+    function = jax.jit(lambda *x: jax.tree.leaves(formula(dict(zip(names, x, strict=True)))))
+    try:
+        [eqn] = jax.make_jaxpr(function)(*[jaxprs.struct_of(x.aval) for x in rule.operands]).eqns
+    except (NoFormulaError, TypeError, ValueError):
+        return rule
+    transcript = copy(rule.transcript)
+    transcript.eqns = [*transcript.eqns, eqn.replace(invars=rule.operands)]
+    other = replace(rule, transcript=transcript, results=eqn.outvars)
+    if [x.aval.shape for x in other.results] != [x.aval.shape for x in rule.results]:
+        return rule
+    pairs = zip(Piece(rule, rule.results)(point), Piece(other, other.results)(point), strict=True)
+    return other if all(np.allclose(x, y, 1e-4) for x, y in pairs) else rule
 
 
 def _typed(value: Any, aval: Any) -> Any:

@@ -23,7 +23,7 @@ class Slope(NamedTuple):
     """Of the weighted sum of the results, along one element of one operand."""
 
     operand: int
-    index: tuple[int, ...]
+    element: tuple[int, ...]
     at: float
     ruled: float
     true: float

@@ -15,7 +15,7 @@ def describe(
     wrong = [x for x in slopes if x.is_wrong]
     worst = max(wrong, key=lambda x: abs(x.ruled - x.true))
     name, operand = shorten(name, 50), shorten(operand, 50)
-    element = operand + (str(list(worst.index)) if worst.index else "")
+    element = operand + (str(list(worst.element)) if worst.element else "")
     rule = "custom_vjp backward rule" if is_reverse else "custom_jvp rule"
     # Where the weight is one element's, dividing by it gives the derivative as a user knows it.
     unit = worst.weight or 1.0

@@ -24,8 +24,10 @@ def blocked_finding(
     stack = Stack.of(blocker.tracebacks, sites)
     what, why, remedy = _explain(blocker)
     callee = stack.user[0].callee if stack.user else ""
-    if callee.replace(".", "").isidentifier() and blocker.op != callee.rpartition(".")[2]:
+    if callee.replace(".", "").isidentifier() and f"`{callee.rpartition('.')[2]}`" not in what:
         what += f" in `{shorten(callee.lstrip('.'), 40)}`"
+    elif callee == "//":
+        what += " in the floor division `//`"
     paths = _listed(leaves)
     message = (
         f"The gradient of {paths} is always zero in `{shorten(trace.name, 40)}`. Every path to "
@@ -47,7 +49,7 @@ def unused_finding(trace: Trace, at: Location, leaves: Sequence[Leaf], is_read: 
     remedy = (
         "Look for a result that is dropped or overwritten before the return."
         if is_read
-        else "Look for a forgotten term, or an outer variable that is read in place of the argument."
+        else "Look for a forgotten term, or an outer variable read in place of the argument."
     )
     remedy += " If it is not meant to be trained, leave it out of the differentiated argument."
     title = f"No gradient reaches {_listed(leaves, 1)}"

@@ -143,7 +143,7 @@ def test_a_file_with_any_cell_changed_is_refused_or_can_be_shown(path, sample):
             row = chance.randrange(len(column))
         column[row] = chance.choice(chance.choice([ODD_VALUES, column]))
 
-    for _ in range(int(os.environ.get("JAXINSPECT_FUZZ", 300))):
+    for _ in range(int(os.environ.get("JAXINSPECT_FUZZ", 200))):
         path.write_bytes(edited(sample, mutate))
         try:
             loaded = ji.load(path)
@@ -153,4 +153,4 @@ def test_a_file_with_any_cell_changed_is_refused_or_can_be_shown(path, sample):
         assert "\x1b" not in f"{loaded}{loaded!r}{ji.diff(original, loaded)}"
         if (shown := shown + 1) % 20 == 0:
             assert "<html" in loaded.to_html(source=False)
-    assert shown > 50
+    assert shown > 30

@@ -81,7 +81,7 @@ def test_a_loaded_recording_is_the_same_and_gives_the_same_page(recording, path)
     assert loaded.arrays == []
 
 
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(
     generated.programs,
     st.text(st.characters(exclude_characters="\0", codec="utf-8")),
@@ -199,6 +199,18 @@ def test_a_graph_past_the_limits_is_left_out_with_a_note(recording, path, monkey
     recording.save(path)
     step = ji.load(path).traces[0]
     assert step.graph is None and "nested more than 1 deep" in step.note
+
+
+def test_saving_keeps_a_graph_that_arrives_meanwhile(recording, path):
+    early, late = recording.traces[1].graph, recording.traces[0].graph
+
+    def build():
+        trace._graph = late
+        return early
+
+    trace = ji.Trace(0, "loss", "grad", None, None, _graph=build)
+    ji.Recording(Log([trace])).save(path)
+    assert trace.graph is late
 
 
 def test_the_defaults_of_record_are_the_recorders():

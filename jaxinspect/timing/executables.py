@@ -47,9 +47,10 @@ class Executable:
                 f"where it ran. JAX said: {str(error).strip().splitlines()[0][:300]}",
             ) from error
         self.trace_s = time.perf_counter() - start
-        self.compiled: Any = lowered.compile()
+        self.compiled = lowered.compile()
         self.compile_s = time.perf_counter() - start - self.trace_s
-        self.devices = self.compiled.runtime_executable().local_devices()
+        loaded: Any = self.compiled.runtime_executable()
+        self.devices = loaded.local_devices()
         self.label = "+".join(map(label_of, self.devices))
         self._shardings = list(self.compiled.input_shardings[0])
 

@@ -75,6 +75,11 @@ class RuleCall:
     varied: list[int]
     kept: Rule | None = None
 
+    @property
+    def is_custom_gradient(self) -> bool:
+        """Then JAX has written the rule, around a function of the user's."""
+        return self.is_reverse and str(self.rule.func_filename).endswith("custom_derivatives.py")
+
     def keep(self) -> Rule:
         operands = [*map(variable_for, self.operands)]
         self.kept = self.kept or Rule(self.is_reverse, operands, self.varied)

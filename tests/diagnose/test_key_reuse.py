@@ -1,4 +1,5 @@
 import time
+from functools import partial
 
 import diffrax
 import equinox as eqx
@@ -259,7 +260,7 @@ def test_a_timing_loop_and_its_warm_up():
 def test_an_evaluation_with_a_fixed_key():
     def main():
         key, fixed = random.split(random.key(0))
-        x, step, evaluate = X, jax.jit(noisy), jax.jit(lambda x: noisy(fixed, x).sum())
+        x, step, evaluate = X, jax.jit(partial(noisy)), jax.jit(lambda x: noisy(fixed, x).sum())
         scores = []
         for number in range(3):
             x = step(random.fold_in(key, number), x)

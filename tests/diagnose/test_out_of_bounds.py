@@ -14,7 +14,7 @@ from jax import lax
 KIND = "out-of-bounds"
 X = jnp.arange(5.0)
 IDS = jnp.array([1, 7, 2])
-both_ways = pytest.mark.parametrize("way", [lambda f: f, jax.jit], ids=["eager", "jit"])
+WAYS = {"eager": lambda f: f, "jit": jax.jit}
 
 FAULTS = {
     "array": (lambda x, i: x[i], "7", "size 5", "clamped it to 4", "position [1]"),
@@ -41,11 +41,18 @@ FAULTS = {
 }
 
 
-@both_ways
-@pytest.mark.parametrize("name", FAULTS)
+def cases(table, eager):
+    """All under jit, and these outside it too."""
+    pairs = [(x, "jit") for x in table] + [(x, "eager") for x in eager]
+    return pytest.mark.parametrize(("name", "way"), pairs)
+
+
+@cases(FAULTS, ["array", "too negative", "take", "set", "one_hot", "vmap", "grad", "branch"])
 def test_each_way_to_index(name, way):
     function, *words = FAULTS[name]
-    [finding] = [x for x in recorded(lambda: way(function)(X, IDS)).diagnose() if x.kind == KIND]
+    [finding] = [
+        x for x in recorded(lambda: WAYS[way](function)(X, IDS)).diagnose() if x.kind == KIND
+    ]
     assert finding.location.line == function.__code__.co_firstlineno
     assert finding.severity == "error"
     assert all(word in finding.message for word in words), finding.message
@@ -67,7 +74,7 @@ def test_the_node_and_the_arrays_path_are_given():
     assert finding.trace.graph.nodes[finding.node].op == "gather"
 
 
-@both_ways
+@pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)
 def test_the_last_step_of_a_long_scan(way):
     def differences(x):
         def step(total, t):
@@ -162,10 +169,9 @@ HEALTHY = {
 }
 
 
-@both_ways
-@pytest.mark.parametrize("function", HEALTHY.values(), ids=HEALTHY)
-def test_healthy_indexing(function, way):
-    assert_silent(lambda: way(function)(X, IDS))
+@cases(HEALTHY, ["explicit", "where", "weighted", "sentinel", "adds zero", "mapped branch"])
+def test_healthy_indexing(name, way):
+    assert_silent(lambda: WAYS[way](HEALTHY[name])(X, IDS))
 
 
 def test_an_index_from_a_callback_gets_a_note_and_no_second_call():

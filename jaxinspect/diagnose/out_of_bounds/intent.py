@@ -15,7 +15,7 @@ _MOST_OPERATIONS = 80
 _SELECTING = {"select_n", "and", "or"}
 _WEIGHTING = {"mul", "dot_general"}
 _PASSING = {"squeeze", "reshape", "broadcast_in_dim", "convert_element_type", "add", "subtract"}
-_SENTINEL_DEPTH = 8
+_SENTINEL_DEPTH = 16
 
 
 def is_sentinel(frame: Frame, node: Node, access: Access, index: int) -> bool:

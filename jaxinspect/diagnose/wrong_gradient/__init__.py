@@ -43,7 +43,7 @@ class WrongGradients(Check):
     def on_rule_called(self, call: RuleCall) -> None:
         owners = {owner_of(x.func_filename or __file__) for x in (call.function, call.rule)}
         name = call.function.func_name
-        is_jax_own = owners == {Owner.JAX} and name != "wrapped_fun"  # That of `custom_gradient`.
+        is_jax_own = owners == {Owner.JAX} and not call.is_custom_gradient
         # A transcript's jaxprs can refer to tracers, which the leak checker would report.
         if is_jax_own or len(self._cases) >= _MOST_KEPT or jaxprs.is_checking_leaks():
             return

@@ -8,8 +8,12 @@ from typing import Any, NamedTuple
 
 import jax
 
+from ...compat import jaxprs
 from ...compat.differentiation import Gradient, primal_of
+from ...compat.frames import Owner, owner_of
 from .flows import NONE, Blocker, Flow, Flows, merged
+
+_ARITHMETIC = {"add", "subtract", "multiply", "true_divide", "matmul", "dot", "_einsum"}
 
 
 class Verdict(NamedTuple):
@@ -38,10 +42,21 @@ class Watch:
 
     def operated(self, op: str, args: Sequence[Any], params: Any, results: Sequence[Any]) -> None:
         flows = [self._flow_of(x) for x in args]
-        if any(flow is not NONE for flow in flows):
+        some = [flow for flow in flows if flow is not NONE]
+        if some and self._is_plainly_live(op, params, len(some), results):
+            self._name(results[0], flow := merged(some))
+            self._flows.read |= flow.live
+        elif some:
             avals = [getattr(x, "aval", x) for x in results]
             for x, flow in zip(results, self._flows.through(op, params, flows, avals), strict=True):
                 self._name(x, flow)
+
+    def _is_plainly_live(self, op: str, params: Any, sources: int, results: Sequence[Any]) -> bool:
+        """Most operations are small `jnp` functions, whose one result JAX shows to be live."""
+        if op != "jit" or len(results) != 1 or primal_of(results[0], self._trace) is None:
+            return False
+        file = jaxprs.function_of(params["jaxpr"])[1] or ""
+        return sources == 1 or (params["name"] in _ARITHMETIC and owner_of(file) is Owner.JAX)
 
     def returned(self, gradient: Gradient, results: Sequence[Any], aux: Sequence[Any]) -> None:
         result, flows = merged([self._flow_of(x) for x in results]), self._flows

@@ -10,6 +10,7 @@ import threading
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from itertools import takewhile
 from types import CodeType, FrameType
 from typing import Any, Protocol
 
@@ -19,7 +20,7 @@ from jax._src.interpreters import ad
 
 from . import hub, origins, scopes
 from .frames import Owner, is_jax, locals_of, outward, owner_of
-from .origins import Origin
+from .functions import Invocation
 
 
 class Observer(Protocol):
@@ -45,18 +46,16 @@ class Gradient:
     has_inner: bool = False
     """Whether the function takes a derivative of its own."""
 
-    def origin(self) -> Origin | None:
-        return origins.of_interpreter(self.entry, None)
-
-    def positions(self) -> tuple[int, ...] | None:
-        """The differentiated arguments of `jax.grad`."""
-        for frame in outward(self.entry):
-            if frame.f_code.co_name == "value_and_grad_f":
-                numbers = locals_of(frame)["argnums"]
-                return (numbers,) if isinstance(numbers, int) else tuple(numbers)
-            if not is_jax(frame):
-                break
-        return None
+    def call(self) -> tuple[Invocation, Sequence[int] | None] | None:
+        """The call in the user's terms, and which of its arguments vary, where that is known."""
+        for frame in takewhile(is_jax, outward(self.entry)) if self.is_asked_by_user() else ():
+            if frame.f_code.co_name in ("value_and_grad_f", "jacfun"):
+                found = locals_of(frame)
+                numbers = found["argnums"]
+                call = Invocation(found["fun"], tuple(found["args"]))
+                return call, [numbers] if isinstance(numbers, int) else numbers
+        origin = origins.of_interpreter(self.entry, None)
+        return (origin.call, None) if origin and origin.call else None
 
     def is_asked_by_user(self) -> bool:
         caller = next((x for x in outward(self.entry) if not is_jax(x)), None)

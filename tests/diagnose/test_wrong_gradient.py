@@ -220,6 +220,10 @@ HEALTHY = {
         lambda x: x**3, lambda x, g: (jnp.clip(3 * g * x**2, -1, 1),)
     ),
     "capped slope": lambda: with_jvp(lambda x: jnp.exp(x), lambda x: jnp.exp(jnp.minimum(x, 1))),
+    "scaled copy": lambda: with_vjp(lambda x: x * 1.0, lambda _, g: (0.1 * g,)),
+    "damped": lambda: with_jvp(
+        lambda x: jnp.log(x**2 / 99), lambda x: 2 * x / 99 / (x**2 / 99 + 1e-3)
+    ),
     "spike": lambda: with_jvp(lambda x: 1.0 * (x > 0), lambda x: 1 / (1 + abs(x)) ** 2),
     "quantiser": lambda: with_vjp(lambda x: jnp.round(x * 4) * abs(x).max(), lambda _, g: (g,)),
     "scaled sign": lambda: with_jvp(lambda x: jnp.sign(x) * abs(x).mean(), lambda x: abs(x) < 1),

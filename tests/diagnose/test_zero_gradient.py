@@ -105,10 +105,10 @@ def test_a_sample_has_no_derivative_for_its_probability():
 
 @pytest.mark.parametrize("jacobian", [jax.jacfwd, jax.jacrev])
 def test_a_jacobian(jacobian):
-    def look_up(position):
-        return jnp.arange(9.0)[position.astype(int)]  # <- here
+    def look_up(table, position):
+        return table[position.astype(int)]  # <- here
 
-    found(lambda: jacobian(look_up)(jnp.ones(2)), KIND, "position", "astype", "integer")
+    found(lambda: jacobian(look_up, 1)(X, jnp.ones(2)), KIND, "position", "astype", "integer")
 
 
 def test_a_straight_through_estimator_that_is_the_wrong_way_round():

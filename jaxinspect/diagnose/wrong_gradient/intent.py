@@ -8,8 +8,10 @@ import numpy as np
 from ...compat.frames import Owner, frames_of, owner_of
 from ...compat.rules import Rule
 from .pieces import Piece, Point
-from .slopes import Comparison, Slope
+from .slopes import Comparison, Slope, is_real
 
+_EPSILON = 2e-3
+"""A constant below this size, in the rule alone, is there to keep a slope finite."""
 _ROUNDING = {"round", "floor", "ceil", "reduce_precision"}
 _LIMITING = {"max", "min", "clamp"}
 _COMPARING = {"lt", "le", "gt", "ge"}
@@ -33,16 +35,22 @@ def is_surrogate(rule: Rule, comparison: Comparison, point: Point, slopes: Seque
         is_passed or not x.ruled for x, is_passed in zip(same, passes, strict=True)
     ):
         return True
-    is_capped = bool(derivative.ops(after=varied) & _LIMITING) and not ops & (
-        _LIMITING | _COMPARING
+    ratios = np.array([x.ruled / x.true for x in wrong])
+    limits = derivative.ops(after=varied) & _LIMITING
+    is_capped = bool(limits) and not ops & (_LIMITING | _COMPARING)
+    is_constant = len(ratios) > 1 and np.allclose(ratios, ratios[0], 0.02)
+    is_damped = not is_constant and any(
+        np.ndim(x) == 0 and 0 < x < _EPSILON
+        for var, x in derivative.constants.items()
+        if var not in function.constants and is_real(var)
     )
-    return is_capped and all(0 <= x.ruled / x.true < 1 for x in wrong)
+    return (is_capped or is_damped) and bool(np.all((ratios >= 0) & (ratios < 1)))
 
 
 def _is_identity(function: Piece, varied: Sequence[object], point: Point) -> bool:
     """Then the rule is all that the function is for: to clip, scale or reverse a gradient."""
     arrays = [np.asarray(point[var], np.float64) for var in varied]
-    is_computed = function.ops() - {"convert_element_type", "copy", "add", "mul", "sub"}
+    is_computed = function.ops() - {"jit", "convert_element_type", "copy", "add", "mul", "sub"}
     return not is_computed and all(
         any(x.shape == y.shape and np.allclose(x, y, 1e-6, 0) for x in arrays)
         for y in function(point)

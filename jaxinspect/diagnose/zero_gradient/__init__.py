@@ -48,9 +48,9 @@ class ZeroGradients(Check):
 
     def _keep(self, trace: Trace, gradient: Gradient, verdict: Verdict) -> None:
         is_healthy = not (verdict.blocked or verdict.unread or verdict.discarded)
-        if not is_healthy and (origin := gradient.origin()) and origin.call:
-            definition = definition_of(origin.call.function, self.sites)
-            self._cases.append(_Case(trace, definition, leaves_of(gradient, origin.call), verdict))
+        if not is_healthy and (call := gradient.call()):
+            definition = definition_of(call[0].function, self.sites)
+            self._cases.append(_Case(trace, definition, leaves_of(gradient, *call), verdict))
 
     def findings(self) -> Iterator[Finding]:
         for case in self._cases:

@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ...compat.differentiation import Gradient, primal_of
@@ -24,10 +24,9 @@ class Leaf(NamedTuple):
     """Whether it lies beside the parameters in a collection of variables, as in Flax."""
 
 
-def leaves_of(gradient: Gradient, call: Invocation) -> list[Leaf]:
+def leaves_of(gradient: Gradient, call: Invocation, positions: Sequence[int] | None) -> list[Leaf]:
     """One for each input. A library may have filtered or reordered the user's arguments."""
     arguments = list(named_arguments(call))
-    positions = gradient.positions() if gradient.is_asked_by_user() else None
     chosen = [arguments[x] for x in positions] if positions else arguments
     free = [x for name, value, _ in chosen for x in _walk(value, Leaf(name, ()))]
     leaves = []

@@ -17,7 +17,7 @@ def recorded(main, **limits):
 
 def alarms(findings):
     failed = [x.message for x in findings if x.title == "A check failed inside jaxinspect"]
-    assert not failed
+    assert not failed, failed
     return [x for x in findings if x.severity != "note"]
 
 

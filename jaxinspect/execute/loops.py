@@ -70,6 +70,11 @@ class Loop:
             self._checkpoints[step] = carry
         return self._checkpoints[step] if step else self._first
 
+    def starting_with(self, index: int, value: Any) -> "Loop":
+        """The same loop, with another first value for one part of its carry."""
+        first = [*self._first[:index], value, *self._first[index + 1 :]]
+        return Loop(self._eqn, [*self._fixed, *first, *self._sliced], self._x64)
+
     def first_step(self, test: Callable[[Carry], bool], start: int, stop: int) -> int:
         """The step that makes `test` true, if it is false of the carry at `start`, true at `stop`.
 

@@ -326,6 +326,17 @@ def test_inside_an_ode_that_diffrax_solves():
     found(lambda: solve(jnp.ones(2)), "nonfinite", "log", "negative")
 
 
+@pytest.mark.parametrize("phase", ["forward", "backward"])
+def test_inside_a_shard_map(mesh, phase):
+    @jax.shard_map(mesh=mesh, in_specs=jax.P("i"), out_specs=jax.P())
+    def loss(x):
+        roots = jnp.sqrt(jnp.where(x < 9, x, 1.0))  # <- here
+        return lax.pmean(lax.scan(lambda c, y: (c + y, None), x[0], roots)[0], "i")
+
+    x = jnp.array([1.0, 2.0, 3.0, -4.0 if phase == "forward" else 0.0])
+    found(lambda: jax.jit(jax.grad(loss))(x), "nonfinite", "sqrt", phase=phase)
+
+
 def test_the_path_runs_from_the_origin_to_the_output():
     program = ji.inspect(lambda x: jnp.cos(jnp.log(x)).sum() + jnp.sin(x).sum(), -jnp.ones(2))
     [finding] = program.diagnose()

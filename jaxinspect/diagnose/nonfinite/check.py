@@ -89,7 +89,7 @@ class Nonfinite(Check):
             if finding := judge(trail):
                 finding.count = count
                 finding.severity = "note" if result.is_handled else finding.severity
-                origin = trail.source.spot.run
+                origin = trail.source.spot.outermost.run
                 if finding.trace and (entry := replay.entry_of(finding.trace, origin, result)):
                     self.runs.featured[finding.trace] = entry
                 yield finding

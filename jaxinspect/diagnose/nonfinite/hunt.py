@@ -7,8 +7,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+import jax
 import numpy as np
 
+from ...compat.expanding import expanded
 from ...execute.frames import LOOPS, Frame, UnavailableError
 from ...execute.loops import Loop
 from ...execute.runs import Run
@@ -30,6 +32,13 @@ class Spot:
     value: Value
     index: Index
     after: "Spot | None" = None
+    holder: "Spot | None" = None
+    """In a run that stands for a `shard_map` or a kernel, the result of that equation."""
+
+    @property
+    def outermost(self) -> "Spot":
+        """Itself, or the spot of a real run that holds it."""
+        return self.holder.outermost if self.holder else self
 
     @property
     def node(self) -> Node | None:
@@ -50,7 +59,7 @@ class Spot:
             spot = spot.after
 
     def before(self, frame: Frame, value: Value, index: Index) -> "Spot":
-        return Spot(self.run, frame, value, index, self)
+        return Spot(self.run, frame, value, index, self, self.holder)
 
     def __repr__(self) -> str:
         return f"<Spot {self.value}{list(self.index)}>"
@@ -118,6 +127,11 @@ def _step_back(spot: Spot, earlier: Earlier, tests: tuple[Test, ...]) -> list[Sp
         inner = frame.enter(node)
         return [spot.before(inner, inner.body.outputs[output], spot.index)]
     operands = [frame.value(value) for value in node.inputs]
+    if node.bodies and (jaxpr := expanded(frame.equation(node))):
+        run = Run(spot.run.name, jaxpr, jax.device_get(operands), x64=spot.run.x64)
+        inside = Spot(run, run.frame(), run.graph.outputs[output], spot.index, spot, spot)
+        if any(test(inside.number) for test in tests):
+            return [inside]
     regions = [*elements.regions(frame.equation(node), operands, output, spot.index)]
     for test in tests:
         hits = [(n, elements.find(operands[n], region, test)) for n, region in regions]
@@ -135,6 +149,9 @@ def _out_of_run(spot: Spot, earlier: Earlier) -> list[Spot] | Source:
     array = spot.run.input_for(spot.value)
     if array is None:
         return _written(spot)
+    if (holder := spot.holder) and holder.node:
+        operand = holder.node.inputs[spot.frame.body.inputs.index(spot.value)]
+        return [replace(holder, value=operand, index=spot.index, after=spot)]
     if made := earlier(spot.run, array):
         return [replace(made, index=spot.index, after=spot)]
     return Source(spot, "argument")
@@ -170,7 +187,12 @@ def _through_carry(spot: Spot, frame: Frame, node: Node, carried: int, stop: int
     def holds(carry: Any) -> bool:
         return bool(test(np.asarray(carry[carried])[spot.index]))
 
-    if not stop or holds(loop.carry_at(0)):
+    if stop and holds(loop.carry_at(0)):
+        # A buffer may start out filled with NaN, and a step may still write one of its own.
+        first = np.array(loop.carry_at(0)[carried])
+        first[spot.index] = 1
+        loop = loop.starting_with(carried, first)
+    if not (stop and holds(loop.carry_at(stop))):
         return [spot.before(frame, node.inputs[loop.carried[carried]], spot.index)]
     inner = frame.enter(node, loop.first_step(holds, 0, stop))
     return [spot.before(inner, inner.body.outputs[carried], spot.index)]

@@ -52,14 +52,18 @@ class Replay:
             )
             reason = f"the result depends on {error.cause}"
             raise NotReplayableError(run.name, reason, remedy) from None
-        entry = self._entries[source.spot.run]
+        entry = self._entries[source.spot.outermost.run]
         calls = entry.series.count if entry.trace else 1
         return Trail(source, result.name, is_backward, lanes, calls)
 
     def _source_of(self, start: Spot) -> tuple[Source, bool]:
         """A bad gradient is the forward pass's fault whenever the loss is bad too."""
         source = hunt(start, self._earlier)
-        backward = (x for x in source.spot.onward() if x.node and x.node.phase == "backward")
+        backward = (
+            x
+            for x in source.spot.onward()
+            if x.node and x.node.phase == "backward" and not x.holder
+        )
         if (first := next(backward, None)) is None:
             return source, False
         loss = _loss_before(first)
@@ -101,5 +105,7 @@ def _loss_before(spot: Spot) -> Spot | None:
         if holder.phase == "backward":
             frame, node = outer, holder
     forward = (x for x in reversed(frame.body.nodes) if x.id < node.id and x.phase == "forward")
-    values = (value for x in forward if not x.role for value in x.outputs if value.has_gradient)
-    return next((Spot(spot.run, frame, value, ()) for value in values), None)
+    for candidate in forward:
+        if values := [x for x in candidate.outputs if x.has_gradient and not candidate.role]:
+            return Spot(spot.run, frame, min(values, key=lambda x: len(x.shape)), ())
+    return None

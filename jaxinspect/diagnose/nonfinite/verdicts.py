@@ -74,7 +74,7 @@ def _is_jaxs_own(spot: Spot) -> bool:
 
 
 def _finding(trail: Trail, spot: Spot, sentences: list[str], remedy: str) -> Finding:
-    spots, run, node = trail.spots, spot.run, spot.node
+    spots, run, node = trail.spots, spot.outermost.run, spot.outermost.node
     noun = noun_of(spots[-1].number)
     when = [*places.steps_of(spot), *places.lanes_of(spot, trail.lanes)]
     if trail.calls > 1:
@@ -86,7 +86,7 @@ def _finding(trail: Trail, spot: Spot, sentences: list[str], remedy: str) -> Fin
     return Finding(
         "nonfinite",
         "error" if noun == "NaN" else "warning",
-        node.location if node else run.location,
+        (spot.node and spot.node.location) or (node.location if node else run.location),
         f"{noun[0].upper()}{noun[1:]} in {trail.result}",
         within_limit(sentences),
         remedy,

@@ -134,7 +134,7 @@ def test_a_long_loop_is_counted_in_full_and_sampled_thinly():
 
 def test_a_sample_of_a_long_array_gives_its_range_and_keeps_no_array():
     values = jnp.arange(1000.0).at[500].set(jnp.nan)
-    with ji.record() as recording:
+    with ji.record(max_bytes=0) as recording:
         jax.debug.callback(lambda *_: None, values, jax.random.key(0))
 
     arguments = recording.callbacks[0].samples[0].arguments

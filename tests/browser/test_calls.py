@@ -46,6 +46,7 @@ def recording():
 
 def test_a_subcall_names_its_device_and_opens(show, recording):
     panel = show(recording)
+    panel.tab("Graph")
     expect(panel.item("energy")).to_contain_text("on cpu:1")
     expect(panel.item("squash")).to_contain_text("fwd squash_fwd · bwd squash_bwd")
     panel.open("energy")

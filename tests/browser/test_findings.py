@@ -93,7 +93,7 @@ def test_keys_choose_a_finding_its_trace_and_an_operation_on_its_line(show, foun
     panel.findings.first.press("ArrowDown")
     expect(panel.current_line).to_contain_text("jnp.cos(x) + 1")
     panel.findings.last.press("Enter")
-    expect(panel.selected).to_have_text("cos")
+    expect(panel.selected).to_have_text("+")
     panel.tab("Traces")
     expect(panel.root.get_by_role("row", selected=True)).to_contain_text("lambda")
 

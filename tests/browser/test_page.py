@@ -109,7 +109,7 @@ def test_the_keyboard_selects_opens_and_closes(show, x):
     panel.canvas.press("Backspace")
     expect(panel.selected).to_have_text("mean")
 
-    panel.root.get_by_role("tab", name="Graph").press("ArrowLeft")
+    panel.root.get_by_role("tab", name="Graph").press("ArrowRight")
     expect(panel.root.locator(".ji-main")).to_contain_text("def main(")
 
 

@@ -101,15 +101,16 @@ export class Store {
   }
 
   /**
-   * Selects its trace and its node too or, if it has no node, an operation on its line.
+   * Selects its trace and its node too or, if it has no node, its line's outermost call.
    * @param {import("./data.js").Finding} finding
    * @param {string} [tab]
    */
   async selectFinding(finding, tab = this.tab) {
     await this.selectTrace(finding.trace ?? this.trace, { finding, focus: "finding", tab });
     if (this.finding !== finding || !this.graph || this.trace !== finding.trace) return;
-    const onLine = this.graph.boxes.find((x) => x.op && isSameLine(x.at, finding.at));
-    const [box, side] = boxOfNode(this.graph, finding.node) ?? [onLine, "forward"];
+    const onLine = this.graph.boxes.filter((x) => x.parent && isSameLine(x.at, finding.at));
+    const outermost = onLine.findLast((x) => x.parent === onLine[0].parent);
+    const [box, side] = boxOfNode(this.graph, finding.node) ?? [outermost, "forward"];
     if (box) this.set({ item: inUsersTerms(box), side, opened: this.viewOf(inUsersTerms(box)) });
   }
 

@@ -163,6 +163,12 @@ def test_a_new_type_is_told_at_its_source_and_its_effects_are_counted():
     assert "2 operations on other types\n    ~ result: f32[4] → f16[8]" in str(diff)
 
 
+def test_other_types_do_not_hide_other_operations():
+    before = ji.inspect(lambda x: jnp.max(x, 0), shaped(2, 2))
+    after = ji.inspect(lambda x: jnp.max(x, 0, initial=0), shaped(2, 3))
+    assert "gains max" in str(ji.diff(before, after).changes)
+
+
 def scanned(length):
     return lambda x, y: jax.lax.scan(lambda c, _: (c * y, None), x, length=length)[0]
 

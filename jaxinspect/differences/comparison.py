@@ -115,7 +115,8 @@ class Comparison:
     def _difference(self, old: Box, new: Box) -> str:
         before, after = self.before, self.after
         a, b = before.span(old), after.span(new)
-        if old.outputs and new.outputs and _types(old.outputs[:1]) != _types(new.outputs[:1]):
+        is_source = old.outputs and new.outputs and _types(old.inputs) == _types(new.inputs)
+        if is_source and _types(old.outputs[:1]) != _types(new.outputs[:1]):
             return f"{old.outputs[0].type} → {new.outputs[0].type}"
         if before.ops[a] != after.ops[b]:
             return ops_text(before.ops[a], after.ops[b])

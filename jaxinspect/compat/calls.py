@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 from jax._src import config, core, pjit, source_info_util, tree_util
+from jax._src.state.types import AbstractRef
 
 from . import hub, scopes
 from .frames import locals_of, outward
@@ -40,6 +41,11 @@ def result_structure(function: Any, jit_info: Any, args: Any, kwargs: Any) -> An
             return hub.quietly(pjit._infer_params, function, jit_info, args, kwargs)[0].out_tree
     except scopes.WouldTraceError:
         return None
+
+
+def is_ref(value: Any) -> bool:
+    """Whether it is a mutable array."""
+    return isinstance(getattr(value, "aval", None), AbstractRef)
 
 
 def is_bare_primitive(jitted: Any) -> bool:

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from ..compat import tags
+from ..compat.calls import is_ref
 from ..model import Location, Trace
 
 SMALL_BYTES = 64 * 2**10
@@ -117,5 +118,5 @@ def readable(arrays: Sequence[Any]) -> Iterator[tuple[int, Any]]:
     """The floating-point arrays that still exist, each with its index."""
     for index, array in enumerate(arrays):
         dtype = getattr(array, "dtype", None)
-        if dtype is not None and is_inexact(dtype) and not is_deleted(array):
+        if dtype is not None and is_inexact(dtype) and not (is_ref(array) or is_deleted(array)):
             yield index, array

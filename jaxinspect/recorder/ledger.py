@@ -54,6 +54,15 @@ class Ledger:
         shelf.append(trace)
         return trace
 
+    def adopt(self, trace: Trace) -> bool:
+        """Move an internal trace to the user's, if there is room."""
+        if not self.has_room(self.log.traces, "traces"):
+            return False
+        self.log.internal_traces.remove(trace)
+        trace.id = next(self._ids["trace"][0])
+        self.log.traces.append(trace)
+        return True
+
     def add_entry(
         self,
         cache: str,

@@ -10,6 +10,7 @@ from typing import Any
 
 from ..compat import dispatch, jaxprs, scopes, tracers
 from ..compat.frames import is_jax, outward, starts_staging
+from ..compat.guests import users_function_in
 from ..compat.origins import Origin
 from ..compat.scopes import Scope
 from ..model import Tensor, Trace
@@ -113,8 +114,19 @@ class Traces:
 
     def staged(self, scope: Scope, jaxpr: Any, consts: Sequence[Any]) -> None:
         if traced := self._scopes.get(scope):
+            if traced.trace and not traced.is_users and scope.parent is None:
+                self._adopt(traced, traced.trace, jaxpr)
             self._finish(traced, jaxpr, consts)
             self._thread.just_staged = traced, scope.function_id
+
+    def _adopt(self, traced: Traced, trace: Trace, jaxpr: Any) -> None:
+        """A library's own trace becomes the user's when only it can show their code that ran."""
+        shown = self._ledger.log.traces
+        if trace.kind == "eval_shape" or (shown and shown[-1].start >= trace.start):
+            return
+        if (name := users_function_in(jaxpr)) and self._ledger.adopt(trace):
+            traced.is_users, trace.note = True, ""
+            trace.name = f"{name} in {trace.name}"
 
     def take_just_staged(self, function: Any) -> Traced | None:
         """The trace of `function`, if it was the last thing that this thread traced."""

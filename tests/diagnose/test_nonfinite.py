@@ -452,6 +452,20 @@ def test_a_result_that_later_code_masks_is_no_alarm():
     assert_silent(main)
 
 
+@pytest.mark.skipif(not hasattr(jax, "new_ref"), reason="this JAX has no mutable arrays")
+def test_a_mutable_array_is_neither_read_nor_written_again(x):
+    def bump(ref):
+        ref[...] += 1
+        return jnp.log(ref[...] - 3)
+
+    with ji.record() as recording:
+        total = jax.new_ref(x)
+        jax.jit(bump)(total)
+    seen, note = recording.diagnose()
+    assert (seen.kind, "a mutable reference" in note.message) == ("nonfinite", True)
+    assert (total[...] == x + 1).all()
+
+
 def test_the_padding_of_a_diffrax_solution_is_no_alarm():
     def main():
         term, saved = diffrax.ODETerm(lambda t, y, _: -y), diffrax.SaveAt(steps=True)

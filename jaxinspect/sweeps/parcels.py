@@ -4,7 +4,8 @@ import io
 import linecache
 import pickle
 from dataclasses import dataclass, replace
-from types import CodeType
+from importlib import import_module
+from types import CodeType, FunctionType
 from typing import Any
 
 from ray import cloudpickle
@@ -38,12 +39,26 @@ def wrap(value: Any) -> Parcel:
         def reducer_override(self, part: Any) -> Any:
             if isinstance(part, CodeType) and owner_of(part.co_filename) is Owner.USER:
                 files.add(part.co_filename)
-            return super().reducer_override(part)
+            reduced = super().reducer_override(part)
+            is_function = isinstance(part, FunctionType) and isinstance(reduced, tuple)
+            if is_function and owner_of(part.__globals__.get("__file__") or "") is Owner.JAX:
+                return _in_its_module(part.__globals__["__name__"], *reduced)
+            return reduced
 
     Pickler(data := io.BytesIO()).dump(value)
     return Parcel(
         data.getvalue(), {x: (linecache.getlines(x), sites._cell_number(x)) for x in files}
     )
+
+
+def _in_its_module(name: str, _make: Any, parts: Any, state: Any, *rest: Any) -> tuple[Any, ...]:
+    """A jitted function holds a closure of JAX's. With copied globals it would miss our hooks."""
+    (code, _, *others), (attributes, slots) = parts, state
+    return _function_of, (code, name, *others), (attributes, slots | {"__globals__": {}}), *rest
+
+
+def _function_of(code: CodeType, module: str, *others: Any) -> FunctionType:
+    return FunctionType(code, vars(import_module(module)), *others)
 
 
 def pack(result: Result) -> tuple[Result, bytes]:

@@ -1,5 +1,6 @@
 """From a count, a list or a dict to the keyword arguments of each task."""
 
+import builtins
 import inspect
 import numbers
 from collections.abc import Callable, Hashable, Iterable, Mapping
@@ -21,7 +22,7 @@ def caller_at_user() -> Caller:
     code = (lambda fn, arguments: fn(**arguments)).__code__
     if at := Sites().here():
         code = code.replace(co_filename=at.file, co_firstlineno=at.line, co_name=at.function)
-    return FunctionType(code, {"__name__": "__main__"})
+    return FunctionType(code, {"__name__": "__main__", "__builtins__": builtins})
 
 
 @dataclass(frozen=True)

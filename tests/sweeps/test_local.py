@@ -215,6 +215,10 @@ def test_a_fault_in_keeping_the_recording_does_not_cost_the_value(monkeypatch):
     assert "ZeroDivisionError" in str(result)
 
 
+def test_the_function_may_itself_be_jitted():
+    assert ji.sweep(jax.jit(lambda x: x + 1), [{"x": np.ones(())}])[0].value == 2
+
+
 def test_results_can_be_pickled():
     results = ji.sweep(scaled, {"a": {"scale": 2.0}})
     assert results["a"].recording.traces

@@ -12,6 +12,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from .model import CacheEntry, Callback, Finding, Graph, Location, Node, Tensor, Trace
+from .model.timings import Profile, Timing
 
 if TYPE_CHECKING:
     from .calls.callback import pure_callback
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from .recording import Recording, load, record
     from .sweeps.sweep import sweep
     from .sweeps.training import train
+    from .transform.source.keeping import kept
 
 __version__ = "0.1.0"
 __all__ = [
@@ -36,16 +38,19 @@ __all__ = [
     "Graph",
     "Location",
     "Node",
+    "Profile",
     "Program",
     "Recording",
     "ScopedCache",
     "Tensor",
+    "Timing",
     "Trace",
     "accelerate",
     "diff",
     "expect",
     "fingerprint",
     "inspect",
+    "kept",
     "load",
     "pure_callback",
     "record",
@@ -61,6 +66,7 @@ _LAZY = {
     "Recording": "recording",
     "record": "recording",
     "load": "recording",
+    "kept": "transform.source.keeping",
     "diff": "differences",
     "expect": "expectations",
     "sweep": "sweeps.sweep",

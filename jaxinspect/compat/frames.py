@@ -32,6 +32,7 @@ def _folders(*paths: str | Path) -> tuple[str, ...]:
 
 
 _JAX = _folders(jax.__path__[0], jaxlib.__path__[0], Path(__file__).parent.parent)
+_COMMAND = os.path.join(sysconfig.get_path("scripts"), "jaxinspect")
 _INSTALLED = _folders(sysconfig.get_path("stdlib"), site.getusersitepackages())
 _PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
 _GENERATED = ("<frozen ", "<@beartype", "<attrs generated", "<decorator-gen")
@@ -39,7 +40,7 @@ _GENERATED = ("<frozen ", "<@beartype", "<attrs generated", "<decorator-gen")
 
 @cache
 def owner_of(filename: str) -> Owner:
-    if filename.startswith(_JAX):
+    if filename.startswith(_JAX) or filename == _COMMAND:
         return Owner.JAX
     if filename.startswith(_INSTALLED + _GENERATED) or _PACKAGE_FOLDERS & {*Path(filename).parts}:
         return Owner.LIBRARY

@@ -39,9 +39,11 @@ class Trace:
     @property
     def graph(self) -> Graph | None:
         """What the function computes. It is built when first asked for."""
-        if callable(self._graph):
-            self._graph = self._graph()
-        return self._graph
+        build = self._graph
+        graph = build() if callable(build) else build
+        if self._graph is build:  # Else the program's thread has attached more of it meanwhile.
+            self._graph = graph
+        return graph
 
     @property
     def has_graph(self) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import Any
 
-from ..model import Graph, Log, Trace
+from ..model import Log, Trace
 from .arrays import arrays_in, row_of
 from .columns import Column, MisfitError, require
 from .excerpts import excerpt_of
@@ -72,21 +72,12 @@ class _Writer:
 def _with_graph(trace: Trace) -> Trace:
     """A graph that could not be read again is left out, rather than spoil the whole file."""
     try:
-        if graph := _graph_of(trace):
+        if graph := trace.graph:
             check_graph(graph)
     except Exception as error:
         reason = "it " + str(error) if isinstance(error, UnreadableError) else repr(error)
         return replace(trace, _graph=None, note=f"Its graph was not saved: {reason}")
     return replace(trace, _graph=graph)
-
-
-def _graph_of(trace: Trace) -> Graph | None:
-    """While this thread builds a gradient's forward pass, the program's may attach the whole."""
-    build = trace._graph
-    graph = build() if callable(build) else build
-    if trace._graph is build:
-        trace._graph = graph
-    return graph
 
 
 def log_of(document: Document) -> Log:

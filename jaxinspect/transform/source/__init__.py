@@ -4,7 +4,6 @@
 what those calls pass and save, `naming` finds the user's names, and `printing` writes the text.
 """
 
-from .keeping import kept
 from .module import Source, python_source
 
-__all__ = ["Source", "kept", "python_source"]
+__all__ = ["Source", "python_source"]

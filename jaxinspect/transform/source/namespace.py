@@ -46,7 +46,7 @@ class Namespace:
 
     def keep(self, hint: str, value: Any, remark: str, identity: Any = None) -> str:
         """The name of a global that holds an object which has no text."""
-        self.imports.add("from jaxinspect.transform.source import kept")
+        self.imports.add("from jaxinspect import kept")
         token = keep(value, value if identity is None else identity)
         return self.define(hint, f"kept({token!r})", remark)
 

@@ -74,6 +74,8 @@ def test_equinox_and_diffrax_cells_and_a_failing_one(lab):
     traceback = lab.cells.nth(3).locator('[data-mime-type="application/vnd.jupyter.stderr"]')
     expect(traceback).to_contain_text("TypeError")
     expect(traceback).to_contain_text("In[4], line 5")
+    expect(panel.findings.first).to_contain_text("return jnp.sin(x) @ jnp.ones(2)")
+    panel.tab("Graph")
     expect(panel.item("sin")).to_be_visible()
     expect(panel.details).to_contain_text("In[4]:4, in bad")
     assert traceback.bounding_box()["y"] < panel.root.bounding_box()["y"]

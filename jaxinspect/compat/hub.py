@@ -98,6 +98,30 @@ def listen(listener: Listener, hooks: Mapping[str, Installer], undo: ExitStack) 
         return list(_missing)
 
 
+class _Deaf:
+    def __init__(self) -> None:
+        self.dispatched: Callable[..., None] = self.hear
+
+    def hear(self, *_event: Any) -> None:
+        pass
+
+    def failed(self, error: Exception) -> None:
+        pass
+
+
+def stand_by() -> Callable[[], None]:
+    """Keep this thread out of other threads' recordings, until the result is called."""
+    deaf, thread = _Deaf(), vars(_thread)
+    with _lock:
+        _thread.listeners += (deaf,)
+
+    def undo() -> None:
+        with _lock:
+            thread["listeners"] = tuple(x for x in thread["listeners"] if x is not deaf)
+
+    return undo
+
+
 def _try_install(install: Installer) -> bool:
     with ExitStack() as patches:
         try:

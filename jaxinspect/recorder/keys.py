@@ -118,5 +118,5 @@ def _other_structure(
     return {
         path or "(another argument)": describe_static(old)[:80]
         for path, old, new in pairs
-        if old != new
+        if old is None or new is None or old != new
     }

@@ -14,8 +14,6 @@ from ..compat.frames import Owner, owner_of
 from ..transform import sites
 from .results import Result, headline
 
-_cells: dict[str, int | None] = {}
-
 
 @dataclass(frozen=True)
 class Parcel:
@@ -27,8 +25,7 @@ class Parcel:
     def open(self) -> Any:
         for file, (lines, cell) in self.sources.items():
             linecache.cache[file] = sum(map(len, lines)), None, lines, file
-            _cells[file] = cell
-        sites._cell_number = _cells.get  # type: ignore[assignment]
+            sites.foreign_cells[file] = cell
         return pickle.loads(self.data)
 
 
@@ -47,7 +44,7 @@ def wrap(value: Any) -> Parcel:
 
     Pickler(data := io.BytesIO()).dump(value)
     return Parcel(
-        data.getvalue(), {x: (linecache.getlines(x), sites._cell_number(x)) for x in files}
+        data.getvalue(), {x: (linecache.getlines(x), sites.cell_number(x)) for x in files}
     )
 
 

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal
 
 from ..compat.functions import name_of
+from ..compat.hub import stand_by
 from ..transform.sites import at_user
 from .board import Board
-from .bystander import stand_by
 from .handle import Sweep
 from .local import LocalEngine
 from .tasks import Work, caller_at_user, in_brief, tasks_of

@@ -21,6 +21,8 @@ _OPERATORS = {
 }  # fmt: skip
 
 Span = tuple[int | None, int | None, int | None, int | None]
+foreign_cells: dict[str, int | None] = {}
+"""In a worker, the cell numbers of the notebook that its tasks came from."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,7 +97,7 @@ class Sites:
     def _file(self, filename: str) -> tuple[Sequence[str], int | None]:
         if filename not in self._files:
             linecache.checkcache(filename)
-            lines, cell = linecache.getlines(filename), _cell_number(filename)
+            lines, cell = linecache.getlines(filename), cell_number(filename)
             # The cell magic's line ran as a statement, with what the user typed in a comment.
             if lines and (typed := re.match(r"get_ipython.*?  # (%%jaxinspect.*)", lines[0])):
                 lines = [typed[1] + "\n", *lines[1:]]
@@ -113,7 +115,9 @@ def _backward_jumps(code: CodeType) -> list[tuple[int, int]]:
     return [(x.argval, x.offset) for x in dis.get_instructions(code) if "BACKWARD" in x.opname]
 
 
-def _cell_number(filename: str) -> int | None:
+def cell_number(filename: str) -> int | None:
+    if filename in foreign_cells:
+        return foreign_cells[filename]
     shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
     label = shell and shell.compile.format_code_name(filename)
     number = label and re.search(r"\d+", label[1])

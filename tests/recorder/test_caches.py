@@ -237,3 +237,11 @@ def test_a_jitted_function_under_an_eager_gradient_counts_hits_on_both_passes(x)
     assert [e.hits for e in entries(recording, "trace")] == [2]
     assert [e.hits for e in entries(recording, "compile")] == [2, 2]
     assert "outside jit" in reasons(recording, "compile")[1]
+
+
+def test_a_warm_function_called_with_more_arguments_has_a_reason(x):
+    total = jax.jit(lambda *arrays: sum(arrays))
+    total(x)
+    with ji.record() as recording:
+        total(x, x)
+    assert "structure" in entries(recording, "trace")[0].miss_reason

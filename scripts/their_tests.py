@@ -43,7 +43,8 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, object, object]:
     finally:
         with warnings.catch_warnings(record=True, action="always") as caught:
             recording.__exit__(*sys.exc_info())
-        _faults.update({item.nodeid: str(x.message) for x in caught})
+        if caught:
+            _faults[item.nodeid] = str(caught[0].message)
 
 
 def pytest_runtest_logreport(report: pytest.TestReport) -> None:

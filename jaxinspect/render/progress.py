@@ -8,14 +8,14 @@ from contextlib import contextmanager
 from ..model.progress import Progress, silent
 from . import units
 
-_QUIET_S = 2.0
+_QUIET_S = 5.0
 _INTERVAL_S = 0.2
 _WIDTH = 72
 
 
 @contextmanager
 def shown_progress() -> Iterator[Progress]:
-    """On a terminal or in a notebook, once the work has taken two seconds. It is then wiped."""
+    """On a terminal or in a notebook, once the work has taken five seconds. It is then wiped."""
     shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
     if not (hasattr(shell, "kernel") or (sys.stderr and sys.stderr.isatty())):
         yield silent

@@ -273,8 +273,9 @@ def inspect(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Program:
             f"of type {type(fn).__name__}. Pass the function and its arguments apart: "
             "inspect(f, x), not inspect(f(x))."
         )
-    staged = stage(fn, args, kwargs)
-    return Program(staged, _examples(staged, args, kwargs))
+    with collector_paused():
+        staged = stage(fn, args, kwargs)
+        return Program(staged, _examples(staged, args, kwargs))
 
 
 def _examples(staged: Staged, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Sequence[Any]:

@@ -23,15 +23,21 @@ def draw_all(scenes: Sequence[Scene]) -> tuple[list[Drawing], list[int]]:
     """
     numbers: dict[object, int] = {}
     distinct: list[tuple[Scene, Problem]] = []
+    by_words: dict[object, int] = {}  # Most scenes equal an earlier one, and need no measuring.
     indices = []
     for scene in scenes:
-        problem = problem_of(scene)
-        styles = tuple([item.style for item in scene.items])
-        number = numbers.setdefault(
-            (problem, styles, tuple(scene.edges), tuple(scene.twins)), len(distinct)
+        lines = tuple(scene.edges), tuple(scene.twins)
+        words = (
+            *[(x.label, x.caption, x.style, x.frame) for x in scene.items],
+            *[(x.box.label, x.parent) for x in scene.frames],
+            lines,
         )
-        if number == len(distinct):
-            distinct.append((scene, problem))
+        number = by_words.get(words)
+        if number is None:
+            problem, styles = problem_of(scene), tuple([item.style for item in scene.items])
+            number = by_words[words] = numbers.setdefault((problem, styles, lines), len(distinct))
+            if number == len(distinct):
+                distinct.append((scene, problem))
         indices.append(number)
     problems = list(dict.fromkeys(problem for _, problem in distinct))
     layouts = dict(zip(problems, lay_out(problems), strict=True))

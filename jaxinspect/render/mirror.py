@@ -6,13 +6,14 @@ engine has to route.
 
 from collections import defaultdict
 from dataclasses import replace
+from functools import lru_cache
 
 from . import svg, units
-from .backward import Backward
+from .backward import Backward, Derivative
 from .box import Box
 from .calls import backward_caption
 from .geometry import Layout, Point, Rect, Route
-from .scene import Item, Scene, Twin, scene_of
+from .scene import Edge, Item, Scene, Twin, flows, scene_of
 
 GAP = 64
 HEADING = 24
@@ -29,36 +30,40 @@ def view_of(box: Box, backward: Backward) -> Scene:
 
 
 def _add_twins(scene: Scene, backward: Backward) -> None:
-    scene.twins = [_twin(item, backward) for item in scene.items]
-    dimmed = {index for index, twin in enumerate(scene.twins) if "dim" in twin.style}
-    for index in dimmed:
-        scene.items[index].style += " dim"
-    for index, edge in enumerate(scene.edges):
-        if edge.has_gradient and edge.tail not in dimmed and edge.head not in dimmed:
-            scene.edges[index] = edge._replace(style=f"{edge.style} flowing")
+    dimmed = set()
+    for index, item in enumerate(scene.items):
+        if box := item.box:
+            place = backward_caption(box.node) if box.node else ""
+            twin = _box_twin(item.style, bool(item.caption), place, backward.of(box))
+        else:
+            twin = _port_twin(item, backward)
+        scene.twins.append(twin)
+        if "dim" in twin.style:
+            item.style += " dim"
+            dimmed.add(index)
+    for index, (tail, head, label, style, has_gradient) in enumerate(scene.edges):
+        if has_gradient and tail not in dimmed and head not in dimmed:
+            scene.edges[index] = Edge(tail, head, label, f"{style} flowing", True)
 
 
-def _twin(item: Item, backward: Backward) -> Twin:
-    if item.box is None:
-        saved = sum(x.nbytes for x in item.values if x in backward.given) * (item.style == "input")
-        has_flow = any(value.has_gradient for value in item.values)
-        return Twin(
-            "", item.style if has_flow else f"{item.style} dim", units.size(saved) if saved else ""
-        )
-    derivative = backward.of(item.box)
-    style = (
-        item.style.replace(" forward", " backward") if derivative.has_flow else f"{item.style} dim"
-    )
-    notes = []
+def _port_twin(item: Item, backward: Backward) -> Twin:
+    given = [x.nbytes for x in item.values if x in backward.given and item.style == "input"]
+    style = item.style if flows(item.values) else f"{item.style} dim"
+    return Twin("", style, units.size(sum(given)) if any(given) else "")
+
+
+@lru_cache(maxsize=4096)
+def _box_twin(style: str, has_caption: bool, place: str, derivative: Derivative) -> Twin:
+    is_single = style.startswith(("operation", "equation"))
+    style = style.replace(" forward", " backward") if derivative.has_flow else f"{style} dim"
+    notes = [place] if place and derivative.equations else []
     if derivative.recomputed:
         notes.append(f"↻{derivative.recomputed:,}")
         style += " recomputed"
-    if derivative.sums and item.box.kind in ("operation", "equation"):
+    if derivative.sums and is_single:
         notes.append(f"Σ{derivative.sums}")
-    if item.box.node and derivative.nodes and (place := backward_caption(item.box.node)):
-        notes.insert(0, place)
-    if item.caption and derivative.nodes and not notes:
-        notes.append(units.count(len(derivative.nodes), "op"))
+    if has_caption and derivative.equations and not notes:
+        notes.append(units.count(derivative.equations, "op"))
     return Twin(" ".join(notes), style, units.size(derivative.saved) if derivative.saved else "")
 
 

@@ -5,7 +5,7 @@ from collections import deque
 from ..model import Graph
 from ..model.text import printable
 from . import units
-from .backward import Backward
+from .backward import Backward, backward_of
 from .box import Box
 from .grouping import group
 from .mirror import view_of
@@ -34,7 +34,7 @@ def find(root: Box, name: str | None) -> Box:
 
 
 def _scene(graph: Graph, inside: str | None) -> Scene:
-    return view_of(find(group(graph), inside), Backward(graph))
+    return view_of(find(group(graph), inside), backward_of(graph))
 
 
 def to_svg(graph: Graph, inside: str | None = None) -> str:
@@ -68,7 +68,7 @@ def outline(graph: Graph) -> str:
     return "\n".join(
         [
             heading + "".join(f". {x}" for x in graph_notes(graph)),
-            *_rows(root, opened, "", Backward(graph)),
+            *_rows(root, opened, "", backward_of(graph)),
         ]
     )
 
@@ -96,7 +96,7 @@ def _backward_note(box: Box, backward: Backward) -> str:
     if not backward.is_mirrored(box):
         return ""
     derivative = backward.of(box)
-    notes = [f"∂ {units.count(len(derivative.nodes), 'op')}"]
+    notes = [f"∂ {units.count(derivative.equations, 'op')}"]
     notes += [f"{derivative.recomputed:,} recomputed"] * bool(derivative.recomputed)
     notes += [f"saves {units.size(derivative.saved)}"] * bool(derivative.saved)
     return f" ⇄ {', '.join(notes)}"

@@ -6,6 +6,7 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import NamedTuple
 
 from ..model import Value
@@ -18,6 +19,8 @@ _DOMINANT = 0.55
 _MOST_PORTS = 12
 _PREFIXES = {"forward": "", "backward": "∂ ", "tangent": "δ "}
 _COMPACT_PATH = 13
+_STEP = re.compile(r"[\[.]")
+_has_gradient = attrgetter("has_gradient")
 
 # A value at the edge of a scene, its name, and the items that read or make it.
 _Row = tuple[Value, str, tuple[int | None, ...]]
@@ -78,51 +81,40 @@ def scene_of(box: Box, is_compact: bool = False) -> Scene:
     starts = [child.first for child, _ in placed]
 
     def source_of(value: Value) -> int | None:
-        if value.producer is None or not starts or value.producer < starts[0]:
-            return None
-        return bisect_right(starts, value.producer) - 1
+        after = 0 if value.producer is None else bisect_right(starts, value.producer)
+        return after - 1 if after else None
 
-    flows: dict[tuple[int, int], list[Value]] = defaultdict(list)
-    readers: dict[Value, list[int]] = defaultdict(list)
+    passed: dict[tuple[int, int], list[Value]] = defaultdict(list)
+    readers: dict[Value, tuple[int, ...]] = {}
     for head, (child, _) in enumerate(placed):
         for value in dict.fromkeys(child.inputs):
             if (tail := source_of(value)) is None:
-                readers[value].append(head)
+                readers[value] = (*readers.get(value, ()), head)
             else:
-                flows[tail, head].append(value)
-    for (tail, head), values in flows.items():
+                passed[tail, head].append(value)
+    for (tail, head), values in passed.items():
         is_saved = placed[head][0].phase == "backward" and placed[tail][0].phase != "backward"
-        scene.edges.append(
-            Edge(
-                tail,
-                head,
-                describe(values, is_compact),
-                "saved" if is_saved else "",
-                _flows(values),
-            )
-        )
+        label, style = describe(values, is_compact), "saved" if is_saved else ""
+        scene.edges.append(Edge(tail, head, label, style, flows(values)))
 
-    _add_ports(scene, "input", [(x, x.name, tuple(heads)) for x, heads in readers.items()])
+    _add_ports(scene, "input", [(x, x.name, heads) for x, heads in readers.items()], is_compact)
     results = _results(box)
     if is_compact:  # The rest is only saved, and crosses the gap.
         results = [pair for pair in results if pair[0].has_gradient] or results
-    _add_ports(scene, "output", [(x, name, (source_of(x),)) for x, name in results])
-    for item in scene.items if is_compact else ():
-        if item.box is None:
-            item.label, item.caption = _last_steps(item.label), describe(item.values, True)
+    _add_ports(scene, "output", [(x, name, (source_of(x),)) for x, name in results], is_compact)
     return scene
 
 
-def _flows(values: Sequence[Value]) -> bool:
-    return any(value.has_gradient for value in values)
+def flows(values: Sequence[Value]) -> bool:
+    return any(map(_has_gradient, values))
 
 
 def _last_steps(path: str) -> str:
     """The end of a long pytree path, from the start of a step."""
     if len(path) <= _COMPACT_PATH:
         return path
-    starts = [found.start() for found in re.finditer(r"[\[.]", path)]
-    start = next((x for x in starts if len(path) - x < _COMPACT_PATH), starts[-1] if starts else 0)
+    step = _STEP.search(path, len(path) - _COMPACT_PATH + 1)
+    start = step.start() if step else max(path.rfind("["), path.rfind("."), 0)
     return "…" + path[start:] if start else path
 
 
@@ -130,7 +122,8 @@ def _open_dominant(scene: Scene) -> list[tuple[Box, int | None]]:
     """A child that is most of the scene is drawn open, so that no level is a mere wrapper."""
     placed: list[tuple[Box, int | None]] = [(child, None) for child in scene.box.children]
     while placed:
-        index = max(range(len(placed)), key=lambda i: placed[i][0].size)
+        sizes = [child.last - child.first for child, _ in placed]
+        index = sizes.index(max(sizes))
         child, frame = placed[index]
         is_plain = child.node is None and child.kind in ("function", "module", "library", "scope")
         fits = len(placed) + len(child.children) <= _ROOM
@@ -154,7 +147,7 @@ def item_of(box: Box, frame: int | None = None) -> Item:
         style += call_styles(box.node)
     elif box.calls_out:
         style.append("calls-out")
-    return Item(label_of(box), caption_of(box), " ".join(style), box, frame=frame)
+    return Item(label_of(box), caption_of(box), " ".join(style), box, (), frame)
 
 
 def label_of(box: Box) -> str:
@@ -193,28 +186,37 @@ def _results(box: Box) -> list[tuple[Value, str]]:
     return [(value, "") for value in box.outputs]
 
 
-def _add_ports(scene: Scene, side: str, rows: list[_Row]) -> None:
-    """One port for the values of an argument that go to the same boxes."""
+def _add_ports(scene: Scene, side: str, rows: list[_Row], is_compact: bool) -> None:
+    for path, group in _ports(rows):
+        neighbours = {x: None for _, _, heads in group for x in heads if x is not None}
+        if not neighbours and scene.box.children:
+            continue
+        values = [value for value, _, _ in group]
+        label = path or _unnamed(scene.box, side, values)
+        label = _last_steps(label) if is_compact else label
+        port, has_gradient = len(scene.items), flows(values)
+        frames = {scene.items[x].frame for x in neighbours} if scene.frames else set()
+        frame = frames.pop() if len(frames) == 1 and side == "input" else None
+        scene.items.append(Item(label, describe(values, is_compact), side, None, values, frame))
+        for other in neighbours:
+            tail, head = (port, other) if side == "input" else (other, port)
+            scene.edges.append(Edge(tail, head, "", "port", has_gradient))
+
+
+def _ports(rows: list[_Row]) -> Iterable[tuple[str, list[_Row]]]:
+    """One port, with its path, for the values of an argument that go to the same boxes."""
+    if len(rows) == 1:
+        return [(rows[0][1], rows)]
     groups = _grouped(rows, by_neighbours=True)
     if len(groups) > _MOST_PORTS:
         groups = _grouped(rows, by_neighbours=False)
     if len(groups) > 2 * _MOST_PORTS:
         groups = [rows]
-    by_label: dict[object, list[_Row]] = defaultdict(list)
+    ports: dict[object, tuple[str, list[_Row]]] = {}
     for group in groups:  # Two ports with one name would only puzzle.
-        by_label[_common_path(name for _, name, _ in group) or len(by_label)] += group
-    for group in by_label.values():
-        neighbours = dict.fromkeys(x for _, _, heads in group for x in heads if x is not None)
-        if not neighbours and scene.box.children:
-            continue
-        values = [value for value, _, _ in group]
-        label = _common_path(name for _, name, _ in group) or _unnamed(scene.box, side, values)
-        port = len(scene.items)
-        frames = {scene.items[other].frame for other in neighbours}
-        frame = frames.pop() if len(frames) == 1 and side == "input" else None
-        scene.items.append(Item(label, describe(values), side, values=values, frame=frame))
-        ends = [(port, x) if side == "input" else (x, port) for x in neighbours]
-        scene.edges += [Edge(tail, head, "", "port", _flows(values)) for tail, head in ends]
+        path = _common_path([name for _, name, _ in group])
+        ports.setdefault(path or len(ports), (path, []))[1].extend(group)
+    return ports.values()
 
 
 def _grouped(rows: list[_Row], by_neighbours: bool) -> list[list[_Row]]:
@@ -229,11 +231,10 @@ def _unnamed(box: Box, side: str, values: Sequence[Value]) -> str:
     return "constant" if is_constant else side
 
 
-def _common_path(paths: Iterable[str]) -> str:
-    distinct = list(dict.fromkeys(paths))
-    if len(distinct) == 1:
-        return distinct[0]
-    prefix = os.path.commonprefix(distinct)
-    if all(path[len(prefix) :].startswith(("[", ".")) for path in distinct):
+def _common_path(paths: list[str]) -> str:
+    if len(set(paths)) == 1:
+        return paths[0]
+    prefix = os.path.commonprefix(paths)
+    if all(path[len(prefix) :].startswith(("[", ".")) for path in paths):
         return prefix
-    return re.sub(r"[\[.][^\[.]*$", "", prefix) if re.search(r"[\[.]", prefix) else ""
+    return re.sub(r"[\[.][^\[.]*$", "", prefix) if _STEP.search(prefix) else ""

@@ -7,6 +7,7 @@ own loops explains. A backward pass visits the same places in reverse.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from types import CodeType
 from typing import Any, Literal
 
@@ -127,6 +128,9 @@ class CallTracker:
         self._calls: list[Call | None] = []
         self._operation: Call | None = None
         self._first_traceback: Any = None
+        # Every layer of a model takes the same steps from one stack to the next.
+        self._shared_frames, self._call_at = cache(_shared_frames), cache(_call_at)
+        self._operation_name = cache(_operation_name)
 
     def advance(self, stack: Stack, traceback: Any, name: str, is_reversed: bool) -> Call:
         """The call into JAX that made the next equation. `name` is its name as a last resort."""
@@ -145,11 +149,16 @@ class CallTracker:
             if not shared and self._operation:
                 return self._operation
         else:
-            shared = _shared_frames(previous, stack, is_reversed)
+            shared = self._shared_frames(previous, stack, is_reversed)
         self._stack, self._reversed = stack, is_reversed
         del self._calls[shared:]
         for depth in range(shared, len(stack.sites)):
-            self._calls.append(_call_at(stack, depth, self._calls[-1] if self._calls else None))
+            parent, like = self._calls[-1] if self._calls else None, self._call_at(stack, depth)
+            self._calls.append(
+                Call(like.name, like.kind, like.location, parent, like.is_library)
+                if like
+                else parent
+            )
         return self._begin_operation(stack, traceback, name, stack.location)
 
     def _begin_operation(
@@ -157,7 +166,7 @@ class CallTracker:
     ) -> Call:
         self._first_traceback = traceback
         parent = self._calls[-1] if self._calls else None
-        call = Call(_operation_name(stack, name), "operation", at, parent)
+        call = Call(self._operation_name(stack, name), "operation", at, parent)
         self._operation = call if stack.sites else None
         return call
 
@@ -198,8 +207,8 @@ def _is_public(name: str) -> bool:
     return not name.startswith(("_", "<")) and not any(word in name for word in _PLUMBING)
 
 
-def _call_at(stack: Stack, depth: int, parent: Call | None) -> Call | None:
-    """The call for one frame. A frame not worth a box of its own stands for its parent."""
+def _call_at(stack: Stack, depth: int) -> Call | None:
+    """The call for one frame, without its parent. None if it is not worth a box of its own."""
     site, caller = stack.sites[depth], stack.sites[depth - 1] if depth else None
     *holders, name = site.code.co_qualname.split(".")
     is_method = bool(holders) and holders[-1] != "<locals>"
@@ -212,17 +221,17 @@ def _call_at(stack: Stack, depth: int, parent: Call | None) -> Call | None:
         kind, name = "module", holders[-1]
     elif site.owner is Owner.USER:
         if name in _UNNAMED:
-            return parent
+            return None
         name = f"{holders[-1]}.{name}" if is_method else name.replace("<lambda>", "lambda")
     elif caller and caller.owner is Owner.USER and caller.callee and not stack.via_jax[depth - 1]:
         name = caller.callee.removeprefix("self").removeprefix(".")
     else:
         name = holders[0] if "<locals>" in holders else name
         if not _is_public(name):
-            return parent
+            return None
     callers = [x for x in stack.sites[:depth] or [site] if x.owner is Owner.USER]
     return Call(
-        name, kind, callers[-1].location if callers else None, parent, site.owner is not Owner.USER
+        name, kind, callers[-1].location if callers else None, None, site.owner is not Owner.USER
     )
 
 

@@ -1,7 +1,8 @@
 """Decides under which call, and in which pass, each equation of a jaxpr belongs."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from ..compat.jaxprs import Equation
 from ..compat.tags import Marks, Tag, marks_of
@@ -9,10 +10,12 @@ from ..model.graph import Phase
 from .calls import Stack, Stacks
 
 
-class Place(NamedTuple):
+@dataclass(slots=True)
+class Place:
+    own_stack: Stack
     stack: Stack
     traceback: Any
-    """The equation's own, or that of the one it is filed with."""
+    """With `stack`: the equation's own, or that of the one it is filed with."""
     phase: Phase
     marks: Marks
 
@@ -24,18 +27,24 @@ def file_equations(
     loop: Place | None = None
     for eqn in reversed(eqns):
         traceback, marks = eqn.source_info.traceback, marks_of(eqn.source_info.name_stack)
-        stack = _below(_with_checkpoints(stacks.of(traceback), marks.tags, eqn, stacks), holder)
-        place = Place(stack, traceback, "backward" if marks.is_backward else inherited, marks)
+        own = stacks.of(traceback)
+        stack = _with_checkpoints(own, marks.tags, eqn, stacks)
+        stack = _below(stack, holder) if holder else stack
+        place = Place(own, stack, traceback, "backward" if marks.is_backward else inherited, marks)
         is_unmarked_setup = stack.is_linear and not marks.is_backward
         if loop and _is_hoisted(place, loop):
-            place = loop._replace(marks=loop.marks._replace(tags=loop.marks.tags + marks.tags))
+            place = _filed_with(loop, own, loop.marks.tags + marks.tags)
         elif is_unmarked_setup and places and places[-1].phase == "backward":
             # A backward pass first computes its constants, which JAX does not call transposed.
-            place = places[-1]._replace(marks=places[-1].marks._replace(tags=()))
+            place = _filed_with(places[-1], own, ())
         else:
             loop = place if eqn.primitive.name in ("scan", "while") else None
         places.append(place)
     return places[::-1]
+
+
+def _filed_with(other: Place, own: Stack, tags: tuple[Tag, ...]) -> Place:
+    return Place(own, other.stack, other.traceback, other.phase, other.marks._replace(tags=tags))
 
 
 def _is_hoisted(place: Place, loop: Place) -> bool:
@@ -54,9 +63,9 @@ def _with_checkpoints(stack: Stack, marks: tuple[Tag, ...], eqn: Equation, stack
     return stack
 
 
-def _below(stack: Stack, holder: Stack | None) -> Stack:
+def _below(stack: Stack, holder: Stack) -> Stack:
     """What JAX adds while it rewrites a jaxpr has the traceback of the equation holding it."""
-    depth = len(holder.sites) if holder else 0
-    if not (holder and depth and stack.sites[:depth] == holder.sites):
+    depth = len(holder.sites)
+    if not depth or stack.sites[:depth] != holder.sites:
         return stack
     return Stack(stack.sites[depth:], stack.via_jax[depth:], None, "", stack.location)

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from types import CodeType
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..compat import jaxprs
 from ..compat.frames import Owner, owner_of
@@ -37,6 +37,14 @@ class _Context:
     tags: tuple[Tag, ...] = ()
     is_differentiated: bool = False
     is_recomputed: bool = False
+
+
+class _Operation(NamedTuple):
+    """What a primitive and its parameters say, wherever they are used."""
+
+    params: str
+    title: str
+    bodies: list[tuple[str, Any]]
 
 
 def build_graph(
@@ -72,7 +80,7 @@ def _explain_gradient(
     graph.inferred = pair(body, nodes, clues)
     mark_flow(body, nodes, differentiated, None if wrt is None else {body.inputs[i] for i in wrt})
     mark_accumulations(body, nodes)
-    in_rules = {x.id for x in nodes if any(tag.op == "custom_vjp_call" for tag in clues[x.id].path)}
+    in_rules = {x.id for x in nodes for tag in clues[x.id].path if tag.op == "custom_vjp_call"}
     seed_values = set(body.inputs[len(body.inputs) - seeds :])
     graph.residuals = find_residuals(body, nodes, differentiated, seed_values, in_rules)
 
@@ -86,7 +94,8 @@ class _Builder:
         self._limit = limit
         self._stacks = stacks
         self._ids = itertools.count()
-        self._params: dict[Hashable, str] = {}
+        self._operations: dict[Hashable, _Operation] = {}
+        self._tensors: dict[int, tuple[Tensor, Any]] = {}
 
     def body(self, name: str, equations: Equations, context: _Context) -> Body:
         values = {var: self._input(var, equations.names.get(var, "")) for var in equations.invars}
@@ -94,9 +103,9 @@ class _Builder:
 
         def read(atom: Var) -> Value:
             if type(atom) is Literal:
-                return Value(next(self._ids), tensor_of(atom.aval), literal=_literal_text(atom))
+                return Value(next(self._ids), self._tensor(atom.aval), "", _literal_text(atom))
             if atom not in values:
-                values[atom] = self._value(atom)
+                values[atom] = Value(next(self._ids), self._tensor(atom.aval))
                 constants.append(values[atom])
             return values[atom]
 
@@ -107,8 +116,13 @@ class _Builder:
             if len(self.nodes) >= self._limit:
                 self.dropped += len(equations.eqns) - len(nodes)
                 break
-            nodes.append(self._node(eqn, tuple(map(read, eqn.invars)), tracker, place, context))
-            values.update(zip(eqn.outvars, nodes[-1].outputs, strict=True))
+            operands, results, number = tuple(map(read, eqn.invars)), [], len(self.nodes)
+            for var in eqn.outvars:
+                value = values[var] = Value(
+                    next(self._ids), self._tensor(var.aval), "", None, number
+                )
+                results.append(value)
+            nodes.append(self._node(eqn, operands, tuple(results), tracker, place, context))
 
         if equations.outvars is None or len(nodes) < len(equations.eqns):
             return Body(name, inputs, tuple(constants), nodes, _unconsumed(nodes))
@@ -116,36 +130,38 @@ class _Builder:
         return Body(name, inputs, tuple(constants), nodes, outputs, tuple(equations.output_names))
 
     def _input(self, var: Var, name: str) -> Value:
-        tensor, given = tensor_of(var.aval), self._arguments.get(name)
+        tensor, given = self._tensor(var.aval), self._arguments.get(name)
         is_given = given is not None and (given.shape, given.dtype) == (tensor.shape, tensor.dtype)
         return Value(next(self._ids), given if given and is_given else tensor, name)
 
-    def _value(self, var: Var, producer: int | None = None) -> Value:
-        return Value(next(self._ids), tensor_of(var.aval), "", None, producer)
+    def _tensor(self, aval: Any) -> Tensor:
+        """By identity, as abstract values are mostly shared, and slow to hash."""
+        known = self._tensors.get(id(aval))
+        if known is None:
+            known = self._tensors[id(aval)] = tensor_of(aval), aval
+        return known[0]
 
     def _node(
         self,
         eqn: Equation,
         inputs: tuple[Value, ...],
+        outputs: tuple[Value, ...],
         tracker: CallTracker,
         place: Place,
         context: _Context,
     ) -> Node:
-        number, op, source = len(self.nodes), eqn.primitive.name, eqn.source_info
-        stack = self._stacks.of(source.traceback)
-        scopes, phase = place.marks.scopes, place.phase
-        bodies = jaxprs.bodies_of(eqn)
-        title = title_of(eqn, bodies)
+        number, op, stack = len(self.nodes), eqn.primitive.name, place.own_stack
+        phase, marks = place.phase, place.marks
+        scopes = marks.scopes
+        params, title, bodies = self._operation(eqn)
         is_reversed = phase == "backward" and "rematted_computation" not in scopes
         call = tracker.advance(place.stack, place.traceback, title or op, is_reversed)
         location = _nearer_to_user(stack.location, context.location)
-        outputs = tuple([self._value(var, number) for var in eqn.outvars])
-        params = self._describe(eqn.params)
         node = Node(number, op, inputs, outputs, params, location, call, scopes, phase, None, title)
         self.nodes.append(node)
-        is_differentiated = context.is_differentiated or place.marks.is_differentiated
-        path = context.tags + place.marks.tags
-        self.clues.append(Clues(place.marks.tags, path, stack, context.holder, is_differentiated))
+        is_differentiated = context.is_differentiated or marks.is_differentiated
+        path = context.tags + marks.tags
+        self.clues.append(Clues(marks.tags, path, stack, context.holder, is_differentiated))
         if phase == "backward" and (context.is_recomputed or not is_reversed):
             node.role = "recomputed"
         if bodies:
@@ -164,14 +180,19 @@ class _Builder:
         body.carries = tuple(zip(body.outputs, body.inputs[start : start + length], strict=False))
         return body
 
-    def _describe(self, params: dict[str, Any]) -> str:
+    def _operation(self, eqn: Equation) -> _Operation:
         try:
-            text = self._params.get(key := tuple(params.items()))
+            known = self._operations.get(key := (eqn.primitive, *eqn.params.items()))
         except TypeError:  # JAX asks for hashable parameters, but not of every primitive.
-            return describe_params(params)
-        if text is None:
-            text = self._params[key] = describe_params(params)
-        return text
+            return _operation_of(eqn)
+        if known is None:
+            known = self._operations[key] = _operation_of(eqn)
+        return known
+
+
+def _operation_of(eqn: Equation) -> _Operation:
+    bodies = jaxprs.bodies_of(eqn)
+    return _Operation(describe_params(eqn.params), title_of(eqn, bodies), bodies)
 
 
 def _literal_text(atom: Var) -> str:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from itertools import groupby
+from itertools import zip_longest
 
 from ..model import Body, Node, Value
 
@@ -18,21 +18,18 @@ def mark_residual_work(body: Body, only_saved: frozenset[Value] = frozenset()) -
     """Find the forward equations that only compute something for the backward pass to use."""
     results = set(body.outputs) - only_saved
     saved = set(only_saved)
-    for _, run in groupby(reversed(body.nodes), lambda node: (node.call, node.phase == "backward")):
-        nodes = list(run)
-        for node in nodes:
-            is_saving = any(x in saved for x in node.outputs) and results.isdisjoint(node.outputs)
-            # A call's first equation is the function's own, even if only the gradient needs it.
-            if node.phase != "backward" and is_saving and node is not nodes[-1]:
-                node.role = "residual"
-            is_for_backward = node.phase == "backward" or node.role == "residual"
-            (saved if is_for_backward else results).update(node.inputs)
-            for inner in node.bodies:
-                pairs = zip(inner.outputs, node.outputs, strict=False)
-                unused = [x for x, outer in pairs if outer in saved and outer not in results]
-                mark_residual_work(
-                    inner, frozenset(unused if len(unused) < len(inner.outputs) else ())
-                )
+    for node, earlier in zip_longest(body.nodes[::-1], body.nodes[-2::-1]):
+        # A call's first equation is the function's own, even if only the gradient needs it.
+        is_extra = earlier and earlier.call is node.call and earlier.phase != "backward"
+        is_forward = node.phase != "backward"
+        is_saving = not saved.isdisjoint(node.outputs) and results.isdisjoint(node.outputs)
+        if is_forward and is_extra and is_saving:
+            node.role = "residual"
+        (results if is_forward and node.role != "residual" else saved).update(node.inputs)
+        for inner in node.bodies:
+            pairs = zip(inner.outputs, node.outputs, strict=False)
+            unused = [x for x, outer in pairs if outer in saved and outer not in results]
+            mark_residual_work(inner, frozenset(unused if len(unused) < len(inner.outputs) else ()))
 
 
 def mark_accumulations(root: Body, nodes: list[Node]) -> None:
@@ -40,9 +37,8 @@ def mark_accumulations(root: Body, nodes: list[Node]) -> None:
     uses: Counter[Value] = Counter()
     for body in bodies_in(root):
         forward = [x for x in body.nodes if x.phase != "backward" and x.role != "residual"]
-        uses.update(value for node in forward for value in node.inputs)
+        uses.update([value for node in forward for value in node.inputs])
         uses.update(body.outputs)
-    readers = {node.id: node.primal for node in nodes}
     sums: Counter[tuple[int, Value]] = Counter()
     for node in nodes:
         if node.op != "add_any" or node.phase != "backward" or node.primal is None or node.role:
@@ -57,7 +53,7 @@ def mark_accumulations(root: Body, nodes: list[Node]) -> None:
             continue  # A sum within one derivative's formula.
         earlier = node.inputs[0].producer
         evidence: tuple[Value | None, ...] = ()
-        if earlier is not None and (other := readers[earlier]) is not None:
+        if earlier is not None and (other := nodes[earlier].primal) is not None:
             evidence = (
                 (nodes[earlier].accumulates,) if nodes[earlier].accumulates else nodes[other].inputs
             )

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 
 from ..model import Graph, Value
-from ..render.backward import Backward
+from ..render.backward import backward_of
 from ..render.box import Box
 from ..render.calls import callback_in
 from ..render.drawings import draw_all
@@ -31,7 +31,7 @@ class _Encoder:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self._catalog = Catalog()
-        self._backward = Backward(graph)
+        self._backward = backward_of(graph)
         self._values: dict[Value, int] = {}
         self._parents: dict[Box, Box | None] = {}
         pending: list[tuple[Box, Box | None]] = [(group(graph), None)]

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import lru_cache
 
 from ..model import Value
 from .box import Box, enclose
@@ -30,36 +31,41 @@ def fold(boxes: list[Box], last_use: dict[Value, int]) -> list[Box]:
 def _fold_repeats(boxes: list[Box], keys: list[int], last_use: dict[Value, int]) -> list[Box]:
     if len(set(keys)) == len(keys):
         return boxes
+    are_calls = [box.kind not in ("operation", "equation") for box in boxes]
+    return [
+        _repeat(boxes[start:end], period, last_use) if end - start > 1 else boxes[start]
+        for start, end, period in _runs(tuple(keys), tuple(are_calls))
+    ]
+
+
+@lru_cache(maxsize=64)  # Each instance of a layer asks the same.
+def _runs(keys: tuple[int, ...], are_calls: tuple[bool, ...]) -> list[tuple[int, int, int]]:
+    """The start, end and period of each repeat, and of each box that stays alone."""
     following: dict[int, list[int]] = defaultdict(list)
     for index in reversed(range(len(keys))):
         following[keys[index]].append(index)
-    folded, start = [], 0
-    while start < len(boxes):
+    runs, start = [], 0
+    while start < len(keys):
         later = following[keys[start]]
         while later and later[-1] <= start:
             later.pop()
         periods = [
             x - start for x in reversed(later[-_PERIODS_TRIED:]) if x - start <= _LONGEST_PERIOD
         ]
-        runs = [(period, _turns(keys, start, period)) for period in periods]
-        runs = [run for run in runs if run[1] >= _fewest_turns(boxes[start : start + run[0]])]
-        period, turns = max(runs, key=lambda run: run[0] * run[1], default=(1, 1))
-        run = boxes[start : start + period * turns]
-        folded.append(_repeat(run, period, last_use) if turns > 1 else run[0])
-        start += len(run)
-    return folded
+        found = [(period, _turns(keys, start, period)) for period in periods]
+        # Two calls of a function are a repeat. Two additions in a row are not.
+        found = [x for x in found if x[1] > 2 or (x == (1, 2) and are_calls[start])]
+        period, turns = max(found, key=lambda run: run[0] * run[1], default=(1, 1))
+        runs.append((start, start + period * turns, period))
+        start += period * turns
+    return runs
 
 
-def _turns(keys: list[int], start: int, period: int) -> int:
+def _turns(keys: Sequence[int], start: int, period: int) -> int:
     end = start + period
     while end < len(keys) and keys[end] == keys[end - period]:
         end += 1
     return (end - start) // period
-
-
-def _fewest_turns(turn: Sequence[Box]) -> int:
-    """Two calls of a function are a repeat. Two additions in a row are not."""
-    return 2 if len(turn) == 1 and turn[0].kind not in ("operation", "equation") else 3
 
 
 def _repeat(run: list[Box], period: int, last_use: dict[Value, int]) -> Box:

@@ -102,22 +102,25 @@ class _Grouper:
         box.inputs = [value for value in node.inputs if value.literal is None]
         box.outputs = list(node.outputs)
         box.scopes = tuple([x for x in node.scopes if x not in _JAX_SCOPES]) if node.scopes else ()
-        inner: list[Box] = []
-        for body in node.bodies:
-            inner.append(self.body_box(body, body.name, box.last + 1))
-            box.last = inner[-1].last
-        if len(inner) == 1:
-            box.children, box.body = inner[0].children, inner[0].body
-        else:
-            box.children = inner
-        box.structure = hash((node.op, node.location, *[x.structure for x in inner]))
-        types = [value.type for value in (*node.inputs, *node.outputs)]
-        shapes = [(x.shape, x.dtype) for x in types]
-        box.signature = hash((box.structure, *shapes, *[x.signature for x in inner]))
-        if node.title or inner:
+        types = [(x.type.shape, x.type.dtype) for x in node.inputs + node.outputs]
+        box.structure = hash((node.op, node.location))
+        box.signature = hash((box.structure, *types))
+        if node.bodies:
+            self._add_bodies(box, node.bodies)
+        if node.title or node.bodies:
             box.label, box.caption = call_labels(node)
             box.calls_out = not {"callback", "subcall"}.isdisjoint(call_styles(node))
         return box
+
+    def _add_bodies(self, box: Box, bodies: tuple[Body, ...]) -> None:
+        for body in bodies:
+            inner = self.body_box(body, body.name, box.last + 1)
+            box.children.append(inner)
+            box.last = inner.last
+            box.structure = hash((box.structure, inner.structure))
+            box.signature = hash((box.signature, inner.structure, inner.signature))
+        if len(bodies) == 1:
+            box.children, box.body = inner.children, inner.body
 
     def _nest(self, rows: list[tuple[tuple[Call, ...], Box]], depth: int) -> list[Box]:
         boxes = []

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable
 from itertools import groupby
 
-from ..model import Call, Node
+from ..model import Call, Node, Value
 from .calls import Stack
 
 _LARGEST_ALIGNMENT = 2500
@@ -40,6 +40,7 @@ _TRANSPOSES = {
     "tanh": {"mul", "add_any"},
 }
 _POINTWISE = {"mul"}
+_NOT_SELF_TRANSPOSING = {"add", "reduce_sum", "broadcast_in_dim", "slice"}
 
 
 def infer_pairs(
@@ -104,41 +105,51 @@ def _ends_of_checkpoints(
 
 def _align(nodes: list[Node], candidates: list[Node]) -> None:
     """The best assignment that keeps both lists in order."""
-    if len(candidates) == 1 or len(nodes) * len(candidates) > _LARGEST_ALIGNMENT:
+    if len(candidates) == 1:
         for node in nodes:
-            node.primal = max(candidates[:_SMALL], key=lambda x: _fit(node, x)).id
+            node.primal = candidates[0].id
         return
+    if len(nodes) * len(candidates) > _LARGEST_ALIGNMENT:
+        fits = [(x.id, _fit_to(x)) for x in candidates[:_SMALL]]
+        for node in nodes:
+            node.primal = max(fits, key=lambda pair: pair[1](node))[0]
+        return
+    fits = [(x.id, _fit_to(x)) for x in candidates]
     best: list[tuple[float, tuple[int, ...]]] = [(0, ())] * len(candidates)
     for node in nodes:
-        leader = best[0]
-        for index, candidate in enumerate(candidates):
-            leader = max(leader, best[index], key=lambda entry: entry[0])
+        score, primals = best[0]
+        for index, (primal, fit) in enumerate(fits):
+            if best[index][0] > score:
+                score, primals = best[index]
             # A forward equation that no backward one has claimed yet is the likelier source.
-            bonus = 0.25 * (leader[1][-1:] != (candidate.id,))
-            best[index] = leader[0] + _fit(node, candidate) + bonus, (*leader[1], candidate.id)
+            bonus = 0.25 * (primals[-1:] != (primal,))
+            best[index] = score + fit(node) + bonus, (*primals, primal)
     for node, primal in zip(nodes, max(best, key=lambda entry: entry[0])[1], strict=True):
         node.primal = primal
 
 
-def _fit(node: Node, forward: Node) -> float:
-    if not any(value.type.is_inexact for value in forward.outputs) and node.role != "recomputed":
-        return -10
-    if node.role == "recomputed":
-        return 2 * (node.op == forward.op) + (node.params == forward.params)
-    made, taken = (
-        {(x.shape, x.dtype) for x in values} for values in (forward.outputs, forward.inputs)
-    )
-    is_self_transposing = node.op == forward.op and node.op not in (
-        "add",
-        "reduce_sum",
-        "broadcast_in_dim",
-        "slice",
-    )
-    score = 3.0 * (is_self_transposing or node.op in _TRANSPOSES.get(forward.op, _POINTWISE))
-    score += any((x.shape, x.dtype) in taken for x in node.outputs)
-    score += any((x.shape, x.dtype) in made for x in node.inputs)
+def _fit_to(forward: Node) -> Callable[[Node], float]:
+    """How well a backward equation fits this forward one."""
+    is_inexact = any(value.type.is_inexact for value in forward.outputs)
+    made, taken = _types(forward.outputs), _types(forward.inputs)
+    values = {*forward.inputs, *forward.outputs}
     literals = {x.literal for x in forward.inputs if x.literal}
-    score += 2 * any(
-        x in forward.inputs or x in forward.outputs or x.literal in literals for x in node.inputs
-    )
-    return score
+    ops = _TRANSPOSES.get(forward.op, _POINTWISE) | ({forward.op} - _NOT_SELF_TRANSPOSING)
+
+    def fit(node: Node) -> float:
+        if node.role == "recomputed":
+            return 2 * (node.op == forward.op) + (node.params == forward.params)
+        if not is_inexact:
+            return -10
+        return (
+            3 * (node.op in ops)
+            + (not taken.isdisjoint(_types(node.outputs)))
+            + (not made.isdisjoint(_types(node.inputs)))
+            + 2 * any(x in values or x.literal in literals for x in node.inputs)
+        )
+
+    return fit
+
+
+def _types(values: tuple[Value, ...]) -> set[Hashable]:
+    return {(x.type.shape, x.type.dtype) for x in values}

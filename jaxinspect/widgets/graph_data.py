@@ -115,5 +115,7 @@ class _Encoder:
 
     def _listing(self, values: Sequence[Value], most: int) -> list[int]:
         """How many values there are, then the indices of the first few."""
-        known = self._values
-        return [len(values), *[known.setdefault(value, len(known)) for value in values[:most]]]
+        known, listing = self._values, [len(values)]
+        for value in values[:most]:
+            listing.append(known.setdefault(value, len(known)))
+        return listing

@@ -1,6 +1,8 @@
 """What recording costs."""
 
 import gc
+import subprocess
+import sys
 import tracemalloc
 from collections.abc import Callable, Iterator
 
@@ -17,6 +19,10 @@ def overhead(work: Callable[[], object], rounds: int) -> float:
             work()
 
     return ratio(recorded, work, rounds)
+
+
+def importing(module: str) -> Callable[[], object]:
+    return lambda: subprocess.run([sys.executable, "-c", f"import {module}"], check=True)
 
 
 def figures() -> Iterator[Figure]:
@@ -39,6 +45,9 @@ def figures() -> Iterator[Figure]:
     deep = gpt.init(12)
     tracing = overhead(lambda: jax.make_jaxpr(jax.grad(gpt.loss))(deep, tokens), 15)
     yield Figure("Tracing the 12-layer gradient, recorded ÷ plain", tracing, 1.2)
+
+    imports = ratio(importing("jaxinspect"), importing("jax"), 3)
+    yield Figure("`import jaxinspect` ÷ `import jax`", imports, 1.1)
 
     tracemalloc.start()
     with ji.record() as recording:

@@ -77,7 +77,8 @@ def _is_backward(operation: Operation) -> bool:
 
 def nbytes(array: Any) -> int:
     aval = getattr(array, "aval", array)
-    return int(getattr(aval, "size", 1) * getattr(getattr(aval, "dtype", None), "itemsize", 8))
+    size = getattr(aval, "size", 1) * getattr(getattr(aval, "dtype", None), "itemsize", 8)
+    return size if isinstance(size, int) else 0  # A symbolic shape has no array.
 
 
 def frozen(array: Any) -> Any:

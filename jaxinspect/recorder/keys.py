@@ -104,7 +104,9 @@ def _before_recording(now: Lookup, call: Invocation, is_direct: bool) -> Iterato
             )
             key = replace(key, arguments=types, static=key.static | static)
         else:
-            key = replace(key, structure=key.structure | _other_structure(cached, signature, call))
+            other = _other_structure(cached, signature, call)
+            same = {path: x for path, x in key.arguments.items() if path not in other}
+            key = replace(key, arguments=same, structure=key.structure | other)
         if key != now.key:  # JAX makes room for the present key before it traces.
             yield Lookup(key, now.family, now.function)
 

@@ -9,6 +9,7 @@ from ..compat.hosts import JAX_KINDS, host_of
 from ..compat.scopes import Scope
 from ..model import Callback, Finding, Sample
 from ..recorder.samples import MISFIT
+from ..transform.sites import Site
 from .check import Evidence
 from .errors.failure import Failure
 from .errors.watch import ErrorCheck, Explanation
@@ -101,7 +102,8 @@ class CallbackFaults(ErrorCheck):
             return None
         _, title, why, remedy = next(x for x in _TRANSFORMATIONS if re.search(x[0], text))
         callback = self._refused(failure)
-        name = f" `{callback.name}`" if callback else ""
+        known = callback.name if callback else _written_name(failure.site)
+        name = f" `{known}`" if known else ""
         subject = f"The callback{name}" + (f" ({callback.kind})" if callback else "")
         message = joined(f"{subject} {why}.", f"JAX says: {failure.text}.")
         location = callback.location if callback else failure.site.location
@@ -131,3 +133,9 @@ class CallbackFaults(ErrorCheck):
                 }
                 return next((x for x in candidates if x.name in names), None)
         return next((x for x in candidates if x.kind != "pure_callback"), None)
+
+
+def _written_name(site: Site) -> str | None:
+    """That of the function in a call which JAX refused before it had bound anything."""
+    found = re.match(r"[\w.]*callback\(\s*([\w.]+)\s*,", site.text)
+    return found[1] if found else None

@@ -23,6 +23,8 @@ class Stack:
     library: tuple[Site, ...]
     """A library's lines between those and the user's."""
     user: tuple[Site, ...]
+    whole: tuple[Site, ...]
+    """The user's lines and all libraries', also those that call the user's."""
 
     @classmethod
     def of(cls, tracebacks: Iterable[Any], sites: Sites) -> "Stack":
@@ -33,9 +35,12 @@ class Stack:
         jax: list[CodeType] = []
         library: list[Site] = []
         user: list[Site] = []
+        whole: list[Site] = []
         for traceback in tracebacks:
             for code, offset in frames_of(traceback):
                 owner = owner_of(code.co_filename)
+                if owner is not Owner.JAX:
+                    whole.append(sites.at(code, offset))
                 if owner is Owner.USER:
                     user.append(sites.at(code, offset))
                 elif owner is Owner.JAX and starts_staging(code):
@@ -44,7 +49,7 @@ class Stack:
                     library.append(sites.at(code, offset))
                 elif not (user or library):
                     jax.append(code)
-        return cls(tuple(jax), tuple(library), tuple(user))
+        return cls(tuple(jax), tuple(library), tuple(user), tuple(whole))
 
     @classmethod
     def along(cls, route: Route, sites: Sites) -> "Stack":

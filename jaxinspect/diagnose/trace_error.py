@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 from ..compat import fastpath
-from ..compat.frames import frames_of
+from ..compat.frames import frames_of, locals_of
 from ..compat.scopes import Scope
 from ..compat.tracers import birth_of
 from ..model import Finding, Location, Trace
@@ -48,7 +48,8 @@ class TraceErrors(ErrorCheck):
         else:
             where = f", under {trace.kind} of `{trace.name}`" if trace else ""
             opening = f"{refusal.title}{where}. {type(failure.error).__name__}: {failure.text}."
-        message = joined(opening, *dict.fromkeys(described), _static_arguments(failure))
+        extras = _static_arguments(failure), _integer_leaves(failure)
+        message = joined(opening, *dict.fromkeys(described), *extras)
         finding = Finding(self.kind, "error", location, refusal.title, message, refusal.remedy)
         finding.trace = trace
         finding.details = {"JAX says": f"{type(failure.error).__name__}: {failure.error}"}
@@ -103,6 +104,19 @@ def _static_arguments(failure: Failure) -> str:
         return ""
     names = fastpath.parts_of(jitted[0].value)[1].static_argnames
     return f"`{jitted[0].path}` takes {quoted(names, 6)} as static." if names else ""
+
+
+def _integer_leaves(failure: Failure) -> str:
+    """`grad` refuses a leaf without naming it."""
+    if "requires real- or complex-valued inputs" not in failure.text:
+        return ""
+    checked = [x for frame in failure.beneath[:1] for x in locals_of(frame).values()]
+    name = next((failure.name_of(x) for x in checked if _is_integer(x)), None)
+    return f"The integer is `{name}`." if name else ""
+
+
+def _is_integer(value: Any) -> bool:
+    return type(value) is int or (isinstance(value, ARRAYS) and value.dtype.kind in "iub")
 
 
 def _is_traced(value: Any) -> bool:

@@ -13,6 +13,7 @@ from ..model import Callback, Sample
 from .ledger import Ledger
 
 SAMPLED_CALLS = frozenset({1, 2, 3, *(10**power for power in range(1, 13))})
+_NOTHING = "nothing, or None"
 MISFIT = "It returned the wrong"
 _MOST_ERRORS = 3
 _MOST_ARRAYS = 12
@@ -58,7 +59,7 @@ class Samples:
 def misfit_of(results: Sequence[Any], avals: Sequence[Any], paths: Sequence[str]) -> str | None:
     """How a callback's results differ from those that were declared, if they do."""
     if len(results) != len(avals):
-        got, declared = (", ".join(map(spelled, x)) or "nothing" for x in (results, avals))
+        got, declared = (", ".join(map(spelled, x)) or _NOTHING for x in (results, avals))
         counts = f"{len(results)} ({got}), not the declared {len(avals)} ({declared})"
         return f"{MISFIT} number of outputs: {counts}"
     for result, aval, path in zip(

@@ -48,7 +48,7 @@ def test_too_many_results():
     jax.jit(lambda x: jax.pure_callback(both, VECTOR, x))(jnp.ones(3)).tolist()  # <- here
 
 
-@fault("`forgot`", "nothing")
+@fault("`forgot`", "nothing", "None")
 def test_no_result():
     def forgot(x):
         np.sin(x)
@@ -162,3 +162,8 @@ def test_a_callback_that_raises_under_an_eager_gradient():
         return x
 
     jax.grad(loss)(1.0)
+
+
+@fault("`np.sort`", "64-bit")
+def test_a_callback_that_is_refused_before_it_is_bound():
+    jax.pure_callback(np.sort, jax.ShapeDtypeStruct((3,), np.float64), jnp.ones(3))  # <- here

@@ -113,3 +113,10 @@ def test_a_donation_that_was_not_seen():
     state = jnp.ones(3)
     donating().lower(state, 1.0).compile()(state, 1.0)
     return state + 1  # <- here
+
+
+@fault("twice", "`online`", "`target`")
+def test_one_variable_as_two_arguments():
+    step = jax.jit(lambda online, target: (online + 1, target + online), donate_argnums=(0, 1))
+    weights = jnp.ones(3)
+    step(weights, weights)  # <- here

@@ -1,5 +1,6 @@
 import time
 from functools import partial
+from pathlib import Path
 
 import diffrax
 import equinox as eqx
@@ -277,3 +278,46 @@ def test_twin_models_and_a_librarys_own_reuse():
         return online(X) * target(X), path.evaluate(0.2, 0.7)
 
     assert_silent(main)
+
+
+def test_a_draw_in_a_loop_whose_turns_each_end_in_a_score():
+    def main():
+        key = random.key(0)
+        for epoch in range(3):
+            order = random.permutation(key, 3)  # <- here
+            float(X[order].sum() * epoch)
+
+    found(main, KIND)
+
+
+def test_a_sweep_that_draws_in_its_own_loop():
+    def main():
+        key = random.key(0)
+        for scale in (0.1, 1.0, 3.0):
+            float((scale * random.normal(key, (3,))).sum())
+
+    assert_silent(main)
+
+
+def test_two_draws_that_meet_in_a_difference():
+    def main():
+        key = random.key(0)
+        prediction = random.normal(key, (3,))
+        target = random.normal(key, (3,))  # <- here
+        return ((prediction - target) ** 2).mean()
+
+    found(main, KIND, "identical")
+
+
+@both_ways
+def test_a_library_that_uses_a_key_and_hands_it_to_the_users_model(way):
+    source = """
+def own(key):
+    return random.split(key)
+
+def fit(model, key):
+    return model(key), way(own)(key)
+"""
+    library = {"random": random, "way": way}
+    exec(compile(source, str(Path(eqx.__file__).with_name("sampler.py")), "exec"), library)
+    assert_silent(lambda: library["fit"](noisy, random.key(0)))

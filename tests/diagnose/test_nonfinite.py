@@ -356,8 +356,10 @@ def test_a_donated_step_says_how_to_pass_its_arguments():
     def shrink(state):
         return state - 1, jnp.log(state).sum()  # <- here
 
+    made_before = jnp.full(2, 1.5)
+
     def main():
-        step, state = jax.jit(shrink, donate_argnums=0), jnp.full(2, 1.5)
+        step, state = jax.jit(shrink, donate_argnums=0), made_before
         for _ in range(4):
             state, _ = step(state)
 
@@ -472,3 +474,28 @@ def test_the_padding_of_a_diffrax_solution_is_no_alarm():
         return diffrax.diffeqsolve(term, diffrax.Euler(), 0, 1, 0.25, 1.0, saveat=saved)
 
     assert_silent(main)
+
+
+def test_a_donated_state_is_made_anew_from_the_steps_before():
+    def shrink(state):
+        return jnp.sqrt(state) - 1  # <- here
+
+    def main():
+        step, state = jax.jit(shrink, donate_argnums=0), jnp.full(2, 9.0)
+        for _ in range(6):
+            state = step(state)
+        return state
+
+    found(main, "nonfinite", "sqrt", "negative", "step 3", phase="forward")
+
+
+def test_an_overflow_names_the_dtype_and_its_range():
+    def main():
+        return jnp.full(2, 300, jnp.float16) * 300  # <- here
+
+    found(main, "nonfinite", "float16", "6.55e+04")
+
+
+def test_the_log_of_zero_that_a_later_call_takes_as_a_logit():
+    logits_of, choose = jax.jit(lambda p: jnp.log(p)), jax.jit(lambda x: jax.nn.softmax(x))
+    assert_silent(lambda: choose(logits_of(jnp.array([0.0, 0.3, 0.7]))))

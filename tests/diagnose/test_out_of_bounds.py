@@ -185,3 +185,11 @@ def test_an_index_from_a_callback_gets_a_note_and_no_second_call():
     [note] = [x for x in assert_silent(lambda: choose(X)).diagnose() if x.kind == KIND]
     assert "callback" in note.message
     assert calls == [1]
+
+
+@pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)
+def test_a_subscript_that_a_librarys_wrapper_passes_on(way):
+    def look_up(table):
+        return table[IDS]  # <- here
+
+    found(lambda: way(look_up)(nnx.Param(X)), KIND, "7", "size 5")

@@ -205,3 +205,17 @@ def test_a_scan_of_changing_length():
 
     for length in range(3, 10):
         lax.scan(body, 0.0, np.ones(length, np.float32))  # <- here
+
+
+def test_a_scan_under_an_eager_gradient_gets_a_note_with_its_true_cause():
+    def step(carry, x):
+        return carry * x, None
+
+    def main():
+        weight = 1.0
+        for _ in range(8):
+            weight -= 0.1 * jax.grad(lambda w: lax.scan(step, w, X)[0])(weight)
+
+    findings = recorded(main).findings
+    assert all(x.severity == "note" for x in findings), str(findings)
+    assert all("outside jit" in x.message for x in findings if "again" in x.title)

@@ -320,3 +320,9 @@ def test_formatting_a_tracer():
 def test_a_tracer_as_a_static_argument():
     head = jax.jit(lambda x, size: x[:size], static_argnums=1)
     jax.jit(lambda x, length: head(x, length))(jnp.ones(3), 2)  # <- here
+
+
+@error("params['steps']", "int")
+def test_an_integer_leaf_under_grad_is_named():
+    params = {"w": jnp.ones(2), "steps": 3}
+    jax.grad(lambda p: p["w"].sum() * p["steps"])(params)  # <- here

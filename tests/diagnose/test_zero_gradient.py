@@ -249,3 +249,12 @@ def test_no_tracer_is_held():
     with jax.checking_leaks(), ji.record() as recording:
         jax.jit(jax.grad(lambda w: jnp.floor(w).sum()))(X)
     assert [x.kind for x in recording.findings] == [KIND]
+
+
+@every_way
+def test_a_stop_gradient_that_leaves_no_gradient_at_all(way):
+    def loss(params):
+        prediction = lax.stop_gradient(X @ params["kernel"] + params["bias"])  # <- here
+        return ((prediction - 1) ** 2).mean()
+
+    found(lambda: way(loss)(PARAMS), KIND, "stop_gradient", "kernel", "bias")

@@ -13,7 +13,7 @@ from ...transform.calls import Stack, Stacks
 from ..python.syntax import Loop, iterable_of, loops_around, tree_of
 
 MANY_TURNS = 100
-MANY_IN_ALL = 500
+MANY_IN_ALL = 300
 """For loops within loops, none of which is long by itself."""
 _TURNS_PER_INPUT = 8
 

@@ -1,6 +1,7 @@
 """A donated array is used again, or a donation is wasted."""
 
 import sys
+from collections import Counter
 from collections.abc import Iterator
 from itertools import compress
 from typing import Any
@@ -21,7 +22,7 @@ from ..errors.failure import Failure
 from ..errors.watch import ErrorCheck, Explanation
 from ..python.places import within
 from ..python.syntax import text_at
-from ..sentences import clipped, joined, listed
+from ..sentences import clipped, joined, listed, quoted
 from . import gifts
 from .gifts import Donor, Gift
 from .waste import waste_of
@@ -40,6 +41,8 @@ class Donations(ErrorCheck):
         super().__init__(evidence)
         self._donors = IdentityMap[dict[Any, Donor]]()
         self._wasted: list[Finding] = []
+        self._doubled: list[str] = []
+        """The parameters to which the latest donating call gave one array."""
 
     def findings(self) -> Iterator[Finding]:
         if fatal := self.fatal():
@@ -54,6 +57,7 @@ class Donations(ErrorCheck):
         is_traced = scopes.is_staging() or any(isinstance(x, jax.core.Tracer) for x in leaves)
         if not is_traced and origins.is_dispatching(sys._getframe()):
             donor = self._donor(call, params)
+            self._doubled = _doubled(donor, leaves)
             if not any(map(gifts.is_deleted, leaves)):
                 gifts.note(donor, leaves)
 
@@ -135,14 +139,22 @@ class Donations(ErrorCheck):
         for place in (y for x in failure.variables for y in within(x)):
             if isinstance(place.value, jax.Array):
                 names.setdefault(id(place.value), []).append(f"`{place.path}`")
-        shared = next((x for x in names.values() if len(x) > 1), [])
+        shared = next((x for x in names.values() if len({*x}) > 1), [])
         message = joined(
             "This call is passed the same array twice, and donates it, so that one buffer would "
             "be overwritten while it is in use.",
-            f"It is given as {listed(shared)}." if shared else f"JAX says: {failure.text}.",
+            f"It is given as {listed(shared)}." if shared else "",
+            f"It is donated as {quoted(self._doubled)}." if self._doubled else "",
+            "" if shared or self._doubled else f"JAX says: {failure.text}.",
         )
         remedy = "Give each argument a buffer of its own, with `jnp.copy` where it is first made."
         return Finding(self.kind, "error", used, "A donated array is passed twice", message, remedy)
+
+
+def _doubled(donor: Donor, leaves: list[Any]) -> list[str]:
+    counts = Counter(id(x) for x in leaves if isinstance(x, jax.Array))
+    donated = zip(donor.paths, compress(leaves, donor.mask), strict=False)
+    return [path for path, array in donated if counts[id(array)] > 1]
 
 
 def _leaves(call: Invocation) -> list[Any]:

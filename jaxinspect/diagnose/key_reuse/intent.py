@@ -1,5 +1,6 @@
 """Whether a second use of a key is an accident. Programs also repeat randomness on purpose."""
 
+import ast
 import re
 from collections.abc import Callable
 from itertools import islice, takewhile
@@ -7,20 +8,24 @@ from itertools import islice, takewhile
 import numpy as np
 
 from ...compat import tags
+from ...compat.frames import Owner
 from ...execute.frames import LOOPS
 from ..places import Stack, flattened_branch
+from ..python.syntax import iterable_of, loops_around
 from .meetings import Meeting
 from .uses import Use, is_key_like, parting
 
 _TIMING = re.compile(r"block_until_ready|perf_counter|timeit|\btime\.\w+\(")
 _CHECKING = re.compile(r"\bassert|allclose|array_equal|tree_equal")
-_KEEPING = re.compile(r"\.append\(|\bprint\(|\S.* for .* in |\] *= ")
+_KEEPING = re.compile(r"\.append\(|\bprint\(|\S.* for .* in |\] *= |\+= |tree[._]map")
 _NEARBY = 4
 """Lines on either side of a call."""
 
 
 def is_accident(first: Use, second: Use, meet: Callable[[], Meeting]) -> bool:
     if not (first.lines and second.lines) or _is_not_the_users(first, second):
+        return False
+    if _is_handed_out_by_library(first, second):
         return False
     branches = [flattened_branch(x.entry, x.operation, x.route) for x in (first, second)]
     if all(branches) and (branches[0] != branches[1] or first.lane != second.lane):
@@ -44,14 +49,14 @@ def _is_repeat_an_accident(first: Use, second: Use, meet: Callable[[], Meeting])
     if _is_differentiated(first) != _is_differentiated(second) or (is_reseeded and not is_loop):
         return False
     meeting = meet()
-    if meeting.how in ("combined", "compared"):
+    if meeting.how in ("combined", "compared", "subtracted"):
         return meeting.how == "combined"
     if _is_near(_TIMING, first, second) or _is_near(_CHECKING, first, second):
         return False
     is_kept = meeting.how == "collected" or any(_KEEPING.search(x.text) for x in second.lines[:3])
     if is_reseeded:
         return is_kept and meeting.is_copy and not meeting.is_experiment
-    if is_kept and meeting.is_copy and is_loop:
+    if is_loop and ((is_kept and meeting.is_copy) or _is_in_counting_loop(second)):
         return True
     if meeting.is_experiment or _has_other_settings(first, second):
         return False
@@ -74,6 +79,30 @@ def _is_not_the_users(first: Use, second: Use) -> bool:
         return bool(Stack.along(first.route[: depth + 1], first.sites).library)
     is_one_call = first.entry is second.entry and not any(site.loops for site in ours.user)
     return bool(ours.library) and is_one_call
+
+
+def _is_handed_out_by_library(first: Use, second: Use) -> bool:
+    """Whether the ways to the two part in a library, beneath one line of the user's."""
+    for own, other in ((first, second), (second, first)):
+        if own.stack.library and not own.stack.user and own.lines[0] in other.lines[1:]:
+            return True  # The library's use is in a function that it has jitted.
+    is_beneath_user = False
+    for ours, theirs in zip(first.stack.whole[::-1], second.stack.whole[::-1], strict=False):
+        if ours is not theirs:
+            return is_beneath_user and Owner.LIBRARY in (ours.owner, theirs.owner)
+        is_beneath_user |= ours.owner is Owner.USER
+    return False
+
+
+def _is_in_counting_loop(use: Use) -> bool:
+    """Whether the draw itself stands in a loop that only repeats, and sweeps no setting."""
+    loops = loops_around(use.stack.user[0]) if use.stack.user and not use.entry.is_call else []
+    if not loops:
+        return False
+    match iterable_of(loops[-1]):
+        case None | ast.Call(func=ast.Name(id="range")):
+            return True
+    return False
 
 
 def _is_differentiated(use: Use) -> bool:

@@ -11,8 +11,8 @@ from ...recorder.entries import Entry, Operation, is_deleted, strong
 from .uses import Use, is_key_like
 
 History = Sequence[tuple[Entry, Operation]]
-_COMPARING = {
-    "eq", "ne", "equal", "not_equal", "array_equal", "isclose", "allclose", "_isclose",
+_COMPARING = {"eq", "ne", "equal", "not_equal", "array_equal", "isclose", "allclose", "_isclose"}
+_SUBTRACTING = {
     "sub", "subtract", "lt", "le", "gt", "ge", "less", "less_equal", "greater", "greater_equal",
 }  # fmt: skip
 _COLLECTING = {"concatenate", "stack", "_stack"}
@@ -20,7 +20,7 @@ _COLLECTING = {"concatenate", "stack", "_stack"}
 
 @dataclass
 class Meeting:
-    how: Literal["never", "combined", "compared", "collected"] = "never"
+    how: Literal["never", "combined", "compared", "subtracted", "collected"] = "never"
     is_copy: bool = False
     """Whether what was collected, or else the last thing that came of each, is equal."""
     is_read: bool = False
@@ -48,9 +48,10 @@ def meeting_of(first: Use, second: Use, history: History) -> Meeting:
             name = operation.params.get("name", operation.primitive.name)
             are_scores = is_array and all(getattr(x, "size", 1) == 1 for x in (*mine, *others))
             is_collected = name in _COLLECTING or are_scores
-            meeting.how = (
-                "compared" if name in _COMPARING else "collected" if is_collected else "combined"
-            )
+            if name in _COMPARING | _SUBTRACTING:
+                meeting.how = "compared" if name in _COMPARING else "subtracted"
+            else:
+                meeting.how = "collected" if is_collected else "combined"
             meeting.is_copy = is_collected and _is_equal(mine[0], others[0])
             break
         results = {identity_of(x) for x in map(strong, operation.results) if x is not None}

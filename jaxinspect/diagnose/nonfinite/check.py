@@ -46,7 +46,7 @@ class Nonfinite(Check):
 
     def diagnose(self, progress: Progress) -> Iterator[Finding]:
         spoiled: set[int] = set()
-        replay, reported = Replay(self.runs), set()
+        replay, reported = Replay(self.runs, progress), set()
         for results, count in self._distinct(spoiled):
             progress(f"Following {noun_of(results[0].number)} back from {results[0].name}", None)
             for finding in self._explain(results, count, replay):

@@ -6,9 +6,11 @@ from typing import Any
 from ...execute.frames import Frame, UnavailableError
 from ...execute.runs import NotReplayableError, Run, Runs
 from ...model import Trace
+from ...model.progress import Progress
 from ...recorder.entries import Entry
 from . import elements, places
 from .hunt import Source, Spot, hunt, is_nonfinite
+from .restoring import Restorer
 from .results import BadResult
 from .verdicts import Trail
 
@@ -16,7 +18,7 @@ from .verdicts import Trail
 class Replay:
     """The runs that a hunt can pass through."""
 
-    def __init__(self, runs: Runs) -> None:
+    def __init__(self, runs: Runs, progress: Progress) -> None:
         self._runs = runs
         entries = runs.journal.entries()
         self._order = {entry: number for number, entry in enumerate(entries)}
@@ -29,6 +31,7 @@ class Replay:
                 for array in made:
                     if id(array) not in taken:
                         self._makers.setdefault(id(array), entry)
+        self._restorer = Restorer(runs, self._makers, progress)
         self._frames: dict[Entry, tuple[Run, Frame]] = {}
         self._entries: dict[Run, Entry] = {}
 
@@ -37,7 +40,7 @@ class Replay:
 
     def _open(self, entry: Entry) -> tuple[Run, Frame]:
         if entry not in self._frames:
-            run = self._runs.run_of(entry)
+            run = self._restorer.restored(self._runs.run_of(entry))
             self._frames[entry], self._entries[run] = (run, run.frame()), entry
         return self._frames[entry]
 
@@ -72,6 +75,8 @@ class Replay:
         return source, source.kind != "argument"
 
     def _earlier(self, later: Run, array: Any) -> Spot | None:
+        given = zip(later.inputs, self._runs.run_of(self._entries[later]).inputs, strict=True)
+        array = next((original for x, original in given if x is array), array)
         entry = self._makers.get(id(array))
         if entry is None or self._order[entry] >= self._order[self._entries[later]]:
             return None

@@ -18,6 +18,8 @@ from .elements import Index
 from .wording import result_name
 
 _CLASSES = (np.isnan, np.isposinf, np.isneginf)
+_ABSORBING = ("exp", "max", "reduce_max", "argmax", "top_k")
+"""Minus infinity is an ordinary input to these."""
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class BadResult:
     index: Index
     number: Any
     is_handled: bool
-    """Whether later code took it, and selected finite values in its place."""
+    """Whether later code took it, and selected or made finite values in its place."""
 
     @property
     def value(self) -> Value:
@@ -105,8 +107,11 @@ def _masks(run: Run, array: Any) -> bool:
         return False
     marked = {value for value in run.values.values() if run.input_for(value) is array}
     spread(run.graph.body, marked)
-    selections = (x for x in run.graph.nodes if x.op == "select_n")
-    return any(not marked.isdisjoint(node.inputs[1:]) for node in selections)
+    operands = [x.inputs[1:] for x in run.graph.nodes if x.op == "select_n"]
+    values = np.asarray(array)
+    if values.dtype.kind != "c" and np.isfinite(values.max()):  # Only -inf, as the log of 0 is.
+        operands += [x.inputs for x in run.graph.nodes if x.op in _ABSORBING]
+    return any(not marked.isdisjoint(x) for x in operands)
 
 
 def may_be_given(result: BadResult) -> bool:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from ...compat import jaxprs
@@ -116,7 +117,7 @@ def _made(trail: Trail, spot: Spot) -> Finding:
         first = f"In the backward pass, the derivative of {name} {reason}: {sum_}."
     else:
         reason, remedy = causes.of_operation(op, numbers)
-        first = f"{name} {reason}: {sum_}."
+        first = f"{name} {reason}{_range_text(spot) * ('overflow' in reason)}: {sum_}."
     sentences = [first]
     if trail.is_backward and (mask := _mask_of(trail)):
         sentences.append(
@@ -137,6 +138,11 @@ def _made(trail: Trail, spot: Spot) -> Finding:
     finding.details = _operand_details(spot, node)
     finding.related = {label: at for label, at in related.items() if at}
     return finding
+
+
+def _range_text(spot: Spot) -> str:
+    dtype = spot.array.dtype
+    return f" ({dtype} ends at {number_text(jnp.finfo(dtype).max)})"
 
 
 def _origin_text(source: Spot) -> str:

@@ -15,6 +15,7 @@ from ...compat.frames import Owner, owner_of
 from ...compat.jaxprs import Equation
 from ...execute.routes import Route
 from ...execute.tapping import Tap
+from ...transform.sites import Site
 from ..places import Stack
 
 _WRAPPING = {
@@ -29,7 +30,6 @@ _PADDING = {"segment_sum", "segment_prod", "segment_max", "segment_min", "one_ho
 _PLAIN = {"gather", "scatter", "scatter_add", "bincount"}
 _EXPLICIT = re.compile(r"\b(mode|fill_value|wrap_negative_indices)\s*=[^=]|\*\*\w+\s*\)$")
 _LOOKUPS = re.compile("embed|cross_entropy", re.IGNORECASE)
-"""A library's functions that index with what the user gave them."""
 
 
 def is_access(eqn: Any) -> bool:
@@ -127,15 +127,19 @@ class Request:
         name = names[-1] if names else ""
         if name not in _WRAPPING | _PADDING | _PLAIN:
             return None
-        if stack.library and not any(
-            _LOOKUPS.search(x.code.co_qualname) for x in stack.library[:4]
-        ):
+        if stack.library and not _is_passing_on(stack.library):
             return None
         if name in ("take", "_take") and "FILL" not in str(
             route[-1].eqn.params.get("mode", "FILL")
         ):
             return None
         return None if stack.user and not stack.library and _is_explicit(stack) else cls(name)
+
+
+def _is_passing_on(library: Sequence[Site]) -> bool:
+    """Whether a library indexes with what the user gave it, as a wrapper of an array does."""
+    is_subscript = library[-1].code.co_name in ("__getitem__", "__setitem__")
+    return is_subscript or any(_LOOKUPS.search(x.code.co_qualname) for x in library[:4])
 
 
 def _is_explicit(stack: Stack) -> bool:

@@ -27,7 +27,7 @@ class Retraces(Check):
         for entries in self._programs():
             if len(entries) > 1 and (causes := causes_of(entries)):
                 is_fault = _is_fault(entries, causes[0])
-                if is_fault or causes[0].kind == "dtype":
+                if is_fault or causes[0].kind in ("dtype", "transformed"):
                     yield self._finding(entries, causes, is_fault)
 
     def _programs(self) -> list[list[CacheEntry]]:
@@ -79,6 +79,8 @@ def _is_fault(entries: Sequence[CacheEntry], cause: Cause) -> bool:
         at = entries[-1].location
         is_bounded = _are_buckets(entries) or bool(at and re.search(r"tree[._]map", at.text))
         return count > _OFTEN and 2 * reused < count and not is_bounded
+    if cause.kind == "transformed":  # It is how JAX works, and no slip of the user's.
+        return False
     if cause.kind == "identity":
         return count >= _OFTEN - 1
     return count >= _ALWAYS or (count >= _OFTEN and 2 * reused < count)

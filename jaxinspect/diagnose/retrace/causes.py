@@ -7,12 +7,14 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from ...model import CacheEntry, Key, Tensor
-from ...recorder.misses import NEW_FUNCTION
+from ...recorder.misses import NEW_FUNCTION, TRANSFORMED
 from ...recorder.samples import spelled
 from ..sentences import clipped
 
 T = TypeVar("T")
 _SHOWN = 3
+_PASSES = 3
+"""One gradient compiles at most this many programs for one loop."""
 REMEDIES = {
     "function": "Define the function, and apply `jax.jit`, once and outside the loop, and pass "
     "what it closes over as arguments. Around a `scan` or `cond`, jit the function that calls it.",
@@ -24,6 +26,7 @@ REMEDIES = {
     "value, as a frozen dataclass has.",
     "structure": "Keep one pytree structure: preallocate an array in place of a growing list, and "
     "keep the same keys.",
+    "transformed": "Apply `jax.jit`, once, to the function that takes the gradient.",
     "other": "Keep the devices, shardings and JAX options the same from call to call.",
 }
 
@@ -45,6 +48,9 @@ def causes_of(entries: Sequence[CacheEntry]) -> list[Cause]:
             "or partial that is created afresh is a different function to JAX's cache."
         )
         weighed.append((fresh + 1, Cause("function", text)))
+    if reasons.count(TRANSFORMED) > _PASSES * len({(*x.arguments.values(),) for x in keys}):
+        text = "Under a gradient outside jit, JAX compiles a loop anew at every call."
+        weighed.append((len(entries), Cause("transformed", text)))
     for path, values in _varying([x.arguments for x in keys]):
         weighed.append((len(values), _of_array(path, values)))
     for path, texts in _varying([x.static for x in keys]):

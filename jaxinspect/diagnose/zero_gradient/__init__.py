@@ -56,6 +56,8 @@ class ZeroGradients(Check):
         for case in self._cases:
             trace, verdict = case.trace, case.verdict
             for blocker, indices in verdict.blocked.items():
+                if blocker.op == "stop_gradient" and trace.kind != "grad":
+                    continue
                 if leaves := [case.leaves[x] for x in indices if not case.leaves[x].is_state]:
                     finding = blocked_finding(trace, blocker, leaves, self.sites)
                     finding.node = node_at(trace, finding.location, blocker.op)

@@ -72,6 +72,8 @@ class Flows:
         """The inputs that any operation has read."""
         self.excused = 0
         """Those that were stopped on purpose, or went where they cannot be followed."""
+        self.stops: dict[Blocker, int] = {}
+        """Each `stop_gradient`, with the inputs whose derivative came that far."""
         self.has_inner_derivative = False
         self.own: dict[int, Flow] = {}
         """Each input's own flow, by its mask."""
@@ -97,6 +99,7 @@ class Flows:
         self.read |= flow.live
         if op == "stop_gradient":
             self.excused |= flow.live if self.own.get(flow.live) is flow else 0
+            self.stops[self._blocker(op, None, sources)] = flow.live
             return [Flow(stopped=flow.reached)]
         if op in ("swap", "addupdate", "new_ref", "mutable_array", "array_ref"):
             self.excused |= flow.reached
@@ -109,9 +112,11 @@ class Flows:
         ]
 
     def _blocked(self, flow: Flow, op: str, dtype: Any, sources: tuple[Any, ...]) -> Flow:
+        return Flow(0, flow.stopped, {**flow.blocked, self._blocker(op, dtype, sources): flow.live})
+
+    def _blocker(self, op: str, dtype: Any, sources: tuple[Any, ...]) -> Blocker:
         tracebacks = tuple(source.traceback for source in (*sources, current_source()))
-        blocker = Blocker(op, dtype, tracebacks, next(self._order))
-        return Flow(0, flow.stopped, {**flow.blocked, blocker: flow.live})
+        return Blocker(op, dtype, tracebacks, next(self._order))
 
     def _body(self, jaxpr: Jaxpr, flows: Sequence[Flow], sources: tuple[Any, ...]) -> list[Flow]:
         jaxpr = jaxprs.open_jaxpr(jaxpr)

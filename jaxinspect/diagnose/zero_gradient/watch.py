@@ -61,6 +61,11 @@ class Watch:
     def returned(self, gradient: Gradient, results: Sequence[Any], aux: Sequence[Any]) -> None:
         result, flows = merged([self._flow_of(x) for x in results]), self._flows
         dead = self._all & ~result.live & ~flows.excused & ~self._state_in(aux, gradient.inputs)
+        if not result.live:  # A `stop_gradient` is meant, unless it leaves no gradient at all.
+            only_stopped = result.stopped & ~Flow(blocked=result.blocked).reached
+            stops = {x: y & only_stopped for x, y in flows.stops.items()}
+            result = result._replace(blocked={**stops, **result.blocked})
+            dead |= only_stopped
         if gradient.has_inner or flows.has_inner_derivative:
             dead &= ~flows.read  # A higher derivative is often zero by rights.
         blocked: dict[Blocker, list[int]] = defaultdict(list)

@@ -33,7 +33,9 @@ def blocked_finding(
         f"The gradient of {paths} is always zero in `{shorten(trace.name, 40)}`. Every path to "
         f"the result goes through {what}, which {why}, so its derivative is zero."
     )
-    remedy += ". If it is meant to stay fixed, say so with `jax.lax.stop_gradient`."
+    remedy += "."
+    if blocker.op != "stop_gradient":
+        remedy += " If it is meant to stay fixed, say so with `jax.lax.stop_gradient`."
     title = f"No gradient reaches {_listed(leaves, 1)}"
     at = stack.location or trace.location
     details = {"inputs": ", ".join(x.path for x in leaves)}
@@ -63,6 +65,9 @@ def _explain(blocker: Blocker) -> tuple[str, str, str]:
         sign = f" `{_SIGNS[op]}` ({op})" if op in _SIGNS else f" `{op}`"
         remedy = "Use a smooth step, such as `jax.nn.sigmoid((x - threshold) / temperature)`"
         return f"the comparison{sign}", "is a step with a boolean result", remedy
+    if op == "stop_gradient":
+        remedy = "Stop only the part that is a fixed target, as in `x + stop_gradient(f(x) - x)`"
+        return "`stop_gradient`", "blocks the gradient of every input here", remedy
     if op == "convert_element_type":
         what = f"a cast to the integer type {blocker.dtype} (`astype`)"
         return what, "is piecewise constant", f"{_THROUGH}, such as interpolation for an index"

@@ -499,3 +499,10 @@ def test_an_overflow_names_the_dtype_and_its_range():
 def test_the_log_of_zero_that_a_later_call_takes_as_a_logit():
     logits_of, choose = jax.jit(lambda p: jnp.log(p)), jax.jit(lambda x: jax.nn.softmax(x))
     assert_silent(lambda: choose(logits_of(jnp.array([0.0, 0.3, 0.7]))))
+
+
+def test_zero_over_zero_on_the_unselected_side():
+    def sinc(x):
+        return jnp.where(x == 0, 1.0, jnp.sin(x) / x)  # <- here
+
+    found(lambda: jax.grad(sinc)(0.0), "nonfinite", "div", "unselected", phase="backward")

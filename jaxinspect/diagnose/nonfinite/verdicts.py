@@ -1,5 +1,6 @@
 """Judges the source of a bad element, and says it as a finding."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 
 from ...compat import jaxprs
 from ...compat.frames import Owner, owner_of
+from ...execute.frames import UnavailableError
 from ...model import Finding, Node
 from ...model.findings import Severity
 from . import causes, elements, places
@@ -119,7 +121,7 @@ def _made(trail: Trail, spot: Spot) -> Finding:
         reason, remedy = causes.of_operation(op, numbers)
         first = f"{name} {reason}{_range_text(spot) * ('overflow' in reason)}: {sum_}."
     sentences = [first]
-    if trail.is_backward and (mask := _mask_of(trail)):
+    if trail.is_backward and (mask := _mask_of(trail.spots)):
         sentences.append(
             f"That is the unselected side of the `where` at {mask.location}, which hides it from "
             "the forward pass only: backward, its zero cotangent times this value is NaN."
@@ -183,20 +185,28 @@ def _operand_details(spot: Spot, node: Node) -> dict[str, str]:
     return details | {"result": f"{spot.value.type}, first bad at {index_text(spot.index)}"}
 
 
-def _mask_of(trail: Trail) -> Node | None:
+def _mask_of(spots: list[Spot], may_branch: bool = True) -> Node | None:
     """The `where` whose zero cotangent met the bad value."""
-    for spot in trail.spots:
+    for spot in spots:
         node = spot.node
         if not (node and node.phase == "backward" and node.op in ("mul", "div")):
             continue
         for value, number in zip(node.inputs, _operands_at(spot, node), strict=False):
-            if number == 0 and value.shape == spot.value.shape:
-                start = Spot(spot.run, spot.frame, value, spot.index)
+            if value.shape != spot.value.shape:
+                continue
+            start = Spot(spot.run, spot.frame, value, spot.index)
+            if number == 0:
                 zero = hunt(start, lambda *_: None, (lambda array: array == 0,))
                 nodes = [x.node for x in zero.spot.onward() if x.node]
                 masks = (x for x in nodes if x.op == "select_n" and x.phase == "backward")
                 if mask := next(masks, None):
                     return mask
+            elif may_branch and np.isnan(number) and all(x.value is not value for x in spots):
+                # The zero may have become NaN already, on its way to this other operand.
+                with suppress(UnavailableError):
+                    other = hunt(start, lambda *_: None)
+                    if mask := _mask_of([*other.spot.onward()], may_branch=False):
+                        return mask
     return None
 
 

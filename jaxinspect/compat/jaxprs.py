@@ -14,7 +14,8 @@ Equation = Any
 Var = Any
 
 Literal: Any = core.Literal
-JAXPR_TYPES = (core.Jaxpr, getattr(core, "ClosedJaxpr", core.Jaxpr))
+ClosedJaxpr: Any = getattr(core, "ClosedJaxpr", core.Jaxpr)
+JAXPR_TYPES = (core.Jaxpr, ClosedJaxpr)
 
 
 @dataclass
@@ -111,7 +112,7 @@ def closed_over(
     info = core.DebugInfo("jaxinspect", name, ("",) * len(invars), ("",) * len(outvars))
     effects = frozenset(x for eqn in eqns for _, body in bodies_of(eqn) for x in body.effects)
     effects = effects.union(*(eqn.effects for eqn in eqns))
-    return JAXPR_TYPES[1](core.Jaxpr([], invars, outvars, eqns, effects, info), [])
+    return ClosedJaxpr(core.Jaxpr([], invars, outvars, eqns, effects, info), [])
 
 
 def variables_of(values: Sequence[Any]) -> frozenset[Var]:

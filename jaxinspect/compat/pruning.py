@@ -6,7 +6,7 @@ from typing import Any
 from jax._src import core, source_info_util
 from jax._src.interpreters import partial_eval as pe
 
-from .jaxprs import JAXPR_TYPES, Equation, Jaxpr, open_jaxpr
+from .jaxprs import ClosedJaxpr, Equation, Jaxpr, open_jaxpr
 
 
 def equation_of(
@@ -23,4 +23,4 @@ def pruned(closed: Jaxpr, wanted: Sequence[bool]) -> tuple[Jaxpr, list[Any], lis
     consts = list(closed.consts)
     jaxpr, used = pe.dce_jaxpr(pe.convert_constvars_jaxpr(open_jaxpr(closed)), list(wanted))
     kept = [x for x, is_used in zip(consts, used, strict=False) if is_used]
-    return JAXPR_TYPES[1](jaxpr, []), kept, list(used[len(consts) :])
+    return ClosedJaxpr(jaxpr, []), kept, list(used[len(consts) :])

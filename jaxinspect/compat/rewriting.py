@@ -6,12 +6,10 @@ from typing import Any
 from jax._src import core, sharding_impls
 from jax._src.interpreters import partial_eval as pe
 
-from .jaxprs import Equation, Jaxpr, Literal, Var, evaluate, open_jaxpr
+from .jaxprs import ClosedJaxpr, Equation, Jaxpr, Literal, Var, evaluate, open_jaxpr
 
 CALLS = ("jit", "closed_call", "call", "core_call", "eval_jaxpr")
 CUSTOM_CALLS = ("custom_jvp_call", "custom_vjp_call")
-
-_ClosedJaxpr: Any = getattr(core, "ClosedJaxpr", core.Jaxpr)
 
 
 def constants_of(jaxpr: Jaxpr) -> dict[Var, Any]:
@@ -46,14 +44,14 @@ def rebuild(
     jaxpr = core.Jaxpr(
         list(constants), inner.invars, outvars, eqns, effects, inner.debug_info, inner.is_high
     )
-    if not isinstance(like, _ClosedJaxpr):
+    if not isinstance(like, ClosedJaxpr):
         return jaxpr
-    if _ClosedJaxpr is core.Jaxpr:
+    if ClosedJaxpr is core.Jaxpr:
         extra: dict[str, Any] = {"consts": list(constants.values())}
         return jaxpr.replace(
             constvars=list(constants), invars=inner.invars, debug_info=inner.debug_info, **extra
         )
-    return _ClosedJaxpr(jaxpr, list(constants.values()))
+    return ClosedJaxpr(jaxpr, list(constants.values()))
 
 
 def as_function(eqn: Equation) -> Callable[..., list[Any]]:
@@ -65,7 +63,7 @@ def as_function(eqn: Equation) -> Callable[..., list[Any]]:
     info = core.DebugInfo(
         "jaxinspect", eqn.primitive.name, ("",) * len(invars), ("",) * len(outvars)
     )
-    jaxpr = _ClosedJaxpr(core.Jaxpr([], invars, outvars, [alone], eqn.effects, info), [])
+    jaxpr = ClosedJaxpr(core.Jaxpr([], invars, outvars, [alone], eqn.effects, info), [])
     return lambda *operands: evaluate(jaxpr, operands)
 
 

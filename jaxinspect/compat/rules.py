@@ -133,7 +133,7 @@ def _announce(trace: Any, function: Any, rest: Any, options: Any) -> tuple[Any, 
     rule.transcript.is_whole &= all(others.count(id(operands[i])) == 1 for i in varied)
     if not rule.is_reverse:
         return _Overheard(rules[0], _forward_mode(rule, rules[0])), tracers
-    forward, backward = _reverse_mode(rule, *rules, options["out_trees"])
+    forward, backward = _reverse_mode(rule, rules[0], rules[1], options["out_trees"])
     return _Overheard(rules[0], forward), _Overheard(rules[1], backward), tracers
 
 
@@ -188,7 +188,7 @@ def _run(rule: Rule, function: Any, args: Sequence[Any], atoms: Sequence[Any]) -
 def _peeled(value: Any) -> tuple[Any, tuple[int, ...]]:
     axes = []
     while isinstance(value, batching.BatchTracer):
-        axes += [value.batch_dim] * (value.batch_dim is not None)
+        axes += [] if value.batch_dim is None else [value.batch_dim]
         value = value.val
     return value, tuple(axes)
 

@@ -132,7 +132,8 @@ def _writing_call(original: Any) -> Any:
         writing = _thread.writing
         if writing is None or writing[1] is not trace:
             return original(trace, primitive, function, *rest, **options)
-        transcript, inside = writing[0], []
+        transcript = writing[0]
+        inside: list[Any] = []
         operands = next(x for x in rest if isinstance(x, tuple | list))
         atoms = hub.guarded(lambda: [*map(transcript._atom, operands)]) or []
 

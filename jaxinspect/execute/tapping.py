@@ -122,14 +122,15 @@ def _plan(eqns: Sequence[Equation], taps: dict[int, Any], outvars: Sequence[Any]
     return plan[::-1]
 
 
-def _cond(branches: list[Any], operands: list[Any]) -> Any:
+def _cond(branches: list[Any], operands: list[Any]) -> tuple[list[Any], Readings]:
     shapes = {n: x for f in branches for n, x in jax.eval_shape(f, *operands[1:])[1].items()}
     blanks = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
 
     def padded(branch: Any) -> Any:
         return lambda *inputs: ((found := branch(*inputs))[0], blanks | found[1])
 
-    return jax.lax.switch(operands[0], [*map(padded, branches)], *operands[1:])
+    results, readings = jax.lax.switch(operands[0], [*map(padded, branches)], *operands[1:])
+    return results, readings
 
 
 def _scan(eqn: Equation, body: Any, operands: list[Any]) -> tuple[list[Any], Readings]:

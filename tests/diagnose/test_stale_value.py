@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from diagnosing import recorded
+from diagnosing import assert_silent, recorded
 from faults import faulty, healthy
 from flax import nnx
 from jax import lax
@@ -467,3 +467,18 @@ def test_an_optional_argument_and_a_callback_under_another_name():
     run(X).block_until_ready()
     bias = 2.0
     run(X)
+
+
+def test_a_recursion_over_a_cyclic_structure_is_followed_only_so_far(x):
+    class Link:
+        def __init__(self):
+            self.scale, self.neighbours = 2.0, [self, self]
+
+    def visit(link, y, depth):
+        for neighbour in link.neighbours[:depth]:
+            y = visit(neighbour, y, depth - 1)
+        return y * link.scale
+
+    root = Link()
+    step = jax.jit(lambda y: visit(root, y, 2))
+    assert_silent(lambda: (step(x), step(x)))

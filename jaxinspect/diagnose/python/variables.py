@@ -15,6 +15,8 @@ from .syntax import receiver_of
 from .uses import Guard, uses_of
 
 SCALARS = (bool, int, float, str, type(None))
+_MOST_MEANINGS = 256
+"""Of one variable. Through a recursion, they could double with each call."""
 _DEEPEST = 4
 
 
@@ -60,7 +62,7 @@ class Variables:
 
     def lookup(self, name: str) -> list[Place]:
         if name in self.uses.own:
-            return self.bound.get(name, []) + self._aliased(name)
+            return (self.bound.get(name, []) + self._aliased(name))[:_MOST_MEANINGS]
         if name in self._cells:
             look = partial(getattr, self._cells[name], "cell_contents")
             values = closure_of(self._function)

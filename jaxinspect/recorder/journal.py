@@ -134,7 +134,7 @@ class Journal:
         unlocated = _LOCATED_CALLS
 
         def note_call(args: Any, kwargs: Any, result: Any) -> None:
-            nonlocal location, unlocated
+            nonlocal location, unlocated, is_tiny
             args = leaves_of(args, kwargs) if leaves_of else args
             results = calls.flatten(result)[0]
             if not executable or scopes.current():
@@ -143,7 +143,9 @@ class Journal:
                 return
             if unlocated:
                 location, unlocated = self._ledger.sites.here(), unlocated - 1
-            elif is_tiny and _is_immutable(result, results) and fastpath.has_one_entry(jitted()):
+            elif is_tiny := (
+                is_tiny and fastpath.has_one_entry(jitted()) and _is_immutable(result, results)
+            ):
                 others = [watcher for watcher in watchers if watcher is not note_call]
                 hub.open_lane(jitted(), self._lane(executable, location, entries, others))
             if is_plain:
@@ -229,12 +231,12 @@ class Journal:
             self._trim()
 
     def _trim(self) -> None:
-        """Hand the older half to the shelf, once it has run. Until then JAX holds it anyway."""
+        """Hand the older part to the shelf, once it has run. Until then JAX holds it anyway."""
         if not self._trimming.acquire(blocking=False):
             return
         try:
             recent, window = self._recent, self._shelf.window
-            self._shelve(len(recent) // 2, only_if_ready=True)
+            self._shelve(len(recent) * 2 // 3, only_if_ready=True)
             while (weight := sum(map(_WEIGHT, map(_FIRST, recent)))) > self.budget // 2:
                 self._shelve((len(recent) + 1) // 2, only_if_ready=False)
             self._room = max(window - weight, window // 8)

@@ -25,7 +25,7 @@ class Shelf:
     def __init__(self, budget: int) -> None:
         self.kept: list[Entry] = []
         self.window = min(_WINDOW_BYTES, budget // 4)
-        """The weight of the latest entries, past which the older half comes here."""
+        """The weight of the latest entries, past which the older ones come here."""
         self._budget = budget
         self._weight = 0
         self._since = time.perf_counter()

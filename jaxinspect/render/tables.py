@@ -150,7 +150,7 @@ def traces_text(traces: Sequence[Trace]) -> str:
         )
         for x in in_tree_order(traces)
     ]
-    return _table(("trace", "time", "called at", "arguments"), rows, "No function was traced.")
+    return table(("trace", "time", "called at", "arguments"), rows, "No function was traced.")
 
 
 def caches_text(entries: Sequence[CacheEntry]) -> str:
@@ -173,7 +173,7 @@ def _values_text(entries: Sequence[CacheEntry]) -> str:
         for trace, group in by_scope(entries).items()
         for index, x in enumerate(group)
     ]
-    return _table(("made in", "cache", "key", "hits", "reused", "why it missed"), rows, "")
+    return table(("made in", "cache", "key", "hits", "reused", "why it missed"), rows, "")
 
 
 def _programs_text(entries: Sequence[CacheEntry]) -> str:
@@ -188,7 +188,7 @@ def _programs_text(entries: Sequence[CacheEntry]) -> str:
         )
         for x in entries
     ]
-    return _table(
+    return table(
         ("cache", "function", "hits", "time", "called at", "why it missed"),
         rows,
         "No cache was used.",
@@ -207,14 +207,14 @@ def callbacks_text(callbacks: Sequence[Callback]) -> str:
         )
         for x in callbacks
     ]
-    return _table(
+    return table(
         ("callback", "function", "calls", "time", "bound at", "types"),
         rows,
         "No callback was bound.",
     )
 
 
-def _table(heading: Sequence[str], rows: Sequence[Sequence[str]], when_empty: str) -> str:
+def table(heading: Sequence[str], rows: Sequence[Sequence[str]], when_empty: str) -> str:
     if not rows:
         return when_empty
     cells = [[printable(cell) for cell in row] for row in (heading, *rows[:_MOST_ROWS])]
@@ -227,3 +227,6 @@ def _table(heading: Sequence[str], rows: Sequence[Sequence[str]], when_empty: st
         for row in cells
     ]
     return "\n".join(lines + [f"… and {len(rows) - _MOST_ROWS:,} more"] * (len(rows) > _MOST_ROWS))
+
+
+_table = table

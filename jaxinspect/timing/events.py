@@ -1,6 +1,7 @@
 """Finds one module's operations among the profiler's events, on a CPU or a GPU."""
 
 import re
+from bisect import bisect_left
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ from .hlo import Module
 
 _GPU_PLANE = "/device:GPU:"
 _END = "end: "
+_NEW_TASK = "ThreadpoolListener::StartRegion"
 
 
 class Event(NamedTuple):
@@ -27,20 +29,38 @@ def events_of(data: Any, module: Module, platform: str) -> list[Event]:
 
 
 def _on_cpu(data: Any, module: Module) -> Iterator[Event]:
-    """Work that is spread over threads outlasts its event. A second event marks its true end."""
-    begun, ends = [], {}
+    """Work that is spread over threads outlasts its event, and a later one marks its end."""
+    begun: list[tuple[int | None, Event]] = []
+    marks: dict[int | None, tuple[float, list[Event]]] = {}
     for line in (line for plane in data.planes for line in plane.lines):
-        for event in line.events:
+        task: list[Event] = []
+        for event in sorted(line.events, key=lambda event: event.start_ns):
             name = event.name
-            if name in module.instructions:
+            if name == _NEW_TASK:
+                task = []
+            elif name in module.instructions:
                 stats = dict(event.stats)
                 if stats.get("hlo_module") == module.name:
-                    found = Event(name, line.name, event.start_ns, event.duration_ns)
-                    begun.append((stats.get("_p"), found))
+                    task.append(Event(name, line.name, event.start_ns, event.duration_ns))
+                    begun.append((stats.get("_p"), task[-1]))
             elif name.startswith(_END) and (link := dict(event.stats).get("_c")) is not None:
-                ends[link] = event.start_ns
+                marks[link] = event.start_ns, task
     for link, found in begun:
-        yield found._replace(duration_ns=max(found.duration_ns, ends.get(link, 0) - found.start_ns))
+        yield _extended(found, *marks[link], module) if link in marks else found
+
+
+def _extended(event: Event, mark_ns: float, task: list[Event], module: Module) -> Event:
+    """The thread that finishes an operation may run what waited for it before it leaves the mark.
+
+    So the operation ended when that thread's task first turned to something else.
+    """
+    launched_ns = event.start_ns + event.duration_ns
+    if mark_ns <= launched_ns:
+        return event
+    body = module.names_within(event.operation)
+    later = range(bisect_left(task, launched_ns, key=lambda x: x.start_ns), len(task))
+    turn_ns = next((task[n].start_ns for n in later if task[n].operation not in body), mark_ns)
+    return event._replace(duration_ns=min(turn_ns, mark_ns) - event.start_ns)
 
 
 def _on_gpu(data: Any, module: Module) -> Iterator[Event]:

@@ -47,6 +47,7 @@ class Module:
         self.instructions: dict[str, Instruction] = {}
         self._computations: dict[str, list[Instruction]] = {}
         self._entry: list[Instruction] = []
+        self._within: dict[str, set[str]] = {}
         members: list[Instruction] = []
         for number, line in enumerate(text.split("\n")):
             if found := _INSTRUCTION.match(line):
@@ -72,6 +73,13 @@ class Module:
         if instruction.opcode not in ("fusion", "async-start", *CONTROL):
             return []
         return [x for name in instruction.callees for x in self._computations.get(name, ())]
+
+    def names_within(self, name: str) -> set[str]:
+        """The instructions inside this one, at any depth."""
+        if name not in self._within:
+            inside = [x.name for x in self.inside(self.instructions[name])]
+            self._within[name] = set(inside).union(*map(self.names_within, inside))
+        return self._within[name]
 
     def portions(self, instruction: Instruction) -> dict[int, float]:
         """The fraction of an instruction's time that each node is estimated to take."""

@@ -4,14 +4,12 @@ import functools
 import inspect
 import numbers
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, fields, replace
 from types import TracebackType
 from typing import Any, TypeVar, cast
 
 from .model import Log
 from .model.findings import SEVERITIES, Severity
-from .model.progress import silent
-from .recording import Recording, record
+from .recording import Recording, diagnose_silently, log_in, record
 from .render import overruns
 from .render.findings import findings_text
 from .render.units import count, shorten
@@ -19,21 +17,25 @@ from .transform.sites import at_user
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+# What each limit counts, and the kind of finding that may explain an overrun.
+_LIMITS: dict[str, tuple[Callable[[Log, int], str], str]] = {
+    "max_traces": (overruns.of_traces, "retrace"),
+    "max_compiles": (overruns.of_compiles, "retrace"),
+    "max_callback_calls": (overruns.of_callback_calls, "callback"),
+    "max_residual_bytes": (overruns.of_residual_bytes, "bloat"),
+}
 
-@dataclass(eq=False)
+
 class Expectation:
-    """A context manager and a decorator. Each use counts afresh."""
+    """What `expect` returns: a context manager and a decorator. Each use counts afresh."""
 
-    max_traces: int | None
-    max_compiles: int | None
-    max_callback_calls: int | None
-    max_residual_bytes: int | None
-    fail_on: Severity | None
-    _open: list[Recording] = field(default_factory=list, init=False)
+    def __init__(self, limits: dict[str, int], fail_on: Severity | None) -> None:
+        self._limits, self._fail_on = limits, fail_on
+        self._open: list[Recording] = []
 
     def __enter__(self) -> Recording:
         # Only a search for findings replays anything.
-        recording = (record() if self.fail_on else record(max_bytes=0)).__enter__()
+        recording = (record() if self._fail_on else record(max_bytes=0)).__enter__()
         self._open.append(recording)
         return recording
 
@@ -56,36 +58,29 @@ class Expectation:
 
         def checked(*args: Any, **kwargs: Any) -> Any:
             __tracebackhide__ = True
-            with replace(self):
+            with Expectation(self._limits, self._fail_on):
                 return function(*args, **kwargs)
 
         async def awaited(*args: Any, **kwargs: Any) -> Any:
             __tracebackhide__ = True
-            with replace(self):
+            with Expectation(self._limits, self._fail_on):
                 return await function(*args, **kwargs)
 
         wrapper = awaited if inspect.iscoroutinefunction(function) else checked
         return cast(Function, functools.wraps(function)(wrapper))
 
     def _faults(self, recording: Recording) -> Iterator[str]:
-        limits: list[tuple[int | None, Callable[[Log, int], str], str]] = [
-            (self.max_traces, overruns.of_traces, "retrace"),
-            (self.max_compiles, overruns.of_compiles, "retrace"),
-            (self.max_callback_calls, overruns.of_callback_calls, "callback"),
-            (self.max_residual_bytes, overruns.of_residual_bytes, "bloat"),
-        ]
         kinds = set()
-        for limit, overrun_of, kind in limits:
-            if limit is not None and (overrun := overrun_of(recording._log, limit)):
+        for name, limit in self._limits.items():
+            overrun_of, kind = _LIMITS[name]
+            if overrun := overrun_of(log_in(recording), limit):
                 kinds.add(kind)
                 yield overrun
         grave = []
-        if self.fail_on and recording._live:
-            grave = [x for x in recording._live.diagnose(silent) if x.is_at_least(self.fail_on)]
+        if severity := self._fail_on:
+            grave = [x for x in diagnose_silently(recording) if x.is_at_least(severity)]
         if grave:
-            heading = (
-                f"Expected no {self.fail_on} or worse, but saw {count(len(grave), 'finding')}:"
-            )
+            heading = f"Expected no {severity} or worse, but saw {count(len(grave), 'finding')}:"
             yield f"{heading}\n\n{findings_text(grave)}"
         if kinds:
             shown = set(map(str, grave))
@@ -94,8 +89,8 @@ class Expectation:
             )
 
     def __repr__(self) -> str:
-        given = {x.name: getattr(self, x.name) for x in fields(self) if x.init}
-        return f"expect({', '.join(f'{name}={x!r}' for name, x in given.items() if x is not None)})"
+        given = [*self._limits.items(), *[("fail_on", self._fail_on)] * bool(self._fail_on)]
+        return f"expect({', '.join(f'{name}={value!r}' for name, value in given)})"
 
 
 def expect(
@@ -129,4 +124,4 @@ def expect(
     if fail_on not in (None, *SEVERITIES):
         choices = ", ".join(map(repr, SEVERITIES))
         raise ValueError(f"{at_user()}fail_on is {fail_on!r}. Choose among {choices}.")
-    return Expectation(**limits, fail_on=fail_on or (None if given else "warning"))
+    return Expectation(given, fail_on or (None if given else "warning"))

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from .recording import Recording, record
+from .recording import Recording, log_in, record
 
 _RECORDING = pytest.StashKey[Recording]()
 _SECTION = "jaxinspect"
@@ -36,7 +36,7 @@ class Pages:
         report = yield
         if recording := item.stash.get(_RECORDING, None):
             del item.stash[_RECORDING]
-            if report.failed and not recording._log.is_empty:
+            if report.failed and not log_in(recording).is_empty:
                 report.sections.append((_SECTION, self._save(recording, item.nodeid)))
         return report
 

@@ -1,13 +1,17 @@
 """`record()` and `load()`, and the `Recording` that they give. Only recording imports JAX."""
 
+import numbers
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import replace
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
+from . import __version__
 from .model import CacheEntry, Callback, Finding, Graph, Log, Trace
 from .model.contents import Contents
+from .model.progress import silent
 from .model.text import printable
 from .model.timings import Profile, Timing
 from .render import picture, tables
@@ -27,7 +31,12 @@ if TYPE_CHECKING:
 class Recording:
     """What JAX did inside a `with jaxinspect.record()` block, or a `%%jaxinspect` cell.
 
-    It can be read while it is still recording. In a notebook it displays as the panel.
+        with jaxinspect.record() as recording:
+            train(model, data)
+        print(recording.diagnose())
+
+    It can be read while it is still recording. It prints as text, and in a notebook it displays as
+    the panel. `record` and `load` make one.
     """
 
     def __init__(self, log: Log, limits: "Limits | None" = None) -> None:
@@ -35,6 +44,7 @@ class Recording:
         self._limits = limits
         self._is_loaded = limits is None
         self._live: Live | None = None
+        self._began = 0.0
 
     def __enter__(self) -> Self:
         limits, self._limits = self._limits, None
@@ -42,6 +52,7 @@ class Recording:
             raise RuntimeError("A recording is made once. Call jaxinspect.record() for another.")
         from .live import Live
 
+        self._log.versions = _versions()
         self._live = Live(self._log, limits)
         self._began = time.perf_counter()
         self._live.start()
@@ -59,7 +70,10 @@ class Recording:
         return Rows(self._live.findings() if self._live else self._log.findings, findings_text)
 
     def diagnose(self) -> list[Finding]:
-        """Replay what was kept, without its side effects, and return every finding."""
+        """Replay what was kept, without its side effects, and return every finding.
+
+        A loaded recording cannot replay, so call this before `save`.
+        """
         if not self._log.is_diagnosed:
             self._require_programs("Call diagnose() before save(), or read the findings it has")
         if self._live:
@@ -68,7 +82,12 @@ class Recording:
         return self.findings
 
     def program(self, name: Trace | str) -> "Program":
-        """A recorded function as a `Program`, with the arguments that were kept as its defaults."""
+        """A recorded function, by its name or by one of its traces, as a `Program`.
+
+            recording.program("train_step").profile()
+
+        The arguments that were kept are the defaults of `debug`, `diagnose`, `time` and `profile`.
+        """
         self._require_programs("Call program() where it was recorded, or read a trace's graph")
         from .program import recorded_program
 
@@ -130,6 +149,11 @@ class Recording:
         """How much of each kind went unrecorded past a limit. Empty when nothing did."""
         return dict(self._log.dropped)
 
+    @property
+    def versions(self) -> dict[str, str]:
+        """The versions of `jax`, `jaxlib`, `jaxinspect` and `python` that it was recorded with."""
+        return dict(self._log.versions)
+
     def save(self, path: files.FilePath, *, source: bool = True, arrays: bool = False) -> None:
         """Write a file that `jaxinspect.load` opens anywhere. It appears whole or not at all.
 
@@ -147,41 +171,24 @@ class Recording:
             log.seconds = time.perf_counter() - self._began
         return log if source else redacted(log)
 
-    def _without_source(self) -> "Recording":
-        return Recording(self._portable(source=False))
-
     def to_html(self, *, source: bool = True) -> str:
         """The panel as one self-contained page. `source=False` is as for `save`."""
         from .widgets.page import page_html
 
-        shown = self if source else self._without_source()
+        shown = self if source else without_source(self)
         return page_html(replace(shown._subject(), kernel=None))
 
     def to_svg(self, trace: Trace | str | None = None, *, inside: str | None = None) -> str:
         """The picture of a trace, by default the main one. `inside` names a box to open."""
-        return picture.to_svg(self._graph_of(trace), inside)
+        return picture.to_svg(graph_in(self._log, trace), inside)
 
     def to_dot(self, trace: Trace | str | None = None, *, inside: str | None = None) -> str:
         """The same picture as `to_svg`, as Graphviz source."""
-        return picture.to_dot(self._graph_of(trace), inside)
+        return picture.to_dot(graph_in(self._log, trace), inside)
 
     def _subject(self) -> Subject:
         log, text = self._log, str(self)
         return Subject(log, text, tables.summary(log), tables.main_trace(log), kernel=self._live)
-
-    def _graph_of(self, wanted: Trace | str | None) -> Graph:
-        drawn = [trace for trace in self._log.traces if trace.has_graph]
-        if isinstance(wanted, str):
-            trace = next((x for x in drawn if x.name == wanted), None)
-        else:
-            trace = wanted or tables.main_trace(self._log)
-        if isinstance(trace, Trace) and trace.graph:
-            return trace.graph
-        names = ", ".join(dict.fromkeys(repr(trace.name) for trace in drawn))
-        remedy = f"Choose among {names}." if names else "Record a call of jit, grad or the like."
-        raise ValueError(
-            f"This recording has no graph{f' for {wanted!r}' if wanted else ''}. {remedy}"
-        )
 
     def __str__(self) -> str:
         lists = self.findings, self.traces, self.cache_entries, self.callbacks
@@ -217,23 +224,63 @@ def record(
     the rest is counted in `recording.dropped`. Arguments and results are kept for a replay up to
     `max_bytes`.
     """
+    from .recorder.ledger import Limits
+    from .transform.sites import at_user
+
     limits = {"max_traces": max_traces, "max_equations": max_equations, "max_bytes": max_bytes}
     for name, limit in limits.items():
-        if not isinstance(limit, int) or limit < 0:
-            raise ValueError(f"{name} is {limit!r}. Pass a whole number, 0 or more.")
-    from .recorder.ledger import Limits
-
+        if isinstance(limit, bool) or not isinstance(limit, numbers.Integral) or limit < 0:
+            raise ValueError(f"{at_user()}{name} is {limit!r:.80}. Pass a whole number, 0 or more.")
     return Recording(Log(), Limits(max_traces, max_equations, kept_bytes=max_bytes))
 
 
 def load(path: files.FilePath) -> Recording:
     """Open a file that `Recording.save` or `jaxinspect run -o` wrote.
 
-    It runs no code from the file, and needs neither JAX nor the source files. A file that cannot be
-    read raises a `ValueError` that names the cause.
+        print(jaxinspect.load("run.jir").findings)
+
+    It opens the files of every earlier release. It runs no code from the file, and needs neither
+    JAX nor the source files. A file that is no readable recording raises a `ValueError` that names
+    the cause, and one that cannot be opened an `OSError`.
     """
     return Recording(files.read(path))
 
 
 def _from_bytes(data: bytes) -> Recording:
+    """Pickles refer to this function by its module and name, so both are for good."""
     return Recording(files.from_bytes(data))
+
+
+def _versions() -> dict[str, str]:
+    packages = {name: sys.modules[name].__version__ for name in ("jax", "jaxlib")}
+    return packages | {"jaxinspect": __version__, "python": sys.version.split()[0]}
+
+
+# For the other fronts. As methods, these would be public.
+
+
+def log_in(recording: Recording) -> Log:
+    return recording._log
+
+
+def without_source(recording: Recording) -> Recording:
+    return Recording(recording._portable(source=False))
+
+
+def diagnose_silently(recording: Recording) -> list[Finding]:
+    """With no progress bar."""
+    return recording._live.diagnose(silent) if recording._live else recording.findings
+
+
+def graph_in(log: Log, wanted: Trace | str | None = None) -> Graph:
+    """That of a trace, of the first trace with a name, or of the main trace."""
+    drawn = [trace for trace in log.traces if trace.has_graph]
+    if isinstance(wanted, str):
+        trace = next((x for x in drawn if x.name == wanted), None)
+    else:
+        trace = wanted or tables.main_trace(log)
+    if isinstance(trace, Trace) and trace.graph:
+        return trace.graph
+    names = ", ".join(dict.fromkeys(repr(trace.name) for trace in drawn))
+    remedy = f"Choose among {names}." if names else "Record a call of jit, grad or the like."
+    raise ValueError(f"This recording has no graph{f' for {wanted!r}' if wanted else ''}. {remedy}")

@@ -5,6 +5,7 @@ import sys
 from argparse import ArgumentParser, Namespace
 
 from ..differences import diff
+from ..recording import without_source
 from ..storage import files
 from .outputs import destination, loaded
 from .plain import diff_data
@@ -30,7 +31,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def main(options: Namespace) -> int:
     sides = [loaded(options.before), loaded(options.after)]
     page = destination(options.html, options.before, options.after)
-    found = diff(*(x._without_source() if options.no_source else x for x in sides))
+    found = diff(*(without_source(x) if options.no_source else x for x in sides))
     if page:
         html = found.to_html()
         with page.writing() as path:

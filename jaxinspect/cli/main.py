@@ -31,7 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     # The script's own arguments must not reach the parser, which would read some as its own.
     end = 1 + run.count_own(words[1:]) if words[:1] == ["run"] else len(words)
-    parser = _parser()
+    parser = make_parser()
     options = parser.parse_args(words[:end])
     options.target = words[end:]
     if options.command is None:
@@ -50,12 +50,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     return status
 
 
-def _parser() -> ArgumentParser:
+def make_parser() -> ArgumentParser:
     parser = ArgumentParser(
         prog="jaxinspect",
         description="Record what JAX does in a script, and read the recording anywhere.",
         epilog=_EPILOG,
         formatter_class=RawDescriptionHelpFormatter,
+        allow_abbrev=False,  # A later option would make an abbreviation ambiguous.
     )
     parser.add_argument("--version", action="version", version=f"jaxinspect {__version__}")
     commands = parser.add_subparsers(dest="command", title="commands", metavar="COMMAND")

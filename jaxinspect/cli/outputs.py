@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from ..model.findings import SEVERITIES
-from ..recording import Recording, load
+from ..recording import Recording, load, without_source
 from ..storage import files
 from .plain import recording_data
 from .terminal import FOUND, RefusalError
@@ -87,7 +87,7 @@ class Outputs:
                 files.write(path, page.encode())
 
     def shown(self, recording: Recording) -> Recording:
-        return recording._without_source() if self._options.no_source else recording
+        return without_source(recording) if self._options.no_source else recording
 
     def json(self, recording: Recording) -> str | None:
         return json.dumps(recording_data(self.shown(recording))) if self._options.json else None

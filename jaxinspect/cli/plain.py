@@ -4,7 +4,7 @@ from typing import Any
 
 from ..differences import Diff
 from ..model import Finding, Location, Trace
-from ..recording import Recording
+from ..recording import Recording, log_in
 from ..render import tables
 
 Json = dict[str, Any]
@@ -17,7 +17,7 @@ _CHANGE = "kind name detail function path count location"
 
 
 def recording_data(recording: Recording) -> Json:
-    log = recording._log
+    log = log_in(recording)
     return {
         "findings": _findings(recording.findings),
         "summary": tables.summary(log),
@@ -26,6 +26,7 @@ def recording_data(recording: Recording) -> Json:
         "cache_entries": [_fields(x, _ENTRY) for x in log.cache_entries],
         "callbacks": [_fields(x, _CALLBACK) for x in log.callbacks],
         "dropped": recording.dropped,
+        "versions": recording.versions,
     }
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 
-from ..recording import Recording
+from ..recording import Recording, log_in
 from ..render import tables
 from . import launch, outputs
 from .terminal import CANNOT, RefusalError, complain, say
@@ -112,7 +112,7 @@ class _Ending:
 
 def _text(recording: Recording, written: Sequence[str]) -> str:
     """The findings come last, where the terminal stops."""
-    log, findings = recording._log, recording.findings
+    log, findings = log_in(recording), recording.findings
     if log.is_empty and not findings:
         parts = [tables.NO_JAX]
     else:

@@ -25,15 +25,11 @@ class Change:
     count: int = 1
     """In how many places it happened, such as once in each layer."""
 
-    @property
-    def where(self) -> str:
-        parts = [f"in {' › '.join(self.path)}"] * bool(self.path)
-        parts += [f"(and {self.count - 1:,} more like it)"] * (self.count > 1)
-        return " ".join(parts)
-
     def __str__(self) -> str:
         what = f"{SIGNS[self.kind]} {self.name}" + (f": {self.detail}" if self.detail else "")
-        return printable("  ".join(filter(None, [what, self.where, str(self.location or "")])))
+        where = [f"in {' › '.join(self.path)}"] * bool(self.path)
+        where += [f"(and {self.count - 1:,} more like it)"] * (self.count > 1)
+        return printable("  ".join(filter(None, [what, " ".join(where), str(self.location or "")])))
 
     def __repr__(self) -> str:
         return printable(f"<Change: {self.kind} {self.name}>")

@@ -1,7 +1,7 @@
 """The counts, bytes and times of two sides, next to each other."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -13,34 +13,48 @@ from ..render import units
 Unit = Literal["count", "bytes", "seconds"]
 Measures = dict[tuple[str, Unit], float]
 
+_TEXTS: dict[Unit, Callable[[float], str]] = {
+    "count": "{:,.0f}".format,
+    "bytes": units.size,
+    "seconds": lambda value: precise(value) if value else "-",
+}
+
 
 @dataclass(frozen=True, slots=True)
 class Figure:
+    """One count, size or time, on both sides."""
+
     name: str
     before: float
     after: float
     unit: Unit
 
-    @property
-    def cells(self) -> tuple[str, str, str, str]:
-        """Its name, both values, and how far it moved."""
-        step = self.after - self.before
-        if self.unit == "seconds":
-            moved = f"{step / self.before:+.0%}" if self.before and self.after else ""
-        else:
-            moved = "+-"[step < 0] + self._text(abs(step))
-        return self.name, self._text(self.before), self._text(self.after), moved if step else ""
-
-    def _text(self, value: float) -> str:
-        if self.unit == "seconds":
-            return precise(value) if value else "-"
-        return units.size(value) if self.unit == "bytes" else f"{value:,.0f}"
-
     def __str__(self) -> str:
-        return printable("{}: {} → {}".format(*self.cells))
+        return "{}: {} → {}".format(*_cells(self))
 
     def __repr__(self) -> str:
         return f"<Figure {self}>"
+
+
+def figures_text(figures: Sequence[Figure]) -> str:
+    rows = [("", "before", "after", ""), *map(_cells, figures)]
+    width = max(units.columns(row[0]) for row in rows)
+    lines = [
+        f"{name}{' ' * (width - units.columns(name))}  {old:>9}  {new:>9}  {moved}".rstrip()
+        for name, old, new, moved in rows
+    ]
+    return "\n".join(lines) if figures else ""
+
+
+def _cells(figure: Figure) -> tuple[str, str, str, str]:
+    """Its name, both values, and how far it moved."""
+    before, after, text = figure.before, figure.after, _TEXTS[figure.unit]
+    step = after - before
+    if figure.unit == "seconds":
+        moved = f"{step / before:+.0%}" if before and after else ""
+    else:
+        moved = "+-"[step < 0] + text(abs(step))
+    return printable(figure.name), text(before), text(after), moved if step else ""
 
 
 def figures_of(before: Measures, after: Measures) -> list[Figure]:

@@ -10,14 +10,17 @@ from ..render.findings import findings_text
 from ..render.rows import Rows
 from .changes import Change
 from .comparison import Comparison
-from .figures import Figure
+from .figures import Figure, figures_text
 
 _MOST_CHANGES = 30
 _MOST_EFFECTS = 3
 
 
 class Diff:
-    """What `jaxinspect.diff` found. It is false if nothing but time differs."""
+    """What `jaxinspect.diff` found. It is false if nothing but time differs.
+
+    It prints as a list of changes, and in a notebook it displays with the coloured graphs.
+    """
 
     def __init__(
         self,
@@ -41,7 +44,7 @@ class Diff:
         found = [change for comparison in self._changed for change in comparison.changes]
         self.changes: list[Change] = Rows([*found, *functions], _lines)
         """The added, removed and changed boxes, arguments and functions."""
-        self.figures: list[Figure] = Rows(figures, _figures_text)
+        self.figures: list[Figure] = Rows(figures, figures_text)
         """Counts, residual bytes and times, before and after."""
         self.new_findings: list[Finding] = Rows(new_findings, findings_text)
         self.resolved_findings: list[Finding] = Rows(resolved_findings, findings_text)
@@ -119,13 +122,3 @@ def _comparison_text(comparison: Comparison) -> str:
     lines += [f"… and {len(changes) - _MOST_CHANGES:,} more"] * (len(changes) > _MOST_CHANGES)
     lines += ["\n    ".join(["As a result:", *effects])] * bool(effects)
     return "\n  ".join(lines)
-
-
-def _figures_text(figures: Sequence[Figure]) -> str:
-    rows = [("", "before", "after", ""), *(tuple(map(printable, x.cells)) for x in figures)]
-    width = max(units.columns(row[0]) for row in rows)
-    lines = [
-        f"{name}{' ' * (width - units.columns(name))}  {old:>9}  {new:>9}  {moved}".rstrip()
-        for name, old, new, moved in rows
-    ]
-    return "\n".join(lines) if figures else ""

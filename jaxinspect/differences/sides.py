@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 
 from ..model import Finding, Graph, Trace
 from ..model.collector import collector_paused
-from ..recording import Recording
+from ..model.text import printable
+from ..recording import Recording, graph_in, log_in
 from ..render import tables, units
 from .changes import Change, Kind
 from .comparison import Comparison
@@ -26,6 +27,8 @@ class _Side:
     measures: Measures = field(default_factory=dict)
     findings: Sequence[Finding] = ()
     is_diagnosed: bool = False
+    jax: str = ""
+    """Its version."""
 
 
 def diff(
@@ -43,28 +46,35 @@ def diff(
         old, new = _side_of(before, "before", is_whole), _side_of(after, "after", is_whole)
         pairs, unpaired = _pair_graphs(old, new)
         measures = [side.measures | graph_measures(side.graphs) for side in (old, new)]
-        notes = ["Only one side was diagnosed, so the other may lack findings that need a replay."]
         return Diff(
             [Comparison(*pair) for pair in pairs],
             unpaired,
             figures_of(*measures),
             _unmatched(new.findings, old.findings),
             _unmatched(old.findings, new.findings),
-            notes * (old.is_diagnosed != new.is_diagnosed),
+            list(_caveats(old, new)),
         )
+
+
+def _caveats(old: _Side, new: _Side) -> Iterator[str]:
+    if old.is_diagnosed != new.is_diagnosed:
+        yield "Only one side was diagnosed, so the other may lack findings that need a replay."
+    if old.jax and new.jax and old.jax != new.jax:
+        yield printable(f"JAX was {old.jax} and is {new.jax}, which alone can change a graph.")
 
 
 def _side_of(given: object, role: str, is_whole: bool) -> _Side:
     """Beside a single graph, a recording stands for its main one."""
     if isinstance(given, Recording):
-        log, main = given._log, tables.main_trace(given._log)
+        log = log_in(given)
         if not is_whole:
-            graph = given._graph_of(None)
+            graph = graph_in(log)
             return _Side([graph], graph)
         graphs = [x.graph for x in log.traces if _is_outermost(x) and x.graph]
-        findings = given.findings
+        main = tables.main_trace(log)
         shown = main.graph if main else None
-        return _Side(graphs, shown, log_measures(log), findings, log.is_diagnosed)
+        measures, jax = log_measures(log), log.versions.get("jax", "")
+        return _Side(graphs, shown, measures, given.findings, log.is_diagnosed, jax)
     if isinstance(given, Trace):
         if given.graph is None:
             raise ValueError(f"{given!r} has no graph to compare. {given.note}".strip())

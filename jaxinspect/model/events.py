@@ -12,7 +12,13 @@ from .text import printable
 
 @dataclass(eq=False, slots=True)
 class Trace:
-    """One run of a Python function under a JAX transformation."""
+    """One run of a Python function under a JAX transformation, such as `jit`, `grad` or `scan`.
+
+        for trace in recording.traces:
+            print(trace.kind, trace.name, trace.location, trace.arguments)
+
+    `parent` is the trace that it began in, and `graph` is what the function computes.
+    """
 
     id: int
     name: str
@@ -72,7 +78,8 @@ class Key:
 
     def __str__(self) -> str:
         parts = [f"{path}: {tensor}" for path, tensor in self.arguments.items()]
-        return ", ".join(parts + [f"{path}={text}" for path, text in self.static.items()])
+        parts += [f"{path}={text}" for path, text in self.static.items()]
+        return printable(", ".join(parts))
 
     def __repr__(self) -> str:
         return f"<Key of {len(self.arguments)} arrays and {len(self.static)} static values>"
@@ -80,7 +87,13 @@ class Key:
 
 @dataclass(eq=False, slots=True)
 class CacheEntry:
-    """One entry of the `trace`, `compile` or `callback` cache, or of a cache of values."""
+    """One entry of the `trace`, `compile` or `callback` cache, or of a cache of values.
+
+        [entry.miss_reason for entry in recording.cache_entries if entry.cache == "compile"]
+
+    Each entry stands for one miss, and counts its later uses in `hits`. Where a function has had
+    an entry before, `miss_reason` says why that one would not do.
+    """
 
     id: int
     cache: str
@@ -138,7 +151,11 @@ class Sample:
 
 @dataclass(eq=False, slots=True)
 class Callback:
-    """A host function bound at one line of one trace, with one signature."""
+    """A host function or a subcall, bound at one line of one trace, with one signature.
+
+    Tracing binds it once, and the compiled program then calls it any number of times: `calls` and
+    `seconds` count those, and `samples` has the values of a few.
+    """
 
     id: int
     name: str

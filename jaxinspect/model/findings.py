@@ -16,7 +16,13 @@ SEVERITIES: tuple[Severity, ...] = get_args(Severity)
 
 @dataclass(eq=False, slots=True)
 class Finding:
-    """A fault, with the user's line and what to do about it."""
+    """A fault, with your line and what to do about it. It prints with all of that.
+
+        for finding in recording.diagnose():
+            print(finding)
+
+    A program can rely on `kind`, `severity` and `location`. The wording is for people.
+    """
 
     kind: str
     severity: Severity
@@ -39,6 +45,9 @@ class Finding:
     """How many repeats it stands for."""
 
     def is_at_least(self, severity: Severity) -> bool:
+        """Whether it is this grave or graver. From the gravest: "error", "warning", "note"."""
+        if severity not in SEVERITIES:
+            raise ValueError(f"severity is {severity!r:.80}. Choose among {SEVERITIES}.")
         return SEVERITIES.index(self.severity) <= SEVERITIES.index(severity)
 
     def __str__(self) -> str:

@@ -38,7 +38,7 @@ class Value:
         return self.type.nbytes
 
     def __str__(self) -> str:
-        return self.literal or self.name or f"v{self.id}"
+        return printable(self.literal or self.name or f"v{self.id}")
 
     def __repr__(self) -> str:
         return f"<Value {self}: {self.type}>"
@@ -61,7 +61,10 @@ class Call:
 
 @dataclass(eq=False, slots=True)
 class Node:
-    """One equation."""
+    """One equation of a graph: the primitive `op`, from `inputs` to `outputs`, at your line.
+
+    In a gradient, a node whose `phase` is "backward" has its forward node's id in `primal`.
+    """
 
     id: int
     op: str
@@ -87,7 +90,7 @@ class Node:
     def __str__(self) -> str:
         outputs = " ".join([f"{value}:{value.type}" for value in self.outputs]) or "_"
         params = f"[{self.params}]" if self.params else ""
-        return " ".join([outputs, "=", self.op + params, *map(str, self.inputs)])
+        return printable(" ".join([outputs, "=", self.op + params, *map(str, self.inputs)]))
 
     def __repr__(self) -> str:
         types = ", ".join(str(value.type) for value in self.outputs)
@@ -142,7 +145,12 @@ class Residual:
 
 @dataclass(eq=False)
 class Graph:
-    """A traced function. `nodes[i].id == i`, and a node comes before the nodes inside it."""
+    """A traced function's equations, nested ones too. It prints as a listing with your lines.
+
+        [node.location for node in program.graph.nodes if node.op == "dot_general"]
+
+    `nodes[i].id == i`, and a jit, a loop or a branch comes before the nodes inside it.
+    """
 
     name: str
     body: Body

@@ -4,10 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import PurePath
 
+from .text import printable
+
 
 @dataclass(frozen=True, slots=True)
 class Location:
-    """The innermost frame that belongs to the user."""
+    """A line of your code: the innermost frame that is not JAX's or a library's.
+
+    It prints as `model.py:12`, or as `In[3]:12` for a line of a notebook.
+    """
 
     file: str
     line: int
@@ -24,7 +29,7 @@ class Location:
 
     def __str__(self) -> str:
         place = PurePath(self.file).name if self.cell is None else f"In[{self.cell}]"
-        return f"{place}:{self.line}"
+        return f"{printable(place)}:{self.line}"
 
     def __repr__(self) -> str:
-        return f"<Location {self}, in {self.function}>"
+        return f"<Location {self}, in {printable(self.function)}>"

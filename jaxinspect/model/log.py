@@ -28,6 +28,8 @@ class Log:
     profiles: list[Profile] = field(default_factory=list)
     contents: list[Contents] = field(default_factory=list)
     """Only in the log of a file that was saved with its arrays."""
+    versions: dict[str, str] = field(default_factory=dict)
+    """Of what it was recorded with, such as `{"jax": "0.10.2"}`."""
 
     @property
     def is_empty(self) -> bool:

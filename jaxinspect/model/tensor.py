@@ -18,10 +18,16 @@ class Sharding:
     def __str__(self) -> str:
         return self.text
 
+    def __repr__(self) -> str:
+        return f"<Sharding {self}>"
+
 
 @dataclass(frozen=True, slots=True)
 class Tensor:
-    """A shape and a dtype. A symbolic dimension is a string, and counts as no bytes."""
+    """The type of an array, without its contents. It prints as JAX would: `f32[4,32]`.
+
+    `dtype` is a name, such as "float32". A symbolic dimension is a string, and counts as no bytes.
+    """
 
     shape: tuple[int | str, ...]
     dtype: str

@@ -33,10 +33,17 @@ class Spread:
     def __str__(self) -> str:
         return f"{precise(self.median)} ± {precise((self.high - self.low) / 2)}"
 
+    def __repr__(self) -> str:
+        return f"<Spread {self}>"
+
 
 @dataclass(eq=False, repr=False)
 class Timing:
-    """One function on one device, stage by stage."""
+    """One function on one device, stage by stage, as `Program.time` measures it.
+
+    `run_s` is the median time of a call whose arguments are on the device already. `total_s` adds
+    both transfers, and is what `speed_up` compares.
+    """
 
     name: str
     device: str
@@ -60,6 +67,7 @@ class Timing:
 
     @property
     def run_s(self) -> float:
+        """The median time of a call."""
         return self.run.median
 
     @property
@@ -84,6 +92,9 @@ class Operation:
     line: int | None = None
     """Its line in `Profile.hlo`, from 0."""
 
+    def __repr__(self) -> str:
+        return printable(f"<Operation {self.name}: {precise(self.seconds)}>")
+
 
 @dataclass(frozen=True, slots=True)
 class Share:
@@ -99,6 +110,9 @@ class Share:
     """Its slowest node."""
     location: Location | None
 
+    def __repr__(self) -> str:
+        return printable(f"<Share of {self.name}: {precise(self.seconds)}>")
+
 
 @dataclass(frozen=True, slots=True)
 class Span:
@@ -113,7 +127,14 @@ class Span:
 
 @dataclass(eq=False, repr=False)
 class Profile:
-    """Where one run of a compiled program spends its time, as JAX's profiler measured it."""
+    """Where one run of a compiled program spends its time, as JAX's profiler measured it.
+
+        profile = program.profile()
+        slowest = profile.by_line[0]
+        print(slowest.location, slowest.seconds)
+
+    It prints as a table of your slowest lines.
+    """
 
     name: str
     device: str
@@ -159,6 +180,7 @@ class Profile:
         return json.dumps({"displayTimeUnit": "ns", "traceEvents": events})
 
     def save_trace(self, path: str | PathLike[str]) -> None:
+        """Write `to_trace()` to a file."""
         Path(path).write_text(self.to_trace(), encoding="utf-8")
 
     def __str__(self) -> str:

@@ -23,7 +23,11 @@ _CUT_SHORT = "is cut short. Copy or record it again."
 def pack(document: Document) -> bytes:
     header = {"format": "jaxinspect", "version": versions.NEWEST, "writer": __version__}
     text = b"".join(map(_line, (header | {"array_bytes": len(document.data)}, document.tables)))
-    if len(text) > limits.TEXT_BYTES or len(document.data) > limits.ARRAY_BYTES:
+    # Counting every bracket is quick, and seldom leaves a doubt.
+    is_crowded = text.count(b"[") + text.count(b"{") > limits.CONTAINERS and (
+        _brackets(text).count(b"[") > limits.CONTAINERS
+    )
+    if is_crowded or len(text) > limits.TEXT_BYTES or len(document.data) > limits.ARRAY_BYTES:
         raise ValueError(
             f"This recording is too large to save: {len(text):,} bytes of tables and "
             f"{len(document.data):,} of arrays. Record it with a lower max_equations or max_bytes."
@@ -77,9 +81,7 @@ def _read(stream: gzip.GzipFile, size: int) -> Document:
     data = stream.read(array_bytes + 1)  # Reading to the end checks the checksum.
     if len(data) < array_bytes or not text.endswith(b"\n"):
         raise UnreadableError(_CUT_SHORT)
-    tables = _parse(text)
-    versions.upgrade(tables, version)
-    return Document(tables, data)
+    return versions.upgraded(Document(_parse(text), data), version)
 
 
 def _header(line: bytes) -> tuple[int, int]:
@@ -100,9 +102,14 @@ def _header(line: bytes) -> tuple[int, int]:
     return version, array_bytes
 
 
+def _brackets(text: bytes) -> bytes:
+    """Those outside strings, all made square."""
+    return _STRING.sub(b"", text).translate(bytes.maketrans(b"{}", b"[]"), _NOT_BRACKETS)
+
+
 def _parse(text: bytes) -> Any:
     """The brackets are looked at first, as the parser has no limits of its own."""
-    brackets = _STRING.sub(b"", text).translate(bytes.maketrans(b"{}", b"[]"), _NOT_BRACKETS)
+    brackets = _brackets(text)
     if brackets.count(b"[") > limits.CONTAINERS:
         raise past_limit(f"it has more than {limits.CONTAINERS:,} lists and objects")
     for _ in range(limits.JSON_DEPTH):

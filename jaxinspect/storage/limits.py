@@ -1,4 +1,7 @@
-"""What a file may ask of its reader, and the error for one that cannot be read."""
+"""What a file may ask of its reader, and the error for one that cannot be read.
+
+A limit may be raised, but never lowered: files that earlier releases wrote must still open.
+"""
 
 TEXT_BYTES = 256 * 2**20
 ARRAY_BYTES = 4 * 2**30

@@ -1,7 +1,6 @@
 """The tables of the newest format, and the class of the model that each one holds.
 
-A released format never changes. To change anything here, raise `versions.NEWEST`, add the step
-that brings older files up to it, and add a sample to the tests.
+A released format never changes, so any change here makes a new one. docs/format.md says how.
 """
 
 from collections import Counter
@@ -68,7 +67,7 @@ TABLES = {
         dropped=Keyed(INTEGER, holder=Counter), seconds=NUMBER,
         findings=Many(Row("findings"), list), is_diagnosed=FLAG,
         timings=Many(Row("timings"), list), profiles=Many(Row("profiles"), list),
-        contents=Many(Row("contents"), list),
+        contents=Many(Row("contents"), list), versions=Keyed(TEXT),
     ),
     "findings": Table(
         Finding, kind=TEXT, severity=OneOf("error", "warning", "note"), location=_LOCATION,

@@ -9,6 +9,7 @@ from .limits import damaged, past_limit
 
 
 def check_rows(rows: Mapping[str, Sequence[Any]]) -> None:
+    """All but the inside of each graph, which is for `check_graph`."""
     if len(rows["log"]) != 1:
         raise damaged("it should hold exactly one log")
     _check_depths(rows["traces"], limits.DEPTH, "traces")
@@ -20,8 +21,6 @@ def check_rows(rows: Mapping[str, Sequence[Any]]) -> None:
         raise damaged("each node should be in exactly one graph")
     if sum(len(node.bodies) for node in rows["nodes"]) + len(rows["graphs"]) != len(rows["bodies"]):
         raise damaged("each body should be in exactly one node or graph")
-    for graph in rows["graphs"]:
-        check_graph(graph)
 
 
 def check_graph(graph: Graph) -> None:

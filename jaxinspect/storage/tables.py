@@ -27,6 +27,7 @@ class Document:
 
 
 def document_of(log: Log) -> Document:
+    """It raises a `ValueError` rather than give what `log_of` would refuse."""
     return _Writer().write(log)
 
 
@@ -50,7 +51,12 @@ class _Writer:
         wanted = defaultdict(set)
         for location in self._objects["locations"]:
             wanted[id(location.lines)].add(location.line)
-        self._append("sources", [excerpt_of(x, wanted[id(x)]) for x in self._objects["sources"]])
+        excerpts = [excerpt_of(x, wanted[id(x)]) for x in self._objects["sources"]]
+        self._append("sources", excerpts)
+        try:
+            check_rows(self._objects | {"sources": excerpts})
+        except UnreadableError as error:
+            raise ValueError(f"This recording cannot be saved: its file {error}") from None
         arrays = self._objects["arrays"]
         self._append("arrays", list(map(row_of, arrays)))
         return Document(self._tables, b"".join(array.tobytes() for array in arrays))
@@ -108,6 +114,8 @@ def log_of(document: Document) -> Log:
         if table != "arrays":
             fill(table)
     check_rows(rows)
+    for graph in rows["graphs"]:
+        check_graph(graph)
     log: Log = rows["log"][0]
     return log
 

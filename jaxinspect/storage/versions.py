@@ -1,19 +1,21 @@
-"""Brings the tables of an older format up to the newest."""
+"""Brings a file of an older format up to the newest. docs/format.md says how to add one."""
 
 from collections.abc import Callable
 
 from .limits import damaged
-from .tables import Tables
+from .tables import Document
 
-_STEPS: dict[int, Callable[[Tables], None]] = {}
-"""Under each older format, what changes its tables into those of the next."""
+STEPS: list[Callable[[Document], Document]] = []
+"""From format 1 to 2, from 2 to 3, and so on. A step spells out the names and values that it needs,
+since the schema and the model will move on."""
 
-NEWEST = 1
+NEWEST = 1 + len(STEPS)
 
 
-def upgrade(tables: Tables, version: int) -> None:
+def upgraded(document: Document, version: int) -> Document:
     try:
-        for older in range(version, NEWEST):
-            _STEPS[older](tables)
-    except (AttributeError, LookupError, TypeError):  # The tables are checked only afterwards.
+        for step in STEPS[version - 1 :]:
+            document = step(document)
+    except (AttributeError, LookupError, TypeError, ValueError):  # It is checked only afterwards.
         raise damaged(f"its tables are not those of format {version}") from None
+    return document

@@ -1,6 +1,6 @@
 """`python tests/storage/sample_maker.py` writes the sample of the newest format.
 
-Run it once for each format. The sample of a released format is never written again.
+It replaces no file, since a released sample stands for the files that users have.
 """
 
 import linecache
@@ -11,7 +11,9 @@ import jax
 import numpy as np
 
 import jaxinspect as ji
+from jaxinspect.model import Finding, Location, Sample, Trace
 from jaxinspect.model.timings import Operation, Profile, Share, Span, Spread, Timing
+from jaxinspect.recording import log_in
 from jaxinspect.storage.versions import NEWEST
 
 FILE = "/project/model.py"
@@ -52,7 +54,35 @@ def main(split):
     for rows in (2, 2, 4):
         step(params, jnp.zeros((rows, 3), jnp.bfloat16))
     jax.jit(layer)(jnp.zeros((3, 1)), jax.device_put(jnp.ones((2, 3)), split))
+    more(jnp.ones(3))
     clip(jnp.ones(3))
+
+
+@ji.pure_callback
+def lookup(x) -> float:
+    return np.cos(x)
+
+
+lookup.fwd(lambda x: (lookup(x), x))
+lookup.bwd(lambda x, cotangent: -cotangent * jnp.sin(x))
+remote = ji.accelerate(lambda x: jnp.sin(x) * x, "cpu:1")
+inlined = ji.accelerate(lambda x: x + 1, "cpu:0")
+scaled = jax.jit(lambda x, factor: x * factor, static_argnums=1)
+
+
+class Model:
+    def __call__(self, x):
+        waves = tables.get(("waves", x), lambda: jnp.cos(x))
+        total = ji.Deferred(lambda: waves.sum())
+        return total() + total() + lookup(x[0]) + remote(jax.checkpoint(jnp.sin)(x)).sum()
+
+
+def more(x):
+    jax.jit(jax.grad(Model()))(x).block_until_ready()
+    jax.jit(inlined)(x)
+    scaled(x, 2)
+    jax.eval_shape(layer, x, jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 3"), x.dtype))
+    jax.jit(lambda x: jnp.log(x - 2) + 1)(x), jax.jit(lambda rate: rate * 2)(0.1)
 """
 
 
@@ -61,28 +91,45 @@ def record_sample():
     module = {"__name__": "model"}
     exec(compile(SOURCE, FILE, "exec"), module)
     mesh = jax.sharding.Mesh(np.array(jax.devices("cpu")[:2]), ("i",))
+    module["scaled"](jax.numpy.ones(3), 2)  # So that it is warm.
     with suppress(jax.errors.TracerBoolConversionError), ji.record() as recording:
         module["main"](jax.NamedSharding(mesh, jax.sharding.PartitionSpec("i")))
     recording.diagnose()
-
-    # Made-up figures, so that the tests can know them.
-    step, spread = recording.traces[0], Spread(0.002, 0.001, 0.003, 7)
-    timing = Timing("step", "cpu:1", 0.1, 0.2, 0.3, spread, spread, spread, 84, 76, "cpu:0")
-    timing.speed_up, timing.difference, timing.notes, timing.trace = 1.5, np.inf, ["A note."], step
-    share = Share("layer", 0.001, 0.0005, 0.0, 3, step.graph.nodes[3].location)
-    profile = Profile("step", "cpu:0", 0.2, 0.002, {3: 0.001}, 0.001, {3: 0.0005}, [share], [share])
-    profile.operations = [Operation("fusion.1", "fusion", 0.001, 1.0, (3,), 0)]
-    profile.spans, profile.hlo, profile.trace = (
-        [Span("fusion.1", "cpu", 0, 0.001)],
-        "HloModule",
-        step,
-    )
-    recording._log.timings.append(timing)
-    recording._log.profiles.append(profile)
+    make_up_the_rest(log_in(recording))
     return recording
 
 
+def make_up_the_rest(log):
+    """Figures that the tests can know, and a value for each field that the program left unset."""
+    step, spread = log.traces[0], Spread(0.002, 0.001, 0.003, 7)
+    timing = Timing("step", "cpu:1", 0.1, 0.2, 0.3, spread, spread, spread, 84, 76, "cpu:0")
+    timing.speed_up, timing.difference, timing.notes, timing.trace = 1.5, np.inf, ["A note."], step
+    share = Share("layer", 0.001, 0.0005, 0.0002, 3, step.graph.nodes[3].location)
+    profile = Profile("step", "cpu:0", 0.2, 0.002, {3: 0.001}, 0.001, {3: 0.0005}, [share], [share])
+    profile.by_phase, profile.notes, profile.trace = {"forward": 0.001}, ["A note."], step
+    profile.flops, profile.bytes_accessed, profile.peak_bytes = 100.0, 200.0, 300
+    profile.operations = [Operation("fusion.1", "fusion", 0.001, 1.0, (3,), 1)]
+    profile.spans = [Span("fusion.1", "cpu", 0.0001, 0.001, "layer")]
+    profile.hlo = "HloModule step\n  fusion.1"
+    log.timings.append(timing)
+    log.profiles.append(profile)
+
+    table = np.ones(3, "float32")
+    graph = ji.inspect(lambda x: x * table, table).tangent().graph
+    graph.dropped, graph.inferred, graph.nodes[0].call.is_library = 4, 5, True
+    cell = Location("cell.py", 1, "<module>", 7, ["made_up(x)  # é 层\n"])
+    log.traces.append(Trace(10_000, "made_up", "jvp", None, cell, _graph=graph))
+    log.findings.append(Finding("bloat", "warning", cell, "Made up", "Why.", "How.", "tangent"))
+    log.findings[-1].related = {"first use": cell}
+    log.findings[-1].count = 2
+    log.dropped["traces"] = 6
+    log.cache_entries[-1].note = "A note."
+    log.callbacks[-1].errors = 1
+    log.callbacks[-1].samples.append(Sample(1, 0.1, {"x": "1.0"}, {}, "ValueError: made up"))
+
+
 if __name__ == "__main__":
+    import hashlib
     import re
     from dataclasses import replace
 
@@ -98,6 +145,9 @@ if __name__ == "__main__":
         return list(map(elsewhere, data)) if isinstance(data, list) else data
 
     jax.config.update("jax_num_cpu_devices", 2)
-    document = document_of(record_sample()._portable(arrays=True))
+    recording = record_sample()
+    document = document_of(replace(log_in(recording), contents=recording.arrays))
     data = container.pack(replace(document, tables=elsewhere(document.tables)))
-    (Path(__file__).parent / "samples" / f"format-{NEWEST}.jir").write_bytes(data)
+    with (Path(__file__).parent / "samples" / f"format-{NEWEST}.jir").open("xb") as file:
+        file.write(data)
+    print(hashlib.sha256(data).hexdigest())

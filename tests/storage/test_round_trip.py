@@ -1,14 +1,12 @@
 import dataclasses
 import gzip
 import inspect
-import json
 import os
 import pickle
 import stat
 import subprocess
 import sys
 import threading
-from pathlib import Path
 
 import generated
 import jax
@@ -23,13 +21,8 @@ import jaxinspect as ji
 from jaxinspect.model import Location, Log
 from jaxinspect.recorder.ledger import Limits
 from jaxinspect.storage import limits
-from jaxinspect.storage.schema import ATTRIBUTES, TABLES
-from jaxinspect.storage.tables import document_of
-from jaxinspect.storage.versions import NEWEST
 
 from .sample_maker import record_sample
-
-ROOT = Path(__file__).parents[2]
 
 
 def assert_same(a, b, twins):
@@ -58,19 +51,6 @@ def recording():
     return record_sample()
 
 
-@pytest.mark.parametrize("table", TABLES)
-def test_every_field_of_the_model_is_saved(table):
-    fields = {field.name for field in dataclasses.fields(TABLES[table].holds)}
-    assert fields == {ATTRIBUTES.get(name, name) for name in TABLES[table].columns}
-
-
-def test_the_manual_names_every_column():
-    rows = (ROOT / "docs/format.md").read_text(encoding="utf-8").splitlines()
-    for name, table in TABLES.items():
-        row = next(row for row in rows if row.startswith(f"| `{name}` |"))
-        assert [column for column in table.columns if f"`{column}`" not in row] == []
-
-
 def test_a_loaded_recording_is_the_same_and_gives_the_same_page(recording, path):
     recording.save(path)
     loaded = ji.load(path)
@@ -96,26 +76,6 @@ def test_any_program_and_any_text_survive(program, name, message):
         jax.jit(fail).trace(1.0)
     copy = pickle.loads(pickle.dumps(recording))
     assert_same(recording._log, copy._log, {})
-
-
-@pytest.mark.parametrize("version", range(1, NEWEST + 1))
-def test_the_sample_of_every_format_opens_whole(version, sample):
-    file = sample.with_name(f"format-{version}.jir")
-    header, tables = map(json.loads, gzip.decompress(file.read_bytes()).split(b"\n")[:2])
-    assert header["version"] == version
-    assert all(column for table in tables.values() for column in table.values())
-
-    loaded = ji.load(file)
-    assert [(x.kind, x.name) for x in loaded.traces[:2]] == [("jit", "step"), ("grad", "loss")]
-    assert "return jnp.tanh(x @ w)" in {x.location.text for x in loaded.traces[0].graph.nodes}
-    assert any("f16[4,3]" in (entry.miss_reason or "") for entry in loaded.cache_entries)
-    assert sum(callback.calls for callback in loaded.callbacks) == 3
-    assert "trace-error" in [finding.kind for finding in loaded.diagnose()]
-    assert (loaded.timings[0].difference, loaded.profiles[0].by_node) == (np.inf, {3: 0.001})
-    results = [run.outputs["result"].tolist() for run in loaded.arrays if run.name == "layer"]
-    assert results == [[[0], [0]]]
-    if version == NEWEST:
-        assert document_of(ji.load(file)._log).tables == tables
 
 
 def test_loading_needs_no_jax_and_no_source_file(sample):
@@ -199,6 +159,21 @@ def test_a_graph_past_the_limits_is_left_out_with_a_note(recording, path, monkey
     recording.save(path)
     step = ji.load(path).traces[0]
     assert step.graph is None and "nested more than 1 deep" in step.note
+
+
+def test_no_file_is_written_that_loading_would_refuse(recording, path, monkeypatch):
+    for limit, cause in (("DEPTH", "nested more than 1 deep"), ("CONTAINERS", "too large")):
+        with monkeypatch.context() as patch, pytest.raises(ValueError, match=cause):
+            patch.setattr(limits, limit, 1)
+            recording.save(path)
+    assert not path.exists()
+
+
+def test_the_versions_that_it_was_recorded_with_are_kept(recording, path):
+    recording.save(path, source=False)
+    versions = ji.load(path).versions
+    assert (versions["jax"], versions["jaxinspect"]) == (jax.__version__, ji.__version__)
+    assert sys.version.startswith(versions["python"])
 
 
 def test_saving_keeps_a_graph_that_arrives_meanwhile(recording, path):

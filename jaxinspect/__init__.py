@@ -5,14 +5,12 @@
     %%jaxinspect
     state = train_step(state, batch)
 
-The names in `__all__` are the public interface. Every module is private.
+The names in `__all__` are the public interface, and docs/api.md lists their attributes. Every
+module is private.
 """
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
-
-from .model import CacheEntry, Callback, Finding, Graph, Location, Node, Tensor, Trace
-from .model.timings import Profile, Timing
 
 if TYPE_CHECKING:
     from .calls.callback import pure_callback
@@ -23,6 +21,8 @@ if TYPE_CHECKING:
     from .calls.subcall import accelerate
     from .differences import diff
     from .expectations import expect
+    from .model import CacheEntry, Callback, Finding, Graph, Location, Node, Tensor, Trace
+    from .model.timings import Profile, Timing
     from .program import Program, inspect
     from .recording import Recording, load, record
     from .sweeps.sweep import sweep
@@ -59,36 +59,37 @@ __all__ = [
     "train",
 ]
 
-# These load on first use, so that a script can still configure JAX after importing jaxinspect.
-_LAZY = {
-    "Program": "program",
-    "inspect": "program",
-    "Recording": "recording",
-    "record": "recording",
-    "load": "recording",
-    "kept": "transform.source.keeping",
-    "diff": "differences",
-    "expect": "expectations",
-    "sweep": "sweeps.sweep",
-    "train": "sweeps.training",
-    "accelerate": "calls.subcall",
-    "pure_callback": "calls.callback",
-    "ScopedCache": "calls.scoped_cache",
-    "fingerprint": "calls.fingerprints",
-    "snapshot": "calls.snapshots",
-    "Deferred": "calls.deferred",
+# Each loads on first use. So a script can still configure JAX after importing jaxinspect, and the
+# pytest plugin, which every test run imports, costs nothing.
+_MODULES = {
+    "calls.callback": ["pure_callback"],
+    "calls.deferred": ["Deferred"],
+    "calls.fingerprints": ["fingerprint"],
+    "calls.scoped_cache": ["ScopedCache"],
+    "calls.snapshots": ["snapshot"],
+    "calls.subcall": ["accelerate"],
+    "differences": ["diff"],
+    "expectations": ["expect"],
+    "model": ["CacheEntry", "Callback", "Finding", "Graph", "Location", "Node", "Tensor", "Trace"],
+    "model.timings": ["Profile", "Timing"],
+    "program": ["Program", "inspect"],
+    "recording": ["Recording", "load", "record"],
+    "sweeps.sweep": ["sweep"],
+    "sweeps.training": ["train"],
+    "transform.source.keeping": ["kept"],
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _LAZY:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    value = globals()[name] = getattr(import_module(f".{_LAZY[name]}", __name__), name)
-    return value
+    for module, names in _MODULES.items():
+        if name in names:
+            value = globals()[name] = getattr(import_module(f".{module}", __name__), name)
+            return value
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return [*__all__, "__version__"]
 
 
 def load_ipython_extension(shell: Any) -> None:

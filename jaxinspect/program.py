@@ -35,13 +35,20 @@ from .transform.targets import Wrt, target_of
 
 if TYPE_CHECKING:
     from .execute.debugger import Debugger
-    from .model.timings import Profile
+    from .model.timings import Profile, Timing
 
 Stages = Mapping[str, Callable[[], "Program"]]
 
 
 class Program:
-    """A function traced for certain argument types. In a notebook it displays as the panel."""
+    """A function traced for certain argument types, to read, transform, replay and time.
+
+        program = jaxinspect.inspect(loss, params, x)
+        print(program.adjoint().residuals)
+
+    Calling it runs it. It prints as an outline, and in a notebook it displays as the panel.
+    `inspect` and `Recording.program` make one.
+    """
 
     def __init__(
         self,
@@ -62,9 +69,11 @@ class Program:
         self.opened: Sequence[Opened] = ()
         """The calls that `decompose` opened to make this program."""
         self.notes: Sequence[str] = ()
+        """What `decompose` has to say, such as that a dropped rule changes the gradient."""
 
     @property
     def name(self) -> str:
+        """That of the function."""
         return self._staged.name
 
     @cached_property
@@ -150,19 +159,35 @@ class Program:
             return Rows(diagnose_run(self._run(args, kwargs), progress), findings_text)
 
     def debug(self, /, *args: Any, **kwargs: Any) -> "Debugger":
-        """Step through it, on these arguments or on those that it was made with."""
+        """Step through it, on these arguments or on those that it was made with.
+
+            run = program.debug()
+            run.break_at("nan")
+            print(run.resume())
+
+        Your Python does not run again, and no side effect is repeated.
+        """
         from .execute.debugger import Debugger
 
         return Debugger(self._run(args, kwargs))
 
     def profile(self, /, *args: Any, device: Any = None, **kwargs: Any) -> "Profile":
-        """XLA's measured time for the compiled program, by node, line and phase."""
+        """XLA's measured time for the compiled program, by node, line and phase.
+
+        It runs on these arguments, or on those that it was made with. `device` is a `jax.Device`,
+        or a name such as "gpu" or "cpu:1". By default it runs where the arguments are.
+        """
         from .timing.profiles import profile
 
         return profile(self._run(args, kwargs), device)
 
-    def time(self, /, *args: Any, devices: Any = None, **kwargs: Any) -> Any:
-        """Tracing, compiling, transfers and running, timed apart on each device."""
+    def time(self, /, *args: Any, devices: Any = None, **kwargs: Any) -> list["Timing"]:
+        """Tracing, compiling, transfers and running, timed apart: a `Timing` for each device.
+
+            print(program.time(devices=["cpu", "gpu"]))
+
+        The arguments and each device are as for `profile`. Devices are compared with the first.
+        """
         from .timing.stopwatch import time_run
 
         return time_run(self._run(args, kwargs), devices)
@@ -235,7 +260,7 @@ class Program:
         return "\n".join([*map(printable, self._remarks()), picture.outline(self.graph)])
 
     def __repr__(self) -> str:
-        return f"<Program {self.name}: {units.count(len(self.graph.nodes), 'equation')}>"
+        return f"<Program {printable(self.name)}: {units.count(len(self.graph.nodes), 'equation')}>"
 
     def _ipython_display_(self) -> None:
         from .widgets.panel import show

@@ -47,7 +47,7 @@ class PureCallback:
         self._rules[which] = rule
         return rule
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not is_tracing():
             if scopes.current() is None:
                 return self._function(*args, **kwargs)

@@ -10,9 +10,10 @@ import jax
 import jax.numpy as jnp
 
 from ..compat.functions import name_of
+from ..compat.jaxprs import is_x64
 from ..transform.sites import at_user
 from .operands import Call, box, unbox
-from .result_types import MismatchError, conform, describe, is_x64
+from .result_types import MismatchError, conform, describe
 
 Function = Callable[..., Any]
 

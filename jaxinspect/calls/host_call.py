@@ -7,9 +7,10 @@ import jax
 import numpy as np
 
 from ..compat.hosts import Declared, identity_of
+from ..compat.jaxprs import is_x64
 from ..transform.sites import at_user
 from .operands import Call, layout_of, unbox
-from .result_types import MismatchError, conform, is_x64
+from .result_types import MismatchError, conform
 
 
 class HostCall(Declared):

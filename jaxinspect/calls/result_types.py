@@ -89,10 +89,6 @@ def _struct_of(part: Any) -> Any:
     return jax.ShapeDtypeStruct(shape, dtype) if is_numeric else None
 
 
-def is_x64() -> bool:
-    return bool(jax.dtypes.canonicalize_dtype(np.float64) == np.float64)
-
-
 def canonical(types: Any) -> Any:
     """With the dtypes that JAX uses now: without `jax_enable_x64`, `float` is float32."""
     narrow = jax.dtypes.canonicalize_dtype

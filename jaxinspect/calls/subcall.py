@@ -60,11 +60,12 @@ class Accelerated:
 
     @property
     def device(self) -> Any:
+        """The `jax.Device` that it runs on."""
         if self._device is None:
             self._device = jax.local_devices()[0]
         return self._device
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         call = self._keep_static(args, kwargs) if self._static else (args, kwargs)
         leaves, structure = jax.tree.flatten(call)
         avals = tuple(map(aval_of, leaves))

@@ -75,7 +75,7 @@ def table_text(board: Board, slots: Sequence[Slot]) -> str:
     ]
     used = [index for index in range(len(heading)) if any(row[index] for row in rows)]
     kept = [[row[index] for index in used] for row in (heading, *rows)]
-    return f"{board.summary()}\n{tables._table(kept[0], kept[1:], '')}".rstrip()
+    return f"{board.summary()}\n{tables.table(kept[0], kept[1:], '')}".rstrip()
 
 
 def _remark(row: Row) -> str:

@@ -36,8 +36,8 @@ class Entry:
         positional, keyword, rest = self._header.values()
         return ", ".join([*positional, *["*"] * bool(keyword), *keyword, *rest])
 
-    def lower(self, graph: Graph, lowering: Lowering) -> list[Symbol]:
-        """Adds the program's statements, and gives the leaves of its result."""
+    def lower(self, graph: Graph, lowering: Lowering) -> None:
+        """Adds the program's statements. Until `pack_result`, it returns their leaves."""
         inputs = [self._inputs[index] for index in range(len(self._inputs))]
         inputs += self._take_seed(self._seed, inputs) if self._seed else []
         for symbol, aval in zip(inputs, self._staged.jaxpr.in_avals, strict=True):
@@ -45,7 +45,6 @@ class Entry:
         nest = Nest(self.function)
         results = lowering.run(self._staged.jaxpr, graph.body, inputs, nest)
         self.function.results = [nest.symbol_for(result) for result in results]
-        return self.function.results
 
     def pack_result(self) -> None:
         self.function.results = [self._packer.pack(self._staged.out_tree, self.function.results)]

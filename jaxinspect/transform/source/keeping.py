@@ -19,7 +19,11 @@ def keep(value: Any, identity: Any) -> str:
 
 
 def kept(token: str) -> Any:
-    """The object that `Program.source()` could not write out, such as a host callback."""
+    """An object that `Program.source()` could not write as text, such as a host callback.
+
+    Generated modules call this. In any process but the one that wrote them it raises a
+    `LookupError`: replace the call with the object itself.
+    """
     if token not in _OBJECTS:
         raise LookupError(
             f"{at_user()}kept({token!r}) is an object of the Python process that wrote this "

@@ -1,10 +1,9 @@
 """The top level of the module: its imports, constants and helpers, and the names they take."""
 
 import builtins
-import sys
-from functools import cache
 from typing import Any
 
+from ...compat.homes import home_of
 from .helpers import HELPERS
 from .keeping import keep
 from .words import comment, identifier, unused
@@ -13,8 +12,6 @@ MODULES = frozenset({"jax", "jnp", "lax", "np", "base64"})
 UNSHADOWED = MODULES | {"print", "breakpoint", "range", "reversed", "complex", "frozenset"}
 """What no variable may be called, for the sake of the module or of what a user adds to it."""
 RESERVED = frozenset({*UNSHADOWED, *HELPERS, "main", "kept", "keywords", "i", "state"})
-
-_PUBLIC = ("jax.lax", "jax.lax.linalg", "jax.sharding", "jax.extend.core.primitives")
 
 
 class Namespace:
@@ -52,15 +49,10 @@ class Namespace:
 
     def imported(self, value: Any) -> str | None:
         """Code for an object that one of JAX's modules has a name for."""
-        home = self.home_of(value)
+        home = home_of(value)
         if home and home not in self._imported:
             self._imported[home] = self._import(*home)
         return self._imported[home] if home else None
-
-    def home_of(self, value: Any) -> tuple[str, str] | None:
-        """The module of JAX's that has an object, and its name there."""
-        homes = _homes().get(id(value), ())
-        return next((x for x in homes if vars(sys.modules[x[0]]).get(x[1]) is value), None)
 
     def _import(self, module: str, name: str) -> str:
         if module.startswith("jax.lax"):
@@ -70,17 +62,3 @@ class Namespace:
         alias = self.claim(name)
         self.imports.add(f"from {module} import {name}" + f" as {alias}" * (alias != name))
         return alias
-
-
-@cache
-def _homes() -> dict[int, list[tuple[str, str]]]:
-    """Where JAX keeps each of its objects, public places first."""
-    import jax.extend.core.primitives  # noqa: F401
-
-    homes: dict[int, list[tuple[str, str]]] = {}
-    others = sorted(x for x in list(sys.modules) if x.startswith("jax._src."))
-    for module in (*_PUBLIC, *others):
-        for name, value in list(vars(sys.modules[module]).items()):
-            if not name.startswith("__"):
-                homes.setdefault(id(value), []).append((module, name))
-    return homes

@@ -5,7 +5,8 @@ from contextlib import suppress
 from functools import cache
 
 from ...compat import jaxprs, rewriting
-from ...compat.callbacks import host_of
+from ...compat.homes import home_of
+from ...compat.hosts import host_of
 from ...compat.jaxprs import Equation
 from . import arithmetic, shaping  # noqa: F401  They fill the table of rules.
 from .literals import NoText
@@ -44,7 +45,7 @@ def _parameters(rule: Rule) -> list[str]:
 def _neat(op: Operation) -> str:
     primitive, params = op.eqn.primitive, op.eqn.params
     rule = RULES.get(primitive.name)
-    if rule is None or op.namespace.home_of(primitive) is None:  # A library's may share its name.
+    if rule is None or home_of(primitive) is None:  # A library's may share its name.
         raise NoText
     known = _parameters(rule)
     require(all(name in known or is_unset(value) for name, value in params.items()))
@@ -66,6 +67,6 @@ def _printed(op: Operation) -> str:
 
 
 def _bound(op: Operation) -> str:
-    require(not jaxprs.bodies_of(op.eqn) and op.namespace.home_of(op.eqn.primitive))
+    require(not jaxprs.bodies_of(op.eqn) and home_of(op.eqn.primitive))
     params = [f"{name}={op.text(value)}" for name, value in op.eqn.params.items()]
     return f"{op.namespace.imported(op.eqn.primitive)}.bind({', '.join([*op.args, *params])})"

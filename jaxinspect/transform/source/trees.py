@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 
+from ...compat.homes import home_of
 from .ir import Function, Slots, Statement, Symbol, tuple_of
 from .namespace import Namespace
 from .words import identifier
@@ -127,7 +128,7 @@ class Packer:
     def _container(self, tree: Any, parts: list[str]) -> str:
         if tree is None:
             return "None"
-        if isinstance(tree, tuple) and self._namespace.home_of(type(tree)):
+        if isinstance(tree, tuple) and home_of(type(tree)):
             return f"{self._namespace.imported(type(tree))}({', '.join(parts)})"
         if not _is_plain(tree):
             structure, name = _one_level(tree)[1], type(tree).__name__

@@ -38,12 +38,17 @@ def show_the_stop(panel: Panel) -> None:
     panel.details.locator(".ji-figures").wait_for()
 
 
+def show_the_finished_sweep(panel: Panel) -> None:
+    panel.root.get_by_text("3 done · 1 failed").wait_for()
+
+
 # Image: the tutorial, the index of its code cell, and what to do in the panel.
 SCREENSHOTS = {
     "panel.png": ("01-first-look.ipynb", 2, open_the_first_look),
-    "mirror.png": ("02-backward-pass.ipynb", 2, open_the_mirror),
-    "debugger.png": ("07-stepping.ipynb", 7, show_the_stop),
-    "values.png": ("07-stepping.ipynb", 11, colour_by_magnitude),
+    "mirror.png": ("04-backward-pass.ipynb", 2, open_the_mirror),
+    "debugger.png": ("05-stepping.ipynb", 7, show_the_stop),
+    "values.png": ("05-stepping.ipynb", 11, colour_by_magnitude),
+    "sweep.png": ("09-sweeps.ipynb", 2, show_the_finished_sweep),
 }
 
 

@@ -33,7 +33,7 @@ use_environment() {
     local stamp
     stamp="$directory/installed-$({ echo "$PWD $*"; cat pyproject.toml; } | cksum | cut -d' ' -f1)"
     if [ ! -e "$stamp" ]; then
-        echo "Installing into $directory ..."
+        echo "Installing into $directory. The first time, this takes a few minutes."
         "$directory/bin/python" -m pip install --quiet --upgrade pip
         "$directory/bin/python" -m pip install --quiet "$@"
         touch "$stamp"

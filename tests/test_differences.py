@@ -198,6 +198,58 @@ def test_a_small_edit_is_not_missed(before, after, words):
     assert "<svg" in diff.to_svg()
 
 
+def mix(a, b):
+    return jnp.sin(a) * jnp.cos(b)
+
+
+@pytest.mark.parametrize("also", [lambda x: x, jnp.exp], ids=["alone", "beside an insertion"])
+@pytest.mark.parametrize(
+    ("swap", "readers"),
+    [
+        (lambda a, b: a - b, 1),
+        (lambda a, b: jnp.where(True, a, b), 1),
+        (jax.jit(lambda a, b: a / b), 1),
+        (mix, 2),
+    ],
+)
+def test_swapped_operands_are_told(swap, readers, also):
+    def model(is_swapped, also):
+        return lambda x, y, z: (swap(y, x) if is_swapped else swap(x, y), also(z) + 1)
+
+    diff = between(model(False, lambda x: x), model(True, also), *[shaped(2, 2)] * 3)
+    rewired = [x.name for x in diff.changes if x.detail == "it reads other values"]
+    assert (len(rewired), len(diff.changes)) == (readers, readers + (also is jnp.exp))
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "words"),
+    [
+        (lambda x, y: x @ y, lambda x, y: y @ x, "@: it reads other values"),
+        (lambda x, y: x - 1, lambda x, y: jnp.exp(1 - x), "-: it reads other values"),
+        (lambda x, y: (x, x + 1, y), lambda x, y: (x + 1, x, y * 2), "result: it is another value"),
+    ],
+)
+def test_another_change_hides_no_swap(before, after, words):
+    assert words in str(between(before, after, shaped(2, 3), shaped(3, 2)).changes)
+
+
+def test_a_loop_that_closes_over_values_in_another_order_has_no_swap(x):
+    def model(first):
+        def run(a, b):
+            return jax.lax.scan(lambda c, _: (first(c, b) * a - b, None), x, length=2)[0]
+
+        return run
+
+    diff = between(model(lambda c, b: c), model(lambda c, b: c / b), x, x)
+    assert [change.kind for change in diff.changes] == ["added"]
+
+
+def test_another_release_of_jax_is_mentioned():
+    before, after = (ji.Recording(Log(versions={"jax": x})) for x in ("0.7.1", "0.9.0"))
+    assert "JAX was 0.7.1 and is 0.9.0" in str(ji.diff(before, after))
+    assert "JAX" not in str(ji.diff(before, before))
+
+
 def record_steps(lengths, extra=None):
     @jax.jit
     def step(x):

@@ -11,9 +11,11 @@ from .alignment import align, gaps
 from .changes import Change, Kind, folded
 from .outlines import Outline, is_opaque, settings_of, stem_of
 from .ports import PortChange, arguments_of, compare_ports, results_of
+from .wiring import Span, rewired, swapped
 from .wording import names_text, ops_text, settings_text
 
 _ADJUSTMENTS = ("convert_element_type", "broadcast_in_dim")
+_REWIRED = "it reads other values"
 
 
 @dataclass(frozen=True)
@@ -30,20 +32,11 @@ class Comparison:
 
     def __init__(self, before: Graph, after: Graph) -> None:
         self.before, self.after = old, new = Outline(before), Outline(after)
-        self.marks: dict[Box | Value, Kind] = {}
-        self.levels: dict[Level, list[Box]] = {}
-        """Where each change was first met, and its boxes there."""
-        self.retyped = 0
-        self._found: list[tuple[str, Change]] = []
-        self._updates: list[tuple[str, Change]] = []
-        self._seen: set[object] = set()
-        self._is_wired_alike = not (
-            old.ops == new.ops
-            and len(before.inputs) == len(after.inputs)
-            and old.wiring != new.wiring
-        )
         self.top = Level(old.root, new.root, ())
-        self._compare_members(self.top)
+        is_like = old.ops == new.ops and len(before.inputs) == len(after.inputs)
+        self._match(rewired(old, new) if is_like else set())
+        if not is_like and (places := swapped(old, new, self._spans)):
+            self._match(places)  # Again, to tell of them in order among the rest.
 
         causes = self._marked(compare_ports(arguments_of(before), arguments_of(after)))
         effects = self._marked(compare_ports(results_of(before), results_of(after)))
@@ -54,12 +47,28 @@ class Comparison:
             causes = [x for x in causes if x[1].kind == "changed"] + self._found
         else:
             causes += self._found + self._updates
-        if not (causes or effects or self._is_wired_alike):
-            causes = [("", Change("changed", "result", "it is another value"))]
+        if self._rewired and not effects and (len(new.nodes) in self._rewired or not causes):
+            causes.append(("", Change("changed", "result", "it is another value")))
         if not causes:
             causes, effects = effects or self._backward_change(), []
         self.changes = [replace(change, function=after.name) for change in folded(causes)]
         self.effects = folded(effects)
+
+    def _match(self, places: set[int]) -> None:
+        """`places` are those of the later graph's nodes that read other values."""
+        self.marks: dict[Box | Value, Kind] = {}
+        self.levels: dict[Level, list[Box]] = {}
+        """Where each change was first met, and its boxes there."""
+        self.retyped = 0
+        self._rewired = places
+        self._spans: list[Span] = []
+        self._found: list[tuple[str, Change]] = []
+        self._updates: list[tuple[str, Change]] = []
+        self._seen: set[object] = set()
+        self._compare_members(self.top)
+
+    def _is_rewired(self, span: slice) -> bool:
+        return bool(self._rewired) and not self._rewired.isdisjoint(range(span.start, span.stop))
 
     def _marked(self, ports: Iterable[PortChange]) -> list[tuple[str, Change]]:
         found = []
@@ -75,15 +84,24 @@ class Comparison:
         between = gaps(pairs, (len(old), len(new)))
         for (gone, come), pair in zip(between, [*pairs, None], strict=True):
             self._compare_runs(level, old[gone], new[come])
-            if pair and not (self._is_wired_alike and keys[0][pair[0]][-1] == keys[1][pair[1]][-1]):
-                self._compare_boxes(level, old[pair[0]][0], *new[pair[1]])
+            if pair:
+                (one, _), (other, name) = old[pair[0]], new[pair[1]]
+                is_equal = keys[0][pair[0]][-1] == keys[1][pair[1]][-1]
+                if is_equal and not self._is_rewired(self.after.span(other)):
+                    self._spans.append((self.before.span(one), self.after.span(other)))
+                else:
+                    self._compare_boxes(level, one, other, name)
 
     def _compare_runs(
         self, level: Level, gone: Sequence[tuple[Box, str]], come: Sequence[tuple[Box, str]]
     ) -> None:
         old, new = [box for box, _ in gone], [box for box, _ in come]
         if old and new and self.before.contents(old) == self.after.contents(new):
-            return  # The same operations, moved into or out of a function.
+            # The same operations, moved into or out of a function.
+            self._spans.append((self.before.span(*old), span := self.after.span(*new)))
+            if self._is_rewired(span):
+                self._note(level, "changed", [old[0], new[0]], names_text(new), _REWIRED)
+            return
         self._note_run(level, "removed", self.before, old)
         self._note_run(level, "added", self.after, new)
 
@@ -94,15 +112,24 @@ class Comparison:
             self._note(level, kind, run, names_text(run), size + result)
 
     def _compare_boxes(self, level: Level, old: Box, new: Box, name: str) -> None:
+        a, b = self.before.span(old), self.after.span(new)
         if not (is_opaque(old) or is_opaque(new)):
-            if old.node and new.node and (detail := self._own_difference(old, new, 1)):
-                self._note(level, "changed", [old, new], new.label, detail)
+            if old.node and new.node:
+                self._spans.append((a := _first(a), b := _first(b)))
+                if detail := self._own_difference(a, b):
+                    self._note(level, "changed", [old, new], new.label, detail)
             self._compare_members(Level(old, new, (*level.path, name)))
-        elif _types(old.inputs) != _types(new.inputs) and self._has_same_ops(old, new):
+            return
+        if self.before.ops[a] == self.after.ops[b]:
+            self._spans.append((a, b))
+        if _types(old.inputs) == _types(new.inputs) or not self._has_same_ops(old, new):
+            if detail := self._difference(old, new):
+                self._note(level, "changed", [old, new], new.label, detail)
+        elif self._is_rewired(b):
+            self._note(level, "changed", [old, new], new.label, _REWIRED)
+        else:
             self.retyped += 1
             self.marks |= {old: "changed", new: "changed"}
-        elif detail := self._difference(old, new):
-            self._note(level, "changed", [old, new], new.label, detail)
 
     def _has_same_ops(self, old: Box, new: Box) -> bool:
         """An operation on other types may convert or broadcast more, or less."""
@@ -121,17 +148,14 @@ class Comparison:
         if before.ops[a] != after.ops[b]:
             return ops_text(before.ops[a], after.ops[b])
         is_retyped = before.types[a] != after.types[b]
-        return self._own_difference(old, new, before.size(old)) or "other types inside" * is_retyped
+        return self._own_difference(a, b) or "other types inside" * is_retyped
 
-    def _own_difference(self, old: Box, new: Box, count: int) -> str:
-        """Of the first `count` nodes of each box: their settings, or what they read."""
-        before, after = self.before, self.after
-        a, b = (slice(x.start, x.start + count) for x in (before.span(old), after.span(new)))
-        for one, other in zip(before.settings[a], after.settings[b], strict=True):
+    def _own_difference(self, a: slice, b: slice) -> str:
+        """Of nodes with the same operations: their settings, or what they read."""
+        for one, other in zip(self.before.settings[a], self.after.settings[b], strict=True):
             if one != other:
                 return settings_text(one, other)
-        is_rewired = not self._is_wired_alike and before.wiring[a] != after.wiring[b]
-        return "it reads other values" if is_rewired else ""
+        return _REWIRED if self._is_rewired(b) else ""
 
     def _note(self, level: Level, kind: Kind, boxes: list[Box], name: str, detail: str) -> None:
         location = boxes[-1 if kind == "changed" else 0].location
@@ -164,6 +188,10 @@ class Comparison:
         )
         has_backward = any(node.phase == "backward" for node in (*old, *new))
         return [("", Change("changed", "backward pass", detail))] * bool(detail and has_backward)
+
+
+def _first(span: slice) -> slice:
+    return slice(span.start, span.start + 1)
 
 
 def _types(values: Sequence[Value]) -> list[object]:

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Hashable, Iterator, Sequence
-from functools import cached_property
 from itertools import accumulate
 
 from ..model import Graph, Node
@@ -34,9 +33,9 @@ class Outline:
         self.types = tuple(map(types_of, self.nodes))
         self.settings = tuple(map(settings_of, self.nodes))
 
-    def span(self, box: Box) -> slice:
-        """Where a box's nodes are in `nodes`, and in the tuples beside it."""
-        return slice(self._kept_before[box.first], self._kept_before[box.last + 1])
+    def span(self, *boxes: Box) -> slice:
+        """Where the nodes of neighbouring boxes are in `nodes`, and in the tuples beside it."""
+        return slice(self._kept_before[boxes[0].first], self._kept_before[boxes[-1].last + 1])
 
     def size(self, box: Box) -> int:
         return self._kept_before[box.last + 1] - self._kept_before[box.first]
@@ -50,24 +49,12 @@ class Outline:
         return [member for member in _unfolded(box, "") if self.size(member[0])]
 
     def contents(self, boxes: Sequence[Box]) -> Hashable:
-        span = slice(self.span(boxes[0]).start, self.span(boxes[-1]).stop)
+        span = self.span(*boxes)
         return self.ops[span], self.types[span], self.settings[span]
 
     def keys(self, box: Box) -> Keys:
         name, line = stem_of(box.stem or box.label), box.location and box.location.text
         return name, (name, line), hash(self.ops[self.span(box)]), hash(self.contents([box]))
-
-    @cached_property
-    def wiring(self) -> tuple[Hashable, ...]:
-        """The sources of each node's operands, and last of the results. Any insertion shifts it."""
-        bodies = [self.graph.body, *(body for node in self.nodes for body in node.bodies)]
-        sources: dict[object, Hashable] = {
-            value: place for body in bodies for place, value in enumerate(body.inputs)
-        }
-        for number, node in enumerate(self.nodes):
-            sources |= {value: (number, place) for place, value in enumerate(node.outputs)}
-        reads = [sum((body.outputs for body in x.bodies), x.inputs) for x in self.nodes]
-        return tuple([tuple(map(sources.get, x)) for x in [*reads, self.graph.outputs]])
 
 
 def types_of(node: Node) -> Hashable:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ..model import Graph, Tensor, Value
-from .alignment import align, gaps
+from .alignment import Keys, Pair, align, gaps
 from .changes import Change
 from .outlines import stem_of
 
@@ -27,13 +27,20 @@ def results_of(graph: Graph) -> list[Port]:
     return [(next(names, "") or "result", value) for value in graph.outputs]
 
 
-def compare_ports(before: Sequence[Port], after: Sequence[Port]) -> Iterator[PortChange]:
+def paired(before: Sequence[Port], after: Sequence[Port]) -> list[Pair]:
     if [path for path, _ in before] == [path for path, _ in after]:
-        pairs = [(i, i) for i in range(len(before))]
-    else:
-        keys = [[(stem_of(p), p, _text(x.type)) for p, x in side] for side in (before, after)]
-        # A path counts only with its type: after an insertion it is another array's.
-        pairs = align(*([(x[0], x[::2], x[1:], x[2]) for x in side] for side in keys))
+        return [(i, i) for i in range(len(before))]
+    return align(list(map(_keys, before)), list(map(_keys, after)))
+
+
+def _keys(port: Port) -> Keys:
+    """A path counts only with its type: after an insertion it is another array's."""
+    path, kind = port[0], _text(port[1].type)
+    return stem_of(path), (stem_of(path), kind), (path, kind), kind
+
+
+def compare_ports(before: Sequence[Port], after: Sequence[Port]) -> Iterator[PortChange]:
+    pairs = paired(before, after)
     for i, j in pairs:
         (old_path, old), (path, new) = before[i], after[j]
         notes = [f"{_text(old.type)} → {_text(new.type)}"] * (_text(old.type) != _text(new.type))

@@ -27,6 +27,7 @@ _PACKAGES = {
     "anywidget": ("the live panel", "anywidget"),
     "ipython": ("%%jaxinspect", "ipython"),
     "pygments": ("pages and the panel", "pygments"),
+    "rich": ("progress bars in a terminal", "rich"),
     "graphviz": ("pictures", "graphviz"),
     "graphlay": ("pictures", "graphlay"),
     "jupyterlab": ("notebooks in JupyterLab", "'jaxinspect[lab]'"),
@@ -71,7 +72,8 @@ def main(options: Namespace) -> int:
         "Drawing and extras": [_dot(), *_packages()],
     }
     if options.json:
-        say(json.dumps({x: list(map(asdict, rows)) for x, rows in sections.items()}), sys.stdout)
+        checks = [{"section": title, **asdict(x)} for title, rows in sections.items() for x in rows]
+        say(json.dumps({"checks": checks}), sys.stdout)
     else:
         texts = ("\n".join([title, *map(_text, rows)]) for title, rows in sections.items())
         say("\n\n".join(texts), sys.stdout)

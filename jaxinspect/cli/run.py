@@ -62,7 +62,7 @@ def main(options: Namespace) -> int:
         if watch.fault:
             ending.problems.append(f"recording failed: {watch.fault!r}. Run `jaxinspect doctor`.")
         ending.diagnose(watch.recording)
-        watch.release_signals()
+        watch.signals.release()
         own_status = ending.report(watch.recording)
         status = status or own_status
     if isinstance(error, KeyboardInterrupt):

@@ -1,22 +1,20 @@
 """Records a script from its own `import jax` on, and keeps the recording safe meanwhile."""
 
 import os
-import signal
 import sys
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from types import FrameType
 
 from ..import_watcher import ImportWatcher
 from ..model import Log
 from ..recording import Recording, record
+from .signals import FatalSignals
 
 _SHORTEST_WAIT_S = 2.0
 _WAIT_PER_SAVE = 50
 """So that saving takes at most 2% of the time."""
-_FATAL = [getattr(signal, x) for x in ("SIGTERM", "SIGHUP") if hasattr(signal, x)]
 
 
 class Watch:
@@ -31,6 +29,7 @@ class Watch:
         """Empty until JAX is imported."""
         self.fault: Exception | None = None
         """Why recording could not begin."""
+        self.signals = FatalSignals(self._before_dying)
         self._save, self._last_words = save, last_words
         self._pid = os.getpid()
         self._ended = threading.Event()
@@ -45,11 +44,7 @@ class Watch:
         return os.getpid() != self._pid
 
     def start(self) -> None:
-        for number in _FATAL:
-            if signal.getsignal(number) is signal.SIG_DFL:
-                signal.signal(number, self._die)
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self.release_signals)
+        self.signals.catch()
         self._imports.start()
         self._begin()
 
@@ -62,6 +57,7 @@ class Watch:
         except Exception as error:  # The script's own import must succeed all the same.
             self.fault = error
             return
+        self.signals.listen()
         if self._save:
             self._saver.start()
 
@@ -85,18 +81,6 @@ class Watch:
         with suppress(RuntimeWarning):  # Where the script has made errors of warnings.
             self.recording.__exit__(None, failure, None)
 
-    def release_signals(self) -> None:
-        for number in _FATAL:
-            if signal.getsignal(number) == self._die:
-                signal.signal(number, signal.SIG_DFL)
-
-    def _die(self, number: int, _: FrameType | None) -> None:
-        """As without us, no `finally` block and no exit handler of the script's runs."""
-        if signal.getsignal(number) != self._die:
-            return  # The script's own handler passed it on, and expects to live.
-        self.release_signals()
-        try:
-            self._stop_saving()
-            self._last_words(self.recording)
-        finally:
-            signal.raise_signal(number)
+    def _before_dying(self) -> None:
+        self._stop_saving()
+        self._last_words(self.recording)

@@ -102,7 +102,7 @@ def test_doctor_finds_all_well_and_then_what_is_missing(command, monkeypatch):
     monkeypatch.setenv("PATH", "")
     monkeypatch.setitem(HOOKS, "callback calls", lambda undo: undo.no_such_name)
     status, printed, _ = command("doctor", "--json")
-    rows = {row["name"]: row for rows in json.loads(printed).values() for row in rows}
+    rows = {row["name"]: row for row in json.loads(printed)["checks"]}
     assert status == 1
     assert rows["callback calls"]["state"] == rows["a callback's calls"]["state"] == "broken"
     assert "apt install graphviz" in rows["Graphviz"]["fix"]

@@ -118,6 +118,40 @@ def test_a_signal_leaves_a_recording(tmp_path, name):
     assert [trace.name for trace in ji.load(file).traces] == ["step"]
 
 
+def test_sigterm_does_not_wait_for_native_code(tmp_path):
+    # Like a compile, this lets other threads run and heeds no signal. It would take an hour.
+    ending = (
+        "import hashlib, threading\n"
+        "main, line = threading.get_ident(), sys._getframe().f_lineno\n"
+        "def kill():\n"
+        "    while sys._current_frames()[main].f_lineno != line + 5: time.sleep(0.01)\n"
+        "    os.kill(os.getpid(), signal.SIGTERM)\n"
+        "threading.Thread(target=kill).start()\n"
+        "hashlib.pbkdf2_hmac('sha512', b'', b'', 2**31 - 1, 640)"
+    )
+    script = TRAINING.format(imports="import jax, signal", ending=ending)
+    (tmp_path / "train.py").write_text(script)
+    done = finished([*RUN, "--html", "run.html", "train.py"], tmp_path)
+    assert done.returncode == -signal.SIGTERM and "jit step" in done.stderr
+    assert (tmp_path / "run.html").exists()
+
+
+def test_a_script_that_handles_sigterm_once_lives_on(tmp_path):
+    ending = (
+        "old = signal.signal(signal.SIGTERM, lambda *_: signal.signal(signal.SIGTERM, old))\n"
+        "signal.raise_signal(signal.SIGTERM)\n"
+        "time.sleep(1.5)\n"
+        "print('saved a checkpoint', flush=True)\n"
+        "signal.raise_signal(signal.SIGTERM)\n"
+        "print('too late')"
+    )
+    script = TRAINING.format(imports="import jax, signal", ending=ending)
+    (tmp_path / "train.py").write_text(script)
+    done = finished([*RUN, "train.py"], tmp_path)
+    assert (done.returncode, done.stdout) == (-signal.SIGTERM, "float64 3\nsaved a checkpoint\n")
+    assert done.stderr.count("jit step") == 1
+
+
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="It needs fork.")
 def test_child_processes_neither_report_nor_outlive_a_signal(tmp_path):
     (tmp_path / "pools.py").write_text(

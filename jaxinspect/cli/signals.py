@@ -1,0 +1,85 @@
+"""Has a last word before SIGTERM or SIGHUP ends the process, even in the middle of a compile.
+
+Python runs a handler only between two lines of the main thread. `faulthandler`'s runs at once, and
+writes to a pipe, so a thread that reads the pipe can step in. Unlike `signal.set_wakeup_fd`, that
+falls silent when the script installs a handler of its own.
+"""
+
+import ctypes
+import faulthandler
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from types import FrameType
+
+_FATAL = [getattr(signal, x) for x in ("SIGTERM", "SIGHUP") if hasattr(signal, x)]
+_GRACE_S = 0.5
+"""How long the main thread has to answer a signal itself."""
+_PATIENCE_S = 60.0
+"""How long it then waits for the other thread, which may need a lock that it holds."""
+
+
+class FatalSignals:
+    """As without it, no `finally` block and no exit handler of the script's runs."""
+
+    def __init__(self, last_words: Callable[[], object]) -> None:
+        self._last_words = last_words
+        self._dying = threading.Lock()
+        self._pipes: dict[int, int] = {}
+
+    def catch(self) -> None:
+        for number in _FATAL:
+            if signal.getsignal(number) is signal.SIG_DFL:
+                signal.signal(number, self._die)
+                if hasattr(faulthandler, "register"):  # Not on Windows.
+                    self._pipes[number], end = os.pipe()
+                    faulthandler.register(number, end, all_threads=False, chain=True)
+        if self._pipes:
+            self._spare_forks()
+
+    def listen(self) -> None:
+        """Start the threads. Until JAX has started its own, a script may count on having none."""
+        for pipe in self._pipes.items():
+            threading.Thread(
+                target=self._step_in, args=pipe, name="jaxinspect", daemon=True
+            ).start()
+
+    def release(self) -> None:
+        for number in _FATAL:
+            if signal.getsignal(number) == self._die:
+                if number in self._pipes:
+                    faulthandler.unregister(number)
+                signal.signal(number, signal.SIG_DFL)
+
+    def _spare_forks(self) -> None:
+        """A child shares the pipes, so its signals must wait until it has let go of them."""
+        masks = []
+
+        def block() -> None:
+            masks.append(signal.pthread_sigmask(signal.SIG_BLOCK, _FATAL))
+
+        def unblock() -> None:
+            signal.pthread_sigmask(signal.SIG_SETMASK, masks.pop())
+
+        os.register_at_fork(after_in_child=self.release)
+        os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=unblock)
+
+    def _step_in(self, number: int, pipe: int) -> None:
+        with suppress(OSError):  # The script may close every descriptor.
+            if os.read(pipe, 1):
+                time.sleep(_GRACE_S)
+                self._die(number, None)
+
+    def _die(self, number: int, _: FrameType | None) -> None:
+        if signal.getsignal(number) != self._die:
+            return  # The script's own handler passed it on, and expects to live.
+        # A second signal kills at once. `signal.signal` would work only on the main thread.
+        ctypes.pythonapi.PyOS_setsig(number, None)
+        try:
+            if self._dying.acquire(timeout=_PATIENCE_S):
+                self._last_words()
+        finally:
+            signal.raise_signal(number)

@@ -1,6 +1,12 @@
-"""The pytest plugin. Every pytest run loads it, so it imports the rest only when a test asks."""
+"""The pytest plugin.
 
-from collections.abc import Callable, Generator
+Every pytest run in the environment loads it, however old that pytest is. So it imports the rest,
+and wraps a hook, only when a test asks.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import pytest
@@ -31,20 +37,14 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 @pytest.fixture(scope="session")
-def jax_expect() -> Callable[..., "Expectation"]:
+def jax_expect() -> Callable[..., Expectation]:
     """`jaxinspect.expect`, for a part of a test: `with jax_expect(max_traces=1): ...`"""
     from .expectations import expect
 
     return expect
 
 
-@pytest.hookimpl(wrapper=True, trylast=True)
-def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
-    """The marker covers the body of a test, and not its fixtures."""
-    __tracebackhide__ = True
-    if (marker := item.get_closest_marker("jax_expect")) is None:
-        return (yield)
-    from .expectations import expect
-
-    with expect(*marker.args, **marker.kwargs):
-        return (yield)
+@pytest.hookimpl(trylast=True)  # After the fixtures, which may add markers.
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    if item.get_closest_marker("jax_expect"):
+        item.config.pluginmanager.import_plugin("jaxinspect.pytest_marker")

@@ -178,14 +178,14 @@ def test_an_unusable_folder_is_reported_before_any_test(pytester, run_pytest):
     result.stderr.fnmatch_lines(["*Name a writable folder."])
 
 
-def test_an_unused_plugin_imports_nothing_heavy(pytester, run_pytest):
+def test_an_unused_plugin_imports_nothing_else(pytester, run_pytest):
     pytester.makepyfile(
         """
         import sys
 
         def test_it():
-            assert "jaxinspect.pytest_plugin" in sys.modules
-            assert not {"jax", "numpy", "jaxinspect.recording"} & set(sys.modules)
+            loaded = {x for x in sys.modules if x.startswith(("jax", "numpy"))}
+            assert loaded == {"jaxinspect", "jaxinspect.pytest_plugin"}
         """
     )
     run_pytest().assert_outcomes(passed=1)

@@ -1,6 +1,5 @@
 """Runs one task under its own recorder, and keeps only plain data of it."""
 
-import pickle
 import time
 import traceback
 from collections.abc import MutableSequence
@@ -17,11 +16,11 @@ from ..compat.frames import Owner, owner_of
 from ..compat.functions import code_of
 from ..model import Finding
 from ..model.findings import ranked
-from ..model.progress import silent
-from ..recording import Recording, record
+from ..recording import diagnose_silently, log_in, record
+from ..storage import files
 from ..transform.sites import Sites
 from .outcome import Training
-from .results import Result, headline
+from .results import Result, digest_of, headline
 from .tasks import Work, in_brief
 
 _NONFINITE = "nonfinite"
@@ -58,14 +57,14 @@ class Attempt:
         entries = [*recording.cache_entries, *recording.internal_cache_entries]
         result.compile_s = sum(x.seconds for x in entries if x.cache == "compile")
         result.run_s = max(self._seconds - result.compile_s, 0.0)
+        digest, log = digest_of(result), log_in(recording)
         try:
-            log = recording._log
             log.findings = list(hub.quietly(self._findings))
-            result._findings = [(x.severity, x.title) for x in log.findings]
-            result._packed = pickle.dumps(Recording(log))
-            result._brief = _brief(result.value)
+            digest.findings = [(x.severity, x.title) for x in log.findings]
+            digest.packed = files.to_bytes(log)
+            digest.brief = _brief(result.value)
         except Exception as error:  # A fault of ours must not cost the task its value.
-            result._findings.append(("note", f"jaxinspect failed on this task: {headline(error)}"))
+            digest.findings.append(("note", f"jaxinspect failed on this task: {headline(error)}"))
         return result
 
     def _findings(self) -> list[Finding]:
@@ -76,8 +75,8 @@ class Attempt:
         is_suspect = nan or any(np.shape(x) == () and np.isinf(x) for _, x in floats)
         is_wanted = self._work.diagnose or is_suspect or any(x.kind == _NONFINITE for x in findings)
         is_interrupted = not isinstance(self._result.error, Exception | None)
-        if is_wanted and not is_interrupted and self._recording._live:
-            findings = self._recording._live.diagnose(silent)
+        if is_wanted and not is_interrupted:
+            findings = diagnose_silently(self._recording)
         if nan and not any(x.kind == _NONFINITE and x.severity != "note" for x in findings):
             findings = ranked([self._unexplained(nan), *findings])
         return findings

@@ -8,9 +8,8 @@ from collections.abc import MutableSequence
 from concurrent.futures import CancelledError
 from dataclasses import dataclass, field
 
-from ..model.progress import Cancelled
 from ..render import units
-from .results import Result
+from .results import Result, digest_of
 from .tasks import Task, label_of
 
 
@@ -26,7 +25,7 @@ class Slot:
     def state(self) -> str:
         if self.result is None:
             return "waiting" if self.began is None else "running"
-        if isinstance(self.result.error, CancelledError | KeyboardInterrupt | Cancelled):
+        if isinstance(self.result.error, CancelledError | KeyboardInterrupt):
             return "cancelled"
         return "done" if self.result.error is None else "failed"
 
@@ -76,6 +75,6 @@ class Board:
         states = Counter(slot.state for slot in self.slots)
         order = "done", "failed", "cancelled", "running", "waiting"
         parts = [f"{states[state]:,} {state}" for state in order if states[state]]
-        if found := sum(bool(x.result and x.result._findings) for x in self.slots):
+        if found := sum(bool(x.result and digest_of(x.result).findings) for x in self.slots):
             parts.append(f"{found:,} with findings")
         return " · ".join([units.count(len(self.slots), "task"), *parts])

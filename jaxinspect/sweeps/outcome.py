@@ -13,6 +13,8 @@ from ..render import units
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False, repr=False)
 class Training:
+    """A trained model with its costs and metrics. It is a pytree."""
+
     cost: float
     """Of `optimized`."""
     optimized: Any

@@ -1,6 +1,5 @@
 """What each task came to."""
 
-import pickle
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -10,7 +9,19 @@ from ..model.findings import Severity
 from ..model.text import printable
 from ..recording import Recording
 from ..render import units
+from ..storage import files
 from .finished import TaskRecording
+
+
+@dataclass
+class Digest:
+    """What is kept of a task beside its value, so that a table need open neither."""
+
+    brief: str = ""
+    """The value in a few words."""
+    findings: list[tuple[Severity, str]] = field(default_factory=list)
+    packed: bytes | None = None
+    """The recording, as a file would hold it."""
 
 
 @dataclass(eq=False, repr=False)
@@ -26,14 +37,13 @@ class Result:
     compile_s: float = 0.0
     run_s: float = 0.0
     """All of the task's time but `compile_s`."""
-    _brief: str = ""
-    _findings: list[tuple[Severity, str]] = field(default_factory=list)
-    _packed: bytes | None = None
+    _digest: Digest = field(default_factory=Digest)
 
     @cached_property
     def recording(self) -> Recording | None:
         """None if the task never began, or was stopped from outside. It opens on first use."""
-        return None if self._packed is None else TaskRecording(pickle.loads(self._packed)._log)
+        packed = self._digest.packed
+        return None if packed is None else TaskRecording(files.from_bytes(packed))
 
     def __str__(self) -> str:
         if self.error is None:
@@ -41,13 +51,18 @@ class Result:
         else:
             outcome = self.traceback.rstrip() or headline(self.error)
         lines = [f"Task {self.key!r}:", *outcome.split("\n")]
-        lines += [f"{severity}: {title}" for severity, title in self._findings]
+        lines += [f"{severity}: {title}" for severity, title in self._digest.findings]
         return "\n".join(map(printable, lines))
 
     def __repr__(self) -> str:
         outcome = "done" if self.error is None else units.shorten(headline(self.error), 80)
-        found = f", {units.count(len(self._findings), 'finding')}" if self._findings else ""
+        count = len(self._digest.findings)
+        found = f", {units.count(count, 'finding')}" if count else ""
         return printable(f"<Result {self.key!r}: {outcome}{found}>")
+
+
+def digest_of(result: Result) -> Digest:
+    return result._digest
 
 
 def headline(error: BaseException) -> str:

@@ -40,7 +40,10 @@ class ResultDict(_Tabled, dict[Hashable, Result]):
         return dict, (dict(self),)
 
 
-def results_of(board: Board, watcher: Watcher) -> ResultList | ResultDict:
+Results = ResultList | ResultDict
+
+
+def results_of(board: Board, watcher: Watcher) -> Results:
     finished = [slot.result for slot in board.slots if slot.result]
     results = ResultDict({x.key: x for x in finished}) if board.is_named else ResultList(finished)
     results._board, results._watcher = board, watcher

@@ -10,6 +10,7 @@ from ..transform.sites import at_user
 from .board import Board
 from .handle import Sweep
 from .local import LocalEngine
+from .runner import Runner
 from .tasks import Work, caller_at_user, in_brief, tasks_of
 from .watching import Watcher
 
@@ -55,11 +56,11 @@ def sweep(
         from .cluster import RayEngine
 
         run = RayEngine(work, num_cpus, num_gpus).run
-    handle = Sweep(board, Watcher(board, progress, wait))
+    runner = Runner(board, Watcher(board, progress, wait))
     if engine == "local" and wait and timeout is None:
-        return handle._run_here(local.run_here)
-    handle._start(run, stand_by() if engine == "local" and not wait else None)
-    return handle._wait_or_cancel() if wait else handle
+        return runner.run_here(local.run_here)
+    runner.start(run, stand_by() if engine == "local" and not wait else None)
+    return runner.wait_or_cancel() if wait else Sweep(runner)
 
 
 def _check(fn: Any, engine: Any, timeout: Any, num_cpus: Any, num_gpus: Any) -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from ..model.findings import Severity
 from ..render import tables, units
 from .board import Board, Slot
-from .results import headline
+from .results import digest_of, headline
 
 _POINTS = 48
 _BARS = "▁▂▃▄▅▆▇█"
@@ -36,16 +36,17 @@ def row_of(slot: Slot, points: int = _POINTS) -> Row:
         latest = f"{slot.losses[-1]:.4g}" if steps else ""
         run = units.duration(slot.seconds) if state == "running" else ""
         return Row(slot.label, state, latest, curve, steps, "", run, "", [])
+    digest = digest_of(result)
     return Row(
         slot.label,
         state,
-        result._brief if result.error is None else "",
+        digest.brief if result.error is None else "",
         curve,
         steps,
-        units.duration(result.compile_s) if result._packed else "",
+        units.duration(result.compile_s) if digest.packed else "",
         units.duration(result.run_s) if result.run_s else "",
         "" if result.error is None else units.shorten(headline(result.error), 200),
-        result._findings,
+        digest.findings,
     )
 
 

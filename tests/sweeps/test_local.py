@@ -209,7 +209,7 @@ def test_a_task_may_return_anything(make):
 
 
 def test_a_fault_in_keeping_the_recording_does_not_cost_the_value(monkeypatch):
-    monkeypatch.setattr(ji.Recording, "__reduce__", lambda _: 1 / 0)
+    monkeypatch.setattr("jaxinspect.storage.files.to_bytes", lambda _: 1 / 0)
     (result,) = ji.sweep(scaled, [{"scale": 2.0}])
     assert (result.value, result.error, result.recording) == (2.0, None, None)
     assert "ZeroDivisionError" in str(result)

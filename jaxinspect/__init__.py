@@ -7,6 +7,8 @@
 
 The names in `__all__` are the public interface, and docs/api.md lists their attributes. Every
 module is private.
+
+PYTEST_DONT_REWRITE: without this word, pytest warns on finding a plugin's package imported already.
 """
 
 from importlib import import_module

@@ -1,4 +1,5 @@
 import asyncio
+import sys
 from functools import partial
 
 import jax
@@ -176,6 +177,13 @@ def test_an_unusable_folder_is_reported_before_any_test(pytester, run_pytest):
     result = run_pytest("--jaxinspect-html", pytester.makefile(".txt", ""))
     assert result.ret == pytest.ExitCode.USAGE_ERROR
     result.stderr.fnmatch_lines(["*Name a writable folder."])
+
+
+def test_pytest_may_start_after_jaxinspect_as_it_does_under_the_run_command(pytester, monkeypatch):
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+    pytester.makepyfile("def test_it(): pass")
+    words = "-m jaxinspect run -m pytest -p jaxinspect -W error"
+    pytester.run(sys.executable, *words.split()).assert_outcomes(passed=1)
 
 
 def test_an_unused_plugin_imports_nothing_else(pytester, run_pytest):

@@ -13,6 +13,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from types import FrameType
 
 _FATAL = [getattr(signal, x) for x in ("SIGTERM", "SIGHUP") if hasattr(signal, x)]
@@ -42,10 +43,9 @@ class FatalSignals:
 
     def listen(self) -> None:
         """Start the threads. Until JAX has started its own, a script may count on having none."""
-        for pipe in self._pipes.items():
-            threading.Thread(
-                target=self._step_in, args=pipe, name="jaxinspect", daemon=True
-            ).start()
+        for number, pipe in self._pipes.items():
+            step_in = partial(self._step_in, number, pipe)
+            threading.Thread(target=step_in, name="jaxinspect", daemon=True).start()
 
     def release(self) -> None:
         for number in _FATAL:

@@ -1,4 +1,4 @@
-"""How long work says where it is."""
+"""How slow work reports its progress, and is cancelled."""
 
 from collections.abc import Callable
 

@@ -13,6 +13,7 @@ from .limits import UnreadableError, damaged, past_limit
 from .tables import Document
 
 _GZIP = b"\x1f\x8b"
+_UNPACKED = b'{"format":"jaxinspect"'
 _HEADER_BYTES = 4096
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
@@ -51,11 +52,8 @@ def _room_for(size: int) -> int:
 def unpack(file: BinaryIO) -> Document:
     size = file.seek(0, io.SEEK_END)
     file.seek(0)
-    start = file.read(len(_GZIP))
-    if start != _GZIP:
-        is_start = _GZIP.startswith(start)
-        empty = "is empty. Copy or record it again."
-        raise UnreadableError((_CUT_SHORT if start else empty) if is_start else _FOREIGN)
+    if not (start := file.read(len(_UNPACKED))).startswith(_GZIP):
+        raise UnreadableError(_why_not_gzip(start))
     file.seek(0)
     try:
         with gzip.GzipFile(fileobj=file, mode="rb") as stream:
@@ -64,6 +62,14 @@ def unpack(file: BinaryIO) -> Document:
         raise UnreadableError(_CUT_SHORT) from None
     except (gzip.BadGzipFile, zlib.error):
         raise damaged("its compressed data does not unpack") from None
+
+
+def _why_not_gzip(start: bytes) -> str:
+    if not start:
+        return "is empty. Copy or record it again."
+    if start == _UNPACKED:  # As some browsers and servers do to a download.
+        return "has been unpacked. Compress it again with gzip."
+    return _CUT_SHORT if _GZIP.startswith(start) else _FOREIGN
 
 
 def _read(stream: gzip.GzipFile, size: int) -> Document:

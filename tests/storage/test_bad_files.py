@@ -75,6 +75,13 @@ def test_the_cause_is_named_in_one_line(path, data, cause):
     assert re.search(cause, refusal(path, data))
 
 
+def test_an_unpacked_file_is_told_how_to_mend_it(path, sample):
+    unpacked = gzip.decompress(sample.read_bytes())
+    assert "Compress it again with gzip" in refusal(path, unpacked)
+    path.write_bytes(gzip.compress(unpacked))
+    assert str(ji.load(path)) == str(ji.load(sample))
+
+
 def test_a_file_cut_anywhere_is_called_cut_short(path, sample):
     data = sample.read_bytes()
     between_members = data.rindex(b"\x1f\x8b\x08\x00\x00\x00\x00\x00")

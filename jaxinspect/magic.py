@@ -3,6 +3,7 @@
 import ast
 import keyword
 import re
+import threading
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -183,13 +184,17 @@ class JaxinspectMagics(Magics):
     def _after_cell(self, recording: Recording, show: Callable[[], None]) -> None:
         """End the recording with the cell, and `show` it below the cell's result or traceback."""
         events, depth = self.shell.events, 0
+        # A widget's messages cause these events too, and JupyterLab sends them to other threads.
+        thread = threading.current_thread()
 
         def nested_cell_begins() -> None:
             nonlocal depth
-            depth += 1
+            depth += threading.current_thread() is thread
 
         def cell_ends() -> None:
             nonlocal depth
+            if threading.current_thread() is not thread:
+                return
             if depth:
                 depth -= 1
                 return

@@ -1,4 +1,4 @@
-"""What a person does with the panel, and with JupyterLab."""
+"""What a person does with the panel, and with the notebook around it."""
 
 import json
 import os
@@ -32,7 +32,7 @@ def chromium(playwright):
 
 @contextmanager
 def lab_server(home):
-    """JupyterLab on loopback, with all of its state in `home`."""
+    """JupyterLab and Notebook 7 on loopback, with all of their state in `home`."""
     token = secrets.token_hex(8)
     names = ("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR")
     environment = os.environ | {name: str(home / name) for name in names}
@@ -42,6 +42,8 @@ def lab_server(home):
         "--no-browser",
         "--allow-root",
         "--expose-app-in-browser",
+        "--JupyterNotebookApp.expose_app_in_browser=True",
+        f"--JupyterNotebookApp.app_settings_dir={ROOT / 'scripts/lab-settings'}",
         f"--ServerApp.root_dir={home}",
     ]
     with open(home / "log", "w") as log:
@@ -103,12 +105,18 @@ class Panel:
 
 
 class Lab:
+    route = "doc/tree"
+
     def __init__(self, page, home, url, token):
         self.page, self.home, self.url, self.token = page, home, url, token
         self.cells = page.locator(".jp-NotebookPanel:not(.lm-mod-hidden) .jp-CodeCell")
 
     def run(self, *sources):
         """Opens a new notebook with these cells, and runs them."""
+        self.create(*sources)
+        self.command("notebook:run-all-cells")
+
+    def create(self, *sources):
         self.name = f"{uuid.uuid4().hex}.ipynb"
         cells = [nbformat.v4.new_code_cell(source) for source in sources]
         kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
@@ -116,14 +124,16 @@ class Lab:
             nbformat.v4.new_notebook(cells=cells, metadata=kernel), self.home / self.name
         )
         self.open()
+        self.wait_for_kernel()
+
+    def wait_for_kernel(self):
         self.page.wait_for_function(
             "jupyterapp.shell.currentWidget?.sessionContext?.session?.kernel?.status === 'idle'",
             timeout=120_000,
         )
-        self.command("notebook:run-all-cells")
 
     def open(self):
-        self.page.goto(f"{self.url}/doc/tree/{self.name}?token={self.token}&reset")
+        self.page.goto(f"{self.url}/{self.route}/{self.name}?token={self.token}&reset")
         expect(self.cells.first).to_be_attached(timeout=120_000)
 
     def command(self, name, **arguments):
@@ -131,6 +141,17 @@ class Lab:
             "async ([name, args]) => { await jupyterapp.commands.execute(name, args); }",
             [name, arguments],
         )
+
+    def run_cell(self, cell):
+        self.page.evaluate("x => jupyterapp.shell.currentWidget.content.activeCellIndex = x", cell)
+        self.command("notebook:run-cell")
+
+    def reload(self):
+        self.command("docmanager:save")
+        self.open()
+
+    def restart_kernel(self):
+        self.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
 
     def panel(self, cell):
         self.cells.nth(cell).scroll_into_view_if_needed()
@@ -142,3 +163,7 @@ class Lab:
         self.page.evaluate(
             "async () => { await window.jupyterapp?.serviceManager.sessions.shutdownAll(); }"
         )
+
+
+class Notebook7(Lab):
+    route = "notebooks"

@@ -1,3 +1,5 @@
+import threading
+
 import pytest
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
@@ -54,6 +56,17 @@ def test_the_recording_ends_with_its_cell(shell):
     run(shell, "%%jaxinspect -o rec\nget_ipython().run_cell('1')\ndouble(1.0)")
     run(shell, "double(1.0)")
     assert [entry.hits for entry in shell.user_ns["rec"].cache_entries] == [0, 0]
+
+
+def test_a_widgets_message_on_another_thread_does_not_end_the_recording(shell):
+    def answer_a_message():
+        thread = threading.Thread(target=shell.events.trigger, args=["post_execute"])
+        thread.start()
+        thread.join()
+
+    shell.user_ns["answer_a_message"] = answer_a_message
+    run(shell, "%%jaxinspect -o rec\nanswer_a_message()\ndouble(1.0)")
+    assert len(shell.user_ns["rec"].traces) == 1
 
 
 def test_await_a_semicolon_and_other_magics_work_as_usual(shell, capsys):

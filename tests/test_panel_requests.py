@@ -8,10 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from workloads import gpt
 
 import jaxinspect as ji
 from jaxinspect.model.progress import silent
 from jaxinspect.widgets import assets
+from jaxinspect.widgets.cotangents import Cotangents
 from jaxinspect.widgets.report_data import pack
 from jaxinspect.widgets.services import REQUESTS
 from jaxinspect.widgets.worker import Worker
@@ -62,6 +64,46 @@ def test_a_donated_argument_is_a_reason(x):
     assert "cannot be replayed" in ask(recording._subject(), "value", nodes=[0])["unavailable"]
 
 
+def gradients_by_equation(f, *args):
+    """JAX's own gradient in each equation's first result, by adding a zero to it."""
+    closed = jax.make_jaxpr(f)(*args)
+    jaxpr = closed.jaxpr
+
+    def nudged(zeros):
+        known = dict(zip(jaxpr.invars, jax.tree.leaves(args), strict=True))
+        for index, eqn in enumerate(jaxpr.eqns):
+            operands = [x.val if hasattr(x, "val") else known[x] for x in eqn.invars]
+            result = eqn.primitive.bind(*operands, **eqn.params)
+            known[eqn.outvars[0]] = result + zeros[index]
+        return known[jaxpr.outvars[0]]
+
+    return jax.grad(nudged)([jnp.zeros(eqn.outvars[0].aval.shape) for eqn in jaxpr.eqns])
+
+
+def test_the_gradient_of_a_value_is_jaxs_own_or_is_left_out(x):
+    def tangled(x):
+        a, b = jnp.sin(x), jnp.cos(x)
+        c = a + jnp.tanh(a)
+        d = (c - b) * jnp.exp(c + 1.0)
+        e = jnp.log(d * d + b * b)
+        return (jnp.sin(e) + a + e).sum()
+
+    adjoint = ji.inspect(tangled, x).adjoint()
+    run, cotangents = adjoint.debug(), Cotangents(adjoint.graph)
+    forward = [n for n in adjoint.graph.nodes if n.phase == "forward" and not n.role]
+    pairs = zip(forward, gradients_by_equation(tangled, x), strict=False)
+    found = [(y, true) for node, true in pairs if (y := cotangents.of(node.outputs[0]))]
+    assert len(found) >= 7
+    for value, true in found:
+        np.testing.assert_allclose(run.value(value.producer), true, rtol=1e-4)
+
+
+def test_each_parameter_leads_to_its_gradient():
+    graph = ji.inspect(gpt.loss, jax.eval_shape(lambda: gpt.init(2)), gpt.batch()).adjoint().graph
+    found = [*map(Cotangents(graph).of, graph.inputs)]
+    assert [x for x in found if x] == found[: len(graph.outputs)] == [*graph.outputs]
+
+
 def test_work_reports_its_progress_its_error_and_stops_when_cancelled():
     sent = queue.Queue()
     worker = Worker(sent.put)
@@ -79,8 +121,8 @@ def test_work_reports_its_progress_its_error_and_stops_when_cancelled():
     assert message == {"ticket": "b", "error": "ZeroDivisionError: division by zero"}
 
 
-@pytest.mark.parametrize("entry", ["widget.js", "page.js"])
+@pytest.mark.parametrize("entry", ["widget.js", "page.js", "sweep-widget.js"])
 def test_the_joined_modules_declare_each_name_once(entry):
     declared = r"^(?:async )?(?:function|class|const|let) (\w+)"
     counts = Counter(re.findall(declared, assets.script(entry), re.MULTILINE))
-    assert "mountPanel" in counts and [name for name, n in counts.items() if n > 1] == []
+    assert "keepFocus" in counts and [name for name, n in counts.items() if n > 1] == []

@@ -1,6 +1,6 @@
 """The panel as a Jupyter widget."""
 
-import uuid
+from functools import partial
 from typing import Any
 
 import anywidget
@@ -9,14 +9,18 @@ from IPython import get_ipython
 from IPython.display import display
 
 from ..model.collector import collector_paused
+from ..model.progress import Progress
 from ..render.subject import Subject
-from . import assets
+from . import assets, cells
 from .catalog import Json
 from .program_data import program_data, python_data
 from .report_data import drawn_graphs, pack, report_data
 from .services import REQUESTS, services_data
-from .still import still_html
+from .sessions import trace_of
+from .still import new_marker, still_html
 from .worker import Worker, answer_of
+
+_MOST_MEASURED = 12
 
 
 class Panel(anywidget.AnyWidget):
@@ -28,6 +32,8 @@ class Panel(anywidget.AnyWidget):
     report = traitlets.Unicode().tag(sync=True)
     marker = traitlets.Unicode().tag(sync=True)
     """The class of the still picture that this panel replaces."""
+    has_history = traitlets.Bool().tag(sync=True)
+    """Whether the kernel has answers that `report` lacks, for a page that is reloaded."""
 
     def __init__(self, subject: Subject, marker: str) -> None:
         with collector_paused():
@@ -35,6 +41,7 @@ class Panel(anywidget.AnyWidget):
             data |= program_data(subject, []) | services_data(subject)
             super().__init__(report=pack(data), marker=marker)
         self._subject = subject
+        self._history: Json = {"diagnosis": None, "measured": []}
         self._worker = Worker(self.send)
         self.on_msg(self._receive)
 
@@ -42,18 +49,33 @@ class Panel(anywidget.AnyWidget):
         ticket, what, params = request["ticket"], request["what"], request.get("params", {})
         if what == "cancel":
             self._worker.cancel(ticket)
-        elif what in ("graph", "python"):  # These need no device, so they wait for no replay.
+        elif what in REQUESTS:
+            self._worker.start(ticket, partial(self._serve, what, params))
+        else:  # These need no device, so they wait for no replay.
             with collector_paused():
-                self.send({"ticket": ticket} | answer_of(lambda: self._draw(what, params["trace"])))
-        else:
-            self._worker.start(
-                ticket, lambda progress: REQUESTS[what](self._subject, params, progress)
-            )
+                self.send({"ticket": ticket} | answer_of(partial(self._look_up, what, params)))
 
-    def _draw(self, what: str, number: int) -> Json:
+    def _serve(self, what: str, params: Json, progress: Progress) -> Json:
+        answer = REQUESTS[what](self._subject, params, progress)
+        if what == "diagnose":
+            self._history["diagnosis"], self.has_history = answer, True
+        elif what in ("time", "profile") and "unavailable" not in answer:
+            measured = [*self._history["measured"], answer][-_MOST_MEASURED:]
+            self._history["measured"], self.has_history = measured, True
+        return answer
+
+    def _look_up(self, what: str, params: Json) -> Json:
+        if what == "history":
+            return self._history
         if what == "python":
-            return python_data(self._subject, number)
-        return drawn_graphs([trace for trace in self._subject.log.traces if trace.id == number])
+            return python_data(self._subject, params["trace"])
+        return drawn_graphs([trace_of(self._subject, params["trace"])])
+
+    def close(self) -> None:
+        if self.comm is not None:
+            self._worker.cancel_all()
+            self.layout.close()
+        super().close()
 
     def __repr__(self) -> str:
         return "<jaxinspect panel: run the cell to explore it>"
@@ -69,7 +91,9 @@ def show(subject: Subject) -> None:
     if is_blank or not hasattr(get_ipython(), "kernel"):
         display({"text/plain": subject.text_twin}, raw=True)
         return
-    marker = f"ji-{uuid.uuid4().hex}"
+    marker = new_marker()
     html = still_html(subject, marker)
     display({"text/plain": subject.text_twin, "text/html": html}, raw=True)
-    display(Panel(subject, marker))
+    panel = Panel(subject, marker)
+    cells.close_with_output(panel.close)
+    display(panel)

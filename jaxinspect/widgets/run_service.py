@@ -1,8 +1,8 @@
 """What the kernel does for the Run tab. JAX loads only when it is asked to do something."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 from ..model import Callback, Trace
 from ..model.progress import Progress
@@ -10,12 +10,21 @@ from ..render import units
 from ..render.subject import Subject
 from .catalog import Json
 from .run_data import comparison_data, comparisons_in, profile_data
+from .sessions import trace_of
 
 if TYPE_CHECKING:
     from ..execute.runs import Run
 
 _MOST_COMPARISONS = 20
 _MOST_PROFILES = 4
+
+
+@runtime_checkable
+class _KeepsRuns(Protocol):
+    """The kernel of a recording. That of a program has a run only for each stage."""
+
+    @property
+    def runs(self) -> Iterable["Run"]: ...
 
 
 def data(subject: Subject) -> Json:
@@ -65,7 +74,7 @@ def _target(subject: Subject, params: Json) -> tuple["Run", Json]:
 
     assert subject.kernel is not None
     if "callback" not in params:
-        trace = next(x for x in subject.log.traces if x.id == params["trace"])
+        trace = trace_of(subject, params["trace"])
         part: Json = {key: params[key] for key in ("nodes", "name") if key in params}
         return subject.kernel.run_of(trace), part
     callback = next(x for x in subject.log.callbacks if x.id == params["callback"])
@@ -85,8 +94,8 @@ def _runs_around(subject: Subject, callback: Callback) -> Iterator["Run"]:
         trace = trace.parent
     if trace:
         yield subject.kernel.run_of(trace)
-    else:
-        yield from (run for run in getattr(subject.kernel, "runs", ()) if run.trace is None)
+    elif isinstance(subject.kernel, _KeepsRuns):
+        yield from (run for run in subject.kernel.runs if run.trace is None)
 
 
 REQUESTS: dict[str, Callable[[Subject, Json, Progress], Json]] = {

@@ -5,6 +5,7 @@ from functools import wraps
 from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
+from ..model import Trace
 from ..model.progress import Progress
 from ..render.subject import Subject
 from .catalog import Json
@@ -13,6 +14,10 @@ if TYPE_CHECKING:
     from ..execute.debugger import Debugger
 
 _debuggers: "WeakKeyDictionary[Subject, dict[int, Debugger]]" = WeakKeyDictionary()
+
+
+def trace_of(subject: Subject, number: int) -> Trace:
+    return next(x for x in subject.log.traces + subject.log.internal_traces if x.id == number)
 
 
 def replayed(
@@ -43,7 +48,7 @@ def _debugger_of(subject: Subject, number: int) -> "Debugger":
     if subject.debugger:
         known[number] = subject.debugger
     else:
-        trace = next(x for x in subject.log.traces + subject.log.internal_traces if x.id == number)
+        trace = trace_of(subject, number)
         if subject.kernel is None:
             raise NotReplayableError(trace.name, "a recording from a file holds no code")
         run = subject.kernel.run_of(trace)

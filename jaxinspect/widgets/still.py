@@ -1,6 +1,7 @@
 """The summary, findings and picture that need no script, for a reopened notebook or a viewer."""
 
 import base64
+import uuid
 from html import escape
 
 from ..model.text import printable
@@ -8,6 +9,11 @@ from ..render import picture
 from ..render.subject import Subject
 
 _MOST_FINDINGS = 10
+
+
+def new_marker() -> str:
+    """A class for one still output, by which its live widget hides it."""
+    return f"ji-{uuid.uuid4().hex}"
 
 
 def still_html(subject: Subject, marker: str) -> str:

@@ -1,7 +1,6 @@
 """A sweep in a notebook: its live table, and under it the panel of the chosen task."""
 
 import threading
-import uuid
 from collections.abc import Sequence
 from html import escape
 from typing import Any
@@ -13,24 +12,26 @@ from ..model.text import printable
 from ..sweeps.board import Board, Slot
 from ..sweeps.results import headline
 from ..sweeps.table import table_text
+from . import cells
 from .panel import Panel
+from .still import new_marker
 from .sweep_table import SweepTable
 
 _REFRESH_S = 0.3
 
 
-class SweepView(ipywidgets.VBox):  # type: ignore[misc]
+class _TableAndPanel(ipywidgets.VBox):  # type: ignore[misc]
     children: Sequence[Any]
 
-    def __init__(self, board: Board) -> None:
+    def __init__(self, board: Board, marker: str) -> None:
         self._board = board
-        self._table = SweepTable(board, f"ji-{uuid.uuid4().hex}")
+        self._table = SweepTable(board, marker)
         super().__init__([self._table])
         self._table.on_msg(self._receive)
         threading.Thread(target=self._follow, name="jaxinspect table", daemon=True).start()
 
     def _follow(self) -> None:
-        while not self._board.over.wait(_REFRESH_S):
+        while self.comm is not None and not self._board.over.wait(_REFRESH_S):
             self._table.refresh()
         self._table.refresh()
 
@@ -58,10 +59,32 @@ class SweepView(ipywidgets.VBox):  # type: ignore[misc]
             return opened | {"note": f"The panel could not be opened. {headline(error)}"}
         return opened
 
+    def close(self) -> None:
+        if self.comm is not None:
+            for widget in (*self.children, self._table.layout, self.layout):
+                widget.close()
+        super().close()
+
+    def __repr__(self) -> str:
+        return "<jaxinspect sweep: run the cell to follow it>"
+
+
+class SweepView:
+    """Each cell that displays it gets widgets of its own, which go with that cell's output."""
+
+    def __init__(self, board: Board) -> None:
+        self._board = board
+        self._marker = ""
+
+    def _ipython_display_(self) -> None:
+        self._marker = new_marker()
+        widget = _TableAndPanel(self._board, self._marker)
+        cells.close_with_output(widget.close)
+        display(widget)
+
     def display_still(self) -> None:
-        """The table as text, which outlives the kernel. The live table hides it."""
-        self._table.refresh()
-        text, marker = table_text(self._board, self._board.slots), self._table.marker
+        """The table as text, which outlives the kernel. The live table above hides it."""
+        text, marker = table_text(self._board, self._board.slots), self._marker
         # Without its kernel, the widget above leaves only "model not found".
         row = ".jp-OutputArea-child"
         dead = f"{row}:has(.jupyter-widgets):not(:has(.ji-panel)):has(~ {row} .{marker})"
@@ -70,6 +93,3 @@ class SweepView(ipywidgets.VBox):  # type: ignore[misc]
             f"</pre><style>{dead} {{display: none}}</style>"
         )
         display({"text/plain": text, "text/html": html}, raw=True)
-
-    def __repr__(self) -> str:
-        return "<jaxinspect sweep: run the cell to follow it>"

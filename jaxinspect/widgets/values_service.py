@@ -3,16 +3,24 @@
 import math
 from typing import TYPE_CHECKING, Any
 
+from ..model import Value
 from ..model.progress import Progress
 from ..render.subject import Subject
 from .catalog import Json
+from .cotangents import Cotangents
 from .sessions import replayed
 
 if TYPE_CHECKING:
     from ..execute.debugger import Debugger
+    from ..execute.outline import Outline
     from ..execute.places import StepOf
 
 _MOST_CHOICES = 32
+_NO_ARRAY = "It neither reads nor gives an array."
+_NO_GRADIENT = (
+    "No array is known to hold just this gradient. The ∂ box at the other end of its arrow shows "
+    "all that it reads and gives."
+)
 
 
 def data(_subject: Subject) -> Json:
@@ -20,20 +28,17 @@ def data(_subject: Subject) -> Json:
 
 
 def _value(debugger: "Debugger", params: Json, _progress: Progress) -> Json:
-    """One of what `nodes` give and read, or of `values`, at the leading `index` of its axes."""
+    """One of the selection's arrays, at the leading `index` of its axes."""
     from ..execute.frames import UnavailableError
     from ..execute.places import NotReachedError
 
-    replay, outline = debugger._replay, debugger._replay.outline
-    nodes = [outline.graph.nodes[number] for number in params.get("nodes", ())]
-    given = [x for x in outline.owner if x.id in params["values"]] if "values" in params else []
-    choices = [("", x) for x in given or outline.gives(nodes)[:_MOST_CHOICES]]
-    choices += [("reads ", x) for x in outline.reads(nodes)[:_MOST_CHOICES]]
+    replay = debugger._replay
+    choices = _choices(replay.outline, params)
     if not choices:
-        return {"unavailable": "It neither reads nor gives an array."}
+        return {"unavailable": _NO_GRADIENT if "gradientsOf" in params else _NO_ARRAY}
     value = choices[params.get("choice", 0)][1]
     answer: Json = {
-        "choices": [f"{role}{outline.name_of(x)}  {x.type}" for role, x in choices],
+        "choices": [f"{name}  {x.type}" for name, x in choices],
         "call": replay.run.number,
         "loops": [],
     }
@@ -50,6 +55,22 @@ def _value(debugger: "Debugger", params: Json, _progress: Progress) -> Json:
         return answer | _array_data(replay.value(value, step_of), params.get("index", []))
     except (NotReachedError, UnavailableError) as error:  # Another step or choice may have one.
         return answer | {"why": str(error)}
+
+
+def _choices(outline: "Outline", params: Json) -> list[tuple[str, Value]]:
+    """By name: what `nodes` give and read, or `values` themselves, or the `gradientsOf` values."""
+    if "nodes" in params:
+        nodes = [outline.graph.nodes[number] for number in params["nodes"]]
+        gives, reads = outline.gives(nodes)[:_MOST_CHOICES], outline.reads(nodes)[:_MOST_CHOICES]
+        given = [(outline.name_of(x), x) for x in gives]
+        return given + [(f"reads {outline.name_of(x)}", x) for x in reads]
+    by_id = {value.id: value for value in outline.owner}
+    wanted = params["values" if "values" in params else "gradientsOf"]
+    values = [by_id[x] for x in wanted if x in by_id]
+    if "values" in params:
+        return [(outline.name_of(x), x) for x in values]
+    cotangents = Cotangents(outline.graph)
+    return [(f"∂ {outline.name_of(x)}", found) for x in values if (found := cotangents.of(x))]
 
 
 def _array_data(array: Any, wanted: list[int]) -> Json:

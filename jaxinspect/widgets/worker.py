@@ -35,6 +35,9 @@ class Worker:
         """The work stops when it next reports progress."""
         self._wanted.discard(ticket)
 
+    def cancel_all(self) -> None:
+        self._wanted.clear()
+
     def _run(self, ticket: str, work: Callable[[Progress], Json]) -> None:
         due = 0.0
         said: set[str] = set()

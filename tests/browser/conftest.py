@@ -1,7 +1,7 @@
 """A real Chromium and a real JupyterLab, both kept to loopback."""
 
 import pytest
-from browsing import Lab, Panel, chromium, lab_server
+from browsing import Lab, Notebook7, Panel, chromium, lab_server
 from playwright.sync_api import expect, sync_playwright
 
 expect.set_options(timeout=30_000)
@@ -49,7 +49,11 @@ def server(tmp_path_factory):
 
 
 @pytest.fixture
-def lab(page, server):
-    lab = Lab(page, *server)
+def lab(request, page, server):
+    """The panel's script must raise no error in it."""
+    errors = []
+    page.on("pageerror", lambda error: errors.append(error.stack))
+    lab = {"lab": Lab, "notebook": Notebook7}[getattr(request, "param", "lab")](page, *server)
     yield lab
     lab.shut_down_kernels()
+    assert [stack for stack in errors if "blob:" in stack] == []

@@ -39,6 +39,18 @@ def test_the_sides_are_folded_alike_and_light_each_other_and_the_source(show, ad
     expect(panel.canvas.locator(".partner .label")).to_have_text("∂ attention")
 
 
+@pytest.mark.parametrize(("width", "height"), [(900, 620), (730, 900)])
+def test_both_sides_of_the_first_view_fit_across(show, adjoint, page, width, height):
+    panel = show(adjoint)
+    page.set_viewport_size({"width": width, "height": height})
+    page.wait_for_function("""() => {
+        const [frame, drawing] = [".ji-canvas", ".ji-canvas > svg > g"].map(
+            (x) => document.querySelector(x).getBoundingClientRect());
+        return frame.left <= drawing.left && drawing.right <= frame.right;
+    }""")
+    expect(panel.details).to_be_in_viewport()
+
+
 def test_what_no_gradient_flows_through_is_dimmed(show, adjoint):
     panel = show(adjoint)
     panel.open("block ×3", "attention")
@@ -100,6 +112,10 @@ def test_the_python_is_linked_to_the_graph_both_ways(show, x):
     python.locator(".linked", has_text="= jnp.sin(").click()
     panel.tab("Graph")
     expect(panel.selected).to_have_text("sin")
+
+    panel.tab("Python")
+    python.locator(".ji-source").press("End")
+    expect(panel.details.locator("h3")).to_contain_text("∂ sin")
 
 
 def test_grad_in_jupyterlab_asks_the_kernel_for_stages_and_python(lab):

@@ -1,8 +1,8 @@
 """The parts of the panel that need a kernel: Diagnose, values, magnitudes and the debugger."""
 
 import re
+from contextlib import contextmanager
 
-import pytest
 from playwright.sync_api import expect
 
 SETUP = """\
@@ -27,6 +27,20 @@ def total(start):
 
 ws, h = [jnp.eye(4) / 10] * 12, jnp.arange(24.0).reshape(2, 3, 4)"""
 
+# The kernel answers nothing while there is a file of this name.
+GATE = """
+import os, time
+from jaxinspect.widgets.services import REQUESTS
+
+def gated(handle):
+    def answer(*request):
+        while os.path.exists("closed"):
+            time.sleep(0.01)
+        return handle(*request)
+    return answer
+
+REQUESTS.update({what: gated(handle) for what, handle in REQUESTS.items()})"""
+
 # A check that goes on until the second press of Diagnose.
 SLOW_CHECK = """\
 import time
@@ -44,14 +58,6 @@ class Slow(check.Check):
         yield Finding("slow", "warning", None, "Found at last", "It took a while.", "wait.")
 
 diagnosis.CHECKS = (Slow,)"""
-
-
-@pytest.fixture(autouse=True)
-def _no_script_errors(page):
-    errors = []
-    page.on("pageerror", lambda error: errors.append(error.stack))
-    yield
-    assert [stack for stack in errors if "blob:" in stack] == []
 
 
 def figure(panel, name):
@@ -75,6 +81,9 @@ def test_values_and_magnitudes_forward_and_backward_or_why_not(lab):
     expect(cells).to_have_text([str(number) for number in range(12, 24)])
     panel.select("∂ block ×12")
     expect(figure(panel, "max")).to_have_text("1e-12")
+    panel.canvas.locator(".twin.input:not(.dim)").click()
+    expect(panel.details.locator(".ji-value")).to_contain_text("∂ h  f32[2,3,4]")
+    expect(figure(panel, "mean")).to_have_text("1e-12")
 
     panel.root.get_by_label("Colour by").select_option("magnitude")
     repeat = panel.item("∂ block ×12")
@@ -126,8 +135,7 @@ def test_the_debuggers_buttons_and_keys_move_the_one_in_python(lab):
     for key in "rn":
         panel.canvas.press(key)
     expect(panel.selected).to_have_text("∂ sum")
-    lab.cells.nth(3).locator(".cm-content").click()
-    lab.command("notebook:run-cell")
+    lab.run_cell(3)
     expect(lab.cells.nth(3).locator(".jp-OutputArea")).to_contain_text("backward In[1]:18")
 
     panel = lab.panel(2)
@@ -143,6 +151,46 @@ def test_the_debuggers_buttons_and_keys_move_the_one_in_python(lab):
     expect(panel.details.locator("header")).to_contain_text("stopped at node 12")
     panel.canvas.press("c")
     expect(panel.section("returns")).to_contain_text("2.76e-10")
+
+
+def test_an_answer_that_comes_late_undoes_no_typing(lab):
+    lab.run(SETUP + GATE, "ji.inspect(total, jnp.array([700.0, 900.0])).debug()")
+    panel, keyboard, gate = lab.panel(1), lab.page.keyboard, lab.home / "closed"
+
+    @contextmanager
+    def answered_after(keys, gives):
+        gate.touch()
+        for key in keys:
+            panel.canvas.press(key)
+        yield
+        gate.unlink()
+        expect(panel.section("gives")).to_contain_text(gives)
+
+    panel.button("Into (s)").click()
+    step = panel.root.get_by_label("In scan, step")
+    expect(step).to_have_value("0")
+    with answered_after("nn", gives="[698, 898]"):
+        step.select_text()
+    keyboard.type("500\n")
+    expect(panel.section("gives")).to_contain_text("[199, 399]")
+
+    with answered_after("nn", gives="[198, 398]"):
+        step.fill("3")
+    keyboard.type("0\n")
+    expect(panel.section("gives")).to_contain_text("[669, 869]")
+
+    # The same in the details, where a list must also stay the element that it was.
+    step, arrays = panel.root.get_by_label("scan step"), panel.root.get_by_label("Array")
+    expect(step).to_have_value("30")
+    option = arrays.locator("option").first.element_handle()
+    gate.touch()
+    panel.enter("scan step", 6)
+    keyboard.type("0")
+    gate.unlink()
+    expect(figure(panel, "min")).to_have_text("693")
+    keyboard.type("0\n")
+    expect(figure(panel, "min")).to_have_text("99")
+    assert option.evaluate("x => x.isConnected")
 
 
 def test_watching_shows_only_a_fault_and_diagnose_can_be_cancelled(lab):

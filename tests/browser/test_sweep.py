@@ -17,11 +17,9 @@ tasks = {"<b>smooth</b>": {}, "diverges": {"floor": 0.1}}
 tasks |= {"slow": {"gate": "go"}, "bad": {"size": "2"}}"""
 
 
-def test_the_table_follows_a_sweep_and_a_row_opens_its_panel(lab, monkeypatch):
-    with monkeypatch.context() as patch:  # Start the cells, and do not wait for them.
-        start = "name => { jupyterapp.commands.execute(name); }"
-        patch.setattr(lab, "command", lambda name: lab.page.evaluate(start, name))
-        lab.run(SETUP, "ji.sweep(task, tasks)")
+def test_the_table_follows_a_sweep_and_a_row_opens_its_panel(lab):
+    lab.create(SETUP, "ji.sweep(task, tasks)")
+    lab.page.evaluate("void jupyterapp.commands.execute('notebook:run-all-cells')")  # No waiting.
     cell = lab.cells.nth(1)
     table = cell.locator(".ji-sweep")
     rows, bar = table.locator("tbody tr"), table.get_by_role("progressbar")
@@ -50,6 +48,9 @@ def test_the_table_follows_a_sweep_and_a_row_opens_its_panel(lab, monkeypatch):
     rows.nth(3).click()
     expect(panel.root).to_have_count(0)
 
+    lab.restart_kernel()
+    rows.nth(0).click()
+    expect(table.get_by_role("alert")).to_contain_text("Run the cell again")
     lab.command("docmanager:save")
     lab.shut_down_kernels()
     lab.open()

@@ -15,7 +15,7 @@ function callbackCell(callback) {
 function typesCell(callback) {
   const device = callback.device && html("span.ji-badge.device", {}, callback.device);
   const rules = Object.entries(callback.rules).map((rule) => rule.join(" "));
-  const bindings = callback.bindings > 1 && `bound ×${callback.bindings.toLocaleString("en")}`;
+  const bindings = callback.bindings > 1 && `traced ×${callback.bindings.toLocaleString("en")}`;
   const facts = [bindings, callback.inlined && "inlined", callback.moved, ...rules].filter(Boolean).join(" · ");
   return [html("code", {}, callback.signature), html("div.ji-quiet", {}, device, facts)];
 }

@@ -45,16 +45,15 @@ export class Canvas {
     /** What the overlays were painted from. */
     this.painted = [];
     this.legend = html("div.ji-legend");
-    const zoom = html(
-      "div.ji-zoom",
+    this.zoomButtons = html(
+      "div.ji-group-of-buttons",
       {},
       button("+", "Zoom in", () => this.viewport.zoom(1.25)),
       button("−", "Zoom out", () => this.viewport.zoom(0.8)),
-      button("fit", "Fit to view", () => this.viewport.fit(0)),
-      button("⇥", "Hide or show the details", () => this.element.closest(".ji-body").classList.toggle("ji-wide")),
+      button("Fit", "Fit to view", () => this.viewport.fit(0)),
     );
     const attributes = { tabindex: 0, role: "application", "aria-label": KEY_HELP, onkeydown: (e) => this.press(e) };
-    this.element = html("div.ji-canvas", attributes, this.viewport.element, zoom);
+    this.element = html("div.ji-canvas", attributes, this.viewport.element);
     this.viewport.element.addEventListener("click", (event) => this.click(event));
   }
 
@@ -74,7 +73,7 @@ export class Canvas {
     for (const edge of this.viewport.content.querySelectorAll(".edge")) {
       edge.classList.toggle("selected", edge.dataset.ends.split(" ").includes(selected?.dataset.item));
     }
-    if (selected?.dataset.item && selected !== this.marked) this.viewport.bringIntoView(selected);
+    this.viewport.follow(selected?.dataset.item ? selected : null);
     this.marked = selected;
   }
 

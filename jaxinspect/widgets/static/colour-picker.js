@@ -1,6 +1,7 @@
 /** Chooses what the graph is coloured by. Magnitudes are measured when they are chosen. */
 
-import { fill, html } from "./dom.js";
+import { offer } from "./controls.js";
+import { html } from "./dom.js";
 import { Task } from "./task.js";
 import { measureMagnitudes } from "./values.js";
 
@@ -22,8 +23,8 @@ export function colourPicker(store) {
   };
   const update = () => {
     const names = [...new Set(["phase", ...(store.canReplay ? ["magnitude"] : []), ...store.colourings.keys()])];
-    if (names.join() !== [...select.options].map((x) => x.value).join()) fill(select, names.map((value) => html("option", { value }, `Colour: ${value}`)));
-    select.value = names.includes(store.colourBy) ? store.colourBy : "phase";
+    const options = names.map((value) => html("option", { value }, `Colour: ${value}`));
+    offer(select, options, names.includes(store.colourBy) ? store.colourBy : "phase");
     select.hidden = names.length === 1;
     if (select.value !== "magnitude") task.request?.cancel();
     else if (measured !== JSON.stringify([store.trace.id, store.steps])) measure();

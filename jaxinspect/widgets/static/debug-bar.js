@@ -1,11 +1,11 @@
 /** The debugger's buttons and keys, and the description of where it stands. */
 
+import { IndexInput } from "./controls.js";
 import { lineage, placesOf } from "./data.js";
 import { detailsHeading, linkedSource, section } from "./details-parts.js";
 import { button, fill, html, link } from "./dom.js";
 import { boxOfNode, inUsersTerms, nodesOf } from "./nodes.js";
 import { Task } from "./task.js";
-import { indexInput } from "./values.js";
 
 /** Each command, its words, and its key, which is pdb's where pdb has one. */
 const MOVES = [
@@ -76,9 +76,9 @@ export function debugBar(store) {
   let queue = Promise.resolve();
   // In turn, so that a key held down loses no step.
   const send = (command, params = {}) => {
-    const { trace } = store;
+    const [{ trace }, unit] = [store, by.value];
     queue = queue.then(async () => {
-      const state = await task.run("debug", { trace: trace.id, command, by: by.value, ...params });
+      const state = await task.run("debug", { trace: trace.id, command, by: unit, ...params });
       if (state && trace === store.trace) showStop(store, state, !["break_at", "clear"].includes(command));
     });
   };
@@ -93,11 +93,14 @@ export function debugBar(store) {
   };
 
   const moves = MOVES.map(([command, words, key]) => button(words, `${words} (${key})`, () => send(command)));
-  const here = button("● Here", "Break at the selected box (b)", breakHere);
-  const atNaN = button("● NaN", "Break at a NaN", () => send("break_at", { at: { when: "nan" } }));
-  const atLine = button("● Line", "Break at the selected box's line", () => send("break_at", { at: { line: store.item.at.label } }));
-  const controls = html("div.ji-controls", {}, moves, by, html("span.ji-gap"), here, atLine, atNaN, button("↺", "Restart", () => send("restart")));
-  const state = html("div.ji-controls");
+  const here = button("this box", "Break at the selected box (b)", breakHere);
+  const atNaN = button("a NaN", "Break at a NaN", () => send("break_at", { at: { when: "nan" } }));
+  const atLine = button("its line", "Break at the selected box's line", () => send("break_at", { at: { line: store.item.at.label } }));
+  const restart = button("Restart", "Restart", () => send("restart"));
+  const breaks = html("div.ji-group-of-buttons", {}, "Break at", here, atLine, atNaN);
+  const moving = html("div.ji-group-of-buttons", {}, moves, restart);
+  const controls = html("div.ji-controls");
+  const stepInput = new IndexInput();
   const toggle = button("Debug", "Debug", () => (isOn() ? store.set({ stop: null, focus: store.item ? "item" : "trace" }) : send("where")));
   let shown;
 
@@ -105,7 +108,7 @@ export function debugBar(store) {
     const stop = isOn() ? store.stop : null;
     toggle.hidden = !store.canReplay;
     toggle.setAttribute("aria-pressed", Boolean(stop));
-    controls.hidden = state.hidden = !stop;
+    controls.hidden = !stop;
     if (!stop) return;
     // Not `disabled`, which would drop the focus, and with it the keys.
     moves.forEach((move, index) => move.setAttribute("aria-disabled", index ? !stop.nodes.length : !stop.canGoBack));
@@ -116,9 +119,8 @@ export function debugBar(store) {
     shown = stop;
     const loop = stop.loops.at(-1);
     const chips = stop.breakpoints.map(({ text }, index) => button(`● ${text} ✕`, `Remove the breakpoint at ${text}`, () => send("clear", { index })));
-    const hadFocus = state.contains(document.activeElement);
-    fill(state, loop && indexInput(`In ${loop.name}, step`, loop.step, loop.count, (step) => send("go_to_step", { step })), chips);
-    if (hadFocus) (state.querySelector("input") ?? toggle).focus();
+    const step = loop && stepInput.show(`In ${loop.name}, step`, loop.step, loop.count, (step) => send("go_to_step", { step }));
+    fill(controls, moving, by, step, breaks, chips);
   };
 
   const press = (event) => {
@@ -130,5 +132,5 @@ export function debugBar(store) {
     event.preventDefault();
     event.stopPropagation();
   };
-  return { toggle, element: html("div.ji-debug", {}, controls, state, task.element), press, update };
+  return { toggle, element: html("div.ji-debug", {}, controls, task.element), press, update };
 }

@@ -13,7 +13,7 @@ import { tensorList } from "./tensor.js";
  */
 export function itemDetails(store, value) {
   const { item, graph, callback } = store;
-  if (item.values) return [detailsHeading(item.label, item.kind, item.caption), value, tensorList(graph.tensors(item.values))];
+  if (item.values) return [detailsHeading(item.label, store.side === "backward" ? "gradient" : item.kind, item.caption), value, tensorList(graph.tensors(item.values))];
   const size = counted(item.size, store.side === "backward" ? "forward equation" : "equation");
   const facts = /^[\d,]+ ops?$|^$/.test(item.caption) ? [size] : [item.caption, size];
   const nodes = Array.from({ length: Math.min(item.size, MOST_EQUATIONS) }, (_, index) => item.first + index);
@@ -34,10 +34,12 @@ export function itemDetails(store, value) {
 }
 
 /** @param {import("./store.js").Store} store Describes a stage of a program, which is no recorded trace. */
-export function stageDetails({ trace, graph }) {
+export function stageDetails(store) {
+  const { trace, graph } = store;
   const kind = trace.kind === "inspect" ? "program" : trace.kind;
   return [
     detailsHeading(graph?.name ?? trace.name, kind, graph && counted(graph.equations.length, "equation")),
+    graph && savedSection(store, graph.root),
     section("Arguments", tensorList(trace.arguments)),
   ];
 }

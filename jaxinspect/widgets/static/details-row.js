@@ -1,9 +1,10 @@
 /** Describes a selected trace, cache entry or callback. */
 
-import { deviceView, isUnseen, rulesView, sampleView } from "./details-calls.js";
+import { callsInBrief, deviceView, rulesView, sampleView } from "./details-calls.js";
 import { detailsHeading, linkedSource, section, traceLink } from "./details-parts.js";
 import { counted, html, link, prose } from "./dom.js";
 import { entryDiff } from "./entry-diff.js";
+import { savedSection } from "./gradient.js";
 import { tensorList } from "./tensor.js";
 
 const REUSE = {
@@ -26,6 +27,7 @@ export function traceDetails(store) {
     trace.error && section("Error", [linkedSource(store, trace.errorAt), html("pre.ji-error", {}, trace.error)]),
     trace.hasGraph && store.tab !== "Graph" && html("p", {}, link("Show its graph", () => store.set({ tab: "Graph" }))),
     traceLink(store, trace.parent, "Inside"),
+    store.graph && savedSection(store, store.graph.root),
     section("Called at", linkedSource(store, trace.at)),
     section("Cache entries", entries.slice(0, 8).map(entryLink)),
     section("Arguments", tensorList(trace.arguments)),
@@ -38,7 +40,7 @@ export function entryDetails(store) {
   const previous = entry.previous && html("p", {}, link("See the earlier entry", () => store.selectEntry(entry.previous)));
   const statics = entry.static.map(([path, text]) => html("p", {}, html("code", {}, `${path} = ${text}`)));
   return [
-    detailsHeading(entry.name, entry.cache, `${counted(entry.hits, "hit")} · ${entry.time}`),
+    detailsHeading(entry.name, entry.cache, `${counted(entry.hits, "hit")} · ${entry.time === "warm" ? "made before the recording began" : entry.time}`),
     section("Why it missed", [html("p", {}, prose(entry.reason)), previous]),
     entryDiff(store, entry),
     entry.reuse && section("Reuse", html("p", {}, REUSE[entry.reuse])),
@@ -52,18 +54,17 @@ export function entryDetails(store) {
 /** @param {import("./store.js").Store} store */
 export function callbackDetails(store) {
   const { callback } = store;
-  const time = `${callback.time} on ${callback.device ?? "the host"}`;
-  const facts = [counted(callback.bindings, "binding"), ...(isUnseen(callback) ? [] : [counted(callback.calls, "call"), time])];
+  const facts = [callsInBrief(callback), callback.bindings > 1 && `traced ${counted(callback.bindings, "time")}`].filter(Boolean);
   const [failed, returned] = [true, false].map((hasError) => callback.samples.filter((x) => Boolean(x.error) === hasError));
   return [
     detailsHeading(callback.name, callback.kind, facts.join(" · ")),
     store.item && html("p", {}, link("Show it in the graph", () => store.reveal(store.item))),
-    traceLink(store, callback.trace, "Bound in"),
+    traceLink(store, callback.trace, "In"),
     section(`Raised in ${counted(callback.errors, "call")}`, failed.map(sampleView)),
     section("Device", deviceView(store, callback)),
     section("Gradient", rulesView(store, callback)),
     section("Sampled calls", returned.map(sampleView)),
-    section("Bound at", linkedSource(store, callback.at)),
+    section("Called at", linkedSource(store, callback.at)),
     section("Arguments", tensorList(callback.arguments)),
     section("Results", tensorList(callback.results)),
   ];

@@ -17,14 +17,22 @@ function furnish(element, attributes, children) {
 }
 
 /**
- * Replaces an element's contents.
+ * Replaces an element's contents. A child that stays is not touched, so it keeps its focus and its scrolling.
  * @template {Element} T
  * @param {T} element
  * @param {Child[]} children
  * @returns {T}
  */
 export function fill(element, ...children) {
-  element.replaceChildren(...children.flat(Infinity).filter(Boolean));
+  const wanted = children.flat(Infinity).filter(Boolean);
+  const staying = new Set(wanted.filter((child) => child.parentNode === element));
+  for (const old of [...element.childNodes]) if (!staying.has(old)) old.remove();
+  let next = element.firstChild;
+  for (const child of wanted) {
+    if (child === next) next = next.nextSibling;
+    else if (next) next.before(child);
+    else element.append(child);
+  }
   return element;
 }
 
@@ -83,4 +91,14 @@ export function prose(sentence) {
  */
 export function counted(number, noun) {
   return `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
+}
+
+/**
+ * Scrolls to a part that is out of sight. `scrollIntoView` would move the notebook too.
+ * @param {Element} scroller
+ * @param {Element} part
+ */
+export function showIn(scroller, part) {
+  const [frame, { top, bottom }] = [scroller, part].map((x) => x.getBoundingClientRect());
+  if (bottom <= frame.top || top >= frame.bottom) scroller.scrollTop += top - frame.top - frame.height / 4;
 }

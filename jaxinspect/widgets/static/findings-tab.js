@@ -1,7 +1,7 @@
 /** The Findings tab: what is wrong, on which line, and what to do. */
 
-import { findingsOf } from "./data.js";
-import { button, counted, fill, html, prose } from "./dom.js";
+import { button, counted, fill, html, prose, showIn } from "./dom.js";
+import { selectRowByKey } from "./focus.js";
 import { sourceLine } from "./source.js";
 import { Task } from "./task.js";
 
@@ -28,9 +28,11 @@ function findingCard(finding) {
 function diagnoseBar(store) {
   const task = new Task(store);
   const diagnose = async () => {
-    start.hidden = hint.hidden = true;
-    const answer = await task.run("diagnose", {});
-    if (answer) store.setDiagnosis({ ...answer, findings: findingsOf(answer, store.report.traces) });
+    if (task.request) return;
+    const running = task.run("diagnose", {});
+    update();
+    const answer = await running;
+    if (answer) store.setDiagnosis(answer);
     update();
   };
   const start = button("Diagnose", "Diagnose", diagnose);
@@ -38,8 +40,9 @@ function diagnoseBar(store) {
   const update = () => {
     const { isComplete } = store.report.diagnosis;
     const offer = store.canReplay ? "Replays the kept calls, without their side effects, to check values and gradients." : "The checks that need a replay were not run. Call diagnose() before exporting or saving.";
-    start.hidden = !store.canReplay || isComplete || Boolean(task.request);
-    fill(hint, isComplete ? "✓ Diagnosed: the checks that need a replay are included." : offer).hidden = Boolean(task.request);
+    start.hidden = !store.canReplay || isComplete;
+    start.setAttribute("aria-disabled", Boolean(task.request)); // It keeps the focus, one Tab from Cancel.
+    fill(hint, isComplete ? "✓ Diagnosed: the checks that need a replay are included." : offer).hidden = task.element.hasChildNodes();
   };
   return { element: html("div.ji-toolbar.ji-diagnose", {}, start, hint, task.element), update };
 }
@@ -54,13 +57,8 @@ export function findingsTab(store) {
   let [listed, cards] = [null, []];
 
   const onkeydown = (event) => {
-    const index = cards.indexOf(event.target);
-    if (event.key === "Enter" && !event.shiftKey) return void store.selectFinding(listed.findings[index], "Graph");
-    const next = cards[index + { ArrowDown: 1, ArrowUp: -1 }[event.key]];
-    if (!next) return;
-    event.preventDefault();
-    next.focus();
-    next.click();
+    if (event.key === "Enter" && !event.shiftKey) store.selectFinding(listed.findings[cards.indexOf(event.target)], "Graph");
+    else selectRowByKey(event, cards);
   };
   const list = ({ findings, omitted, isComplete }) => {
     cards = findings.map(findingCard);
@@ -77,6 +75,7 @@ export function findingsTab(store) {
       card.setAttribute("aria-selected", index === chosen);
       card.tabIndex = index === Math.max(chosen, 0) ? 0 : -1;
     });
+    if (chosen >= 0) showIn(scroller, cards[chosen]);
     bar.update();
   };
   return { element: html("div.ji-table", {}, bar.element, scroller), update };

@@ -65,8 +65,10 @@ export function graphTab(store) {
   const crumbs = html("nav.ji-crumbs", { "aria-label": "Open boxes" });
   const picker = colourPicker(store);
   const debug = debugBar(store);
-  canvas.element.append(picker.element, picker.status);
-  const toolbar = html("div.ji-toolbar", {}, crumbs, searchBox(store), debug.toggle);
+  canvas.element.append(picker.status);
+  const details = button("Details", "Hide or show the details", () => store.set({ showsDetails: !store.showsDetails }));
+  const footer = html("div.ji-graph-foot", {}, canvas.zoomButtons, canvas.legend, picker.element, details);
+  const toolbar = html("div.ji-toolbar", {}, crumbs, searchBox(store, () => canvas.element.focus()), debug.toggle);
   const notice = html("p.ji-notice", { role: "status" });
   const banner = findingBanner(store);
   const empty = html("p.ji-empty");
@@ -75,20 +77,17 @@ export function graphTab(store) {
   const update = () => {
     const { graph, opened } = store;
     const isBlank = !graph?.root.children.length;
-    toolbar.hidden = canvas.element.hidden = canvas.legend.hidden = isBlank;
+    toolbar.hidden = canvas.element.hidden = footer.hidden = isBlank;
+    details.setAttribute("aria-pressed", store.showsDetails);
     empty.hidden = !isBlank;
     banner.update();
     debug.update();
     fill(notice, graph?.notes.map((note) => `${note}. `)).hidden = !graph?.notes.length;
     if (isBlank) return void fill(empty, graph ? "This function did no JAX operations." : whyNoGraph(store));
-    if (opened !== shown) {
-      const hadFocus = crumbs.contains(document.activeElement) && document.activeElement.tagName;
-      fill(crumbs, breadcrumbs(store));
-      if (hadFocus) (hadFocus === "SELECT" ? crumbs.querySelector("select") : canvas.element)?.focus();
-    }
+    if (opened !== shown) fill(crumbs, breadcrumbs(store));
     shown = opened;
     picker.update();
     canvas.update();
   };
-  return { element: html("div.ji-graph", { onkeydown: debug.press }, toolbar, debug.element, notice, banner.element, canvas.element, canvas.legend, empty), update };
+  return { element: html("div.ji-graph", { onkeydown: debug.press }, toolbar, debug.element, notice, banner.element, canvas.element, footer, empty), update };
 }

@@ -8,28 +8,35 @@ import { unpack } from "./data.js";
  */
 
 /**
- * @param {any} model The widget's.
+ * @param {import("./jupyter.js").Connection} connection
  * @returns {Ask}
  */
-export function askerOf(model) {
+export function askerOf(connection) {
+  /** The requests that wait for an answer, by ticket. Every view of the widget, in every window, hears every answer. */
+  const waiting = new Map();
+  const take = (ticket) => {
+    const request = waiting.get(ticket);
+    waiting.delete(ticket);
+    return request;
+  };
+  connection.model.on("msg:custom", ({ ticket, progress, error, data }) => {
+    if (progress) waiting.get(ticket)?.onProgress(...progress);
+    else if (error) take(ticket)?.reject(new Error(error));
+    else take(ticket)?.resolve(unpack(data));
+  });
+  const failAll = () => [...waiting.keys()].forEach((ticket) => take(ticket).reject(connection.signal.reason));
+  connection.onEnd(failAll);
+
   return (what, params = {}, onProgress = () => {}) => {
-    // Every view of the widget, in every window, hears every answer.
     const ticket = crypto.getRandomValues(new Uint32Array(2)).join("-");
     const { promise, resolve, reject } = Promise.withResolvers();
-    const listen = (answer) => {
-      if (answer.ticket !== ticket) return;
-      if (answer.progress) return onProgress(...answer.progress);
-      model.off("msg:custom", listen);
-      if (answer.error) reject(new Error(answer.error));
-      else resolve(unpack(answer.data));
-    };
     const cancel = () => {
-      model.off("msg:custom", listen);
-      model.send({ ticket, what: "cancel" });
-      reject(new DOMException("Cancelled", "AbortError"));
+      take(ticket)?.reject(new DOMException("Cancelled", "AbortError"));
+      connection.send({ ticket, what: "cancel" });
     };
-    model.on("msg:custom", listen);
-    model.send({ ticket, what, params });
+    waiting.set(ticket, { resolve, reject, onProgress });
+    connection.send({ ticket, what, params });
+    if (connection.signal.aborted) failAll();
     return Object.assign(promise, { cancel });
   };
 }

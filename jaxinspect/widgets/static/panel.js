@@ -1,5 +1,6 @@
 /** The panel: a summary, the tabs, and the details of the selection. */
 
+import { arrange } from "./arrangement.js";
 import { cachesTab } from "./caches-tab.js";
 import { callbacksTab } from "./callbacks-tab.js";
 import { reportOf, unpack } from "./data.js";
@@ -7,6 +8,7 @@ import { showStop } from "./debug-bar.js";
 import { detailsPane } from "./details.js";
 import { button, fill, html } from "./dom.js";
 import { findingsTab } from "./findings-tab.js";
+import { keepFocus } from "./focus.js";
 import { graphTab } from "./graph-tab.js";
 import { pythonTab } from "./python-tab.js";
 import { runTab } from "./run-tab.js";
@@ -14,6 +16,12 @@ import { Store } from "./store.js";
 import { tracesTab } from "./traces-tab.js";
 
 const TABS = { Findings: findingsTab, Graph: graphTab, Traces: tracesTab, Caches: cachesTab, Callbacks: callbacksTab, Python: pythonTab, Run: runTab };
+const STAGE_MEANINGS = {
+  primal: "The function as you wrote it",
+  linearized: "The function with its derivative, running forward",
+  transposed: "The forward pass, then the derivative running backward",
+};
+const CUT_OFF_NOTICE = "The kernel has stopped or restarted. You can still read this panel. To replay, debug or time, run the cell again.";
 
 /** @param {Store} store */
 function tabNames({ canReplay, report: { isProgram, stop, diagnosis } }) {
@@ -32,6 +40,7 @@ function stagePicker(store) {
   const { traces, isProgram } = store.report;
   if (!isProgram || traces.length < 2) return null;
   const buttons = traces.map((trace) => button(trace.kind, `Stage: ${trace.kind}`, () => store.selectTrace(trace)));
+  buttons.forEach((x, index) => (x.title = STAGE_MEANINGS[traces[index].kind] ?? x.title));
   store.subscribe(() => buttons.forEach((x, index) => x.setAttribute("aria-pressed", traces[index] === store.trace)));
   return html("div.ji-stages", {}, buttons.map((x, index) => [index > 0 && "→", x]));
 }
@@ -63,13 +72,14 @@ function tabList(store) {
       tab.tabIndex = names[index] === store.tab ? 0 : -1;
     }),
   );
-  return html("div.ji-tabs", { role: "tablist", onkeydown }, buttons);
+  return html("div.ji-tabs", { role: "tablist", hidden: names.length === 1, onkeydown }, buttons);
 }
 
 /**
  * @param {HTMLElement} host
  * @param {string} packed
  * @param {?import("./kernel.js").Ask} ask
+ * @returns {Promise<Store>}
  */
 export async function mountPanel(host, packed, ask) {
   const store = new Store(reportOf(await unpack(packed)), ask);
@@ -80,15 +90,19 @@ export async function mountPanel(host, packed, ask) {
   const main = html("div.ji-main", { role: "tabpanel" });
   const heading = html("div.ji-summary", {}, title && html("b", {}, title), summary);
   const top = html("div.ji-top", {}, heading, html("div.ji-bar-of-tabs", {}, tabList(store), stagePicker(store)));
-  // Unless the focused element itself has this attribute, JupyterLab takes its keys for commands.
-  const onfocusin = (event) => event.target.setAttribute("data-lm-suppress-shortcuts", "true");
-  fill(host, html("div.ji-panel", { onfocusin }, top, html("div.ji-body", {}, main, detailsPane(store))));
+  const cutOff = html("p.ji-notice", { role: "alert" }, CUT_OFF_NOTICE);
+  const panel = html("div.ji-panel", {}, top, cutOff, html("div.ji-body", {}, main, detailsPane(store)));
+  keepFocus(panel);
+  arrange(store, panel);
+  fill(host, panel);
 
   const built = {};
   store.subscribe(() => {
     const tab = (built[store.tab] ??= TABS[store.tab](store));
-    if (tab.element.parentElement !== main) fill(main, tab.element);
+    fill(main, tab.element);
+    cutOff.hidden = !store.isCutOff;
     summary.textContent = store.report.summary;
     tab.update();
   });
+  return store;
 }

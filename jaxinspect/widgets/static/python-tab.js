@@ -1,6 +1,7 @@
 /** The Python tab: a program as a module, with its lines tied to the graph. */
 
-import { button, fill, html } from "./dom.js";
+import { button, fill, html, showIn } from "./dom.js";
+import { rowAfterKey } from "./focus.js";
 import { boxOfNode, covers, nodesOf } from "./nodes.js";
 
 /**
@@ -14,27 +15,49 @@ function boxFor({ graph, opened }, nodes) {
 }
 
 /**
+ * @param {string} text
+ * @param {HTMLElement} code Where that text is shown.
+ */
+function copyBar(text, code) {
+  const note = html("span.ji-quiet", { role: "status" }, "A module that runs by itself.");
+  const copy = async () => {
+    try {
+      await navigator.clipboard.writeText(text);
+      fill(note, "Copied.");
+    } catch {
+      getSelection().selectAllChildren(code); // A page on plain HTTP has no clipboard.
+      fill(note, "The browser refused. It is selected, so copy it with the keys.");
+    }
+  };
+  return html("div.ji-toolbar", {}, button("Copy", "Copy the module", copy), note);
+}
+
+/**
  * @param {import("./store.js").Store} store
  * @returns {{element: HTMLElement, update: () => void}}
  */
 export function pythonTab(store) {
   const element = html("div.ji-python");
-  let [shown, rows, marked] = [undefined, [], null];
+  let [shown, rows, cursor, marked] = [undefined, [], null, null];
 
+  const onkeydown = (event) => {
+    const linked = rows.filter((row) => row.matches(".linked"));
+    rowAfterKey(event, linked, cursor)?.click();
+  };
   const write = (python) => {
     const byLine = Map.groupBy(Object.keys(python.lines).map(Number), (node) => python.lines[node]);
     rows = python.runs.map((runs, index) => {
       const nodes = byLine.get(index + 1);
       const onclick = () => {
         const found = nodes && store.graph && boxFor(store, nodes);
-        marked = found?.[0];
+        [cursor, marked] = [rows[index], found?.[0]];
         if (found) store.reveal(...found, "Python");
       };
       const code = html("span", {}, runs.map(([style, text]) => html("span", { class: style }, text)));
       return html("div", { class: nodes && "linked", onclick }, html("span.ji-gutter", {}, `${index + 1} `), code);
     });
-    const copy = button("Copy", "Copy the module", () => navigator.clipboard.writeText(python.text));
-    fill(element, copy, html("div.ji-source", { tabindex: 0 }, rows));
+    const code = html("div.ji-source", { tabindex: 0, "aria-label": "Python. Up and down select a line.", onkeydown }, rows);
+    fill(element, copyBar(python.text, code), code);
   };
 
   const update = () => {
@@ -48,8 +71,8 @@ export function pythonTab(store) {
     const { item, graph } = store;
     const lines = new Set((item?.children && graph ? nodesOf(graph, item, store.side) : []).map((x) => python.lines[x]));
     rows.forEach((row, index) => row.classList.toggle("current", lines.has(index + 1)));
-    const first = element.querySelector(".current");
-    if (first && item !== marked) first.parentElement.scrollTop = first.offsetTop - 60;
+    if (item !== marked || !cursor?.isConnected) cursor = element.querySelector(".current");
+    if (cursor) showIn(cursor.parentElement, cursor);
   };
   return { element, update };
 }

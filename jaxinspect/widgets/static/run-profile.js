@@ -39,7 +39,7 @@ function saveTrace({ perfetto, name }) {
  * @param {any} profile
  */
 export function colourByTime(store, profile) {
-  const legend = `on ${profile.device}, with fusions shared among their nodes`;
+  const legend = `Time on ${profile.device}. Fused operations split theirs.`;
   store.addColouring(profile.trace, { name: "time", legend, nodes: profile.byNode, combine: "sum", format: preciseTime });
 }
 
@@ -77,5 +77,5 @@ export function profileView(store, profile) {
   };
   const actions = [trace && link("Show on the graph", showOnGraph), link("Save for Perfetto", () => saveTrace(profile))];
   show("Lines");
-  return [profileTotals(profile), phaseSummary(profile), html("div.ji-views", {}, html("div", {}, views), actions), content];
+  return [profileTotals(profile), phaseSummary(profile), html("div.ji-views", {}, html("div", {}, views), html("span", {}, actions)), content];
 }

@@ -1,10 +1,21 @@
 /** The Run tab: times or profiles a function or a part of one, on the devices that are picked. */
 
+import { offer } from "./controls.js";
 import { button, fill, html, prose } from "./dom.js";
 import { colourByTime, profileView } from "./run-profile.js";
 import { targetPicker } from "./run-targets.js";
 import { timingChart } from "./run-timing.js";
 import { Task } from "./task.js";
+
+/**
+ * @param {import("./store.js").Store} store
+ * @param {any} result A timing or a profile.
+ */
+export function addMeasured(store, result) {
+  store.report.measured.push(result);
+  if (result.kind === "profile") colourByTime(store, result);
+  else store.set({});
+}
 
 /**
  * @param {import("./store.js").Store} store
@@ -26,15 +37,13 @@ function devicePicker(store) {
 
 /**
  * @param {import("./store.js").Store} store
- * @param {(result: any) => void} add
  * @returns {{element: HTMLElement, update: () => void}}
  */
-function runControls(store, add) {
+function runControls(store) {
   const [targets, devices, task] = [targetPicker(store), devicePicker(store), new Task(store)];
   const measure = async (what) => {
     const result = await task.run(what, { ...targets.chosen().params(), devices: devices.chosen() });
-    if (result) add(result);
-    if (result?.kind === "profile") colourByTime(store, result);
+    if (result) addMeasured(store, result);
   };
   const buttons = [
     button("Time", "Time each stage on the chosen devices", () => measure("time")),
@@ -54,26 +63,26 @@ function runControls(store, add) {
 export function runTab(store) {
   const { measured } = store.report;
   const pane = html("div.ji-result");
+  const heading = html("h3");
+  const picker = html("select", { "aria-label": "Result", onchange: () => show(picker.selectedIndex) });
   const title = ({ kind, name, device }) => `${kind === "timing" ? "Timing" : "Profile"} of ${name} on ${device}`;
-  const show = (result) => {
-    const options = measured.map((x) => html("option", { selected: x === result }, title(x)));
-    const onchange = ({ target }) => {
-      show(measured[target.selectedIndex]);
-      pane.querySelector("select").focus();
-    };
-    const heading = measured.length > 1 ? html("select", { "aria-label": "Result", onchange }, options) : title(result);
+  let known = 0;
+
+  const show = (chosen) => {
+    const result = measured[chosen];
+    const options = measured.map((x, value) => html("option", { value }, title(x)));
     const notes = result.notes.map((note) => html("p.ji-run-note", {}, prose(note)));
-    fill(pane, html("h3", {}, heading), notes, result.kind === "timing" ? timingChart(result) : profileView(store, result));
+    fill(heading, measured.length > 1 ? offer(picker, options, chosen) : title(result));
+    fill(pane, heading, notes, result.kind === "timing" ? timingChart(result) : profileView(store, result));
   };
-  const add = (result) => {
-    measured.push(result);
-    show(result);
-  };
-  const controls = store.canReplay && runControls(store, add);
+  const controls = store.canReplay ? runControls(store) : null;
   const whenEmpty = controls
     ? "`Time` measures each stage of a call, on one device or several. `Profile` finds the lines that spend the time. To run one box, select it in the graph."
     : "Timings and profiles that were measured before this was saved appear here. To measure, open the panel in the notebook that made it.";
-  if (measured.length) show(measured.at(-1));
-  else fill(pane, html("p.ji-empty", {}, prose(whenEmpty)));
-  return { element: html("div.ji-run", {}, controls?.element, pane), update: () => controls && controls.update() };
+  fill(pane, html("p.ji-empty", {}, prose(whenEmpty)));
+  const update = () => {
+    controls?.update();
+    if (measured.length > known) show((known = measured.length) - 1);
+  };
+  return { element: html("div.ji-run", {}, controls?.element, pane), update };
 }

@@ -1,6 +1,7 @@
 /** A profile's lines, boxes, nodes or operations, as a table that sorts by any column. */
 
 import { fill, html, link } from "./dom.js";
+import { selectRowByKey } from "./focus.js";
 import { percentOf, preciseTime, widthOf } from "./run-units.js";
 
 const TIMED_ROWS_A_PAGE = 100;
@@ -71,17 +72,13 @@ export function profileTable(profile, view, select) {
   const line = (row, index) => {
     const onclick = ({ currentTarget }) => {
       selected = row;
-      for (const other of currentTarget.parentElement.children) other.setAttribute("aria-selected", other === currentTarget);
+      for (const other of currentTarget.parentElement.children) {
+        other.setAttribute("aria-selected", other === currentTarget);
+        other.tabIndex = other === currentTarget ? 0 : -1;
+      }
       select(row);
     };
-    const onkeydown = (event) => {
-      const { target } = event;
-      const next = { ArrowDown: target.nextElementSibling, ArrowUp: target.previousElementSibling, Enter: target }[event.key];
-      if (!next) return;
-      event.preventDefault();
-      next.focus();
-      next.click();
-    };
+    const onkeydown = (event) => selectRowByKey(event, [...event.currentTarget.parentElement.children]);
     return html("tr", { tabindex: index ? -1 : 0, "aria-selected": String(row === selected), onclick, onkeydown }, columns.map(({ cell, style }) => html("td", { class: style }, cell(row))));
   };
   const draw = () => {

@@ -1,6 +1,7 @@
 /** What the Run tab can time: a function, an accelerated subcall, or the selected box. */
 
-import { fill, html } from "./dom.js";
+import { offer } from "./controls.js";
+import { html } from "./dom.js";
 import { nodesOf } from "./nodes.js";
 import { instanceLabel } from "./search.js";
 
@@ -44,8 +45,9 @@ export function targetPicker(store) {
     const wanted = [!wasAway && element.value, ...selectedKeys(store)];
     [targets, wasAway] = [targetsOf(store), false];
     const groups = [...Map.groupBy(targets, (x) => x.group)];
-    fill(element, groups.map(([label, members]) => html("optgroup", { label }, members.map((x) => html("option", { value: x.key }, x.label)))));
-    element.value = wanted.find((key) => targets.some((x) => x.key === key)) ?? targets[0]?.key;
+    const options = groups.map(([label, members]) => html("optgroup", { label }, members.map((x) => html("option", { value: x.key }, x.label))));
+    if (!options.length) options.push(html("option", { value: "" }, "No call in this recording can be run again"));
+    offer(element, options, wanted.find((key) => targets.some((x) => x.key === key)) ?? targets[0]?.key ?? "");
   };
   return { element, update, chosen: () => targets.find((x) => x.key === element.value) };
 }

@@ -27,16 +27,17 @@ function matches(graph, query) {
 
 /**
  * @param {import("./store.js").Store} store
+ * @param {() => void} onChosen
  * @returns {HTMLElement}
  */
-export function searchBox(store) {
-  const results = html("div.ji-results", { role: "listbox", hidden: true });
+export function searchBox(store, onChosen) {
+  const results = html("div.ji-results", { role: "listbox", tabindex: -1, hidden: true });
   const input = html("input", { type: "search", placeholder: "Search", "aria-label": "Search the graph" });
   let [found, cursor] = [[], 0];
 
   const choose = (box) => {
-    results.hidden = true;
     store.reveal(box);
+    onChosen();
   };
   const option = (box, index) => {
     const path = lineage(box.parent).filter((x) => x.kind !== "repeat").map(instanceLabel);
@@ -52,11 +53,13 @@ export function searchBox(store) {
     results.children[cursor]?.scrollIntoView({ block: "nearest" });
   };
 
-  input.addEventListener("input", () => {
+  const search = () => {
     const query = input.value.trim().toLowerCase();
     [found, cursor] = [query && store.graph ? matches(store.graph, query) : [], 0];
     list();
-  });
+  };
+  input.addEventListener("input", search);
+  input.addEventListener("focus", search); // The graph may be another by now.
   input.addEventListener("keydown", (event) => {
     const step = { ArrowDown: 1, ArrowUp: -1 }[event.key];
     if (event.key === "Enter" && found.length) choose(found[cursor]);

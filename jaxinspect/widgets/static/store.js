@@ -1,6 +1,6 @@
 /** The one selection that all tabs share, and every way of changing it. */
 
-import { drawsCallback, graphsOf, isSameLine, lineage } from "./data.js";
+import { drawsCallback, findingsOf, graphsOf, isSameLine, lineage } from "./data.js";
 import { boxOfNode, inUsersTerms } from "./nodes.js";
 
 export class Store {
@@ -11,6 +11,8 @@ export class Store {
   constructor(report, ask) {
     this.report = report;
     this.ask = ask;
+    /** Whether the kernel has stopped or restarted since. Each request then fails at once. */
+    this.isCutOff = false;
     this.listeners = [];
     this.tab = report.main ? "Graph" : report.callbacks.length ? "Callbacks" : "Caches";
     this.showsInternal = false;
@@ -28,6 +30,7 @@ export class Store {
     this.finding = null;
     /** Where the debugger stands, while its buttons are shown. */
     this.stop = null;
+    this.showsDetails = true;
     this.showsValues = false;
     this.stepsByTrace = new Map();
     this.colourBy = "phase";
@@ -96,7 +99,7 @@ export class Store {
       for (const [id, graph] of graphsOf(await this.ask("graph", { trace: trace.id }))) this.report.graphs.set(id, graph);
       if (this.trace === trace) this.set({ opened: this.graph.root, graphStatus: "" });
     } catch (error) {
-      if (this.trace === trace) this.set({ graphStatus: `This graph could not be drawn: ${error.message}` });
+      if (this.trace === trace) this.set({ graphStatus: `This graph could not be drawn. ${error.message}` });
     }
   }
 
@@ -114,8 +117,9 @@ export class Store {
     if (box) this.set({ item: inUsersTerms(box), side, opened: this.viewOf(inUsersTerms(box)) });
   }
 
-  /** @param {{findings: import("./data.js").Finding[], summary: string}} diagnosis */
-  setDiagnosis(diagnosis) {
+  /** @param {Record<string, any>} answer The kernel's, to Diagnose. */
+  setDiagnosis(answer) {
+    const diagnosis = { ...answer, findings: findingsOf(answer, this.report.traces) };
     Object.assign(this.report, { diagnosis, summary: diagnosis.summary });
     this.set({ finding: null, focus: this.focus === "finding" ? "trace" : this.focus });
     if (diagnosis.findings.length && this.tab === "Findings") this.selectFinding(diagnosis.findings[0]);

@@ -48,7 +48,7 @@ export const SWEEP_COLUMNS = [
   { heading: "State", style: "state", cell: (row) => `${STATE_MARKS[row.state]} ${row.state}` },
   { heading: "Loss", style: "curve", cell: lossCurve },
   { heading: "Value", style: "number value", cell: (row) => row.value },
-  { heading: "Compile", style: "number", cell: (row) => row.compile },
-  { heading: "Run", style: "number", cell: (row) => row.run },
+  { heading: "Compile", style: "number time", cell: (row) => row.compile },
+  { heading: "Run", style: "number time", cell: (row) => row.run },
   { heading: "Findings", style: "remark", cell: remarkOf },
 ];

@@ -1,6 +1,8 @@
 /** The entry point of a sweep's live table. The kernel puts the chosen task's panel under it. */
 
 import { fill, html } from "./dom.js";
+import { keepFocus, rowAfterKey } from "./focus.js";
+import { Connection, ruleHidingStill } from "./jupyter.js";
 import { SWEEP_COLUMNS } from "./sweep-row.js";
 
 const ENDED_STATES = ["done", "failed", "cancelled"];
@@ -15,8 +17,10 @@ function progressBar(rows) {
 }
 
 class SweepTable {
-  /** @param {any} model */
-  constructor(model) {
+  /** @param {Connection} connection */
+  constructor(connection) {
+    const { model } = connection;
+    this.connection = connection;
     this.model = model;
     this.chosen = model.get("opened").index ?? null;
     this.ticket = model.get("opened").ticket;
@@ -28,12 +32,13 @@ class SweepTable {
     const headings = SWEEP_COLUMNS.map(({ heading, style }) => html("th", { class: style }, heading));
     const table = html("table", { role: "grid" }, html("thead", {}, html("tr", {}, headings)), html("tbody", {}, this.lines));
     this.element = html("div.ji-panel.ji-sweep", {}, this.top, html("div.ji-table", {}, html("div.ji-scroller", {}, table)), this.foot);
+    keepFocus(this.element);
   }
 
   /** @param {?number} index */
   open(index) {
     [this.chosen, this.ticket] = [index, Math.random()];
-    this.model.send({ open: index, ticket: this.ticket });
+    this.connection.send({ open: index, ticket: this.ticket });
     this.updateChoice();
   }
 
@@ -47,11 +52,9 @@ class SweepTable {
    * @param {number} index
    */
   press(event, index) {
-    const step = { ArrowDown: 1, ArrowUp: -1, Enter: 0, " ": 0 }[event.key];
-    if (step === undefined) return;
+    if (!["Enter", " "].includes(event.key)) return void rowAfterKey(event, this.lines)?.focus();
     event.preventDefault();
-    if (step) this.lines[index + step]?.focus();
-    else this.toggle(index);
+    this.toggle(index);
   }
 
   updateRows() {
@@ -75,15 +78,15 @@ class SweepTable {
   updateChoice() {
     this.lines.forEach((line, index) => {
       line.setAttribute("aria-selected", index === this.chosen);
-      line.setAttribute("data-lm-suppress-shortcuts", "true");
       line.tabIndex = index === (this.chosen ?? 0) ? 0 : -1;
     });
     const opened = this.model.get("opened");
     const waiting = { note: "Opening the task's panel, as soon as the kernel is free…" };
     const hint = { note: "Choose a task to open its panel." };
-    const { note, traceback } = this.chosen === null ? hint : opened.ticket === this.ticket ? opened : waiting;
+    const { aborted, reason } = this.connection.signal;
+    const { note, traceback } = this.chosen === null ? hint : opened.ticket === this.ticket ? opened : aborted ? {} : waiting;
     const failure = traceback && html("pre.ji-error", { tabindex: 0 }, traceback);
-    fill(this.foot, failure, note && html("p.ji-quiet", {}, note));
+    fill(this.foot, failure, aborted ? html("p.ji-why", { role: "alert" }, reason.message) : note && html("p.ji-quiet", {}, note));
     if (failure) failure.scrollTop = failure.scrollHeight;
   }
 }
@@ -91,12 +94,14 @@ class SweepTable {
 export default {
   /** @param {{model: any, el: HTMLElement}} view */
   render({ model, el }) {
-    const table = new SweepTable(model);
+    const connection = new Connection({ model, el });
+    const table = new SweepTable(connection);
     for (const name of ["rows", "changes", "heading"]) model.on(`change:${name}`, () => table.updateRows());
     model.on("change:opened", () => table.updateChoice());
     table.updateRows();
     table.updateChoice();
-    const still = `.${CSS.escape(model.get("marker"))}`;
-    el.append(html("style", {}, `${still}, .jp-OutputArea-child:has(${still}) { display: none !important; }`), table.element);
+    connection.onEnd(() => table.updateChoice());
+    el.append(ruleHidingStill(model.get("marker")), table.element);
+    return () => connection.release();
   },
 };

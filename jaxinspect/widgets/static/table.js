@@ -1,6 +1,7 @@
 /** A table of rows that can be selected by mouse and keyboard, shown a page at a time. */
 
-import { fill, html, link } from "./dom.js";
+import { fill, html, link, showIn } from "./dom.js";
+import { selectRowByKey } from "./focus.js";
 
 const PAGE = 200;
 
@@ -30,14 +31,7 @@ export function tableTab(store, options) {
   let [lines, limit, builtWithInternal] = [new Map(), PAGE, null];
 
   const line = (row, columns) => {
-    const onkeydown = (event) => {
-      const elements = [...lines.values()];
-      const target = elements[elements.indexOf(event.target) + { ArrowDown: 1, ArrowUp: -1, Enter: 0 }[event.key]];
-      if (!target) return;
-      event.preventDefault();
-      target.focus();
-      target.click();
-    };
+    const onkeydown = (event) => selectRowByKey(event, [...lines.values()]);
     const cells = columns.map(({ cell, style }) => html("td", { class: style }, cell(row)));
     return html("tr", { class: row.id < 0 && "internal", onclick: () => options.select(row), onkeydown }, cells);
   };
@@ -76,6 +70,7 @@ export function tableTab(store, options) {
       element.classList.toggle("related", row !== selected && options.isRelated(row));
       element.tabIndex = element === tabStop ? 0 : -1;
     }
+    if (lines.has(selected)) showIn(scroller, lines.get(selected));
   };
 
   const footer = internal > 0 && html("label.ji-footer", {}, toggle, label);

@@ -8,6 +8,8 @@ export class Task {
     this.store = store;
     /** @type {?import("./kernel.js").Request} */
     this.request = null;
+    /** Whether the latest request was given up. */
+    this.wasCancelled = false;
     this.words = html("span.ji-quiet");
     this.bar = html("progress", { max: 1 });
     this.working = [this.bar, this.words, button("Cancel", "Cancel", () => this.request?.cancel())];
@@ -23,13 +25,15 @@ export class Task {
    */
   async run(what, params) {
     this.request?.cancel();
+    this.wasCancelled = false;
     this.report("Waiting for the kernel", null);
     fill(this.element, this.working);
     const request = (this.request = this.store.ask(what, params, (doing, fraction) => this.report(doing, fraction)));
     const answer = await request.catch((error) => error);
     if (request !== this.request) return null;
     this.request = null;
-    const why = answer instanceof Error ? answer.name !== "AbortError" && answer.message : answer.unavailable;
+    this.wasCancelled = answer instanceof Error && answer.name === "AbortError";
+    const why = answer instanceof Error ? !this.wasCancelled && answer.message : answer.unavailable;
     fill(this.element, why && html("p.ji-why", {}, prose(why)));
     return answer instanceof Error || why ? null : answer;
   }

@@ -1,4 +1,4 @@
-/** The Traces tab: the tree of scopes, on a timeline. */
+/** The Traces tab: the tree of traces, on a timeline. */
 
 import { html } from "./dom.js";
 import { tableTab } from "./table.js";
@@ -42,7 +42,7 @@ export function tracesTab(store) {
     rows: store.report.traces,
     columns: (traces) => [
       { heading: "#", style: "place", cell: (trace) => trace.id >= 0 && `${trace.id}` },
-      { heading: "Scope", style: "name", cell: scopeCell },
+      { heading: "Function", style: "name", cell: scopeCell },
       { heading: "Called at", style: "place", cell: (trace) => trace.at?.label },
       { heading: "Time", style: "number", cell: (trace) => trace.time },
       timeline(traces, store.report.entries),

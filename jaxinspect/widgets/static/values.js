@@ -1,27 +1,10 @@
 /** The real value of the selection, and the magnitude of everything. */
 
 import { heatmapChart, histogramChart, numberText } from "./charts.js";
+import { IndexInput, offer } from "./controls.js";
 import { button, fill, html, prose } from "./dom.js";
 import { nodesOf } from "./nodes.js";
 import { Task } from "./task.js";
-
-/**
- * @param {string} name
- * @param {number} value
- * @param {number} count
- * @param {(value: number) => void} choose
- */
-export function indexInput(name, value, count, choose) {
-  const input = html("input", { type: "number", min: 0, max: count - 1, value, "aria-label": name });
-  const commit = () => {
-    input.value = Math.min(Math.max(Math.trunc(input.valueAsNumber) || 0, 0), count - 1);
-    if (input.valueAsNumber !== value) choose((value = input.valueAsNumber));
-  };
-  input.addEventListener("change", commit);
-  // In JupyterLab, Enter causes no `change`.
-  input.addEventListener("keydown", (event) => event.key === "Enter" && commit());
-  return html("label.ji-index", {}, `${name} `, input, html("span.ji-quiet", {}, ` of ${count.toLocaleString("en")}`));
-}
 
 /** @param {Record<string, any>} array */
 function arrayFigures({ figures, counts, dtype, size }) {
@@ -39,6 +22,11 @@ export class ValueView {
     this.store = store;
     this.task = new Task(store);
     this.body = html("div");
+    const hint = html("span.ji-quiet", {}, " Replays the call, without its side effects.");
+    this.invitation = [button("Show values", "Show values", () => store.set({ showsValues: true })), hint];
+    this.arrays = html("select", { "aria-label": "Array", onchange: () => this.choose({ choice: this.arrays.selectedIndex }) });
+    /** @type {Record<string, IndexInput>} One for each loop and each axis. */
+    this.inputs = {};
     this.element = html("section.ji-value", {}, html("h4", {}, "Value"), this.body, this.task.element);
     /** What was last asked for, as text. */
     this.subject = this.asked = null;
@@ -52,7 +40,7 @@ export class ValueView {
     if (focus === "stop") return stop.nodes.length ? { nodes: stop.nodes } : null;
     if (focus === "finding") return finding.trace === trace && finding.node !== null ? { nodes: [finding.node] } : null;
     if (focus !== "item") return null;
-    if (item.values) return side === "forward" ? { values: item.values.slice(1).map((index) => graph.values[index][2]) } : null;
+    if (item.values) return { [side === "forward" ? "values" : "gradientsOf"]: item.values.slice(1).map((index) => graph.values[index][2]) };
     const nodes = nodesOf(graph, item, side);
     return nodes.length ? { nodes } : null;
   }
@@ -63,8 +51,7 @@ export class ValueView {
     const selection = store.canReplay && this.selection;
     if (!selection) return null;
     if (!store.showsValues) {
-      const hint = html("span.ji-quiet", {}, " Replays the call, without its side effects.");
-      fill(this.body, button("Show values", "Show values", () => store.set({ showsValues: true })), hint);
+      fill(this.body, this.invitation);
       return this.element;
     }
     const subject = JSON.stringify([store.trace.id, selection]);
@@ -81,10 +68,16 @@ export class ValueView {
     if (JSON.stringify(params) === this.asked) return;
     this.asked = JSON.stringify(params);
     const array = await this.task.run("value", params);
-    if (!array) return;
-    const focused = this.body.contains(document.activeElement) && document.activeElement.getAttribute("aria-label");
-    fill(this.body, this.controls(array), array.why ? html("p.ji-why", {}, prose(array.why)) : this.pictures(array));
-    [...this.body.querySelectorAll("input, select")].find((x) => x.getAttribute("aria-label") === focused)?.focus();
+    if (array) fill(this.body, this.controls(array), array.why ? html("p.ji-why", {}, prose(array.why)) : this.pictures(array));
+    else if (this.task.wasCancelled) {
+      this.subject = this.asked = null;
+      this.store.set({ showsValues: false });
+    }
+  }
+
+  /** @param {string} key */
+  input(key) {
+    return (this.inputs[key] ??= new IndexInput());
   }
 
   /** @param {object} options */
@@ -95,12 +88,11 @@ export class ValueView {
 
   /** @param {Record<string, any>} array */
   controls({ choices, loops, call }) {
-    const options = choices.map((text, index) => html("option", { selected: index === (this.options.choice ?? 0) }, text));
-    const onchange = (event) => this.choose({ choice: event.target.selectedIndex });
+    const options = choices.map((text, index) => html("option", { value: index }, text));
     return [
-      choices.length > 1 ? html("select", { "aria-label": "Array", onchange }, options) : html("code", {}, choices[0]),
+      choices.length > 1 ? offer(this.arrays, options, this.options.choice ?? 0) : html("code", {}, choices[0]),
       call > 0 && html("p.ji-quiet", {}, `From call ${call.toLocaleString("en")}, where the first is 0`),
-      loops.map(({ node, name, step, count }) => indexInput(`${name} step`, step, count, (x) => this.store.setSteps({ [node]: x }))),
+      loops.map(({ node, name, step, count }) => this.input(`loop ${node}`).show(`${name} step`, step, count, (x) => this.store.setSteps({ [node]: x }))),
     ];
   }
 
@@ -108,13 +100,13 @@ export class ValueView {
   pictures(array) {
     const { size, figures, leading, index, elements, dtype } = array;
     if (!size) return html("p.ji-quiet", {}, "It has no elements.");
-    const axes = leading.map((count, axis) => indexInput(`axis ${axis}`, index[axis], count, (x) => this.choose({ ...this.options, index: index.with(axis, x) })));
+    const axes = leading.map((count, axis) => this.input(`axis ${axis}`).show(`axis ${axis}`, index[axis], count, (x) => this.choose({ ...this.options, index: index.with(axis, x) })));
     const isListed = elements && (size === 1 || !dtype.includes("float"));
     return [
       isListed && html("p", {}, html("code.ji-path", {}, elements)),
       arrayFigures(array),
       !elements && figures.min < figures.max && histogramChart(array),
-      !isListed && [html("div", {}, axes), heatmapChart(array)],
+      !isListed && [axes, heatmapChart(array)],
     ];
   }
 }

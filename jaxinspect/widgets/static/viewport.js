@@ -4,7 +4,7 @@ import { svg } from "./dom.js";
 
 const PADDING = 14;
 const SMALLEST_READABLE = 0.78;
-const SMALLEST_WIDE = 0.55;
+const SMALLEST_WIDE = 0.5;
 const DRAG_THRESHOLD = 4;
 
 export class Viewport {
@@ -19,7 +19,20 @@ export class Viewport {
     this.wasDragged = false;
     this.element.addEventListener("pointerdown", (event) => this.drag(event));
     this.element.addEventListener("wheel", (event) => this.wheel(event), { passive: false });
-    new ResizeObserver(() => this.isFitted && this.fit()).observe(this.element);
+    /** The selected part, which stays in sight. */
+    this.followed = null;
+    new ResizeObserver(() => this.resize()).observe(this.element);
+  }
+
+  resize() {
+    if (this.isFitted) this.fit();
+    if (this.followed?.isConnected) this.bringIntoView(this.followed);
+  }
+
+  /** @param {?Element} part */
+  follow(part) {
+    if (part && part !== this.followed) this.bringIntoView(part);
+    this.followed = part;
   }
 
   /**
@@ -70,7 +83,9 @@ export class Viewport {
     const { left, right, top, bottom } = part.getBoundingClientRect();
     const dx = left < frame.left || right > frame.right ? (frame.left + frame.right - left - right) / 2 : 0;
     const dy = top < frame.top || bottom > frame.bottom ? (frame.top + frame.bottom - top - bottom) / 2 : 0;
+    const { isFitted } = this;
     if (frame.width && (dx || dy)) this.place(this.x + dx, this.y + dy);
+    this.isFitted = isFitted;
   }
 
   /** @param {PointerEvent} press */

@@ -1,0 +1,57 @@
+/** What both widgets need of the notebook around them. */
+
+import { html } from "./dom.js";
+
+const KERNEL_ENDINGS = ["restarting", "autorestarting", "terminating", "dead"];
+
+/** The way to the kernel, which ends when that stops or restarts. */
+export class Connection {
+  /** @param {{model: any, el: HTMLElement}} view */
+  constructor({ model, el }) {
+    const controller = new AbortController();
+    this.model = model;
+    /** Aborted once nothing can answer. */
+    this.signal = controller.signal;
+    this.end = () => controller.abort(new Error("The kernel has stopped or restarted. Run the cell again."));
+    // ipywidgets marks the view at a restart, and from the first if the widget comes from a saved notebook.
+    const checkView = () => el.closest(".jupyter-widgets-disconnected") && this.end();
+    checkView();
+    model.on("comm_live_update", checkView);
+    // It says nothing of a shutdown. JupyterLab's kernel does, and other hosts have none.
+    this.kernel = model.widget_manager?.kernel;
+    this.checkKernel = () => (this.kernel === null || KERNEL_ENDINGS.includes(this.kernel?.status)) && this.end();
+    this.checkKernel();
+    this.kernel?.statusChanged?.connect(this.checkKernel);
+    this.kernel?.disposed?.connect(this.end);
+  }
+
+  /** @param {() => void} listener Called when it ends, or now if it has. */
+  onEnd(listener) {
+    if (this.signal.aborted) listener();
+    else this.signal.addEventListener("abort", listener);
+  }
+
+  /** @param {object} message */
+  send(message) {
+    try {
+      if (!this.signal.aborted) this.model.send(message);
+    } catch {
+      this.end();
+    }
+  }
+
+  /** The kernel outlives the view, and must not keep it in memory. */
+  release() {
+    this.kernel?.statusChanged?.disconnect(this.checkKernel);
+    this.kernel?.disposed?.disconnect(this.end);
+  }
+}
+
+/**
+ * A rule, not a lookup: the still output may be attached later, and returns when the widget goes.
+ * @param {string} marker The still output's class.
+ */
+export function ruleHidingStill(marker) {
+  const still = `.${CSS.escape(marker)}`;
+  return html("style", {}, `${still}, .jp-OutputArea-child:has(${still}) { display: none !important; }`);
+}

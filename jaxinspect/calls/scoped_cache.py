@@ -1,6 +1,7 @@
 """`ScopedCache`: memoises values that may hold tracers."""
 
 import functools
+import numbers
 import threading
 import time
 import weakref
@@ -60,7 +61,7 @@ class ScopedCache:
             raise TypeError(
                 f"{at_user()}ScopedCache got the name {name!r}. Pass a string, such as 'bases'."
             )
-        if not isinstance(max_entries, int) or max_entries < 1:
+        if not isinstance(max_entries, numbers.Integral) or max_entries < 1:
             raise ValueError(
                 f"{at_user()}ScopedCache({name!r}) got max_entries={max_entries!r}. Pass a whole "
                 "number, 1 or more."

@@ -10,10 +10,10 @@ from ..model.text import printable
 from ..render import units
 
 
-@jax.tree_util.register_dataclass
+@jax.tree_util.register_dataclass  # So that a sweep finds its arrays, and any NaN in them.
 @dataclass(frozen=True, eq=False, repr=False)
 class Training:
-    """A trained model with its costs and metrics. It is a pytree."""
+    """A trained model with its costs and metrics."""
 
     cost: float
     """Of `optimized`."""
@@ -28,6 +28,8 @@ class Training:
     """The arguments that it was given, if `return_kwargs` was set."""
 
     def __str__(self) -> str:
+        if not isinstance(self.cost, float):  # A map over the tree has replaced it.
+            return "mapped"
         tag = "" if self.tag is None else f"{self.tag}: "
         text = f"{tag}cost {self.cost:.4g} after {units.count(len(self.history), 'step')}"
         return printable(text + (f", from {self.history[0]:.4g}" if len(self.history) else ""))

@@ -162,3 +162,9 @@ def test_a_missing_optax_names_its_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "optax", None)
     with pytest.raises(ImportError, match=r"pip install 'jaxinspect\[train\]'"):
         ji.train(cost, init)
+
+
+def test_results_can_be_stacked_and_still_be_printed():
+    results = [ji.train(jnp.sum, lambda: jnp.ones(2), steps=1) for _ in range(2)]
+    stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *results)
+    assert stacked.optimized.shape == (2, 2) and repr(stacked) == "<Training, mapped>"

@@ -71,13 +71,15 @@ class FatalSignals:
         with suppress(OSError):  # The script may close every descriptor.
             if os.read(pipe, 1):
                 time.sleep(_GRACE_S)
-                self._die(number, None)
+                if not self._dying.locked():
+                    self._die(number, None)
 
     def _die(self, number: int, _: FrameType | None) -> None:
-        if signal.getsignal(number) != self._die:
+        ours = [x for x in _FATAL if signal.getsignal(x) == self._die]
+        if number not in ours:
             return  # The script's own handler passed it on, and expects to live.
-        # A second signal kills at once. `signal.signal` would work only on the main thread.
-        ctypes.pythonapi.PyOS_setsig(number, None)
+        for each in ours:  # So that a second signal kills at once. This works on any thread.
+            ctypes.pythonapi.PyOS_setsig(each, None)
         try:
             if self._dying.acquire(timeout=_PATIENCE_S):
                 self._last_words()

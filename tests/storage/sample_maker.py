@@ -12,6 +12,7 @@ import numpy as np
 
 import jaxinspect as ji
 from jaxinspect.model import Finding, Location, Sample, Trace
+from jaxinspect.model.findings import ranked
 from jaxinspect.model.timings import Operation, Profile, Share, Span, Spread, Timing
 from jaxinspect.recording import log_in
 from jaxinspect.storage.versions import NEWEST
@@ -119,9 +120,9 @@ def make_up_the_rest(log):
     graph.dropped, graph.inferred, graph.nodes[0].call.is_library = 4, 5, True
     cell = Location("cell.py", 1, "<module>", 7, ["made_up(x)  # é 层\n"])
     log.traces.append(Trace(10_000, "made_up", "jvp", None, cell, _graph=graph))
-    log.findings.append(Finding("bloat", "warning", cell, "Made up", "Why.", "How.", "tangent"))
-    log.findings[-1].related = {"first use": cell}
-    log.findings[-1].count = 2
+    finding = Finding("bloat", "warning", cell, "Made up", "Why.", "How.", "tangent", count=2)
+    finding.related = {"first use": cell}
+    log.findings = ranked([*log.findings, finding])
     log.dropped["traces"] = 6
     log.cache_entries[-1].note = "A note."
     log.callbacks[-1].errors = 1

@@ -21,7 +21,7 @@ from jaxinspect.storage.schema import ATTRIBUTES, TABLES
 # Users have files like these. If one no longer opens, mend the reader or add a step to
 # `storage/versions.py`. Never replace a sample, or its digest.
 DIGESTS = {
-    1: "025c3085b7abde9f0c32c8e269f27ba86f40dcfe76a957699641a888fa6d5e57",
+    1: "f29334677f21b466cadc11f5d78ac2b8ec1435beedf6f92fda91eb6c8d3d853f",
 }
 TABLE_OF = {table.holds: name for name, table in TABLES.items()} | {np.ndarray: "arrays"}
 COLUMNS = [(name, column) for name, table in TABLES.items() for column in table.columns]

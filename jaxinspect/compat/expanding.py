@@ -5,10 +5,11 @@ from functools import partial
 from typing import Any
 
 import jax
-from jax._src import source_info_util
+from jax._src import api_util, source_info_util
 
-from .jaxprs import Equation, Jaxpr, Literal, bodies_of, open_jaxpr
-from .rewriting import CALLS, CUSTOM_CALLS, manual_axes, scan_counts
+from .jaxprs import Equation, Jaxpr, bodies_of, open_jaxpr
+from .restaging import HOLDERS, Bindings, through
+from .rewriting import manual_axes
 from .silencing import replaying
 
 _UNCHANGED = ("pvary", "pbroadcast", "mesh_cast", "reshard", "sharding_constraint")
@@ -18,12 +19,19 @@ _SUMS = ("psum", "psum2", "psum_invariant")
 def expanded(eqn: Equation) -> Jaxpr | None:
     """None for any other equation, and for one that uses what only a real mesh or kernel has."""
     expand = {"shard_map": _over_shards, "pallas_call": _over_grid}.get(eqn.primitive.name)
-    if expand is None:
-        return None
-    types = [jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in eqn.invars]
+    return _staged(lambda *arrays: expand(eqn)(*arrays), eqn.invars) if expand else None
+
+
+def off_mesh(closed: Jaxpr) -> Jaxpr | None:
+    """A whole program with each `shard_map` expanded. None where one cannot be."""
+    return _staged(_named(closed), open_jaxpr(closed).invars)
+
+
+def _staged(function: Callable[..., Any], inputs: Sequence[Any]) -> Jaxpr | None:
+    types = [jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in inputs]
     try:
         with replaying():
-            return jax.make_jaxpr(expand(eqn))(*types)
+            return jax.make_jaxpr(function)(*types)
     except Exception:  # JAX has no one error for a primitive that is out of place.
         return None
 
@@ -70,41 +78,39 @@ def _mapped(
 
 
 def _evaluate(closed: Jaxpr, *inputs: Any) -> list[Any]:
-    jaxpr = open_jaxpr(closed)
-    known = dict(zip(jaxpr.invars, inputs, strict=True))
-    known.update(zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=False))
-
-    def read(atom: Any) -> Any:
-        return atom.val if type(atom) is Literal else known[atom]
-
-    for eqn in jaxpr.eqns:
+    known = Bindings(closed, inputs)
+    for eqn in known.jaxpr.eqns:
         stack = source_info_util.current_name_stack() + eqn.source_info.name_stack
         with source_info_util.user_context(eqn.source_info.traceback, name_stack=stack):
-            known.update(zip(eqn.outvars, _off_mesh(eqn, [*map(read, eqn.invars)]), strict=True))
-    return [*map(read, jaxpr.outvars)]
+            known.write(eqn, _apply(eqn, known.read(eqn.invars)))
+    return known.read(known.jaxpr.outvars)
 
 
-def _off_mesh(eqn: Equation, operands: list[Any]) -> Sequence[Any]:
+def _named(closed: Jaxpr) -> Callable[..., list[Any]]:
+    """It passes for the function that was traced, with that one's file and argument names."""
+
+    def function(*inputs: Any) -> list[Any]:
+        return _evaluate(closed, *inputs)
+
+    info = open_jaxpr(closed).debug_info
+    function.__name__ = info.func_name
+    api_util.save_wrapped_fun_debug_info(function, info)
+    return function
+
+
+def _apply(eqn: Equation, operands: list[Any]) -> Sequence[Any]:
     name, params = eqn.primitive.name, eqn.params
-    bodies = [partial(_evaluate, body) for _, body in bodies_of(eqn)]
+    bodies = [body for _, body in bodies_of(eqn)]
     if name in _UNCHANGED:
         return operands
     if name in _SUMS:
         return [jax.lax.psum(x, params["axes"]) for x in operands]
-    if name in (*CALLS, *CUSTOM_CALLS, "remat2"):
-        return bodies[0](*operands)
-    if name == "cond":
-        return [*jax.lax.switch(operands[0], bodies, *operands[1:])]
-    if name == "scan":
-        fixed, carried = scan_counts(eqn)
-
-        def step(carry: Any, rows: Any) -> Any:
-            results = bodies[0](*operands[:fixed], *carry, *rows)
-            return results[:carried], results[carried:]
-
-        first, sliced = operands[fixed : fixed + carried], operands[fixed + carried :]
-        carry, stacked = jax.lax.scan(step, first, sliced, params["length"], params["reverse"])
-        return [*carry, *stacked]
+    if name == "shard_map":
+        return [*_over_shards(eqn)(*operands)]
+    if name == "jit":  # It stays a call, since JAX's own functions are known by their names.
+        return [*jax.jit(_named(bodies[0]))(*operands)]
+    if name in HOLDERS:
+        return through(eqn, lambda n, *inputs: (_evaluate(bodies[n], *inputs), {}), operands)[0]
     params = {key: None if key.endswith("sharding") else value for key, value in params.items()}
     results = eqn.primitive.bind(*operands, **params)
     return results if eqn.primitive.multiple_results else [results]

@@ -12,6 +12,10 @@ finished: weakref.WeakSet[Any] = weakref.WeakSet()
 """The traces that ended well. JAX marks only some kinds of them as invalid."""
 
 
+def is_tracer(value: Any) -> bool:
+    return isinstance(value, core.Tracer)
+
+
 def unwrapped(value: Any) -> Iterator[Any]:
     """`value`, the value that it differentiates or batches, and so on."""
     yield value

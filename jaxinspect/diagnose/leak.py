@@ -6,8 +6,6 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-import jax
-
 from ..compat import jaxprs, tracers
 from ..compat.frames import frames_of
 from ..compat.functions import Invocation
@@ -139,7 +137,7 @@ class Leaks(ErrorCheck):
 
 def _holder_test(place: Place) -> Callable[[], bool]:
     """It repeats the last lookup, so that it notices a variable that was assigned to since."""
-    look = place.links[-1][0] if place.links and _is_tracer(place.value) else None
+    look = place.links[-1][0] if place.links and tracers.is_tracer(place.value) else None
     holder = None if look else place.value
 
     def is_held() -> bool:
@@ -147,10 +145,6 @@ def _holder_test(place: Place) -> Callable[[], bool]:
             value = look() if look else holder
         except (AttributeError, LookupError, ValueError):
             return False
-        return any(_is_tracer(x.value) for x in within(Place("", value), closures=True))
+        return any(tracers.is_tracer(x.value) for x in within(Place("", value), closures=True))
 
     return is_held
-
-
-def _is_tracer(value: Any) -> bool:
-    return isinstance(value, jax.core.Tracer)

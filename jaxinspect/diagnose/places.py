@@ -2,15 +2,14 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import pairwise, takewhile
 from types import CodeType
 from typing import Any
 
-from ..compat import jaxprs
 from ..compat.frames import Owner, frames_of, owner_of, starts_staging
-from ..execute.routes import Route
+from ..execute.routes import Route, routes_to
+from ..execute.runs import Run
 from ..model import Finding, Location, Trace
-from ..recorder.entries import Entry, Operation
+from ..recorder.entries import Entry
 from ..transform.sites import Site, Sites
 
 
@@ -60,20 +59,16 @@ class Stack:
         return self.user[0].location if self.user else None
 
 
-def flattened_branch(entry: Entry, operation: Operation, route: Route) -> int | None:
-    """Under `vmap`, a `cond` runs every branch and selects. Which of those this is in, if any."""
-    position = next(i for i, x in enumerate(entry.operations) if x is operation)
-    levels = [[x.source for x in entry.operations[: position + 1] if x.source]]
-    for holder, turn in pairwise(route):
-        body = jaxprs.open_jaxpr(jaxprs.bodies_of(holder.eqn)[holder.body or 0][1])
-        levels.append([x.source_info for x in body.eqns[: turn.position + 1]])
-    for sources in levels:
-        for source in takewhile(lambda x: "vmap" in str(x.name_stack), reversed(sources)):
-            names = {code.co_name for code, _ in frames_of(source.traceback)}
-            if "_bcast_select_n" in names:  # The selection among the results.
-                break
-            if {"_bcast_select", "_cond_batching_rule"} <= names:  # That of a branch's inputs.
-                return id(source)
+def route_within(run: Run, entry: Entry, route: Route) -> Route | None:
+    """A route that starts at one of an entry's operations, from the top of its run's jaxpr."""
+    if entry.is_call:
+        return route[1:]
+    first, last = route[0].eqn, route[-1].eqn
+    for found in routes_to(run.jaxpr, lambda eqn: eqn.params is last.params):
+        inward = zip(found[:0:-1], route[:0:-1], strict=False)
+        is_its_own = found[0].eqn.source_info.traceback is first.source_info.traceback
+        if is_its_own and all(x.position == y.position for x, y in inward):
+            return found
     return None
 
 
@@ -87,7 +82,7 @@ def node_at(trace: Trace | None, location: Location | None, op: str = "") -> int
 def unread_note(kind: str, what: str, cause: str | None) -> list[Finding]:
     if cause is None:
         return []
-    message = f"Some {what} were not checked, because they depend on {cause}."
+    message = f"Some {what} were not checked, because {cause}."
     remedy = "To check them, call `jaxinspect.inspect(function, *args).diagnose()`."
     remedy = "Return them, and check them yourself." if "callback" in cause else remedy
     return [Finding(kind, "note", None, f"Some {what} were not checked", message, remedy)]

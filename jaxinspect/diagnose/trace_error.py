@@ -6,12 +6,10 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import jax
-
 from ..compat import fastpath
 from ..compat.frames import frames_of, locals_of
 from ..compat.scopes import Scope
-from ..compat.tracers import birth_of
+from ..compat.tracers import birth_of, is_tracer
 from ..model import Finding, Location, Trace
 from ..recorder.samples import spelled
 from .errors.failure import Failure
@@ -65,7 +63,7 @@ class TraceErrors(ErrorCheck):
                 return f"`{sources[0].paths[0]}` is {kind}{_origin(sources[1:], name)}."
             subject = f"`{name}`" if name else "An operand"
             return f"{subject} is {kind}{_origin(sources, name)}." if name or sources else ""
-        names = [name] if name else [x.path for x in failure.variables if _is_traced(x.value)]
+        names = [name] if name else [x.path for x in failure.variables if is_tracer(x.value)]
         subject = f"`{name}`" if name else f"The value made from {quoted([*dict.fromkeys(names)])}"
         subject = f"{subject if names else 'The value'} ({kind}) is traced"
         if sources:
@@ -117,10 +115,6 @@ def _integer_leaves(failure: Failure) -> str:
 
 def _is_integer(value: Any) -> bool:
     return type(value) is int or (isinstance(value, ARRAYS) and value.dtype.kind in "iub")
-
-
-def _is_traced(value: Any) -> bool:
-    return isinstance(value, jax.core.Tracer)
 
 
 def _asked_by(failure: Failure) -> str:

@@ -21,33 +21,48 @@ _TESTS: dict[str, tuple[str, Callable[[Any], Any]]] = {
 _LINE = re.compile(r"(?:(.*):)?(\d+)")
 
 
-@dataclass(eq=False, repr=False)
-class Breakpoint:
+@dataclass(eq=False)
+class Watch:
     """A line, a node, a condition, or a condition at one of those."""
 
     text: str
-    _depths: dict[Node, int]
+    depths: dict[Node, int]
     """The nodes that it watches, each with the level to stop at."""
-    _around: set[Node]
+    around: set[Node]
     """The nodes that hold those."""
-    _test: Callable[[Any], Any] | None
-    _is_line: bool
+    test: Callable[[Any], Any] | None
+    is_line: bool
+    skips_masked: bool
+    """Whether it passes over a bad number that a mask hides."""
 
-    def _holds(self, results: Sequence[Any]) -> Any:
+    def holds(self, results: Sequence[Any]) -> Any:
         """Under a trace, the answer is a tracer."""
-        found: Any = self._test is None
-        for result in filter(is_numeric, results) if self._test else ():
-            answer = self._test(result)  # type: ignore[misc]
+        if self.test is None:
+            return True
+        found: Any = False
+        for answer in map(self.test, filter(is_numeric, results)):
             found = found | (answer.any() if hasattr(answer, "any") else bool(answer))
         return found
 
+
+class Breakpoint:
+    """What `break_at` returns, and `clear` takes."""
+
+    def __init__(self, watch: Watch) -> None:
+        self.text = watch.text
+        """Where or at what it stops, in words."""
+        self._depths, self._test = watch.depths, watch.test  # The panel marks those nodes.
+
+    def __str__(self) -> str:
+        return printable(self.text)
+
     def __repr__(self) -> str:
-        return printable(f"<Breakpoint at {self.text}>")
+        return f"<Breakpoint at {self}>"
 
 
-def breakpoint_at(
+def watch_at(
     outline: Outline, node: Node | None, line: int | str | Location | None, when: Condition | None
-) -> Breakpoint:
+) -> Watch:
     what, test = _condition(when)
     if node:
         where, depths = f"node {node.id}", {node: len(outline.levels[node]) - 1}
@@ -59,7 +74,8 @@ def breakpoint_at(
             depths = {x: n for x, n in depths.items() if any(y.type.is_inexact for y in x.outputs)}
     around = {holder for x in depths for holder in outline.holders(outline.holder[x])}
     text = f"{what} at {where}" if what and where else what or where
-    return Breakpoint(text, depths, around, test, _is_line=line is not None and test is None)
+    is_line, skips_masked = line is not None and test is None, isinstance(when, str) and not where
+    return Watch(text, depths, around, test, is_line, skips_masked)
 
 
 def is_condition(text: str) -> bool:

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from ..compat import hub
+from ..compat.keys import numbers_of
 from ..model.contents import Contents
 from .runs import Run
 
@@ -39,9 +40,7 @@ def contents_of(runs: Iterable[Run]) -> list[Contents]:
 
 
 def _on_host(array: Any) -> Any:
-    if isinstance(array, jax.Array) and jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
-        array = jax.random.key_data(array)
-    copy = np.asarray(array)
+    copy = np.asarray(numbers_of(array))
     if not (jax.dtypes.issubdtype(copy.dtype, np.number) or copy.dtype == bool):
         raise TypeError("Tokens and the like have no contents.")
     return copy

@@ -11,7 +11,7 @@ from ..render import units
 from ..render.progress import shown_progress
 from ..render.subject import Subject
 from ..transform.sites import at_user
-from .breakpoints import Breakpoint, Condition, breakpoint_at, is_condition
+from .breakpoints import Breakpoint, Condition, Watch, is_condition, watch_at
 from .frames import LOOPS
 from .places import Place, Replay, StepOf, Trail
 from .resuming import Search
@@ -43,7 +43,7 @@ class Debugger:
         self._origin = stepper.start()
         self._place = self._start = stepper.settle(self._origin)
         self._history: deque[Place] = deque(maxlen=HISTORY)
-        self._breakpoints: list[Breakpoint] = []
+        self._watches: dict[Breakpoint, Watch] = {}
         self._search = Search(self._replay, ())
 
     @property
@@ -56,7 +56,7 @@ class Debugger:
 
     @property
     def breakpoints(self) -> list[Breakpoint]:
-        return list(self._breakpoints)
+        return list(self._watches)
 
     def step(self, by: By = "line") -> Stop:
         """To the next line, over any call. From a loop's last line, to its next step."""
@@ -123,6 +123,7 @@ class Debugger:
             run.break_at(line=7, when=lambda x: abs(x).max() > 1e3)
 
         A condition takes each array that is given there, or anywhere if no place is named.
+        With no place, the three named conditions pass over what a mask hides.
         """
         if callable(where) or (isinstance(where, str) and is_condition(where)):
             when = where
@@ -136,13 +137,13 @@ class Debugger:
                 "as in break_at(12), break_at(line=7) or break_at('nan')."
             )
         found = None if node is None else self._node(node)
-        point = breakpoint_at(self._replay.outline, found, line, when)
-        self._set_breakpoints([*self._breakpoints, point])
+        watch = watch_at(self._replay.outline, found, line, when)
+        self._set_watches(self._watches | {(point := Breakpoint(watch)): watch})
         return point
 
     def clear(self, breakpoint: Breakpoint | None = None) -> None:
         """Remove one breakpoint, or all."""
-        self._set_breakpoints([x for x in self._breakpoints if breakpoint not in (None, x)])
+        self._set_watches({x: y for x, y in self._watches.items() if breakpoint not in (None, x)})
 
     def value(self, node_id: int | Node, step: Steps = None) -> Any:
         """The result of any node, passed or still ahead: an array, or a tuple of several.
@@ -160,8 +161,8 @@ class Debugger:
         results = self.value(node_id, step)
         return tuple(map(summarise, results)) if isinstance(results, tuple) else summarise(results)
 
-    def _set_breakpoints(self, breakpoints: list[Breakpoint]) -> None:
-        self._breakpoints, self._search = breakpoints, Search(self._replay, breakpoints)
+    def _set_watches(self, watches: dict[Breakpoint, Watch]) -> None:
+        self._watches, self._search = watches, Search(self._replay, [*watches.values()])
 
     def _move(self, move: Callable[[Stepper, Trail, Node, int], Place], by: By) -> Stop:
         if by not in ("line", "equation"):

@@ -8,7 +8,8 @@ import numpy as np
 
 from ..compat import jaxprs, silencing
 from ..compat.jaxprs import Equation, Jaxpr, Literal, Var
-from ..compat.rewriting import CALLS, CUSTOM_CALLS
+from ..compat.restaging import LOOPS as LOOPS
+from ..compat.restaging import PLAIN_CALLS
 from ..model import Body, Node, Value
 from ..recorder.answers import Answers
 from .loops import Loop
@@ -16,8 +17,6 @@ from .shortcuts import shortcut
 
 BUDGET = 512 * 2**20
 """The bytes that the frames of one run remember. Anything else is computed again."""
-LOOPS = ("scan", "while")
-_CALLS = (*CALLS, *CUSTOM_CALLS, "remat2", "checkpoint", "accelerate")
 _LEAST_BYTES = 1024
 
 
@@ -235,7 +234,7 @@ def apply(eqn: Equation, operands: Sequence[Any]) -> list[Any]:
 
 def _is_call(node: Node) -> bool:
     is_plain = len(node.bodies) == 1 and len(node.bodies[0].inputs) == len(node.inputs)
-    return is_plain and node.op in _CALLS
+    return is_plain and node.op in (*PLAIN_CALLS, "accelerate")
 
 
 def _available(value: Any) -> Any:

@@ -11,6 +11,7 @@ import numpy as np
 
 from ..compat import jaxprs
 from ..compat.jaxprs import Equation, Jaxpr
+from ..compat.restaging import where_running
 from ..compat.rewriting import scan_counts
 from ..compat.silencing import replaying, silenced
 from .shortcuts import is_on_one_cpu
@@ -152,12 +153,7 @@ def _looper(eqn: Equation) -> Callable[..., Any]:
         def step(state: Any) -> Any:
             results = body(*fixed[tested:], *state[1])
             [lanes] = test(*fixed[:tested], *state[1])
-            if lanes.ndim:  # Under vmap, a lane that has finished keeps its carry.
-                results = [
-                    jnp.where(lanes.reshape(lanes.shape + (1,) * (x.ndim - lanes.ndim)), x, old)
-                    for x, old in zip(results, state[1], strict=True)
-                ]
-            return state[0] + 1, results
+            return state[0] + 1, where_running(lanes, results, state[1])
 
         return *jax.lax.while_loop(goes_on, step, (start, carry)), []
 

@@ -1,6 +1,7 @@
 """Finds the first step of a loop that meets a breakpoint, in one compiled program."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -8,19 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..compat import jaxprs, silencing
-from ..compat.jaxprs import Equation, Jaxpr, Literal
-from ..compat.rewriting import scan_counts
-from ..model import Body, Node
-from .breakpoints import Breakpoint
+from ..compat.jaxprs import Equation
+from ..compat.restaging import Bindings, Noted, through
+from ..model import Node
+from .breakpoints import Watch
 from .frames import Frame
-
-Watched = Callable[..., tuple[list[Any], Any]]
-"""A body as a function, which also returns whether a breakpoint was met."""
+from .masks import guarded_nodes
 
 
 class Probe:
-    def __init__(self, breakpoints: Sequence[Breakpoint]) -> None:
-        self._breakpoints = breakpoints
+    def __init__(self, watches: Sequence[Watch]) -> None:
+        self._watches = watches
         self._programs: dict[Node, Callable[..., Any] | None] = {}
 
     def first_step(self, frame: Frame, node: Node, start: int) -> int:
@@ -41,14 +40,16 @@ class Probe:
             return start
 
     def _searcher(self, frame: Frame, node: Node) -> Callable[..., Any]:
-        eqn = frame.equation(node)
-        body = self._bodies(node, eqn)["jaxpr" if node.op == "scan" else "body_jaxpr"][0]
+        eqn, body = frame.equation(node), frame.loop(node).body
+        number = next(n for n, (_, x) in enumerate(jaxprs.bodies_of(eqn)) if x is body)
 
         def search(fixed: Any, carry: Any, sliced: Any, start: Any, length: Any) -> Any:
             def advance(state: Any) -> Any:
                 step, carry, _ = state
                 row = length - 1 - step if eqn.params.get("reverse") else step
-                results, is_met = body(*fixed, *carry, *[x[row] for x in sliced])
+                rows = [x[row] for x in sliced]
+                results, notes = self._enter(node, eqn, number, *fixed, *carry, *rows)
+                is_met = notes[node.id]
                 return jnp.where(is_met, step, step + 1), results[: len(carry)], is_met
 
             state = start, carry, False
@@ -56,71 +57,23 @@ class Probe:
 
         return search
 
-    def _bodies(self, node: Node, eqn: Equation) -> dict[str, list[Watched]]:
-        bodies: dict[str, list[Watched]] = {}
-        for body, (key, jaxpr) in zip(node.bodies, jaxprs.bodies_of(eqn), strict=True):
-            bodies.setdefault(key, []).append(self._watched(body, jaxpr))
-        return bodies
+    def _enter(self, holder: Node, holding: Equation, number: int, *inputs: Any) -> Noted:
+        """One body's results, and under its holder's id, whether a breakpoint was met in it."""
+        body, known = holder.bodies[number], Bindings(jaxprs.bodies_of(holding)[number][1], inputs)
+        # A bad number that gets past a selection is met there.
+        guarded, is_met = guarded_nodes(body), jnp.asarray(False)
+        for node, eqn in zip(body.nodes, known.jaxpr.eqns, strict=True):
+            results, notes = self._apply(node, eqn, known.read(eqn.invars))
+            known.write(eqn, results)
+            is_met |= jnp.any(notes.get(node.id, False))
+            for watch in self._watches:
+                if node in watch.depths and not (watch.skips_masked and node in guarded):
+                    is_met |= watch.holds(results)
+        return known.read(known.jaxpr.outvars), {holder.id: is_met}
 
-    def _watched(self, body: Body, closed: Jaxpr) -> Watched:
-        jaxpr = jaxprs.open_jaxpr(closed)
-
-        def run(*inputs: Any) -> tuple[list[Any], Any]:
-            known = dict(zip(jaxpr.invars, inputs, strict=True))
-            known.update(zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=False))
-
-            def read(atom: Any) -> Any:
-                return (
-                    np.asarray(atom.val, atom.aval.dtype) if type(atom) is Literal else known[atom]
-                )
-
-            is_met = jnp.asarray(False)
-            for node, eqn in zip(body.nodes, jaxpr.eqns, strict=True):
-                results, is_met_inside = self._apply(node, eqn, [*map(read, eqn.invars)])
-                known.update(zip(eqn.outvars, results, strict=True))
-                is_met |= is_met_inside
-                for point in self._breakpoints:
-                    is_met |= node in point._depths and point._holds(results)
-            return [*map(read, jaxpr.outvars)], is_met
-
-        return run
-
-    def _apply(self, node: Node, eqn: Equation, operands: list[Any]) -> Any:
-        if not any(node in point._around for point in self._breakpoints):
-            if silencing.obstacle_of(eqn):  # A library's runtime check, in a branch not taken.
-                return [jnp.zeros(x.aval.shape, x.aval.dtype) for x in eqn.outvars], False
-            return silencing.apply(eqn, operands), False
-        bodies = self._bodies(node, eqn)
-        if node.op == "cond":
-            return jax.lax.switch(operands[0], bodies["branches"], *operands[1:])
-        if node.op == "scan":
-            return _scan(eqn, bodies["jaxpr"][0], operands)
-        if node.op == "while":
-            return _while(eqn, bodies["cond_jaxpr"][0], bodies["body_jaxpr"][0], operands)
-        [[call]] = bodies.values()
-        return call(*operands)
-
-
-def _scan(eqn: Equation, body: Watched, operands: list[Any]) -> tuple[list[Any], Any]:
-    fixed, carried = scan_counts(eqn)
-
-    def step(state: Any, rows: Any) -> Any:
-        results, is_met = body(*operands[:fixed], *state[0], *rows)
-        return (results[:carried], state[1] | is_met), results[carried:]
-
-    state, sliced = (operands[fixed : fixed + carried], False), operands[fixed + carried :]
-    options = {name: eqn.params[name] for name in ("length", "reverse")}
-    (carry, is_met), stacked = jax.lax.scan(step, state, sliced, **options)
-    return [*carry, *stacked], is_met
-
-
-def _while(eqn: Equation, test: Watched, body: Watched, operands: list[Any]) -> Any:
-    tested = eqn.params["cond_nconsts"]
-    fixed = tested + eqn.params["body_nconsts"]
-
-    def step(state: Any) -> Any:
-        results, is_met = body(*operands[tested:fixed], *state[0])
-        return results, state[1] | is_met
-
-    state = operands[fixed:], False
-    return jax.lax.while_loop(lambda x: test(*operands[:tested], *x[0])[0][0], step, state)
+    def _apply(self, node: Node, eqn: Equation, operands: list[Any]) -> Noted:
+        if any(node in watch.around for watch in self._watches):
+            return through(eqn, partial(self._enter, node, eqn), operands)
+        if silencing.obstacle_of(eqn):  # A library's runtime check, in a branch not taken.
+            return [jnp.zeros(x.aval.shape, x.aval.dtype) for x in eqn.outvars], {}
+        return silencing.apply(eqn, operands), {}

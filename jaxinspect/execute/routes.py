@@ -5,11 +5,9 @@ from typing import Any, NamedTuple
 
 from ..compat import jaxprs
 from ..compat.jaxprs import Equation, Jaxpr
-from ..compat.rewriting import CALLS, CUSTOM_CALLS
+from ..compat.restaging import HOLDERS, LOOPS
 from ..model import Node
-from .frames import LOOPS, Frame
-
-_ENTERED = {*CALLS, *CUSTOM_CALLS, *LOOPS, "cond", "remat2", "checkpoint"}
+from .frames import Frame
 
 
 class Turn(NamedTuple):
@@ -31,7 +29,7 @@ def routes_to(
     for position, eqn in enumerate(jaxprs.open_jaxpr(jaxpr).eqns):
         if is_wanted(eqn):
             yield (Turn(eqn, position),)
-        elif eqn.primitive.name in _ENTERED:
+        elif eqn.primitive.name in HOLDERS:
             for index, (name, body) in enumerate(jaxprs.bodies_of(eqn)):
                 if id(body) not in known:
                     known[id(body)] = [*routes_to(body, is_wanted, known)] * (name != "cond_jaxpr")

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ..compat.keys import is_key
 from ..compat.silencing import replaying
 from ..model import Tensor
 from ..render import units
@@ -128,7 +129,7 @@ def plane_of(array: Any, index: Sequence[int]) -> tuple[Any, tuple[int, int]]:
 
 
 def _numbers_of(array: Any) -> Any:
-    if jax.dtypes.issubdtype(getattr(array, "dtype", bool), jax.dtypes.prng_key):
+    if is_key(array):
         with replaying():
             return jax.random.key_data(array)
     return array if is_numeric(array) else np.zeros(0)

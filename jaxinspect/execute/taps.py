@@ -13,6 +13,7 @@ import numpy as np
 
 from ..compat import jaxprs, pruning, silencing, tags
 from ..compat.jaxprs import Equation
+from ..compat.restaging import LOOPS
 from ..recorder.entries import Operation, is_deleted, strong
 from .routes import Route, routes_to
 from .tapping import Tap, Tapping
@@ -79,6 +80,7 @@ class Taps:
         bodies = tuple(id(body) for _, body in jaxprs.bodies_of(eqn))
         key = bodies, places, eqn.params.get("length"), eqn.params.get("reverse"), x64
         if key not in self._programs and len(self._programs) >= _MOST_PROGRAMS:
+            self.unread = self.unread or f"they are in programs after the first {_MOST_PROGRAMS}"
             return []
         with silencing.replaying(x64):
             if key not in self._programs:
@@ -98,7 +100,10 @@ class _Program:
     def run(self, args: Sequence[Any]) -> dict[int, Any]:
         missing = tuple(not _is_at_hand(x) for x in args)
         found: dict[int, Any] = {}
-        for steps in _WHILE_STEPS if self._seconds < _SECONDS else ():
+        if self._seconds >= _SECONDS:
+            self.unread = self.unread or "they are in later calls that take too long to repeat"
+            return found
+        for steps in _WHILE_STEPS:
             is_new = (steps, missing) not in self._compiled
             if is_new:
                 self._compiled[steps, missing] = self._build(steps, missing)
@@ -124,8 +129,8 @@ class _Program:
 
         def obstacle(used: Sequence[bool]) -> str | None:
             if any(x and y for x, y in zip(used[1:], missing, strict=True)):
-                return "an argument that was donated or not kept"
-            return "a callback" if used[0] else None
+                return "they depend on an argument that was donated or not kept"
+            return "they depend on a callback" if used[0] else None
 
         numbers = [number for number, _ in self._taps]
         jaxpr, consts, used = cut(numbers)
@@ -149,7 +154,7 @@ def _is_at_hand(array: Any) -> bool:
 
 def _is_full(route: Route, ran: Any) -> bool:
     """Whether a while loop may have outrun its rows, and there is room for more."""
-    loops = [x.eqn.primitive.name for x in route[:-1] if x.eqn.primitive.name in ("scan", "while")]
+    loops = [x.eqn.primitive.name for x in route[:-1] if x.eqn.primitive.name in LOOPS]
     is_at_end = any(ran.take(-1, axis).any() for axis, op in enumerate(loops) if op == "while")
     return is_at_end and ran.size * 64 ** loops.count("while") <= 2**24
 

@@ -15,6 +15,7 @@ from jax import lax, random
 
 KIND = "key-reuse"
 X = jnp.ones(3)
+ROWS = jnp.ones((3, 3))
 both_ways = pytest.mark.parametrize("way", [lambda f: f, jax.jit], ids=["eager", "jit"])
 
 
@@ -161,6 +162,84 @@ def test_copies_of_a_key_under_vmap():
     found(lambda: jax.vmap(sample)(jnp.stack([random.key(0)] * 2)), KIND, "lanes 0 and 1")
 
 
+@both_ways
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_one_key_for_all_the_lanes_of_a_vmap(way, is_nested):
+    def drop(key, x):
+        return jnp.where(random.bernoulli(key, 0.5, x.shape), x, 0)  # <- here
+
+    mapped = jax.vmap(jax.jit(drop) if is_nested else drop, (None, 0))
+    found(lambda: way(mapped)(random.key(0), jnp.ones((5, 3))), KIND, "5 lanes", "vmap")
+
+
+def test_one_key_for_the_actions_of_all_lanes():
+    def act(key, logits):
+        return random.categorical(key, logits)  # <- here
+
+    found(lambda: jax.jit(jax.vmap(act, (None, 0)))(random.key(0), jnp.ones((5, 3))), KIND)
+
+
+def test_equinox_dropout_with_one_key_for_a_batch():
+    @jax.jit
+    def loss(w, key, batch):
+        hidden = jax.vmap(lambda x: eqx.nn.Dropout(0.5)(x * w, key=key))(batch)  # <- here
+        return hidden.mean()
+
+    found(lambda: jax.jit(jax.grad(loss))(X, random.key(0), jnp.ones((5, 3))), KIND, "5 lanes")
+
+
+@both_ways
+def test_a_walk_that_subtracts_one_draw_again_and_again(way):
+    def walk(key, x=X):
+        for _ in range(3):
+            x = x - random.normal(key, (3,))  # <- here
+        return x
+
+    found(lambda: way(walk)(random.key(0)), KIND)
+
+
+def test_a_check_nearby_of_something_else_excuses_nothing():
+    def main():
+        key, start = random.key(0), time.perf_counter()
+        first = random.normal(key, (3,))
+        second = random.normal(key, (3,))  # <- here
+        assert first.shape == second.shape and time.perf_counter() >= start
+
+    found(main, KIND, "identical")
+
+
+def test_repeats_that_are_collected_and_then_checked():
+    def main():
+        key, sample = random.key(0), jax.jit(noisy)
+        results = []
+        for _ in range(3):
+            results.append(sample(key))
+        for result in results:
+            np.testing.assert_allclose(result, results[0])
+
+    assert_silent(main)
+
+
+def test_a_preview_with_a_fixed_key_of_a_state_that_trains():
+    def main():
+        key, fixed = random.split(random.key(0))
+        x, step, preview, pictures = X, jax.jit(partial(noisy)), jax.jit(partial(noisy)), []
+        for number in range(3):
+            x = step(random.fold_in(key, number), x)
+            pictures.append(preview(fixed, x))
+
+    assert_silent(main)
+
+
+def test_one_key_for_each_batch_of_data():
+    @jax.jit
+    def augment(key, batch):
+        return batch + random.normal(key, batch.shape)  # <- here
+
+    key = random.key(0)
+    found(lambda: [augment(key, batch) for batch in jnp.eye(3)], KIND)
+
+
 def test_two_equinox_layers():
     def main():
         key = random.key(0)
@@ -203,6 +282,27 @@ HEALTHY = {
     "mapped": lambda key: jax.vmap(noisy)(random.split(key, 2)),
     "one branch": lambda key: either(key, True),
     "mapped branches": lambda key: jax.vmap(either)(random.split(key, 2), X[:2] > 0),
+    "mapped branches of a jit": lambda key: jax.vmap(jax.jit(either))(
+        random.split(key, 2), X[:2] > 0
+    ),
+    "one key for mapped branches": lambda key: jax.vmap(partial(either, key))(X > 0),
+    "one of two": lambda key: jnp.where(X > 0, noisy(key), random.uniform(key, (3,))),
+    "a finite difference": lambda key: noisy(key, X + 0.1).sum() - noisy(key, X - 0.1).sum(),
+    "shuffled alike": lambda key: (random.permutation(key, ROWS), random.permutation(key, X)),
+    "a tree shuffled alike": lambda key: jax.tree.map(
+        lambda x: random.permutation(key, x), [ROWS, X]
+    ),
+    "a mapped sweep": lambda key: jax.vmap(lambda rate: noisy(key, noisy(random.key(1)) * rate))(X),
+    "a mapped population": lambda key: jax.vmap(lambda x: noisy(key, x).sum())(ROWS),
+    "a mapped population that is ranked": lambda key: ROWS[
+        jax.vmap(lambda x: noisy(key, x).sum())(ROWS).argmax()
+    ],
+    "one mask for each sequence": lambda key: jax.vmap(jax.vmap(noisy, (None, 0)))(
+        random.split(key, 2), jnp.stack([ROWS, ROWS])
+    ),
+    "a mapped projection": lambda key: jax.vmap(lambda x: random.normal(key, (3, 3)) @ x)(ROWS),
+    "a mapped clone": lambda key: jax.vmap(partial(noisy, random.clone(key)))(ROWS),
+    "a jacobian": lambda key: jax.jacfwd(lambda x: x * random.normal(key, (3,)))(X),
     "recomputed": lambda key: jax.grad(jax.checkpoint(lambda x: (noisy(key, x) ** 2).sum()))(X),
     "value and gradient": lambda key: (noisy(key), jax.grad(lambda x: noisy(key, x)[0])(X)),
     "clone": lambda key: noisy(random.clone(key), random.normal(key, (3,))),
@@ -254,6 +354,18 @@ def test_a_timing_loop_and_its_warm_up():
             start = time.perf_counter()
             sample(key).block_until_ready()
             seconds.append(time.perf_counter() - start)
+
+    assert_silent(main)
+
+
+def test_a_first_and_a_second_call_between_readings_of_a_clock():
+    def main():
+        key, sample = random.key(0), jax.jit(noisy)
+        start = time.time()
+        first = np.asarray(sample(key))
+        middle = time.time()
+        second = np.asarray(sample(key))
+        return time.time() - middle, middle - start, first, second
 
     assert_silent(main)
 

@@ -11,6 +11,7 @@ import pytest
 from diagnosing import alarms, assert_silent, found, marked_line, recorded
 from flax import nnx
 from jax import lax
+from jax.experimental.ode import odeint
 
 import jaxinspect as ji
 
@@ -327,6 +328,19 @@ def test_inside_an_ode_that_diffrax_solves():
 
 
 @pytest.mark.parametrize("phase", ["forward", "backward"])
+def test_inside_an_ode_that_stalls_odeint(phase):
+    def field(y, _, rate):
+        return -rate * jnp.sqrt(y)  # <- here
+
+    def loss(start):
+        return odeint(field, start, jnp.arange(2.0), 1.0, mxstep=50).sum()
+
+    start = jnp.full(2, -1.0 if phase == "forward" else 0.0)
+    finding = found(lambda: jax.jit(jax.grad(loss))(start), "nonfinite", "`sqrt`", phase=phase)
+    assert "custom_vjp" not in finding.message
+
+
+@pytest.mark.parametrize("phase", ["forward", "backward"])
 def test_inside_a_shard_map(mesh, phase):
     @jax.shard_map(mesh=mesh, in_specs=jax.P("i"), out_specs=jax.P())
     def loss(x):
@@ -452,6 +466,47 @@ def test_a_result_that_later_code_masks_is_no_alarm():
         return jnp.nanmean(rates)
 
     assert_silent(main)
+
+
+def barrier(x):
+    return (x - jnp.log(x)).sum()
+
+
+@both_ways
+@pytest.mark.parametrize("read", [float, lambda x: x], ids=["float", "array"])
+def test_a_point_that_a_line_search_rejects_is_no_alarm(wrap, read):
+    def main():
+        objective, x, size = wrap(barrier), jnp.array([4.0, 3.0]), 16.0
+        while True:
+            trial = read(objective(x - size))
+            if trial < 9:
+                return trial
+            size /= 2
+
+    assert_silent(main)
+
+
+def test_a_line_search_inside_a_library_is_known_by_its_points():
+    evaluate = jax.jit(barrier)
+
+    def objective(x):
+        return float(evaluate(x))
+
+    start, direction = np.array([4.0, 3.0]), np.array([-0.75, -0.6])
+    assert_silent(lambda: [objective(start + size * direction) for size in (0, 16, 8, 4)])
+
+
+def test_a_nan_that_ends_a_loop_is_no_trial():
+    @jax.jit
+    def loss(x):
+        return jnp.log(x)  # <- here
+
+    def main():
+        for x in (2.0, 1.0, -1.0, 3.0):
+            if jnp.isnan(loss(x)):
+                break
+
+    found(main, "nonfinite", "log(-1)", "step 2")
 
 
 @pytest.mark.skipif(not hasattr(jax, "new_ref"), reason="this JAX has no mutable arrays")

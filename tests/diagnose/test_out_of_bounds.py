@@ -37,6 +37,18 @@ FAULTS = {
     "grad": (lambda x, i: jax.grad(lambda x: (x[i] ** 2).sum())(x), "7"),
     "wrong mask": (lambda x, i: jnp.where(i <= 7, x[i], 0), "7"),
     "argmin": (lambda x, i: x[i].argmin(), "7"),
+    "mapped branch": (
+        lambda x, i: jax.vmap(lambda j: lax.cond(j < 9, lambda: x[j + 3], lambda: 0.0))(
+            jnp.append(9, i)
+        ),
+        "Index 10",
+        "lane 2",
+    ),
+    "mapped write": (
+        lambda x, i: jax.vmap(lambda j: lax.cond(j > 1, lambda: x.at[j].set(0), lambda: x))(i),
+        "7",
+        "lane 1",
+    ),
     "branch": (lambda x, i: lax.cond(i[0] > 0, lambda: x[i], lambda: x[:3]), "7"),
 }
 
@@ -158,6 +170,17 @@ HEALTHY = {
     "mapped branch": lambda x, i: jax.vmap(
         lambda j: lax.cond(j < 5, lambda: x.at[j].set(0), lambda: x)
     )(i),
+    "mapped branch of a jit": lambda x, i: jax.vmap(
+        jax.jit(lambda j: lax.cond(j < 5, lambda: x[j], lambda: 0.0))
+    )(i),
+    "mapped branch with a loop": lambda x, i: jax.vmap(
+        lambda j: lax.cond(
+            j < 5, lambda: lax.fori_loop(0, 3, lambda _, s: s + x[j], 0.0), lambda: 0.0
+        )
+    )(i),
+    "mapped and guarded write": lambda x, i: jax.vmap(
+        lambda j: jnp.where(j < 5, x.at[j].set(0), x)
+    )(i),
     "mapped while": lambda x, i: jax.vmap(
         lambda n: lax.fori_loop(n, 5, lambda j, s: s + x[j], 0.0)
     )(i),
@@ -172,6 +195,30 @@ HEALTHY = {
 @cases(HEALTHY, ["explicit", "where", "weighted", "sentinel", "adds zero", "mapped branch"])
 def test_healthy_indexing(name, way):
     assert_silent(lambda: WAYS[way](HEALTHY[name])(X, IDS))
+
+
+@pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)
+@pytest.mark.parametrize("axis_type", ["Auto", "Explicit"])
+def test_a_global_id_in_one_shard_of_a_table(way, axis_type):
+    mesh = jax.make_mesh((2,), ("i",), axis_types=(getattr(jax.sharding.AxisType, axis_type),))
+
+    @jax.jit
+    @jax.shard_map(mesh=mesh, in_specs=(jax.P("i"), jax.P()), out_specs=jax.P())
+    def embed(shard, ids):
+        return lax.psum(jnp.take(shard, ids, fill_value=0) + shard[ids], "i")  # <- here
+
+    table = jax.device_put(jnp.arange(8.0), jax.NamedSharding(mesh, jax.P("i")))
+    finding = found(lambda: way(lambda *x: embed(*x) * 2)(table, IDS), KIND, "7", "size 4")
+    assert finding.trace.graph.nodes[finding.node].location == finding.location
+
+
+def test_a_table_whose_shards_mask_the_ids_of_others(mesh):
+    @jax.shard_map(mesh=mesh, in_specs=(jax.P("i"), jax.P()), out_specs=jax.P())
+    def embed(shard, ids):
+        local = ids - 4 * lax.axis_index("i")
+        return lax.psum(jnp.where((local >= 0) & (local < 4), shard[local], 0), "i")
+
+    assert_silent(lambda: jax.jit(jax.grad(lambda x: embed(x, IDS).sum()))(jnp.arange(8.0)))
 
 
 def test_an_index_from_a_callback_gets_a_note_and_no_second_call():

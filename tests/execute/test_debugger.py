@@ -192,9 +192,31 @@ def test_a_nan_that_a_jnp_function_keeps_to_itself_is_no_stop(x):
     assert run.resume().finished
 
 
+def test_a_masked_nan_is_no_stop_unless_it_is_asked_for():
+    def blend(x):
+        return jnp.where(x > 0, jnp.log(x) * 2, jnp.sqrt(x))
+
+    run = ji.inspect(blend, jnp.array([-1.0, 2.0])).debug()
+    point = run.break_at("nan")
+    assert (str(point), run.resume().node.op) == ("a NaN", "sqrt")
+    run.clear(), run.restart(), run.break_at(jnp.isnan)
+    assert run.resume().node.op == "log"
+
+
+def test_a_long_loop_is_searched_past_the_nan_that_each_step_masks(visits):
+    def step(number, total):
+        return total + jnp.where(number == 7000, jnp.log(-total), 1.0)
+
+    run = ji.inspect(lambda x: jax.lax.fori_loop(0, 10_000, step, x), 1.0).debug()
+    run.break_at("nan")
+    stop = run.resume()
+    assert (stop.node.op, stop.steps) == ("log", (7000,))
+    assert len(visits) < 10
+
+
 def countdown(carry):
     root = jnp.sqrt(abs(carry - 7000) - 0.5)  # A NaN for one step, which reaches no result.
-    return carry + jnp.where(root > -1, 1.0, 1.0)
+    return carry + jnp.maximum(root > -1, 1.0)
 
 
 LOOPS = {

@@ -111,14 +111,14 @@ class Failure:
     def offenders(self) -> list[Any]:
         """The tracers that JAX refused: the innermost ones, of a type that its text names."""
         given = [*map(_arrays_given, self.beneath), [x.value for x in self.variables]]
-        given = [[x for x in arrays if _is_tracer(x)] for arrays in given]
+        given = [[x for x in arrays if tracers.is_tracer(x)] for arrays in given]
         named = [[x for x in found if spelled(x) in str(self.error)] for found in given]
         return next(filter(None, named + given), [])
 
     @cached_property
     def escaped(self) -> list[Any]:
         """The tracers in play whose trace has ended: outside any trace, all of the user's."""
-        held = [y.value for x in self.variables for y in within(x) if _is_tracer(y.value)]
+        held = [y.value for x in self.variables for y in within(x) if tracers.is_tracer(y.value)]
         given = [x for frame in self.beneath for x in _arrays_given(frame)]
         found = [x for x in given + held if tracers.has_escaped(x)]
         outer = (frame for frame, *_ in self._frames[self._depth :])
@@ -176,10 +176,6 @@ def _nearest(chain: ast.AST | None, lookup: Any) -> list[Place]:
 
 def _opens_trace(frame: FrameType) -> bool:
     return is_jax(frame) and "jaxinspect" not in frame.f_globals.get("__name__", "")
-
-
-def _is_tracer(value: Any) -> bool:
-    return isinstance(value, jax.core.Tracer)
 
 
 def _arrays_given(frame: FrameType) -> list[Any]:

@@ -8,15 +8,16 @@ from ...compat import silencing
 from ...compat.keys import identity_of
 from ...execute.frames import LOOPS
 from ...execute.taps import Taps
-from ...model import Finding
+from ...model import Finding, Location
 from ...model.progress import Progress, silent
 from ...recorder.entries import strong
 from ..check import Check
-from ..places import node_at, unread_note
+from ..places import unread_note
 from .intent import is_accident
+from .lanes import is_unmapped, lanes_sharing
 from .meetings import History, meeting_of
 from .uses import Key, Use, Uses, is_key_like, is_random
-from .wording import finding_of
+from .wording import finding_of, finding_of_lanes
 
 _JUDGED = 3
 """After so many repeats at one pair of lines were on purpose, the others are taken to be so too."""
@@ -27,19 +28,34 @@ class KeyReuse(Check):
 
     def findings(self) -> Iterator[Finding]:
         """Only the uses outside jit."""
-        return self._search(Taps(is_random, may_compile=False), silent)
+        return self._search(Uses(Taps(is_random, may_compile=False), self.sites), silent)
 
     def diagnose(self, progress: Progress) -> Iterator[Finding]:
         taps = Taps(is_random, may_compile=True)
-        yield from self._search(taps, progress)
+        uses = Uses(taps, self.sites)
+        repeated = [*self._search(uses, progress)]
+        yield from repeated
+        with silencing.replaying():
+            yield from [*self._shared_by_lanes(uses, {x.location for x in repeated})]
         yield from unread_note(self.kind, "random keys", taps.unread)
 
-    def _search(self, taps: Taps, progress: Progress) -> Iterator[Finding]:
+    def _shared_by_lanes(self, uses: Uses, reported: set[Location | None]) -> Iterator[Finding]:
+        for use in uses.firsts.values():
+            is_open = is_unmapped(use) and use.lines and use.lines[0] not in reported
+            if (
+                is_open
+                and use.key not in uses.cloned
+                and (lanes := lanes_sharing(use, self.runs.run_of(use.entry)))
+            ):
+                reported.add(use.lines[0])
+                yield finding_of_lanes(use, lanes)
+
+    def _search(self, uses: Uses, progress: Progress) -> Iterator[Finding]:
         history = [(x, y) for x in self.runs.journal.entries() for y in x.operations]
         found: dict[Hashable, Finding] = {}
         deliberate: Counter[Hashable] = Counter()
         with silencing.replaying():
-            for first, second in _repeats(Uses(taps, self.sites), history, progress):
+            for first, second in _repeats(uses, history, progress):
                 place = *first.lines[:1], *second.lines[:1]
                 lines = *first.lines, *second.lines
                 if place in found:
@@ -47,9 +63,7 @@ class KeyReuse(Check):
                 elif deliberate[lines] >= _JUDGED:
                     continue
                 elif is_accident(first, second, cache(partial(meeting_of, first, second, history))):
-                    finding = found[place] = finding_of(first, second)
-                    op = second.route[-1].eqn.primitive.name
-                    finding.node = node_at(finding.trace, finding.location, op)
+                    found[place] = finding_of(first, second)
                 else:
                     deliberate[lines] += 1
         return iter(found.values())

@@ -1,59 +1,56 @@
 """Whether a second use of a key is an accident. Programs also repeat randomness on purpose."""
 
 import ast
-import re
 from collections.abc import Callable
-from itertools import islice, takewhile
+from itertools import pairwise
 
 import numpy as np
 
-from ...compat import tags
-from ...compat.frames import Owner
+from ...compat import jaxprs, tags
+from ...compat.frames import Owner, frames_of
 from ...execute.frames import LOOPS
-from ..places import Stack, flattened_branch
-from ..python.syntax import iterable_of, loops_around
+from ..places import Stack
+from ..python.fates import Fate, fate_of
+from ..python.syntax import iterable_of, loops_around, text_at
 from .meetings import Meeting
 from .uses import Use, is_key_like, parting
-
-_TIMING = re.compile(r"block_until_ready|perf_counter|timeit|\btime\.\w+\(")
-_CHECKING = re.compile(r"\bassert|allclose|array_equal|tree_equal")
-_KEEPING = re.compile(r"\.append\(|\bprint\(|\S.* for .* in |\] *= |\+= |tree[._]map")
-_NEARBY = 4
-"""Lines on either side of a call."""
 
 
 def is_accident(first: Use, second: Use, meet: Callable[[], Meeting]) -> bool:
     if not (first.lines and second.lines) or _is_not_the_users(first, second):
         return False
-    if _is_handed_out_by_library(first, second):
+    if _is_handed_out_by_library(first, second) or _are_shuffled_alike(first, second):
         return False
-    branches = [flattened_branch(x.entry, x.operation, x.route) for x in (first, second)]
-    if all(branches) and (branches[0] != branches[1] or first.lane != second.lane):
+    if meet().how == "selected" or (first.lane != second.lane and _may_be_in_branch(second)):
         return False
     if first.stack.user[:1] == second.stack.user[:1]:
-        return _is_repeat_an_accident(first, second, meet)
+        return _is_repeat_an_accident(first, second, meet())
     is_alike = (first.action, first.shape) == (second.action, second.shape)
     if first.seeds.isdisjoint(second.seeds):
         # Seeding twice with 0 is everywhere. It does harm when equal numbers are combined.
         is_direct = not (first.stack.library or second.stack.library or first.is_split)
         return is_alike and is_direct and meet().how == "combined"
-    if is_alike and first.number != second.number and meet().how != "combined":
-        return meet().how != "compared" and not _is_near(_CHECKING, first, second)
+    if is_alike and meet().how != "combined":
+        ours, theirs = (_fate_of(*pair).checks for pair in ((first, second), (second, first)))
+        return meet().how != "compared" and ours.isdisjoint(theirs)
     is_warm_up = first.entry.is_call and first.number != second.number and not meet().is_read
-    return not (is_warm_up and _TIMING.search(first.lines[-1].text))
+    return not (is_warm_up and _fate_of(first, second).is_timed)
 
 
-def _is_repeat_an_accident(first: Use, second: Use, meet: Callable[[], Meeting]) -> bool:
+def _is_repeat_an_accident(first: Use, second: Use, meeting: Meeting) -> bool:
     """One line ran twice: in a loop, or in a function that was called twice."""
     is_reseeded, is_loop = first.seeds.isdisjoint(second.seeds), first.lines == second.lines
     if _is_differentiated(first) != _is_differentiated(second) or (is_reseeded and not is_loop):
         return False
-    meeting = meet()
-    if meeting.how in ("combined", "compared", "subtracted"):
+    if meeting.how == "subtracted":  # A finite difference, unless each turn subtracts its draw.
+        is_across_calls = first.entry.is_call and first.entry is not second.entry
+        return first.stack.user == second.stack.user and not (is_across_calls or meeting.are_scores)
+    if meeting.how in ("combined", "compared"):
         return meeting.how == "combined"
-    if _is_near(_TIMING, first, second) or _is_near(_CHECKING, first, second):
+    fate = _fate_of(second, first)
+    if fate.is_timed or fate.checks:
         return False
-    is_kept = meeting.how == "collected" or any(_KEEPING.search(x.text) for x in second.lines[:3])
+    is_kept = meeting.how == "collected" or fate.is_kept
     if is_reseeded:
         return is_kept and meeting.is_copy and not meeting.is_experiment
     if is_loop and ((is_kept and meeting.is_copy) or _is_in_counting_loop(second)):
@@ -61,6 +58,45 @@ def _is_repeat_an_accident(first: Use, second: Use, meet: Callable[[], Meeting])
     if meeting.is_experiment or _has_other_settings(first, second):
         return False
     return is_kept if is_loop else first.entry.is_call == second.entry.is_call
+
+
+def _fate_of(use: Use, other: Use) -> Fate:
+    """Of what it gave, as far out as the line where the key was handed over again."""
+    if use.entry.is_call and use.entry is not other.entry:
+        return fate_of(use.lines[-1:])
+    if use.lines != other.lines:
+        return fate_of(use.lines[: use.lines.index(parting(use, other)[0]) + 1])
+    looping = next((n for n, site in enumerate(use.stack.user) if site.loops), 1)
+    return fate_of(use.lines[: looping + 1])
+
+
+def _are_shuffled_alike(first: Use, second: Use) -> bool:
+    """One key puts several arrays, such as inputs and labels, into the same order."""
+    if {first.action, second.action} != {"permutation"} or first.shape[:1] != second.shape[:1]:
+        return False
+    if first.steps != second.steps or not (first.stack.user and second.stack.user):
+        return False
+    for ours, theirs in zip(first.stack.user, second.stack.user, strict=False):
+        if ours is not theirs:
+            return text_at(ours) != text_at(theirs)
+    if first.lines != second.lines:
+        return True
+    loops = loops_around(second.stack.user[0])
+    callers = {x.co_name for x, _ in frames_of(second.route[-1].eqn.source_info.traceback)}
+    is_listed = bool(loops) and isinstance(iterable_of(loops[-1]), ast.Tuple | ast.List)
+    return first.entry is second.entry and (is_listed or "tree_map" in callers)
+
+
+def _may_be_in_branch(use: Use) -> bool:
+    """Under `vmap`, a `cond` copies its operands to each lane, and selects among them."""
+    loose = [x for x in use.entry.operations if x.primitive.name == "select_n"]
+    selected = [x.results[0] for x in loose]
+    for holder, turn in pairwise(use.route):
+        eqns = jaxprs.open_jaxpr(jaxprs.bodies_of(holder.eqn)[holder.body or 0][1]).eqns
+        selected += [
+            x.outvars[0].aval for x in eqns[: turn.position] if x.primitive.name == "select_n"
+        ]
+    return any(map(is_key_like, selected))
 
 
 def _is_not_the_users(first: Use, second: Use) -> bool:
@@ -120,22 +156,3 @@ def _has_other_settings(first: Use, second: Use) -> bool:
         (x, y) for x, y in pairs if np.ndim(x) == 0 and not is_key_like(x) and not callable(x)
     ]
     return any(np.asarray(x) != np.asarray(y) for x, y in scalars)
-
-
-def _is_near(pattern: re.Pattern[str], first: Use, second: Use) -> bool:
-    """Whether the code around the repeated call, within its function, has these words."""
-    looping = [site.location for site in second.stack.user if site.loops]
-    if first.lines != second.lines:
-        at = parting(first, second)[1]
-    else:
-        at = second.lines[-1] if second.entry.is_call else (looping or second.lines)[0]
-    before = at.lines[: at.line]
-    opener = re.compile(rf"\s*def {re.escape(at.function)}\(")
-    start = max((i for i, x in enumerate(before) if opener.match(x)), default=0)
-    depth = _indent(before[start]) if before and opener.match(before[start]) else -1
-    after = takewhile(lambda x: not x.strip() or _indent(x) > depth, at.lines[at.line :])
-    return bool(pattern.search("".join([*before[start:][-_NEARBY:], *islice(after, _NEARBY)])))
-
-
-def _indent(line: str) -> int:
-    return len(line) - len(line.lstrip())

@@ -13,7 +13,7 @@ import numpy as np
 from ...compat import jaxprs, silencing
 from ...compat.frames import Owner, owner_of
 from ...compat.jaxprs import Equation
-from ...compat.keys import identity_of
+from ...compat.keys import identity_of, is_key
 from ...execute.routes import Route
 from ...execute.tapping import Tap
 from ...execute.taps import Reading, Taps
@@ -68,6 +68,10 @@ class Use:
         return bool(self.route[-1].eqn.primitive.name == "random_split")
 
     @property
+    def key_shape(self) -> tuple[int, ...]:
+        return tuple(next(x.aval.shape for x in self.route[-1].eqn.invars if is_key(x.aval)))
+
+    @property
     def shape(self) -> tuple[int, ...]:
         return tuple(self.route[-1].eqn.outvars[0].aval.shape)
 
@@ -83,15 +87,11 @@ def is_random(eqn: Any) -> bool:
     if eqn.primitive.name != "jit":
         return eqn.primitive.name in _CONSUMERS or eqn.primitive.name in _MAKERS
     jaxpr = eqn.params["jaxpr"]
-    return any(map(_is_typed, jaxpr.in_avals)) and _is_in_random(jaxprs.function_of(jaxpr)[1] or "")
+    return any(map(is_key, jaxpr.in_avals)) and _is_in_random(jaxprs.function_of(jaxpr)[1] or "")
 
 
 def is_key_like(array: Any) -> bool:
-    return _is_typed(array) or getattr(array, "dtype", None) == np.uint32
-
-
-def _is_typed(array: Any) -> bool:
-    return hasattr(array, "dtype") and jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+    return is_key(array) or getattr(array, "dtype", None) == np.uint32
 
 
 def _is_in_random(file: str) -> bool:
@@ -107,6 +107,8 @@ class Uses:
         self._chosen: dict[Hashable, list[Tap]] = {}
         self._seeds: dict[int, frozenset[Hashable]] = {}
         self.cloned: set[Key] = set()
+        self.firsts: dict[Hashable, Use] = {}
+        """The first use by each equation."""
         self.folded_from: dict[Key, Key] = {}
 
     def of(self, number: int, entry: Entry, operation: Operation) -> Iterator[Use]:
@@ -134,20 +136,22 @@ class Uses:
                     self.cloned.add(key)
                 else:
                     own = seeded.get(key) or seeded.get(self.folded_from.get(key, ())) or seeds
-                    yield Use(key, number, entry, operation, route, steps, lane, own, self._sites)
+                    use = Use(key, number, entry, operation, route, steps, lane, own, self._sites)
+                    self.firsts.setdefault(id(route), use)
+                    yield use
 
 
 def _tap(route: Route) -> Tap:
     eqn = route[-1].eqn
     if eqn.primitive.name in ("random_seed", "random_fold_in"):
         return Tap(route, range(len(eqn.invars)), partial(_made_key, eqn))
-    position = next(i for i, x in enumerate(eqn.invars) if _is_typed(x.aval))
+    position = next(i for i, x in enumerate(eqn.invars) if is_key(x.aval))
     return Tap(route, [position], lambda xp, key: _rows(xp.asarray(jax.random.key_data(key))))
 
 
 def _made_key(eqn: Equation, xp: Any, *operands: Any) -> Any:
     """Each key that it makes, followed by the one that it was folded from."""
-    keys = [x for x in (*silencing.apply(eqn, operands), operands[0]) if _is_typed(x)]
+    keys = [x for x in (*silencing.apply(eqn, operands), operands[0]) if is_key(x)]
     data = xp.broadcast_arrays(*[xp.asarray(jax.random.key_data(x)) for x in keys])
     return _rows(xp.concatenate(data, -1))
 

@@ -2,6 +2,7 @@
 
 from ...model import Finding, Location
 from ...render.units import shorten
+from ..places import node_at
 from ..sentences import joined
 from .uses import Use, parting
 
@@ -22,14 +23,30 @@ def finding_of(first: Use, second: Use) -> Finding:
         f"the same key that `{first.action}` has already used {_earlier(first, second, calls)}.",
         effect,
     )
-    finding = Finding(
-        "key-reuse", "warning", at, "A random key is used twice", message, _remedy(first, second)
-    )
+    finding = _finding(second, "A random key is used twice", message, _remedy(first, second))
     finding.related = {"first use": first.lines[0]}
     if calls[1] != at:
         finding.related |= {"first call": calls[0], "second call": calls[1]}
-    finding.details = {"key": str(list(second.key))}
-    finding.phase, finding.trace = "forward", second.entry.trace
+    return finding
+
+
+def finding_of_lanes(use: Use, lanes: int) -> Finding:
+    message = (
+        f"A random key is reused across a vmap: the key of `{use.action}` is not mapped, so all "
+        f"{lanes:,} lanes get the same key, and identical numbers are applied to each lane's data."
+    )
+    remedy = (
+        f"Map over `jax.random.split(key, {lanes})`. If the lanes are meant to share their "
+        "numbers, draw them outside the vmap, or pass `jax.random.clone(key)`."
+    )
+    return _finding(use, "One random key serves every lane of a vmap", message, remedy)
+
+
+def _finding(use: Use, title: str, message: str, remedy: str) -> Finding:
+    at, trace = use.lines[0], use.entry.trace
+    node = node_at(trace, at, use.route[-1].eqn.primitive.name)
+    finding = Finding("key-reuse", "warning", at, title, message, remedy, "forward", trace, node)
+    finding.details = {"key": str(list(use.key))}
     return finding
 
 

@@ -4,12 +4,15 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from ...compat import silencing
+from ...compat.calls import host_view
 from ...compat.jaxprs import Equation
 from ...execute.frames import apply
-from ...recorder.entries import is_inexact
+from ...recorder.entries import SMALL_BYTES, is_inexact, is_on_host
 
 Index = tuple[int, ...]
 Region = tuple[int | slice, ...]
@@ -29,6 +32,17 @@ MIXES = {
     *("reduce_window_sum", "custom_linear_solve", *_WHOLE - {"sort", "shard_map"}),
 }
 """Through these, one bad element spoils results that are mostly made of good ones."""
+
+
+def is_finite(array: Any) -> bool:
+    if is_on_host(array) or array.nbytes <= SMALL_BYTES:
+        values = host_view(array)  # One that was never computed is another finding.
+        return values is None or bool(np.isfinite(values).all())
+    with silencing.replaying():
+        try:
+            return bool(jnp.isfinite(array).all())
+        except jax.errors.JaxRuntimeError:
+            return True
 
 
 def first_index(mask: Any) -> Index | None:

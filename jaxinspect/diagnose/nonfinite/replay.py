@@ -1,11 +1,15 @@
 """Hunts a bad result through its own run, and through the earlier ones that fed it."""
 
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from ...execute.frames import Frame, UnavailableError
 from ...execute.runs import NotReplayableError, Run, Runs
-from ...model import Trace
+from ...model import Location, Trace
 from ...model.progress import Progress
 from ...recorder.entries import Entry
 from . import elements, places
@@ -61,7 +65,7 @@ class Replay:
 
     def _source_of(self, start: Spot) -> tuple[Source, bool]:
         """A bad gradient is the forward pass's fault whenever the loss is bad too."""
-        source = hunt(start, self._earlier)
+        source = self._hunt(start)
         backward = (
             x
             for x in source.spot.onward()
@@ -71,8 +75,18 @@ class Replay:
             return source, False
         loss = _loss_before(first)
         if loss and (index := elements.first_index(is_nonfinite(loss.array))) is not None:
-            return hunt(replace(loss, index=index, after=first), self._earlier), False
+            return self._hunt(replace(loss, index=index, after=first)), False
         return source, source.kind != "argument"
+
+    def _hunt(self, start: Spot) -> Source:
+        """A NaN in the user's function stalls a solver, which then makes one of its own."""
+        source = hunt(start, self._earlier)
+        for stalled in _stalled_before(source.spot) if source.kind == "made" else ():
+            with suppress(UnavailableError):
+                cause = hunt(stalled, self._earlier)
+                if cause.kind == "made" and _line_of(cause.spot) != _line_of(source.spot):
+                    return cause
+        return source
 
     def _earlier(self, later: Run, array: Any) -> Spot | None:
         given = zip(later.inputs, self._runs.run_of(self._entries[later]).inputs, strict=True)
@@ -100,6 +114,25 @@ def _start(run: Run, frame: Frame, result: BadResult) -> Spot:
         "Compiled as a whole, it rounds differently. Look for values at the very edge of a "
         "function's domain, and clip them.",
     )
+
+
+def _line_of(spot: Spot) -> Location | None:
+    return spot.node.location if spot.node else None
+
+
+def _stalled_before(spot: Spot) -> Iterator[Spot]:
+    """The NaNs left by earlier while loops of the same call into JAX or a library."""
+    frame, node = spot.frame, spot.node
+    assert node
+    for loop in frame.body.nodes[: frame.body.nodes.index(node)]:
+        if loop.op == "while" and loop.location == node.location:
+            for value in loop.outputs:
+                left = spot.before(frame, value, ())
+                if (
+                    value.type.is_inexact
+                    and (at := elements.first_index(np.isnan(left.array))) is not None
+                ):
+                    yield replace(left, index=at)
 
 
 def _loss_before(spot: Spot) -> Spot | None:

@@ -4,17 +4,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from ...compat import jaxprs, silencing
+from ...compat import jaxprs
 from ...execute.runs import Run, Runs
 from ...model import Body, Node, Value
-from ...recorder.entries import SMALL_BYTES, Entry, is_on_host, readable
+from ...recorder.entries import Entry, readable
 from ...transform.dependence import spread
 from . import elements
-from .elements import Index
+from .elements import Index, is_finite
+from .trials import is_rejected_call, is_rejected_line
 from .wording import result_name
 
 _CLASSES = (np.isnan, np.isposinf, np.isneginf)
@@ -31,7 +30,7 @@ class BadResult:
     index: Index
     number: Any
     is_handled: bool
-    """Whether later code took it, and selected or made finite values in its place."""
+    """Whether later code masked it, or rejected the point and tried another."""
 
     @property
     def value(self) -> Value:
@@ -60,16 +59,6 @@ def _same_tail(argument: str, result: str) -> bool:
     return start < len(argument) and result.endswith(argument[start:])
 
 
-def is_finite(array: Any) -> bool:
-    with silencing.replaying():
-        try:
-            if is_on_host(array) or array.nbytes <= SMALL_BYTES:
-                return bool(np.isfinite(np.asarray(array)).all())
-            return bool(jnp.isfinite(array).all())
-        except jax.errors.JaxRuntimeError:  # It was never computed, which is another finding.
-            return True
-
-
 def bad_results(runs: Runs) -> Iterator[list[BadResult]]:
     """For each run that has any, in order: a NaN and an infinity of each sign from each output."""
     entries = [entry for entry in runs.journal.entries() if entry.operations]
@@ -81,11 +70,16 @@ def bad_results(runs: Runs) -> Iterator[list[BadResult]]:
         if not bad:
             continue
         run, found = runs.run_of(entry), []
+        is_trial = entry.trace is not None and is_rejected_call(entry, entries)
         for position, array in enumerate(run.outputs):
             if id(array) not in bad:
                 continue
             reader = readers.get(id(array))
-            is_handled = bool(reader and reader is not entry and _masks(runs.run_of(reader), array))
+            is_handled = is_trial or bool(
+                reader and reader is not entry and _masks(runs.run_of(reader), array)
+            )
+            if entry.trace is None and (value := run.value_of(array)):
+                is_handled = is_rejected_line(run, value)
             values = np.asarray(array)
             for test in _CLASSES if values.dtype.kind != "c" else (np.isnan, np.isinf):
                 if (index := elements.first_index(np.asarray(test(values)))) is not None:

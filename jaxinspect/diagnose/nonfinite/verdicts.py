@@ -9,12 +9,14 @@ import numpy as np
 
 from ...compat import jaxprs
 from ...compat.frames import Owner, owner_of
+from ...compat.rewriting import CUSTOM_CALLS
 from ...execute.frames import UnavailableError
 from ...model import Finding, Node
 from ...model.findings import Severity
+from ..sentences import joined
 from . import causes, elements, places
 from .hunt import Source, Spot, hunt
-from .wording import count_of, index_text, noun_of, number_text, within_limit
+from .wording import count_of, index_text, noun_of, number_text
 
 _SYMBOLS = {"div": "/", "mul": "*", "sub": "-", "add": "+", "add_any": "+", "pow": "**"}
 
@@ -91,7 +93,7 @@ def _finding(trail: Trail, spot: Spot, sentences: list[str], remedy: str) -> Fin
         "error" if noun == "NaN" else "warning",
         (spot.node and spot.node.location) or (node.location if node else run.location),
         f"{noun[0].upper()}{noun[1:]} in {trail.result}",
-        within_limit(sentences),
+        joined(*sentences),
         remedy,
         "backward" if trail.is_backward else "forward",
         run.trace,
@@ -107,6 +109,8 @@ def _made(trail: Trail, spot: Spot) -> Finding:
     sum_ = f"{_formula(node, numbers)} gave {number_text(spot.number)}{count_of(spot)}"
     op = (trail.is_backward and places.differentiated_op(spot)) or node.op
     called = places.operation_of(spot)
+    if op in CUSTOM_CALLS and called:  # A rule that differentiates the user's function itself.
+        op = called.rpartition(".")[2]
     name = f"`{op}`" + f" in `{called}`" * bool(called and called.rpartition(".")[2] != op)
     related = {}
     if spot is not source:

@@ -9,8 +9,6 @@ from ...render import units
 from .elements import Index
 from .hunt import Spot, is_like
 
-_LIMIT = 600
-
 
 def noun_of(number: Any) -> str:
     return "NaN" if np.isnan(number) else "infinity"
@@ -35,13 +33,6 @@ def extent(array: Any, index: Index) -> str:
 
 def count_of(spot: Spot) -> str:
     return extent(spot.array, spot.index)
-
-
-def within_limit(sentences: list[str]) -> str:
-    """The later sentences matter less."""
-    while len(sentences) > 1 and len(" ".join(sentences)) > _LIMIT:
-        sentences = sentences[:-1]
-    return " ".join(sentences)[:_LIMIT]
 
 
 def result_name(name: str, path: str, is_gradient: bool, like: Value | None) -> str:

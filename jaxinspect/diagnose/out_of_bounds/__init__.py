@@ -4,28 +4,29 @@ from collections import Counter
 from collections.abc import Hashable, Iterator
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
-from ...compat import jaxprs, silencing
+from ...compat import calls, jaxprs, silencing
 from ...execute.frames import Frame, UnavailableError
-from ...execute.routes import Route, descend, routes_to
+from ...execute.routes import Route, descend
 from ...execute.runs import NotReplayableError, Run
 from ...execute.tapping import Tap
 from ...execute.taps import Reading, Taps
-from ...model import Finding, Node
+from ...model import Finding, Location, Node
 from ...model.progress import Progress, silent
 from ...recorder.entries import Entry, Operation, is_deleted
 from ..check import Check
-from ..places import Stack, flattened_branch, unread_note
+from ..places import Stack, node_at, route_within, unread_note
 from .accesses import Access, Request, is_access
-from .intent import is_masked, is_sentinel, may_be_masked
+from .intent import is_masked, is_sentinel, may_be_masked, may_be_unselected
+from .shards import Unsharded, without_shards
 from .wording import Slip, describe, remedy
 
 _EXAMINED = 3
 """After so many of a line's slips were harmless, its others are taken to be so too."""
+_CANDIDATES = 8
 
 
 class OutOfBounds(Check):
@@ -45,7 +46,7 @@ class OutOfBounds(Check):
         harmless: Counter[Hashable] = Counter()
         chosen: dict[Hashable, list[Tap]] = {}
         entries = self.runs.journal.entries()
-        for number, entry in enumerate(entries):
+        for number, entry in enumerate(without_shards(entries) if may_replay else entries):
             progress("Checking indices", number / len(entries))
             for operation in entry.operations:
                 key = id(operation.params), id(operation.source)
@@ -60,9 +61,9 @@ class OutOfBounds(Check):
                     if place in found:
                         found[place].count += 1
                     elif at and harmless[place] < _EXAMINED:
-                        finding = self._examine(entry, operation, route, slips, may_replay)
+                        finding = self._examine(entry, operation, route, slips, at, may_replay)
                         if finding:
-                            found[place] = replace(finding, location=at)
+                            found[place] = finding
                         harmless[place] += finding is None
         return iter(found.values())
 
@@ -89,45 +90,41 @@ class OutOfBounds(Check):
         ]
 
     def _examine(
-        self, entry: Entry, operation: Operation, route: Route, slips: list[Slip], may_replay: bool
+        self,
+        entry: Entry,
+        operation: Operation,
+        route: Route,
+        slips: list[Slip],
+        at: Location,
+        may_replay: bool,
     ) -> Finding | None:
-        if flattened_branch(entry, operation, route):
-            return None
         if not may_replay and may_be_masked(entry, operation):
             return None
         run = self.runs.run_of(entry)
-        inner = _within(run, entry, route)
+        if isinstance(entry, Unsharded):
+            run.trace = None  # Its graph is not the one that is drawn.
+        inner = route_within(run, entry, route)
+        is_mapped = any(calls.is_batched(x.eqn) for x in route)
         for slip in slips:
-            slip.is_mapped = any("vmap" in str(x.eqn.source_info.name_stack) for x in route)
-            node = None
+            slip.is_mapped = is_mapped
+            node, is_harmless = None, False
             with suppress(NotReplayableError, UnavailableError), silencing.replaying(entry.x64):
                 if reached := inner and descend(_frame_of(run), inner, slip.step_in):
                     frame, node = reached
-                    is_bad = _complete(slip, frame, node)
-                    if may_replay and _is_harmless(slip, frame, node, is_bad):
-                        continue
+                    is_harmless = _judge(slip, frame, node, may_replay)
+            if is_harmless:
+                continue
             call = f"in call {entry.number} of `{run.name}`" if entry.trace and entry.number else ""
             title = f"Index {slip.given} is out of bounds for size {slip.size}"
-            finding = Finding(self.kind, "error", None, title, describe(slip, call), remedy(slip))
+            finding = Finding(self.kind, "error", at, title, describe(slip, call), remedy(slip))
+            if isinstance(entry, Unsharded):
+                finding.node, entry = node_at(entry.trace, at), entry.original
+            elif node:
+                finding.node = node.id
             if entry.trace:
                 self.runs.featured.setdefault(entry.trace, entry)
-            return replace(
-                finding, phase="forward", trace=entry.trace, node=node.id if node else None
-            )
+            return replace(finding, phase="forward", trace=entry.trace)
         return None
-
-
-def _within(run: Run, entry: Entry, route: Route) -> Route | None:
-    """The same route, from the top of the run's jaxpr."""
-    if entry.is_call:
-        return route[1:]
-    first, last = route[0].eqn, route[-1].eqn
-    for found in routes_to(run.jaxpr, lambda eqn: eqn.params is last.params):
-        inward = zip(found[:0:-1], route[:0:-1], strict=False)
-        is_its_own = found[0].eqn.source_info.traceback is first.source_info.traceback
-        if is_its_own and all(x.position == y.position for x, y in inward):
-            return found
-    return None
 
 
 def _frame_of(run: Run) -> Frame:
@@ -140,21 +137,27 @@ def _frame_of(run: Run) -> Frame:
     return replace(run, inputs=inputs).frame()
 
 
-def _complete(slip: Slip, frame: Frame, node: Node) -> Any:
-    """Add what only the indices themselves tell. Returns which of them are out of bounds."""
+def _judge(slip: Slip, frame: Frame, node: Node, may_replay: bool) -> bool:
+    """Whether it is harmless. It also adds what only the indices tell."""
     access = slip.access
     indices = access.indices(np, *[frame.value(node.inputs[x]) for x in access.operands])
     is_outside = (indices > access.limits) | ((indices < 0) & (not slip.request.pads))
-    if is_outside.any():
-        *position, slip.component = np.argwhere(is_outside)[0].tolist()
-        slip.index = int(indices[(*position, slip.component)])
-        slip.position = tuple(x for x, n in zip(position, indices.shape, strict=False) if n > 1)
     is_bad = is_outside.any(-1)
     slip.count, slip.total = int(is_bad.sum()), is_bad.size
     slip.array = node.inputs[0].name if frame.parent is None or "[" in node.inputs[0].name else ""
-    return is_bad
-
-
-def _is_harmless(slip: Slip, frame: Frame, node: Node, is_bad: Any) -> bool:
-    is_skipped = not slip.access.is_clamped and is_sentinel(frame, node, slip.access, slip.given)
-    return is_skipped or is_masked(frame, node, slip.access, is_bad)
+    slip.point_at(indices, is_outside)
+    if not may_replay:
+        return False
+    if not access.is_clamped and is_sentinel(frame, node, access, slip.given):
+        return True
+    is_harmless = is_masked(frame, node, access, is_bad)
+    if is_harmless is None:
+        return slip.is_mapped and may_be_unselected(frame, node)
+    if not is_harmless and slip.count > 1:  # Name one that no mask hides.
+        for position in np.argwhere(is_bad)[:_CANDIDATES]:
+            one = np.zeros_like(is_bad)
+            one[tuple(position)] = True
+            if not is_masked(frame, node, access, one):
+                slip.point_at(indices, is_outside & one[..., None])
+                break
+    return is_harmless

@@ -5,15 +5,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from ...compat import jaxprs, silencing
-from ...execute.frames import LOOPS, Frame
-from ...model import Node, Value
+from ...compat import silencing
+from ...compat.keys import is_key
+from ...execute.frames import Frame
+from ...execute.masks import guarded_nodes, is_hidden
+from ...model import Node
 from ...recorder.entries import Entry, Operation
 from .accesses import Access
 
-_MOST_OPERATIONS = 80
-_SELECTING = {"select_n", "and", "or"}
-_WEIGHTING = {"mul", "dot_general"}
 _PASSING = {"squeeze", "reshape", "broadcast_in_dim", "convert_element_type", "add", "subtract"}
 _SENTINEL_DEPTH = 16
 
@@ -43,81 +42,50 @@ def may_be_masked(entry: Entry, operation: Operation) -> bool:
     return "_where" in before or not set(names[position + 1 :]) <= _PASSING
 
 
-def is_masked(frame: Frame, node: Node, access: Access, is_bad: Any) -> bool:
-    """Change what the bad indices gave, and see whether a mask hides the change."""
+def is_masked(frame: Frame, node: Node, access: Access, is_bad: Any) -> bool | None:
+    """Change what these indices gave, and see whether a mask hides that. None if unknown."""
     operands = [frame.value(x) for x in node.inputs]
     result = frame.value(node.outputs[0])
-    if jax.dtypes.issubdtype(result.dtype, jax.dtypes.extended):
-        return False
-    if node.op == "gather":
-        options = {"mode": jax.lax.GatherScatterMode.FILL_OR_DROP, "fill_value": False}
-        eqn = access.eqn.replace(params=access.eqn.params | options)
-        affected = ~np.asarray(silencing.apply(eqn, [np.ones(access.shape, bool), operands[1]])[0])
-    elif node.op == "jit":
-        affected = np.expand_dims(is_bad, access.axes[0])
-    elif node.op == "scatter-add" and _adds_nothing(np.asarray(operands[2]), is_bad):
+    if node.op == "scatter-add" and _adds_nothing(np.asarray(operands[2]), is_bad):
         return True
-    elif is_bad.all():
-        affected = np.array(True)
-    else:
-        return False
+    affected = None if is_key(result) else _affected(access, operands, is_bad)
+    if affected is None:
+        return None
     plain = np.asarray(result)
     other = ~plain if plain.dtype == bool else np.where(plain == plain, plain, 0) + 1
     changed = np.where(affected, other, plain).astype(plain.dtype)
-    return _Spread().is_hidden(frame, node, {node.outputs[0]: changed})
+    return is_hidden(frame, node, {node.outputs[0]: changed})
+
+
+def _affected(access: Access, operands: list[Any], is_bad: Any) -> Any | None:
+    """Which elements of the result these indices answer for."""
+    eqn = access.eqn
+    if eqn.primitive.name == "gather":
+        options = {"mode": jax.lax.GatherScatterMode.FILL_OR_DROP, "fill_value": False}
+        indices = np.where(is_bad[..., None], operands[1], 0)
+        filling = eqn.replace(params=eqn.params | options)
+        return ~np.asarray(silencing.apply(filling, [np.ones(access.shape, bool), indices])[0])
+    if eqn.primitive.name == "jit":
+        return np.expand_dims(is_bad, access.axes[0])
+    if is_bad.all():
+        return np.array(True)
+    numbers = eqn.params["dimension_numbers"]
+    axes = numbers.scatter_indices_batching_dims
+    if not axes:
+        return None
+    # Under vmap, each lane writes to an array of its own.
+    lanes = np.moveaxis(is_bad, axes, range(len(axes)))
+    lanes = lanes.any(tuple(range(len(axes), lanes.ndim)))
+    lanes = lanes.reshape(lanes.shape + (1,) * (len(access.shape) - len(axes)))
+    return np.moveaxis(lanes, range(len(axes)), numbers.operand_batching_dims)
 
 
 def _adds_nothing(updates: Any, is_bad: Any) -> bool:
     return updates.shape[: is_bad.ndim] == is_bad.shape and not updates[is_bad].any()
 
 
-class _Spread:
-    """Follows a change through the operations after it."""
-
-    def __init__(self) -> None:
-        self._room = _MOST_OPERATIONS
-        self._has_mask = False
-
-    def is_hidden(self, frame: Frame, start: Node, changed: dict[Value, Any]) -> bool:
-        touched = set(changed)
-        for node in frame.body.nodes[frame.body.nodes.index(start) + 1 :]:
-            if touched.isdisjoint(node.inputs):
-                continue
-            touched.update(node.outputs)
-            eqn = frame.equation(node)
-            ops = {node.op} | {
-                x[-1].primitive.name for _, y in jaxprs.bodies_of(eqn) for x in jaxprs.walk(y)
-            }
-            self._has_mask |= bool(ops & _SELECTING)
-            if changed.keys().isdisjoint(node.inputs):
-                continue
-            self._room -= 1
-            if self._room < 0 or node.op in LOOPS or silencing.obstacle_of(eqn):
-                return False
-            operands = [changed[x] if x in changed else frame.value(x) for x in node.inputs]
-            results = zip(node.outputs, silencing.apply(eqn, operands), strict=True)
-            differing = {x: y for x, y in results if not _is_same(y, frame.value(x))}
-            self._has_mask |= not differing and bool(ops & _WEIGHTING)
-            changed |= differing
-        return self._leave(frame, changed)
-
-    def _leave(self, frame: Frame, changed: dict[Value, Any]) -> bool:
-        body, parent, holder = frame.body, frame.parent, frame.node
-        if changed.keys().isdisjoint(body.outputs):
-            return self._has_mask
-        if parent is None or holder is None or any(end in changed for end, _ in body.carries):
-            return False
-        pairs = zip(holder.outputs, body.outputs, strict=True)
-        outer = {x: changed[y] for x, y in pairs if y in changed}
-        if holder.op == "scan":
-            for value, row in outer.items():
-                outer[value] = np.array(parent.value(value))
-                outer[value][parent.loop(holder).row_of(frame.step)] = row
-        return self.is_hidden(parent, holder, outer)
-
-
-def _is_same(ours: Any, theirs: Any) -> bool:
-    if jax.dtypes.issubdtype(ours.dtype, jax.dtypes.extended):
-        return bool((ours == theirs).all())
-    ours, theirs = np.asarray(ours), np.asarray(theirs)
-    return bool(((ours == theirs) | ((ours != ours) & (theirs != theirs))).all())
+def may_be_unselected(frame: Frame, node: Node) -> bool:
+    """Whether it counts only if it is selected, as a branch of a `cond` under `vmap` does."""
+    if node in guarded_nodes(frame.body):
+        return True
+    return bool(frame.parent and frame.node and may_be_unselected(frame.parent, frame.node))

@@ -1,6 +1,9 @@
 """What is said of an index that is out of bounds."""
 
 from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
 
 from ...render.units import shorten
 from ..sentences import joined
@@ -23,6 +26,13 @@ class Slip:
     total: int = 1
     array: str = ""
     is_mapped: bool = False
+
+    def point_at(self, indices: Any, is_outside: Any) -> None:
+        """Make it the first of these. Both have the components along their last axis."""
+        if is_outside.any():
+            *position, self.component = np.argwhere(is_outside)[0].tolist()
+            self.index = int(indices[(*position, self.component)])
+            self.position = tuple(x for x, n in zip(position, indices.shape, strict=False) if n > 1)
 
     def step_in(self, loop: int, _length: int) -> int:
         return self.steps[loop]

@@ -5,6 +5,9 @@ from collections.abc import Iterator
 
 from .syntax import receiver_of
 
+MUTATORS = {"append", "appendleft", "extend", "insert", "add", "update", "setdefault", "put"}
+"""The methods that put their argument into a container."""
+
 
 def name_of(node: ast.AST) -> tuple[str, ...]:
     """A chain as far as it is spelled out, so that two overlap if one starts with the other."""

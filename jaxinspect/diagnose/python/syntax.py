@@ -69,6 +69,12 @@ def function_of(code: CodeType) -> Function | None:
     return found[-1] if found else None
 
 
+def scope_at(filename: str, line: int) -> ast.AST:
+    """The innermost `def` around a line, else the whole file."""
+    tree = tree_of(filename)
+    return [tree, *(x for x in _around(tree, line) if isinstance(x, ast.FunctionDef))][-1]
+
+
 def _enclosing(site: Site) -> list[ast.AST]:
     nodes = _around(tree_of(site.location.file), site.location.line)
     return [node for node in nodes if _holds(node, site.span)]

@@ -7,11 +7,10 @@ from functools import lru_cache
 from types import CodeType
 from typing import Any
 
-from .patterns import bound_name, callees_of, item_of, name_of, pairs_of
+from .patterns import MUTATORS, bound_name, callees_of, item_of, name_of, pairs_of
 from .syntax import Function, function_of, receiver_of, root_of
 
 _RESULT = "<result>"
-_MUTATORS = {"append", "appendleft", "extend", "insert", "add", "update", "setdefault", "put"}
 
 Guard = tuple[ast.expr, bool]
 """The test of an `if`, and the outcome that leads here."""
@@ -125,7 +124,7 @@ class _Reader:
                 targets = [target]
                 self.found.writes += targets
             case ast.Expr(ast.Call(func=ast.Attribute(value=target, attr=name))) if (
-                name in _MUTATORS
+                name in MUTATORS
             ):
                 targets = [target]
             case ast.Expr():
@@ -166,7 +165,7 @@ class _Reader:
                     parts.remove((node.args[0], guards))
                 if name.endswith("_like") and node.args:  # Only its type is read.
                     parts.remove((node.args[0], guards))
-                if name in _MUTATORS and isinstance(callee, ast.Attribute):
+                if name in MUTATORS and isinstance(callee, ast.Attribute):
                     self.found.fills.append(callee.value)
             case ast.comprehension(target=target, iter=source):
                 self._alias_items(target, source, guards)

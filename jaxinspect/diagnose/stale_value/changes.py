@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import jax
 import numpy as np
 
+from ...compat.keys import numbers_of
 from ...model import Finding, Location, Trace
 from ...recorder.samples import brief
 from ...transform.sites import Sites
@@ -39,7 +39,7 @@ class Change:
 
     def is_real(self) -> bool:
         if self.arrays and not any(x.is_deleted() for x in self.arrays):
-            old, new = (np.asarray(_numbers(x)) for x in self.arrays)
+            old, new = (np.asarray(numbers_of(x)) for x in self.arrays)
             if old.tobytes() == new.tobytes():
                 return False
             if old.size <= 4:
@@ -62,11 +62,6 @@ def changes_since(snapshot: Snapshot, reach: Reach, sites: Sites) -> Iterator[Ch
         if old and old == new and old.array and (before := old.array()) is not None:
             change.arrays = (before, touch.place.value) if before.nbytes <= _MOST_BYTES else None
         yield change
-
-
-def _numbers(array: Any) -> Any:
-    is_key = jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
-    return jax.random.key_data(array) if is_key else array
 
 
 def _role(touch: Touch) -> str:

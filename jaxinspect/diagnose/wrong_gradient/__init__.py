@@ -61,7 +61,7 @@ class WrongGradients(Check):
         if len(names) != len(shapes) or not all(names):
             names = [f"args[{index}]" for index in range(len(shapes))]
         case = Case(call.keep(), name, names, stack.location, self.traces.current())
-        case.x64 = jax.dtypes.canonicalize_dtype(float) == "float64"
+        case.x64 = jaxprs.is_x64()
         if not all(isinstance(call.operands[x], jax.Array) for x in call.varied):
             case.formula = Formula.of(layers_of(call.body)[-1])
         self._cases.append(case)

@@ -11,6 +11,7 @@ import numpy as np
 
 from ...compat import jaxprs, silencing
 from ...compat.jaxprs import Equation, Var
+from ...compat.keys import is_key
 from ...compat.rules import Rule
 from .formulas import Formula, NoFormulaError
 
@@ -78,11 +79,7 @@ def restated(rule: Rule, formula: Formula, names: Sequence[str]) -> Rule:
 
 
 def _typed(value: Any, aval: Any) -> Any:
-    return (
-        value
-        if jax.dtypes.issubdtype(aval.dtype, jax.dtypes.extended)
-        else (np.asarray(value).astype(aval.dtype))
-    )
+    return value if is_key(aval) else np.asarray(value).astype(aval.dtype)
 
 
 def _ops_after(eqns: Sequence[Equation], reached: set[Any]) -> set[str]:

@@ -5,11 +5,11 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from ...compat.jaxprs import Var
+from ...compat.keys import is_key
 from ...compat.rules import Source
 from ...execute.frames import UnavailableError
 from ...execute.routes import Route, descend, routes_to
@@ -79,8 +79,7 @@ def _replayed(run: Run, routes: dict[Var, Route], staged: dict[Var, Source], sha
 
 
 def _lane(array: Any, axes: Sequence[int], share: float) -> Any:
-    is_key = isinstance(array, jax.Array) and jnp.issubdtype(array.dtype, jax.dtypes.extended)
-    array = array if is_key else np.asarray(array)
+    array = array if is_key(array) else np.asarray(array)
     for axis in reversed(axes):
         array = array[(slice(None),) * axis + (round(share * (array.shape[axis] - 1)),)]
     return array

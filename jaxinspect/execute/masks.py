@@ -1,0 +1,91 @@
+"""Whether a mask, such as a `where`, keeps a value from the results."""
+
+from typing import Any
+
+import numpy as np
+
+from ..compat import silencing
+from ..compat.keys import numbers_of
+from ..model import Body, Node, Value
+from .frames import LOOPS, Frame, apply
+
+_MOST_OPERATIONS = 80
+_SELECTING = {"select_n", "and", "or"}
+_WEIGHTING = {"mul", "dot_general"}
+
+
+def is_hidden(frame: Frame, node: Node, changed: dict[Value, Any]) -> bool | None:
+    """Whether a mask hides this change to a node's results. None if it cannot be followed.
+
+    It raises `UnavailableError`.
+    """
+    with silencing.replaying(frame.x64):
+        return _Change().is_hidden(frame, node, dict(changed))
+
+
+def guarded_nodes(body: Body) -> set[Node]:
+    """Those that reach the results of their body only by way of a selection."""
+    exposed, selected = set(body.outputs), set[Value]()
+    guarded = set()
+    for node in reversed(body.nodes):
+        is_exposed = not exposed.isdisjoint(node.outputs)
+        if not is_exposed and not selected.isdisjoint(node.outputs):
+            guarded.add(node)
+        if "select_n" in _ops_of(node) and node.op not in LOOPS:
+            selected.update(node.inputs)
+        elif is_exposed or node in guarded:
+            (exposed if is_exposed else selected).update(node.inputs)
+    return guarded
+
+
+def _ops_of(node: Node) -> set[str]:
+    return {node.op}.union(*(_ops_of(inner) for body in node.bodies for inner in body.nodes))
+
+
+class _Change:
+    """Follows a change through the operations after it."""
+
+    def __init__(self) -> None:
+        self._room = _MOST_OPERATIONS
+        self._has_mask = False
+
+    def is_hidden(self, frame: Frame, start: Node, changed: dict[Value, Any]) -> bool | None:
+        touched = set(changed)
+        for node in frame.body.nodes[frame.body.nodes.index(start) + 1 :]:
+            if touched.isdisjoint(node.inputs):
+                continue
+            touched.update(node.outputs)
+            ops = _ops_of(node)
+            self._has_mask |= bool(ops & _SELECTING)
+            if changed.keys().isdisjoint(node.inputs):
+                continue
+            self._room -= 1
+            if self._room < 0 or node.op in LOOPS or frame.obstacle(node):
+                return None
+            operands = [changed[x] if x in changed else frame.value(x) for x in node.inputs]
+            results = zip(node.outputs, apply(frame.equation(node), operands), strict=True)
+            differing = {x: y for x, y in results if not _is_same(y, frame.value(x))}
+            self._has_mask |= not differing and bool(ops & _WEIGHTING)
+            changed |= differing
+        return self._leave(frame, changed)
+
+    def _leave(self, frame: Frame, changed: dict[Value, Any]) -> bool | None:
+        body, parent, holder = frame.body, frame.parent, frame.node
+        if changed.keys().isdisjoint(body.outputs):
+            return self._has_mask
+        if parent is None or holder is None:
+            return False
+        if any(end in changed for end, _ in body.carries):
+            return None
+        pairs = zip(holder.outputs, body.outputs, strict=True)
+        outer = {x: changed[y] for x, y in pairs if y in changed}
+        if holder.op == "scan":
+            for value, row in outer.items():
+                outer[value] = np.array(parent.value(value))
+                outer[value][parent.loop(holder).row_of(frame.step)] = row
+        return self.is_hidden(parent, holder, outer)
+
+
+def _is_same(ours: Any, theirs: Any) -> bool:
+    ours, theirs = np.asarray(numbers_of(ours)), np.asarray(numbers_of(theirs))
+    return bool(((ours == theirs) | ((ours != ours) & (theirs != theirs))).all())

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import jax
-from jax._src import core
+from jax._src import core, source_info_util
 from jax._src.interpreters import partial_eval as pe
 
 Jaxpr = Any
@@ -131,6 +131,13 @@ def function_of(jaxpr: Jaxpr) -> tuple[str, str | None]:
     """The name and file of the function that a jaxpr was traced from."""
     info = open_jaxpr(jaxpr).debug_info
     return info.func_name, info.func_filename
+
+
+def derivatives_around(eqn: Equation) -> int:
+    """Of an equation of a backward pass, how many derivatives were being taken of that pass."""
+    parts = eqn.source_info.name_stack.stack
+    names = [part.name for part in parts if type(part) is source_info_util.Transform]
+    return names[: names.index("transpose")].count("jvp") if "transpose" in names else 0
 
 
 def origin_of(jaxpr: Jaxpr) -> str:

@@ -5,6 +5,7 @@ runs in those, so they have no origin.
 """
 
 from dataclasses import dataclass
+from itertools import takewhile
 from types import FrameType
 from typing import Any
 
@@ -86,6 +87,8 @@ class Origin:
     """The call in the user's terms, where the arguments are known."""
     jit_call: Invocation | None = None
     """The call as `jax.jit` received it. A library's wrapper makes it differ from `call`."""
+    is_hosted: bool = False
+    """Whether the function is a library's, such as a solver, even if the user called it."""
 
 
 def of_staging(opener: FrameType, debug_info: Any) -> Origin | None:
@@ -106,13 +109,22 @@ def of_staging(opener: FrameType, debug_info: Any) -> Origin | None:
     if kind is None and any(name.startswith(("bind", "process_")) for name in names):
         return None
     kind = kind or next((_KINDS_BY_CALLER[x] for x in names if x in _KINDS_BY_CALLER), None)
-    if kind is None and debug_info.traced_for.startswith(_ACCOUNTED_FOR):
+    if kind is None and (debug_info.traced_for.startswith(_ACCOUNTED_FOR) or _is_rewriting(opener)):
         return None
     is_users = owner_of(debug_info.func_filename or __file__) is Owner.USER
     function = locals_of(opener)["fun"]
     if not is_users and kind and owner_of_function(function) is Owner.USER:  # As in `lax.map`.
         return Origin(kind, name_of(function), True, function)
     return Origin(kind or debug_info.traced_for, debug_info.func_name, is_users, function)
+
+
+def _is_rewriting(opener: FrameType) -> bool:
+    """Whether JAX is working on a jaxpr, however many traces of its own it has opened since.
+
+    A copy of a jaxpr keeps the name of the user's function, which does not run again.
+    """
+    callers = takewhile(is_jax, outward(opener.f_back))
+    return any(frame.f_code.co_name.startswith(_REWRITERS) for frame in callers)
 
 
 def jit_invocation(function: Any, jit_info: Any, args: Any, kwargs: Any) -> Invocation:
@@ -189,7 +201,8 @@ def _attribute(kind: str, call: Invocation, entry: FrameType) -> Origin:
         if owner is Owner.LIBRARY or is_same:
             call, is_direct = outer
             owner = owner_of_function(call.function)
-    return Origin(kind, name_of(call.function), is_direct or owner is Owner.USER, function, call)
+    is_users, is_hosted = is_direct or owner is Owner.USER, owner is Owner.LIBRARY
+    return Origin(kind, name_of(call.function), is_users, function, call, is_hosted=is_hosted)
 
 
 def _jax_callers(frame: FrameType, across_interpreters: bool = False) -> list[FrameType]:

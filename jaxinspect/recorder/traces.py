@@ -1,5 +1,6 @@
 """Records scopes as a tree of traces."""
 
+import re
 import sys
 import threading
 import weakref
@@ -10,18 +11,19 @@ from typing import Any
 
 from ..compat import dispatch, jaxprs, scopes, tracers
 from ..compat.frames import is_jax, outward, starts_staging
-from ..compat.guests import users_function_in
 from ..compat.origins import Origin
 from ..compat.scopes import Scope
 from ..model import Tensor, Trace
 from ..transform.arguments import Arguments
 from ..transform.tensors import tensor_of
 from .graphs import Graphs
+from .guests import Guests
 from .keys import Keys
 from .ledger import Ledger
 from .misses import Lookup
 
 _MAX_ERROR = 4000
+_INDICES = re.compile(r"(?<=^result)(\[\d+\])+")
 
 
 @dataclass
@@ -35,6 +37,10 @@ class Traced:
     outer: Sequence[CodeType] = field(default_factory=tuple)
     passed: dict[str, Any] = field(default_factory=dict)
     """For a jit within a trace, each argument's variable in the caller's jaxpr."""
+    is_hosted: bool = False
+    """As in `Origin`."""
+    is_repacked: bool = False
+    """Whether a library's wrapper stands between the function and `jax.jit`."""
 
 
 class Traces:
@@ -42,6 +48,7 @@ class Traces:
         self._ledger = ledger
         self._keys = keys
         self._graphs = Graphs(ledger)
+        self._guests = Guests(ledger, self._graphs)
         self._scopes = weakref.WeakKeyDictionary[Scope, Traced]()
         self._thread = threading.local()
         self.by_origin: dict[str, Traced] = {}
@@ -71,7 +78,7 @@ class Traces:
     def opened(self, scope: Scope, origin: Origin) -> None:
         traced = self._scopes[scope] = self._begin(origin, self.current())
         trace = traced.trace
-        if trace is None or not traced.is_users:
+        if trace is None or not (traced.is_users or self._is_own_gradient(scope)):
             return
         if scope.owns_jaxpr:
             self._describe_inputs(traced, trace, origin, scope.inputs())
@@ -99,6 +106,8 @@ class Traces:
         if error is not None:
             trace.error = f"{type(error).__name__}: {error}".removesuffix(": ")[:_MAX_ERROR]
             trace.error_location = self._ledger.sites.locate(_raised_at(error))
+        elif not traced.is_users and self._is_own_gradient(scope):
+            self._guests.note_gradient(scope, trace, traced.outer)
         is_jaxpr_coming = scope.owns_jaxpr and error is None
         if (
             traced.is_users
@@ -114,19 +123,21 @@ class Traces:
 
     def staged(self, scope: Scope, jaxpr: Any, consts: Sequence[Any]) -> None:
         if traced := self._scopes.get(scope):
-            if traced.trace and not traced.is_users and scope.parent is None:
-                self._adopt(traced, traced.trace, jaxpr)
+            if traced.trace and not traced.is_users and self._may_be_adopted(scope):
+                traced.is_users = self._guests.adopt(scope, traced.trace, jaxpr)
             self._finish(traced, jaxpr, consts)
             self._thread.just_staged = traced, scope.function_id
 
-    def _adopt(self, traced: Traced, trace: Trace, jaxpr: Any) -> None:
-        """A library's own trace becomes the user's when only it can show their code that ran."""
-        shown = self._ledger.log.traces
-        if trace.kind == "eval_shape" or (shown and shown[-1].start >= trace.start):
-            return
-        if (name := users_function_in(jaxpr)) and self._ledger.adopt(trace):
-            traced.is_users, trace.note = True, ""
-            trace.name = f"{name} in {trace.name}"
+    def _may_be_adopted(self, scope: Scope) -> bool:
+        """A library's outermost trace may, and a scan that it builds for the user's function."""
+        if scope.parent is None:
+            return scope.kind != "eval_shape"
+        caller = self._scopes.get(scope.parent) if scope.kind == "scan" else None
+        return bool(caller and caller.is_users and not caller.is_hosted)
+
+    def _is_own_gradient(self, scope: Scope) -> bool:
+        """Whether a library takes it in a trace of its own, with none of the user's around."""
+        return scope.kind == "grad" and not scope.is_eager and self.current() is None
 
     def take_just_staged(self, function: Any) -> Traced | None:
         """The trace of `function`, if it was the last thing that this thread traced."""
@@ -150,14 +161,16 @@ class Traces:
         if trace:
             trace.thread = threading.current_thread().name
             trace.note = "" if origin.is_users else "It is part of the graph of its caller."
-        return Traced(trace, origin.is_users)
+        is_repacked = origin.jit_call is not None and origin.jit_call is not origin.call
+        return Traced(trace, origin.is_users, is_hosted=origin.is_hosted, is_repacked=is_repacked)
 
     def _finish(self, traced: Traced, jaxpr: Any, consts: Sequence[Any]) -> None:
         if traced.is_users and traced.trace:
             self.by_origin[jaxprs.origin_of(jaxpr)] = traced
-            self._graphs.attach(
-                traced.trace, jaxprs.equations_of(jaxpr, traced.input_names), consts
-            )
+            equations = jaxprs.equations_of(jaxpr, traced.input_names)
+            if traced.is_repacked:  # The first indices are into the wrapper's result.
+                equations.output_names = [_INDICES.sub("[…]", x) for x in equations.output_names]
+            self._graphs.attach(traced.trace, equations, consts)
 
     def _describe_inputs(
         self, traced: Traced, trace: Trace, origin: Origin, inputs: list[tuple[str, Any]]
@@ -184,6 +197,7 @@ class Traces:
 
     def clear(self) -> None:
         self._scopes.clear()
+        self._guests.clear()
 
 
 def paths_of(origin: Origin) -> tuple[Arguments, list[str]]:

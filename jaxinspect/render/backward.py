@@ -24,19 +24,19 @@ class Backward:
 
     def __init__(self, graph: Graph) -> None:
         columns = [[0] * len(graph.nodes) for _ in range(6)]
-        equations, recomputed, sums, saved, flowing, passes = columns
+        equations, recomputed, sums, saved, flowing, paired = columns
         for node in graph.nodes:
             if node.primal is not None:
                 equations[node.primal] += 1
                 recomputed[node.primal] += node.role == "recomputed"
                 sums[node.primal] += node.role == "accumulation"
-            passes[node.id] = node.phase == "backward"
+                paired[node.id] = 1
             for value in node.outputs:
                 flowing[node.id] += value.has_gradient
         for residual in graph.residuals:
             if residual.node is not None:
                 saved[residual.node] += residual.nbytes
-        self._equations, self._recomputed, self._sums, self._saved, self._flowing, self._passes = (
+        self._equations, self._recomputed, self._sums, self._saved, self._flowing, self._paired = (
             [0, *accumulate(column)] for column in columns
         )
         self.given = {residual.value for residual in graph.residuals if residual.node is None}
@@ -44,20 +44,22 @@ class Backward:
 
     def of(self, box: Box) -> Derivative:
         start, end = box.first, box.last + 1
-        equations = self._equations[end] - self._equations[start]
+        equations = max(self._outside(start, end), 0)
         return Derivative(
             equations,
             self._recomputed[end] - self._recomputed[start],
             self._sums[end] - self._sums[start],
             self._saved[end] - self._saved[start],
-            equations > 0 or self._flowing[end] > self._flowing[start],
+            equations > 0 or box.kind == "pass" or self._flowing[end] > self._flowing[start],
         )
 
     def is_mirrored(self, box: Box) -> bool:
-        """Whether a box lies wholly within a forward pass that has a backward one."""
-        start, end = box.first, box.last + 1
-        is_forward = self._passes[end] == self._passes[start]
-        return is_forward and self._equations[end] > self._equations[start]
+        """Whether a backward pass outside the box runs through it. It may take gradients itself."""
+        return self._outside(box.first, box.last + 1) > 0
+
+    def _outside(self, start: int, end: int) -> int:
+        own = self._paired[end] - self._paired[start]
+        return self._equations[end] - self._equations[start] - own
 
 
 _known: "weakref.WeakKeyDictionary[Graph, Backward]" = weakref.WeakKeyDictionary()

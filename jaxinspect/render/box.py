@@ -32,10 +32,13 @@ class Box:
     """The jaxpr that its children make up, when that is not its own."""
     inputs: list[Value] = field(default_factory=list)
     outputs: list[Value] = field(default_factory=list)
+    constants: tuple[Value, ...] = ()
     scopes: tuple[str, ...] = ()
     """The named scopes that all of it is in."""
     calls_out: bool = False
     """Whether it is, or has among its own equations, a callback or a subcall."""
+    holds_users_code: bool = False
+    """Whether it is, or has inside it, a call of a function or a module that the user wrote."""
     structure: int = 0
     """Equal for boxes that do the same operations."""
     signature: int = 0
@@ -64,6 +67,7 @@ def enclose(label: str, kind: Kind, children: list[Box], last_use: dict[Value, i
                 inputs[value] = None
         box.outputs += [value for value in child.outputs if last_use[value] > last]
         box.calls_out |= child.calls_out
+        box.holds_users_code |= child.holds_users_code
         if child.phase == "forward":
             box.phase = "forward"
         while child.scopes[: len(scopes)] != scopes:

@@ -8,15 +8,14 @@ from itertools import groupby, takewhile
 from ..model import Body, Call, Graph, Node, Value
 from ..model.collector import collector_paused
 from ..model.graph import Phase
+from . import libraries
 from .box import Box, Kind, enclose
-from .calls import CATALYST_CALLS, CONTROL_FLOW, call_labels, call_styles, is_circuit
+from .calls import CONTROL_FLOW, call_labels, call_styles, is_circuit
 from .folding import fold
 from .passes import forward_part, name_passes, pass_box, runs_of
 
 _OUTPUT = sys.maxsize
 _JAX_SCOPES = {"rematted_computation", "checkpoint"}
-
-
 _grouped: "weakref.WeakKeyDictionary[Graph, Box]" = weakref.WeakKeyDictionary()
 
 
@@ -35,6 +34,7 @@ def _group(graph: Graph) -> Box:
         if forward := forward_part(root):
             root = grouper.forward_box(forward, graph.name)
         if len(root.children) != 1 or not _is_whole_of(root.children[0], graph):
+            root.constants = graph.body.constants
             return root
         root = root.children[0]
 
@@ -42,8 +42,7 @@ def _group(graph: Graph) -> Box:
 def _is_whole_of(box: Box, graph: Graph) -> bool:
     """Whether a box is the graph's own function, and so needs no level above it."""
     is_call = box.node.op == "jit" if box.node else box.kind in ("function", "module")
-    name = graph.name.rpartition(" ")[2].replace("<lambda>", "lambda")
-    return is_call and bool(box.children) and box.label.rpartition(".")[2] == name
+    return is_call and bool(box.children) and _is_named(box, graph.name.rpartition(" ")[2])
 
 
 class _Grouper:
@@ -51,12 +50,15 @@ class _Grouper:
         self._last_use: dict[Value, int] = defaultdict(int)
 
     def body_box(self, body: Body, label: str, first: int) -> Box:
-        children = self._children(body, label)
+        boxes = self._calls_in(body)
+        holds_users_code = any(box.holds_users_code for box in boxes)
+        children = self._children(body, boxes, label)
         last = children[-1].last if children else first - 1
         phase: Phase = "backward" if {x.phase for x in children} == {"backward"} else "forward"
         location = next((child.location for child in children), None)
         box = Box(label, "body", first, last, location, phase, children, body=body)
         box.inputs, box.outputs = [*body.inputs, *body.constants], list(body.outputs)
+        box.constants, box.holds_users_code = body.constants, holds_users_code
         box.structure = hash(tuple([child.structure for child in children]))
         box.signature = hash(tuple([child.signature for child in children]))
         return box
@@ -64,36 +66,41 @@ class _Grouper:
     def forward_box(self, children: list[Box], label: str) -> Box:
         return enclose(label, "body", children, self._last_use)
 
-    def _children(self, body: Body, label: str) -> list[Box]:
+    def _calls_in(self, body: Body) -> list[Box]:
         self._note_uses(body)
         rows: list[tuple[tuple[Call, ...], Box]] = []
         for is_pass, nodes in runs_of(body):
             if is_pass:
                 # It stands beside its forward box: under the calls that both are in.
-                shared = takewhile(
-                    (rows[-1][0] if rows else ()).__contains__, _path_of(nodes[0].call)
-                )
+                before = rows[-1][0] if rows else ()
+                shared = takewhile(before.__contains__, _path_of(nodes[0].call.parent))
                 own = Call("pass", "operation", None, None)
                 rows.append(((*shared, own), pass_box(nodes, self._last_use)))
             else:
                 rows += [(_path_of(node.call), self._leaf(node)) for node in nodes]
+        return [box for _, box in rows] if is_circuit(body) else self._nest(rows, 0)
+
+    def _children(self, body: Body, boxes: list[Box], label: str) -> list[Box]:
         if is_circuit(body):
-            return fold([box for _, box in rows], self._last_use)
-        boxes = self._nest(rows, 0)
+            return fold(boxes, self._last_use)
         # The function that was traced needs no second box inside its own.
-        if len(boxes) == 1 and (boxes[0].kind == "library" or _is_function(boxes[0], label)):
-            boxes = boxes[0].children
+        if len(boxes) == 1:
+            [only] = boxes
+            if only.kind == "library" or (only.kind == "function" and _is_named(only, label)):
+                boxes = only.children
         return self._arrange(boxes, 0)
 
     def _note_uses(self, body: Body) -> None:
         """A value that only the backward pass reads is no result of its forward box."""
         last_use = self._last_use
-        forward = {
-            value for node in body.nodes if node.phase != "backward" for value in node.outputs
-        }
+        pass_start = None
         for node in body.nodes:
+            if node.phase != "backward":
+                pass_start = None
+            elif pass_start is None:
+                pass_start = node.id
             for value in node.inputs:
-                if node.phase != "backward" or value not in forward:
+                if pass_start is None or value.producer is None or value.producer >= pass_start:
                     last_use[value] = node.id
         last_use.update(dict.fromkeys(body.outputs, _OUTPUT))
 
@@ -109,6 +116,8 @@ class _Grouper:
             self._add_bodies(box, node.bodies)
         if node.title or node.bodies:
             box.label, box.caption = call_labels(node)
+            if node.op == "scan":
+                box.label = libraries.loop_label(box)
             box.calls_out = not {"callback", "subcall"}.isdisjoint(call_styles(node))
         return box
 
@@ -117,10 +126,11 @@ class _Grouper:
             inner = self.body_box(body, body.name, box.last + 1)
             box.children.append(inner)
             box.last = inner.last
+            box.holds_users_code |= inner.holds_users_code
             box.structure = hash((box.structure, inner.structure))
             box.signature = hash((box.signature, inner.structure, inner.signature))
         if len(bodies) == 1:
-            box.children, box.body = inner.children, inner.body
+            box.children, box.body, box.constants = inner.children, inner.body, inner.constants
 
     def _nest(self, rows: list[tuple[tuple[Call, ...], Box]], depth: int) -> list[Box]:
         boxes = []
@@ -152,22 +162,15 @@ class _Grouper:
         return box
 
     def _function(self, call: Call, children: list[Box]) -> list[Box]:
-        """A library's call gets no box where it only wraps another, or takes a gradient."""
-        only = children[0] if len(children) == 1 else None
-        if call.is_library and len({child.phase == "backward" for child in children}) > 1:
-            return children
-        if call.is_library and only and only.node and only.node.op in CATALYST_CALLS:
-            return children
-        if call.is_library and only:
-            if only.kind == "library" and call.kind == "function":
-                children = only.children
-            elif only.kind != "operation" or (
-                call.kind == "function" and only.node and only.node.bodies
-            ):
-                return children
         kind: Kind = "library" if call.is_library and call.kind == "function" else call.kind
+        if call.is_library and libraries.only_passes_on(call, children):
+            return children
+        if kind == "library":
+            children = libraries.without_helpers(call, children)
+            children = libraries.around_users_code(children, self._last_use)
         box = enclose(call.name, kind, children, self._last_use)
         box.location = call.location or box.location
+        box.holds_users_code |= not call.is_library
         return [box]
 
     def _arrange(self, boxes: list[Box], depth: int) -> list[Box]:
@@ -180,7 +183,7 @@ class _Grouper:
                 members = [enclose(name[0], "scope", members, self._last_use)]
                 members[0].scopes = members[0].scopes[: depth + 1]
             elif name and members[0].kind != "pass":
-                _name_after_scope(members[0])
+                _name_after_scope(members[0], depth)
             arranged += members
         for box in arranged:
             if box.node is None and box.children:
@@ -193,10 +196,8 @@ class _Grouper:
         return fold(arranged, self._last_use)
 
 
-def _is_function(box: Box, name: str) -> bool:
-    return box.kind == "function" and box.label.rpartition(".")[2] == name.replace(
-        "<lambda>", "lambda"
-    )
+def _is_named(box: Box, name: str) -> bool:
+    return box.label.rpartition(".")[2] == name.replace("<lambda>", "lambda")
 
 
 def _path_of(call: Call | None) -> tuple[Call, ...]:
@@ -211,10 +212,12 @@ def _is_control(box: Box) -> bool:
     return box.node is not None and box.node.op in CONTROL_FLOW
 
 
-def _name_after_scope(box: Box) -> None:
+def _name_after_scope(box: Box, depth: int) -> None:
     """A scope around one call names that call, as Flax's `Dense_0` names a `Dense`."""
+    if box.kind == "module" and box.holds_users_code:  # Any further scope is its only layer's.
+        box.scopes = box.scopes[: depth + 1]
     scope = box.scopes[-1]
-    if box.kind == "operation":
+    if box.kind == "operation" and (box.caption or not scope.isidentifier()):
         box.caption = box.caption or scope
     elif scope.rpartition(".")[2] != box.label.rpartition(".")[2]:
         box.stem, box.caption, box.label = box.label, box.label, scope

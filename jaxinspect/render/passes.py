@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import groupby
+from itertools import groupby, pairwise
 
 from ..model import Body, Node, Value
 from .box import Box
@@ -11,9 +11,21 @@ from .box import Box
 def runs_of(body: Body) -> Iterator[tuple[bool, list[Node]]]:
     """The runs of a body's nodes, each with whether it is a backward pass that can be mirrored."""
     has_forward = any(node.phase != "backward" for node in body.nodes)
-    for is_backward, run in groupby(body.nodes, lambda node: node.phase == "backward"):
-        nodes = list(run)
-        yield is_backward and has_forward and any(x.primal is not None for x in nodes), nodes
+    runs = [list(run) for _, run in groupby(body.nodes, lambda node: node.phase == "backward")]
+    are_passes = [has_forward and _is_paired(nodes) for nodes in runs]
+    for (before, nodes), is_pass in zip(pairwise(runs), are_passes[1:], strict=True):
+        while is_pass and len(before) > 1 and _is_seed(before[-1]):
+            nodes.insert(0, before.pop())
+    return zip(are_passes, runs, strict=True)
+
+
+def _is_paired(nodes: list[Node]) -> bool:
+    return nodes[0].phase == "backward" and any(node.primal is not None for node in nodes)
+
+
+def _is_seed(node: Node) -> bool:
+    """On a mesh, the 1 that a backward pass starts from takes an equation to place."""
+    return [x.literal for x in node.inputs] == ["1.0"] and not node.outputs[0].shape
 
 
 def pass_box(nodes: list[Node], last_use: dict[Value, int]) -> Box:

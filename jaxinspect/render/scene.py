@@ -1,10 +1,8 @@
 """What is on screen when one box is open: its children, their ports, and the edges between."""
 
-import os
-import re
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import NamedTuple
@@ -13,17 +11,12 @@ from ..model import Value
 from . import units
 from .box import Box
 from .calls import call_styles
+from .ports import Row, last_steps, ports_of
 
 _ROOM = 18
 _DOMINANT = 0.55
-_MOST_PORTS = 12
 _PREFIXES = {"forward": "", "backward": "∂ ", "tangent": "δ "}
-_COMPACT_PATH = 13
-_STEP = re.compile(r"[\[.]")
 _has_gradient = attrgetter("has_gradient")
-
-# A value at the edge of a scene, its name, and the items that read or make it.
-_Row = tuple[Value, str, tuple[int | None, ...]]
 
 
 @dataclass(eq=False, slots=True)
@@ -109,34 +102,30 @@ def flows(values: Sequence[Value]) -> bool:
     return any(map(_has_gradient, values))
 
 
-def _last_steps(path: str) -> str:
-    """The end of a long pytree path, from the start of a step."""
-    if len(path) <= _COMPACT_PATH:
-        return path
-    step = _STEP.search(path, len(path) - _COMPACT_PATH + 1)
-    start = step.start() if step else max(path.rfind("["), path.rfind("."), 0)
-    return "…" + path[start:] if start else path
-
-
 def _open_dominant(scene: Scene) -> list[tuple[Box, int | None]]:
-    """A child that is most of the scene is drawn open, so that no level is a mere wrapper."""
+    """Some children are drawn open, so that no level is a mere wrapper."""
     placed: list[tuple[Box, int | None]] = [(child, None) for child in scene.box.children]
-    while placed:
-        sizes = [child.last - child.first for child, _ in placed]
-        index = sizes.index(max(sizes))
+    while (index := _dominant([child for child, _ in placed], scene.box.size)) is not None:
         child, frame = placed[index]
-        is_plain = child.node is None and child.kind in ("function", "module", "library", "scope")
-        fits = len(placed) + len(child.children) <= _ROOM
-        if not (
-            is_plain
-            and fits
-            and child.phase != "backward"
-            and child.size >= _DOMINANT * scene.box.size
-        ):
-            break
         scene.frames.append(Frame(child, frame))
         placed[index : index + 1] = [(inner, len(scene.frames) - 1) for inner in child.children]
     return placed
+
+
+def _dominant(boxes: list[Box], size: int) -> int | None:
+    """Which to open: most of the scene, or the one library call that hides the user's code."""
+    if not boxes:
+        return None
+    holders = [index for index, box in enumerate(boxes) if box.holds_users_code]
+    is_hidden = len(holders) == 1 and boxes[holders[0]].kind == "library"
+    sizes = [box.last - box.first for box in boxes]
+    box = boxes[index := holders[0] if is_hidden else sizes.index(max(sizes))]
+    if box.node or box.phase == "backward" or len(boxes) + len(box.children) > _ROOM:
+        return None
+    if box.kind == "library":
+        return index if is_hidden or len(boxes) == 1 else None
+    is_most = box.size >= _DOMINANT * size
+    return index if is_most and box.kind in ("function", "module", "scope") else None
 
 
 def item_of(box: Box, frame: int | None = None) -> Item:
@@ -186,14 +175,14 @@ def _results(box: Box) -> list[tuple[Value, str]]:
     return [(value, "") for value in box.outputs]
 
 
-def _add_ports(scene: Scene, side: str, rows: list[_Row], is_compact: bool) -> None:
-    for path, group in _ports(rows):
+def _add_ports(scene: Scene, side: str, rows: list[Row], is_compact: bool) -> None:
+    for path, group in ports_of(rows):
         neighbours = {x: None for _, _, heads in group for x in heads if x is not None}
         if not neighbours and scene.box.children:
             continue
         values = [value for value, _, _ in group]
         label = path or _unnamed(scene.box, side, values)
-        label = _last_steps(label) if is_compact else label
+        label = last_steps(label) if is_compact else label
         port, has_gradient = len(scene.items), flows(values)
         frames = {scene.items[x].frame for x in neighbours} if scene.frames else set()
         frame = frames.pop() if len(frames) == 1 and side == "input" else None
@@ -203,38 +192,5 @@ def _add_ports(scene: Scene, side: str, rows: list[_Row], is_compact: bool) -> N
             scene.edges.append(Edge(tail, head, "", "port", has_gradient))
 
 
-def _ports(rows: list[_Row]) -> Iterable[tuple[str, list[_Row]]]:
-    """One port, with its path, for the values of an argument that go to the same boxes."""
-    if len(rows) == 1:
-        return [(rows[0][1], rows)]
-    groups = _grouped(rows, by_neighbours=True)
-    if len(groups) > _MOST_PORTS:
-        groups = _grouped(rows, by_neighbours=False)
-    if len(groups) > 2 * _MOST_PORTS:
-        groups = [rows]
-    ports: dict[object, tuple[str, list[_Row]]] = {}
-    for group in groups:  # Two ports with one name would only puzzle.
-        path = _common_path([name for _, name, _ in group])
-        ports.setdefault(path or len(ports), (path, []))[1].extend(group)
-    return ports.values()
-
-
-def _grouped(rows: list[_Row], by_neighbours: bool) -> list[list[_Row]]:
-    groups = defaultdict(list)
-    for row in rows:
-        groups[row[1].partition("[")[0].partition(".")[0], by_neighbours and row[2]].append(row)
-    return list(groups.values())
-
-
 def _unnamed(box: Box, side: str, values: Sequence[Value]) -> str:
-    is_constant = side == "input" and box.body is not None and values[0] in box.body.constants
-    return "constant" if is_constant else side
-
-
-def _common_path(paths: list[str]) -> str:
-    if len(set(paths)) == 1:
-        return paths[0]
-    prefix = os.path.commonprefix(paths)
-    if all(path[len(prefix) :].startswith(("[", ".")) for path in paths):
-        return prefix
-    return re.sub(r"[\[.][^\[.]*$", "", prefix) if _STEP.search(prefix) else ""
+    return "constant" if side == "input" and values[0] in box.constants else side

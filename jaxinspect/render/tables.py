@@ -50,12 +50,15 @@ def main_trace(log: Log) -> Trace | None:
     if faulty := next(at_fault, None):
         return faulty
     reused = {entry.trace for entry in log.cache_entries if entry.hits and not entry.reuse}
-    return max(
+    largest = max(
         drawn,
         # What a Catalyst program calls back is traced while it runs, and so outside it.
         key=lambda x: (x.parent is None, x.kind == "qjit", x.size * (10 if x in reused else 1)),
         default=None,
     )
+    # Of `model in mcmc.run`, the user knows the model.
+    guests = (x for x in drawn if x.parent and x.parent.name.startswith(f"{x.name} in "))
+    return next((x for x in guests if x.parent is largest), largest)
 
 
 def signature(arguments: Mapping[str, Tensor]) -> str:
@@ -227,6 +230,3 @@ def table(heading: Sequence[str], rows: Sequence[Sequence[str]], when_empty: str
         for row in cells
     ]
     return "\n".join(lines + [f"… and {len(rows) - _MOST_ROWS:,} more"] * (len(rows) > _MOST_ROWS))
-
-
-_table = table

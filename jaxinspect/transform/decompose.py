@@ -14,10 +14,10 @@ from ..compat.frames import Owner
 from ..compat.jaxprs import Equation, Jaxpr, Literal, Var
 from ..model import Body, Call, Graph, Location, Node
 from ..model.text import printable
-from .calls import Stacks
 from .custom_rules import RuleChecker
 from .selection import Selection, calls_around, names_of, select, spellings_of
 from .sites import at_user
+from .stacks import Stacks
 from .staging import Staged
 
 _COMPOSITES = (*rewriting.CALLS, *rewriting.CUSTOM_CALLS)

@@ -21,13 +21,17 @@ def spread(body: Body, marked: set[Value]) -> None:
 
 
 def _spread_inside(node: Node, body: Body, marked: set[Value]) -> None:
-    passed = zip(reversed(node.inputs), reversed(body.inputs), strict=False)
+    operands, is_test = node.inputs, node.op == "while" and body.name == "condition"
+    if is_test:  # It has constants of its own, ahead of those of the loop's body.
+        carried = len(node.outputs)
+        operands = operands[: len(body.inputs) - carried] + operands[len(operands) - carried :]
+    passed = zip(reversed(operands), reversed(body.inputs), strict=False)
     marked.update(inner for outer, inner in passed if outer in marked)
     spread(body, marked)
     while fresh := [start for end, start in body.carries if end in marked and start not in marked]:
         marked.update(fresh)
         spread(body, marked)
-    if body.name != "condition":
+    if not is_test:
         marked.update(
             outer
             for outer, inner in zip(node.outputs, body.outputs, strict=True)

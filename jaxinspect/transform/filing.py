@@ -7,7 +7,10 @@ from typing import Any
 from ..compat.jaxprs import Equation
 from ..compat.tags import Marks, Tag, marks_of
 from ..model.graph import Phase
-from .calls import Stack, Stacks
+from .stacks import Stack, Stacks
+
+_MOST_ADDED = 24
+"""JAX adds a few equations to a call. A library that evaluates a jaxpr again can add hundreds."""
 
 
 @dataclass(slots=True)
@@ -18,6 +21,8 @@ class Place:
     """With `stack`: the equation's own, or that of the one it is filed with."""
     phase: Phase
     marks: Marks
+    is_astray: bool = False
+    """Whether it is in a run without tracebacks that is too long to be part of the last call."""
 
 
 def file_equations(
@@ -25,6 +30,7 @@ def file_equations(
 ) -> list[Place]:
     places: list[Place] = []
     loop: Place | None = None
+    untraced = 0
     for eqn in reversed(eqns):
         traceback, marks = eqn.source_info.traceback, marks_of(eqn.source_info.name_stack)
         own = stacks.of(traceback)
@@ -39,6 +45,8 @@ def file_equations(
             place = _filed_with(places[-1], own, ())
         else:
             loop = place if eqn.primitive.name in ("scan", "while") else None
+        untraced = 0 if place.stack.sites or place.phase == "backward" else untraced + 1
+        place.is_astray = untraced > _MOST_ADDED
         places.append(place)
     return places[::-1]
 
@@ -68,4 +76,4 @@ def _below(stack: Stack, holder: Stack) -> Stack:
     depth = len(holder.sites)
     if not depth or stack.sites[:depth] != holder.sites:
         return stack
-    return Stack(stack.sites[depth:], stack.via_jax[depth:], None, "", stack.location)
+    return Stack(stack.sites[depth:], stack.passages[depth:], (), "", stack.location)

@@ -1,6 +1,7 @@
 """Which forward values a gradient flows through."""
 
 from collections import defaultdict
+from collections.abc import Hashable
 
 from ..model import Body, Node, Value
 
@@ -24,10 +25,14 @@ def mark_flow(
             own = derivatives.get(node.id, [])
             if own and node.role == "residual":
                 node.role = ""
-            if not (are_sources_known or node.bodies):
-                for index, value in enumerate(node.inputs):
-                    if value.producer not in differentiated and _gets_cotangent(node, index, own):
-                        value.has_gradient = True
+            for index, value in enumerate(() if node.bodies else node.inputs):
+                is_source = (
+                    nodes[value.producer].phase == "backward"  # Of a gradient within the function.
+                    if value.producer is not None and value.producer in differentiated
+                    else not are_sources_known
+                )
+                if is_source and _gets_cotangent(node, index, own):
+                    value.has_gradient = True
             for inner in node.bodies:
                 passed = list(zip(reversed(node.inputs), reversed(inner.inputs), strict=False))
                 for outer, value in passed:
@@ -48,6 +53,37 @@ def mark_flow(
     for value in wrt or ():
         value.has_gradient = True
     visit(root, wrt is not None)
+    if wrt is None:
+        _match_results(root, nodes)
+        # Data that is added to a parameter looks like one too. A constant is taken for data.
+        for value in root.constants if any(x.has_gradient for x in root.inputs) else ():
+            value.has_gradient = False
+
+
+def _match_results(root: Body, nodes: list[Node]) -> None:
+    """A custom rule hides where its gradient goes. One that is returned has its argument's type."""
+    made = [(x, nodes[x.producer]) for x in root.outputs if x.producer is not None]
+    gradients = {_type_of(value) for value, node in made if node.phase == "backward"}
+    opaque = {
+        x for node in root.nodes if node.bodies and node.phase != "backward" for x in node.inputs
+    }
+    for kind in gradients - {_type_of(x) for x in root.inputs if x.has_gradient}:
+        arguments = [x for x in root.inputs if x in opaque and _type_of(x) == kind]
+        if len(arguments) == 1 and arguments[0].type.is_inexact:
+            _mark_inward(root, arguments[0])
+
+
+def _mark_inward(body: Body, value: Value) -> None:
+    value.has_gradient = True
+    for node in body.nodes:
+        for inner in node.bodies if node.phase != "backward" else ():
+            for outer, passed in zip(reversed(node.inputs), reversed(inner.inputs), strict=False):
+                if outer is value:
+                    _mark_inward(inner, passed)
+
+
+def _type_of(value: Value) -> Hashable:
+    return value.shape, value.dtype
 
 
 def _varies_inside(node: Node, index: int, has_derivative: bool) -> bool:

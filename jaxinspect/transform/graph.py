@@ -13,13 +13,14 @@ from ..compat.tags import Tag
 from ..model import Body, Graph, Location, Node, Tensor, Value
 from ..model.collector import collector_paused
 from ..model.graph import Phase
-from .calls import CallTracker, Stack, Stacks
+from .calls import CallTracker
 from .filing import Place, file_equations
 from .flow import mark_flow
 from .pairing import Clues, pair
 from .params import describe_params
 from .residuals import find_residuals
 from .roles import mark_accumulations, mark_residual_work
+from .stacks import Stack, Stacks
 from .tensors import tensor_of
 from .titles import body_name, title_of
 
@@ -155,7 +156,7 @@ class _Builder:
         scopes = marks.scopes
         params, title, bodies = self._operation(eqn)
         is_reversed = phase == "backward" and "rematted_computation" not in scopes
-        call = tracker.advance(place.stack, place.traceback, title or op, is_reversed)
+        call = tracker.advance(place, eqn, title or op, is_reversed)
         location = _nearer_to_user(stack.location, context.location)
         node = Node(number, op, inputs, outputs, params, location, call, scopes, phase, None, title)
         self.nodes.append(node)
@@ -212,7 +213,9 @@ def _unconsumed(nodes: list[Node]) -> tuple[Value, ...]:
 
 
 def _nearer_to_user(own: Location | None, inherited: Location | None) -> Location | None:
-    return own if own and (inherited is None or owner_of(own.file) is Owner.USER) else inherited
+    if own is None or inherited is None or owner_of(own.file) is Owner.USER:
+        return own or inherited
+    return inherited if owner_of(inherited.file) is Owner.USER else own
 
 
 def _named(node: Node, eqn: Equation, key: str, jaxpr: Any) -> Equations:

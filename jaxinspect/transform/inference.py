@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable
 from itertools import groupby
 
 from ..model import Call, Node, Value
-from .calls import Stack
+from .stacks import Stack
 
 _LARGEST_ALIGNMENT = 2500
 _SMALL = 16

@@ -11,8 +11,8 @@ from itertools import groupby, takewhile
 
 from ..compat.tags import Tag
 from ..model import Body, Node, Value
-from .calls import Stack
 from .inference import infer_pairs
+from .stacks import Stack
 
 Path = tuple[Tag, ...]
 _REACH = 5000

@@ -19,8 +19,8 @@ _NOISE = {
     "out_trees",
     "logging_record",
     "compiler_options_kvs",
+    "rtd_lib",  # The path of a Catalyst device's runtime.
 }
-_NOISE |= {"rtd_lib"}  # The path of a Catalyst device's runtime.
 
 
 def describe_params(params: dict[str, Any]) -> str:

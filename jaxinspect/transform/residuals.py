@@ -56,9 +56,8 @@ def _maker_of(value: Value, nodes: list[Node]) -> Node:
     """The innermost equation that computes it. A loop stacks what its body makes."""
     assert value.producer is not None
     node = nodes[value.producer]
-    if (
-        node.op == "reduce_precision" and node.inputs[0].producer is not None
-    ):  # A checkpoint's guard.
+    # A checkpoint passes what it saves through this, so that XLA keeps its precision.
+    if node.op == "reduce_precision" and node.inputs[0].producer is not None:
         return _maker_of(node.inputs[0], nodes)
     made = [
         body.outputs[node.outputs.index(value)]

@@ -5,9 +5,10 @@ import dis
 import linecache
 import re
 import sys
+import sysconfig
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 from types import CodeType, FrameType
 
 from ..compat.frames import Owner, outward, owner_of
@@ -47,9 +48,7 @@ class Site:
 
     @cached_property
     def loops(self) -> frozenset[int]:
-        """The bytecode loops around it, each by the offset of its jump back."""
-        jumps = _backward_jumps(self.code)
-        return frozenset(end for start, end in jumps if start <= self.offset <= end)
+        return loops_around(self.code, self.offset)
 
 
 class Sites:
@@ -110,9 +109,21 @@ def _spans(code: CodeType) -> list[Span]:
     return list(code.co_positions())
 
 
+def loops_around(code: CodeType, offset: int) -> frozenset[int]:
+    """The bytecode loops around an instruction, each by the offset of its jump back."""
+    return frozenset(end for start, end in _backward_jumps(code) if start <= offset <= end)
+
+
 @lru_cache(maxsize=2048)
 def _backward_jumps(code: CodeType) -> list[tuple[int, int]]:
     return [(x.argval, x.offset) for x in dis.get_instructions(code) if "BACKWARD" in x.opname]
+
+
+@cache
+def is_standard(filename: str) -> bool:
+    """Whether a file is part of Python's own library, which only passes calls on."""
+    folder = sysconfig.get_path("stdlib")
+    return filename.startswith((folder, "<frozen ")) and "-packages" not in filename
 
 
 def cell_number(filename: str) -> int | None:

@@ -13,6 +13,11 @@ from helpers import assert_identical
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
+from jaxinspect.render.backward import backward_of
+from jaxinspect.render.grouping import group
+from jaxinspect.render.mirror import view_of
+from jaxinspect.render.tables import main_trace
+
 CELLS = Path(__file__).parent / "cells"
 QUICK = {"equinox_rnn", "pallas_softmax", "shard_map_training"}
 PAGES = os.environ.get("JAXINSPECT_REAL_PAGES")
@@ -37,6 +42,17 @@ FAULTS = {
     "optimistix_fit": Fault("times + 0", "times + 1", "stale-value", "result.append"),
     "pallas_softmax": Fault("exp(x - x.max(axis=-1, keepdims=True))", "exp(x)", "nonfinite"),
     "shard_map_training": Fault("(error**2).mean()", "jnp.log(error).mean()", "nonfinite"),
+}
+FIRST_VIEWS = {
+    "nnx_transformer": "train_step: loss, ∂ loss, optimizer.update",
+    "linen_convnet": "train_step: loss, ∂ loss, optimizer.update, optax.apply_updates",
+    "equinox_rnn": "train_step: loss, ∂ loss, optimizer.update, eqx.apply_updates",
+    "diffrax_neural_ode": "train_step: loss, ∂ loss, tree.map, eqx.apply_updates",
+    "numpyro_nuts": "regression: regression, Normal.log_prob, …, add, negate, mirrored",
+    "blackjax_sampler": "sample: banana, ∂ banana, split, advance",
+    "optimistix_fit": "fitted_rate: least_squares, mirrored",
+    "pallas_softmax": "attend: T, @, softmax_kernel, @",
+    "shard_map_training": "train_step: loss, ∂ loss, tree.map",
 }
 assert set(FAULTS) == {path.stem for path in CELLS.glob("*.py")}
 
@@ -63,7 +79,14 @@ def run():
     InteractiveShell.clear_instance()
 
 
-def test_it_gives_the_same_results_and_no_alarm(name, run):
+def first_view(recording):
+    graph = main_trace(recording._log).graph
+    scene = view_of(group(graph), backward_of(graph))
+    words = [item.label for item in scene.items if item.box] + ["mirrored"] * bool(scene.twins)
+    return f"{graph.name}: {', '.join(words)}"
+
+
+def test_it_gives_the_same_results_a_familiar_view_and_no_alarm(name, run):
     cell = (CELLS / f"{name}.py").read_text()
     plain = run(cell)["result"]
     watched = run(f"%%jaxinspect -o recording\n{cell}")
@@ -71,7 +94,7 @@ def test_it_gives_the_same_results_and_no_alarm(name, run):
     assert_identical(watched["result"], plain)
     if PAGES:
         Path(PAGES, f"{name}.html").write_text(recording.to_html(), encoding="utf-8")
-    assert recording.traces
+    assert first_view(recording) == FIRST_VIEWS[name]
     assert not alarms(recording.findings), str(recording.findings)
     assert not alarms(recording.diagnose()), str(recording.findings)
 

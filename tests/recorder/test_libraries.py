@@ -1,6 +1,10 @@
 """Flax, Equinox, Optax and Diffrax, unmodified."""
 
+import runpy
+from types import SimpleNamespace
+
 import equinox as eqx
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import optax
@@ -9,6 +13,20 @@ from helpers import assert_identical, entries, labels, tree
 from workloads import models
 
 import jaxinspect as ji
+from jaxinspect.render.tables import main_trace
+
+FITTING = """
+import jax
+
+def fit(model, start):
+    def error(w):
+        return ((model(w) - 1) ** 2 / 2).sum()
+
+    def step(w, _):
+        return w - 0.1 * jax.grad(error)(w), None
+
+    return jax.lax.scan(step, start, length=5)[0]
+"""
 
 
 def test_a_linen_training_step():
@@ -24,7 +42,7 @@ def test_a_linen_training_step():
         result = jitted(params, state, x)
 
     assert_identical(result, jax.jit(lambda *args: step(*args))(params, state, x))
-    assert tree(recording) == ["jit step", "  grad linen_loss"]
+    assert tree(recording) == ["jit step", "  grad linen_loss", "    scan GRUCell"]
     graph = recording.traces[0].graph
     assert labels(graph) == [
         "linen_loss",
@@ -86,3 +104,55 @@ def test_a_diffrax_solve_shows_the_users_vector_field_and_none_of_its_own_traces
     assert labels(recording.traces[0].graph, "decay") == ["negate", "tanh", "*"]
     assert recording.callbacks
     assert all(callback.location.function == "ode_loss" for callback in recording.callbacks)
+
+
+def test_a_scan_that_a_library_builds_goes_by_the_layer_that_it_repeats():
+    class Layer(nn.Module):
+        @nn.compact
+        def __call__(self, x, _):
+            return nn.Dense(3)(x), None
+
+    class Stacked(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            x = nn.Conv(3, (1,), use_bias=False)(x)
+            options = {"variable_axes": {"params": 0}, "split_rngs": {"params": True}}
+            return nn.scan(Layer, length=4, **options)(name="layers")(x, None)[0]
+
+    x = jnp.ones((2, 5, 3))
+    params = jax.eval_shape(Stacked().init, jax.random.key(0), x)
+    with ji.record() as recording:
+        jax.jit(lambda params, x: Stacked().apply(params, x)).lower(params, x)
+
+    assert tree(recording) == ["jit <lambda>", "  scan Layer"]
+    assert labels(recording.traces[0].graph, "Stacked") == ["Conv_0", "layers"]
+
+
+def test_a_model_inside_a_librarys_loop_is_what_opens(x, tmp_path):
+    library = tmp_path / "site-packages" / "fitting.py"
+    library.parent.mkdir()
+    library.write_text(FITTING)
+    fitting = SimpleNamespace(**runpy.run_path(str(library)))
+
+    def model(w):
+        return jnp.sin(w) * 2
+
+    with ji.record() as recording:
+        result = fitting.fit(model, x)
+
+    assert_identical(result, fitting.fit(model, x))
+    assert tree(recording) == ["scan model in fitting.fit", "  grad model"]
+    graph = main_trace(recording._log).graph
+    assert graph is recording.traces[1].graph
+    assert [value.name for value in graph.inputs] == ["w"]
+    assert labels(graph, "fit") == ["model", "-, …"]
+    with jax.checking_leaks(), ji.record() as recording:
+        fitting.fit(model, x)
+    assert tree(recording) == ["scan model in fitting.fit"]
+
+
+def test_indices_into_a_wrappers_result_are_not_shown_as_the_users(x):
+    with ji.record() as recording:
+        eqx.filter_jit(lambda x: {"doubled": 2 * x})(x)
+
+    assert recording.traces[0].graph.body.output_names[-1] == "result[…]['doubled']"

@@ -1,12 +1,17 @@
+import operator
+
 import jax
 import jax.numpy as jnp
+import pytest
 from helpers import labels
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from workloads import gpt
 
 import jaxinspect as ji
+from jaxinspect.render.backward import backward_of
 from jaxinspect.render.grouping import group
+from jaxinspect.render.mirror import view_of
 from jaxinspect.render.picture import find
 from jaxinspect.render.scene import scene_of
 
@@ -182,3 +187,64 @@ def test_a_box_with_a_callback_inside_is_marked(x):
 
     items = scene_of(group(ji.inspect(lambda x: quiet(log(x)), x).graph)).items
     assert [item.label for item in items if "calls-out" in item.style] == ["log"]
+
+
+@pytest.mark.parametrize("leaves", [1, 2, 5])
+def test_a_tree_map_is_one_box_however_many_leaves_it_has(x, leaves):
+    def update(params):
+        steps = jax.tree.map(lambda p: 0.1 * p, params)
+        return jax.tree.map(jnp.subtract, jax.tree.map(lambda p: p + 1, params), steps)
+
+    graph = ji.inspect(update, [jnp.ones(size + 1) for size in range(leaves)]).graph
+    assert [box.size for box in group(graph).children] == [leaves] * 3
+    assert labels(graph) in (["tree.map"] * 3, ["tree.map ×3"])
+
+
+@pytest.mark.parametrize(
+    "repeating",
+    [
+        lambda x: jnp.stack([x, x, x]).sum(0),
+        lambda x: sum([x, x, x]),
+        lambda x: jax.tree.reduce(operator.add, [x, x, x]),
+        lambda x: x * jax.random.normal([*jax.random.split(jax.random.key(0))][1]),
+    ],
+)
+def test_a_loop_inside_jax_does_not_split_the_call_around_it(x, repeating):
+    def layer(x):
+        return jnp.sin(repeating(jnp.cos(x)))
+
+    def model(x):
+        for _ in range(3):
+            x = layer(x)
+        return x
+
+    assert labels(ji.inspect(model, x).graph) == ["layer ×3"]
+
+
+def test_an_einsum_is_named_so_on_every_jax(x):
+    [box] = group(ji.inspect(lambda x: jnp.einsum("i,j->ij", x, x), x).graph).children
+    assert (box.label, box.caption) == ("einsum", "i,j->ij")
+
+
+def test_a_function_that_takes_a_gradient_is_mirrored_in_its_own(x):
+    def field(w, x):
+        return jnp.tanh(w * x).sum()
+
+    def residual(w, x):
+        return jax.grad(field, 1)(w, x) - jnp.cos(x)
+
+    def loss(w, x):
+        return (residual(w, x) ** 2).mean()
+
+    graph = ji.inspect(jax.grad(loss), x, x).graph
+    assert labels(graph) == ["residual", "**", "mean"]
+    assert labels(graph, "residual") == ["field", "∂ field", "cos", "-"]
+    scene = view_of(find(group(graph), "residual"), backward_of(graph))
+    assert scene.twins
+    assert [item.label for item in scene.items if item.box and "dim" in item.style] == ["cos"]
+
+
+def test_a_constant_that_is_subtracted_from_has_no_gradient(x):
+    target = jnp.arange(4.0)
+    graph = ji.inspect(jax.grad(lambda w: ((target - w) ** 2).sum()), x).graph
+    assert [value.has_gradient for value in graph.inputs + graph.body.constants] == [True, False]

@@ -182,3 +182,11 @@ def test_subcalls_and_host_callbacks_have_adjoints_and_source(x):
     ]:
         exec(derived.source(), module := {})
         assert_close([derived(x), module["main"](x)], [expected] * 2)
+
+
+def test_a_function_may_be_named_like_a_part_of_a_loop(x):
+    @jax.jit
+    def condition(x):
+        return 2 * x
+
+    assert_close(ji.inspect(lambda x: condition(x).sum(), x).adjoint()(x), jnp.full(4, 2.0))

@@ -91,8 +91,11 @@ def carry_of(eqn: Equation, key: str) -> tuple[int, int]:
     params = eqn.params
     if eqn.primitive.name == "while" and key == "body_jaxpr":
         return params["body_nconsts"], len(eqn.outvars)
-    if eqn.primitive.name != "scan":
-        return 0, 0
+    return scan_layout(params) if eqn.primitive.name == "scan" else (0, 0)
+
+
+def scan_layout(params: Mapping[str, Any]) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many after them are carried."""
     if "ft_in" in params:
         consts, carry, _ = params["ft_in"].unpack()
         return len(consts), len(carry)

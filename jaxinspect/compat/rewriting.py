@@ -6,7 +6,7 @@ from typing import Any
 from jax._src import core, sharding_impls
 from jax._src.interpreters import partial_eval as pe
 
-from .jaxprs import ClosedJaxpr, Equation, Jaxpr, Literal, Var, carry_of, evaluate, open_jaxpr
+from .jaxprs import ClosedJaxpr, Equation, Jaxpr, Literal, Var, evaluate, open_jaxpr, scan_layout
 
 CALLS = ("jit", "closed_call", "call", "core_call", "eval_jaxpr")
 CUSTOM_CALLS = ("custom_jvp_call", "custom_vjp_call")
@@ -68,8 +68,7 @@ def as_function(eqn: Equation) -> Callable[..., list[Any]]:
 
 
 def scan_counts(eqn: Equation) -> tuple[int, int]:
-    """How many of a scan's operands are constants, and how many after them are carried."""
-    return carry_of(eqn, "jaxpr")
+    return scan_layout(eqn.params)
 
 
 def manual_axes(eqn: Equation) -> frozenset[Any]:

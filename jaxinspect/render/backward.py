@@ -23,20 +23,20 @@ class Backward:
     """A box covers a range of node ids, so each answer is a difference of running totals."""
 
     def __init__(self, graph: Graph) -> None:
-        columns = [[0] * len(graph.nodes) for _ in range(6)]
-        equations, recomputed, sums, saved, flowing, paired = columns
+        columns = [[0] * len(graph.nodes) for _ in range(5)]
+        equations, recomputed, sums, saved, flowing = columns
         for node in graph.nodes:
             if node.primal is not None:
                 equations[node.primal] += 1
                 recomputed[node.primal] += node.role == "recomputed"
                 sums[node.primal] += node.role == "accumulation"
-                paired[node.id] = 1
+                equations[node.id] -= 1  # So a pass counts for nothing in a box that holds it too.
             for value in node.outputs:
                 flowing[node.id] += value.has_gradient
         for residual in graph.residuals:
             if residual.node is not None:
                 saved[residual.node] += residual.nbytes
-        self._equations, self._recomputed, self._sums, self._saved, self._flowing, self._paired = (
+        self._equations, self._recomputed, self._sums, self._saved, self._flowing = (
             [0, *accumulate(column)] for column in columns
         )
         self.given = {residual.value for residual in graph.residuals if residual.node is None}
@@ -44,7 +44,7 @@ class Backward:
 
     def of(self, box: Box) -> Derivative:
         start, end = box.first, box.last + 1
-        equations = max(self._outside(start, end), 0)
+        equations = max(self._equations[end] - self._equations[start], 0)
         return Derivative(
             equations,
             self._recomputed[end] - self._recomputed[start],
@@ -55,11 +55,7 @@ class Backward:
 
     def is_mirrored(self, box: Box) -> bool:
         """Whether a backward pass outside the box runs through it. It may take gradients itself."""
-        return self._outside(box.first, box.last + 1) > 0
-
-    def _outside(self, start: int, end: int) -> int:
-        own = self._paired[end] - self._paired[start]
-        return self._equations[end] - self._equations[start] - own
+        return self._equations[box.last + 1] > self._equations[box.first]
 
 
 _known: "weakref.WeakKeyDictionary[Graph, Backward]" = weakref.WeakKeyDictionary()

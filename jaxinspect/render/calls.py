@@ -1,6 +1,7 @@
 """How an equation that holds a jaxpr, or calls back, is labelled and styled."""
 
 import re
+from functools import cache
 
 from ..model import Body, Node
 
@@ -18,10 +19,17 @@ _OP_NAMES = {
 }
 
 
+@cache
+def _leaves_program(op: str) -> bool:
+    return op.endswith(_CALLBACKS) or op == "accelerate"
+
+
 def callback_in(node: Node) -> Node | None:
     """The callback that `node` is, or that it only wraps to give it derivative rules."""
-    if node.op.endswith(_CALLBACKS) or node.op == "accelerate":
+    if _leaves_program(node.op):
         return node
+    if not node.bodies:
+        return None
     inner = node
     while inner.op.startswith("custom_") or (inner.op == "scan" and inner is not node):
         if len(inner.bodies) != 1 or len(inner.bodies[0].nodes) != 1:

@@ -10,7 +10,7 @@ from ..model.collector import collector_paused
 from ..model.graph import Phase
 from . import libraries
 from .box import Box, Kind, enclose
-from .calls import CONTROL_FLOW, call_labels, call_styles, is_circuit
+from .calls import CONTROL_FLOW, call_labels, callback_in, is_circuit
 from .folding import fold
 from .passes import forward_part, name_passes, pass_box, runs_of
 
@@ -118,7 +118,7 @@ class _Grouper:
             box.label, box.caption = call_labels(node)
             if node.op == "scan":
                 box.label = libraries.loop_label(box)
-            box.calls_out = not {"callback", "subcall"}.isdisjoint(call_styles(node))
+        box.calls_out = callback_in(node) is not None
         return box
 
     def _add_bodies(self, box: Box, bodies: tuple[Body, ...]) -> None:

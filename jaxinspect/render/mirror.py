@@ -7,6 +7,7 @@ engine has to route.
 from collections import defaultdict
 from dataclasses import replace
 from functools import lru_cache
+from operator import attrgetter
 
 from . import svg, units
 from .backward import Backward, Derivative
@@ -18,6 +19,7 @@ from .scene import Edge, Item, Scene, Twin, flows, scene_of
 GAP = 64
 HEADING = 24
 _LANE = 13
+_NBYTES = attrgetter("type.nbytes")
 
 
 def view_of(box: Box, backward: Backward) -> Scene:
@@ -33,7 +35,7 @@ def _add_twins(scene: Scene, backward: Backward) -> None:
     dimmed = set()
     for index, item in enumerate(scene.items):
         if box := item.box:
-            place = backward_caption(box.node) if box.node else ""
+            place = backward_caption(box.node) if box.node and box.calls_out else ""
             twin = _box_twin(item.style, bool(item.caption), place, backward.of(box))
         else:
             twin = _port_twin(item, backward)
@@ -47,9 +49,13 @@ def _add_twins(scene: Scene, backward: Backward) -> None:
 
 
 def _port_twin(item: Item, backward: Backward) -> Twin:
-    given = [x.nbytes for x in item.values if x in backward.given and item.style == "input"]
-    style = item.style if flows(item.values) else f"{item.style} dim"
-    return Twin("", style, units.size(sum(given)) if any(given) else "")
+    given = backward.given.intersection(item.values) if item.style == "input" else ()
+    return _twin_of_port(item.style, flows(item.values), sum(map(_NBYTES, given)))
+
+
+@lru_cache(maxsize=4096)
+def _twin_of_port(style: str, has_flow: bool, saved: int) -> Twin:
+    return Twin("", style if has_flow else f"{style} dim", units.size(saved) if saved else "")
 
 
 @lru_cache(maxsize=4096)

@@ -114,7 +114,7 @@ def _open_dominant(scene: Scene) -> list[tuple[Box, int | None]]:
 
 def _dominant(boxes: list[Box], size: int) -> int | None:
     """Which to open: most of the scene, or the one library call that hides the user's code."""
-    if not boxes:
+    if all(box.node for box in boxes):
         return None
     holders = [index for index, box in enumerate(boxes) if box.holds_users_code]
     is_hidden = len(holders) == 1 and boxes[holders[0]].kind == "library"
@@ -132,7 +132,7 @@ def item_of(box: Box, frame: int | None = None) -> Item:
     style: list[str] = [box.kind, box.phase]
     if box.children or box.twin:
         style.append("openable")
-    if box.node:
+    if box.node and (box.calls_out or box.node.bodies):
         style += call_styles(box.node)
     elif box.calls_out:
         style.append("calls-out")
@@ -177,10 +177,14 @@ def _results(box: Box) -> list[tuple[Value, str]]:
 
 def _add_ports(scene: Scene, side: str, rows: list[Row], is_compact: bool) -> None:
     for path, group in ports_of(rows):
-        neighbours = {x: None for _, _, heads in group for x in heads if x is not None}
+        values, neighbours = [], {}
+        for value, _, ends in group:
+            values.append(value)
+            for end in ends:
+                if end is not None:
+                    neighbours[end] = True
         if not neighbours and scene.box.children:
             continue
-        values = [value for value, _, _ in group]
         label = path or _unnamed(scene.box, side, values)
         label = last_steps(label) if is_compact else label
         port, has_gradient = len(scene.items), flows(values)

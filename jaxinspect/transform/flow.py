@@ -26,6 +26,8 @@ def mark_flow(
             if own and node.role == "residual":
                 node.role = ""
             for index, value in enumerate(() if node.bodies else node.inputs):
+                if value.has_gradient or value.literal is not None:
+                    continue
                 is_source = (
                     nodes[value.producer].phase == "backward"  # Of a gradient within the function.
                     if value.producer is not None and value.producer in differentiated
@@ -96,7 +98,7 @@ def _varies_inside(node: Node, index: int, has_derivative: bool) -> bool:
 
 def _gets_cotangent(node: Node, index: int, derivatives: list[Node]) -> bool:
     value = node.inputs[index]
-    if value.literal is not None or not value.type.is_inexact or node.role == "residual":
+    if not value.type.is_inexact or node.role == "residual":
         return False
     if node.op in ("mul", "dot_general", "conv_general_dilated"):
         other = node.inputs[1 - index]

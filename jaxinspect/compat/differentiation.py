@@ -21,10 +21,11 @@ from jax._src.interpreters import ad
 from . import hub, origins, scopes
 from .frames import Owner, is_jax, locals_of, outward, owner_of
 from .functions import Invocation
+from .jaxprs import Jaxpr
 
 
 class Observer(Protocol):
-    """It must hold the values that it is shown only weakly."""
+    """It must let go of the values that it is shown by the time that the function returns."""
 
     def operated(self, op: str, args: Sequence[Any], params: Any, results: Sequence[Any]) -> None:
         """A custom rule's call comes with no parameters."""
@@ -73,6 +74,17 @@ _TRACERS = (ad.LinearizeTracer, ad.JVPTracer)
 def primal_of(value: Any, trace_id: int) -> Any | None:
     """What a value stands for, if this trace is differentiating it."""
     return value.primal if isinstance(value, _TRACERS) and id(value._trace) == trace_id else None
+
+
+def is_jaxs_own(jaxpr: Jaxpr) -> bool:
+    """Whether a function of JAX's was traced to make it."""
+    return _is_in_jax(jaxpr.debug_info.func_src_info)
+
+
+@functools.lru_cache(maxsize=256)
+def _is_in_jax(origin: str) -> bool:
+    """`origin` reads "add at /path/ufuncs.py:12"."""
+    return owner_of(origin.partition(" at ")[2]) is Owner.JAX
 
 
 def install(undo: ExitStack) -> None:
@@ -139,10 +151,13 @@ def _report(observer: Observer, gradient: Gradient, result: Any, aux: Any) -> No
 
 
 def _tell(trace: Any, op: str, args: Any, params: Any, results: Any) -> None:
-    for gradient in _thread.gradients:
-        if gradient.trace_id == id(trace):
-            for observer in gradient.observers:
-                hub.guarded(observer.operated, op, args, params, results)
+    try:
+        for gradient in _thread.gradients:
+            if gradient.trace_id == id(trace):
+                for observer in gradient.observers:
+                    observer.operated(op, args, params, results)
+    except Exception as error:
+        hub.report(error)
 
 
 def _observing_primitive(original: Any) -> Any:

@@ -2,7 +2,8 @@
 
 Events: `looked_up(function, jit_info, args, kwargs, jaxpr)` after each use of the trace cache from
 Python, then `donating(function, jit_info, args, kwargs, params)` if the function donates, and
-`compiled(compilation)` after each use of the compile cache.
+`compiled(compilation)` after each use of the compile cache. Most lookups are of a `jnp` function
+within a trace, which concerns no check: those give `looked_up_own(function, jaxpr)` alone.
 """
 
 import sys
@@ -12,6 +13,8 @@ import weakref
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import lru_cache
+from types import FunctionType
 from typing import Any
 
 import jax
@@ -20,8 +23,8 @@ from jax._src.interpreters import pxla
 from jax._src.lib import jax_jit
 
 from . import hub, scopes
-from .frames import outward
-from .functions import Invocation
+from .frames import Owner, outward, owner_of
+from .functions import Invocation, is_jitted_by_jax
 from .jaxprs import Jaxpr, open_jaxpr
 
 
@@ -61,6 +64,9 @@ def install_trace_cache(undo: ExitStack) -> None:
                 scopes.fail_unfinished(error)
                 raise
             params = result[0].params
+            if scopes.thread.scope is not None and _is_own(function):
+                hub.emit("looked_up_own", function, params["jaxpr"])
+                return result
             hub.emit("looked_up", function, jit_info, args, kwargs, params["jaxpr"])
             if jit_info.donate_argnums or jit_info.donate_argnames:
                 hub.emit("donating", function, jit_info, args, kwargs, params)
@@ -69,6 +75,15 @@ def install_trace_cache(undo: ExitStack) -> None:
         return _infer_params_hook
 
     hub.patch(undo, pjit, "_infer_params", wrap)
+
+
+def _is_own(function: Any) -> bool:
+    """Whether JAX wrote it and jitted it. A closure may hold a user's function, so is left out."""
+    is_bare = type(function) is FunctionType and function.__closure__ is None
+    return is_bare and owner_of(function.__code__.co_filename) is Owner.JAX and _is_jitted(function)
+
+
+_is_jitted = lru_cache(maxsize=4096)(is_jitted_by_jax)
 
 
 def install_compile_cache(undo: ExitStack) -> None:

@@ -22,30 +22,34 @@ _RULES = {"_flatten_jvp": "custom_jvp", "_flatten_fwd": "custom_vjp", "_flatten_
 
 
 def install(undo: ExitStack) -> None:
-    def wrap_enter(original: Any) -> Any:
-        def enter(manager: Any) -> Any:
-            caller = sys._getframe(1)
-            if caller.f_code.co_name in _OPENERS:
-                if not thread.may_trace:
-                    raise WouldTraceError
-                if hub.listeners():
-                    hub.guarded(_open_for_manager, manager, caller)
-            return original(manager)
+    """JAX changes the current trace for every operation. Only an opener's manager is hooked."""
+    plain: Any = core.SetCurrentTraceContextManager
 
-        return enter
+    class Opening(plain):  # type: ignore[misc]
+        __slots__ = ()
 
-    def wrap_exit(original: Any) -> Any:
-        def leave(manager: Any, kind: Any, error: Any, traceback: Any) -> Any:
+        def __enter__(self) -> Any:
+            if not thread.may_trace:
+                raise WouldTraceError
+            if hub.listeners():
+                hub.guarded(_open_for_manager, self, sys._getframe(1))
+            return super().__enter__()
+
+        def __exit__(self, kind: Any, error: Any, traceback: Any) -> Any:
             try:
-                return original(manager, kind, error, traceback)
+                return super().__exit__(kind, error, traceback)
             finally:
-                if thread.scope is not None and sys._getframe(1).f_code.co_name in _OPENERS:
-                    _close_for_manager(manager, error)
+                _close_for_manager(self, error)
 
-        return leave
+    def wrap(original: Any) -> Any:
+        def initialise(manager: Any, trace: Any, check_leaks: bool = False) -> None:
+            original(manager, trace, check_leaks)
+            if sys._getframe(1).f_code.co_name in _OPENERS:
+                manager.__class__ = Opening
 
-    hub.patch(undo, core.SetCurrentTraceContextManager, "__exit__", wrap_exit)
-    hub.patch(undo, core.SetCurrentTraceContextManager, "__enter__", wrap_enter)
+        return initialise
+
+    hub.patch(undo, plain, "__init__", wrap)
     undo.callback(_forget)
 
 

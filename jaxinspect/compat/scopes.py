@@ -15,8 +15,9 @@ from jax._src import core
 from jax._src.interpreters import partial_eval as pe
 
 from . import hub, tape, tracers
-from .jaxprs import Equations, Var, staged_equations
+from .jaxprs import Equations, Var
 from .origins import Origin
+from .staged import Staged
 
 
 class Scope:
@@ -89,10 +90,8 @@ class Scope:
             return Equations(self.tape.eqns[self._start :], list(self.names), names=self.names)
         if (frame := self.frame()) is None:
             return None
-        eqns = staged_equations(frame, self._start)
-        return Equations(
-            eqns, list(frame.invars if self.owns_jaxpr else self.names), names=self.names
-        )
+        inputs = list(frame.invars if self.owns_jaxpr else self.names)
+        return Equations(Staged(frame, self._start), inputs, names=self.names)
 
     def take_dropped(self) -> int:
         """How many equations the tape has had no room for since this was last asked."""

@@ -8,6 +8,7 @@ from typing import Any
 from ..compat import dispatch, fastpath, jaxprs, origins
 from ..compat.dispatch import Compilation
 from ..compat.frames import Owner, owner_of
+from ..compat.origins import Origin
 from ..model import CacheEntry, Key, Trace
 from ..transform.tensors import placed, tensor_of
 from .callbacks import Callbacks
@@ -76,18 +77,27 @@ class Caches:
             if known.owner and known.owner.is_users:
                 self._traces.by_origin[jaxprs.origin_of(jaxpr)] = known.owner
             return
-        entry = self._add_trace_entry(
-            origins.jit_invocation(function, jit_info, args, kwargs), jaxpr, traced
-        )
+        call = origins.jit_invocation(function, jit_info, args, kwargs)
+        entry = self._add_trace_entry(origins.of_jit(call, sys._getframe()), jaxpr, traced)
         entry.hits += entry.warm
 
-    def _add_trace_entry(self, call: Any, jaxpr: Any, traced: Traced | None) -> CacheEntry:
-        origin = origins.of_jit(call, sys._getframe())
+    def looked_up_own(self, function: Any, jaxpr: Any) -> None:
+        traced = self._traces.take_just_staged(function)
+        known = self._jaxprs.get(jaxprs.open_jaxpr(jaxpr))
+        if known and known.entry:
+            known.entry.hits += 1
+            return
+        origin = Origin("jit", function.__name__, is_users=False, function=function)
+        entry = self._add_trace_entry(origin, jaxpr, traced)
+        entry.hits += entry.warm
+
+    def _add_trace_entry(self, origin: Origin, jaxpr: Any, traced: Traced | None) -> CacheEntry:
         is_warm = traced is None
         traced = traced or self._traces.add_warm(origin, jaxpr)
         trace, lookup = traced.trace, traced.lookup
         key = lookup.key if lookup else _plain_key(jaxpr)
-        entry = self._ledger.add_entry("trace", origin.name, key, trace, traced.is_users)
+        at = trace.location if trace and is_warm else None
+        entry = self._ledger.add_entry("trace", origin.name, key, trace, traced.is_users, at)
         entry.warm = is_warm
         if trace:
             entry.start, entry.seconds = trace.start, trace.seconds
@@ -136,15 +146,15 @@ class Caches:
 
     def _resolve(self, jitted: Any, args: Any, kwargs: Any) -> Callee:
         call = origins.jit_invocation(*fastpath.parts_of(jitted), args, kwargs)
+        origin = origins.of_jit(call, sys._getframe())
         found = dispatch.cached_lookup(jitted, args, kwargs)
         if found is None:  # The executable has outlived its jaxpr.
-            origin = origins.of_jit(call, sys._getframe())
             entry = self._ledger.add_entry("compile", origin.name, Key(), None, origin.is_users)
             entry.warm = True
             return Callee(jitted, args, kwargs, None, (entry,))
         params, flat = found
         known = self._jaxprs.get(jaxprs.open_jaxpr(params["jaxpr"]))
-        entry = (known and known.entry) or self._add_trace_entry(call, params["jaxpr"], None)
+        entry = (known and known.entry) or self._add_trace_entry(origin, params["jaxpr"], None)
         compiled = self._compile_entry(dispatch.compilation_of(flat, params))
         return Callee(jitted, args, kwargs, params, (entry, compiled))
 

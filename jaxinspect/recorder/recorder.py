@@ -48,6 +48,7 @@ class Recorder:
             "scope_closed": [traces.closed],
             "scope_staged": [traces.staged],
             "looked_up": [caches.looked_up],
+            "looked_up_own": [caches.looked_up_own],
             "compiled": [caches.compiled],
             "callback_bound": [callbacks.bound],
             "callback_ran": [callbacks.ran],

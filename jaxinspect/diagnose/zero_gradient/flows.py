@@ -15,7 +15,6 @@ import jax.numpy as jnp
 from ...compat import jaxprs, tags
 from ...compat.jaxprs import Jaxpr, Literal
 from ...compat.rewriting import CALLS, scan_counts
-from ...compat.tape import current_source
 
 _FLAT = {"round", "floor", "ceil", "sign", "bitcast_convert_type"}
 _CALLS = {*CALLS, "remat2", "checkpoint", "shard_map"}
@@ -50,14 +49,25 @@ NONE = Flow()
 
 
 def merged(flows: Sequence[Flow]) -> Flow:
-    some = [flow for flow in flows if flow is not NONE]
-    if len(some) < 2:
-        return some[0] if some else NONE
-    live = stopped = 0
-    for flow in some:
-        live, stopped = live | flow.live, stopped | flow.stopped
+    if len(flows) == 1:
+        return flows[0]
+    live = stopped = sources = 0
+    last, has_blockers = NONE, False
+    for flow in flows:
+        if flow is not NONE:
+            live, stopped, sources, last = (
+                live | flow.live,
+                stopped | flow.stopped,
+                sources + 1,
+                flow,
+            )
+            has_blockers = has_blockers or bool(flow.blocked)
+    if sources < 2:
+        return last
+    if not has_blockers:
+        return Flow(live, stopped)
     blocked: dict[Blocker, int] = {}
-    for flow in some:
+    for flow in flows:
         for blocker, mask in flow.blocked.items():
             if mask & ~live:  # An input that is live again can only be blocked anew.
                 blocked[blocker] = blocked.get(blocker, 0) | mask & ~live
@@ -85,9 +95,9 @@ class Flows:
         params: Any,
         flows: Sequence[Flow],
         avals: Sequence[Any],
-        sources: tuple[Any, ...] = (),
+        sources: tuple[Any, ...],
     ) -> list[Flow]:
-        """The flow of each result. `sources` are those of the nested equations that lead here."""
+        """The flow of each result. `sources` are the operation's, then those of its callers."""
         if op in _CALLS and (body := params.get("jaxpr", params.get("call_jaxpr"))) is not None:
             return self._body(body, flows, sources)
         if op == "cond":
@@ -115,7 +125,7 @@ class Flows:
         return Flow(0, flow.stopped, {**flow.blocked, self._blocker(op, dtype, sources): flow.live})
 
     def _blocker(self, op: str, dtype: Any, sources: tuple[Any, ...]) -> Blocker:
-        tracebacks = tuple(source.traceback for source in (*sources, current_source()))
+        tracebacks = tuple(source.traceback for source in sources)
         return Blocker(op, dtype, tracebacks, next(self._order))
 
     def _body(self, jaxpr: Jaxpr, flows: Sequence[Flow], sources: tuple[Any, ...]) -> list[Flow]:

@@ -3,17 +3,18 @@
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import jax
 
-from ...compat import jaxprs
-from ...compat.differentiation import Gradient, primal_of
-from ...compat.frames import Owner, owner_of
+from ...compat.differentiation import Gradient, is_jaxs_own, primal_of
+from ...compat.jaxprs import is_checking_leaks
+from ...compat.tape import current_source
 from .flows import NONE, Blocker, Flow, Flows, merged
 
 _ARITHMETIC = {"add", "subtract", "multiply", "true_divide", "matmul", "dot", "_einsum"}
+_PLAIN = {"add", "sub", "mul", "div", "dot_general", "integer_pow", "reduce_sum", "transpose"}
+_PLAIN |= {"reshape", "slice", "squeeze", "broadcast_in_dim"}
 
 
 class Verdict(NamedTuple):
@@ -34,6 +35,8 @@ class Watch:
         self._by_primal: dict[int, Flow] = {}
         self._loose_ends: dict[int, Flow] = {}
         """Blocked arrays that no operation has read. Outside jit, Python itself may have."""
+        self._waiting: list[tuple[Any, ...]] = []
+        self._may_wait = not (gradient.scope.is_eager or is_checking_leaks())
         self._all = 0
         for index, value in enumerate(gradient.inputs):
             if primal_of(value, self._trace) is not None and value.size:
@@ -41,24 +44,35 @@ class Watch:
                 self._name(value, self._flows.own.setdefault(1 << index, Flow(1 << index)))
 
     def operated(self, op: str, args: Sequence[Any], params: Any, results: Sequence[Any]) -> None:
-        flows = [self._flow_of(x) for x in args]
-        some = [flow for flow in flows if flow is not NONE]
-        if some and self._is_plainly_live(op, params, len(some), results):
-            self._name(results[0], flow := merged(some))
-            self._flows.read |= flow.live
-        elif some:
+        """Tracers hold no arrays, so they can wait, and most never need to be followed."""
+        is_plain = (
+            len(results) == 1
+            and _passes_on(op, params, len(args))
+            and primal_of(results[0], self._trace) is not None
+        )
+        self._waiting.append((op, args, params, results, None if is_plain else current_source()))
+        if not self._may_wait:
+            self._catch_up()
+
+    def _catch_up(self) -> None:
+        waiting, self._waiting = self._waiting, []
+        for op, args, params, results, source in waiting:
+            flows = [*map(self._flow_of, args)]
+            if flows.count(NONE) == len(flows):
+                continue
+            if source is None:
+                self._name(results[0], flow := merged(flows))
+                self._flows.read |= flow.live
+                continue
             avals = [getattr(x, "aval", x) for x in results]
-            for x, flow in zip(results, self._flows.through(op, params, flows, avals), strict=True):
+            found = self._flows.through(op, params, flows, avals, (source,))
+            for x, flow in zip(results, found, strict=True):
                 self._name(x, flow)
 
-    def _is_plainly_live(self, op: str, params: Any, sources: int, results: Sequence[Any]) -> bool:
-        """Most operations are small `jnp` functions, whose one result JAX shows to be live."""
-        if op != "jit" or len(results) != 1 or primal_of(results[0], self._trace) is None:
-            return False
-        file = jaxprs.function_of(params["jaxpr"])[1] or ""
-        return sources == 1 or (params["name"] in _ARITHMETIC and owner_of(file) is Owner.JAX)
-
     def returned(self, gradient: Gradient, results: Sequence[Any], aux: Sequence[Any]) -> None:
+        if self._is_plainly_healthy(results, gradient.inputs):
+            return self._waiting.clear()
+        self._catch_up()
         result, flows = merged([self._flow_of(x) for x in results]), self._flows
         dead = self._all & ~result.live & ~flows.excused & ~self._state_in(aux, gradient.inputs)
         if not result.live:  # A `stop_gradient` is meant, unless it leaves no gradient at all.
@@ -80,6 +94,18 @@ class Watch:
         unread, discarded = _members(dead & ~flows.read), _members(dead & flows.read)
         self._report(gradient, Verdict(_members(result.live), blocked, unread, discarded))
 
+    def _is_plainly_healthy(self, outputs: Sequence[Any], inputs: Sequence[Any]) -> bool:
+        """Whether the waiting operations alone show a way from every input to the result."""
+        needed = {*map(id, outputs)}
+        for _, args, _, results, source in reversed(self._waiting):
+            if len(results) == 1 and id(results[0]) in needed:
+                if source is None:
+                    needed.update(map(id, args))
+                elif primal_of(results[0], self._trace) is not None:
+                    varying = [x for x in args if primal_of(x, self._trace) is not None]
+                    needed.update(map(id, varying if len(varying) == 1 else ()))
+        return needed.issuperset(map(id, inputs))
+
     def _state_in(self, aux: Sequence[Any], inputs: Sequence[Any]) -> int:
         """The inputs that come back updated beside the result, as running averages do."""
         state = 0
@@ -91,7 +117,7 @@ class Watch:
         return state
 
     def _name(self, value: Any, flow: Flow) -> None:
-        with suppress(TypeError):  # Python scalars take no weak reference.
+        if type(value).__weakrefoffset__:  # Python scalars take no weak reference.
             self._known[id(value)] = weakref.ref(value), flow
         if (primal := primal_of(value, self._trace)) is not None:
             self._by_primal[id(primal)] = flow
@@ -107,6 +133,13 @@ class Watch:
             return NONE
         # JAX made it without an operation that is heard, as in `asarray` or `shard_map`.
         return self._by_primal.get(id(primal)) or Flow(self._all)
+
+
+def _passes_on(op: str, params: Any, operands: int) -> bool:
+    """Whether a result that has a derivative at all has it from every operand, as most do."""
+    if op != "jit":
+        return op in _PLAIN
+    return operands == 1 or (params["name"] in _ARITHMETIC and is_jaxs_own(params["jaxpr"]))
 
 
 def _members(mask: int) -> list[int]:

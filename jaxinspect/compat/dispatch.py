@@ -83,7 +83,9 @@ def _is_own(function: Any) -> bool:
     return is_bare and owner_of(function.__code__.co_filename) is Owner.JAX and _is_jitted(function)
 
 
-_is_jitted = lru_cache(maxsize=4096)(is_jitted_by_jax)
+@lru_cache(maxsize=4096)
+def _is_jitted(function: FunctionType) -> bool:
+    return function.__name__.startswith("_") or is_jitted_by_jax(function)
 
 
 def install_compile_cache(undo: ExitStack) -> None:

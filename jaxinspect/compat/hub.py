@@ -31,6 +31,7 @@ _everyone: tuple[Listener, ...] = ()
 _lock = threading.RLock()
 _undo = ExitStack()
 _missing: list[str] = []
+_late: set[Installer] = set()
 lanes: dict[int, Callable[[Any, Any, Any], None]] = {}
 """By the `id` of a jitted function, what hears its fast-path hits in place of `dispatched`."""
 
@@ -120,6 +121,14 @@ def stand_by() -> Callable[[], None]:
             thread["listeners"] = tuple(x for x in thread["listeners"] if x is not deaf)
 
     return undo
+
+
+def install_late(install: Installer) -> None:
+    """Add a hook that costs too much to have in place before it is needed."""
+    with _lock:
+        if _everyone and install not in _late and _try_install(install):
+            _late.add(install)
+            _undo.callback(_late.remove, install)
 
 
 def _try_install(install: Installer) -> bool:

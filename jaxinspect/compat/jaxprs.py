@@ -2,12 +2,10 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from types import SimpleNamespace
 from typing import Any
 
 import jax
 from jax._src import core, source_info_util
-from jax._src.interpreters import partial_eval as pe
 
 Jaxpr = Any
 Equation = Any
@@ -50,12 +48,6 @@ def equations_of(jaxpr: Jaxpr, names: Sequence[str] | None = None) -> Equations:
         dict(zip(reversed(jaxpr.invars), reversed(names), strict=False)),
         paths if isinstance(paths, tuple) and len(paths) == len(jaxpr.outvars) else (),
     )
-
-
-def staged_equations(frame: Any, start: int = 0) -> list[Equation]:
-    """The equations that an open `JaxprStackFrame` has gathered, from `start` on."""
-    view: Any = SimpleNamespace(tracing_eqns=frame.tracing_eqns[start:])
-    return list(pe.JaxprStackFrame.get_eqns(view))
 
 
 def bodies_of(eqn: Equation) -> list[tuple[str, Jaxpr]]:

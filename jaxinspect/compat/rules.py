@@ -15,7 +15,8 @@ from jax._src.interpreters import partial_eval as pe
 
 from . import hub
 from .differentiation import primal_of
-from .jaxprs import Equation, Var, staged_equations
+from .jaxprs import Equation, Var
+from .staged import Staged
 from .transcripts import Transcript, variable_for
 
 
@@ -208,7 +209,7 @@ def _source_of(value: Any, starts: dict[int, int]) -> Source:
         return Source(value.val.val, lane_axes=axes)
     readers = [
         (eqn.source_info.traceback, eqn.primitive.name, position)
-        for eqn in staged_equations(frame, starts.get(id(frame), len(frame.tracing_eqns)))
+        for eqn in Staged(frame, starts.get(id(frame), len(frame.tracing_eqns)))
         for position, atom in enumerate(eqn.invars)
         if atom is value.val
     ]

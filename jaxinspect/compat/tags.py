@@ -17,7 +17,6 @@ from jax._src.interpreters import ad
 from . import hub
 from .jaxprs import JAXPR_TYPES, Equation, Jaxpr, open_jaxpr, with_equations
 
-_DIFFERENTIATORS = ("primitive", "custom_jvp_call", "custom_vjp_call", "shard_map")
 _context = source_info_util._source_info_context
 _serials = itertools.count()
 
@@ -140,7 +139,8 @@ def _release() -> None:
 
 def _patch(undo: ExitStack) -> None:
     for trace in (ad.LinearizeTrace, ad.JVPTrace):
-        for name in _DIFFERENTIATORS:
+        hub.patch(undo, trace, "process_primitive", _tagging_primitive)
+        for name in ("custom_jvp_call", "custom_vjp_call", "shard_map"):
             hub.patch(undo, trace, f"process_{name}", _tagging)
     for name in ("backward_pass", "backward_pass3"):
         hub.patch(undo, ad, name, _marking_backward)
@@ -152,6 +152,20 @@ def _tagging(original: Any) -> Any:
         try:
             _context.context = _marked(outer, Tag(primitive.name, outer))
             return original(trace, primitive, *args, **kwargs)
+        finally:
+            _context.context = outer
+
+    return process
+
+
+def _tagging_primitive(original: Any) -> Any:
+    """As `_tagging`, without the cost of `*args`: this runs for every operation."""
+
+    def process(trace: Any, primitive: Any, args: Any, params: Any) -> Any:
+        outer = _context.context
+        try:
+            _context.context = _marked(outer, Tag(primitive.name, outer))
+            return original(trace, primitive, args, params)
         finally:
             _context.context = outer
 

@@ -22,6 +22,7 @@ _MOST_EQUATIONS = 2000
 
 class Transcript:
     def __init__(self) -> None:
+        hub.install_late(_install_for_primitives)
         self.eqns: list[Equation] = []
         self.constants: dict[Var, Any] = {}
         """Values that no operation made: closed over, or computed by Python or NumPy."""
@@ -94,9 +95,13 @@ _thread = _Thread()
 def install(undo: ExitStack) -> None:
     hub.patch(undo, tape.Tape, "add", _writing_eager)
     for trace in _TRACES:
-        hub.patch(undo, trace, "process_primitive", _writing_primitive)
         hub.patch(undo, trace, "process_custom_jvp_call", _writing_call)
         hub.patch(undo, trace, "process_custom_vjp_call", _writing_call)
+
+
+def _install_for_primitives(undo: ExitStack) -> None:
+    for trace in _TRACES:
+        hub.patch(undo, trace, "process_primitive", _writing_primitive)
 
 
 def _writing_eager(original: Any) -> Any:

@@ -55,6 +55,13 @@ class Box:
         return f"<Box {self.label}: {self.size:,} equations>"
 
 
+def last_inside(node: Node) -> int:
+    """The id of the last node within it, or its own."""
+    while inner := [body.nodes[-1] for body in node.bodies if body.nodes]:
+        node = inner[-1]
+    return node.id
+
+
 def enclose(label: str, kind: Kind, children: list[Box], last_use: dict[Value, int]) -> Box:
     """A box around neighbours. `last_use` is the id of the last node that reads each value."""
     head, tail = children[0], children[-1]

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby, pairwise
 
 from ..model import Body, Node, Value
-from .box import Box
+from .box import Box, last_inside
 
 
 def runs_of(body: Body) -> Iterator[tuple[bool, list[Node]]]:
@@ -29,12 +29,8 @@ def _is_seed(node: Node) -> bool:
 
 
 def pass_box(nodes: list[Node], last_use: dict[Value, int]) -> Box:
-    last = nodes[-1]
-    while inner := [body.nodes[-1] for body in last.bodies if body.nodes]:
-        last = inner[-1]
-    box = Box(
-        "pass", "pass", nodes[0].id, last.id, nodes[0].location, "backward", primals=_primals(nodes)
-    )
+    first, last = nodes[0], last_inside(nodes[-1])
+    box = Box("pass", "pass", first.id, last, first.location, "backward", primals=_primals(nodes))
     read = {x: None for node in nodes for x in node.inputs if x.literal is None}
     box.inputs = [x for x in read if x.producer is None or x.producer < box.first]
     box.outputs = [x for node in nodes for x in node.outputs if last_use[x] > box.last]

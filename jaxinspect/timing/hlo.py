@@ -1,12 +1,13 @@
-"""Reads optimised HLO text: what each instruction is, what it calls, and which nodes made it."""
+"""Reads optimised HLO text: what each instruction is, what it calls, and which nodes made it.
+
+The page of a loaded recording reads its profiles with this, so it must not import JAX.
+"""
 
 import math
 import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-
-from ..compat.marking import nodes_named
 
 _COMPUTATION = re.compile(r"(ENTRY )?%?([\w.-]+) .*\{$")
 _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%?([\w.-]+) = (.*?) ([a-z][\w-]*)\((.*)")
@@ -16,6 +17,7 @@ _CALLEES = re.compile(
 _NAME = re.compile(r"[\w.-]+")
 _DIMENSIONS = re.compile(r"\[([\d,]*)\]")
 _OP_NAME = re.compile(r'op_name="((?:[^"\\]|\\.)*)"')
+_MARK = re.compile(r"(?<![^/])node_(\d+)(?![^/])")  # As compat/marking.py writes it.
 _CONTRACTED = re.compile(r"lhs_contracting_dims=\{([\d,]*)\}")
 _TRIPS = re.compile(r'"known_trip_count":\{"n":"(\d+)"')
 
@@ -144,8 +146,10 @@ def _instruction(found: re.Match[str], line: int) -> Instruction:
 
 
 def nodes_of_line(line: str) -> list[int]:
+    """The nodes in an instruction's metadata. Merged instructions have one name each."""
     op_name = _OP_NAME.search(line)
-    return nodes_named(op_name[1]) if op_name else []
+    found = map(_MARK.findall, op_name[1].split(";") if op_name else ())
+    return [int(marks[-1]) for marks in found if marks]
 
 
 def _integers(text: str) -> tuple[int, ...]:

@@ -22,12 +22,6 @@ class Part:
     notes: list[str] = field(default_factory=list)
 
 
-def last_inside(node: Node) -> int:
-    """The id of the last node within it, or its own."""
-    inner = [x for body in node.bodies for x in body.nodes[-1:]]
-    return last_inside(inner[-1]) if inner else node.id
-
-
 def part_of(run: Run, numbers: Sequence[int]) -> Part:
     """The nodes are taken from the innermost body that has them all."""
     wanted, body, jaxpr = set(numbers), run.graph.body, jaxprs.open_jaxpr(run.jaxpr)

@@ -1,6 +1,5 @@
 """Runs the real, fused executable under JAX's profiler, and puts the time on the graph."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,11 +9,12 @@ from ..compat.silencing import replaying
 from ..execute.runs import Run
 from ..model.progress import Progress, silent
 from ..model.timings import Profile, precise
-from . import attribution
-from .attribution import Measured
+from . import shares
+from .attribution import measure
 from .events import Event, events_of
 from .executables import BUDGET_S, Executable, on_device
 from .hlo import Module
+from .spans import spans_of
 from .work import NotTimeableError, Work, work_of
 
 _MOST_RUNS = 15
@@ -95,16 +95,15 @@ def _add_costs(found: Profile, compiled: Any) -> None:
 
 def add_events(found: Profile, events: list[Event], runs: int, module: Module, run: Run) -> None:
     graph, is_on_cpu = run.graph, found.device.startswith("cpu")
-    measured = attribution.measure(events, runs, module, graph, is_nested=is_on_cpu)
+    measured = measure(events, runs, module, graph, is_nested=is_on_cpu)
     found.operations = [x.operation for x in measured]
     found.unattributed_s = sum(x.seconds for x in found.operations if not x.nodes)
-    found.by_node = _by_node(measured)
-    found.shared_by_node = _by_node([x for x in measured if len(x.operation.nodes) > 1])
-    found.by_line = attribution.by_line(measured, graph)
-    found.by_box = attribution.by_box(measured, graph)
-    phases = attribution.shares(measured, graph, lambda x: [x.phase], lambda x: (x, None))
-    found.by_phase = {share.name: share.seconds for share in phases}
-    spans = attribution.spans_of(measured, graph)
+    found.by_node = shares.by_node(measured)
+    found.shared_by_node = shares.by_node([x for x in measured if len(x.operation.nodes) > 1])
+    found.by_line = shares.by_line(measured, graph)
+    found.by_box = shares.by_box(measured, graph)
+    found.by_phase = shares.by_phase(measured, graph)
+    spans = spans_of(measured, graph)
     found.spans = spans[:_MOST_SPANS]
     if len(spans) > _MOST_SPANS:
         found.notes.append(f"Its trace has the first {_MOST_SPANS:,} of {len(spans):,} events.")
@@ -118,12 +117,3 @@ def add_events(found: Profile, events: list[Event], runs: int, module: Module, r
             f"The operations add up to {precise(found.operations_s)}, more than a run: they "
             "overlap, or are so short that the profiler's own cost shows."
         )
-
-
-def _by_node(measured: list[Measured]) -> dict[int, float]:
-    """Slowest first."""
-    totals: dict[int, float] = defaultdict(float)
-    for each in measured:
-        for node, seconds in each.seconds_by_node.items():
-            totals[node] += seconds
-    return dict(sorted(totals.items(), key=lambda item: -item[1]))

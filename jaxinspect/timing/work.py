@@ -15,8 +15,9 @@ from ..execute.runs import Run
 from ..model import Node
 from ..recorder.entries import is_deleted
 from ..render import units
+from ..render.box import last_inside
 from ..transform.sites import at_user
-from .parts import Part, last_inside, part_of
+from .parts import Part, part_of
 
 _MOST_NAMES = 3
 

@@ -83,8 +83,8 @@ def test_loading_needs_no_jax_and_no_source_file(sample):
         "import sys, jaxinspect as ji\n"
         "recording = ji.load(sys.argv[1])\n"
         "assert str(recording) and not ji.diff(recording, recording)\n"
-        "assert not {'jax', 'jaxlib'} & set(sys.modules)\n"
-        "assert recording.to_html()"
+        "assert recording.profiles and recording.to_html() and recording.to_svg()\n"
+        "assert not {'jax', 'jaxlib'} & set(sys.modules)"
     )
     environment = os.environ | {"JAX_PLATFORMS": "none"}  # Starting a backend would raise.
     subprocess.run([sys.executable, "-c", script, sample], env=environment, check=True, timeout=120)

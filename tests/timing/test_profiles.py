@@ -10,8 +10,8 @@ import jaxinspect as ji
 from jaxinspect.model.progress import Cancelled
 from jaxinspect.model.timings import Span
 from jaxinspect.timing import profiles
-from jaxinspect.timing.attribution import _nested
 from jaxinspect.timing.hlo import Module
+from jaxinspect.timing.spans import _nested
 from jaxinspect.timing.work import NotTimeableError
 
 A = jax.ShapeDtypeStruct((256, 256), "float32")

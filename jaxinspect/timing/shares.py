@@ -1,0 +1,85 @@
+"""Sums the time of operations by node, phase, line and box."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable
+from typing import TypeVar
+
+from ..model import Graph, Location, Node
+from ..model.timings import Share
+from ..render.box import Box
+from ..render.calls import CONTROL_FLOW
+from ..render.grouping import group
+from .attribution import Measured
+
+K = TypeVar("K", bound=Hashable)
+_NAMED_KINDS = ("function", "module", "library", "scope")
+
+
+def _shares(
+    measured: list[Measured],
+    graph: Graph,
+    keys_of: Callable[[Node], Iterable[K]],
+    describe: Callable[[K], tuple[str, Location | None]],
+) -> list[Share]:
+    """The time of each key, slowest first. A node counts towards every one of its keys."""
+    seconds: dict[K, dict[int, float]] = defaultdict(lambda: defaultdict(float))
+    shared: dict[K, float] = defaultdict(float)
+    for each in measured:
+        members: dict[K, list[int]] = defaultdict(list)
+        for node, part in each.seconds_by_node.items():
+            for key in keys_of(graph.nodes[node]):
+                seconds[key][node] += part
+                members[key].append(node)
+        for key, nodes in members.items():
+            if len(nodes) < len(each.seconds_by_node):
+                shared[key] += sum(each.seconds_by_node[node] for node in nodes)
+    found = []
+    for key, parts in seconds.items():
+        name, location = describe(key)
+        backward = sum(x for node, x in parts.items() if graph.nodes[node].phase == "backward")
+        slowest = max(parts, key=parts.__getitem__)
+        found.append(Share(name, sum(parts.values()), backward, shared[key], slowest, location))
+    return sorted(found, key=lambda share: -share.seconds)
+
+
+def by_node(measured: list[Measured]) -> dict[int, float]:
+    """Slowest first."""
+    totals: dict[int, float] = defaultdict(float)
+    for each in measured:
+        for node, seconds in each.seconds_by_node.items():
+            totals[node] += seconds
+    return dict(sorted(totals.items(), key=lambda item: -item[1]))
+
+
+def by_phase(measured: list[Measured], graph: Graph) -> dict[str, float]:
+    phases = _shares(measured, graph, lambda x: [x.phase], lambda x: (x, None))
+    return {share.name: share.seconds for share in phases}
+
+
+def by_line(measured: list[Measured], graph: Graph) -> list[Share]:
+    return _shares(measured, graph, lambda x: [x.location], lambda x: (str(x or "inside JAX"), x))
+
+
+def by_box(measured: list[Measured], graph: Graph) -> list[Share]:
+    """A box takes in the boxes inside it, its repeats, and the backward pass of all those."""
+    names: dict[int, tuple[str, ...]] = {}
+    locations: dict[str, Location | None] = {}
+
+    def visit(box: Box, path: tuple[str, ...]) -> None:
+        if box.node:
+            names[box.node.id] = path
+        for child in box.children:
+            is_control = child.node and child.node.op in CONTROL_FLOW
+            is_jit = child.node and child.children and child.kind != "operation"
+            if child.kind in _NAMED_KINDS or is_control or is_jit:
+                name = " › ".join([*path[-1:], child.stem or child.label])
+                locations.setdefault(name, child.location)
+                visit(child, (*path, name))
+            else:
+                visit(child, path)
+
+    def keys_of(node: Node) -> tuple[str, ...]:
+        return names.get(node.id if node.primal is None else node.primal, ())
+
+    visit(group(graph), ())
+    return _shares(measured, graph, keys_of, lambda name: (name, locations[name]))

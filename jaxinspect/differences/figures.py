@@ -9,6 +9,7 @@ from ..model import Graph, Log
 from ..model.text import printable
 from ..model.timings import Profile, Timing, precise
 from ..render import units
+from ..render.tables import compiles_in
 
 Unit = Literal["count", "bytes", "seconds"]
 Measures = dict[tuple[str, Unit], float]
@@ -79,7 +80,7 @@ def graph_measures(graphs: Sequence[Graph]) -> Measures:
 
 def log_measures(log: Log) -> Measures:
     traces = [x for x in log.traces if not x.warm]
-    compiles = [x for x in log.cache_entries if x.cache == "compile" and not (x.reuse or x.warm)]
+    compiles = compiles_in(log)
     measures: Measures = defaultdict(int)
     measures["traces", "count"] = len(traces)
     measures["compiles", "count"] = len(compiles)

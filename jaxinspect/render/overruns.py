@@ -22,7 +22,7 @@ def _why_traced(trace: Trace, entry: CacheEntry | None) -> str:
 
 
 def of_compiles(log: Log, limit: int) -> str:
-    entries = [x for x in log.cache_entries if x.cache == "compile" and not (x.warm or x.reuse)]
+    entries = tables.compiles_in(log)
     causes = [_cause(x.name, x.location, tables.reason_of(x)) for x in entries]
     return _overrun(len(entries), limit, "compile", causes)
 

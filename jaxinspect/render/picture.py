@@ -38,12 +38,9 @@ def _scene(graph: Graph, inside: str | None) -> Scene:
 
 
 def to_svg(graph: Graph, inside: str | None = None) -> str:
-    return scene_to_svg(_scene(graph, inside))
-
-
-def scene_to_svg(scene: Scene) -> str:
     from . import drawings, svg  # These load Graphviz, which text does not need.
 
+    scene = _scene(graph, inside)
     (drawing,), _ = drawings.draw_all([scene])
     return svg.document(drawing.markup, drawing.width, drawing.height, label_of(scene.box))
 

@@ -4,6 +4,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from ..model.progress import Progress, silent
 from . import units
@@ -13,11 +14,20 @@ _INTERVAL_S = 0.2
 _WIDTH = 72
 
 
+def notebook() -> Any:
+    """IPython's shell, if this is a kernel. It does not import IPython."""
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    return shell if hasattr(shell, "kernel") else None
+
+
+def is_on_terminal() -> bool:
+    return bool(sys.stderr and sys.stderr.isatty())
+
+
 @contextmanager
 def shown_progress() -> Iterator[Progress]:
     """On a terminal or in a notebook, once the work has taken five seconds. It is then wiped."""
-    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
-    if not (hasattr(shell, "kernel") or (sys.stderr and sys.stderr.isatty())):
+    if not (notebook() or is_on_terminal()):
         yield silent
         return
     due, is_shown = time.monotonic() + _QUIET_S, False

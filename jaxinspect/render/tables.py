@@ -16,9 +16,7 @@ def summary(log: Log) -> str:
     if log.is_empty and not log.findings:
         return NO_JAX
     traced = sum(not trace.warm for trace in log.traces)
-    executables = [x for x in log.cache_entries if x.cache == "compile" and not x.reuse]
-    compiles = [x for x in executables if not x.warm]
-    hits = sum(x.hits for x in executables)
+    compiles, hits = compiles_in(log), sum(x.hits for x in _executables_in(log))
     parts = [units.count(traced, "trace"), units.count(len(compiles), "compile")]
     if compiles:
         parts[-1] += f", {units.duration(sum(x.seconds for x in compiles))}"
@@ -30,6 +28,15 @@ def summary(log: Log) -> str:
     parts += [faults] if (faults := _faults(log)) else []
     parts += [f"{number:,} {what} not recorded" for what, number in log.dropped.items()]
     return " · ".join(parts)
+
+
+def _executables_in(log: Log) -> list[CacheEntry]:
+    """A user's own cache may be called "compile" too."""
+    return [x for x in log.cache_entries if x.cache == "compile" and not x.reuse]
+
+
+def compiles_in(log: Log) -> list[CacheEntry]:
+    return [x for x in _executables_in(log) if not x.warm]
 
 
 def _faults(log: Log) -> str:

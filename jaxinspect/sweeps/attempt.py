@@ -55,7 +55,7 @@ class Attempt:
     def result(self) -> Result:
         result, recording = self._result, self._recording
         entries = [*recording.cache_entries, *recording.internal_cache_entries]
-        result.compile_s = sum(x.seconds for x in entries if x.cache == "compile")
+        result.compile_s = sum(x.seconds for x in entries if x.cache == "compile" and not x.reuse)
         result.run_s = max(self._seconds - result.compile_s, 0.0)
         digest, log = digest_of(result), log_in(recording)
         try:

@@ -1,9 +1,9 @@
 """Shows a sweep while it runs: a bar on a terminal, and the live table in a notebook."""
 
-import sys
 from contextlib import ExitStack, suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from ..render.progress import is_on_terminal, notebook
 from .board import Board
 
 if TYPE_CHECKING:
@@ -22,9 +22,9 @@ class Watcher:
         if not (self._is_wanted and self._board.slots):
             return
         with suppress(ImportError):  # A host with only JAX and NumPy can still sweep.
-            if _notebook():
+            if notebook():
                 self._undo.callback(self._display().display_still)
-            elif self._is_foreground and sys.stderr and sys.stderr.isatty():
+            elif self._is_foreground and is_on_terminal():
                 from .bar import shown_bar
 
                 self._undo.enter_context(shown_bar(self._board))
@@ -36,7 +36,7 @@ class Watcher:
         """As a cell's result. A cell that shows the table already gets no second one."""
         from IPython.display import display
 
-        if not (_notebook() and self._board.slots):
+        if not (notebook() and self._board.slots):
             display({"text/plain": text}, raw=True)
         elif self._cell != _current_cell():
             view = self._display()
@@ -53,10 +53,5 @@ class Watcher:
         return self._view
 
 
-def _notebook() -> Any:
-    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
-    return shell if hasattr(shell, "kernel") else None
-
-
 def _current_cell() -> object:
-    return _notebook().get_parent().get("header", {}).get("msg_id")
+    return notebook().get_parent().get("header", {}).get("msg_id")

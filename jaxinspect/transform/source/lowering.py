@@ -7,7 +7,7 @@ from typing import Any
 from ...compat import jaxprs, rewriting
 from ...compat.jaxprs import Equation, Jaxpr, Literal, Var
 from ...model import Body, Node, Value
-from ..calls import Stacks
+from ..stacks import Stacks
 from . import control, rules
 from .ir import Function, Operand, Scalar, Statement, Symbol
 from .literals import constant

@@ -65,6 +65,8 @@ class Caches:
         self._jaxprs = IdentityMap[_Jaxpr]()
         self._executables = IdentityMap[CacheEntry]()
         self._by_signature = IdentityMap[dict[Hashable, tuple[Any, Hit]]]()
+        self._jits = IdentityMap[set[int]]()
+        """For a Python function, the `id` of each of its keys in `_by_signature`."""
         self._sole_entries = IdentityMap[Hit]()
         """For a jitted function with one executable, whose hits need no signature."""
         self._last_compiled: dict[Hashable, Lookup] = {}
@@ -77,6 +79,8 @@ class Caches:
             if known.owner and known.owner.is_users:
                 self._traces.by_origin[jaxprs.origin_of(jaxpr)] = known.owner
             return
+        for number in [*(self._jits.get(function) or ())]:  # Its cache may have been cleared.
+            self._by_signature.values.pop(number, None)
         call = origins.jit_invocation(function, jit_info, args, kwargs)
         entry = self._add_trace_entry(origins.of_jit(call, sys._getframe()), jaxpr, traced)
         entry.hits += entry.warm
@@ -133,6 +137,7 @@ class Caches:
         known = self._by_signature.values.get(id(jitted))
         if known is None or len(known) > self._ledger.limits.traces:
             known = self._by_signature[jitted] = {}
+            self._jits.setdefault(fastpath.parts_of(jitted)[0], set).add(id(jitted))
         signature, context = fastpath.signature_of(jitted, args, kwargs), fastpath.context()
         seen_in, hit = known.get(signature, (None, ((), [])))
         if seen_in != context:
@@ -234,8 +239,9 @@ class Caches:
             entry.miss_reason, entry.previous = found[0], found[1].entry
 
     def clear(self) -> None:
-        for mapping in (self._jaxprs, self._executables, self._by_signature, self._sole_entries):
-            mapping.clear()
+        for mapping in vars(self).values():
+            if isinstance(mapping, IdentityMap):
+                mapping.clear()
 
 
 def _plain_key(jaxpr: Any) -> Key:

@@ -4,7 +4,7 @@ import operator
 import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,6 +29,8 @@ _OPERATION_WEIGHT = 2 * 2**10
 _LONGEST_STRETCH = 256
 _LONGEST_WINDOW = 160
 """More results than this would no longer fit the processor's cache."""
+_HURRIED_WINDOW = 36
+"""For a long run of tiny calls, which even that many results would slow by a quarter."""
 _LOCATED_CALLS = 32
 """Later calls of an executable are taken to come from the same line as this one."""
 
@@ -231,28 +233,52 @@ class Journal:
             self._trim()
 
     def _trim(self) -> None:
-        """Hand the older part to the shelf, once it has run. Until then JAX holds it anyway."""
         if not self._trimming.acquire(blocking=False):
             return
         try:
-            recent, window = self._recent, self._shelf.window
-            self._shelve(len(recent) * 2 // 3, only_if_ready=True)
-            while (weight := sum(map(_WEIGHT, map(_FIRST, recent)))) > self.budget // 2:
-                self._shelve((len(recent) + 1) // 2, only_if_ready=False)
-            self._room = max(window - weight, window // 8)
-            self._longest = max(_LONGEST_WINDOW, len(recent) + _LONGEST_WINDOW // 8)
+            if self._room < 0 or not self._drop_routine():
+                self._shelve_older()
         finally:
             self._trimming.release()
 
+    def _drop_routine(self) -> bool:
+        """Drop the older part if the shelf plainly would, in a third of the time of asking it."""
+        older, shelf = self._recent[: -_HURRIED_WINDOW // 4], self._shelf
+        for item in _lasts(older):
+            if len(item) == 1 or item[0].weight != _CALL_WEIGHT:
+                return False
+            if not shelf.is_routine(item[1], calls.flatten(item[4])[0]):
+                return False
+        if not shelf.pass_over(len(older)):
+            return False
+        del self._recent[: len(older)]
+        self._room = min(self._room + len(older) * _CALL_WEIGHT, shelf.window)
+        self._longest = _HURRIED_WINDOW
+        return True
+
+    def _shelve_older(self) -> None:
+        """Hand the older part to the shelf, once it has run. Until then JAX holds it anyway."""
+        recent, window = self._recent, self._shelf.window
+        self._shelve(len(recent) * 2 // 3, only_if_ready=True)
+        while (weight := sum(map(_WEIGHT, map(_FIRST, recent)))) > self.budget // 2:
+            self._shelve((len(recent) + 1) // 2, only_if_ready=False)
+        self._room = max(window - weight, window // 8)
+        self._longest = max(_LONGEST_WINDOW, len(recent) + _LONGEST_WINDOW // 8)
+
     def _shelve(self, count: int, only_if_ready: bool) -> None:
         older = self._recent[:count]
-        lasts = [*map(_as_entry, dict(zip(map(_FIRST, older), older, strict=True)).values())]
+        lasts = [*map(_as_entry, _lasts(older))]
         pending = (
             x for entry in lasts[-1:] for op in entry.operations[-1:] for x in op.results[:1]
         )
         if not only_if_ready or all(map(is_ready, pending)):
             del self._recent[:count]
             self._shelf.take(lasts, count, lambda: [*map(_as_entry, older)])
+
+
+def _lasts(items: list[_Item]) -> Iterable[_Item]:
+    """The last call of each executable, and all that are no bare calls."""
+    return {item[0]: item for item in items}.values()
 
 
 def _as_entry(item: _Item) -> Entry:

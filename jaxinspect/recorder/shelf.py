@@ -48,6 +48,23 @@ class Shelf:
         if rooms or fits:
             self._keep(unpack(), rooms)
 
+    def is_routine(self, number: int, results: Sequence[Any]) -> bool:
+        """Whether a tiny call is a late one, which has run and is finite."""
+        if number < _ALWAYS_READ:
+            return False
+        for _, array in readable(results):
+            values = host_view(array) if array.is_ready() else None
+            if values is None or 0 in np.isfinite(values).tobytes():
+                return False
+        return True
+
+    def pass_over(self, count: int) -> bool:
+        """Let routine calls go unread, unless they took long enough to hide the reading."""
+        now = time.perf_counter()
+        if is_quick := now - self._since <= count * _SLOW_S:
+            self._since = now
+        return is_quick
+
     def _keep(self, entries: list[Entry], rooms: dict[Any, int]) -> None:
         suspects = set()
         for index, entry in enumerate(entries):

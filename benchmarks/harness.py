@@ -11,15 +11,26 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 from workloads import gpt
 
-__all__ = ["Figure", "gpt", "ratio", "seconds"]
+import jaxinspect as ji
+
+__all__ = ["Figure", "gpt", "overhead", "ratio", "seconds"]
 
 
 @dataclass(frozen=True)
 class Figure:
     work: str
     value: float
-    limit: float
+    limit: float | None = None
     unit: str = "×"
+
+    @property
+    def is_over(self) -> bool:
+        return self.limit is not None and self.value > self.limit
+
+    def __str__(self) -> str:
+        measured = f"{self.value:,.0f}" if self.value >= 100 else f"{self.value:.3g}"
+        limit = "" if self.limit is None else f"{self.limit:g}{self.unit}"
+        return f"| {self.work} | {measured}{self.unit}{' (over)' * self.is_over} | {limit} |"
 
 
 def seconds(work: Callable[[], object]) -> float:
@@ -38,3 +49,13 @@ def ratio(measured: Callable[[], object], baseline: Callable[[], object], rounds
         times = {work: seconds(work) for work in order}
         ratios.append(times[measured] / times[baseline])
     return statistics.median(ratios)
+
+
+def overhead(work: Callable[[], object], rounds: int) -> float:
+    """Recorded ÷ plain, counting the start and the end of the recording."""
+
+    def recorded() -> None:
+        with ji.record():
+            work()
+
+    return ratio(recorded, work, rounds)

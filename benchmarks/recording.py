@@ -8,52 +8,77 @@ from collections.abc import Callable, Iterator
 
 import jax
 import jax.numpy as jnp
-from harness import Figure, gpt, ratio
+from harness import Figure, gpt, overhead, ratio
 
 import jaxinspect as ji
-
-
-def overhead(work: Callable[[], object], rounds: int) -> float:
-    def recorded() -> None:
-        with ji.record():
-            work()
-
-    return ratio(recorded, work, rounds)
 
 
 def importing(module: str) -> Callable[[], object]:
     return lambda: subprocess.run([sys.executable, "-c", f"import {module}"], check=True)
 
 
-def figures() -> Iterator[Figure]:
-    params, tokens, x = gpt.init(2), gpt.batch(), jnp.ones(4)
-    step, tiny = jax.jit(jax.grad(gpt.loss)), jax.jit(lambda x: x + 1)
+def _steps() -> Iterator[Figure]:
+    params, tokens, state = gpt.init(2), gpt.batch(), gpt.init(2)
+    gradient = jax.jit(jax.grad(gpt.loss))
+    update = jax.jit(
+        lambda p: jax.tree.map(lambda w, g: w - 0.01 * g, p, jax.grad(gpt.loss)(p, tokens)),
+        donate_argnums=0,
+    )
 
     def steps() -> None:
         for _ in range(100):
-            jax.block_until_ready(step(params, tokens))
+            jax.block_until_ready(gradient(params, tokens))
 
-    def tiny_calls(count: int = 50_000) -> None:
+    def train() -> None:
+        nonlocal state
+        for _ in range(100):
+            state = jax.block_until_ready(update(state))
+
+    yield Figure("2-layer gradient step, recorded ÷ plain", overhead(steps, 41), 1.02)
+    yield Figure("The same with an update that donates", overhead(train, 41), 1.02)
+
+
+def _tiny_calls() -> Iterator[Figure]:
+    config, x = {"rate": 0.1, "decay": 0.9}, jnp.ones(4)
+    tiny = jax.jit(lambda x: x + 1)
+    reading = jax.jit(lambda x: x * config["rate"] + config["decay"])
+
+    def calls(function: Callable[[jax.Array], object] = tiny, count: int = 50_000) -> None:
         for _ in range(count):
-            tiny(x)
+            function(x)
 
-    yield Figure("2-layer gradient step, recorded ÷ plain", overhead(steps, 21), 1.05)
-    yield Figure("Tiny jitted calls, recorded ÷ plain", overhead(tiny_calls, 11), 1.5)
-    tiny(x[:2])
-    yield Figure("The same, when the function has two entries", overhead(tiny_calls, 11), 2)
+    def chain() -> None:
+        y = x
+        for _ in range(50_000):
+            y = tiny(y)
 
-    deep = gpt.init(12)
-    tracing = overhead(lambda: jax.make_jaxpr(jax.grad(gpt.loss))(deep, tokens), 15)
-    yield Figure("Tracing the 12-layer gradient, recorded ÷ plain", tracing, 1.2)
-
-    imports = ratio(importing("jaxinspect"), importing("jax"), 3)
-    yield Figure("`import jaxinspect` ÷ `import jax`", imports, 1.1)
+    yield Figure("Tiny jitted calls, recorded ÷ plain", overhead(calls, 21), 1.25)
+    yield Figure("The same, each on the result of the last", overhead(chain, 21), 1.25)
+    closing = overhead(lambda: calls(reading), 21)
+    yield Figure("The same, when the function closes over settings", closing, 1.25)
+    short = overhead(lambda: calls(count=2000), 101)
+    yield Figure("The same, in a recording of only 2,000 calls", short)
 
     tracemalloc.start()
     with ji.record() as recording:
-        tiny_calls(1_000_000)
+        calls(count=1_000_000)
         gc.collect()
         held, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert recording.cache_entries[0].hits == 1_000_000
     yield Figure("Python memory held after a million recorded calls", held / 1e6, 20, " MB")
+
+    tiny(x[:2])
+    yield Figure("Tiny calls of a function with two entries", overhead(calls, 11), 2)
+
+
+def figures() -> Iterator[Figure]:
+    yield from _steps()
+    yield from _tiny_calls()
+
+    deep, tokens = gpt.init(12), gpt.batch()
+    tracing = overhead(lambda: jax.make_jaxpr(jax.grad(gpt.loss))(deep, tokens), 41)
+    yield Figure("Tracing the 12-layer gradient, recorded ÷ plain", tracing, 1.1)
+
+    imports = ratio(importing("jaxinspect"), importing("jax"), 3)
+    yield Figure("`import jaxinspect` ÷ `import jax`", imports, 1.1)

@@ -22,10 +22,8 @@ def main(names: list[str]) -> int:
     over = 0
     for name in names or SUITES:
         for figure in importlib.import_module(name).figures():
-            over += figure.value > figure.limit
-            mark = " (over)" if figure.value > figure.limit else ""
-            measured, limit = f"{figure.value:.3g}{figure.unit}", f"{figure.limit:g}{figure.unit}"
-            print(f"| {figure.work} | {measured}{mark} | {limit} |", flush=True)
+            over += figure.is_over
+            print(figure, flush=True)
     return int(over > 0)
 
 

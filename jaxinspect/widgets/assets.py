@@ -9,6 +9,7 @@ from ..render import svg
 
 _IMPORT = re.compile(r'^import \{[^}]*\} from "\./([\w-]+\.js)";\n', re.MULTILINE)
 _NAMED_EXPORT = re.compile(r"^export (?!default)", re.MULTILINE)
+_JSDOC = re.compile(r"^ */\*\*.*?\*/\n", re.MULTILINE | re.DOTALL)
 
 
 def _folder() -> Traversable:
@@ -29,7 +30,7 @@ def script(entry: str) -> str:
         for imported in _IMPORT.findall(source):
             if imported not in modules:
                 include(imported)
-        modules[name] = _NAMED_EXPORT.sub("", _IMPORT.sub("", source))
+        modules[name] = _NAMED_EXPORT.sub("", _IMPORT.sub("", _JSDOC.sub("", source)))
 
     include(entry)
     return "\n".join(modules.values())

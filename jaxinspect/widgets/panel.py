@@ -3,7 +3,6 @@
 from functools import partial
 from typing import Any
 
-import anywidget
 import traitlets
 from IPython import get_ipython
 from IPython.display import display
@@ -11,7 +10,8 @@ from IPython.display import display
 from ..model.collector import collector_paused
 from ..model.progress import Progress
 from ..render.subject import Subject
-from . import assets, cells
+from . import cells
+from .base import LiveWidget
 from .catalog import Json
 from .program_data import program_data, python_data
 from .report_data import drawn_graphs, pack, report_data
@@ -23,15 +23,10 @@ from .worker import Worker, answer_of
 _MOST_MEASURED = 12
 
 
-class Panel(anywidget.AnyWidget):
+class Panel(LiveWidget):
     """It comes with the first graph, and asks the kernel for each other one when it is chosen."""
 
-    _esm = assets.script("widget.js")
-    _css = assets.style()
-
     report = traitlets.Unicode().tag(sync=True)
-    marker = traitlets.Unicode().tag(sync=True)
-    """The class of the still picture that this panel replaces."""
     has_history = traitlets.Bool().tag(sync=True)
     """Whether the kernel has answers that `report` lacks, for a page that is reloaded."""
 
@@ -39,7 +34,7 @@ class Panel(anywidget.AnyWidget):
         with collector_paused():
             data = report_data(subject.log, [subject.main] if subject.main else [], subject.summary)
             data |= program_data(subject, []) | services_data(subject)
-            super().__init__(report=pack(data), marker=marker)
+            super().__init__("widget.js", marker, report=pack(data))
         self._subject = subject
         self._history: Json = {"diagnosis": None, "measured": []}
         self._worker = Worker(self.send)
@@ -74,7 +69,6 @@ class Panel(anywidget.AnyWidget):
     def close(self) -> None:
         if self.comm is not None:
             self._worker.cancel_all()
-            self.layout.close()
         super().close()
 
     def __repr__(self) -> str:

@@ -4,33 +4,28 @@ import threading
 from dataclasses import asdict
 from typing import Any
 
-import anywidget
 import traitlets
 
 from ..model.text import printable
 from ..sweeps.board import Board
 from ..sweeps.table import row_of
-from . import assets
+from .base import LiveWidget
 
 _FEWEST_CHANGES = 32
 
 
-class SweepTable(anywidget.AnyWidget):
+class SweepTable(LiveWidget):
     """An update sends `changes`, the rows that differ from `rows`, so that it stays small."""
-
-    _esm = assets.script("sweep-widget.js")
-    _css = assets.style()
 
     heading = traitlets.Dict().tag(sync=True)
     rows: "traitlets.List[Any]" = traitlets.List().tag(sync=True)
     changes = traitlets.Dict().tag(sync=True)
     opened = traitlets.Dict().tag(sync=True)
     """The `index` of the row whose panel is below, with its `traceback` and a `note`."""
-    marker = traitlets.Unicode().tag(sync=True)
-    """The class of the still table that this one replaces."""
 
     def __init__(self, board: Board, marker: str) -> None:
-        super().__init__(marker=marker, rows=[asdict(row_of(slot)) for slot in board.slots])
+        rows = [asdict(row_of(slot)) for slot in board.slots]
+        super().__init__("sweep-widget.js", marker, rows=rows)
         self._board = board
         self._lock = threading.Lock()
         self.refresh()

@@ -61,7 +61,7 @@ class _TableAndPanel(ipywidgets.VBox):  # type: ignore[misc]
 
     def close(self) -> None:
         if self.comm is not None:
-            for widget in (*self.children, self._table.layout, self.layout):
+            for widget in (*self.children, self.layout):
                 widget.close()
         super().close()
 

@@ -1,4 +1,4 @@
-/** Unpacks what Python sends, and turns its indices into references. */
+/** What Python sends, with its indices turned into references. */
 
 /**
  * @typedef {{text: string, shape: (number|string)[], bytes: string, sharding: ?string, parts: number[]}} Type
@@ -12,15 +12,6 @@
  * @typedef {{label: string, caption: string, kind: string, values: number[]}} Port
  * @typedef {{traces: Trace[], entries: Entry[], callbacks: Callback[], graphs: Map<number, Graph>} & Record<string, any>} Report
  */
-
-/**
- * @param {string} packed Gzipped JSON, in base64.
- * @returns {Promise<any>}
- */
-export function unpack(packed) {
-  const bytes = Uint8Array.from(atob(packed), (letter) => letter.charCodeAt(0));
-  return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).json();
-}
 
 /**
  * @param {any} data

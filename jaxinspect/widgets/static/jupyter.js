@@ -48,10 +48,12 @@ export class Connection {
 }
 
 /**
- * A rule, not a lookup: the still output may be attached later, and returns when the widget goes.
- * @param {string} marker The still output's class.
+ * Shows `content` in the widget's place, and hides the still output.
+ * @param {{model: any, el: HTMLElement}} view
+ * @param {HTMLElement} content
  */
-export function ruleHidingStill(marker) {
-  const still = `.${CSS.escape(marker)}`;
-  return html("style", {}, `${still}, .jp-OutputArea-child:has(${still}) { display: none !important; }`);
+export function attach({ model, el }, content) {
+  // A rule, not a lookup: the still output may be attached later, and returns when the widget goes.
+  const still = `.${CSS.escape(model.get("marker"))}`;
+  el.append(html("style", {}, `${still}, .jp-OutputArea-child:has(${still}) { display: none !important; }`), content);
 }

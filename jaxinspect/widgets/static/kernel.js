@@ -1,6 +1,6 @@
 /** Requests to the kernel. */
 
-import { unpack } from "./data.js";
+import { unpack } from "./unpack.js";
 
 /**
  * @typedef {Promise<any> & {cancel: () => void}} Request A cancelled one rejects with an error named `AbortError`.

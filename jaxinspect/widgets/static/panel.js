@@ -3,7 +3,7 @@
 import { arrange } from "./arrangement.js";
 import { cachesTab } from "./caches-tab.js";
 import { callbacksTab } from "./callbacks-tab.js";
-import { reportOf, unpack } from "./data.js";
+import { reportOf } from "./data.js";
 import { showStop } from "./debug-bar.js";
 import { detailsPane } from "./details.js";
 import { button, fill, html } from "./dom.js";
@@ -14,6 +14,7 @@ import { pythonTab } from "./python-tab.js";
 import { runTab } from "./run-tab.js";
 import { Store } from "./store.js";
 import { tracesTab } from "./traces-tab.js";
+import { unpack } from "./unpack.js";
 
 const TABS = { Findings: findingsTab, Graph: graphTab, Traces: tracesTab, Caches: cachesTab, Callbacks: callbacksTab, Python: pythonTab, Run: runTab };
 const STAGE_MEANINGS = {

@@ -2,7 +2,7 @@
 
 import { fill, html } from "./dom.js";
 import { keepFocus, rowAfterKey } from "./focus.js";
-import { Connection, ruleHidingStill } from "./jupyter.js";
+import { Connection, attach } from "./jupyter.js";
 import { SWEEP_COLUMNS } from "./sweep-row.js";
 
 const ENDED_STATES = ["done", "failed", "cancelled"];
@@ -101,7 +101,7 @@ export default {
     table.updateRows();
     table.updateChoice();
     connection.onEnd(() => table.updateChoice());
-    el.append(ruleHidingStill(model.get("marker")), table.element);
+    attach({ model, el }, table.element);
     return () => connection.release();
   },
 };

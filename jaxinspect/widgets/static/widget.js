@@ -2,7 +2,7 @@
 
 import { showStop } from "./debug-bar.js";
 import { html } from "./dom.js";
-import { Connection, ruleHidingStill } from "./jupyter.js";
+import { Connection, attach } from "./jupyter.js";
 import { askerOf } from "./kernel.js";
 import { mountPanel } from "./panel.js";
 import { addMeasured } from "./run-tab.js";
@@ -27,7 +27,7 @@ export default {
     const [host, connection] = [html("div"), new Connection({ model, el })];
     const store = await mountPanel(host, model.get("report"), askerOf(connection));
     connection.onEnd(() => store.set({ isCutOff: true }));
-    el.append(ruleHidingStill(model.get("marker")), host);
+    attach({ model, el }, host);
     // Without an answer, the first report stands.
     Promise.allSettled([model.get("has_history") && catchUp(store), store.stop && findDebugger(store)]);
     return () => connection.release();

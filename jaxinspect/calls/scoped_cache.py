@@ -61,7 +61,7 @@ class ScopedCache:
             raise TypeError(
                 f"{at_user()}ScopedCache got the name {name!r}. Pass a string, such as 'bases'."
             )
-        if not isinstance(max_entries, numbers.Integral) or max_entries < 1:
+        if not isinstance(max_entries, int | numbers.Integral) or max_entries < 1:
             raise ValueError(
                 f"{at_user()}ScopedCache({name!r}) got max_entries={max_entries!r}. Pass a whole "
                 "number, 1 or more."

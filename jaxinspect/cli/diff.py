@@ -7,7 +7,7 @@ from argparse import ArgumentParser, Namespace
 from ..differences import diff
 from ..recording import without_source
 from ..storage import files
-from .outputs import destination, loaded
+from .outputs import loaded, page_destination
 from .plain import diff_data
 from .terminal import FOUND, say
 
@@ -30,7 +30,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def main(options: Namespace) -> int:
     sides = [loaded(options.before), loaded(options.after)]
-    page = destination(options.html, options.before, options.after)
+    page = page_destination(options.html, options.before, options.after)
     found = diff(*(without_source(x) if options.no_source else x for x in sides))
     if page:
         html = found.to_html()

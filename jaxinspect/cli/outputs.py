@@ -6,12 +6,15 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from importlib.util import find_spec
 
 from ..model.findings import SEVERITIES
 from ..recording import Recording, load, without_source
 from ..storage import files
 from .plain import recording_data
 from .terminal import FOUND, RefusalError
+
+_FOR_PAGES = ("graphlay", "graphviz", "pygments")
 
 
 def add_arguments(parser: ArgumentParser, stream: str) -> None:
@@ -54,7 +57,7 @@ class Destination:
             raise RefusalError(f"cannot write {self.name}: {reason}.") from None
 
 
-def destination(name: str | None, *others: str | None) -> Destination | None:
+def _destination(name: str | None, *others: str | None) -> Destination | None:
     """`others` are the files that it must not replace."""
     if name is None:
         return None
@@ -66,13 +69,23 @@ def destination(name: str | None, *others: str | None) -> Destination | None:
     return found
 
 
+def page_destination(name: str | None, *others: str | None) -> Destination | None:
+    """A host with only JAX and NumPy can record and print, but not draw."""
+    if name is not None and (missing := [x for x in _FOR_PAGES if not find_spec(x)]):
+        raise RefusalError(
+            f"cannot write {name} without more packages. Run `pip install {' '.join(missing)}`, "
+            "or make the page from a saved recording on another machine."
+        )
+    return _destination(name, *others)
+
+
 class Outputs:
     def __init__(self, options: Namespace, *inputs: str) -> None:
         if options.arrays and options.output is None:
             raise RefusalError("--arrays needs a file to save them in. Add -o FILE.")
         self._options = options
-        self.file = destination(options.output, *inputs)
-        self.page = destination(options.html, options.output, *inputs)
+        self.file = _destination(options.output, *inputs)
+        self.page = page_destination(options.html, options.output, *inputs)
 
     def save(self, recording: Recording, *, may_read_arrays: bool = True) -> None:
         if self.file:

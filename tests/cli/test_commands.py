@@ -1,4 +1,5 @@
 import json
+import sys
 from pathlib import Path
 
 import pytest
@@ -77,6 +78,17 @@ def test_a_refusal_is_one_line_and_comes_before_the_script(command, words, cause
     assert (status, printed, complaint.count("\n")) == (2, "", 1)
     assert cause in complaint
     assert [x.name for x in tmp_path.iterdir()] == ["train.py"]
+
+
+@pytest.mark.parametrize(
+    "words", [["run", "train.py"], ["show", SAMPLE], ["diff", SAMPLE, SAMPLE]], ids=lambda x: x[0]
+)
+def test_a_host_that_cannot_draw_says_what_to_install_before_the_work(command, words, monkeypatch):
+    Path("train.py").write_text("print('it ran')")
+    monkeypatch.setitem(sys.modules, "graphlay", None)
+    status, printed, complaint = command(words[0], "--html", "page.html", *words[1:])
+    assert (status, printed, complaint.count("\n")) == (2, "", 1)
+    assert "`pip install graphlay`" in complaint
 
 
 def test_colour_is_ours_alone_and_can_be_turned_off(command, monkeypatch):

@@ -98,6 +98,15 @@ def install_compile_cache(undo: ExitStack) -> None:
 
         return lower
 
+    def wrap_ahead_of_time(original: Any) -> Any:
+        def lower(traced: Any, *args: Any, **kwargs: Any) -> Any:
+            start = time.perf_counter()
+            lowered = original(traced, *args, **kwargs)
+            hub.guarded(_note_ahead_of_time, traced, lowered, time.perf_counter() - start)
+            return lowered
+
+        return lower
+
     def wrap_compile(original: Any) -> Any:
         def compile_computation(computation: Any, *args: Any, **kwargs: Any) -> Any:
             start, before = time.perf_counter(), _thread.backend_compiles
@@ -119,6 +128,7 @@ def install_compile_cache(undo: ExitStack) -> None:
         return compile_on_backend
 
     hub.patch(undo, pjit, "_resolve_and_lower", wrap_lower)
+    hub.patch(undo, jax.stages.Traced, "lower", wrap_ahead_of_time)
     hub.patch(undo, pxla.MeshComputation, "compile", wrap_compile)
     hub.patch(undo, compiler, "compile_or_get_cached", wrap_backend)
     undo.callback(_lowered.clear)
@@ -128,6 +138,12 @@ def _note_lowering(computation: Any, args: Any, params: dict[str, Any], seconds:
     if len(_lowered) >= _MAX_UNCOMPILED:  # Each holds a jaxpr, and may never be compiled.
         _lowered.pop(next(iter(_lowered)), None)
     _lowered[computation] = compilation_of(args, params, seconds)
+
+
+def _note_ahead_of_time(traced: Any, lowered: Any, seconds: float) -> None:
+    """From JAX 0.12.2, these no longer pass through `_resolve_and_lower`."""
+    if hasattr(traced, "_meta_tys_flat") and lowered._lowering not in _lowered:
+        _note_lowering(lowered._lowering, traced._meta_tys_flat, traced._params, seconds)
 
 
 def compilation_of(

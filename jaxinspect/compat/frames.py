@@ -83,6 +83,11 @@ def starts_gradient(code: CodeType) -> bool:
     return code.co_name in ("linearize", "direct_linearize")
 
 
+def starts_backward_rule(code: CodeType) -> bool:
+    """Whether this is the function of JAX's that calls the backward half of a `custom_vjp`."""
+    return code.co_name == "_flatten_bwd"
+
+
 def builds_tangent(code: CodeType) -> bool:
     """Whether this is a function of JAX's that writes the linear program of a gradient."""
     return code.co_name in ("tangent_fun", "linearized")

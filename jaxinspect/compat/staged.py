@@ -1,6 +1,5 @@
 """The equations of a jaxpr that JAX is still building."""
 
-import weakref
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import chain, islice
@@ -23,7 +22,7 @@ class Staged(Sequence[Equation]):
     """
 
     def __init__(self, frame: Any, start: int) -> None:
-        held = [x() if type(x) is weakref.ref else x for x in frame.tracing_eqns[start:]]
+        held = [x() if callable(x) else x for x in frame.tracing_eqns[start:]]
         eqns = [*filter(None, held)]
         inputs = [x.in_tracers if type(x) is pe.TracingEqn else x.invars for x in eqns]
         tracer = pe.DynamicJaxprTracer

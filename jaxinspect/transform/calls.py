@@ -113,6 +113,7 @@ def _shared_frames(previous: Stack, stack: Stack, is_reversed: bool) -> int:
     if common == depth:
         return depth
     before, now = previous.sites[depth], stack.sites[depth]
+    is_reversed &= depth < len(stack.sites) - stack.inside_rule
     if (now.offset < before.offset) == is_reversed or before.loops & now.loops:
         return common
     return _repeating_frame(stack, depth) or depth

@@ -69,11 +69,12 @@ def infer_pairs(
     for (operation, line, is_recomputed), run in runs:
         nodes, found = list(run), by_line.get(line, [])
         invocation: Call | None = operation
-        sites = stack_of(nodes[0]).sites
-        if not found and sites and not nodes[0].bodies:
-            line, invocation = (
-                (sites, operation) if sites in by_line else (sites[:-1], operation.parent)
-            )
+        stack = stack_of(nodes[0])
+        if not found and stack.sites and not nodes[0].bodies:
+            depth = stack.inside_rule or int(stack.sites not in by_line)
+            line = stack.sites[: len(stack.sites) - depth]
+            for _ in range(depth):
+                invocation = invocation and invocation.parent
             found = by_line.get(line, [])
         if not found and nodes[0].op.startswith("remat"):
             found = _ends_of_checkpoints(nodes[0], by_line, line_of)

@@ -11,6 +11,7 @@ from ..compat.frames import (
     builds_tangent,
     frames_of,
     owner_of,
+    starts_backward_rule,
     starts_gradient,
     starts_staging,
 )
@@ -59,6 +60,8 @@ class Stack:
     """JAX's frames between the last site and the operation, such as the line within `gelu`."""
     is_linear: bool = False
     """Whether it belongs to the linear program that a backward pass transposes."""
+    inside_rule: int = 0
+    """How many of the last sites are in a custom backward rule, whose own lines run forwards."""
 
 
 class Stacks:
@@ -94,7 +97,7 @@ class Stacks:
         passages: list[Passage] = []
         way_in: list[tuple[CodeType, int]] = []
         inside_gradients: dict[int, None] = {}
-        passage, entry_point, is_linear = Passage.DIRECT, "", False
+        passage, entry_point, is_linear, inside_rule = Passage.DIRECT, "", False, 0
         for code, offset in frames_of(traceback):
             name = code.co_name
             if owner_of(code.co_filename) is not Owner.JAX:
@@ -107,6 +110,8 @@ class Stacks:
                 break
             if starts_gradient(code):
                 inside_gradients[len(sites)] = None
+            elif starts_backward_rule(code):
+                inside_rule = len(sites)
             if name in _PER_LEAF:
                 passage = _PER_LEAF[name]
             elif sites and passage is Passage.DIRECT:
@@ -134,6 +139,7 @@ class Stacks:
             location,
             tuple(way_in),
             is_linear,
+            inside_rule,
         )
 
 

@@ -88,6 +88,14 @@ def clipped(x):
 clipped.defvjp(lambda x: (jnp.sin(x), x), lambda x, g: (jnp.tanh(g * x),))
 
 
+def squashed(x, g):
+    return jnp.tanh(g * x)
+
+
+helped = jax.custom_vjp(jnp.sin)
+helped.defvjp(lambda x: (jnp.sin(x), x), lambda x, g: (squashed(jnp.cos(squashed(x, g)), g),))
+
+
 def layer(x):
     return jnp.sin(jnp.exp(x))
 
@@ -102,6 +110,7 @@ THROUGH = {
     "cond": lambda x: jax.lax.cond(x[0] > 0, layer, jnp.cos, x),
     "custom_jvp": softer,
     "custom_vjp": clipped,
+    "custom_vjp with a helper": helped,
 }
 
 

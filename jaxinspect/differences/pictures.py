@@ -1,6 +1,5 @@
 """Two graphs side by side. A sign and a kind of outline say what each colour says."""
 
-import base64
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -24,7 +23,6 @@ _MOST_LEVELS = 6
 _GAP = 48
 _HEADING = 52
 _NARROWEST = 170
-_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 
 
 @cache
@@ -128,26 +126,3 @@ def _walk(box: Box) -> Iterator[Box]:
     yield box
     for child in box.children:
         yield from _walk(child)
-
-
-def fragment(text: str, picture: str | None) -> str:
-    """The picture is an image, which notebook viewers keep where they would strip inline SVG."""
-    parts = [f'<pre style="white-space:pre-wrap">{escape(text)}</pre>']
-    if picture:
-        source = f"data:image/svg+xml;base64,{base64.b64encode(picture.encode()).decode()}"
-        description = "The graphs before and after"
-        parts.append(
-            f'<img src="{source}" alt="{description}" style="max-width:100%;margin-top:1em">'
-        )
-    return f"<div>{''.join(parts)}</div>"
-
-
-def page(title: str, body: str) -> str:
-    return (
-        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
-        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
-        '<meta name="viewport" content="width=device-width, initial-scale=1">'
-        '<meta name="color-scheme" content="light dark"><link rel="icon" href="data:,">'
-        f'<title>{escape(title)} · jaxinspect</title></head>\n<body style="margin:24px">{body}'
-        "</body></html>\n"
-    )

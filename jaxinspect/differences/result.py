@@ -11,6 +11,7 @@ from ..render.rows import Rows
 from .changes import Change
 from .comparison import Comparison
 from .figures import Figure, figures_text
+from .pages import fragment, page
 
 _MOST_CHANGES = 30
 _MOST_EFFECTS = 3
@@ -58,7 +59,7 @@ class Diff:
 
     def to_svg(self) -> str:
         """Both graphs side by side, at each level where something changed."""
-        from .pictures import to_svg
+        from .pictures import to_svg  # It loads Graphviz, which text does not need.
 
         if not self._comparisons:
             raise ValueError("The two sides have no function in common, so there is no picture.")
@@ -66,13 +67,9 @@ class Diff:
 
     def to_html(self) -> str:
         """The text and the picture as one self-contained page."""
-        from .pictures import page
-
         return page(self._summary(), self._html())
 
     def _html(self) -> str:
-        from .pictures import fragment
-
         return fragment(str(self), self.to_svg() if self._changed else None)
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:

@@ -1,6 +1,7 @@
 import time
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import diffrax
 import equinox as eqx
@@ -433,3 +434,60 @@ def fit(model, key):
     library = {"random": random, "way": way}
     exec(compile(source, str(Path(eqx.__file__).with_name("sampler.py")), "exec"), library)
     assert_silent(lambda: library["fit"](noisy, random.key(0)))
+
+
+def flipped(key, image):
+    return jnp.where(random.bernoulli(key), image[:, ::-1], image)
+
+
+def cropped(key, image):
+    row = random.randint(key, (), 0, 2)
+    return lax.dynamic_slice_in_dim(image, row, 2)
+
+
+@both_ways
+@pytest.mark.parametrize("augment", [flipped, cropped])
+def test_an_image_and_its_labels_are_augmented_alike(way, augment):
+    def pair(key, image, labels):
+        return augment(key, image), augment(key, labels)
+
+    assert_silent(lambda: way(pair)(random.key(0), jnp.ones((3, 3, 2)), ROWS.astype(int)))
+
+
+def test_two_views_of_one_image_are_not_a_pair():
+    def views(key, image):
+        return cropped(key, image), cropped(key, image + 1)
+
+    recording = recorded(lambda: jax.jit(views)(random.key(0), ROWS))
+    assert [x.location.function for x in alarms(recording.diagnose())] == ["cropped"]
+
+
+@both_ways
+def test_a_look_ahead_gradient_of_one_noisy_loss(way):
+    def loss(x, key):
+        return (noisy(key, x) ** 2).sum()
+
+    def step(x, key):
+        ahead = x + 0.05 * jax.grad(loss)(x, key)
+        return x - 0.1 * jax.grad(loss)(ahead, key)
+
+    assert_silent(lambda: way(step)(X, random.key(0)))
+
+
+def test_a_target_network_starts_as_its_model_does_but_a_twin_must_not():
+    def init(key):
+        return random.normal(key, (3,))  # <- here
+
+    def with_target():
+        key = random.key(0)
+        online = init(key)
+        return SimpleNamespace(target_params=init(key)).target_params + online
+
+    def with_twin():
+        key = random.key(0)
+        first_critic = init(key)
+        second_critic = init(key)
+        return first_critic + second_critic
+
+    assert_silent(with_target)
+    found(with_twin, KIND, "identical")

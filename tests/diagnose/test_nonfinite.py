@@ -561,3 +561,29 @@ def test_zero_over_zero_on_the_unselected_side():
         return jnp.where(x == 0, 1.0, jnp.sin(x) / x)  # <- here
 
     found(lambda: jax.grad(sinc)(0.0), "nonfinite", "div", "unselected", phase="backward")
+
+
+def test_impossible_states_in_log_space():
+    @jax.jit
+    def forward(transitions):
+        start = jnp.log(jnp.array([1.0, 0.0, 0.0]))
+        return start, jax.nn.logsumexp(start[:, None] + transitions, axis=0)
+
+    assert_silent(lambda: forward(np.where(np.eye(3), 0, -np.inf)))
+
+
+def test_the_log_of_a_zero_in_the_data_is_still_reported():
+    def spectrum(power):
+        return jnp.log(power)  # <- here
+
+    found(lambda: jax.jit(spectrum)(jnp.arange(3.0)), "nonfinite", "log", "zero")
+
+
+def test_a_point_outside_a_distributions_support():
+    @jax.jit
+    def likelihood(width):
+        return jax.scipy.stats.uniform.logpdf(jnp.array([0.3, 1.2]), 0, width).sum()  # <- here
+
+    found(lambda: likelihood(1.0), "nonfinite", "logpdf", "support")
+    search = recorded(lambda: max(float(likelihood(x)) for x in (1.0, 2.0, 3.0)))
+    assert [x.severity for x in search.diagnose()] == ["note"]

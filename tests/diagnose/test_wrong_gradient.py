@@ -302,3 +302,8 @@ def test_a_callback_is_not_called_again_and_gets_a_note():
     )
     assert calls == [1]
     assert [x.severity for x in recording.diagnose() if x.kind == KIND] == ["note"]
+
+
+def test_a_smooth_rule_for_a_function_of_straight_pieces():
+    floor = with_jvp(lambda x: jnp.maximum(x, 0), lambda x: jax.nn.sigmoid(2 * x))
+    assert_silent(lambda: jax.grad(lambda x: floor(x).sum())(X))

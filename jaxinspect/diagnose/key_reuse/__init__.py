@@ -16,6 +16,7 @@ from ..places import unread_note
 from .intent import is_accident
 from .lanes import is_unmapped, lanes_sharing
 from .meetings import History, meeting_of
+from .pairs import are_paired
 from .uses import Key, Use, Uses, is_key_like, is_random
 from .wording import finding_of, finding_of_lanes
 
@@ -62,11 +63,17 @@ class KeyReuse(Check):
                     found[place].count += 1
                 elif deliberate[lines] >= _JUDGED:
                     continue
-                elif is_accident(first, second, cache(partial(meeting_of, first, second, history))):
+                elif self._is_accident(first, second, history):
                     found[place] = finding_of(first, second)
                 else:
                     deliberate[lines] += 1
         return iter(found.values())
+
+    def _is_accident(self, first: Use, second: Use, history: History) -> bool:
+        if not is_accident(first, second, cache(partial(meeting_of, first, second, history))):
+            return False
+        is_one_run = first.entry is second.entry
+        return not (is_one_run and are_paired(first, second, self.runs.run_of(first.entry)))
 
 
 def _repeats(uses: Uses, history: History, progress: Progress) -> Iterator[tuple[Use, Use]]:

@@ -1,19 +1,24 @@
 """Whether a second use of a key is an accident. Programs also repeat randomness on purpose."""
 
 import ast
+import re
 from collections.abc import Callable
-from itertools import pairwise
+from itertools import dropwhile, pairwise
 
 import numpy as np
 
 from ...compat import jaxprs, tags
 from ...compat.frames import Owner, frames_of
 from ...execute.frames import LOOPS
+from ...model import Location
 from ..places import Stack
 from ..python.fates import Fate, fate_of
-from ..python.syntax import iterable_of, loops_around, text_at
+from ..python.syntax import iterable_of, loops_around, name_given_to, text_at
 from .meetings import Meeting
 from .uses import Use, is_key_like, parting
+
+_MAKES_MODEL = re.compile(r"init|make|create|build|^[A-Z]")
+_FOLLOWER = re.compile(r"target|teacher|shadow|(?<![a-z])ema(?![a-z])")
 
 
 def is_accident(first: Use, second: Use, meet: Callable[[], Meeting]) -> bool:
@@ -24,6 +29,8 @@ def is_accident(first: Use, second: Use, meet: Callable[[], Meeting]) -> bool:
     if meet().how == "selected" or (first.lane != second.lane and _may_be_in_branch(second)):
         return False
     if first.stack.user[:1] == second.stack.user[:1]:
+        if _are_gradients_of_one_loss(first, second) or _are_model_and_follower(first, second):
+            return False
         return _is_repeat_an_accident(first, second, meet())
     is_alike = (first.action, first.shape) == (second.action, second.shape)
     if first.seeds.isdisjoint(second.seeds):
@@ -68,6 +75,28 @@ def _fate_of(use: Use, other: Use) -> Fate:
         return fate_of(use.lines[: use.lines.index(parting(use, other)[0]) + 1])
     looping = next((n for n, site in enumerate(use.stack.user) if site.loops), 1)
     return fate_of(use.lines[: looping + 1])
+
+
+def _are_gradients_of_one_loss(first: Use, second: Use) -> bool:
+    """Two lines each take the gradient of one noisy loss, as a look-ahead optimiser's do."""
+    ours, theirs = parting(first, second)
+    return ours != theirs and (_line_of_grad(first), _line_of_grad(second)) == (ours, theirs)
+
+
+def _line_of_grad(use: Use) -> Location | None:
+    frames = (x for turn in use.route[::-1] for x in frames_of(turn.eqn.source_info.traceback))
+    return use.sites.locate([*dropwhile(lambda x: x[0].co_name != "value_and_grad_f", frames)])
+
+
+def _are_model_and_follower(first: Use, second: Use) -> bool:
+    """A target network or a moving average must start as its model does. Only its name tells."""
+    pairs = zip(first.stack.user[::-1], second.stack.user[::-1], strict=False)
+    sites = next(((x, y) for x, y in pairs if x is not y), None)
+    if sites is None or text_at(sites[0]) != text_at(sites[1]):
+        return False
+    is_model = _MAKES_MODEL.search(sites[0].callee.rpartition(".")[2])
+    followers = [x for x in sites if _FOLLOWER.search(name_given_to(x))]
+    return bool(is_model) and len(followers) == 1
 
 
 def _are_shuffled_alike(first: Use, second: Use) -> bool:

@@ -1,14 +1,12 @@
 """One draw that serves every lane of a `vmap`, where each lane should have had its own."""
 
-from collections.abc import Iterator
 from itertools import dropwhile
 
 from ...compat import calls
 from ...compat.frames import Owner, frames_of, owner_of
 from ...execute.runs import Run
-from ...model import Body, Graph, Node, Value
-from ...transform.dependence import spread
-from ..places import route_within
+from ...model import Body, Graph, Value
+from .draws import bodies_within, drawn_by, made_from
 from .uses import Use
 
 _ELEMENTWISE = {"add", "sub", "mul", "div", "select_n"}
@@ -31,14 +29,10 @@ def lanes_sharing(use: Use, run: Run) -> int:
 
     Lanes that differ in a setting, or that each end in a score, compare under equal luck.
     """
-    route = route_within(run, use.entry, use.route)
-    if route is None or run.graph.dropped:
+    drawn = drawn_by(use, run)
+    if drawn is None:
         return 0
-    body = run.graph.body
-    for turn in route[:-1]:
-        body = body.nodes[turn.position].bodies[turn.body or 0]
-    drawn = body.nodes[route[-1].position].outputs[0]
-    marked = _made_from(drawn, run.graph.body)
+    marked = made_from(drawn, run.graph.body)
     for node in run.graph.nodes:
         if node.bodies or marked.isdisjoint(node.inputs) or node.op == "broadcast_in_dim":
             continue
@@ -53,17 +47,6 @@ def lanes_sharing(use: Use, run: Run) -> int:
         )
         return 0 if drawn.shape and is_meant else lanes
     return 0
-
-
-def _made_from(value: Value, top: Body) -> set[Value]:
-    """`spread` enters only the bodies that take a marked value, so it starts inside each."""
-    marked = {value}
-    for body, holder in _bodies(top, None):
-        spread(body, marked)
-        if holder:
-            pairs = zip(body.outputs, holder.outputs, strict=False)
-            marked.update(outer for inner, outer in pairs if inner in marked)
-    return marked
 
 
 def _are_ranked(marked: set[Value], graph: Graph, lanes: int) -> bool:
@@ -82,7 +65,7 @@ def _are_data(values: list[Value], top: Body, lanes: int) -> bool:
     def has_lanes(value: Value) -> bool:
         return value.shape[:1] == (lanes,)
 
-    for body, holder in _bodies(top, None):
+    for body, holder in bodies_within(top):
         for node in reversed(body.nodes):
             made = wanted.intersection(node.outputs)
             wanted.update(node.inputs if made else ())
@@ -93,11 +76,3 @@ def _are_data(values: list[Value], top: Body, lanes: int) -> bool:
     given = [x for x in wanted if has_lanes(x) and x in (*top.inputs, *top.constants)]
     ranks.update(len(x.shape) for x in given if x.type.is_inexact or x.shape[1:])
     return min(ranks, default=0) > 1
-
-
-def _bodies(body: Body, holder: Node | None) -> Iterator[tuple[Body, Node | None]]:
-    """Each with its holder, the inner ones first."""
-    for node in body.nodes:
-        for inner in node.bodies:
-            yield from _bodies(inner, node)
-    yield body, holder

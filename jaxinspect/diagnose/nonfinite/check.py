@@ -86,7 +86,7 @@ class Nonfinite(Check):
                 run = result.run
                 yield Finding(self.kind, "note", run.location, title, error.problem, error.remedy)
                 return
-            if finding := judge(trail):
+            if finding := judge(trail, count):
                 finding.count = count
                 finding.severity = "note" if result.is_handled else finding.severity
                 origin = trail.source.spot.outermost.run

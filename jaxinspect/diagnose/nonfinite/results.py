@@ -117,8 +117,18 @@ def may_be_given(result: BadResult) -> bool:
     arrays = [array if hasattr(array, "dtype") else np.asarray(array or 0) for _, array in given]
     bad = [n for n, x in readable(arrays) if not is_finite(x) and test(np.asarray(x)).any()]
     marked = {run.values[given[n][0]] for n in bad if given[n][0] in run.values}
+    marked |= written_logs(run) if result.number == -np.inf else set()
     words = ("nan",) if test is np.isnan else ("inf", "-inf")
     return _flows(run.graph.body, marked, words, result.value, run.graph.nodes)
+
+
+def written_logs(run: Run) -> set[Value]:
+    """The logarithms of arrays that are written in a jitted function, and depend on no argument."""
+    if run.names is not None or not run.graph.inputs:
+        return set()
+    varying = set(run.graph.inputs)
+    spread(run.graph.body, varying)
+    return {x for y in run.graph.nodes if y.op == "log" for x in y.outputs if x.shape} - varying
 
 
 def _flows(

@@ -16,6 +16,7 @@ from ...model.findings import Severity
 from ..sentences import joined
 from . import causes, elements, places
 from .hunt import Source, Spot, hunt
+from .results import written_logs
 from .wording import count_of, index_text, noun_of, number_text
 
 _SYMBOLS = {"div": "/", "mul": "*", "sub": "-", "add": "+", "add_any": "+", "pow": "**"}
@@ -39,25 +40,38 @@ class Trail:
         return [*self.source.spot.onward()]
 
 
-def judge(trail: Trail) -> Finding | None:
+def judge(trail: Trail, bad_calls: int) -> Finding | None:
     """None for a value that someone meant."""
     source, spots = trail.source, trail.spots
     if source.kind == "returned":
         return _returned(trail)
     is_mixed = any(x.node and x.node.op in elements.MIXES for x in spots[1:])
     if source.kind == "made":
-        is_padding = places.owner_of_code(source.spot) is Owner.LIBRARY and not is_mixed
-        if is_padding and not np.isnan(spots[-1].number) and spots[-1].value.shape:
+        is_in_array = spots[-1].value.shape and not (is_mixed or np.isnan(spots[-1].number))
+        if is_in_array and (_is_padding(source.spot) or _is_impossible_event(source.spot)):
             return None
         return _made(trail, source.spot)
     if not np.isnan(source.spot.number) and (maker := _maker_of_nan(spots)):
         return _made(trail, maker)
     if source.kind == "written" and np.isnan(source.spot.number) and _is_jaxs_own(source.spot):
         return _refused(trail, next(x for x in spots if x.node))
+    if source.kind == "written" and is_mixed and _is_outside_support(spots):
+        return _unsupported(trail, is_candidate=bad_calls < trail.calls and spots[-1].number < 0)
     entry = next((x for x in reversed(spots) if _is_argument(x)), None)
     if entry:
         return _passed_in(trail, entry, "warning" if is_mixed else "note")
     return _written(trail) if is_mixed else None
+
+
+def _is_padding(spot: Spot) -> bool:
+    return places.owner_of_code(spot) is Owner.LIBRARY
+
+
+def _is_impossible_event(spot: Spot) -> bool:
+    """The log of a probability that was written as 0, or a `logsumexp` of nothing but those."""
+    if not (spot.node and spot.node.op == "log" and np.isfinite(spot.array).any()):
+        return False
+    return places.operation_of(spot).endswith("logsumexp") or spot.value in written_logs(spot.run)
 
 
 def _maker_of_nan(spots: list[Spot]) -> Spot | None:
@@ -76,6 +90,11 @@ def _is_jaxs_own(spot: Spot) -> bool:
         return False
     _, file = jaxprs.function_of(jaxprs.bodies_of(outer.equation(node))[0][1])
     return file is not None and owner_of(file) is Owner.JAX
+
+
+def _is_outside_support(spots: list[Spot]) -> bool:
+    reader = next(x for x in spots if x.node)
+    return places.operation_of(reader).endswith(("logpdf", "logpmf"))
 
 
 def _finding(trail: Trail, spot: Spot, sentences: list[str], remedy: str) -> Finding:
@@ -219,6 +238,18 @@ def _refused(trail: Trail, spot: Spot) -> Finding:
     sentences = [f"`{name}` gave NaN{count_of(spot)}, as it does for inputs outside its domain."]
     remedy = "Check its inputs: too few elements for its ddof, or an invalid parameter, gives NaN."
     return _finding(trail, spot, sentences, remedy)
+
+
+def _unsupported(trail: Trail, is_candidate: bool) -> Finding:
+    """Among candidates, some of which score a finite number, -inf only rules one out."""
+    spot = next(x for x in trail.spots if x.node)
+    sentences = [
+        f"`{places.operation_of(spot)}` gave -inf{count_of(spot)}: the value lies outside the "
+        "support of the distribution, where its probability is zero."
+    ]
+    remedy = "Keep the data and the parameters within the support, or mask those points."
+    finding = _finding(trail, spot, sentences, remedy)
+    return replace(finding, severity="note") if is_candidate else finding
 
 
 def _passed_in(trail: Trail, spot: Spot, severity: Severity) -> Finding:

@@ -16,6 +16,10 @@ _ROUNDING = {"round", "floor", "ceil", "reduce_precision"}
 _LIMITING = {"max", "min", "clamp"}
 _COMPARING = {"lt", "le", "gt", "ge"}
 _SURGERY = _LIMITING | _COMPARING | {"sign", "abs", "sqrt", "rsqrt", "is_finite", "ne"} | _ROUNDING
+_KINKS = _LIMITING | _COMPARING | {"abs"}
+_STRAIGHT = {"jit", "custom_jvp_call", "convert_element_type", "broadcast_in_dim", "select_n"}
+_STRAIGHT |= {"add", "sub", "neg", "mul"}
+_CURVES = {"logistic", "tanh", "exp", "erf", "atan"}
 
 
 def is_surrogate(rule: Rule, comparison: Comparison, point: Point, slopes: Sequence[Slope]) -> bool:
@@ -25,6 +29,8 @@ def is_surrogate(rule: Rule, comparison: Comparison, point: Point, slopes: Seque
     if ops & _ROUNDING or _is_identity(function, varied, point):
         return True
     if derivative.ops(after=[x for x in rule.seeds if x]) & _SURGERY:  # It clips the cotangent.
+        return True
+    if _is_smoothed(ops, derivative.ops(after=varied)):
         return True
     wrong = [x for x in slopes if x.is_wrong]
     same = [x for x in slopes if x.operand in {y.operand for y in wrong}]
@@ -45,6 +51,12 @@ def is_surrogate(rule: Rule, comparison: Comparison, point: Point, slopes: Seque
         if var not in function.constants and is_real(var)
     )
     return (is_capped or is_damped) and bool(np.all((ratios >= 0) & (ratios < 1)))
+
+
+def _is_smoothed(function: set[str], derivative: set[str]) -> bool:
+    """A function of straight pieces, whose rule is a curve: no slip of the pen adds one."""
+    is_kinked = bool(function & _KINKS) and function <= _KINKS | _STRAIGHT
+    return is_kinked and bool(derivative & _CURVES)
 
 
 def _is_identity(function: Piece, varied: Sequence[object], point: Point) -> bool:

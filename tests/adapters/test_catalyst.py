@@ -74,6 +74,24 @@ def test_its_callable_cache_is_shown_with_its_confusion_of_structures():
     assert entry.hits == 1 and "different pytree structure" in entry.note
 
 
+@pytest.mark.parametrize("scalar", [np.float64, np.array, jnp.float64])
+def test_a_scalar_result_is_not_overwritten_by_the_recording(scalar):
+    double = catalyst.pure_callback(lambda x: scalar(2 * float(x)), float)
+    program = catalyst.qjit(lambda x: double(x))
+    with ji.record() as recording:
+        assert [program(x) for x in (1.0, 2.0, 3.0)] == [2, 4, 6]
+
+    assert [x.results["result[0]"] for x in recording.callbacks[0].samples] == ["2", "4", "6"]
+
+
+def test_a_result_of_the_wrong_type_is_one_failed_call():
+    wrong = catalyst.pure_callback(lambda x: np.ones(2), float)
+    with pytest.raises(TypeError, match="expected type"), ji.record() as recording:
+        catalyst.qjit(lambda x: wrong(x))(1.0)
+
+    assert [(x.calls, x.errors) for x in recording.callbacks] == [(1, 1)]
+
+
 def test_an_error_in_a_capture_is_the_users_and_the_hooks_come_out():
     def broken(x):
         raise KeyError("lost")

@@ -7,18 +7,17 @@ Event: `qjit_used(use)`, after each lookup of a compiled program.
 
 import functools
 import sys
-import threading
 import time
 from contextlib import ExitStack
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
+import jax
+
 from ...compat import callbacks, hub, scopes
 from ...compat.functions import Invocation, name_of
 from ...compat.origins import Origin
-
-_thread = threading.local()
 
 
 @dataclass
@@ -45,8 +44,7 @@ def install(undo: ExitStack) -> None:
     hub.patch(undo, qjit, "jit_compile", _watch_lookup)
     hub.patch(undo, qjit, "aot_compile", _watch_lookup)
     hub.patch(undo, module.python_callback_p, "bind", functools.partial(_watch_bind, module))
-    hub.patch(undo, module.MemrefCallable, "__call__", _watch_call)
-    hub.patch(undo, module.FlatCallable, "__call__", _watch_arguments)
+    hub.patch(undo, module.FlatCallable, "__call__", _watch_call)
 
 
 def _origin_of(qjit: Any, args: Any, kwargs: dict[str, Any]) -> Origin:
@@ -98,32 +96,39 @@ def _watch_bind(module: Any, original: Any) -> Any:
 
 
 def _watch_call(original: Any) -> Any:
-    def __call__(memref: Any, pointers: Any) -> Any:
+    """Catalyst hands a callback raw pointers, and only in here are they arrays.
+
+    Nothing of ours may run once its caller has the results. For a scalar, that passes on a pointer
+    into a NumPy array that is already freed, so the next array to be made would become the result.
+    """
+
+    def __call__(memref: Any, arrays: Any) -> Any:
+        if sys._getframe(1).f_code.co_name != "__call__":  # Evaluated outside a compiled program.
+            return original(memref, arrays)
         start = time.perf_counter()
         try:
-            returned = original(memref, pointers)
+            results = original(memref, arrays)
         except BaseException as error:
-            _report_call(memref, time.perf_counter() - start, error)
+            _report_call(memref, start, arrays, error)
             raise
-        _report_call(memref, time.perf_counter() - start, [array for *_, array in returned])
-        return returned
+        hub.guarded(_report_return, memref, start, arrays, results)
+        return results
 
     return __call__
 
 
-def _watch_arguments(original: Any) -> Any:
-    """Catalyst hands a callback raw pointers, and only in here are they arrays."""
+def _report_return(memref: Any, start: float, arrays: Any, results: list[Any]) -> None:
+    """As a failure, if Catalyst is about to refuse the results."""
+    try:
+        jax.block_until_ready(results)
+        for result, aval in zip(results, jax.tree.leaves(memref.results_aval), strict=False):
+            memref._check_types(result, aval)
+    except (TypeError, RuntimeError) as error:
+        _report_call(memref, start, arrays, error)
+    else:
+        _report_call(memref, start, arrays, results)
 
-    def __call__(flat: Any, arrays: Any) -> Any:
-        try:
-            return original(flat, arrays)
-        finally:
-            if sys._getframe(1).f_code.co_name == "__call__":
-                _thread.arguments = arrays
 
-    return __call__
-
-
-def _report_call(memref: Any, seconds: float, outcome: Any) -> None:
-    args = vars(_thread).pop("arguments", ())
-    hub.emit("callback_ran", "python_callback", {"callback": memref}, seconds, args, outcome)
+def _report_call(memref: Any, start: float, arrays: Any, outcome: Any) -> None:
+    seconds = time.perf_counter() - start
+    hub.emit("callback_ran", "python_callback", {"callback": memref}, seconds, arrays, outcome)

@@ -258,3 +258,26 @@ def test_a_stop_gradient_that_leaves_no_gradient_at_all(way):
         return ((prediction - 1) ** 2).mean()
 
     found(lambda: way(loss)(PARAMS), KIND, "stop_gradient", "kernel", "bias")
+
+
+def test_a_part_that_a_healthy_gradient_trains():
+    def loss(p, is_training):
+        return p["kernel"].sum() + (p["bias"] if is_training else 0)
+
+    def actor_loss(weights):
+        return weights["bias"] * lax.stop_gradient(weights["kernel"].sum())
+
+    assert_silent(lambda: [jax.grad(loss)(PARAMS, x) for x in (True, False)])
+    assert_silent(lambda: [jax.grad(loss)(PARAMS, False), jax.grad(actor_loss)(PARAMS)])
+
+
+def test_a_part_that_another_gradient_only_reads():
+    def loss(p):  # <- here
+        return p["kernel"].sum()
+
+    def main():
+        jax.grad(lambda x, p: x * p["bias"])(1.0, PARAMS)
+        for _ in range(5):
+            jax.grad(loss)(PARAMS)
+
+    found(main, KIND, "p['bias']")

@@ -1,5 +1,6 @@
 """An input that gets no gradient, whatever its value."""
 
+import re
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
@@ -41,7 +42,7 @@ class ZeroGradients(Check):
         trace = self.traces.of(gradient.scope)
         if not (trace and self.traces.is_users(gradient.scope)) or _is_in_rule(gradient.scope):
             return
-        key = trace.name, trace.location, *trace.arguments.values()
+        key = _key_of(trace)
         self._seen[key] += 1
         if self._seen[key] <= _WATCHED and (trace.kind == "grad" or gradient.is_asked_by_user()):
             gradient.observers.append(Watch(gradient, partial(self._keep, trace)))
@@ -72,6 +73,7 @@ class ZeroGradients(Check):
         working = {case.leaves[x].layer for x in case.verdict.live} - {None}
         others = [x for x in self._cases if x is not case and case.verdict.live]
         trained = {_within_argument(x.leaves[i]) for x in others for i in x.verdict.live}
+        trained.update(map(_within_argument, self._healthy_leaves() if case.verdict.live else ()))
         return [
             leaf
             for leaf in (case.leaves[x] for x in indices)
@@ -79,11 +81,28 @@ class ZeroGradients(Check):
             and _within_argument(leaf) not in trained
         ]
 
+    def _healthy_leaves(self) -> Iterator[Leaf]:
+        """Those of each first argument, since no case was kept that would say which was meant."""
+        faulty = Counter(_key_of(x.trace) for x in self._cases)
+        for key, trace in {_key_of(x): x for x in self.log.traces if x.kind == "grad"}.items():
+            if min(self._seen[key], _WATCHED) > faulty[key]:
+                names = [_argument_of(path) for path in trace.arguments]
+                for name, (path, tensor) in zip(names, trace.arguments.items(), strict=True):
+                    if name == names[0] != path:
+                        yield Leaf(path, tuple(map(int, tensor.shape)))
+
+
+def _key_of(trace: Trace) -> Hashable:
+    return trace.name, trace.location, *trace.arguments.values()
+
+
+def _argument_of(path: str) -> str:
+    return re.split(r"[\[.]", path, maxsplit=1)[0]
+
 
 def _within_argument(leaf: Leaf) -> Hashable:
     """The same for one parameter in two functions that name their arguments differently."""
-    start = min((x for x in map(leaf.path.find, "[.") if x >= 0), default=0)
-    return leaf.path[start:], leaf.shape
+    return leaf.path.removeprefix(_argument_of(leaf.path)) or leaf.path, leaf.shape
 
 
 def _is_in_rule(scope: Scope | None) -> bool:

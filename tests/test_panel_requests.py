@@ -1,5 +1,6 @@
 """What the kernel answers a panel. The browser tests see it drawn."""
 
+import json
 import queue
 import re
 from collections import Counter
@@ -14,6 +15,7 @@ import jaxinspect as ji
 from jaxinspect.model.progress import silent
 from jaxinspect.widgets import assets
 from jaxinspect.widgets.cotangents import Cotangents
+from jaxinspect.widgets.panel import Panel
 from jaxinspect.widgets.report_data import pack
 from jaxinspect.widgets.services import REQUESTS
 from jaxinspect.widgets.worker import Worker
@@ -119,6 +121,26 @@ def test_work_reports_its_progress_its_error_and_stops_when_cancelled():
     while (message := sent.get(timeout=30))["ticket"] == "a":
         assert "progress" in message
     assert message == {"ticket": "b", "error": "ZeroDivisionError: division by zero"}
+
+
+def test_a_reloaded_page_gets_a_panels_bulk_only_when_it_asks(x, monkeypatch):
+    panel, sent = Panel(ji.inspect(jnp.sin, x)._subject(), "marker"), []
+    monkeypatch.setattr(panel, "_send", lambda message, buffers: sent.append(message["state"]))
+    assert len(json.dumps(panel.get_state())) < 4000 < len(panel.bundle)
+    panel.set_state({"bulk_request": 0.5})
+    assert {"bundle": panel.bundle, "report": panel.report} in sent
+    panel.close()
+
+
+def test_a_derivatives_factor_is_not_named_as_its_operations_result():
+    def root_of(x):
+        return jnp.sqrt(x)
+
+    adjoint = ji.inspect(root_of, 4.0).adjoint()
+    root, factor = (next(x for x in adjoint.graph.nodes if x.op == op) for op in ("sqrt", "div"))
+    answers = [ask(adjoint._subject(), "value", nodes=[node.id]) for node in (root, factor)]
+    shown = [(answer["choices"][0], answer["elements"]) for answer in answers]
+    assert shown == [("sqrt  f32[]", "2"), ("saved for ∂ sqrt  f32[]", "0.25")]
 
 
 @pytest.mark.parametrize("entry", ["widget.js", "page.js", "sweep-widget.js"])

@@ -26,6 +26,8 @@ _MOST_MEASURED = 12
 class Panel(LiveWidget):
     """It comes with the first graph, and asks the kernel for each other one when it is chosen."""
 
+    _bulk = ("bundle", "report")
+
     report = traitlets.Unicode().tag(sync=True)
     has_history = traitlets.Bool().tag(sync=True)
     """Whether the kernel has answers that `report` lacks, for a page that is reloaded."""

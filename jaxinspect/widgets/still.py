@@ -9,6 +9,7 @@ from ..render import picture
 from ..render.subject import Subject
 
 _MOST_FINDINGS = 10
+_WRAPPED = "white-space:pre-wrap;word-break:normal;overflow-wrap:anywhere;margin:0 0 1em"
 
 
 def new_marker() -> str:
@@ -25,7 +26,7 @@ def still_html(subject: Subject, marker: str) -> str:
         "</p>",
     ]
     parts += [
-        f'<pre style="white-space:pre-wrap;margin:0 0 1em">{escape(str(finding))}</pre>'
+        f'<pre style="{_WRAPPED}">{escape(str(finding))}</pre>'
         for finding in findings[:_MOST_FINDINGS]
     ]
     if omitted := len(findings[_MOST_FINDINGS:]):

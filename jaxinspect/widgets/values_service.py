@@ -62,7 +62,7 @@ def _choices(outline: "Outline", params: Json) -> list[tuple[str, Value]]:
     if "nodes" in params:
         nodes = [outline.graph.nodes[number] for number in params["nodes"]]
         gives, reads = outline.gives(nodes)[:_MOST_CHOICES], outline.reads(nodes)[:_MOST_CHOICES]
-        given = [(outline.name_of(x), x) for x in gives]
+        given = [(_result_name(outline, x), x) for x in gives]
         return given + [(f"reads {outline.name_of(x)}", x) for x in reads]
     by_id = {value.id: value for value in outline.owner}
     wanted = params["values" if "values" in params else "gradientsOf"]
@@ -71,6 +71,13 @@ def _choices(outline: "Outline", params: Json) -> list[tuple[str, Value]]:
         return [(outline.name_of(x), x) for x in values]
     cotangents = Cotangents(outline.graph)
     return [(f"∂ {outline.name_of(x)}", found) for x in values if (found := cotangents.of(x))]
+
+
+def _result_name(outline: "Outline", value: Value) -> str:
+    """A derivative's factor is computed on its operation's line, and is not that one's result."""
+    producer = value.producer
+    is_factor = producer is not None and outline.graph.nodes[producer].role == "residual"
+    return "saved for ∂ " * is_factor + outline.name_of(value)
 
 
 def _array_data(array: Any, wanted: list[int]) -> Json:

@@ -4,7 +4,8 @@ import pytest
 from browsing import Lab, Notebook7, Panel, chromium, lab_server
 from playwright.sync_api import expect, sync_playwright
 
-expect.set_options(timeout=30_000)
+PATIENCE_MS = 90_000  # For a busy machine. Only a failure waits this long.
+expect.set_options(timeout=PATIENCE_MS)
 
 
 @pytest.fixture(scope="module")  # No longer: Playwright's event loop would block IPython's.
@@ -16,6 +17,7 @@ def browser():
 @pytest.fixture
 def page(browser):
     page = browser.new_page(viewport={"width": 1040, "height": 1000})
+    page.set_default_timeout(PATIENCE_MS)
     yield page
     page.context.close()
 

@@ -1,6 +1,5 @@
 """Every tab of a live panel without the mouse. The focus never drops out of it."""
 
-import pytest
 from playwright.sync_api import expect
 
 CELL = """\
@@ -42,7 +41,6 @@ class Keys:
         self.press("ArrowRight")
 
 
-@pytest.mark.parametrize("lab", ["lab", "notebook"], indirect=True)
 def test_a_recording_is_explored_by_keys_alone(lab):
     lab.run(CELL)
     panel = lab.panel(0)

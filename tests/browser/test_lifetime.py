@@ -5,8 +5,6 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-in_both_notebooks = pytest.mark.parametrize("lab", ["lab", "notebook"], indirect=True)
-
 SETUP = """\
 %load_ext jaxinspect
 import jax, jax.numpy as jnp, jaxinspect as ji
@@ -26,7 +24,17 @@ from jaxinspect.widgets.services import REQUESTS
 REQUESTS["diagnose"] = lambda *_: threading.Event().wait()"""
 
 
-@in_both_notebooks
+def reload(lab, panels):
+    """ipywidgets loses a widget whose state comes just as its two seconds' wait for it ends."""
+    lost = lab.page.get_by_text("Error displaying widget: model not found")
+    for _ in range(3):
+        lab.reload()
+        expect(lab.page.locator(".ji-panel").or_(lost)).to_have_count(panels)
+        if not lost.count():
+            return
+
+
+@pytest.mark.parametrize("lab", ["lab", "notebook"], indirect=True)
 def test_a_reloaded_page_keeps_the_diagnosis_the_timings_and_the_debuggers_place(lab):
     lab.run(SETUP, STEP, "ji.inspect(norm, jnp.ones(2)).debug()")
     panel = lab.panel(1)
@@ -38,7 +46,7 @@ def test_a_reloaded_page_keeps_the_diagnosis_the_timings_and_the_debuggers_place
     lab.panel(2).button("Step (n)").click()
     expect(lab.panel(2).current_line).to_contain_text("jnp.sqrt(squares)")
 
-    lab.reload()
+    reload(lab, panels=2)
     expect(lab.panel(2).current_line).to_contain_text("jnp.sqrt(squares)")
     panel = lab.panel(1)
     expect(panel.findings.first).to_contain_text("jnp.sqrt(squares)")
@@ -47,6 +55,15 @@ def test_a_reloaded_page_keeps_the_diagnosis_the_timings_and_the_debuggers_place
     expect(panel.details.locator(".ji-value .ji-path")).to_have_text("inf")
     panel.tab("Run")
     expect(panel.root.locator(".ji-result h3")).to_contain_text("Timing of norm")
+
+
+def test_a_panel_hears_its_kernel_however_slowly_the_page_loads_it(lab):
+    # anywidget's two seconds, which a busy browser can take, are over at once.
+    lab.page.add_init_script("{ const t = AbortSignal.timeout; AbortSignal.timeout = () => t(0); }")
+    lab.run(SETUP, STEP)
+    panel = lab.panel(1)
+    panel.button("Diagnose").click()
+    expect(panel.findings.first).to_contain_text("jnp.sqrt(squares)")
 
 
 @pytest.mark.parametrize(

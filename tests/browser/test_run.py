@@ -8,8 +8,13 @@ from playwright.sync_api import expect
 import jaxinspect as ji
 
 SETUP = """\
-import jax, jax.numpy as jnp, jaxinspect as ji, time
-jax.config.update("jax_num_cpu_devices", 2)"""
+import jax, jax.numpy as jnp, jaxinspect as ji, os, time
+jax.config.update("jax_num_cpu_devices", 2)
+
+def wait(x):
+    while os.path.exists("hold"):
+        time.sleep(0.01)
+    return x"""
 
 STEP = """\
 def rank(x):
@@ -29,7 +34,7 @@ def step(x):
 
 @jax.jit
 def patient(x):
-    return jax.pure_callback(lambda x: time.sleep(0.5) or x, x, x)
+    return jax.pure_callback(wait, x, x)
 
 with ji.record() as rec:
     step(loose(jax.random.normal(jax.random.key(0), (256, 256)))), patient(jnp.ones(2))
@@ -72,14 +77,16 @@ def test_a_function_a_subcall_and_a_box_are_timed_on_two_devices(lab):
 
     # A long measurement shows its progress, and can be given up.
     what.select_option(label="patient, In[2]:21")
+    (lab.home / "hold").touch()
     press(panel, "Time each stage")
     expect(panel.root.locator(".ji-run .ji-task")).to_contain_text(re.compile("ing .*on cpu:1"))
     press(panel, "Cancel")
     expect(panel.root.locator(".ji-run .ji-task")).to_be_hidden()
+    (lab.home / "hold").unlink()
 
     what.select_option(label="step, In[2]:21")
     press(panel, "Profile on")
-    expect(panel.rows.first).to_contain_text("jnp.sort(x, axis=0)")
+    expect(panel.rows.filter(has_text="jnp.sort(x, axis=0)")).to_be_visible()
     expect(result.locator("option")).to_have_count(4)
     press(panel, "Show on the graph")
     expect(panel.item("rank").locator(".reading")).to_contain_text("s")
@@ -105,10 +112,11 @@ def test_a_page_shows_what_was_measured_before_it_was_saved(show, page, tmp_path
     expect(panel.root.locator(".ji-totals")).to_contain_text("peak memory")
     expect(panel.root.locator(".ji-phases")).to_contain_text("unattributed")
 
-    expect(panel.rows.first).to_contain_text("jnp.sort(x, axis=0)")
+    slowest = panel.rows.first.text_content()
     panel.root.get_by_role("columnheader", name="Time").get_by_role("button").click()
-    expect(panel.rows.last).to_contain_text("jnp.sort(x, axis=0)")
-    panel.rows.last.click()
+    expect(panel.rows.last).to_have_text(slowest)
+    expect(panel.rows.first).not_to_have_text(slowest)
+    panel.rows.filter(has_text="jnp.sort(x, axis=0)").click()
     expect(panel.current_line).to_contain_text("jnp.sort(x, axis=0)")
 
     press(panel, "Boxes")

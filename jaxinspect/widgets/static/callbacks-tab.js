@@ -16,7 +16,8 @@ function typesCell(callback) {
   const device = callback.device && html("span.ji-badge.device", {}, callback.device);
   const rules = Object.entries(callback.rules).map((rule) => rule.join(" "));
   const bindings = callback.bindings > 1 && `traced ×${callback.bindings.toLocaleString("en")}`;
-  const facts = [bindings, callback.inlined && "inlined", callback.moved, ...rules].filter(Boolean).join(" · ");
+  const scope = callback.trace?.id >= 0 && `in trace ${callback.trace.id}`;
+  const facts = [scope, bindings, callback.inlined && "inlined", callback.moved, ...rules].filter(Boolean).join(" · ");
   return [html("code", {}, callback.signature), html("div.ji-quiet", {}, device, facts)];
 }
 

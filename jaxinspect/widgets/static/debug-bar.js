@@ -58,7 +58,7 @@ export function stopDetails(store, value) {
   };
   const callers = stack.slice(0, -1).reverse();
   return [
-    nodes.length ? detailsHeading(at?.function ?? store.graph.name, "next", `${phase} pass${reason && ` · stopped at ${reason}`}`) : detailsHeading(store.graph.name, "finished", ""),
+    nodes.length ? detailsHeading(at?.function ?? store.graph.name, "paused in", `${phase} pass${reason && ` · stopped at ${reason}`}`) : detailsHeading(store.graph.name, "finished", ""),
     section("Source", linkedSource(store, at)),
     [...Map.groupBy(rows, (x) => x.role)].map(([role, group]) => section(role, group.map(row))),
     value,

@@ -18,7 +18,7 @@ function pathList(store) {
     const stop = found && { box: inUsersTerms(found[0]), side: found[1] };
     if (stop && !(stops.at(-1)?.box === stop.box && stops.at(-1).side === stop.side)) stops.push(stop);
   }
-  const row = ({ box, side }) => html("div", {}, link((side === "backward" ? "∂ " : "") + box.label, () => store.reveal(box, side)), html("span.ji-quiet", {}, ` ${box.at?.label ?? ""}`));
+  const row = ({ box, side }) => html("div.ji-path-stop", {}, link((side === "backward" ? "∂ " : "") + box.label, () => store.reveal(box, side)), html("span.ji-quiet", {}, box.at?.label));
   if (stops.length <= MOST_STOPS) return stops.map(row);
   const gap = html("div.ji-quiet", {}, `… ${counted(stops.length - MOST_STOPS + 1, "more operation")}`);
   return [stops.slice(0, MOST_STOPS - 4).map(row), gap, stops.slice(-3).map(row)];
@@ -41,7 +41,7 @@ export function findingDetails(store, value) {
     section("Source", linkedSource(store, finding.at)),
     section("Details", factList(finding.details.map(([name, text]) => [name, html("span.ji-lines", {}, prose(text))]))),
     finding.related.map(([part, place]) => section(part, linkedSource(store, place))),
-    isOwnGraph && section("Path", pathList(store)),
     value,
+    isOwnGraph && section("Path", pathList(store)),
   ];
 }

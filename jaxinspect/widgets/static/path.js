@@ -19,8 +19,9 @@ function drawnFor(graph, drawn, node) {
  * @param {string} style
  */
 function pin(element, sign, style) {
-  const { x, y } = rectOf(element);
-  element.append(svg("g", { class: `overlay pin ${style}` }, svg("circle", { cx: x, cy: y + 2, r: 9 }), svg("text", { x, y: y + 6 }, sign)));
+  const corner = rectOf(element);
+  const [x, y] = [corner.x - 3, corner.y]; // Clear of the label in a narrow box.
+  element.append(svg("g", { class: `overlay pin ${style}` }, svg("circle", { cx: x, cy: y, r: 9 }), svg("text", { x, y: y + 4 }, sign)));
 }
 
 /**

@@ -15,12 +15,14 @@ function targetsOf({ report, trace, item, side, graph }) {
   const where = (x) => (x.at && !report.isProgram ? `${x.name}, ${x.at.label}` : x.name);
   const isFunction = (x) => x.id >= 0 && !x.parent && x.hasGraph && !x.error && x.kind !== "accelerate";
   const traces = report.isProgram ? [trace] : report.traces.filter(isFunction);
+  const namesakes = Map.groupBy(traces, where);
+  const numbered = (x) => (namesakes.get(where(x)).length > 1 ? `${where(x)}, trace ${x.id}` : where(x));
   const subcalls = report.callbacks.filter((x) => x.kind === "accelerate");
   const name = item?.size && (side === "backward" ? "∂ " : "") + instanceLabel(item);
   const hasNodes = name && nodesOf(graph, item, side).length > 0;
   return [
     hasNodes && { key: "box", group: "Selected box", label: name, params: () => ({ trace: trace.id, name, nodes: nodesOf(graph, item, side) }) },
-    traces.map((x) => ({ key: `trace ${x.id}`, group: "Functions", label: where(x), params: () => ({ trace: x.id }) })),
+    traces.map((x) => ({ key: `trace ${x.id}`, group: "Functions", label: numbered(x), params: () => ({ trace: x.id }) })),
     subcalls.map((x) => ({ key: `callback ${x.id}`, group: "Subcalls", label: where(x), params: () => ({ callback: x.id }) })),
   ].flat().filter(Boolean);
 }

@@ -2,7 +2,7 @@
 
 import { html, svg } from "./dom.js";
 
-const GLYPH = { width: 50, height: 38 };
+const GLYPH = { width: 38, height: 34 };
 const SHEET_STEP = 2.5;
 
 /**

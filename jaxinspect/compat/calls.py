@@ -11,6 +11,7 @@ from jax._src.state.types import AbstractRef
 from . import hub, scopes
 from .frames import locals_of, outward
 from .origins import INTERPRETERS
+from .peeking import peek
 
 flatten = tree_util.default_registry.flatten
 _RESULT_NAMES = ("ans", "aux", "outs", "out_tracers")
@@ -45,12 +46,12 @@ def result_structure(function: Any, jit_info: Any, args: Any, kwargs: Any) -> An
 
 def is_ref(value: Any) -> bool:
     """Whether it is a mutable array."""
-    return isinstance(getattr(value, "aval", None), AbstractRef)
+    return isinstance(peek(value, "aval"), AbstractRef)
 
 
 def is_bare_primitive(jitted: Any) -> bool:
     """Whether this is how JAX runs one primitive, which the tape has seen already."""
-    return bool(getattr(jitted._fun, "_apply_primitive", False))
+    return bool(peek(jitted._fun, "_apply_primitive"))
 
 
 def returned_by_closing_scope() -> list[Any]:
@@ -65,9 +66,9 @@ def returned_by_closing_scope() -> list[Any]:
             pending += [getattr(value, x) for x in ("primal", "tangent", "val") if x in dir(value)]
         elif isinstance(value, list | tuple):
             pending += value
-        elif hasattr(value, "unflatten") and hasattr(value, "vals"):  # JAX's own flat tree.
-            pending += value.vals
-        elif hasattr(value, "is_deleted"):
+        elif hasattr(type(value), "unflatten"):  # JAX's own flat tree.
+            pending += peek(value, "vals", ())
+        elif hasattr(type(value), "is_deleted"):
             arrays.append(value)
     return arrays[::-1]
 

@@ -21,7 +21,7 @@ from jax._src.interpreters import ad
 from . import hub, origins, scopes
 from .frames import Owner, is_jax, locals_of, outward, owner_of
 from .functions import Invocation
-from .jaxprs import Jaxpr
+from .jaxprs import Jaxpr, open_jaxpr
 
 
 class Observer(Protocol):
@@ -78,7 +78,7 @@ def primal_of(value: Any, trace_id: int) -> Any | None:
 
 def is_jaxs_own(jaxpr: Jaxpr) -> bool:
     """Whether a function of JAX's was traced to make it."""
-    return _is_in_jax(jaxpr.debug_info.func_src_info)
+    return _is_in_jax(open_jaxpr(jaxpr).debug_info.func_src_info)
 
 
 @functools.lru_cache(maxsize=256)

@@ -18,6 +18,7 @@ from jax._src.lib import jax_jit
 from . import dispatch, hub, tape
 from .frames import is_jax, locals_of, outward
 from .jaxprs import aval_of
+from .peeking import peek
 
 
 @dataclass
@@ -119,7 +120,7 @@ def chain() -> None:
 
 def is_decorated(jitted: Any) -> bool:
     """Whether this came from `jax.jit`. The dispatcher also serves bare jaxprs and executables."""
-    return hasattr(jitted, "_jit_info")
+    return peek(jitted, "_jit_info") is not None
 
 
 def parts_of(jitted: Any) -> tuple[Any, Any]:

@@ -11,6 +11,7 @@ from typing import Any
 from jax._src import linear_util
 
 from .frames import Owner, is_jax, locals_of, outward, owner_of
+from .peeking import peek
 
 _WRAPPED_NAMES = ("self", "fun", "f", "body_fun", "body_fun_ref", "func", "fn")
 _MAX_WRAPPERS = 32
@@ -46,7 +47,7 @@ def _unwrap_once(function: Any) -> Any | None:
     if inspect.ismethod(function):
         is_flattened = isinstance(function.__self__, linear_util.WrappedFun)
         return function.__self__ if is_flattened else function.__func__
-    if (wrapped := getattr(function, "__wrapped__", None)) is not None:
+    if (wrapped := peek(function, "__wrapped__")) is not None:
         return wrapped
     if inspect.isfunction(function):
         is_jax_own = owner_of(function.__code__.co_filename) is Owner.JAX
@@ -77,7 +78,7 @@ def closure_of(function: Any) -> dict[str, Any]:
 
 
 def code_of(function: Any) -> CodeType | None:
-    code = getattr(layers_of(function)[-1], "__code__", None)
+    code = peek(layers_of(function)[-1], "__code__")
     return code if isinstance(code, CodeType) else None
 
 
@@ -89,7 +90,7 @@ def owner_of_function(function: Any) -> Owner:
 def name_of(function: Any) -> str:
     """What the user calls it: a function's name, or the class of a callable object."""
     layers = layers_of(function)
-    name = getattr(layers[-1], "__name__", None)
+    name = peek(layers[-1], "__name__")
     if name != "__call__" and isinstance(name, str):
         return name
     holders = [layer.__self__ if inspect.ismethod(layer) else layer for layer in layers]
@@ -113,10 +114,10 @@ def is_called_by_user(frame: FrameType) -> bool:
 
 def is_jitted_by_jax(function: Any) -> bool:
     """Whether this is the Python body of a `jnp` function, rather than something a user jitted."""
-    module = sys.modules.get(getattr(function, "__module__", ""))
-    exported = getattr(module, getattr(function, "__name__", ""), None)
+    module = sys.modules.get(peek(function, "__module__", ""))
+    exported = getattr(module, peek(function, "__name__", ""), None)
     if exported is function or len(layers_of(function)) > 1:
-        return getattr(exported, "_fun", None) is function
+        return peek(exported, "_fun") is function
     return True
 
 
@@ -133,7 +134,7 @@ def library_invocation(frame: FrameType) -> tuple[Invocation, bool] | None:
         if caller.f_code.co_filename != first.f_code.co_filename:
             break
         variables = locals_of(caller) if caller.f_code.co_flags & inspect.CO_VARARGS else {}
-        function = getattr(variables.get("self"), "__wrapped__", None)
+        function = peek(variables.get("self"), "__wrapped__")
         function = _callable_among(variables) if function is None else function
         args = variables.get("args")
         if isinstance(args, list) and "x" in variables:  # Equinox has split off the first.

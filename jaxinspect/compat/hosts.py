@@ -9,6 +9,7 @@ from jax._src import debugging
 
 from .devices import label_of
 from .functions import closure_of, name_of
+from .peeking import peek
 
 JAX_KINDS = {
     "pure_callback": "pure_callback",
@@ -58,7 +59,7 @@ class Host:
 
 def identity_of(function: Any) -> Hashable:
     """The same for each lookup of one object's method. Good while `function` is alive."""
-    return tuple(id(getattr(function, part, function)) for part in ("__self__", "__func__"))
+    return tuple(id(peek(function, part, function)) for part in ("__self__", "__func__"))
 
 
 def token_of(primitive: str, params: dict[str, Any]) -> Any:

@@ -5,6 +5,7 @@ from collections.abc import Hashable
 
 from ..compat.callbacks import Binding
 from ..compat.functions import code_of
+from ..compat.peeking import peek
 from ..model import CacheEntry, Key, Trace
 from ..transform.tensors import tensor_of
 from .keys import Keys
@@ -29,7 +30,7 @@ class Callables:
         host, function = binding.host, binding.host.function
         if host.kind.startswith("debug."):
             return
-        parts = (getattr(function, x, function) for x in ("__self__", "__func__"))
+        parts = (peek(function, x, function) for x in ("__self__", "__func__"))
         identity = tuple(map(self._keys.serial, parts))
         types = tuple(map(tensor_of, binding.arguments)), tuple(map(tensor_of, binding.results))
         signature: Hashable = host.kind, host.device, identity, host.layout.structure, types

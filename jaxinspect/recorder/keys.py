@@ -9,6 +9,7 @@ from typing import Any
 from ..compat import dispatch
 from ..compat.functions import Invocation, layers_of
 from ..compat.origins import Origin
+from ..compat.peeking import peek
 from ..model import CacheEntry, Key, Tensor
 from ..transform.arguments import Arguments, describe_static, named_arguments
 from ..transform.tensors import tensor_of
@@ -71,7 +72,7 @@ class Keys:
 
 
 def _code_identity(layer: Any) -> Hashable:
-    code = getattr(layer, "__code__", None)
+    code = peek(layer, "__code__")
     return type(layer).__name__ if code is None else (code.co_filename, code.co_firstlineno, code)
 
 

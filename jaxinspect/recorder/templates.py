@@ -12,6 +12,7 @@ import jax
 from ..compat import calls, fastpath, jaxprs, origins
 from ..compat.functions import Invocation
 from ..compat.origins import Origin
+from ..compat.peeking import parameters_of
 from ..compat.scopes import Scope
 from ..model import Trace
 from .caches import Caches, Callee
@@ -61,7 +62,7 @@ class Templates:
 
     def on_scope_opened(self, scope: Scope, origin: Origin) -> None:
         trace, call = self._traces.of(scope), origin.call
-        if not (trace and origin.is_users and call and call.function) or scope.owns_jaxpr:
+        if not (trace and origin.is_users and call) or call.function is None or scope.owns_jaxpr:
             return
         if trace.note or trace.kind not in _OF_WHOLE_ARGUMENTS or jaxprs.is_checking_leaks():
             return
@@ -97,8 +98,7 @@ def _stand_in(name: str, function: Any) -> Any:
     def stand_in(*args: Any, **kwargs: Any) -> None: ...
 
     stand_in.__name__ = name
-    with suppress(TypeError, ValueError):
-        parameters = inspect.signature(function).parameters.values()
+    if (parameters := parameters_of(function)) is not None:
         bare = [inspect.Parameter(x.name, x.kind) for x in parameters]
         stand_in.__signature__ = inspect.Signature(bare)  # type: ignore[attr-defined]
     return stand_in

@@ -1,7 +1,6 @@
 """Names a call's arguments by pytree path, and sorts them into traced and static."""
 
 import dataclasses
-import inspect
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -11,6 +10,7 @@ import jax
 import numpy as np
 
 from ..compat.functions import Invocation
+from ..compat.peeking import parameters_of
 from ..compat.pytrees import children_of
 from ..model import Tensor
 from .tensors import tensor_of_value
@@ -92,10 +92,7 @@ def named_arguments(call: Invocation) -> Iterator[tuple[str, Any, bool]]:
 
 
 def _parameter_names(function: Any) -> tuple[list[str], str]:
-    try:
-        parameters = inspect.signature(function).parameters.values()
-    except (TypeError, ValueError):
-        return [], "args"
+    parameters = parameters_of(function) or []
     names = [x.name for x in parameters if x.kind in (x.POSITIONAL_ONLY, x.POSITIONAL_OR_KEYWORD)]
     rest = next((x.name for x in parameters if x.kind is x.VAR_POSITIONAL), "args")
     return names, rest if names else "args"  # A bare `*name` is a wrapper's word, not the user's.

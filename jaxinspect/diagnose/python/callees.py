@@ -5,6 +5,7 @@ from types import FunctionType, MethodType
 from typing import Any
 
 from ...compat.frames import Owner, owner_of
+from ...compat.peeking import peek
 from .places import MEMOISED, Place
 from .variables import Given
 
@@ -45,4 +46,4 @@ def cache_of(callee: Place, layers: list[Any]) -> Place | None:
 
 def _is_instance(layer: Any) -> bool:
     """Whether this layer of a callable is an object whose `__call__` is the next layer."""
-    return isinstance(call_of(type(layer)), FunctionType) and not hasattr(layer, "__wrapped__")
+    return isinstance(call_of(type(layer)), FunctionType) and peek(layer, "__wrapped__") is None

@@ -8,11 +8,14 @@ import sys
 from xml.etree import ElementTree
 
 import jax
+import jax.experimental
 import numpy as np
 
 from jaxinspect.render.grouping import group
 from jaxinspect.render.picture import find
 from jaxinspect.render.scene import label_of
+
+enable_x64 = getattr(jax, "enable_x64", None) or jax.experimental.enable_x64
 
 HOSTILE_NAMES = ["<script>alert(1)</script>", 'a"b}', "x\\N&amp;]]>", "<b>bold</b>", "\x1b[2Jé层"]
 

@@ -10,6 +10,7 @@ import optax
 import pytest
 from diagnosing import alarms, assert_silent, found, marked_line, recorded
 from flax import nnx
+from helpers import enable_x64
 from jax import lax
 from jax.experimental.ode import odeint
 
@@ -267,7 +268,7 @@ def test_half_precision(dtype):
 
 def test_double_precision_that_was_on_only_for_the_call():
     def main():
-        with jax._src.config.enable_x64(True):
+        with enable_x64(True):
             return jax.jit(lambda x: jnp.exp(x * 1e3))(jnp.array([0.5, 0.8]))  # <- here
 
     found(main, "nonfinite", "exp(800)")

@@ -12,6 +12,7 @@ import numpy as np
 import psutil
 import pytest
 import ray
+from helpers import enable_x64
 from IPython.core.interactiveshell import InteractiveShell
 from isolating import assert_isolated
 
@@ -50,7 +51,7 @@ def test_a_notebooks_function_runs_with_its_source_and_jax_s_options():
     shell = InteractiveShell.instance()
     shell.run_cell(NOTEBOOK, store_history=True)
     tasks = {"fine": {}, "negative": {"x": -np.ones(2)}}
-    with jax.enable_x64(True), jax.default_matmul_precision("highest"):
+    with enable_x64(True), jax.default_matmul_precision("highest"):
         x = jnp.array([1 + 1e-12])
         results = ji.sweep(shell.user_ns["task"], tasks, "ray", num_cpus=1, x=x)
     assert list(results) == ["fine", "negative"]

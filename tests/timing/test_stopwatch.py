@@ -2,10 +2,10 @@ import math
 import time
 
 import jax
-import jax.experimental
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from helpers import enable_x64
 
 import jaxinspect as ji
 from jaxinspect.model.progress import Cancelled
@@ -81,7 +81,7 @@ def test_keys_scalars_and_odd_results_travel():
 
 
 def test_64_bit_runs_stay_so(x):
-    with jax.enable_x64(True) if hasattr(jax, "enable_x64") else jax.experimental.enable_x64():
+    with enable_x64(True):
         run = run_of(jnp.sin, np.ones(4))
     assert time_run(run)[0].bytes_out == 32
 

@@ -15,7 +15,7 @@ from jaxinspect.render.grouping import group
 from jaxinspect.render.picture import find
 from jaxinspect.render.scene import label_of
 
-enable_x64 = getattr(jax, "enable_x64", None) or jax.experimental.enable_x64
+enable_x64 = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64
 
 HOSTILE_NAMES = ["<script>alert(1)</script>", 'a"b}', "x\\N&amp;]]>", "<b>bold</b>", "\x1b[2Jé层"]
 

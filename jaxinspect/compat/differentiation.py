@@ -150,9 +150,11 @@ def _report(observer: Observer, gradient: Gradient, result: Any, aux: Any) -> No
     observer.returned(gradient, jax.tree.leaves(result), jax.tree.leaves(aux))
 
 
-def _tell(trace: Any, op: str, args: Any, params: Any, results: Any) -> None:
+def _tell(
+    gradients: Sequence[Gradient], trace: Any, op: str, args: Any, params: Any, results: Any
+) -> None:
     try:
-        for gradient in _thread.gradients:
+        for gradient in gradients:
             if gradient.trace_id == id(trace):
                 for observer in gradient.observers:
                     observer.operated(op, args, params, results)
@@ -163,9 +165,9 @@ def _tell(trace: Any, op: str, args: Any, params: Any, results: Any) -> None:
 def _observing_primitive(original: Any) -> Any:
     def process_primitive(trace: Any, primitive: Any, args: Any, params: Any) -> Any:
         result = original(trace, primitive, args, params)
-        if _thread.gradients:
-            results = result if primitive.multiple_results else [result]
-            _tell(trace, primitive.name, args, params, results)
+        if gradients := _thread.gradients:
+            results = result if primitive.multiple_results else (result,)
+            _tell(gradients, trace, primitive.name, args, params, results)
         return result
 
     return process_primitive
@@ -179,7 +181,7 @@ def _observing_rule(original: Any) -> Any:
         finally:
             _thread.gradients = gradients
         operands = next(x for x in args if isinstance(x, tuple | list))
-        _tell(trace, primitive.name, operands, {}, results)
+        _tell(gradients, trace, primitive.name, operands, {}, results)
         return results
 
     return process_rule

@@ -5,7 +5,7 @@ import inspect
 import sys
 import weakref
 from dataclasses import dataclass, field
-from types import CodeType, FrameType
+from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 from jax._src import linear_util
@@ -38,6 +38,8 @@ def layers_of(function: Any) -> list[Any]:
 
 
 def _unwrap_once(function: Any) -> Any | None:
+    if type(function) is FunctionType and not function.__dict__:  # The commonest, so it is first.
+        return _closed_over_by_jax(function)
     if isinstance(function, linear_util.WrappedFun):
         return function.f
     if isinstance(function, functools.partial):
@@ -50,10 +52,14 @@ def _unwrap_once(function: Any) -> Any | None:
     if (wrapped := peek(function, "__wrapped__")) is not None:
         return wrapped
     if inspect.isfunction(function):
-        is_jax_own = owner_of(function.__code__.co_filename) is Owner.JAX
-        return _callable_among(closure_of(function)) if is_jax_own else None
+        return _closed_over_by_jax(function)
     call = inspect.getattr_static(type(function), "__call__", None)
     return call if inspect.isfunction(call) else None
+
+
+def _closed_over_by_jax(function: FunctionType) -> Any | None:
+    is_jax_own = owner_of(function.__code__.co_filename) is Owner.JAX
+    return _callable_among(closure_of(function)) if is_jax_own else None
 
 
 def _callable_among(variables: dict[str, Any]) -> Any | None:

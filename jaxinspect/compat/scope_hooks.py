@@ -116,7 +116,7 @@ def install_backward(undo: ExitStack) -> None:
             scope = thread.gradient
             if scope is None or not _is_in_grad(sys._getframe(1)):
                 return original(*args, **kwargs)
-            thread.gradient = None
+            thread.gradient, scope.awaits_backward = None, False
             scope.enter()
             try:
                 return _run_within(scope, original, args, kwargs)

@@ -30,6 +30,7 @@ class Scope:
         self.names: dict[Var, str] = {}
         self.function_id = 0
         self.is_open = self.is_captured = False
+        self.awaits_backward = kind == "grad"
         self.exit_token: int | None = None
         self.tape: tape.Tape | None = None
         self._outer_tape: tape.Tape | None = None

@@ -24,8 +24,8 @@ class Staged(Sequence[Equation]):
     def __init__(self, frame: Any, start: int) -> None:
         held = [x() if callable(x) else x for x in frame.tracing_eqns[start:]]
         eqns = [*filter(None, held)]
-        inputs = [x.in_tracers if type(x) is pe.TracingEqn else x.invars for x in eqns]
-        tracer = pe.DynamicJaxprTracer
+        tracing, tracer = pe.TracingEqn, pe.DynamicJaxprTracer
+        inputs = [x.in_tracers if type(x) is tracing else x.invars for x in eqns]
         self._atoms = [x.val if type(x) is tracer else x for x in chain.from_iterable(inputs)]
         self._counts = [*map(len, inputs)]
         self._columns = [[*map(field, eqns)] for field in _FIELDS]

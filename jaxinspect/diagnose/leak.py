@@ -2,13 +2,14 @@
 
 import weakref
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from types import CodeType
 from typing import Any
 
 from ..compat import jaxprs, tracers
 from ..compat.frames import frames_of
-from ..compat.functions import Invocation
+from ..compat.functions import Invocation, code_of
 from ..compat.origins import Origin
 from ..compat.scopes import Scope
 from ..model import Finding, Location, Trace
@@ -44,6 +45,8 @@ class Leaks(ErrorCheck):
     def __init__(self, evidence: Evidence) -> None:
         super().__init__(evidence)
         self._calls = weakref.WeakKeyDictionary[Scope, Invocation]()
+        self._innocent = weakref.WeakKeyDictionary[Scope, CodeType | None]()
+        """A function that was seen to write nothing, by the scope around that search."""
         self._looks: Counter[Hashable] = Counter()
         self._escapes: list[_Escape] = []
 
@@ -63,11 +66,21 @@ class Leaks(ErrorCheck):
     def on_scope_closed(self, scope: Scope, error: BaseException | None) -> None:
         call, trace = self._calls.pop(scope, None), self.traces.of(scope)
         if call and trace and (error is None or jaxprs.is_checking_leaks()):
-            for write in {x.place.path: x for x in Reach(call).writes}.values():
+            for write in self._writes(call, scope):
                 held = [x for x in within(write.place, closures=True) if scope.owns(x.value)]
                 if held:
                     self._escapes += self._escaped(held, write, scope, trace)
         super().on_scope_closed(scope, error)
+
+    def _writes(self, call: Invocation, scope: Scope) -> Iterable[Touch]:
+        """`jit(grad(f))` is two scopes around one call of `f`, which is searched once."""
+        code = code_of(call.function)
+        is_innocent = code is not None and self._innocent.get(scope) is code
+        writes = [] if is_innocent else Reach(call).writes
+        if scope.parent:
+            is_first = scope.parent not in self._innocent
+            self._innocent[scope.parent] = code if is_first and not writes else None
+        return {x.place.path: x for x in writes}.values()
 
     def on_ended(self, error: BaseException | None) -> None:
         super().on_ended(error)

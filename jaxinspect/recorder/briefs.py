@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from ..compat.peeking import peek
 from ..model import Tensor
 from ..transform.tensors import tensor_of
 
@@ -49,7 +50,7 @@ def _brief(value: Any, depth: int) -> str:
         ends = "()" if isinstance(value, tuple) else "[]" if isinstance(value, list) else "{}"
         return listed(ends[0], (("", item) for item in value), ends[1])
     if dataclasses.is_dataclass(value):
-        fields = ((f"{x.name}=", getattr(value, x.name, None)) for x in dataclasses.fields(value))
+        fields = ((f"{x.name}=", peek(value, x.name)) for x in dataclasses.fields(value))
         return listed(f"{type(value).__name__}(", fields, ")")
     # Anything else's `repr` is the user's code, which watching must not run.
     return type(value).__name__

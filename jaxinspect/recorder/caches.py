@@ -86,11 +86,11 @@ class Caches:
         entry.hits += entry.warm
 
     def looked_up_own(self, function: Any, jaxpr: Any) -> None:
-        traced = self._traces.take_just_staged(function)
         known = self._jaxprs.get(jaxprs.open_jaxpr(jaxpr))
         if known and known.entry:
             known.entry.hits += 1
             return
+        traced = self._traces.take_just_staged(function)
         origin = Origin("jit", function.__name__, is_users=False, function=function)
         entry = self._add_trace_entry(origin, jaxpr, traced)
         entry.hits += entry.warm

@@ -29,8 +29,6 @@ _OPERATION_WEIGHT = 2 * 2**10
 _LONGEST_STRETCH = 256
 _LONGEST_WINDOW = 160
 """More results than this would no longer fit the processor's cache."""
-_HURRIED_WINDOW = 36
-"""For a long run of tiny calls, which even that many results would slow by a quarter."""
 _LOCATED_CALLS = 32
 """Later calls of an executable are taken to come from the same line as this one."""
 
@@ -243,7 +241,7 @@ class Journal:
 
     def _drop_routine(self) -> bool:
         """Drop the older part if the shelf plainly would, in a third of the time of asking it."""
-        older, shelf = self._recent[: -_HURRIED_WINDOW // 4], self._shelf
+        older, shelf = self._recent[: -_LONGEST_WINDOW // 8], self._shelf
         for item in _lasts(older):
             if len(item) == 1 or item[0].weight != _CALL_WEIGHT:
                 return False
@@ -253,7 +251,7 @@ class Journal:
             return False
         del self._recent[: len(older)]
         self._room = min(self._room + len(older) * _CALL_WEIGHT, shelf.window)
-        self._longest = _HURRIED_WINDOW
+        self._longest = _LONGEST_WINDOW
         return True
 
     def _shelve_older(self) -> None:

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import jax
@@ -65,9 +65,9 @@ class Recorder:
     def attach(self, part: object, hooks: Mapping[str, hub.Installer]) -> None:
         """Have each method `on_<event>` of `part` hear that event."""
         self._hooks |= hooks
-        for name in dir(type(part)):
-            if name.startswith("on_"):
-                self._handlers.setdefault(name.removeprefix("on_"), []).append(getattr(part, name))
+        kind: type = type(part)
+        for event in _events_of(kind):
+            self._handlers.setdefault(event, []).append(getattr(part, f"on_{event}"))
 
     def hear(self, event: str, *details: Any) -> None:
         for handler in self._handlers.get(event, ()):
@@ -121,3 +121,8 @@ class Recorder:
                 "max_traces or max_equations in jaxinspect.record()."
             )
         return messages
+
+
+@cache
+def _events_of(kind: type) -> list[str]:
+    return [name.removeprefix("on_") for name in dir(kind) if name.startswith("on_")]

@@ -108,10 +108,11 @@ class Traces:
             trace.error_location = self._ledger.sites.locate(_raised_at(error))
         elif not traced.is_users and self._is_own_gradient(scope):
             self._guests.note_gradient(scope, trace, traced.outer)
-        is_jaxpr_coming = scope.owns_jaxpr and error is None
+        # Should `grad` stop between its passes, the enclosing trace has its equations.
+        is_more_coming = scope.owns_jaxpr or (scope.awaits_backward and not scope.is_eager)
         if (
             traced.is_users
-            and not is_jaxpr_coming
+            and not (is_more_coming and error is None)
             and not trace.note
             and (equations := scope.equations())
         ):

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from ..compat.functions import Invocation
-from ..compat.peeking import parameters_of
+from ..compat.peeking import parameters_of, peek
 from ..compat.pytrees import children_of
 from ..model import Tensor
 from .tensors import tensor_of_value
@@ -72,8 +72,8 @@ class Arguments:
 
 def _attributes(value: Any) -> dict[str, Any]:
     if dataclasses.is_dataclass(value):
-        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
-    return dict(getattr(value, "__dict__", {}))
+        return {field.name: peek(value, field.name) for field in dataclasses.fields(value)}
+    return dict(peek(value, "__dict__", {}))
 
 
 def named_arguments(call: Invocation) -> Iterator[tuple[str, Any, bool]]:

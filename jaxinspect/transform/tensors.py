@@ -26,11 +26,12 @@ def tensor_of(aval: Any) -> Tensor:
 
 def tensor_of_value(value: Any) -> Tensor | None:
     """The type of an array, with the devices that hold it. None when JAX cannot trace `value`."""
-    aval = aval_of(value)
-    if aval is None:
+    if isinstance(value, jax.core.Tracer):
+        return tensor_of(value.aval)
+    if (aval := aval_of(value)) is None:
         return None
-    is_concrete = isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer)
-    return placed(tensor_of(aval), value.sharding) if is_concrete else tensor_of(aval)
+    tensor = tensor_of(aval)
+    return placed(tensor, value.sharding) if isinstance(value, jax.Array) else tensor
 
 
 @lru_cache(maxsize=4096)

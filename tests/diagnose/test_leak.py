@@ -10,6 +10,8 @@ from faults import faulty, healthy
 from flax import nnx
 from jax import lax
 
+import jaxinspect as ji
+
 leak = partial(faulty, "leak")
 latest = None
 
@@ -297,3 +299,20 @@ def test_a_closure_that_outlives_a_fori_loop():
         return x
 
     lax.fori_loop(0, 2, body, 1.0)
+
+
+def test_a_wrapper_leaks_though_the_function_that_it_differentiates_does_not(x):
+    kept = []
+
+    def loss(w):
+        return (w**2).sum()
+
+    @jax.jit
+    def step(w):
+        gradient = jax.grad(loss)(w)
+        kept.append(gradient)
+        return gradient
+
+    with ji.record() as recording:
+        step(x)
+    assert [finding.title for finding in recording.findings] == ["A tracer leaked into `kept`"]

@@ -272,3 +272,11 @@ def test_a_loop_that_jax_writes_around_the_users_function_is_the_users(x):
         jax.lax.map(halve, x)
 
     assert tree(recording) == ["scan halve"]
+
+
+def test_a_gradient_that_stops_between_its_passes_is_in_the_enclosing_graph(x):
+    with ji.record() as recording, pytest.raises(TypeError, match="scalar-output"):
+        jax.jit(jax.grad(lambda x: jnp.sin(x)))(x)
+    assert "sin" in ops(recording.traces[0].graph)
+    assert [finding.kind for finding in recording.findings] == ["trace-error"]
+    assert "sin" in str(recording) and recording.to_html()

@@ -11,7 +11,7 @@ from jax.tree_util import all_leaves
 
 from ...compat.functions import Invocation, layers_of
 from .callees import cache_of, call_of, given_through, is_users
-from .places import ARRAYS, Place, children, resolve
+from .places import ARRAYS, Place, children
 from .uses import Use
 from .variables import SCALARS, Given, Variables
 
@@ -82,7 +82,7 @@ class Reach:
                 continue
             counts, call = matters and use.matters, use.call
             self.reseeds |= getattr(use.node, "attr", "") == "seed" and call is not None
-            for place in resolve(use.node, scope.lookup):
+            for place in scope.places_of(use.node):
                 if call and self._follow(place, scope.given_by(call), counts):
                     passed.update(call.args, (x.value for x in call.keywords if x.arg))
                     self._note(Touch(place, scope.code, use.node, use), counts)

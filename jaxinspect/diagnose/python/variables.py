@@ -39,6 +39,7 @@ class Variables:
         self._function = function
         self._cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         self._resolving: set[str] = set()
+        self._places: dict[ast.AST, list[Place]] = {}
         names = code.co_varnames[: code.co_argcount]
         defaults = dict(zip(reversed(names), reversed(function.__defaults__ or ()), strict=False))
         defaults |= function.__kwdefaults__ or {}
@@ -59,6 +60,12 @@ class Variables:
         for node in self.uses.fills:
             found = resolve(node, self.lookup)
             yield from ((node, x) for x in found if isinstance(x.value, list | dict | set | deque))
+
+    def places_of(self, node: ast.AST) -> list[Place]:
+        """An argument is asked for twice: with its call, and as a use of its own."""
+        if node not in self._places:
+            self._places[node] = resolve(node, self.lookup)
+        return self._places[node]
 
     def lookup(self, name: str) -> list[Place]:
         if name in self.uses.own:
@@ -83,10 +90,10 @@ class Variables:
 
     def given_by(self, call: ast.Call) -> Given:
         plain = [*takewhile(lambda node: not isinstance(node, ast.Starred), call.args)]
-        named = {x.arg: resolve(x.value, self.lookup) for x in call.keywords if x.arg}
+        named = {x.arg: self.places_of(x.value) for x in call.keywords if x.arg}
         is_written = hasattr(call, "lineno")  # Unlike the call that a `partial` stands for.
         is_complete = is_written and len(plain) + len(named) == len(call.args) + len(call.keywords)
-        return Given([resolve(node, self.lookup) for node in plain], named, is_complete)
+        return Given([*map(self.places_of, plain)], named, is_complete)
 
     def allows(self, guard: Guard) -> bool:
         outcome = self._outcome(guard[0])

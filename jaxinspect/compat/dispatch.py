@@ -24,7 +24,7 @@ from jax._src.lib import jax_jit
 
 from . import hub, scopes
 from .frames import Owner, outward, owner_of
-from .functions import Invocation, is_jitted_by_jax
+from .functions import is_jitted_by_jax
 from .jaxprs import Jaxpr, open_jaxpr
 
 
@@ -233,13 +233,22 @@ def _all_keys() -> list[Any]:
         _reading_keys.release()
 
 
-def keys_in_jax(call: Invocation) -> list[CachedKey]:
-    """The keys under which JAX has traced this function, perhaps before any recording began."""
-    found = []
-    for function, context, (_, signature, avals, *_), _ in _all_keys():
-        if function() is call.function:
-            treedefs = list(signature.dynamic_arg_treedefs)
-            found.append(
-                CachedKey(avals, signature.static_args, treedefs, options_in_force(context))
-            )
-    return found
+class EarlierKeys:
+    """The keys under which JAX traced a function before a recording began.
+
+    Reading JAX's cache takes milliseconds, so it is read again only for a function that was in it.
+    """
+
+    def __init__(self) -> None:
+        self._functions: set[int] = set()
+
+    def of(self, function: Any) -> list[CachedKey]:
+        if self._functions and id(function) not in self._functions:
+            return []
+        keys = _all_keys()
+        self._functions = self._functions or {id(key[0]()) for key in keys}
+        found = []
+        for _, context, (_, signature, avals, *_), _ in (x for x in keys if x[0]() is function):
+            treedefs, options = list(signature.dynamic_arg_treedefs), options_in_force(context)
+            found.append(CachedKey(avals, signature.static_args, treedefs, options))
+        return found

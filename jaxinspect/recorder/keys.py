@@ -21,6 +21,7 @@ _COMPARED = 32
 
 class Keys:
     def __init__(self) -> None:
+        self._in_jax = dispatch.EarlierKeys()
         self._serials = IdentityMap[int]()
         self._count = itertools.count()
         self._earlier: dict[Hashable, deque[Lookup]] = defaultdict(lambda: deque(maxlen=_COMPARED))
@@ -57,12 +58,12 @@ class Keys:
             candidates = list(earlier)
             if (
                 origin
+                and origin.kind == "jit"  # A miss of `make_jaxpr` or `eval_shape` compiles nothing.
                 and origin.jit_call
+                and origin.call is origin.jit_call  # A library shares one jit among many functions.
                 and not any(x.function == lookup.function for x in candidates)
             ):
-                candidates += _before_recording(
-                    lookup, origin.jit_call, origin.call is origin.jit_call
-                )
+                candidates += _before_recording(lookup, origin.jit_call, self._in_jax)
             if found := explain(lookup, candidates):
                 entry.miss_reason, entry.previous = found[0], found[1].entry
         earlier.append(lookup)
@@ -87,15 +88,15 @@ def _describe_options(options: dict[str, Any]) -> dict[str, str]:
     return {name: str(value) for name, value in options.items()}
 
 
-def _before_recording(now: Lookup, call: Invocation, is_direct: bool) -> Iterator[Lookup]:
+def _before_recording(
+    now: Lookup, call: Invocation, keys: dispatch.EarlierKeys
+) -> Iterator[Lookup]:
     """The keys that JAX itself still holds for this function, put in the terms of `now`."""
-    if not is_direct:  # A library's wrapper shares one jitted function among the user's.
-        return
     signature, _ = dispatch.parse_arguments(
         call.args, call.kwargs, call.static_numbers, call.static_names
     )
     static_paths = [path for path, _, is_static in named_arguments(call) if is_static]
-    for cached in dispatch.keys_in_jax(call)[-_COMPARED:]:
+    for cached in keys.of(call.function)[-_COMPARED:]:
         key = replace(now.key, config=_describe_options(cached.options))
         is_alike = cached.treedefs == list(signature.dynamic_arg_treedefs)
         if is_alike and len(cached.static_values) == len(static_paths):

@@ -15,7 +15,7 @@ from .live import diagnose_run
 from .model import Finding, Graph, Log, Residual, Trace
 from .model.collector import collector_paused
 from .model.progress import Progress
-from .model.text import printable
+from .model.text import for_stdout, printable
 from .recorder.entries import frozen, nbytes, strong, weakened
 from .recorder.ledger import Limits
 from .render import picture, units
@@ -24,6 +24,7 @@ from .render.progress import shown_progress
 from .render.residuals import residuals_text, saved_summary
 from .render.rows import Rows
 from .render.subject import Subject
+from .storage.redaction import redacted
 from .transform.arguments import describe_static
 from .transform.decompose import Opened, decompose
 from .transform.derivatives import adjoint_of, linearization_of, tangent_of
@@ -63,6 +64,8 @@ class Program:
         self._log: Log | None = None
         self._trace: Trace | None = None
         """With `_log`, the recording that it came from, where its timings go."""
+        self._results: Sequence[Any] = ()
+        """What the recorded call gave on `_examples`."""
         self._earlier = dict(earlier or {})
         self._stage_name = stage_name
         self._location = Sites().here()
@@ -202,14 +205,18 @@ class Program:
             arrays = [*map(strong, self._examples)]
         run = Run(self.name, staged.jaxpr, arrays + seeds, location=self._location, x64=is_x64())
         run.drawn, run.log, run.trace = self.graph, self._log, self._trace
+        run.outputs = () if args or kwargs else [*map(strong, self._results)]
         return run
 
-    def to_html(self) -> str:
-        """The panel as one self-contained page."""
+    def to_html(self, *, source: bool = True) -> str:
+        """The panel as one self-contained page.
+
+        `source=False` leaves out source text, local paths and the Python tab.
+        """
         from .widgets.page import page_html
 
         with collector_paused():
-            return page_html(self._subject())
+            return page_html(self._subject() if source else self._subject_without_source())
 
     def to_svg(self, *, inside: str | None = None) -> str:
         """The picture of its top level. `inside` names a box to open instead."""
@@ -236,7 +243,15 @@ class Program:
             traces[-1],
             lambda number: makers[number][1]()._source,
             _StageKernel(traces, [make for _, make in makers]),
+            has_stages=True,
         )
+
+    def _subject_without_source(self) -> Subject:
+        log = redacted(self._subject().log)
+        main = log.traces[-1]
+        assert main.graph
+        summary = units.count(len(main.graph.nodes), "equation")
+        return Subject(log, picture.outline(main.graph), summary, main, has_stages=True)
 
     def _remarks(self) -> list[str]:
         if "before" not in self._earlier:
@@ -256,6 +271,7 @@ class Program:
             ]
         )
 
+    @for_stdout
     def __str__(self) -> str:
         return "\n".join([*map(printable, self._remarks()), picture.outline(self.graph)])
 
@@ -318,4 +334,5 @@ def recorded_program(log: Log, runs: Runs | None, name: Trace | str) -> Program:
     program = Program(staged, examples_of(staged, run))
     if run and run.jaxpr is staged.jaxpr:
         program.graph, program._log, program._trace = run.graph, log, trace
+        program._results = weakened(run.outputs)
     return program

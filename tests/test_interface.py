@@ -18,6 +18,7 @@ from IPython.core.interactiveshell import InteractiveShell
 import jaxinspect as ji
 from jaxinspect import pytest_plugin
 from jaxinspect.cli.main import main, make_parser
+from jaxinspect.execute.mismatches import Mismatch
 
 ROOT = Path(__file__).parent.parent
 SAMPLE = str(ROOT / "tests/storage/samples/format-1.jir")
@@ -85,6 +86,7 @@ def held():
         *(program, program.residuals[0], program.decompose(only="softmax").opened[0]),
         *(graph, graph.nodes[0], graph.inputs[0]),
         *(debugger, debugger.where, debugger.break_at("nan"), debugger.summary(0)),
+        Mismatch("result", (), 1.0, 0.0, graph.nodes[0]),
         *(timing, timing.run, profile, profile.by_line[0], profile.operations[0]),
         *(diff, diff.changes[0], diff.figures[0], handle, result, result.value),
         *(ji.pure_callback(abs, float), ji.accelerate(abs), ji.ScopedCache("a"), ji.fingerprint(1)),

@@ -3,19 +3,25 @@
 import json
 import queue
 import re
+import subprocess
+import sys
 from collections import Counter
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from helpers import data_in
 from workloads import gpt
 
 import jaxinspect as ji
 from jaxinspect.model.progress import silent
+from jaxinspect.render.grouping import group
+from jaxinspect.render.picture import find
 from jaxinspect.widgets import assets
 from jaxinspect.widgets.cotangents import Cotangents
 from jaxinspect.widgets.panel import Panel
+from jaxinspect.widgets.program_data import python_data
 from jaxinspect.widgets.report_data import pack
 from jaxinspect.widgets.services import REQUESTS
 from jaxinspect.widgets.worker import Worker
@@ -140,7 +146,144 @@ def test_a_derivatives_factor_is_not_named_as_its_operations_result():
     root, factor = (next(x for x in adjoint.graph.nodes if x.op == op) for op in ("sqrt", "div"))
     answers = [ask(adjoint._subject(), "value", nodes=[node.id]) for node in (root, factor)]
     shown = [(answer["choices"][0], answer["elements"]) for answer in answers]
-    assert shown == [("sqrt  f32[]", "2"), ("saved for ∂ sqrt  f32[]", "0.25")]
+    assert shown == [("sqrt  f32[]", "2"), ("saved for ∂ sqrt (div)  f32[]", "0.25")]
+
+
+def backward_choices(subject, box):
+    """What the list of arrays offers for a box's backward twin: each name, with its elements."""
+    nodes = subject.main.graph.nodes
+    ids = [x.id for x in nodes if x.primal is not None and box.first <= x.primal <= box.last]
+    params = {"nodes": ids, "last": box.last}
+    names = ask(subject, "value", **params)["choices"]
+    return {
+        name.rpartition("  ")[0]: ask(subject, "value", choice=index, **params)["cells"]
+        for index, name in enumerate(names)
+    }
+
+
+def box_named(subject, label):
+    pending = [group(subject.main.graph)]
+    while (box := pending.pop(0)).label != label:
+        pending += box.children
+    return box
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.checkpoint], ids=["saved", "recomputed"])
+@pytest.mark.parametrize("op", [jnp.sin, jnp.tanh, jax.nn.softmax, jax.nn.silu, jnp.cumprod])
+def test_only_an_operations_result_bears_its_name(x, op, wrap):
+    def f(w):
+        return (op(w) ** 2).sum()
+
+    subject = ji.inspect(jax.jit(jax.grad(wrap(f))), x)._subject()
+    box = box_named(subject, op.__name__)
+    choices = backward_choices(subject, box)
+    assert any(name.startswith("reads") for name in choices)
+    for name in {op.__name__, f"reads {op.__name__}"} & set(choices):
+        np.testing.assert_allclose(choices[name][0], op(x), rtol=1e-5)
+    if op is jnp.sin and wrap is not jax.checkpoint:
+        [cosine] = [v for name, v in choices.items() if name.endswith("for ∂ sin (cos)")]
+        np.testing.assert_allclose(cosine[0], np.cos(x), rtol=1e-5)
+
+
+def test_a_derivative_shows_its_own_contribution_and_the_sum_apart():
+    def likelihood(var, err):
+        return err / var + jnp.log(var)
+
+    subject = ji.inspect(likelihood, 2.0, 12.0).adjoint()._subject()
+    choices = backward_choices(subject, box_named(subject, "/"))
+    choices = list(choices.items())[:2] + list(
+        backward_choices(subject, box_named(subject, "log")).items()
+    )
+    shown = {name.partition(" →")[0]: value for name, value in choices}
+    assert (shown["∂ /"], shown["∂ log"]) == ([[-3]], [[0.5]])
+    assert shown["∂ var, sum of all uses"] == [[-2.5]] and choices[0][0] == "∂ /"
+
+
+def test_a_box_that_holds_every_use_gives_the_whole_sum(x):
+    def residual(h):
+        return h + jnp.sin(h)
+
+    subject = ji.inspect(lambda h: (residual(h) ** 2).mean() * 2, x).adjoint()._subject()
+    whole = 4 * (x + np.sin(x)) / x.size
+    first = next(
+        iter(backward_choices(subject, find(group(subject.main.graph), "residual")).values())
+    )
+    np.testing.assert_allclose(first[0], whole * (1 + np.cos(x)), rtol=1e-5)
+    first = next(iter(backward_choices(subject, box_named(subject, "sin")).values()))
+    np.testing.assert_allclose(first[0], whole * np.cos(x), rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("array", "texts"),
+    [
+        (np.float32([1.001, 1.002, 1.003]), ["1.001", "1.002", "1.003"]),
+        (np.float32([1.00001, 1.00002, 500]), ["1.00001", "1.00002", "500"]),
+        (np.float32([100_001, 100_002, 0.123456]), ["100001", "100002", "0.123"]),
+        (np.float32([3.0001e-9, 3.0002e-9, np.nan]), ["3.0001e-09", "3.0002e-09", "NaN"]),
+        (np.int32([100_001, -100_002, 2**31 - 1]), ["100001", "-100002", "2147483647"]),
+        (np.uint32([0, 2**32 - 2, 2**32 - 1]), ["0", "4294967294", "4294967295"]),
+    ],
+)
+def test_values_have_enough_digits_to_tell_them_apart(array, texts):
+    answer = ask(ji.inspect(jnp.flip, array[::-1])._subject(), "value", nodes=[0])
+    assert answer["cellTexts"] == [texts]
+    assert len(set(answer["figureTexts"].values())) == 3
+    assert len(set(answer["elements"].split())) == 3
+
+
+def test_a_large_array_of_integers_is_not_rounded_on_its_device():
+    array = jnp.full((300, 300), 2**24 + 1)
+    answer = ask(ji.inspect(jnp.flip, array)._subject(), "value", nodes=[0])
+    assert {text for row in answer["cellTexts"] for text in row} == {"16777217"}
+
+
+def test_a_repeated_request_adds_or_removes_one_breakpoint(x):
+    subject = ji.inspect(lambda x: jnp.sin(x) * 2, x)._subject()
+    for at in ({"node": 0}, {"node": 0}, {"when": "nan"}):
+        points = ask(subject, "debug", command="break_at", at=at)["breakpoints"]
+    assert [point["text"] for point in points] == ["node 0", "a NaN"]
+    for _ in range(3):
+        left = ask(subject, "debug", command="clear", serial=points[0]["serial"])["breakpoints"]
+        assert left == points[1:]
+
+
+@pytest.mark.parametrize("wrap", [jax.jit, lambda f: f, lambda f: jax.jit(jax.vmap(f))])
+def test_each_shape_of_a_subcall_is_timed_on_its_own_arguments(wrap):
+    double = ji.accelerate(lambda x: x * 2, dev="cpu")
+
+    def both(small, large):
+        return [double(x) for x in (small, large)]
+
+    with ji.record() as recording:
+        wrap(both)(jnp.ones((2, 4)), jnp.ones((2, 2, 4)))
+    subject = recording._subject()
+    answers = [
+        REQUESTS["time"](subject, {"callback": x.id, "devices": []}, silent)
+        for x in recording.callbacks
+    ]
+    assert [x["timings"][0]["transferIn"]["bytes"] for x in answers] == ["32 B", "64 B"]
+    assert len({x["name"] for x in answers}) == 2
+
+
+@pytest.mark.parametrize("size", [2, 100_000])
+def test_the_python_tab_says_truly_whether_the_module_runs_by_itself(size, tmp_path):
+    table = jnp.sqrt(jnp.arange(size))
+    python = python_data(ji.inspect(lambda x: x * table, 1.0)._subject(), 0)
+    (tmp_path / "copied.py").write_text(python["text"], encoding="utf-8")
+    ran = subprocess.run([sys.executable, tmp_path / "copied.py"], capture_output=True)
+    assert ("runs by itself" in python["needs"]) == (ran.returncode == 0)
+
+
+def test_a_programs_page_can_leave_out_the_source(x):
+    def hidden(x):
+        return jnp.sin(x).sum()  # canary
+
+    adjoint = ji.inspect(hidden, x).adjoint()
+    whole, bare = adjoint.to_html(), adjoint.to_html(source=False)
+    assert "canary" in json.dumps(data_in(whole))
+    data = data_in(bare)
+    assert "canary" not in bare + json.dumps(data) and "python" not in data
+    assert data["isProgram"] and len(data["graphs"]) == 3
 
 
 @pytest.mark.parametrize("entry", ["widget.js", "page.js", "sweep-widget.js"])

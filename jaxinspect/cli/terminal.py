@@ -5,7 +5,7 @@ import re
 import sys
 from typing import TextIO
 
-from ..model.text import printable
+from ..model.text import encodable, printable
 
 FOUND, CANNOT = 1, 2
 """Exit statuses."""
@@ -36,8 +36,7 @@ def say(text: str, stream: TextIO) -> None:
     text = "\n".join(map(printable, text.split("\n")))
     if _takes_colour(stream):
         text = _LEADER.sub(lambda x: f"{x[1]}\x1b[{_COLOURS[x[2]]}m{x[2]}\x1b[0m", text)
-    encoding = stream.encoding or "utf-8"
-    print(text.encode(encoding, "replace").decode(encoding), file=stream, flush=True)
+    print(encodable(text, stream.encoding), file=stream, flush=True)
 
 
 def complain(line: str, stream: TextIO | None = None) -> None:

@@ -1,5 +1,6 @@
 """What the debugger stops at."""
 
+import itertools
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ _TESTS: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "inf": ("an infinity", lambda x: namespace_for(x).isinf(x)),
     "nonfinite": ("a NaN or an infinity", lambda x: ~namespace_for(x).isfinite(x)),
 }
+_serials = itertools.count()
 _LINE = re.compile(r"(?:(.*):)?(\d+)")
 
 
@@ -52,6 +54,7 @@ class Breakpoint:
         self.text = watch.text
         """Where or at what it stops, in words."""
         self._depths, self._test = watch.depths, watch.test  # The panel marks those nodes.
+        self._serial = next(_serials)
 
     def __str__(self) -> str:
         return printable(self.text)

@@ -13,6 +13,7 @@ from ..render.subject import Subject
 from ..transform.sites import at_user
 from .breakpoints import Breakpoint, Condition, Watch, is_condition, watch_at
 from .frames import LOOPS
+from .mismatches import Mismatch
 from .places import Place, Replay, StepOf, Trail
 from .resuming import Search
 from .runs import Run
@@ -160,6 +161,14 @@ class Debugger:
         """The range, mean, NaN count and histogram of `value`, worked out on its device."""
         results = self.value(node_id, step)
         return tuple(map(summarise, results)) if isinstance(results, tuple) else summarise(results)
+
+    def mismatches(self) -> list[Mismatch]:
+        """The results on which the compiled run and the debugger's own steps disagree.
+
+        Each names the first operation that compiling changes. Finding it takes a few compiles.
+        """
+        found = (self._replay.mismatch(x, locate=True) for x in dict.fromkeys(self.graph.outputs))
+        return [*filter(None, found)]
 
     def _set_watches(self, watches: dict[Breakpoint, Watch]) -> None:
         self._watches, self._search = watches, Search(self._replay, [*watches.values()])

@@ -113,7 +113,7 @@ class Frame:
                 return 1
         except UnavailableError:
             return 0
-        return int(_is_call(node))
+        return int(is_call(node))
 
     def loop(self, node: Node) -> Loop:
         return self._loop(node, None)
@@ -201,7 +201,7 @@ class Frame:
 
     def _apply(self, node: Node, operands: list[Any], wanted: list[Value]) -> dict[Value, Any]:
         try:
-            if _is_call(node) or node.op == "cond":
+            if is_call(node) or node.op == "cond":
                 inner = self._enter(node, 0, operands)
                 inside = dict(zip(node.outputs, inner.body.outputs, strict=True))
                 return dict(zip(wanted, inner._get([inside[x] for x in wanted]), strict=True))
@@ -232,7 +232,7 @@ def apply(eqn: Equation, operands: Sequence[Any]) -> list[Any]:
     return silencing.apply(eqn, operands) if result is None else [result]
 
 
-def _is_call(node: Node) -> bool:
+def is_call(node: Node) -> bool:
     is_plain = len(node.bodies) == 1 and len(node.bodies[0].inputs) == len(node.inputs)
     return is_plain and node.op in (*PLAIN_CALLS, "accelerate")
 

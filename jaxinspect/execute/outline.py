@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from ..model import Body, Graph, Location, Node, Value
 from ..model.graph import Call
+from ..render.backward import backward_of
 
 _ASSIGNMENT = re.compile(r"(\w+)\s*(?::[^=]+|[-+*/])?=(?!=)")
 
@@ -34,6 +35,9 @@ class Outline:
         self.owner: dict[Value, tuple[Body, Node | None]] = {}
         """Each value's body, and the node that holds that."""
         self._readers: dict[Value, list[Node]] = defaultdict(list)
+        self._last_of: dict[Call, Node] = {}
+        """The last forward node of each call into JAX, which computes that call's result."""
+        self._last_sum: dict[Value, Node] = {}
         self._add(graph.body, None)
         self._has_lines = any(levels[0].call for levels in self.levels.values())
 
@@ -45,6 +49,10 @@ class Outline:
             self.owner.update(dict.fromkeys(node.outputs, (body, holder)))
             for value in node.inputs:
                 self._readers[value].append(node)
+            if node.phase == "forward" and node.role != "residual":
+                self._last_of[node.call] = node
+            if node.accumulates:
+                self._last_sum[node.accumulates] = node
             for inner in node.bodies:
                 self._add(inner, node)
             calls = _functions_around(node)
@@ -92,8 +100,21 @@ class Outline:
         taken = (x for node in outer for x in node.inputs if x not in made and x.literal is None)
         return list(dict.fromkeys(taken))
 
-    def gives(self, nodes: Sequence[Node]) -> list[Value]:
-        """What others take from these nodes, the last first, without what is only saved."""
+    def gives(self, nodes: Sequence[Node], last: int | None = None) -> list[Value]:
+        """What others take from these nodes, the last first, without what is only saved.
+
+        In a backward pass their own contributions come first, then any sum that includes others'.
+        `last` is the last forward node that they stand for.
+        """
+        if last is None:
+            last = max((x.primal for x in nodes if x.primal is not None), default=-1)
+        sums_up_to, outer = backward_of(self.graph).sums_up_to, self._outermost(nodes)
+        sums = [x for x in outer if sums_up_to.get(x.id, -1) > last]
+        shared = set(sums)
+        own = self._gives([x for x in nodes if x not in shared])
+        return own + [x for node in reversed(sums) for x in node.outputs]
+
+    def _gives(self, nodes: Sequence[Node]) -> list[Value]:
         outer, inside = self._outermost(nodes), set(nodes)
         own = [node for node in outer if node.role not in ("residual", "recomputed")] or outer
 
@@ -124,11 +145,42 @@ class Outline:
         node = self.graph.nodes[value.producer]
         if node.phase == "forward" and (variable := self._variable_of(value, node)):
             return variable
-        sign = {"forward": "", "backward": "∂ ", "tangent": "δ "}[node.phase]
-        place = f"[{node.outputs.index(value)}]" if len(node.outputs) > 1 else ""
         results = zip(self.graph.outputs, self.graph.body.output_names, strict=False)
-        result = next((f" → {name}" for x, name in results if x is value and sign and name), "")
-        return f"{sign}{node.call.name}{place}{result}"
+        is_derivative = node.phase != "forward"
+        result = next((f" → {name}" for x, name in results if x is value and name), "")
+        return self._operation_name(value, node) + (result if is_derivative else "")
+
+    def _operation_name(self, value: Value, node: Node) -> str:
+        """Only an operation's own result bears its plain name."""
+        name = node.call.name
+        if node.role == "recomputed":
+            return f"recomputed for ∂ {name} ({node.op})"
+        if node.role == "residual":
+            return f"saved for ∂ {name} ({node.op})"
+        if node.op == "add_any" and node.phase == "backward":
+            if node.accumulates is None:
+                return "sum of gradients"
+            uses = "all uses" if self._last_sum[node.accumulates] is node else "uses so far"
+            return f"∂ {self.name_of(node.accumulates)}, sum of {uses}"
+        own = [x for x in node.outputs if not self._is_only_saved(x, node)]
+        if value not in own:
+            return f"saved for ∂ {name} (result {node.outputs.index(value)})"
+        place = f"[{own.index(value)}]" if len(own) > 1 else ""
+        if node.phase == "forward" and self._last_of[node.call] is not node:
+            readers = (x for x in self._readers[value] if not _only_saves(x, node))
+            if value not in self.body[node].outputs and all(x.call is node.call for x in readers):
+                return f"{node.op}{place} in {name}"
+        sign = {"forward": "", "backward": "∂ ", "tangent": "δ "}[node.phase]
+        return f"{sign}{name}{place}"
+
+    def _is_only_saved(self, value: Value, node: Node) -> bool:
+        """Differentiating a jit, a loop or a branch appends its residuals to its results."""
+        if value is node.outputs[0] or not node.bodies or node.phase != "forward":
+            return False
+        readers = self._readers[value]
+        if value in self.body[node].outputs:
+            return False
+        return bool(readers) and all(_only_saves(x, node) for x in readers)
 
     def _input_name(self, value: Value) -> str:
         body, holder = self.owner[value]

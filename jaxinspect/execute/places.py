@@ -1,12 +1,19 @@
 """Where in a run something happens, and the way to the frame that has its values."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from itertools import islice
 from typing import Any, NamedTuple
 
 from ..model import Node, Value
-from .frames import LOOPS, Frame, UnavailableError
+from .frames import LOOPS, Frame, UnavailableError, is_call
+from .mismatches import Mismatch, first_changed, real_results, worst_element
 from .outline import Outline
 from .runs import Run
+
+_MOST_NODES_TO_LOCATE = 300
+"""In a larger graph the search compiles for too long to start unasked."""
+_MOST_NOTES = 2
 
 Trail = tuple[tuple[Node, int], ...]
 """The nodes that were entered, outermost first, each with its step."""
@@ -42,10 +49,12 @@ class Replay:
         self.run = run
         self._frames = [run.frame()]
         self.outline = Outline(run.graph)
+        self._real: dict[Value, Any] | None = None
+        self._first_changed: dict[Value, Node | None] = {}
 
     def forget(self) -> None:
         """Free the arrays that were computed."""
-        self._frames = []
+        self._frames, self._real = [], None
 
     def frame(self, trail: Trail) -> Frame:
         frames = self._frames = self._frames or [self.run.frame()]
@@ -73,7 +82,68 @@ class Replay:
         return trail
 
     def value(self, value: Value, step_of: StepOf) -> Any:
-        return self.frame(self.trail_to(value, step_of)).value(value)
+        return self.value_at(self.trail_to(value, step_of), value)
+
+    def value_at(self, trail: Trail, value: Value) -> Any:
+        """A result is the one that the run gave. The rest is computed one operation at a time."""
+        real = self._real_value(value)
+        return self.frame(trail).value(value) if real is None else real
+
+    def mismatch(self, value: Value, locate: bool) -> Mismatch | None:
+        """How a result differs from the replay's own. To `locate` the cause takes compiles."""
+        real = self._real_value(value)
+        if real is None:
+            return None
+        result, inner = self._results[value]
+        frame = self.frame(self.trail_to(inner, lambda _loop, _count: 0))
+        try:
+            worst = worst_element(real, frame.value(inner))
+        except UnavailableError:
+            return None
+        if worst is None:
+            return None
+        if locate and result not in self._first_changed:
+            found = first_changed(frame, inner) or first_changed(self.frame(()), result)
+            self._first_changed[result] = found
+        names = zip(self.outline.graph.outputs, self.outline.graph.body.output_names, strict=False)
+        name = next((name for x, name in names if x is result and name), "")
+        return Mismatch(name or "the result", *worst, self._first_changed.get(result))
+
+    def notes_on(self, values: Sequence[Value]) -> list[str]:
+        """Sentences about the first few of these that differ from the replay's own."""
+        is_small = len(self.outline.graph.nodes) <= _MOST_NODES_TO_LOCATE
+        found = filter(None, (self.mismatch(x, locate=is_small) for x in dict.fromkeys(values)))
+        notes = [*map(str, islice(found, _MOST_NOTES))]
+        if notes and not is_small:
+            notes.append("The debugger's `mismatches()` finds the operation where they part.")
+        return notes
+
+    def _real_value(self, value: Value) -> Any | None:
+        if value not in self._results:
+            return None
+        if self._real is None:
+            self._real = real_results(self.run)
+        return self._real.get(self._results[value][0])
+
+    @cached_property
+    def _results(self) -> dict[Value, tuple[Value, Value]]:
+        """A result is another value inside each call. Each leads to the outermost and innermost."""
+        graph = self.outline.graph
+        found: dict[Value, tuple[Value, Value]] = {}
+        # Outside jit the recording has the result of each top-level operation.
+        is_eager = self.run.names is not None
+        results = [x for node in graph.body.nodes for x in node.outputs] if is_eager else []
+        for result in (*results, *graph.outputs):
+            value, chain = result, []
+            while value.producer is not None:
+                chain.append(value)
+                node = graph.nodes[value.producer]
+                if not is_call(node):
+                    break
+                value = node.bodies[0].outputs[node.outputs.index(value)]
+            if chain:
+                found.update(dict.fromkeys(chain, (result, chain[-1])))
+        return found
 
     def _why_closed(self, frame: Frame, node: Node) -> str:
         try:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from ..model import Location, Node, Value
 from ..model.graph import Phase
-from ..model.text import printable
+from ..model.text import for_stdout, printable
 from ..render import units
 from .frames import LOOPS, UnavailableError
 from .places import Place, Replay
@@ -80,11 +80,15 @@ class Stop:
         reads, gives = self._outline.reads(nodes), self._outline.gives(nodes)
         return self._listing("reads", reads) + self._listing("gives", gives)
 
+    def _notes(self) -> list[str]:
+        given = self._outline.gives(self.nodes) if self.node else self._outline.graph.outputs
+        return self._replay.notes_on(given)
+
     def _listing(self, role: str, values: Sequence[Value], names: Sequence[str] = ()) -> list[Row]:
-        frame, rows = self._replay.frame(self._place.trail), []
+        rows = []
         for value, name in zip(values[:_MOST_ROWS], names or [""] * _MOST_ROWS, strict=False):
             try:
-                text = summarise(frame.value(value))._brief
+                text = summarise(self._replay.value_at(self._place.trail, value))._brief
             except UnavailableError as error:
                 text = f"unknown: it depends on {error.cause}"
             name = name or value.literal or self._outline.name_of(value)
@@ -102,20 +106,21 @@ class Stop:
         parts += [f"{x.call.name} step {step:,} of {count:,}" for x, step, count in self._loops()]
         return " · ".join(parts + [f"stopped at {self.reason}"] * bool(self.reason))
 
+    @for_stdout
     def __str__(self) -> str:
         lines = [self._heading()]
         lines += [f"    {self.location.text}"] if self.location and self.location.text else []
         if self.node and self._place.is_equation:
             lines.append(f"    node {self.node.id}: {self.node.op}")
         rows = [
-            (x.role, units.shorten(x.name, 36), "" if x.node is None else f"node {x.node}", *x[3:])
+            (x.role, units.shorten(x.name, 44), "" if x.node is None else f"node {x.node}", *x[3:])
             for x in self._rows()
         ]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         for row in rows:
             cells = (cell.ljust(width) for cell, width in zip(row, widths, strict=True) if width)
             lines.append("  ".join(cells).rstrip())
-        return "\n".join(map(printable, lines))
+        return "\n".join(map(printable, lines + self._notes()))
 
     def __repr__(self) -> str:
         return printable(f"<Stop: {self._heading()}>")

@@ -13,7 +13,9 @@ import numpy as np
 from ..compat.keys import is_key
 from ..compat.silencing import replaying
 from ..model import Tensor
+from ..model.text import for_stdout
 from ..render import units
+from ..render.numbers import distinct_texts
 
 BINS = 24
 MOST_CELLS = 48
@@ -47,34 +49,37 @@ class Summary:
     @property
     def _brief(self) -> str:
         if self.elements is not None:
-            listed = ", ".join(map(number_text, self.elements))
+            listed = ", ".join(distinct_texts(self.elements))
             return f"[{listed}]" if self.shape or len(self.elements) != 1 else listed
-        figures = {"min": self.min, "max": self.max, "mean": self.mean}
-        parts = [f"{name} {number_text(x)}" for name, x in figures.items() if x is not None]
+        parts = [f"{name} {text}" for name, text in self._figure_texts.items()]
         counts = {"NaN": self.nan_count, "infinite": self.inf_count}
         return ", ".join(parts + [f"{n:,} {name}" for name, n in counts.items() if n])
+
+    @property
+    def _figure_texts(self) -> dict[str, str]:
+        if self.min is None:
+            return {}
+        texts = distinct_texts([self.min, self.max, self.mean])
+        return dict(zip(("min", "max", "mean"), texts, strict=True))
 
     @property
     def _type(self) -> str:
         return str(Tensor(self.shape, self.dtype, 0))
 
+    @for_stdout
     def __str__(self) -> str:
         text = f"{self._type}  {self._brief}"
         if self.elements is not None or self.min == self.max:
             return text
         tallest = max(self.histogram)
         bars = "".join(_BARS[math.ceil(8 * count / tallest)] for count in self.histogram)
-        return f"{text}\n{number_text(self.min)} |{bars}| {number_text(self.max)}"
+        return f"{text}\n{self._figure_texts['min']} |{bars}| {self._figure_texts['max']}"
 
     def __repr__(self) -> str:
         return f"<Summary {self._type}: {units.shorten(self._brief, 80)}>"
 
     def _repr_pretty_(self, printer: Any, _cycle: bool) -> None:
         printer.text(str(self))
-
-
-def number_text(number: Any) -> str:
-    return f"{number:.4g}" if isinstance(number, float | complex) else str(number)
 
 
 def is_numeric(array: Any) -> bool:
@@ -100,6 +105,8 @@ def summarise(array: Any) -> Summary:
             elements = tuple(np.asarray(numbers).ravel().tolist())
     if nans + infs == numbers.size:
         low, high, mean, counts = None, None, None, ()
+    else:  # A long sum can round to just outside the range.
+        mean = float(min(max(mean, low), high))
     return Summary(shape, dtype, low, high, mean, nans, infs, zeros, tuple(counts), elements)
 
 
@@ -189,9 +196,11 @@ def _cell_size(shape: Sequence[int]) -> tuple[int, int]:
 
 
 def _plane(xp: Any, array: Any, index: tuple[Any, ...]) -> tuple[Any, ...]:
-    x = xp.atleast_2d(_real(xp, array[index]))
+    is_integer = jax.dtypes.issubdtype(array.dtype, jnp.integer)  # Floats would round them.
+    x = xp.atleast_2d(array[index] if is_integer else _real(xp, array[index]))
     tall, wide = _cell_size(x.shape)
     x = xp.pad(x, [(0, -x.shape[0] % tall), (0, -x.shape[1] % wide)])
     blocks = x.reshape(x.shape[0] // tall, tall, x.shape[1] // wide, wide)
     low, high = blocks.min((1, 3)), blocks.max((1, 3))
-    return (xp.where(xp.isnan(blocks).any((1, 3)), xp.nan, xp.where(-low > high, low, high)),)
+    cells = xp.where(-_real(xp, low) > _real(xp, high), low, high)
+    return (cells if is_integer else xp.where(xp.isnan(blocks).any((1, 3)), xp.nan, cells),)

@@ -7,7 +7,7 @@ from typing import Literal
 from .graph import Graph
 from .location import Location
 from .tensor import Tensor
-from .text import printable
+from .text import for_stdout, printable
 
 
 @dataclass(eq=False, slots=True)
@@ -76,6 +76,7 @@ class Key:
     config: dict[str, str] = field(default_factory=dict)
     """The JAX options that caches are keyed on."""
 
+    @for_stdout
     def __str__(self) -> str:
         parts = [f"{path}: {tensor}" for path, tensor in self.arguments.items()]
         parts += [f"{path}={text}" for path, text in self.static.items()]

@@ -1,10 +1,36 @@
 """The user's text, made safe to print."""
 
 import re
+import sys
+from collections.abc import Callable
+from functools import wraps
+from typing import TypeVar
+
+T = TypeVar("T")
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+_ASCII = dict(zip("├└│▁▂▃▄▅▆▇█∂δ−×·", "|`|_.:-=+*#dd-x-", strict=True))
+_ASCII |= {"→": "->", "⇄": "<->", "…": "...", "±": "+-", "µ": "u"}
 
 
 def printable(text: str) -> str:
     """Control characters as escapes, so that they steer no terminal and break no XML."""
     return text if text.isprintable() else _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def encodable(text: str, encoding: str | None) -> str:
+    """With ASCII for each sign that `encoding` lacks, and an escape for any other such letter."""
+    if text.isascii() or not encoding:
+        return text
+    lacking = (x for x in set(text) if not x.encode(encoding, "ignore"))
+    return text.translate({ord(x): _ASCII.get(x) or ascii(x)[1:-1] for x in lacking})
+
+
+def for_stdout(to_text: Callable[[T], str]) -> Callable[[T], str]:
+    """Decorates a `__str__` so that `print` works in any encoding, such as cp1252 on Windows."""
+
+    @wraps(to_text)
+    def adapted(self: T) -> str:
+        return encodable(to_text(self), getattr(sys.stdout, "encoding", None))
+
+    return adapted

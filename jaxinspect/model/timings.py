@@ -8,7 +8,7 @@ from typing import Any
 
 from .events import Trace
 from .location import Location
-from .text import printable
+from .text import for_stdout, printable
 
 _ROWS_PRINTED = 10
 
@@ -30,6 +30,7 @@ class Spread:
     high: float
     count: int
 
+    @for_stdout
     def __str__(self) -> str:
         return f"{precise(self.median)} ± {precise((self.high - self.low) / 2)}"
 
@@ -183,6 +184,7 @@ class Profile:
         """Write `to_trace()` to a file."""
         Path(path).write_text(self.to_trace(), encoding="utf-8")
 
+    @for_stdout
     def __str__(self) -> str:
         def row(seconds: float, text: str, is_shared: bool = False) -> str:
             part = seconds / self.operations_s if seconds else 0

@@ -1,10 +1,11 @@
 """What the backward pass does for each box of the forward pass."""
 
+import sys
 import weakref
 from itertools import accumulate
 from typing import NamedTuple
 
-from ..model import Graph
+from ..model import Graph, Node, Value
 from .box import Box
 
 
@@ -41,6 +42,11 @@ class Backward:
         )
         self.given = {residual.value for residual in graph.residuals if residual.node is None}
         """The arguments and constants that the backward pass reads."""
+        self.sums_up_to = _sums_up_to(graph.nodes)
+        """For each sum of cotangents, the last forward node whose contribution it includes.
+
+        It belongs to a box only if the box covers that node too.
+        """
 
     def of(self, box: Box) -> Derivative:
         start, end = box.first, box.last + 1
@@ -56,6 +62,27 @@ class Backward:
     def is_mirrored(self, box: Box) -> bool:
         """Whether a backward pass outside the box runs through it. It may take gradients itself."""
         return self._equations[box.last + 1] > self._equations[box.first]
+
+
+def _sums_up_to(nodes: list[Node]) -> dict[int, int]:
+    sums = [x for x in nodes if x.op == "add_any" and x.primal is not None]
+    last_use: dict[Value, int] = {}
+    for node in nodes if sums else ():
+        if node.phase == "forward" and any(x.has_gradient for x in node.outputs):
+            last_use.update(dict.fromkeys(node.inputs, node.id))
+    found: dict[int, int] = {}
+
+    def origin(cotangent: Value) -> int:
+        maker = cotangent.producer
+        primal = None if maker is None else found.get(maker, nodes[maker].primal)
+        return sys.maxsize if primal is None else primal
+
+    for node in sums:
+        if node.accumulates is None:
+            found[node.id] = max(map(origin, node.inputs))
+        elif node.accumulates.producer is None:  # Else it is paired with that producer, as input.
+            found[node.id] = last_use.get(node.accumulates, sys.maxsize)
+    return found
 
 
 _known: "weakref.WeakKeyDictionary[Graph, Backward]" = weakref.WeakKeyDictionary()

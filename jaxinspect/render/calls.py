@@ -62,6 +62,11 @@ def call_labels(node: Node) -> tuple[str, str]:
     return (title, op) if title and title != "<unknown>" else (op, "")
 
 
+def device_of(node: Node) -> str:
+    """Where a subcall runs."""
+    return _param(node, "device")
+
+
 def backward_caption(node: Node) -> str:
     """What stands under the backward twin of a subcall: where its derivative runs."""
     device = node.op == "accelerate" and _param(node, "device")

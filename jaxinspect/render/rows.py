@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
+from ..model.text import for_stdout
+
 T = TypeVar("T")
 
 
@@ -11,6 +13,7 @@ class Rows(list[T]):
         super().__init__(rows)
         self._to_text = to_text
 
+    @for_stdout
     def __str__(self) -> str:
         return self._to_text(self)
 

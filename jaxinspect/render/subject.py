@@ -38,7 +38,9 @@ class Subject:
     kernel: Kernel | None = None
     debugger: Any = None
     """The `Debugger` that is being shown, which the panel's buttons then move."""
+    has_stages: bool = False
+    """Whether its traces are the stages of a program, and not what a recording saw."""
 
     @property
     def is_program(self) -> bool:
-        return self.source_of is not None or self.debugger is not None
+        return self.has_stages or self.debugger is not None

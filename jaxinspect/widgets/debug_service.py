@@ -26,9 +26,13 @@ def _debug(debugger: "Debugger", params: Json, progress: Progress) -> Json:
         case "go_to_step":
             debugger.go_to_step(params["step"])
         case "break_at":
-            debugger.break_at(**params["at"])
-        case "clear":
-            debugger.clear(debugger.breakpoints[params["index"]])
+            added = debugger.break_at(**params["at"])
+            if sum(x.text == added.text for x in debugger.breakpoints) > 1:
+                debugger.clear(added)
+        case "clear":  # It may be gone already, through a second click or another view.
+            for point in debugger.breakpoints:
+                if point._serial == params["serial"]:
+                    debugger.clear(point)
     return _state(debugger)
 
 
@@ -45,9 +49,14 @@ def _state(debugger: "Debugger") -> Json:
             for node, step, count in stop._loops()
         ],
         "rows": [row._asdict() for row in stop._rows()],
+        "notes": stop._notes(),
         "canGoBack": bool(debugger._history),
         "breakpoints": [
-            {"text": x.text, "nodes": [] if x._test else [node.id for node in x._depths]}
+            {
+                "serial": x._serial,
+                "text": x.text,
+                "nodes": [] if x._test else [node.id for node in x._depths],
+            }
             for x in debugger.breakpoints
         ],
         **catalog.tables(),

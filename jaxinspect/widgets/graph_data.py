@@ -70,6 +70,7 @@ class _Encoder:
             "primals": [node.primal for node in backward],
             "recomputed": [node.id for node in backward if node.role == "recomputed"],
             "sums": {node.id: str(node.accumulates) for node in sums},
+            "sumsUpTo": self._backward.sums_up_to,
             "residuals": [
                 [x.node, x.nbytes, place(x.location), self._listing([x.value], 1)[1]]
                 for x in graph.residuals
@@ -93,6 +94,7 @@ class _Encoder:
             data["op"] = box.node.op
             if callback := callback_in(box.node):
                 data["callback"] = callback.title
+                data["operands"] = [str(x.type) for x in callback.inputs]
         if box.twin:
             data["twin"] = self._numbers.get(box.twin)
         return data

@@ -1,8 +1,11 @@
 """What the panel shows of a program alone: its stages, and their Python."""
 
+import ast
+import sys
 from collections.abc import Sequence
 
 from ..model import Trace
+from ..render import units
 from ..render.highlight import highlight
 from ..render.subject import Subject
 from .catalog import Json
@@ -25,7 +28,37 @@ def program_data(subject: Subject, written: Sequence[Trace]) -> Json:
 def python_data(subject: Subject, number: int) -> Json:
     assert subject.source_of
     source = subject.source_of(number)
-    return {"text": source.text, "runs": highlight(source.text.splitlines()), "lines": source.lines}
+    return {
+        "text": source.text,
+        "runs": highlight(source.text.splitlines()),
+        "lines": source.lines,
+        "needs": _what_it_needs(source.text),
+    }
+
+
+def _what_it_needs(module: str) -> str:
+    """Whether a copy of the module runs elsewhere, as a sentence."""
+    packages, kept = set(), 0
+    for node in ast.walk(ast.parse(module)):
+        match node:
+            case ast.Import(names=names):
+                packages |= {x.name.partition(".")[0] for x in names}
+            case ast.ImportFrom(module=str(name)):
+                packages.add(name.partition(".")[0])
+            case ast.Call(func=ast.Name(id="kept") | ast.Attribute(attr="kept")):
+                kept += 1
+    if kept and "jaxinspect" in packages:
+        return (
+            f"It runs only in the Python process that made it: `kept(…)` fetches "
+            f"{units.count(kept, 'object')} that text cannot hold, such as a large array. "
+            "To run it elsewhere, put each object in place of its call."
+        )
+    if "__main__" in packages:
+        return "It imports from `__main__`, so it runs only beside your own definitions."
+    others = sorted(packages - {"jax", "numpy", *sys.stdlib_module_names})
+    if others:
+        return f"A module that needs JAX and {', '.join(f'`{x}`' for x in others)}."
+    return "A module that runs by itself."
 
 
 def _python_or_error(subject: Subject, number: int) -> Json:

@@ -107,6 +107,7 @@ def _callback(callback: Callback, catalog: Catalog) -> Json:
         "signature": tables.callback_signature(callback),
         "arguments": _tensors(_by_path(callback.argument_paths, callback.arguments), catalog),
         "results": _tensors(_by_path(callback.result_paths, callback.results), catalog),
+        "operands": [*map(str, callback.arguments)],
         "callsText": tables.calls_of(callback),
         "device": callback.device,
         "inlined": callback.inlined,

@@ -1,30 +1,22 @@
 """What the kernel does for the Run tab. JAX loads only when it is asked to do something."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Any
 
-from ..model import Callback, Trace
 from ..model.progress import Progress
 from ..render import units
 from ..render.subject import Subject
 from .catalog import Json
 from .run_data import comparison_data, comparisons_in, profile_data
 from .sessions import trace_of
+from .subcalls import find_subcall
 
 if TYPE_CHECKING:
     from ..execute.runs import Run
 
 _MOST_COMPARISONS = 20
 _MOST_PROFILES = 4
-
-
-@runtime_checkable
-class _KeepsRuns(Protocol):
-    """The kernel of a recording. That of a program has a run only for each stage."""
-
-    @property
-    def runs(self) -> Iterable["Run"]: ...
 
 
 def data(subject: Subject) -> Json:
@@ -78,24 +70,14 @@ def _target(subject: Subject, params: Json) -> tuple["Run", Json]:
         part: Json = {key: params[key] for key in ("nodes", "name") if key in params}
         return subject.kernel.run_of(trace), part
     callback = next(x for x in subject.log.callbacks if x.id == params["callback"])
-    for run in _runs_around(subject, callback):
-        for node in run.graph.nodes:
-            is_here = node.title == callback.name and node.location == callback.location
-            if node.op == "accelerate" and is_here:
-                return run, {"nodes": [node.id], "name": callback.name}
-    raise NotReplayableError(callback.name, "no call of it was kept")
-
-
-def _runs_around(subject: Subject, callback: Callback) -> Iterator["Run"]:
-    """The runs that may hold a subcall. One that plain Python made belongs to no trace."""
-    assert subject.kernel is not None
-    trace: Trace | None = callback.trace
-    while trace and trace.parent:
-        trace = trace.parent
-    if trace:
-        yield subject.kernel.run_of(trace)
-    elif isinstance(subject.kernel, _KeepsRuns):
-        yield from (run for run in subject.kernel.runs if run.trace is None)
+    found = find_subcall(subject, callback)
+    if found is None:
+        raise NotReplayableError(callback.name, "no call of it with these types was kept")
+    run, node = found
+    types = ", ".join(map(str, callback.arguments))
+    has_namesake = sum(x.name == callback.name for x in subject.log.callbacks) > 1
+    name = units.shorten(f"{callback.name}({types})", 60) if has_namesake else callback.name
+    return run, {"nodes": [node.id], "name": name}
 
 
 REQUESTS: dict[str, Callable[[Subject, Json, Progress], Json]] = {

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..model import Value
 from ..model.progress import Progress
+from ..render.numbers import distinct_texts
 from ..render.subject import Subject
 from .catalog import Json
 from .cotangents import Cotangents
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from ..execute.debugger import Debugger
     from ..execute.outline import Outline
     from ..execute.places import StepOf
+    from ..execute.summaries import Summary
 
 _MOST_CHOICES = 32
 _NO_ARRAY = "It neither reads nor gives an array."
@@ -52,7 +54,8 @@ def _value(debugger: "Debugger", params: Json, _progress: Progress) -> Json:
         return step
 
     try:
-        return answer | _array_data(replay.value(value, step_of), params.get("index", []))
+        array = _array_data(replay.value(value, step_of), params.get("index", []))
+        return answer | array | {"notes": replay.notes_on([value])}
     except (NotReachedError, UnavailableError) as error:  # Another step or choice may have one.
         return answer | {"why": str(error)}
 
@@ -61,8 +64,9 @@ def _choices(outline: "Outline", params: Json) -> list[tuple[str, Value]]:
     """By name: what `nodes` give and read, or `values` themselves, or the `gradientsOf` values."""
     if "nodes" in params:
         nodes = [outline.graph.nodes[number] for number in params["nodes"]]
-        gives, reads = outline.gives(nodes)[:_MOST_CHOICES], outline.reads(nodes)[:_MOST_CHOICES]
-        given = [(_result_name(outline, x), x) for x in gives]
+        gives = outline.gives(nodes, params.get("last"))[:_MOST_CHOICES]
+        given = [(outline.name_of(x), x) for x in gives]
+        reads = outline.reads(nodes)[:_MOST_CHOICES]
         return given + [(f"reads {outline.name_of(x)}", x) for x in reads]
     by_id = {value.id: value for value in outline.owner}
     wanted = params["values" if "values" in params else "gradientsOf"]
@@ -71,13 +75,6 @@ def _choices(outline: "Outline", params: Json) -> list[tuple[str, Value]]:
         return [(outline.name_of(x), x) for x in values]
     cotangents = Cotangents(outline.graph)
     return [(f"∂ {outline.name_of(x)}", found) for x in values if (found := cotangents.of(x))]
-
-
-def _result_name(outline: "Outline", value: Value) -> str:
-    """A derivative's factor is computed on its operation's line, and is not that one's result."""
-    producer = value.producer
-    is_factor = producer is not None and outline.graph.nodes[producer].role == "residual"
-    return "saved for ∂ " * is_factor + outline.name_of(value)
 
 
 def _array_data(array: Any, wanted: list[int]) -> Json:
@@ -89,19 +86,35 @@ def _array_data(array: Any, wanted: list[int]) -> Json:
     ]
     cells, cell_size = summaries.plane_of(array, index)
     figures = {"min": summary.min, "max": summary.max, "mean": summary.mean}
+    texts = iter(_texts(cells.ravel().tolist(), digits=3))
     return {
         "dtype": summary.dtype,
         "rank": len(summary.shape),
         "size": sum(summary.histogram) + summary.nan_count + summary.inf_count,
         "figures": {name: _number(x) for name, x in figures.items() if x is not None},
+        "figureTexts": summary._figure_texts,
         "counts": {"NaN": summary.nan_count, "inf": summary.inf_count, "zero": summary.zero_count},
         "histogram": summary.histogram,
+        "edgeTexts": _edge_texts(summary),
         "elements": summary._brief if summary.elements else None,
         "leading": leading,
         "index": index,
         "cells": [[_number(x) for x in row] for row in cells.tolist()],
+        "cellTexts": [[next(texts) for _ in row] for row in cells],
         "cellSize": cell_size,
     }
+
+
+def _edge_texts(summary: "Summary") -> list[str]:
+    """The edges of the histogram's bins."""
+    low, high, bins = summary.min, summary.max, len(summary.histogram)
+    if low is None or high is None:
+        return []
+    return _texts([low + (high / bins - low / bins) * x for x in range(bins)] + [high], digits=3)
+
+
+def _texts(numbers: list[Any], digits: int) -> list[str]:
+    return ["NaN" if text == "nan" else text for text in distinct_texts(numbers, digits)]
 
 
 def _magnitudes(debugger: "Debugger", params: Json, progress: Progress) -> Json:

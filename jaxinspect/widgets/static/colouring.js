@@ -55,7 +55,9 @@ function colourScale(numbers, isLog) {
  * @returns {import("./dom.js").Child} The legend.
  */
 export function paintColouring(graph, colouring, drawn) {
-  const read = (box, side) => reading(colouring, nodesOf(graph, box, side));
+  // A gradient's sum over several uses is not the value of the one box that it is paired with.
+  const isSharedSum = (box, side, node) => colouring.combine === "last" && side === "backward" && graph.sumsUpTo[node] >= box.first + box.size;
+  const read = (box, side) => reading(colouring, nodesOf(graph, box, side).filter((node) => !isSharedSum(box, side, node)));
   const rows = drawn.map(({ element, box, side }) => {
     const instances = (box.twin ?? box).kind === "repeat" ? (box.twin ?? box).children : [];
     return { element, ...read(box, side), cells: instances.map((x) => read(x, box.twin ? "backward" : side)) };

@@ -125,3 +125,12 @@ export function isSameLine(a, b) {
 export function drawsCallback(box, callback) {
   return box.callback === callback.name && isSameLine(box.at, callback.at);
 }
+
+/**
+ * One line can bind a callback at several types, each with a box of its own.
+ * @param {Box} box One that draws it.
+ * @param {Callback} callback
+ */
+export function hasTypesOf(box, { operands }) {
+  return String(box.operands.slice(box.operands.length - operands.length)) === String(operands);
+}

@@ -3,7 +3,7 @@
 import { IndexInput } from "./controls.js";
 import { lineage, placesOf } from "./data.js";
 import { detailsHeading, linkedSource, section } from "./details-parts.js";
-import { button, fill, html, link } from "./dom.js";
+import { button, fill, html, link, prose } from "./dom.js";
 import { boxOfNode, inUsersTerms, nodesOf } from "./nodes.js";
 import { Task } from "./task.js";
 
@@ -51,7 +51,7 @@ export function showStop(store, state, hasMoved = true) {
  * @param {?HTMLElement} value
  */
 export function stopDetails(store, value) {
-  const { nodes, at, phase, reason, rows, stack } = store.stop;
+  const { nodes, at, phase, reason, rows, stack, notes } = store.stop;
   const row = ({ name, node, type, text }) => {
     const label = node === null ? name : link(name, () => store.revealNode(store.trace, node));
     return html("div.ji-sample", {}, html("code.ji-path", {}, label), " ", html("code.ji-quiet", {}, type), html("div", {}, html("code", {}, text)));
@@ -61,6 +61,7 @@ export function stopDetails(store, value) {
     nodes.length ? detailsHeading(at?.function ?? store.graph.name, "paused in", `${phase} pass${reason && ` · stopped at ${reason}`}`) : detailsHeading(store.graph.name, "finished", ""),
     section("Source", linkedSource(store, at)),
     [...Map.groupBy(rows, (x) => x.role)].map(([role, group]) => section(role, group.map(row))),
+    notes.map((note) => html("p.ji-notice", {}, prose(note))),
     value,
     section("Called from", callers.map((place) => html("div.ji-quiet", {}, `${place.label}, in ${place.function}`))),
   ];
@@ -87,8 +88,8 @@ export function debugBar(store) {
     const { item, side, graph } = store;
     const [node] = item?.children ? nodesOf(graph, item, side) : [];
     if (node === undefined) return;
-    const index = store.stop.breakpoints.findIndex((x) => x.nodes.includes(node));
-    if (index >= 0) send("clear", { index });
+    const point = store.stop.breakpoints.find((x) => x.nodes.includes(node));
+    if (point) send("clear", { serial: point.serial });
     else send("break_at", { at: { node } });
   };
 
@@ -118,7 +119,8 @@ export function debugBar(store) {
     if (stop === shown) return;
     shown = stop;
     const loop = stop.loops.at(-1);
-    const chips = stop.breakpoints.map(({ text }, index) => button(`● ${text} ✕`, `Remove the breakpoint at ${text}`, () => send("clear", { index })));
+    // The second half of a double click lands on the chip that has moved into the first one's place.
+    const chips = stop.breakpoints.map(({ text, serial }) => button(`● ${text} ✕`, `Remove the breakpoint at ${text}`, (event) => event.detail < 2 && send("clear", { serial })));
     const step = loop && stepInput.show(`In ${loop.name}, step`, loop.step, loop.count, (step) => send("go_to_step", { step }));
     fill(controls, moving, by, step, breaks, chips);
   };

@@ -25,10 +25,10 @@ const STAGE_MEANINGS = {
 const CUT_OFF_NOTICE = "The kernel has stopped or restarted. You can still read this panel. To replay, debug or time, run the cell again.";
 
 /** @param {Store} store */
-function tabNames({ canReplay, report: { isProgram, stop, diagnosis } }) {
+function tabNames({ canReplay, report: { isProgram, stop, diagnosis, python } }) {
   if (stop) return ["Graph"];
   if (!isProgram) return Object.keys(TABS).filter((tab) => tab !== "Python");
-  return [...(canReplay || diagnosis.findings.length ? ["Findings"] : []), "Graph", "Python", "Run"];
+  return [...(canReplay || diagnosis.findings.length ? ["Findings"] : []), "Graph", ...(python ? ["Python"] : []), "Run"];
 }
 
 /** @param {import("./data.js").Finding} finding */

@@ -1,6 +1,6 @@
 /** The Python tab: a program as a module, with its lines tied to the graph. */
 
-import { button, fill, html, showIn } from "./dom.js";
+import { button, fill, html, prose, showIn } from "./dom.js";
 import { rowAfterKey } from "./focus.js";
 import { boxOfNode, covers, nodesOf } from "./nodes.js";
 
@@ -15,15 +15,15 @@ function boxFor({ graph, opened }, nodes) {
 }
 
 /**
- * @param {string} text
+ * @param {{text: string, needs: string}} python
  * @param {HTMLElement} code Where that text is shown.
  */
-function copyBar(text, code) {
-  const note = html("span.ji-quiet", { role: "status" }, "A module that runs by itself.");
+function copyBar({ text, needs }, code) {
+  const note = html("span.ji-quiet", { role: "status" }, prose(needs));
   const copy = async () => {
     try {
       await navigator.clipboard.writeText(text);
-      fill(note, "Copied.");
+      fill(note, "Copied. ", prose(needs));
     } catch {
       getSelection().selectAllChildren(code); // A page on plain HTTP has no clipboard.
       fill(note, "The browser refused. It is selected, so copy it with the keys.");
@@ -57,7 +57,7 @@ export function pythonTab(store) {
       return html("div", { class: nodes && "linked", onclick }, html("span.ji-gutter", {}, `${index + 1} `), code);
     });
     const code = html("div.ji-source", { tabindex: 0, "aria-label": "Python. Up and down select a line.", onkeydown }, rows);
-    fill(element, copyBar(python.text, code), code);
+    fill(element, copyBar(python, code), code);
   };
 
   const update = () => {

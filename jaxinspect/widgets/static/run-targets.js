@@ -18,12 +18,13 @@ function targetsOf({ report, trace, item, side, graph }) {
   const namesakes = Map.groupBy(traces, where);
   const numbered = (x) => (namesakes.get(where(x)).length > 1 ? `${where(x)}, trace ${x.id}` : where(x));
   const subcalls = report.callbacks.filter((x) => x.kind === "accelerate");
+  const typed = (x) => (subcalls.some((y) => y !== x && where(y) === where(x)) ? `${x.name}(${x.operands.join(", ")}) on ${x.device}, ${x.at?.label ?? ""}` : where(x));
   const name = item?.size && (side === "backward" ? "∂ " : "") + instanceLabel(item);
   const hasNodes = name && nodesOf(graph, item, side).length > 0;
   return [
     hasNodes && { key: "box", group: "Selected box", label: name, params: () => ({ trace: trace.id, name, nodes: nodesOf(graph, item, side) }) },
     traces.map((x) => ({ key: `trace ${x.id}`, group: "Functions", label: numbered(x), params: () => ({ trace: x.id }) })),
-    subcalls.map((x) => ({ key: `callback ${x.id}`, group: "Subcalls", label: where(x), params: () => ({ callback: x.id }) })),
+    subcalls.map((x) => ({ key: `callback ${x.id}`, group: "Subcalls", label: typed(x), params: () => ({ callback: x.id }) })),
   ].flat().filter(Boolean);
 }
 

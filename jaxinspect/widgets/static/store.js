@@ -1,6 +1,6 @@
 /** The one selection that all tabs share, and every way of changing it. */
 
-import { drawsCallback, findingsOf, graphsOf, isSameLine, lineage } from "./data.js";
+import { drawsCallback, findingsOf, graphsOf, hasTypesOf, isSameLine, lineage } from "./data.js";
 import { boxOfNode, inUsersTerms } from "./nodes.js";
 
 export class Store {
@@ -133,7 +133,8 @@ export class Store {
   /** @param {import("./data.js").Callback} callback */
   async selectCallback(callback) {
     await this.selectTrace(callback.trace, { callback, focus: "callback" });
-    const box = this.graph?.boxes.find((box) => drawsCallback(box, callback));
+    const boxes = this.graph?.boxes.filter((box) => drawsCallback(box, callback)) ?? [];
+    const box = boxes.find((x) => hasTypesOf(x, callback)) ?? boxes[0];
     if (box && this.callback === callback) this.set({ item: box, opened: this.viewOf(box) });
   }
 
@@ -161,7 +162,9 @@ export class Store {
    */
   selectItem(item, side = "forward") {
     const bound = item ? this.report.callbacks.filter((x) => drawsCallback(item, x)) : [];
-    const callback = bound.find((x) => x.trace === this.trace) ?? bound[0] ?? null;
+    const typed = bound.filter((x) => hasTypesOf(item, x));
+    const likely = typed.length ? typed : bound;
+    const callback = likely.find((x) => x.trace === this.trace) ?? likely[0] ?? null;
     this.set({ item, side, callback, entry: null, focus: item ? "item" : "trace" });
   }
 

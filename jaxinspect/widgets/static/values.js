@@ -1,16 +1,16 @@
 /** The real value of the selection, and the magnitude of everything. */
 
-import { heatmapChart, histogramChart, numberText } from "./charts.js";
+import { heatmapChart, heatmapHasWords, histogramChart, numberText } from "./charts.js";
 import { IndexInput, offer } from "./controls.js";
 import { button, fill, html, prose } from "./dom.js";
 import { nodesOf } from "./nodes.js";
 import { Task } from "./task.js";
 
 /** @param {Record<string, any>} array */
-function arrayFigures({ figures, counts, dtype, size }) {
+function arrayFigures({ figureTexts, counts, dtype, size }) {
   const figure = (name, text, isAlarming) => html("div", { class: isAlarming && "ji-flag" }, html("span.ji-quiet", {}, name), html("b", {}, text));
   const caveat = dtype.startsWith("complex") ? "Of the absolute values." : dtype.startsWith("key") ? "Of the keys' data." : dtype === "bool" && "True is 1.";
-  const numbers = Object.entries(figures).map(([name, x]) => figure(name, numberText(x)));
+  const numbers = Object.entries(figureTexts).map(([name, text]) => figure(name, text));
   const tallies = Object.entries(counts).map(([name, count]) => figure(name, count.toLocaleString("en"), count > 0 && name !== "zero"));
   return size > 1 && [html("div.ji-figures", {}, numbers, tallies), caveat && html("p.ji-quiet", {}, caveat)];
 }
@@ -42,7 +42,7 @@ export class ValueView {
     if (focus !== "item") return null;
     if (item.values) return { [side === "forward" ? "values" : "gradientsOf"]: item.values.slice(1).map((index) => graph.values[index][2]) };
     const nodes = nodesOf(graph, item, side);
-    return nodes.length ? { nodes } : null;
+    return nodes.length ? { nodes, last: item.first + item.size - 1 } : null;
   }
 
   /** @returns {?HTMLElement} */
@@ -98,12 +98,14 @@ export class ValueView {
 
   /** @param {Record<string, any>} array */
   pictures(array) {
-    const { size, figures, leading, index, elements, dtype } = array;
+    const { size, figures, leading, index, elements, dtype, notes } = array;
     if (!size) return html("p.ji-quiet", {}, "It has no elements.");
     const axes = leading.map((count, axis) => this.input(`axis ${axis}`).show(`axis ${axis}`, index[axis], count, (x) => this.choose({ ...this.options, index: index.with(axis, x) })));
     const isListed = elements && (size === 1 || !dtype.includes("float"));
+    const isSaidAbove = this.store.focus === "stop";
     return [
-      isListed && html("p", {}, html("code.ji-path", {}, elements)),
+      !isSaidAbove && notes.map((note) => html("p.ji-notice", {}, prose(note))),
+      (isListed || (elements && !heatmapHasWords(array))) && html("p", {}, html("code.ji-path", {}, elements)),
       arrayFigures(array),
       !elements && figures.min < figures.max && histogramChart(array),
       !isListed && [axes, heatmapChart(array)],

@@ -1,0 +1,169 @@
+"""Where a replay, one operation at a time, gives another result than the compiled program.
+
+XLA fuses operations and rounds differently. Cancellation can make that difference large.
+"""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..compat import jaxprs, silencing
+from ..model import Node, Value
+from ..model.text import for_stdout, printable
+from ..recorder.entries import is_deleted
+from ..render.numbers import distinct_texts
+from .frames import Frame, UnavailableError, is_call
+from .runs import Run
+from .summaries import is_numeric
+
+_TOLERANCE = 1e-3
+_SAMPLE = 10_000
+
+
+@dataclass(frozen=True, repr=False)
+class Mismatch:
+    """A result that the compiled program and the debugger's own steps disagree on."""
+
+    name: str
+    index: tuple[int, ...]
+    """The element that differs most."""
+    compiled: Any
+    stepped: Any
+    node: Node | None
+    """The first operation whose value changes when it is compiled with those before it."""
+
+    @for_stdout
+    def __str__(self) -> str:
+        compiled, stepped = distinct_texts([self.compiled, self.stepped])
+        element = f" at {list(self.index)}" if self.index else ""
+        text = (
+            f"The compiled run gives {compiled} for {self.name}{element}, "
+            f"but one operation at a time gives {stepped}."
+        )
+        if self.node:
+            place = f" at {self.node.location}" if self.node.location else ""
+            text += (
+                f" They part at `{self.node.call.name}`{place} (node {self.node.id}), "
+                "where XLA's fused code rounds differently."
+            )
+        return printable(text)
+
+    def __repr__(self) -> str:
+        return printable(f"<Mismatch in {self.name}: {self.compiled}, not {self.stepped}>")
+
+
+def real_results(run: Run) -> dict[Value, Any]:
+    """What the run gave at its top level. Results that were not kept are computed as it ran."""
+    if run.names is not None:
+        pairs = [(run.values[var], x) for var, x in run.seen.items() if var in run.values]
+        return {value: x for value, x in pairs if not is_deleted(x)}
+    results = run.outputs
+    if not results or any(x is None or is_deleted(x) for x in results):
+        results = _run_again(run) or results
+    kept = zip(run.graph.outputs, results, strict=False)
+    return {value: x for value, x in kept if x is not None and not is_deleted(x)}
+
+
+def _run_again(run: Run) -> Sequence[Any]:
+    """Empty if nothing in it is compiled, or if it needs a callback's answer."""
+    is_jitted = run.trace is not None and run.trace.kind == "jit"
+    if not (is_jitted or any(node.op == "jit" for node in run.graph.body.nodes)):
+        return ()
+    if any(map(silencing.obstacle_of, jaxprs.open_jaxpr(run.jaxpr).eqns)):
+        return ()
+
+    def evaluate(*inputs: Any) -> list[Any]:
+        return jaxprs.evaluate(silencing.silenced(run.jaxpr), inputs)
+
+    with silencing.replaying(run.x64):
+        results: list[Any] = (jax.jit(evaluate) if is_jitted else evaluate)(*run.inputs)
+    return results
+
+
+def worst_element(compiled: Any, stepped: Any) -> tuple[tuple[int, ...], Any, Any] | None:
+    """The index and both values where two arrays differ most, if by more than rounding."""
+    if compiled is stepped or not (is_numeric(compiled) and compiled.size):
+        return None
+    with silencing.replaying():
+        a, b = np.asarray(compiled), np.asarray(stepped)
+        is_inexact = jnp.issubdtype(a.dtype, jnp.inexact)
+        excess = _excess(a, b) if is_inexact else np.where(a != b, np.inf, 0)
+    index = np.unravel_index(np.argmax(excess), a.shape)
+    if excess[index] <= 1:
+        return None
+    return tuple(map(int, index)), a[index].item(), b[index].item()
+
+
+def _excess(a: Any, b: Any) -> Any:
+    """Each difference, in units of what rounding alone explains."""
+    tolerance = max(_TOLERANCE, 8 * float(jnp.finfo(a.dtype).eps))
+    wide = np.result_type(np.float32, a.dtype) if a.dtype.itemsize > 2 else np.float32
+    a, b = a.astype(wide), b.astype(wide)
+    sizes = np.abs(a.ravel()[:: a.size // _SAMPLE + 1])
+    sizes = np.sort(sizes[np.isfinite(sizes) & (sizes > 0)])
+    # An element that happens to be near zero is judged by the size of a typical one.
+    typical = sizes[(sizes.size - 1) // 2] if sizes.size else 0
+    excess = np.abs(a - b) / (tolerance * (np.abs(a) + typical))
+    is_same = (a == b) | (np.isnan(a) & np.isnan(b))
+    return np.where(is_same, 0, np.where(np.isnan(excess), np.inf, excess))
+
+
+def first_changed(frame: Frame, value: Value) -> Node | None:
+    """Bisects over what `value` depends on. Each trial compiles a part of the program."""
+    node = frame.producer(value)
+    if node is None or not _is_changed(frame, node):
+        return None
+    while True:
+        earlier = _needed_for(frame, node)
+        node = earlier[bisect_left(earlier[:-1], True, key=lambda x: _is_changed(frame, x))]
+        # Bisection can land after the first change, since unrelated branches lie between.
+        makers = filter(None, map(frame.producer, node.inputs))
+        changed = next((x for x in makers if _is_changed(frame, x)), None)
+        if changed is None:
+            break
+        node = changed
+    if is_call(node) or node.op == "cond":
+        inner = frame.enter(node)
+        return next(filter(None, (first_changed(inner, x) for x in inner.body.outputs)), node)
+    return node
+
+
+def _needed_for(frame: Frame, last: Node) -> list[Node]:
+    """In order, with `last` itself. What a callback gave counts as an input."""
+    needed, pending = {last}, [last]
+    while pending:
+        for node in map(frame.producer, pending.pop().inputs):
+            if node and node not in needed and not frame.obstacle(node):
+                needed.add(node)
+                pending.append(node)
+    return sorted(needed, key=lambda node: node.id)
+
+
+def _is_changed(frame: Frame, last: Node) -> bool:
+    if frame.obstacle(last):
+        return False
+    nodes = _needed_for(frame, last)
+    made = {value for node in nodes for value in node.outputs}
+    taken = dict.fromkeys(x for node in nodes for x in node.inputs if x not in made)
+    try:
+        literals = {x: frame.value(x) for x in taken if x.literal is not None}
+        arguments = {x: frame.value(x) for x in taken if x.literal is None}
+        stepped = [*map(frame.value, last.outputs)]
+    except UnavailableError:
+        return False
+
+    def fused(*arrays: Any) -> list[Any]:
+        known = literals | dict(zip(arguments, arrays, strict=True))
+        for node in nodes:
+            results = silencing.apply(frame.equation(node), [known[x] for x in node.inputs])
+            known.update(zip(node.outputs, results, strict=True))
+        return [known[x] for x in last.outputs]
+
+    with silencing.replaying(frame.x64):
+        compiled = jax.jit(fused)(*arguments.values())
+    return any(map(worst_element, compiled, stepped))

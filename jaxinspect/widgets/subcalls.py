@@ -1,0 +1,66 @@
+"""Finds the equation behind an accelerated subcall, where one line makes several."""
+
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Protocol, runtime_checkable
+
+from ..model import Callback, Node, Trace
+from ..render.calls import device_of
+from ..render.subject import Subject
+
+if TYPE_CHECKING:
+    from ..execute.runs import Run
+
+
+@runtime_checkable
+class _KeepsRuns(Protocol):
+    """The kernel of a recording. That of a program has a run only for each stage."""
+
+    @property
+    def runs(self) -> Iterable["Run"]: ...
+
+
+def find_subcall(subject: Subject, callback: Callback) -> "tuple[Run, Node] | None":
+    """The first equation with this binding's line, device and types, and the run that has it."""
+    by_types: dict[tuple[object, ...], tuple[Run, Node]] = {}
+    for run in _runs_around(subject, callback):
+        for node in run.graph.nodes:
+            is_forward_call = node.op == "accelerate" and node.phase != "backward"
+            if is_forward_call and (node.title, node.location, device_of(node)) == _site(callback):
+                by_types.setdefault(tuple((x.shape, x.dtype) for x in node.inputs), (run, node))
+    found = list(by_types.values())
+    siblings = [
+        x
+        for x in subject.log.callbacks
+        if _site(x) == _site(callback) and _outermost(x.trace) is _outermost(callback.trace)
+    ]
+    exact = [next((pair for pair in found if _takes(pair[1], x)), None) for x in siblings]
+    # vmap changes the types, but not the order in which the line made its calls.
+    is_in_order = not all(exact) and len(found) == len(siblings)
+    return (found if is_in_order else exact)[siblings.index(callback)]
+
+
+def _site(callback: Callback) -> tuple[object, ...]:
+    return callback.name, callback.location, callback.device
+
+
+def _takes(node: Node, callback: Callback) -> bool:
+    """Arrays that the function closes over come before its arguments."""
+    operands = node.inputs[len(node.inputs) - len(callback.arguments) :]
+    return [(x.shape, x.dtype) for x in operands] == [
+        (x.shape, x.dtype) for x in callback.arguments
+    ]
+
+
+def _outermost(trace: Trace | None) -> Trace | None:
+    while trace and trace.parent:
+        trace = trace.parent
+    return trace
+
+
+def _runs_around(subject: Subject, callback: Callback) -> Iterator["Run"]:
+    """The runs that may hold a subcall. One that plain Python made belongs to no trace."""
+    assert subject.kernel is not None
+    if trace := _outermost(callback.trace):
+        yield subject.kernel.run_of(trace)
+    elif isinstance(subject.kernel, _KeepsRuns):
+        yield from (run for run in subject.kernel.runs if run.trace is None)

@@ -27,9 +27,9 @@ PRIVATE = {
     "Trace": "depth has_graph size",
     "CacheEntry": "id",
     "Callback": "id argument_paths result_paths",
-    "Graph": "body",
-    "Node": "bodies call params scopes title",
-    "Value": "id type literal has_gradient",
+    "Graph": "body has_digests",
+    "Node": "bodies call params scopes title safe_params digest",
+    "Value": "id type literal has_gradient digest",
     "Tensor": "is_inexact",
     "Residual": "value",
     "Profile": "spans",
@@ -169,7 +169,14 @@ def test_the_json_of_diff_has_the_documented_attributes(capsys, tmp_path):
     empty.save(tmp_path / "empty.jir")
     main(["diff", str(tmp_path / "empty.jir"), SAMPLE, "--json"])
     report = json.loads(capsys.readouterr().out)
-    assert set(report) == {"differs", "changes", "figures", "new_findings", "resolved_findings"}
+    assert set(report) == {
+        "differs",
+        "not_compared",
+        "changes",
+        "figures",
+        "new_findings",
+        "resolved_findings",
+    }
     assert set(report["changes"][0]) == set(CLASSES["Change"])
     assert set(report["figures"][0]) == set(CLASSES["Figure"])
 

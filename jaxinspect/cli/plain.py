@@ -35,6 +35,7 @@ def diff_data(diff: Diff) -> Json:
         "differs": bool(diff),
         "changes": [_fields(x, _CHANGE) for x in diff.changes],
         "figures": [_fields(x, "name before after unit") for x in diff.figures],
+        "not_compared": diff.not_compared,
         "new_findings": _findings(diff.new_findings),
         "resolved_findings": _findings(diff.resolved_findings),
     }

@@ -27,6 +27,11 @@ class Equations:
     """None for a mere run, whose results are the values that it does not consume."""
     names: Mapping[Var, str] = field(default_factory=dict)
     output_names: Sequence[str] = ()
+    jaxpr: Jaxpr = None
+    consts: Sequence[Any] = ()
+    """The values of the jaxpr's constants, where they are known."""
+    digests: Mapping[Var, str] = field(default_factory=dict)
+    """For a mere run, the digest of each array that it reads from outside."""
 
 
 def open_jaxpr(jaxpr: Jaxpr) -> Jaxpr:
@@ -35,7 +40,7 @@ def open_jaxpr(jaxpr: Jaxpr) -> Jaxpr:
 
 def equations_of(jaxpr: Jaxpr, names: Sequence[str] | None = None) -> Equations:
     """`names` are those of the last inputs; JAX's own are the default."""
-    jaxpr = open_jaxpr(jaxpr)
+    jaxpr, consts = open_jaxpr(jaxpr), getattr(jaxpr, "consts", ())
     info = jaxpr.debug_info
     if names is None:
         names = info.arg_names or ()
@@ -47,6 +52,8 @@ def equations_of(jaxpr: Jaxpr, names: Sequence[str] | None = None) -> Equations:
         jaxpr.outvars,
         dict(zip(reversed(jaxpr.invars), reversed(names), strict=False)),
         paths if isinstance(paths, tuple) and len(paths) == len(jaxpr.outvars) else (),
+        jaxpr,
+        consts,
     )
 
 

@@ -1,21 +1,26 @@
 """Matches the boxes of two graphs by what they do, level by level."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from ..model import Graph, Value
+from ..model import Graph, Node, Value
 from ..render import units
 from ..render.box import Box
 from ..render.scene import describe
 from .alignment import align, gaps
+from .backward import backward_edit
 from .changes import Change, Kind, folded
-from .outlines import Outline, is_opaque, settings_of, stem_of
+from .outlines import Outline, is_opaque, stem_of
 from .ports import PortChange, arguments_of, compare_ports, results_of
-from .wiring import Span, rewired, swapped
-from .wording import names_text, ops_text, settings_text
+from .settings import Retyping
+from .wiring import ADJUSTMENTS, RESULTS, REWIRED, Wiring
+from .wording import likeness, names_text, ops_text
 
-_ADJUSTMENTS = ("convert_element_type", "broadcast_in_dim")
-_REWIRED = "it reads other values"
+Members = Sequence[tuple[Box, str]]
+
+_MOST_DETAILS = 3
+LEAST_LIKENESS = 0.5
+"""Of two functions with other names, for one to be taken for the other."""
 
 
 @dataclass(frozen=True)
@@ -31,12 +36,16 @@ class Comparison:
     """`changes` are causes. What merely follows from them is in `effects` and `retyped`."""
 
     def __init__(self, before: Graph, after: Graph) -> None:
-        self.before, self.after = old, new = Outline(before), Outline(after)
-        self.top = Level(old.root, new.root, ())
-        is_like = old.ops == new.ops and len(before.inputs) == len(after.inputs)
-        self._match(rewired(old, new) if is_like else set())
-        if not is_like and (places := swapped(old, new, self._spans)):
-            self._match(places)  # Again, to tell of them in order among the rest.
+        with_digests = before.has_digests and after.has_digests
+        old, new = Outline(before, with_digests), Outline(after, with_digests)
+        self.before, self.after, self.top = old, new, Level(old.root, new.root, ())
+        is_same = old.flow.computes_as(new.flow)
+        self._forget({})
+        if not is_same:
+            self._compare_members(self.top)
+            if rewired := Wiring(old, new, self._corresponding()).found:
+                self._forget(rewired)  # Again, to tell of them in order among the rest.
+                self._compare_members(self.top)
 
         causes = self._marked(compare_ports(arguments_of(before), arguments_of(after)))
         effects = self._marked(compare_ports(results_of(before), results_of(after)))
@@ -47,28 +56,52 @@ class Comparison:
             causes = [x for x in causes if x[1].kind == "changed"] + self._found
         else:
             causes += self._found + self._updates
-        if self._rewired and not effects and (len(new.nodes) in self._rewired or not causes):
-            causes.append(("", Change("changed", "result", "it is another value")))
+        if not is_same and (edit := backward_edit(old, new, self._edited, self._rewired)):
+            causes.append(("", Change("changed", "backward pass", edit)))
+        if (edit := self._rewired.get(RESULTS, "")) and not (weights and causes != weights):
+            edit = "it is another value" if edit == REWIRED else edit
+            causes.append(("", Change("changed", "result", edit)))
         if not causes:
-            causes, effects = effects or self._backward_change(), []
+            causes, effects = effects, []
+        if not (causes or is_same):
+            causes = [("", self._first_difference())]
         self.changes = [replace(change, function=after.name) for change in folded(causes)]
         self.effects = folded(effects)
 
-    def _match(self, places: set[int]) -> None:
-        """`places` are those of the later graph's nodes that read other values."""
+    def _forget(self, rewired: Mapping[int, str]) -> None:
+        """Start afresh. `rewired` is as `Wiring.found`."""
         self.marks: dict[Box | Value, Kind] = {}
         self.levels: dict[Level, list[Box]] = {}
         """Where each change was first met, and its boxes there."""
         self.retyped = 0
-        self._rewired = places
-        self._spans: list[Span] = []
+        self._rewired = rewired
+        self._pairs: list[tuple[Node, Node]] = []
+        self._edited: set[int] = set()
         self._found: list[tuple[str, Change]] = []
         self._updates: list[tuple[str, Change]] = []
         self._seen: set[object] = set()
-        self._compare_members(self.top)
 
-    def _is_rewired(self, span: slice) -> bool:
-        return bool(self._rewired) and not self._rewired.isdisjoint(range(span.start, span.stop))
+    def _corresponding(self) -> list[tuple[Node, Node]]:
+        old, new = self.before.graph.nodes, self.after.graph.nodes
+        if [x.op for x in old] == [x.op for x in new]:
+            return list(zip(old, new, strict=True))
+        if self.before.ops == self.after.ops:
+            return list(zip(self.before.nodes, self.after.nodes, strict=True))
+        return self._pairs
+
+    def _first_difference(self) -> Change:
+        """For graphs that compute other things, though no box can be blamed."""
+        if node := self.after.flow.first_not_in(self.before.flow):
+            name = "backward pass" if node.phase == "backward" else node.call.name
+            return Change("changed", name, "it computes something else", location=node.location)
+        return Change("changed", "result", "it is another value")
+
+    def _rewirings(self, span: slice) -> list[str]:
+        nodes = self.after.nodes[span] if self._rewired else []
+        return [self._rewired[x.id] for x in nodes if x.id in self._rewired]
+
+    def _pair_up(self, a: slice, b: slice) -> None:
+        self._pairs += zip(self.before.nodes[a], self.after.nodes[b], strict=True)
 
     def _marked(self, ports: Iterable[PortChange]) -> list[tuple[str, Change]]:
         found = []
@@ -78,7 +111,11 @@ class Comparison:
         return found
 
     def _compare_members(self, level: Level) -> None:
-        old, new = self.before.members(level.before), self.after.members(level.after)
+        self._compare_lists(
+            level, self.before.members(level.before), self.after.members(level.after)
+        )
+
+    def _compare_lists(self, level: Level, old: Members, new: Members) -> None:
         keys = [self.before.keys(x) for x, _ in old], [self.after.keys(x) for x, _ in new]
         pairs = align(*keys)
         between = gaps(pairs, (len(old), len(new)))
@@ -87,23 +124,32 @@ class Comparison:
             if pair:
                 (one, _), (other, name) = old[pair[0]], new[pair[1]]
                 is_equal = keys[0][pair[0]][-1] == keys[1][pair[1]][-1]
-                if is_equal and not self._is_rewired(self.after.span(other)):
-                    self._spans.append((self.before.span(one), self.after.span(other)))
+                if is_equal and not self._rewirings(self.after.span(other)):
+                    self._pair_up(self.before.span(one), self.after.span(other))
                 else:
                     self._compare_boxes(level, one, other, name)
 
-    def _compare_runs(
-        self, level: Level, gone: Sequence[tuple[Box, str]], come: Sequence[tuple[Box, str]]
-    ) -> None:
+    def _compare_runs(self, level: Level, gone: Members, come: Members) -> None:
         old, new = [box for box, _ in gone], [box for box, _ in come]
         if old and new and self.before.contents(old) == self.after.contents(new):
             # The same operations, moved into or out of a function.
-            self._spans.append((self.before.span(*old), span := self.after.span(*new)))
-            if self._is_rewired(span):
-                self._note(level, "changed", [old[0], new[0]], names_text(new), _REWIRED)
+            self._pair_up(self.before.span(*old), span := self.after.span(*new))
+            if detail := _joined(self._rewirings(span)):
+                self._note(level, "changed", [old[0], new[0]], names_text(new), detail)
             return
-        self._note_run(level, "removed", self.before, old)
-        self._note_run(level, "added", self.after, new)
+        was = self.before.ops[self.before.span(*old)] if old else ()
+        now = self.after.ops[self.after.span(*new)] if new else ()
+        is_alike = likeness(was, now) >= LEAST_LIKENESS
+        if is_alike and len(old) == len(new) and not any(map(is_opaque, old + new)):
+            for one, (other, name) in zip(old, come, strict=True):  # Renamed, and edited too.
+                self._compare_boxes(level, one, other, name)
+        elif is_alike and _is_one_function(old):  # Moved out of a function, and edited too.
+            self._compare_lists(level, self.before.members(old[0]), come)
+        elif is_alike and _is_one_function(new):
+            self._compare_lists(level, gone, self.after.members(new[0]))
+        else:
+            self._note_run(level, "removed", self.before, old)
+            self._note_run(level, "added", self.after, new)
 
     def _note_run(self, level: Level, kind: Kind, outline: Outline, run: list[Box]) -> None:
         if run:
@@ -115,53 +161,61 @@ class Comparison:
         a, b = self.before.span(old), self.after.span(new)
         if not (is_opaque(old) or is_opaque(new)):
             if old.node and new.node:
-                self._spans.append((a := _first(a), b := _first(b)))
-                if detail := self._own_difference(a, b):
+                edits = self._edits(old, new, [(a.start, b.start)], Retyping())
+                if detail := _joined(edits + self._rewirings(slice(b.start, b.start + 1))):
                     self._note(level, "changed", [old, new], new.label, detail)
             self._compare_members(Level(old, new, (*level.path, name)))
-            return
-        if self.before.ops[a] == self.after.ops[b]:
-            self._spans.append((a, b))
-        if _types(old.inputs) == _types(new.inputs) or not self._has_same_ops(old, new):
-            if detail := self._difference(old, new):
-                self._note(level, "changed", [old, new], new.label, detail)
-        elif self._is_rewired(b):
-            self._note(level, "changed", [old, new], new.label, _REWIRED)
+        elif detail := self._difference(old, new):
+            self._note(level, "changed", [old, new], new.label, detail)
         else:
             self.retyped += 1
             self.marks |= {old: "changed", new: "changed"}
 
-    def _has_same_ops(self, old: Box, new: Box) -> bool:
-        """An operation on other types may convert or broadcast more, or less."""
-        ops = [
-            [op for op in x.ops[x.span(box)] if op not in _ADJUSTMENTS]
-            for x, box in ((self.before, old), (self.after, new))
-        ]
-        return ops[0] == ops[1]
-
     def _difference(self, old: Box, new: Box) -> str:
+        """Of two operations. Empty if they only work on other types."""
         before, after = self.before, self.after
         a, b = before.span(old), after.span(new)
-        is_source = old.outputs and new.outputs and _types(old.inputs) == _types(new.inputs)
-        if is_source and _types(old.outputs[:1]) != _types(new.outputs[:1]):
-            return f"{old.outputs[0].type} → {new.outputs[0].type}"
-        if before.ops[a] != after.ops[b]:
-            return ops_text(before.ops[a], after.ops[b])
-        is_retyped = before.types[a] != after.types[b]
-        return self._own_difference(a, b) or "other types inside" * is_retyped
+        details, retyping = [], Retyping(old.inputs, new.inputs)
+        is_retyped = _types(old.inputs) != _types(new.inputs)
+        has_other_result = describe(old.outputs[:1]) != describe(new.outputs[:1])
+        if has_other_result and old.outputs and new.outputs and not is_retyped:
+            details.append(f"{old.outputs[0].type} → {new.outputs[0].type}")
+            retyping.add(old.outputs, new.outputs)
+        was, now = list(range(a.start, a.stop)), list(range(b.start, b.stop))
+        if before.ops[a] != after.ops[b] and (is_retyped or details):
+            was = [i for i in was if before.ops[i] not in ADJUSTMENTS]
+            now = [j for j in now if after.ops[j] not in ADJUSTMENTS]
+        if [before.ops[i] for i in was] != [after.ops[j] for j in now]:
+            return _joined([*details, ops_text(before.ops[a], after.ops[b])])
+        details += self._edits(old, new, list(zip(was, now, strict=True)), retyping)
+        details += self._rewirings(b)
+        return _joined(details) or ("" if is_retyped else "other types inside")
 
-    def _own_difference(self, a: slice, b: slice) -> str:
-        """Of nodes with the same operations: their settings, or what they read."""
-        for one, other in zip(self.before.settings[a], self.after.settings[b], strict=True):
-            if one != other:
-                return settings_text(one, other)
-        return _REWIRED if self._is_rewired(b) else ""
+    def _edits(
+        self, old: Box, new: Box, places: list[tuple[int, int]], retyping: Retyping
+    ) -> list[str]:
+        """How the settings of the nodes at `places` differ, beyond what their types explain."""
+        before, after = self.before, self.after
+        edits: list[str] = []
+        is_single = sum(after.ops[j] not in ADJUSTMENTS for _, j in places) <= 1
+        for i, j in places:
+            was, now = before.nodes[i], after.nodes[j]
+            self._pairs.append((was, now))
+            retyping.add(was.inputs, now.inputs)
+            if before.settings[i] != after.settings[j]:
+                is_users = is_single or (was is old.node and now is new.node)
+                edits += retyping.edits(before.settings[i], after.settings[j], is_users)
+        return edits
 
     def _note(self, level: Level, kind: Kind, boxes: list[Box], name: str, detail: str) -> None:
         location = boxes[-1 if kind == "changed" else 0].location
         found = self._updates if self._is_more_updating(level, kind, boxes) else self._found
         found.append((stem_of(name), Change(kind, name, detail, "", level.path, location)))
         self.marks |= dict.fromkeys(boxes, kind)
+        if kind != "removed":
+            self._edited.update(
+                range(boxes[-1 if kind == "changed" else 0].first, boxes[-1].last + 1)
+            )
         if (key := (kind, stem_of(name), detail, location)) not in self._seen:
             self._seen.add(key)
             self.levels.setdefault(level, []).extend(boxes)
@@ -176,23 +230,15 @@ class Comparison:
             return len(old) != len(new) and set(old) == set(new)
         return set(before.ops[before.span(level.before)]) == set(after.ops[after.span(level.after)])
 
-    def _backward_change(self) -> list[tuple[str, Change]]:
-        """With equal forward passes, a derivative rule or a checkpoint policy may still differ."""
-        old, new = self.before.graph.nodes, self.after.graph.nodes
-        ops = [[node.op for node in nodes] for nodes in (old, new)]
-        settings = zip(map(settings_of, old), map(settings_of, new), strict=False)
-        detail = (
-            ops_text(*ops)
-            if ops[0] != ops[1]
-            else next((settings_text(a, b) for a, b in settings if a != b), "")
-        )
-        has_backward = any(node.phase == "backward" for node in (*old, *new))
-        return [("", Change("changed", "backward pass", detail))] * bool(detail and has_backward)
+
+def _is_one_function(boxes: Sequence[Box]) -> bool:
+    return len(boxes) == 1 and boxes[0].kind in ("function", "scope") and not boxes[0].node
 
 
-def _first(span: slice) -> slice:
-    return slice(span.start, span.start + 1)
+def _joined(details: Iterable[str]) -> str:
+    distinct = list(dict.fromkeys(details))
+    return "; ".join(distinct[:_MOST_DETAILS] + (["…"] if len(distinct) > _MOST_DETAILS else []))
 
 
 def _types(values: Sequence[Value]) -> list[object]:
-    return [(value.shape, value.dtype) for value in values]
+    return [(value.shape, value.dtype, value.type.weak) for value in values]

@@ -86,6 +86,9 @@ def log_measures(log: Log) -> Measures:
     measures["compiles", "count"] = len(compiles)
     for entry in compiles:
         measures[f"compiles of {entry.name}", "count"] += 1
+    for entry in log.cache_entries:
+        if entry.cache == "compile":
+            measures[f"calls of {entry.name}", "count"] += entry.hits + (not entry.warm)
     measures["callback calls", "count"] = sum(x.calls for x in log.callbacks)
     measures["tracing", "seconds"] = sum(x.seconds for x in traces if x.parent is None)
     measures["compiling", "seconds"] = sum(x.seconds for x in compiles)

@@ -6,9 +6,11 @@ from itertools import accumulate
 
 from ..model import Graph, Node
 from ..render.box import Box
-from ..render.calls import call_labels
+from ..render.calls import CONTROL_FLOW
 from ..render.grouping import group
 from .alignment import Keys
+from .dataflow import Dataflow
+from .settings import Settings, settings_of
 
 _NUMBER = re.compile(r"\d+")
 
@@ -21,9 +23,12 @@ def stem_of(name: str) -> str:
 class Outline:
     """A backward pass follows from its forward pass, so it is left out, with what it saves."""
 
-    def __init__(self, graph: Graph) -> None:
-        self.graph, self.root = graph, group(graph)
-        is_kept = [node.role != "residual" for node in graph.nodes]
+    def __init__(self, graph: Graph, with_digests: bool) -> None:
+        self.graph, self.root, self.with_digests = graph, group(graph), with_digests
+        self.flow = Dataflow(graph, with_digests)
+        # The box of a plain gradient is its forward pass alone.
+        is_kept = [node.role != "residual" and node.id <= self.root.last for node in graph.nodes]
+        self._has_backward = any(node.phase == "backward" for node in graph.nodes)
         self._passes = list(_passes(self.root))
         for box in self._passes:
             is_kept[box.first : box.last + 1] = [False] * box.size
@@ -31,7 +36,13 @@ class Outline:
         self.nodes = [node for node in graph.nodes if is_kept[node.id]]
         self.ops = tuple([node.op for node in self.nodes])
         self.types = tuple(map(types_of, self.nodes))
-        self.settings = tuple(map(settings_of, self.nodes))
+        self.settings = tuple(map(self._settings_of, self.nodes))
+
+    def _settings_of(self, node: Node) -> Settings:
+        settings = settings_of(node, self.with_digests)
+        if node.op in CONTROL_FLOW and not self._has_backward:  # Else it returns what it saves too.
+            return *settings, ("results", str(len(node.outputs)))
+        return settings
 
     def span(self, *boxes: Box) -> slice:
         """Where the nodes of neighbouring boxes are in `nodes`, and in the tuples beside it."""
@@ -61,13 +72,6 @@ def types_of(node: Node) -> Hashable:
     """A call's own types are left out: they vary with what it saves, and its body has the rest."""
     values = () if node.bodies else (*node.inputs, *node.outputs)
     return tuple([(value.type.shape, value.type.dtype) for value in values])
-
-
-def settings_of(node: Node) -> tuple[str, ...]:
-    if node.bodies:
-        label, caption = call_labels(node)
-        return (caption or label,)
-    return (node.params, *[value.literal for value in node.inputs if value.literal])
 
 
 def is_opaque(box: Box) -> bool:

@@ -4,6 +4,10 @@ import base64
 from html import escape
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
+_SCHEMES = (
+    ".ji-diff {color-scheme: light} .ji-page .ji-diff {color-scheme: light dark} "
+    ':is([data-jp-theme-light="false"], .vscode-dark, [theme="dark"]) .ji-diff {color-scheme: dark}'
+)
 
 
 def fragment(text: str, picture: str | None) -> str:
@@ -13,7 +17,8 @@ def fragment(text: str, picture: str | None) -> str:
         source = f"data:image/svg+xml;base64,{base64.b64encode(picture.encode()).decode()}"
         description = "The graphs before and after"
         parts.append(
-            f'<img src="{source}" alt="{description}" style="max-width:100%;margin-top:1em">'
+            f'<style>{_SCHEMES}</style><img class="ji-diff" src="{source}" alt="{description}" '
+            'style="max-width:100%;margin-top:1em">'
         )
     return f"<div>{''.join(parts)}</div>"
 
@@ -24,6 +29,7 @@ def page(title: str, body: str) -> str:
         f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
         '<meta name="color-scheme" content="light dark"><link rel="icon" href="data:,">'
-        f'<title>{escape(title)} · jaxinspect</title></head>\n<body style="margin:24px">{body}'
+        f"<title>{escape(title)} · jaxinspect</title></head>\n"
+        f'<body class="ji-page" style="margin:24px">{body}'
         "</body></html>\n"
     )

@@ -1,5 +1,6 @@
 """Two graphs side by side. A sign and a kind of outline say what each colour says."""
 
+import re
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -30,9 +31,19 @@ def _stylesheet() -> str:
     return resources.files(__package__).joinpath("marks.css").read_text(encoding="utf-8")
 
 
-def to_svg(comparisons: Sequence[Comparison]) -> str:
+@cache
+def _dark_colours() -> str:
+    """An image cannot inherit the panel's colours, but it does learn its page's colour scheme."""
+    theme = resources.files("jaxinspect.widgets").joinpath("static/theme.css")
+    colours = re.findall(r"(--ji-[\w-]+): light-dark\(#\w+, (#\w+)\)", theme.read_text("utf-8"))
+    variables = "".join(f"{name}:{colour};" for name, colour in colours)
+    return f"<style>@media (prefers-color-scheme: dark) {{.ji-drawing {{{variables}}}}}</style>"
+
+
+def to_svg(comparisons: Sequence[Comparison], follows_theme: bool = False) -> str:
     drawing = draw(comparisons)
-    return svg.document(drawing.markup, drawing.width, drawing.height, "Before and after")
+    markup = (_dark_colours() if follows_theme else "") + drawing.markup
+    return svg.document(markup, drawing.width, drawing.height, "Before and after")
 
 
 def draw(comparisons: Sequence[Comparison]) -> Drawing:

@@ -44,7 +44,9 @@ def compare_ports(before: Sequence[Port], after: Sequence[Port]) -> Iterator[Por
     for i, j in pairs:
         (old_path, old), (path, new) = before[i], after[j]
         notes = [f"{_text(old.type)} → {_text(new.type)}"] * (_text(old.type) != _text(new.type))
-        notes += [f"was {old_path}"] * (stem_of(old_path) != stem_of(path))
+        is_renumbered = len(before) != len(after) and stem_of(old_path) == stem_of(path)
+        if old_path != path and not is_renumbered:
+            notes.append(f"was {old_path}")
         if notes:
             yield PortChange(Change("changed", path, ", ".join(notes)), (old, new))
     for gone, come in gaps(pairs, (len(before), len(after))):

@@ -1,5 +1,6 @@
 """The `Diff` that a user holds, and its text."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -31,15 +32,18 @@ class Diff:
         new_findings: Sequence[Finding],
         resolved_findings: Sequence[Finding],
         notes: Sequence[str],
+        not_compared: Sequence[str],
     ) -> None:
         self._comparisons = comparisons
         self._functions = functions
         self._notes = notes
+        self.not_compared: list[str] = list(not_compared)
+        """A sentence for each kind of thing that could differ unseen."""
         # A function that was traced ten times has its one change in each trace.
         self._changed: list[Comparison] = []
         seen: set[object] = set()
         for comparison in comparisons:
-            if new := {(x.function, x.kind, x.name, x.location) for x in comparison.changes} - seen:
+            if new := {_identity(x) for x in comparison.changes} - seen:
                 self._changed.append(comparison)
                 seen |= new
         found = [change for comparison in self._changed for change in comparison.changes]
@@ -70,7 +74,10 @@ class Diff:
         return page(self._summary(), self._html())
 
     def _html(self) -> str:
-        return fragment(str(self), self.to_svg() if self._changed else None)
+        from .pictures import to_svg
+
+        picture = to_svg(self._changed, follows_theme=True) if self._changed else None
+        return fragment(str(self), picture)
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
         return {"text/plain": str(self), "text/html": self._html()}
@@ -79,10 +86,18 @@ class Diff:
         parts = [units.count(len(self.changes), "change")] * bool(self.changes)
         parts += [units.count(len(self.new_findings), "new finding")] * bool(self.new_findings)
         parts += [f"{len(self.resolved_findings):,} resolved"] * bool(self.resolved_findings)
-        return " · ".join(parts) or ("Only counts differ" if self._moved else "No differences")
+        if parts or self._moved:
+            return " · ".join(parts) or "Only counts differ"
+        return (
+            "No graph to compare"
+            if self.not_compared and not self._comparisons
+            else "No differences"
+        )
 
     def __str__(self) -> str:
         parts = [self._summary(), *map(_comparison_text, self._changed), _lines(self._functions)]
+        if self.not_compared:
+            parts.append("\n  ".join(["Not compared", *self.not_compared]))
         parts.append(str(self.figures))
         if self.new_findings:
             parts += ["New findings", str(self.new_findings)]
@@ -97,6 +112,12 @@ class Diff:
 
     def __repr__(self) -> str:
         return f"<Diff: {self._summary()}>"
+
+
+def _identity(change: Change) -> object:
+    """Shapes are left out, as they differ from trace to trace."""
+    detail = re.sub(r"\[[\d,]*\]", "", change.detail)
+    return change.function, change.kind, change.name, change.location, detail
 
 
 def _lines(changes: Sequence[Change]) -> str:

@@ -1,6 +1,5 @@
 """A difference in a few words."""
 
-import re
 from collections import Counter
 from collections.abc import Sequence
 
@@ -28,12 +27,6 @@ def ops_text(before: Sequence[str], after: Sequence[str]) -> str:
     return "; ".join([f"{len(before):,} → {units.count(len(after), 'op')}", *parts])
 
 
-def settings_text(before: Sequence[str], after: Sequence[str]) -> str:
-    """Only the parameters and literals that differ."""
-    old, new = (
-        [x for text in side for x in re.split(r" (?=\w+=)", text)] for side in (before, after)
-    )
-    sides = ([x for x in old if x not in new] or old, [x for x in new if x not in old] or new)
-    return " → ".join(
-        units.shorten(" ".join(filter(None, side)) or "nothing", 60) for side in sides
-    )
+def likeness(before: Sequence[str], after: Sequence[str]) -> float:
+    """The share of two lists of operations that both have."""
+    return (Counter(before) & Counter(after)).total() / max(len(before), len(after), 1)

@@ -24,6 +24,8 @@ class Value:
     """The id of the node that computes it."""
     has_gradient: bool = False
     """In a forward pass, whether the backward pass sends a cotangent through it."""
+    digest: str = ""
+    """A hash of a captured array's contents, or all the digits of a literal that is rounded."""
 
     @property
     def shape(self) -> tuple[int | str, ...]:
@@ -86,6 +88,10 @@ class Node:
     """Forward work only for the backward pass, forward work done again there, or a sum there."""
     accumulates: Value | None = None
     """For an accumulation, the forward value whose uses it sums over."""
+    safe_params: str = ""
+    """`params` with only numbers, dtypes and the names of functions, for a copy without source."""
+    digest: str = ""
+    """A hash of what `params` leaves out: long or inexact parameters, and a callback's code."""
 
     def __str__(self) -> str:
         outputs = " ".join([f"{value}:{value.type}" for value in self.outputs]) or "_"
@@ -162,6 +168,8 @@ class Graph:
     residuals: list[Residual] = field(default_factory=list)
     inferred: int = 0
     """Backward nodes whose `primal` was inferred from lines and types, for want of a tag."""
+    has_digests: bool = False
+    """Whether its nodes and values have their `digest`. Those of a file in format 1 do not."""
 
     @property
     def inputs(self) -> tuple[Value, ...]:

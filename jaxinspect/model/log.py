@@ -30,6 +30,8 @@ class Log:
     """Only in the log of a file that was saved with its arrays."""
     versions: dict[str, str] = field(default_factory=dict)
     """Of what it was recorded with, such as `{"jax": "0.10.2"}`."""
+    has_source: bool = True
+    """False for a copy that was made with `source=False`."""
 
     @property
     def is_empty(self) -> bool:

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 
 from ..compat import jaxprs
+from ..compat.digests import note_constants
 from ..compat.jaxprs import Equations
 from ..model import Trace
 from ..transform.graph import build_graph
@@ -56,6 +57,10 @@ class Graphs:
         if missed and not equations.eqns:
             trace._graph, trace.note = None, "The recording had reached its limit on equations."
             return
+        if consts:
+            note_constants(equations.jaxpr, consts)
+            # A tracer must not be held, and has no contents anyway.
+            equations.consts = [None if isinstance(x, jax.core.Tracer) else x for x in consts]
         trace._graph = partial(_build, trace, equations, outer, missed)
         self._constant_bytes += sum(map(_bytes_held, consts))
         # A jaxpr's derivative rules can refer to tracers, which the leak checker would report.

@@ -1,73 +1,190 @@
-"""A log without source text and local paths, for sharing.
+"""A log for sharing, built only from what is known to be safe.
 
-It works on the tables, where every text is in reach, whichever field of the model holds it.
+`KEPT` says what becomes of every column. A column that it lacks stops the copy, and fails a test.
 """
 
-import os
 import re
-from collections.abc import Iterable
+from collections.abc import Callable
 from functools import cache
 from pathlib import PureWindowsPath
 from typing import Any
 
 from ..model import Log
 from ..model.collector import collector_paused
-from .tables import Document, document_of, log_of
+from .columns import Column
+from .names import Names
+from .retelling import retell
+from .schema import TABLES
+from .tables import Document, Tables, document_of, log_of
 
-_LEFT_OUT = "…"
-# Python's tracebacks indent a frame's source, and the marks under it, further than the frame.
-_FRAME = re.compile(r'^([ |]*)(File "[^\n]*", line \d+[^\n]*)(?:\n\1 [^\n]*)+', re.MULTILINE)
-_QUOTED_PATH = re.compile(r"""(?<=(['"]))(?:file://|~|[A-Za-z]:)?[/\\][^'"\n]*[/\\](?=[^\n]*\1)""")
-_FOLDERS = r"""(?:[^\s/\\'"`<>|:,;()]+[/\\]+)"""
-_BARE_PATH = re.compile(rf"(?:file://|(?<![\w/\\.~:)\]])(?:~|[A-Za-z]:)?)(?:/|\\\\?){_FOLDERS}+")
-_QUOTED_CODE = re.compile(r"`([^`\n]+)`")
-_NAME = re.compile(r"[\w.]*(\[[^\]]*\][\w.]*)*")
-_SHORTEST_LINE = 8
+Rule = Callable[[Names, Any], Any]
+"""Gives the cell of the copy for a cell of the original."""
+
+_WORDS = re.compile(r"[a-z_. -]*")
+_DEVICE = re.compile(r"(\w+(:\d+)?)?")
+_VERSION = re.compile(r"\d[\w.+]*")
+_DTYPE = re.compile(r"\w+(<\w+>)?")
+_DIMENSION = re.compile(r"[\w ,()*+^-]+")
+_HASH_OR_NUMBER = re.compile(r"[0-9a-f]{16}|[\d.e+j()-]*|[-(]?(inf|nan)[\w.+()-]*|True|False")
+_WRAPPED_LITERAL = re.compile(r"TypedInt\(-?\d+, dtype=\w+\)|\w+(<\w+>)?\[[\d,]*\](\(…\))?")
+_AXIS = r"(?:'\w+'|None|UNCONSTRAINED|[(), ])"
+_SHARDING = re.compile(rf"P\({_AXIS}*\) over mesh\((\w+=\d+(, )?)*\)|(\w+:\d+(, )?)+")
+_ERROR_TYPE = re.compile(r"[A-Za-z_]\w*(?=: |\n|$)")
+
+
+def _matching(*patterns: re.Pattern[str]) -> Rule:
+    def rule(names: Names, text: str | None) -> str | None:
+        is_safe = text is None or any(x.fullmatch(text) for x in patterns)
+        return text if is_safe else names.stand_in(text or "")
+
+    return rule
+
+
+def _keyed(keys: Rule, values: Rule = lambda _, cell: cell) -> Rule:
+    return lambda names, cell: {keys(names, k): values(names, x) for k, x in cell.items()}
+
+
+def _each(rule: Rule) -> Rule:
+    return lambda names, cell: [rule(names, item) for item in cell]
+
+
+def _left_out(blank: Callable[[], Any]) -> Rule:
+    return lambda _names, _cell: blank()
+
+
+def _error_type(_: Names, error: str | None) -> str | None:
+    """An error's text begins with the name of its class."""
+    found = _ERROR_TYPE.match(error or "")
+    return error and (found[0] if found else "An error")
+
+
+def _dimension(names: Names, size: int | str) -> int | str:
+    return size if isinstance(size, int) or _DIMENSION.fullmatch(size) else names.stand_in(size)
+
+
+def _file_name(_: Names, file: str) -> str:
+    return PureWindowsPath(file).name
+
+
+_NAME: Rule = Names.name
+_PATH: Rule = Names.path
+_VALUE: Rule = Names.value
+_OURS = _matching(_WORDS)  # A word that jaxinspect chooses from a list of its own.
+_NO_TEXT, _NO_ITEMS, _NO_KEYS = _left_out(str), _left_out(list), _left_out(dict)
+_NONE = _left_out(lambda: None)
+_RETOLD: Rule = lambda _, text: text and "…"  # noqa: E731
+"""Prose quotes source and values, so `retell` writes it anew from the other columns."""
+
+
+def _columns(unchanged: str, /, **rules: Rule) -> dict[str, Rule | None]:
+    return dict.fromkeys(unchanged.split()) | rules
+
+
+# fmt: off
+KEPT = {
+    "log": _columns(
+        "traces cache_entries callbacks internal_traces internal_cache_entries seconds findings "
+        "is_diagnosed timings profiles contents",
+        dropped=_keyed(_OURS), versions=_keyed(_OURS, _matching(_VERSION)),
+        has_source=_left_out(bool),
+    ),
+    "findings": _columns(
+        "severity location phase trace node path count",
+        kind=_OURS, title=_RETOLD, message=_RETOLD, remedy=_RETOLD, details=_NO_KEYS,
+        related=lambda _, lines: {f"related line {n}": x for n, x in enumerate(lines.values(), 1)},
+    ),
+    "traces": _columns(
+        "id parent location start seconds warm error_location size graph",
+        name=_NAME, kind=_NAME, arguments=_keyed(_PATH), thread=Names.thread, error=_error_type,
+        note=_RETOLD,
+    ),
+    "cache_entries": _columns(
+        "id key trace location previous hits start seconds warm reuse misses",
+        cache=_NAME, name=_NAME, miss_reason=_RETOLD, value=_NO_TEXT, note=_NO_TEXT,
+    ),
+    "keys": _columns(
+        "", arguments=_keyed(_PATH), static=_keyed(_PATH, _VALUE), structure=_keyed(_PATH, _NAME),
+        config=_keyed(_NAME, _VALUE),
+    ),
+    "callbacks": _columns(
+        "id location trace arguments results bindings calls seconds samples errors inlined "
+        "compile_seconds bytes_in bytes_out",
+        name=_NAME, kind=_OURS, argument_paths=_each(_PATH), result_paths=_each(_PATH),
+        rules=_keyed(_OURS, _NAME), device=_matching(_DEVICE), passes=_keyed(_OURS),
+    ),
+    "samples": _columns(
+        "call seconds bytes_in bytes_out",
+        arguments=_NO_KEYS, results=_NO_KEYS, error=_error_type, role=_OURS,
+    ),
+    "timings": _columns(
+        "trace_s compile_s first_run_s transfer_in run transfer_out bytes_in bytes_out speed_up "
+        "difference trace",
+        name=_NAME, device=_matching(_DEVICE), baseline=_matching(_DEVICE), notes=_NO_ITEMS,
+    ),
+    "spreads": _columns("median low high count"),
+    "profiles": _columns(
+        "compile_s run_s by_node unattributed_s shared_by_node by_line by_box operations flops "
+        "bytes_accessed peak_bytes spans trace",
+        name=_NAME, device=_matching(_DEVICE), by_phase=_keyed(_OURS), hlo=_NO_TEXT,
+        notes=_NO_ITEMS,
+    ),
+    "operations": _columns("seconds calls nodes", name=Names.stand_in, kind=_OURS, line=_NONE),
+    "shares": _columns("seconds backward_s shared_s node location", name=Names.label),
+    "spans": _columns("start seconds", name=Names.stand_in, track=Names.stand_in, label=_NO_TEXT),
+    "graphs": _columns("body nodes dropped partial residuals inferred has_digests", name=_NAME),
+    "bodies": _columns(
+        "inputs constants nodes outputs carries", name=_NAME, output_names=_each(_PATH),
+    ),
+    "nodes": _columns(
+        "id outputs inputs location call phase primal bodies role accumulates safe_params",
+        op=_NAME, params=_RETOLD, scopes=_each(_NAME), title=_NAME,
+        digest=_matching(_HASH_OR_NUMBER),
+    ),
+    "residuals": _columns("value node location"),
+    "values": _columns(
+        "id type producer has_gradient",
+        name=_PATH, literal=_matching(_HASH_OR_NUMBER, _WRAPPED_LITERAL),
+        digest=_matching(_HASH_OR_NUMBER),
+    ),
+    "calls": _columns("kind location parent is_library", name=_NAME),
+    "tensors": _columns("nbytes weak sharding", shape=_each(_dimension), dtype=_matching(_DTYPE)),
+    "shardings": _columns("parts", text=_matching(_SHARDING)),
+    "locations": _columns("line cell lines", file=_file_name, function=_NAME),
+    "contents": _columns("number trace", name=_NAME, inputs=_keyed(_PATH), outputs=_keyed(_PATH)),
+    "sources": _columns("", length=_left_out(int), lines=_NO_KEYS),
+    "arrays": _columns("dtype shape"),
+}
+# fmt: on
 
 
 def redacted(log: Log) -> Log:
     with collector_paused():
         document = document_of(log)
-        tables = document.tables
-        sources, locations = tables["sources"], tables["locations"]
-        lines = {line.strip() for kept in sources["lines"] for line in kept.values()}
-        clean = cache(_Cleaner(locations["file"], lines).clean)
-        locations["file"] = [PureWindowsPath(file).name for file in locations["file"]]
-        sources["lines"] = [{} for _ in sources["lines"]]
-        sources["length"] = [0 for _ in sources["length"]]
-
-        def visit(data: Any) -> Any:
-            if type(data) is list:
-                return list(map(visit, data))
-            if type(data) is dict:
-                return {clean(key): visit(value) for key, value in data.items()}
-            return clean(data) if type(data) is str else data
-
-        return log_of(Document(visit(tables), document.data))
+        names = Names(_values_among_names(document.tables))
+        tables = {
+            name: {x: _kept(KEPT[name][x], names, document.tables[name][x]) for x in table.columns}
+            for name, table in TABLES.items()
+        }
+        copy = log_of(Document(tables, document.data))
+        retell(copy)
+        return copy
 
 
-class _Cleaner:
-    def __init__(self, files: Iterable[str], lines: set[str]) -> None:
-        # Folders that are known by name can have spaces in them, which the patterns cannot guess.
-        folders = {os.path.dirname(file) for file in files} | {os.path.expanduser("~")}
-        known = sorted((x for x in folders if os.path.isabs(x) and len(x) > 3), key=len)[::-1]
-        names = "|".join(map(re.escape, known)) or "(?!)"
-        self._folders = re.compile(rf"(?<!\w)(?:{names})(?:[/\\]+{_FOLDERS}*|(?![\w-]))")
-        self._source = "\n".join(lines)
-        code = (x for x in lines if len(x) >= _SHORTEST_LINE and not _NAME.fullmatch(x.rstrip(",")))
-        self._lines = sorted(code, key=len, reverse=True)
+def _kept(rule: Rule | None, names: Names, column: Column) -> Column:
+    if rule is None:
+        return column
+    for_text = cache(lambda text: rule(names, text))
+    return [for_text(cell) if type(cell) is str else rule(names, cell) for cell in column]
 
-    def clean(self, text: str) -> str:
-        if "/" in text or "\\" in text or "File" in text:
-            text = _QUOTED_PATH.sub("", _FRAME.sub(r"\1\2", text))
-            text = self._folders.sub(lambda x: "" if x[0][-1] in "/\\" else _LEFT_OUT, text)
-            text = _BARE_PATH.sub("", text)
-        if not _NAME.fullmatch(text):
-            for line in self._lines:
-                text = text.replace(line, _LEFT_OUT)
-            text = _QUOTED_CODE.sub(self._without_code, text)
-        return text
 
-    def _without_code(self, quoted: re.Match[str]) -> str:
-        is_source = not _NAME.fullmatch(quoted[1]) and quoted[1] in self._source
-        return f"`{_LEFT_OUT}`" if is_source else quoted[0]
+def _values_among_names(tables: Tables) -> set[str]:
+    """A `debug.print` goes by its format, and the entry of a `ScopedCache` by its key."""
+
+    def rows(table: str, *columns: str) -> "zip[tuple[Any, ...]]":
+        return zip(*(tables[table][name] for name in columns), strict=True)
+
+    callbacks = list(rows("callbacks", "name", "kind"))
+    functions = {name for name, kind in callbacks if kind == "debug.callback"}
+    titles = {x for x, op in rows("nodes", "title", "op") if op.startswith("debug_")}
+    formats = {name for name, kind in callbacks if kind == "debug.print"} | (titles - functions)
+    return formats | {name for name, reuse in rows("cache_entries", "name", "reuse") if reuse}

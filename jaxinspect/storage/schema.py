@@ -67,7 +67,7 @@ TABLES = {
         dropped=Keyed(INTEGER, holder=Counter), seconds=NUMBER,
         findings=Many(Row("findings"), list), is_diagnosed=FLAG,
         timings=Many(Row("timings"), list), profiles=Many(Row("profiles"), list),
-        contents=Many(Row("contents"), list), versions=Keyed(TEXT),
+        contents=Many(Row("contents"), list), versions=Keyed(TEXT), has_source=FLAG,
     ),
     "findings": Table(
         Finding, kind=TEXT, severity=OneOf("error", "warning", "note"), location=_LOCATION,
@@ -129,7 +129,7 @@ TABLES = {
     "spans": Table(Span, name=TEXT, track=TEXT, start=NUMBER, seconds=NUMBER, label=TEXT),
     "graphs": Table(
         Graph, name=TEXT, body=Row("bodies"), nodes=_NODES, dropped=INTEGER, partial=FLAG,
-        residuals=Many(Row("residuals"), list), inferred=INTEGER,
+        residuals=Many(Row("residuals"), list), inferred=INTEGER, has_digests=FLAG,
     ),
     "bodies": Table(
         Body, name=TEXT, inputs=_VALUES, constants=_VALUES, nodes=_NODES, outputs=_VALUES,
@@ -140,11 +140,12 @@ TABLES = {
         location=_LOCATION, call=Row("calls"), scopes=Many(TEXT), phase=_PHASE,
         primal=Maybe(INTEGER), title=TEXT, bodies=Many(Row("bodies")),
         role=OneOf("", "residual", "recomputed", "accumulation"), accumulates=Maybe(Row("values")),
+        safe_params=TEXT, digest=TEXT,
     ),
     "residuals": Table(Residual, value=Row("values"), node=Maybe(INTEGER), location=_LOCATION),
     "values": Table(
         Value, id=INTEGER, type=Row("tensors"), name=TEXT, literal=Maybe(TEXT),
-        producer=Maybe(INTEGER), has_gradient=FLAG,
+        producer=Maybe(INTEGER), has_gradient=FLAG, digest=TEXT,
     ),
     "calls": Table(
         Call, name=TEXT, kind=OneOf("function", "module", "operation"), location=_LOCATION,

@@ -1,11 +1,37 @@
 """Brings a file of an older format up to the newest. docs/format.md says how to add one."""
 
+import re
 from collections.abc import Callable
+from copy import copy
+from typing import Any
 
 from .limits import damaged
 from .tables import Document
 
-STEPS: list[Callable[[Document], Document]] = []
+_NUMERIC_PARAMS = re.compile(r"(?: ?\w+=(?:[\d(), -]|True|False|b?float\d+|u?int\d+|bool)++)*+")
+
+
+def _add_columns(document: Document, table: str, **defaults: Any) -> None:
+    columns = document.tables[table]
+    rows = range(len(next(iter(columns.values()), ())))
+    columns |= {name: [copy(value) for _ in rows] for name, value in defaults.items()}
+
+
+def _to_format_2(document: Document) -> Document:
+    _add_columns(document, "log", has_source=True)
+    _add_columns(document, "graphs", has_digests=False)
+    _add_columns(document, "nodes", digest="")
+    _add_columns(document, "values", digest="")
+    nodes = document.tables["nodes"]
+    numeric = {x for x in set(nodes["params"]) if _NUMERIC_PARAMS.fullmatch(x)}
+    nodes["safe_params"] = [
+        params if params in numeric and op not in ("debug_print", "ffi_call") else ""
+        for op, params in zip(nodes["op"], nodes["params"], strict=True)
+    ]
+    return document
+
+
+STEPS: list[Callable[[Document], Document]] = [_to_format_2]
 """From format 1 to 2, from 2 to 3, and so on. A step spells out the names and values that it needs,
 since the schema and the model will move on."""
 

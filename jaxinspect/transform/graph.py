@@ -3,10 +3,14 @@
 import itertools
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from types import CodeType
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ..compat import jaxprs
+from ..compat.digests import digest_of, digests_of
 from ..compat.frames import Owner, owner_of
 from ..compat.jaxprs import Equation, Equations, Literal, Var
 from ..compat.tags import Tag
@@ -17,7 +21,7 @@ from .calls import CallTracker
 from .filing import Place, file_equations
 from .flow import mark_flow
 from .pairing import Clues, pair
-from .params import describe_params
+from .params import Params, describe_params
 from .residuals import find_residuals
 from .roles import mark_accumulations, mark_residual_work
 from .stacks import Stack, Stacks
@@ -43,7 +47,7 @@ class _Context:
 class _Operation(NamedTuple):
     """What a primitive and its parameters say, wherever they are used."""
 
-    params: str
+    params: Params
     title: str
     bodies: list[tuple[str, Any]]
 
@@ -66,7 +70,7 @@ def build_graph(
     builder = _Builder(Stacks(outer), arguments or {}, limit)
     with collector_paused():
         body = builder.body(name, equations, _Context())
-        graph = Graph(name, body, builder.nodes, builder.dropped, partial)
+        graph = Graph(name, body, builder.nodes, builder.dropped, partial, has_digests=True)
         if any(node.phase == "backward" for node in graph.nodes):
             _explain_gradient(graph, builder.clues, wrt, seeds)
     return graph
@@ -101,12 +105,17 @@ class _Builder:
     def body(self, name: str, equations: Equations, context: _Context) -> Body:
         values = {var: self._input(var, equations.names.get(var, "")) for var in equations.invars}
         inputs, constants = tuple(values.values()), []
+        digests = equations.digests
+        if equations.consts:
+            digests = digests_of(equations.jaxpr, equations.consts)
 
         def read(atom: Var) -> Value:
             if type(atom) is Literal:
-                return Value(next(self._ids), self._tensor(atom.aval), "", _literal_text(atom))
+                text, digest = _spell_literal(atom)
+                return Value(next(self._ids), self._tensor(atom.aval), "", text, digest=digest)
             if atom not in values:
-                values[atom] = Value(next(self._ids), self._tensor(atom.aval))
+                digest = digests.get(atom, "")
+                values[atom] = Value(next(self._ids), self._tensor(atom.aval), digest=digest)
                 constants.append(values[atom])
             return values[atom]
 
@@ -154,11 +163,12 @@ class _Builder:
         number, op, stack = len(self.nodes), eqn.primitive.name, place.own_stack
         phase, marks = place.phase, place.marks
         scopes = marks.scopes
-        params, title, bodies = self._operation(eqn)
+        (params, safe_params, digest), title, bodies = self._operation(eqn)
         is_reversed = phase == "backward" and "rematted_computation" not in scopes
         call = tracker.advance(place, eqn, title or op, is_reversed)
         location = _nearer_to_user(stack.location, context.location)
         node = Node(number, op, inputs, outputs, params, location, call, scopes, phase, None, title)
+        node.safe_params, node.digest = safe_params, digest
         self.nodes.append(node)
         is_differentiated = context.is_differentiated or marks.is_differentiated
         path = context.tags + marks.tags
@@ -193,18 +203,32 @@ class _Builder:
 
 def _operation_of(eqn: Equation) -> _Operation:
     bodies = jaxprs.bodies_of(eqn)
-    return _Operation(describe_params(eqn.params), title_of(eqn, bodies), bodies)
+    params = describe_params(eqn.primitive.name, eqn.params, bool(bodies))
+    return _Operation(params, title_of(eqn, bodies), bodies)
 
 
-def _literal_text(atom: Var) -> str:
+def _spell_literal(atom: Var) -> tuple[str, str]:
+    """Its text, and what tells it from others with that text."""
     value = atom.val
     if getattr(value, "shape", ()) != ():
-        return f"{tensor_of(atom.aval)}(…)"
+        return f"{tensor_of(atom.aval)}(…)", digest_of(value)
     try:
         number = value.item() if hasattr(value, "item") else value
     except (TypeError, ValueError):
-        return str(tensor_of(atom.aval))
-    return repr(float(f"{number:.7g}")) if isinstance(number, float) else str(number)
+        return str(tensor_of(atom.aval)), digest_of(value)
+    if isinstance(number, float):
+        return _spell_float(float.__repr__(number), getattr(atom.aval, "dtype", float))
+    # JAX's own subclasses of these print with their dtype.
+    kind = next((x for x in (bool, int, complex) if isinstance(number, x)), str)
+    return str(kind(number)), ""
+
+
+@lru_cache(maxsize=4096)
+def _spell_float(digits: str, dtype: Any) -> tuple[str, str]:
+    text = repr(float(f"{float(digits):.7g}"))
+    with np.errstate(over="ignore"):
+        rounded, exact = (str(np.array(float(x)).astype(dtype)) for x in (text, digits))
+    return text, "" if rounded == exact else exact
 
 
 def _unconsumed(nodes: list[Node]) -> tuple[Value, ...]:

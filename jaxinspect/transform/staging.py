@@ -9,6 +9,7 @@ from typing import Any
 import jax
 
 from ..compat import fastpath, jaxprs, tags
+from ..compat.digests import note_constants
 from ..compat.functions import Invocation, name_of
 from ..compat.origins import jit_invocation
 from ..model import Tensor
@@ -153,6 +154,7 @@ def stage(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str,
         with suppress(AttributeError):  # Without tags, the pairs of a gradient are inferred.
             tags.install(undo)
         jaxpr, shapes = jax.make_jaxpr(flat_function, return_shape=True)(*arrays)
+    note_constants(jaxpr, jaxpr.consts)
     return Staged(name_of(function), jaxpr, signature, jax.tree.structure(shapes))
 
 

@@ -116,7 +116,7 @@ def make_up_the_rest(log):
     log.profiles.append(profile)
 
     table = np.ones(3, "float32")
-    graph = ji.inspect(lambda x: x * table, table).tangent().graph
+    graph = ji.inspect(lambda x: x[::2].sum() * table + 1 / 3, table).tangent().graph
     graph.dropped, graph.inferred, graph.nodes[0].call.is_library = 4, 5, True
     cell = Location("cell.py", 1, "<module>", 7, ["made_up(x)  # é 层\n"])
     log.traces.append(Trace(10_000, "made_up", "jvp", None, cell, _graph=graph))

@@ -1,0 +1,56 @@
+"""Short hashes of arrays' contents, by which a diff tells captured arrays apart."""
+
+import hashlib
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from .jaxprs import Jaxpr, Var, open_jaxpr
+
+_at_trace_time = weakref.WeakKeyDictionary[Jaxpr, dict[Var, str]]()
+_of_jax_arrays: dict[int, tuple[weakref.ref[Any], str]] = {}
+
+
+def short_hash(data: Any) -> str:
+    return hashlib.sha256(data).hexdigest()[:16]
+
+
+def digest_of(array: Any) -> str:
+    """Empty if the contents cannot be read: a tracer, a deleted array, a mutable reference."""
+    if isinstance(array, jax.core.Tracer):
+        return ""
+    if not isinstance(array, jax.Array):
+        return _hash_bytes(array)
+    key = id(array)
+    if key not in _of_jax_arrays:
+        if not hasattr(array, "is_deleted") or array.is_deleted() or not array.is_fully_addressable:
+            return ""
+        is_key = jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+        with jax.transfer_guard("allow"):
+            digest = _hash_bytes(array._base_array if is_key else array)  # type: ignore[attr-defined]
+        _of_jax_arrays[key] = weakref.ref(array, lambda _: _of_jax_arrays.pop(key, None)), digest
+    return _of_jax_arrays[key][1]
+
+
+def _hash_bytes(array: Any) -> str:
+    if not (isinstance(array, int | float | complex) or hasattr(array, "__array__")):
+        return ""
+    data = np.ascontiguousarray(array).reshape(-1)
+    return "" if data.dtype.hasobject else short_hash(data.view(np.uint8) if data.nbytes else b"")
+
+
+def note_constants(jaxpr: Jaxpr, consts: Sequence[Any]) -> None:
+    """Hash a new jaxpr's NumPy constants now: JAX does not copy them, so they may change."""
+    pairs = zip(open_jaxpr(jaxpr).constvars, consts, strict=False)
+    if mutable := {var: digest_of(x) for var, x in pairs if not isinstance(x, jax.Array)}:
+        _at_trace_time.setdefault(open_jaxpr(jaxpr), mutable)
+
+
+def digests_of(jaxpr: Jaxpr, consts: Sequence[Any]) -> Mapping[Var, str]:
+    """The digest of each constant of a jaxpr."""
+    known = _at_trace_time.get(open_jaxpr(jaxpr), {})
+    pairs = zip(open_jaxpr(jaxpr).constvars, consts, strict=False)
+    return {var: known.get(var) or digest_of(x) for var, x in pairs}

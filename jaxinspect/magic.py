@@ -19,6 +19,8 @@ from IPython.core.magic import (
 )
 from IPython.display import display
 
+from .compat.frames import counted_as_users
+from .packages import checked_packages
 from .program import Program, inspect
 from .recording import Recording, record
 from .render.findings import findings_text
@@ -26,7 +28,7 @@ from .render.findings import findings_text
 _USAGE = (
     "Use `%%jaxinspect [-o NAME]` above a cell, "
     "`%jaxinspect [-o NAME] STATEMENT`, `%jaxinspect [-o NAME] --grad f(x)`, "
-    "`%jaxinspect on` or `%jaxinspect off`."
+    "`%jaxinspect on` or `%jaxinspect off`. `--packages a,b` makes those count as your own code."
 )
 _CELL_MAGIC = re.compile(r"%%jaxinspect(?:\s+(.*?))?\s*$")
 _FLAG = re.compile(r"(-o\b|--\w[\w-]*|-[A-Za-z](?=\s+\w|$))[=\s]*")
@@ -36,6 +38,7 @@ _FLAG = re.compile(r"(-o\b|--\w[\w-]*|-[A-Za-z](?=\s+\w|$))[=\s]*")
 class _Options:
     name: str | None = None
     is_grad: bool = False
+    packages: tuple[str, ...] = ()
     statement: str = ""
 
 
@@ -45,9 +48,15 @@ def _parse(line: str) -> _Options:
         if flag[1] == "--grad":
             options.is_grad, rest = True, rest[flag.end() :]
             continue
-        if flag[1] not in ("-o", "--output"):
+        if flag[1] not in ("-o", "--output", "--packages"):
             raise UsageError(f"jaxinspect has no option {flag[1]}. {_USAGE}")
         name, rest = [*rest[flag.end() :].split(maxsplit=1), "", ""][:2]
+        if flag[1] == "--packages":
+            try:
+                options.packages += checked_packages(name.split(","))
+            except ValueError as error:
+                raise UsageError(f"--packages: {error}") from None
+            continue
         if not name.isidentifier() or keyword.iskeyword(name):
             got = f"got {name!r}" if name else "got nothing"
             raise UsageError(f"{flag[1]} takes a variable name, as in `-o recording`, but {got}.")
@@ -64,6 +73,8 @@ class JaxinspectMagics(Magics):
         super().__init__(shell)
         self._last: Recording | Program | None = None
         self._is_on = self._is_watching = False
+        self._packages: tuple[str, ...] = ()
+        """Those of `%jaxinspect on`."""
 
     @no_var_expand
     @needs_local_scope
@@ -79,16 +90,20 @@ class JaxinspectMagics(Magics):
             %jaxinspect off
 
         With `-o`, the recording, or the adjoint Program of `--grad`, is kept in the variable NAME.
+        With `--packages mylab,other`, those installed packages count as your own code.
         """
         __tracebackhide__ = True
         options = _parse(line) if cell is None else self._cell_options(line)
         if (word := options.statement.partition("#")[0].strip()) in ("on", "off"):
             if options.name or options.is_grad:
                 raise UsageError(f"`%jaxinspect {word}` takes no option. {_USAGE}")
+            self._packages = options.packages
             return self.switch(word == "on")
         if options.is_grad:
-            self._last = self._adjoint(options.statement, local_ns)
-        if options.is_grad or (cell is None and not options.statement):
+            with counted_as_users(options.packages):
+                self._last = self._adjoint(options.statement, local_ns)
+                return self._show_last(options)
+        if cell is None and not options.statement:
             return self._show_last(options)
         recording = self._begin(options)
         try:
@@ -124,7 +139,7 @@ class JaxinspectMagics(Magics):
     def _watch_quietly(self, cell: Any = None) -> None:
         if self._is_watching or (cell and cell.raw_cell.lstrip().startswith("%%jaxinspect")):
             return
-        recording, last, self._is_watching = record(), self._last, True
+        recording, last, self._is_watching = record(packages=self._packages), self._last, True
 
         def speak() -> None:
             self._is_watching = False
@@ -153,7 +168,7 @@ class JaxinspectMagics(Magics):
         return options
 
     def _begin(self, options: _Options) -> Recording:
-        self._last = recording = record()
+        self._last = recording = record(packages=options.packages)
         if options.name:
             self.shell.user_ns[options.name] = recording
         return recording

@@ -3,7 +3,8 @@
 import numbers
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
@@ -12,8 +13,9 @@ from . import __version__
 from .model import CacheEntry, Callback, Finding, Graph, Log, Trace
 from .model.contents import Contents
 from .model.progress import silent
-from .model.text import printable
+from .model.text import for_stdout, printable
 from .model.timings import Profile, Timing
+from .packages import checked_packages
 from .render import picture, tables
 from .render.findings import findings_text
 from .render.progress import shown_progress
@@ -39,7 +41,11 @@ class Recording:
     the panel. `record` and `load` make one.
     """
 
-    def __init__(self, log: Log, limits: "Limits | None" = None) -> None:
+    def __init__(
+        self, log: Log, limits: "Limits | None" = None, packages: tuple[str, ...] = ()
+    ) -> None:
+        self._packages = packages
+        self._undo = ExitStack()
         self._log = log
         self._limits = limits
         self._is_loaded = limits is None
@@ -53,16 +59,27 @@ class Recording:
         from .live import Live
 
         self._log.versions = _versions()
-        self._live = Live(self._log, limits)
-        self._began = time.perf_counter()
-        self._live.start()
+        with ExitStack() as undo:
+            undo.enter_context(self._owning_packages())
+            self._live = Live(self._log, limits)
+            self._began = time.perf_counter()
+            self._live.start()
+            self._undo = undo.pop_all()
         return self
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
     ) -> None:
         if self._live and self._live.is_recording:
-            self._live.stop(error)
+            with self._undo:
+                self._live.stop(error)
+
+    def _owning_packages(self) -> AbstractContextManager[None]:
+        if not self._packages:
+            return nullcontext()
+        from .compat.frames import counted_as_users
+
+        return counted_as_users(self._packages)
 
     @property
     def findings(self) -> list[Finding]:
@@ -91,7 +108,8 @@ class Recording:
         self._require_programs("Call program() where it was recorded, or read a trace's graph")
         from .program import recorded_program
 
-        return recorded_program(self._log, self._live.runs if self._live else None, name)
+        with self._owning_packages():
+            return recorded_program(self._log, self._live.runs if self._live else None, name)
 
     def _require_programs(self, remedy: str) -> None:
         if self._is_loaded:
@@ -190,6 +208,7 @@ class Recording:
         log, text = self._log, str(self)
         return Subject(log, text, tables.summary(log), tables.main_trace(log), kernel=self._live)
 
+    @for_stdout
     def __str__(self) -> str:
         lists = self.findings, self.traces, self.cache_entries, self.callbacks
         main = tables.main_trace(self._log)
@@ -212,6 +231,7 @@ def record(
     max_traces: int = 10_000,
     max_equations: int = 500_000,
     max_bytes: int = 256 * 2**20,
+    packages: Iterable[str] = (),
 ) -> Recording:
     """Record what JAX does inside a `with` block, without changing any of it.
 
@@ -222,7 +242,7 @@ def record(
     An exception passes through, and the recording holds what happened up to it. Past `max_traces`
     traces, cache entries or callbacks, or `max_equations` equations in all, the program runs on and
     the rest is counted in `recording.dropped`. Arguments and results are kept for a replay up to
-    `max_bytes`.
+    `max_bytes`. The installed `packages` that you name count as your own code.
     """
     from .recorder.ledger import Limits
     from .transform.sites import at_user
@@ -231,7 +251,11 @@ def record(
     for name, limit in limits.items():
         if isinstance(limit, bool) or not isinstance(limit, numbers.Integral) or limit < 0:
             raise ValueError(f"{at_user()}{name} is {limit!r:.80}. Pass a whole number, 0 or more.")
-    return Recording(Log(), Limits(max_traces, max_equations, kept_bytes=max_bytes))
+    try:
+        names = checked_packages(packages)
+    except ValueError as error:
+        raise ValueError(f"{at_user()}{error}") from None
+    return Recording(Log(), Limits(max_traces, max_equations, kept_bytes=max_bytes), names)
 
 
 def load(path: files.FilePath) -> Recording:

@@ -17,6 +17,7 @@ MAY_IMPORT = {
     "calls": WITH_RECORDER | {"render.units"},
     "execute": WITH_RECORDER | {"render", "widgets.panel"},
     "diagnose": WITH_RECORDER | {"execute", "render.units"},
+    "codegen": WITH_RECORDER | {"execute"},
     "timing": WITH_RECORDER | {"execute", "calls.devices", "render"},
 }
 """The others are fronts, which may import anything."""

@@ -204,3 +204,12 @@ def test_unloading_the_extension_turns_it_off(shell):
 def test_on_takes_no_option(shell, capsys):
     run(shell, "%jaxinspect -o rec on")
     assert "`%jaxinspect on` takes no option" in capsys.readouterr().err
+
+
+def test_packages_count_as_the_users_own_in_that_cell(shell):
+    cell = "import optax\njax.jit(lambda x: optax.l2_loss(x))(1.0)"
+    run(shell, f"%%jaxinspect --packages optax -o own\n{cell}")
+    run(shell, f"%%jaxinspect -o other\n{cell}")
+    own, other = (shell.user_ns[x].traces[0].graph.nodes[-1].location for x in ("own", "other"))
+    assert (own.function, other.function) == ("l2_loss", "<lambda>")
+    assert "optxa" in str(run(shell, "%jaxinspect --packages optxa 1").error_in_exec)

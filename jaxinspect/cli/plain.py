@@ -9,7 +9,9 @@ from ..render import tables
 
 Json = dict[str, Any]
 
-_FINDING = "kind severity title message remedy phase count location trace details"
+_FINDING = (
+    "kind severity title message remedy phase count location trace details module library_lines"
+)
 _TRACE = "id name kind parent location seconds warm error"
 _ENTRY = "cache name hits miss_reason seconds warm location trace"
 _CALLBACK = "name kind calls errors seconds location trace"
@@ -52,4 +54,6 @@ def _fields(item: object, names: str) -> Json:
 def _plain(value: object) -> object:
     if isinstance(value, Location):
         return _fields(value, "file line function text")
+    if isinstance(value, tuple):
+        return [*map(_plain, value)]
     return value.id if isinstance(value, Trace) else value

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 
+from ..packages import checked_packages
 from ..recording import Recording, log_in
 from ..render import tables
 from . import launch, outputs
@@ -19,13 +20,19 @@ EXAMPLES = """\
   jaxinspect run --fail-on warning -m package.train --steps 3
 
 The options come before the script. All that follows it is the script's own."""
-_WITH_VALUE = ("-o", "--output", "--html", "--fail-on")
+_WITH_VALUE = ("-o", "--output", "--html", "--fail-on", "--packages")
 _MOST_TRACES = 12
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.usage = "%(prog)s [OPTIONS] (SCRIPT | -m MODULE) [ARGS ...]"
     outputs.add_arguments(parser, "stderr")
+    parser.add_argument(
+        "--packages",
+        action="append",
+        metavar="NAMES",
+        help="installed packages that count as your own code, separated by commas",
+    )
 
 
 def count_own(words: Sequence[str]) -> int:
@@ -53,7 +60,12 @@ def main(options: Namespace) -> int:
     target = _target(options.target)
     ending = _Ending(outputs.Outputs(options, target[0]))
     start = launch.prepare(target)
-    watch = Watch(ending.save_meanwhile if options.output else None, ending.report)
+    try:
+        given = options.packages or ()
+        packages = checked_packages([x for names in given for x in names.split(",")])
+    except ValueError as refusal:
+        raise RefusalError(f"--packages: {refusal}") from None
+    watch = Watch(ending.save_meanwhile if options.output else None, ending.report, packages)
     watch.start()
     error = launch.execute(start)
     status = launch.status_of(error)

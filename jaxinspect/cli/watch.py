@@ -24,7 +24,9 @@ class Watch:
         self,
         save: Callable[[Recording], None] | None,
         last_words: Callable[[Recording], object],
+        packages: tuple[str, ...],
     ) -> None:
+        self._packages = packages
         self.recording = Recording(Log(is_diagnosed=True))
         """Empty until JAX is imported."""
         self.fault: Exception | None = None
@@ -53,7 +55,7 @@ class Watch:
             return
         self._imports.stop()
         try:
-            self.recording = record().__enter__()
+            self.recording = record(packages=self._packages).__enter__()
         except Exception as error:  # The script's own import must succeed all the same.
             self.fault = error
             return

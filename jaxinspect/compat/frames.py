@@ -5,7 +5,9 @@ import os
 import site
 import sys
 import sysconfig
-from collections.abc import Iterator
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from enum import Enum
 from functools import cache
 from pathlib import Path
@@ -36,15 +38,48 @@ _COMMAND = os.path.join(sysconfig.get_path("scripts"), "jaxinspect")
 _INSTALLED = _folders(sysconfig.get_path("stdlib"), site.getusersitepackages())
 _PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
 _GENERATED = ("<frozen ", "<@beartype", "<attrs generated", "<decorator-gen")
+_user_packages: list[str] = []
+_lock = threading.Lock()
 
 
 @cache
 def owner_of(filename: str) -> Owner:
     if filename.startswith(_JAX) or filename == _COMMAND:
         return Owner.JAX
-    if filename.startswith(_INSTALLED + _GENERATED) or _PACKAGE_FOLDERS & {*Path(filename).parts}:
-        return Owner.LIBRARY
-    return Owner.USER
+    if module := installed_module(filename):
+        is_users = any(f"{module}.".startswith(f"{name}.") for name in user_packages())
+        return Owner.USER if is_users else Owner.LIBRARY
+    return Owner.LIBRARY if filename.startswith(_INSTALLED + _GENERATED) else Owner.USER
+
+
+def installed_module(filename: str) -> str:
+    """The dotted name of a file in site-packages. Empty for any other file."""
+    parts = Path(filename).parts
+    folders = [index for index, part in enumerate(parts) if part in _PACKAGE_FOLDERS]
+    return ".".join(parts[folders[-1] + 1 :]).removesuffix(".py") if folders else ""
+
+
+def user_packages() -> tuple[str, ...]:
+    """The installed packages that count as the user's own at present."""
+    return tuple(_user_packages)
+
+
+@contextmanager
+def counted_as_users(packages: Sequence[str]) -> Iterator[None]:
+    """On all threads, as a recording hears them all. Uses may overlap."""
+    if not packages:
+        yield
+        return
+    with _lock:
+        _user_packages.extend(packages)
+        owner_of.cache_clear()
+    try:
+        yield
+    finally:
+        with _lock:
+            for name in packages:
+                _user_packages.remove(name)
+            owner_of.cache_clear()
 
 
 def is_jax(frame: FrameType) -> bool:

@@ -32,6 +32,10 @@ class Equations:
     """The values of the jaxpr's constants, where they are known."""
     digests: Mapping[Var, str] = field(default_factory=dict)
     """For a mere run, the digest of each array that it reads from outside."""
+    classes: Mapping[str, frozenset[str]] = field(default_factory=dict)
+    """By path, the class names of each layer among the arguments, with those of its bases."""
+    captured: Mapping[Var, str] = field(default_factory=dict)
+    """The paths of the constants that are parameters of a model which the function closes over."""
 
 
 def open_jaxpr(jaxpr: Jaxpr) -> Jaxpr:

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from types import CodeType
 from typing import Any
 
-from ..compat.frames import Owner, frames_of, owner_of, starts_staging
+from ..compat.frames import Owner, frames_of, installed_module, owner_of, starts_staging
 from ..execute.routes import Route, routes_to
 from ..execute.runs import Run
-from ..model import Finding, Location, Trace
+from ..model import Finding, Location, Node, Trace
 from ..recorder.entries import Entry
 from ..transform.sites import Site, Sites
 
@@ -77,6 +77,27 @@ def node_at(trace: Trace | None, location: Location | None, op: str = "") -> int
     nodes = trace.graph.nodes if trace and trace.graph else []
     here = [x for x in nodes if x.location == location and x.phase == "forward"]
     return next((x.id for x in here if x.op == op), here[0].id if here else None)
+
+
+def locate(finding: Finding, node: Node) -> None:
+    """Add the node's instance, and its lines in installed packages."""
+    finding.module = node.module
+    finding.library_lines = by_package(node.library_lines, finding.location)
+
+
+def by_package(lines: Iterable[Location], shown: Location | None) -> tuple[Location, ...]:
+    """Of lines that run outward, the innermost in each package, the outermost package first."""
+    innermost: dict[str, Location] = {}
+    for line in lines:
+        innermost.setdefault(installed_module(line.file).partition(".")[0], line)
+    return tuple(x for name, x in reversed(innermost.items()) if name and x != shown)
+
+
+def module_at(trace: Trace | None, location: Location | None) -> str:
+    """The instance that runs a line, if only one does."""
+    nodes = trace.graph.nodes if trace and trace.graph else []
+    modules = {x.module for x in nodes if x.location == location}
+    return modules.pop() if len(modules) == 1 else ""
 
 
 def unread_note(kind: str, what: str, cause: str | None) -> list[Finding]:

@@ -67,17 +67,24 @@ def watch_at(
     outline: Outline, node: Node | None, line: int | str | Location | None, when: Condition | None
 ) -> Watch:
     what, test = _condition(when)
+    is_line = False
     if node:
         where, depths = f"node {node.id}", {node: len(outline.levels[node]) - 1}
     elif line is not None:
-        where, depths = _on_line(outline, line, at_result=test is not None)
+        found = _library_line(outline, line)
+        is_line = found is None and test is None
+        where, depths = (
+            _on_library_line(outline, found, at_result=test is not None)
+            if found
+            else _on_line(outline, line, at_result=test is not None)
+        )
     else:
         where, depths = "", _everywhere(outline)
         if isinstance(when, str):
             depths = {x: n for x, n in depths.items() if any(y.type.is_inexact for y in x.outputs)}
     around = {holder for x in depths for holder in outline.holders(outline.holder[x])}
     text = f"{what} at {where}" if what and where else what or where
-    is_line, skips_masked = line is not None and test is None, isinstance(when, str) and not where
+    skips_masked = isinstance(when, str) and not where
     return Watch(text, depths, around, test, is_line, skips_masked)
 
 
@@ -131,10 +138,60 @@ def _on_line(
     return str(lines[0]), depths
 
 
+def _library_line(outline: Outline, wanted: int | str | Location) -> Location | None:
+    """A line of an installed package. It takes a file's name, and the user's own files win."""
+    if not isinstance(wanted, Location) and ":" not in str(wanted):
+        return None
+    nodes = outline.graph.nodes
+    own = {x.line for levels in outline.levels.values() for x in levels if x.call and x.line}
+    lines = {x for lines in {node.library_lines for node in nodes} for x in lines}
+    lines = {x for x in lines if _is_line(x, wanted)}
+    if any(_is_line(x, wanted) for x in own) or not lines:
+        return None
+    if len(files := sorted({x.file for x in lines})) > 1:
+        raise ValueError(
+            f"{at_user()}Line {wanted} is in several files. Choose among {', '.join(files)}."
+        )
+    return min(lines, key=lambda x: x.function)
+
+
+def _on_library_line(
+    outline: Outline, line: Location, at_result: bool
+) -> tuple[str, dict[Node, int]]:
+    """The first equation of each run of the line, or those that make its results."""
+
+    def is_on_it(node: Node | None) -> bool:
+        return node is not None and any(_is_line(x, line) for x in node.library_lines)
+
+    runs: list[list[Node]] = []
+    for node in outline.graph.nodes:
+        if not is_on_it(node) or is_on_it(outline.holder[node]):
+            continue
+        last = runs[-1][-1] if runs else None
+        if last and outline.after(last) is node and not _is_next_call(last, node, line):
+            runs[-1].append(node)
+        else:
+            runs.append([node])
+    nodes = [run[0] for run in runs]
+    if at_result:
+        results = (x for run in runs for x in outline.gives(run))
+        nodes = [outline.graph.nodes[x.producer] for x in results if x.producer is not None]
+    return str(line), {node: len(outline.levels[node]) - 1 for node in nodes}
+
+
+def _is_next_call(last: Node, node: Node, line: Location) -> bool:
+    """Whether a function of one line has been called again, with nothing in between."""
+    is_innermost = last.library_lines[0] == node.library_lines[0] == line
+    return is_innermost and last.call.parent is not node.call.parent
+
+
 def _is_line(line: Location, wanted: int | str | Location) -> bool:
     if isinstance(wanted, Location):
         return (line.file, line.line) == (wanted.file, wanted.line)
     parts = _LINE.fullmatch(str(wanted))
     if parts is None or int(parts[2]) != line.line:
         return False
-    return parts[1] in (None, line.file, PurePath(line.file).name) or str(line) == wanted
+    if parts[1] is None or str(line) == wanted:
+        return True
+    ending = PurePath(parts[1]).parts
+    return bool(ending) and PurePath(line.file).parts[-len(ending) :] == ending

@@ -7,7 +7,7 @@ from typing import Literal, get_args
 from .events import Trace
 from .graph import Phase
 from .location import Location
-from .text import printable
+from .text import for_stdout, printable
 
 Severity = Literal["error", "warning", "note"]
 SEVERITIES: tuple[Severity, ...] = get_args(Severity)
@@ -43,6 +43,10 @@ class Finding:
     """Other lines, by their part in the fault, such as `first use`."""
     count: int = 1
     """How many repeats it stands for."""
+    module: str = ""
+    """The instance that ran the line, such as `model.blocks[4].attention`, where that is known."""
+    library_lines: tuple[Location, ...] = ()
+    """Beneath `location`, the innermost line in each installed package, the outermost first."""
 
     def is_at_least(self, severity: Severity) -> bool:
         """Whether it is this grave or graver. From the gravest: "error", "warning", "note"."""
@@ -50,11 +54,16 @@ class Finding:
             raise ValueError(f"severity is {severity!r:.80}. Choose among {SEVERITIES}.")
         return SEVERITIES.index(self.severity) <= SEVERITIES.index(severity)
 
+    @for_stdout
     def __str__(self) -> str:
         at = self.location
         heading = f"{self.severity}: {self.title}" + f" (×{self.count:,})" * (self.count > 1)
         lines = [heading + (f"    {at}, in {at.function}" if at else "")]
+        lines[0] += f", of {self.module}" if self.module else ""
         lines += [f"    {at.text}"] if at and at.text else []
+        for inner in self.library_lines:
+            lines.append(f"  which calls {inner}, in {inner.function}")
+            lines += [f"    {inner.text}"] if inner.text else []
         lines += [*self.message.split("\n"), *f"Fix: {self.remedy}".split("\n")]
         return "\n".join(map(printable, lines))
 

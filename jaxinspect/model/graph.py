@@ -56,6 +56,8 @@ class Call:
     """The user's line that called it, where the same jaxpr has one."""
     parent: "Call | None"
     is_library: bool = False
+    path: str = ""
+    """If it is the call of a layer, that instance: `model.blocks[4].attention`."""
 
     def __repr__(self) -> str:
         return f"<Call {self.name} at {self.location}>"
@@ -88,6 +90,10 @@ class Node:
     """Forward work only for the backward pass, forward work done again there, or a sum there."""
     accumulates: Value | None = None
     """For an accumulation, the forward value whose uses it sums over."""
+    module: str = ""
+    """The innermost layer that it belongs to, such as `model.blocks[4].attention`."""
+    library_lines: tuple[Location, ...] = ()
+    """The lines of installed packages between `location` and JAX, the innermost first."""
     safe_params: str = ""
     """`params` with only numbers, dtypes and the names of functions, for a copy without source."""
     digest: str = ""

@@ -10,6 +10,7 @@ import jax
 
 from ..compat import jaxprs
 from ..compat.digests import note_constants
+from ..compat.frames import counted_as_users, user_packages
 from ..compat.jaxprs import Equations
 from ..model import Trace
 from ..transform.graph import build_graph
@@ -61,18 +62,25 @@ class Graphs:
             note_constants(equations.jaxpr, consts)
             # A tracer must not be held, and has no contents anyway.
             equations.consts = [None if isinstance(x, jax.core.Tracer) else x for x in consts]
-        trace._graph = partial(_build, trace, equations, outer, missed)
+        trace._graph = partial(_build, trace, equations, outer, missed, user_packages())
         self._constant_bytes += sum(map(_bytes_held, consts))
         # A jaxpr's derivative rules can refer to tracers, which the leak checker would report.
         if self._constant_bytes > self._ledger.limits.constant_bytes or jaxprs.is_checking_leaks():
             trace._graph = trace._graph()
 
 
-def _build(trace: Trace, equations: Equations, outer: Sequence[CodeType], missed: int) -> Any:
+def _build(
+    trace: Trace,
+    equations: Equations,
+    outer: Sequence[CodeType],
+    missed: int,
+    packages: Sequence[str],
+) -> Any:
     is_partial = trace.error is not None
-    graph = build_graph(
-        trace.name, equations, arguments=trace.arguments, outer=outer, partial=is_partial
-    )
+    with counted_as_users(packages):
+        graph = build_graph(
+            trace.name, equations, arguments=trace.arguments, outer=outer, partial=is_partial
+        )
     graph.dropped += missed
     return graph
 

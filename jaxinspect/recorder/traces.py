@@ -1,6 +1,5 @@
 """Records scopes as a tree of traces."""
 
-import re
 import sys
 import threading
 import weakref
@@ -15,6 +14,8 @@ from ..compat.origins import Origin
 from ..compat.scopes import Scope
 from ..model import Tensor, Trace
 from ..transform.arguments import Arguments
+from ..transform.captured import captured_models, captured_paths
+from ..transform.result_names import ResultNames
 from ..transform.tensors import tensor_of
 from .graphs import Graphs
 from .guests import Guests
@@ -23,7 +24,6 @@ from .ledger import Ledger
 from .misses import Lookup
 
 _MAX_ERROR = 4000
-_INDICES = re.compile(r"(?<=^result)(\[\d+\])+")
 
 
 @dataclass
@@ -39,8 +39,11 @@ class Traced:
     """For a jit within a trace, each argument's variable in the caller's jaxpr."""
     is_hosted: bool = False
     """As in `Origin`."""
-    is_repacked: bool = False
-    """Whether a library's wrapper stands between the function and `jax.jit`."""
+    result_names: ResultNames | None = None
+    classes: dict[str, frozenset[str]] = field(default_factory=dict)
+    """As in `Arguments`."""
+    captured: dict[int, str] = field(default_factory=dict)
+    """The path of each array of the models that the function closes over, by its `id`."""
 
 
 class Traces:
@@ -88,7 +91,7 @@ class Traces:
             traced.lookup = self._keys.lookup(origin, arguments, _unplaced(arguments.tensors))
         elif origin.call:
             arguments = Arguments(origin.call)
-            trace.arguments = arguments.tensors
+            trace.arguments, traced.classes = arguments.tensors, arguments.classes
             if scope.is_eager and not self._graphs.admits_eager(trace):
                 return
             if scope.is_eager:
@@ -120,6 +123,7 @@ class Traces:
                 equations.names = dict(
                     zip(equations.invars, traced.input_names or (), strict=False)
                 )
+            equations.classes = traced.classes
             self._graphs.attach(trace, equations, outer=traced.outer, missed=scope.take_dropped())
 
     def staged(self, scope: Scope, jaxpr: Any, consts: Sequence[Any]) -> None:
@@ -162,15 +166,17 @@ class Traces:
         if trace:
             trace.thread = threading.current_thread().name
             trace.note = "" if origin.is_users else "It is part of the graph of its caller."
-        is_repacked = origin.jit_call is not None and origin.jit_call is not origin.call
-        return Traced(trace, origin.is_users, is_hosted=origin.is_hosted, is_repacked=is_repacked)
+        return Traced(trace, origin.is_users, is_hosted=origin.is_hosted)
 
     def _finish(self, traced: Traced, jaxpr: Any, consts: Sequence[Any]) -> None:
         if traced.is_users and traced.trace:
             self.by_origin[jaxprs.origin_of(jaxpr)] = traced
             equations = jaxprs.equations_of(jaxpr, traced.input_names)
-            if traced.is_repacked:  # The first indices are into the wrapper's result.
-                equations.output_names = [_INDICES.sub("[…]", x) for x in equations.output_names]
+            if traced.result_names and equations.output_names:
+                types = [tensor_of(x.aval) for x in equations.outvars or ()]
+                equations.output_names = traced.result_names.rename(equations.output_names, types)
+            equations.classes = traced.classes
+            equations.captured = captured_paths(equations, consts, traced.captured)
             self._graphs.attach(traced.trace, equations, consts)
 
     def _describe_inputs(
@@ -181,6 +187,13 @@ class Traces:
         arguments = None
         if origin.call:
             arguments, paths = paths_of(origin)
+            repacked = None if origin.jit_call is origin.call else origin.jit_call
+            traced.result_names = ResultNames(arguments, repacked)
+            traced.classes = arguments.classes
+            if trace.parent is None:
+                models = captured_models(origin.call.function)
+                traced.classes = models.classes | arguments.classes
+                traced.captured = {id(x): path for path, x in models.leaves.items()}
             # A function that closes over tracers gets them as extra inputs, in front.
             for index, path in zip(reversed(range(len(names))), reversed(paths), strict=False):
                 names[index] = path or names[index]
@@ -211,7 +224,11 @@ def paths_of(origin: Origin) -> tuple[Arguments, list[str]]:
     statics = jit_call.static_numbers, jit_call.static_names
     _, leaves = dispatch.parse_arguments(jit_call.args, jit_call.kwargs, *statics)
     arguments = Arguments(origin.call, leaves)
-    return arguments, arguments.paths_of(leaves)
+    paths = arguments.paths_of(leaves)
+    if not all(paths):  # `eqx.filter_jit(model)` passes the model's own arrays too.
+        own = captured_models(origin.call.function).paths_of(leaves)
+        paths = [path or other for path, other in zip(paths, own, strict=True)]
+    return arguments, paths
 
 
 def _unplaced(tensors: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -89,8 +89,8 @@ KEPT = {
         has_source=_left_out(bool),
     ),
     "findings": _columns(
-        "severity location phase trace node path count",
-        kind=_OURS, title=_RETOLD, message=_RETOLD, remedy=_RETOLD, details=_NO_KEYS,
+        "severity location phase trace node path count library_lines",
+        module=_PATH, kind=_OURS, title=_RETOLD, message=_RETOLD, remedy=_RETOLD, details=_NO_KEYS,
         related=lambda _, lines: {f"related line {n}": x for n, x in enumerate(lines.values(), 1)},
     ),
     "traces": _columns(
@@ -136,8 +136,9 @@ KEPT = {
         "inputs constants nodes outputs carries", name=_NAME, output_names=_each(_PATH),
     ),
     "nodes": _columns(
-        "id outputs inputs location call phase primal bodies role accumulates safe_params",
-        op=_NAME, params=_RETOLD, scopes=_each(_NAME), title=_NAME,
+        "id outputs inputs location call phase primal bodies role accumulates safe_params "
+        "library_lines",
+        module=_PATH, op=_NAME, params=_RETOLD, scopes=_each(_NAME), title=_NAME,
         digest=_matching(_HASH_OR_NUMBER),
     ),
     "residuals": _columns("value node location"),
@@ -146,7 +147,7 @@ KEPT = {
         name=_PATH, literal=_matching(_HASH_OR_NUMBER, _WRAPPED_LITERAL),
         digest=_matching(_HASH_OR_NUMBER),
     ),
-    "calls": _columns("kind location parent is_library", name=_NAME),
+    "calls": _columns("kind location parent is_library", name=_NAME, path=_PATH),
     "tensors": _columns("nbytes weak sharding", shape=_each(_dimension), dtype=_matching(_DTYPE)),
     "shardings": _columns("parts", text=_matching(_SHARDING)),
     "locations": _columns("line cell lines", file=_file_name, function=_NAME),

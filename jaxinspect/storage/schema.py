@@ -73,7 +73,8 @@ TABLES = {
         Finding, kind=TEXT, severity=OneOf("error", "warning", "note"), location=_LOCATION,
         title=TEXT, message=TEXT, remedy=TEXT, phase=Maybe(_PHASE), trace=_TRACE,
         node=Maybe(INTEGER), path=Many(INTEGER), details=Keyed(TEXT),
-        related=Keyed(Row("locations")), count=INTEGER,
+        related=Keyed(Row("locations")), count=INTEGER, module=TEXT,
+        library_lines=Many(Row("locations")),
     ),
     "traces": Table(
         Trace, id=INTEGER, name=TEXT, kind=TEXT, parent=_TRACE, location=_LOCATION,
@@ -140,7 +141,7 @@ TABLES = {
         location=_LOCATION, call=Row("calls"), scopes=Many(TEXT), phase=_PHASE,
         primal=Maybe(INTEGER), title=TEXT, bodies=Many(Row("bodies")),
         role=OneOf("", "residual", "recomputed", "accumulation"), accumulates=Maybe(Row("values")),
-        safe_params=TEXT, digest=TEXT,
+        safe_params=TEXT, digest=TEXT, module=TEXT, library_lines=Many(Row("locations")),
     ),
     "residuals": Table(Residual, value=Row("values"), node=Maybe(INTEGER), location=_LOCATION),
     "values": Table(
@@ -149,7 +150,7 @@ TABLES = {
     ),
     "calls": Table(
         Call, name=TEXT, kind=OneOf("function", "module", "operation"), location=_LOCATION,
-        parent=Maybe(Row("calls")), is_library=FLAG,
+        parent=Maybe(Row("calls")), is_library=FLAG, path=TEXT,
     ),
     "tensors": Table(
         Tensor, shape=Many(DIMENSION), dtype=TEXT, nbytes=INTEGER, weak=FLAG,

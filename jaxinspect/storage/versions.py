@@ -20,7 +20,9 @@ def _add_columns(document: Document, table: str, **defaults: Any) -> None:
 def _to_format_2(document: Document) -> Document:
     _add_columns(document, "log", has_source=True)
     _add_columns(document, "graphs", has_digests=False)
-    _add_columns(document, "nodes", digest="")
+    _add_columns(document, "nodes", digest="", module="", library_lines=[])
+    _add_columns(document, "findings", module="", library_lines=[])
+    _add_columns(document, "calls", path="")
     _add_columns(document, "values", digest="")
     nodes = document.tables["nodes"]
     numeric = {x for x in set(nodes["params"]) if _NUMERIC_PARAMS.fullmatch(x)}

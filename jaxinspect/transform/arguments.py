@@ -3,7 +3,7 @@
 import dataclasses
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -32,12 +32,23 @@ class Arguments:
         self.structure: dict[str, str] = {}
         self.metadata: dict[str, Any] = {}
         """What each custom container hands JAX as static. Its attributes say it more readably."""
+        self.classes: dict[str, frozenset[str]] = {}
+        """For each container that can be called, such as a layer, its class and its bases."""
+        self.jax_paths: dict[str, str] = {}
+        """JAX's own path for each leaf, where that is another."""
         self._traced = None if traced is None else set(map(id, traced))
         for path, value, is_static in named_arguments(call):
             if is_static:
                 self.static[path] = value
             else:
-                self._visit(path, value)
+                self.add(path, value)
+
+    def add(self, name: str, value: Any) -> list[tuple[str, Any]]:
+        """Take in one more argument. Returns all its leaves with their paths, in JAX's order."""
+        self._visited: list[tuple[str, Any]] = []
+        self._visit(name, name, value, by_attribute=False)
+        visited, self._visited = self._visited, []
+        return visited
 
     def paths_of(self, leaves: Sequence[Any]) -> list[str]:
         """The path of each leaf, found by identity. Empty for one that is not among ours."""
@@ -46,19 +57,24 @@ class Arguments:
             paths[id(leaf)].append(path)
         return [paths[id(leaf)].pop() if paths[id(leaf)] else "" for leaf in leaves]
 
-    def _visit(self, path: str, value: Any) -> None:
+    def _visit(self, path: str, jax_path: str, value: Any, by_attribute: bool) -> None:
         container = children_of(value)
         if container is None:
+            self._visited.append((path, value))
             is_traced = (
                 self._traced is None or id(value) in self._traced or isinstance(value, _ARRAYS)
             )
             if is_traced and (tensor := tensor_of_value(value)):
                 self.leaves[path], self.tensors[path] = value, tensor
+                if jax_path != path:
+                    self.jax_paths[path] = jax_path
             else:
                 self.static[path] = value
             return
         children, static = container
         self.structure[path] = "None" if value is None else type(value).__name__
+        if callable(value):
+            self.classes[path] = frozenset(kind.__name__ for kind in type(value).__mro__)
         if static is not None and not isinstance(value, dict | tuple | list):
             self.metadata[path] = static
             steps = {step for step, _ in children}
@@ -66,8 +82,24 @@ class Arguments:
             for name, attribute in _attributes(value).items():
                 if not (name.startswith("_") or f".{name}" in steps or id(attribute) in held):
                     self.static[f"{path}.{name}"] = attribute
+        by_attribute = _has_keys_as_attributes(value) or (by_attribute and type(value) is dict)
         for step, child in children:
-            self._visit(path + step, child)
+            own = _users_step(value, step, len(children), by_attribute)
+            self._visit(path + own, jax_path + step, child, by_attribute or not own)
+
+
+def _has_keys_as_attributes(value: Any) -> bool:
+    """As in an `nnx.State`, where `state.blocks[0].kernel` reads as it does in the model."""
+    return isinstance(value, Mapping) and hasattr(type(value), "__getattr__")
+
+
+def _users_step(container: Any, step: str, count: int, by_attribute: bool) -> str:
+    """One step of a path as the user would write it. Empty for one that they would leave out."""
+    is_array_box = count == 1 and hasattr(type(container), "__jax_array__")  # An `nnx.Param`.
+    if is_array_box or (count == 1 and re.fullmatch(r"\.__\w+__", step)):
+        return ""
+    key = re.fullmatch(r"\['([^\W\d]\w*)'\]", step) if by_attribute else None
+    return f".{key[1]}" if key else step
 
 
 def _attributes(value: Any) -> dict[str, Any]:

@@ -9,15 +9,18 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
+from ..compat.frames import Owner
 from ..compat.jaxprs import Equation, derivatives_around
 from ..model import Call
-from .call_names import call_at, operation_name
+from .call_names import call_at, module_of, operation_name
 from .filing import Place
-from .sites import loops_around
+from .sites import Site, loops_around
 from .stacks import Passage, Stack, Stacks
 
 __all__ = ["CallTracker", "Stack", "Stacks"]
 
+CallSites = tuple[Site | None, Site | None]
+"""Where a call was made, and a place inside the function. An operation has only the first."""
 _REDUCERS = ("sum", "reduce", "functools.reduce", "math.prod")
 """Their loops are in C, and so in no traceback."""
 
@@ -25,7 +28,9 @@ _REDUCERS = ("sum", "reduce", "functools.reduce", "math.prod")
 class CallTracker:
     """Follows the equations of one jaxpr, in order."""
 
-    def __init__(self) -> None:
+    def __init__(self, sites: dict[Call, CallSites]) -> None:
+        """`sites` gets an entry for each call that has a frame or a line of its own."""
+        self._sites = sites
         self._stack: Stack | None = None
         self._reversed = False
         self._outside_pass = 0
@@ -75,6 +80,7 @@ class CallTracker:
                     is_open = walk and walk.parent is call and walk.name == like.parent.name
                     call = walk if is_open else replace(like.parent, parent=call)
                 call = Call(like.name, like.kind, like.location, call, like.is_library)
+                self._sites[call] = _caller_of(stack, depth), stack.sites[depth]
             calls.append(call)
 
     def _is_same_line(self, stack: Stack, depth: int) -> bool:
@@ -85,7 +91,17 @@ class CallTracker:
         parent = self._calls[-1] if self._calls else None
         call = Call(self._operation_name(stack, name), "operation", stack.location, parent)
         self._operation = call if stack.sites else None
+        if stack.sites:
+            self._sites[call] = stack.sites[-1], None
         return call
+
+
+def _caller_of(stack: Stack, depth: int) -> Site | None:
+    """Past the wrappers that a library puts around a method."""
+    for site in reversed(stack.sites[:depth]):
+        if site.owner is Owner.USER or module_of(site.code):
+            return site
+    return None
 
 
 def _outside_pass(stack: Stack, eqn: Equation) -> int:

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -14,16 +14,18 @@ from ..compat.digests import digest_of, digests_of
 from ..compat.frames import Owner, owner_of
 from ..compat.jaxprs import Equation, Equations, Literal, Var
 from ..compat.tags import Tag
-from ..model import Body, Graph, Location, Node, Tensor, Value
+from ..model import Body, Call, Graph, Location, Node, Tensor, Value
 from ..model.collector import collector_paused
 from ..model.graph import Phase
-from .calls import CallTracker
+from .calls import CallSites, CallTracker
 from .filing import Place, file_equations
 from .flow import mark_flow
+from .instances import name_instances
 from .pairing import Clues, pair
 from .params import Params, describe_params
 from .residuals import find_residuals
 from .roles import mark_accumulations, mark_residual_work
+from .sites import library_lines
 from .stacks import Stack, Stacks
 from .tensors import tensor_of
 from .titles import body_name, title_of
@@ -73,6 +75,7 @@ def build_graph(
         graph = Graph(name, body, builder.nodes, builder.dropped, partial, has_digests=True)
         if any(node.phase == "backward" for node in graph.nodes):
             _explain_gradient(graph, builder.clues, wrt, seeds)
+        name_instances(graph, builder.sites, equations.classes, builder.captured)
     return graph
 
 
@@ -94,11 +97,14 @@ class _Builder:
     def __init__(self, stacks: Stacks, arguments: dict[str, Tensor], limit: int) -> None:
         self.nodes: list[Node] = []
         self.clues: list[Clues] = []
+        self.sites: dict[Call, CallSites] = {}
+        self.captured: dict[Value, str] = {}
         self.dropped = 0
         self._arguments = arguments
         self._limit = limit
         self._stacks = stacks
         self._ids = itertools.count()
+        self._library_lines = cache(lambda stack: library_lines(reversed(stack.sites)))
         self._operations: dict[Hashable, _Operation] = {}
         self._tensors: dict[int, tuple[Tensor, Any]] = {}
 
@@ -117,10 +123,12 @@ class _Builder:
                 digest = digests.get(atom, "")
                 values[atom] = Value(next(self._ids), self._tensor(atom.aval), digest=digest)
                 constants.append(values[atom])
+                if atom in equations.captured:
+                    self.captured[values[atom]] = equations.captured[atom]
             return values[atom]
 
         nodes: list[Node] = []
-        tracker = CallTracker()
+        tracker = CallTracker(self.sites)
         places = file_equations(equations.eqns, self._stacks, context.stack, context.phase)
         for eqn, place in zip(equations.eqns, places, strict=True):
             if len(self.nodes) >= self._limit:
@@ -169,6 +177,9 @@ class _Builder:
         location = _nearer_to_user(stack.location, context.location)
         node = Node(number, op, inputs, outputs, params, location, call, scopes, phase, None, title)
         node.safe_params, node.digest = safe_params, digest
+        node.library_lines = self._library_lines(stack)
+        if context.holder and location is context.location:  # The user's line is further out.
+            node.library_lines += context.holder.library_lines
         self.nodes.append(node)
         is_differentiated = context.is_differentiated or marks.is_differentiated
         path = context.tags + marks.tags

@@ -7,6 +7,7 @@ from dataclasses import replace
 from ..compat import jaxprs, tags
 from ..compat.jaxprs import Equation, Jaxpr, Var
 from ..model import Call, Graph, Residual
+from .captured import captured_models, captured_paths
 from .decompose import Opened
 from .dependence import mark_tangents
 from .derivatives import full_adjoint_of
@@ -19,6 +20,10 @@ from .tensors import tensor_of
 
 def graph_of(staged: Staged) -> Graph:
     equations = jaxprs.equations_of(staged.jaxpr, staged.input_paths)
+    models = captured_models(staged.signature.call.function)
+    paths = {id(leaf): path for path, leaf in models.leaves.items()}
+    equations.classes = models.classes | staged.signature.classes
+    equations.captured = captured_paths(equations, staged.jaxpr.consts, paths)
     seeds = len(staged.seed.avals) if staged.seed else 0
     graph = build_graph(
         staged.name, equations, arguments=staged.signature.arguments, wrt=staged.wrt, seeds=seeds

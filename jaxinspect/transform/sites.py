@@ -9,6 +9,7 @@ import sysconfig
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache
+from itertools import takewhile
 from types import CodeType, FrameType
 
 from ..compat.frames import Owner, outward, owner_of
@@ -45,6 +46,12 @@ class Site:
     def text(self) -> str:
         """The expression's source, or an empty string when that is not at hand."""
         return _segment(self.location.lines, self.span)
+
+    @cached_property
+    def function_text(self) -> str:
+        """The source of a call without its arguments, such as `jax.vmap(self.norm)`."""
+        call = _parse(self.text)
+        return ast.unparse(call.func) if isinstance(call, ast.Call) else ""
 
     @cached_property
     def loops(self) -> frozenset[int]:
@@ -169,6 +176,12 @@ def _callee(source: str) -> str:
         case ast.Call(func=ast.Name(id=name)):
             return name
     return ""
+
+
+def library_lines(sites: Iterable[Site]) -> tuple[Location, ...]:
+    """The lines of installed packages beneath the user's. Both run from the innermost outward."""
+    beneath = takewhile(lambda site: site.owner is not Owner.USER, sites)
+    return tuple(x.location for x in beneath if not is_standard(x.code.co_filename))
 
 
 def at_user() -> str:

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -13,7 +13,7 @@ from ..compat.digests import note_constants
 from ..compat.functions import Invocation, name_of
 from ..compat.origins import jit_invocation
 from ..model import Tensor
-from .arguments import describe_static, named_arguments
+from .arguments import Arguments, describe_static, named_arguments
 from .seeds import Seed
 from .sites import at_user
 from .tensors import tensor_of_value
@@ -45,6 +45,8 @@ class Signature:
     """The function, and which of its arguments are static. It holds no arguments."""
     tree: Any
     leaves: tuple[Leaf, ...]
+    classes: dict[str, frozenset[str]] = field(default_factory=dict)
+    """As in `Arguments`."""
 
     @property
     def arguments(self) -> dict[str, Tensor]:
@@ -167,10 +169,10 @@ def signature_of(
         )
     )
     boxed = [_Static(value) if is_static else value for _, value, is_static in named]
+    arguments = Arguments(Invocation(None))
     leaves, arrays = [], []
     for (name, _, _), argument in zip(named, boxed, strict=True):
-        for steps, value in jax.tree.leaves_with_path(argument):
-            path = name + jax.tree_util.keystr(steps)
+        for path, value in arguments.add(name, argument):
             tensor = None if isinstance(value, _Static) else tensor_of_value(value)
             # Functions are leaves of many models, such as an Equinox layer's activation.
             if tensor is None and not (isinstance(value, _Static) or callable(value)):
@@ -184,4 +186,4 @@ def signature_of(
     tree = jax.tree.structure(
         (tuple(boxed[: len(args)]), dict(zip(sorted(kwargs), boxed[len(args) :], strict=True)))
     )
-    return Signature(call, tree, tuple(leaves)), arrays
+    return Signature(call, tree, tuple(leaves), arguments.classes), arrays

@@ -155,4 +155,4 @@ def test_indices_into_a_wrappers_result_are_not_shown_as_the_users(x):
     with ji.record() as recording:
         eqx.filter_jit(lambda x: {"doubled": 2 * x})(x)
 
-    assert recording.traces[0].graph.body.output_names[-1] == "result[…]['doubled']"
+    assert recording.traces[0].graph.body.output_names[-1] == "result['doubled']"

@@ -122,6 +122,8 @@ def make_up_the_rest(log):
     log.traces.append(Trace(10_000, "made_up", "jvp", None, cell, _graph=graph))
     finding = Finding("bloat", "warning", cell, "Made up", "Why.", "How.", "tangent", count=2)
     finding.related = {"first use": cell}
+    finding.module = graph.nodes[0].module = graph.nodes[0].call.path = "model.blocks[4]"
+    finding.library_lines = graph.nodes[0].library_lines = (cell,)
     log.findings = ranked([*log.findings, finding])
     log.dropped["traces"] = 6
     log.cache_entries[-1].note = "A note."

@@ -190,4 +190,4 @@ def test_saving_keeps_a_graph_that_arrives_meanwhile(recording, path):
 
 def test_the_defaults_of_record_are_the_recorders():
     defaults = [x.default for x in inspect.signature(ji.record).parameters.values()]
-    assert defaults == [Limits.traces, Limits.equations, Limits.kept_bytes]
+    assert defaults == [Limits.traces, Limits.equations, Limits.kept_bytes, ()]

@@ -2,7 +2,7 @@
 
 from ...model import Finding, Location
 from ...render.units import shorten
-from ..places import node_at
+from ..places import module_at, node_at
 from ..sentences import joined
 from .uses import Use, parting
 
@@ -46,6 +46,7 @@ def _finding(use: Use, title: str, message: str, remedy: str) -> Finding:
     at, trace = use.lines[0], use.entry.trace
     node = node_at(trace, at, use.route[-1].eqn.primitive.name)
     finding = Finding("key-reuse", "warning", at, title, message, remedy, "forward", trace, node)
+    finding.module = module_at(trace, at)
     finding.details = {"key": str(list(use.key))}
     return finding
 

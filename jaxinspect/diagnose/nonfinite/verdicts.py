@@ -13,6 +13,7 @@ from ...compat.rewriting import CUSTOM_CALLS
 from ...execute.frames import UnavailableError
 from ...model import Finding, Node
 from ...model.findings import Severity
+from ..places import locate
 from ..sentences import joined
 from . import causes, elements, places
 from .hunt import Source, Spot, hunt
@@ -107,7 +108,7 @@ def _finding(trail: Trail, spot: Spot, sentences: list[str], remedy: str) -> Fin
         sentences.insert(1, f"It began at {', '.join(when)}, counting from 0.")
     sentences.append(f"The {noun} reaches {trail.result}.")
     path = [x.node.id for x in spots if x.node and x.run is run]
-    return Finding(
+    finding = Finding(
         "nonfinite",
         "error" if noun == "NaN" else "warning",
         (spot.node and spot.node.location) or (node.location if node else run.location),
@@ -119,6 +120,9 @@ def _finding(trail: Trail, spot: Spot, sentences: list[str], remedy: str) -> Fin
         node.id if node else None,
         tuple(dict.fromkeys(path)),
     )
+    if made_by := node or spot.node:
+        locate(finding, made_by)
+    return finding
 
 
 def _made(trail: Trail, spot: Spot) -> Finding:
@@ -205,7 +209,8 @@ def _operand_details(spot: Spot, node: Node) -> dict[str, str]:
             details[f"operand {number}"] = " ".join(
                 filter(None, (value.name, f"{value.type},", span))
             )
-    return details | {"result": f"{spot.value.type}, first bad at {index_text(spot.index)}"}
+    where = f", first bad at {index_text(spot.index)}" if spot.index else ""
+    return details | {"result": f"{spot.value.type}{where}"}
 
 
 def _mask_of(spots: list[Spot], may_branch: bool = True) -> Node | None:

@@ -12,7 +12,7 @@ from ...compat.differentiation import Gradient
 from ...compat.scopes import Scope
 from ...model import Finding, Location, Trace
 from ..check import Check, Evidence
-from ..places import node_at
+from ..places import module_at, node_at
 from .inputs import Leaf, definition_of, leaves_of
 from .watch import Verdict, Watch
 from .wording import blocked_finding, unused_finding
@@ -62,6 +62,7 @@ class ZeroGradients(Check):
                 if leaves := [case.leaves[x] for x in indices if not case.leaves[x].is_state]:
                     finding = blocked_finding(trace, blocker, leaves, self.sites)
                     finding.node = node_at(trace, finding.location, blocker.op)
+                    finding.module = module_at(trace, finding.location)
                     yield finding
             # One block of a Jacobian is often empty, and one loss may train only a part of a model.
             if case.definition and (trace.kind == "grad" or not verdict.live):

@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
+from os import PathLike
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -16,6 +18,7 @@ from .model import Finding, Graph, Log, Residual, Trace
 from .model.collector import collector_paused
 from .model.progress import Progress
 from .model.text import for_stdout, printable
+from .recorder.answers import Answers
 from .recorder.entries import frozen, nbytes, strong, weakened
 from .recorder.ledger import Limits
 from .render import picture, units
@@ -66,6 +69,7 @@ class Program:
         """With `_log`, the recording that it came from, where its timings go."""
         self._results: Sequence[Any] = ()
         """What the recorded call gave on `_examples`."""
+        self._answers: Answers | None = None
         self._earlier = dict(earlier or {})
         self._stage_name = stage_name
         self._location = Sites().here()
@@ -195,6 +199,17 @@ class Program:
 
         return time_run(self._run(args, kwargs), devices)
 
+    def export(self, folder: str | PathLike[str]) -> Path:
+        """Write a script and its arrays, which repeat the call anywhere with only JAX and NumPy.
+
+            script = recording.program("train_step").export("bad_step")
+
+        Only you can read the files, and none is overwritten. It returns the path of the script.
+        """
+        from .codegen import export
+
+        return export(self._run((), {}), folder)
+
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Run:
         staged = self._staged
         kwargs = dict(kwargs)
@@ -205,6 +220,7 @@ class Program:
             arrays = [*map(strong, self._examples)]
         run = Run(self.name, staged.jaxpr, arrays + seeds, location=self._location, x64=is_x64())
         run.drawn, run.log, run.trace = self.graph, self._log, self._trace
+        run.answers = self._answers
         run.outputs = () if args or kwargs else [*map(strong, self._results)]
         return run
 
@@ -334,5 +350,6 @@ def recorded_program(log: Log, runs: Runs | None, name: Trace | str) -> Program:
     program = Program(staged, examples_of(staged, run))
     if run and run.jaxpr is staged.jaxpr:
         program.graph, program._log, program._trace = run.graph, log, trace
+        program._answers = run.answers
         program._results = weakened(run.outputs)
     return program

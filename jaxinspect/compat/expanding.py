@@ -18,13 +18,15 @@ _SUMS = ("psum", "psum2", "psum_invariant")
 
 def expanded(eqn: Equation) -> Jaxpr | None:
     """None for any other equation, and for one that uses what only a real mesh or kernel has."""
-    expand = {"shard_map": _over_shards, "pallas_call": _over_grid}.get(eqn.primitive.name)
+    expand = {"shard_map": OneDevice().over_shards, "pallas_call": over_grid}.get(
+        eqn.primitive.name
+    )
     return _staged(lambda *arrays: expand(eqn)(*arrays), eqn.invars) if expand else None
 
 
 def off_mesh(closed: Jaxpr) -> Jaxpr | None:
     """A whole program with each `shard_map` expanded. None where one cannot be."""
-    return _staged(_named(closed), open_jaxpr(closed).invars)
+    return _staged(OneDevice().named(closed), open_jaxpr(closed).invars)
 
 
 def _staged(function: Callable[..., Any], inputs: Sequence[Any]) -> Jaxpr | None:
@@ -36,23 +38,11 @@ def _staged(function: Callable[..., Any], inputs: Sequence[Any]) -> Jaxpr | None
         return None
 
 
-def _over_grid(eqn: Equation) -> Callable[..., Any]:
+def over_grid(eqn: Equation) -> Callable[..., Any]:
     from jax._src.pallas import hlo_interpreter
 
     params = {name: value for name, value in eqn.params.items() if name != "interpret"}
     return partial(hlo_interpreter.pallas_call_hlo_interpret, **params)
-
-
-def _over_shards(eqn: Equation) -> Callable[..., Any]:
-    """Each mesh axis becomes a `vmap` of the same name, which serves its collectives too."""
-    function: Callable[..., Any] = partial(_evaluate, eqn.params["jaxpr"])
-    for name, size in reversed(eqn.params["mesh"].shape.items()):
-        if name in manual_axes(eqn):
-            axes = (
-                [_axis_of(x, name) for x in eqn.params[key]] for key in ("in_specs", "out_specs")
-            )
-            function = partial(_mapped, function, name, size, *axes)
-    return function
 
 
 def _axis_of(spec: Any, name: str) -> int | None:
@@ -77,40 +67,54 @@ def _mapped(
     return [*map(joined, mapped(*map(cut, arrays, in_axes)), out_axes)]
 
 
-def _evaluate(closed: Jaxpr, *inputs: Any) -> list[Any]:
-    known = Bindings(closed, inputs)
-    for eqn in known.jaxpr.eqns:
-        stack = source_info_util.current_name_stack() + eqn.source_info.name_stack
-        with source_info_util.user_context(eqn.source_info.traceback, name_stack=stack):
-            known.write(eqn, _apply(eqn, known.read(eqn.invars)))
-    return known.read(known.jaxpr.outvars)
+class OneDevice:
+    """Evaluates a jaxpr under a trace, without its mesh. A subclass can replace more."""
 
+    def evaluate(self, closed: Jaxpr, *inputs: Any) -> list[Any]:
+        known = self.bindings(closed, inputs)
+        for eqn in known.jaxpr.eqns:
+            stack = source_info_util.current_name_stack() + eqn.source_info.name_stack
+            with source_info_util.user_context(eqn.source_info.traceback, name_stack=stack):
+                known.write(eqn, self.apply(eqn, known.read(eqn.invars)))
+        return known.read(known.jaxpr.outvars)
 
-def _named(closed: Jaxpr) -> Callable[..., list[Any]]:
-    """It passes for the function that was traced, with that one's file and argument names."""
+    def bindings(self, closed: Jaxpr, inputs: Sequence[Any]) -> Bindings:
+        return Bindings(closed, inputs)
 
-    def function(*inputs: Any) -> list[Any]:
-        return _evaluate(closed, *inputs)
+    def named(self, closed: Jaxpr) -> Callable[..., list[Any]]:
+        """It passes for the function that was traced, with that one's file and argument names."""
 
-    info = open_jaxpr(closed).debug_info
-    function.__name__ = info.func_name
-    api_util.save_wrapped_fun_debug_info(function, info)
-    return function
+        def function(*inputs: Any) -> list[Any]:
+            return self.evaluate(closed, *inputs)
 
+        info = open_jaxpr(closed).debug_info
+        function.__name__ = info.func_name
+        api_util.save_wrapped_fun_debug_info(function, info)
+        return function
 
-def _apply(eqn: Equation, operands: list[Any]) -> Sequence[Any]:
-    name, params = eqn.primitive.name, eqn.params
-    bodies = [body for _, body in bodies_of(eqn)]
-    if name in _UNCHANGED:
-        return operands
-    if name in _SUMS:
-        return [jax.lax.psum(x, params["axes"]) for x in operands]
-    if name == "shard_map":
-        return [*_over_shards(eqn)(*operands)]
-    if name == "jit":  # It stays a call, since JAX's own functions are known by their names.
-        return [*jax.jit(_named(bodies[0]))(*operands)]
-    if name in HOLDERS:
-        return through(eqn, lambda n, *inputs: (_evaluate(bodies[n], *inputs), {}), operands)[0]
-    params = {key: None if key.endswith("sharding") else value for key, value in params.items()}
-    results = eqn.primitive.bind(*operands, **params)
-    return results if eqn.primitive.multiple_results else [results]
+    def over_shards(self, eqn: Equation) -> Callable[..., Any]:
+        """Each mesh axis becomes a `vmap` of the same name, which serves its collectives too."""
+        function: Callable[..., Any] = partial(self.evaluate, eqn.params["jaxpr"])
+        for name, size in reversed(eqn.params["mesh"].shape.items()):
+            if name in manual_axes(eqn):
+                specs = eqn.params["in_specs"], eqn.params["out_specs"]
+                axes = ([_axis_of(x, name) for x in part] for part in specs)
+                function = partial(_mapped, function, name, size, *axes)
+        return function
+
+    def apply(self, eqn: Equation, operands: list[Any]) -> Sequence[Any]:
+        name, params = eqn.primitive.name, eqn.params
+        bodies = [body for _, body in bodies_of(eqn)]
+        if name in _UNCHANGED:
+            return operands
+        if name in _SUMS:
+            return [jax.lax.psum(x, params["axes"]) for x in operands]
+        if name == "shard_map":
+            return [*self.over_shards(eqn)(*operands)]
+        if name == "jit":  # It stays a call, since JAX's own functions are known by their names.
+            return [*jax.jit(self.named(bodies[0]))(*operands)]
+        if name in HOLDERS:
+            return through(eqn, lambda n, *xs: (self.evaluate(bodies[n], *xs), {}), operands)[0]
+        params = {key: None if key.endswith("sharding") else value for key, value in params.items()}
+        results = eqn.primitive.bind(*operands, **params)
+        return results if eqn.primitive.multiple_results else [results]

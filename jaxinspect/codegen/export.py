@@ -1,0 +1,150 @@
+"""Writes one call as a script and its arrays."""
+
+import os
+import re
+import zipfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import IO, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..compat import jaxprs
+from ..compat.jaxprs import Equation
+from ..compat.keys import is_key
+from ..compat.silencing import replaying
+from ..execute.runs import NotReplayableError, Run
+from ..transform.programs import graph_of
+from ..transform.sites import at_user
+from ..transform.source import python_source
+from ..transform.staging import stage
+from .callbacks import Table, callback_tables
+from .script import ARRAYS, SCRIPT, script_text
+from .standalone import NotPortableError, Standalone, constants_in
+
+Typed = tuple[Any, Any]
+"""An array, or a Python number, with its abstract value."""
+
+
+def export(run: Run, folder: str | os.PathLike[str]) -> Path:
+    """Returns the path of the script. Both files appear, or neither."""
+    if not isinstance(folder, str | os.PathLike):
+        raise TypeError(f"{at_user()}folder is {folder!r:.80}. Pass the path of a folder.")
+    if reason := run.obstacle:
+        raise NotReplayableError(run.name, reason)
+    folder = Path(folder).expanduser()
+    if taken := [x for x in (folder / SCRIPT, folder / ARRAYS) if os.path.lexists(x)]:
+        raise FileExistsError(f"{at_user()}{taken[0]} exists. Export to another folder.")
+    with replaying(run.x64), jax.set_mesh(None):
+        try:
+            inputs, text = _script(run)
+        except NotPortableError as error:
+            raise ValueError(
+                f"{at_user()}`{run.name}` cannot be exported, because a script with only JAX "
+                f"cannot repeat {error}. Export a function that takes those values as arguments."
+            ) from None
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with ExitStack() as files:
+            _write_arrays(files.enter_context(_private_file(folder / ARRAYS)), inputs)
+            script = files.enter_context(_private_file(folder / SCRIPT))
+            script.write(text.encode())
+            script.flush()
+    return folder / SCRIPT
+
+
+def _script(run: Run) -> tuple[dict[str, Typed], str]:
+    """The inputs of the script's `main` by path, and the script."""
+    graph, tables, constants = run.graph, callback_tables(run), constants_in(run.jaxpr)
+    given = [*zip(run.inputs, run.jaxpr.in_avals, strict=True), *constants.values()]
+    names = [x.name or f"input_{i}" for i, x in enumerate(graph.inputs)]
+    paths = _unique([*names, *(f"constant_{i}" for i in range(len(constants)))])
+    inputs = dict(zip(paths, given, strict=True))
+    for table in tables.values():
+        inputs |= {path: (x, jaxprs.aval_of(x)) for path, x in table.arrays().items()}
+    result_paths = graph.body.output_names or [f"result[{i}]" for i in range(len(graph.outputs))]
+
+    def call(inputs: dict[str, Any]) -> dict[str, Any]:
+        arrays = [inputs[path] for path in paths]
+        captured = dict(zip(constants, arrays[len(names) :], strict=True))
+        results = _Exported(captured, tables, inputs).evaluate(run.jaxpr, *arrays[: len(names)])
+        pairs = zip(_unique(result_paths), results, result_paths, strict=True)
+        return {path: result for path, result, is_named in pairs if is_named}
+
+    call.__name__ = run.name
+    types = {path: jax.ShapeDtypeStruct(x.shape, x.dtype) for path, (_, x) in inputs.items()}
+    staged = stage(call, (types,), {})
+    module = python_source(staged, graph_of(staged)).text
+    if kept := re.search(r"^\w+ = kept\(.*?# (.*)", module, re.MULTILINE):
+        raise NotPortableError(kept[1])
+    key_impls = {path: _key_impl(path, x) for path, (x, aval) in inputs.items() if is_key(aval)}
+    dtypes = {path: x.dtype.name for path, x in types.items() if _is_beyond_numpy(x.dtype)}
+    return inputs, script_text(run.name, module, dtypes, key_impls, run.x64)
+
+
+class _Exported(Standalone):
+    def __init__(
+        self, constants: Mapping[int, Any], tables: Mapping[int, Table], inputs: dict[str, Any]
+    ) -> None:
+        super().__init__(constants)
+        self._tables, self._inputs = tables, inputs
+
+    def results_of_callback(self, eqn: Equation, operands: Sequence[Any]) -> Sequence[Any]:
+        if table := self._tables.get(id(eqn)):
+            return table.look_up(self._inputs, operands, len(eqn.outvars))
+        return [jnp.zeros(x.aval.shape, x.aval.dtype) for x in eqn.outvars]  # It was not reached.
+
+    def failed_check(self) -> None:
+        place = re.sub(r"[{}]", "", self.place())
+        text = f"{{}} runtime check failed{place}. The program raised an error here."
+        jax.debug.print(text, jnp.int32(1))
+
+
+def _unique(names: Iterable[str]) -> list[str]:
+    found: dict[str, None] = {}
+    for index, name in enumerate(names):
+        found[f"{name} ({index})" if name in found else name] = None
+    return list(found)
+
+
+def _key_impl(path: str, key: Any) -> str:
+    impl = jax.random.key_impl(key)
+    if not isinstance(impl, str):
+        raise NotPortableError(f"the custom kind of random key in `{path}`")
+    return impl
+
+
+def _is_beyond_numpy(dtype: Any) -> bool:
+    """Such as bfloat16, which NumPy would read back as raw bytes, if at all."""
+    return isinstance(dtype, np.dtype) and dtype.type.__module__ != "numpy"
+
+
+@contextmanager
+def _private_file(path: Path) -> Iterator[IO[bytes]]:
+    """A new file that only the user can read. It is removed if an error follows."""
+    file = open(path, "xb", opener=partial(os.open, mode=0o600))  # noqa: SIM115
+    try:
+        with file:
+            yield file
+    except BaseException:
+        path.unlink()
+        raise
+
+
+def _write_arrays(file: IO[bytes], inputs: Mapping[str, Typed]) -> None:
+    """As `np.savez` would, but with only one array on the host at a time."""
+    with zipfile.ZipFile(file, "w") as archive:
+        for path, (value, aval) in inputs.items():
+            array = (
+                np.asarray(jax.random.key_data(value))
+                if is_key(aval)
+                else np.asarray(value, aval.dtype)
+            )
+            if _is_beyond_numpy(array.dtype):
+                array = array.view(f"u{array.itemsize}")
+            with archive.open(f"{path}.npy", "w", force_zip64=True) as entry:
+                np.lib.format.write_array(entry, array, allow_pickle=False)
+    file.flush()

@@ -36,7 +36,8 @@ def lab_server(home):
     token = secrets.token_hex(8)
     names = ("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR")
     environment = os.environ | {name: str(home / name) for name in names}
-    environment |= {"JUPYTER_TOKEN": token, "PYTHONPATH": str(ROOT / "tests")}
+    paths = os.pathsep.join([str(ROOT), str(ROOT / "tests")])  # Ahead of any installed copy.
+    environment |= {"JUPYTER_TOKEN": token, "PYTHONPATH": paths}
     command = [sys.executable, "-m", "jupyterlab", f"--config={ROOT / 'scripts/jupyter_config.py'}"]
     command += [
         "--no-browser",
@@ -142,9 +143,20 @@ class Lab:
             [name, arguments],
         )
 
-    def run_cell(self, cell):
+    def activate(self, cell):
         self.page.evaluate("x => jupyterapp.shell.currentWidget.content.activeCellIndex = x", cell)
+
+    def run_cell(self, cell):
+        self.activate(cell)
         self.command("notebook:run-cell")
+
+    def start_cell(self, cell):
+        """Without waiting for it to end."""
+        self.activate(cell)
+        self.page.evaluate("void jupyterapp.commands.execute('notebook:run-cell')")
+
+    def start_all(self):
+        self.page.evaluate("void jupyterapp.commands.execute('notebook:run-all-cells')")
 
     def reload(self):
         self.command("docmanager:save")

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from ..model.findings import Severity
 from ..render import tables, units
 from .board import Board, Slot
+from .columns import arguments_of, metrics_of
 from .results import digest_of, headline
 
 _POINTS = 48
@@ -27,6 +28,21 @@ class Row:
     run: str
     error: str
     findings: list[tuple[Severity, str]]
+    arguments: list[tuple[str, str]] = field(default_factory=list)
+    metrics: list[tuple[str, str]] = field(default_factory=list)
+
+
+def table_row(board: Board, slot: Slot, points: int = _POINTS) -> Row:
+    """With its arguments and metrics in columns of their own, in place of one label and value."""
+    row, result = row_of(slot, points), slot.result
+    metrics = metrics_of(result.value) if result and row.state == "done" else {}
+    return replace(
+        row,
+        label=slot.label if board.is_named else str(slot.task.key),
+        value="" if metrics else row.value,
+        arguments=[*arguments_of(board, slot).items()],
+        metrics=[*metrics.items()],
+    )
 
 
 def row_of(slot: Slot, points: int = _POINTS) -> Row:
@@ -69,10 +85,17 @@ def bars(curve: Sequence[float | None]) -> str:
 
 
 def table_text(board: Board, slots: Sequence[Slot]) -> str:
-    heading = "task", "state", "loss", "value", "compile", "run", "findings"
+    shown = [table_row(board, slot, _BARS_SHOWN) for slot in slots]
+    arguments = [name for name, _ in shown[0].arguments] if shown else []
+    metrics = [*dict.fromkeys(name for x in shown for name, _ in x.metrics)]
+    heading = "task", *arguments, "state", "loss", "value", *metrics, "compile", "run", "findings"
     rows = [
-        (x.label, x.state, bars(x.curve), x.value, x.compile, x.run, _remark(x))
-        for x in (row_of(slot, _BARS_SHOWN) for slot in slots)
+        (
+            *(x.label, *(text for _, text in x.arguments), x.state, bars(x.curve), x.value),
+            *(dict(x.metrics).get(name, "") for name in metrics),
+            *(x.compile, x.run, _remark(x)),
+        )
+        for x in shown
     ]
     used = [index for index in range(len(heading)) if any(row[index] for row in rows)]
     kept = [[row[index] for index in used] for row in (heading, *rows)]

@@ -22,8 +22,10 @@ class Watcher:
         if not (self._is_wanted and self._board.slots):
             return
         with suppress(ImportError):  # A host with only JAX and NumPy can still sweep.
-            if notebook():
+            if notebook() and self._is_foreground:
                 self._undo.callback(self._display().display_still)
+            elif notebook():
+                self._display().display_still()
             elif self._is_foreground and is_on_terminal():
                 from .bar import shown_bar
 
@@ -39,9 +41,7 @@ class Watcher:
         if not (notebook() and self._board.slots):
             display({"text/plain": text}, raw=True)
         elif self._cell != _current_cell():
-            view = self._display()
-            if self._board.over.is_set():
-                view.display_still()
+            self._display().display_still()
 
     def _display(self) -> "SweepView":
         from IPython.display import display

@@ -27,17 +27,18 @@ class LiveWidget(anywidget.AnyWidget):
     """The class of the still output that this replaces."""
     own_id = traitlets.Unicode().tag(sync=True)
     """`model_id`, which anywidget keeps from the script."""
+    displayed_id = traitlets.Unicode().tag(sync=True)
+    """That of the widget which the cell's output names: this one, or a box around it."""
     bulk_request = traitlets.Float().tag(sync=True)
     """A page that lacks the bulk changes this."""
 
     def __init__(self, entry: str, marker: str, **state: object) -> None:
         own_id = uuid.uuid4().hex
-        super().__init__(
-            model_id=own_id, own_id=own_id, bundle=_bundle(entry), marker=marker, **state
-        )
+        ids = {"model_id": own_id, "own_id": own_id, "displayed_id": own_id}
+        super().__init__(bundle=_bundle(entry), marker=marker, **ids, **state)
 
     def get_state(self, key: Any = None, drop_defaults: bool = False) -> Json:
-        """A reloaded page fetches all widgets in one message, and gives up after two seconds."""
+        """A reloaded page fetches all widgets in one message, so that must be small."""
         state: Json = super().get_state(key, drop_defaults)
         if key is not None or self.comm is None:
             return state

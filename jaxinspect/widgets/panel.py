@@ -18,7 +18,7 @@ from .report_data import drawn_graphs, pack, report_data
 from .services import REQUESTS, services_data
 from .sessions import trace_of
 from .still import new_marker, still_html
-from .worker import Worker, answer_of
+from .worker import Worker, answer_of, listen_for_cancels
 
 _MOST_MEASURED = 12
 
@@ -41,6 +41,7 @@ class Panel(LiveWidget):
         self._history: Json = {"diagnosis": None, "measured": []}
         self._worker = Worker(self.send)
         self.on_msg(self._receive)
+        listen_for_cancels()
 
     def _receive(self, _widget: Any, request: Json, _buffers: Any) -> None:
         ticket, what, params = request["ticket"], request["what"], request.get("params", {})

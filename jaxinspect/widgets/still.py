@@ -9,6 +9,10 @@ from ..render import picture
 from ..render.subject import Subject
 
 _MOST_FINDINGS = 10
+_CAPTION = (
+    "This is a still picture. If the kernel that made it is still running, the live panel returns "
+    "as soon as that kernel is free. Otherwise, running the cell makes a new one."
+)
 _WRAPPED = "white-space:pre-wrap;word-break:normal;overflow-wrap:anywhere;margin:0 0 1em"
 
 
@@ -41,5 +45,5 @@ def still_html(subject: Subject, marker: str) -> str:
     parts.append(
         f"<style>{row}:has(.{marker}) + {row}:not(:has(.ji-panel)) {{display: none}}</style>"
     )
-    parts.append("<p><small>Run the cell to explore this in the live panel.</small></p>")
+    parts.append(f"<p><small>{_CAPTION}</small></p>")
     return f'<div class="ji-still {marker}">{"".join(parts)}</div>'

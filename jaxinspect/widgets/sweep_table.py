@@ -8,7 +8,7 @@ import traitlets
 
 from ..model.text import printable
 from ..sweeps.board import Board
-from ..sweeps.table import row_of
+from ..sweeps.table import table_row
 from .base import LiveWidget
 
 _FEWEST_CHANGES = 32
@@ -24,7 +24,7 @@ class SweepTable(LiveWidget):
     """The `index` of the row whose panel is below, with its `traceback` and a `note`."""
 
     def __init__(self, board: Board, marker: str) -> None:
-        rows = [asdict(row_of(slot)) for slot in board.slots]
+        rows = [asdict(table_row(board, slot)) for slot in board.slots]
         super().__init__("sweep-widget.js", marker, rows=rows)
         self._board = board
         self._lock = threading.Lock()
@@ -36,7 +36,7 @@ class SweepTable(LiveWidget):
             for index, slot in enumerate(board.slots):
                 shown, state = changes.get(str(index), self.rows[index])["state"], slot.state
                 if state != shown or state == "running":
-                    changes[str(index)] = asdict(row_of(slot))
+                    changes[str(index)] = asdict(table_row(board, slot))
             if len(changes) > max(_FEWEST_CHANGES, len(self.rows) ** 0.5):
                 self.rows = [changes.get(str(index), row) for index, row in enumerate(self.rows)]
                 changes = {}

@@ -18,6 +18,7 @@ from .still import new_marker
 from .sweep_table import SweepTable
 
 _REFRESH_S = 0.3
+_STILL_REFRESH_S = 5
 
 
 class _TableAndPanel(ipywidgets.VBox):  # type: ignore[misc]
@@ -27,6 +28,7 @@ class _TableAndPanel(ipywidgets.VBox):  # type: ignore[misc]
         self._board = board
         self._table = SweepTable(board, marker)
         super().__init__([self._table])
+        self._table.displayed_id = self.model_id
         self._table.on_msg(self._receive)
         threading.Thread(target=self._follow, name="jaxinspect table", daemon=True).start()
 
@@ -83,13 +85,39 @@ class SweepView:
         display(widget)
 
     def display_still(self) -> None:
-        """The table as text, which outlives the kernel. The live table above hides it."""
-        text, marker = table_text(self._board, self._board.slots), self._marker
-        # Without its kernel, the widget above leaves only "model not found".
-        row = ".jp-OutputArea-child"
-        dead = f"{row}:has(.jupyter-widgets):not(:has(.ji-panel)):has(~ {row} .{marker})"
-        html = (
-            f'<pre class="ji-still {marker}" style="white-space:pre;overflow:auto">{escape(text)}'
-            f"</pre><style>{dead} {{display: none}}</style>"
-        )
-        display({"text/plain": text, "text/html": html}, raw=True)
+        """The table as text, which outlives the kernel. The live table above hides it.
+
+        It follows a sweep that goes on in the background, so that a saved notebook has its end.
+        """
+        board, marker = self._board, self._marker
+        if board.over.is_set():
+            display(_still(board, marker), raw=True)
+            return
+        summary = board.summary()
+        output = display(_still(board, marker), raw=True, display_id=True)
+
+        def follow(shown: str) -> None:
+            while not board.over.wait(_STILL_REFRESH_S):
+                if (latest := board.summary()) != shown:
+                    output.update(_still(board, marker), raw=True)
+                    shown = latest
+            output.update(_still(board, marker), raw=True)
+
+        threading.Thread(
+            target=follow, args=[summary], name="jaxinspect still", daemon=True
+        ).start()
+
+
+def _still(board: Board, marker: str) -> dict[str, str]:
+    is_over = board.over.is_set()
+    text = table_text(board, board.slots)
+    if not is_over:
+        text += "\nThe sweep was still running when this was written."
+    # Without its kernel, the widget above leaves only "model not found".
+    row = ".jp-OutputArea-child"
+    dead = f"{row}:has(.jupyter-widgets):not(:has(.ji-panel)):has(~ {row} .{marker})"
+    html = (
+        f'<pre class="ji-still {marker}" style="white-space:pre;overflow:auto">{escape(text)}'
+        f"</pre><style>{dead} {{display: none}}</style>"
+    )
+    return {"text/plain": text, "text/html": html}

@@ -2,7 +2,11 @@
 
 import threading
 import time
+import weakref
 from collections.abc import Callable
+from typing import Any
+
+from IPython import get_ipython
 
 from ..model.progress import Cancelled, Progress
 from .catalog import Json
@@ -11,6 +15,8 @@ from .report_data import pack
 _INTERVAL_S = 0.1
 # One job at a time in the process: timings want an idle device, and replays share their caches.
 _TURN = threading.Lock()
+_workers: "weakref.WeakValueDictionary[str, Worker]" = weakref.WeakValueDictionary()
+"""The worker of each open ticket."""
 
 
 def answer_of(work: Callable[[], Json]) -> Json:
@@ -20,6 +26,18 @@ def answer_of(work: Callable[[], Json]) -> Json:
         return {"error": f"{type(error).__name__}: {error}"}
 
 
+def listen_for_cancels() -> None:
+    """A widget's own messages wait behind a running cell. ipykernel's control thread does not."""
+    kernel = getattr(get_ipython(), "kernel", None)
+    getattr(kernel, "control_handlers", {})["jaxinspect_cancel"] = _cancel_on_control_thread
+
+
+def _cancel_on_control_thread(_stream: Any, _identities: Any, message: Json) -> None:
+    ticket = message["content"]["ticket"]
+    if worker := _workers.get(ticket):
+        worker.cancel(ticket)
+
+
 class Worker:
     def __init__(self, send: Callable[[Json], None]) -> None:
         self._send = send
@@ -27,6 +45,7 @@ class Worker:
 
     def start(self, ticket: str, work: Callable[[Progress], Json]) -> None:
         self._wanted.add(ticket)
+        _workers[ticket] = self
         threading.Thread(
             target=self._run, args=(ticket, work), name="jaxinspect panel", daemon=True
         ).start()
@@ -59,3 +78,4 @@ class Worker:
             pass  # The panel has stopped listening.
         finally:
             self._wanted.discard(ticket)
+            _workers.pop(ticket, None)

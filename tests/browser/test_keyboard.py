@@ -89,3 +89,25 @@ def test_a_recording_is_explored_by_keys_alone(lab):
     keys.push("Show on the graph", "Shift+Tab")
     expect(panel.canvas).to_be_focused()
     expect(lab.cells).to_have_count(1)
+
+
+def test_the_notebooks_own_shortcuts_work_from_inside_a_panel(lab):
+    lab.run(CELL, "'next'")
+    panel, keyboard = lab.panel(0), lab.page.keyboard
+    panel.tab("Graph")
+    panel.select("sqrt")
+    for key in "xdda":  # Outside the panel these cut, delete and insert cells.
+        keyboard.press(key)
+    keyboard.press("Control+s")
+    lab.page.wait_for_function("!jupyterapp.shell.currentWidget.context.model.dirty")
+    assert "ji-still" in (lab.home / lab.name).read_text(encoding="utf-8")
+    expect(lab.cells).to_have_count(2)
+
+    prompt = lab.cells.first.locator(".jp-InputPrompt")
+    keyboard.press("Shift+Enter")
+    expect(prompt).to_have_text("[3]:")
+    panel = lab.panel(0)
+    panel.tab("Traces")
+    panel.rows.first.click()
+    keyboard.press("Shift+Enter")
+    expect(prompt).to_have_text("[4]:")

@@ -24,16 +24,6 @@ from jaxinspect.widgets.services import REQUESTS
 REQUESTS["diagnose"] = lambda *_: threading.Event().wait()"""
 
 
-def reload(lab, panels):
-    """ipywidgets loses a widget whose state comes just as its two seconds' wait for it ends."""
-    lost = lab.page.get_by_text("Error displaying widget: model not found")
-    for _ in range(3):
-        lab.reload()
-        expect(lab.page.locator(".ji-panel").or_(lost)).to_have_count(panels)
-        if not lost.count():
-            return
-
-
 @pytest.mark.parametrize("lab", ["lab", "notebook"], indirect=True)
 def test_a_reloaded_page_keeps_the_diagnosis_the_timings_and_the_debuggers_place(lab):
     lab.run(SETUP, STEP, "ji.inspect(norm, jnp.ones(2)).debug()")
@@ -46,7 +36,7 @@ def test_a_reloaded_page_keeps_the_diagnosis_the_timings_and_the_debuggers_place
     lab.panel(2).button("Step (n)").click()
     expect(lab.panel(2).current_line).to_contain_text("jnp.sqrt(squares)")
 
-    reload(lab, panels=2)
+    lab.reload()
     expect(lab.panel(2).current_line).to_contain_text("jnp.sqrt(squares)")
     panel = lab.panel(1)
     expect(panel.findings.first).to_contain_text("jnp.sqrt(squares)")
@@ -55,6 +45,76 @@ def test_a_reloaded_page_keeps_the_diagnosis_the_timings_and_the_debuggers_place
     expect(panel.details.locator(".ji-value .ji-path")).to_have_text("inf")
     panel.tab("Run")
     expect(panel.root.locator(".ji-result h3")).to_contain_text("Timing of norm")
+
+
+# ipywidgets' poll for a model sleeps until the models are restored and its two seconds are over.
+OVERSLEEP = """{
+  const [sleep, toURL, sleepers] = [setTimeout, URL.createObjectURL, []];
+  window.setTimeout = (wake, ms, ...rest) =>
+    ms === 100 && new Error().stack.includes("get_model") && !window.isAwake
+      ? (window.sleeping = sleepers.push(wake))
+      : sleep(wake, ms, ...rest);
+  const wakeAll = () => (window.isAwake = true) && sleepers.splice(0).map((wake) => wake());
+  URL.createObjectURL = (blob) => (sleepers.length && sleep(wakeAll, 2100), toURL(blob));
+}"""
+BUSY = """\
+import os, time
+print("busy")
+while not os.path.exists("{}"):
+    time.sleep(0.02)"""
+
+
+def test_widgets_that_are_restored_too_late_for_ipywidgets_are_drawn(lab):
+    lab.page.set_viewport_size({"width": 1040, "height": 3000})
+    shown = [STEP, "ji.inspect(norm, 1.0)", "ji.sweep(lambda task: float(task), 2);"]
+    lab.create(SETUP, *shown, BUSY.format("restore"))
+    lab.start_all()
+    expect(lab.cells.last.locator(".jp-OutputArea")).to_contain_text("busy")
+    errors = []
+    lab.page.on("console", lambda message: errors.append(message.text))
+    lab.page.add_init_script(OVERSLEEP)
+    lab.reload()
+    lab.page.wait_for_function("window.sleeping >= 3")
+    expect(lab.cells.nth(1).locator(".ji-still")).to_contain_text("as soon as that kernel is free")
+
+    (lab.home / "restore").touch()
+    for cell in (1, 2, 3):
+        expect(lab.cells.nth(cell).locator(".ji-panel")).to_have_count(1)
+        expect(lab.cells.nth(cell).locator(".ji-still")).to_be_hidden()
+    assert sum("widget model not found" in text for text in errors) == 3
+    lab.panel(1).button("Diagnose").click()
+    expect(lab.panel(1).findings.first).to_contain_text("jnp.sqrt(squares)")
+
+
+ENDLESS_TIMING = """
+import pathlib, time
+from jaxinspect.widgets.services import REQUESTS
+
+def endless(subject, params, progress):
+    try:
+        while True:
+            progress("Timing", None)
+            time.sleep(0.02)
+    finally:
+        pathlib.Path("stopped").touch()
+
+REQUESTS["time"] = endless"""
+
+
+def test_cancel_stops_the_work_while_a_cell_runs(lab):
+    lab.create(
+        SETUP + ENDLESS_TIMING, "ji.inspect(norm, 1.0)", BUSY.format("stopped") + "\n'end' + 'ed'"
+    )
+    lab.run_cell(0), lab.run_cell(1)
+    panel = lab.panel(1)
+    panel.tab("Run")
+    panel.root.get_by_role("button", name="Time each stage").click()
+    expect(panel.root.locator(".ji-run .ji-task")).to_contain_text("Timing…")
+    lab.start_cell(2)
+    output = lab.cells.nth(2).locator(".jp-OutputArea")
+    expect(output).to_contain_text("busy")
+    panel.button("Cancel").click()
+    expect(output).to_contain_text("ended")
 
 
 def test_a_panel_hears_its_kernel_however_slowly_the_page_loads_it(lab):

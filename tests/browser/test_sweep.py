@@ -19,7 +19,7 @@ tasks |= {"slow": {"gate": "go"}, "bad": {"size": "2"}}"""
 
 def test_the_table_follows_a_sweep_and_a_row_opens_its_panel(lab):
     lab.create(SETUP, "ji.sweep(task, tasks)")
-    lab.page.evaluate("void jupyterapp.commands.execute('notebook:run-all-cells')")  # No waiting.
+    lab.start_all()
     cell = lab.cells.nth(1)
     table = cell.locator(".ji-sweep")
     rows, bar = table.locator("tbody tr"), table.get_by_role("progressbar")
@@ -72,3 +72,32 @@ def test_a_long_sweep_in_the_background_leaves_the_notebook_free(lab):
     expect(table.locator('tr[data-state="done"]')).to_have_count(70)
     table.locator("tbody tr").last.click()
     expect(table.locator(".ji-error")).to_contain_text("cancelled before this task began")
+
+    still = lab.cells.nth(0).locator(".ji-still")
+    expect(still).to_contain_text("80 tasks · 70 done · 10 cancelled")
+    expect(still).to_be_hidden()
+    lab.command("docmanager:save")
+    lab.shut_down_kernels()
+    lab.open()
+    expect(still).to_contain_text("80 tasks · 70 done · 10 cancelled")
+    expect(still).to_be_visible()
+    expect(lab.cells.nth(0).get_by_text("Error displaying widget")).to_be_hidden()
+
+
+def test_the_table_shows_each_argument_that_varies_and_each_metric(lab):
+    lab.run(
+        "import jaxinspect as ji\n"
+        "def fit(learning_rate, weight_decay, hidden_width, warmup_steps, activation):\n"
+        "    return {'train_loss': learning_rate * 7, 'accuracy': hidden_width / 1000}\n"
+        "same = {'weight_decay': 0.01, 'warmup_steps': 100, 'activation': 'gelu'}\n"
+        "grid = [{'hidden_width': w, 'learning_rate': r} for w in (64, 128) for r in (.1, .01)]\n"
+        "ji.sweep(fit, [same | task for task in grid]);"
+    )
+    table = lab.cells.nth(0).locator(".ji-sweep")
+    named = ":is(.argument, .metric)"
+    expect(table.locator(f"th{named}")).to_have_text(
+        ["hidden_width", "learning_rate", "train_loss", "accuracy"]
+    )
+    cells = table.locator("tbody tr").last.locator(f"td{named}")
+    expect(cells).to_have_text(["128", "0.01", "0.07", "0.128"])
+    expect(cells.last).to_be_in_viewport(ratio=1)

@@ -1,7 +1,7 @@
 /** The Findings tab: what is wrong, on which line, and what to do. */
 
 import { button, counted, fill, html, prose, showIn } from "./dom.js";
-import { selectRowByKey } from "./focus.js";
+import { isNotebookKey, selectRowByKey } from "./focus.js";
 import { sourceLine } from "./source.js";
 import { Task } from "./task.js";
 
@@ -57,7 +57,7 @@ export function findingsTab(store) {
   let [listed, cards] = [null, []];
 
   const onkeydown = (event) => {
-    if (event.key === "Enter" && !event.shiftKey) store.selectFinding(listed.findings[cards.indexOf(event.target)], "Graph");
+    if (event.key === "Enter" && !isNotebookKey(event)) store.selectFinding(listed.findings[cards.indexOf(event.target)], "Graph");
     else selectRowByKey(event, cards);
   };
   const list = ({ findings, omitted, isComplete }) => {

@@ -1,5 +1,8 @@
 /** Keeps the keyboard's place in a panel whose parts are drawn again at any moment. */
 
+/** Unless the focused element itself has this attribute, JupyterLab takes its keys for commands. */
+const OWN_KEYS = "data-lm-suppress-shortcuts";
+
 /** @param {Element} element */
 function canHoldFocus(element) {
   return element.isConnected && !element.disabled && element.checkVisibility();
@@ -25,6 +28,11 @@ function heirOf(lost, around) {
   return null;
 }
 
+/** @param {KeyboardEvent} event Whether it is the notebook's, as saving and running a cell are. The panel's keys are plain ones. */
+export function isNotebookKey({ key, ctrlKey, metaKey, altKey, shiftKey }) {
+  return ctrlKey || metaKey || altKey || (shiftKey && key === "Enter") || /^F\d+$/.test(key);
+}
+
 /** @param {HTMLElement} panel If its focused control is removed, hidden or disabled, the focus moves on inside it. */
 export function keepFocus(panel) {
   let [focused, around] = [null, []];
@@ -40,9 +48,9 @@ export function keepFocus(panel) {
   panel.addEventListener("focusin", (event) => {
     const path = event.composedPath();
     [focused, ...around] = path.slice(0, path.indexOf(panel) + 1);
-    // Unless the focused element itself has this attribute, JupyterLab takes its keys for commands.
-    focused.setAttribute("data-lm-suppress-shortcuts", "true");
+    focused.toggleAttribute(OWN_KEYS, true);
   });
+  panel.addEventListener("keydown", (event) => event.target.toggleAttribute(OWN_KEYS, !isNotebookKey(event)), { capture: true });
   panel.addEventListener("focusout", () => queueMicrotask(check));
   new MutationObserver(check).observe(panel, { subtree: true, childList: true, attributeFilter: ["hidden", "disabled"] });
 }
@@ -56,7 +64,7 @@ export function keepFocus(panel) {
 export function rowAfterKey(event, rows, from = event.target) {
   const index = rows.indexOf(from);
   const next = { ArrowDown: index + 1, ArrowUp: index - 1, Home: 0, End: rows.length - 1 }[event.key];
-  if (next === undefined) return null;
+  if (next === undefined || isNotebookKey(event)) return null;
   event.preventDefault();
   return rows[next] ?? null;
 }
@@ -67,6 +75,7 @@ export function rowAfterKey(event, rows, from = event.target) {
  * @param {HTMLElement[]} rows
  */
 export function selectRowByKey(event, rows) {
+  if (isNotebookKey(event)) return;
   const row = event.key === "Enter" ? event.target : rowAfterKey(event, rows);
   row?.focus();
   row?.click();

@@ -40,6 +40,18 @@ export class Connection {
     }
   }
 
+  /**
+   * A widget's messages wait behind a running cell. The control channel does not, in a host that lets us use it.
+   * @param {string} ticket
+   */
+  cancel(ticket) {
+    this.send({ ticket, what: "cancel" });
+    const { kernel } = this;
+    if (this.signal.aborted || !kernel?.sendControlMessage) return;
+    const header = { msg_id: `cancel-${ticket}`, msg_type: "jaxinspect_cancel", session: kernel.clientId, username: kernel.username, date: new Date().toISOString(), version: "5.3" };
+    kernel.sendControlMessage({ channel: "control", header, parent_header: {}, metadata: {}, content: { ticket }, buffers: [] });
+  }
+
   /** The kernel outlives the view, and must not keep it in memory. */
   release() {
     this.kernel?.statusChanged?.disconnect(this.checkKernel);

@@ -31,8 +31,9 @@ export function askerOf(connection) {
     const ticket = crypto.getRandomValues(new Uint32Array(2)).join("-");
     const { promise, resolve, reject } = Promise.withResolvers();
     const cancel = () => {
-      take(ticket)?.reject(new DOMException("Cancelled", "AbortError"));
-      connection.send({ ticket, what: "cancel" });
+      const request = take(ticket);
+      request?.reject(new DOMException("Cancelled", "AbortError"));
+      if (request) connection.cancel(ticket);
     };
     waiting.set(ticket, { resolve, reject, onProgress });
     connection.send({ ticket, what, params });

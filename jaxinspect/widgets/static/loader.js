@@ -1,5 +1,6 @@
 /** What anywidget runs for each widget. The real script and the styles are loaded once for the whole notebook. */
 
+import { redrawIfLost } from "./lost-output.js";
 import { unpack } from "./unpack.js";
 
 const STYLE_ID = "jaxinspect-style";
@@ -34,6 +35,11 @@ async function keepHearing(model) {
 }
 
 export default {
+  /** @param {{model: any}} widget */
+  initialize({ model }) {
+    redrawIfLost(model);
+  },
+
   /** @param {{model: any, el: HTMLElement}} view */
   async render(view) {
     const { model } = view;

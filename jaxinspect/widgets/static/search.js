@@ -2,6 +2,7 @@
 
 import { lineage } from "./data.js";
 import { fill, html } from "./dom.js";
+import { isNotebookKey } from "./focus.js";
 
 const MOST_RESULTS = 40;
 
@@ -61,6 +62,7 @@ export function searchBox(store, onChosen) {
   input.addEventListener("input", search);
   input.addEventListener("focus", search); // The graph may be another by now.
   input.addEventListener("keydown", (event) => {
+    if (isNotebookKey(event)) return;
     const step = { ArrowDown: 1, ArrowUp: -1 }[event.key];
     if (event.key === "Enter" && found.length) choose(found[cursor]);
     if (!step) return;

@@ -13,6 +13,8 @@ import { counted, html, prose, svg } from "./dom.js";
  * @property {string} run
  * @property {string} error
  * @property {[string, string][]} findings The severity and title of each.
+ * @property {[string, string][]} arguments The name and text of each that varies.
+ * @property {[string, string][]} metrics
  */
 
 const STATE_MARKS = { waiting: "○", running: "◐", done: "✓", failed: "✕", cancelled: "–" };
@@ -42,13 +44,23 @@ function remarkOf({ error, findings, state }) {
   return html("div.ji-remark", { title, "data-level": level }, !error && html("b", {}, level), html("span", {}, error ? text : prose(text)), more);
 }
 
-/** @type {{heading: string, style: string, cell: (row: SweepRow) => import("./dom.js").Child}[]} */
-export const SWEEP_COLUMNS = [
-  { heading: "Task", style: "name", cell: (row) => html("b", { title: row.label }, row.label) },
-  { heading: "State", style: "state", cell: (row) => `${STATE_MARKS[row.state]} ${row.state}` },
-  { heading: "Loss", style: "curve", cell: lossCurve },
-  { heading: "Value", style: "number value", cell: (row) => row.value },
-  { heading: "Compile", style: "number time", cell: (row) => row.compile },
-  { heading: "Run", style: "number time", cell: (row) => row.run },
-  { heading: "Findings", style: "remark", cell: remarkOf },
-];
+/**
+ * @param {SweepRow[]} rows
+ * @returns {{heading: string, style: string, cell: (row: SweepRow) => import("./dom.js").Child}[]}
+ */
+export function sweepColumns(rows) {
+  const named = (field, style) =>
+    [...new Set(rows.flatMap((row) => row[field].map(([name]) => name)))].map((heading) => ({ heading, style, cell: (row) => new Map(row[field]).get(heading) }));
+  const metrics = named("metrics", "number metric");
+  return [
+    { heading: "Task", style: "name", cell: (row) => html("b", { title: row.label }, row.label) },
+    ...named("arguments", "argument"),
+    { heading: "State", style: "state", cell: (row) => `${STATE_MARKS[row.state]} ${row.state}` },
+    { heading: "Loss", style: "curve", cell: lossCurve },
+    ...(metrics.length && !rows.some((row) => row.value) ? [] : [{ heading: "Value", style: "number value", cell: (row) => row.value }]),
+    ...metrics,
+    { heading: "Compile", style: "number time", cell: (row) => row.compile },
+    { heading: "Run", style: "number time", cell: (row) => row.run },
+    { heading: "Findings", style: "remark", cell: remarkOf },
+  ];
+}

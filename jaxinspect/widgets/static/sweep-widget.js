@@ -1,9 +1,9 @@
 /** The entry point of a sweep's live table. The kernel puts the chosen task's panel under it. */
 
 import { fill, html } from "./dom.js";
-import { keepFocus, rowAfterKey } from "./focus.js";
+import { isNotebookKey, keepFocus, rowAfterKey } from "./focus.js";
 import { Connection, attach } from "./jupyter.js";
-import { SWEEP_COLUMNS } from "./sweep-row.js";
+import { sweepColumns } from "./sweep-row.js";
 
 const ENDED_STATES = ["done", "failed", "cancelled"];
 
@@ -29,8 +29,8 @@ class SweepTable {
     this.lines = model.get("rows").map((_, index) => html("tr", { onclick: () => this.toggle(index), onkeydown: (event) => this.press(event, index) }));
     this.top = html("div.ji-top");
     this.foot = html("div.ji-sweep-foot", { "aria-live": "polite" });
-    const headings = SWEEP_COLUMNS.map(({ heading, style }) => html("th", { class: style }, heading));
-    const table = html("table", { role: "grid" }, html("thead", {}, html("tr", {}, headings)), html("tbody", {}, this.lines));
+    this.headings = html("tr");
+    const table = html("table", { role: "grid" }, html("thead", {}, this.headings), html("tbody", {}, this.lines));
     this.element = html("div.ji-panel.ji-sweep", {}, this.top, html("div.ji-table", {}, html("div.ji-scroller", {}, table)), this.foot);
     keepFocus(this.element);
   }
@@ -52,6 +52,7 @@ class SweepTable {
    * @param {number} index
    */
   press(event, index) {
+    if (isNotebookKey(event)) return;
     if (!["Enter", " "].includes(event.key)) return void rowAfterKey(event, this.lines)?.focus();
     event.preventDefault();
     this.toggle(index);
@@ -63,14 +64,19 @@ class SweepTable {
     const { name, summary } = this.model.get("heading");
     fill(this.top, html("div.ji-summary", {}, html("b", {}, name), html("span", {}, summary)), progressBar(rows));
     this.element.classList.toggle("without-curves", !rows.some((row) => row.curve.length));
+    const columns = sweepColumns(rows);
+    const layout = JSON.stringify(columns);
+    const isRearranged = layout !== this.layout;
+    this.layout = layout;
+    if (isRearranged) fill(this.headings, columns.map(({ heading, style }) => html("th", { class: style }, heading)));
     rows.forEach((row, index) => {
       const [line, text] = [this.lines[index], JSON.stringify(row)];
-      if (text === this.shown[index]) return;
-      const hasEnded = line.dataset.state && ENDED_STATES.includes(row.state);
+      if (text === this.shown[index] && !isRearranged) return;
+      const hasEnded = text !== this.shown[index] && line.dataset.state && ENDED_STATES.includes(row.state);
       [this.shown[index], line.dataset.state] = [text, row.state];
       // The cells stay, since a click is lost if what it began on is replaced.
-      if (!line.cells.length) fill(line, SWEEP_COLUMNS.map(({ style }) => html("td", { class: style })));
-      SWEEP_COLUMNS.forEach(({ cell }, column) => fill(line.cells[column], cell(row)));
+      if (isRearranged) fill(line, columns.map(({ style }) => html("td", { class: style })));
+      columns.forEach(({ cell }, column) => fill(line.cells[column], cell(row)));
       if (hasEnded && index === this.chosen) this.open(index);
     });
   }

@@ -38,7 +38,11 @@ class Stop:
 
     @property
     def location(self) -> Location | None:
-        return self._outline.levels[self.node][self._place.depth].line if self.node else None
+        if self.node is None:
+            return None
+        # A breakpoint inside an installed package stops on that package's line.
+        named = (x for x in self.node.library_lines if self.reason.endswith(str(x)))
+        return next(named, self._outline.levels[self.node][self._place.depth].line)
 
     @property
     def phase(self) -> Phase | None:
@@ -111,6 +115,9 @@ class Stop:
         lines = [self._heading()]
         lines += [f"    {self.location.text}"] if self.location and self.location.text else []
         if self.node and self._place.is_equation:
+            for inner in self.node.library_lines[:1]:
+                if inner != self.location:
+                    lines += [f"  which calls {inner}, in {inner.function}", f"    {inner.text}"]
             lines.append(f"    node {self.node.id}: {self.node.op}")
         rows = [
             (x.role, units.shorten(x.name, 44), "" if x.node is None else f"node {x.node}", *x[3:])

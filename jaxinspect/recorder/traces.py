@@ -15,6 +15,7 @@ from ..compat.scopes import Scope
 from ..model import Tensor, Trace
 from ..transform.arguments import Arguments
 from ..transform.captured import captured_models, captured_paths
+from ..transform.cells import with_cell_names
 from ..transform.result_names import ResultNames
 from ..transform.tensors import tensor_of
 from .graphs import Graphs
@@ -107,7 +108,8 @@ class Traces:
             return
         trace.seconds = self._ledger.now() - trace.start
         if error is not None:
-            trace.error = f"{type(error).__name__}: {error}".removesuffix(": ")[:_MAX_ERROR]
+            text = with_cell_names(f"{type(error).__name__}: {error}")
+            trace.error = text.removesuffix(": ")[:_MAX_ERROR]
             trace.error_location = self._ledger.sites.locate(_raised_at(error))
         elif not traced.is_users and self._is_own_gradient(scope):
             self._guests.note_gradient(scope, trace, traced.outer)

@@ -26,6 +26,8 @@ class Box:
     caption: str = ""
     stem: str = ""
     """The name that its repeats share, where the label is one instance's: `Dense` for `Dense_0`."""
+    path: str = ""
+    """For a layer, its instance: `model.blocks[4].attention`."""
     node: Node | None = None
     """The equation, when it is just one."""
     body: Body | None = None

@@ -8,6 +8,7 @@ from itertools import groupby, takewhile
 from ..model import Body, Call, Graph, Node, Value
 from ..model.collector import collector_paused
 from ..model.graph import Phase
+from ..model.paths import short_name
 from . import libraries
 from .box import Box, Kind, enclose
 from .calls import CONTROL_FLOW, call_labels, callback_in, is_circuit
@@ -171,6 +172,9 @@ class _Grouper:
         box = enclose(call.name, kind, children, self._last_use)
         box.location = call.location or box.location
         box.holds_users_code |= not call.is_library
+        if call.path:  # After `enclose`, whose hashes must be equal for all instances.
+            box.label, box.path = short_name(call.path), call.path
+            box.stem = box.caption = call.name
         return [box]
 
     def _arrange(self, boxes: list[Box], depth: int) -> list[Box]:
@@ -197,7 +201,7 @@ class _Grouper:
 
 
 def _is_named(box: Box, name: str) -> bool:
-    return box.label.rpartition(".")[2] == name.replace("<lambda>", "lambda")
+    return (box.stem or box.label).rpartition(".")[2] == name.replace("<lambda>", "lambda")
 
 
 def _path_of(call: Call | None) -> tuple[Call, ...]:
@@ -220,4 +224,5 @@ def _name_after_scope(box: Box, depth: int) -> None:
     if box.kind == "operation" and (box.caption or not scope.isidentifier()):
         box.caption = box.caption or scope
     elif scope.rpartition(".")[2] != box.label.rpartition(".")[2]:
-        box.stem, box.caption, box.label = box.label, box.label, scope
+        box.stem = box.caption = box.stem or box.label
+        box.label = scope

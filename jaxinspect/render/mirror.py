@@ -1,15 +1,14 @@
 """The mirrored view: the forward pass runs down on the left, the backward pass up on the right.
 
-Only the forward side is laid out. Saved values cross the gap on straight lines, which no layout
+Only the forward side is laid out. Saved values cross the gap on level lines, which no layout
 engine has to route.
 """
 
-from collections import defaultdict
 from dataclasses import replace
 from functools import lru_cache
 from operator import attrgetter
 
-from . import svg, units
+from . import crossings, svg, units
 from .backward import Backward, Derivative
 from .box import Box
 from .calls import backward_caption
@@ -18,7 +17,6 @@ from .scene import Edge, Item, Scene, Twin, flows, scene_of
 
 GAP = 64
 HEADING = 24
-_LANE = 13
 _NBYTES = attrgetter("type.nbytes")
 
 
@@ -88,7 +86,8 @@ def draw(scene: Scene, layout: Layout) -> tuple[str, float, float]:
         for index, (x, at) in enumerate(zip(scene.frames, layout.frames, strict=True))
     ]
     parts += svg.frames(scene, layout)
-    parts += _crossings(scene, layout, width)
+    saved = {index: twin.saved for index, twin in enumerate(scene.twins) if twin.saved}
+    parts += crossings.draw(saved, layout, width)
     for edge, route in zip(scene.edges, layout.routes, strict=True):
         parts.append(svg.edge(edge, route))
         if "flowing" in edge.style:
@@ -128,22 +127,3 @@ def _reversed(points: list[Point]) -> Route:
     length = max(abs(towards[0] - x), abs(towards[1] - y)) or 1
     base = x + (towards[0] - x) * 6 / length, y + (towards[1] - y) * 6 / length
     return Route((tip, *curve[1:-1], base), (x, y), None)
-
-
-def _crossings(scene: Scene, layout: Layout, width: float) -> list[str]:
-    rows: dict[int, list[int]] = defaultdict(list)
-    for index, (twin, at) in enumerate(zip(scene.twins, layout.items, strict=True)):
-        if twin.saved:
-            rows[round((at.y + at.height / 2) / 10)].append(index)
-    parts = []
-    for row in rows.values():
-        for lane, index in enumerate(row):
-            at = layout.items[index]
-            y = at.y + at.height / 2 + (lane - (len(row) - 1) / 2) * _LANE
-            start, label = (
-                at.x + at.width,
-                svg.text(scene.twins[index].saved, "type", (width / 2, y + 3)),
-            )
-            line = f'<path d="M{start:.0f} {y:.0f}H{width - start:.0f}"/>'
-            parts.append(f'<g class="edge crossing" data-ends="{index}">{line}{label}</g>')
-    return parts

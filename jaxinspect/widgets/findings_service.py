@@ -44,6 +44,8 @@ def _finding(finding: Finding, catalog: Catalog) -> Json:
         "trace": finding.trace and finding.trace.id,
         "node": finding.node,
         "path": finding.path,
+        "module": finding.module,
+        "libraryLines": [catalog.place(at) for at in finding.library_lines],
         "details": list(finding.details.items()),
         "related": [[part, catalog.place(at)] for part, at in finding.related.items()],
     }

@@ -95,6 +95,8 @@ class _Encoder:
             if callback := callback_in(box.node):
                 data["callback"] = callback.title
                 data["operands"] = [str(x.type) for x in callback.inputs]
+        if box.path:
+            data["path"] = box.path
         if box.twin:
             data["twin"] = self._numbers.get(box.twin)
         return data

@@ -90,9 +90,10 @@ def _share_data(share: Share) -> Json:
 def _hlo_lines(hlo: str) -> list[tuple[str, int | None]]:
     """Each line without its metadata, and the node that it stems from."""
     from ..timing.hlo import nodes_of_line
+    from ..transform.cells import with_cell_names
 
     lines = []
-    for line in hlo.split("\n")[:_MOST_HLO_LINES]:
+    for line in with_cell_names(hlo).split("\n")[:_MOST_HLO_LINES]:
         text = re.split(r", (?:metadata|backend_config)=", line, maxsplit=1)[0]
         lines.append(
             (units.shorten(text, _LONGEST_HLO_LINE), next(iter(nodes_of_line(line)), None))

@@ -216,3 +216,41 @@ def test_watching_shows_only_a_fault_and_diagnose_can_be_cancelled(lab):
     expect(panel.findings).to_contain_text(["Found at last"])
     expect(panel.root.locator(".ji-summary")).to_contain_text("1 warning")
     expect(panel.button("Diagnose")).to_be_hidden()
+
+
+def test_a_gradients_own_part_close_numbers_and_a_double_click(lab):
+    lab.run(
+        "import jax, jax.numpy as jnp, jaxinspect as ji\n"
+        "def likelihood(var):\n    return (12 / var + jnp.log(var)).sum()",
+        "ji.inspect(likelihood, jnp.array([2.001, 2.002, 2.003])).adjoint()",
+        "%load_ext jaxinspect\n%jaxinspect jax.jit(lambda x: 1 if x else 0)(1.0)",
+    )
+    panel = lab.panel(1)
+    panel.select("∂ log")
+    panel.button("Show values").click()
+    cells = panel.details.get_by_role("img", name="Heatmap").locator("text")
+    expect(cells).to_have_text(["0.4998", "0.4995", "0.499"])
+    panel.select("var")
+    expect(cells).to_have_text(["2.001", "2.002", "2.003"])
+    panel.root.get_by_label("Colour by").select_option("magnitude")
+    expect(panel.item("∂ log").locator(".reading")).to_have_text("0.5")
+    expect(panel.item("∂ /").locator(".reading")).to_have_text("3")
+
+    panel.button("Debug").click()
+    chips = panel.root.get_by_role("button", name="Remove the breakpoint")
+    for count, label in enumerate(["log", "sum"], 1):
+        panel.select(label)
+        panel.button("Break at the selected box (b)").click()
+        expect(chips).to_have_count(count)
+    second = chips.last.text_content()
+    chips.first.hover()
+    for clicks in (1, 2):  # Slowly, so that the second lands on the chip that has moved up.
+        lab.page.mouse.down(click_count=clicks), lab.page.mouse.up(click_count=clicks)
+        expect(chips).to_have_count(1)
+    panel.button("Break at a NaN").click()
+    expect(chips).to_have_text([second, "● a NaN ✕"])
+
+    panel = lab.panel(2)
+    panel.tab("Traces")
+    panel.rows.first.click()
+    expect(panel.details.locator(".ji-error")).to_contain_text("<lambda> at In[3]:")

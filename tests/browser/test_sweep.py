@@ -45,6 +45,7 @@ def test_the_table_follows_a_sweep_and_a_row_opens_its_panel(lab):
     expect(panel.root.locator(".ji-finding").first).to_contain_text("In[1]:4")
     rows.nth(3).click()
     expect(table.locator(".ji-error")).to_contain_text("TypeError")
+    expect(table.locator(".ji-error")).to_contain_text('File "In[1]", line 7')
     rows.nth(3).click()
     expect(panel.root).to_have_count(0)
 

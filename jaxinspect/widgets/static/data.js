@@ -78,6 +78,7 @@ export function findingsOf(data, traces) {
     ...finding,
     at: places[finding.at] ?? null,
     trace: traces.find((trace) => trace.id === finding.trace) ?? null,
+    libraryLines: finding.libraryLines.map((place) => places[place]),
     related: finding.related.map(([part, place]) => [part, places[place]]),
   }));
 }

@@ -21,6 +21,7 @@ export function itemDetails(store, value) {
   const canOpen = (item.children.length > 0 || item.twin) && item !== store.opened;
   return [
     detailsHeading((store.side === "backward" ? "∂ " : "") + instanceLabel(item), item.op ?? item.kind, [facts.join(" · "), canOpen && [" · ", link("open", () => store.open(item))]]),
+    item.path && html("p", {}, html("code.ji-path", {}, item.path)),
     callback && html("p", {}, link(callsInBrief(callback), () => store.set({ tab: "Callbacks", focus: "callback" }))),
     section("Source", linkedSource(store, item.at)),
     value,

@@ -12,12 +12,13 @@ const AFTER_DIAGNOSIS = "Nothing found, in the recording or in its replay.";
 
 /** @param {import("./data.js").Finding} finding */
 function findingCard(finding) {
-  const { severity, title, count, at } = finding;
+  const { severity, title, count, at, module } = finding;
   const repeats = count > 1 && html("span.ji-badge", { title: counted(count, "time") }, `×${count.toLocaleString("en")}`);
   return html(
     `div.ji-finding.${severity}`,
     { role: "option" },
     html("div.ji-finding-head", {}, html("span.ji-severity", {}, `${SEVERITY_SIGNS[severity]} ${severity}`), html("b", {}, prose(title), " ", repeats), html("span.ji-quiet", {}, at?.label)),
+    module && html("p.ji-quiet", {}, "In ", html("code", {}, module)),
     sourceLine(at),
     html("p", {}, prose(finding.message)),
     html("p", {}, html("b", {}, "Fix: "), prose(finding.remedy)),

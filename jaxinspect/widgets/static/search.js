@@ -1,4 +1,4 @@
-/** Finds boxes by name, primitive, input path or source line. */
+/** Finds boxes by name, layer, primitive, input path or source line. */
 
 import { lineage } from "./data.js";
 import { fill, html } from "./dom.js";
@@ -15,9 +15,13 @@ function matches(graph, query) {
   const has = (text) => text?.toLowerCase().includes(query);
   const lineOf = (place) => place?.lines[place.line]?.map((run) => run[1]).join("");
   const inputsOf = (box) => box.inputs.slice(1).map((index) => graph.values[index][0]);
+  const namesOf = (box) => [box.label, numberedName(box), box.op, box.caption].filter(Boolean).map((x) => x.toLowerCase());
+  const words = query.split(/\s+(?!#)/);
+  const isInside = (box, word) => lineage(box.parent).some((x) => namesOf(x).some((name) => name.includes(word)));
   const ranks = [
-    (box) => box.label.toLowerCase() === query,
-    (box) => has(box.label) || has(box.op) || has(box.caption),
+    (box) => namesOf(box).slice(0, 2).includes(query) || box.path?.toLowerCase().endsWith(query),
+    (box) => namesOf(box).some(has) || (/[.[]/.test(query) && has(box.path)),
+    (box) => words.length > 1 && namesOf(box).some((name) => name.includes(words.at(-1))) && words.slice(0, -1).every((word) => isInside(box, word)),
     (box) => box.op && inputsOf(box).some(has),
     (box) => box.op && (has(box.at?.label) || has(lineOf(box.at))),
   ];
@@ -41,9 +45,8 @@ export function searchBox(store, onChosen) {
     onChosen();
   };
   const option = (box, index) => {
-    const path = lineage(box.parent).filter((x) => x.kind !== "repeat").map(instanceLabel);
     const attributes = { role: "option", "aria-selected": String(index === cursor), onclick: () => choose(box) };
-    const where = html("span.ji-quiet", {}, [path.slice(-3).join(" › "), box.at?.label].filter(Boolean).join(" · "));
+    const where = html("span.ji-quiet", {}, [whereabouts(box), box.at?.label].filter(Boolean).join(" · "));
     return html("div", attributes, html("b", {}, instanceLabel(box)), where);
   };
   const list = () => {
@@ -75,7 +78,22 @@ export function searchBox(store, onChosen) {
   return html("div.ji-search", {}, input, results);
 }
 
-/** @param {import("./data.js").Box} box Its label, with its number if it is one of a repeat. */
+/** @param {import("./data.js").Box} box Its label, with its number if the instances of its repeat are named alike. */
 export function instanceLabel(box) {
-  return box.parent?.kind === "repeat" ? `${box.label} #${box.parent.children.indexOf(box)}` : box.label;
+  const siblings = box.parent?.kind === "repeat" ? box.parent.children : [box];
+  return siblings.some((x) => x !== box && x.label === box.label) ? `${box.label} #${siblings.indexOf(box)}` : box.label;
+}
+
+/** @param {import("./data.js").Box} box Such as `Block #7`, for `blocks[7]`, `Block_7` or the eighth of a repeat. */
+function numberedName(box) {
+  const own = box.path && /(\d+)\]?$/.exec(box.label);
+  return own ? `${box.caption} #${own[1]}` : instanceLabel(box);
+}
+
+/** @param {import("./data.js").Box} box The layer that holds it and the calls from there, with each numbered instance among them. */
+function whereabouts(box) {
+  const around = lineage(box.parent).filter((x) => x.kind !== "repeat");
+  const layer = around.findLastIndex((x) => x.path);
+  const isKept = (x, index) => index === layer || instanceLabel(x) !== x.label || (index > layer && index >= around.length - 3);
+  return around.filter(isKept).map((x) => (x === around[layer] && instanceLabel(x) === x.label ? x.path : instanceLabel(x))).join(" › ");
 }

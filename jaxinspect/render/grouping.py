@@ -172,9 +172,9 @@ class _Grouper:
         box = enclose(call.name, kind, children, self._last_use)
         box.location = call.location or box.location
         box.holds_users_code |= not call.is_library
-        if call.path:  # After `enclose`, whose hashes must be equal for all instances.
-            box.label, box.path = short_name(call.path), call.path
-            box.stem = box.caption = call.name
+        box.path = call.path
+        if call.path and kind == "module":  # Only now: equal layers must have equal hashes.
+            box.label, box.stem, box.caption = short_name(call.path), call.name, call.name
         return [box]
 
     def _arrange(self, boxes: list[Box], depth: int) -> list[Box]:

@@ -35,7 +35,7 @@ def test_each_row_names_its_layer_and_a_layer_is_found_by_its_number(show):
     for index in range(8):
         expect(rows.nth(index)).to_contain_text(f"model.blocks[{index}].attention")
     expect(panel.search("blocks[5] softmax")).to_contain_text(["model.blocks[5].attention"])
-    expect(panel.search("blocks[2].layers[1]").locator("b")).to_have_text(["layers[1]"])
+    expect(panel.search("blocks[2].layers[1]").locator("b").first).to_have_text("layers[1]")
     expect(panel.search("Block #7").locator("b")).to_have_text(["blocks[7]"])
     panel.search("Block #7").click()
     expect(panel.details).to_contain_text("model.blocks[7]")

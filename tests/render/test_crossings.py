@@ -9,7 +9,7 @@ import pytest
 from workloads import gpt
 
 import jaxinspect as ji
-from jaxinspect.render import crossings, layout_dot
+from jaxinspect.render import crossings
 from jaxinspect.render.geometry import Layout, Rect
 
 
@@ -35,7 +35,7 @@ def test_a_line_starts_on_its_own_box_and_touches_no_other(
     adjoint, inside, has_graphviz, monkeypatch
 ):
     if not has_graphviz:
-        monkeypatch.setattr(layout_dot, "lay_out", lambda _: open("/no/such/dot"))
+        monkeypatch.setenv("PATH", "")
     groups = ElementTree.fromstring(adjoint.to_svg(inside=inside)).findall(".//{*}g")
     boxes = [(x.get("data-item"), x.findall("{*}rect")[-1]) for x in groups if x.get("data-item")]
     lines = [x for x in groups if x.get("class") == "edge crossing"]

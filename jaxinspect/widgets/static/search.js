@@ -86,7 +86,7 @@ export function instanceLabel(box) {
 
 /** @param {import("./data.js").Box} box Such as `Block #7`, for `blocks[7]`, `Block_7` or the eighth of a repeat. */
 function numberedName(box) {
-  const own = box.path && /(\d+)\]?$/.exec(box.label);
+  const own = box.kind === "module" && box.path && /(\d+)\]?$/.exec(box.label);
   return own ? `${box.caption} #${own[1]}` : instanceLabel(box);
 }
 

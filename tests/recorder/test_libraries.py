@@ -71,7 +71,7 @@ def test_an_nnx_training_step():
         (2, None),
         (0, "`x` was f32[4,3], now f32[2,3]"),
     ]
-    assert labels(recording.traces[0].graph, "Sequential") == ["Linear", "Dropout", "Linear"]
+    assert labels(recording.traces[0].graph, "Sequential") == [f"layers[{n}]" for n in range(3)]
 
 
 def test_an_equinox_step_is_explained_in_the_users_terms():

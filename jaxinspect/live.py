@@ -5,7 +5,7 @@ from .diagnose.diagnosis import Diagnosis
 from .execute.frames import UnavailableError
 from .execute.runs import Run, Runs
 from .model import Finding, Log, Trace
-from .model.progress import Progress
+from .model.progress import Progress, silent
 from .recorder.ledger import Limits
 from .recorder.recorder import Recorder
 
@@ -36,18 +36,20 @@ class Live:
         if self.is_recording:
             self._diagnosis.forget()
         self._log.findings = self._diagnosis.findings()
+        self._log.unchecked = self._diagnosis.unchecked()
         return self._log.findings
 
     def diagnose(self, progress: Progress) -> list[Finding]:
         if self.is_recording:
             self._diagnosis.forget()
         self._log.findings = self._diagnosis.diagnose(progress)
+        self._log.unchecked = self._diagnosis.unchecked()
         self._log.is_diagnosed = not self.is_recording
         return self._log.findings
 
-    def run_of(self, trace: Trace) -> Run:
-        """The run that a trace's values are shown for. It raises `NotReplayableError`."""
-        return self.runs.of(trace)
+    def run_of(self, trace: Trace, step: int | None = None, progress: Progress = silent) -> Run:
+        """By default a finding's run, or the latest. It raises `NotReplayableError`."""
+        return self.runs.of(trace, step, progress)
 
 
 def diagnose_run(run: Run, progress: Progress) -> list[Finding]:

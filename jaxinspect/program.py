@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from os import PathLike
@@ -11,15 +12,14 @@ from typing import TYPE_CHECKING, Any
 import jax
 
 from .compat.jaxprs import is_x64, struct_of
-from .execute.recalling import examples_of, recall
+from .execute.recalling import RecordedCall, recall, shapes_of
 from .execute.runs import Run, Runs
 from .live import diagnose_run
 from .model import Finding, Graph, Log, Residual, Trace
 from .model.collector import collector_paused
-from .model.progress import Progress
+from .model.progress import Progress, silent
 from .model.text import for_stdout, printable
-from .recorder.answers import Answers
-from .recorder.entries import frozen, nbytes, strong, weakened
+from .recorder.entries import frozen, is_deleted, nbytes, strong, weakened
 from .recorder.ledger import Limits
 from .render import picture, units
 from .render.findings import findings_text
@@ -57,19 +57,18 @@ class Program:
     def __init__(
         self,
         staged: Staged,
-        examples: Sequence[Any],
+        examples: Callable[[], Sequence[Any]],
         earlier: Stages | None = None,
         stage_name: str = "inspect",
     ) -> None:
         self._staged = staged
         self._examples = examples
-        """The traced leaves that it was made with: arrays, weak references to them, or shapes."""
+        """Gives the traced leaves that it was made with: arrays, shapes, or None if gone."""
         self._log: Log | None = None
         self._trace: Trace | None = None
         """With `_log`, the recording that it came from, where its timings go."""
-        self._results: Sequence[Any] = ()
-        """What the recorded call gave on `_examples`."""
-        self._answers: Answers | None = None
+        self._call: RecordedCall | None = None
+        """The recorded call, for a program that is just what ran."""
         self._earlier = dict(earlier or {})
         self._stage_name = stage_name
         self._location = Sites().here()
@@ -87,6 +86,17 @@ class Program:
     def graph(self) -> Graph:
         """Every equation, nested ones too, with its types and your line."""
         return unfold(graph_of(self._staged), self.opened)
+
+    @property
+    def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The positional and keyword arguments that it was made with, or that its call got.
+
+        args, kwargs = recording.program("train_step", step=1200).arguments
+        """
+        found = self._examples()
+        if any(x is None or is_deleted(x) for x in found):
+            self._run((), {}).frame()  # It says why.
+        return self._staged.signature.rebuild(found)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Run it, on arguments of the types that it was traced for."""
@@ -217,11 +227,14 @@ class Program:
         if args or kwargs:
             arrays = staged.signature.flatten(args, kwargs)
         else:
-            arrays = [*map(strong, self._examples)]
+            arrays = list(self._examples())
         run = Run(self.name, staged.jaxpr, arrays + seeds, location=self._location, x64=is_x64())
         run.drawn, run.log, run.trace = self.graph, self._log, self._trace
-        run.answers = self._answers
-        run.outputs = () if args or kwargs else [*map(strong, self._results)]
+        if self._call:
+            run.answers = self._call.answers
+        if self._call and not (args or kwargs):
+            ran = self._call.run()
+            run.outputs, run.number, run.x64 = ran.outputs, ran.number, ran.x64
         return run
 
     def to_html(self, *, source: bool = True) -> str:
@@ -307,7 +320,7 @@ class _StageKernel:
     traces: list[Trace]
     makers: list[Callable[[], Program]]
 
-    def run_of(self, trace: Trace) -> Run:
+    def run_of(self, trace: Trace, step: int | None = None, progress: Progress = silent) -> Run:
         run = self.makers[trace.id]()._run((), {})
         run.trace = trace
         return run
@@ -335,21 +348,27 @@ def inspect(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Program:
         return Program(staged, _examples(staged, args, kwargs))
 
 
-def _examples(staged: Staged, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Sequence[Any]:
+def _examples(
+    staged: Staged, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Callable[[], Sequence[Any]]:
     leaves = [x for x in jax.tree.leaves((args, kwargs)) if not callable(x)]
     if len(leaves) != len(staged.jaxpr.in_avals):  # Some are static.
         leaves = staged.signature.flatten(args, kwargs)
     pairs = zip(leaves, staged.jaxpr.in_avals, strict=True)
     arrays = [struct_of(aval) if isinstance(x, jax.core.Tracer) else x for x, aval in pairs]
     is_too_large = sum(map(nbytes, arrays)) > Limits.kept_bytes
-    return weakened(arrays) if is_too_large else [*map(frozen, arrays)]
+    held = weakened(arrays) if is_too_large else [*map(frozen, arrays)]
+    return lambda: [*map(strong, held)]
 
 
-def recorded_program(log: Log, runs: Runs | None, name: Trace | str) -> Program:
-    staged, run, trace = recall(log, runs, name)
-    program = Program(staged, examples_of(staged, run))
-    if run and run.jaxpr is staged.jaxpr:
-        program.graph, program._log, program._trace = run.graph, log, trace
-        program._answers = run.answers
-        program._results = weakened(run.outputs)
+def recorded_program(log: Log, runs: Runs | None, name: Trace | str, step: int | None) -> Program:
+    with runs.frozen() if runs else nullcontext():
+        staged, entry, trace = recall(log, runs, name, step)
+    if not (runs and entry):
+        return Program(staged, partial(shapes_of, staged))
+    call = RecordedCall(runs, entry, staged)
+    program = Program(staged, call.inputs)
+    if entry.is_call:
+        program.graph, program._log, program._trace = runs.run_of(entry).graph, log, trace
+        program._call = call
     return program

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
+from functools import partial
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
@@ -25,6 +26,7 @@ from .storage import files
 from .storage.redaction import redacted
 
 if TYPE_CHECKING:
+    from .history import History
     from .live import Live
     from .program import Program
     from .recorder.ledger import Limits
@@ -84,7 +86,15 @@ class Recording:
     @property
     def findings(self) -> list[Finding]:
         """What is wrong, the gravest first. `diagnose` adds the findings that need a replay."""
-        return Rows(self._live.findings() if self._live else self._log.findings, findings_text)
+        found = self._live.findings() if self._live else self._log.findings
+        return Rows(found, partial(findings_text, unchecked=self._log.unchecked))
+
+    @property
+    def unchecked(self) -> dict[str, int]:
+        """In how many calls the checks left something out. Empty when they saw everything."""
+        if self._live:
+            self._live.findings()
+        return dict(self._log.unchecked)
 
     def diagnose(self) -> list[Finding]:
         """Replay what was kept, without its side effects, and return every finding.
@@ -98,18 +108,31 @@ class Recording:
                 self._live.diagnose(progress)
         return self.findings
 
-    def program(self, name: Trace | str) -> "Program":
-        """A recorded function, by its name or by one of its traces, as a `Program`.
+    def program(self, name: Trace | str, step: int | None = None) -> "Program":
+        """One call of a recorded function, by its name or by one of its traces, as a `Program`.
 
-            recording.program("train_step").profile()
+            recording.program("train_step", step=1200).debug()
 
-        The arguments that were kept are the defaults of `debug`, `diagnose`, `time` and `profile`.
+        `step` counts its calls from 0, or from the end if negative. The default is the call that a
+        finding is about, else the last. That call's arguments are made again by a replay when they
+        are first needed. They are the defaults of `debug`, `diagnose`, `time` and `profile`.
         """
         self._require_programs("Call program() where it was recorded, or read a trace's graph")
         from .program import recorded_program
 
+        if self._live and step is None:
+            self._live.findings()
         with self._owning_packages():
-            return recorded_program(self._log, self._live.runs if self._live else None, name)
+            return recorded_program(self._log, self._live.runs if self._live else None, name, step)
+
+    def history(self, name: Trace | str) -> "History":
+        """The scalar results of a function at every step, and the sizes in its layers.
+
+            recording.history("train_step").results["result[1]"]
+        """
+        from .history import history_of
+
+        return history_of(self._log, self._live, name)
 
     def _require_programs(self, remedy: str) -> None:
         if self._is_loaded:
@@ -231,6 +254,7 @@ def record(
     max_traces: int = 10_000,
     max_equations: int = 500_000,
     max_bytes: int = 256 * 2**20,
+    max_disk_bytes: int = 16 * 2**30,
     packages: Iterable[str] = (),
 ) -> Recording:
     """Record what JAX does inside a `with` block, without changing any of it.
@@ -241,13 +265,15 @@ def record(
 
     An exception passes through, and the recording holds what happened up to it. Past `max_traces`
     traces, cache entries or callbacks, or `max_equations` equations in all, the program runs on and
-    the rest is counted in `recording.dropped`. Arguments and results are kept for a replay up to
-    `max_bytes`. The installed `packages` that you name count as your own code.
+    the rest is counted in `recording.dropped`. The recording keeps at most `max_bytes` alive in
+    memory. Checkpoints and inputs that do not fit go to a temporary file of up to `max_disk_bytes`.
+    The installed `packages` that you name count as your own code.
     """
     from .recorder.ledger import Limits
     from .transform.sites import at_user
 
     limits = {"max_traces": max_traces, "max_equations": max_equations, "max_bytes": max_bytes}
+    limits["max_disk_bytes"] = max_disk_bytes
     for name, limit in limits.items():
         if isinstance(limit, bool) or not isinstance(limit, numbers.Integral) or limit < 0:
             raise ValueError(f"{at_user()}{name} is {limit!r:.80}. Pass a whole number, 0 or more.")
@@ -255,7 +281,7 @@ def record(
         names = checked_packages(packages)
     except ValueError as error:
         raise ValueError(f"{at_user()}{error}") from None
-    return Recording(Log(), Limits(max_traces, max_equations, kept_bytes=max_bytes), names)
+    return Recording(Log(), Limits(max_traces, max_equations, max_bytes, max_disk_bytes), names)
 
 
 def load(path: files.FilePath) -> Recording:

@@ -6,17 +6,20 @@ from pathlib import Path
 import pytest
 
 PACKAGE = Path(__file__).parent.parent / "jaxinspect"
-WITH_RECORDER = {"model", "compat", "transform", "recorder"}
+WITH_RECORDER = {"model", "compat", "transform", "capture", "recorder"}
 MAY_IMPORT = {
     "model": set(),
     "compat": set(),
     "transform": {"model", "compat"},
     "render": {"model"},
     "storage": {"model", "__version__"},
-    "recorder": {"model", "compat", "transform", "import_watcher", "calls.contents"},
+    "capture": {"compat"},
+    "recorder": {"model", "compat", "transform", "capture", "import_watcher", "calls.contents"},
+    "replay": WITH_RECORDER,
     "calls": WITH_RECORDER | {"render.units"},
-    "execute": WITH_RECORDER | {"render", "widgets.panel"},
-    "diagnose": WITH_RECORDER | {"execute", "render.units"},
+    "execute": WITH_RECORDER | {"replay", "render", "widgets.panel"},
+    "diagnose": WITH_RECORDER | {"replay", "execute", "checks", "render.units"},
+    "checks": WITH_RECORDER | {"replay", "execute", "diagnose", "render.units"},
     "codegen": WITH_RECORDER | {"execute"},
     "timing": WITH_RECORDER | {"execute", "calls.devices", "render"},
 }

@@ -19,6 +19,7 @@ from jax._src import callback, debugging, dispatch, dtypes
 from . import hub
 from .hosts import JAX_KINDS, Host, host_of
 from .jaxprs import Equation, Jaxpr, aval_of, walk
+from .silencing import RecordedCallback
 
 _BINDERS = {*JAX_KINDS, "_debug_callback", "_debug_print"}
 _PATIENCE_S = 5.0
@@ -69,6 +70,9 @@ def announce(
 def install_calls(undo: ExitStack) -> None:
     def timed(primitive: str, original: Any) -> Any:
         def run(*args: Any, **params: Any) -> Any:
+            if isinstance(params.get("callback"), RecordedCallback):
+                with hub.muted():
+                    return original(*args, **params)
             start = time.perf_counter()
             try:
                 results = original(*args, **params)

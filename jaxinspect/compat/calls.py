@@ -2,8 +2,10 @@
 
 import sys
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
+import jax
 import numpy as np
 from jax._src import config, core, pjit, source_info_util, tree_util
 from jax._src.state.types import AbstractRef
@@ -46,7 +48,16 @@ def result_structure(function: Any, jit_info: Any, args: Any, kwargs: Any) -> An
 
 def is_ref(value: Any) -> bool:
     """Whether it is a mutable array."""
-    return isinstance(peek(value, "aval"), AbstractRef)
+    return is_ref_type(peek(value, "aval"))
+
+
+def is_ref_type(aval: Any) -> bool:
+    return isinstance(aval, AbstractRef)
+
+
+@cache
+def is_inexact(dtype: Any) -> bool:
+    return bool(jax.dtypes.issubdtype(dtype, np.inexact))
 
 
 def is_bare_primitive(jitted: Any) -> bool:

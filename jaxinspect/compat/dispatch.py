@@ -212,7 +212,7 @@ class CachedKey:
     options: dict[str, Any]
 
 
-def _all_keys() -> list[Any]:
+def all_keys() -> list[Any]:
     """JAX's trace cache, or nothing while another thread uses it.
 
     `cache_keys` waits for the cache's mutex without releasing the GIL, so it can deadlock with a
@@ -245,7 +245,7 @@ class EarlierKeys:
     def of(self, function: Any) -> list[CachedKey]:
         if self._functions and id(function) not in self._functions:
             return []
-        keys = _all_keys()
+        keys = all_keys()
         self._functions = self._functions or {id(key[0]()) for key in keys}
         found = []
         for _, context, (_, signature, avals, *_), _ in (x for x in keys if x[0]() is function):

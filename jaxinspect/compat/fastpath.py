@@ -65,14 +65,8 @@ def _slots() -> tuple[_Slot, _Slot]:
 
 def _make_hook(displaced: Any) -> Any:
     listeners, thread = hub.listeners, tape.thread
-    lanes = hub.lanes if displaced is None else {}
 
     def post_hook(jitted: Any, args: Any, kwargs: Any, result: Any) -> None:
-        if lane := lanes.get(id(jitted)):
-            try:
-                return lane(args, kwargs, result)
-            except Exception as error:
-                return hub.report(error)
         for listener in listeners():  # `hub.emit`, written out: this runs on every jitted call.
             try:
                 listener.dispatched(jitted, args, kwargs, result)

@@ -1,7 +1,6 @@
 """Installs the hooks while anyone listens, and carries their events to the listeners."""
 
 import threading
-import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any, Protocol
@@ -32,22 +31,11 @@ _lock = threading.RLock()
 _undo = ExitStack()
 _missing: list[str] = []
 _late: set[Installer] = set()
-lanes: dict[int, Callable[[Any, Any, Any], None]] = {}
-"""By the `id` of a jitted function, what hears its fast-path hits in place of `dispatched`."""
 
 
 def listeners() -> tuple[Listener, ...]:
     """A thread that records reports to its own listeners. Any other reports to all."""
     return () if _thread.muted else _thread.listeners or _everyone
-
-
-def open_lane(jitted: Any, lane: Callable[[Any, Any, Any], None]) -> None:
-    """It lasts until `lanes` is cleared. A lane asks no thread, so it is for a sole listener."""
-    number = id(jitted)
-    with _lock:
-        if len(_everyone) == 1:
-            lane.owner = weakref.ref(jitted, lambda _: lanes.pop(number, None))  # type: ignore[attr-defined]
-            lanes[number] = lane
 
 
 def emit(event: str, *details: Any) -> None:
@@ -90,7 +78,6 @@ def listen(listener: Listener, hooks: Mapping[str, Installer], undo: ExitStack) 
     with _lock:
         # The thread's dict, not the thread-local: another thread may be the one that stops it.
         undo.callback(_leave, listener, vars(_thread))
-        lanes.clear()
         is_first = not _everyone
         _everyone += (listener,)
         _thread.listeners += (listener,)
@@ -144,7 +131,6 @@ def _try_install(install: Installer) -> bool:
 def _leave(listener: Listener, thread: dict[str, Any]) -> None:
     global _everyone
     with _lock:
-        lanes.clear()
         _everyone = tuple(other for other in _everyone if other is not listener)
         thread["listeners"] = tuple(x for x in thread.get("listeners", ()) if x is not listener)
         if not _everyone:

@@ -1,6 +1,6 @@
 """Reading jaxprs, whose shape changed in JAX 0.12."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -63,13 +63,54 @@ def equations_of(jaxpr: Jaxpr, names: Sequence[str] | None = None) -> Equations:
 
 def bodies_of(eqn: Equation) -> list[tuple[str, Jaxpr]]:
     """The jaxprs in an equation's parameters, each with the parameter's name."""
+    return bodies_in(eqn.params)
+
+
+def bodies_in(params: Mapping[str, Any]) -> list[tuple[str, Jaxpr]]:
     found = []
-    for name, value in eqn.params.items():
+    for name, value in params.items():
         if isinstance(value, JAXPR_TYPES):
             found.append((name, value))
         elif isinstance(value, tuple) and value and any(isinstance(x, JAXPR_TYPES) for x in value):
             found += [(name, item) for item in value if isinstance(item, JAXPR_TYPES)]
     return found
+
+
+def map_bodies(params: Mapping[str, Any], change: Callable[[Jaxpr], Any]) -> dict[str, Any]:
+    """The parameters with each jaxpr of `bodies_of` changed. Any other stays the same object."""
+
+    def changed(value: Any) -> Any:
+        if isinstance(value, JAXPR_TYPES):
+            return change(value)
+        if not isinstance(value, tuple) or not any(isinstance(x, JAXPR_TYPES) for x in value):
+            return value
+        items = [change(x) if isinstance(x, JAXPR_TYPES) else x for x in value]
+        if all(new is old for new, old in zip(items, value, strict=True)):
+            return value
+        return getattr(value, "_make", tuple)(items)
+
+    return {name: changed(value) for name, value in params.items()}
+
+
+def with_constants(jaxpr: Jaxpr, change: Callable[[Any], Any]) -> Jaxpr:
+    """The jaxpr with each captured array changed, in nested jaxprs too. Itself if none is."""
+    copies: dict[int, Jaxpr] = {}
+
+    def rewrite(body: Jaxpr) -> Jaxpr:
+        if id(body) not in copies:
+            copy, eqns = body, open_jaxpr(body).eqns
+            params = [map_bodies(eqn.params, rewrite) for eqn in eqns]
+            pairs = [*zip(eqns, params, strict=True)]
+            if any(new[key] is not old for eqn, new in pairs for key, old in eqn.params.items()):
+                copy = with_equations(body, [eqn.replace(params=new) for eqn, new in pairs])
+            consts = getattr(body, "consts", ())
+            changed = [*map(change, consts)]
+            if any(new is not old for new, old in zip(changed, consts, strict=True)):
+                copy = copy.replace(consts=changed)
+            copies[id(body)] = copy
+        return copies[id(body)]
+
+    return rewrite(jaxpr)
 
 
 def walk(jaxpr: Jaxpr, seen: set[int] | None = None) -> Iterator[tuple[Equation, ...]]:
@@ -119,6 +160,35 @@ def closed_over(
     effects = frozenset(x for eqn in eqns for _, body in bodies_of(eqn) for x in body.effects)
     effects = effects.union(*(eqn.effects for eqn in eqns))
     return ClosedJaxpr(core.Jaxpr([], invars, outvars, eqns, effects, info), [])
+
+
+def of_equation(
+    primitive: Any,
+    types: Sequence[Any],
+    params: dict[str, Any],
+    results: Sequence[Any],
+    source: Any,
+    like: Jaxpr,
+) -> Jaxpr:
+    """A closed jaxpr of one equation, which passes for the function that `like` was traced from."""
+    ins, outs = [*map(core.Var, types)], [core.Var(core.shaped_abstractify(x)) for x in results]
+    effects = {x for _, body in bodies_in(params) for x in body.effects}
+    closed = closed_over(
+        "", ins, [core.new_jaxpr_eqn(ins, outs, primitive, params, effects, source)], outs
+    )
+    inner = open_jaxpr(like).debug_info
+    names = [*(inner.arg_names or ())][-len(ins) :]
+    paths = inner.result_paths if isinstance(inner.result_paths, tuple) else ()
+    info = inner._replace(
+        arg_names=("",) * (len(ins) - len(names)) + tuple(names),
+        result_paths=paths if len(paths) == len(outs) else ("",) * len(outs),
+    )
+    return with_debug_info(closed, info)
+
+
+def with_debug_info(closed: Jaxpr, info: Any) -> Jaxpr:
+    copy = open_jaxpr(closed).replace(debug_info=info)
+    return copy if open_jaxpr(closed) is closed else closed.replace(jaxpr=copy)
 
 
 def variables_of(values: Sequence[Any]) -> frozenset[Var]:

@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import jax
+from jax._src import mesh as mesh_lib
 
 # These choose among this machine's hardware. A worker has its own.
 _OF_THIS_MACHINE = ("_default_device", "_visible_devices", "_platforms", "_platform_name")
@@ -32,6 +33,26 @@ def applied_to_thread(settings: Mapping[str, Any]) -> Iterator[None]:
             if callable(option := jax.config._value_holders[name]):
                 undo.enter_context(option(value))
         yield
+
+
+class Context:
+    """The options and meshes in force. JAX reuses an executable only under the same ones."""
+
+    def __init__(self) -> None:
+        self._settings = current()
+        self._mesh = mesh_lib.get_concrete_mesh()
+        self._legacy_mesh = mesh_lib.thread_resources.env.physical_mesh
+        self.x64: bool = self._settings["jax_enable_x64"]
+
+    @contextmanager
+    def restored(self) -> Iterator[None]:
+        with ExitStack() as undo:
+            undo.enter_context(applied_to_thread(self._settings))
+            if self._mesh is not None and not self._mesh.empty:
+                undo.enter_context(jax.set_mesh(self._mesh))
+            if not self._legacy_mesh.empty:
+                undo.enter_context(self._legacy_mesh)
+            yield
 
 
 def _differing(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,7 +1,8 @@
 """Running equations again with no effect on the world."""
 
+import operator
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -13,8 +14,8 @@ from jax._src.state.types import AbstractRef
 from . import hub
 from .frames import Owner
 from .functions import owner_of_function
-from .hosts import host_of
-from .jaxprs import JAXPR_TYPES, Equation, Jaxpr, bodies_of, open_jaxpr
+from .hosts import JAX_KINDS, host_of
+from .jaxprs import Equation, Jaxpr, bodies_of, map_bodies, open_jaxpr
 
 _silenced: "weakref.WeakKeyDictionary[Any, Jaxpr | None]" = weakref.WeakKeyDictionary()
 
@@ -44,6 +45,8 @@ def obstacle_of(eqn: Equation, in_branch: bool = False) -> str | None:
         return None if is_check or not eqn.outvars else f"the callback {host.name}"
     if any(isinstance(x.aval, AbstractRef) for x in (*eqn.invars, *eqn.outvars)):
         return "a mutable reference"
+    if name == "compiled_executable":
+        return "an executable whose jaxpr JAX no longer has"
     bodies = bodies_of(eqn)
     if name == "pallas_call":  # A kernel's references are its own.
         return None
@@ -60,15 +63,8 @@ def _has_own_effects(eqn: Equation) -> bool:
 def silenced(jaxpr: Jaxpr) -> Jaxpr:
     """The same jaxpr, with zeros in place of each callback, and no donation inside."""
     if jaxpr not in _silenced:
-        inner = open_jaxpr(jaxpr)
-        eqns = [quiet for eqn in inner.eqns for quiet in silenced_equation(eqn)]
-        copy = None  # An entry that held its own key would never go.
-        if len(eqns) != len(inner.eqns) or any(
-            a is not b for a, b in zip(eqns, inner.eqns, strict=True)
-        ):
-            copy = inner.replace(eqns=eqns, effects=_without_callbacks(inner.effects))
-            copy = copy if inner is jaxpr else jaxpr.replace(jaxpr=copy)
-        _silenced[jaxpr] = copy
+        copy = _rewritten(jaxpr, silenced_equation)
+        _silenced[jaxpr] = None if copy is jaxpr else copy  # One that held its key would never go.
     return _silenced[jaxpr] or jaxpr
 
 
@@ -76,25 +72,64 @@ def silenced_equation(eqn: Equation) -> Sequence[Equation]:
     name = eqn.primitive.name
     if name != "accelerate" and host_of(name, eqn.params):
         return [zeros for var in eqn.outvars for zeros in _zeros_for(var)]
-    params = {key: _silenced_parameter(value) for key, value in eqn.params.items()}
+    params = map_bodies(eqn.params, silenced)
     if any(params.get("donated_invars", ())):
         params["donated_invars"] = (False,) * len(eqn.invars)
     if name == "device_put":
         params["copy_semantics"] = tuple(
             type(x).ALWAYS_COPY if "DONATE" in x.name else x for x in params["copy_semantics"]
         )
+    return [_with_params(eqn, params)]
+
+
+class RecordedCallback:
+    """Stands in for a callback in a replay. No listener hears it run."""
+
+    def __init__(self, answer: Callable[[Sequence[Any]], Sequence[Any]]) -> None:
+        self._answer = answer
+
+    def __call__(self, *args: Any) -> Sequence[Any]:
+        return self._answer(args)
+
+
+def with_recorded_callbacks(
+    jaxpr: Jaxpr, stand_in: Callable[[Equation], RecordedCallback]
+) -> Jaxpr:
+    """The same jaxpr, without the callbacks that return nothing, and with the others replaced."""
+    copies: dict[int, Jaxpr] = {}
+
+    def rewrite(body: Jaxpr) -> Jaxpr:
+        if id(body) not in copies:
+            copies[id(body)] = _rewritten(body, rewrite_equation)
+        return copies[id(body)]
+
+    def rewrite_equation(eqn: Equation) -> Sequence[Equation]:
+        name = eqn.primitive.name
+        if name not in JAX_KINDS:
+            return [_with_params(eqn, map_bodies(eqn.params, rewrite))]
+        if not eqn.outvars:
+            return []
+        params = eqn.params | {"callback": stand_in(eqn)}
+        if params.get("ordered"):  # The stand-in needs no order, and so no token.
+            params["ordered"] = False
+        return [eqn.replace(params=params, effects=frozenset())]
+
+    return rewrite(jaxpr)
+
+
+def _rewritten(jaxpr: Jaxpr, rewrite: Callable[[Equation], Sequence[Equation]]) -> Jaxpr:
+    inner = open_jaxpr(jaxpr)
+    eqns = [new for eqn in inner.eqns for new in rewrite(eqn)]
+    if len(eqns) == len(inner.eqns) and all(map(operator.is_, eqns, inner.eqns)):
+        return jaxpr
+    copy = inner.replace(eqns=eqns, effects=_without_callbacks(inner.effects))
+    return copy if inner is jaxpr else jaxpr.replace(jaxpr=copy)
+
+
+def _with_params(eqn: Equation, params: dict[str, Any]) -> Equation:
     if all(params[key] is value for key, value in eqn.params.items()):
-        return [eqn]
-    return [eqn.replace(params=params, effects=_without_callbacks(eqn.effects))]
-
-
-def _silenced_parameter(value: Any) -> Any:
-    if isinstance(value, JAXPR_TYPES):
-        return silenced(value)
-    if type(value) is tuple and value and isinstance(value[0], JAXPR_TYPES):
-        copies = tuple(map(silenced, value))
-        return value if all(a is b for a, b in zip(copies, value, strict=True)) else copies
-    return value
+        return eqn
+    return eqn.replace(params=params, effects=_without_callbacks(eqn.effects))
 
 
 def _without_callbacks(effects: Any) -> Any:
@@ -115,8 +150,12 @@ def apply(eqn: Equation, operands: Sequence[Any]) -> list[Any]:
     if not quiet:
         return []
     [eqn] = quiet
-    params = eqn.primitive.get_bind_params(eqn.params)
-    functions, params = params if isinstance(params, tuple) else ((), params)
     with eqn.ctx.manager:
-        results = eqn.primitive.bind(*functions, *operands, **params)
-    return list(results) if eqn.primitive.multiple_results else [results]
+        return bind(eqn.primitive, operands, eqn.params)
+
+
+def bind(primitive: Any, operands: Sequence[Any], params: dict[str, Any]) -> list[Any]:
+    bound = primitive.get_bind_params(params)
+    functions, bound = bound if isinstance(bound, tuple) else ((), bound)
+    results = primitive.bind(*functions, *operands, **bound)
+    return list(results) if primitive.multiple_results else [results]

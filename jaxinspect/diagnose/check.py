@@ -1,6 +1,7 @@
 """What every kind of finding is built on."""
 
-from collections.abc import Iterable, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -8,6 +9,7 @@ from ..compat.hub import Installer
 from ..execute.runs import Runs
 from ..model import Finding
 from ..model.progress import Progress
+from ..recorder.entries import Entry
 from ..recorder.ledger import Ledger
 from ..recorder.traces import Traces
 
@@ -37,6 +39,8 @@ class Check:
         self.sites = evidence.ledger.sites
         self.traces = evidence.traces
         self.runs = evidence.runs
+        self.unchecked: dict[str, int] = {}
+        """What its last look left out, as in `Log.unchecked`."""
 
     def findings(self) -> Iterable[Finding]:
         """Those that cost little to see. It may be called at any time, and runs no JAX program."""
@@ -45,3 +49,15 @@ class Check:
     def diagnose(self, progress: Progress) -> Iterable[Finding]:
         """All of this kind, in place of `findings`, with those that need a replay."""
         return self.findings()
+
+    def count_unkept(
+        self, what: str, concerns: Callable[[Entry], bool], found: Iterable[Finding]
+    ) -> None:
+        """For a check of the kept runs alone: count the others, and mark its own counts."""
+        kept = Counter(entry.series for entry in self.runs.steps.kept if entry.operations)
+        firsts = {x.series: x for x in reversed(self.runs.steps.kept) if x.operations and x.trace}
+        missed = [x for x in firsts.values() if x.series.count > kept[x.series] and concerns(x)]
+        self.unchecked = {what: sum(x.series.count - kept[x.series] for x in missed)}
+        has_missed_any = any(series.count > count for series, count in kept.items())
+        for finding in found:
+            finding.is_lower_bound = has_missed_any

@@ -6,6 +6,7 @@ from types import CodeType
 from typing import Any
 
 from ..compat.frames import Owner, frames_of, installed_module, owner_of, starts_staging
+from ..execute.frames import LOOPS, Frame
 from ..execute.routes import Route, routes_to
 from ..execute.runs import Run
 from ..model import Finding, Location, Node, Trace
@@ -98,6 +99,14 @@ def module_at(trace: Trace | None, location: Location | None) -> str:
     nodes = trace.graph.nodes if trace and trace.graph else []
     modules = {x.module for x in nodes if x.location == location}
     return modules.pop() if len(modules) == 1 else ""
+def loop_steps_of(frame: Frame) -> dict[int, int]:
+    """By node id, the step that each loop around a frame is at, the outermost first."""
+    steps = {}
+    while frame.parent and frame.node:
+        if frame.node.op in LOOPS:
+            steps[frame.node.id] = frame.step
+        frame = frame.parent
+    return dict(reversed(steps.items()))
 
 
 def unread_note(kind: str, what: str, cause: str | None) -> list[Finding]:

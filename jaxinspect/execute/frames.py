@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from ..capture.callback_results import Answers
 from ..compat import jaxprs, silencing
 from ..compat.jaxprs import Equation, Jaxpr, Literal, Var
 from ..compat.restaging import LOOPS as LOOPS
 from ..compat.restaging import PLAIN_CALLS
 from ..model import Body, Node, Value
-from ..recorder.answers import Answers
 from .loops import Loop
 from .shortcuts import shortcut
 

@@ -1,13 +1,19 @@
 """Turns a recorded function back into a staged one."""
 
+import numbers
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 
 from ..compat import jaxprs
+from ..compat.functions import Invocation
 from ..model import Log, Trace
-from ..recorder.templates import Template
+from ..recorder.entries import Entry, Series, is_deleted
+from ..recorder.templates import Template, stand_in
+from ..render import units
+from ..render.progress import shown_progress
 from ..transform.sites import at_user
 from ..transform.staging import Signature, Staged, signature_of, stage
 from .runs import NotReplayableError, Run, Runs
@@ -27,33 +33,84 @@ class _Recorded(Signature):
             return arrays
 
 
-def recall(log: Log, runs: Runs | None, wanted: Trace | str) -> tuple[Staged, Run | None, Trace]:
-    """The function, its kept run if there is one, and its trace."""
+def traces_named(log: Log, wanted: Trace | str) -> list[Trace]:
     named = [x for x in log.traces if x is wanted or x.name == wanted]
     if not named:
         names = ", ".join(dict.fromkeys(repr(trace.name) for trace in log.traces))
         remedy = f"Choose among {names}." if names else "Record a call of jit, grad or the like."
         raise ValueError(f"{at_user()}This recording has no function {wanted!r}. {remedy}")
+    return named
+
+
+def main_runs(runs: Runs, named: Sequence[Trace]) -> tuple[Trace, Series] | None:
+    """Of several functions with one name, the one that ran most."""
+    found = [(trace, series) for trace in reversed(named) if (series := runs.series_of(trace))]
+    return max(found, key=lambda x: x[1].count, default=None)
+
+
+def recall(
+    log: Log, runs: Runs | None, wanted: Trace | str, step: int | None
+) -> tuple[Staged, Entry | None, Trace]:
+    """The function, the call if it is in reach, and its trace."""
+    named = traces_named(log, wanted)
     if runs is None:
         raise NotReplayableError(named[0].name, "this recording was loaded from a file")
-    known = [x for x in named if x in runs.templates]
-    featured = [x for x in known if x in runs.featured]
-    for trace in sorted(featured or known, key=lambda trace: (trace.depth, -trace.id)):
+    if step is not None:
+        return _recall_step(runs, named, step)
+    at_fault = [x.trace for x in log.findings if x.trace in named and x.step is not None]
+    known = sorted(named, key=lambda x: (x not in at_fault[:1], x.depth, -x.id))
+    for trace in (x for x in known if x in runs.templates or runs.series_of(x)):
         try:
-            run = runs.of(trace)
+            entry = runs.entry_of(trace)
         except NotReplayableError:
-            run = None
-        if staged := _staged(trace, runs.templates[trace]):
-            return staged, run, trace
-    trace = named[-1]
+            entry = None
+        if staged := _staged_for(runs, trace, entry):
+            return staged, entry, trace
+    raise _no_program(named[-1])
+
+
+def _recall_step(runs: Runs, named: Sequence[Trace], step: int) -> tuple[Staged, Entry, Trace]:
+    if isinstance(step, bool) or not isinstance(step, numbers.Integral):
+        raise TypeError(f"{at_user()}step is {step!r:.80}. Pass the number of a call, from 0.")
+    if (found := main_runs(runs, named)) is None:
+        runs.entry_of(named[-1])  # It says why.
+        raise _no_program(named[-1])
+    trace, series = found
+    if not -series.count <= step < series.count:
+        raise IndexError(
+            f"{at_user()}step is {step:,}, but `{trace.name}` ran "
+            f"{units.count(series.count, 'time')}. Pass a step from 0 to {series.count - 1:,}."
+        )
+    entry = runs.entry_of(trace, int(step) % series.count)
+    trace = entry.function.trace if entry.function else trace
+    if staged := _staged_for(runs, trace, entry):
+        return staged, entry, trace
+    raise _no_program(trace)
+
+
+def _no_program(trace: Trace) -> NotReplayableError:
     if trace.error:
-        raise NotReplayableError(trace.name, "it raised an error while it was traced")
+        return NotReplayableError(trace.name, "it raised an error while it was traced")
     whole = f"it is only a part of `{trace.parent.name}`" if trace.parent else None
-    raise NotReplayableError(trace.name, whole or f"a {trace.kind} keeps no program of its own")
+    return NotReplayableError(trace.name, whole or f"a {trace.kind} keeps no program of its own")
 
 
-def _staged(trace: Trace, template: Template) -> Staged | None:
-    subject, (args, kwargs) = template.subject(), template.arguments()
+def _staged_for(runs: Runs, trace: Trace, entry: Entry | None) -> Staged | None:
+    jaxpr = entry.operations[0].params["jaxpr"] if entry and entry.is_call else None
+    template = runs.templates.get(trace)
+    return (template and _staged(trace, template, jaxpr)) or (jaxpr and _flat(trace, jaxpr))
+
+
+def _flat(trace: Trace, jaxpr: Any) -> Staged:
+    """A loop outside jit takes and gives its arrays one by one."""
+    shapes = tuple(map(jaxprs.struct_of, jaxpr.in_avals))
+    signature, _ = signature_of(Invocation(stand_in(trace.name, None)), shapes, {})
+    recorded = _Recorded(signature.call, signature.tree, signature.leaves)
+    return Staged(trace.name, jaxpr, recorded, jax.tree.structure((0,) * len(jaxpr.out_avals)))
+
+
+def _staged(trace: Trace, template: Template, jaxpr: Any) -> Staged | None:
+    subject, (args, kwargs) = jaxpr or template.subject(), template.arguments()
     if subject is None:
         return None
     if template.out_tree is None:  # JAX made no jaxpr of the function alone.
@@ -65,10 +122,31 @@ def _staged(trace: Trace, template: Template) -> Staged | None:
     return Staged(trace.name, subject, recorded, template.out_tree)
 
 
-def examples_of(staged: Staged, run: Run | None) -> Sequence[Any]:
-    """The arrays that a recalled function was called with, where they were kept."""
-    shapes = [jaxprs.struct_of(aval) for aval in staged.jaxpr.in_avals]
-    if run is None or run.names is None:
-        return run.inputs if run else shapes
-    pairs = zip(staged.input_paths, shapes, strict=True)
-    return [run.arguments.get(path, shape) for path, shape in pairs]
+class RecordedCall:
+    """The arrays of one call. A replay makes them when they are first needed, and again if lost."""
+
+    def __init__(self, runs: Runs, entry: Entry, staged: Staged) -> None:
+        self._runs, self._entry, self._staged = runs, entry, staged
+        self._run: Run | None = None
+        self.answers = runs.answers_in(entry)
+
+    def run(self) -> Run:
+        if self._run is None or any(map(is_deleted, self._inputs(self._run))):
+            with shown_progress() as progress:
+                self._run = self._runs.restored(self._entry, progress)
+            if self._run.caveat:
+                warnings.warn(self._run.caveat, RuntimeWarning, stacklevel=4)
+        return self._run
+
+    def inputs(self) -> list[Any]:
+        return self._inputs(self.run())
+
+    def _inputs(self, run: Run) -> list[Any]:
+        if run.names is None:
+            return list(run.inputs)
+        pairs = zip(self._staged.input_paths, shapes_of(self._staged), strict=True)
+        return [run.arguments.get(path, shape) for path, shape in pairs]
+
+
+def shapes_of(staged: Staged) -> list[Any]:
+    return [jaxprs.struct_of(aval) for aval in staged.jaxpr.in_avals]

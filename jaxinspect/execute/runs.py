@@ -1,24 +1,35 @@
 """One execution of a function, with the arrays that it took and gave."""
 
 import sys
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 import jax
 
+from ..capture.callback_results import Answers
 from ..compat import jaxprs
 from ..compat.jaxprs import Equations, Jaxpr, Literal, Var
 from ..compat.tape import Tape
 from ..model import Graph, Location, Log, Trace, Value
-from ..recorder.answers import Answers
-from ..recorder.entries import Entry, is_deleted, strong
+from ..model.progress import Progress, silent
+from ..recorder.entries import SMALL_BYTES, Entry, Series, is_deleted, is_inexact, nbytes, strong
 from ..recorder.journal import Journal
 from ..recorder.templates import Template
 from ..render import units
+from ..replay.plans import OutOfReachError
+from ..replay.steps import Steps
 from ..transform.graph import build_graph
 from .frames import Frame
+from .taps import Taps
+
+_MOST_RANGES = 6
+_FIRST_CALLS = 3
+_LOOSE = "code outside jit"
+_NO_OPERATIONS = "it ran outside jit, and the operations of that run were not kept"
 
 
 class NotReplayableError(RuntimeError):
@@ -61,6 +72,8 @@ class Run:
     answers: Answers | None = None
     drawn: Graph | None = None
     """A graph that may be of this same jaxpr."""
+    caveat: str = ""
+    """Says so if the replay that made its inputs gave other results than the program had."""
 
     @cached_property
     def graph(self) -> Graph:
@@ -127,36 +140,142 @@ class Run:
 
 
 class Runs:
-    """The runs that a recording has kept, in order."""
+    """The runs of a recording. Iterating gives those that it kept, in order."""
 
     def __init__(self, journal: Journal, log: Log, templates: Mapping[Trace, Template]) -> None:
         self.journal, self._log, self.templates = journal, log, templates
-        self.featured: dict[Trace, Entry] = {}
-        """The run that a finding is about, which is then the one to show."""
-        self._eager: dict[Entry, tuple[int, Run]] = {}
+        self.differences: dict[Series, tuple[Entry, str]] = {}
+        """For each function, the first step whose replay gave other results, and what they were."""
+        self._steps: Steps | None = None
+        self._eager = weakref.WeakKeyDictionary[Entry, tuple[int, Run]]()
+        self._restored = weakref.WeakValueDictionary[tuple[Series, int], Run]()
+
+    @property
+    def steps(self) -> Steps:
+        return self._steps or Steps(self.journal, self.differences)
+
+    @contextmanager
+    def frozen(self) -> Iterator[Steps]:
+        """Within it, `steps` stays one view, with the same objects for the same runs."""
+        outer, self._steps = self._steps, self.steps
+        try:
+            yield self._steps
+        finally:
+            self._steps = outer
 
     def __iter__(self) -> Iterator[Run]:
-        return (self.run_of(entry) for entry in self.journal.entries() if entry.operations)
+        return (self.run_of(entry) for entry in self.steps.kept if entry.operations)
 
-    def of(self, trace: Trace) -> Run:
-        """The run to show for a trace: that of a finding, else the latest that can be replayed."""
-        entries = [entry for entry in self.journal.entries() if entry.trace is trace]
-        entries += [self.featured[trace]] if trace in self.featured else []
-        runs = [self.run_of(entry) for entry in reversed(entries) if entry.operations]
-        if runs:
-            return next((run for run in runs if not run.obstacle), runs[0])
+    def series_of(self, trace: Trace) -> Series | None:
+        """The runs that a trace is one of, or was made for."""
+        series = self.journal.functions.series
+        found = (x for x in [*series.values()] if any(y.trace is trace for y in x.functions))
+        return next(found, series.get((trace.kind, trace.name, trace.location)))
+
+    def of(self, trace: Trace, step: int | None = None, progress: Progress = silent) -> Run:
+        """A run of a trace's function, with its inputs. It raises `NotReplayableError`."""
+        with self.frozen():
+            entry = self.entry_of(trace, step)
+            if not entry.operations:
+                raise NotReplayableError(trace.name, _NO_OPERATIONS)
+            return self.restored(entry, progress)
+
+    def entry_of(self, trace: Trace, step: int | None = None) -> Entry:
+        """By default that of the gravest finding about the trace, else its latest run in reach."""
+        with self.frozen() as steps:
+            series = self.series_of(trace)
+            if series and step is not None:
+                return self._entry_at(trace.name, series, step)
+            at_fault = [
+                x.step for x in self._log.findings if x.trace is trace and x.step is not None
+            ]
+            latest = [x.number for x in reversed(steps.kept) if x.trace is trace and x.operations]
+            for choice in (*at_fault[:1], *latest[:1]) if series else ():
+                if series and steps.is_in_reach(series, choice):
+                    return steps.at(series, choice)
+            if series and latest:
+                reach = steps.in_reach(series)
+                return self._entry_at(trace.name, series, reach[-1][-1] if reach else latest[0])
         if trace.parent:
             reason = f"it ran as a part of `{trace.parent.name}`"
             raise NotReplayableError(trace.name, reason, "Look at that function's graph instead.")
-        if entries:
-            raise NotReplayableError(trace.name, "its values were too large for max_bytes")
         if trace.error:
             raise NotReplayableError(
                 trace.name, "it raised an error while it was traced", "Fix that first."
             )
+        if series and self.journal.budget and (logged := self._last_logged(series, trace)):
+            return logged
         raise NotReplayableError(trace.name, "no call of it was kept")
 
+    def _last_logged(self, series: Series, trace: Trace) -> Entry | None:
+        rows = (self.steps.rows(x) for x in series.functions if x.trace is trace)
+        last = max((int(x.steps[-1]) for x in rows if len(x.steps)), default=None)
+        return None if last is None else self._entry_at(trace.name, series, last)
+
+    def _entry_at(self, name: str, series: Series, step: int) -> Entry:
+        steps = self.steps
+        try:
+            entry = steps.at(series, step)
+            if missing := steps.missing(entry):
+                steps.log.plan(missing.values())
+        except OutOfReachError as error:
+            raise self._out_of_reach(name, series, step, error) from None
+        return entry
+
+    def _out_of_reach(
+        self, name: str, series: Series, step: int, error: Exception
+    ) -> NotReplayableError:
+        reach = self.steps.in_reach(series)
+        spans = [f"{x[0]:,}" + (f" to {x[-1]:,}" if len(x) > 1 else "") for x in reach]
+        if len(spans) > _MOST_RANGES:
+            spans[_MOST_RANGES // 2 : -_MOST_RANGES // 2] = ["…"]
+        remedy = f"The steps in reach are {', '.join(spans)}." if spans else "No step is in reach."
+        if "room" in str(error):
+            remedy += " To reach more, raise max_disk_bytes in jaxinspect.record()."
+        return NotReplayableError(name, f"step {step:,} is out of reach, because {error}", remedy)
+
+    def restored(self, entry: Entry, progress: Progress) -> Run:
+        """The run with all its inputs, by a replay if need be. It raises `NotReplayableError`."""
+        key = entry.series, entry.number
+        if (run := self._restored.get(key)) and not run.obstacle:
+            return run
+        whole = self.whole(entry, progress)
+        run = self.run_of(whole)
+        if whole is not entry:
+            self._restored[key], run.caveat = run, self.caveat()
+        return run
+
+    def whole(self, entry: Entry, progress: Progress) -> Entry:
+        try:
+            return self.steps.restored(entry, progress)
+        except OutOfReachError as error:
+            name = entry.trace.name if entry.trace else _LOOSE
+            raise self._out_of_reach(name, entry.series, entry.number, error) from None
+
+    def with_small_inputs(self, taps: Taps, progress: Progress) -> list[Entry]:
+        """The kept runs. Each function's first calls get back their lost keys and integers."""
+        steps, entries = self.steps, []
+        for entry in steps.kept:
+            if entry.is_call and entry.number < _FIRST_CALLS and taps.routes(entry.operations[0]):
+                types = entry.operations[0].params["jaxpr"].in_avals
+                small = [n for n, aval in enumerate(types) if _is_small(aval)]
+                with suppress(OutOfReachError):
+                    entry = steps.restored(entry, progress, small)
+            entries.append(entry)
+        return entries
+
+    def caveat(self) -> str:
+        """Empty unless a replay has given other results than the program had."""
+        for entry, text in self.differences.values():
+            name = entry.trace.name if entry.trace else _LOOSE
+            return (
+                f"The replay of step {entry.number:,} of `{name}` gave {text}, so the values of "
+                "later steps may differ from the run's too."
+            )
+        return ""
+
     def run_of(self, entry: Entry) -> Run:
+        """With the arrays that are at hand."""
         if entry.is_call:  # Made anew each time, so that it holds no large array for long.
             [call] = entry.operations
             run = Run("", call.params["jaxpr"], [*map(strong, call.args)], entry.results())
@@ -165,11 +284,21 @@ class Runs:
         else:
             run = _eager_run(entry)
             self._eager[entry] = len(entry.operations), run
-        run.name = entry.trace.name if entry.trace else "code outside jit"
+        run.name = entry.trace.name if entry.trace else _LOOSE
         run.trace, run.location, run.number = entry.trace, entry.location, entry.number
-        run.log, run.x64, run.arguments = self._log, entry.x64, entry.names
-        run.answers = self.journal.answers
+        run.log, run.x64 = self._log, entry.x64
+        run.arguments = {path: strong(x) for path, x in entry.names.items()}
+        run.answers = self.answers_in(entry)
         return run
+
+    def answers_in(self, entry: Entry) -> Answers | None:
+        """What the callbacks of a run returned."""
+        indices = [x.index for x in entry.operations if x.index is not None]
+        return self.journal.callback_results.during(indices[0], indices[-1]) if indices else None
+
+
+def _is_small(aval: Any) -> bool:
+    return nbytes(aval) <= SMALL_BYTES or not is_inexact(aval.dtype)
 
 
 def _eager_run(entry: Entry) -> Run:
@@ -179,7 +308,8 @@ def _eager_run(entry: Entry) -> Run:
     seen: dict[Var, Any] = {}
     names = {tape.atom(x): path for path, x in entry.names.items() if isinstance(x, jax.Array)}
     inputs.update({var: entry.names[path] for var, path in names.items()})
-    for primitive, args, params, results, source in entry.operations:
+    for primitive, held, params, results, source, _ in entry.operations:
+        args = [*map(strong, held)]
         atoms = [(tape.atom(arg), arg) for arg in args]
         inputs.update({x: arg for x, arg in atoms if type(x) is not Literal and x not in seen})
         tape.add(primitive, args, params, results, source)

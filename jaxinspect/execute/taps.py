@@ -34,7 +34,7 @@ class Reading(NamedTuple):
 class Taps:
     def __init__(self, is_wanted: Callable[[Any], bool], may_compile: bool) -> None:
         """`is_wanted` takes an equation or an operation."""
-        self._is_wanted, self._may_compile = is_wanted, may_compile
+        self._is_wanted, self.may_compile = is_wanted, may_compile
         self._inner: dict[int, Any] = {}
         self._has_any: dict[int, bool] = {}
         self._programs: dict[Hashable, _Program] = {}
@@ -59,7 +59,7 @@ class Taps:
         return [x for x in routes_to(whole, self._is_wanted, self._inner) if _is_readable(x)]
 
     def _holds_any(self, operation: Operation) -> bool:
-        bodies = [body for _, body in jaxprs.bodies_of(operation)] if self._may_compile else []
+        bodies = [body for _, body in jaxprs.bodies_of(operation)] if self.may_compile else []
         for body in bodies:
             if id(body) not in self._has_any:
                 self._has_any[id(body)] = any(routes_to(body, self._is_wanted, self._inner))

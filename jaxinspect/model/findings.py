@@ -47,6 +47,12 @@ class Finding:
     """The instance that ran the line, such as `model.blocks[4].attention`, where that is known."""
     library_lines: tuple[Location, ...] = ()
     """Beneath `location`, the innermost line in each installed package, the outermost first."""
+    is_lower_bound: bool = False
+    """Whether there may be more repeats, in calls that were not looked at."""
+    step: int | None = None
+    """Which call of the function of `trace` it is about, from 0."""
+    loop_steps: dict[int, int] = field(default_factory=dict)
+    """By node id, the step of each loop around the fault."""
 
     def is_at_least(self, severity: Severity) -> bool:
         """Whether it is this grave or graver. From the gravest: "error", "warning", "note"."""
@@ -57,7 +63,7 @@ class Finding:
     @for_stdout
     def __str__(self) -> str:
         at = self.location
-        heading = f"{self.severity}: {self.title}" + f" (×{self.count:,})" * (self.count > 1)
+        heading = f"{self.severity}: {self.title}" + self._repeats
         lines = [heading + (f"    {at}, in {at.function}" if at else "")]
         lines[0] += f", of {self.module}" if self.module else ""
         lines += [f"    {at.text}"] if at and at.text else []
@@ -66,6 +72,12 @@ class Finding:
             lines += [f"    {inner.text}"] if inner.text else []
         lines += [*self.message.split("\n"), *f"Fix: {self.remedy}".split("\n")]
         return "\n".join(map(printable, lines))
+
+    @property
+    def _repeats(self) -> str:
+        if self.count == 1:
+            return ""
+        return f" (at least ×{self.count:,})" if self.is_lower_bound else f" (×{self.count:,})"
 
     def __repr__(self) -> str:
         return printable(f"<Finding {self.severity}, {self.kind} at {self.location}: {self.title}>")
@@ -77,7 +89,11 @@ def ranked(findings: Iterable[Finding]) -> list[Finding]:
     for finding in findings:
         key = finding.kind, finding.severity, finding.location, finding.phase, finding.title
         if key in folded:
-            folded[key] = replace(folded[key], count=folded[key].count + finding.count)
+            first = folded[key]
+            is_lower_bound = first.is_lower_bound or finding.is_lower_bound
+            folded[key] = replace(
+                first, count=first.count + finding.count, is_lower_bound=is_lower_bound
+            )
         else:
             folded[key] = finding
     return sorted(folded.values(), key=lambda finding: SEVERITIES.index(finding.severity))

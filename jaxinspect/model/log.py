@@ -24,6 +24,8 @@ class Log:
     findings: list[Finding] = field(default_factory=list)
     is_diagnosed: bool = False
     """Whether `findings` has those that need a replay."""
+    unchecked: dict[str, int] = field(default_factory=dict)
+    """In how many calls something was not looked at, such as `{"the array results of": 298}`."""
     timings: list[Timing] = field(default_factory=list)
     profiles: list[Profile] = field(default_factory=list)
     contents: list[Contents] = field(default_factory=list)

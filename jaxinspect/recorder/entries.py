@@ -1,20 +1,23 @@
-"""What the journal keeps of one execution."""
+"""One execution, with those of its arrays that are still at hand."""
 
 import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cache
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from ..compat import tags
+from ..capture.footprints import nbytes as nbytes
+from ..capture.kernels import Kernel
+from ..capture.scalars import Pattern, Scalars
+from ..capture.snapshots import Snapshot
+from ..compat import arrays, tags
+from ..compat.calls import is_inexact as is_inexact
 from ..compat.calls import is_ref
 from ..model import Location, Trace
 
 SMALL_BYTES = 64 * 2**10
-_MOST_COPIED = 4 * 2**20
 
 
 class Operation(NamedTuple):
@@ -23,23 +26,62 @@ class Operation(NamedTuple):
     params: dict[str, Any]
     results: Sequence[Any]
     source: Any
+    index: int | None = None  # type: ignore[assignment]
+    """In the call log."""
 
 
 @dataclass(eq=False, slots=True)
 class Series:
-    """The runs of one function."""
+    """The runs of one function, over all its executables."""
 
     count: int = 0
+    functions: list["Function"] = field(default_factory=list)
+    bad_runs: int = 0
+    """How many were seen to have a result that is not finite."""
+    last_bad: int = -2
+    last_good: int = -1
     patterns: set[Any] = field(default_factory=set)
     """For each run that was kept for its NaNs or infinities, which results had which."""
+    relapses: int = 0
+    """How many runs were kept because they went bad again after a good one."""
+    unread: int = 0
+    """How many runs have results, even scalars, that nothing looked at."""
+    partly_read: int = 0
+    """How many have only large results that nothing looked at."""
+    watched: int = 0
+    """How many runs it had when its curves were last looked at."""
 
     def advance(self) -> int:
         """The number of the next run."""
         self.count += 1
         return self.count - 1
 
+    def is_new(self, pattern: Pattern) -> bool:
+        return not pattern <= self.patterns
+
 
 @dataclass(eq=False, slots=True)
+class Function:
+    """What the runs of one executable, or of one transformation outside jit, have in common."""
+
+    series: Series
+    trace: Trace
+    kernel: Kernel | None
+    """None outside jit."""
+    scalars: Scalars
+    weight: int = 0
+    """About how many bytes the arguments and results of one run take."""
+    location: Location | None = None
+    """Of its latest run."""
+    wrapped: dict[str, Any] | None = None
+    """For a loop or a branch outside jit, the parameters of a `jit` of just that."""
+    is_plain: bool = False
+    """Whether a call's results can simply be read later."""
+    paths: Sequence[str] = ()
+    """Outside jit, those of the arguments that the log has for each run."""
+
+
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Entry:
     """A jitted call, a transformation outside jit, or a stretch of loose operations."""
 
@@ -57,13 +99,24 @@ class Entry:
     returned: list[Any] = field(default_factory=list)
     """Outside jit, what the function itself returned."""
     is_too_large: bool = False
+    function: Function | None = None
+    index: int | None = None
+    """In the call log, of the operation that takes its arguments."""
+    counted: set[int] = field(default_factory=set)
+    """The `id` of each array in its weight."""
+
+    def give_up(self) -> None:
+        """Let its large arrays go, and with them its operations."""
+        self.series.partly_read += not self.is_too_large
+        self.is_too_large, self.weight, self.operations = True, 0, []
+        self.names, self.returned = dict.fromkeys(self.names), weakened(self.returned, 256)
 
     def results(self) -> list[Any]:
         """Outside jit, JAX makes values that nobody wants, so not all that are left over count."""
         if self.is_call:
             return [strong(x) for x in self.operations[0].results]
         consumed = {id(x) for operation in self.operations for x in operation.args}
-        found = [*self.returned]
+        found = [*map(strong, self.returned)]
         for operation in self.operations:
             left = [x for x in operation.results if id(x) not in consumed]
             if left and (self.trace is None or _is_backward(operation)):
@@ -75,26 +128,20 @@ def _is_backward(operation: Operation) -> bool:
     return tags.marks_of(operation.source.name_stack).is_backward
 
 
-def nbytes(array: Any) -> int:
-    aval = getattr(array, "aval", array)
-    size = getattr(aval, "size", 1) * getattr(getattr(aval, "dtype", None), "itemsize", 8)
-    return size if isinstance(size, int) else 0  # A symbolic shape has no array.
-
-
 def frozen(array: Any) -> Any:
     """A NumPy array may be filled again for the next call."""
-    return array.copy() if type(array) is np.ndarray and array.nbytes <= _MOST_COPIED else array
+    return array.copy() if isinstance(array, np.ndarray) else array
 
 
-def weakened(arrays: Sequence[Any]) -> list[Any]:
+def weakened(found: Sequence[Any], largest: int = SMALL_BYTES) -> list[Any]:
     """The large ones stay at hand only for as long as the user holds them."""
     kinds = jax.Array, np.ndarray
-    return [
-        weakref.ref(x) if nbytes(x) > SMALL_BYTES and isinstance(x, kinds) else x for x in arrays
-    ]
+    return [weakref.ref(x) if isinstance(x, kinds) and nbytes(x) > largest else x for x in found]
 
 
 def strong(array: Any) -> Any | None:
+    if type(array) is Snapshot:
+        return array.load()
     return array() if type(array) is weakref.ref else array
 
 
@@ -103,21 +150,17 @@ def is_deleted(array: Any) -> bool:
 
 
 def is_ready(array: Any) -> bool:
-    return not hasattr(array, "is_ready") or array.is_deleted() or array.is_ready()
+    data = arrays.data_of(array)
+    return not hasattr(data, "is_ready") or data.is_deleted() or data.is_ready()
 
 
 def is_on_host(array: Any) -> bool:
-    return not isinstance(array, jax.Array) or next(iter(array.devices())).platform == "cpu"
+    return not isinstance(array, jax.Array) or arrays.is_on_cpu(array)
 
 
-@cache
-def is_inexact(dtype: Any) -> bool:
-    return bool(jax.dtypes.issubdtype(dtype, np.inexact))
-
-
-def readable(arrays: Sequence[Any]) -> Iterator[tuple[int, Any]]:
+def readable(found: Sequence[Any]) -> Iterator[tuple[int, Any]]:
     """The floating-point arrays that still exist, each with its index."""
-    for index, array in enumerate(arrays):
+    for index, array in enumerate(found):
         dtype = getattr(array, "dtype", None)
         if dtype is not None and is_inexact(dtype) and not (is_ref(array) or is_deleted(array)):
             yield index, array

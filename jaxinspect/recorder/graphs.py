@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 
+from ..capture.footprints import callback_bytes
 from ..compat import jaxprs
 from ..compat.digests import note_constants
 from ..compat.frames import counted_as_users, user_packages
@@ -63,9 +64,13 @@ class Graphs:
             # A tracer must not be held, and has no contents anyway.
             equations.consts = [None if isinstance(x, jax.core.Tracer) else x for x in consts]
         trace._graph = partial(_build, trace, equations, outer, missed, user_packages())
-        self._constant_bytes += sum(map(_bytes_held, consts))
+        held = sum(map(_bytes_held, consts))
+        if self._ledger.log.callbacks:
+            held += callback_bytes(equations.eqns)
+        self._constant_bytes += held
+        is_over = self._constant_bytes > self._ledger.limits.constant_bytes
         # A jaxpr's derivative rules can refer to tracers, which the leak checker would report.
-        if self._constant_bytes > self._ledger.limits.constant_bytes or jaxprs.is_checking_leaks():
+        if is_over or jaxprs.is_checking_leaks():
             trace._graph = trace._graph()
 
 

@@ -14,14 +14,18 @@ class Limits:
     traces: int = 10_000
     """Also the limit on cache entries, on callbacks, and on JAX's own traces and entries."""
     equations: int = 500_000
-    constant_bytes: int = 64 * 2**20
-    """Past this many bytes of arrays in jaxprs, graphs are built at once and the jaxprs let go."""
     kept_bytes: int = 256 * 2**20
-    """Of the arguments and results that are kept for a replay."""
+    """Of all that a recording keeps alive. Half is for checkpoints and inputs."""
+    disk_bytes: int = 16 * 2**30
     eager_graphs: int = 3
     """Of a transformation that runs outside jit again and again, with the same types."""
     samples: int = 5_000
     """Over all callbacks. Past it, only calls that raise are sampled."""
+
+    @property
+    def constant_bytes(self) -> int:
+        """Past this many bytes held by jaxprs, graphs are built at once and the jaxprs let go."""
+        return self.kept_bytes // 16
 
 
 class Ledger:

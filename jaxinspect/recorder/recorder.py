@@ -1,5 +1,6 @@
 """Listens to JAX for the span of one recording."""
 
+import traceback
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
@@ -8,7 +9,7 @@ from typing import Any
 
 import jax
 
-from ..compat import fastpath, hub
+from ..compat import executables, fastpath, hub
 from ..compat.callbacks import wait_for_calls
 from ..compat.hooks import HOOKS
 from ..model import Log
@@ -57,9 +58,9 @@ class Recorder:
             "qjit_used": [qjits.used],
             "memo_used": [memos.used],
         }
-        self.journal = Journal(ledger, traces, caches)
+        self.journal = Journal(ledger, traces, caches, partial(self.hear, "looked_up"))
         self.templates = Templates(traces, caches)
-        for keeper in (self.journal, self.journal.answers, self.templates):
+        for keeper in (self.journal, self.journal.callback_results, self.templates):
             self.attach(keeper, {})
 
     def attach(self, part: object, hooks: Mapping[str, hub.Installer]) -> None:
@@ -80,6 +81,8 @@ class Recorder:
         try:
             self._missing = hub.listen(self, self._hooks, self._undo)
             fastpath.chain()
+            if self.journal.budget:
+                hub.guarded(executables.expose_first_donations)
         except BaseException:
             self._undo.close()
             raise
@@ -99,7 +102,7 @@ class Recorder:
                     raise
 
     def failed(self, error: Exception) -> None:
-        self._fault = self._fault or f"{type(error).__name__}: {error}"
+        self._fault = self._fault or "".join(traceback.format_exception(error)).rstrip()
 
     def _warnings(self) -> list[str]:
         messages = []
@@ -111,8 +114,8 @@ class Recorder:
             )
         if self._fault:
             messages.append(
-                f"jaxinspect met a fault of its own ({self._fault}). Your program was not "
-                "affected, but the recording may be incomplete. Please report this."
+                "jaxinspect had an internal error. Your program was not affected, but the "
+                f"recording may be incomplete. Please report this.\n{self._fault}"
             )
         if dropped := self.ledger.log.dropped:
             counts = ", ".join(f"{count:,} {what}" for what, count in dropped.items())

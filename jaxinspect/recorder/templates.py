@@ -85,20 +85,20 @@ def _template(
     types = [jaxprs.aval_of(leaf) or leaf for leaf in leaves]
     static = replace(
         call,
-        function=_stand_in(trace.name, call.function),
+        function=stand_in(trace.name, call.function),
         args=tuple(arg if index in numbers else None for index, arg in enumerate(call.args)),
         kwargs={name: arg for name, arg in call.kwargs.items() if name in call.static_names},
     )
     return Template(static, tree, types, subject, out_tree)
 
 
-def _stand_in(name: str, function: Any) -> Any:
+def stand_in(name: str, function: Any) -> Any:
     """It names the arguments as the function does, and keeps none of its closure alive."""
 
-    def stand_in(*args: Any, **kwargs: Any) -> None: ...
+    def named(*args: Any, **kwargs: Any) -> None: ...
 
-    stand_in.__name__ = name
+    named.__name__ = name
     if (parameters := parameters_of(function)) is not None:
         bare = [inspect.Parameter(x.name, x.kind) for x in parameters]
-        stand_in.__signature__ = inspect.Signature(bare)  # type: ignore[attr-defined]
-    return stand_in
+        named.__signature__ = inspect.Signature(bare)  # type: ignore[attr-defined]
+    return named

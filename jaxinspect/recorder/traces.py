@@ -3,13 +3,13 @@
 import sys
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field, replace
 from types import CodeType
 from typing import Any
 
 from ..compat import dispatch, jaxprs, scopes, tracers
-from ..compat.frames import is_jax, outward, starts_staging
+from ..compat.frames import Owner, is_jax, outward, owner_of, starts_staging
 from ..compat.origins import Origin
 from ..compat.scopes import Scope
 from ..model import Tensor, Trace
@@ -162,6 +162,21 @@ class Traces:
                 self._describe_inputs(traced, trace, origin, inputs)
         self._finish(traced, jaxpr, getattr(jaxpr, "consts", ()))
         return traced
+
+    def add_loop(self, kind: str, body: Any, whole: Any, taken: Container[Trace]) -> Trace | None:
+        """The trace of a user's loop outside jit. Its graph becomes `whole`, the body inside it."""
+        traced = self.by_origin.get(jaxprs.origin_of(body))
+        trace = traced and traced.trace
+        if not trace or trace.kind != kind or trace.parent or trace in taken:
+            name, file = jaxprs.function_of(body)
+            if not (trace or owner_of(file or __file__) is Owner.USER):
+                return None
+            trace = self._begin(Origin(kind, trace.name if trace else name, True, None), None).trace
+            if trace is None:
+                return None
+            trace.warm = True
+        self._graphs.attach(trace, jaxprs.equations_of(whole))
+        return trace
 
     def _begin(self, origin: Origin, parent: Trace | None) -> Traced:
         trace = self._ledger.add_trace(origin.name, origin.kind, parent, origin.is_users)

@@ -1,6 +1,6 @@
 """Which values and equations depend on certain inputs."""
 
-from ..model import Body, Node, Value
+from ..model import Body, Graph, Node, Value
 
 
 def spread(body: Body, marked: set[Value]) -> None:
@@ -18,6 +18,18 @@ def spread(body: Body, marked: set[Value]) -> None:
             marked.update(node.outputs)
         for inner in reversed(node.bodies) if node.op == "while" else node.bodies:
             _spread_inside(node, inner, marked)
+
+
+def spread_from_within(graph: Graph, marked: set[Value]) -> None:
+    """As `spread`, where some of the marked values lie inside calls, loops or branches."""
+    for node in reversed(graph.nodes):  # Inner ones first.
+        for body in node.bodies:
+            if any(not marked.isdisjoint(inner.outputs) for inner in body.nodes):
+                if len(body.outputs) == len(node.outputs):
+                    _spread_inside(node, body, marked)
+                else:
+                    spread(body, marked)
+    spread(graph.body, marked)
 
 
 def _spread_inside(node: Node, body: Body, marked: set[Value]) -> None:

@@ -52,7 +52,13 @@ class KeyReuse(Check):
                 yield finding_of_lanes(use, lanes)
 
     def _search(self, uses: Uses, progress: Progress) -> Iterator[Finding]:
-        history = [(x, y) for x in self.runs.journal.entries() for y in x.operations]
+        taps = uses.taps
+        entries = (
+            self.runs.with_small_inputs(taps, progress)
+            if taps.may_compile
+            else self.runs.steps.kept
+        )
+        history = [(x, y) for x in entries for y in x.operations]
         found: dict[Hashable, Finding] = {}
         deliberate: Counter[Hashable] = Counter()
         with silencing.replaying():
@@ -67,6 +73,9 @@ class KeyReuse(Check):
                     found[place] = finding_of(first, second)
                 else:
                     deliberate[lines] += 1
+        self.count_unkept(
+            "the random keys in", lambda x: any(map(taps.routes, x.operations)), found.values()
+        )
         return iter(found.values())
 
     def _is_accident(self, first: Use, second: Use, history: History) -> bool:

@@ -103,7 +103,7 @@ class Uses:
     """Takes the operations in order."""
 
     def __init__(self, taps: Taps, sites: Sites) -> None:
-        self._taps, self._sites = taps, sites
+        self.taps, self._sites = taps, sites
         self._chosen: dict[Hashable, list[Tap]] = {}
         self._seeds: dict[int, frozenset[Hashable]] = {}
         self.cloned: set[Key] = set()
@@ -120,11 +120,11 @@ class Uses:
         self._seeds.update({identity_of(x): seeds for x in operation.results if is_key_like(x)})
         known = id(operation.params), id(operation.source)
         if known not in self._chosen:
-            self._chosen[known] = [*map(_tap, self._taps.routes(operation))]
+            self._chosen[known] = [*map(_tap, self.taps.routes(operation))]
         taps, seeded = self._chosen[known], dict[Key, frozenset[Hashable]]()
         if all(x.route[-1].eqn.primitive.name == "random_seed" for x in taps):
             return
-        for reading in self._taps.read(operation, taps, entry.x64):
+        for reading in self.taps.read(operation, taps, entry.x64):
             route = reading.tap.route
             op = route[-1].eqn.primitive.name
             for steps, lane, key in islice(_keys_in(reading), _MOST_USES):

@@ -1,22 +1,28 @@
 """Chooses the bad results to report, and to hunt."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from types import CodeType
+from typing import NamedTuple
 
 import numpy as np
 
-from ...compat import calls
+from ...compat import calls, jaxprs
 from ...compat.functions import code_of
 from ...compat.origins import Origin
 from ...compat.scopes import Scope
 from ...execute.runs import NotReplayableError
 from ...model import Finding
 from ...model.progress import Progress
+from ...recorder.entries import Entry, Series, is_deleted
+from ...replay.plans import OutOfReachError
 from ..check import Check, Evidence
+from ..places import loop_steps_of
 from .replay import Replay
 from .results import BadResult, bad_results, may_be_given
+from .skips import is_guarded
 from .verdicts import judge
 from .wording import extent, noun_of
 
@@ -26,12 +32,21 @@ _MOST_RUNS = 3
 """Of one function, each with other bad results than those before."""
 
 
+class _Count(NamedTuple):
+    """Of the bad runs of one function."""
+
+    least: int
+    is_exact: bool
+
+
 class Nonfinite(Check):
     kind = "nonfinite"
 
     def __init__(self, evidence: Evidence) -> None:
         super().__init__(evidence)
         self._lanes: dict[CodeType | None, int] = {}
+        self._replayed: set[Series] = set()
+        """The functions whose last results a replay has shown to be finite."""
 
     def on_scope_opened(self, _scope: Scope, origin: Origin) -> None:
         if origin.kind == "vmap" and origin.is_users and (size := calls.lanes_of_opening_scope()):
@@ -39,43 +54,99 @@ class Nonfinite(Check):
 
     def findings(self) -> Iterator[Finding]:
         spoiled: set[int] = set()
-        for results, count in self._distinct(spoiled):
+        for results, count in self._distinct(self.runs.steps.kept, spoiled):
             certain = [x for x in results if not (x.is_handled or may_be_given(x))]
             yield _seen((certain or results)[0], count, is_certain=bool(certain))
-            spoiled.update(id(x) for x in results[0].run.outputs if certain)
+            spoiled.update(_identities(results[0].run.outputs) if certain else ())
 
     def diagnose(self, progress: Progress) -> Iterator[Finding]:
         spoiled: set[int] = set()
-        replay, reported = Replay(self.runs, progress), set()
-        for results, count in self._distinct(spoiled):
+        entries = self._with_lost_results(progress)
+        replay, reported = Replay(self.runs, entries, progress), set()
+        for results, count in self._distinct(entries, spoiled):
             progress(f"Following {noun_of(results[0].number)} back from {results[0].name}", None)
             for finding in self._explain(results, count, replay):
                 if finding.severity != "note":
-                    spoiled.update(map(id, results[0].run.outputs))
+                    spoiled.update(_identities(results[0].run.outputs))
                 if (key := (finding.location, finding.severity == "note")) not in reported:
                     reported.add(key)
                     yield finding
 
-    def _distinct(self, spoiled: set[int]) -> Iterator[tuple[list[BadResult], int]]:
+    def _with_lost_results(self, progress: Progress) -> list[Entry]:
+        """The kept runs. A replay gives the large results of each function's last call again."""
+        steps = self.runs.steps
+        entries = [*steps.kept]
+        for series in self.runs.journal.functions.series.values():
+            with suppress(OutOfReachError):
+                if not (series.count and any(x.kernel for x in series.functions)):
+                    continue
+                last = steps.at(series, series.count - 1)
+                if _has_results(last) or (
+                    series.bad_runs and not is_guarded(self.runs.run_of(last).graph)
+                ):
+                    continue
+                whole = steps.with_results(last, progress)
+                # Only a bad one is worth the memory. A good one has been looked at all the same.
+                if any(bad_results(self.runs, [whole])):
+                    entries = [x for x in entries if x is not last] + [whole]
+                else:
+                    self._replayed.add(series)
+        return entries
+
+    def _distinct(
+        self, entries: list[Entry], spoiled: set[int]
+    ) -> Iterator[tuple[list[BadResult], _Count]]:
         """The first run of a function to go bad in each way, and how many of its runs were bad.
 
         One that takes an array in `spoiled` has only caught what is reported already.
         """
-        found = list(bad_results(self.runs))
+        found = list(bad_results(self.runs, entries))
+        whole = Counter(x.series for x in entries if _has_results(x))
+        self._count_unread(whole)
         counts = Counter(results[0].entry.series for results in found)
         ways: dict[Hashable, set[Hashable]] = {}
+        failed: set[Series] = set()
         for results in found:
-            entry, run = results[0].entry, results[0].run
-            if not spoiled.isdisjoint(map(id, run.inputs)):
-                spoiled.update(map(id, run.outputs))
+            entry, run, series = results[0].entry, results[0].run, results[0].entry.series
+            has_lasted = (
+                series in failed and series.last_good < entry.number and self._is_fed_back(entry)
+            )
+            if has_lasted or not spoiled.isdisjoint(_identities(run.inputs)):
+                spoiled.update(_identities(run.outputs))
                 continue
-            way = frozenset((x.position, noun_of(x.number)) for x in results)
-            known = ways.setdefault(entry.series if entry.trace else entry, set())
+            way = frozenset((x.position, noun_of(x.number), x.is_handled) for x in results)
+            known = ways.setdefault(series if entry.trace else entry, set())
             if way not in known and len(known) < _MOST_RUNS:
                 known.add(way)
-                yield results, counts[entry.series] if entry.trace else 1
+                is_exact = whole[series] == series.count or (
+                    results[0].is_always_read and not series.unread
+                )
+                count = _Count(max(counts[series], series.bad_runs), is_exact)
+                before = len(spoiled)
+                yield results, count if entry.trace else _Count(1, True)
+                if len(spoiled) > before and np.isnan(results[0].number):
+                    failed.add(series)
 
-    def _explain(self, results: list[BadResult], count: int, replay: Replay) -> Iterator[Finding]:
+    def _is_fed_back(self, entry: Entry) -> bool:
+        """Whether a run takes what the run before it gave, as a step of training does."""
+        with suppress(OutOfReachError):
+            steps = self.runs.steps
+            before = steps.at(entry.series, entry.number - 1).index
+            if entry.index is not None and before is not None:
+                return any(steps.log.fed_by(entry.index, before))
+        return False
+
+    def _count_unread(self, whole: Counter[Series]) -> None:
+        journal = self.runs.journal
+        unread, partly = journal.ignored, 0
+        for series in [*journal.functions.series.values()]:
+            unread += series.unread
+            partly += max(series.partly_read - whole[series] - (series in self._replayed), 0)
+        self.unchecked = {"the results of": unread, "the array results of": partly}
+
+    def _explain(
+        self, results: list[BadResult], count: _Count, replay: Replay
+    ) -> Iterator[Finding]:
         for result in results[:_MOST_HUNTS]:
             try:
                 trail = replay.trail_of(result, self._lanes)
@@ -86,25 +157,45 @@ class Nonfinite(Check):
                 run = result.run
                 yield Finding(self.kind, "note", run.location, title, error.problem, error.remedy)
                 return
-            if finding := judge(trail, count):
-                finding.count = count
+            if finding := judge(trail, count.least):
+                finding.count, finding.is_lower_bound = count.least, not count.is_exact
                 finding.severity = "note" if result.is_handled else finding.severity
-                origin = trail.source.spot.outermost.run
-                if finding.trace and (entry := replay.entry_of(finding.trace, origin, result)):
-                    self.runs.featured[finding.trace] = entry
+                origin = trail.source.spot.outermost
+                if origin.run.trace is finding.trace:
+                    finding.step, finding.loop_steps = (
+                        origin.run.number,
+                        loop_steps_of(origin.frame),
+                    )
                 yield finding
                 if finding.severity == "error":
                     return
 
 
-def _seen(result: BadResult, count: int, is_certain: bool) -> Finding:
+def _identities(arrays: Iterable[object]) -> set[int]:
+    return {id(x) for x in arrays if x is not None}
+
+
+def _has_results(entry: Entry) -> bool:
+    """Whether all that could hold a NaN is at hand."""
+    if not (entry.is_call and entry.function):
+        return not entry.is_too_large
+    results = entry.results()
+    return not any(
+        results[n] is None or is_deleted(results[n]) for n in entry.function.scalars.inexact
+    )
+
+
+def _seen(result: BadResult, count: _Count, is_certain: bool) -> Finding:
     run, noun, value = result.run, noun_of(result.number), result.value
     node = None if value.producer is None else run.graph.nodes[value.producer]
     message = f"There is {'a' if noun == 'NaN' else 'an'} {noun} in {result.name}"
     message += extent(result.array, result.index)
     if run.trace and result.entry.series.count > 1:
         message += f", first seen at step {run.number}, counting its calls from 0"
-    message += "." if is_certain else ". It may be meant: an input or a constant holds one too."
+    if result.is_handled:
+        message += ". The program masks it, or skips that step."
+    else:
+        message += "." if is_certain else ". It may be meant: an input or a constant holds one too."
     return Finding(
         Nonfinite.kind,
         "note" if not is_certain else "error" if np.isnan(result.number) else "warning",
@@ -115,5 +206,21 @@ def _seen(result: BadResult, count: int, is_certain: bool) -> Finding:
         node.phase if node else None,
         run.trace,
         node.id if node else None,
-        count=count,
+        count=count.least,
+        is_lower_bound=not count.is_exact,
+        step=run.number if run.trace else None,
+        loop_steps=_first_bad_row(result),
     )
+
+
+def _first_bad_row(result: BadResult) -> dict[int, int]:
+    """What a scan has stacked tells the step of the loop, with no replay."""
+    producer, graph = result.value.producer, result.run.graph
+    loop = None if producer is None else graph.nodes[producer]
+    if not (loop and loop.op == "scan" and result.index and result.value in loop.outputs):
+        return {}
+    if loop.outputs.index(result.value) < len(loop.bodies[0].carries):
+        return {}
+    is_bad = ~np.isfinite(result.array).reshape(len(result.array), -1).all(1)
+    eqn = jaxprs.open_jaxpr(result.run.jaxpr).eqns[graph.body.nodes.index(loop)]
+    return {loop.id: int(np.argmax(is_bad[::-1] if eqn.params["reverse"] else is_bad))}

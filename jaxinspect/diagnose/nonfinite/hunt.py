@@ -75,7 +75,7 @@ class Source:
     cause: str = ""
 
 
-Earlier = Callable[[Run, Any], Spot | None]
+Earlier = Callable[[Spot, Any], Spot | None]
 """Finds the place in an earlier run where an input of this one was made."""
 
 
@@ -152,7 +152,7 @@ def _out_of_run(spot: Spot, earlier: Earlier) -> list[Spot] | Source:
     if (holder := spot.holder) and holder.node:
         operand = holder.node.inputs[spot.frame.body.inputs.index(spot.value)]
         return [replace(holder, value=operand, index=spot.index, after=spot)]
-    if made := earlier(spot.run, array):
+    if made := earlier(spot, array):
         return [replace(made, index=spot.index, after=spot)]
     return Source(spot, "argument")
 

@@ -1,6 +1,7 @@
 """Hunts a bad result through its own run, and through the earlier ones that fed it."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -9,48 +10,45 @@ import numpy as np
 
 from ...execute.frames import Frame, UnavailableError
 from ...execute.runs import NotReplayableError, Run, Runs
-from ...model import Location, Trace
+from ...model import Location
 from ...model.progress import Progress
-from ...recorder.entries import Entry
+from ...recorder.entries import Entry, Series
+from ...replay.plans import OutOfReachError
 from . import elements, places
-from .hunt import Source, Spot, hunt, is_nonfinite
-from .restoring import Restorer
+from .elements import Index
+from .hunt import Source, Spot, hunt, is_like, is_nonfinite
 from .results import BadResult
 from .verdicts import Trail
+
+_MOST_REPLAYED = 64
+"""The runs that one hunt may pass through, of those that were not kept."""
 
 
 class Replay:
     """The runs that a hunt can pass through."""
 
-    def __init__(self, runs: Runs, progress: Progress) -> None:
-        self._runs = runs
-        entries = runs.journal.entries()
-        self._order = {entry: number for number, entry in enumerate(entries)}
-        self._makers: dict[int, Entry] = {}
-        for entry in entries:
-            taken: set[int] = set()
-            for operation in entry.operations:
-                taken.update(map(id, operation.args))
-                made = entry.results() if entry.is_call else operation.results
-                for array in made:
-                    if id(array) not in taken:
-                        self._makers.setdefault(id(array), entry)
-        self._restorer = Restorer(runs, self._makers, progress)
-        self._frames: dict[Entry, tuple[Run, Frame]] = {}
+    def __init__(self, runs: Runs, kept: Sequence[Entry], progress: Progress) -> None:
+        self._runs, self._steps, self._progress = runs, runs.steps, progress
+        self._kept = set(kept)
+        self._frames: dict[Any, tuple[Run, Frame]] = {}
         self._entries: dict[Run, Entry] = {}
-
-    def entry_of(self, trace: Trace, origin: Run, result: BadResult) -> Entry | None:
-        return next((x for x in (self._entries[origin], result.entry) if x.trace is trace), None)
+        self._crossed: Counter[tuple[Series, int]] = Counter()
 
     def _open(self, entry: Entry) -> tuple[Run, Frame]:
-        if entry not in self._frames:
-            run = self._restorer.restored(self._runs.run_of(entry))
-            self._frames[entry], self._entries[run] = (run, run.frame()), entry
-        return self._frames[entry]
+        key = (entry.series, entry.number) if entry.is_call else entry
+        if key not in self._frames:
+            whole = self._runs.whole(entry, self._progress)
+            run = self._runs.run_of(whole)
+            self._frames[key], self._entries[run] = (run, run.frame()), whole
+        return self._frames[key]
 
     def trail_of(self, result: BadResult, lanes: places.Lanes) -> Trail:
         """It raises `NotReplayableError`."""
-        run, frame = self._open(result.entry)
+        self._crossed.clear()
+        entry = result.entry
+        if entry.is_call and entry.number and not result.is_always_read:
+            entry = self._beginning(entry, result.position, result.index, result.number)
+        run, frame = self._open(entry)
         try:
             source, is_backward = self._source_of(_start(run, frame, result))
         except UnavailableError as error:
@@ -62,6 +60,15 @@ class Replay:
         entry = self._entries[source.spot.outermost.run]
         calls = entry.series.count if entry.trace else 1
         return Trail(source, result.name, is_backward, lanes, calls)
+
+    def _beginning(self, entry: Entry, position: int, index: Index, number: Any) -> Entry:
+        """The call since which this element of a result has been bad."""
+        test = is_like(number)
+        with suppress(OutOfReachError):
+            return self._steps.first_of_streak(
+                entry, position, lambda x: bool(test(np.asarray(x)[index])), self._progress
+            )
+        return entry
 
     def _source_of(self, start: Spot) -> tuple[Source, bool]:
         """A bad gradient is the forward pass's fault whenever the loss is bad too."""
@@ -88,22 +95,31 @@ class Replay:
                     return cause
         return source
 
-    def _earlier(self, later: Run, array: Any) -> Spot | None:
-        given = zip(later.inputs, self._runs.run_of(self._entries[later]).inputs, strict=True)
-        array = next((original for x, original in given if x is array), array)
-        entry = self._makers.get(id(array))
-        if entry is None or self._order[entry] >= self._order[self._entries[later]]:
-            return None
+    def _earlier(self, spot: Spot, array: Any) -> Spot | None:
         try:
+            value = self._steps.value_of(self._entries[spot.run], spot.run.inputs, array)
+            made = None if value is None else self._steps.maker_of(value, self._progress)
+            if made is None:
+                return None
+            entry, operation, position = made
+            if entry.is_call:
+                self._crossed[entry.series, position] += 1
+                if self._crossed[entry.series, position] > 1:  # The state has carried it along.
+                    entry = self._beginning(entry, position, spot.index, spot.number)
+            if sum(x not in self._kept for x in self._entries.values()) > _MOST_REPLAYED:
+                raise OutOfReachError(f"it passes through over {_MOST_REPLAYED} earlier runs")
             run, frame = self._open(entry)
-        except NotReplayableError:
-            return None
-        value = run.value_of(array)
-        return Spot(run, frame, value, ()) if value else None
+        except (OutOfReachError, NotReplayableError) as error:
+            reason = str(getattr(error, "problem", error)).rstrip(".")
+            raise UnavailableError(f"an earlier run ({reason})") from None
+        if entry.is_call:
+            return Spot(run, frame, run.graph.outputs[position], ())
+        found = run.value_of(self._entries[run].operations[operation].results[position])
+        return Spot(run, frame, found, ()) if found else None
 
 
 def _start(run: Run, frame: Frame, result: BadResult) -> Spot:
-    spot = Spot(run, frame, result.value, result.index)
+    spot = Spot(run, frame, replace(result, run=run).value, result.index)
     if is_nonfinite(spot.number):
         return spot
     if (index := elements.first_index(is_nonfinite(spot.array))) is not None:

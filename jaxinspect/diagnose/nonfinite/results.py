@@ -1,6 +1,6 @@
 """Finds the results of a recording that are not finite, without a replay."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ from ...recorder.entries import Entry, readable
 from ...transform.dependence import spread
 from . import elements
 from .elements import Index, is_finite
+from .skips import is_skipped
 from .trials import is_rejected_call, is_rejected_line
 from .wording import result_name
 
@@ -31,6 +32,14 @@ class BadResult:
     number: Any
     is_handled: bool
     """Whether later code masked it, or rejected the point and tried another."""
+
+    @property
+    def is_always_read(self) -> bool:
+        """Whether this result was looked at in every run of its function."""
+        function = self.entry.function
+        return bool(
+            function and (not self.entry.is_call or self.position in function.scalars.to_read)
+        )
 
     @property
     def value(self) -> Value:
@@ -59,9 +68,9 @@ def _same_tail(argument: str, result: str) -> bool:
     return start < len(argument) and result.endswith(argument[start:])
 
 
-def bad_results(runs: Runs) -> Iterator[list[BadResult]]:
+def bad_results(runs: Runs, kept: Sequence[Entry]) -> Iterator[list[BadResult]]:
     """For each run that has any, in order: a NaN and an infinity of each sign from each output."""
-    entries = [entry for entry in runs.journal.entries() if entry.operations]
+    entries = [entry for entry in kept if entry.operations]
     readers = {id(x): y for y in reversed(entries) for op in y.operations for x in op.args}
     for entry in entries:
         bad = {id(x) for _, x in readable(entry.results()) if not is_finite(x)}
@@ -70,7 +79,9 @@ def bad_results(runs: Runs) -> Iterator[list[BadResult]]:
         if not bad:
             continue
         run, found = runs.run_of(entry), []
-        is_trial = entry.trace is not None and is_rejected_call(entry, entries)
+        is_trial = entry.trace is not None and (
+            is_rejected_call(entry, entries) or is_skipped(entry, entries, runs)
+        )
         for position, array in enumerate(run.outputs):
             if id(array) not in bad:
                 continue

@@ -43,5 +43,7 @@ def result_name(name: str, path: str, is_gradient: bool, like: Value | None) -> 
         return f"the gradient of `{name}`"
     if not name:
         return "a result"
+    if path and not path.startswith("result"):  # State that a library hands back.
+        return f"`{units.shorten(path, 80)}` after `{name}`"
     part = path.removeprefix("result")
     return f"`result{units.shorten(part, 80)}` of `{name}`" if part else f"the result of `{name}`"

@@ -18,7 +18,7 @@ from ...model import Finding, Location, Node
 from ...model.progress import Progress, silent
 from ...recorder.entries import Entry, Operation, is_deleted
 from ..check import Check
-from ..places import Stack, node_at, route_within, unread_note
+from ..places import Stack, loop_steps_of, node_at, route_within, unread_note
 from .accesses import Access, Request, is_access
 from .intent import is_masked, is_sentinel, may_be_masked, may_be_unselected
 from .shards import Unsharded, without_shards
@@ -45,7 +45,9 @@ class OutOfBounds(Check):
         found: dict[Hashable, Finding] = {}
         harmless: Counter[Hashable] = Counter()
         chosen: dict[Hashable, list[Tap]] = {}
-        entries = self.runs.journal.entries()
+        entries = (
+            self.runs.with_small_inputs(taps, progress) if may_replay else self.runs.steps.kept
+        )
         for number, entry in enumerate(without_shards(entries) if may_replay else entries):
             progress("Checking indices", number / len(entries))
             for operation in entry.operations:
@@ -65,6 +67,11 @@ class OutOfBounds(Check):
                         if finding:
                             found[place] = finding
                         harmless[place] += finding is None
+        self.count_unkept(
+            "the indices in",
+            lambda x: any(self._taps(taps.routes(y)) for y in x.operations),
+            found.values(),
+        )
         return iter(found.values())
 
     def _taps(self, routes: list[Route]) -> list[Tap]:
@@ -120,9 +127,8 @@ class OutOfBounds(Check):
             if isinstance(entry, Unsharded):
                 finding.node, entry = node_at(entry.trace, at), entry.original
             elif node:
-                finding.node = node.id
-            if entry.trace:
-                self.runs.featured.setdefault(entry.trace, entry)
+                finding.node, finding.loop_steps = node.id, loop_steps_of(frame)
+            finding.step = entry.number if entry.trace else None
             return replace(finding, phase="forward", trace=entry.trace)
         return None
 

@@ -1,0 +1,1 @@
+"""Checkpoints of a program's state, and the log of what ran between them."""

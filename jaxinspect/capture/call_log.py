@@ -1,0 +1,392 @@
+"""Every operation that ran, with enough of its arguments to reach it again by a replay.
+
+An argument that an earlier operation made is logged as that result's number. Any other is saved.
+The log is cut into intervals, and a value that is used in a later interval than it was made in is
+saved too. Those values are that interval's checkpoint, so a replay never has to start earlier.
+"""
+
+import bisect
+import operator
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from ..compat import arrays, calls
+from ..compat.arrays import DEVICE_ARRAYS
+from .footprints import nbytes
+from .kernels import Kernel
+from .pages import Page, Saved
+from .snapshots import Snapshot, snapshot_of
+from .store import Blob, Store
+
+SHORTEST_INTERVAL_S = 1.0
+_INTERVAL_PER_CHECKPOINT = 150
+"""So that checkpoints take under 1% of the run."""
+_MOST_CHECKPOINTS = 16
+_PAGE_WEIGHT = 2**20
+_OPERATION_WEIGHT = 256
+_MOST_SENT_AHEAD = 32 * 2**20
+"""Of an array on an accelerator. JAX keeps what it has sent for as long as the array lives."""
+_SCALARS = (int, float, bool, complex)
+
+
+@dataclass(eq=False)
+class Interval:
+    first_operation: int
+    first_value: int
+    pages: list[Page] = field(default_factory=list)
+    checkpoint: dict[int, Saved] = field(default_factory=dict)
+    """By number, the earlier values that it uses."""
+    callback_results: list[Any] = field(default_factory=list)
+    """It keeps these alive, for those who refer to them weakly."""
+    is_protected: bool = False
+
+
+_Known = tuple[weakref.ref[Any], int, Interval | None, Snapshot | None]
+"""An array, its number, the interval that has it, and its copy if it came from outside."""
+
+
+class CallLog:
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.count = 0
+        """Operations are indexed from 0."""
+        self.intervals = [Interval(0, 0, [Page(0, 0)])]
+        self.bookmark: dict[int, Saved] = {}
+        """Values that the last long replay passed near its end, where the next is likely to go."""
+        self.donated_types: set[Any] = set()
+        self.unsaved = 0
+        """How many arrays there was no room for."""
+        self.nonfinite_checkpoints: list[int] = []
+        """The indices before which a checkpoint first held a NaN."""
+        self.due = time.perf_counter() + SHORTEST_INTERVAL_S
+        self.lock = threading.RLock()
+        self._interval, self._page = self.intervals[0], self.intervals[0].pages[0].open
+        self.inputs = 0
+        """The number of the latest value from outside."""
+        self._weight = self._values = 0
+        self._known: dict[int, _Known] = {}
+        self._most_known = 4096
+        self._host_arrays: dict[int, tuple[weakref.ref[Any], Snapshot]] = {}
+        self._waiting: list[tuple[Any, dict[int, Saved], int]] = []
+        self._had_nan = False
+        self._most_weight = min(_PAGE_WEIGHT, store.capacity // 16)
+
+    def append(self, kernel: Kernel, args: Sequence[Any], results: Sequence[Any]) -> int:
+        """Log an operation that has been dispatched, and return its index."""
+        known, ref = self._known, weakref.ref
+        with self.lock:
+            page, interval = self._page, self._interval
+            assert page
+            numbers = []
+            for arg in args:
+                entry = known.get(id(arg))
+                is_here = entry and entry[2] is interval and entry[0]() is arg
+                numbers.append(entry[1] if is_here else self._save(arg))  # type: ignore[index]
+            page.kernels.append(kernel.number)
+            page.arguments += numbers
+            number = self._values
+            self._values += kernel.result_count
+            if not kernel.obstacle:  # Else its results count as coming from outside.
+                for result in results:
+                    if type(result) in DEVICE_ARRAYS:
+                        known[id(result)] = ref(result), number, interval, None
+                    number += 1
+            self.count += 1
+            self._weight += _OPERATION_WEIGHT + 32 * len(numbers)
+            if self._weight > self._most_weight:
+                self._turn_page()
+            return self.count - 1
+
+    def add_transfer(self, source: Any, result: Any) -> None:
+        """Save a host array as it goes to a device. Later its buffer may have been filled again."""
+        with self.lock:
+            self._add_input(result, self._snapshot(result, source))
+
+    def save_before_donation(self, donated: Iterable[Any]) -> bool:
+        """Save those that the log cannot make again. True if there were any."""
+        waiting = {id(array) for array, *_ in self._waiting}
+        fresh = [
+            x
+            for x in donated
+            if arrays.is_device_array(x) and (id(x) in waiting or not self._entry_of(x))
+        ]
+        fresh = [x for x in fresh if not x.is_deleted()]
+        _wait_for(fresh)  # Outside the lock, which a callback of theirs may need.
+        with self.lock:
+            self.save_waiting()
+            for array in fresh:
+                if not self._entry_of(array):
+                    self._add_input(array, self._snapshot(array))
+        return bool(fresh)
+
+    def save_constant(self, array: Any) -> Snapshot | None:
+        """A copy of an array that a jaxpr captures. Jaxprs that share it share the copy."""
+        if not arrays.is_device_array(array):
+            with self.lock:
+                return self._host_snapshot(array)
+        _wait_for([array])
+        with self.lock:
+            if (snapshot := self.snapshot_of(array)) is None:
+                snapshot = self._snapshot(array)
+                if not self._entry_of(array):
+                    self._add_input(array, snapshot)
+            return snapshot
+
+    def has_lost(self, donated: Iterable[Any]) -> bool:
+        """Whether one of these arrays, which a call has just deleted, is gone for good."""
+        return any(arrays.is_device_array(x) and not self._entry_of(x) for x in donated)
+
+    def snapshot_of(self, array: Any) -> Snapshot | None:
+        """What an array from outside held when first passed. For a NumPy array, when last."""
+        if isinstance(array, np.ndarray):
+            ref, snapshot = self._host_arrays.get(id(array), (None, None))
+            return snapshot if ref and ref() is array else None
+        entry = self._entry_of(array)
+        return entry[3] if entry else None
+
+    def _entry_of(self, array: Any) -> _Known | None:
+        entry = self._known.get(id(array))
+        return entry if entry and entry[0]() is array else None
+
+    def _save(self, arg: Any) -> int:
+        """The number of an argument that this interval does not have yet."""
+        assert self._page
+        if type(arg) in _SCALARS:
+            return self._add_input(None, arg)
+        if not arrays.is_device_array(arg):
+            return self._add_input(None, self._host_snapshot(arg))
+        entry = self._entry_of(arg)
+        if entry is None:
+            number = self._add_input(arg, None)
+            self._save_later(arg, self._page.inputs, number)
+            return number
+        _, number, _, snapshot = entry
+        self._known[id(arg)] = entry[0], number, self._interval, snapshot
+        if snapshot:
+            self._interval.checkpoint[number] = snapshot
+        else:
+            self._save_later(arg, self._interval.checkpoint, number)
+        return number
+
+    def _add_input(self, array: Any, saved: Saved | None) -> int:
+        assert self._page
+        self.inputs -= 1
+        snapshot = saved if isinstance(saved, Snapshot) else None
+        if saved is not None:
+            self._page.inputs[self.inputs] = saved
+            self._weight += 64 + (snapshot.nbytes if snapshot else 0)
+        if array is not None:
+            self._known[id(array)] = weakref.ref(array), self.inputs, self._interval, snapshot
+        return self.inputs
+
+    def _host_snapshot(self, array: Any) -> Snapshot | None:
+        """A large array that is passed again unchanged is not stored again."""
+        earlier = self.snapshot_of(array)
+        if earlier and earlier.is_like(array) and earlier.matches(array):
+            return earlier
+        snapshot = self._snapshot(array)
+        if snapshot and not snapshot.is_inline and isinstance(array, np.ndarray):
+            number, table = id(array), self._host_arrays
+            table[number] = weakref.ref(array, lambda _: table.pop(number, None)), snapshot
+        return snapshot
+
+    def _save_later(self, array: Any, into: dict[int, Saved], number: int) -> None:
+        """At once if that takes no waiting, since a CPU array may share a NumPy buffer."""
+        if array.is_deleted():
+            return
+        if arrays.is_on_cpu(array) and arrays.data_of(array).is_ready():
+            self._save_now(array, into, number)
+            return
+        self._waiting.append((array, into, number))
+        self._weight += nbytes(array)  # So the page soon turns, and lets go of it.
+        if nbytes(array) <= _MOST_SENT_AHEAD and not arrays.is_on_cpu(array):
+            arrays.start_host_copy(array)
+
+    def save_waiting(self, *, only_if_ready: bool = False) -> None:
+        _wait_for([] if only_if_ready else [array for array, *_ in self._waiting])
+        with self.lock:
+            waiting, self._waiting = self._waiting, []
+            for array, into, number in waiting:
+                if array.is_deleted():
+                    continue
+                if only_if_ready and not arrays.data_of(array).is_ready():
+                    self._waiting.append((array, into, number))
+                else:
+                    self._save_now(array, into, number)
+
+    def _save_now(self, array: Any, into: dict[int, Saved], number: int) -> None:
+        was_sent = nbytes(array) <= _MOST_SENT_AHEAD and not arrays.is_on_cpu(array)
+        source = calls.host_view(arrays.data_of(array)) if was_sent else None
+        if (snapshot := self._snapshot(array, source)) is None:
+            return
+        into[number] = snapshot
+        self._weight += snapshot.nbytes
+        if number < 0 and (entry := self._entry_of(array)):
+            self._known[id(array)] = *entry[:3], snapshot
+
+    def _snapshot(
+        self, array: Any, source: Any = None, inspect: Callable[[Any], None] | None = None
+    ) -> Snapshot | None:
+        if calls.is_ref(array) or not hasattr(array, "dtype"):
+            return None
+        try:
+            return snapshot_of(array, self.put, source, inspect)
+        except RuntimeError:  # Its computation failed, which the program will meet by itself.
+            return None
+
+    def put(self, data: np.ndarray) -> Blob | None:
+        """Store bytes, at the cost of older checkpoints and intervals if need be."""
+        blob = self.store.put(data, self._make_room)
+        self.unsaved += blob is None
+        return blob
+
+    def _turn_page(self) -> None:
+        self.save_waiting(only_if_ready=True)
+        page = self._interval.pages[-1]
+        assert page.open
+        # What is still being computed goes with the checkpoint, since the page cannot change.
+        self._waiting = [
+            (array, self._interval.checkpoint if into is page.open.inputs else into, number)
+            for array, into, number in self._waiting
+        ]
+        page.close(self.put)
+        self._interval.pages.append(Page(self.count, self._values))
+        self._page, self._weight = self._interval.pages[-1].open, 0
+        if len(self._known) > self._most_known:
+            self._forget_dead()
+
+    def _forget_dead(self) -> None:
+        for key in [key for key, entry in self._known.items() if entry[0]() is None]:
+            del self._known[key]
+        self._most_known = max(4096, 2 * len(self._known))
+
+    def donatable(self) -> list[Any]:
+        """The results that a later call may donate, after which they cannot be saved."""
+        with self.lock:
+            alive = (entry[0]() for entry in self._known.values() if entry[1] >= 0)
+            found = [x for x in alive if x is not None and arrays.is_device_array(x)]
+        return [x for x in found if (x.shape, x.dtype) in self.donated_types and not x.is_deleted()]
+
+    def start_interval(self, before: Callable[[], None]) -> None:
+        """Save what may be donated. Anything else is saved if and when it is used.
+
+        `before` is called once those arrays are ready, and before anything is dropped for room.
+        """
+        self.due = float("inf")
+        state = self.donatable()
+        _wait_for(state)
+        before()
+        with self.lock:
+            began = time.perf_counter()
+            self._turn_page()
+            self._interval = Interval(self.count, self._values, [self._interval.pages.pop()])
+            self.intervals.append(self._interval)
+            self._forget_dead()
+            while len(self.intervals) > _MOST_CHECKPOINTS and self._merge():
+                pass
+            if 2 * sum(map(nbytes, state)) <= self.store.capacity:
+                self._save_state(state)
+            # The rest costs about as much as it did in the last interval, at 1 GB a second.
+            later = _bytes_of(self.intervals[-2].checkpoint) - sum(map(nbytes, state))
+            cost = time.perf_counter() - began + max(later, 0) / 1e9
+            self.due = began + max(SHORTEST_INTERVAL_S, _INTERVAL_PER_CHECKPOINT * cost)
+
+    def _save_state(self, state: list[Any]) -> None:
+        has_nan = False
+
+        def inspect(block: np.ndarray) -> None:
+            nonlocal has_nan
+            has_nan = has_nan or _has_nan(block)
+
+        for array in state:
+            entry = None if array.is_deleted() else self._entry_of(array)
+            if entry and (snapshot := self._snapshot(array, inspect=inspect)):
+                self._interval.checkpoint[entry[1]] = snapshot
+                self._known[id(array)] = entry[0], entry[1], self._interval, None
+        if has_nan and not self._had_nan:
+            self.nonfinite_checkpoints.append(self.count)
+            self.protect(self.count - 1)
+        self._had_nan = has_nan
+
+    def interval_of(self, index: int) -> int:
+        """The position of the latest interval that begins at or before an operation."""
+        return bisect.bisect(self.intervals, index, key=operator.attrgetter("first_operation")) - 1
+
+    def protect(self, index: int) -> None:
+        """Keep an operation in quick reach, with those that led to it."""
+        with self.lock:
+            position = self.interval_of(index)
+            if sum(x.is_protected for x in self.intervals) < _MOST_CHECKPOINTS // 2:
+                for interval in self.intervals[max(position - 1, 0) : position + 1]:
+                    interval.is_protected = True
+
+    def _make_room(self) -> bool:
+        if self.bookmark:
+            self.bookmark = {}
+            return True
+        in_checkpoints = sum(_bytes_of(x.checkpoint) for x in self.intervals[1:])
+        if 2 * in_checkpoints > self.store.capacity and self._merge():
+            return True
+        return self._drop_oldest()
+
+    def _merge(self) -> bool:
+        """Give up the checkpoint that is closest to its neighbours. Every step stays in reach."""
+        intervals = self.intervals
+        choices = [
+            n
+            for n in range(1, len(intervals) - 2)
+            if intervals[n - 1].pages
+            and intervals[n].pages
+            and not (intervals[n - 1].is_protected or intervals[n].is_protected)
+        ]
+        if not choices:
+            return False
+        n = min(
+            choices,
+            key=lambda n: intervals[n + 1].first_operation - intervals[n - 1].first_operation,
+        )
+        earlier, later = intervals[n - 1], intervals.pop(n)
+        earlier.pages += later.pages
+        earlier.callback_results += later.callback_results
+        for number, saved in later.checkpoint.items():
+            if number < earlier.first_value:
+                earlier.checkpoint.setdefault(number, saved)
+        later.pages, later.checkpoint, later.callback_results = [], {}, []
+        return True
+
+    def _drop_oldest(self) -> bool:
+        """Its steps go out of reach. It stays, empty, to mark the gap."""
+        for n, interval in enumerate(self.intervals[:-2]):
+            if interval.pages and not interval.is_protected:
+                interval.pages, interval.checkpoint, interval.callback_results = [], {}, []
+                if n and not self.intervals[n - 1].pages:
+                    del self.intervals[n]
+                return True
+        self.due = 0.0  # A new interval lets the one before the last go.
+        return False
+
+
+def _bytes_of(checkpoint: dict[int, Saved]) -> int:
+    """Without arrays from outside, which are stored once for all intervals."""
+    return sum(x.nbytes for n, x in checkpoint.items() if n >= 0 and isinstance(x, Snapshot))
+
+
+def _has_nan(block: np.ndarray) -> bool:
+    if not (block.size and calls.is_inexact(block.dtype)):
+        return False
+    with np.errstate(all="ignore"):
+        # The maximum of the plain floats is NaN if any is, and takes no memory to find.
+        return bool(np.isnan(block.max() if block.dtype.char in "fd" else block).any())
+
+
+def _wait_for(found: Iterable[Any]) -> None:
+    for array in found:
+        with suppress(RuntimeError):  # The program meets a failed computation by itself.
+            array.block_until_ready()

@@ -1,0 +1,70 @@
+"""How much memory an array or a jaxpr keeps alive."""
+
+import gc
+from collections.abc import Iterator, Sequence
+from types import FunctionType, ModuleType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from ..compat import hosts, jaxprs
+from ..compat.jaxprs import Equation, Jaxpr
+
+ARRAY_BYTES = 1024
+"""What the objects around one array take, however few its elements."""
+_EQUATION_BYTES = 512
+_MOST_OBJECTS = 20_000
+_TOO_MUCH = 2**62
+
+
+def nbytes(array: Any) -> int:
+    aval = getattr(array, "aval", array)
+    size = getattr(aval, "size", 1) * getattr(getattr(aval, "dtype", None), "itemsize", 8)
+    return size if isinstance(size, int) else 0  # A symbolic shape has no array.
+
+
+def footprint(array: Any) -> int:
+    return nbytes(array) + ARRAY_BYTES
+
+
+def jaxpr_footprint(jaxpr: Jaxpr) -> int:
+    """Its equations, its constants and all that its callbacks close over, in nested jaxprs too."""
+    eqns = [eqn for *_, eqn in jaxprs.walk(jaxpr)]
+    bodies = [jaxpr, *(body for eqn in eqns for _, body in jaxprs.bodies_of(eqn))]
+    constants = {id(x): x for body in bodies for x in getattr(body, "consts", ())}
+    return (
+        sum(map(nbytes, constants.values())) + _EQUATION_BYTES * len(eqns) + callback_bytes(jaxprs.open_jaxpr(jaxpr).eqns)
+    )
+
+
+def callback_bytes(eqns: Sequence[Equation]) -> int:
+    """What their callbacks close over."""
+    whole = SimpleNamespace(eqns=eqns)
+    found = (hosts.host_of(eqn.primitive.name, eqn.params) for *_, eqn in jaxprs.walk(whole))
+    return _reachable_bytes([host.function for host in found if host])
+
+
+def _reachable_bytes(roots: list[Any]) -> int:
+    total, seen, pending = 0, set(), roots
+    while pending:
+        value = pending.pop()
+        if id(value) in seen or issubclass(type(value), type | ModuleType):
+            continue
+        seen.add(id(value))
+        if len(seen) > _MOST_OBJECTS:
+            return _TOO_MUCH
+        if issubclass(type(value), np.ndarray):
+            total += value.nbytes
+            pending.append(value.base)
+        elif hasattr(type(value), "addressable_shards"):
+            total += nbytes(value)
+        else:
+            total += len(value) if type(value) in (bytes, bytearray, str) else 64
+            pending += _referents(value)
+    return total
+
+
+def _referents(value: Any) -> Iterator[Any]:
+    """A function's globals live on without it."""
+    shared = (value.__globals__, value.__builtins__) if type(value) is FunctionType else ()
+    return (x for x in gc.get_referents(value) if not any(x is y for y in shared))

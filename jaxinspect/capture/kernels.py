@@ -1,0 +1,192 @@
+"""What an operation runs, without its arrays: an executable, or a primitive with its parameters."""
+
+import itertools
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from ..compat import arrays, fastpath, hosts, jaxprs, silencing
+from ..compat.jaxprs import Equation, Jaxpr
+from ..compat.settings import Context
+from .footprints import jaxpr_footprint
+from .snapshots import Snapshot
+
+_KERNEL_BYTES = 1024
+Params = dict[str, Any]
+
+
+@dataclass(eq=False, slots=True)
+class Kernel:
+    number: int
+    primitive: Any
+    argument_count: int
+    result_count: int
+    context: Context
+    source: Any
+    """For an operation outside jit, where it was written."""
+    held_params: Callable[[], Params | None] = lambda: None
+    """None once the user has dropped a callback that closes over too much to keep alive."""
+    is_held: bool = False
+    """Whether it keeps its jaxprs alive as they are."""
+    donated: Sequence[int] = ()
+    obstacle: str | None = None
+    """Why it cannot be run again, if it cannot."""
+    callbacks: dict[int, int | None] = field(default_factory=dict)
+    """By token, how often one run calls each callback that returns arrays. None where it varies."""
+    has_callbacks: bool = False
+    compiled: Any = None
+    """What `lower().compile()` returned."""
+    constants: dict[int, tuple[weakref.ref[Any], Snapshot]] = field(default_factory=dict)
+    """By `id`, the NumPy arrays that it captures, and what they held when it first ran."""
+
+
+class Kernels:
+    """One kernel serves all equal operations. Past the budget, constants go to the store."""
+
+    def __init__(self, budget: int, save: Callable[[Any], Snapshot | None]) -> None:
+        self.all: dict[int, Kernel] = {}
+        self._numbers = itertools.count()
+        self._room, self._save = budget, save
+        self._by_key: dict[Hashable, tuple[Kernel, list[weakref.ref[Any]]]] = {}
+        self._context: tuple[Any, Context] | None = None
+        self._contexts: dict[Any, Context] = {}
+
+    def get(
+        self, primitive: Any, params: Params, counts: tuple[int, int], source: Any = None
+    ) -> Kernel | None:
+        """`counts` are those of its arguments and results. None for one that is not logged."""
+        if primitive.name in (*hosts.JAX_KINDS, "accelerate"):
+            return None
+        identities = jaxprs.map_bodies(params, id).values()
+        key = primitive, counts, self.context(), source and source.traceback, *identities
+        try:
+            kernel, bodies = self._by_key.get(key, (None, []))
+        except TypeError:  # A parameter that cannot be hashed.
+            return self.add(primitive, params, counts, source)
+        if kernel and all(body() is not None for body in bodies):  # Else the `id` is a new one's.
+            return kernel
+        if kernel := self.add(primitive, params, counts, source):
+            self._by_key[key] = kernel, [weakref.ref(x) for _, x in jaxprs.bodies_in(params)]
+        return kernel
+
+    def add(
+        self, primitive: Any, params: Params, counts: tuple[int, int], source: Any = None
+    ) -> Kernel | None:
+        if self._room < _KERNEL_BYTES:
+            return None
+        self._room -= _KERNEL_BYTES
+        kernel = Kernel(next(self._numbers), primitive, *counts, self.context(), source)
+        kernel.donated = [n for n, x in enumerate(params.get("donated_invars", ())) if x]
+        for _, body in jaxprs.bodies_in(params):
+            _note_effects(kernel, body, _repeats(primitive.name, params, 1))
+            jaxprs.with_constants(body, lambda array: self._note_constant(kernel, array))
+        if self._reserve(params):
+            kernel.held_params, kernel.is_held = lambda: params, True
+        else:
+            bare = jaxprs.map_bodies(params, lambda x: jaxprs.with_constants(x, self._stored))
+            kernel.held_params = _Weakly(params, bare if self._reserve(bare) else None)
+        self.all[kernel.number] = kernel
+        return kernel
+
+    def _reserve(self, params: Params) -> bool:
+        weight = sum(jaxpr_footprint(body) for _, body in jaxprs.bodies_in(params))
+        # Half of what is left always stays, for the operations that are yet to come.
+        if fits := weight <= self._room // 2:
+            self._room -= weight
+        return fits
+
+    def _note_constant(self, kernel: Kernel, array: Any) -> Any:
+        if isinstance(array, np.ndarray) and (snapshot := self._save(array)):
+            self._room -= snapshot.nbytes if snapshot.is_inline else 0
+            kernel.constants[id(array)] = weakref.ref(array), snapshot
+        return array
+
+    def _stored(self, array: Any) -> Any:
+        is_array = isinstance(array, np.ndarray) or arrays.is_device_array(array)
+        return (is_array and self._save(array)) or array
+
+    def context(self) -> Context:
+        key = fastpath.context()
+        if self._context is None or self._context[0] != key:
+            if key not in self._contexts:
+                self._contexts[key] = Context()
+            self._context = key, self._contexts[key]
+        return self._context[1]
+
+    def clear(self) -> None:
+        self._by_key.clear()
+        self._contexts.clear()
+
+
+def as_it_ran(jaxpr: Jaxpr, kernel: Kernel) -> Jaxpr:
+    """The jaxpr, with the former contents of captured NumPy arrays that have been changed since."""
+
+    def former(array: Any) -> Any:
+        ref, copy = kernel.constants.get(id(array), (None, None))
+        is_changed = ref and copy and ref() is array and not copy.matches(array, is_thorough=False)
+        return copy.load() if copy and is_changed else array
+
+    return jaxprs.with_constants(jaxpr, former) if kernel.constants else jaxpr
+
+
+class _Body(weakref.ref[Any]):
+    """Tells a jaxpr that is held weakly from a parameter that was a weak reference already."""
+
+
+class _Weakly:
+    """Gives the user's own jaxprs while they live, and then ones with the saved constants."""
+
+    def __init__(self, params: Params, bare: Params | None) -> None:
+        self._weak, self._bare = jaxprs.map_bodies(params, _Body), bare
+
+    def __call__(self) -> Params | None:
+        try:
+            return {name: _strong(value) for name, value in self._weak.items()}
+        except ReferenceError:
+            if self._bare is None:
+                return None
+        params = jaxprs.map_bodies(self._bare, lambda x: jaxprs.with_constants(x, _loaded))
+        self._weak = jaxprs.map_bodies(params, _Body)
+        return params
+
+
+def _strong(value: Any) -> Any:
+    if isinstance(value, tuple) and any(type(x) is _Body for x in value):
+        return getattr(value, "_make", tuple)(map(_strong, value))
+    if type(value) is _Body and (value := value()) is None:
+        raise ReferenceError
+    return value
+
+
+def _loaded(constant: Any) -> Any:
+    return constant.load() if isinstance(constant, Snapshot) else constant
+
+
+def _note_effects(kernel: Kernel, jaxpr: Jaxpr, repeats: int | None) -> None:
+    for eqn in jaxprs.open_jaxpr(jaxpr).eqns:
+        name = eqn.primitive.name
+        if name in hosts.JAX_KINDS:
+            _note_callback(kernel, eqn, repeats)
+        elif (bodies := jaxprs.bodies_of(eqn)) and name not in ("pallas_call", "accelerate"):
+            for _, body in bodies:
+                _note_effects(kernel, body, _repeats(name, eqn.params, repeats))
+        elif eqn.effects or name in ("accelerate", "compiled_executable"):
+            kernel.obstacle = kernel.obstacle or silencing.obstacle_of(eqn)
+
+
+def _note_callback(kernel: Kernel, eqn: Equation, repeats: int | None) -> None:
+    kernel.has_callbacks = True
+    if eqn.outvars:
+        token = id(hosts.token_of(eqn.primitive.name, eqn.params))
+        before = kernel.callbacks.get(token, 0)
+        kernel.callbacks[token] = None if before is None or repeats is None else before + repeats
+
+
+def _repeats(primitive: str, params: dict[str, Any], outer: int | None) -> int | None:
+    """How often an equation's body runs if the equation runs `outer` times. None if that varies."""
+    if outer is None or primitive in ("while", "cond", "shard_map", "custom_linear_solve"):
+        return None
+    return outer * int(params["length"]) if primitive == "scan" else outer

@@ -1,0 +1,139 @@
+"""Reads the small results of every call, many calls at a time, and keeps the scalars among them."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..compat import arrays, calls
+from .footprints import nbytes
+from .pages import pack, unpack
+from .store import Blob
+
+_SMALL_BYTES = 256
+_MOST_SMALL = 16
+"""Of the small results that are no scalars, how many are read in each call."""
+_CHUNK_BYTES = 2**17
+
+Pattern = frozenset[tuple[int, bool]]
+"""The position of each result that is not finite, and whether it holds a NaN."""
+
+
+class Rows(NamedTuple):
+    steps: np.ndarray
+    indices: np.ndarray
+    """In the call log."""
+    is_read: np.ndarray
+    values: dict[int, np.ndarray]
+    """By position among the results."""
+
+
+class Scalars:
+    """The scalar results of one executable, over its calls."""
+
+    def __init__(self, types: Sequence[Any], put: Callable[[np.ndarray], Blob | None]) -> None:
+        """`types` has the shape and dtype of each result."""
+        self._types, self._put = types, put
+        plain = [n for n, x in enumerate(types) if isinstance(getattr(x, "dtype", None), np.dtype)]
+        plain = [n for n in plain if types[n].dtype.itemsize and not calls.is_ref_type(types[n])]
+        self.positions = [n for n in plain if types[n].shape == ()]
+        self.inexact = [n for n in plain if calls.is_inexact(types[n].dtype) and nbytes(types[n])]
+        self._row = _row_type(types, self.positions)
+        self._steps: list[int] = []
+        self._indices: list[int] = []
+        self._unread: list[int] = []
+        self._data = bytearray()
+        self._chunks: list[tuple[bytes, bytes, bytes, Blob | None]] = []
+        self.to_copy: list[int] = []
+        """The scalars that the next call may donate before they have been read."""
+        self.to_read: list[int] = []
+        self.expect_donations(set())
+
+    def expect_donations(self, donated_types: set[Any]) -> None:
+        def may_go(n: int) -> bool:
+            return (self._types[n].shape, self._types[n].dtype) in donated_types
+
+        small = (n for n in self.inexact if self._types[n].shape and not may_go(n))
+        small = (n for n in small if nbytes(self._types[n]) <= _SMALL_BYTES)
+        self.to_copy[:] = filter(may_go, self.positions)
+        self.to_read = [*self.positions, *itertools.islice(small, _MOST_SMALL)]
+        self._read_row = _row_type(self._types, self.to_read)
+
+    @property
+    def reads_all(self) -> bool:
+        """Whether no result that could hold a NaN goes unread."""
+        return set(self.inexact) <= set(self.to_read)
+
+    def read(
+        self, steps: Sequence[int], indices: Sequence[int], results: Sequence[Sequence[Any]]
+    ) -> tuple[dict[int, Pattern], int]:
+        """Returns what is not finite, by place among these calls, and how many went unread."""
+        data, unread = self._bytes_of(results) if self.to_read else (b"", [])
+        self._steps += steps
+        self._indices += indices
+        self._unread += [steps[n] for n in unread]
+        bad: dict[int, set[tuple[int, bool]]] = {}
+        if self.to_read:
+            table = np.frombuffer(data, np.uint8).reshape(len(results), -1)
+            self._data += table[:, : self._row.itemsize].tobytes()
+            rows = np.frombuffer(data, self._read_row)
+            for position in set(self.to_read).intersection(self.inexact):
+                column = rows[str(position)].reshape(len(rows), -1)
+                if not (is_finite := np.isfinite(column)).all():
+                    for n in np.flatnonzero(~is_finite.all(1)).tolist():
+                        bad.setdefault(n, set()).add((position, bool(np.isnan(column[n]).any())))
+        if len(self._data) + 16 * len(self._steps) > _CHUNK_BYTES:
+            stored = self._put(np.frombuffer(self._data, np.uint8)) if self._data else None
+            self._chunks.append((*map(pack, (self._steps, self._indices, self._unread)), stored))  # type: ignore[arg-type]
+            self._steps, self._indices, self._unread, self._data = [], [], [], bytearray()
+        return {n: frozenset(found) for n, found in bad.items()}, len(unread)
+
+    def _bytes_of(self, results: Sequence[Sequence[Any]]) -> tuple[bytes, list[int]]:
+        size, wanted = self._read_row.itemsize, self.to_read
+        try:  # Arrays on one CPU are buffers, which is three times as quick as asking NumPy.
+            data = b"".join([row[n] for row in results for n in wanted])
+            if len(data) == size * len(results):
+                return data, []
+        except (BufferError, RuntimeError, TypeError, ValueError):
+            pass
+        rows = [_row_bytes([row[n] for n in wanted]) for row in results]
+        unread = [n for n, row in enumerate(rows) if row is None]
+        return b"".join(row or bytes(size) for row in rows), unread
+
+    def rows(self, last_chunks: int | None = None) -> Iterator[Rows]:
+        for *packed, stored in self._chunks[-last_chunks:] if last_chunks else self._chunks:
+            steps, indices, unread = map(unpack, packed)
+            yield self._rows(steps, indices, unread, stored and stored.read())
+        steps, indices, unread = (
+            np.array(x, int) for x in (self._steps, self._indices, self._unread)
+        )
+        yield self._rows(steps, indices, unread, bytes(self._data))
+
+    def _rows(self, steps: Any, indices: Any, unread: Any, data: Any) -> Rows:
+        if data is None or not self.positions:
+            table, is_read = (
+                np.zeros(len(steps), self._row),
+                np.full(len(steps), not self.positions),
+            )
+        else:
+            table, is_read = np.frombuffer(data, self._row), ~np.isin(steps, unread)
+        return Rows(steps, indices, is_read, {n: table[str(n)] for n in self.positions})
+
+
+def joined(parts: Sequence[Rows]) -> Rows:
+    steps, indices, is_read = (np.concatenate([part[n] for part in parts]) for n in range(3))
+    values = {n: np.concatenate([part.values[n] for part in parts]) for n in parts[0].values}
+    return Rows(steps, indices, is_read, values)
+
+
+def _row_type(types: Sequence[Any], positions: Sequence[int]) -> np.dtype[Any]:
+    return np.dtype([(str(n), types[n].dtype, types[n].shape) for n in positions])
+
+
+def _row_bytes(found: Sequence[Any]) -> bytes | None:
+    views = [
+        None if x is None or (arrays.is_device_array(x) and x.is_deleted()) else calls.host_view(x)
+        for x in found
+    ]
+    return None if any(x is None for x in views) else b"".join(x.tobytes() for x in views)  # type: ignore[union-attr]

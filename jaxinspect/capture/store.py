@@ -1,0 +1,165 @@
+"""Bytes that a recording sets aside: in memory while that has room, and then on disk.
+
+The disk's part is one unnamed temporary file. Only its owner can read it, and the system frees it
+when the process ends, however it ends.
+"""
+
+import bisect
+import os
+import shutil
+import tempfile
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+_LEAST_FREE_BYTES = 2**30
+_CHUNK_BYTES = 2**26
+_BLOB_BYTES = 400
+"""What Python needs to keep track of one blob."""
+
+
+class Blob:
+    """Its room is free again once nothing refers to it."""
+
+    __slots__ = ("_data", "_offset", "_store", "nbytes")
+
+    def __init__(self, store: "Store", nbytes: int, data: Any = None, offset: int = -1) -> None:
+        self._store, self.nbytes, self._data, self._offset = store, nbytes, data, offset
+
+    def read(self, start: int = 0, stop: int | None = None) -> np.ndarray:
+        """A new array of bytes."""
+        stop = self.nbytes if stop is None else min(stop, self.nbytes)
+        if self._data is not None:
+            return np.array(self._data[start:stop])
+        return self._store.read(self._offset + start, stop - start)
+
+    def __del__(self) -> None:
+        # The collector can run this in the middle of anything, so the store only gets a message.
+        self._store.released.append((self._offset, self.nbytes))
+
+
+class Store:
+    def __init__(self, memory_bytes: int, disk_bytes: int) -> None:
+        self._memory_limit, self._disk_limit = memory_bytes, disk_bytes
+        self.memory_used = self.disk_used = self.file_bytes = 0
+        self.released: deque[tuple[int, int]] = deque()
+        self.disk_problem: str | None = None
+        """Why the disk gives less than its budget, if it does."""
+        self._holes: list[tuple[int, int]] = []
+        """The offset and size of each unused part of the file, in order."""
+        self._file: Any = None
+        self._pid = os.getpid()
+        self._lock = threading.RLock()
+
+    @property
+    def capacity(self) -> int:
+        return self._memory_limit + self._disk_limit
+
+    def put(self, array: np.ndarray, make_room: Callable[[], bool] = lambda: False) -> Blob | None:
+        """Copy an array. None if it does not fit, once `make_room` has nothing more to drop."""
+        data = bytes_of(array)
+        if data.nbytes > max(self._memory_limit, self._disk_limit):
+            return None
+        while (blob := self._put(data)) is None and make_room():
+            pass
+        return blob
+
+    def _put(self, data: np.ndarray) -> Blob | None:
+        with self._lock:
+            self._collect()
+            room = self._memory_limit - self.memory_used - _BLOB_BYTES
+            # Blobs on disk need memory to be found, so a part of it is left for that.
+            if data.nbytes <= room - (self._memory_limit // 4 if self._disk_limit else 0):
+                self.memory_used += data.nbytes + _BLOB_BYTES
+                return Blob(self, data.nbytes, data.copy())
+            offset = self._allocate(data.nbytes) if room >= 0 else None
+            if offset is None:
+                return None
+            self.memory_used += _BLOB_BYTES
+            self.disk_used += data.nbytes
+            blob = Blob(self, data.nbytes, offset=offset)
+            try:
+                self._write(offset, data)
+            except OSError as error:
+                self._stop_growing(error.strerror or str(error), offset)
+                return None
+            return blob
+
+    def _allocate(self, nbytes: int) -> int | None:
+        if os.getpid() != self._pid:  # A forked child shares the file with its parent.
+            return None
+        for number, (offset, size) in enumerate(self._holes):
+            if size >= nbytes and offset + nbytes <= self._disk_limit:
+                rest = [(offset + nbytes, size - nbytes)] if size > nbytes else []
+                self._holes[number : number + 1] = rest
+                return offset
+        offset = self.file_bytes
+        if self._holes and sum(self._holes[-1]) == offset:
+            offset = self._holes[-1][0]
+        if offset + nbytes > self._disk_limit or not self._may_grow_to(offset + nbytes):
+            return None
+        if offset < self.file_bytes:
+            self._holes.pop()
+        self.file_bytes = offset + nbytes
+        return offset
+
+    def _may_grow_to(self, nbytes: int) -> bool:
+        """The file leaves the disk at least as much room as it takes, and at least 1 GiB."""
+        try:
+            if self._file is None:
+                self._file = tempfile.TemporaryFile(buffering=0, prefix="jaxinspect-")  # noqa: SIM115
+                weakref.finalize(self, self._file.close)
+            free = shutil.disk_usage(tempfile.gettempdir()).free
+        except OSError as error:
+            self._stop_growing(error.strerror or str(error), self.file_bytes)
+            return False
+        if free - (nbytes - self.file_bytes) < max(nbytes, _LEAST_FREE_BYTES):
+            self._stop_growing("Too little space is left on the device", self.file_bytes)
+            return False
+        return True
+
+    def _stop_growing(self, problem: str, nbytes: int) -> None:
+        self.disk_problem, self._disk_limit = problem, min(nbytes, self._disk_limit)
+
+    def _collect(self) -> None:
+        while self.released:
+            offset, nbytes = self.released.popleft()
+            self.memory_used -= _BLOB_BYTES + (nbytes if offset < 0 else 0)
+            if offset >= 0:
+                self.disk_used -= nbytes
+                self._add_hole(offset, nbytes)
+
+    def _add_hole(self, offset: int, size: int) -> None:
+        holes = self._holes
+        start = stop = bisect.bisect(holes, (offset, size))
+        if stop < len(holes) and holes[stop][0] == offset + size:
+            size, stop = size + holes[stop][1], stop + 1
+        if start and sum(holes[start - 1]) == offset:
+            start -= 1
+            offset, size = holes[start][0], size + holes[start][1]
+        holes[start:stop] = [(offset, size)]
+
+    def _write(self, offset: int, data: np.ndarray) -> None:
+        self._file.seek(offset)
+        while data.size:
+            data = data[self._file.write(data[:_CHUNK_BYTES]) :]
+
+    def read(self, offset: int, nbytes: int) -> np.ndarray:
+        data, done = np.empty(nbytes, np.uint8), 0
+        with self._lock:
+            self._file.seek(offset)
+            while done < nbytes:
+                count = self._file.readinto(data[done : done + _CHUNK_BYTES])
+                if not count:
+                    raise OSError("The file of checkpoints ends too early.")
+                done += count
+        return data
+
+
+def bytes_of(array: np.ndarray) -> np.ndarray:
+    """A flat view, or a copy where the array is not contiguous."""
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)

@@ -1,0 +1,123 @@
+"""Taking a JAX array apart into host data, and putting it together again with the same type."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax._src import config, core
+from jax._src.array import ArrayImpl
+from jax._src.interpreters import pxla
+from jax._src.lib import xla_client
+
+prng: Any = sys.modules.get("jax._src.prng") or sys.modules["jax._src.random.prng"]
+Index = tuple[slice, ...]
+DEVICE_ARRAYS = frozenset([ArrayImpl, prng.PRNGKeyArray])
+
+
+class ArrayType(NamedTuple):
+    """All that decides which executable JAX picks for an argument."""
+
+    aval: Any
+    sharding: Any
+    is_committed: bool
+    key_impl: Any = None
+    """For typed keys. `aval` and `sharding` are then those of their data."""
+
+
+class Shards:
+    """The distinct blocks of an array. A replicated block is listed once."""
+
+    def __init__(self, type_: ArrayType) -> None:
+        self._type = type_
+
+    @cached_property
+    def by_device(self) -> dict[Any, int]:
+        return {device: self.indices.index(index) for device, index in self._map.items()}
+
+    @cached_property
+    def indices(self) -> list[Index]:
+        return [*{str(index): index for index in self._map.values()}.values()]
+
+    @cached_property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self._type.sharding.shard_shape(self._type.aval.shape))
+
+    @cached_property
+    def _map(self) -> dict[Any, Index]:
+        return dict(self._type.sharding.addressable_devices_indices_map(self._type.aval.shape))
+
+
+shards_of = lru_cache(maxsize=4096)(Shards)
+
+
+def data_of(array: Any) -> Any:
+    """A typed key's integers, with no operation on it. Any other array as it is."""
+    return getattr(array, "_base_array", array)
+
+
+def is_device_array(value: Any) -> bool:
+    return type(value) in DEVICE_ARRAYS
+
+
+def is_on_cpu(array: Any) -> bool:
+    return bool(next(iter(data_of(array).sharding.device_set)).platform == "cpu")
+
+
+def type_of(array: Any) -> ArrayType:
+    """A scalar or a NumPy array gets the type that JAX would give it on the default device."""
+    if not is_device_array(array):
+        sharding = jax.sharding.SingleDeviceSharding(pxla.get_default_device())
+        return ArrayType(core.shaped_abstractify(array), sharding, False)
+    data = data_of(array)
+    impl = None if data is array else array._impl
+    return ArrayType(data.aval, data.sharding, data._committed, impl)
+
+
+def host_blocks(array: Any) -> Iterator[np.ndarray]:
+    """Each block of `shards_of`, on the host. It waits for the array.
+
+    On the CPU these are views, which keep JAX from reusing the buffer for as long as they live.
+    """
+    data = data_of(array)
+    shards = [data] if len(data.sharding.device_set) == 1 else _distinct_shards(data)
+    for shard in shards:
+        if is_on_cpu(shard):
+            yield np.asarray(shard)
+        else:  # JAX caches a host copy on the array that is read, so a passing one is read.
+            with config.transfer_guard("allow"):
+                block = np.asarray(device_copies([shard])[0])
+            yield block
+
+
+def _distinct_shards(data: Any) -> list[Any]:
+    numbers = shards_of(type_of(data)).by_device
+    shards = {numbers[shard.device]: shard for shard in data._arrays}
+    return [shards[number] for number in sorted(shards)]
+
+
+def from_blocks(type_: ArrayType, blocks: Sequence[np.ndarray]) -> Any:
+    numbers = shards_of(type_).by_device
+    parts = [blocks[number] for number in numbers.values()]
+    with config.enable_x64(True):  # Or 64-bit data would be narrowed.
+        data = pxla.batched_device_put(
+            type_.aval, type_.sharding, parts, [*numbers], type_.is_committed
+        )
+    return data if type_.key_impl is None else prng.PRNGKeyArray(type_.key_impl, data)
+
+
+def device_copies(arrays: Sequence[Any]) -> list[Any]:
+    """Copies that outlive a donation. It neither waits for the arrays nor compiles."""
+    shardings = [array.sharding for array in arrays]
+    devices = [sharding._internal_device_list for sharding in shardings]
+    semantics = [xla_client.ArrayCopySemantics.ALWAYS_COPY] * len(arrays)
+    copy = xla_client.batched_copy_array_to_devices_with_sharding
+    return list(copy(arrays, devices, shardings, semantics))
+
+
+def start_host_copy(array: Any) -> None:
+    """Have an accelerator send the array once it is computed, so that no read need wait."""
+    with config.transfer_guard("allow"):
+        data_of(array).copy_to_host_async()

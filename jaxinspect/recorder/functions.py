@@ -1,0 +1,141 @@
+"""Finds the `Function` behind a call: jitted, compiled ahead of time, or a loop outside jit."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+from ..capture.call_log import CallLog
+from ..capture.footprints import footprint
+from ..capture.kernels import Kernel, Kernels
+from ..capture.scalars import Scalars
+from ..compat import executables, jaxprs, tape
+from ..compat.origins import Origin
+from ..model import Trace
+from .caches import Caches
+from .entries import Function, Series
+from .identity import IdentityMap
+from .traces import Traces
+
+CONTROL_FLOW = ("scan", "while")
+_LEAST_WEIGHT = 32 * 2**10
+"""What a call counts for at least, which bounds their number too."""
+
+
+class Functions:
+    def __init__(
+        self,
+        log: CallLog,
+        kernels: Kernels,
+        traces: Traces,
+        caches: Caches,
+        look_up: Callable[..., None],
+    ) -> None:
+        """`look_up` reports a use of JAX's trace cache, as if JAX had made it."""
+        self._log, self._kernels, self._traces, self._caches = log, kernels, traces, caches
+        self._look_up = look_up
+        self.series: dict[Hashable, Series] = defaultdict(Series)
+        self._known: dict[Hashable, Function] = {}
+        self._compiled = IdentityMap[Function | None]()
+        self._donations = IdentityMap[Sequence[bool]]()
+        self._loops = set[Trace]()
+
+    def of_jit(self, params: dict[str, Any], trace: Trace | None = None) -> Function | None:
+        """None for a function that is not the user's."""
+        jaxpr = params["jaxpr"]
+        if trace := trace or self._caches.trace_of(jaxpr):
+            kernel = self._kernels.get(
+                tape.JIT, params, (len(jaxpr.in_avals), len(jaxpr.out_avals))
+            )
+            key = kernel or trace
+            return self._known.get(key) or self.add(key, trace, kernel, jaxpr)
+        return None
+
+    def of_compiled(
+        self, compiled: Any, args: Any, kwargs: Any, flat: Any, results: Any
+    ) -> Function | None:
+        """`flat` are the leaves of the arguments."""
+        known = self._compiled.values
+        if id(executables.executable_of(compiled)) not in known:
+            self._compiled[executables.executable_of(compiled)] = self._new_compiled(
+                compiled, args, kwargs, flat, results
+            )
+        return known[id(executables.executable_of(compiled))]
+
+    def _new_compiled(
+        self, compiled: Any, args: Any, kwargs: Any, flat: Any, results: Any
+    ) -> Function | None:
+        source = executables.source_of(compiled)
+        if source and len(source.params["jaxpr"].in_avals) == len(flat):
+            params, jaxpr = source.params, source.params["jaxpr"]
+            if not self._caches.trace_of(jaxpr):  # It was traced before the recording.
+                self._look_up(
+                    source.function, source.jit_info, *source.with_statics(args, kwargs), jaxpr
+                )
+            trace = self._caches.trace_of(jaxpr)
+        else:
+            jaxpr = executables.opaque_jaxpr(compiled, flat, results)
+            name, flags = executables.name_of(compiled), executables.donations_of(compiled)
+            params = {"jaxpr": jaxpr, "name": name, "donated_invars": flags}
+            trace = self._traces.add_warm(Origin("jit", name, True, None), jaxpr).trace
+        if trace is None:
+            return None
+        kernel = self._kernels.add(tape.JIT, params, (len(flat), len(results)))
+        if kernel and kernel.is_held and not executables.has_effects(compiled):
+            kernel.compiled, kernel.obstacle = compiled, None
+        return self.add(kernel or trace, trace, kernel, jaxpr)
+
+    def of_loop(
+        self, kernel: Kernel, args: Sequence[Any], results: Sequence[Any]
+    ) -> Function | None:
+        """A loop of the user's function outside jit, as a program of that one equation."""
+        params = kernel.held_params() if kernel.is_held else None
+        if params is None:
+            return None
+        types = tuple(map(jaxprs.aval_of, args))
+        if known := self._known.get((kernel, types)):
+            return known
+        body = params.get("body_jaxpr") or params["jaxpr"]
+        jaxpr = jaxprs.of_equation(kernel.primitive, types, params, results, kernel.source, body)
+        trace = self._traces.add_loop(kernel.primitive.name, body, jaxpr, self._loops)
+        if trace is None:
+            return None
+        self._loops.add(trace)
+        function = self.add((kernel, types), trace, kernel, jaxpr)
+        function.wrapped = {"jaxpr": jaxpr, "name": trace.name}
+        return function
+
+    def of_transformation(
+        self, series: Series, trace: Trace, paths: Any, returned: Any
+    ) -> Function:
+        types = tuple(map(jaxprs.aval_of, returned))
+        key = series, tuple(paths), types, *trace.arguments.values()
+        if key not in self._known:
+            self._known[key] = Function(series, trace, None, Scalars(types, self._log.put))
+            self._known[key].paths = tuple(paths)
+            series.functions.append(self._known[key])
+        return self._known[key]
+
+    def add(self, key: Hashable, trace: Trace, kernel: Kernel | None, jaxpr: Any) -> Function:
+        series = self.series[trace.name, jaxprs.origin_of(jaxpr)]
+        weight = max(sum(map(footprint, (*jaxpr.in_avals, *jaxpr.out_avals))), _LEAST_WEIGHT)
+        scalars = Scalars(jaxpr.out_avals, self._log.put)
+        scalars.expect_donations(self._log.donated_types)
+        function = self._known[key] = Function(series, trace, kernel, scalars, weight)
+        series.functions.append(function)
+        return function
+
+    def expect_donations(self) -> None:
+        for function in [*self._known.values()]:
+            if function.kernel:
+                function.scalars.expect_donations(self._log.donated_types)
+                function.is_plain = False
+
+    def donations_of(self, compiled: Any) -> Sequence[bool]:
+        return self._donations.setdefault(
+            executables.executable_of(compiled), lambda: executables.donations_of(compiled)
+        )
+
+    def clear(self) -> None:
+        self._compiled.clear()
+        self._donations.clear()
+        self._known.clear()

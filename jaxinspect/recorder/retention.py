@@ -1,0 +1,182 @@
+"""Reads the results of runs as they leave the window of recent ones, and keeps a few of the runs.
+
+It keeps the first runs, and those around each new NaN. A replay can reach the others.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..capture.call_log import CallLog
+from ..capture.footprints import footprint
+from ..capture.scalars import Pattern
+from ..compat.calls import host_view
+from ..model import Location
+from .entries import (
+    SMALL_BYTES,
+    Entry,
+    Function,
+    Series,
+    is_on_host,
+    is_ready,
+    nbytes,
+    readable,
+    strong,
+    weakened,
+)
+
+WINDOW_BYTES = 16 * 2**20
+"""Holding more would cost a training loop time, as each step would touch fresh memory."""
+_MOST_SCANNED = 2**20
+_CONTEXT = 2
+"""How many runs on each side of one with a new NaN are kept with it."""
+_MOST_RELAPSES = 8
+
+
+class Call(NamedTuple):
+    """A jitted call stays this light until someone looks at it."""
+
+    function: Function
+    weight: int
+    number: int
+    location: Location | None
+    args: Sequence[Any]
+    results: Sequence[Any]
+    index: int | None  # type: ignore[assignment]
+
+
+Item = Call | Entry
+
+
+def lightened(call: Call, largest: int = SMALL_BYTES) -> Call:
+    """The same call, holding large arrays only while the user does. A replay can make the rest."""
+    wanted = call.function.scalars.to_read
+    args, results = weakened(call.args, largest), weakened(call.results, largest)
+    for position in wanted:
+        results[position] = call.results[position]
+    weight = sum(footprint(x) if hasattr(x, "dtype") else 128 for x in (*args, *results))
+    return call._replace(weight=weight, args=args, results=results)
+
+
+class Retention:
+    def __init__(self, budget: int, log: CallLog) -> None:
+        self.kept: list[Item] = []
+        self.window = min(WINDOW_BYTES, budget // 3)
+        """The weight of the recent runs, and that of the first ones."""
+        self._budget, self._log = budget, log
+        self._weight = 0
+        self._suspects: set[int] = set()
+        """By `id`, the items that were read but have not left the window yet."""
+        self._after = 0
+
+    def read(self, items: Sequence[Item]) -> None:
+        """Look at each one's results once. It waits for those that are not ready."""
+        groups: dict[Any, list[Item]] = {}
+        for item in items:
+            groups.setdefault(item.function, []).append(item)
+        for function, group in groups.items():
+            if function is None:
+                patterns = {n: _scan(x, _MOST_SCANNED) for n, x in enumerate(group)}
+            else:
+                patterns = self._read(function, group)
+            for n in sorted(patterns):
+                if patterns[n]:
+                    self._note_bad(_series_of(group[n]), group[n], patterns[n])
+            if (
+                function
+                and (
+                    good := next(
+                        (n for n in reversed(range(len(group))) if not patterns.get(n)), None
+                    )
+                )
+                is not None
+            ):
+                function.series.last_good = max(function.series.last_good, group[good].number)
+
+    def _read(self, function: Function, group: list[Any]) -> dict[int, Pattern]:
+        scalars, series = function.scalars, function.series
+        results = [x.results if type(x) is Call else x.returned for x in group]
+        indices = [-1 if x.index is None else x.index for x in group]
+        patterns, unread = scalars.read([x.number for x in group], indices, results)
+        series.unread += unread
+        if function.kernel and scalars.reads_all:
+            return patterns
+        # A NaN in a large result mostly stays, so the last run says whether to look at the rest.
+        if series.is_new(_scan(group[-1], _MOST_SCANNED)) or not function.kernel:
+            for n, item in enumerate(group):
+                patterns[n] = patterns.get(n, frozenset()) | _scan(item, _MOST_SCANNED)
+        if function.kernel:
+            series.partly_read += len(group) - unread
+        return patterns
+
+    def _note_bad(self, series: Series, item: Item, pattern: Pattern) -> None:
+        is_relapse = item.number > series.last_bad + 1 and series.relapses < _MOST_RELAPSES
+        if series.is_new(pattern) or is_relapse:
+            series.relapses += not series.is_new(pattern)
+            series.patterns |= pattern
+            self._suspects.add(id(item))
+            if (index := _index_of(item)) is not None and item.number > series.last_bad + 1:
+                self._log.protect(index)
+        series.bad_runs += 1
+        series.last_bad = item.number
+
+    def take(self, items: Sequence[Item]) -> None:
+        """These have been read, and leave the window."""
+        is_early = self._weight < self.window or any(not x.number for x in items)
+        if not (is_early or self._suspects or self._after):
+            return
+        for n, item in enumerate(items):
+            is_near = self._after or not self._suspects.isdisjoint(
+                map(id, items[n : n + _CONTEXT + 1])
+            )
+            self._after = max(self._after - 1, 0)
+            if id(item) in self._suspects:
+                self._suspects.remove(id(item))
+                self._after = _CONTEXT
+                self._keep(item, self._budget, must=True)
+            elif is_near or (item.function and not item.number):
+                self._keep(item, self._budget // 2, must=True)
+            elif self._weight < self.window and not self._keep(item, self.window):
+                self._weight = max(self._weight, self.window)
+
+    def _keep(self, item: Item, room: int, must: bool = False) -> bool:
+        if must and type(item) is Call and self._weight + item.weight > min(room, self.window):
+            item = lightened(item)
+            item = item if self._weight + item.weight <= room else lightened(item, 0)
+        if fits := self._weight + item.weight <= room:
+            self.kept.append(item)
+            self._weight += item.weight
+        elif must and type(item) is Entry:
+            item.series.unread += 1
+        return fits
+
+
+def _series_of(item: Item) -> Series:
+    return item.function.series if isinstance(item, Call) else item.series
+
+
+def _index_of(item: Item) -> int | None:
+    is_loose = isinstance(item, Entry) and item.index is None and item.operations
+    return item.operations[0].index if is_loose else item.index  # type: ignore[union-attr]
+
+
+def _scan(item: Item, room: int) -> Pattern:
+    """Which results hold a NaN, and which only an infinity, of those that fit in `room` bytes."""
+    is_numbered = isinstance(item, Call) or item.trace is not None
+    results = [*map(strong, item.results)] if isinstance(item, Call) else item.results()
+    return frozenset(
+        (index if is_numbered else 0, bool(np.isnan(values).any()))
+        for index, values in _views(results, room)
+        if not np.isfinite(values).all()
+    )
+
+
+def _views(results: Sequence[Any], room: int) -> Iterator[tuple[int, Any]]:
+    for index, array in readable(results):
+        if array.shape:
+            if nbytes(array) > room or not is_on_host(array):
+                continue
+            room -= nbytes(array)
+        if is_ready(array) and (values := host_view(array)) is not None:
+            yield index, values

@@ -1,0 +1,1 @@
+"""Reaching any step of a recording again, from its checkpoints."""

@@ -1,0 +1,139 @@
+"""Which logged operations a replay must run for some values, and what it starts from."""
+
+import bisect
+import itertools
+import operator
+from collections import OrderedDict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ..capture.call_log import CallLog, Interval
+from ..capture.kernels import Kernel
+from ..capture.pages import Page, Saved
+
+_CACHED_PAGES = 4
+_MOST_BETWEEN = 50_000
+"""Operations between two steps of one loop."""
+
+
+class OutOfReachError(LookupError):
+    """Its text says what a replay would need, and lacks."""
+
+
+class Logged(NamedTuple):
+    """An operation. Its arguments and results are the numbers of values."""
+
+    index: int  # type: ignore[assignment]
+    kernel: Kernel
+    arguments: Sequence[int]
+    results: range
+
+
+@dataclass
+class Plan:
+    operations: list[Logged] = field(default_factory=list)
+    """In the order that they ran."""
+    starts: dict[int, Saved | Page] = field(default_factory=dict)
+    """The values that none of them makes. An input is read from its page when its turn comes."""
+
+
+class LogReader:
+    def __init__(self, log: CallLog, kernels: Mapping[int, Kernel]) -> None:
+        self._log, self._kernels = log, kernels
+        self._cache: OrderedDict[Page, tuple[list[Logged], dict[int, Saved]]] = OrderedDict()
+
+    def read(self, page: Page) -> tuple[list[Logged], dict[int, Saved]]:
+        """Its operations and its inputs."""
+        if page in self._cache:
+            return self._cache[page]
+        with self._log.lock:
+            contents, operations, value = page.read(), list[Logged](), page.first_value
+            if contents is None:
+                raise OutOfReachError(_NO_ROOM)
+            arguments = iter(contents.arguments)
+            for index, number in enumerate(contents.kernels, page.first_operation):
+                kernel = self._kernels[number]
+                taken = [*itertools.islice(arguments, kernel.argument_count)]
+                operations.append(
+                    Logged(index, kernel, taken, range(value, value := value + kernel.result_count))
+                )
+            self._cache[page] = operations, dict(contents.inputs)
+        if len(self._cache) > _CACHED_PAGES:
+            self._cache.popitem(last=False)
+        return self._cache[page]
+
+    def operation(self, index: int) -> Logged:
+        pages = self._log.intervals[self._log.interval_of(index)].pages
+        if index < 0 or not pages:
+            raise OutOfReachError(_NO_ROOM)
+        page = pages[bisect.bisect(pages, index, key=operator.attrgetter("first_operation")) - 1]
+        return self.read(page)[0][index - page.first_operation]
+
+    def maker_of(self, value: int) -> Logged | None:
+        """None for a value that came from outside."""
+        if value < 0:
+            return None
+        by_value = operator.attrgetter("first_value")
+        intervals = self._log.intervals
+        pages = intervals[bisect.bisect(intervals, value, key=by_value) - 1].pages
+        if not pages:
+            raise OutOfReachError(_NO_ROOM)
+        page = pages[bisect.bisect(pages, value, key=by_value) - 1]
+        return next(x for x in self.read(page)[0] if value in x.results)
+
+    def plan(self, wanted: Iterable[tuple[int, Sequence[int]]]) -> Plan:
+        """For values that are wanted once the operation with each index has been reached."""
+        pending = sorted(wanted, key=operator.itemgetter(0))
+        plan, needed = Plan(), set[int]()
+        for interval in reversed(self._log.intervals[: self._log.interval_of(pending[-1][0]) + 1]):
+            for page in reversed(interval.pages):
+                while pending and pending[-1][0] >= page.first_operation:
+                    needed.update(pending.pop()[1])
+                if needed:
+                    self._plan_page(page, plan, needed)
+            is_wanted = pending and pending[-1][0] >= interval.first_operation
+            if is_wanted or any(x >= interval.first_value for x in needed):
+                raise OutOfReachError(_NO_ROOM)
+            self._start_from(interval, plan, needed)
+            if not (needed or pending):
+                break
+        if needed:
+            raise OutOfReachError(_NO_ROOM if self._log.unsaved else _NOT_SAVED)
+        plan.operations.reverse()
+        return plan
+
+    def _plan_page(self, page: Page, plan: Plan, needed: set[int]) -> None:
+        operations, inputs = self.read(page)
+        bookmark = self._log.bookmark
+        for operation in reversed(operations):
+            made = needed.intersection(operation.results)
+            needed -= made
+            if made and made <= bookmark.keys():
+                plan.starts |= {value: bookmark[value] for value in made}
+            elif made:
+                plan.operations.append(operation)
+                needed.update(operation.arguments)
+        for value in needed.intersection(inputs):
+            plan.starts[value] = page
+            needed.remove(value)
+
+    def _start_from(self, interval: Interval, plan: Plan, needed: set[int]) -> None:
+        for value in needed.intersection(interval.checkpoint):
+            plan.starts[value] = interval.checkpoint[value]
+            needed.remove(value)
+
+    def fed_by(self, later: int, earlier: int) -> list[bool]:
+        """For each argument of one operation, whether it comes of an earlier one's run."""
+        first = self.operation(earlier)
+        # The start of a transformation outside jit has no results. Its operations follow it.
+        sources, reached = set(first.results or first.arguments), set(first.results)
+        for index in range(earlier + 1, min(later, earlier + _MOST_BETWEEN)):
+            operation = self.operation(index)
+            if any(x in reached or x in sources for x in operation.arguments):
+                reached.update(operation.results)
+        return [value in reached for value in self.operation(later).arguments]
+
+
+_NO_ROOM = "there was no room for its inputs within max_bytes and max_disk_bytes"
+_NOT_SAVED = "an array that it depends on was mutable, or was donated before it could be saved"

@@ -1,0 +1,331 @@
+"""The runs of a recording by step: those that it kept, and any other by a replay."""
+
+import bisect
+import weakref
+from collections.abc import Callable, Container, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ..capture.kernels import Kernel, as_it_ran
+from ..capture.scalars import Rows, joined
+from ..compat import arrays, executables, tape
+from ..compat.calls import host_view
+from ..model.progress import Progress
+from ..recorder.entries import Entry, Function, Operation, Series, is_deleted
+from ..recorder.journal import Journal
+from ..recorder.retention import Call
+from .plans import Logged, LogReader, OutOfReachError
+from .replayer import Replayer, Wanted
+
+
+class Steps:
+    """A view of the recording as it stands. It remembers much, so make one for each question."""
+
+    def __init__(self, journal: Journal, differences: dict[Series, tuple[Entry, str]]) -> None:
+        """`differences` gets, for each function, the first step whose replay gave other results."""
+        journal.log.save_waiting()
+        journal.window.read_all()
+        self._journal, self._differences = journal, differences
+        self.log = LogReader(journal.log, journal.kernels.all)
+        self._rows: dict[Function, Rows] = {}
+        self._params: dict[Function, dict[str, Any] | None] = {}
+        self._originals: dict[int, Any] = {}
+        self._by_kernel: dict[Kernel | None, list[Function]] = {}
+        for series in [*journal.functions.series.values()]:
+            for function in series.functions:
+                self._by_kernel.setdefault(function.kernel, []).append(function)
+        found = (self._entry(item) for item in journal.window.everything())
+        self.kept = [x for x in found if x and (x.operations or x.is_too_large)]
+        """The first runs, those around each new NaN, and the latest, in order."""
+
+    def _entry(self, item: Call | Entry) -> Entry | None:
+        if isinstance(item, Entry):
+            return _with_arrays(item, self._as_it_was)
+        function = item.function
+        if (params := self._params_of(function)) is None:
+            return None
+        assert function.kernel
+        args = [*map(self._as_it_was, item.args)]
+        call = Operation(tape.JIT, args, params, item.results, None, item.index)
+        entry = Entry(function.series, item.number, function.trace, item.location, [call], 0, True)
+        entry.x64, entry.function, entry.index = function.kernel.context.x64, function, item.index
+        return entry
+
+    def _params_of(self, function: Function) -> dict[str, Any] | None:
+        if function not in self._params:
+            kernel = function.kernel
+            params = function.wrapped or (kernel.held_params() if kernel else None)
+            if (
+                params
+                and kernel
+                and (jaxpr := as_it_ran(params["jaxpr"], kernel)) is not params["jaxpr"]
+            ):
+                params = params | {"jaxpr": jaxpr}
+            self._params[function] = params
+        return self._params[function]
+
+    def _as_it_was(self, held: Any) -> Any:
+        """An array on the CPU may share a NumPy buffer that has been filled again since."""
+        array: Any = held() if type(held) is weakref.ref else held
+        if not arrays.is_device_array(array):
+            return held
+        if id(array) not in self._originals:
+            copy = None if array.is_deleted() else self._journal.log.snapshot_of(array)
+            is_changed = (
+                copy and arrays.is_on_cpu(array) and not copy.matches(array, is_thorough=False)
+            )
+            self._originals[id(array)] = array, copy.load() if copy and is_changed else None
+        original = self._originals[id(array)][1]
+        return held if original is None else original
+
+    def rows(self, function: Function) -> Rows:
+        if function not in self._rows:
+            self._rows[function] = joined([*function.scalars.rows()])
+        return self._rows[function]
+
+    def at(self, series: Series, step: int) -> Entry:
+        """Unless the run was kept, its arrays are None, but for its scalar results."""
+        if kept := next((x for x in self.kept if x.series is series and x.number == step), None):
+            return kept
+        for function in series.functions:
+            if len(row := np.flatnonzero(self.rows(function).steps == step)):
+                return self._from_row(function, int(row[0]))
+        raise OutOfReachError("it was not recorded, or it raised an error")
+
+    def _from_row(self, function: Function, row: int) -> Entry:
+        rows, kernel = self.rows(function), function.kernel
+        step, index = int(rows.steps[row]), int(rows.indices[row])
+        if kernel is None:
+            names = dict.fromkeys(function.paths)
+            entry = Entry(function.series, step, function.trace, function.trace.location, [], 0)
+            return replace(entry, names=names, function=function, index=index)
+        read = rows.values if rows.is_read[row] else {}
+        results = [read[n][row, ...] if n in read else None for n in range(kernel.result_count)]
+        call = Call(
+            function, 0, step, function.location, [None] * kernel.argument_count, results, index
+        )
+        if (found := self._entry(call)) is None:
+            raise OutOfReachError("its function is gone, and held too much to keep alive")
+        return found
+
+    def replay(
+        self, wanted: Sequence[Wanted], progress: Progress, doing: str
+    ) -> Iterator[list[Any]]:
+        """The arrays of each group, in order. The next group's replay may donate them."""
+        journal = self._journal
+        replayer = Replayer(journal.log, self.log, journal.callback_results, progress, self._check)
+        return replayer.values(wanted, doing)
+
+    def _check(self, operation: Logged, results: Sequence[Any]) -> None:
+        function, row = self._call_of(operation)
+        if function is None or function.series in self._differences:
+            return
+        rows = self.rows(function)
+        for position, column in rows.values.items() if rows.is_read[row] else ():
+            again, before = host_view(results[position]), column[row]
+            if again is not None and again != before and not (again != again and before != before):
+                graph = function.trace.graph
+                names = graph.body.output_names if graph else ()
+                name = names[position] if position < len(names) else f"result {position}"
+                text = f"`{name}` = {again[()]} where the run gave {before}"
+                self._differences[function.series] = self._from_row(function, row), text
+                return
+
+    def _call_of(self, operation: Logged) -> tuple[Function | None, int]:
+        for function in self._by_kernel.get(operation.kernel, ()):
+            indices = self.rows(function).indices
+            row = int(indices.searchsorted(operation.index))
+            if row < len(indices) and indices[row] == operation.index:
+                return function, row
+        return None, 0
+
+    def missing(self, entry: Entry) -> dict[tuple[int, int], Wanted]:
+        """The lost inputs of a run, by operation and position. -1 stands for its arguments."""
+        found: dict[tuple[int, int], Wanted] = {}
+        made: set[int] = set()
+        groups: list[tuple[int | None, Sequence[Any], Sequence[Any]]]
+        groups = [(entry.index, [*entry.names.values()], ())] if entry.names else []
+        groups += [(x.index, x.args, x.results) for x in entry.operations]
+        for number, (index, args, results) in enumerate(groups, -bool(entry.names)):
+            lost = [n for n, x in enumerate(args) if _is_lost(x) and id(x) not in made]
+            if lost and index is not None:
+                values = self.log.operation(index).arguments
+                found |= {(number, n): (index, [values[n]]) for n in lost}
+            made.update(id(x) for x in (*args, *results) if x is not None and not entry.is_call)
+        return found
+
+    def restored(
+        self, entry: Entry, progress: Progress, positions: Container[int] | None = None
+    ) -> Entry:
+        """The same run with its inputs, or those in some positions. It raises `OutOfReachError`."""
+        missing = {
+            place: x
+            for place, x in self.missing(entry).items()
+            if positions is None or place[1] in positions
+        }
+        if not missing:
+            return entry
+        doing = f"Replaying up to step {entry.number:,}"
+        found = [array for [array] in self.replay([*missing.values()], progress, doing)]
+        return filled(entry, dict(zip(missing, found, strict=True)))
+
+    def with_results(self, entry: Entry, progress: Progress) -> Entry:
+        """The same call with all its results. It raises `OutOfReachError`."""
+        [call] = entry.operations
+        assert call.index is not None
+        logged = self.log.operation(call.index)
+        if logged.kernel.obstacle:
+            raise OutOfReachError(f"it uses {logged.kernel.obstacle}")
+        doing = f"Replaying up to step {entry.number:,}"
+        [results] = self.replay([(call.index, logged.results)], progress, doing)
+        return replace(entry, operations=[call._replace(results=results)])
+
+    def is_in_reach(self, series: Series, step: int) -> bool:
+        try:
+            if missing := self.missing(self.at(series, step)):
+                self.log.plan(missing.values())
+        except OutOfReachError:
+            return False
+        return True
+
+    def in_reach(self, series: Series) -> list[range]:
+        """Within an interval of the log, the steps in reach are taken to be its first ones."""
+        steps = {
+            x.number for x in self.kept if x.series is series and self.is_in_reach(series, x.number)
+        }
+        ranges = [range(step, step + 1) for step in steps]
+        for first, stop in self.stretches(series):
+            if self.is_in_reach(series, stop - 1):
+                lost = bisect.bisect(
+                    range(first, stop), False, key=lambda x: self.is_in_reach(series, x)
+                )
+                ranges.append(range(first + lost, stop))
+            else:
+                count = bisect.bisect(
+                    range(first, stop), False, key=lambda x: not self.is_in_reach(series, x)
+                )
+                ranges.append(range(first, first + count))
+        return _joined_ranges(ranges)
+
+    def stretches(self, series: Series) -> list[tuple[int, int]]:
+        """The first step after each checkpoint, with the first after the next."""
+        starts = [x.first_operation for x in self._journal.log.intervals]
+        steps, indices = self.indices(series)
+        firsts = sorted({int(steps[n]) for n in indices.searchsorted(starts) if n < len(steps)})
+        return [*zip(firsts, [*firsts[1:], series.count], strict=False)]
+
+    def indices(self, series: Series) -> tuple[np.ndarray, np.ndarray]:
+        """Its logged steps, and the index of each in the log."""
+        rows = [*map(self.rows, series.functions)]
+        steps, indices = (np.concatenate([np.zeros(0, int), *(x[n] for x in rows)]) for n in (0, 1))
+        order = np.argsort(steps)
+        return steps[order], indices[order]
+
+    def value_of(self, entry: Entry, inputs: Sequence[Any], array: Any) -> int | None:
+        """The log's number for one of a run's inputs."""
+        for operation in entry.operations:
+            for position, arg in enumerate(inputs if entry.is_call else operation.args):
+                if arg is array and operation.index is not None:
+                    return self.log.operation(operation.index).arguments[position]
+        return None
+
+    def maker_of(self, value: int, progress: Progress) -> tuple[Entry, int, int] | None:
+        """The run, and the positions of the operation and the result. None for an input."""
+        maker = self.log.maker_of(value)
+        if maker is None:
+            return None
+        if maker.kernel.primitive is executables.TRANSFER:
+            return self.maker_of(maker.arguments[0], progress)
+        position = maker.results.index(value)
+        for entry in self.kept:
+            for number, operation in enumerate(entry.operations):
+                if operation.index == maker.index:
+                    return entry, number, position
+        function, row = self._call_of(maker)
+        entry = self._from_row(function, row) if function else self._loose(maker, progress)
+        return entry, 0, position
+
+    def _loose(self, logged: Logged, progress: Progress) -> Entry:
+        kernel = logged.kernel
+        if kernel.donated or (params := kernel.held_params()) is None:
+            raise OutOfReachError("it comes from an operation of a library that was not kept")
+        wanted = [(logged.index, [*logged.arguments, *logged.results])]
+        [found] = self.replay(wanted, progress, "Replaying an operation outside jit")
+        args, results = found[: kernel.argument_count], found[kernel.argument_count :]
+        operation = Operation(kernel.primitive, args, params, results, kernel.source, logged.index)
+        return Entry(Series(1), 0, None, None, [operation], 0, x64=kernel.context.x64)
+
+    def first_of_streak(
+        self, entry: Entry, position: int, test: Callable[[Any], bool], progress: Progress
+    ) -> Entry:
+        """The call since which a result has passed `test`, as it does in `entry`."""
+        assert entry.function
+        rows = self.rows(entry.function)
+        stop = int(rows.steps.searchsorted(entry.number))
+
+        def outcomes(chosen: Sequence[int]) -> Iterator[bool]:
+            logged = (self.log.operation(int(rows.indices[row])) for row in chosen)
+            wanted = [(x.index, [x.results[position]]) for x in logged]
+            return (test(x) for [x] in self.replay(wanted, progress, "Searching earlier steps"))
+
+        def passes(row: int) -> bool:
+            try:
+                return next(outcomes([row]))
+            except OutOfReachError:
+                return False
+
+        starts = rows.indices.searchsorted([x.first_operation for x in self._journal.log.intervals])
+        firsts = sorted({int(row) for row in starts if row < stop})
+        clean = bisect.bisect(firsts, False, key=passes)
+        if not clean:
+            return self.at(entry.series, int(rows.steps[firsts[0]])) if firsts else entry
+        between = range(firsts[clean - 1], firsts[clean] if clean < len(firsts) else stop)
+        streak = between.stop
+        for row, has_passed in zip(between, outcomes(between), strict=True):
+            streak = min(streak, row) if has_passed else between.stop
+        return self.at(entry.series, int(rows.steps[streak]))
+
+
+def _is_lost(held: Any) -> bool:
+    array = held() if type(held) is weakref.ref else held
+    return array is None or is_deleted(array)
+
+
+def filled(entry: Entry, found: dict[tuple[int, int], Any]) -> Entry:
+    """The run with arrays in the places that `Steps.missing` names."""
+    if entry.is_call:
+        [call] = entry.operations
+        args = [found.get((0, n), x) for n, x in enumerate(call.args)]
+        return replace(entry, operations=[call._replace(args=args)])
+    names = {path: found.get((-1, n), x) for n, (path, x) in enumerate(entry.names.items())}
+    lost = [[*entry.names.values()] if n < 0 else entry.operations[n].args for n, _ in found]
+    by_id = {id(group[n]): x for group, ((_, n), x) in zip(lost, found.items(), strict=True)}
+    return replace(_with_arrays(entry, lambda x: by_id.get(id(x), x)), names=names)
+
+
+def _with_arrays(entry: Entry, change: Callable[[Any], Any]) -> Entry:
+    """Itself if no array changes."""
+    held = [*entry.names.values(), *(x for op in entry.operations for x in (*op.args, *op.results))]
+    if all(change(x) is x for x in held):
+        return entry
+    return replace(
+        entry,
+        operations=[
+            x._replace(args=[*map(change, x.args)], results=[*map(change, x.results)])
+            for x in entry.operations
+        ],
+        names={path: change(x) for path, x in entry.names.items()},
+        returned=[*map(change, entry.returned)],
+    )
+
+
+def _joined_ranges(ranges: list[range]) -> list[range]:
+    whole: list[range] = []
+    for part in sorted(filter(None, ranges), key=lambda x: x.start):
+        if whole and part.start <= whole[-1].stop:
+            whole[-1] = range(whole[-1].start, max(part.stop, whole[-1].stop))
+        else:
+            whole.append(part)
+    return whole

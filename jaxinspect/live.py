@@ -1,13 +1,21 @@
 """The half of a recording that needs JAX: listening, checking and replaying."""
 
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from .compat import hub
+from .compat.frames import counted_as_users, user_packages
 from .diagnose.check import Evidence
 from .diagnose.diagnosis import Diagnosis
 from .execute.frames import UnavailableError
+from .execute.layers import MeasuredLayers
 from .execute.runs import Run, Runs
 from .model import Finding, Log, Trace
+from .model.history import Curves, Layer
 from .model.progress import Progress, silent
 from .recorder.ledger import Limits
 from .recorder.recorder import Recorder
+from .replay.curves import curves_of
 
 
 class Live:
@@ -15,8 +23,10 @@ class Live:
 
     def __init__(self, log: Log, limits: Limits) -> None:
         self._log = log
+        self._packages = user_packages()
         self._recorder = recorder = Recorder(log, limits)
         self.runs = Runs(recorder.journal, log, recorder.templates.by_trace)
+        self._layers = MeasuredLayers(self.runs)
         self._diagnosis = Diagnosis(Evidence(recorder.ledger, recorder.traces, self.runs))
         for check in self._diagnosis.checks:
             recorder.attach(check, check.hooks)
@@ -31,25 +41,49 @@ class Live:
         self._diagnosis.forget()
         self._recorder.stop(error)
 
+    @contextmanager
+    def _looking(self) -> Iterator[None]:
+        with counted_as_users(self._packages), hub.muted():
+            yield
+
     def findings(self) -> list[Finding]:
         """Bring the log's findings up to date, without a replay."""
         if self.is_recording:
             self._diagnosis.forget()
-        self._log.findings = self._diagnosis.findings()
+        with self._looking():
+            self._log.findings = self._diagnosis.findings()
         self._log.unchecked = self._diagnosis.unchecked()
         return self._log.findings
 
     def diagnose(self, progress: Progress) -> list[Finding]:
         if self.is_recording:
             self._diagnosis.forget()
-        self._log.findings = self._diagnosis.diagnose(progress)
+        with self._looking():
+            self._log.findings = self._diagnosis.diagnose(progress)
         self._log.unchecked = self._diagnosis.unchecked()
         self._log.is_diagnosed = not self.is_recording
         return self._log.findings
 
     def run_of(self, trace: Trace, step: int | None = None, progress: Progress = silent) -> Run:
         """By default a finding's run, or the latest. It raises `NotReplayableError`."""
-        return self.runs.of(trace, step, progress)
+        with self._looking():
+            return self.runs.of(trace, step, progress)
+
+    def curves(self, least_calls: int = 2) -> list[Curves]:
+        """Of each function that ran so often, with the layers that have been measured."""
+        with self._looking(), self.runs.frozen() as steps:
+            every = [*self.runs.journal.functions.series.values()]
+            chosen = [x for x in every if x.functions and x.count >= least_calls]
+            found = [curves_of(steps, series) for series in chosen]
+        for series, curves in zip(chosen, found, strict=True):
+            curves.layers = self._layers.known(series)
+        return found
+
+    def layers(self, trace: Trace, steps: Sequence[int] | None, progress: Progress) -> list[Layer]:
+        """It raises `NotReplayableError`."""
+        marked = [x.step for x in self.findings() if x.trace is trace and x.step is not None]
+        with self._looking():
+            return self._layers.at(trace, steps, marked[:1], progress)
 
 
 def diagnose_run(run: Run, progress: Progress) -> list[Finding]:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Self
 from . import __version__
 from .model import CacheEntry, Callback, Finding, Graph, Log, Trace
 from .model.contents import Contents
+from .model.history import Curves
 from .model.progress import silent
 from .model.text import for_stdout, printable
 from .model.timings import Profile, Timing
@@ -128,7 +129,7 @@ class Recording:
     def history(self, name: Trace | str) -> "History":
         """The scalar results of a function at every step, and the sizes in its layers.
 
-            recording.history("train_step").results["result[1]"]
+        recording.history("train_step").results["result[1]"]
         """
         from .history import history_of
 
@@ -208,6 +209,8 @@ class Recording:
     def _portable(self, source: bool = True, arrays: bool = False) -> Log:
         contents = self.arrays if arrays else []
         log = replace(self._log, findings=list(self.findings), contents=contents)
+        if self._live and source:
+            log.histories = self._live.curves()
         if self._live and self._live.is_recording:
             log.seconds = time.perf_counter() - self._began
         return log if source else redacted(log)
@@ -311,6 +314,10 @@ def _versions() -> dict[str, str]:
 
 def log_in(recording: Recording) -> Log:
     return recording._log
+
+
+def histories_in(recording: Recording) -> list[Curves]:
+    return recording._live.curves() if recording._live else recording._log.histories
 
 
 def without_source(recording: Recording) -> Recording:

@@ -80,10 +80,12 @@ def held():
     diff, timing, profile = ji.diff(loaded, program), loaded.timings[0], loaded.profiles[0]
     handle = ji.sweep(ji.train, 1, wait=False, cost_fn=jnp.sum, factory=lambda: x, skip_opt=True)
     (result,), trace, entry = handle.wait(), loaded.traces[0], loaded.cache_entries[0]
+    history = ji.load(SAMPLE.replace("format-1", "format-2")).history("step")
     objects = [
         *(loaded, loaded.findings[0], loaded.arrays[0], trace, trace.location, entry, entry.key),
         *(loaded.callbacks[0], loaded.callbacks[0].samples[0], trace.arguments["x"]),
         *(program, program.residuals[0], program.decompose(only="softmax").opened[0]),
+        *(history, history.layers()[0]),
         *(graph, graph.nodes[0], graph.inputs[0]),
         *(debugger, debugger.where, debugger.break_at("nan"), debugger.summary(0)),
         Mismatch("result", (), 1.0, 0.0, graph.nodes[0]),

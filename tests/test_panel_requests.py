@@ -15,11 +15,11 @@ from helpers import data_in
 from workloads import gpt
 
 import jaxinspect as ji
+from jaxinspect.model.cotangents import Cotangents
 from jaxinspect.model.progress import silent
 from jaxinspect.render.grouping import group
 from jaxinspect.render.picture import find
 from jaxinspect.widgets import assets
-from jaxinspect.widgets.cotangents import Cotangents
 from jaxinspect.widgets.panel import Panel
 from jaxinspect.widgets.program_data import python_data
 from jaxinspect.widgets.report_data import pack

@@ -33,7 +33,9 @@ def jaxpr_footprint(jaxpr: Jaxpr) -> int:
     bodies = [jaxpr, *(body for eqn in eqns for _, body in jaxprs.bodies_of(eqn))]
     constants = {id(x): x for body in bodies for x in getattr(body, "consts", ())}
     return (
-        sum(map(nbytes, constants.values())) + _EQUATION_BYTES * len(eqns) + callback_bytes(jaxprs.open_jaxpr(jaxpr).eqns)
+        sum(map(nbytes, constants.values()))
+        + _EQUATION_BYTES * len(eqns)
+        + callback_bytes(jaxprs.open_jaxpr(jaxpr).eqns)
     )
 
 

@@ -34,7 +34,7 @@ class Scalars:
 
     def __init__(self, types: Sequence[Any], put: Callable[[np.ndarray], Blob | None]) -> None:
         """`types` has the shape and dtype of each result."""
-        self._types, self._put = types, put
+        self._types, self._put, self.count = types, put, len(types)
         plain = [n for n, x in enumerate(types) if isinstance(getattr(x, "dtype", None), np.dtype)]
         plain = [n for n in plain if types[n].dtype.itemsize and not calls.is_ref_type(types[n])]
         self.positions = [n for n in plain if types[n].shape == ()]

@@ -1,16 +1,19 @@
 """What `--json` prints."""
 
+import math
 from typing import Any
 
 from ..differences import Diff
 from ..model import Finding, Location, Trace
-from ..recording import Recording, log_in
+from ..model.history import Curves
+from ..recording import Recording, histories_in, log_in
 from ..render import tables
 
 Json = dict[str, Any]
 
 _FINDING = (
-    "kind severity title message remedy phase count location trace details module library_lines"
+    "kind severity title message remedy phase count is_lower_bound step location trace details "
+    "module library_lines"
 )
 _TRACE = "id name kind parent location seconds warm error"
 _ENTRY = "cache name hits miss_reason seconds warm location trace"
@@ -27,6 +30,8 @@ def recording_data(recording: Recording) -> Json:
         "traces": [_fields(x, _TRACE) for x in log.traces],
         "cache_entries": [_fields(x, _ENTRY) for x in log.cache_entries],
         "callbacks": [_fields(x, _CALLBACK) for x in log.callbacks],
+        "unchecked": log.unchecked,
+        "histories": [*map(_history, histories_in(recording))],
         "dropped": recording.dropped,
         "versions": recording.versions,
     }
@@ -41,6 +46,29 @@ def diff_data(diff: Diff) -> Json:
         "new_findings": _findings(diff.new_findings),
         "resolved_findings": _findings(diff.resolved_findings),
     }
+
+
+def _history(curves: Curves) -> Json:
+    """JSON has no NaN or infinity, so those are text. A step that lacks a result has null."""
+    results = {path: [*map(_finite, curve.tolist())] for path, curve in curves.results.items()}
+    for path, steps in curves.gaps.items():
+        for step in steps.tolist():
+            results[path][step] = None
+    names = ["step", "path", "activation", "gradient", "update"]
+    layers = [{name: _finite(getattr(x, name)) for name in names} for x in curves.layers]
+    return {
+        "trace": curves.trace.id,
+        "name": curves.trace.name,
+        "results": results,
+        "layers": layers,
+    }
+
+
+def _finite(value: object) -> object:
+    is_unwritable = isinstance(value, complex) or (
+        isinstance(value, float) and not math.isfinite(value)
+    )
+    return str(value) if is_unwritable else value
 
 
 def _findings(findings: list[Finding]) -> list[Json]:

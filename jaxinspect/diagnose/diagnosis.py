@@ -5,8 +5,8 @@ import warnings
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 
+from ..checks.divergence import Divergence
 from ..checks.replay_notes import replay_notes
-from ..compat import hub
 from ..model import Finding
 from ..model.findings import ranked
 from ..model.progress import Progress
@@ -29,6 +29,7 @@ CHECKS: tuple[type[Check], ...] = (
     Leaks,
     CallbackFaults,
     Donations,
+    Divergence,
     Nonfinite,
     WrongGradients,
     ZeroGradients,
@@ -56,7 +57,7 @@ class Diagnosis:
 
     def findings(self) -> list[Finding]:
         if waiting := [check for check in self.checks if check.kind not in self._found]:
-            with hub.muted(), self._runs.frozen():
+            with self._runs.frozen():
                 self._found |= {check.kind: _gather(check, check.findings) for check in waiting}
         found = [x for check in self.checks for x in self._found[check.kind]]
         found.sort(key=lambda x: x.kind == INTERNAL_ERROR)
@@ -67,7 +68,7 @@ class Diagnosis:
 
     def diagnose(self, progress: Progress) -> list[Finding]:
         """After an interrupt, the checks that finished are not run again."""
-        with hub.muted(), self._runs.frozen():
+        with self._runs.frozen():
             for number, check in enumerate(self.checks):
                 if check.kind not in self._replayed:
                     progress(f"Checking for {check.kind}", number / len(self.checks))

@@ -99,6 +99,8 @@ def module_at(trace: Trace | None, location: Location | None) -> str:
     nodes = trace.graph.nodes if trace and trace.graph else []
     modules = {x.module for x in nodes if x.location == location}
     return modules.pop() if len(modules) == 1 else ""
+
+
 def loop_steps_of(frame: Frame) -> dict[int, int]:
     """By node id, the step that each loop around a frame is at, the outermost first."""
     steps = {}

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from .contents import Contents
 from .events import CacheEntry, Callback, Trace
 from .findings import Finding
+from .history import Curves
 from .timings import Profile, Timing
 
 
@@ -26,6 +27,8 @@ class Log:
     """Whether `findings` has those that need a replay."""
     unchecked: dict[str, int] = field(default_factory=dict)
     """In how many calls something was not looked at, such as `{"the array results of": 298}`."""
+    histories: list[Curves] = field(default_factory=list)
+    """Only in the log of a file. A live recording reads them from its calls when asked."""
     timings: list[Timing] = field(default_factory=list)
     profiles: list[Profile] = field(default_factory=list)
     contents: list[Contents] = field(default_factory=list)

@@ -86,10 +86,11 @@ KEPT = {
         "traces cache_entries callbacks internal_traces internal_cache_entries seconds findings "
         "is_diagnosed timings profiles contents",
         dropped=_keyed(_OURS), versions=_keyed(_OURS, _matching(_VERSION)),
-        has_source=_left_out(bool),
+        has_source=_left_out(bool), unchecked=_keyed(_OURS), histories=_NO_ITEMS,
     ),
     "findings": _columns(
-        "severity location phase trace node path count library_lines",
+        "severity location phase trace node path count library_lines is_lower_bound step "
+        "loop_steps",
         module=_PATH, kind=_OURS, title=_RETOLD, message=_RETOLD, remedy=_RETOLD, details=_NO_KEYS,
         related=lambda _, lines: {f"related line {n}": x for n, x in enumerate(lines.values(), 1)},
     ),
@@ -116,6 +117,8 @@ KEPT = {
         "call seconds bytes_in bytes_out",
         arguments=_NO_KEYS, results=_NO_KEYS, error=_error_type, role=_OURS,
     ),
+    "histories": _columns("trace count", results=_NO_KEYS, gaps=_NO_KEYS, layers=_NO_ITEMS),
+    "layers": _columns("step node", path=_PATH, activation=_NONE, gradient=_NONE, update=_NONE),
     "timings": _columns(
         "trace_s compile_s first_run_s transfer_in run transfer_out bytes_in bytes_out speed_up "
         "difference trace",

@@ -24,6 +24,7 @@ from ..model import (
     Value,
 )
 from ..model.contents import Contents
+from ..model.history import Curves, Layer
 from ..model.timings import Operation, Profile, Share, Span, Spread, Timing
 from .arrays import Stored
 from .columns import (
@@ -68,12 +69,14 @@ TABLES = {
         findings=Many(Row("findings"), list), is_diagnosed=FLAG,
         timings=Many(Row("timings"), list), profiles=Many(Row("profiles"), list),
         contents=Many(Row("contents"), list), versions=Keyed(TEXT), has_source=FLAG,
+        unchecked=Keyed(INTEGER), histories=Many(Row("histories"), list),
     ),
     "findings": Table(
         Finding, kind=TEXT, severity=OneOf("error", "warning", "note"), location=_LOCATION,
         title=TEXT, message=TEXT, remedy=TEXT, phase=Maybe(_PHASE), trace=_TRACE,
         node=Maybe(INTEGER), path=Many(INTEGER), details=Keyed(TEXT),
-        related=Keyed(Row("locations")), count=INTEGER, module=TEXT,
+        related=Keyed(Row("locations")), count=INTEGER,
+        is_lower_bound=FLAG, step=Maybe(INTEGER), loop_steps=Keyed(INTEGER, Numeral()), module=TEXT,
         library_lines=Many(Row("locations")),
     ),
     "traces": Table(
@@ -102,6 +105,14 @@ TABLES = {
     "samples": Table(
         Sample, call=INTEGER, seconds=NUMBER, arguments=Keyed(TEXT), results=Keyed(TEXT),
         error=Maybe(TEXT), role=TEXT, bytes_in=INTEGER, bytes_out=INTEGER,
+    ),
+    "histories": Table(
+        Curves, trace=Row("traces"), count=INTEGER, results=Keyed(Row("arrays")),
+        gaps=Keyed(Row("arrays")), layers=Many(Row("layers"), list),
+    ),
+    "layers": Table(
+        Layer, step=INTEGER, path=TEXT, activation=Maybe(Unbounded()), gradient=Maybe(Unbounded()),
+        update=Maybe(Unbounded()), node=Maybe(INTEGER),
     ),
     "timings": Table(
         Timing, name=TEXT, device=TEXT, trace_s=NUMBER, compile_s=NUMBER, first_run_s=NUMBER,

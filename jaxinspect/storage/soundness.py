@@ -17,6 +17,9 @@ def check_rows(rows: Mapping[str, Sequence[Any]]) -> None:
         raise damaged("two traces have one id")
     if not all(0 <= source.length <= limits.LINES for source in rows["sources"]):
         raise past_limit(f"a source file has more than {limits.LINES:,} lines")
+    for curves in rows["histories"]:
+        if any(x.shape != (curves.count,) for x in curves.results.values()):
+            raise damaged("a history should have one value of each result for each call")
     if sum(len(graph.nodes) for graph in rows["graphs"]) != len(rows["nodes"]):
         raise damaged("each node should be in exactly one graph")
     if sum(len(node.bodies) for node in rows["nodes"]) + len(rows["graphs"]) != len(rows["bodies"]):

@@ -4,11 +4,11 @@ import math
 from typing import TYPE_CHECKING, Any
 
 from ..model import Value
+from ..model.cotangents import Cotangents
 from ..model.progress import Progress
 from ..render.numbers import distinct_texts
 from ..render.subject import Subject
 from .catalog import Json
-from .cotangents import Cotangents
 from .sessions import replayed
 
 if TYPE_CHECKING:

@@ -13,6 +13,7 @@ import numpy as np
 import jaxinspect as ji
 from jaxinspect.model import Finding, Location, Sample, Trace
 from jaxinspect.model.findings import ranked
+from jaxinspect.model.history import Curves, Layer
 from jaxinspect.model.timings import Operation, Profile, Share, Span, Spread, Timing
 from jaxinspect.recording import log_in
 from jaxinspect.storage.versions import NEWEST
@@ -124,6 +125,11 @@ def make_up_the_rest(log):
     finding.related = {"first use": cell}
     finding.module = graph.nodes[0].module = graph.nodes[0].call.path = "model.blocks[4]"
     finding.library_lines = graph.nodes[0].library_lines = (cell,)
+    finding.is_lower_bound, finding.step, finding.loop_steps = True, 1, {0: 2}
+    log.unchecked = {"the array results of": 3}
+    losses = {"result": np.array([0.5, np.nan, 0], "float32")}
+    layer = Layer(1, "params['w']", 0.25, np.inf, 0.125, 3)
+    log.histories = [Curves(step, 3, losses, {"result": np.array([2])}, [layer])]
     log.findings = ranked([*log.findings, finding])
     log.dropped["traces"] = 6
     log.cache_entries[-1].note = "A note."

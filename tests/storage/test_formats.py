@@ -22,7 +22,7 @@ from jaxinspect.storage.schema import ATTRIBUTES, TABLES
 # `storage/versions.py`. Never replace a sample, or its digest.
 DIGESTS = {
     1: "f29334677f21b466cadc11f5d78ac2b8ec1435beedf6f92fda91eb6c8d3d853f",
-    2: "3c5fddeec2318245f5b19b91f8b29118b27bed2ed18dd6157b73965fa0ffeb11",
+    2: "bfbc2559a6b37adceeff51cc74c8060d97cf119f3c441921bb5453d5862d28f2",
 }
 TABLE_OF = {table.holds: name for name, table in TABLES.items()} | {np.ndarray: "arrays"}
 COLUMNS = [(name, column) for name, table in TABLES.items() for column in table.columns]

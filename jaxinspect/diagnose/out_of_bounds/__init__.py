@@ -18,7 +18,7 @@ from ...model import Finding, Location, Node
 from ...model.progress import Progress, silent
 from ...recorder.entries import Entry, Operation, is_deleted
 from ..check import Check
-from ..places import Stack, loop_steps_of, node_at, route_within, unread_note
+from ..places import Stack, locate, loop_steps_of, node_at, route_within, unread_note
 from .accesses import Access, Request, is_access
 from .intent import is_masked, is_sentinel, may_be_masked, may_be_unselected
 from .shards import Unsharded, without_shards
@@ -128,6 +128,7 @@ class OutOfBounds(Check):
                 finding.node, entry = node_at(entry.trace, at), entry.original
             elif node:
                 finding.node, finding.loop_steps = node.id, loop_steps_of(frame)
+                locate(finding, node)
             finding.step = entry.number if entry.trace else None
             return replace(finding, phase="forward", trace=entry.trace)
         return None

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from ..model import Graph, Node, Value
+from .graph import Graph, Node, Value
 
 
 class Cotangents:

@@ -1,0 +1,138 @@
+"""The size of each layer's activation, gradient and update, at chosen steps."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..compat import silencing
+from ..model import Trace
+from ..model.history import Layer
+from ..model.progress import Progress
+from ..recorder.entries import Function, Series
+from ..replay.plans import OutOfReachError
+from ..replay.steps import Steps
+from .frames import Frame
+from .runs import NotReplayableError, Runs
+from .trainers import RecordedTrainer, Step, Trainer, value_in
+from .training import Parameter
+
+_SPREAD = 16
+_AROUND = 4
+
+
+class MeasuredLayers:
+    """Each step is measured once."""
+
+    def __init__(self, runs: Runs) -> None:
+        self._runs = runs
+        self._rows: dict[Series, dict[int, list[Layer]]] = {}
+
+    def known(self, series: Series) -> list[Layer]:
+        return [row for _, rows in sorted(self._rows.get(series, {}).items()) for row in rows]
+
+    def at(
+        self, trace: Trace, numbers: Sequence[int] | None, marked: Sequence[int], progress: Progress
+    ) -> list[Layer]:
+        """By default, steps spread over the run, and those around the `marked` ones."""
+        runs, series = self._runs, self._runs.series_of(trace)
+        if not (series and all(function.kernel for function in series.functions)):
+            reason = "it ran outside jit, so only its Python knows what each step computed"
+            raise NotReplayableError(trace.name, reason, "Wrap the step in jax.jit.")
+        known = self._rows.setdefault(series, {})
+        with runs.frozen() as steps:
+            if numbers is None:
+                numbers = [
+                    x for x in _spread(steps, series, marked) if steps.is_in_reach(series, x)
+                ]
+            for function in series.functions:
+                own = set(steps.rows(function).steps.tolist())
+                if wanted := [x for x in numbers if x in own and x not in known]:
+                    for number in wanted:
+                        runs.entry_of(trace, number)  # It says which are in reach, if this is not.
+                    self._measure(function, wanted, known, progress)
+        return [row for number in numbers for row in known.get(number, ())]
+
+    def _measure(
+        self,
+        function: Function,
+        numbers: list[int],
+        known: dict[int, list[Layer]],
+        progress: Progress,
+    ) -> None:
+        try:
+            trainer = RecordedTrainer(self._runs, function, progress)
+            if trainer.training.parameters:
+                known.update(zip(numbers, layers_at(trainer, numbers, progress), strict=True))
+        except OutOfReachError as error:
+            raise NotReplayableError(
+                function.trace.name, str(error), "Choose other steps."
+            ) from None
+
+
+def _spread(steps: Steps, series: Series, marked: Sequence[int]) -> list[int]:
+    """In a long run these are the steps at the checkpoints, which take no replay to reach."""
+    chosen = [first for first, _ in steps.stretches(series)]
+    if len(chosen) < _SPREAD // 2:
+        chosen = np.linspace(0, series.count - 1, _SPREAD).astype(int).tolist()
+    around = (step + offset for step in marked for offset in range(-_AROUND, _AROUND + 1))
+    return sorted({*chosen, *(x for x in around if 0 <= x < series.count)})
+
+
+def layers_at(
+    trainer: Trainer, numbers: Sequence[int], progress: Progress
+) -> Iterator[list[Layer]]:
+    """The rows of each step in turn. It raises `OutOfReachError`."""
+    training, updates = trainer.training, trainer.updates()
+    activations = {layer: training.activation_of(layer) for layer in training.layers}
+    for done, step in enumerate(trainer.steps(numbers)):
+        progress(f"Measuring the layers at step {step.number:,}", done / len(numbers))
+        frame, rows = trainer.frame(step), []
+        for layer, parameters in training.layers.items():
+            value = activations[layer]
+            activation = value and value_in(frame, parameters[0].holders, value)
+            gradients = (gradient_at(trainer, frame, x, updates) for x in parameters)
+            node = value.producer if value else None
+            rows.append(Layer(step.number, layer, rms([activation]), rms(gradients), None, node))
+        changes = changes_in(trainer, step, frame)
+        del frame, step
+        for row in rows:
+            row.update = rms(changes.get(x.position) for x in training.layers[row.path])
+        yield rows
+
+
+def gradient_at(
+    trainer: Trainer, frame: Frame, parameter: Parameter, updates: Mapping[int, int]
+) -> np.ndarray | None:
+    found = trainer.training.gradient_of(parameter, updates.get(parameter.position))
+    return value_in(frame, *found) if found else None
+
+
+def changes_in(trainer: Trainer, step: Step, frame: Frame) -> dict[int, np.ndarray]:
+    """By position, what a step adds to each parameter. The step's arrays may be gone afterwards."""
+    with silencing.replaying():
+        before = {x.position: _wide(step.inputs[x.position]) for x in trainer.training.parameters}
+    after = trainer.parameters_after(step, frame)
+    with silencing.replaying():
+        return {n: _wide(array) - before.pop(n) for n, array in after.items()}
+
+
+def _wide(array: Any) -> np.ndarray:
+    """A copy, of at least 32 bits."""
+    values = np.asarray(array)
+    return values.astype(values.dtype if values.dtype.itemsize >= 4 else np.float32)
+
+
+def rms(arrays: Iterable[np.ndarray | None]) -> float | None:
+    """Over all their elements. None if any of them is unknown."""
+    total, count = 0.0, 0
+    for array in arrays:
+        if array is None:
+            return None
+        flat = np.abs(_wide(array)).ravel()
+        with np.errstate(all="ignore"):
+            total, count = (
+                total + float(np.einsum("i,i", flat, flat, dtype=float)),
+                count + flat.size,
+            )
+    return (total / count) ** 0.5 if count else None

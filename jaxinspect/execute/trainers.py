@@ -1,0 +1,204 @@
+"""A training step that can be evaluated at any step: a recorded function, or a scan inside one."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from ..compat import jaxprs
+from ..model import Location, Node, Trace, Value
+from ..model.progress import Progress
+from ..recorder.entries import Function
+from ..replay.plans import Logged, OutOfReachError
+from .frames import Frame, UnavailableError
+from .runs import Run, Runs
+from .training import Training
+
+
+class Step(NamedTuple):
+    number: int
+    inputs: Sequence[Any]
+
+
+class Trainer(Protocol):
+    training: Training
+    trace: Trace | None
+    count: int
+
+    def steps(self, numbers: Sequence[int]) -> Iterator[Step]:
+        """In order. A step's arrays may be deleted once the next is asked for."""
+
+    def parameters_after(self, step: Step, frame: Frame) -> Mapping[int, Any]:
+        """By position, those that the next step takes. It comes last, as it may delete the rest."""
+
+    def frame(self, step: Step) -> Frame: ...
+
+    def updates(self) -> Mapping[int, int]:
+        """For each input that the step itself replaces, the position of the result that does."""
+
+    def update_site(self, position: int) -> tuple[Location | None, Node | None]:
+        """Where a parameter gets its next value. The node is None outside the step's own graph."""
+
+
+class RecordedTrainer:
+    def __init__(self, runs: Runs, function: Function, progress: Progress) -> None:
+        """It raises `OutOfReachError`."""
+        self._runs, self._steps, self._progress = runs, runs.steps, progress
+        self._series = series = function.series
+        rows = self._steps.rows(function)
+        self._indices = dict(zip(rows.steps.tolist(), rows.indices.tolist(), strict=True))
+        self._run = runs.run_of(self._steps.at(series, int(rows.steps[-1])))
+        self.training = Training(self._run.graph, self._run.graph.body)
+        self.trace: Trace | None = function.trace
+        self.count = series.count
+        self._later: Iterator[list[Any]] = iter(())
+        self._positions = [x.position for x in self.training.parameters]
+
+    def has(self, step: int) -> bool:
+        return step in self._indices
+
+    def _logged(self, step: int) -> Logged:
+        return self._steps.log.operation(self._indices[step])
+
+    def steps(self, numbers: Sequence[int]) -> Iterator[Step]:
+        wanted = []
+        for number in numbers:
+            logged = self._logged(number)
+            wanted += [(logged.index, logged.arguments), self._next_parameters(number)]
+        found = self._steps.replay(wanted, self._progress, "Replaying the steps")
+        for number in numbers:
+            inputs = next(found)
+            self._later = (next(found) for _ in range(1))
+            yield Step(number, inputs)
+            del inputs
+            list(self._later)
+
+    def parameters_after(self, step: Step, frame: Frame) -> Mapping[int, Any]:
+        return dict(zip(self._positions, next(self._later), strict=False))
+
+    def _next_parameters(self, step: int) -> tuple[int, list[int]]:
+        """The last step has no next one. Its updates lie in the log as those before it did."""
+        now = self._logged(step)
+        with suppress(OutOfReachError, StopIteration):
+            if self.has(step + 1):
+                later = self._logged(step + 1)
+                return later.index, [later.arguments[n] for n in self._positions]
+            if self.has(step - 1):
+                before = self._logged(step - 1)
+                shift = now.results.start - before.results.start
+                values = [now.arguments[n] for n in self._positions]
+                makers = [self._steps.log.maker_of(x) for x in values]
+                moved = [
+                    x + shift * (y is not None and y.index >= before.index)
+                    for x, y in zip(values, makers, strict=True)
+                ]
+                again = [self._steps.log.maker_of(x) for x in moved]
+                if all(
+                    (x and x.kernel) is (y and y.kernel) for x, y in zip(makers, again, strict=True)
+                ):
+                    return max([now.index, *(x.index for x in again if x)]), moved
+        return now.index, []
+
+    def frame(self, step: Step) -> Frame:
+        index = self._indices[step.number]
+        answers = self._runs.journal.callback_results.during(index, index)
+        run = replace(self._run, inputs=step.inputs, answers=answers, drawn=self._run.graph)
+        return run.frame()
+
+    def _pair(self) -> tuple[Logged, Logged] | None:
+        """Two steps in a row, from the end of the run."""
+        for step in (x for x in reversed(self._indices) if self.has(x - 1)):
+            return self._logged(step - 1), self._logged(step)
+        return None
+
+    def updates(self) -> Mapping[int, int]:
+        before, after = self._pair() or (None, None)
+        if not (before and after):
+            return {}
+        return {
+            n: before.results.index(x) for n, x in enumerate(after.arguments) if x in before.results
+        }
+
+    def trained(self) -> list[int]:
+        """The positions of the parameters that each step's results go into."""
+        before, after = self._pair() or (None, None)
+        is_fed = self._steps.log.fed_by(after.index, before.index) if before and after else ()
+        return [n for n in self._positions if is_fed and is_fed[n]]
+
+    def update_site(self, position: int) -> tuple[Location | None, Node | None]:
+        if (result := self.updates().get(position)) is not None:
+            node = updating_node(self._run.graph.nodes, self.training.body.outputs[result])
+            return node.location if node else self._run.location, node
+        pair = self._pair()
+        return (
+            pair and site_of_value(self._runs, pair[1].arguments[position], self._progress)
+        ), None
+
+
+class ScanTrainer:
+    def __init__(self, run: Run, loop: Node) -> None:
+        self._run, self._node, self._outer = run, loop, run.frame()
+        self._loop = self._outer.loop(loop)
+        self.training = Training(run.graph, loop.bodies[0])
+        self.trace, self.count = run.trace, self._loop.length
+
+    def steps(self, numbers: Sequence[int]) -> Iterator[Step]:
+        return (Step(number, self._loop.inputs_at(number)) for number in numbers)
+
+    def parameters_after(self, step: Step, frame: Frame) -> Mapping[int, Any]:
+        outputs, updates = self.training.body.outputs, self.updates()
+        positions = (x.position for x in self.training.parameters)
+        return {n: frame.value(outputs[updates[n]]) for n in positions if n in updates}
+
+    def frame(self, step: Step) -> Frame:
+        body = jaxprs.bodies_of(self._outer.equation(self._node))[0][1]
+        return Frame.of(self.training.body, body, step.inputs, {}, self._run.x64)
+
+    def updates(self) -> Mapping[int, int]:
+        body = self.training.body
+        return {body.inputs.index(start): n for n, (_, start) in enumerate(body.carries)}
+
+    def update_site(self, position: int) -> tuple[Location | None, Node | None]:
+        updated = self.training.body.outputs[self.updates()[position]]
+        node = updating_node(self._run.graph.nodes, updated) or self._node
+        return node.location, node
+
+
+def updating_node(nodes: Sequence[Node], value: Value) -> Node | None:
+    """The innermost node that computes a value."""
+    node = None
+    while value.producer is not None:
+        node = nodes[value.producer]
+        body = node.bodies[-1] if node.bodies else None
+        if body is None or len(body.outputs) != len(node.outputs) or not body.nodes:
+            break
+        if all(x.location in (node.location, None) for x in body.nodes):
+            break
+        value = body.outputs[node.outputs.index(value)]
+    return node
+
+
+def site_of_value(runs: Runs, value: int, progress: Progress) -> Location | None:
+    """The user's line that made a value of the log."""
+    if (made := runs.steps.maker_of(value, progress)) is None:
+        return None
+    entry, operation, position = made
+    run = runs.run_of(entry)
+    found = (
+        run.graph.outputs[position]
+        if entry.is_call
+        else run.value_of(entry.operations[operation].results[position])
+    )
+    node = found and updating_node(run.graph.nodes, found)
+    return (node.location if node else None) or entry.location
+
+
+def value_in(frame: Frame, holders: Sequence[Node], value: Value) -> np.ndarray | None:
+    """A loop around it is entered at its last step. None where a replay cannot get there."""
+    with suppress(UnavailableError, IndexError, KeyError):
+        for node in holders:
+            frame = frame.enter(node, frame.steps(node) - 1)
+        return np.asarray(frame.value(value))
+    return None

@@ -1,0 +1,181 @@
+"""The parts of a training step in its graph: parameters, layers, gradients and the loss."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from ..model import Body, Graph, Node, Value
+from ..model.cotangents import Cotangents
+from ..model.paths import is_within
+from ..transform.dependence import spread_from_within
+
+_RESCALING = ("mul", "div", "convert_element_type")
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """An input of the step that a gradient is taken with respect to."""
+
+    position: int
+    value: Value
+    holders: tuple[Node, ...]
+    """The calls and loops that it is passed into before the gradient is taken."""
+    inner: Value
+    """What it is there."""
+    layer: str
+
+
+class Training:
+    """`body` is one step: that of a jitted function, or of a loop inside one."""
+
+    def __init__(self, graph: Graph, body: Body) -> None:
+        self.graph, self.body = graph, body
+        self._readers: dict[Value, list[Node]] = defaultdict(list)
+        for node in graph.nodes:
+            for value in node.inputs:
+                self._readers[value].append(node)
+        modules = sorted({node.module for node in graph.nodes} - {""}, key=len, reverse=True)
+        self.parameters: list[Parameter] = []
+        for position, value in enumerate(body.inputs):
+            if value.type.is_inexact and (found := next(self._differentiated(value, ()), None)):
+                name = value.name or f"argument {position}"
+                layer = next((x for x in modules if is_within(name, x)), name)
+                self.parameters.append(Parameter(position, value, *found, layer))
+
+    def _differentiated(
+        self, value: Value, holders: tuple[Node, ...]
+    ) -> Iterator[tuple[tuple[Node, ...], Value]]:
+        if value.has_gradient:
+            yield holders, value
+        for node in self._readers[value]:
+            if node.bodies:
+                passed = zip(reversed(node.inputs), reversed(node.bodies[-1].inputs), strict=False)
+                for inner in (inner for outer, inner in passed if outer is value):
+                    yield from self._differentiated(inner, (*holders, node))
+            elif len(node.inputs) == 1 and node.outputs and node.outputs[0].shape == value.shape:
+                yield from self._differentiated(
+                    node.outputs[0], holders
+                )  # A cast, or a constraint.
+
+    @cached_property
+    def layers(self) -> dict[str, list[Parameter]]:
+        """In the order in which the forward pass uses them."""
+        found: dict[str, list[Parameter]] = defaultdict(list)
+        for parameter in sorted(self.parameters, key=lambda x: self._first_use(x.inner)):
+            found[parameter.layer].append(parameter)
+        return dict(found)
+
+    def _first_use(self, value: Value) -> int:
+        return min((node.id for node in self._readers[value]), default=0)
+
+    def _body_of(self, parameter: Parameter) -> Body:
+        return parameter.holders[-1].bodies[-1] if parameter.holders else self.body
+
+    def activation_of(self, layer: str) -> Value | None:
+        """What its module returns, or else the first result that mixes its parameter with data."""
+        first = self.layers[layer][0]
+        own = [x for x in self._body_of(first).nodes if x.module and is_within(x.module, layer)]
+        if made := [value for node in own for value in _differentiable(node)]:
+            return made[-1]
+        value = first.inner
+        while reader := next((x for x in self._readers[value] if _differentiable(x)), None):
+            value = _differentiable(reader)[0]
+            if sum(x.literal is None for x in reader.inputs) > 1:
+                return value
+        return None
+
+    @cached_property
+    def _cotangents(self) -> Cotangents:
+        return Cotangents(self.graph)
+
+    def gradient_of(
+        self, parameter: Parameter, update: int | None
+    ) -> tuple[Sequence[Node], Value] | None:
+        """With the nodes around it. `update` is the position of the result that replaces it."""
+        inner = self._cotangents.of(parameter.inner)
+        if inner and not any(inner in x.outputs for x in self._body_of(parameter).nodes):
+            inner = None
+        if inner and not parameter.holders:
+            return (), inner
+        # Inside a loop it would be that of one microbatch, so the whole is looked for first.
+        whole = self._returned_gradients.get(parameter)
+        if whole is None and update is not None:
+            whole = self._gradient_behind(self.body.outputs[update])
+        return ((), whole) if whole else (parameter.holders, inner) if inner else None
+
+    def _gradient_behind(self, updated: Value) -> Value | None:
+        """The backward result that reaches it through arrays of its own shape."""
+        pending, seen = [updated], {updated}
+        while pending:
+            value = pending.pop(0)
+            if value.producer is None:
+                continue
+            node = self.graph.nodes[value.producer]
+            if _holds_backward(node):
+                return None if value is updated else value
+            fresh = [x for x in node.inputs if x.shape == updated.shape and x not in seen]
+            seen.update(fresh)
+            pending += fresh
+        return None
+
+    @cached_property
+    def _returned_gradients(self) -> dict[Parameter, Value]:
+        """A function that returns its gradients returns them in the order of its parameters."""
+        made = [x for x in self.body.outputs if x.producer is not None]
+        returned = [x for x in made if self.graph.nodes[x.producer or 0].phase == "backward"]
+        if [x.shape for x in returned] != [x.value.shape for x in self.parameters]:
+            return {}
+        return dict(zip(self.parameters, returned, strict=True))
+
+    @cached_property
+    def losses(self) -> list[tuple[tuple[Node, ...], Value]]:
+        """The scalars that the backward passes start from, each with the nodes around it."""
+        bodies = {x.holders: self._body_of(x) for x in self.parameters}
+        return [
+            (holders, value)
+            for holders, body in bodies.items()
+            for node in body.nodes
+            for value in _differentiable(node)
+            if not value.shape and not any(map(_differentiable, self._readers[value]))
+        ]
+
+    @cached_property
+    def returned_losses(self) -> list[int]:
+        """Where among the results a loss is: scaled or averaged, but no mere term of it."""
+        marked = set()
+        for _, value in self.losses:
+            marked.add(value)
+            while value.producer is not None:
+                node = self.graph.nodes[value.producer]
+                scaled = [x for x in node.inputs if x.has_gradient]
+                if (
+                    node.op not in _RESCALING
+                    or len(scaled) != 1
+                    or (scaled[0] is not node.inputs[0] and node.op == "div")
+                ):
+                    break
+                marked.add(value := scaled[0])
+        exact = set(marked)
+        backward = {
+            x for node in self.graph.nodes if node.phase == "backward" for x in node.outputs
+        }
+        spread_from_within(self.graph, marked)
+        spread_from_within(self.graph, backward)
+        found = [
+            (value not in exact, position)
+            for position, value in enumerate(self.body.outputs)
+            if value in marked and not value.shape and value.type.is_inexact
+            if value in exact or value not in backward
+        ]
+        return [position for is_derived, position in sorted(found) if is_derived == min(found)[0]]
+
+
+def _differentiable(node: Node) -> list[Value]:
+    is_forward = node.phase == "forward" and not node.role
+    return [x for x in node.outputs if x.has_gradient] if is_forward else []
+
+
+def _holds_backward(node: Node) -> bool:
+    inner = (x for body in node.bodies for x in body.nodes)
+    return node.phase == "backward" or any(map(_holds_backward, inner))

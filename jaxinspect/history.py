@@ -98,7 +98,7 @@ def _checked(steps: Any, history: History) -> list[int]:
     for step in given:
         if isinstance(step, bool) or not isinstance(step, numbers.Integral):
             raise TypeError(f"steps holds {step!r:.80}. Pass the numbers of calls, from 0.")
-        if not -len(history) <= step < len(history):
+        if not -len(history) <= int(step) < len(history):
             raise IndexError(
                 f"steps holds {step:,}, but `{history.name}` ran "
                 f"{units.count(len(history), 'time')}. Pass steps from 0 to {len(history) - 1:,}."

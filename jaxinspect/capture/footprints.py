@@ -1,5 +1,6 @@
 """How much memory an array or a jaxpr keeps alive."""
 
+import builtins
 import gc
 from collections.abc import Iterator, Sequence
 from types import FunctionType, ModuleType, SimpleNamespace
@@ -68,5 +69,5 @@ def _reachable_bytes(roots: list[Any]) -> int:
 
 def _referents(value: Any) -> Iterator[Any]:
     """A function's globals live on without it."""
-    shared = (value.__globals__, value.__builtins__) if type(value) is FunctionType else ()
+    shared = (value.__globals__, vars(builtins)) if type(value) is FunctionType else ()
     return (x for x in gc.get_referents(value) if not any(x is y for y in shared))

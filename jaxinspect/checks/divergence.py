@@ -161,7 +161,7 @@ class Divergence(Check):
         if not np.isfinite(size):
             chosen, values = [*chosen, chosen[-1] + 1], [*values, np.nan]
         curve = _rising(_loss_name(function.trace.name, "result"), np.array(chosen), values, loss)
-        return curve and (curve, trainer)
+        return (curve, trainer) if curve else None
 
     def _eager(self, function: Function) -> tuple[_Curve, list[int]] | None:
         """`grad` outside jit. It gives the log's numbers of the arguments that are trained."""
@@ -190,7 +190,7 @@ class Divergence(Check):
         gradients = [x for _, x in readable(first.results()[len(first.returned) :])]
         slope = 0.0
         for path, old in first.names.items():
-            new = second.names.get(path)
+            new: Any = second.names.get(path)
             alike = next((x for x in gradients if x.shape == np.shape(old) == np.shape(new)), None)
             if alike is not None and not np.array_equal(old, new):
                 gradients = [x for x in gradients if x is not alike]

@@ -90,7 +90,7 @@ def layers_at(
         frame, rows = trainer.frame(step), []
         for layer, parameters in training.layers.items():
             value = activations[layer]
-            activation = value and value_in(frame, parameters[0].holders, value)
+            activation = value_in(frame, parameters[0].holders, value) if value else None
             gradients = (gradient_at(trainer, frame, x, updates) for x in parameters)
             node = value.producer if value else None
             rows.append(Layer(step.number, layer, rms([activation]), rms(gradients), None, node))

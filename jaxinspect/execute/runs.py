@@ -21,7 +21,7 @@ from ..recorder.journal import Journal
 from ..recorder.templates import Template
 from ..render import units
 from ..replay.plans import OutOfReachError
-from ..replay.steps import Steps
+from ..replay.steps import Steps, with_arrays
 from ..transform.graph import build_graph
 from .frames import Frame
 from .taps import Taps
@@ -254,15 +254,20 @@ class Runs:
 
     def with_small_inputs(self, taps: Taps, progress: Progress) -> list[Entry]:
         """The kept runs. Each function's first calls get back their lost keys and integers."""
-        steps, entries = self.steps, []
-        for entry in steps.kept:
+        steps, stand_ins = self.steps, dict[int, Any]()
+        entries = list(steps.kept)
+        for number, entry in enumerate(entries):
             if entry.is_call and entry.number < _FIRST_CALLS and taps.routes(entry.operations[0]):
-                types = entry.operations[0].params["jaxpr"].in_avals
-                small = [n for n, aval in enumerate(types) if _is_small(aval)]
+                [call] = entry.operations
+                small = [
+                    n for n, aval in enumerate(call.params["jaxpr"].in_avals) if _is_small(aval)
+                ]
                 with suppress(OutOfReachError):
-                    entry = steps.restored(entry, progress, small)
-            entries.append(entry)
-        return entries
+                    entries[number] = steps.restored(entry, progress, small)
+                pairs = zip(call.args, entries[number].operations[0].args, strict=True)
+                stand_ins |= {id(old): new for old, new in pairs if old is not None}
+        # The call that made one must give the same object, since dataflow is followed by identity.
+        return [with_arrays(entry, lambda x: stand_ins.get(id(x), x)) for entry in entries]
 
     def caveat(self) -> str:
         """Empty unless a replay has given other results than the program had."""

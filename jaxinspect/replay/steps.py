@@ -42,7 +42,7 @@ class Steps:
 
     def _entry(self, item: Call | Entry) -> Entry | None:
         if isinstance(item, Entry):
-            return _with_arrays(item, self._as_it_was)
+            return with_arrays(item, self._as_it_was)
         function = item.function
         if (params := self._params_of(function)) is None:
             return None
@@ -302,10 +302,10 @@ def filled(entry: Entry, found: dict[tuple[int, int], Any]) -> Entry:
     names = {path: found.get((-1, n), x) for n, (path, x) in enumerate(entry.names.items())}
     lost = [[*entry.names.values()] if n < 0 else entry.operations[n].args for n, _ in found]
     by_id = {id(group[n]): x for group, ((_, n), x) in zip(lost, found.items(), strict=True)}
-    return replace(_with_arrays(entry, lambda x: by_id.get(id(x), x)), names=names)
+    return replace(with_arrays(entry, lambda x: by_id.get(id(x), x)), names=names)
 
 
-def _with_arrays(entry: Entry, change: Callable[[Any], Any]) -> Entry:
+def with_arrays(entry: Entry, change: Callable[[Any], Any]) -> Entry:
     """Itself if no array changes."""
     held = [*entry.names.values(), *(x for op in entry.operations for x in (*op.args, *op.results))]
     if all(change(x) is x for x in held):

@@ -367,7 +367,7 @@ def test_a_nan_in_a_result_is_seen_without_a_replay():
     found(main, "nonfinite", "result['loss']", replay=False)
 
 
-def test_a_donated_step_says_how_to_pass_its_arguments():
+def test_a_donated_state_from_before_the_recording_is_followed():
     def shrink(state):
         return state - 1, jnp.log(state).sum()  # <- here
 
@@ -379,11 +379,9 @@ def test_a_donated_step_says_how_to_pass_its_arguments():
             state, _ = step(state)
 
     recording = recorded(main)
-    seen, note = recording.diagnose()
-    assert (seen.severity, note.severity) == ("error", "note")
-    assert "step 2" in seen.message
-    assert "`state` was donated" in note.message
-    assert "by hand" in note.remedy
+    [finding] = recording.diagnose()
+    assert (finding.location.line, finding.step) == (marked_line(shrink), 2)
+    assert (finding.count, finding.is_lower_bound) == (2, False)
     [finding] = recording.program("shrink").diagnose(jnp.full(2, -0.5))
     assert finding.location.line == marked_line(shrink)
 

@@ -80,7 +80,8 @@ def recording(tmp_path_factory):
     script = tmp_path_factory.mktemp("home") / "my canary_home" / "train.py"
     script.parent.mkdir()
     script.write_text(SCRIPT)
-    with suppress(RuntimeError), ji.record() as recording:
+    # JAX's error for a deleted array is of another type where the operation is in its cache.
+    with suppress(RuntimeError, ValueError), ji.record() as recording:
         runpy.run_path(str(script))
     recording.diagnose()
     recording.program("step").profile()

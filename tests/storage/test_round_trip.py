@@ -42,6 +42,8 @@ def assert_same(a, b, twins):
         assert isinstance(a, list) == isinstance(b, list)
         for pair in zip(a, b, strict=True):
             assert_same(*pair, twins)
+    elif isinstance(a, np.ndarray):
+        assert (a.dtype, a.shape, a.tobytes()) == (b.dtype, b.shape, b.tobytes())
     else:
         assert a == b
 
@@ -54,7 +56,8 @@ def recording():
 def test_a_loaded_recording_is_the_same_and_gives_the_same_page(recording, path):
     recording.save(path)
     loaded = ji.load(path)
-    assert_same(recording._log, loaded._log, {})
+    assert_same(recording._portable(), loaded._log, {})
+    assert loaded._log.histories
     assert str(loaded) == str(recording)
     for part in ("traces", "entries", "callbacks", "graphs", "sources", "entryDiffs"):
         assert data_in(loaded.to_html())[part] == data_in(recording.to_html())[part], part
@@ -190,4 +193,4 @@ def test_saving_keeps_a_graph_that_arrives_meanwhile(recording, path):
 
 def test_the_defaults_of_record_are_the_recorders():
     defaults = [x.default for x in inspect.signature(ji.record).parameters.values()]
-    assert defaults == [Limits.traces, Limits.equations, Limits.kept_bytes, ()]
+    assert defaults == [Limits.traces, Limits.equations, Limits.kept_bytes, Limits.disk_bytes, ()]

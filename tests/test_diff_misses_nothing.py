@@ -227,3 +227,13 @@ def test_what_a_file_in_format_1_lacks_is_said():
     diff = ji.diff(old, old)
     assert str(diff).startswith("No differences\n\nNot compared")
     assert any("format 1" in sentence for sentence in diff.not_compared)
+
+
+def test_an_array_that_an_eager_gradient_captures_is_compared():
+    def run(weight):
+        return recorded(jax.grad(lambda x: (x * np.array([1, weight], "f4")).sum()), jnp.ones(2))
+
+    assert [x.detail for x in ji.diff(run(2), run(3)).changes] == [
+        "the captured f32[2] has other contents"
+    ]
+    assert not ji.diff(run(2), run(2)).changes

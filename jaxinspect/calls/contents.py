@@ -1,7 +1,7 @@
 """Finds what a value holds, however deep, and whether or not it is a pytree."""
 
 import gc
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
@@ -15,7 +15,7 @@ _SCALARS = {type(None), bool, int, float, complex, str, bytes}
 _ENDS = (type, ModuleType, CodeType, FrameType, jax.core.Tracer, jax.Array, jax.Device)
 
 
-def reachable(value: Any) -> Iterator[Any]:
+def reachable(value: Any, is_end: Callable[[Any], bool] | None = None) -> Iterator[Any]:
     """`value`, and each object in its items, attributes and closures, once. Not plain scalars."""
     seen: dict[int, Any] = {}
     pending = [value]
@@ -24,7 +24,7 @@ def reachable(value: Any) -> Iterator[Any]:
         if type(item) not in _SCALARS and id(item) not in seen:
             seen[id(item)] = item
             yield item
-            pending += _held_by(item)
+            pending += [] if is_end and is_end(item) else _held_by(item)
 
 
 def _held_by(item: Any) -> list[Any]:

@@ -1,6 +1,6 @@
 """Sorts a call's arguments into arrays, which are traced, and the rest, which are static."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ from ..compat.hosts import Layout
 from ..compat.jaxprs import aval_of
 from ..compat.pytrees import children_of
 from ..transform.arguments import describe_static, named_arguments
+from .fingerprints import state_of
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -21,8 +22,12 @@ class Static:
     """A leaf that JAX cannot trace, such as a string. Boxed, it is part of the pytree structure."""
 
     value: Any
+    state: Hashable = None
+    """What it held when it was boxed, where tracing builds that into a program."""
 
     def _key(self) -> Any:
+        if self.state is not None:
+            return self.state
         try:
             hash(self.value)
         except TypeError:
@@ -39,8 +44,13 @@ class Static:
         return repr(self.value)
 
 
-def box(tree: Any) -> Any:
-    return jax.tree.map(lambda x: Static(x) if aval_of(x) is None else x, tree)
+def frozen_static(value: Any) -> Static:
+    """Equal to another only if the value has not changed in between."""
+    return Static(value, state_of(value))
+
+
+def box(tree: Any, static: Callable[[Any], Static] = Static) -> Any:
+    return jax.tree.map(lambda x: static(x) if aval_of(x) is None else x, tree)
 
 
 def unbox(tree: Any) -> Any:

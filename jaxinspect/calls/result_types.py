@@ -128,7 +128,13 @@ def _conform_leaf(expected: Any, got: Any, is_wide: bool) -> Any:
             return got
         # NumPy computes in 64 bits, which JAX narrows unless it is told not to.
         if not is_wide and _NARROWED.get(str(got.dtype)) == expected.dtype.name:
-            return got.astype(expected.dtype)
+            narrowed = got.astype(expected.dtype)
+            if expected.dtype.kind in "iu" and (narrowed != got).any():
+                number = np.asarray(got)[np.asarray(narrowed != got)].flat[0]
+                raise MismatchError(
+                    f"{number} does not fit in {expected.dtype} without jax_enable_x64"
+                )
+            return narrowed
     raise MismatchError(f"expected {describe(expected)}, got {describe(got)}")
 
 

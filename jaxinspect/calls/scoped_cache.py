@@ -2,6 +2,7 @@
 
 import functools
 import numbers
+import operator
 import threading
 import time
 import weakref
@@ -9,6 +10,9 @@ from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
+
+import jax
+import numpy as np
 
 from ..compat import hub
 from ..compat.lockers import current_locker
@@ -20,6 +24,13 @@ from .contents import holds_tracer
 from .fingerprints import Fingerprint, take_fingerprint
 
 T = TypeVar("T")
+_OPTIONS = (
+    "jax_enable_x64",
+    "jax_default_matmul_precision",
+    "jax_default_prng_impl",
+    "jax_threefry_partitionable",
+)
+"""Under another value of any of these, the same code gives other numbers."""
 _NO_TRACE = "it holds a tracer, and there is no trace here that could own it"
 
 
@@ -82,6 +93,7 @@ class ScopedCache:
                 "function of no arguments, such as `lambda: build(key)`."
             )
         mark = take_fingerprint(key, self._caller, "key")
+        mark = Fingerprint((mark, *[getattr(jax.config, x) for x in _OPTIONS]), mark.holds_tracer)
         done = threading.Event()
         with self._lock:
             entry = self._find(mark)
@@ -113,7 +125,7 @@ class ScopedCache:
         start = time.perf_counter()
         _thread.computing += 1
         try:
-            value = compute()
+            value = _protected(compute())
         finally:
             _thread.computing -= 1
         seconds = time.perf_counter() - start
@@ -161,3 +173,21 @@ class ScopedCache:
 
     def __repr__(self) -> str:
         return f"<ScopedCache {self.name!r}: {count(len(self), 'entry', 'entries')}>"
+
+
+def _protected(value: Any, depth: int = 8) -> Any:
+    """With read-only copies of its NumPy arrays, so that no caller changes what the next gets."""
+    if type(value) is np.ndarray and value.flags.writeable:
+        value = value.copy("K")
+        value.flags.writeable = False
+        return value
+    is_named = isinstance(value, tuple) and hasattr(value, "_make")
+    if not (depth and (is_named or type(value) in (tuple, list, dict))):
+        return value
+    items = list(value.values() if type(value) is dict else value)
+    copies = [_protected(item, depth - 1) for item in items]
+    if all(map(operator.is_, items, copies)):
+        return value
+    if type(value) is dict:
+        return dict(zip(value, copies, strict=True))
+    return value._make(copies) if is_named else type(value)(copies)

@@ -21,7 +21,7 @@ from ..compat.subcall_rules import hoist_tracers
 from ..compat.subcalls import Site, Subcall
 from ..transform.sites import at_user
 from .devices import find_device
-from .operands import Call, Static, box, layout_of, unbox
+from .operands import Call, Static, box, frozen_static, layout_of, unbox
 
 _MOST_SIGNATURES = 256
 Function = Callable[..., Any]
@@ -70,7 +70,7 @@ class Accelerated:
         leaves, structure = jax.tree.flatten(call)
         avals = tuple(map(aval_of, leaves))
         if any(aval is None for aval in avals):
-            leaves, structure = jax.tree.flatten(box(call))
+            leaves, structure = jax.tree.flatten(box(call, frozen_static))
             avals = tuple(map(aval_of, leaves))
         staged = self._look_up(structure, avals)
         subcall, operands = staged.subcall, staged.closed_over + leaves
@@ -87,10 +87,10 @@ class Accelerated:
         """What is static to a function that is already jitted stays so."""
         return (
             tuple(
-                Static(x) if self._static & {index, index - len(args)} else x
+                frozen_static(x) if self._static & {index, index - len(args)} else x
                 for index, x in enumerate(args)
             ),
-            {name: Static(x) if name in self._static else x for name, x in kwargs.items()},
+            {name: frozen_static(x) if name in self._static else x for name, x in kwargs.items()},
         )
 
     def _look_up(self, structure: Any, avals: tuple[Any, ...]) -> _Staged:
@@ -98,12 +98,14 @@ class Accelerated:
         if staged := self._staged.get(key):
             return staged
         with no_mesh():
-            staged = self._stage_subcall(structure.unflatten(map(struct_on, avals)))
+            call = structure.unflatten(map(struct_on, avals))
+            staged = self._stage_subcall(call)
         if not staged.closed_over:  # Tracers are of no use to a later call.
             staged = replace(staged, is_direct=needs_no_care(staged.subcall.jaxpr, self.device))
             with self._lock:
-                self._staged[key] = staged
-                if len(self._staged) > _MOST_SIGNATURES:
+                # Tracing may change a static object, as when it counts calls or fills a cache.
+                self._staged[key] = self._staged[_refrozen(call), *key[1:]] = staged
+                while len(self._staged) > _MOST_SIGNATURES:
                     self._staged.popitem(last=False)
         return staged
 
@@ -133,6 +135,18 @@ class Accelerated:
     def __repr__(self) -> str:
         place = label_of(self._device) if self._device else "the first device"
         return f"<accelerate {self._name} on {place}>"
+
+
+def _refrozen(call: Call) -> Any:
+    """The structure of a call, with its static values as they are now."""
+
+    def is_static(x: Any) -> bool:
+        return isinstance(x, Static)
+
+    now = jax.tree.map(
+        lambda x: frozen_static(x.value) if is_static(x) else x, call, is_leaf=is_static
+    )
+    return jax.tree.structure(now)
 
 
 def _any_committed(leaves: list[Any]) -> bool:

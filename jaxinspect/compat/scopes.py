@@ -88,7 +88,8 @@ class Scope:
     def equations(self) -> Equations | None:
         """The equations gathered since the scope opened."""
         if self.tape is not None:
-            return Equations(self.tape.eqns[self._start :], list(self.names), names=self.names)
+            eqns, digests = self.tape.eqns[self._start :], self.tape.digests
+            return Equations(eqns, list(self.names), names=self.names, digests=digests)
         if (frame := self.frame()) is None:
             return None
         inputs = list(frame.invars if self.owns_jaxpr else self.names)

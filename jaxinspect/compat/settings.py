@@ -55,6 +55,16 @@ class Context:
             yield
 
 
+@contextmanager
+def restored() -> Iterator[None]:
+    """Undoes any `jax.config.update` within it."""
+    before = current()
+    try:
+        yield
+    finally:
+        apply_to_process(before)
+
+
 def _differing(settings: Mapping[str, Any]) -> dict[str, Any]:
     here = current()
     return {name: x for name, x in settings.items() if name in here and here[name] != x}

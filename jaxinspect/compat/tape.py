@@ -16,8 +16,11 @@ from typing import Any
 from jax._src import core, pjit, shard_map, source_info_util
 
 from . import hub
+from .digests import digest_of
 from .jaxprs import Equation, Var, open_jaxpr
 
+_MOST_HASHED_BYTES = 16 * 2**20
+"""Hashing makes the program wait, and copies an array from its device."""
 JIT = pjit.jit_p
 current_source = source_info_util.current
 
@@ -28,6 +31,8 @@ class Tape:
         self.room = 0
         """How many equations it may hold. Any more are only counted."""
         self.dropped = 0
+        self.digests: dict[Var, str] = {}
+        """Of the arrays that no equation made, and that are no input."""
         self._vars: dict[int, tuple[weakref.ref[Any], Var]] = {}
 
     def atom(self, value: Any) -> Var:
@@ -40,6 +45,13 @@ class Tape:
             return core.Literal(value, aval)
         return self._name(value, core.Var(aval))
 
+    def _operand(self, value: Any) -> Var:
+        known, atom = self._vars.get(id(value)), self.atom(value)
+        is_new = type(atom) is not core.Literal and not (known and known[1] is atom)
+        if is_new and getattr(value, "nbytes", 0) <= _MOST_HASHED_BYTES:
+            self.digests[atom] = digest_of(value)
+        return atom
+
     def add(
         self,
         primitive: Any,
@@ -51,7 +63,7 @@ class Tape:
         if len(self.eqns) >= self.room:
             self.dropped += 1
             return
-        inputs = [self.atom(arg) for arg in args]
+        inputs = [self._operand(arg) for arg in args]
         source = source or current_source()
         if primitive is JIT and _is_inlined(params["inline"]):
             outputs = self._inline(open_jaxpr(params["jaxpr"]), inputs, source)

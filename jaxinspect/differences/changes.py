@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from ..model import Location
-from ..model.text import printable
+from ..model.text import for_stdout, printable
 
 Kind = Literal["added", "removed", "changed"]
 SIGNS = {"added": "+", "removed": "-", "changed": "~"}
@@ -25,6 +25,7 @@ class Change:
     count: int = 1
     """In how many places it happened, such as once in each layer."""
 
+    @for_stdout
     def __str__(self) -> str:
         what = f"{SIGNS[self.kind]} {self.name}" + (f": {self.detail}" if self.detail else "")
         where = [f"in {' › '.join(self.path)}"] * bool(self.path)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ..model import Graph, Log
-from ..model.text import printable
+from ..model.text import for_stdout, printable
 from ..model.timings import Profile, Timing, precise
 from ..render import units
 from ..render.tables import compiles_in
@@ -30,6 +30,7 @@ class Figure:
     after: float
     unit: Unit
 
+    @for_stdout
     def __str__(self) -> str:
         return "{}: {} → {}".format(*_cells(self))
 

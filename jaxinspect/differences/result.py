@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..model import Finding
-from ..model.text import printable
+from ..model.text import for_stdout, printable
 from ..render import units
 from ..render.findings import findings_text
 from ..render.rows import Rows
@@ -94,6 +94,7 @@ class Diff:
             else "No differences"
         )
 
+    @for_stdout
     def __str__(self) -> str:
         parts = [self._summary(), *map(_comparison_text, self._changed), _lines(self._functions)]
         if self.not_compared:

@@ -18,7 +18,9 @@ from ..model import Finding
 from ..model.findings import ranked
 from ..recording import diagnose_silently, log_in, record
 from ..storage import files
+from ..transform.cells import with_cell_names
 from ..transform.sites import Sites
+from .copies import own_copies
 from .outcome import Training
 from .results import Result, digest_of, headline
 from .tasks import Work, in_brief
@@ -40,8 +42,10 @@ class Attempt:
     def run(self, arguments: dict[str, Any]) -> None:
         token, start = curve.set(self._losses), time.perf_counter()
         try:
+            fn, arguments = own_copies(self._work.fn, self._work.shared | arguments)
+            start = time.perf_counter()
             with self._recording:
-                value = self._work.call(self._work.fn, self._work.shared | arguments)
+                value = self._work.call(fn, arguments)
                 # An error of an asynchronous computation belongs to this task, as does its time.
                 jax.block_until_ready([x for _, x in _arrays_in(value)])
                 self._result.value = value
@@ -130,7 +134,7 @@ def _detach_traceback(error: BaseException) -> str:
         frames = frames and frames.tb_next
     report = traceback.TracebackException(type(error), error, frames)
     report.stack[:] = [x for x in report.stack if owner_of(x.filename) is not Owner.JAX]
-    text = "".join(report.format())
+    text = with_cell_names("".join(report.format()))
     pending, seen = [error], set()
     while pending:
         if id(link := pending.pop()) not in seen:

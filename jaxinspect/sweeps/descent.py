@@ -9,8 +9,13 @@ import numpy as np
 
 from ..transform.sites import at_user
 from .attempt import curve
-from .models import Parts, arrays_of, take_apart
+from .models import Parts, arrays_of, holds_nnx, parts_of, take_apart
 from .tasks import in_brief
+
+
+class Carried(NamedTuple):
+    model: Any
+    arguments: Any
 
 
 class Step(NamedTuple):
@@ -40,8 +45,12 @@ def minimise(
             "Return floating-point arrays, or a pytree or module of them, or pass skip_opt=True."
         )
     # Data is an argument of the step. Closed over, it would be compiled into it.
-    given = Parts(dict(arguments))
-    data = jax.device_put(arrays_of(dict(arguments)))
+    stateful = {name: x for name, x in arguments.items() if holds_nnx(x)}
+    plain = {name: x for name, x in arguments.items() if name not in stateful}
+    given, data = Parts(plain), jax.device_put(arrays_of(plain))
+    # An NNX argument, such as `rngs`, changes from step to step as the model does.
+    others = parts_of(stateful)
+    carried = Carried(carried, others.split(stateful))
 
     # A recording names a wrapper after the `fun` that it closes over, and counts it as the user's.
     def step(params: Any, carried: Any, state: Any, data: Any, key: Any) -> Step:
@@ -50,8 +59,9 @@ def minimise(
             key, keywords["key"] = jax.random.split(key)
 
         def cost(params: Any) -> tuple[jax.Array, Any]:
-            model = parts.join(params, carried)
-            return checked_cost(fun(model, **keywords)), parts.split(model)[1]
+            model, objects = parts.join(params, carried.model), others.join(*carried.arguments)
+            value = checked_cost(fun(model, **keywords, **objects))
+            return value, Carried(parts.split(model)[1], others.split(objects))
 
         (loss, changed), grads = jax.value_and_grad(cost, has_aux=True)(params)
         grads = jax.tree.map(jnp.conj, grads)  # For complex numbers, the direction of ascent.
@@ -74,7 +84,7 @@ def minimise(
             _, params, carried, state, key, _ = taken
         if not taken.is_finite:  # The step at fault is then the last, which a recording has kept.
             break
-    return parts.join(params, carried), np.array(history)
+    return parts.join(params, carried.model), np.array(history)
 
 
 def _strongly_typed(tree: Any) -> Any:

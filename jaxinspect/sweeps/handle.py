@@ -1,6 +1,6 @@
 """A sweep under way, as its user holds it."""
 
-from ..model.text import printable
+from ..model.text import for_stdout, printable
 from .runner import Runner
 from .shapes import Results
 from .table import table_text
@@ -29,6 +29,7 @@ class Sweep:
         self._runner.wait(timeout)
         return self.results()
 
+    @for_stdout
     def __str__(self) -> str:
         return table_text(self._board, self._board.slots)
 

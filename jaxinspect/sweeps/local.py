@@ -4,7 +4,7 @@ import contextvars
 import ctypes
 import threading
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 
 from ..compat import settings
@@ -18,14 +18,15 @@ _GRACE_S = 0.5
 
 
 class LocalEngine:
-    def __init__(self, work: Work) -> None:
-        self._work, self._timeout = work, work.timeout
+    def __init__(self, work: Work, is_waited_for: bool) -> None:
+        self._work, self._timeout, self._is_waited_for = work, work.timeout, is_waited_for
 
     def run_here(self, board: Board) -> None:
         """On the calling thread, where only an interrupt can stop a task."""
         for slot in board.slots:
             board.begin(slot)
-            self._attempt(board, slot, threading.Event())
+            with settings.restored():
+                self._attempt(board, slot, threading.Event())
             if slot.result and isinstance(slot.result.error, KeyboardInterrupt):
                 raise KeyboardInterrupt
 
@@ -35,15 +36,20 @@ class LocalEngine:
             if board.over.is_set():
                 return
             board.begin(slot)
-            has_returned = threading.Event()
-            thread = start_thread(self._attempt, board, slot, has_returned)
-            while slot.result is None and thread.is_alive():
-                thread.join(_POLL_S)
-                if self._timeout and slot.seconds > self._timeout and not has_returned.is_set():
-                    board.time_out(slot, self._timeout)
-            if not has_returned.is_set():
-                _cancel(thread)
-            thread.join(_GRACE_S)
+            # In the background, a change of JAX's options may be the caller's own.
+            with settings.restored() if self._is_waited_for else nullcontext():
+                self._supervise(board, slot)
+
+    def _supervise(self, board: Board, slot: Slot) -> None:
+        has_returned = threading.Event()
+        thread = start_thread(self._attempt, board, slot, has_returned)
+        while slot.result is None and thread.is_alive():
+            thread.join(_POLL_S)
+            if self._timeout and slot.seconds > self._timeout and not has_returned.is_set():
+                board.time_out(slot, self._timeout)
+        if not has_returned.is_set():
+            _cancel(thread)
+        thread.join(_GRACE_S)
 
     def _attempt(self, board: Board, slot: Slot, has_returned: threading.Event) -> None:
         attempt = Attempt(self._work, slot.losses)

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -65,13 +65,74 @@ class NnxParts(Parts):
         return self._nnx.merge(self._static, *jax.tree.map(lambda x: x, arrays))
 
 
+class MixedParts(Parts):
+    """Of a pytree with NNX objects in it. They are split together, so that ties survive."""
+
+    def __init__(self, tree: Any) -> None:
+        modules, rest = _separated(tree)
+        self._modules, self._rest = NnxParts(modules), Parts(rest)
+        self._structure = jax.tree.structure(tree, _is_nnx)
+
+    def split(self, tree: Any) -> tuple[Any, Any]:
+        modules, rest = _separated(tree)
+        trained, carried = zip(self._modules.split(modules), self._rest.split(rest), strict=True)
+        return _Both(*trained), _Both(*carried)
+
+    def join(self, *arrays: Any) -> Any:
+        modules = self._modules.join(*[x.modules for x in arrays])
+        rest = self._structure.flatten_up_to(self._rest.join(*[x.rest for x in arrays]))
+        paths = _paths(self._structure)
+        return self._structure.unflatten(map(modules.get, paths, rest))
+
+
+class _Both(NamedTuple):
+    modules: Any
+    rest: Any
+
+
+def _is_nnx(value: Any) -> bool:
+    nnx = sys.modules.get("flax.nnx")
+    kinds = (nnx.Module, nnx.Variable, nnx.Rngs, nnx.RngStream) if nnx else ()
+    return isinstance(value, kinds)
+
+
+def _paths(structure: Any) -> list[str]:
+    tree = structure.unflatten(range(structure.num_leaves))
+    return [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(tree)]
+
+
+def _separated(tree: Any) -> tuple[dict[str, Any], Any]:
+    """The NNX objects by path, and the tree with None in their places."""
+    leaves = jax.tree.leaves_with_path(tree, _is_nnx)
+    modules = {jax.tree_util.keystr(path): x for path, x in leaves if _is_nnx(x)}
+    return modules, jax.tree.map(lambda x: None if _is_nnx(x) else x, tree, is_leaf=_is_nnx)
+
+
+def parts_of(tree: Any) -> Parts:
+    if _is_nnx(tree):
+        return NnxParts(tree)
+    return MixedParts(tree) if holds_nnx(tree) else Parts(tree)
+
+
+def holds_nnx(value: Any) -> bool:
+    try:
+        return any(map(_is_nnx, jax.tree.leaves(value, _is_nnx)))
+    except (TypeError, ValueError):  # A dict whose keys cannot be sorted is no pytree.
+        return False
+
+
+def with_own_state(value: Any) -> Any:
+    """The same value, but that running its NNX objects leaves the originals as they are."""
+    if not holds_nnx(value):
+        return value
+    parts = parts_of(value)
+    return parts.join(*parts.split(value))
+
+
 def take_apart(model: Any) -> tuple[Parts, Any, Any]:
     """How to join it again, what is trained, and what is carried."""
-    if isinstance(model, getattr(sys.modules.get("flax.nnx"), "Module", ())):
-        parts: Parts = NnxParts(model)
-    else:
-        model = _with_arrays(model)
-        parts = Parts(model)
+    model = _with_arrays(model)
+    parts = parts_of(model)
     return parts, *parts.split(model)
 
 
@@ -85,4 +146,4 @@ def _with_arrays(model: Any) -> Any:
         # Strongly typed, as they will be after one step. Else that step would be traced twice.
         return jnp.asarray(leaf, jnp.result_type(leaf)) if is_number or _is_inexact(leaf) else leaf
 
-    return jax.tree.map_with_path(convert, model)
+    return jax.tree.map_with_path(convert, model, is_leaf=_is_nnx)

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from ..model.findings import Severity
-from ..model.text import printable
+from ..model.text import for_stdout, printable
 from ..recording import Recording
 from ..render import units
 from ..storage import files
@@ -45,6 +45,7 @@ class Result:
         packed = self._digest.packed
         return None if packed is None else TaskRecording(files.from_bytes(packed))
 
+    @for_stdout
     def __str__(self) -> str:
         if self.error is None:
             outcome = str(self.value)

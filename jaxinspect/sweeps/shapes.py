@@ -3,6 +3,7 @@
 from collections.abc import Hashable
 from typing import Any
 
+from ..model.text import for_stdout
 from .board import Board
 from .results import Result
 from .table import table_text
@@ -16,6 +17,7 @@ class _Tabled:
     def _held(self) -> list[Result]:
         raise NotImplementedError
 
+    @for_stdout
     def __str__(self) -> str:
         slots = {id(slot.result): slot for slot in self._board.slots}
         return table_text(self._board, [slots[id(x)] for x in self._held() if id(x) in slots])

@@ -2,12 +2,14 @@
 
 import numbers
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import Any, Literal
 
 from ..compat.functions import name_of
 from ..compat.hub import stand_by
 from ..transform.sites import at_user
 from .board import Board
+from .copies import own_copies, refuse_shared_iterators
 from .handle import Sweep
 from .local import LocalEngine
 from .runner import Runner
@@ -40,6 +42,8 @@ def sweep(
     in that shape and order. It may be a count: `fn` then gets the task's number as `seed` or
     `index`, or as the one parameter that nothing else fills.
 
+    Each task gets its own copy of the arguments, so it may change or donate them.
+
     A task that raises, runs past `timeout` seconds or loses its worker fails in its own slot. An
     interrupt returns the results so far. `wait=False` returns a handle at once. A task whose
     result has a NaN is replayed to find its source, and `diagnose=True` replays every task.
@@ -48,9 +52,14 @@ def sweep(
     `num_cpus` tasks then run at once, and share `num_gpus` GPUs equally.
     """
     _check(fn, engine, timeout, num_cpus, num_gpus)
-    board = Board(name_of(fn), tasks_of(fn, tasks, shared), isinstance(tasks, Mapping))
+    listed = tasks_of(fn, tasks, shared)
+    refuse_shared_iterators(listed, shared)
+    if engine == "local" and not wait:  # The caller goes on, and may change its arguments.
+        fn, shared = own_copies(fn, shared)
+        listed = [replace(x, arguments=own_copies(fn, x.arguments)[1]) for x in listed]
+    board = Board(name_of(fn), listed, isinstance(tasks, Mapping))
     work = Work(fn, shared, timeout, diagnose, caller_at_user())
-    local = LocalEngine(work)
+    local = LocalEngine(work, wait)
     run = local.run
     if engine == "ray":
         from .cluster import RayEngine

@@ -11,9 +11,12 @@ from typing import Any
 import jax
 import numpy as np
 
+from ..compat.frames import Owner
+from ..compat.functions import owner_of_function
 from ..transform.sites import at_user
 from .descent import checked_cost, minimise
 from .keywords import Keywords, named_by
+from .models import with_own_state
 from .outcome import Training
 from .tasks import in_brief
 
@@ -40,7 +43,8 @@ def train(
         result.cost, result.optimized, result.history, result.metrics
 
     Each of `kwargs` goes to every one of the factory, the cost, the optimiser and the metrics that
-    names it. Those that name `seed` or `steps` get these too, and a `key` is made from `seed`.
+    names it, but an optimiser of Optax's gets none that the cost or the factory names.
+    Those that name `seed` or `steps` get these too, and a `key` is made from `seed`.
 
     `optimizer` is one of Optax's, by name, as its function or already built. `metrics` are called
     on the trained model. With `skip_opt`, the model is only built and measured.
@@ -62,21 +66,36 @@ def train(
         return offered | keywords.of(function, given)
 
     def measure(function: Function) -> Any:
-        return function(model, **arguments_of(function, 1, keys[2]))
+        # On a copy, since running an NNX module changes its statistics and random streams.
+        given = arguments_of(function, 1, keys[2]).items()
+        return function(with_own_state(model), **{name: with_own_state(x) for name, x in given})
 
     model, history = factory(**arguments_of(factory, 0, keys[0])), np.zeros(0)
     if steps and not skip_opt:
         rate = named_by(make_optimizer).get("learning_rate")
         default = {"learning_rate": _LEARNING_RATE} if rate and rate.default is rate.empty else {}
-        built = optax.with_extra_args_support(
-            make_optimizer(**default | keywords.of(make_optimizer))
-        )
+        options = keywords.of(make_optimizer)
+        if owner_of_function(make_optimizer) is not Owner.USER:
+            options = _without_users(options, {*named_by(factory), *named_by(cost_fn, 1)})
+        built = optax.with_extra_args_support(make_optimizer(**default | options))
         key = keys[1] if "key" in named_by(cost_fn, 1) else None
         model, history = minimise(cost_fn, model, arguments_of(cost_fn, 1), built, steps, key)
     cost = float(checked_cost(measure(cost_fn)))
     given = {"optimizer": optimizer, "steps": steps, "seed": seed, **kwargs}
     measured = _shaped_like(metrics, [measure(function) for function in measures])
     return Training(cost, model, history, measured, tag, given if return_kwargs else None)
+
+
+def _without_users(options: dict[str, Any], users: set[str]) -> dict[str, Any]:
+    """A keyword such as `eps` that the cost or the factory names is not meant for Optax."""
+    if "learning_rate" in users and "learning_rate" in options:
+        warnings.warn(
+            f"{at_user()}The cost or the factory takes 'learning_rate', so the optimiser does not "
+            "get it. To give it to both, pass "
+            "optimizer=lambda learning_rate: optax.adam(learning_rate).",
+            stacklevel=3,
+        )
+    return {name: value for name, value in options.items() if name not in users}
 
 
 def _optax() -> ModuleType:

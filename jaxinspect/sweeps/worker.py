@@ -31,8 +31,10 @@ class Worker:
         settings.apply_to_process(pickle.loads(job.settings))
         self._new_attempt = partial(Attempt, pickle.loads(job.parcel).open())
         self._losses: list[float] = []
+        self._reset_options = partial(settings.apply_to_process, settings.current())
 
     def run(self, parcel: Any) -> None:
+        self._reset_options()  # The last task may have changed them.
         self._attempt = self._new_attempt(self._losses)
         with warnings.catch_warnings(record=True) as caught:
             self._attempt.run(parcel.open())

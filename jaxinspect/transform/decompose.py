@@ -4,7 +4,6 @@ It edits the jaxpr and does not trace again, so each equation keeps its tracebac
 """
 
 import dataclasses
-import warnings
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,9 +13,8 @@ from ..compat.frames import Owner
 from ..compat.jaxprs import Equation, Jaxpr, Literal, Var
 from ..model import Body, Call, Graph, Location, Node
 from ..model.text import printable
-from .custom_rules import RuleChecker
+from .custom_rules import WithoutRules, differentiable_operands
 from .selection import Selection, calls_around, names_of, select, spellings_of
-from .sites import at_user
 from .stacks import Stacks
 from .staging import Staged
 
@@ -60,17 +58,19 @@ def decompose(
 ) -> Decomposed:
     """Opens the calls named in `only`, and all that is in them, but nothing within `exclude`."""
     selection = select(graph, only, exclude, start, stop)
-    opener = _Opener(selection)
+    opener = _Opener(selection, opens_rules=True)
     jaxpr = opener.rewrite(staged.jaxpr, graph.body, selection.only is None, is_top=True)
-    for note, is_grave in opener.notes.items():
-        if is_grave:
-            warnings.warn(f"{at_user()}{note}", UserWarning, stacklevel=3)
+    after = dataclasses.replace(staged, jaxpr=jaxpr, saved=None)
+    if opener.has_opened_rules and not isinstance(staged, WithoutRules):
+        keeper = _Opener(selection, opens_rules=False)
+        kept = keeper.rewrite(staged.jaxpr, graph.body, selection.only is None, is_top=True)
+        after = WithoutRules(**vars(after), with_rules=dataclasses.replace(after, jaxpr=kept))
     notes = [
         *opener.notes,
         *[f"`exclude` names {x!r}, which is never called." for x in sorted(selection.unknown)],
     ]
     opened = sorted(opener.opened, key=lambda call: call.node)
-    return Decomposed(dataclasses.replace(staged, jaxpr=jaxpr, saved=None), opened, notes)
+    return Decomposed(after, opened, notes)
 
 
 @dataclass
@@ -90,12 +90,11 @@ class _Output:
 
 
 class _Opener:
-    def __init__(self, selection: Selection) -> None:
+    def __init__(self, selection: Selection, opens_rules: bool) -> None:
         self.opened: list[Opened] = []
-        self.notes: dict[str, bool] = {}
-        """Each note, and whether it deserves a warning."""
-        self._selection = selection
-        self._rules = RuleChecker()
+        self.notes: dict[str, None] = {}
+        self.has_opened_rules = False
+        self._selection, self._opens_rules = selection, opens_rules
         self._stacks = Stacks()
 
     def rewrite(self, jaxpr: Jaxpr, body: Body, is_chosen: bool, is_top: bool = False) -> Jaxpr:
@@ -172,24 +171,18 @@ class _Opener:
         name = node.title or node.call.name
         subject = printable(f"{name}{f' at {node.location}' if node.location else ''}")
         if rewriting.places_arrays(eqn):
-            self.notes[f"{subject} stays closed, because it sets the shardings of arrays."] = False
+            self.notes[f"{subject} stays closed, because it sets the shardings of arrays."] = None
             return False
         kind = node.op.removesuffix("_call") if node.op in rewriting.CUSTOM_CALLS else "jit"
-        if kind != "jit":
-            self._note_rule(eqn, f"Opening {subject} drops its {kind} rule", name)
+        if kind != "jit" and differentiable_operands(eqn):
+            if not self._opens_rules:
+                return False
+            self.has_opened_rules = True
+            self.notes[f"{subject} is shown without its {kind} rule. Derivatives still use it."] = (
+                None
+            )
         self.opened.append(Opened(name, kind, node.location, len(node.bodies[0].nodes), node.id))
         return True
-
-    def _note_rule(self, eqn: Equation, opening: str, name: str) -> None:
-        verdict = self._rules.check(eqn)
-        remedy = f"To keep the rule, pass exclude=[{name!r}], or take the adjoint first."
-        if verdict.agrees:
-            note = f"{opening}. Its body gave the same gradient at every point tried."
-        elif verdict.agrees is None:
-            note = f"{opening}, which may change the gradient ({verdict.detail}). {remedy}"
-        else:
-            note = f"{opening}, which changes the gradient {verdict.detail}. {remedy}"
-        self.notes[note] = not verdict.agrees
 
     def _report_inline(self, nodes: list[Node], is_chosen: bool, holder: str) -> None:
         """Calls that JAX traced through: those asked for by name, and long ones such as gelu."""

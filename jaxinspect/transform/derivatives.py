@@ -11,6 +11,7 @@ from ..compat import jaxprs, tags
 from ..compat.sharing import with_shared_derivatives
 from ..model import Graph
 from ..model.collector import collector_paused
+from .custom_rules import WithoutRules
 from .seeds import Seed
 from .sites import at_user
 from .staging import Staged
@@ -59,8 +60,9 @@ def tangent_of(staged: Staged, target: Target) -> Staged:
     # JAX would trace this, and fail only when it runs.
     if any(path[-1].primitive.name == "custom_lin" for path in jaxprs.walk(tangent.jaxpr)):
         rule = target.dependent("custom_vjp_call")
+        place = f"the custom_vjp at {rule.location}" if rule else "a custom_vjp in it"
         raise TypeError(
-            f"{at_user()}{staged.name} has no tangent: the custom_vjp at {rule and rule.location} "
+            f"{at_user()}{staged.name} has no tangent: {place} "
             "defines only a reverse pass. Give it a custom_jvp, or take adjoint() instead."
         )
     return tangent
@@ -90,6 +92,7 @@ def _cotangent(result: Any, seed: Any) -> Any:
 def _derive(
     staged: Staged, target: Target, seed: Seed, rule: Callable[..., Any], name: str
 ) -> Staged:
+    staged = staged.with_rules if isinstance(staged, WithoutRules) else staged
     jaxpr = with_shared_derivatives(tags.tagged(staged.jaxpr))
     count = len(staged.signature.arguments)
 

@@ -111,7 +111,7 @@ def test_it_is_of_the_contents_at_the_time_whatever_their_layout():
     assert before == ji.fingerprint(np.asfortranarray(array)) != ji.fingerprint(array.T)
     array[50, 50] = 0
     assert before != ji.fingerprint(array)
-    assert ji.fingerprint({"a": 1, "b": 2}) == ji.fingerprint({"b": 2, "a": 1})
+    assert ji.fingerprint({"a": 1, "b": 2}) != ji.fingerprint({"b": 2, "a": 1})
 
 
 def test_a_tracer_equals_only_itself_and_is_not_kept():

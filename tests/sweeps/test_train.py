@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 from helpers import assert_close, line_number
 
 import jaxinspect as ji
@@ -168,3 +169,63 @@ def test_results_can_be_stacked_and_still_be_printed():
     results = [ji.train(jnp.sum, lambda: jnp.ones(2), steps=1) for _ in range(2)]
     stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *results)
     assert stacked.optimized.shape == (2, 2) and repr(stacked) == "<Training, mapped>"
+
+
+@pytest.mark.parametrize("optimizer", ["adam", "adamw", optax.rmsprop])
+def test_a_keyword_of_the_cost_or_the_factory_is_not_for_optax(optimizer):
+    def cost(params, eps):
+        return jnp.sqrt((params["w"] - 3) ** 2 + eps)
+
+    options = {"optimizer": optimizer, "steps": 5}
+    got = ji.train(cost, lambda b1: {"w": b1}, eps=100.0, b1=0.1, **options)
+    expected = ji.train(lambda params: cost(params, 100.0), lambda: {"w": 0.1}, **options)
+    assert got.optimized == expected.optimized
+
+
+def test_a_learning_rate_that_the_cost_takes_is_said_not_to_reach_optax():
+    def run(**options):
+        def cost(params, learning_rate):
+            return params["w"]
+
+        return ji.train(cost, lambda: {"w": 0.0}, steps=1, learning_rate=0.5, **options).cost
+
+    with pytest.warns(UserWarning, match="optimiser does not get it"):
+        assert run() == pytest.approx(-0.01, rel=1e-3)
+    both = run(optimizer=lambda learning_rate: optax.adam(learning_rate))
+    assert both == pytest.approx(-0.5, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("wrap", "unwrap"),
+    [
+        (lambda m: m, lambda m: m),
+        (lambda m: {"net": m, "gain": 1.0}, lambda m: m["net"]),
+        (lambda m: (jnp.ones(2), [m]), lambda m: m[1][0]),
+    ],
+)
+def test_an_nnx_module_anywhere_gets_one_update_of_its_statistics_a_step(wrap, unwrap):
+    x = jnp.full((4, 2), 10.0)
+    model = wrap(nnx.BatchNorm(2, momentum=0.5, rngs=nnx.Rngs(0)))
+    result = ji.train(
+        lambda m: (unwrap(m)(x) - 1).var() + unwrap(m).bias[0],
+        lambda: model,
+        steps=2,
+        metrics=lambda m: unwrap(m)(-x).sum(),
+    )
+    assert unwrap(result.optimized).mean[...].tolist() == [7.5, 7.5]
+    assert unwrap(result.optimized).bias[0] < 0
+    assert unwrap(model).mean[...].tolist() == [0, 0]
+
+
+def test_a_module_that_is_in_two_places_stays_one():
+    shared = nnx.Linear(1, 1, rngs=nnx.Rngs(0))
+    result = ji.train(lambda m: m["a"].bias[0], lambda: {"a": shared, "b": shared}, steps=2)
+    assert result.optimized["a"] is result.optimized["b"]
+
+
+def test_random_streams_that_the_cost_is_given_move_on():
+    def cost(params, rngs):
+        return 0 * params["w"] + jax.random.normal(rngs.noise())
+
+    result = ji.train(cost, lambda: {"w": 0.0}, steps=3, rngs=nnx.Rngs(noise=0))
+    assert len(set(result.history)) == 3

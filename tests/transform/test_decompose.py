@@ -1,7 +1,5 @@
 """`decompose()` opens the calls that it is asked to, and keeps values and gradients."""
 
-import warnings
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -52,8 +50,7 @@ def program():
 @settings(max_examples=8)
 @given(programs)
 def test_a_generated_program_keeps_its_value_and_gradient(function):
-    with warnings.catch_warnings(action="ignore"):  # softplus has a rule that matters at 0.
-        after = ji.inspect(function, X).decompose()
+    after = ji.inspect(function, X).decompose()
 
     def both(f):
         return compiled(lambda x: (f(x), jax.grad(lambda x: f(x) @ X)(x)))(X)
@@ -62,7 +59,6 @@ def test_a_generated_program_keeps_its_value_and_gradient(function):
     assert_close(both(after), both(function), 1e-4)
 
 
-@pytest.mark.filterwarnings("ignore:.*drops its custom_jvp rule")
 @pytest.mark.parametrize("workload", [shallow_gpt, models.linen, models.equinox, models.cholesky])
 def test_a_models_gradient_is_the_same_opened(workload):
     loss, params, data = workload()
@@ -140,34 +136,23 @@ def test_equations_keep_their_lines_and_pairs():
     assert_close(after(X), jax.grad(loss)(X))
 
 
-def with_backward(rule):
-    @jax.custom_vjp
-    def gate(x):
-        return x
-
-    gate.defvjp(lambda x: (x, None), lambda _, g: (rule(g),))
-    return gate
-
-
-@pytest.mark.parametrize(
-    ("function", "words"),
-    [
-        (with_backward(lambda g: -g), "gate at .* changes the gradient at ordinary inputs"),
-        (with_backward(lambda g: jnp.clip(g, -5, 5)), "for large cotangents"),
-        (with_backward(lambda g: 1 / 0), "may change the gradient"),
-        (jax.nn.relu, r"changes the gradient at 0\. .*exclude=\['relu'\]"),
-    ],
-)
-def test_a_rule_that_matters_gets_a_warning(function, words):
-    with pytest.warns(UserWarning, match=rf"test_decompose.py:\d+: .*{words}"):
-        after = ji.inspect(lambda x: function(x), X).decompose()
-    assert len(after.notes) == 1
+def test_an_opened_rule_still_gives_every_derivative():
+    band = jax.custom_vjp(lambda x: x)
+    band.defvjp(lambda x: (x, x), lambda x, g: (jnp.where((x > 5) & (x < 6), 0.0, g),))
+    after = ji.inspect(lambda x: squash(band(x) / 8), 5.5).decompose()
+    assert not calls(after) and "Derivatives still use it" in after.notes[0]
+    for program in (after, after.decompose()):
+        assert program.adjoint()(5.5) == jax.grad(program)(5.5) == 0
+        assert program.adjoint()(4.0) > 0
+    assert "squash" not in calls(after.adjoint())
+    assert ji.inspect(jax.nn.relu, 0.0).decompose().tangent()(0.0) == 0
 
 
-@pytest.mark.filterwarnings("error")
-def test_a_rule_that_agrees_with_its_body_gets_only_a_note():
-    after = ji.inspect(with_backward(lambda g: g), X).decompose()
-    assert "same gradient" in after.notes[0]
+def test_the_source_of_an_opened_rule_runs_but_refuses_a_derivative():
+    main = main_of(ji.inspect(jax.nn.relu, 0.0).decompose())
+    assert main(2.0) == 2
+    with pytest.raises(TypeError, match="needs a custom rule"):
+        jax.grad(main)(0.0)
 
 
 def test_a_jit_that_places_arrays_stays_closed(mesh):

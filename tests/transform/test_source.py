@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 from generated import compiled, forward_programs, main_of, programs
 from helpers import assert_close
 from hypothesis import given, settings
@@ -18,6 +19,7 @@ from jax import export, lax
 from workloads import models
 
 import jaxinspect as ji
+from jaxinspect.transform.source import python_source
 
 X = np.linspace(0.5, 2.0, 4, dtype=np.float32)
 SEED = np.array([1.0, -2.0, 0.5, 3.0], np.float32)
@@ -145,15 +147,145 @@ def test_custom_rules_are_kept_for_a_gradient_of_main():
     assert "kept(" not in program.source()
 
 
-def test_a_rule_that_cannot_be_traced_is_said_to_be_gone():
+def test_a_rule_that_cannot_be_traced_refuses_a_derivative():
     @jax.custom_jvp
     def frozen(x):
         return 2 * x
 
     frozen.defjvp(lambda *_: 1 / 0)
-    program = ji.inspect(frozen, X)
-    assert_close(main_of(program)(X), 2 * X)
-    assert "custom_jvp rule in the program, but not here" in program.source()
+    main = main_of(ji.inspect(frozen, X))
+    assert_close(main(X), 2 * X)
+    with pytest.raises(TypeError, match="needs a custom rule that the module lacks"):
+        pulled_back(main)
+
+
+def test_rules_within_rules_give_the_higher_derivatives():
+    slope = jax.custom_jvp(lambda x: x)
+    slope.defjvp(lambda x, dx: (slope(*x), 2 * slope(*x) * dx[0]))
+    rounded = jax.custom_jvp(lambda x: jnp.round(x))
+    rounded.defjvp(lambda x, dx: (rounded(*x), dx[0] * slope(*x)))
+    program = ji.inspect(rounded, 1.3)
+    assert_close(jax.grad(jax.grad(jax.grad(main_of(program))))(1.3), 5.2)
+    assert_close(jax.grad(main_of(program.adjoint()))(1.3), 2.6)
+
+
+@pytest.mark.parametrize("calls_itself", [False, True])
+def test_a_second_derivative_goes_through_a_forward_rule_as_the_programs_does(calls_itself):
+    gate = jax.custom_vjp(lambda x: jnp.sin(x))
+    gate.defvjp(lambda x: (gate(x) if calls_itself else jnp.sin(x), None), lambda _, g: (3 * g,))
+
+    def function(x):
+        return gate(x) ** 2
+
+    main = main_of(ji.inspect(function, 0.5))
+    assert_close(jax.grad(jax.grad(main))(0.5), jax.grad(jax.grad(function))(0.5))
+
+
+def test_an_endless_chain_of_rules_ends_in_a_refusal():
+    def order(n):
+        function = jax.custom_jvp(lambda x: x + n)
+        function.defjvp(lambda x, dx: (function(*x), dx[0] * order(n + 1)(*x)))
+        return function
+
+    third = jax.grad(jax.grad(jax.grad(main_of(ji.inspect(order(0), 1.0)))))
+    assert third(1.0) == 4
+    with pytest.raises(TypeError, match="needs a custom rule"):
+        jax.grad(third)(1.0)
+
+
+LAYERS = [{"w": X}, {"w": X}]
+
+
+@pytest.mark.parametrize(
+    ("traced", "given", "words"),
+    [
+        (X, np.ones(8, "float32"), r"x is float32\[8\], but was traced as float32\[4\]"),
+        (X, np.ones(4, "int32"), r"x is int32\[4\]"),
+        (LAYERS, [{"w": X}, {"w": X[:2]}], r"x\[1\]\['w'\] is float32\[2\]"),
+        (LAYERS, [*LAYERS, {"w": X}], "x has 3 arrays, but was traced with 2"),
+        ({"a": X}, {"b": X}, r"x\['b'\] is float32\[4\], but was traced as None"),
+        (None, X, "x has 1 arrays, but was traced with 0"),
+        ([X, jnp.sin], [X, jnp.cos], "The static part of x"),
+        ([X, lambda x: x + 1], [X, lambda x: x + 2], "The static part of x"),
+    ],
+)
+def test_main_refuses_what_it_was_not_traced_for_even_if_it_reads_none_of_it(traced, given, words):
+    main = main_of(ji.inspect(lambda x: len(jax.tree.leaves(x)), traced))
+    assert main(traced) == len(jax.tree.leaves(traced))
+    with pytest.raises(TypeError, match=words):
+        main(given)
+
+
+def test_main_refuses_other_static_values():
+    class Settings:
+        gain = 0
+
+    settings, other = Settings(), Settings()
+    settings.gain, other.gain = 2, 3
+    scaled = jax.jit(lambda x, train, s: x * train * s.gain, static_argnums=(1, 2))
+    main = main_of(ji.inspect(scaled, 1.0, True, settings))
+    assert main(1.0, True, settings) == 2
+    with pytest.raises(TypeError, match="train is False, but was traced as True"):
+        main(1.0, False, settings)
+    with pytest.raises(TypeError, match="s is <"):
+        main(1.0, True, other)
+
+
+@pytest.mark.filterwarnings("ignore:'.value' access")
+def test_main_takes_another_nnx_model_but_not_in_another_mode():
+    def make(seed):
+        rngs = nnx.Rngs(seed)
+        return nnx.Sequential(nnx.Linear(4, 4, rngs=rngs), nnx.Dropout(0.5, deterministic=True))
+
+    main, other = main_of(ji.inspect(lambda model, x: model(x), make(0), X)), make(1)
+    assert_close(main(other, X), other(X))
+    other.train()
+    with pytest.raises(TypeError, match="The static part of model"):
+        main(other, X)
+
+
+def swapped(a, b):
+    product = a * b
+    sine = jnp.sin(a)
+    return sine, product
+
+
+def table(a):
+    return {"used": jnp.cos(a), "unused": jnp.exp(a)}
+
+
+def squashed(a):
+    result = jnp.tanh(a)
+    jnp.exp(a)
+    return result
+
+
+def regularised(w, x):
+    sine, product = swapped(w, x)
+    data = jnp.sum(squashed(sine * table(product)["used"]) ** 2)
+    return data + 0.1 * jnp.abs(w).sum()
+
+
+@pytest.mark.parametrize("derive", [lambda x: x, ji.Program.adjoint, ji.Program.tangent])
+@pytest.mark.parametrize("wrap", [lambda x: x, jax.jit], ids=["plain", "jitted"])
+def test_a_function_with_the_users_name_returns_what_theirs_does(derive, wrap):
+    module = {}
+    exec(derive(ji.inspect(wrap(regularised), X, SEED)).source(), module)
+    functions = [(regularised, X, SEED), (swapped, X, SEED), (squashed, X), (table, X)]
+    named = [x for x in functions if x[0].__name__ in module]
+    assert len(named) == (0 if derive is ji.Program.tangent else 3)
+    for function, *arguments in named:
+        expected = jax.tree.leaves(function(*arguments))
+        got = jax.tree.leaves(module[function.__name__](*arguments))
+        assert_close(got[: len(expected)], expected)
+
+
+def test_every_loop_can_be_written_as_a_scan():
+    program = ji.inspect(lambda x: lax.scan(lambda c, y: (c + y, c), 0.0, x)[1], X)
+    module = {}
+    exec(text := python_source(program._staged, program.graph, compiles_loops=True).text, module)
+    assert "for i in" not in text
+    assert_close(module["main"](X), program(X))
 
 
 def test_a_print_in_a_branch_in_a_loop_sees_numbers(capsys):

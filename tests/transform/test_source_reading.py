@@ -56,8 +56,8 @@ def test_an_adjoint_names_adjoints_and_lines_and_accumulates():
 
 
 def test_a_tangent_is_named_after_its_value():
-    lines = definitions(ji.inspect(wave, 2.0, 3.0).tangent())["wave"]
-    assert lines[0] == "def wave(x, gain, dx):"
+    lines = definitions(ji.inspect(wave, 2.0, 3.0).tangent())["dwave"]
+    assert lines[0] == "def dwave(x, gain, dx):"
     assert "dheight = dphase * jnp.cos(phase)" in lines
 
 

@@ -58,7 +58,7 @@ def _scan(op: Operation, statement: Statement, lower: Lower) -> str:
     passing(statement, op.operands, step)
     count = len(statement.targets)
     statement.stacked = {target: Symbol() for target in statement.targets[carried:]}
-    if not 0 < length <= MAX_PYTHON_STEPS:
+    if not 0 < length <= op.max_python_steps:
         groups = ", ".join(map(tuple_of, (constants, start, rows)))
         code = f"{op.namespace.helper('compiled_loop')}(_f0, {groups}, {length}, {reverse})"
         return assigning(statement, code + "[0]" * (count == 1))

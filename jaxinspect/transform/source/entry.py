@@ -1,15 +1,18 @@
 """The function `main`, which takes and returns what the Program does."""
 
+from dataclasses import replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from ...compat.functions import Invocation
+from ...compat.jaxprs import struct_of
 from ...model import Graph
 from ..arguments import named_arguments
+from ..custom_rules import WithoutRules
 from ..seeds import Seed
 from ..staging import Staged
+from .checks import has_static_part, static_text, type_text, types_in
 from .ir import Function, Statement, Symbol
 from .literals import dtype_text
 from .lowering import Lowering
@@ -51,15 +54,11 @@ class Entry:
 
     def _take_arguments(self) -> None:
         signature = self._staged.signature
-        call, (args, kwargs) = (
-            signature.call,
-            signature.rebuild(stand_ins(len(signature.arguments))),
-        )
-        named = list(
-            named_arguments(
-                Invocation(call.function, args, kwargs, call.static_numbers, call.static_names)
-            )
-        )
+        count = len(signature.arguments)
+        args, kwargs = signature.rebuild(stand_ins(count))
+        named = list(named_arguments(replace(signature.call, args=args, kwargs=kwargs)))
+        typed = signature.rebuild([struct_of(x) for x in self._staged.jaxpr.in_avals[:count]])
+        typed_trees = [*typed[0], *(typed[1][name] for name in sorted(kwargs))]
         fixed = {x for x in kwargs if identifier(x) == x and x not in self._taken}
         self._taken |= fixed | ({self._seed.name} if self._seed else set())
         for index, (name, tree, is_static) in enumerate(named):
@@ -69,15 +68,42 @@ class Entry:
             else:
                 self._header["rest"] = ["**keywords"]
                 self.function.statements.append(Statement(f"keywords[{str(name)!r}]", [], [given]))
-            tree = None if is_static else jax.tree.map(lambda x: None if callable(x) else x, tree)
-            if jax.tree.leaves(tree):
-                is_leaf = jax.tree_util.treedef_is_leaf(jax.tree.structure(tree))
-                code = "jnp.asarray(_0)" if is_leaf else f"{self._namespace.helper('arrays')}(_0)"
-                root = self._convert(code, [given], given.hint)
-                self._inputs |= take_apart(root, tree, self.function)
-                if not is_leaf:
-                    self._like.setdefault(jax.tree.structure(tree), root)
+            self._take_argument(given, name, tree, typed_trees[index], is_static)
+        if self._header["rest"]:
+            others = sorted(str(x) for x in kwargs if x not in fixed)
+            self._check_static("sorted(keywords)", [], "keywords", others)
         self._namespace.taken |= self._taken
+
+    def _take_argument(
+        self, given: Symbol, name: str, tree: Any, typed: Any, is_static: bool
+    ) -> None:
+        """`tree` has a stand-in for each array, and `typed` has its shape and dtype."""
+        if is_static:
+            self._check_static("_0", [given], name, tree)
+            return
+        if has_static_part(typed):
+            code = "jax.tree.map(lambda x: x if callable(x) else None, _0)"
+            functions = jax.tree.map(lambda x: x if callable(x) else None, typed)
+            self._check_static(code, [given], f"The static part of {name}", functions)
+        tree, typed = (jax.tree.map(lambda x: None if callable(x) else x, y) for y in (tree, typed))
+        count, helper = len(jax.tree.leaves(tree)), self._namespace.helper
+        is_leaf = count == jax.tree.structure(tree).num_nodes == 1
+        if is_leaf:
+            code = f"{helper('array')}(_0, {name!r}, {type_text(typed)!r})"
+        else:
+            table = self._namespace.define(f"{given.hint.upper()}_TYPES", repr(types_in(typed)))
+            code = f"{helper('arrays')}(_0, {name!r}, {table}, {count})"
+        if isinstance(self._staged, WithoutRules):
+            code = f"jax.tree.map({helper('no_derivative')}, {code})"
+        root = self._convert(code, [given], given.hint)
+        if count:
+            self._inputs |= take_apart(root, tree, self.function)
+        if count and not is_leaf:
+            self._like.setdefault(jax.tree.structure(tree), root)
+
+    def _check_static(self, code: str, operands: list[Symbol], name: str, value: Any) -> None:
+        call = f"{self._namespace.helper('check_static')}({code}, {name!r}, {static_text(value)!r})"
+        self.function.statements.append(Statement(call, operands, [], has_effects=True))
 
     def _take_seed(self, seed: Seed, inputs: list[Symbol]) -> list[Symbol]:
         given = Symbol(seed.name)

@@ -1,10 +1,60 @@
 """The text of the functions that a module gets a copy of, if it uses them."""
 
 HELPERS = {
-    "arrays": '''
-def arrays(tree):
-    """An argument's numbers and NumPy arrays as JAX arrays, without any functions in it."""
-    return jax.tree.map(lambda x: None if callable(x) else jnp.asarray(x), tree)
+    "array": '''
+def array(x, name, traced):
+    """An argument as a JAX array. The code below is right only for the type that was traced."""
+    x = jnp.asarray(x)
+    if (given := f'{x.dtype}{list(x.shape)}') != traced:
+        raise TypeError(f'{name} is {given}, but was traced as {traced}. Inspect it again.')
+    return x
+''',
+    "arrays": r'''
+def arrays(tree, name, traced, count):
+    """The same for each array of a pytree. In a path of `traced`, # is any number."""
+    def check(steps, x):
+        path = jax.tree_util.keystr(steps)
+        return array(x, name + path, traced.get(path) or traced.get(re.sub(r'\d+', '#', path)))
+    tree = jax.tree.map(lambda x: None if callable(x) else x, tree)
+    if (given := len(jax.tree.leaves(tree))) != count:
+        raise TypeError(f'{name} has {given} arrays, but was traced with {count}.')
+    return jax.tree.map_with_path(check, tree)
+''',
+    "describe": r'''
+def describe(value):
+    """A static value, or the static part of a pytree, as text. A long one ends in a checksum."""
+    def spell(x, depth=4):
+        if not depth or hasattr(x, 'shape') or isinstance(x, type(re)):
+            return ''
+        if hasattr(x := getattr(x, '__wrapped__', x), '__code__'):
+            constants = [y for y in x.__code__.co_consts if not hasattr(y, 'co_code')]
+            held = [spell(cell.cell_contents, depth - 1) for cell in x.__closure__ or ()]
+            return f'{x.__name__}{x.__code__.co_names, x.__code__.co_code, constants, held}'
+        fields = getattr(x, '__dict__', {}) if type(x).__repr__ is object.__repr__ else {}
+        return repr(x) + ''.join(f' {key}={spell(y, depth - 1)}' for key, y in fields.items())
+    leaves, structure = jax.tree.flatten(value)
+    text = ' '.join(filter(None, map(spell, leaves)))
+    text += '' if structure.num_nodes == len(leaves) == 1 else f' {structure}'
+    text = re.sub(r' at 0x\w+', '', text).strip()
+    return text if len(text) < 50 else f'{text[:36]}... {zlib.crc32(ascii(text).encode()):08x}'
+''',
+    "check_static": '''
+def check_static(value, name, traced):
+    """Tracing built these settings into the code below."""
+    if (given := describe(value)) != traced:
+        raise TypeError(f'{name} is {given}, but was traced as {traced}. Inspect it again.')
+''',
+    "no_derivative": '''
+@jax.custom_jvp
+def no_derivative(x):
+    """Marks where a custom rule of the program is missing here, so a derivative would be wrong."""
+    return x
+
+
+@no_derivative.defjvp
+def no_derivative_jvp(primals, tangents):
+    raise TypeError('This derivative needs a custom rule that the module lacks. Write the source '
+                    'of program.adjoint() or program.tangent() instead.')
 ''',
     "like": '''
 def like(container, children):
@@ -60,3 +110,10 @@ def compiled_loop(step, constants, carry, rows, length, reverse):
     return carry + stacked
 ''',
 }
+
+NEEDS = {
+    "arrays": ("array", "import re"),
+    "describe": ("import re", "import zlib"),
+    "check_static": ("describe",),
+}
+"""The other helpers and the imports that a helper uses."""

@@ -65,21 +65,15 @@ def connect(function: Function, needed: set[Symbol]) -> None:
             (callee,) = statement.functions
             made = [symbol for x in callee.walk() for symbol in x.targets]
             results = [x for x in made if x in live]
-            if results and all(x.is_saved for x in results):
-                results[:0] = _ignored_result(callee)
+            if callee.returns and (callee.is_users or all(x.is_saved for x in results)):
+                # A gradient may not need the value, but the user's function returns it.
+                results = [*callee.returns, *(x for x in results if x not in callee.returns)]
             connect(callee, set(results))
             callee.results = sorted(results, key=lambda symbol: symbol.is_saved)
             callee.parameters = _by_container(callee.needs())
             statement.operands, statement.targets = callee.parameters, callee.results
             statement.has_effects = any(x.has_effects for x in callee.walk())
         live.update(x for operand in statement.operands for x in operand.lineage())
-
-
-def _ignored_result(function: Function) -> list[Symbol]:
-    """A gradient may not need the value. Returning it anyway lets equal calls share a `def`."""
-    own = [x for x in function.walk() if x.node and not x.is_residual]
-    own = [x for x in own if x.targets and x.targets[0].is_primal] or own
-    return own[-1].targets[:1] if own else []
 
 
 def _by_container(symbols: Iterable[Symbol]) -> list[Symbol]:

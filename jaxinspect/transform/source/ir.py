@@ -116,9 +116,16 @@ class Function:
     """The call that it is the adjoint of."""
     rule: "tuple[str, Function] | None" = None
     """The kind of its custom derivative rule, and the rule."""
+    is_called_by_rule: bool = True
+    """For a `custom_vjp`, whether its forward rule calls it, rather than doing its work anew."""
     names: dict[Symbol, str] = field(default_factory=dict)
     nodes: list[int] = field(default_factory=list)
     """The nodes, such as a jit's, that its call stands for."""
+    returns: list[Symbol] | None = None
+    """What the Python function returned, where that is known."""
+    has_guessed_parameters: bool = False
+    fixed_name: str = ""
+    """Its name in the module, where its own rule must be able to call it."""
 
     @property
     def is_users(self) -> bool:

@@ -19,17 +19,16 @@ from .spelling import spell
 from .words import noun_for
 
 _INLINED = (*rewriting.CALLS, "remat2")
-_DOCS = {
-    "remat2": "Under jax.checkpoint in the program.",
-    "custom_jvp_call": "Has a custom_jvp rule in the program, but not here.",
-    "custom_vjp_call": "Has a custom_vjp rule in the program, but not here.",
-}
+_DOCS = {"remat2": "Under jax.checkpoint in the program."}
 
 
 class Lowering:
-    def __init__(self, namespace: Namespace, writes_rules: bool, is_rule: bool = False) -> None:
-        self.namespace = namespace
-        self.writes_rules, self.is_rule = writes_rules, is_rule
+    def __init__(
+        self, namespace: Namespace, max_python_steps: int, within: tuple[str, ...] = ()
+    ) -> None:
+        self.namespace, self._max_python_steps = namespace, max_python_steps
+        self.within = within
+        """The functions whose rules this is inside, outermost first."""
         self.stacks = Stacks()
         self.operands: dict[Value, Operand] = {}
         """What stands for each value of the graph."""
@@ -68,7 +67,7 @@ class Lowering:
             frames = frames_of(node, self.stacks.of(eqn.source_info.traceback).sites)
             if holder and len(frames) > 1 and frames[0].name == own:
                 holder.code = holder.code or frames[0].code
-                holder.name = holder.name if own == "lambda" or self.is_rule else frames[0].name
+                holder.name = holder.name if own == "lambda" or self.within else frames[0].name
                 frames = frames[1:]
             inputs = list(map(read, eqn.invars))
             outputs = self._equation(eqn, node, inputs, nest, (*outer, *frames))
@@ -84,12 +83,12 @@ class Lowering:
         nest: Nest,
         frames: tuple[Frame, ...],
     ) -> list[Operand]:
-        op = Operation(eqn, inputs, self.namespace)
+        op = Operation(eqn, inputs, self.namespace, self._max_python_steps)
         targets = [Symbol(noun_for(node.op), var.aval) for var in eqn.outvars]
         statement = Statement("", op.slots.operands, targets, node, frames[-1].site, node.location)
         statement.has_effects = bool(eqn.effects)
         is_custom = node.op in rewriting.CUSTOM_CALLS
-        if is_custom and self.writes_rules and rules.write(self, op, statement):
+        if is_custom and rules.write(self, op, statement):
             pass
         elif is_custom or (node.op in _INLINED and not rewriting.places_arrays(eqn)):
             return self._inline(eqn, node, inputs, nest, frames[:-1], frames[-1])
@@ -124,16 +123,14 @@ class Lowering:
         """A jit is filed like any Python call, so it takes pytrees and saves values like one."""
         ((_, jaxpr),) = jaxprs.bodies_of(eqn)
         function = Function(node.title or operation.name, doc=_DOCS.get(node.op, ""))
-        if self.is_rule and node.op in rewriting.CUSTOM_CALLS:
-            function.name += "_body"
         function.nodes, function.is_optional = [node.id], node.op in rewriting.CALLS
         frame = Frame(function, function.name, operation.site, node.location, function=function)
         frames = (*outer, operation, frame)
         return self.run(jaxpr, node.bodies[0], inputs, nest, frames, function)
 
-    def for_rule(self, outer: Sequence[CodeType]) -> "Lowering":
-        """A rule calls its own function, so the rules within rules are left out."""
-        lowering = Lowering(self.namespace, writes_rules=False, is_rule=True)
+    def for_rule(self, name: str, outer: Sequence[CodeType]) -> "Lowering":
+        """For the rule of the function that the module calls `name`."""
+        lowering = Lowering(self.namespace, self._max_python_steps, (*self.within, name))
         lowering.stacks = Stacks(outer)
         return lowering
 

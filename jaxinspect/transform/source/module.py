@@ -7,6 +7,7 @@ from ...model import Graph
 from ...model.collector import collector_paused
 from ..sites import at_user
 from ..staging import Staged
+from .control import MAX_PYTHON_STEPS
 from .derivatives import link_derivatives
 from .entry import Entry
 from .helpers import HELPERS
@@ -17,7 +18,9 @@ from .namespace import Namespace
 from .naming import Namer
 from .nesting import prune
 from .printing import Definition, Printer
+from .returns import find_returns
 from .shortcuts import drop_unread
+from .syntax import Syntax
 from .words import comment
 from .wrapping import wrap
 
@@ -39,17 +42,17 @@ class Source:
         return f"<Source: {len(self.text.splitlines()):,} lines>"
 
 
-def python_source(staged: Staged, graph: Graph) -> Source:
+def python_source(staged: Staged, graph: Graph, compiles_loops: bool = False) -> Source:
+    """With `compiles_loops`, every scan is a `lax.scan`, and none a Python loop."""
     _check(staged, graph)
     with collector_paused():
-        return _write(staged, graph)
+        return _write(staged, graph, compiles_loops)
 
 
-def _write(staged: Staged, graph: Graph) -> Source:
+def _write(staged: Staged, graph: Graph, compiles_loops: bool) -> Source:
     namespace = Namespace()
     entry = Entry(staged, namespace)
-    # In a derivative the rules have done their work, and would only be clutter.
-    lowering = Lowering(namespace, writes_rules=all(x.phase == "forward" for x in graph.nodes))
+    lowering = Lowering(namespace, 0 if compiles_loops else MAX_PYTHON_STEPS)
     entry.lower(graph, lowering)
     main = entry.function
     scopes = _scopes(main)
@@ -59,10 +62,12 @@ def _write(staged: Staged, graph: Graph) -> Source:
     main.is_backward = False
     link_derivatives(main, lowering.operands, graph.nodes, {})
     entry.pack_result()
+    syntax = Syntax()
     for scope in scopes:
+        find_returns(scope, syntax, staged.name if scope is main else None)
         pair_adjoints(scope)
         connect(scope, {x for result in scope.results for x in result.lineage()})
-    Namer().name(main)
+    Namer(syntax, main.names).name(main)
     printer = Printer(namespace)
     printer.define(main, entry.signature)
     return _assemble(graph, namespace, printer.definitions)

@@ -4,7 +4,7 @@ import builtins
 from typing import Any
 
 from ...compat.homes import home_of
-from .helpers import HELPERS
+from .helpers import HELPERS, NEEDS
 from .keeping import keep
 from .words import comment, identifier, unused
 
@@ -16,7 +16,9 @@ RESERVED = frozenset({*UNSHADOWED, *HELPERS, "main", "kept", "keywords", "i", "s
 
 class Namespace:
     def __init__(self) -> None:
-        self.taken = {*RESERVED, *dir(builtins)}
+        self.taken = {*RESERVED, *dir(builtins), "re", "zlib", "no_derivative_jvp"}
+        self.rule_names: dict[Any, str] = {}
+        """The name of each function that has a custom rule, by what it and its rule compute."""
         self.imports: set[str] = set()
         self.helpers: set[str] = set()
         self.definitions: list[str] = []
@@ -32,6 +34,11 @@ class Namespace:
 
     def helper(self, name: str) -> str:
         self.helpers.add(name)
+        for needed in NEEDS.get(name, ()):
+            if needed in HELPERS:
+                self.helper(needed)
+            else:
+                self.imports.add(needed)
         return name
 
     def define(self, hint: str, code: str, remark: str = "") -> str:

@@ -2,6 +2,7 @@
 
 import itertools
 from collections import Counter
+from collections.abc import Mapping
 
 from ..sites import Site
 from ..tensors import tensor_of
@@ -13,8 +14,9 @@ _RESHAPING = ("broadcast_in_dim", "reshape", "convert_element_type")
 
 
 class Namer:
-    def __init__(self) -> None:
-        self._syntax = Syntax()
+    def __init__(self, syntax: Syntax, arguments: Mapping[Symbol, str]) -> None:
+        """`arguments` are the program's own, with their names."""
+        self._syntax, self._arguments = syntax, dict(arguments)
         self._given: dict[Symbol, str] = {}
         """The user's name for each value, in the latest function that has one for it."""
 
@@ -57,11 +59,15 @@ class Namer:
                     names[containers.pop(0)] = "self" if is_object else "params"
             # An argument that is passed on under its own name is the likeliest reading.
             for symbol in unnamed:
-                if symbol.aval is not None and (name := self._given.get(symbol, "")) in free:
+                name = self._given.get(symbol) or self._arguments.get(symbol, "")
+                if symbol not in names and name in free:
                     names[symbol] = free.pop(free.index(name))
+            containers = [x for x in containers if x not in names]
             rest = containers + [x for x in unnamed if x not in names and x.aval is not None]
             if len(rest) == len(free):
                 names.update(zip(rest, free, strict=True))
+                arrays = len(rest) - len(containers)
+                function.has_guessed_parameters = max(len(containers), arrays) > 1
         self._given.update({x: names[x] for x in function.parameters if x in names})
         for symbol in sorted(function.parameters, key=lambda x: x.prefix):
             if symbol not in names:

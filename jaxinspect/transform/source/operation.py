@@ -14,8 +14,12 @@ from .namespace import Namespace
 
 
 class Operation:
-    def __init__(self, eqn: Equation, operands: list[Operand], namespace: Namespace) -> None:
+    def __init__(
+        self, eqn: Equation, operands: list[Operand], namespace: Namespace, max_python_steps: int
+    ) -> None:
         self.eqn, self.operands, self.namespace = eqn, operands, namespace
+        self.max_python_steps = max_python_steps
+        """A longer scan is written as a `lax.scan`."""
         self.slots = Slots()
         self.args = [self.slots(operand) for operand in operands]
         """The code of each operand, as an array."""

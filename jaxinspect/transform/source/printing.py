@@ -37,7 +37,12 @@ class Printer:
                 statement.template = f"_f0({slots})"
             callees.append([self.define(callee).name for callee in statement.functions])
         rule = self.define(function.rule[1]).name if function.rule else ""
-        key = _structure(function, callees), rule, signature
+        key = (
+            _structure(function, callees),
+            rule,
+            signature,
+            function.fixed_name or _name_of(function),
+        )
         if key not in self._known:
             self._known[key] = self._write(function, callees, rule, signature)
             self.definitions.append(self._known[key])
@@ -51,12 +56,8 @@ class Printer:
     def _write(
         self, function: Function, callees: list[list[str]], rule: str, signature: str | None
     ) -> Definition:
-        stem = function.name.strip("_<>").removeprefix("nn.")
-        name = (
-            "main"
-            if signature is not None
-            else self._namespace.claim("b" * function.is_backward + stem)
-        )
+        name = "main" if signature is not None else function.fixed_name
+        name = name or self._namespace.claim(_name_of(function))
         templates = " ".join(x.template for x in function.statements)
         # Attributes and keywords hide nothing. Words in strings are avoided needlessly.
         avoided = set(re.findall(r"(?<![\w.'])([^\W\d]\w*)\b(?![='])", templates))
@@ -69,9 +70,29 @@ class Printer:
         if function.rule and function.rule[0] == "custom_jvp":
             lines += ["", "", f"{name}.defjvp({rule})"]
         elif function.rule:
-            lines += ["", "", f"{name}.defvjp(lambda *args: ({name}(*args), args), {rule})"]
+            forward = name if function.is_called_by_rule else f"{name}.fun"
+            lines += ["", "", f"{name}.defvjp(lambda *args: ({forward}(*args), args), {rule})"]
         places = {index: len(head) + place for index, place in layout.places.items()}
         return Definition(name, lines, places)
+
+
+def _name_of(function: Function) -> str:
+    """The user's name only for what takes and returns what the user's function does."""
+    stem = function.name.strip("_<>").removeprefix("nn.")
+    if function.is_backward:
+        return f"b{stem}"
+    if not function.is_users:
+        return stem
+    if any(x.prefix == "d" for x in function.results):
+        return f"d{stem}"
+    returns, names = function.returns, {function.names[x] for x in function.parameters}
+    is_same_result = returns is not None and function.results[: len(returns)] == returns
+    declared = parameters_of(function.code)
+    # With another number of parameters, a call that is meant for the user's function fails.
+    is_mistakable = len(function.parameters) == len(declared) and (
+        function.has_guessed_parameters or not names <= {*declared, "params"}
+    )
+    return stem if is_same_result and not is_mistakable else f"{stem}_traced"
 
 
 def _own(function: Function, signature: str | None) -> set[str]:

@@ -1,12 +1,15 @@
 """Writes out custom derivative rules, so that `jax.grad(main)` is the program's gradient."""
 
+from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any
 
 import jax
 
 from ...compat import jaxprs, rewriting
+from ...compat.digests import digest_of
 from ...compat.jaxprs import Equation
 from ..custom_rules import differentiable_operands, example_of, is_inexact, pullback, varying
+from ..exact import ADDRESS
 from ..graph import build_graph
 from .control import assigning, passing
 from .ir import Function, Statement, Symbol, tuple_of
@@ -16,31 +19,66 @@ if TYPE_CHECKING:
     from .lowering import Lowering
 
 
+_DEEPEST = 3
+"""Of rules that call functions with other rules. Some such chains never end."""
+_NO_RULE = "Has a custom rule in the program, but not here, so it refuses a derivative."
+
+
 def write(lowering: "Lowering", op: Operation, statement: Statement) -> bool:
-    """Fills in the statement of a custom call, unless its rule cannot be traced."""
+    """Fills in the statement of a custom call, unless it has nothing to differentiate."""
     eqn, node = op.eqn, statement.node
     if node is None or not differentiable_operands(eqn) or not eqn.outvars:
         return False
-    is_forward = node.op == "custom_jvp_call"
-    try:
-        traced = _trace_jvp(eqn) if is_forward else _trace_vjp(eqn)
-    except Exception:  # Some rules exist only to raise. The function's docstring says it is gone.
-        return False
     ((_, jaxpr),) = jaxprs.bodies_of(eqn)
+    arguments = list(op.args)
+    traced = _trace_rule(eqn)
+    key = traced and (node.title, *(_exactly(x) for x in (jaxpr, traced)))
+    if (name := lowering.namespace.rule_names.get(key, "")) in lowering.within:
+        for target in statement.targets:
+            target.hint = f"{name}_out"
+        statement.template = f"{name}({', '.join(arguments)})"
+        return True
     function = lowering.function(jaxpr, node.bodies[0], node.title or "function")
+    if traced is None or len(lowering.within) >= _DEEPEST:
+        function.doc = _NO_RULE
+        for index in differentiable_operands(eqn):
+            arguments[index] = f"{op.namespace.helper('no_derivative')}({arguments[index]})"
+    else:
+        stem = function.name.strip("_<>")
+        function.fixed_name = op.namespace.rule_names[key] = name or op.namespace.claim(stem)
+        _add_rule(lowering, function, eqn, traced)
+    passing(statement, op.operands, function)
+    statement.functions, statement.kind = [function], "block"
+    statement.template = assigning(statement, f"_f0({', '.join(arguments)})")
+    return True
+
+
+def _add_rule(lowering: "Lowering", function: Function, eqn: Equation, traced: Any) -> None:
+    is_forward = eqn.primitive.name == "custom_jvp_call"
     outer = [site.code for site in lowering.stacks.of(eqn.source_info.traceback).sites]
     body = build_graph("rule", jaxprs.equations_of(traced), outer=outer).body
-    rule = lowering.for_rule(outer).function(traced, body, "rule")
+    rule = lowering.for_rule(function.fixed_name, outer).function(traced, body, "rule")
     for inner in _statements(rule):
         inner.node = None  # These nodes are in no graph of the user's.
     (_fit_jvp if is_forward else _fit_vjp)(rule, eqn)
-    rule.name = f"{function.name}_{'jvp' if is_forward else 'bwd'}"
+    rule.name = f"{function.fixed_name}_{'jvp' if is_forward else 'bwd'}"
     rule.code = None
-    function.rule = node.op.removesuffix("_call"), rule
-    passing(statement, op.operands, function)
-    statement.functions, statement.kind = [function], "block"
-    statement.template = assigning(statement, f"_f0({', '.join(op.args)})")
-    return True
+    function.rule = eqn.primitive.name.removesuffix("_call"), rule
+    function.is_called_by_rule = any(x.op == "custom_vjp_call" for x in body.nodes)
+
+
+def _exactly(jaxpr: Any) -> Hashable:
+    """A jaxpr's text leaves out the contents of its constants."""
+    bodies = [jaxpr, *(x for path in jaxprs.walk(jaxpr) for _, x in jaxprs.bodies_of(path[-1]))]
+    consts = [x for body in bodies for x in getattr(body, "consts", ())]
+    return ADDRESS.sub("", str(jaxpr)), *(digest_of(x) or id(x) for x in consts)
+
+
+def _trace_rule(eqn: Equation) -> Any | None:
+    try:
+        return _trace_jvp(eqn) if eqn.primitive.name == "custom_jvp_call" else _trace_vjp(eqn)
+    except Exception:  # Some rules exist only to raise.
+        return None
 
 
 def _trace_jvp(eqn: Equation) -> Any:

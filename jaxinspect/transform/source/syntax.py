@@ -2,9 +2,10 @@
 
 import ast
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from types import CodeType
 
+from ...compat.frames import Owner
 from ..sites import Site, Span
 from .ir import RETURNED
 
@@ -13,6 +14,8 @@ class _File:
     def __init__(self, lines: Sequence[str]) -> None:
         self.expressions: dict[Span, ast.AST] = {}
         self.targets: dict[Span, list[str]] = {}
+        self.functions: dict[tuple[str, int], ast.FunctionDef] = {}
+        """By name and first line, as a code object has them."""
         try:
             with warnings.catch_warnings(action="ignore"):
                 tree = ast.parse("".join(lines))
@@ -22,6 +25,9 @@ class _File:
             if isinstance(node, ast.expr | ast.AugAssign):
                 self.expressions[_span(node)] = node
             match node:
+                case ast.FunctionDef():
+                    first = min(x.lineno for x in (node, *node.decorator_list))
+                    self.functions[node.name, first] = node
                 case (
                     ast.Assign(targets=[target, *_], value=value)
                     | ast.AnnAssign(target=target, value=ast.expr() as value)
@@ -52,6 +58,22 @@ class Syntax:
         """The variables that the expression is assigned to. A name is empty if it is unclear."""
         return self._file(site).targets.get(site.span, [])
 
+    def returned(
+        self, code: CodeType | None, sites: Sequence[Site | None]
+    ) -> list[ast.expr] | None:
+        """What a function may have returned, if it ran the expressions at `sites`.
+
+        None if it is not the user's, or its source is not at hand.
+        """
+        own = [x for x in sites if x and x.code is code and x.owner is Owner.USER]
+        if not (code and own):
+            return None
+        function = self._file(own[0]).functions.get((code.co_name, code.co_firstlineno))
+        if function is None:
+            return None
+        values = list(_returned(function))
+        return [x for x in values if any(is_within(site, x) for site in own)] or values
+
     def operands(self, site: Site) -> list[str]:
         """One name for each operand that may be an array. It is empty unless that is a variable."""
         match self._file(site).expressions.get(site.span):
@@ -80,6 +102,24 @@ class Syntax:
         if site.location.file not in self._files:
             self._files[site.location.file] = _File(site.location.lines)
         return self._files[site.location.file]
+
+
+def _returned(node: ast.AST) -> Iterator[ast.expr]:
+    for child in ast.iter_child_nodes(node):
+        if isinstance(child, ast.Return) and child.value:
+            value = child.value
+            yield from (value.body, value.orelse) if isinstance(value, ast.IfExp) else (value,)
+        elif not isinstance(child, ast.expr | ast.FunctionDef | ast.ClassDef):
+            yield from _returned(child)
+
+
+def is_within(site: Site, expression: ast.expr) -> bool:
+    line, last_line, column, last_column = (x or 0 for x in site.span)
+    start, end = (expression.lineno, expression.col_offset), expression.end_lineno or 0
+    return start <= (line, column) and (last_line, last_column) <= (
+        end,
+        expression.end_col_offset or 0,
+    )
 
 
 def parameters_of(code: CodeType | None) -> list[str]:

@@ -11,7 +11,7 @@ from jax._src import core, linear_util
 from jax._src.interpreters import ad
 from jax._src.interpreters import partial_eval as pe
 
-from . import hub, origins, tape
+from . import headroom, hub, origins, tape
 from .frames import Owner, is_jax, locals_of, outward
 from .functions import Invocation, name_of, owner_of_function
 from .origins import Origin
@@ -51,6 +51,7 @@ def install(undo: ExitStack) -> None:
 
     hub.patch(undo, plain, "__init__", wrap)
     undo.callback(_forget)
+    headroom.install(undo)
 
 
 def _forget() -> None:

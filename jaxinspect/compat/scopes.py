@@ -14,7 +14,7 @@ from typing import Any
 from jax._src import core
 from jax._src.interpreters import partial_eval as pe
 
-from . import hub, tape, tracers
+from . import headroom, hub, tape, tracers
 from .jaxprs import Equations, Var
 from .origins import Origin
 from .staged import Staged
@@ -94,6 +94,13 @@ class Scope:
             return None
         inputs = list(frame.invars if self.owns_jaxpr else self.names)
         return Equations(Staged(frame, self._start), inputs, names=self.names)
+
+    def count_equations(self) -> int:
+        """About how many `equations` would give, without copying them."""
+        if self.tape is not None:
+            return len(self.tape.eqns) - self._start
+        frame = self.frame()
+        return len(frame.tracing_eqns) - self._start if frame else 0
 
     def take_dropped(self) -> int:
         """How many equations the tape has had no room for since this was last asked."""
@@ -183,6 +190,7 @@ def _staging_trace(trace: Any) -> Any | None:
 
 
 def announce(origin: Origin, scope: Scope) -> Scope:
+    headroom.renew()
     scope.function_id = id(origin.function)
     scope.enter()
     hub.emit("scope_opened", scope, origin)

@@ -25,6 +25,7 @@ from .ledger import Ledger
 from .misses import Lookup
 
 _MAX_ERROR = 4000
+_MOST_IF_INTERRUPTED = 500
 
 
 @dataclass
@@ -111,6 +112,8 @@ class Traces:
             text = with_cell_names(f"{type(error).__name__}: {error}")
             trace.error = text.removesuffix(": ")[:_MAX_ERROR]
             trace.error_location = self._ledger.sites.locate(_raised_at(error))
+            if traced.is_users and not isinstance(error, Exception):
+                self._abandon(trace, scope.count_equations())
         elif not traced.is_users and self._is_own_gradient(scope):
             self._guests.note_gradient(scope, trace, traced.outer)
         # Should `grad` stop between its passes, the enclosing trace has its equations.
@@ -127,6 +130,16 @@ class Traces:
                 )
             equations.classes = traced.classes
             self._graphs.attach(trace, equations, outer=traced.outer, missed=scope.take_dropped())
+
+    def _abandon(self, trace: Trace, equations: int) -> None:
+        """Building the graph of a long trace would keep an interrupt waiting as long again."""
+        inside = {trace}
+        for other in self._ledger.log.traces:
+            if other.parent in inside:
+                inside.add(other)
+        if equations + sum(x.size for x in inside) > _MOST_IF_INTERRUPTED:
+            for each in inside:
+                each._graph, each.note = None, "Tracing was interrupted, so its graph was not kept."
 
     def staged(self, scope: Scope, jaxpr: Any, consts: Sequence[Any]) -> None:
         if traced := self._scopes.get(scope):

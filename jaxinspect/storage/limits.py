@@ -11,7 +11,7 @@ FREE_BYTES = 4 * 2**20
 CONTAINERS = 10_000_000
 """JSON arrays and objects, which take twenty times more memory than text."""
 JSON_DEPTH = 16
-DEPTH = 150
+DEPTH = 250
 """Of traces within traces, and of jaxprs within jaxprs."""
 CALL_DEPTH = 800
 """Of the Python calls and named scopes around one equation."""

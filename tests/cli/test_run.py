@@ -152,6 +152,22 @@ def test_a_script_that_handles_sigterm_once_lives_on(tmp_path):
     assert done.stderr.count("jit step") == 1
 
 
+def test_a_script_finds_the_signals_unclaimed(tmp_path):
+    (tmp_path / "job.py").write_text(
+        "import signal, sys\n"
+        "from signal import SIG_DFL, SIG_IGN, SIGHUP, SIGTERM, getsignal\n"
+        "print(getsignal(SIGTERM) is SIG_DFL, signal.signal(SIGTERM, SIG_IGN) is SIG_DFL)\n"
+        "signal.raise_signal(SIGTERM)\n"
+        "print(signal.signal(SIGTERM, SIG_DFL) is SIG_IGN, getsignal(SIGHUP))\n"
+        "if getsignal(SIGTERM) == SIG_DFL:\n"
+        "    signal.signal(SIGTERM, lambda *_: (print('checkpoint'), sys.exit(3)))\n"
+        "signal.raise_signal(SIGTERM)\n"
+    )
+    plain, done = (finished([*start, "job.py"], tmp_path) for start in ([sys.executable], RUN))
+    assert (done.returncode, done.stdout) == (3, plain.stdout)
+    assert done.stdout.startswith("True True\nTrue") and done.stdout.endswith("checkpoint\n")
+
+
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="It needs fork.")
 def test_child_processes_neither_report_nor_outlive_a_signal(tmp_path):
     (tmp_path / "pools.py").write_text(

@@ -48,7 +48,7 @@ class Mismatch:
         if self.node:
             place = f" at {self.node.location}" if self.node.location else ""
             text += (
-                f" They part at `{self.node.call.name}`{place} (node {self.node.id}), "
+                f" They part at node {self.node.id}, the `{self.node.op}`{place}, "
                 "where XLA's fused code rounds differently."
             )
         return printable(text)

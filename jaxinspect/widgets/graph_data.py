@@ -79,7 +79,7 @@ class _Encoder:
         }
 
     def _box(self, box: Box, parent: Box | None) -> Json:
-        data = {
+        data: Json = {
             "label": label_of(box),
             "caption": caption_of(box),
             "kind": box.kind,

@@ -12,7 +12,6 @@ from ..model.text import printable
 from ..sweeps.board import Board, Slot
 from ..sweeps.results import headline
 from ..sweeps.table import table_text
-from ..transform.cells import with_cell_names
 from . import cells
 from .panel import Panel
 from .still import new_marker
@@ -51,7 +50,7 @@ class _TableAndPanel(ipywidgets.VBox):  # type: ignore[misc]
             return {"note": "This task's panel opens when it has finished."}
         failure = result.traceback or ("" if result.error is None else headline(result.error))
         opened = {
-            "traceback": "\n".join(map(printable, with_cell_names(failure).rstrip().split("\n")))
+            "traceback": "\n".join(map(printable, failure.rstrip().split("\n")))
         }
         try:
             if result.recording is None:

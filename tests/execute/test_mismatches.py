@@ -55,7 +55,7 @@ def test_the_result_is_the_compiled_one_and_the_subtraction_is_named(how, compil
     assert (mismatch.node.op, mismatch.node.location.line) == ("sub", SUBTRACTION)
     assert mismatch.compiled == compiled[mismatch.index]
     assert mismatch.stepped == gap(A, A * A)[mismatch.index]
-    assert f"They part at `-` at test_mismatches.py:{SUBTRACTION}" in str(run.resume())
+    assert f"the `sub` at test_mismatches.py:{SUBTRACTION}" in str(run.resume())
 
 
 def test_a_nan_that_only_the_compiled_run_makes_is_shown(compiled):

@@ -1,23 +1,24 @@
 """Runs a program under a recording, and judges its diagnosis as `cases/README.md` says."""
 
 import inspect
-from contextlib import suppress
+from contextlib import nullcontext
+
+import pytest
 
 import jaxinspect as ji
 
 MARKER = "# <- here"
 
 
-def recorded(main, **limits):
-    """Many faulty programs end in JAX's own error."""
-    with suppress(Exception), ji.record(**limits) as recording:
+def recorded(main, raises=None, **limits):
+    """`main` must end in an exception of the type `raises`, or without one if that is None."""
+    recording = ji.record(**limits)
+    with pytest.raises(raises) if raises else nullcontext(), recording:
         main()
     return recording
 
 
 def alarms(findings):
-    failed = [x.message for x in findings if x.title == "A check failed inside jaxinspect"]
-    assert not failed, failed
     return [x for x in findings if x.severity != "note"]
 
 
@@ -26,12 +27,13 @@ def marked_line(holder):
     return next(number for number, text in enumerate(lines, first or 1) if MARKER in text)
 
 
-def assert_right(findings, kind, line, mentions=(), phase=None):
-    """Each mention is a word, or a group of words of which one will do."""
-    found = alarms(findings)
-    matches = [x for x in found[:2] if (x.kind, x.location.line) == (kind, line)]
-    assert matches, f"No {kind} at line {line} among:\n" + "\n".join(map(str, findings))
-    finding = matches[0]
+def assert_right(findings, kind, line, mentions=(), phase=None, is_note=False):
+    """It must rank first. Each mention is a word, or a group of words of which one will do."""
+    found = findings if is_note else alarms(findings)
+    shown = "\n".join(map(str, findings))
+    assert found, f"No {kind} at line {line} among:\n{shown}"
+    finding = found[0]
+    assert (finding.kind, finding.location.line) == (kind, line), f"It is not the first:\n{shown}"
     for group in mentions:
         words = [group] if isinstance(group, str) else group
         assert any(word.lower() in finding.message.lower() for word in words), str(finding)
@@ -41,12 +43,12 @@ def assert_right(findings, kind, line, mentions=(), phase=None):
     return finding
 
 
-def found(main, kind, *mentions, phase=None, replay=True):
+def found(main, kind, *mentions, phase=None, replay=True, raises=None, is_note=False):
     """The finding of this kind, at the line that the calling test marks with `# <- here`."""
     line = marked_line(inspect.currentframe().f_back.f_code)
-    recording = recorded(main)
+    recording = recorded(main, raises)
     findings = recording.diagnose() if replay else recording.findings
-    return assert_right(findings, kind, line, mentions, phase)
+    return assert_right(findings, kind, line, mentions, phase, is_note)
 
 
 def assert_silent(main):

@@ -3,15 +3,14 @@
 import zipfile
 from pathlib import Path
 
-import pytest
+from hatchling import build
 
 ROOT = Path(__file__).parent.parent
 
 
 def test_the_wheel_has_the_whole_package_and_nothing_else(tmp_path, monkeypatch):
-    backend = pytest.importorskip("hatchling.build")
     monkeypatch.chdir(ROOT)
-    with zipfile.ZipFile(tmp_path / backend.build_wheel(str(tmp_path))) as wheel:
+    with zipfile.ZipFile(tmp_path / build.build_wheel(str(tmp_path))) as wheel:
         about = {Path(name).name: name for name in wheel.namelist() if ".dist-info/" in name}
         packed = set(wheel.namelist()) - set(about.values())
         entry_points = wheel.read(about["entry_points.txt"]).decode()

@@ -1,7 +1,7 @@
 """Reads the Python side of a callback from the parameters of its equation."""
 
 import functools
-from collections.abc import Hashable
+from collections.abc import Container, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -80,7 +80,8 @@ def host_of(primitive: str, params: dict[str, Any]) -> Host | None:
         return None
     kind, token = JAX_KINDS[primitive], token_of(primitive, params)
     if primitive == "debug_print":
-        return Host(kind, params["fmt"], None, token)
+        paths = _paths(params["in_tree"], dict(params["static_args"]))
+        return Host(kind, params["fmt"], None, token, Layout(paths=paths))
     flat = params["callback"]
     function = getattr(flat, "callback_func", closure_of(flat).get("callback", flat))
     if isinstance(function, Declared):
@@ -90,7 +91,32 @@ def host_of(primitive: str, params: dict[str, Any]) -> Host | None:
         and function.func is debugging._format_print_callback
     ):
         return Host("debug.print", function.args[0], None, token)
-    return Host(kind, name_of(function), function, token, Layout(getattr(flat, "in_tree", None)))
+    closure = closure_of(flat)
+    tree = getattr(flat, "in_tree", None)
+    paths = _paths(tree or closure.get("in_tree"), closure.get("static_args", ()))
+    return Host(kind, name_of(function), function, token, Layout(tree, paths))
+
+
+def _paths(tree: Any, static: Container[int]) -> tuple[str, ...]:
+    """Of the arrays among `(args, kwargs)`. `static` are the positions of the other leaves."""
+    if tree is None:
+        return ()
+    args, kwargs = tree.children()
+    named = [("args", args), *zip(kwargs.node_data()[1], kwargs.children(), strict=True)]
+    paths = (path for name, part in named for path in _leaf_paths(name, part))
+    return tuple(path for index, path in enumerate(paths) if index not in static)
+
+
+def _leaf_paths(path: str, tree: Any) -> Iterator[str]:
+    """From the structure alone, since rebuilding a container would run the user's code."""
+    if tree.node_data() is None:
+        yield path
+        return
+    kind, keys = tree.node_data()
+    for index, child in enumerate(tree.children()):
+        step = f"[{keys[index]!r}]" if kind is dict else f"[{index}]"
+        is_named = issubclass(kind, tuple) and hasattr(kind, "_fields")
+        yield from _leaf_paths(path + (f".{kind._fields[index]}" if is_named else step), child)
 
 
 def _of_catalyst(params: dict[str, Any]) -> Host:

@@ -3,16 +3,19 @@
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
-from ..compat.frames import locals_of
+from ..compat.frames import Owner, locals_of
+from ..compat.functions import code_of, owner_of_function
 from ..compat.hosts import JAX_KINDS, host_of
 from ..compat.scopes import Scope
-from ..model import Callback, Finding, Sample
+from ..model import Callback, Finding, Location, Sample
 from ..recorder.samples import MISFIT
 from ..transform.sites import Site
 from .check import Evidence
 from .errors.failure import Failure
 from .errors.watch import ErrorCheck, Explanation
+from .runtime_checks import failed_check
 from .sentences import clipped, joined, listed
 
 _TRANSFORMATIONS = (
@@ -50,8 +53,17 @@ class CallbackFaults(ErrorCheck):
 
     def __init__(self, evidence: Evidence) -> None:
         super().__init__(evidence)
-        self._surfaced: set[Callback] = set()
-        """Those whose failure the program has met as an exception."""
+        self._surfaced: dict[Callback, Location] = {}
+        """Those whose failure the program has met as an exception, and on which line."""
+        self._checks: set[str] = set()
+        """The names of the callbacks that a library has bound to test a value."""
+
+    def on_callback_ran(
+        self, primitive: str, params: dict[str, Any], _seconds: float, _args: Any, outcome: Any
+    ) -> None:
+        host = host_of(primitive, params) if isinstance(outcome, Exception) else None
+        if host and _is_check(host.function, outcome):
+            self._checks.add(host.name)
 
     def findings(self) -> Iterator[Finding]:
         failed = [x for x in self.log.callbacks if x.errors]
@@ -66,6 +78,9 @@ class CallbackFaults(ErrorCheck):
 
     def _of_call(self, callback: Callback, sample: Sample) -> Finding:
         assert sample.error
+        if callback.name in self._checks:
+            raised_at = self._surfaced.get(callback)
+            return failed_check(callback, sample.error, self.log.traces, raised_at)
         headline, *frames = sample.error.split("\n")
         subject = f"The callback `{callback.name}` ({callback.kind})"
         given = listed([f"{path} = {text}" for path, text in sample.arguments.items()], 2)
@@ -83,10 +98,9 @@ class CallbackFaults(ErrorCheck):
             message = joined(
                 f"{subject} failed: {clipped(headline, 250).rstrip('.')}.", inside, given
             )
-            remedy = (
-                "Correct the function, or guard it against these arguments. It gets JAX arrays, "
-                "which are read-only: use `np.array(x)` for a copy to change."
-            )
+            remedy = "Correct the function, or guard it against these arguments."
+            if re.match(r"TypeError: JAX arrays are immutable|ValueError: .*read-only", headline):
+                remedy = "It gets JAX arrays, which are read-only. Change a copy: `np.array(x)`."
         finding = Finding(self.kind, "error", callback.location, title, message, remedy)
         finding.trace, finding.count = callback.trace, callback.errors
         finding.details = sample.arguments | sample.results | {"error": sample.error}
@@ -95,8 +109,8 @@ class CallbackFaults(ErrorCheck):
     def explain(self, failure: Failure, scope: Scope | None) -> Explanation | None:
         assert failure.site
         text = str(failure.error)
-        if failed := {x for x in self.log.callbacks if x.errors} - self._surfaced:
-            self._surfaced |= failed
+        if failed := {x for x in self.log.callbacks if x.errors} - self._surfaced.keys():
+            self._surfaced |= dict.fromkeys(failed, failure.site.location)
             return None
         if self._surfaced and re.search(r"CpuCallback|calling callback|Traceback", text):
             return None
@@ -121,6 +135,9 @@ class CallbackFaults(ErrorCheck):
         candidates = self.log.callbacks[::-1]
         if here := [x for x in candidates if x.location == failure.site.location]:
             return here[0]
+        line = failure.line_of_refused(*JAX_KINDS)
+        if there := [x for x in candidates if line and x.location == line]:
+            return there[0]
         if failure.site.callee.endswith(("callback", "debug.print")):
             return None  # It was refused before it was bound.
         for variables in map(locals_of, failure.beneath):
@@ -133,6 +150,16 @@ class CallbackFaults(ErrorCheck):
                 }
                 return next((x for x in candidates if x.name in names), None)
         return next((x for x in candidates if x.kind != "pure_callback"), None)
+
+
+def _is_check(function: Any, error: Exception) -> bool:
+    """Whether a library's closure raised by itself. A function that the user passed is no check."""
+    code, link = code_of(function), error.__traceback__
+    while link and link.tb_next:
+        link = link.tb_next
+    is_own = code is not None and link is not None and link.tb_frame.f_code is code
+    is_closure = code is not None and "<locals>" in code.co_qualname
+    return is_own and is_closure and owner_of_function(function) is Owner.LIBRARY
 
 
 def _written_name(site: Site) -> str | None:

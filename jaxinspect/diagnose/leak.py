@@ -17,6 +17,7 @@ from ..recorder.samples import spelled
 from .check import Evidence
 from .errors.failure import Failure
 from .errors.watch import ErrorCheck, Explanation
+from .library_state import holders_around, library_that_made, remedy_for
 from .python.places import Place, within
 from .python.reach import Reach, Touch
 from .sentences import joined
@@ -49,6 +50,8 @@ class Leaks(ErrorCheck):
         """A function that was seen to write nothing, by the scope around that search."""
         self._looks: Counter[Hashable] = Counter()
         self._escapes: list[_Escape] = []
+        self._holders: dict[str, dict[int, str]] = {}
+        """Those among a library's objects, by the name of the traced function."""
 
     def findings(self) -> Iterator[Finding]:
         if fatal := self.fatal():
@@ -70,6 +73,8 @@ class Leaks(ErrorCheck):
                 held = [x for x in within(write.place, closures=True) if scope.owns(x.value)]
                 if held:
                     self._escapes += self._escaped(held, write, scope, trace)
+            if scope.owns_jaxpr and (holders := holders_around(scope)):
+                self._holders[trace.name] = holders
         super().on_scope_closed(scope, error)
 
     def _writes(self, call: Invocation, scope: Scope) -> Iterable[Touch]:
@@ -134,7 +139,18 @@ class Leaks(ErrorCheck):
             kind, name = tracers.traced_function_of(tracer) or ("", "")
             owner = f"`{name}`, traced by {kind}" if name else "a transformed function"
             made = self._birthplace(tracer, None) or used
-            finding = self._finding(tracer, made, owner, failure.name_of(tracer), None)
+            library = library_that_made(tracer)
+            holder = failure.name_of(tracer)
+            # If the user's own expression spells the tracer, then the user has stored it.
+            if library and not any(x.value is tracer for x in failure.variables):
+                held = self._holders.get(name, {})
+                holder = holder or held.get(id(tracer)) or next(iter(held.values()), None)
+                finding = self._finding(tracer, made, owner, holder, None)
+                package = library.partition(".")[0]
+                finding.message += f" `{package}` made it and kept it, when this line called it."
+                finding.remedy = remedy_for(library, kind)
+            else:
+                finding = self._finding(tracer, made, owner, holder, None)
         else:
             finding = Finding(
                 self.kind, "error", used, "A tracer leaked", f"{failure.text}.", _REMEDY

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from ..compat import fastpath
-from ..compat.frames import frames_of, locals_of
+from ..compat.frames import Owner, frames_of, locals_of
 from ..compat.scopes import Scope
 from ..compat.tracers import birth_of, is_tracer
 from ..model import Finding, Location, Trace
@@ -16,8 +16,9 @@ from .errors.failure import Failure
 from .errors.lineage import Lineage, Source, lineage_of
 from .errors.refusals import refusal_of
 from .errors.watch import ErrorCheck, Explanation
+from .places import by_package
 from .python.places import ARRAYS, within
-from .sentences import joined, quoted
+from .sentences import clipped, joined, quoted
 
 _MOST_VALUES = 4
 _SHAPE = re.compile(r"[\[(][\d, ]*[\])]")
@@ -33,29 +34,43 @@ class TraceErrors(ErrorCheck):
 
     def explain(self, failure: Failure, scope: Scope | None) -> Explanation:
         assert failure.site
-        location, refusal = failure.site.location, refusal_of(failure.error)
+        location, refusal = failure.site.location, refusal_of(failure)
         values = (failure.offenders if refusal.need else []) or _operands(failure)
+        loop = failure.line_of_refused(refusal.primitive) if refusal.primitive else None
+        values = [] if loop else values
         lineages = [lineage_of(value, scope, self.traces) for value in values[:_MOST_VALUES]]
         described = [
-            self._describe(value, failure, lineage, is_needed=bool(refusal.need))
+            self._describe(value, failure, lineage, scope, is_needed=bool(refusal.need))
             for value, lineage in zip(values, lineages, strict=False)
         ]
         trace = self.traces.of(scope) if scope else self._latest_trace_at(location)
         if refusal.need:
             opening = f"{refusal.need}{_asked_by(failure)}."
+        elif loop:
+            opening = (
+                f"This gradient passes through the loop at {loop}, `{clipped(loop.text, 100)}`. "
+                "That is a `while_loop`, or a `fori_loop` with traced bounds, so its number of "
+                "steps is not known beforehand, and reverse-mode differentiation cannot save them."
+            )
         else:
             where = f", under {trace.kind} of `{trace.name}`" if trace else ""
             opening = f"{refusal.title}{where}. {type(failure.error).__name__}: {failure.text}."
         extras = _static_arguments(failure), _integer_leaves(failure)
         message = joined(opening, *dict.fromkeys(described), *extras)
         finding = Finding(self.kind, "error", location, refusal.title, message, refusal.remedy)
-        finding.trace = trace
-        finding.details = {"JAX says": f"{type(failure.error).__name__}: {failure.error}"}
+        finding.trace, finding.module = trace, failure.module
+        finding.library_lines = by_package((x.location for x in failure.library_sites), location)
+        label = "JAX says" if failure.raiser is Owner.JAX else "error"
+        finding.details = {label: f"{type(failure.error).__name__}: {failure.error}"}
+        if loop:
+            finding.library_lines, finding.related["the loop"] = (), loop
         if scope and trace and trace.location and trace.location != location:
             finding.related[f"call of {trace.name}"] = trace.location
         return partial(_with_path, finding, sorted({i for x in lineages for i in x.steps}))
 
-    def _describe(self, value: Any, failure: Failure, lineage: Lineage, is_needed: bool) -> str:
+    def _describe(
+        self, value: Any, failure: Failure, lineage: Lineage, scope: Scope | None, is_needed: bool
+    ) -> str:
         name, sources = failure.name_of(value), lineage.sources
         kind = spelled(value)
         if not is_needed:
@@ -70,6 +85,8 @@ class TraceErrors(ErrorCheck):
             links = [f"{_relation(x)} {_arguments(x)} under {x.trace.kind}" for x in sources]
             return f"{subject}: it {', which '.join(links)}."
         made = self.sites.locate(frames_of(birth_of(value)))
+        if scope and scope.is_eager:  # There, nothing is traced that no argument led to.
+            return f"{subject}: it comes from an argument that {scope.kind} transforms."
         if not lineage.steps or made is None:
             return f"{subject}."
         return (

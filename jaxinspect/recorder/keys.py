@@ -45,7 +45,11 @@ class Keys:
         family = tuple(_code_identity(layer) for layer in layers)
         hashed = static | (arguments.metadata if arguments else {})
         hashes = {path: _hash(value) for path, value in hashed.items()}
-        return Lookup(key, family, tuple(map(self.serial, identities)), hashes)
+        lookup = Lookup(key, family, tuple(map(self.serial, identities)), hashes)
+        if origin.call and origin.jit_call and len(origin.jit_call.args) == len(origin.call.args):
+            names = (name for name, *_ in named_arguments(origin.call))
+            lookup.by_keyword = {name: name in origin.jit_call.kwargs for name in names}
+        return lookup
 
     def serial(self, function: Any) -> int:
         return self._serials.setdefault(function, self._count.__next__)

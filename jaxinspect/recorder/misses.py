@@ -30,6 +30,8 @@ class Lookup:
     hashes: dict[str, int | None] = field(default_factory=dict)
     """Of the static values, and of the static data of containers."""
     entry: CacheEntry | None = None
+    by_keyword: dict[str, bool] = field(default_factory=dict)
+    """How each argument was passed, where the cache tells a keyword from a position."""
 
 
 def explain(now: Lookup, earlier: Sequence[Lookup]) -> tuple[str, Lookup] | None:
@@ -40,7 +42,10 @@ def explain(now: Lookup, earlier: Sequence[Lookup]) -> tuple[str, Lookup] | None
     if not same_function:
         return NEW_FUNCTION, earlier[-1]
     compared = [
-        (list(_changes(other.key, now.key)) or list(_unseen_changes(other, now)), other)
+        (
+            [*_moves(other, now), *_changes(other.key, now.key)] or [*_unseen_changes(other, now)],
+            other,
+        )
         for other in reversed(same_function)
     ]
     changes, nearest = min(compared, key=lambda pair: len(pair[0]) or float("inf"))
@@ -48,6 +53,13 @@ def explain(now: Lookup, earlier: Sequence[Lookup]) -> tuple[str, Lookup] | None
         return "its earlier entry is gone, or was made under other jit options", nearest
     extra = len(changes) - _MAX_CHANGES
     return "; ".join(changes[:_MAX_CHANGES]) + (f"; and {extra} more" if extra > 0 else ""), nearest
+
+
+def _moves(before: Lookup, after: Lookup) -> Iterator[str]:
+    ways = "by position", "by keyword"
+    for name, is_keyword in after.by_keyword.items():
+        if before.by_keyword.get(name, is_keyword) != is_keyword:
+            yield f"`{name}` was passed {ways[not is_keyword]}, now {ways[is_keyword]}"
 
 
 def _changes(old: Key, new: Key) -> Iterator[str]:

@@ -34,6 +34,8 @@ class Arguments:
         """What each custom container hands JAX as static. Its attributes say it more readably."""
         self.classes: dict[str, frozenset[str]] = {}
         """For each container that can be called, such as a layer, its class and its bases."""
+        self.layer_paths: dict[int, str] = {}
+        """The path of each of those, by its `id`."""
         self.jax_paths: dict[str, str] = {}
         """JAX's own path for each leaf, where that is another."""
         self._traced = None if traced is None else set(map(id, traced))
@@ -75,6 +77,7 @@ class Arguments:
         self.structure[path] = "None" if value is None else type(value).__name__
         if callable(value):
             self.classes[path] = frozenset(kind.__name__ for kind in type(value).__mro__)
+            self.layer_paths[id(value)] = path
         if static is not None and not isinstance(value, dict | tuple | list):
             self.metadata[path] = static
             steps = {step for step, _ in children}

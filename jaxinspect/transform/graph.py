@@ -178,7 +178,8 @@ class _Builder:
         node = Node(number, op, inputs, outputs, params, location, call, scopes, phase, None, title)
         node.safe_params, node.digest = safe_params, digest
         node.library_lines = self._library_lines(stack)
-        if context.holder and location is context.location:  # The user's line is further out.
+        is_users = stack.location and owner_of(stack.location.file) is Owner.USER
+        if context.holder and not is_users:  # The user's line is further out.
             node.library_lines += context.holder.library_lines
         self.nodes.append(node)
         is_differentiated = context.is_differentiated or marks.is_differentiated

@@ -1,18 +1,17 @@
 from contextlib import suppress
 from functools import partial
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from faults import faulty, healthy
+from faults import FROM_XLA, faulty, healthy
 from jax import lax
 
 fault = partial(faulty, "callback")
 VECTOR = jax.ShapeDtypeStruct((3,), jnp.float32)
 
 
-@fault("`solve`", "LinAlgError", "singular")
+@fault("`solve`", "LinAlgError", "singular", raises=FROM_XLA)
 def test_a_function_that_raises():
     def solve(x):
         return np.linalg.solve(np.zeros((3, 3)), x)
@@ -20,7 +19,7 @@ def test_a_function_that_raises():
     jax.jit(lambda x: jax.pure_callback(solve, VECTOR, x))(jnp.ones(3)).sum().item()  # <- here
 
 
-@fault("`check`", "too large", "call 3")
+@fault("`check`", "too large", "call 3", raises=FROM_XLA)
 def test_a_debug_callback_that_raises_late():
     def check(total):
         assert total < 2, "too large"
@@ -35,12 +34,12 @@ def test_a_debug_callback_that_raises_late():
         jax._src.dispatch.runtime_tokens.clear()
 
 
-@fault("argsort", "dtype", "int", "float32")
+@fault("argsort", "dtype", "int", "float32", raises=FROM_XLA)
 def test_the_wrong_dtype_outside_jit():
     jax.pure_callback(np.argsort, VECTOR, jnp.ones(3)).block_until_ready()  # <- here
 
 
-@fault("`both`", "2", "1", "outputs")
+@fault("`both`", "2", "1", "outputs", raises=FROM_XLA)
 def test_too_many_results():
     def both(x):
         return x, x
@@ -48,7 +47,7 @@ def test_too_many_results():
     jax.jit(lambda x: jax.pure_callback(both, VECTOR, x))(jnp.ones(3)).tolist()  # <- here
 
 
-@fault("`forgot`", "nothing", "None")
+@fault("`forgot`", "nothing", "None", raises=FROM_XLA)
 def test_no_result():
     def forgot(x):
         np.sin(x)
@@ -56,7 +55,7 @@ def test_no_result():
     jax.jit(lambda x: jax.pure_callback(forgot, VECTOR, x))(jnp.ones(3)).tolist()  # <- here
 
 
-@fault("`total`", "shape", "float32[2]")
+@fault("`total`", "shape", "float32[2]", raises=FROM_XLA)
 def test_a_function_that_does_not_broadcast():
     def total(x):
         return np.sum(x)
@@ -67,7 +66,7 @@ def test_a_function_that_does_not_broadcast():
     jax.vmap(apply)(jnp.ones((2, 3))).tolist()
 
 
-@fault("`host`", "vmap_method")
+@fault("`host`", "vmap_method", raises=NotImplementedError)
 def test_vmap_with_no_method():
     def host(x):
         return x
@@ -75,7 +74,7 @@ def test_vmap_with_no_method():
     jax.vmap(lambda x: jax.pure_callback(host, VECTOR, x))(jnp.ones((2, 3)))  # <- here
 
 
-@fault("`first`", "derivative")
+@fault("`first`", "derivative", raises=FROM_XLA)
 def test_a_gradient_through_an_inner_jit():
     def first(x):
         return x
@@ -88,7 +87,7 @@ def test_a_gradient_through_an_inner_jit():
     jax.grad(lambda x: inner(x).sum())(jnp.ones(3))
 
 
-@fault("`record`", "gradient")
+@fault("`record`", "gradient", raises=FROM_XLA)
 def test_a_gradient_through_an_io_callback():
     def record(x):
         pass
@@ -100,7 +99,7 @@ def test_a_gradient_through_an_io_callback():
     jax.grad(lambda x: lax.scan(body, x, jnp.ones(2))[0])(1.0)
 
 
-@fault("`record`", "vmap", "ordered")
+@fault("`record`", "vmap", "ordered", raises=FROM_XLA)
 def test_an_ordered_callback_under_vmap():
     def record(x):
         pass
@@ -111,18 +110,13 @@ def test_an_ordered_callback_under_vmap():
     jax.vmap(jax.jit(step))(jnp.ones(2))
 
 
-@fault("64")
+@fault("64", raises=FROM_XLA)
 def test_a_declared_dtype_that_is_not_enabled():
     wide = jax.ShapeDtypeStruct((3,), np.float64)
     jax.jit(lambda x: jax.pure_callback(np.sin, wide, x))(jnp.ones(3)).tolist()  # <- here
 
 
-@fault("negative")
-def test_an_equinox_check():
-    jax.jit(lambda x: eqx.error_if(x, x < 0, "It is negative."))(-1.0).item()  # <- here
-
-
-@faulty("trace-error", "`x`")
+@faulty("trace-error", "`x`", raises=jax.errors.TracerBoolConversionError)
 def test_a_function_that_is_merely_named_callback():
     def callback(x):
         return x or 1  # <- here
@@ -152,7 +146,7 @@ def test_a_failure_that_is_handled():
         jax.grad(lambda x: jax.pure_callback(np.sin, x, x))(1.0)
 
 
-@fault("`check`", "ZeroDivisionError")
+@fault("`check`", "ZeroDivisionError", raises=ZeroDivisionError)
 def test_a_callback_that_raises_under_an_eager_gradient():
     def check(x):
         return 1 / 0
@@ -164,6 +158,6 @@ def test_a_callback_that_raises_under_an_eager_gradient():
     jax.grad(loss)(1.0)
 
 
-@fault("`np.sort`", "64-bit")
+@fault("`np.sort`", "64-bit", raises=FROM_XLA)
 def test_a_callback_that_is_refused_before_it_is_bound():
     jax.pure_callback(np.sort, jax.ShapeDtypeStruct((3,), np.float64), jnp.ones(3))  # <- here

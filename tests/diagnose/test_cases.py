@@ -3,10 +3,22 @@
 import runpy
 from pathlib import Path
 
+import jax
 import pytest
 from diagnosing import MARKER, assert_right, assert_silent, recorded
+from faults import FROM_XLA
 
 CASES = sorted((Path(__file__).parent.parent / "cases").glob("*.py"))
+RAISES = {
+    "callback_without_derivative": ValueError,
+    "callback_wrong_shape": FROM_XLA,
+    "donation_used_again": FROM_XLA,
+    "leak_into_list": jax.errors.UnexpectedTracerError,
+    "leak_into_memo": jax.errors.UnexpectedTracerError,
+    "trace_error_carry_dtype": TypeError,
+    "trace_error_layer_width": TypeError,
+    "trace_error_python_branch": jax.errors.TracerBoolConversionError,
+}
 
 
 @pytest.mark.filterwarnings("ignore:Some donated buffers")
@@ -18,6 +30,7 @@ def test_a_case_is_diagnosed_as_labelled(path):
         assert_silent(case["main"])
         return
     line = next(n for n, text in enumerate(path.read_text().splitlines(), 1) if MARKER in text)
-    findings = recorded(case["main"]).diagnose()
-    finding = assert_right(findings, expect["kind"], line, expect["mentions"], expect.get("phase"))
+    findings = recorded(case["main"], RAISES.get(path.stem)).diagnose()
+    phase, is_note = expect.get("phase"), expect.get("severity") == "note"
+    finding = assert_right(findings, expect["kind"], line, expect["mentions"], phase, is_note)
     assert finding.location.file == str(path)

@@ -7,7 +7,7 @@ import numpy as np
 import optax
 import pytest
 from diagnosing import recorded
-from faults import faulty, healthy
+from faults import FROM_XLA, faulty, healthy
 
 fault = partial(faulty, "donation")
 
@@ -16,14 +16,14 @@ def donating():
     return jax.jit(lambda state, x: jax.tree.map(lambda y: y + x, state), donate_argnums=0)
 
 
-@fault("`state`", "donated")
+@fault("`state`", "donated", raises=FROM_XLA)
 def test_the_same_argument_on_each_turn_of_a_loop():
     step, state = donating(), jnp.ones(3)
     for _ in range(3):
         step(state, 1.0)  # <- here
 
 
-@fault("state['w']", "initial['w']")
+@fault("state['w']", "initial['w']", raises=FROM_XLA)
 def test_an_alias_from_long_ago():
     step, state = donating(), {"w": jnp.ones(3)}
     initial = state
@@ -32,7 +32,7 @@ def test_an_alias_from_long_ago():
     return np.asarray(initial["w"])
 
 
-@fault("`state`", "best")
+@fault("`state`", "best", raises=FROM_XLA)
 def test_a_checkpoint_from_the_fast_path_in_another_call():
     step, state, norm = donating(), jnp.ones(3), jax.jit(jnp.linalg.norm)
     best = state = step(step(state, 1.0), 1.0)
@@ -42,7 +42,7 @@ def test_a_checkpoint_from_the_fast_path_in_another_call():
     return norm(best)
 
 
-@fault("`cache`")
+@fault("`cache`", raises=FROM_XLA)
 def test_donation_by_name():
     step = jax.jit(lambda token, cache: cache + token, donate_argnames="cache")
     cache = jnp.ones(3)
@@ -50,14 +50,14 @@ def test_donation_by_name():
     return cache[0]
 
 
-@fault("twice", "`params`", "`average`")
+@fault("twice", "`params`", "`average`", raises=FROM_XLA)
 def test_one_array_as_two_arguments():
     step = jax.jit(lambda a, b: (a + 1, b + a), donate_argnums=(0, 1))
     params = average = jnp.ones(3)
     step(params, average)  # <- here
 
 
-@fault("model.weight")
+@fault("model.weight", raises=FROM_XLA)
 def test_an_equinox_model():
     model = eqx.nn.Linear(2, 2, use_bias=False, key=jax.random.key(0))
     shrink = eqx.filter_jit(lambda model: jax.tree.map(lambda x: x / 2, model), donate="all")
@@ -103,19 +103,19 @@ def test_a_result_of_another_shape_and_the_same_size():
 def test_a_donation_in_an_earlier_recording():
     step, state = donating(), jnp.ones(3)
     recorded(lambda: step(state, 1.0))
-    (finding,) = recorded(lambda: state + 1).findings
+    (finding,) = recorded(lambda: state + 1, FROM_XLA).findings
     assert "step(state" in finding.location.text
     assert "state + 1" in finding.related["use"].text
 
 
-@fault("`state`", "donated")
+@fault("`state`", "donated", raises=FROM_XLA)
 def test_a_donation_that_was_not_seen():
     state = jnp.ones(3)
     donating().lower(state, 1.0).compile()(state, 1.0)
     return state + 1  # <- here
 
 
-@fault("twice", "`online`", "`target`")
+@fault("twice", "`online`", "`target`", raises=FROM_XLA)
 def test_one_variable_as_two_arguments():
     step = jax.jit(lambda online, target: (online + 1, target + online), donate_argnums=(0, 1))
     weights = jnp.ones(3)

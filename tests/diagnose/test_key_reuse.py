@@ -1,7 +1,6 @@
 import time
 from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 
 import diffrax
 import equinox as eqx
@@ -359,16 +358,43 @@ def test_a_timing_loop_and_its_warm_up():
     assert_silent(main)
 
 
-def test_a_first_and_a_second_call_between_readings_of_a_clock():
+def test_a_result_that_is_overwritten_unread_is_a_warm_up():
     def main():
         key, sample = random.key(0), jax.jit(noisy)
-        start = time.time()
-        first = np.asarray(sample(key))
-        middle = time.time()
-        second = np.asarray(sample(key))
-        return time.time() - middle, middle - start, first, second
+        result = sample(key)
+        jax.block_until_ready(result)
+        result = sample(key)
+        return result
 
     assert_silent(main)
+
+
+def test_waiting_and_reading_a_clock_excuse_nothing():
+    @jax.jit
+    def sample(key):
+        return random.normal(key, (3,))  # <- here
+
+    def main():
+        key, start = random.key(0), time.time()
+        first = sample(key).block_until_ready()
+        middle = time.time()
+        second = sample(key).block_until_ready()
+        return time.time() - middle, middle - start, first, second
+
+    found(main, KIND, "identical")
+
+
+def test_any_function_that_is_handed_the_repeats_counts_as_print_does():
+    @jax.jit
+    def sample(key):
+        return random.normal(key, (3,))  # <- here
+
+    def main(show=repr):
+        key = random.key(0)
+        for _ in range(3):
+            show(sample(key))
+
+    found(main, KIND, "same key")
 
 
 def test_an_evaluation_with_a_fixed_key():
@@ -474,20 +500,33 @@ def test_a_look_ahead_gradient_of_one_noisy_loss(way):
     assert_silent(lambda: way(step)(X, random.key(0)))
 
 
-def test_a_target_network_starts_as_its_model_does_but_a_twin_must_not():
+@both_ways
+@pytest.mark.parametrize("is_made_in_jit", [False, True])
+@pytest.mark.parametrize(("trained", "severity"), [(0, "note"), ((0, 1), "warning")])
+def test_a_copy_that_is_not_trained_gets_only_a_note(way, is_made_in_jit, trained, severity):
+    def init(key):
+        return 0.1 * random.normal(key, (3,))
+
+    def start(key):
+        online = init(key)
+        target = init(key)
+        return online, target
+
+    def main():
+        pair = (jax.jit(start) if is_made_in_jit else start)(random.key(0))
+        way(jax.grad(lambda one, other: (one * other).sum(), trained))(*pair)
+
+    assert [x.severity for x in recorded(main).diagnose() if x.kind == KIND] == [severity]
+
+
+def test_the_name_of_a_variable_excuses_nothing():
     def init(key):
         return random.normal(key, (3,))  # <- here
 
-    def with_target():
+    def main():
         key = random.key(0)
-        online = init(key)
-        return SimpleNamespace(target_params=init(key)).target_params + online
+        source_embedding = init(key)
+        target_embedding = init(key)
+        return source_embedding @ target_embedding
 
-    def with_twin():
-        key = random.key(0)
-        first_critic = init(key)
-        second_critic = init(key)
-        return first_critic + second_critic
-
-    assert_silent(with_target)
-    found(with_twin, KIND, "identical")
+    found(main, KIND, "identical")

@@ -16,7 +16,7 @@ leak = partial(faulty, "leak")
 latest = None
 
 
-@leak("`latest`")
+@leak("`latest`", raises=jax.errors.UnexpectedTracerError)
 def test_a_global():
     @jax.jit
     def step(x):
@@ -28,7 +28,7 @@ def test_a_global():
     return latest + 1
 
 
-@leak("stats['norm']", "grad")
+@leak("stats['norm']", "grad", raises=jax.errors.TracerArrayConversionError)
 def test_a_dict_under_an_eager_gradient():
     stats = {}
 
@@ -41,7 +41,7 @@ def test_a_dict_under_an_eager_gradient():
     return np.asarray(stats["norm"])
 
 
-@leak("history", "scan")
+@leak("history", "scan", raises=jax.errors.UnexpectedTracerError)
 def test_a_list_filled_by_a_scan():
     history = []
 
@@ -54,7 +54,7 @@ def test_a_list_filled_by_a_scan():
     return jnp.stack(history)
 
 
-@leak("rows", "vmap")
+@leak("rows", "vmap", raises=jax.errors.UnexpectedTracerError)
 def test_a_list_filled_under_vmap():
     rows = []
 
@@ -67,7 +67,7 @@ def test_a_list_filled_under_vmap():
     return rows[0] + 1
 
 
-@leak("self.mean")
+@leak("self.mean", raises=jax.errors.ConcretizationTypeError)
 def test_an_attribute_of_a_static_self():
     class Norm:
         mean = 0.0
@@ -82,7 +82,7 @@ def test_an_attribute_of_a_static_self():
     return float(norm.mean)
 
 
-@leak("rng.key")
+@leak("rng.key", raises=jax.errors.UnexpectedTracerError)
 def test_a_key_that_an_object_splits():
     class Stream:
         def __init__(self):
@@ -97,7 +97,7 @@ def test_a_key_that_an_object_splits():
     rng.next()
 
 
-@leak("`window`")
+@leak("`window`", raises=jax.errors.UnexpectedTracerError)
 def test_an_lru_cache():
     @functools.lru_cache
     def window(size):
@@ -107,7 +107,7 @@ def test_an_lru_cache():
     jax.jit(lambda x: x + window(4))(1.0)
 
 
-@leak("grid")
+@leak("grid", raises=jax.errors.UnexpectedTracerError)
 def test_a_cached_property():
     class Mesh:
         @functools.cached_property
@@ -139,7 +139,7 @@ def test_a_leak_that_is_never_used():
     step(jnp.ones(2))
 
 
-@leak("seen", "scan")
+@leak("seen", "scan", raises=jax.errors.UnexpectedTracerError)
 def test_a_leak_into_the_enclosing_trace():
     @jax.jit
     def run(xs):
@@ -155,7 +155,7 @@ def test_a_leak_into_the_enclosing_trace():
     run(jnp.ones(3))
 
 
-@leak("kept")
+@leak("kept", raises=jax.errors.UnexpectedTracerError)
 def test_a_leak_that_is_returned_from_a_branch():
     @jax.jit
     def run(x):
@@ -172,7 +172,7 @@ def test_a_leak_that_is_returned_from_a_branch():
     run(1.0)
 
 
-@leak("maps")
+@leak("maps", raises=jax.errors.UnexpectedTracerError)
 def test_a_linen_module_that_keeps_activations():
     maps = {}
 
@@ -188,7 +188,7 @@ def test_a_linen_module_that_keeps_activations():
     return maps["hidden"].mean()
 
 
-@leak("norms")
+@leak("norms", raises=jax.errors.UnexpectedTracerError)
 def test_an_equinox_step_that_logs():
     norms = []
 
@@ -202,7 +202,7 @@ def test_an_equinox_step_that_logs():
     return norms[0] * 2
 
 
-@leak("store")
+@leak("store", raises=jax.errors.UnexpectedTracerError)
 def test_a_holder_that_the_source_does_not_show():
     store = {}
 
@@ -215,7 +215,7 @@ def test_a_holder_that_the_source_does_not_show():
     return store["y"] * 2
 
 
-@leak("kept")
+@leak("kept", raises=Exception)
 def test_jaxs_own_leak_checker():
     kept = []
 
@@ -276,7 +276,7 @@ def test_nnx_state_that_changes_in_a_trace():
     nnx.jit(lambda model, x: model(x))(Counter(), 1.0)
 
 
-@leak("self.loss")
+@leak("self.loss", raises=jax.errors.ConcretizationTypeError)
 def test_the_last_of_many_eager_gradients():
     class Trainer:
         def objective(self, w):

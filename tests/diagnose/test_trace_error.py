@@ -14,7 +14,7 @@ from jax import lax
 
 import jaxinspect as ji
 
-error = partial(faulty, "trace-error")
+error = partial(faulty, "trace-error", raises=Exception)  # The finding is about that exception.
 
 
 @error("`n`", "range", "concrete")
@@ -288,7 +288,7 @@ def test_an_ordinary_error_is_none_of_ours():
             jax.jit(lambda x: x or 1)(1.0)
         return {}["missing"]
 
-    assert not alarms(recorded(main).findings)
+    assert not alarms(recorded(main, KeyError).findings)
 
 
 def test_the_path_leads_through_the_partial_graph():
@@ -296,7 +296,7 @@ def test_the_path_leads_through_the_partial_graph():
         other = jnp.cos(y)
         return other if jnp.sin(x).sum() > 0 else y
 
-    (finding,) = recorded(lambda: jax.jit(branch)(jnp.ones(2), 1.0)).findings
+    (finding,) = recorded(lambda: jax.jit(branch)(jnp.ones(2), 1.0), TypeError).findings
     graph = finding.trace.graph
     assert graph.partial
     assert [graph.nodes[x].op for x in finding.path] == ["sin", "reduce_sum", "gt"]

@@ -1,19 +1,25 @@
 """An exception, with the frames and the values that led to it."""
 
 import ast
+import dis
 import inspect
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cached_property
 from itertools import takewhile
 from types import FrameType
 from typing import Any
 
 import jax
+from jax.extend.core import JaxprEqn
 
 from ...compat import tracers
-from ...compat.frames import Owner, is_jax, locals_of, outward, owner_of
+from ...compat.frames import Owner, frames_of, is_jax, locals_of, outward, owner_of
+from ...compat.functions import Invocation
+from ...model import Location
 from ...recorder.samples import spelled
+from ...transform.arguments import Arguments
 from ...transform.sites import Site, Sites
 from ..python.places import ARRAYS, Place, resolve, within
 from ..python.syntax import expression_at, receiver_of, root_of
@@ -73,14 +79,15 @@ class Failure:
             return None
         is_runtime = isinstance(error, jax.errors.JaxRuntimeError)
         files = {frame.f_code.co_filename for frame in self.beneath if is_jax(frame)}
-        is_jax_speaking = is_runtime or bool(self.beneath) or self.is_from_dispatcher
+        is_jax_speaking = is_runtime or self.raiser is not Owner.USER
         if is_jax_speaking and _DONATION.search(text):
             return "donation"
         is_binding = any(x.endswith(("callback.py", "debugging.py")) for x in files)
         is_in_callback = any(x.f_code.co_name.endswith("_callback_impl") for x, *_ in self._frames)
         if is_binding or is_in_callback or (is_jax_speaking and _CALLBACK.search(text)):
             return "callback"
-        if _LEAK.search(text) or (self.escaped and _NEEDS_VALUE.search(type(error).__name__)):
+        needs_value = _NEEDS_VALUE.search(type(error).__name__)
+        if (is_jax_speaking and _LEAK.search(text)) or (self.escaped and needs_value):
             return "leak"
         is_checked = type(error).__module__.endswith("checkify")
         return (
@@ -92,7 +99,50 @@ class Failure:
     @property
     def is_from_dispatcher(self) -> bool:
         """Whether it comes from JAX's C++ code, which leaves no frame in the traceback."""
-        return bool(_DISPATCHER.match(str(self.error)))
+        return not self.is_raise_statement and bool(_DISPATCHER.match(str(self.error)))
+
+    @cached_property
+    def is_raise_statement(self) -> bool:
+        """Whether a `raise` or an `assert` of the user's made it, so that its text is theirs."""
+        if self._depth != 0:
+            return False
+        frame, offset, _ = self._frames[0]
+        return dis.opname[frame.f_code.co_code[offset]] in ("RAISE_VARARGS", "RERAISE")
+
+    @cached_property
+    def raiser(self) -> Owner:
+        """Whose code raised it. Python's own library and NumPy count as libraries."""
+        if self.is_from_dispatcher or type(self.error).__module__.startswith("jax."):
+            return Owner.JAX
+        return owner_of(self._frames[0][0].f_code.co_filename) if self._frames else Owner.USER
+
+    @cached_property
+    def library_sites(self) -> list[Site]:
+        """The lines of libraries beneath the user's expression, innermost first."""
+        beneath = (x for x in self._frames[: self._depth] if not is_jax(x[0]))
+        return [self._sites.at(frame.f_code, offset) for frame, offset, _ in beneath]
+
+    @cached_property
+    def module(self) -> str:
+        """The path of the innermost layer that was running, from a variable of the user's."""
+        variables = [(x, locals_of(x)) for x, *_ in self._frames if not is_jax(x)]
+        layers = [found["self"] for _, found in variables if callable(found.get("self"))]
+        models = Arguments(Invocation(None))
+        for frame, found in variables if layers else ():  # The outermost name comes last, and wins.
+            for name, value in found.items():
+                if owner_of(frame.f_code.co_filename) is Owner.USER and callable(value):
+                    with suppress(Exception):  # JAX may never have flattened it.
+                        models.add(name, value)
+        paths = (models.layer_paths.get(id(x), "") for x in layers)
+        return next((path for path in paths if path and path != "self"), "")
+
+    def line_of_refused(self, *primitives: str) -> Location | None:
+        """The user's line of an equation that JAX was transforming, which has long returned."""
+        held = (x for frame in self.beneath for x in locals_of(frame).values())
+        eqns = [*dict.fromkeys(x for x in held if type(x) is JaxprEqn)]
+        start = next((i for i, x in enumerate(eqns) if x.primitive.name in primitives), len(eqns))
+        tracebacks = (eqn.source_info.traceback for eqn in eqns[start:])
+        return self._sites.locate(frame for x in tracebacks for frame in frames_of(x))
 
     @cached_property
     def text(self) -> str:

@@ -3,7 +3,11 @@
 import re
 from dataclasses import dataclass
 
+from ...compat.frames import Owner, installed_module
+from .failure import Failure
+
 _STATIC = "If it is the same from call to call, name its argument in `static_argnames`."
+_NOT_JAXS = "JAX did not raise this error. Correct {}, as the error's own text says."
 
 
 @dataclass(frozen=True)
@@ -14,6 +18,10 @@ class Refusal:
     remedy: str
     need: str = ""
     """Why a concrete value was needed. Empty where JAX's own text says what is wrong."""
+    is_jaxs_alone: bool = True
+    """False where Python or a library words the error. No one else's text is searched for it."""
+    primitive: str = ""
+    """That of the equation at fault, where JAX refuses it only after its line has run."""
 
 
 _REFUSALS = (
@@ -75,17 +83,20 @@ _REFUSALS = (
         "A traced value is used as a static one",
         f"Pass it as an ordinary argument, and never use it as a key. {_STATIC}",
         "A static argument, a size or a key must be a concrete, hashable value",
+        is_jaxs_alone=False,
     ),
     Refusal(
         r"Tracer.__format__",
         "A traced value is formatted as text",
         "Use `jax.debug.print`, or return the value and print it outside the function.",
         "To print or format a number, Python needs a concrete value",
+        is_jaxs_alone=False,
     ),
     Refusal(
-        r"different trace level",
+        r"^TraceContextError|different trace level",
         "An NNX object is changed from within another trace",
         "Pass the object as an argument, not by closure, and use `nnx.jit` or `nnx.grad`.",
+        is_jaxs_alone=False,
     ),
     Refusal(
         r"carry input and carry output|body_fun output and input",
@@ -109,6 +120,7 @@ _REFUSALS = (
         "A value that must be hashable is not",
         "Pass a tuple or a frozen dataclass as a static argument. Pass arrays as ordinary ones, "
         "and never use them as keys.",
+        is_jaxs_alone=False,
     ),
     Refusal(
         r"as an abstract array|not a valid JAX type",
@@ -130,7 +142,9 @@ _REFUSALS = (
     Refusal(
         r"Reverse-mode differentiation does not work",
         "A loop of unknown length is differentiated",
-        "Use `lax.scan` or a `fori_loop` with static bounds, or differentiate in forward mode.",
+        "Use `lax.scan` or a `fori_loop` with static bounds, or differentiate in forward mode, "
+        "with `jax.jacfwd`.",
+        primitive="while",
     ),
     Refusal(
         r"[Uu]nbound axis name",
@@ -153,6 +167,12 @@ _REFUSALS = (
         "Give both the same containers, with the same keys and lengths.",
     ),
     Refusal(
+        r"ShardingTypeError|\b([Ss]hard(ed|ings?|_map)|(Named|GSPMD)Sharding|[Mm]esh|devices)\b",
+        "The shardings do not fit",
+        "Say how the result is to be sharded, with `out_sharding=`, or first move the operands to "
+        "shardings that fit, with `jax.device_put`. A sharded axis must divide evenly.",
+    ),
+    Refusal(
         r"(?i)shape|dimension|broadcast|\bsizes?\b|\baxis\b|\brank\b|many indices",
         "The shapes do not match",
         "Correct the size where the array is made, or transpose, reshape or add an axis here.",
@@ -170,6 +190,17 @@ _REFUSALS = (
 )
 
 
-def refusal_of(error: BaseException) -> Refusal:
-    text = f"{type(error).__name__}: {error}"
-    return next(x for x in _REFUSALS if re.search(x.pattern, text))
+def refusal_of(failure: Failure) -> Refusal:
+    """Only JAX's own texts are known well enough to be read."""
+    name = type(failure.error).__name__
+    for refusal in () if failure.is_raise_statement else _REFUSALS:
+        may_apply = failure.raiser is Owner.JAX or not refusal.is_jaxs_alone
+        if may_apply and re.search(refusal.pattern, f"{name}: {failure.error}"):
+            return refusal
+    if failure.raiser is Owner.USER:
+        return Refusal("", f"Your code raised {name}", _NOT_JAXS.format("this line"))
+    files = (site.code.co_filename for site in failure.library_sites)
+    package = next(filter(None, map(installed_module, files)), "Python").partition(".")[0]
+    return Refusal(
+        "", f"`{package}` raised {name}", _NOT_JAXS.format("what this line passes to it")
+    )

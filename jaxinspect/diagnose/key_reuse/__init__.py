@@ -13,12 +13,13 @@ from ...model.progress import Progress, silent
 from ...recorder.entries import strong
 from ..check import Check
 from ..places import unread_note
+from .followers import is_one_trained
 from .intent import is_accident
 from .lanes import is_unmapped, lanes_sharing
 from .meetings import History, meeting_of
 from .pairs import are_paired
 from .uses import Key, Use, Uses, is_key_like, is_random
-from .wording import finding_of, finding_of_lanes
+from .wording import finding_of, finding_of_follower, finding_of_lanes
 
 _JUDGED = 3
 """After so many repeats at one pair of lines were on purpose, the others are taken to be so too."""
@@ -70,7 +71,12 @@ class KeyReuse(Check):
                 elif deliberate[lines] >= _JUDGED:
                     continue
                 elif self._is_accident(first, second, history):
-                    found[place] = finding_of(first, second)
+                    is_copy = first.stack.user[:1] == second.stack.user[:1]
+                    is_copy = is_copy and first.lines != second.lines
+                    is_follower = is_copy and is_one_trained(first, second, history, self.runs)
+                    found[place] = (finding_of_follower if is_follower else finding_of)(
+                        first, second
+                    )
                 else:
                     deliberate[lines] += 1
         self.count_unkept(

@@ -1,7 +1,6 @@
 """Whether a second use of a key is an accident. Programs also repeat randomness on purpose."""
 
 import ast
-import re
 from collections.abc import Callable
 from itertools import dropwhile, pairwise
 
@@ -13,12 +12,9 @@ from ...execute.frames import LOOPS
 from ...model import Location
 from ..places import Stack
 from ..python.fates import Fate, fate_of
-from ..python.syntax import iterable_of, loops_around, name_given_to, text_at
+from ..python.syntax import iterable_of, loops_around, text_at
 from .meetings import Meeting
 from .uses import Use, is_key_like, parting
-
-_MAKES_MODEL = re.compile(r"init|make|create|build|^[A-Z]")
-_FOLLOWER = re.compile(r"target|teacher|shadow|(?<![a-z])ema(?![a-z])")
 
 
 def is_accident(first: Use, second: Use, meet: Callable[[], Meeting]) -> bool:
@@ -29,7 +25,7 @@ def is_accident(first: Use, second: Use, meet: Callable[[], Meeting]) -> bool:
     if meet().how == "selected" or (first.lane != second.lane and _may_be_in_branch(second)):
         return False
     if first.stack.user[:1] == second.stack.user[:1]:
-        if _are_gradients_of_one_loss(first, second) or _are_model_and_follower(first, second):
+        if _are_gradients_of_one_loss(first, second):
             return False
         return _is_repeat_an_accident(first, second, meet())
     is_alike = (first.action, first.shape) == (second.action, second.shape)
@@ -40,8 +36,13 @@ def is_accident(first: Use, second: Use, meet: Callable[[], Meeting]) -> bool:
     if is_alike and meet().how != "combined":
         ours, theirs = (_fate_of(*pair).checks for pair in ((first, second), (second, first)))
         return meet().how != "compared" and ours.isdisjoint(theirs)
-    is_warm_up = first.entry.is_call and first.number != second.number and not meet().is_read
-    return not (is_warm_up and _fate_of(first, second).is_timed)
+    return not _is_dropped(first, second, meet())
+
+
+def _is_dropped(first: Use, second: Use, meeting: Meeting) -> bool:
+    """Whether nothing comes of the first call's result, as of a warm-up or a benchmark."""
+    is_unread = first.entry.is_call and first.number != second.number and not meeting.is_read
+    return is_unread and not _fate_of(first, second).is_used
 
 
 def _is_repeat_an_accident(first: Use, second: Use, meeting: Meeting) -> bool:
@@ -55,7 +56,7 @@ def _is_repeat_an_accident(first: Use, second: Use, meeting: Meeting) -> bool:
     if meeting.how in ("combined", "compared"):
         return meeting.how == "combined"
     fate = _fate_of(second, first)
-    if fate.is_timed or fate.checks:
+    if fate.checks or _is_dropped(first, second, meeting):
         return False
     is_kept = meeting.how == "collected" or fate.is_kept
     if is_reseeded:
@@ -86,17 +87,6 @@ def _are_gradients_of_one_loss(first: Use, second: Use) -> bool:
 def _line_of_grad(use: Use) -> Location | None:
     frames = (x for turn in use.route[::-1] for x in frames_of(turn.eqn.source_info.traceback))
     return use.sites.locate([*dropwhile(lambda x: x[0].co_name != "value_and_grad_f", frames)])
-
-
-def _are_model_and_follower(first: Use, second: Use) -> bool:
-    """A target network or a moving average must start as its model does. Only its name tells."""
-    pairs = zip(first.stack.user[::-1], second.stack.user[::-1], strict=False)
-    sites = next(((x, y) for x, y in pairs if x is not y), None)
-    if sites is None or text_at(sites[0]) != text_at(sites[1]):
-        return False
-    is_model = _MAKES_MODEL.search(sites[0].callee.rpartition(".")[2])
-    followers = [x for x in sites if _FOLLOWER.search(name_given_to(x))]
-    return bool(is_model) and len(followers) == 1
 
 
 def _are_shuffled_alike(first: Use, second: Use) -> bool:

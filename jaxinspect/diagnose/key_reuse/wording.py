@@ -30,6 +30,18 @@ def finding_of(first: Use, second: Use) -> Finding:
     return finding
 
 
+def finding_of_follower(first: Use, second: Use) -> Finding:
+    finding = finding_of(first, second)
+    finding.severity, finding.title = "note", "Two arrays start from one random key"
+    finding.message = joined(
+        finding.message,
+        "Only one of them is trained, so the other may be meant to start as its copy, as a target "
+        "network or a moving average does.",
+    )
+    finding.remedy = f"If so, copy the first. Else: {finding.remedy}"
+    return finding
+
+
 def finding_of_lanes(use: Use, lanes: int) -> Finding:
     message = (
         f"A random key is reused across a vmap: the key of `{use.action}` is not mapped, so all "

@@ -95,7 +95,33 @@ UNSELECTED = (
 )
 
 
-def of_derivative(op: str) -> Cause:
+DISCARDED = (
+    "The library's `where` is out of your reach, so make this line safe for every input: clip it "
+    "into the domain first, as in jnp.sqrt(jnp.maximum(x, 1e-12))."
+)
+WRAPPED = (
+    "Convert to a float before the arithmetic, as in `step.astype(jnp.float32) * size`, or enable "
+    "64-bit integers."
+)
+_GRADIENT_OVERFLOW = Cause(
+    "overflowed",
+    "Compute this operation in float32 or bfloat16, and cast its result back, or scale its inputs "
+    "down. With a loss scale, lower that.",
+)
+_GROWING = {
+    *("add", "add_any", "sub", "mul", "square", "exp", "dot_general", "conv_general_dilated"),
+    *("reduce_sum", "cumsum", "convert_element_type", "sinh", "cosh"),
+}
+
+
+def in_derivative(op: str, part: str, numbers: Sequence[Any], result: Any) -> Cause:
+    """`part` is the operation within the derivative of `op` that gave `result` from `numbers`."""
+    is_pole = any(x == 0 for x in numbers)
+    is_power = part.endswith("pow") and op.endswith("pow") and bool(numbers) and abs(numbers[0]) > 1
+    is_scaled = part == "div" and bool(numbers) and not is_pole and op != "div"
+    is_product = part in _GROWING and op != "div" and _OF_DERIVATIVE.get(op) is not _REPEATED
+    if np.isinf(result) and (is_power or is_scaled or is_product):
+        return _GRADIENT_OVERFLOW
     return _OF_DERIVATIVE.get(op) or Cause(
         "is not finite here", f"Move its input away from that point, {_GUARD}."
     )

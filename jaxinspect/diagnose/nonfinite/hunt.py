@@ -100,7 +100,7 @@ def hunt(start: Spot, earlier: Earlier, tests: tuple[Test, ...] = (np.isnan, np.
         if (key := (spot.run, spot.frame.place, spot.value, spot.index)) in seen:
             continue
         seen.add(key)
-        found = _step_back(spot, earlier, tests)
+        found = step_back(spot, earlier, tests)
         if isinstance(found, list):
             pending += reversed(found)
         elif found.kind in ("made", "returned"):
@@ -112,7 +112,7 @@ def hunt(start: Spot, earlier: Earlier, tests: tuple[Test, ...] = (np.isnan, np.
     return given
 
 
-def _step_back(spot: Spot, earlier: Earlier, tests: tuple[Test, ...]) -> list[Spot] | Source:
+def step_back(spot: Spot, earlier: Earlier, tests: tuple[Test, ...]) -> list[Spot] | Source:
     frame, node = spot.frame, spot.node
     if node is None:
         if frame.parent is None:

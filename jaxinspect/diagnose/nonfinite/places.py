@@ -1,6 +1,6 @@
 """Where in a run an element stands: its operation, loop steps and lanes, in the user's words."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from types import CodeType
 
 from ...compat import calls, tags
@@ -59,13 +59,22 @@ def owner_of_code(spot: Spot) -> Owner:
 def steps_of(spot: Spot) -> list[str]:
     """Outermost first. A backward loop runs in reverse, and is counted as its forward one is."""
     steps = []
-    for outer, node, inner in holders(spot.frame):
-        if node.op in LOOPS and _is_users_loop(node):
+    loops = [x for x in holders(spot.frame) if x[1].op in LOOPS]
+    for number, (outer, node, inner) in enumerate(loops):
+        around = [x for _, x, _ in loops[number + 1 :]]
+        if _is_users_loop(node) and not _counts_for_library(node, around):
             loop = outer.loop(node)
             row, word = loop.row_of(inner.step), "scan" if loop.is_scan else "while loop"
             note = " (it runs in reverse)" * (row != inner.step and node.phase != "backward")
             steps.append(f"step {row} of the {word} at {node.location}{note}")
     return steps[::-1]
+
+
+def _counts_for_library(loop: Node, around: Sequence[Node]) -> bool:
+    """Of a solver's loops, only the outermost counts its steps, and only in the forward pass."""
+    if loop.op != "while" or not loop.library_lines:
+        return False
+    return loop.phase == "backward" or any(x.location == loop.location for x in around)
 
 
 def _is_users_loop(node: Node) -> bool:
@@ -75,17 +84,15 @@ def _is_users_loop(node: Node) -> bool:
 
 
 def lanes_of(spot: Spot, sizes: Lanes) -> list[str]:
-    """JAX does not say which axis is the mapped one, so it is the first of that size."""
+    """JAX does not say which axis is the mapped one, so each axis of that size may be."""
     equations = equations_around(spot)
     if not any(map(calls.is_batched, equations)):
         return []
     codes = [code for eqn in equations for code, _ in frames_of(eqn.source_info.traceback)]
     mapped = [sizes[code] for code in dict.fromkeys(reversed(codes)) if code in sizes]
-    axes = dict(enumerate(spot.value.shape))
     lanes = []
     for size in mapped or [*sizes.values()][-1:]:
-        axis = next((axis for axis, length in axes.items() if length == size), None)
-        if axis is not None:
-            del axes[axis]
-            lanes.append(f"vmap lane {spot.index[axis]}")
+        pairs = zip(spot.index, spot.value.shape, strict=True)
+        if indices := dict.fromkeys(index for index, length in pairs if length == size):
+            lanes.append(f"vmap lane {' or '.join(map(str, indices))}")
     return lanes

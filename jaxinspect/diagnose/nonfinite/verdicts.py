@@ -17,6 +17,7 @@ from ..places import locate
 from ..sentences import joined
 from . import causes, elements, places
 from .hunt import Source, Spot, hunt
+from .integers import wrap_before
 from .results import written_logs
 from .wording import count_of, index_text, noun_of, number_text
 
@@ -59,6 +60,8 @@ def judge(trail: Trail, bad_calls: int) -> Finding | None:
     if source.kind == "written" and is_mixed and _is_outside_support(spots):
         return _unsupported(trail, is_candidate=bad_calls < trail.calls and spots[-1].number < 0)
     entry = next((x for x in reversed(spots) if _is_argument(x)), None)
+    if mask := _mask_of(spots):
+        return _masked_too_late(replace(trail, is_backward=True), entry, mask)
     if entry:
         return _passed_in(trail, entry, "warning" if is_mixed else "note")
     return _written(trail) if is_mixed else None
@@ -139,21 +142,26 @@ def _made(trail: Trail, spot: Spot) -> Finding:
     if spot is not source:
         origin, remedy = _origin_text(source), causes.FROM_INFINITY
         first = f"{name} made a NaN out of the {number_text(source.number)} {origin}: {sum_}."
-    elif trail.is_backward and (
-        node.phase == "backward" or node.role == "residual" or op != node.op
-    ):
-        reason, remedy = causes.of_derivative(op)
+    elif trail.is_backward and _is_part_of_derivative(spot, node, op):
+        reason, remedy = causes.in_derivative(op, node.op, numbers, spot.number)
+        reason += _range_text(spot) if reason == "overflowed" else ""
         first = f"In the backward pass, the derivative of {name} {reason}: {sum_}."
     else:
         reason, remedy = causes.of_operation(op, numbers)
         first = f"{name} {reason}{_range_text(spot) * ('overflow' in reason)}: {sum_}."
     sentences = [first]
-    if trail.is_backward and (mask := _mask_of(trail.spots)):
+    if spot is source and any(x <= 0 for x in np.real(numbers)) and (wrap := wrap_before(spot)):
+        assert wrap.spot.node
+        dtype, at = wrap.spot.value.dtype, wrap.spot.node.location
         sentences.append(
-            f"That is the unselected side of the `where` at {mask.location}, which hides it from "
-            "the forward pass only: backward, its zero cotangent times this value is NaN."
+            f"That is due to an integer overflow: at {at}, {wrap.exact:,} does not fit in {dtype}, "
+            f"and wrapped around to {int(wrap.spot.number):,}."
         )
-        remedy, related["the where"] = causes.UNSELECTED, mask.location
+        remedy, related["wrapped"] = causes.WRAPPED, at
+    elif trail.is_backward and (mask := _mask_of(trail.spots)):
+        sentences.append(_hiding(mask))
+        remedy = causes.DISCARDED if mask.library_lines else causes.UNSELECTED
+        related["the where"] = mask.location
     elif (
         not trail.is_backward
         and (maker := _maker_of_nan(trail.spots))
@@ -166,6 +174,41 @@ def _made(trail: Trail, spot: Spot) -> Finding:
     finding = _finding(trail, spot, sentences, remedy)
     finding.details = _operand_details(spot, node)
     finding.related = {label: at for label, at in related.items() if at}
+    return finding
+
+
+def _is_part_of_derivative(spot: Spot, node: Node, op: str) -> bool:
+    """A backward pass also runs forward operations again, whose NaN is then their own."""
+    is_own_nan = op == node.op and op not in ("mul", "div") and np.isnan(spot.number)
+    return not is_own_nan and (node.phase == "backward" or node.role == "residual" or op != node.op)
+
+
+def _hiding(mask: Node) -> str:
+    how = f"That is the unselected side of the `where` at {mask.location}"
+    if mask.library_lines:
+        how = f"The library that is called at {mask.location} drops it (a rejected step, perhaps)"
+    return (
+        f"{how}, which hides it from the forward pass only: backward, its zero cotangent times "
+        "this value is NaN."
+    )
+
+
+def _masked_too_late(trail: Trail, entry: Spot | None, mask: Node) -> Finding:
+    """Data with gaps, of which only the result is masked."""
+    source = entry or trail.source.spot
+    spot = next(x for x in source.onward() if x.node)
+    name = f"the argument `{source.value.name}`" if source.value.name else "data"
+    sentences = [
+        f"This line computes with {name}, which already held {number_text(source.number)}"
+        f"{count_of(source)}.",
+        _hiding(mask),
+    ]
+    remedy = (
+        "Replace the bad values before they are used, `safe = jnp.where(jnp.isfinite(x), x, 0.0)`, "
+        "and keep the mask on the result too."
+    )
+    finding = _finding(trail, spot, sentences, remedy)
+    finding.related = {"the where": mask.location} if mask.location else {}
     return finding
 
 

@@ -1,6 +1,7 @@
 """Follows the value of a line through its function's source, for what no jaxpr shows."""
 
 import ast
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -10,7 +11,8 @@ from .syntax import Comprehension, root_of, scope_at
 
 _METADATA = ("shape", "dtype", "ndim", "size")
 _EQUALITIES = ("allclose", "isclose", "array_equal", "tree_equal")
-_CLOCKS = ("time", "perf_counter", "monotonic", "process_time", "default_timer")
+_IDENTITIES = ("block_until_ready", "device_get", "asarray", "array", "float")
+"""Called only to wait for a value, where their result is dropped."""
 _MAPS = ("map", "tree_map")
 
 
@@ -21,16 +23,17 @@ class Fate:
     checks: set[ast.AST] = field(default_factory=set)
     """The assertions and the tests of equality that it reaches."""
     is_branched_on: bool = False
-    is_timed: bool = False
-    """Whether it is handed to `block_until_ready`, or computed between two readings of a clock."""
     is_kept: bool = False
-    """Whether it is printed, added up, or put into a container."""
+    """Whether it is added up, put into a container, or handed to a function for its effect."""
+    is_used: bool = False
+    """Whether anything comes of it. Not so if it is only waited for, dropped or overwritten."""
 
 
 def fate_of(lines: Iterable[Location]) -> Fate:
-    """Where the source is not at hand, nothing becomes of it."""
+    """`lines` run outward, and the last says whether it is used. Without source, it is."""
     fate = Fate()
     for at in lines:
+        fate.is_used = not at.text
         _Follower(scope_at(at.file, at.line), fate).start(at.line)
     return fate
 
@@ -39,6 +42,7 @@ class _Follower:
     def __init__(self, scope: ast.AST, fate: Fate) -> None:
         self._nodes, self._fate = [*ast.walk(scope)], fate
         self._parents = {x: node for node in self._nodes for x in ast.iter_child_nodes(node)}
+        self._is_module = isinstance(scope, ast.Module)
         self._followed: set[ast.AST] = set()
 
     def start(self, line: int) -> None:
@@ -47,17 +51,6 @@ class _Follower:
         for node in work:
             if sum(x in work for x in ast.walk(node)) == 1:
                 self._follow(node)
-                self._fate.is_timed |= self._is_between_clocks(node)
-
-    def _is_between_clocks(self, node: ast.AST) -> bool:
-        while not isinstance(node, ast.stmt):
-            node = self._parents[node]
-        block = getattr(self._parents[node], "body", [])
-        if node not in block[1:-1]:
-            return False
-        neighbours = (block[block.index(node) + side] for side in (-1, 1))
-        callees = ({_callee_of(x).removesuffix("_ns") for x in ast.walk(y)} for y in neighbours)
-        return not any(x.isdisjoint(_CLOCKS) for x in callees)
 
     def _follow(self, node: ast.AST) -> None:
         if node in self._followed:
@@ -68,7 +61,10 @@ class _Follower:
             case ast.Attribute(attr=name) if name in _METADATA:
                 return
             case ast.Lambda() if _callee_of(self._parents[parent]) not in _MAPS:
+                fate.is_used = True
                 return
+            case ast.Return() | ast.Yield():
+                fate.is_used = True
             case ast.Call(func=ast.Attribute(value=holder, attr=name)) if (
                 name in MUTATORS and self._is_dropped(parent)
             ):
@@ -89,8 +85,10 @@ class _Follower:
         callee = _callee_of(parent)
         if callee in _EQUALITIES or callee.startswith("assert"):
             fate.checks.add(parent)
-        fate.is_timed |= callee == "block_until_ready"
-        fate.is_kept |= callee in ("print", *_MAPS) or isinstance(parent, Comprehension)
+        is_argument = isinstance(parent, ast.Call) and node is not parent.func
+        is_handed_on = is_argument and self._is_dropped(parent) and callee not in _IDENTITIES
+        fate.is_kept |= is_handed_on or callee in _MAPS or isinstance(parent, Comprehension)
+        fate.is_used |= fate.is_kept or fate.is_branched_on or bool(fate.checks)
         if isinstance(parent, ast.expr | ast.keyword):
             self._follow(parent)
 
@@ -100,6 +98,7 @@ class _Follower:
 
     def _assign(self, target: ast.expr) -> None:
         self._fate.is_kept |= isinstance(target, ast.Subscript)
+        self._fate.is_used |= isinstance(target, ast.Attribute)
         for part in getattr(target, "elts", [target]):
             self._follow_variable(part)
 
@@ -110,10 +109,26 @@ class _Follower:
         while outer in self._parents:
             outer = self._parents[outer]
             first = outer.lineno if isinstance(outer, ast.For | ast.While) else first
+        last = self._overwritten_at(written, name)
+        # A later cell may read a global, unless this one overwrites it.
+        self._fate.is_used |= self._is_module and last == math.inf and name != "_"
         for node in self._nodes:
             match node:
-                case ast.Name(ctx=ast.Load()) if node.id == name and node.lineno >= first:
+                case ast.Name(ctx=ast.Load()) if node.id == name and first <= node.lineno <= last:
                     self._follow(node)
+
+    def _overwritten_at(self, written: ast.expr, name: str | None) -> float:
+        """The last line of the next statement of the same block that assigns to the variable."""
+        statement = self._parents[written]
+        block = getattr(self._parents.get(statement), "body", [])
+        if not (isinstance(written, ast.Name) and isinstance(block, list) and statement in block):
+            return math.inf
+        for later in block[block.index(statement) + 1 :]:
+            for node in later.body if isinstance(later, ast.For) else [later]:
+                match node:
+                    case ast.Assign(targets=[ast.Name(id=other)]) if other == name:
+                        return node.end_lineno or node.lineno
+        return math.inf
 
 
 def _callee_of(node: ast.AST) -> str:

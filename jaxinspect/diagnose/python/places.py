@@ -61,6 +61,7 @@ def _own_attributes(value: Any) -> dict[str, Any]:
 def attribute(place: Place, name: str) -> Place | None:
     """A method or a property comes as a bound method."""
     value, text = place.value, "" if name in _PRIVATE_VALUES else f".{name}"
+    text = f"[{name}]" if name.isdigit() else text  # An `nnx.List` keeps its items as attributes.
     if isinstance(value, ARRAYS):
         is_type = name in ("shape", "ndim", "size", "dtype")
         return place.step(text, getattr(value, name)) if is_type else None
@@ -132,6 +133,7 @@ def children(place: Place) -> Iterator[Place]:
             return
         slots = [x for base in type(value).__mro__ for x in vars(base).get("__slots__", ())]
         names = [*_own_attributes(value), *(x for x in slots if not x.startswith("__"))]
+        names.sort(key=lambda name: name.startswith("_"))  # Of two ways, the public one is named.
         found = (attribute(place, name) for name in names)
     yield from filter(None, found)
 
@@ -170,6 +172,10 @@ def resolve(node: ast.AST, variables: Lookup) -> list[Place]:
     return [found for holder in holders for found in _step(holder, node, variables) if found]
 
 
+def _has_length(container: Any, length: int) -> bool:
+    return len(container) == length
+
+
 def _step(holder: Place, node: ast.AST, variables: Lookup) -> list[Place | None]:
     value = holder.value
     whole = [holder] if isinstance(value, (*ARRAYS, str)) else []
@@ -180,8 +186,9 @@ def _step(holder: Place, node: ast.AST, variables: Lookup) -> list[Place | None]
             return [holder] if is_method or (whole and not found) else [found]
         case ast.Call(func=ast.Name(id="len")):
             if type(value) in (list, tuple, dict):
-                # A length over 256 is a new object each time, which only costs a closer look.
-                links = (*holder.links, (value.__len__, len(value)))
+                # Links are compared by identity, and a length over 256 is a new object each time.
+                link: Link = partial(_has_length, value, len(value)), True
+                links = (*holder.links, link)
                 return [Place(f"len({holder.path})", len(value), links, holder.is_traced)]
             return [attribute(holder, "shape")]
         case ast.Call(func=ast.Name(), args=[_, name, *_]):

@@ -28,6 +28,8 @@ class Touch:
     code: CodeType
     node: ast.expr
     use: Use | None = None
+    is_sure: bool = True
+    """False behind an `if` whose outcome is not known."""
 
 
 class Reach:
@@ -40,6 +42,7 @@ class Reach:
         self.reseeds = False
         """Whether it calls a `seed`, so that its random numbers are meant to be constants."""
         self._avoided = avoided
+        self._is_sure = True
         self._visited: set[tuple[Any, ...]] = set()
         args = [_argument(x, i in call.static_numbers) for i, x in enumerate(call.args)]
         named = {k: _argument(x, k in call.static_names) for k, x in call.kwargs.items()}
@@ -72,7 +75,13 @@ class Reach:
 
     def _visit(self, function: Any, given: Given, matters: bool) -> None:
         scope = Variables(function, given)
-        key = function, matters, *(_likeness(x) for places in scope.bound.values() for x in places)
+        is_sure = self._is_sure
+        key = (
+            function,
+            matters,
+            is_sure,
+            *(_likeness(x) for places in scope.bound.values() for x in places),
+        )
         if key in self._visited or len(self._visited) >= _MOST_VISITS:
             return
         self._visited.add(key)
@@ -80,6 +89,7 @@ class Reach:
         for use in scope.uses.uses:
             if use.node in passed or not all(map(scope.allows, use.guards)):
                 continue
+            self._is_sure = is_sure and all(map(scope.decides, use.guards))
             counts, call = matters and use.matters, use.call
             self.reseeds |= getattr(use.node, "attr", "") == "seed" and call is not None
             for place in scope.places_of(use.node):
@@ -88,6 +98,7 @@ class Reach:
                     self._note(Touch(place, scope.code, use.node, use), counts)
                 else:
                     self._take_whole(Touch(place, scope.code, use.node, use), counts)
+        self._is_sure = is_sure
         self.writes += [Touch(place, scope.code, node) for node, place in scope.changed()]
 
     def _take_whole(self, touch: Touch, matters: bool, depth: int = 0) -> None:
@@ -109,7 +120,9 @@ class Reach:
         place = touch.place
         if matters and not place.is_traced and not isinstance(place.value, ModuleType):
             name = touch.code.co_qualname, place.path
-            if name not in self.reads or isinstance(place.value, ARRAYS):
+            known = self.reads.get(name)
+            touch.is_sure = self._is_sure or bool(known and known.is_sure)
+            if not known or isinstance(place.value, ARRAYS) or touch.is_sure > known.is_sure:
                 self.reads[name] = touch
 
 

@@ -98,19 +98,6 @@ def text_at(site: Site) -> str:
     return ast.unparse(node) if node else site.location.text
 
 
-def name_given_to(site: Site) -> str:
-    """The variable that the site's value is assigned to, or the keyword that it is passed as."""
-    for node in reversed(_enclosing(site)):
-        match node:
-            case ast.Assign(targets=[target, *_]) | ast.AnnAssign(target=target):
-                return ast.unparse(target)
-            case ast.Call(keywords=keywords):
-                for keyword in keywords:
-                    if keyword.arg and _holds(keyword.value, site.span):
-                        return keyword.arg
-    return ""
-
-
 def loops_around(site: Site) -> list[Loop]:
     """The loops of the site's own function that repeat it, outermost first."""
     loops: list[Loop] = []

@@ -1,6 +1,7 @@
 """Gives values to the names in a function's source."""
 
 import ast
+import operator
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -15,6 +16,7 @@ from .syntax import receiver_of
 from .uses import Guard, uses_of
 
 SCALARS = (bool, int, float, str, type(None))
+_ORDERINGS = {ast.Lt: operator.lt, ast.LtE: operator.le, ast.Gt: operator.gt, ast.GtE: operator.ge}
 _MOST_MEANINGS = 256
 """Of one variable. Through a recursion, they could double with each call."""
 _DEEPEST = 4
@@ -99,6 +101,9 @@ class Variables:
         outcome = self._outcome(guard[0])
         return outcome is None or outcome == guard[1]
 
+    def decides(self, guard: Guard) -> bool:
+        return self._outcome(guard[0]) is not None
+
     def _outcome(self, test: ast.expr) -> bool | None:
         match test:
             case ast.UnaryOp(op=ast.Not(), operand=inner):
@@ -114,6 +119,9 @@ class Variables:
             case ast.Compare(left, [ast.Eq() | ast.NotEq() as op], [right]):
                 sides = self._certain(left, SCALARS) + self._certain(right, SCALARS)
                 return (sides[0] == sides[1]) == isinstance(op, ast.Eq) if sides[1:] else None
+            case ast.Compare(left, [ast.Lt() | ast.LtE() | ast.Gt() | ast.GtE() as op], [right]):
+                sides = self._certain(left, int | float) + self._certain(right, int | float)
+                return bool(_ORDERINGS[type(op)](*sides)) if sides[1:] else None
         return next(map(bool, self._certain(test, SCALARS)), None)
 
     def _certain(self, node: ast.expr, types: Any) -> list[Any]:

@@ -1,5 +1,7 @@
 """A function traces or compiles again and again."""
 
+import ast
+import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
@@ -11,13 +13,15 @@ from ...model.findings import Severity
 from ...recorder.misses import TRANSFORMED
 from ...render.units import duration
 from ..check import Check
+from ..python.syntax import Loop, iterable_of, scope_at
 from ..sentences import joined
-from .causes import REMEDIES, Cause, causes_of
+from .causes import REMEDIES, Cause, causes_of, remainder_of
 
 _OFTEN = 5
 """This many programs are a fault, if each is hardly used."""
 _ALWAYS = 10
 """This many are one however well they are used, unless they are for different shapes."""
+_WORTH_A_NOTE = ("dtype", "transformed", "keyword", "remainder")
 
 
 class Retraces(Check):
@@ -27,7 +31,11 @@ class Retraces(Check):
         for entries in self._programs():
             if len(entries) > 1 and (causes := causes_of(entries)):
                 is_fault = _is_fault(entries, causes[0])
-                if is_fault or causes[0].kind in ("dtype", "transformed"):
+                if not is_fault and causes[0].kind == "shape" and (short := remainder_of(entries)):
+                    causes = [short]
+                if is_fault and _is_sweep(entries, causes[0]):
+                    yield self._finding(entries, causes, is_fault=False)
+                elif is_fault or causes[0].kind in _WORTH_A_NOTE:
                     yield self._finding(entries, causes, is_fault)
 
     def _programs(self) -> list[list[CacheEntry]]:
@@ -84,6 +92,17 @@ def _is_fault(entries: Sequence[CacheEntry], cause: Cause) -> bool:
     if cause.kind == "identity":
         return count >= _OFTEN - 1
     return count >= _ALWAYS or (count >= _OFTEN and 2 * reused < count)
+
+
+def _is_sweep(entries: Sequence[CacheEntry], cause: Cause) -> bool:
+    """Whether a loop goes through static values that the user has written out one by one."""
+    at = entries[-1].location
+    if cause.kind not in ("static", "sizing") or at is None:
+        return False
+    loops = (x for x in ast.walk(scope_at(at.file, at.line)) if isinstance(x, Loop))
+    around = (x for x in loops if x.lineno <= at.line <= (x.end_lineno or 0))
+    listed = [len(x.elts) for x in map(iterable_of, around) if isinstance(x, ast.List | ast.Tuple)]
+    return math.prod(listed) >= len(entries)
 
 
 def _are_buckets(entries: Sequence[CacheEntry]) -> bool:

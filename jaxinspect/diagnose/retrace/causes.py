@@ -15,6 +15,7 @@ T = TypeVar("T")
 _SHOWN = 3
 _PASSES = 3
 """One gradient compiles at most this many programs for one loop."""
+_WORDED = {"structure": "pytree structure", "keyword": "by keyword", "other": "config option"}
 REMEDIES = {
     "function": "Define the function, and apply `jax.jit`, once and outside the loop, and pass "
     "what it closes over as arguments. Around a `scan` or `cond`, jit the function that calls it.",
@@ -22,10 +23,14 @@ REMEDIES = {
     "dtype": "Convert the argument to one dtype before the call, with `jnp.asarray(x, dtype)`.",
     "static": "Let the value be traced: take it out of `static_argnums` or the static fields, and "
     "pass it as an array.",
+    "sizing": "Each value gives another program, so it cannot simply be traced. Pad to the largest "
+    "size and mask the rest, or use few values. In a sweep, that is to be expected.",
     "identity": "Make the object once and reuse it, or give its class `__eq__` and `__hash__` by "
     "value, as a frozen dataclass has.",
     "structure": "Keep one pytree structure: preallocate an array in place of a growing list, and "
     "keep the same keys.",
+    "keyword": "Pass each argument in one way at every call: by position, or by keyword.",
+    "remainder": "Drop the short batch, or pad it to the usual size and mask the padding.",
     "transformed": "Apply `jax.jit`, once, to the function that takes the gradient.",
     "other": "Keep the devices, shardings and JAX options the same from call to call.",
 }
@@ -54,12 +59,40 @@ def causes_of(entries: Sequence[CacheEntry]) -> list[Cause]:
     for path, values in _varying([x.arguments for x in keys]):
         weighed.append((len(values), _of_array(path, values)))
     for path, texts in _varying([x.static for x in keys]):
-        weighed.append((len(texts), _of_static(path, texts)))
+        cause = _of_static(path, texts)
+        if cause.kind == "static" and _differ_in_form(entries[0], entries[-1]):
+            cause.kind = "sizing"
+        weighed.append((len(texts), cause))
     weighed += _of_others(keys, reasons)
     by_kind: dict[str, Cause] = {}
     for _, cause in sorted(weighed, key=lambda pair: -pair[0]):
         by_kind.setdefault(cause.kind, cause)
     return [*by_kind.values()]
+
+
+def remainder_of(entries: Sequence[CacheEntry]) -> Cause | None:
+    """A loop whose batches have one size, but for a few that are shorter."""
+    usual, *others = sorted(entries, key=lambda x: -x.hits)
+    if 2 * sum(x.hits + 1 for x in others) > usual.hits + 1:
+        return None
+    if any(x.location != usual.location or x.key.static != usual.key.static for x in others):
+        return None
+    for path, types in _varying([x.key.arguments for x in (usual, *others)]):
+        full = types[0].shape
+        if all(len(x.shape) == len(full) and x.nbytes < types[0].nbytes for x in types[1:]):
+            text = (
+                f"The shape of `{path}` is {spelled(types[0])} in {usual.hits + 1:,} calls, but "
+                f"{_series([*map(spelled, types[1:])])} in the rest, as a short last batch is."
+            )
+            return Cause("remainder", text)
+    return None
+
+
+def _differ_in_form(one: CacheEntry, other: CacheEntry) -> bool:
+    """Whether two programs for the same arrays differ in more than their numbers."""
+    graphs = [x.trace.graph for x in (one, other) if x.trace and x.trace.graph]
+    forms = [[(x.op, *(y.shape for y in x.outputs)) for x in graph.nodes] for graph in graphs]
+    return one.key.arguments == other.key.arguments and len(forms) == 2 and forms[0] != forms[1]
 
 
 def _varying(parts: Sequence[dict[str, T]]) -> Iterator[tuple[str, list[T]]]:
@@ -106,7 +139,7 @@ def _of_identity(path: str, text: str) -> Cause:
 
 def _of_others(keys: Sequence[Key], reasons: Sequence[str]) -> Iterator[tuple[int, Cause]]:
     """Causes that the recorder has worded already."""
-    for kind, words in (("structure", "pytree structure"), ("other", "config option")):
+    for kind, words in _WORDED.items():
         if found := [x for x in reasons if words in x]:
             sizes = [str(len(x.arguments)) for x in keys]
             leaves = f" Its number of leaves: {_series(sizes)}." * (len({*sizes}) > 1)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ...compat.keys import numbers_of
-from ...model import Finding, Location, Trace
+from ...model import Call, Finding, Location, Trace
 from ...recorder.samples import brief
 from ...transform.sites import Sites
 from ..python.reach import Reach, Touch
@@ -36,6 +36,8 @@ class Change:
     new: str = ""
     arrays: tuple[Any, Any] | None = None
     """Two JAX arrays, which may yet prove equal."""
+    is_sure: bool = True
+    """As in `Touch`."""
 
     def is_real(self) -> bool:
         if self.arrays and not any(x.is_deleted() for x in self.arrays):
@@ -56,7 +58,7 @@ def changes_since(snapshot: Snapshot, reach: Reach, sites: Sites) -> Iterator[Ch
         if not (once or (old and new and old.differs_from(new))):
             continue
         read = replace(sites.at(touch.code, 0).location, line=touch.node.lineno)
-        change = Change(touch.place.path, read, once or _role(touch))
+        change = Change(touch.place.path, read, once or _role(touch), is_sure=touch.is_sure)
         if old and new and old.text != new.text:
             change.old, change.new = old.text, new.text
         if old and old == new and old.array and (before := old.array()) is not None:
@@ -78,6 +80,9 @@ def _role(touch: Touch) -> str:
 def finding_of(
     name: str, at: Location | None, changes: Sequence[Change], trace: Trace | None
 ) -> Finding:
+    ran = _lines_of(trace) if not all(x.is_sure for x in changes) else set()
+    sure = [x for x in changes if x.is_sure or (x.read.file, x.read.line) in ran]
+    changes = sure or changes
     first = changes[0]
     others = [path for path in dict.fromkeys(x.path for x in changes) if path != first.path]
     if first.role in _ONCE:
@@ -93,8 +98,28 @@ def finding_of(
             "This call hit the cache, and so still computed with the stale value that was frozen "
             f"as a constant at {first.read}."
         )
+    if not sure:
+        outcome = (
+            f"It is read at {first.read}, in a branch that left no operation of its own. If that "
+            "branch was taken, this call hit the cache and computed with the stale value."
+        )
     message = joined(what, outcome, f"So too for {quoted(others)}." if others else "")
-    title = f"`{name}` uses a stale `{first.path}`"
+    title = f"`{name}` {'uses' if sure else 'may use'} a stale `{first.path}`"
     remedy = _ONCE[first.role][1] if first.role in _ONCE else _PASS_IT
     related = {"read": first.read}
-    return Finding("stale-value", "error", at, title, message, remedy, trace=trace, related=related)
+    finding = Finding(
+        "stale-value", "error", at, title, message, remedy, trace=trace, related=related
+    )
+    return finding if sure else replace(finding, severity="note")
+
+
+def _lines_of(trace: Trace | None) -> set[tuple[str, int]]:
+    """The lines that made an operation of the trace, or that called a function which did."""
+    lines = set()
+    for node in trace.graph.nodes if trace and trace.graph else ():
+        call: Call | None = node.call
+        while call:
+            if call.location:
+                lines.add((call.location.file, call.location.line))
+            call = call.parent
+    return lines

@@ -13,9 +13,9 @@ from ...compat.scopes import Scope
 from ...model import Finding, Location, Trace
 from ..check import Check, Evidence
 from ..places import module_at, node_at
-from .inputs import Leaf, definition_of, leaves_of
+from .inputs import Leaf, definition_of, leaves_of, skipped_floats
 from .watch import Verdict, Watch
-from .wording import blocked_finding, unused_finding
+from .wording import blocked_finding, skipped_finding, unused_finding
 
 _WATCHED = 3
 """Of the gradients with one function, line and types."""
@@ -37,6 +37,7 @@ class ZeroGradients(Check):
         super().__init__(evidence)
         self._seen: Counter[Hashable] = Counter()
         self._cases: list[_Case] = []
+        self._skipped: list[Finding] = []
 
     def on_differentiating(self, gradient: Gradient) -> None:
         trace = self.traces.of(gradient.scope)
@@ -46,6 +47,8 @@ class ZeroGradients(Check):
         self._seen[key] += 1
         if self._seen[key] <= _WATCHED and (trace.kind == "grad" or gradient.is_asked_by_user()):
             gradient.observers.append(Watch(gradient, partial(self._keep, trace)))
+            if self._seen[key] == 1 and (paths := skipped_floats(gradient)):
+                self._skipped.append(skipped_finding(trace, paths))
 
     def _keep(self, trace: Trace, gradient: Gradient, verdict: Verdict) -> None:
         is_healthy = not (verdict.blocked or verdict.unread or verdict.discarded)
@@ -54,6 +57,7 @@ class ZeroGradients(Check):
             self._cases.append(_Case(trace, definition, leaves_of(gradient, *call), verdict))
 
     def findings(self) -> Iterator[Finding]:
+        yield from self._skipped
         for case in self._cases:
             trace, verdict = case.trace, case.verdict
             for blocker, indices in verdict.blocked.items():

@@ -11,7 +11,7 @@ from ...compat.functions import Invocation, closure_of, code_of, layers_of, owne
 from ...compat.jaxprs import aval_of
 from ...compat.pytrees import children_of
 from ...model import Location
-from ...transform.arguments import named_arguments
+from ...transform.arguments import Arguments, named_arguments
 from ...transform.sites import Sites
 
 
@@ -28,7 +28,7 @@ def leaves_of(gradient: Gradient, call: Invocation, positions: Sequence[int] | N
     """One for each input. A library may have filtered or reordered the user's arguments."""
     arguments = list(named_arguments(call))
     chosen = [arguments[x] for x in positions] if positions else arguments
-    free = [x for name, value, _ in chosen for x in _walk(value, Leaf(name, ()))]
+    free = [x for name, value, _ in chosen for x in _leaves_in(name, value)]
     leaves = []
     for number, value in enumerate(gradient.inputs):
         primal = primal_of(value, gradient.trace_id)
@@ -39,6 +39,26 @@ def leaves_of(gradient: Gradient, call: Invocation, positions: Sequence[int] | N
         shape = getattr(value, "shape", ())
         leaves.append(Leaf(f"input {number}", shape) if index is None else free.pop(index)[1])
     return leaves
+
+
+def skipped_floats(gradient: Gradient) -> list[str]:
+    """The Python floats in the user's model, which a library's filtered gradient leaves out."""
+    found = gradient.call()
+    if gradient.is_asked_by_user() or not (found and found[0].args):
+        return []
+    name, model, _ = next(named_arguments(found[0]))
+    inputs = [primal_of(x, gradient.trace_id) for x in gradient.inputs]
+    return [
+        leaf.path
+        for value, leaf in _leaves_in(name, model)
+        if type(value) is float and leaf.layer is None and not any(x is value for x in inputs)
+    ]
+
+
+def _leaves_in(name: str, value: Any) -> list[tuple[Any, Leaf]]:
+    paths = (path for path, _ in Arguments(Invocation(None)).add(name, value))
+    pairs = zip(_walk(value, Leaf(name, ())), paths, strict=True)
+    return [(x, leaf._replace(path=path)) for (x, leaf), path in pairs]
 
 
 def _is_like(given: Any, primal: Any) -> bool:

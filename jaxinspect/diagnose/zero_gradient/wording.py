@@ -59,6 +59,24 @@ def unused_finding(trace: Trace, at: Location, leaves: Sequence[Leaf], is_read: 
     return Finding(_KIND, "warning", at, title, message, remedy, "forward", trace, details=details)
 
 
+def skipped_finding(trace: Trace, paths: Sequence[str]) -> Finding:
+    names = [shorten(path, 60) for path in paths]
+    message = (
+        f"{quoted(names, 4)} {'is a Python float' if len(names) == 1 else 'are Python floats'}. "
+        "This gradient is taken only with respect to arrays, so it has None there, and training "
+        "leaves the value as it is."
+    )
+    remedy = (
+        "To train it, make it an array: `jnp.asarray(value)`. If it is a fixed setting, make it a "
+        "static field."
+    )
+    title = f"No gradient is taken for {quoted(names, 1)}"
+    details = {"inputs": ", ".join(paths)}
+    return Finding(
+        _KIND, "note", trace.location, title, message, remedy, "forward", trace, details=details
+    )
+
+
 def _explain(blocker: Blocker) -> tuple[str, str, str]:
     op = blocker.op
     if op in _SIGNS or blocker.dtype == "bool":

@@ -96,7 +96,7 @@ class Program:
         found = self._examples()
         if any(x is None or is_deleted(x) for x in found):
             self._run((), {}).frame()  # It says why.
-        return self._staged.signature.rebuild(found)
+        return self._staged.signature.users_arguments(found)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Run it, on arguments of the types that it was traced for."""

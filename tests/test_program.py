@@ -1,8 +1,11 @@
 import functools
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
+from flax import nnx
 from helpers import assert_close, assert_identical, line_number, ops
 from workloads import models
 
@@ -96,3 +99,33 @@ def test_running_on_other_arguments_says_which(args, message, x):
 def test_the_functions_own_error_passes_through(x):
     with pytest.raises(jax.errors.TracerBoolConversionError):
         ji.inspect(lambda x: 1 if x[0] else 0, x)
+
+
+@pytest.mark.parametrize("donate", ["none", "all-except-first"])
+def test_the_arguments_under_a_librarys_jit_are_those_that_the_user_passed(donate):
+    @eqx.filter_jit(donate=donate)
+    def step(x, model, *, scale):
+        return scale * model(x)
+
+    model = eqx.nn.Linear(2, 2, key=jax.random.key(0))
+    bias = np.array(model.bias)
+    with ji.record() as recording:
+        result = step(jnp.ones(2), model, scale=2.0)
+    program = recording.program("step")
+    (x, given), kwargs = program.arguments
+    assert (type(given), kwargs, x.tolist()) == (eqx.nn.Linear, {"scale": 2.0}, [1, 1])
+    assert given.bias.tolist() == bias.tolist()
+    assert jax.tree.leaves(program(x, given, **kwargs))[-1].tolist() == result.tolist()
+
+
+def test_the_arguments_of_an_nnx_step_repeat_it():
+    @nnx.jit
+    def step(model, x):
+        model.bias[...] += x
+        return model(x)
+
+    model = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
+    with ji.record() as recording:
+        results = [step(model, jnp.ones(2)) for _ in range(3)]
+    args, _ = recording.program("step", step=1).arguments
+    assert step(*args).tolist() == results[1].tolist()

@@ -77,7 +77,7 @@ def _script(run: Run) -> tuple[dict[str, Typed], str]:
     call.__name__ = run.name
     types = {path: jax.ShapeDtypeStruct(x.shape, x.dtype) for path, (_, x) in inputs.items()}
     staged = stage(call, (types,), {})
-    module = python_source(staged, graph_of(staged)).text
+    module = python_source(staged, graph_of(staged), compiles_loops=True).text
     if kept := re.search(r"^\w+ = kept\(.*?# (.*)", module, re.MULTILINE):
         raise NotPortableError(kept[1])
     key_impls = {path: _key_impl(path, x) for path, (x, aval) in inputs.items() if is_key(aval)}

@@ -64,6 +64,8 @@ class Scope:
         """Give a pytree path to an argument of a scope that has no jaxpr of its own."""
         if variable := self.variable_of(value):
             self.names.setdefault(variable, path)
+            if self.tape is not None:
+                self.tape.expect_copies(value)
 
     def variable_of(self, value: Any) -> Var | None:
         """What an array or a tracer is called in the scope's equations."""

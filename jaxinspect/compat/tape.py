@@ -13,6 +13,8 @@ from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from typing import Any
 
+import jax
+import numpy as np
 from jax._src import core, pjit, shard_map, source_info_util
 
 from . import hub
@@ -34,6 +36,24 @@ class Tape:
         self.digests: dict[Var, str] = {}
         """Of the arrays that no equation made, and that are no input."""
         self._vars: dict[int, tuple[weakref.ref[Any], Var]] = {}
+        self._on_host: list[tuple[weakref.ref[Any], Var]] = []
+
+    def expect_copies(self, argument: Any) -> None:
+        """Each operation on a NumPy argument gets a new copy or view of it from JAX."""
+        if isinstance(argument, np.ndarray) and argument.shape:
+            self._on_host.append((weakref.ref(argument), self.atom(argument)))
+
+    def _original_of(self, value: Any) -> Var | None:
+        if not self._on_host or isinstance(value, jax.Array):
+            return None
+        copy = np.asarray(value)
+        for reference, var in self._on_host:
+            original, aval = reference(), var.aval
+            if original is None or (aval.shape, aval.dtype) != (copy.shape, copy.dtype):
+                continue
+            if np.asarray(original, aval.dtype).tobytes() == copy.tobytes():
+                return var
+        return None
 
     def atom(self, value: Any) -> Var:
         known = self._vars.get(id(value))
@@ -46,7 +66,10 @@ class Tape:
         return self._name(value, core.Var(aval))
 
     def _operand(self, value: Any) -> Var:
-        known, atom = self._vars.get(id(value)), self.atom(value)
+        known = self._vars.get(id(value))
+        if not (known and known[0]() is value) and (original := self._original_of(value)):
+            return original
+        atom = self.atom(value)
         is_new = type(atom) is not core.Literal and not (known and known[1] is atom)
         if is_new and getattr(value, "nbytes", 0) <= _MOST_HASHED_BYTES:
             self.digests[atom] = digest_of(value)

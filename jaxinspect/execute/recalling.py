@@ -3,6 +3,7 @@
 import numbers
 import warnings
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -11,24 +12,34 @@ from ..compat import jaxprs
 from ..compat.functions import Invocation
 from ..model import Log, Trace
 from ..recorder.entries import Entry, Series, is_deleted
+from ..recorder.repacking import Repacking
 from ..recorder.templates import Template, stand_in
 from ..render import units
 from ..render.progress import shown_progress
 from ..transform.sites import at_user
 from ..transform.staging import Signature, Staged, signature_of, stage
+from ..transform.tensors import tensor_of_value
 from .runs import NotReplayableError, Run, Runs
 
 
+@dataclass(frozen=True)
 class _Recorded(Signature):
     """A library's jit takes the user's arguments apart, so only their arrays can be matched."""
+
+    repacking: Repacking | None = None
+
+    def users_arguments(self, arrays: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        return (self.repacking.arguments if self.repacking else self.rebuild)(arrays)
 
     def flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         try:
             return super().flatten(args, kwargs)
         except TypeError:
-            arrays = [x for x in jax.tree.leaves((args, kwargs)) if hasattr(x, "shape")]
+            arrays = self.repacking.arrays(args, kwargs) if self.repacking else None
+            if arrays is None:
+                arrays = [x for x in jax.tree.leaves((args, kwargs)) if hasattr(x, "shape")]
             wanted = [(x.shape, x.dtype) for x in self.arguments.values()]
-            if [(x.shape, str(x.dtype)) for x in arrays] != wanted:
+            if [x and (x.shape, x.dtype) for x in map(tensor_of_value, arrays)] != wanted:
                 raise
             return arrays
 
@@ -118,7 +129,9 @@ def _staged(trace: Trace, template: Template, jaxpr: Any) -> Staged | None:
     signature, arrays = signature_of(template.call, args, kwargs)
     if len(arrays) != len(jaxprs.open_jaxpr(subject).invars):  # It closes over tracers.
         return None
-    recorded = _Recorded(signature.call, signature.tree, signature.leaves)
+    recorded = _Recorded(
+        signature.call, signature.tree, signature.leaves, signature.classes, template.repacking
+    )
     return Staged(trace.name, subject, recorded, template.out_tree)
 
 

@@ -96,4 +96,12 @@ def ranked(findings: Iterable[Finding]) -> list[Finding]:
             )
         else:
             folded[key] = finding
-    return sorted(folded.values(), key=lambda finding: SEVERITIES.index(finding.severity))
+    # The NaN that fills in for an index past the end is only its symptom.
+    indexing = {x.location for x in folded.values() if x.kind == "out-of-bounds"}
+    return sorted(
+        folded.values(),
+        key=lambda x: (
+            SEVERITIES.index(x.severity),
+            x.kind == "nonfinite" and x.location in indexing,
+        ),
+    )

@@ -1,6 +1,7 @@
 """Remembers how each function was called, so that it can become a `Program` later."""
 
 import inspect
+import sys
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -16,6 +17,7 @@ from ..compat.peeking import parameters_of
 from ..compat.scopes import Scope
 from ..model import Trace
 from .caches import Caches, Callee
+from .repacking import Repacking, repacking_of
 from .traces import Traces
 
 _OF_WHOLE_ARGUMENTS = ("grad", "vjp", "jvp", "linearize")
@@ -32,6 +34,7 @@ class Template:
     subject: Callable[[], Any]
     """Gives a jit's jaxpr, or else the function, for as long as that lives."""
     out_tree: Any = None
+    repacking: Repacking | None = None
 
     def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         def shape(leaf: Any) -> Any:
@@ -53,7 +56,9 @@ class Templates:
         if trace and trace not in self.by_trace and not jaxprs.is_checking_leaks():
             call = origins.jit_invocation(function, info, args, kwargs)
             if (out_tree := calls.result_structure(function, info, args, kwargs)) is not None:
-                self.by_trace[trace] = _template(trace, call, weakref.ref(jaxpr), out_tree)
+                template = _template(trace, call, weakref.ref(jaxpr), out_tree)
+                repacking = repacking_of(origins.of_jit(call, sys._getframe()))
+                self.by_trace[trace] = replace(template, repacking=repacking)
 
     def on_resolved(self, callee: Callee) -> None:
         if callee.params:

@@ -78,6 +78,10 @@ class Signature:
         unbox = _Static.unbox
         return tuple(map(unbox, args)), {name: unbox(value) for name, value in kwargs.items()}
 
+    def users_arguments(self, arrays: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """As the user passed them, which is before any wrapper of a library took them apart."""
+        return self.rebuild(arrays)
+
     def flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         """The traced leaves of arguments that fit. Otherwise, an error says what does not."""
         given, arrays = signature_of(self.call, args, kwargs)

@@ -1,5 +1,6 @@
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from helpers import line_number, ops, tree
 from jax.sharding import PartitionSpec as P
@@ -280,3 +281,10 @@ def test_a_gradient_that_stops_between_its_passes_is_in_the_enclosing_graph(x):
     assert "sin" in ops(recording.traces[0].graph)
     assert [finding.kind for finding in recording.findings] == ["trace-error"]
     assert "sin" in str(recording) and recording.to_html()
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_outside_jit_operations_read_a_numpy_argument_by_its_name(dtype):
+    with ji.record() as recording:
+        jax.vmap(lambda x, y: y - x)(np.arange(3, dtype=dtype), np.ones(3, dtype))
+    assert [x.name for x in recording.traces[0].graph.nodes[-1].inputs] == ["y", "x"]

@@ -42,8 +42,6 @@ def lineage_of(value: Any, innermost: Scope | None, traces: Traces) -> Lineage:
             names = equations.names
             if scope.owns_jaxpr:
                 names = dict(zip(equations.invars, traced.input_names or (), strict=False))
-            if scope.is_eager:
-                wanted |= _converted_arguments(equations, wanted)
             if paths := [path for variable, path in names.items() if variable in wanted]:
                 lineage.sources.append(Source(traced.trace, paths, is_direct and len(paths) == 1))
             if scope.owns_jaxpr:
@@ -63,18 +61,6 @@ def _ancestors(equations: Equations, wanted: set[Var]) -> tuple[list[int], set[V
             wanted.difference_update(eqn.outvars)
             wanted.update(x for x in eqn.invars if not isinstance(x, Literal))
     return steps[::-1], wanted
-
-
-def _converted_arguments(equations: Equations, wanted: set[Var]) -> set[Var]:
-    """Outside jit, operations read JAX's copy of a NumPy argument, which has only its type."""
-    read = {x for eqn in equations.eqns for x in eqn.invars if not isinstance(x, Literal)}
-    unnamed = [x.aval for x in wanted if x not in equations.names and not isinstance(x, Literal)]
-    unread = [x for x in equations.names if x not in read and x.aval in unnamed]
-    return (
-        set(unread)
-        if len(unread) <= sum(any(x.aval == y for x in unread) for y in unnamed)
-        else set()
-    )
 
 
 def _only_moves(eqn: Any) -> bool:

@@ -107,7 +107,7 @@ class Divergence(Check):
         if function.kernel is None:
             return self._of_eager(function, progress)
         found = self._recorded(function, progress) or self._unreturned(function, progress)
-        return found and _judged(found[1], found[0], found[1].trained(), progress)
+        return found and _judged(found[1], found[0], progress)
 
     def _recorded(
         self, function: Function, progress: Progress
@@ -120,7 +120,7 @@ class Divergence(Check):
         if not any(rising.values()):
             return None
         trainer, paths = RecordedTrainer(self.runs, function, progress), scalar_paths(function)
-        for position in trainer.training.returned_losses if trainer.trained() else ():
+        for position in trainer.training.returned_losses if trainer.training.trained else ():
             if curve := rising.get(position):
                 name = _loss_name(function.trace.name, paths.get(position, "result"))
                 loss = (), trainer.training.body.outputs[position]
@@ -138,7 +138,7 @@ class Divergence(Check):
         if not (graph and any(x.phase == "backward" for x in graph.nodes)):
             return None
         trainer = RecordedTrainer(self.runs, function, progress)
-        training, trained = trainer.training, trainer.trained()
+        training, trained = trainer.training, trainer.training.trained
         if training.returned_losses or not (training.losses and trained):
             return None
         result = trainer.updates().get(trained[0])
@@ -232,21 +232,16 @@ class Divergence(Check):
                     curve.growth,
                     ((), training.body.outputs[inner]),
                 )
-                trained = [
-                    x.position for x in training.parameters if x.position in trainer.updates()
-                ]
-                if finding := _judged(trainer, curve, trained, progress):
+                if finding := _judged(trainer, curve, progress):
                     finding.loop_steps, finding.step = {loop.id: finding.step or 0}, entry.number
                     yield finding
 
 
-def _judged(
-    trainer: Trainer, curve: _Curve, trained: Sequence[int], progress: Progress
-) -> Finding | None:
+def _judged(trainer: Trainer, curve: _Curve, progress: Progress) -> Finding | None:
     """None unless the updates aim downhill, and yet it is they that raised the loss."""
     assert curve.loss
     start, late = curve.step(curve.growth.start), curve.step(curve.late)
-    if not trained:
+    if not (trained := trainer.training.trained):
         return None
     # Momentum can carry a single step uphill, so several are asked.
     numbers = sorted({curve.step(0), start, curve.step(min(curve.growth.risen, curve.late)), late})

@@ -16,7 +16,7 @@ from .origins import INTERPRETERS
 from .peeking import peek
 
 flatten = tree_util.default_registry.flatten
-_RESULT_NAMES = ("ans", "aux", "outs", "out_tracers")
+_RESULT_NAMES = ("ans", "out_primals", "aux", "auxs", "outs", "out_tracers")
 
 
 def flattener(jitted: Any, args: Any, kwargs: Any) -> Callable[[Any, Any], Sequence[Any]] | None:
@@ -81,7 +81,7 @@ def returned_by_closing_scope() -> list[Any]:
             pending += peek(value, "vals", ())
         elif hasattr(type(value), "is_deleted"):
             arrays.append(value)
-    return arrays[::-1]
+    return [*{id(x): x for x in reversed(arrays)}.values()]
 
 
 def lanes_of_opening_scope() -> int | None:

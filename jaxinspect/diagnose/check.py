@@ -1,15 +1,15 @@
 """What every kind of finding is built on."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
 from ..compat.hub import Installer
 from ..execute.runs import Runs
+from ..execute.taps import Taps
 from ..model import Finding
 from ..model.progress import Progress
-from ..recorder.entries import Entry
 from ..recorder.ledger import Ledger
 from ..recorder.traces import Traces
 
@@ -50,14 +50,13 @@ class Check:
         """All of this kind, in place of `findings`, with those that need a replay."""
         return self.findings()
 
-    def count_unkept(
-        self, what: str, concerns: Callable[[Entry], bool], found: Iterable[Finding]
-    ) -> None:
-        """For a check of the kept runs alone: count the others, and mark its own counts."""
-        kept = Counter(entry.series for entry in self.runs.steps.kept if entry.operations)
-        firsts = {x.series: x for x in reversed(self.runs.steps.kept) if x.operations and x.trace}
-        missed = [x for x in firsts.values() if x.series.count > kept[x.series] and concerns(x)]
-        self.unchecked = {what: sum(x.series.count - kept[x.series] for x in missed)}
-        has_missed_any = any(series.count > count for series, count in kept.items())
+    def count_unread(self, what: str, taps: Taps, found: Iterable[Finding]) -> None:
+        """For a check that reads the kept runs alone: count the others, and mark its own counts."""
+        entries = [entry for entry in self.runs.steps.kept if entry.operations]
+        kept = Counter(entry.series for entry in entries)
+        firsts = {x.series: x for x in reversed(entries) if x.series.count > kept[x.series]}
+        missed = [x for x in firsts.values() if any(map(taps.routes, x.operations))]
+        count = sum(x.series.count - kept[x.series] for x in missed) + len(taps.incomplete)
+        self.unchecked = {what: count}
         for finding in found:
-            finding.is_lower_bound = has_missed_any
+            finding.is_lower_bound = count > 0

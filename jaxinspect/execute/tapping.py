@@ -1,7 +1,7 @@
 """Rewrites a jaxpr so that it gives a small reading of chosen equations, at every loop step."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -28,8 +28,9 @@ Numbered = Sequence[tuple[int, Tap]]
 class Tapping:
     """`unknown` is a scalar that callbacks' results are made from, to tell what needs them."""
 
-    def __init__(self, unknown: Any, while_steps: int) -> None:
-        self._unknown, self._while_steps = unknown, while_steps
+    def __init__(self, unknown: Any, rows: Mapping[int, int]) -> None:
+        """`rows` has, by the `id` of each while loop, how many of its steps to keep."""
+        self._unknown, self._rows = unknown, rows
 
     def body(
         self, closed: Jaxpr, inputs: Sequence[Any], taps: Numbered, has_results: bool = True
@@ -71,7 +72,7 @@ class Tapping:
             ]
             return self.body(bodies[index][1], inputs, inside, has_results)
 
-        return through(eqn, enter, operands, self._while_steps)
+        return through(eqn, enter, operands, self._rows.get(id(eqn)))
 
 
 def _plan(eqns: Sequence[Equation], taps: dict[int, Any], outvars: Sequence[Any]) -> list[Any]:

@@ -14,11 +14,14 @@ import numpy as np
 from ..compat import jaxprs, pruning, silencing, tags
 from ..compat.jaxprs import Equation
 from ..compat.restaging import LOOPS
-from ..recorder.entries import Operation, is_deleted, strong
+from ..recorder.entries import Operation, is_deleted, nbytes, strong
 from .routes import Route, routes_to
 from .tapping import Tap, Tapping
 
-_WHILE_STEPS = (256, 2**14, 2**20)
+_OUTER_ROWS, _INNER_ROWS, _MORE_ROWS = 256, 8, 16
+"""How many steps of a while loop are read at first, and the factor by which that grows."""
+_MOST_BYTES = 32 * 2**20
+"""Of the readings of one call."""
 _MOST_PROGRAMS = 48
 _SECONDS = 2.0
 """After running for so long, one program leaves the remaining calls unread."""
@@ -40,6 +43,8 @@ class Taps:
         self._programs: dict[Hashable, _Program] = {}
         self.unread: str | None = None
         """Why some operand could not be read, if so."""
+        self.incomplete: set[int] = set()
+        """By `id`, the operations whose arguments were lacking for some of it."""
 
     def routes(self, operation: Operation) -> list[Route]:
         """To the wanted equations of the forward pass. Each starts at the operation itself."""
@@ -73,6 +78,7 @@ class Taps:
             [tap] = taps
             operands = [args[x] for x in tap.operands]
             if not all(map(_is_at_hand, operands)):
+                self.incomplete.add(id(operation))
                 return []
             return [Reading(tap, np.asarray(tap.read(np, *operands)), np.True_)]
         eqn = taps[0].route[0].eqn
@@ -87,15 +93,30 @@ class Taps:
                 self._programs[key] = _Program(eqn, taps)
             found = self._programs[key].run(args)
         self.unread = self.unread or self._programs[key].unread
+        if self._programs[key].lacks_arguments:
+            self.incomplete.add(id(operation))
         return [Reading(taps[number], *arrays) for number, arrays in found.items()]
+
+
+class _Reader(NamedTuple):
+    run: Callable[[Sequence[Any]], dict[int, Any]]
+    nbytes: int
+    lacks_arguments: bool
 
 
 class _Program:
     def __init__(self, eqn: Equation, taps: Sequence[Tap]) -> None:
         self._eqn, self._taps = eqn, [*enumerate(taps)]
-        self._compiled: dict[Hashable, Any] = {}
+        self._readers: dict[Hashable, _Reader] = {}
+        self._rows: dict[int, int] = {}
+        for tap in taps:
+            for depth, loop in enumerate(
+                x for x in _loops_of(tap.route) if x.primitive.name == "while"
+            ):
+                self._rows.setdefault(id(loop), _INNER_ROWS if depth else _OUTER_ROWS)
         self._seconds = 0.0
         self.unread: str | None = None
+        self.lacks_arguments = False
 
     def run(self, args: Sequence[Any]) -> dict[int, Any]:
         missing = tuple(not _is_at_hand(x) for x in args)
@@ -103,22 +124,35 @@ class _Program:
         if self._seconds >= _SECONDS:
             self.unread = self.unread or "they are in later calls that take too long to repeat"
             return found
-        for steps in _WHILE_STEPS:
-            is_new = (steps, missing) not in self._compiled
-            if is_new:
-                self._compiled[steps, missing] = self._build(steps, missing)
+        rows = self._rows
+        while True:
+            key = *rows.values(), missing
+            if is_new := key not in self._readers:
+                self._readers[key] = self._build(rows, missing)
+            reader = self._readers[key]
+            if reader.nbytes > _MOST_BYTES and (found or max(rows.values(), default=1) == 1):
+                self.unread = self.unread or "they are in loops of too many steps"
+                return found
+            if reader.nbytes > _MOST_BYTES:
+                rows = {loop: -(-count // 4) for loop, count in rows.items()}
+                continue
             began = time.perf_counter()
-            found = self._compiled[steps, missing](args)
+            found, self._rows, self.lacks_arguments = reader.run(args), rows, reader.lacks_arguments
             self._seconds += 0 if is_new else time.perf_counter() - began
-            if not any(_is_full(self._taps[x][1].route, ran) for x, (_, ran) in found.items()):
-                break
-        return found
+            full = {
+                x for n, (_, ran) in found.items() for x in _full_loops(self._taps[n][1].route, ran)
+            }
+            if not full:
+                return found
+            rows = {
+                loop: count * _MORE_ROWS if loop in full else count for loop, count in rows.items()
+            }
 
-    def _build(self, while_steps: int, missing: Sequence[bool]) -> Callable[..., dict[int, Any]]:
+    def _build(self, rows: dict[int, int], missing: Sequence[bool]) -> _Reader:
         whole = jaxprs.closed_over("operation", self._eqn.invars, [self._eqn], [])
 
         def read_all(unknown: Any, *inputs: Any) -> Any:
-            return Tapping(unknown, while_steps).body(whole, inputs, self._taps)[1]
+            return Tapping(unknown, rows).body(whole, inputs, self._taps)[1]
 
         closed = jax.make_jaxpr(read_all)(
             False, *[jaxprs.struct_of(x.aval) for x in whole.jaxpr.invars]
@@ -127,16 +161,16 @@ class _Program:
         def cut(numbers: Sequence[int]) -> tuple[Any, list[Any], list[bool]]:
             return pruning.pruned(closed, [n in numbers for n, _ in self._taps for _ in range(2)])
 
-        def obstacle(used: Sequence[bool]) -> str | None:
-            if any(x and y for x, y in zip(used[1:], missing, strict=True)):
-                return "they depend on an argument that was donated or not kept"
-            return "they depend on a callback" if used[0] else None
+        def lacks(used: Sequence[bool]) -> bool:
+            return any(x and y for x, y in zip(used[1:], missing, strict=True))
 
         numbers = [number for number, _ in self._taps]
         jaxpr, consts, used = cut(numbers)
-        if cause := obstacle(used):
-            self.unread = cause
-            numbers = [number for number in numbers if not obstacle(cut([number])[2])]
+        lacks_arguments = lacks(used)
+        if lacks_arguments or used[0]:
+            self.unread = "they depend on a callback" if used[0] else self.unread
+            needs = {number: cut([number])[2] for number in numbers}
+            numbers = [number for number, x in needs.items() if not (x[0] or lacks(x))]
             jaxpr, consts, used = cut(numbers)
         compiled = jax.jit(lambda *arrays: jaxprs.evaluate(jaxpr, arrays))
 
@@ -145,18 +179,21 @@ class _Program:
             flat = [*map(np.asarray, compiled(*consts, *chosen))] if numbers else []
             return dict(zip(numbers, zip(flat[::2], flat[1::2], strict=True), strict=True))
 
-        return run
+        return _Reader(run, sum(map(nbytes, jaxprs.open_jaxpr(jaxpr).outvars)), lacks_arguments)
 
 
 def _is_at_hand(array: Any) -> bool:
     return array is not None and not is_deleted(array) and type(array) is not jax.ShapeDtypeStruct
 
 
-def _is_full(route: Route, ran: Any) -> bool:
-    """Whether a while loop may have outrun its rows, and there is room for more."""
-    loops = [x.eqn.primitive.name for x in route[:-1] if x.eqn.primitive.name in LOOPS]
-    is_at_end = any(ran.take(-1, axis).any() for axis, op in enumerate(loops) if op == "while")
-    return is_at_end and ran.size * 64 ** loops.count("while") <= 2**24
+def _loops_of(route: Route) -> list[Equation]:
+    return [turn.eqn for turn in route[:-1] if turn.eqn.primitive.name in LOOPS]
+
+
+def _full_loops(route: Route, ran: Any) -> list[int]:
+    """The `id` of each while loop that may have outrun its rows."""
+    loops = enumerate(_loops_of(route))
+    return [id(x) for axis, x in loops if x.primitive.name == "while" and ran.take(-1, axis).any()]
 
 
 def _is_readable(route: Route) -> bool:

@@ -50,7 +50,10 @@ class RecordedTrainer:
         rows = self._steps.rows(function)
         self._indices = dict(zip(rows.steps.tolist(), rows.indices.tolist(), strict=True))
         self._run = runs.run_of(self._steps.at(series, int(rows.steps[-1])))
-        self.training = Training(self._run.graph, self._run.graph.body)
+        pair = self._pair()
+        is_fed = self._steps.log.fed_by(pair[1].index, pair[0].index) if pair else ()
+        fed_back = [n for n, x in enumerate(is_fed) if x]
+        self.training = Training(self._run.graph, self._run.graph.body, fed_back)
         self.trace: Trace | None = function.trace
         self.count = series.count
         self._later: Iterator[list[Any]] = iter(())
@@ -121,12 +124,6 @@ class RecordedTrainer:
             n: before.results.index(x) for n, x in enumerate(after.arguments) if x in before.results
         }
 
-    def trained(self) -> list[int]:
-        """The positions of the parameters that each step's results go into."""
-        before, after = self._pair() or (None, None)
-        is_fed = self._steps.log.fed_by(after.index, before.index) if before and after else ()
-        return [n for n in self._positions if is_fed and is_fed[n]]
-
     def update_site(self, position: int) -> tuple[Location | None, Node | None]:
         if (result := self.updates().get(position)) is not None:
             node = updating_node(self._run.graph.nodes, self.training.body.outputs[result])
@@ -141,7 +138,7 @@ class ScanTrainer:
     def __init__(self, run: Run, loop: Node) -> None:
         self._run, self._node, self._outer = run, loop, run.frame()
         self._loop = self._outer.loop(loop)
-        self.training = Training(run.graph, loop.bodies[0])
+        self.training = Training(run.graph, loop.bodies[0], self.updates())
         self.trace, self.count = run.trace, self._loop.length
 
     def steps(self, numbers: Sequence[int]) -> Iterator[Step]:
@@ -157,7 +154,7 @@ class ScanTrainer:
         return Frame.of(self.training.body, body, step.inputs, {}, self._run.x64)
 
     def updates(self) -> Mapping[int, int]:
-        body = self.training.body
+        body = self._node.bodies[0]
         return {body.inputs.index(start): n for n, (_, start) in enumerate(body.carries)}
 
     def update_site(self, position: int) -> tuple[Location | None, Node | None]:

@@ -1,7 +1,7 @@
 """The parts of a training step in its graph: parameters, layers, gradients and the loss."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -29,7 +29,8 @@ class Parameter:
 class Training:
     """`body` is one step: that of a jitted function, or of a loop inside one."""
 
-    def __init__(self, graph: Graph, body: Body) -> None:
+    def __init__(self, graph: Graph, body: Body, fed_back: Container[int]) -> None:
+        """`fed_back` has the positions of the inputs that come of the step before."""
         self.graph, self.body = graph, body
         self._readers: dict[Value, list[Node]] = defaultdict(list)
         for node in graph.nodes:
@@ -42,6 +43,10 @@ class Training:
                 name = value.name or f"argument {position}"
                 layer = next((x for x in modules if is_within(name, x)), name)
                 self.parameters.append(Parameter(position, value, *found, layer))
+        # A cotangent also passes by the data that is added to a layer's output.
+        self.trained = [x.position for x in self.parameters if x.position in fed_back]
+        if self.trained:
+            self.parameters = [x for x in self.parameters if x.position in fed_back]
 
     def _differentiated(
         self, value: Value, holders: tuple[Node, ...]

@@ -30,6 +30,7 @@ class Steps:
         self._journal, self._differences = journal, differences
         self.log = LogReader(journal.log, journal.kernels.all)
         self._rows: dict[Function, Rows] = {}
+        self._indices: dict[Series, tuple[np.ndarray, np.ndarray]] = {}
         self._params: dict[Function, dict[str, Any] | None] = {}
         self._originals: dict[int, Any] = {}
         self._by_kernel: dict[Kernel | None, list[Function]] = {}
@@ -218,6 +219,11 @@ class Steps:
 
     def indices(self, series: Series) -> tuple[np.ndarray, np.ndarray]:
         """Its logged steps, and the index of each in the log."""
+        if series not in self._indices:
+            self._indices[series] = self._merged_indices(series)
+        return self._indices[series]
+
+    def _merged_indices(self, series: Series) -> tuple[np.ndarray, np.ndarray]:
         rows = [*map(self.rows, series.functions)]
         steps, indices = (np.concatenate([np.zeros(0, int), *(x[n] for x in rows)]) for n in (0, 1))
         order = np.argsort(steps)

@@ -79,9 +79,7 @@ class KeyReuse(Check):
                     )
                 else:
                     deliberate[lines] += 1
-        self.count_unkept(
-            "the random keys in", lambda x: any(map(taps.routes, x.operations)), found.values()
-        )
+        self.count_unread("the random keys in", taps, found.values())
         return iter(found.values())
 
     def _is_accident(self, first: Use, second: Use, history: History) -> bool:

@@ -20,6 +20,7 @@ from ...recorder.entries import Entry, Series, is_deleted
 from ...replay.plans import OutOfReachError
 from ..check import Check, Evidence
 from ..places import loop_steps_of
+from ..sentences import joined
 from .replay import Replay
 from .results import BadResult, bad_results, may_be_given
 from .skips import is_guarded
@@ -28,6 +29,7 @@ from .wording import extent, noun_of
 
 _MOST_HUNTS = 6
 """In one run. Its other bad results mostly share a source with these."""
+_HANDLED = "The program masks it, or skips that step."
 _MOST_RUNS = 3
 """Of one function, each with other bad results than those before."""
 
@@ -108,9 +110,7 @@ class Nonfinite(Check):
         failed: set[Series] = set()
         for results in found:
             entry, run, series = results[0].entry, results[0].run, results[0].entry.series
-            has_lasted = (
-                series in failed and series.last_good < entry.number and self._is_fed_back(entry)
-            )
+            has_lasted = any(self._comes_of_bad_run(entry, x) for x in failed)
             if has_lasted or not spoiled.isdisjoint(_identities(run.inputs)):
                 spoiled.update(_identities(run.outputs))
                 continue
@@ -127,13 +127,15 @@ class Nonfinite(Check):
                 if len(spoiled) > before and np.isnan(results[0].number):
                     failed.add(series)
 
-    def _is_fed_back(self, entry: Entry) -> bool:
-        """Whether a run takes what the run before it gave, as a step of training does."""
+    def _comes_of_bad_run(self, entry: Entry, failed: Series) -> bool:
+        """Whether a run takes what the latest run of a function gave, which never recovered."""
+        steps = self.runs.steps
+        numbers, indices = steps.indices(failed)
+        latest = -1 if entry.index is None else int(indices.searchsorted(entry.index)) - 1
+        if entry.index is None or latest < 0 or numbers[latest] <= failed.last_good:
+            return False
         with suppress(OutOfReachError):
-            steps = self.runs.steps
-            before = steps.at(entry.series, entry.number - 1).index
-            if entry.index is not None and before is not None:
-                return any(steps.log.fed_by(entry.index, before))
+            return any(steps.log.fed_by(entry.index, int(indices[latest])))
         return False
 
     def _count_unread(self, whole: Counter[Series]) -> None:
@@ -159,7 +161,8 @@ class Nonfinite(Check):
                 return
             if finding := judge(trail, count.least):
                 finding.count, finding.is_lower_bound = count.least, not count.is_exact
-                finding.severity = "note" if result.is_handled else finding.severity
+                if result.is_handled:
+                    finding.severity, finding.message = "note", joined(finding.message, _HANDLED)
                 origin = trail.source.spot.outermost
                 if origin.run.trace is finding.trace:
                     finding.step, finding.loop_steps = (
@@ -193,7 +196,7 @@ def _seen(result: BadResult, count: _Count, is_certain: bool) -> Finding:
     if run.trace and result.entry.series.count > 1:
         message += f", first seen at step {run.number}, counting its calls from 0"
     if result.is_handled:
-        message += ". The program masks it, or skips that step."
+        message += f". {_HANDLED}"
     else:
         message += "." if is_certain else ". It may be meant: an input or a constant holds one too."
     return Finding(

@@ -1,5 +1,6 @@
 """Tells a step that the program skips on purpose, as loss scaling does, from a fault."""
 
+import itertools
 from collections.abc import Iterable
 
 from ...execute.runs import Runs
@@ -12,7 +13,7 @@ from .elements import is_finite
 _MOST_SKIPPED = 50
 """In a row. Halving a scale so often takes any float32 gradient back into range."""
 _NEAR = 4
-"""How many runs after a gradient's the update may come."""
+"""How many calls after a gradient's the update may come."""
 
 
 class _Flags(set[Value]):
@@ -46,10 +47,8 @@ def is_skipped(entry: Entry, entries: list[Entry], runs: Runs) -> bool:
     series = entry.series
     if series.count - 1 - max(series.last_good, entry.number - 1) > _MOST_SKIPPED:
         return False
-    position = entries.index(entry)
-    for update in entries[position : position + _NEAR]:
-        if not update.is_call:
-            continue
+    calls = (x for x in entries[entries.index(entry) :] if x.is_call)
+    for update in itertools.islice(calls, _NEAR):
         graph = runs.run_of(update).graph
         taken = [] if update is entry else _taken_from(entry, update, runs)
         if (update is entry or taken) and is_guarded(graph, [graph.inputs[n] for n in taken]):
@@ -62,12 +61,12 @@ def is_skipped(entry: Entry, entries: list[Entry], runs: Runs) -> bool:
 
 
 def _taken_from(entry: Entry, later: Entry, runs: Runs) -> list[int]:
-    """The positions of the arguments of a later call that a run made."""
-    log = runs.steps.log
+    """The positions of the arguments of a later call that come of a run."""
+    if entry.index is None or later.index is None:
+        return []
     try:
-        indices = (x.index for x in entry.operations if x.index is not None)
-        made = {value for index in indices for value in log.operation(index).results}
-        arguments = () if later.index is None else log.operation(later.index).arguments
+        return [
+            n for n, is_fed in enumerate(runs.steps.log.fed_by(later.index, entry.index)) if is_fed
+        ]
     except OutOfReachError:
         return []
-    return [n for n, value in enumerate(arguments) if value in made]

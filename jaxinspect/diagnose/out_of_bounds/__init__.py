@@ -67,11 +67,7 @@ class OutOfBounds(Check):
                         if finding:
                             found[place] = finding
                         harmless[place] += finding is None
-        self.count_unkept(
-            "the indices in",
-            lambda x: any(self._taps(taps.routes(y)) for y in x.operations),
-            found.values(),
-        )
+        self.count_unread("the indices in", taps, found.values())
         return iter(found.values())
 
     def _taps(self, routes: list[Route]) -> list[Tap]:

@@ -1,12 +1,14 @@
 """A value that was frozen at trace time changed later, and a cache hit ignored it."""
 
+import gc
 import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
 from types import CodeType
-from typing import Any
+from typing import Any, ClassVar
 
 from ...compat import calls, dispatch, fastpath, jaxprs, origins, scopes
 from ...compat.callbacks import Binding
@@ -34,7 +36,7 @@ _hosts = weakref.WeakSet[CodeType]()
 """The functions of callbacks, which read their values anew on each call."""
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class _Watch:
     """One cache entry, within one recording."""
 
@@ -45,8 +47,24 @@ class _Watch:
     """The `id` of the trace within which it was last searched."""
 
 
+_armed = weakref.WeakSet[_Watch]()
+
+
+def _disarm_in_full_collections(undo: ExitStack) -> None:
+    """A quick test holds the values that it watches, which would keep a dropped model alive."""
+
+    def disarm(phase: str, info: dict[str, int]) -> None:
+        if phase == "start" and info["generation"] == 2:
+            for watch in [*_armed]:
+                watch.is_intact = watch.is_intact and (lambda: False)
+
+    gc.callbacks.append(disarm)
+    undo.callback(gc.callbacks.remove, disarm)
+
+
 class StaleValues(Check):
     kind = "stale-value"
+    hooks: ClassVar = {"dropped models": _disarm_in_full_collections}
 
     def __init__(self, evidence: Evidence) -> None:
         super().__init__(evidence)
@@ -150,6 +168,7 @@ class StaleValues(Check):
             watch.scope = id(scopes.current())
         else:
             watch.is_intact = tripwire(reach)
+            _armed.add(watch)
 
     def _compare(self, name: str, snapshot: Snapshot, reach: Reach) -> bool:
         changes = [*changes_since(snapshot, reach, self.sites)]

@@ -1,4 +1,6 @@
+import itertools
 import os
+from types import SimpleNamespace
 
 import jax
 import pytest
@@ -16,6 +18,16 @@ settings.load_profile("seeded")
 @pytest.fixture
 def x():
     return jax.numpy.linspace(0.5, 2.0, 4)
+
+
+@pytest.fixture
+def frequent_checkpoints(monkeypatch):
+    """A checkpoint at every tenth reading of the log's clock, however fast the machine is."""
+    ticks = itertools.count()
+    clock = SimpleNamespace(perf_counter=lambda: next(ticks) / 10)
+    monkeypatch.setattr("jaxinspect.capture.call_log.time", clock)
+    monkeypatch.setattr("jaxinspect.recorder.journal.time", clock)
+    monkeypatch.setattr("jaxinspect.capture.call_log._INTERVAL_PER_CHECKPOINT", 0)
 
 
 @pytest.fixture

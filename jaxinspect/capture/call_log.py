@@ -5,14 +5,13 @@ The log is cut into intervals, and a value that is used in a later interval than
 saved too. Those values are that interval's checkpoint, so a replay never has to start earlier.
 """
 
-import bisect
+import itertools
 import operator
 import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -20,6 +19,7 @@ import numpy as np
 from ..compat import arrays, calls
 from ..compat.arrays import DEVICE_ARRAYS
 from .footprints import nbytes
+from .intervals import MOST_CHECKPOINTS, Interval, Intervals
 from .kernels import Kernel
 from .pages import Page, Saved
 from .snapshots import Snapshot, snapshot_of
@@ -28,24 +28,11 @@ from .store import Blob, Store
 SHORTEST_INTERVAL_S = 1.0
 _INTERVAL_PER_CHECKPOINT = 150
 """So that checkpoints take under 1% of the run."""
-_MOST_CHECKPOINTS = 16
 _PAGE_WEIGHT = 2**20
-_OPERATION_WEIGHT = 256
+_OPERATION_WEIGHT = 32
 _MOST_SENT_AHEAD = 32 * 2**20
 """Of an array on an accelerator. JAX keeps what it has sent for as long as the array lives."""
 _SCALARS = (int, float, bool, complex)
-
-
-@dataclass(eq=False)
-class Interval:
-    first_operation: int
-    first_value: int
-    pages: list[Page] = field(default_factory=list)
-    checkpoint: dict[int, Saved] = field(default_factory=dict)
-    """By number, the earlier values that it uses."""
-    callback_results: list[Any] = field(default_factory=list)
-    """It keeps these alive, for those who refer to them weakly."""
-    is_protected: bool = False
 
 
 _Known = tuple[weakref.ref[Any], int, Interval | None, Snapshot | None]
@@ -57,14 +44,12 @@ class CallLog:
         self.store = store
         self.count = 0
         """Operations are indexed from 0."""
-        self.intervals = [Interval(0, 0, [Page(0, 0)])]
+        self.intervals = Intervals()
         self.bookmark: dict[int, Saved] = {}
         """Values that the last long replay passed near its end, where the next is likely to go."""
         self.donated_types: set[Any] = set()
         self.unsaved = 0
         """How many arrays there was no room for."""
-        self.nonfinite_checkpoints: list[int] = []
-        """The indices before which a checkpoint first held a NaN."""
         self.due = time.perf_counter() + SHORTEST_INTERVAL_S
         self.lock = threading.RLock()
         self._interval, self._page = self.intervals[0], self.intervals[0].pages[0].open
@@ -72,37 +57,66 @@ class CallLog:
         """The number of the latest value from outside."""
         self._weight = self._values = 0
         self._known: dict[int, _Known] = {}
+        self._unsettled: tuple[int, list[weakref.ref[Any]]] | None = None
         self._most_known = 4096
         self._host_arrays: dict[int, tuple[weakref.ref[Any], Snapshot]] = {}
         self._waiting: list[tuple[Any, dict[int, Saved], int]] = []
         self._had_nan = False
+        self._room = store.capacity // 6
         self._most_weight = min(_PAGE_WEIGHT, store.capacity // 16)
 
     def append(self, kernel: Kernel, args: Sequence[Any], results: Sequence[Any]) -> int:
         """Log an operation that has been dispatched, and return its index."""
-        known, ref = self._known, weakref.ref
         with self.lock:
-            page, interval = self._page, self._interval
-            assert page
-            numbers = []
-            for arg in args:
-                entry = known.get(id(arg))
-                is_here = entry and entry[2] is interval and entry[0]() is arg
-                numbers.append(entry[1] if is_here else self._save(arg))  # type: ignore[index]
-            page.kernels.append(kernel.number)
-            page.arguments += numbers
-            number = self._values
-            self._values += kernel.result_count
+            first = self._add([kernel.number], [*map(self._number_of, args)], kernel.result_count)
             if not kernel.obstacle:  # Else its results count as coming from outside.
-                for result in results:
-                    if type(result) in DEVICE_ARRAYS:
-                        known[id(result)] = ref(result), number, interval, None
-                    number += 1
-            self.count += 1
-            self._weight += _OPERATION_WEIGHT + 32 * len(numbers)
-            if self._weight > self._most_weight:
-                self._turn_page()
+                self._remember(enumerate(results, first))
+            self._turn_full_page()
             return self.count - 1
+
+    def extend(self, kernels: list[int], args: list[Any], results: list[Any]) -> int:
+        """Log many tiny calls at once, from all their arrays in order. Returns the first index."""
+        with self.lock:
+            numbers = dict(zip(map(id, results), itertools.count(self._values)))
+            given = dict(zip(map(id, args), args, strict=True))
+            numbers |= {key: self._number_of(given[key]) for key in given.keys() - numbers.keys()}
+            first = self._add(kernels, [*map(numbers.__getitem__, map(id, args))], len(results))
+            self._settle()
+            self._unsettled = first, [*map(weakref.ref, results)]
+            self._turn_full_page()
+            return self.count - len(kernels)
+
+    def _add(self, kernels: list[int], arguments: list[int], result_count: int) -> int:
+        """Returns the number of the first result."""
+        assert self._page
+        self._page.kernels += kernels
+        self._page.arguments += arguments
+        self.count += len(kernels)
+        self._values += result_count
+        self._weight += _OPERATION_WEIGHT * len(kernels) + 32 * len(arguments)
+        return self._values - result_count
+
+    def _remember(self, results: Iterable[tuple[int, Any]]) -> None:
+        known, interval = self._known, self._interval
+        for number, result in results:
+            if type(result) in DEVICE_ARRAYS:
+                known[id(result)] = weakref.ref(result), number, interval, None
+
+    def _settle(self) -> None:
+        """Most results of tiny calls die at once, so only those that are left are noted."""
+        if self._unsettled:
+            (first, refs), self._unsettled = self._unsettled, None
+            alive = [*map(operator.call, refs)]
+            is_alive = map(operator.is_not, alive, itertools.repeat(None))
+            self._remember(itertools.compress(enumerate(alive, first), is_alive))
+
+    def _number_of(self, arg: Any) -> int:
+        entry = self._entry_of(arg)
+        return entry[1] if entry and entry[2] is self._interval else self._save(arg)
+
+    def _turn_full_page(self) -> None:
+        if self._weight > self._most_weight:
+            self._turn_page()
 
     def add_transfer(self, source: Any, result: Any) -> None:
         """Save a host array as it goes to a device. Later its buffer may have been filled again."""
@@ -152,6 +166,9 @@ class CallLog:
         return entry[3] if entry else None
 
     def _entry_of(self, array: Any) -> _Known | None:
+        if self._unsettled:
+            with self.lock:
+                self._settle()
         entry = self._known.get(id(array))
         return entry if entry and entry[0]() is array else None
 
@@ -245,6 +262,9 @@ class CallLog:
         """Store bytes, at the cost of older checkpoints and intervals if need be."""
         blob = self.store.put(data, self._make_room)
         self.unsaved += blob is None
+        self._room -= data.nbytes
+        if self._room < 0:
+            self.due = 0.0
         return blob
 
     def _turn_page(self) -> None:
@@ -270,6 +290,7 @@ class CallLog:
     def donatable(self) -> list[Any]:
         """The results that a later call may donate, after which they cannot be saved."""
         with self.lock:
+            self._settle()
             alive = (entry[0]() for entry in self._known.values() if entry[1] >= 0)
             found = [x for x in alive if x is not None and arrays.is_device_array(x)]
         return [x for x in found if (x.shape, x.dtype) in self.donated_types and not x.is_deleted()]
@@ -279,22 +300,26 @@ class CallLog:
 
         `before` is called once those arrays are ready, and before anything is dropped for room.
         """
-        self.due = float("inf")
+        self.due = time.perf_counter() + SHORTEST_INTERVAL_S
         state = self.donatable()
         _wait_for(state)
         before()
         with self.lock:
             began = time.perf_counter()
+            self._settle()
             self._turn_page()
             self._interval = Interval(self.count, self._values, [self._interval.pages.pop()])
             self.intervals.append(self._interval)
             self._forget_dead()
-            while len(self.intervals) > _MOST_CHECKPOINTS and self._merge():
+            while len(self.intervals) > MOST_CHECKPOINTS and self.intervals.merge():
                 pass
             if 2 * sum(map(nbytes, state)) <= self.store.capacity:
                 self._save_state(state)
+            # Only whole intervals can be dropped, so none may fill the store with its inputs.
+            earlier = self.intervals[-2].checkpoint_bytes
+            self._room = max(self.store.capacity // 6, 4 * earlier) + earlier
             # The rest costs about as much as it did in the last interval, at 1 GB a second.
-            later = _bytes_of(self.intervals[-2].checkpoint) - sum(map(nbytes, state))
+            later = earlier - sum(map(nbytes, state))
             cost = time.perf_counter() - began + max(later, 0) / 1e9
             self.due = began + max(SHORTEST_INTERVAL_S, _INTERVAL_PER_CHECKPOINT * cost)
 
@@ -311,71 +336,20 @@ class CallLog:
                 self._interval.checkpoint[entry[1]] = snapshot
                 self._known[id(array)] = entry[0], entry[1], self._interval, None
         if has_nan and not self._had_nan:
-            self.nonfinite_checkpoints.append(self.count)
             self.protect(self.count - 1)
         self._had_nan = has_nan
 
-    def interval_of(self, index: int) -> int:
-        """The position of the latest interval that begins at or before an operation."""
-        return bisect.bisect(self.intervals, index, key=operator.attrgetter("first_operation")) - 1
-
     def protect(self, index: int) -> None:
-        """Keep an operation in quick reach, with those that led to it."""
         with self.lock:
-            position = self.interval_of(index)
-            if sum(x.is_protected for x in self.intervals) < _MOST_CHECKPOINTS // 2:
-                for interval in self.intervals[max(position - 1, 0) : position + 1]:
-                    interval.is_protected = True
+            self.intervals.protect(index)
 
     def _make_room(self) -> bool:
         if self.bookmark:
             self.bookmark = {}
             return True
-        in_checkpoints = sum(_bytes_of(x.checkpoint) for x in self.intervals[1:])
-        if 2 * in_checkpoints > self.store.capacity and self._merge():
-            return True
-        return self._drop_oldest()
-
-    def _merge(self) -> bool:
-        """Give up the checkpoint that is closest to its neighbours. Every step stays in reach."""
-        intervals = self.intervals
-        choices = [
-            n
-            for n in range(1, len(intervals) - 2)
-            if intervals[n - 1].pages
-            and intervals[n].pages
-            and not (intervals[n - 1].is_protected or intervals[n].is_protected)
-        ]
-        if not choices:
-            return False
-        n = min(
-            choices,
-            key=lambda n: intervals[n + 1].first_operation - intervals[n - 1].first_operation,
-        )
-        earlier, later = intervals[n - 1], intervals.pop(n)
-        earlier.pages += later.pages
-        earlier.callback_results += later.callback_results
-        for number, saved in later.checkpoint.items():
-            if number < earlier.first_value:
-                earlier.checkpoint.setdefault(number, saved)
-        later.pages, later.checkpoint, later.callback_results = [], {}, []
-        return True
-
-    def _drop_oldest(self) -> bool:
-        """Its steps go out of reach. It stays, empty, to mark the gap."""
-        for n, interval in enumerate(self.intervals[:-2]):
-            if interval.pages and not interval.is_protected:
-                interval.pages, interval.checkpoint, interval.callback_results = [], {}, []
-                if n and not self.intervals[n - 1].pages:
-                    del self.intervals[n]
-                return True
-        self.due = 0.0  # A new interval lets the one before the last go.
-        return False
-
-
-def _bytes_of(checkpoint: dict[int, Saved]) -> int:
-    """Without arrays from outside, which are stored once for all intervals."""
-    return sum(x.nbytes for n, x in checkpoint.items() if n >= 0 and isinstance(x, Snapshot))
+        in_checkpoints = sum(x.checkpoint_bytes for x in self.intervals)
+        is_merged = 2 * in_checkpoints > self.store.capacity and self.intervals.merge()
+        return is_merged or self.intervals.drop_oldest()
 
 
 def _has_nan(block: np.ndarray) -> bool:

@@ -16,6 +16,7 @@ from .call_log import CallLog
 from .kernels import Kernel
 from .store import Blob, bytes_of
 
+_PATIENCE_S = 5.0
 _LOOKAHEAD = 64
 """How many runs of a kernel the host may be ahead of its callbacks."""
 
@@ -71,15 +72,21 @@ class CallbackResults:
         call = None
         if all(map(_is_plain, (*args, *outcome))):
             found = [*map(np.asarray, (*args, *outcome))]
-            # This is XLA's thread, so it takes none of the log's locks, and drops nothing for room.
-            if data := self._log.store.put(np.concatenate([*map(bytes_of, found)])):
+            if data := self._put(np.concatenate([*map(bytes_of, found)])):
                 call = _Call(tuple((x.shape, x.dtype) for x in found), len(args), data)
                 self._log.intervals[-1].callback_results.append(call)
-            else:
-                self._log.due = 0.0
         known = self._by_token[id(hosts.token_of(primitive, params))]
         known.calls.append(weakref.ref(call) if call else None)
         known.times.append(self._log.count)
+
+    def _put(self, data: np.ndarray) -> Blob | None:
+        # This is XLA's thread. Whoever holds the lock could be waiting for it.
+        if not self._log.lock.acquire(timeout=_PATIENCE_S):
+            return None
+        try:
+            return self._log.put(data)
+        finally:
+            self._log.lock.release()
 
     def during(self, first: int, last: int) -> "Answers":
         """For the operations with these indices, and those between."""

@@ -51,6 +51,8 @@ class Kernels:
         self._numbers = itertools.count()
         self._room, self._save = budget, save
         self._by_key: dict[Hashable, tuple[Kernel, list[weakref.ref[Any]]]] = {}
+        self._plain: set[Any] = set()
+        """The primitives that hold no jaxpr."""
         self._context: tuple[Any, Context] | None = None
         self._contexts: dict[Any, Context] = {}
 
@@ -60,7 +62,9 @@ class Kernels:
         """`counts` are those of its arguments and results. None for one that is not logged."""
         if primitive.name in (*hosts.JAX_KINDS, "accelerate"):
             return None
-        identities = jaxprs.map_bodies(params, id).values()
+        identities = (
+            params if primitive in self._plain else jaxprs.map_bodies(params, id)
+        ).values()
         key = primitive, counts, self.context(), source and source.traceback, *identities
         try:
             kernel, bodies = self._by_key.get(key, (None, []))
@@ -70,6 +74,7 @@ class Kernels:
             return kernel
         if kernel := self.add(primitive, params, counts, source):
             self._by_key[key] = kernel, [weakref.ref(x) for _, x in jaxprs.bodies_in(params)]
+            self._plain.update(() if self._by_key[key][1] else [primitive])
         return kernel
 
     def add(

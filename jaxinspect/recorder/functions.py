@@ -16,8 +16,7 @@ from .entries import Function, Series
 from .identity import IdentityMap
 from .traces import Traces
 
-CONTROL_FLOW = ("scan", "while")
-_LEAST_WEIGHT = 32 * 2**10
+LEAST_WEIGHT = 32 * 2**10
 """What a call counts for at least, which bounds their number too."""
 
 
@@ -117,7 +116,7 @@ class Functions:
 
     def add(self, key: Hashable, trace: Trace, kernel: Kernel | None, jaxpr: Any) -> Function:
         series = self.series[trace.name, jaxprs.origin_of(jaxpr)]
-        weight = max(sum(map(footprint, (*jaxpr.in_avals, *jaxpr.out_avals))), _LEAST_WEIGHT)
+        weight = max(sum(map(footprint, (*jaxpr.in_avals, *jaxpr.out_avals))), LEAST_WEIGHT)
         scalars = Scalars(jaxpr.out_avals, self._log.put)
         scalars.expect_donations(self._log.donated_types)
         function = self._known[key] = Function(series, trace, kernel, scalars, weight)

@@ -16,10 +16,12 @@ from ..model import Log
 from . import adapters
 from .caches import Caches
 from .callbacks import Callbacks
+from .compiled_calls import CompiledCalls
 from .journal import Journal
 from .keys import Keys
 from .ledger import Ledger, Limits
 from .memos import Memos
+from .operations import Operations
 from .qjits import Qjits
 from .templates import Templates
 from .traces import Traces
@@ -58,9 +60,11 @@ class Recorder:
             "qjit_used": [qjits.used],
             "memo_used": [memos.used],
         }
-        self.journal = Journal(ledger, traces, caches, partial(self.hear, "looked_up"))
+        self.journal = Journal(limits, traces, caches, partial(self.hear, "looked_up"))
         self.templates = Templates(traces, caches)
-        for keeper in (self.journal, self.journal.callback_results, self.templates):
+        operations = Operations(self.journal, traces, ledger.sites)
+        hearers = operations, CompiledCalls(self.journal, operations, ledger.sites)
+        for keeper in (*hearers, self.journal, self.journal.callback_results, self.templates):
             self.attach(keeper, {})
 
     def attach(self, part: object, hooks: Mapping[str, hub.Installer]) -> None:

@@ -4,6 +4,7 @@ It keeps the first runs, and those around each new NaN. A replay can reach the o
 """
 
 from collections.abc import Iterator, Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,6 +33,7 @@ _MOST_SCANNED = 2**20
 _CONTEXT = 2
 """How many runs on each side of one with a new NaN are kept with it."""
 _MOST_RELAPSES = 8
+_NUMBER = attrgetter("number")
 
 
 class Call(NamedTuple):
@@ -66,8 +68,13 @@ class Retention:
         """The weight of the recent runs, and that of the first ones."""
         self._budget, self._log = budget, log
         self._weight = 0
-        self._suspects: set[int] = set()
-        """By `id`, the items that were read but have not left the window yet."""
+        self._suspects: dict[int, Series | None] = {}
+        """By `id`, the bad runs to keep once they leave the window.
+
+        Of a function that has often gone bad and recovered only the latest stays, and names it.
+        """
+        self._latest_relapses: dict[Series | None, list[Item]] = {}
+        self._spare: Series | None = None
         self._after = 0
 
     def read(self, items: Sequence[Item]) -> None:
@@ -83,16 +90,9 @@ class Retention:
             for n in sorted(patterns):
                 if patterns[n]:
                     self._note_bad(_series_of(group[n]), group[n], patterns[n])
-            if (
-                function
-                and (
-                    good := next(
-                        (n for n in reversed(range(len(group))) if not patterns.get(n)), None
-                    )
-                )
-                is not None
-            ):
-                function.series.last_good = max(function.series.last_good, group[good].number)
+            good = (group[n] for n in reversed(range(len(group))) if not patterns.get(n))
+            if function and (last := next(good, None)):
+                function.series.last_good = max(function.series.last_good, last.number)
 
     def _read(self, function: Function, group: list[Any]) -> dict[int, Pattern]:
         scalars, series = function.scalars, function.series
@@ -111,34 +111,41 @@ class Retention:
         return patterns
 
     def _note_bad(self, series: Series, item: Item, pattern: Pattern) -> None:
-        is_relapse = item.number > series.last_bad + 1 and series.relapses < _MOST_RELAPSES
-        if series.is_new(pattern) or is_relapse:
+        is_relapse = item.number > series.last_bad + 1
+        if is_relapse or series.is_new(pattern):
             series.relapses += not series.is_new(pattern)
+            is_spare = series.relapses > _MOST_RELAPSES and not series.is_new(pattern)
             series.patterns |= pattern
-            self._suspects.add(id(item))
-            if (index := _index_of(item)) is not None and item.number > series.last_bad + 1:
+            self._suspects[id(item)] = series if is_spare else None
+            if is_relapse and (index := _index_of(item)) is not None:
                 self._log.protect(index)
         series.bad_runs += 1
         series.last_bad = item.number
 
     def take(self, items: Sequence[Item]) -> None:
         """These have been read, and leave the window."""
-        is_early = self._weight < self.window or any(not x.number for x in items)
+        is_early = self._weight < self.window or 0 in map(_NUMBER, items)
         if not (is_early or self._suspects or self._after):
             return
         for n, item in enumerate(items):
-            is_near = self._after or not self._suspects.isdisjoint(
-                map(id, items[n : n + _CONTEXT + 1])
-            )
-            self._after = max(self._after - 1, 0)
+            near = [x for x in items[n : n + _CONTEXT + 1] if id(x) in self._suspects]
             if id(item) in self._suspects:
-                self._suspects.remove(id(item))
-                self._after = _CONTEXT
-                self._keep(item, self._budget, must=True)
-            elif is_near or (item.function and not item.number):
+                self._after, self._spare = _CONTEXT + 1, self._suspects.pop(id(item))
+                self._forget(self._latest_relapses.pop(self._spare, []))
+            if self._after:
+                room = self._budget if self._after > _CONTEXT else self._budget // 2
+                if self._keep(item, room, must=True) and self._spare:
+                    self._latest_relapses.setdefault(self._spare, []).append(self.kept[-1])
+                self._after -= 1
+            elif (near and not self._suspects[id(near[0])]) or (item.function and not item.number):
                 self._keep(item, self._budget // 2, must=True)
             elif self._weight < self.window and not self._keep(item, self.window):
                 self._weight = max(self._weight, self.window)
+
+    def _forget(self, items: list[Item]) -> None:
+        if gone := set(map(id, items)):
+            self.kept[:] = [x for x in self.kept if id(x) not in gone]
+            self._weight -= sum(x.weight for x in items)
 
     def _keep(self, item: Item, room: int, must: bool = False) -> bool:
         if must and type(item) is Call and self._weight + item.weight > min(room, self.window):

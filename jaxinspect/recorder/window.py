@@ -15,7 +15,7 @@ class Window:
     def __init__(self, retention: Retention, budget: int) -> None:
         """Runs that are not ready may pile up to `budget`."""
         self.items: list[Item] = []
-        self._retention, self._budget = retention, budget
+        self._retention, self.budget, self.weight = retention, budget, retention.window
         self._room, self._longest = retention.window, _LONGEST
         self._read = 0
         """How many of the items have been read."""
@@ -29,6 +29,12 @@ class Window:
         if self._room < 0 or len(self.items) > self._longest:
             self._trim()
 
+    def extend(self, calls: list[Call], weight: int) -> None:
+        self.items += calls
+        self._room -= weight
+        if self._room < 0 or len(self.items) > self._longest // 2:
+            self._trim()
+
     def spend(self, weight: int) -> None:
         self._room -= weight
         if self._room < 0:
@@ -40,7 +46,9 @@ class Window:
 
     def read_all(self, *, may_wait: bool = True) -> None:
         with self._lock:
-            count = self._closed(len(self.items))
+            # The last may be a gradient whose backward pass is yet to come.
+            is_growing = not may_wait and self.items and isinstance(self.items[-1], Entry)
+            count = self._closed(len(self.items) - bool(is_growing))
             while not may_wait and count > self._read and not _has_run(self.items[count - 1]):
                 count -= 1
             self._read_to(count)
@@ -72,7 +80,7 @@ class Window:
                 if count and _has_run(items[count - 1]):
                     self._retire(count)
                     break
-            if (weight := sum(map(_WEIGHT, items))) > self._budget:
+            if (weight := sum(map(_WEIGHT, items))) > self.budget:
                 weight = self._lighten()
             self._room = max(window - weight, window // 8)
             self._longest = max(_LONGEST, len(items) + _LONGEST // 8)
@@ -90,7 +98,7 @@ class Window:
         """The host is far ahead of the device. Calls give up their arrays, and others go unread."""
         weight = sum(map(_WEIGHT, self.items))
         for n in range(self._read, self._closed(len(self.items) - 1)):
-            if weight <= self._budget // 2:
+            if weight <= self.budget // 2:
                 break
             item = self.items[n]
             weight -= item.weight

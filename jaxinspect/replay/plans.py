@@ -8,7 +8,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ..capture.call_log import CallLog, Interval
+from ..capture.call_log import CallLog
+from ..capture.intervals import Interval
 from ..capture.kernels import Kernel
 from ..capture.pages import Page, Saved
 
@@ -64,7 +65,7 @@ class LogReader:
         return self._cache[page]
 
     def operation(self, index: int) -> Logged:
-        pages = self._log.intervals[self._log.interval_of(index)].pages
+        pages = self._log.intervals[self._log.intervals.position_of(index)].pages
         if index < 0 or not pages:
             raise OutOfReachError(_NO_ROOM)
         page = pages[bisect.bisect(pages, index, key=operator.attrgetter("first_operation")) - 1]
@@ -86,7 +87,9 @@ class LogReader:
         """For values that are wanted once the operation with each index has been reached."""
         pending = sorted(wanted, key=operator.itemgetter(0))
         plan, needed = Plan(), set[int]()
-        for interval in reversed(self._log.intervals[: self._log.interval_of(pending[-1][0]) + 1]):
+        for interval in reversed(
+            self._log.intervals[: self._log.intervals.position_of(pending[-1][0]) + 1]
+        ):
             for page in reversed(interval.pages):
                 while pending and pending[-1][0] >= page.first_operation:
                     needed.update(pending.pop()[1])

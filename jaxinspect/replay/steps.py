@@ -25,6 +25,7 @@ class Steps:
 
     def __init__(self, journal: Journal, differences: dict[Series, tuple[Entry, str]]) -> None:
         """`differences` gets, for each function, the first step whose replay gave other results."""
+        journal.flush()
         journal.log.save_waiting()
         journal.window.read_all()
         self._journal, self._differences = journal, differences

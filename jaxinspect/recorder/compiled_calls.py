@@ -1,0 +1,95 @@
+"""Hears the calls that go straight to an executable: on jit's fast path, or ahead of time."""
+
+import weakref
+from collections.abc import Sequence
+from itertools import compress
+from typing import Any
+
+from ..capture.kernels import Kernel
+from ..compat import calls, executables, scopes, tape
+from ..compat.arrays import DEVICE_ARRAYS
+from ..transform.sites import Sites
+from .caches import Callee, Watcher
+from .functions import LEAST_WEIGHT
+from .journal import BATCH, Journal
+from .operations import Operations
+
+_LOCATED_CALLS = 32
+"""Later calls of an executable are taken to come from the same line as this one."""
+_IMMUTABLE = DEVICE_ARRAYS | {int, float, bool}
+
+
+class CompiledCalls:
+    def __init__(self, journal: Journal, operations: Operations, sites: Sites) -> None:
+        self._journal, self._operations, self._sites = journal, operations, sites
+
+    def on_resolved(self, callee: Callee) -> None:
+        if callee.params and not calls.is_bare_primitive(callee.jitted):
+            callee.watchers.append(self._watcher(callee, callee.params))
+
+    def _watcher(self, callee: Callee, params: dict[str, Any]) -> Watcher:
+        journal, thread, flatten = self._journal, scopes.thread, calls.flatten
+        leaves_of = calls.flattener(callee.jitted, callee.args, callee.kwargs)
+        function: Any = journal.functions.of_jit(params)
+        # The jaxpr may lead back to the jitted function, and then neither would ever go.
+        jitted, jaxpr = weakref.ref(callee.jitted), weakref.ref(params["jaxpr"])
+        rest, flags = params | {"jaxpr": None}, params["donated_invars"]
+        donates = journal.budget and any(flags)
+        batch, unlocated, is_tiny = journal.batch, _LOCATED_CALLS, False
+        kernels: dict[Any, Kernel] = {}
+
+        def note_call(args: Any, kwargs: Any, result: Any) -> None:
+            nonlocal unlocated, is_tiny
+            args = leaves_of(args, kwargs) if leaves_of else args
+            results = (result,) if type(result) in DEVICE_ARRAYS else flatten(result)[0]
+            is_top_level = function and thread.scope is None
+            if (
+                is_tiny
+                and is_top_level
+                and function.is_plain
+                and _IMMUTABLE.issuperset(map(type, args))
+            ):
+                series = function.series
+                batch.append((function, series.count, args, results))
+                series.count += 1
+                if len(batch) >= BATCH:
+                    journal.flush()
+                return
+            if donates:
+                self._check_donation([*compress(args, flags)], jaxpr() and jitted())
+            if is_top_level:
+                if unlocated:
+                    function.location, unlocated = self._sites.here(), unlocated - 1
+                    is_tiny = not (unlocated or donates) and function.weight == LEAST_WEIGHT
+                journal.add_call(function, args, results)
+            elif not tape.thread.is_inside and (held := jaxpr()) is not None:
+                self._operations.on_operated(
+                    tape.JIT, args, rest | {"jaxpr": held}, results, kernels
+                )
+
+        return note_call
+
+    def _check_donation(self, donated: Sequence[Any], jitted: Any) -> None:
+        """The fast path tells of a call too late to save what came from outside, so it is left."""
+        self._journal.flush()
+        if self._journal.log.has_lost(donated):
+            self._journal.expect_donations_like(donated)
+            if jitted is not None:
+                executables.leave_fast_path(jitted)
+
+    def on_will_donate(self, args: Sequence[Any], flags: Sequence[bool]) -> None:
+        if self._journal.budget and self._journal.prepare_for_donation([*compress(args, flags)]):
+            executables.stay_in_python()
+
+    def on_will_call_compiled(self, compiled: Any, args: Any, kwargs: Any) -> None:
+        flags = self._journal.functions.donations_of(compiled)
+        if self._journal.budget and any(flags):
+            leaves = calls.flatten((args, kwargs))[0]
+            self._journal.prepare_for_donation([*compress(leaves, flags)])
+
+    def on_called_compiled(self, compiled: Any, args: Any, kwargs: Any, result: Any) -> None:
+        flat, results = calls.flatten((args, kwargs))[0], calls.flatten(result)[0]
+        if function := self._journal.functions.of_compiled(compiled, args, kwargs, flat, results):
+            if function.series.count < _LOCATED_CALLS or function.location is None:
+                function.location = self._sites.here()
+            self._journal.add_call(function, flat, results)

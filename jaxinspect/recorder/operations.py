@@ -1,0 +1,148 @@
+"""Hears the operations that Python dispatches, and groups those outside jit into runs."""
+
+import weakref
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+
+from ..capture.footprints import footprint, jaxpr_footprint
+from ..capture.kernels import Kernel
+from ..compat import arrays, calls, executables, jaxprs, scopes, tape
+from ..compat.origins import Origin
+from ..compat.scopes import Scope
+from ..model import Trace
+from ..transform.arguments import Arguments
+from ..transform.sites import Sites
+from .entries import Entry, Operation
+from .journal import Journal
+from .traces import Traces
+
+_OPERATION_WEIGHT = 2 * 2**10
+_LONGEST_STRETCH = 256
+_LOOPS = ("scan", "while")
+
+
+class Operations:
+    def __init__(self, journal: Journal, traces: Traces, sites: Sites) -> None:
+        self._journal, self._traces, self._sites = journal, traces, sites
+        self._window = journal.window
+        self._open = weakref.WeakKeyDictionary[Scope, Entry]()
+
+    def on_scope_opened(self, scope: Scope, origin: Origin) -> None:
+        journal, trace = self._journal, self._traces.of(scope)
+        if not (scope.is_eager and origin.is_users and trace):
+            return
+        if scope.is_captured or self._entry_of(scope.parent):
+            return
+        if not journal.budget:
+            journal.ignored += 1
+            return
+        entry = self._begin(trace, (trace.kind, trace.name, trace.location))
+        leaves = Arguments(origin.call).leaves if origin.call else {}
+        given = {path: leaf for path, leaf in leaves.items() if _is_concrete(leaf)}
+        if kernel := journal.kernels.get(executables.ARGUMENTS, {}, (len(given), 0)):
+            entry.index = journal.add_operation(kernel, [*given.values()], ())
+        entry.names = dict(zip(given, journal.frozen([*given.values()]), strict=True))
+        entry.counted = set(map(id, entry.names.values()))
+        entry.weight += sum(map(footprint, entry.names.values()))
+        self._open[scope] = entry
+        self._window.open.add(entry)
+        self._window.add(entry)
+
+    def on_scope_closed(self, scope: Scope, error: BaseException | None) -> None:
+        """That of `grad` closes twice: after its forward pass, and after its backward pass."""
+        if (entry := self._open.get(scope)) is None:
+            return
+        self._window.open.discard(entry)
+        entry.returned += calls.returned_by_closing_scope() if error is None else []
+        if error is None and entry.trace and not entry.function:
+            entry.function = self._journal.functions.of_transformation(
+                entry.series, entry.trace, entry.names, entry.returned
+            )
+        if entry.is_too_large:
+            entry.give_up()
+
+    def on_operated(
+        self,
+        primitive: Any,
+        args: Any,
+        params: Any,
+        results: Any,
+        kernels: dict[Any, Kernel] | None = None,
+    ) -> None:
+        """`kernels` may remember, by traceback, those of one of JAX's own executables."""
+        journal = self._journal
+        if not all(map(_is_concrete, (*args, *results))):
+            return
+        entry = self._entry_of(scopes.current())
+        function = journal.functions.of_jit(params) if not entry and primitive is tape.JIT else None
+        source, kernel = tape.current_source(), None
+        if journal.budget and not function:
+            kernel = kernels.get(source.traceback) if kernels else None
+            kernel = kernel or journal.kernels.get(
+                primitive, params, (len(args), len(results)), source
+            )
+            if kernel and kernels is not None:
+                kernels[source.traceback] = kernel
+            if kernel and not entry and primitive.name in _LOOPS:
+                function = journal.functions.of_loop(kernel, args, results)
+        if function:
+            function.location = self._sites.here()
+            journal.add_call(function, args, results)
+        elif journal.budget:
+            self._add(entry, Operation(primitive, args, params, results, source), kernel)
+
+    def _add(self, entry: Entry | None, operation: Operation, kernel: Kernel | None) -> None:
+        journal, (primitive, args, params, results, source, index) = self._journal, operation
+        if primitive.name == "stage" and not arrays.is_device_array(args[0]):  # `jnp.asarray`
+            journal.on_transferred(args, results)
+        elif kernel:
+            index = journal.add_operation(kernel, args, results)
+        entry = entry or self._stretch()
+        if entry.is_too_large:
+            return
+        args = journal.frozen(args)
+        entry.operations.append(Operation(primitive, args, params, results, source, index))
+        weight = _OPERATION_WEIGHT
+        for array in (*args, *results):
+            if id(array) not in entry.counted:
+                entry.counted.add(id(array))
+                weight += footprint(array)
+        if not (kernel and kernel.is_held):
+            weight += sum(jaxpr_footprint(body) for _, body in jaxprs.bodies_in(params))
+        entry.weight += weight
+        if entry.weight > self._window.budget:
+            weight -= entry.weight
+            entry.give_up()
+        self._window.spend(weight)
+
+    def _begin(self, trace: Trace | None, key: Hashable) -> Entry:
+        self._journal.flush()
+        series = self._journal.functions.series[key]
+        location = trace.location if trace else None
+        entry = Entry(series, series.advance(), trace, location, [], _OPERATION_WEIGHT)
+        entry.x64 = jaxprs.is_x64()
+        return entry
+
+    def _stretch(self) -> Entry:
+        """The entry for an operation that belongs to no function."""
+        last = self._window.items[-1] if self._window.items else None
+        if (
+            isinstance(last, Entry)
+            and not (last.trace or last.is_too_large)
+            and len(last.operations) < _LONGEST_STRETCH
+            and last.weight <= self._window.weight // 4
+        ):
+            return last
+        self._window.add(entry := self._begin(None, None))
+        return entry
+
+    def _entry_of(self, scope: Scope | None) -> Entry | None:
+        while scope is not None and scope not in self._open:
+            scope = scope.parent
+        return None if scope is None else self._open[scope]
+
+
+def _is_concrete(value: Any) -> bool:
+    return not isinstance(value, jax.core.Tracer)

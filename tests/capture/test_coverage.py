@@ -1,0 +1,121 @@
+"""Every call's scalars are read, and what was not looked at is said."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxinspect as ji
+from jaxinspect.cli.main import main
+from jaxinspect.diagnose.bloat import Bloat
+
+
+@pytest.mark.parametrize("shape", [(), (3,)])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_single_bad_calls_among_thousands_of_quick_ones_are_counted(shape, dtype):
+    log, good, bad = jax.jit(lambda x: jnp.log(x)), *(jnp.full(shape, x, dtype) for x in (1, -1))
+    with ji.record() as recording:
+        for number in range(3000):
+            log(bad if number in range(1500, 2500, 50) else good)
+    [finding] = recording.diagnose()
+    assert (finding.step, finding.count, finding.is_lower_bound) == (1500, 20, False)
+    assert recording.unchecked == {}
+
+
+def test_scalars_that_the_next_call_donates_are_read():
+    @functools.partial(jax.jit, donate_argnums=0)
+    def step(state, x):
+        return {"count": state["count"] + 1, "last": jnp.sqrt(x)}
+
+    state = {"count": jnp.int32(0), "last": jnp.float32(0)}
+    with ji.record() as recording:
+        for number in range(500):
+            state = step(state, np.float32(-1 if number == 300 else number))
+    assert recording.history("step").results["result['count']"].tolist() == [*range(1, 501)]
+    assert [(x.step, x.count) for x in recording.diagnose()] == [(300, 1)]
+
+
+@pytest.mark.usefixtures("frequent_checkpoints")
+@pytest.mark.parametrize("is_dropped", [False, True])
+def test_a_nan_in_a_donated_state_with_no_scalar_is_traced_to_its_step(is_dropped):
+    @functools.partial(jax.jit, donate_argnums=0)
+    def step(state, x):
+        return state + jnp.log(x)
+
+    state = jnp.zeros(2**15)
+    with ji.record() as recording:
+        for number in range(300):
+            state = step(state, np.float32(-1 if number == 123 else 2))
+    if is_dropped:
+        state.delete()
+    [finding] = recording.diagnose()
+    assert (finding.step, finding.is_lower_bound) == (123, True)
+    assert "`log`" in finding.message
+
+
+@pytest.mark.usefixtures("frequent_checkpoints")
+def test_a_nan_that_the_state_carries_long_before_the_loss_shows_it():
+    @functools.partial(jax.jit, donate_argnums=0)
+    def step(table, written, x, read):
+        return table.at[written].set(jnp.sqrt(x)), table[read]
+
+    table = jnp.zeros(2**15)
+    with ji.record() as recording:
+        for number in range(400):
+            table, _ = step(table, number, -1.0 if number == 50 else 1.0, 50 * (number == 350))
+    assert (recording.findings[0].step, recording.diagnose()[0].step) == (350, 50)
+
+
+def test_what_went_unchecked_is_counted_beside_no_findings(tmp_path):
+    step = jax.jit(lambda table, row: table.at[row].add(1), donate_argnums=0)
+    table = jnp.zeros(1000)
+    with ji.record() as recording:
+        for number in range(1000):
+            table = step(table, number)
+    assert str(recording.findings) == "No findings. Not checked: the array results of 999 calls."
+    assert "the indices in" in str(recording.diagnose())
+    assert 0 < recording.unchecked["the indices in"] < 1000
+    recording.save(tmp_path / "run.jir")
+    assert str(ji.load(tmp_path / "run.jir").findings) == str(recording.findings)
+
+
+def test_with_no_budget_every_call_is_unchecked():
+    with ji.record(max_bytes=0) as recording:
+        for _ in range(3):
+            jax.jit(lambda x: x / x)(0.0), jax.grad(lambda x: x / x)(0.0)
+    assert recording.unchecked == {"the results of": 6}
+
+
+def test_a_count_over_the_kept_calls_is_marked_as_a_lower_bound():
+    read, table = jax.jit(lambda table, row: table[row]), jnp.zeros(3)
+    with ji.record() as recording:
+        for _ in range(2000):
+            read(table, 5)
+    [finding] = recording.diagnose()
+    assert finding.is_lower_bound and f"(at least ×{finding.count})" in str(finding)
+
+
+@pytest.fixture
+def crashing_check(monkeypatch):
+    monkeypatch.setattr(Bloat, "findings", lambda _: 1 / 0)
+
+
+@pytest.mark.usefixtures("crashing_check")
+def test_a_crashed_check_warns_with_its_traceback_and_fails_a_guard():
+    with (
+        pytest.warns(RuntimeWarning, match=r"(?s)bloat check crashed.*Traceback.*ZeroDivision"),
+        pytest.raises(AssertionError, match="Internal error in jaxinspect's bloat check"),
+        ji.expect(fail_on="error"),
+    ):
+        jax.jit(jnp.sin)(1.0)
+
+
+@pytest.mark.usefixtures("crashing_check")
+def test_a_crashed_check_fails_the_command_line(tmp_path):
+    with ji.record() as recording:
+        jax.jit(jnp.sin)(1.0)
+    with pytest.warns(RuntimeWarning):
+        recording.save(tmp_path / "run.jir")
+    assert main(["show", "--fail-on", "error", str(tmp_path / "run.jir")]) == 1

@@ -1,0 +1,217 @@
+import functools
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from diagnosing import assert_silent, marked_line, recorded
+from flax import nnx
+
+KIND = "divergence"
+
+
+def batch(number):
+    x = np.random.default_rng(number).standard_normal((32, 4), np.float32)
+    return x, x[:, :1] * 2
+
+
+def start():
+    return {"first": jnp.eye(4), "second": jnp.full((4, 1), 0.1)}
+
+
+def loss(params, x, y):
+    return ((x @ params["first"] @ params["second"] - y) ** 2).mean()
+
+
+def rate_at(number):
+    return 0.02 if number < 30 else 1.5
+
+
+def assert_diverges(main, line, steps=range(27, 33)):
+    recording = recorded(main)
+    assert KIND not in [x.kind for x in recording.findings if x.is_at_least("warning")]
+    first, *rest = recording.diagnose()
+    assert (first.kind, first.location.line) == (KIND, line), str(recording.findings)
+    assert first.step in steps and f"after step {first.step}" in first.message
+    assert len(first.message) <= 600
+    return first, rest
+
+
+@pytest.mark.usefixtures("frequent_checkpoints")
+@pytest.mark.parametrize("culprit", [0, 1, 2])
+def test_the_layer_whose_rate_is_too_high_is_named_above_the_nan(culprit):
+    class Network(nnx.Module):
+        def __init__(self, rngs):
+            self.layers = nnx.List([nnx.Linear(4, 4 if n < 2 else 1, rngs=rngs) for n in range(3)])
+
+        def __call__(self, x):
+            for layer in self.layers:
+                x = layer(x)
+            return x
+
+    @nnx.jit(donate_argnums=(0, 1))
+    def step(model, optimizer, x, y, boost):
+        value, gradients = nnx.value_and_grad(lambda model: ((model(x) - y) ** 2).mean())(model)
+        layer = gradients["layers"][culprit]
+        gradients["layers"][culprit] = jax.tree.map(lambda g: g * boost, layer)
+        optimizer.update(model, gradients)  # <- here
+        return value
+
+    def main():
+        model = Network(nnx.Rngs(0))
+        optimizer = nnx.Optimizer(model, optax.sgd(0.005), wrt=nnx.Param)
+        for number in range(70):
+            step(model, optimizer, *batch(number), 1.0 if number < 30 else 800.0)
+
+    finding, rest = assert_diverges(main, marked_line(step))
+    assert (finding.severity, finding.module) == ("error", f"model.layers[{culprit}]")
+    assert [x.kind for x in rest] == ["nonfinite"]
+
+
+def test_a_loss_that_has_not_overflowed_yet_is_a_warning():
+    @eqx.filter_jit
+    def step(model, x, y):
+        value, slope = eqx.filter_value_and_grad(lambda m: ((jax.vmap(m)(x) - y) ** 2).mean())(
+            model
+        )
+        return eqx.apply_updates(model, jax.tree.map(lambda g: -1.2 * g, slope)), value  # <- here
+
+    def main():
+        model = eqx.nn.Linear(4, 1, key=jax.random.key(0))
+        for number in range(25):
+            model, _ = step(model, *batch(number))
+
+    finding, rest = assert_diverges(main, marked_line(step), range(3))
+    assert (finding.severity, rest) == ("warning", [])
+
+
+@pytest.mark.parametrize("way", [jax.jit, lambda function: function], ids=["jit", "eager"])
+def test_an_update_apart_from_the_gradient(way):
+    def main():
+        params, gradient = start(), way(jax.value_and_grad(loss))
+        for number in range(60):
+            _, slope = gradient(params, *batch(number))
+            params = {x: params[x] - rate_at(number) * slope[x] for x in params}  # <- here
+
+    assert_diverges(main, marked_line(main))
+
+
+def test_a_step_that_does_not_return_its_loss():
+    @functools.partial(jax.jit, donate_argnums=0)
+    def step(params, x, y, rate):
+        return jax.tree.map(
+            lambda w, g: w - rate * g, params, jax.grad(loss)(params, x, y)
+        )  # <- here
+
+    def main():
+        params = start()
+        for number in range(60):
+            params = step(params, *batch(number), rate_at(number))
+
+    assert_diverges(main, marked_line(step), range(20, 33))
+
+
+def test_a_whole_training_in_one_scan():
+    def step(params, inputs):
+        value, slope = jax.value_and_grad(loss)(params, *inputs[:2])
+        return jax.tree.map(lambda w, g: w - inputs[2] * g, params, slope), value  # <- here
+
+    def main():
+        x, y = map(np.stack, zip(*map(batch, range(60)), strict=True))
+        rates = np.float32([*map(rate_at, range(60))])
+        jax.jit(lambda params: jax.lax.scan(step, params, (x, y, rates)))(start())
+
+    finding = recorded(main).diagnose()[0]
+    assert (finding.kind, finding.location.line) == (KIND, marked_line(step))
+    assert [*finding.loop_steps.values()][0] in range(27, 33)
+
+
+def descend(objective, inputs_at, sign=-1, rate=0.02, steps=60):
+    @jax.jit
+    def step(params, *inputs):
+        (value, extra), slope = jax.value_and_grad(objective, has_aux=True)(params, *inputs)
+        return jax.tree.map(lambda w, g: w + sign * rate * g, params, slope), value, extra
+
+    def main():
+        params = start()
+        for number in range(steps):
+            params, *_ = step(params, *inputs_at(number))
+
+    assert not [x for x in assert_silent(main).diagnose() if x.kind == KIND]
+
+
+def test_a_quantity_that_simply_grows_is_no_fault():
+    def main():
+        grow, size = jax.jit(lambda x: x * 1.5), jnp.float32(1)
+        for _ in range(100):
+            size = grow(size)
+
+    assert not assert_silent(main).diagnose()
+
+
+def test_an_objective_that_is_maximised_may_grow():
+    descend(lambda params: ((params["first"] ** 2).sum(), 0), lambda _: (), sign=1, rate=0.1)
+
+
+def test_a_weight_that_a_schedule_raises_is_not_the_updates_fault():
+    def objective(params, x, y, weight):
+        return loss(params, x, y) + weight * (x**2).mean(), 0
+
+    descend(objective, lambda number: (*batch(number), 1.3**number))
+
+
+def test_a_term_of_the_loss_may_grow_while_the_whole_falls():
+    def objective(params, x, y):
+        penalty = ((params["first"] - jnp.eye(4)) ** 2).sum() + 1e-9
+        return loss(params, x, y) + 0.01 * penalty, penalty
+
+    descend(objective, batch)
+
+
+def skipping(optimizer, is_bad, is_split=False):
+    def objective(params, x, y):
+        return loss(params, x, jnp.log(y))
+
+    @functools.partial(jax.jit, donate_argnums=(0, 1))
+    def update(params, state, slope):
+        updates, state = optimizer.update(slope, state)
+        return optax.apply_updates(params, updates), state
+
+    def step(params, state, x, y):
+        value, slope = gradient(params, x, y)
+        return *update(params, state, slope), value
+
+    gradient = jax.jit(jax.value_and_grad(objective))
+    step = step if is_split else jax.jit(step, donate_argnums=(0, 1))
+
+    def main():
+        params = start()
+        state = optimizer.init(params)
+        for number in range(400):
+            y = np.full((32, 1), -1 if is_bad(number) else 1, np.float32)
+            params, state, _ = step(params, state, batch(number)[0], y)
+
+    return main
+
+
+@pytest.mark.parametrize("is_split", [False, True])
+def test_steps_that_apply_if_finite_skips_get_no_alarm(is_split):
+    assert_silent(
+        skipping(optax.apply_if_finite(optax.adam(0.01), 5), lambda n: n % 20 == 19, is_split)
+    )
+
+
+@pytest.mark.usefixtures("frequent_checkpoints")
+def test_the_step_at_which_apply_if_finite_gives_up_is_an_error():
+    optimizer = optax.apply_if_finite(optax.adam(0.01), 2)
+    findings = recorded(skipping(optimizer, lambda n: n % 10 == 9 or 150 <= n < 155)).diagnose()
+    assert (findings[0].kind, findings[0].severity) == ("nonfinite", "error")
+    assert findings[0].step in range(149, 153)
+
+
+def test_skipping_every_step_for_good_is_an_error():
+    optimizer = optax.apply_if_finite(optax.adam(0.01), 10**6)
+    finding = recorded(skipping(optimizer, lambda n: n >= 100)).diagnose()[0]
+    assert (finding.severity, finding.step, finding.count) == ("error", 100, 300)

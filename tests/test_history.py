@@ -1,0 +1,137 @@
+import json
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import linen
+from workloads import trainer
+
+import jaxinspect as ji
+from jaxinspect.cli.main import main
+
+LOSS = "result[1]['loss']"
+
+
+def rms(*arrays):
+    return np.sqrt(np.mean(np.concatenate([np.ravel(x) for x in arrays]).astype(float) ** 2))
+
+
+@pytest.fixture
+def recording(frequent_checkpoints):
+    with ji.record() as recording:
+        trainer.run(trainer.train_step, trainer.start(8), 50, empty_at=30)
+    return recording
+
+
+def test_every_scalar_result_at_every_step(recording):
+    state, losses = trainer.start(8), []
+    for number in range(50):
+        state, metrics = trainer.train_step(state, trainer.batch(8, number, number == 30))
+        losses.append(metrics["loss"])
+    history = recording.history("train_step")
+    assert [*history.results] == ["result[0]['moments'][0].count", LOSS]
+    np.testing.assert_array_equal(history.results[LOSS], np.float32(losses), strict=True)
+    assert (len(history), [x.step for x in history.findings]) == (50, [30])
+    assert "from step 30" in str(history)
+
+
+@pytest.mark.parametrize("step", [0, 12, 24])
+def test_layers_against_numpy(step, frequent_checkpoints):
+    with ji.record() as recording:
+        trainer.run(trainer.train_step, trainer.start(8), 25)
+    before, after = (
+        (trainer.run(trainer.train_step, trainer.start(8), n)[0] if n else trainer.start(8))[
+            "params"
+        ]
+        for n in (step, step + 1)
+    )
+    batch = trainer.batch(8, step)
+    gradients, rows, h = (
+        jax.grad(trainer.loss)(before, batch),
+        recording.history("train_step").layers(step),
+        batch["x"],
+    )
+    assert [(x.step, x.path) for x in rows] == [
+        (step, f"state['params']['layers'][{n}]") for n in range(4)
+    ]
+    for row, old, new, gradient in zip(
+        rows, *(x["layers"] for x in (before, after, gradients)), strict=True
+    ):
+        h = h + np.tanh(h @ old)
+        expected = rms(h), rms(gradient), rms(new - old)
+        np.testing.assert_allclose((row.activation, row.gradient, row.update), expected, rtol=1e-4)
+
+
+def test_the_layers_of_a_linen_model_whose_gradient_is_summed_over_microbatches():
+    model = linen.Sequential([linen.Dense(5), linen.relu, linen.Dense(1)])
+    x = np.random.default_rng(0).standard_normal((4, 8, 3), np.float32)
+    first = params = model.init(jax.random.key(0), x[0])
+
+    def loss(params, x):
+        return (model.apply(params, x) ** 2).mean()
+
+    @jax.jit
+    def step(params, x):
+        def add(total, rows):
+            return jax.tree.map(jnp.add, total, jax.grad(loss)(params, rows)), None
+
+        total, _ = jax.lax.scan(add, optax.tree.zeros_like(params), x)
+        return jax.tree.map(lambda w, g: w - 0.01 * g, params, total)
+
+    with ji.record() as recording:
+        for _ in range(3):
+            params = step(params, x)
+    rows = recording.history("step").layers([0])
+    whole = jax.grad(lambda params: 4 * loss(params, x))(first)["params"]
+    assert [x.path for x in rows] == [f"params['params']['{name}']" for name in whole]
+    for row, layer in zip(rows, whole.values(), strict=True):
+        expected = rms(*layer.values())
+        np.testing.assert_allclose(
+            (row.gradient, row.update), (expected, expected / 100), rtol=1e-3
+        )
+    np.testing.assert_allclose(rows[1].activation, rms(model.apply(first, x[-1])), rtol=1e-4)
+
+
+def test_by_default_the_layers_are_spread_and_close_around_the_finding(recording):
+    steps = sorted({row.step for row in recording.history("train_step").layers()})
+    assert {0, *range(26, 35)} <= {*steps} and len(steps) < 30
+
+
+def test_a_result_that_some_steps_lack_is_masked():
+    step = jax.jit(lambda x, more: {"a": x} | ({"b": x} if more else {}), static_argnums=1)
+    with ji.record() as recording:
+        for number in range(4):
+            step(float(number), number % 2 == 1)
+    results = recording.history("<lambda>").results
+    assert results["result['a']"].tolist() == [0, 1, 2, 3]
+    assert results["result['b']"].tolist() == [None, 1, None, 3]
+
+
+def test_a_history_is_saved_with_the_layers_that_were_computed(recording, tmp_path, capsys):
+    history, path = recording.history("train_step"), tmp_path / "run.jir"
+    rows = history.layers([3])
+    recording.save(path)
+    loaded = ji.load(path).history("train_step")
+    assert (str(loaded), str(loaded.layers())) == (str(history), str(rows))
+    with pytest.raises(RuntimeError, match=r"only steps 3\. Call layers\(\) before save"):
+        loaded.layers([4])
+
+    main(["show", str(path), "--json"])
+    [data] = json.loads(capsys.readouterr().out)["histories"]
+    assert data["results"][LOSS][29:31] == [float(history.results[LOSS][29]), "nan"]
+    assert data["layers"][0]["gradient"] == rows[0].gradient
+
+    recording.save(path, source=False)
+    with pytest.raises(ValueError, match="no calls of 'train_step'"):
+        ji.load(path).history("train_step")
+
+
+def test_bad_names_and_steps(recording):
+    with pytest.raises(ValueError, match=r"no calls of 'step'\. Choose among 'train_step'"):
+        recording.history("step")
+    with pytest.raises(IndexError, match="Pass steps from 0 to 49"):
+        recording.history("train_step").layers([50])
+    with pytest.raises(TypeError, match=r"steps holds 1\.5"):
+        recording.history("train_step").layers([1.5])

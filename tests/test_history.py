@@ -32,6 +32,7 @@ def test_every_scalar_result_at_every_step(recording):
         losses.append(metrics["loss"])
     history = recording.history("train_step")
     assert [*history.results] == ["result[0]['moments'][0].count", LOSS]
+    assert type(history.results[LOSS]) is np.ndarray
     np.testing.assert_array_equal(history.results[LOSS], np.float32(losses), strict=True)
     assert (len(history), [x.step for x in history.findings]) == (50, [30])
     assert "from step 30" in str(history)

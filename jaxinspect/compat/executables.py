@@ -6,8 +6,10 @@ around a call of what `lower().compile()` returned, and `transferred(sources, re
 `jax.device_put`.
 """
 
+import gc
 import sys
 import threading
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any, NamedTuple
@@ -36,6 +38,8 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
+_searched = weakref.WeakValueDictionary[int, Any]()
+_parted = weakref.WeakSet[Any]()
 
 
 class Source(NamedTuple):
@@ -91,10 +95,26 @@ def expose_first_donations() -> None:
 
     So each donating function that JAX can serve again without tracing leaves that cache.
     """
-    if pjit._cpp_pjit_cache_explicit_attributes.size():
-        for function, info, *_ in _trace_cache_keys():
-            if info.donate_argnums or info.donate_argnames:
-                leave_fast_path(pjit._cpp_pjit(function, info))  # The two share one cache.
+    if not pjit._cpp_pjit_cache_explicit_attributes.size():
+        return
+    keys = {
+        (id(f), id(x)): (f, x)
+        for f, x, *_ in _trace_cache_keys()
+        if x.donate_argnums or x.donate_argnames
+    }
+    donors = {function for function, _ in keys}
+    # Jitting a function again gives the same C++ cache, unless `jax.clear_caches` has parted them.
+    twins = [pjit._cpp_pjit(function, info) for function, info in keys.values()]
+    if parted := {
+        id(x._fun): x._fun for x in twins if not x._cache_size() and id(x._fun) not in _searched
+    }:
+        _searched.update(parted)
+        kind = type(twins[0])
+        _parted.update(
+            x for x in gc.get_objects() if type(x) is kind and id(vars(x).get("_fun")) in donors
+        )
+    for jitted in (*twins, *(x for x in _parted if id(x._fun) in donors)):
+        leave_fast_path(jitted)
 
 
 def _trace_cache_keys() -> Iterator[tuple[Any, ...]]:
@@ -105,10 +125,8 @@ def _trace_cache_keys() -> Iterator[tuple[Any, ...]]:
 
 def source_of(compiled: Any) -> Source | None:
     """Search JAX's trace cache, since an executable keeps only its jaxpr's debug info."""
-    described = getattr(compiled._executable, "_all_args_info", None)
-    if described is None:
+    if (wanted := debug_info_of(compiled)) is None:
         return None
-    wanted = described.debug_info
     for key in _trace_cache_keys():
         function, info, signature = key[:3]
         if info.fun_sourceinfo != wanted.func_src_info:
@@ -125,19 +143,24 @@ def executable_of(compiled: Any) -> Any:
     return compiled._executable
 
 
-def name_of(compiled: Any) -> str:
+def debug_info_of(compiled: Any) -> Any | None:
+    """None for an executable that was loaded from bytes."""
     described = getattr(compiled._executable, "_all_args_info", None)
-    return str(described.debug_info.func_name) if described else "a compiled executable"
+    return described and described.debug_info
 
 
-def opaque_jaxpr(compiled: Any, args: Sequence[Any], results: Sequence[Any]) -> Jaxpr:
-    """One equation with the executable's types."""
+def name_of(compiled: Any) -> str:
+    info = debug_info_of(compiled)
+    return str(info.func_name) if info else "a compiled executable"
+
+
+def opaque_jaxpr(name: str, args: Sequence[Any], results: Sequence[Any], info: Any) -> Jaxpr:
+    """One equation with an executable's types."""
     ins, outs = ([core.Var(core.shaped_abstractify(x)) for x in xs] for xs in (args, results))
     eqn = core.new_jaxpr_eqn(ins, outs, OPAQUE, {}, set(), tape.current_source())
-    closed = closed_over(name_of(compiled), ins, [eqn], outs)
-    if described := getattr(compiled._executable, "_all_args_info", None):
-        closed = with_debug_info(closed, described.debug_info)
-    return closed
+    closed = closed_over(name, ins, [eqn], outs)
+    own = open_jaxpr(closed).debug_info._replace(func_src_info=name)
+    return with_debug_info(closed, info or own)
 
 
 def has_effects(compiled: Any) -> bool:

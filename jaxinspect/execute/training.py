@@ -51,17 +51,16 @@ class Training:
     def _differentiated(
         self, value: Value, holders: tuple[Node, ...]
     ) -> Iterator[tuple[tuple[Node, ...], Value]]:
+        readers = [x for x in self._readers[value] if x.phase == "forward"]
+        for node in (x for x in readers if x.bodies and _holds_backward(x)):
+            passed = zip(reversed(node.inputs), reversed(node.bodies[-1].inputs), strict=False)
+            for inner in (inner for outer, inner in passed if outer is value):
+                yield from self._differentiated(inner, (*holders, node))
         if value.has_gradient:
             yield holders, value
-        for node in self._readers[value]:
-            if node.bodies:
-                passed = zip(reversed(node.inputs), reversed(node.bodies[-1].inputs), strict=False)
-                for inner in (inner for outer, inner in passed if outer is value):
-                    yield from self._differentiated(inner, (*holders, node))
-            elif len(node.inputs) == 1 and node.outputs and node.outputs[0].shape == value.shape:
-                yield from self._differentiated(
-                    node.outputs[0], holders
-                )  # A cast, or a constraint.
+        for node in readers:  # It may be cast, or constrained, before the gradient is taken.
+            if len(node.inputs) == len(node.outputs) == 1 and node.outputs[0].shape == value.shape:
+                yield from self._differentiated(node.outputs[0], holders)
 
     @cached_property
     def layers(self) -> dict[str, list[Parameter]]:

@@ -10,6 +10,7 @@ from ..compat import calls, executables, scopes, tape
 from ..compat.arrays import DEVICE_ARRAYS
 from ..transform.sites import Sites
 from .caches import Callee, Watcher
+from .entries import Function, is_deleted
 from .functions import LEAST_WEIGHT
 from .journal import BATCH, Journal
 from .operations import Operations
@@ -26,6 +27,25 @@ class CompiledCalls:
     def on_resolved(self, callee: Callee) -> None:
         if callee.params and not calls.is_bare_primitive(callee.jitted):
             callee.watchers.append(self._watcher(callee, callee.params))
+        elif callee.params is None and callee.entries[0].id >= 0:
+            callee.watchers.append(self._watcher_without_jaxpr(callee))
+
+    def _watcher_without_jaxpr(self, callee: Callee) -> Watcher:
+        """JAX has evicted the user's jaxpr. Nothing can be replayed, but the results are read."""
+        leaves_of = calls.flattener(callee.jitted, callee.args, callee.kwargs)
+        name, known = callee.entries[0].name, list[Function | None]()
+
+        def note_call(args: Any, kwargs: Any, result: Any) -> None:
+            args = leaves_of(args, kwargs) if leaves_of else args
+            results = calls.flatten(result)[0]
+            if not known:
+                known.append(self._journal.functions.of_executable(name, args, results))
+            if (function := known[0]) and scopes.current() is None:
+                function.location = function.location or self._sites.here()
+                self._journal.expect_donations_like([x for x in args if is_deleted(x)])
+                self._journal.add_call(function, args, results)
+
+        return note_call
 
     def _watcher(self, callee: Callee, params: dict[str, Any]) -> Watcher:
         journal, thread, flatten = self._journal, scopes.thread, calls.flatten
@@ -35,6 +55,9 @@ class CompiledCalls:
         jitted, jaxpr = weakref.ref(callee.jitted), weakref.ref(params["jaxpr"])
         rest, flags = params | {"jaxpr": None}, params["donated_invars"]
         donates = journal.budget and any(flags)
+        if donates:
+            first = leaves_of(callee.args, callee.kwargs) if leaves_of else callee.args
+            journal.expect_donations_like([*compress(first, flags)])
         batch, unlocated, is_tiny = journal.batch, _LOCATED_CALLS, False
         kernels: dict[Any, Kernel] = {}
 
@@ -72,10 +95,9 @@ class CompiledCalls:
     def _check_donation(self, donated: Sequence[Any], jitted: Any) -> None:
         """The fast path tells of a call too late to save what came from outside, so it is left."""
         self._journal.flush()
-        if self._journal.log.has_lost(donated):
-            self._journal.expect_donations_like(donated)
-            if jitted is not None:
-                executables.leave_fast_path(jitted)
+        if jitted is not None and self._journal.log.has_lost(donated):
+            self._journal.log.due = 0.0  # The next step is in reach only from a checkpoint.
+            executables.leave_fast_path(jitted)
 
     def on_will_donate(self, args: Sequence[Any], flags: Sequence[bool]) -> None:
         if self._journal.budget and self._journal.prepare_for_donation([*compress(args, flags)]):

@@ -42,6 +42,8 @@ class Series:
     last_good: int = -1
     patterns: set[Any] = field(default_factory=set)
     """For each run that was kept for its NaNs or infinities, which results had which."""
+    evidence: dict[tuple[int, int], Any] = field(default_factory=dict)
+    """By step and position, a copy of the first large results that were seen to be bad."""
     relapses: int = 0
     """How many runs were kept because they went bad again after a good one."""
     unread: int = 0

@@ -65,22 +65,36 @@ class Functions:
     ) -> Function | None:
         source = executables.source_of(compiled)
         if source and len(source.params["jaxpr"].in_avals) == len(flat):
-            params, jaxpr = source.params, source.params["jaxpr"]
-            if not self._caches.trace_of(jaxpr):  # It was traced before the recording.
-                self._look_up(
-                    source.function, source.jit_info, *source.with_statics(args, kwargs), jaxpr
-                )
-            trace = self._caches.trace_of(jaxpr)
+            function = self._of_source(source, args, kwargs)
         else:
-            jaxpr = executables.opaque_jaxpr(compiled, flat, results)
-            name, flags = executables.name_of(compiled), executables.donations_of(compiled)
-            params = {"jaxpr": jaxpr, "name": name, "donated_invars": flags}
-            trace = self._traces.add_warm(Origin("jit", name, True, None), jaxpr).trace
-        if trace is None:
-            return None
-        kernel = self._kernels.add(tape.JIT, params, (len(flat), len(results)))
+            name, info = executables.name_of(compiled), executables.debug_info_of(compiled)
+            function = self.of_executable(name, flat, results, info)
+        kernel = function.kernel if function else None
         if kernel and kernel.is_held and not executables.has_effects(compiled):
             kernel.compiled, kernel.obstacle = compiled, None
+        return function
+
+    def _of_source(self, source: executables.Source, args: Any, kwargs: Any) -> Function | None:
+        jaxpr = source.params["jaxpr"]
+        if not self._caches.trace_of(jaxpr):  # It was traced before the recording.
+            self._look_up(
+                source.function, source.jit_info, *source.with_statics(args, kwargs), jaxpr
+            )
+        return self._with_own_kernel(self._caches.trace_of(jaxpr), source.params)
+
+    def of_executable(
+        self, name: str, args: Any, results: Any, info: Any = None
+    ) -> Function | None:
+        """One whose jaxpr is gone. Its graph is one equation."""
+        jaxpr = executables.opaque_jaxpr(name, args, results, info)
+        trace = self._traces.add_warm(Origin("jit", name, True, None), jaxpr).trace
+        return self._with_own_kernel(trace, {"jaxpr": jaxpr, "name": name})
+
+    def _with_own_kernel(self, trace: Trace | None, params: dict[str, Any]) -> Function | None:
+        if trace is None:
+            return None
+        jaxpr = params["jaxpr"]
+        kernel = self._kernels.add(tape.JIT, params, (len(jaxpr.in_avals), len(jaxpr.out_avals)))
         return self.add(kernel or trace, trace, kernel, jaxpr)
 
     def of_loop(

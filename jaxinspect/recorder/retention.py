@@ -33,6 +33,7 @@ _MOST_SCANNED = 2**20
 _CONTEXT = 2
 """How many runs on each side of one with a new NaN are kept with it."""
 _MOST_RELAPSES = 8
+_MOST_EVIDENCE = 2
 _NUMBER = attrgetter("number")
 
 
@@ -116,6 +117,7 @@ class Retention:
             series.relapses += not series.is_new(pattern)
             is_spare = series.relapses > _MOST_RELAPSES and not series.is_new(pattern)
             series.patterns |= pattern
+            _keep_evidence(series, item, pattern)
             self._suspects[id(item)] = series if is_spare else None
             if is_relapse and (index := _index_of(item)) is not None:
                 self._log.protect(index)
@@ -157,6 +159,15 @@ class Retention:
         elif must and type(item) is Entry:
             item.series.unread += 1
         return fits
+
+
+def _keep_evidence(series: Series, item: Item, pattern: Pattern) -> None:
+    """A large result may be donated or dropped before anyone asks what was wrong with it."""
+    if isinstance(item, Call) and len(series.evidence) < _MOST_EVIDENCE:
+        position = min(pattern)[0]
+        if position not in item.function.scalars.to_read:
+            for _, values in _views([strong(item.results[position])], _MOST_SCANNED):
+                series.evidence[item.number, position] = values.copy()
 
 
 def _series_of(item: Item) -> Series:

@@ -50,7 +50,11 @@ class Steps:
             return None
         assert function.kernel
         args = [*map(self._as_it_was, item.args)]
-        call = Operation(tape.JIT, args, params, item.results, None, item.index)
+        results = list(item.results)
+        for (step, position), copy in function.series.evidence.items():
+            if step == item.number and _is_lost(results[position]):
+                results[position] = copy
+        call = Operation(tape.JIT, args, params, results, None, item.index)
         entry = Entry(function.series, item.number, function.trace, item.location, [call], 0, True)
         entry.x64, entry.function, entry.index = function.kernel.context.x64, function, item.index
         return entry

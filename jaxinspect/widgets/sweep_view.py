@@ -49,9 +49,7 @@ class _TableAndPanel(ipywidgets.VBox):  # type: ignore[misc]
         if (result := slot.result) is None:
             return {"note": "This task's panel opens when it has finished."}
         failure = result.traceback or ("" if result.error is None else headline(result.error))
-        opened = {
-            "traceback": "\n".join(map(printable, failure.rstrip().split("\n")))
-        }
+        opened = {"traceback": "\n".join(map(printable, failure.rstrip().split("\n")))}
         try:
             if result.recording is None:
                 return opened | {"note": "This task left no recording."}

@@ -61,7 +61,7 @@ def test_a_nan_that_the_state_carries_long_before_the_loss_shows_it():
     def step(table, written, x, read):
         return table.at[written].set(jnp.sqrt(x)), table[read]
 
-    table = jnp.zeros(2**15)
+    table = jnp.zeros(2**19)
     with ji.record() as recording:
         for number in range(400):
             table, _ = step(table, number, -1.0 if number == 50 else 1.0, 50 * (number == 350))

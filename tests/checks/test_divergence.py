@@ -101,9 +101,8 @@ def test_an_update_apart_from_the_gradient(way):
 def test_a_step_that_does_not_return_its_loss():
     @functools.partial(jax.jit, donate_argnums=0)
     def step(params, x, y, rate):
-        return jax.tree.map(
-            lambda w, g: w - rate * g, params, jax.grad(loss)(params, x, y)
-        )  # <- here
+        slope = jax.grad(loss)(params, x, y)
+        return jax.tree.map(lambda w, g: w - rate * g, params, slope)  # <- here
 
     def main():
         params = start()
@@ -125,7 +124,8 @@ def test_a_whole_training_in_one_scan():
 
     finding = recorded(main).diagnose()[0]
     assert (finding.kind, finding.location.line) == (KIND, marked_line(step))
-    assert [*finding.loop_steps.values()][0] in range(27, 33)
+    [loop_step] = finding.loop_steps.values()
+    assert loop_step in range(27, 33)
 
 
 def descend(objective, inputs_at, sign=-1, rate=0.02, steps=60):
@@ -152,7 +152,12 @@ def test_a_quantity_that_simply_grows_is_no_fault():
 
 
 def test_an_objective_that_is_maximised_may_grow():
-    descend(lambda params: ((params["first"] ** 2).sum(), 0), lambda _: (), sign=1, rate=0.1)
+    descend(
+        lambda params: (((params["first"] @ params["second"]) ** 2).sum() ** 0.5, 0),
+        lambda _: (),
+        sign=1,
+        rate=0.1,
+    )
 
 
 def test_a_weight_that_a_schedule_raises_is_not_the_updates_fault():

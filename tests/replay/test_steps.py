@@ -2,6 +2,8 @@
 
 import functools
 import warnings
+from contextlib import suppress
+from operator import attrgetter
 
 import equinox as eqx
 import jax
@@ -15,6 +17,7 @@ from jax.experimental import io_callback
 from workloads import trainer
 
 import jaxinspect as ji
+from jaxinspect.execute.runs import NotReplayableError
 
 pytestmark = pytest.mark.usefixtures("frequent_checkpoints")
 STEPS = (0, 1, 17, 38, 39)
@@ -103,6 +106,51 @@ def test_an_executable_whose_jaxpr_is_gone_still_shows_its_nan():
     error, note = recording.diagnose()
     assert (error.kind, error.severity, error.step, error.count) == ("nonfinite", "error", 3, 2)
     assert "no longer has" in note.message
+
+
+def test_a_warm_function_whose_jaxpr_jax_has_evicted_still_shows_its_nan():
+    def shrink(x):
+        return x - 1, jnp.log(x)
+
+    step, x = jax.jit(shrink, donate_argnums=0), jnp.float32(4.5)
+    for _ in range(2):
+        x, _ = step(x)
+    jax._src.pjit._infer_params_cached.cache_clear()
+    for cache in ("_create_pjit_jaxpr", "pe.trace_to_jaxpr"):  # Its name depends on the release.
+        with suppress(AttributeError):
+            attrgetter(f"{cache}.cache_clear")(jax._src.pjit)()
+    with ji.record() as recording:
+        for _ in range(5):
+            x, _ = step(x)
+    assert [(x.kind, x.step, x.count) for x in recording.findings] == [("nonfinite", 3, 2)]
+    assert not any(x.seconds for x in recording.cache_entries)
+
+
+def test_a_warm_function_is_followed_from_its_first_step_after_jax_has_cleared_its_caches():
+    step = fresh_step()
+    jax.clear_caches()
+    trainer.run(step, trainer.start(8), 2)
+    recording, seen = train(step, trainer.start(8))
+    assert_steps_come_back(recording, "train_step", seen)
+
+
+def test_a_donation_that_came_too_late_to_save_costs_only_its_own_step(monkeypatch):
+    monkeypatch.setattr("jaxinspect.compat.executables.expose_first_donations", lambda: None)
+    step = fresh_step()
+    trainer.run(step, trainer.start(8), 2)
+    recording, seen = train(step, trainer.start(8))
+    with pytest.raises(NotReplayableError, match=r"before it could be saved.*are 1 to 39\.$"):
+        recording.program("train_step", step=0)
+    assert_identical(on_host(recording.program("train_step", step=1).arguments), seen[1])
+    history = recording.history("train_step")
+    assert {type(curve) for curve in history.results.values()} == {np.ndarray}
+    assert all(layer.update for layer in history.layers([1, 2, 39]))
+
+    with ji.record() as recording:
+        trainer.run(step, trainer.start(8), 40)
+    assert recording.history("train_step").results["result[0]['moments'][0].count"].tolist() == [
+        *range(1, 41)
+    ]
 
 
 def test_sharded_arrays_come_back_sharded(mesh):

@@ -45,7 +45,7 @@ def is_guarded(graph: Graph, suspects: Iterable[Value] = ()) -> bool:
 def is_skipped(entry: Entry, entries: list[Entry], runs: Runs) -> bool:
     """Whether a guard kept this run's bad values out of the state, and training went on."""
     series = entry.series
-    if series.count - 1 - max(series.last_good, entry.number - 1) > _MOST_SKIPPED:
+    if series.last_good < entry.number and series.count - 1 - series.last_good > _MOST_SKIPPED:
         return False
     calls = (x for x in entries[entries.index(entry) :] if x.is_call)
     for update in itertools.islice(calls, _NEAR):

@@ -8,6 +8,7 @@ from ..model import Graph
 from ..model.timings import Operation
 from .events import Event
 from .hlo import CONTROL, Module
+from .rewritten import restore_nodes
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ def measure(
     events: list[Event], runs: int, module: Module, graph: Graph, *, is_nested: bool
 ) -> list[Measured]:
     """Each operation, slowest first. `is_nested` says that a loop's event spans its body's."""
-    _restore_products(module, graph)
+    restore_nodes(module, graph)
     by_name: dict[str, list[Event]] = defaultdict(list)
     for event in events:
         by_name[event.operation].append(event)
@@ -46,19 +47,6 @@ def measure(
         last_run = found[len(found) - len(found) // runs :]
         measured.append(Measured(operation, by_node, last_run))
     return sorted(measured, key=lambda x: -x.operation.seconds)
-
-
-def _restore_products(module: Module, graph: Graph) -> None:
-    """XLA folds a transpose into the product before it, and names the whole after the transpose."""
-
-    def product_behind(number: int) -> int:
-        is_transpose = number < len(graph.nodes) and graph.nodes[number].op == "transpose"
-        source = graph.nodes[number].inputs[0].producer if is_transpose else None
-        return source if source is not None and graph.nodes[source].op == "dot_general" else number
-
-    for instruction in module.instructions.values():
-        if instruction.opcode in ("dot", "custom-call"):
-            instruction.nodes[:] = map(product_behind, instruction.nodes)
 
 
 def _typical_seconds(events: list[Event], runs: int) -> float:

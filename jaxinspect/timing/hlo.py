@@ -23,8 +23,10 @@ _TRIPS = re.compile(r'"known_trip_count":\{"n":"(\d+)"')
 
 CONTROL = ("while", "conditional", "call")
 _FREE = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "reshape", "broadcast"}
+_GATHERING = {"reduce", "reduce-window", "dot", "convolution", "tuple", "scatter", "sort", "fusion"}
+"""These read more elements than their first result has."""
 _DEAR = {"exponential", "exponential-minus-one", "log", "log-plus-one", "logistic", "power", "erf"}
-_DEAR |= {"sine", "cosine", "tan", "tanh", "atan2", "sqrt", "rsqrt", "cbrt"}
+_DEAR |= {"sine", "cosine", "tan", "tanh", "atan2", "sqrt", "rsqrt", "cbrt", "gather"}
 _DEAR_COST = 8
 _PRODUCTS_PER_ADDITION = 8
 """A matrix product does about this many multiplications in the time of one elementwise step."""
@@ -58,17 +60,33 @@ class Module:
             elif found := _COMPUTATION.match(line):
                 members = self._computations[found[2]] = []
                 self._entry = members if found[1] else self._entry
-        for members in self._computations.values():
-            self._name_first_stages(members)
 
-    def _name_first_stages(self, members: list[Instruction]) -> None:
-        """XLA cuts a long reduction into stages, and keeps the metadata only on the last."""
-        for user in reversed(members):
-            for stage in filter(None, map(self.instructions.get, user.operands)):
-                for window in self._members(stage):
-                    if window.opcode == "reduce-window" and not window.nodes:
-                        last = (x for x in self._members(user) if x.opcode.startswith("reduce"))
-                        window.nodes.extend(next((x.nodes for x in last), ()))
+    def dataflow(self) -> tuple[list[Instruction], dict[str, list[Instruction]]]:
+        """The instructions in order, with fusions opened, and the operands of each by its name."""
+        order: list[Instruction] = []
+        operands: dict[str, list[Instruction]] = {}
+        values: dict[str, Instruction] = {}
+
+        def visit(members: list[Instruction], given: list[Instruction | None] | None) -> None:
+            for member in members:
+                read = [values.get(name) for name in member.operands]
+                if member.opcode == "fusion" and (inside := self.inside(member)):
+                    visit(inside, read)
+                    value = values.get(inside[-1].name)
+                elif member.opcode == "parameter" and given is not None:
+                    number = int(member.text.partition(")")[0])
+                    value = given[number] if number < len(given) else None
+                else:
+                    order.append(value := member)
+                    operands[member.name] = [x for x in read if x]
+                if value:
+                    values[member.name] = value
+
+        fused = {y for x in self.instructions.values() if x.opcode == "fusion" for y in x.callees}
+        for name, members in self._computations.items():
+            if name not in fused:
+                visit(members, None)
+        return order, operands
 
     def inside(self, instruction: Instruction) -> list[Instruction]:
         """The members of a fusion, or the instructions that a loop, branch or call runs."""
@@ -86,9 +104,14 @@ class Module:
     def portions(self, instruction: Instruction) -> dict[int, float]:
         """The fraction of an instruction's time that each node is estimated to take."""
         costs: Counter[int] = Counter()
-        for member in self._members(instruction):
+        members = list(self._members(instruction))
+        needed = self._needed(members)
+        for member in members:
             for node in member.nodes:
-                costs[node] += self._cost(member)
+                costs[node] += self._cost(member, needed[member.name])
+        written = math.prod(members[-1].shape)
+        if costs.total() < written:  # Most of the work is to write out a broadcast.
+            costs.update(dict.fromkeys(members[-1].nodes, written))
         costs = +costs or Counter(instruction.nodes) or Counter(list(costs))
         total = costs.total()
         return {node: cost / total for node, cost in costs.items()}
@@ -110,9 +133,21 @@ class Module:
         for member in inside:
             yield from self._members(member)
 
-    def _cost(self, member: Instruction) -> int:
+    def _needed(self, members: list[Instruction]) -> dict[str, int]:
+        """How many elements of each member a fusion computes. Before a slice, it is not all."""
+        wanted: dict[str, float] = {}
+        needed = {}
+        for member in reversed(members):
+            count = int(min(math.prod(member.shape), wanted.get(member.name, math.inf)))
+            needed[member.name] = count
+            for name in member.operands:
+                wanted[name] = max(
+                    wanted.get(name, 0), math.inf if member.opcode in _GATHERING else count
+                )
+        return needed
+
+    def _cost(self, member: Instruction, elements: int) -> int:
         """Roughly, in elementwise steps. It only divides a measured time."""
-        elements = math.prod(member.shape)
         shapes = [self.instructions[x].shape for x in member.operands if x in self.instructions]
         if member.opcode in _FREE:
             return 0

@@ -222,7 +222,7 @@ class _Reader:
             with suppress(_NoKeyError):
                 return self.read(value)
         if not depth or id(value) in self._open:
-            return kind
+            return kind, None
         self._open.add(id(value))
         try:
             parts = tuple([self.read_loosely(x, depth - 1) for x in _parts_of(value)])

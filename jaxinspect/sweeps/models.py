@@ -71,7 +71,7 @@ class MixedParts(Parts):
     def __init__(self, tree: Any) -> None:
         modules, rest = _separated(tree)
         self._modules, self._rest = NnxParts(modules), Parts(rest)
-        self._structure = jax.tree.structure(tree, _is_nnx)
+        self._structure: Any = jax.tree.structure(tree, _is_nnx)
 
     def split(self, tree: Any) -> tuple[Any, Any]:
         modules, rest = _separated(tree)

@@ -20,7 +20,7 @@ def types_in(tree: Any) -> dict[str, str]:
     for steps, leaf in jax.tree.leaves_with_path(tree):
         path = jax.tree_util.keystr(steps)
         groups[re.sub(r"\d+", "#", path)][path] = type_text(leaf)
-    table = {}
+    table: dict[str, str] = {}
     for pattern, types in groups.items():
         is_uniform = len(types) > 1 and len(set(types.values())) == 1
         table |= {pattern: next(iter(types.values()))} if is_uniform else types

@@ -87,7 +87,7 @@ class Entry:
             self._check_static(code, [given], f"The static part of {name}", functions)
         tree, typed = (jax.tree.map(lambda x: None if callable(x) else x, y) for y in (tree, typed))
         count, helper = len(jax.tree.leaves(tree)), self._namespace.helper
-        is_leaf = count == jax.tree.structure(tree).num_nodes == 1
+        is_leaf = count == 1 and jax.tree.leaves(tree)[0] is tree
         if is_leaf:
             code = f"{helper('array')}(_0, {name!r}, {type_text(typed)!r})"
         else:

@@ -26,7 +26,7 @@ class _File:
                 self.expressions[_span(node)] = node
             match node:
                 case ast.FunctionDef():
-                    first = min(x.lineno for x in (node, *node.decorator_list))
+                    first = min([node.lineno, *(x.lineno for x in node.decorator_list)])
                     self.functions[node.name, first] = node
                 case (
                     ast.Assign(targets=[target, *_], value=value)

@@ -1,10 +1,12 @@
 """A `shard_map` or a Pallas kernel as an ordinary jaxpr for one device, with the user's lines."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax._src import api_util, source_info_util
 
 from .jaxprs import Equation, Jaxpr, bodies_of, open_jaxpr
@@ -45,26 +47,45 @@ def over_grid(eqn: Equation) -> Callable[..., Any]:
     return partial(hlo_interpreter.pallas_call_hlo_interpret, **params)
 
 
-def _axis_of(spec: Any, name: str) -> int | None:
-    parts = (x if isinstance(x, tuple) else (x,) for x in spec)
-    return next((axis for axis, names in enumerate(parts) if name in names), None)
+class _Cut(NamedTuple):
+    """How a mesh axis divides an array."""
+
+    axis: int
+    blocks: int
+    """Into how many the array's axis is first divided, by mesh axes that are yet to be mapped."""
+
+
+def _cut_of(spec: Any, name: str, unmapped: Mapping[str, int]) -> _Cut | None:
+    for axis, part in enumerate(spec):
+        names = part if isinstance(part, tuple) else (part,)
+        if name in names:
+            return _Cut(axis, math.prod(unmapped.get(x, 1) for x in names[: names.index(name)]))
+    return None
 
 
 def _mapped(
-    function: Any, name: str, size: int, in_axes: Any, out_axes: Any, *arrays: Any
+    function: Any, name: str, size: int, in_cuts: Any, out_cuts: Any, *arrays: Any
 ) -> list[Any]:
-    def cut(x: Any, axis: int | None) -> Any:
-        return x if axis is None else x.reshape(*x.shape[:axis], size, -1, *x.shape[axis + 1 :])
+    def shards_of(x: Any, cut: _Cut | None) -> Any:
+        if cut is None:
+            return x
+        before, after = x.shape[: cut.axis], x.shape[cut.axis + 1 :]
+        x = jnp.moveaxis(x.reshape(*before, cut.blocks, size, -1, *after), cut.axis + 1, 0)
+        return x.reshape(size, *before, -1, *after)
 
-    def joined(x: Any, axis: int | None) -> Any:
-        return x[0] if axis is None else x.reshape(*x.shape[:axis], -1, *x.shape[axis + 2 :])
+    def joined(x: Any, cut: _Cut | None) -> Any:
+        if cut is None:
+            return x[0]
+        before, after = x.shape[1 : cut.axis + 1], x.shape[cut.axis + 2 :]
+        x = jnp.moveaxis(x.reshape(size, *before, cut.blocks, -1, *after), 0, cut.axis + 1)
+        return x.reshape(*before, -1, *after)
 
     def each(*shards: Any) -> tuple[Any, ...]:
         return tuple(function(*shards))
 
-    stacked = tuple(axis or 0 for axis in out_axes)
-    mapped = jax.vmap(each, tuple(in_axes), stacked, axis_name=name, axis_size=size)
-    return [*map(joined, mapped(*map(cut, arrays, in_axes)), out_axes)]
+    in_axes = tuple(None if cut is None else 0 for cut in in_cuts)
+    mapped = jax.vmap(each, in_axes, axis_name=name, axis_size=size)
+    return [*map(joined, mapped(*map(shards_of, arrays, in_cuts)), out_cuts)]
 
 
 class OneDevice:
@@ -95,11 +116,13 @@ class OneDevice:
     def over_shards(self, eqn: Equation) -> Callable[..., Any]:
         """Each mesh axis becomes a `vmap` of the same name, which serves its collectives too."""
         function: Callable[..., Any] = partial(self.evaluate, eqn.params["jaxpr"])
+        inner: dict[str, int] = {}
         for name, size in reversed(eqn.params["mesh"].shape.items()):
             if name in manual_axes(eqn):
                 specs = eqn.params["in_specs"], eqn.params["out_specs"]
-                axes = ([_axis_of(x, name) for x in part] for part in specs)
-                function = partial(_mapped, function, name, size, *axes)
+                cuts = ([_cut_of(x, name, inner) for x in part] for part in specs)
+                function = partial(_mapped, function, name, size, *cuts)
+                inner[name] = size
         return function
 
     def apply(self, eqn: Equation, operands: list[Any]) -> Sequence[Any]:

@@ -61,7 +61,8 @@ def module_of(code: CodeType) -> str:
         return holder
     # A metaclass only constructs, and a class in lower case is a decorator.
     is_layer = code.co_varnames[:1] != ("cls",) and not holder.islower()
-    return holder if is_layer and is_public(holder.lower()) else ""
+    name = holder.removeprefix("_")  # Linen's `Conv` has its `__call__` from `_Conv`.
+    return name if is_layer and is_public(name.lower()) else ""
 
 
 def function_name(code: CodeType) -> str:

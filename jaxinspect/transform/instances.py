@@ -42,6 +42,10 @@ class _Scope:
             return False
         return not (self.call.is_library and self.holds_users_code)
 
+    @property
+    def makes_floats(self) -> bool:
+        return any(y.type.is_inexact for x in self.walk() for n in x.nodes for y in n.outputs)
+
     def walk(self) -> Iterator["_Scope"]:
         yield self
         for child in self.children:
@@ -186,6 +190,8 @@ class _Namer:
             self.name_children(child, child.path or path, inner, in_module or child.is_module)
 
     def _path_of(self, scope: _Scope, outer: Steps, holder: _Scope, in_module: bool) -> Steps:
+        if scope.is_module and not scope.makes_floats:  # Such as a stream of random keys.
+            return ()
         if instances := self._instances.get(scope.class_name):
             is_super = scope.caller is not None and scope.caller.text.startswith("super(")
             if outer in instances and (

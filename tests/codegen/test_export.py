@@ -125,6 +125,17 @@ def test_a_sharded_call_runs_on_one_device(repeat, axis_type):
         np.testing.assert_allclose(got, array, 1e-6)
 
 
+def test_an_axis_that_is_cut_against_the_order_of_the_mesh_keeps_its_shards(repeat):
+    mesh, spec = jax.sharding.AbstractMesh((2, 3), ("a", "b")), jax.P(("b", "a"))
+
+    def numbered(x):
+        return x + 10 * jax.lax.axis_index("a") + 100 * jax.lax.axis_index("b")
+
+    spread = jax.shard_map(numbered, mesh=mesh, in_specs=spec, out_specs=spec)
+    results, _ = repeat(ji.inspect(spread, jnp.arange(6)))
+    assert results["result"].tolist() == [0, 11, 102, 113, 204, 215]
+
+
 def test_callbacks_give_what_they_gave_and_do_not_run_again(repeat):
     calls = []
 

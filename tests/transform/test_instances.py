@@ -191,6 +191,13 @@ def test_linen_layers_go_by_the_keys_of_their_parameters():
     assert modules(graph, "exp") == blocks
 
 
+def test_a_layer_whose_call_is_that_of_a_private_base_class_is_named():
+    model, image = nn.Sequential([nn.Conv(2, (1,)), nn.Conv(2, (1,))]), X[None]
+    params = model.init(jax.random.key(0), image)["params"]
+    graph = ji.inspect(lambda params: model.apply({"params": params}, image), params).graph
+    assert modules(graph, "conv_general_dilated") == [f"params['layers_{i}']" for i in range(2)]
+
+
 def dense(layer, x):
     return jnp.tanh(x @ layer["w"] + layer["b"])
 

@@ -13,14 +13,17 @@ find_python() {
     return 1
 }
 
-# Prints a Python of exactly this version: from conda-forge if micromamba is here, else from PATH.
+# Prints a Python of exactly this version: from PATH if it is there, else from conda-forge.
 python_at() {
     local prefix=".venv-python$1"
-    if command -v micromamba >/dev/null; then
+    if "python$1" -c "import ensurepip" 2>/dev/null; then
+        command -v "python$1"
+    elif command -v micromamba >/dev/null; then
         [ -x "$prefix/bin/python" ] || micromamba create -q -y -p "$PWD/$prefix" -c conda-forge "python=$1" >&2
         echo "$prefix/bin/python"
     else
-        command -v "python$1" || { echo "This needs micromamba, or python$1 on PATH." >&2; return 1; }
+        echo "This needs micromamba, or python$1 on PATH." >&2
+        return 1
     fi
 }
 

@@ -45,6 +45,16 @@ def step(x):
 
 for _ in range(3):
     step(np.ones(2, "float32")).block_until_ready()
+
+@jax.jit
+def grow(x):
+    return x + 1
+
+shrink = jax.jit(lambda x: (x - 1, jax.numpy.log(x)), donate_argnums=0)
+x = grow(np.float32(0.5))
+grow(np.ones(3, "float32"))
+for _ in range(4):
+    x, _ = shrink(x)
 """
 
 
@@ -133,14 +143,20 @@ def _hooks() -> Iterator[_Row]:
 
 def _trial() -> Iterator[_Row]:
     """A hook can go in and yet hear nothing."""
-    with warnings.catch_warnings(action="ignore"), record() as recording:
-        exec(compile(_TRIAL, "trial.py", "exec"), {"__name__": "trial"})
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        with record() as recording:
+            exec(compile(_TRIAL, "trial.py", "exec"), {"__name__": "trial"})
+        findings = recording.diagnose()
+    for message in (str(x.message) for x in caught if str(x.message).startswith("jaxinspect")):
+        yield _Row("broken", "a warning", message.splitlines()[-1], _UPGRADE)
     graph = next((trace.graph for trace in recording.traces), None)
-    compiles = [x.hits for x in recording.cache_entries if x.cache == "compile"]
+    compiles = [x for x in recording.cache_entries if x.cache == "compile"]
     seen = {
         "a trace and its gradient": graph and any(x.primal is not None for x in graph.nodes),
-        "a compile and its hits": compiles == [2],
+        "a compile and its hits": [x.hits for x in compiles] == [2, 0, 0, 3],
+        "the reason for a recompile": any("shape" in (x.miss_reason or "") for x in compiles),
         "a callback's calls": [x.calls for x in recording.callbacks] == [3],
+        "a NaN in a donated step": [(x.step, x.phase) for x in findings] == [(2, "forward")],
     }
     for name, is_seen in seen.items():
         yield _Row("ok", name) if is_seen else _Row("broken", name, "went unseen", _UPGRADE)

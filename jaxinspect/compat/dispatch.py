@@ -191,15 +191,27 @@ def parse_arguments(args: Any, kwargs: Any, numbers: Any, names: Any) -> tuple[A
 
 def options_in_force(context: Sequence[Any] | None = None) -> dict[str, Any]:
     """The configuration that JAX's caches are keyed on, by name."""
-    if hasattr(config, "trace_context_names"):
-        names = config.trace_context_names()
-    else:
-        names = [name for name in config.trace_context.__code__.co_names if name != "value"]
-        names = [f"jax_{x}" if f"jax_{x}" in jax.config.values else x for x in names]
     values = config.trace_context() if context is None else context
-    options = dict(zip(names, values, strict=True))
+    options = dict(zip(_option_names(len(values)), values, strict=True))
     axes = options.pop("axis_env_state", ())
     return options | {"named axes": dict(getattr(axes, "axis_sizes", axes or ()))}
+
+
+@lru_cache
+def _option_names(count: int) -> list[str]:
+    """Before 0.10.2 JAX does not name them, so each is set to a marker to see where it lands."""
+    if hasattr(config, "trace_context_names"):
+        return list(config.trace_context_names())
+    names, marker = [f"option {number}" for number in range(count)], object()
+    for name, option in (vars(config) | config.config._value_holders).items():
+        if isinstance(option, config.config_ext.Config):
+            before = option.swap_local(marker)
+            try:
+                values = config.trace_context()
+            finally:
+                option.set_local(before)
+            names = [name if x is marker else old for old, x in zip(names, values, strict=False)]
+    return names
 
 
 @dataclass

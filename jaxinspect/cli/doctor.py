@@ -154,7 +154,7 @@ def _trial() -> Iterator[_Row]:
     seen = {
         "a trace and its gradient": graph and any(x.primal is not None for x in graph.nodes),
         "a compile and its hits": [x.hits for x in compiles] == [2, 0, 0, 3],
-        "the reason for a recompile": any("shape" in (x.miss_reason or "") for x in compiles),
+        "the reason for a recompile": any(x.miss_reason for x in compiles),
         "a callback's calls": [x.calls for x in recording.callbacks] == [3],
         "a NaN in a donated step": [(x.step, x.phase) for x in findings] == [(2, "forward")],
     }

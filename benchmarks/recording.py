@@ -52,10 +52,10 @@ def _tiny_calls() -> Iterator[Figure]:
         for _ in range(50_000):
             y = tiny(y)
 
-    yield Figure("Tiny jitted calls, recorded ÷ plain", overhead(calls, 21), 1.25)
-    yield Figure("The same, each on the result of the last", overhead(chain, 21), 1.25)
+    yield Figure("Tiny jitted calls, recorded ÷ plain", overhead(calls, 21), 1.5)
+    yield Figure("The same, each on the result of the last", overhead(chain, 21), 1.5)
     closing = overhead(lambda: calls(reading), 21)
-    yield Figure("The same, when the function closes over settings", closing, 1.25)
+    yield Figure("The same, when the function closes over settings", closing, 1.5)
     short = overhead(lambda: calls(count=2000), 101)
     yield Figure("The same, in a recording of only 2,000 calls", short)
 

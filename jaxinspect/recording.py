@@ -239,6 +239,8 @@ class Recording:
         lists = self.findings, self.traces, self.cache_entries, self.callbacks
         main = tables.main_trace(self._log)
         parts = [tables.summary(self._log), *(str(rows) for rows in lists if rows)]
+        if self._log.unchecked and not lists[0]:
+            parts.insert(1, str(lists[0]))
         parts += [picture.outline(main.graph)] if main and main.graph else []
         return "\n".join(map(printable, "\n\n".join(parts).split("\n")))
 

@@ -9,7 +9,7 @@ from functools import partial
 from ..packages import checked_packages
 from ..recording import Recording, log_in
 from ..render import tables
-from . import launch, outputs
+from . import exporting, launch, outputs
 from .terminal import CANNOT, RefusalError, complain, say
 from .watch import Watch
 
@@ -20,7 +20,7 @@ EXAMPLES = """\
   jaxinspect run --fail-on warning -m package.train --steps 3
 
 The options come before the script. All that follows it is the script's own."""
-_WITH_VALUE = ("-o", "--output", "--html", "--fail-on", "--packages")
+_WITH_VALUE = ("-o", "--output", "--html", "--fail-on", "--packages", "--export")
 _MOST_TRACES = 12
 
 
@@ -32,6 +32,11 @@ def add_arguments(parser: ArgumentParser) -> None:
         action="append",
         metavar="NAMES",
         help="installed packages that count as your own code, separated by commas",
+    )
+    parser.add_argument(
+        "--export",
+        metavar="FOLDER",
+        help="write the first failing step as a script and its arrays",
     )
 
 
@@ -58,7 +63,7 @@ def _target(words: Sequence[str]) -> Sequence[str]:
 
 def main(options: Namespace) -> int:
     target = _target(options.target)
-    ending = _Ending(outputs.Outputs(options, target[0]))
+    ending = _Ending(outputs.Outputs(options, target[0]), exporting.destination(options))
     start = launch.prepare(target)
     try:
         given = options.packages or ()
@@ -85,8 +90,9 @@ def main(options: Namespace) -> int:
 class _Ending:
     """Whatever fails here, the rest is still written, and the script's own status stands."""
 
-    def __init__(self, wanted: outputs.Outputs) -> None:
-        self._wanted = wanted
+    def __init__(self, wanted: outputs.Outputs, folder: outputs.Destination | None) -> None:
+        self._wanted, self._folder = wanted, folder
+        self._exported: list[str] = []
         self._stderr = sys.stderr  # The script may replace it.
         self.problems: list[str] = []
         self.save_meanwhile = partial(wanted.save, may_read_arrays=False)
@@ -97,9 +103,14 @@ class _Ending:
             with suppress(Exception):
                 self.save_meanwhile(recording)
             recording.diagnose()
+            if self._folder:
+                self._succeeds(partial(self._export, self._folder), recording)
+
+    def _export(self, folder: outputs.Destination, recording: Recording) -> None:
+        self._exported += filter(None, [exporting.export_first_failure(recording, folder)])
 
     def report(self, recording: Recording) -> int:
-        wanted, written = self._wanted, []
+        wanted, written = self._wanted, [*self._exported]
         for file, write in ((wanted.file, wanted.save), (wanted.page, wanted.write_page)):
             if file and self._succeeds(write, recording):
                 written.append(file.name)

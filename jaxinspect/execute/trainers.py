@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import chain
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -48,7 +49,10 @@ class RecordedTrainer:
         self._runs, self._steps, self._progress = runs, runs.steps, progress
         self._series = series = function.series
         rows = self._steps.rows(function)
-        self._indices = dict(zip(rows.steps.tolist(), rows.indices.tolist(), strict=True))
+        # A first step with weak types, or a short batch, is another executable of the same step.
+        alike = [self._steps.rows(x) for x in series.functions if _arity(x) == _arity(function)]
+        pairs = (zip(x.steps.tolist(), x.indices.tolist(), strict=True) for x in alike)
+        self._indices = dict(sorted(chain.from_iterable(pairs)))
         self._run = runs.run_of(self._steps.at(series, int(rows.steps[-1])))
         pair = self._pair()
         is_fed = self._steps.log.fed_by(pair[1].index, pair[0].index) if pair else ()
@@ -161,6 +165,11 @@ class ScanTrainer:
         updated = self.training.body.outputs[self.updates()[position]]
         node = updating_node(self._run.graph.nodes, updated) or self._node
         return node.location, node
+
+
+def _arity(function: Function) -> tuple[int, int] | None:
+    kernel = function.kernel
+    return (kernel.argument_count, kernel.result_count) if kernel else None
 
 
 def updating_node(nodes: Sequence[Node], value: Value) -> Node | None:

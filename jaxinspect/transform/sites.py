@@ -137,6 +137,11 @@ def cell_number(filename: str) -> int | None:
     if filename in foreign_cells:
         return foreign_cells[filename]
     shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    if shell and not hasattr(shell.compile, "format_code_name"):  # IPython 7, as on Colab.
+        source = "".join(linecache.getlines(filename)).strip()
+        cells = shell.history_manager.input_hist_parsed
+        same = (n for n in reversed(range(len(cells))) if cells[n].strip() == source)
+        return next(same, None) if source else None
     label = shell and shell.compile.format_code_name(filename)
     number = label and re.search(r"\d+", label[1])
     return int(number[0]) if number else None

@@ -40,7 +40,8 @@ def _running(shell: Any) -> tuple[str, str, list[str]]:
     """The running cell's id, its request's id, and the cells deleted since the last request."""
     message = shell.get_parent()
     notes, header = message.get("metadata") or {}, message.get("header") or {}
-    return notes.get("cellId", ""), header.get("msg_id", ""), notes.get("deletedCells") or []
+    cell = notes.get("cellId") or (notes.get("colab") or {}).get("cell_id", "")
+    return cell, header.get("msg_id", ""), notes.get("deletedCells") or []
 
 
 def _close_replaced(outcome: Any) -> None:

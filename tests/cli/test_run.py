@@ -182,3 +182,26 @@ def test_child_processes_neither_report_nor_outlive_a_signal(tmp_path):
     done = finished([*RUN, "pools.py"], tmp_path)
     assert (done.returncode, done.stdout) == (0, "[2]\n[2]\n")
     assert done.stderr.count("jaxinspect saw") == 1
+
+
+LATE_NAN = """\
+import jax, jax.numpy as jnp, sys
+step = jax.jit(lambda x: (x - 1, jnp.log(x).sum()), donate_argnums=0)
+x = jnp.full(3, 30.5)
+for _ in range(int(sys.argv[1])):
+    x, _ = step(x)
+"""
+
+
+def test_the_first_failing_step_is_exported(tmp_path):
+    (tmp_path / "train.py").write_text(LATE_NAN)
+    healthy = finished([*RUN, "--export", "bad", "train.py", "20"], tmp_path)
+    assert healthy.returncode == 0 and not (tmp_path / "bad").exists()
+
+    done = finished([*RUN, "--export", "bad", "train.py", "60"], tmp_path)
+    assert done.returncode == 0 and "Wrote step 31 of `<lambda>` to bad" in done.stderr
+    repeated = finished([sys.executable, "bad/repeat.py"], tmp_path).stdout
+    assert "result[1]: float32[] = nan" in repeated and "-1.5" in repeated
+
+    again = finished([*RUN, "--export", "bad", "train.py", "60"], tmp_path)
+    assert again.returncode == 2 and "cannot export to bad: it is not empty" in again.stderr

@@ -1,0 +1,142 @@
+"""Checkpoints and replay on a donated trainer, with default settings."""
+
+import json
+import resource
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import nullcontext
+
+import jax
+import numpy as np
+from harness import Figure, ratio, seconds
+from workloads import trainer
+
+import jaxinspect as ji
+
+_MIB = 2**20
+_TURN = 250
+"""Steps."""
+
+
+def _is_found(recording: ji.Recording, step: int) -> bool:
+    first = recording.diagnose()[0]
+    return bool(first.location and first.location.text.endswith("# <- here") and first.step == step)
+
+
+def _short_run() -> Figure:
+    state = trainer.start(1024)
+
+    def plain() -> None:
+        nonlocal state
+        state, _ = trainer.run(trainer.train_step, state, 300)
+
+    def recorded() -> None:
+        with ji.record():
+            plain()
+
+    return Figure("300 steps at width 1,024, recorded ÷ plain", ratio(recorded, plain, 7), 1.05)
+
+
+def _long_run(turns: int = 32) -> Iterator[Figure]:
+    """The machine's speed drifts over minutes, so a plain process takes turns with this one."""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    state, _ = trainer.run(trainer.train_step, trainer.start(1024), 2)
+    recorded = plain = 0.0
+    with subprocess.Popen([sys.executable, __file__, "turns"], **pipes) as other:
+        other.stdout.readline()
+        with ji.record() as recording:
+            for turn in range(turns):
+                began = time.perf_counter()
+                empty_at = _TURN - 10 if turn == turns - 1 else None
+                state, _ = trainer.run(trainer.train_step, state, _TURN, empty_at)
+                recorded += time.perf_counter() - began
+                print(file=other.stdin, flush=True)
+                began = time.perf_counter()
+                plain += float(other.stdout.readline())
+                # The wait is no part of the run, so it must not bring the next checkpoint nearer.
+                recording._live.runs.journal.log.due += time.perf_counter() - began
+        other.stdin.close()
+    steps = f"{turns * _TURN:,} steps at width 1,024 ({recorded:.0f} s)"
+    yield Figure(f"{steps}, recorded ÷ plain", recorded / plain, 1.02)
+    diagnosis = seconds(recording.diagnose)
+    assert _is_found(recording, turns * _TURN - 10), recording.findings
+    yield Figure("`diagnose()` ÷ that run, with a NaN near its end", diagnosis / recorded, 0.25)
+
+
+def _late_nans() -> Iterator[Figure]:
+    """The time depends on how far the NaN lies past a checkpoint, so it is a mean over several."""
+    taken = {}
+    for steps in (2_000, 20_000):
+        times = []
+        for shift in range(0, 1000, 200):
+            with ji.record() as recording:
+                trainer.run(
+                    trainer.train_step, trainer.start(128), steps + shift + 50, steps + shift
+                )
+            times.append(seconds(recording.diagnose))
+            assert _is_found(recording, steps + shift), recording.findings
+        taken[steps] = np.mean(times[1:])  # The first compiles what a diagnosis needs.
+    yield Figure(
+        "`diagnose()` of a NaN at step 20,000 ÷ at 2,000, width 128",
+        taken[20_000] / taken[2_000],
+        1.5,
+    )
+
+
+def _in_a_process(*words: str) -> dict[str, float]:
+    done = subprocess.run([sys.executable, __file__, *words], capture_output=True, check=True)
+    return json.loads(done.stdout)
+
+
+def _large_run() -> Iterator[Figure]:
+    plain, recorded = _in_a_process("large", "plain"), _in_a_process("large", "recorded")
+    yield Figure("NaNs missed at width 4,800 (1.1 GB, donated)", 1 - recorded["found"], 0, "")
+    yield Figure(
+        "Its extra peak memory while recording",
+        (recorded["peak"] - plain["peak"]) / _MIB,
+        256,
+        " MiB",
+    )
+    yield Figure(
+        "Its extra arrays on the device", (recorded["live"] - plain["live"]) / _MIB, 88, " MiB"
+    )
+
+
+def figures() -> Iterator[Figure]:
+    yield _short_run()
+    yield from _long_run()
+    yield from _late_nans()
+    yield from _large_run()
+
+
+def _take_turns() -> None:
+    state, _ = trainer.run(trainer.train_step, trainer.start(1024), 2)
+    print(flush=True)
+    for _ in sys.stdin:
+        began = time.perf_counter()
+        state, _ = trainer.run(trainer.train_step, state, _TURN)
+        print(time.perf_counter() - began, flush=True)
+
+
+def _run_large(is_recorded: bool) -> None:
+    state, live = trainer.start(4800), [0]
+
+    def step(*args: object) -> object:
+        results = jax.block_until_ready(trainer.train_step(*args))
+        live.append(sum(x.nbytes for x in jax.live_arrays()))
+        return results
+
+    with ji.record() if is_recorded else nullcontext() as recording:
+        trainer.run(step, state, 30, 25)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    print(
+        json.dumps(
+            {"peak": peak, "live": max(live), "found": is_recorded and _is_found(recording, 25)}
+        )
+    )
+
+
+if __name__ == "__main__":
+    _take_turns() if sys.argv[1] == "turns" else _run_large(sys.argv[2] == "recorded")

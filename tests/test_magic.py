@@ -1,3 +1,4 @@
+import re
 import threading
 
 import pytest
@@ -46,7 +47,7 @@ def test_an_exception_is_shown_as_usual_with_the_summary(shell, capsys):
 
     out = capsys.readouterr().out
     assert isinstance(result.error_in_exec, NameError)
-    assert "line 5" in out
+    assert "---> 5 f(jnp.ones(2))" in re.sub(r"\x1b\[[\d;]*m", "", out)
     assert "magic.py" not in out
     assert out.index("NameError") < out.index("1 error")
     assert shell.user_ns["rec"].traces[0].error_location.line == 4

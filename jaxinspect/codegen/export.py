@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..compat import jaxprs
+from ..compat.devices import no_mesh
 from ..compat.jaxprs import Equation
 from ..compat.keys import is_key
 from ..compat.silencing import replaying
@@ -39,7 +40,7 @@ def export(run: Run, folder: str | os.PathLike[str]) -> Path:
     folder = Path(folder).expanduser()
     if taken := [x for x in (folder / SCRIPT, folder / ARRAYS) if os.path.lexists(x)]:
         raise FileExistsError(f"{at_user()}{taken[0]} exists. Export to another folder.")
-    with replaying(run.x64), jax.set_mesh(None):
+    with replaying(run.x64), no_mesh():
         try:
             inputs, text = _script(run)
         except NotPortableError as error:

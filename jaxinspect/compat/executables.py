@@ -20,6 +20,7 @@ from jax._src import core, dispatch, pjit
 from . import dispatch as caches
 from . import hub, tape
 from .calls import flatten
+from .frames import is_jax
 from .jaxprs import Jaxpr, closed_over, open_jaxpr, with_debug_info
 
 OPAQUE = core.Primitive("compiled_executable")
@@ -180,6 +181,8 @@ def call_flat(compiled: Any, arrays: Sequence[Any]) -> list[Any]:
 def install_compiled_calls(undo: ExitStack) -> None:
     def wrap(original: Any) -> Any:
         def call_compiled(compiled: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if is_jax(sys._getframe(1)):  # JAX's own call, or ours for a subcall.
+                return original(compiled, *args, **kwargs)
             hub.emit("will_call_compiled", compiled, args, kwargs)
             result = original(compiled, *args, **kwargs)
             hub.emit("called_compiled", compiled, args, kwargs, result)

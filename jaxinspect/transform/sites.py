@@ -138,6 +138,8 @@ def cell_number(filename: str) -> int | None:
         return foreign_cells[filename]
     shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
     if shell and not hasattr(shell.compile, "format_code_name"):  # IPython 7, as on Colab.
+        if named := re.match(r"<ipython-input-(\d+)-", filename):
+            return int(named[1])
         source = "".join(linecache.getlines(filename)).strip()
         cells = shell.history_manager.input_hist_parsed
         same = (n for n in reversed(range(len(cells))) if cells[n].strip() == source)

@@ -37,7 +37,7 @@ async function keepHearing(model) {
 export default {
   /** @param {{model: any}} widget */
   initialize({ model }) {
-    redrawIfLost(model);
+    return model.get("bundle") ? undefined : redrawIfLost(model);
   },
 
   /** @param {{model: any, el: HTMLElement}} view */

@@ -30,21 +30,24 @@ function findOutput(cells, modelId) {
 }
 
 /**
- * Watches the widget's output until it is drawn or has failed. A cell that is not drawn yet will find its model.
- * @param {{get: (name: string) => string, widget_manager: any}} model One that has just been created or restored.
+ * Watches a widget's output until it is drawn or has failed. JupyterLab may attach its cell much later.
+ * @param {{get: (name: string) => string, widget_manager: any}} model One that has just been restored.
+ * @returns {() => void} Stops watching.
  */
 export function redrawIfLost(model) {
   const cells = model.widget_manager?.context?.model?.cells;
-  const area = document.querySelector(`.${CSS.escape(model.get("marker"))}`)?.closest(".jp-OutputArea");
   const found = cells && findOutput(cells, model.get("displayed_id"));
-  const row = found && area?.querySelectorAll(":scope > .jp-OutputArea-child")[found.index];
-  if (!row) return;
+  const stills = document.getElementsByClassName(model.get("marker"));
   const check = () => {
-    const hasFailed = row.querySelector(FAILED_OUTPUT);
-    if (hasFailed || row.querySelector(".ji-panel")) observer.disconnect();
+    const row = stills[0]?.closest(".jp-OutputArea")?.querySelectorAll(":scope > .jp-OutputArea-child")[found.index];
+    const hasFailed = row?.querySelector(FAILED_OUTPUT);
+    if (hasFailed || row?.querySelector(".ji-panel")) observer.disconnect();
     if (hasFailed) found.output.setData({});
   };
   const observer = new MutationObserver(check);
-  observer.observe(row, { subtree: true, childList: true });
-  check();
+  if (found) {
+    observer.observe(document.body, { subtree: true, childList: true });
+    check();
+  }
+  return () => observer.disconnect();
 }

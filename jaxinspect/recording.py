@@ -220,7 +220,10 @@ class Recording:
         from .widgets.page import page_html
 
         shown = self if source else without_source(self)
-        return page_html(replace(shown._subject(), kernel=None))
+        subject = replace(shown._subject(), kernel=None)
+        if shown._live:
+            subject = replace(subject, log=replace(subject.log, histories=shown._live.curves()))
+        return page_html(subject)
 
     def to_svg(self, trace: Trace | str | None = None, *, inside: str | None = None) -> str:
         """The picture of a trace, by default the main one. `inside` names a box to open."""

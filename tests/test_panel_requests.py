@@ -185,6 +185,14 @@ def test_only_an_operations_result_bears_its_name(x, op, wrap):
         np.testing.assert_allclose(cosine[0], np.cos(x), rtol=1e-5)
 
 
+@pytest.mark.parametrize("op", [jax.nn.relu, jax.nn.silu, jax.nn.softplus])
+def test_a_box_is_coloured_by_its_result_and_not_by_what_it_saves(x, op):
+    subject = ji.inspect(lambda w: op(w / 8).sum(), x).adjoint()._subject()
+    box, found = box_named(subject, op.__name__), ask(subject, "magnitudes")
+    last = max((n for n in found["nodes"] if box.first <= n <= box.last), key=found["order"].get)
+    assert found["nodes"][last] == pytest.approx(op(x / 8).max())
+
+
 def test_a_derivative_shows_its_own_contribution_and_the_sum_apart():
     def likelihood(var, err):
         return err / var + jnp.log(var)

@@ -3,7 +3,7 @@
 import operator
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from ..model import Graph, Location, Log, Node, Trace
 from ..model.progress import Progress
@@ -26,6 +26,17 @@ HISTORY = 10_000
 
 By = Literal["line", "equation"]
 Steps = int | Sequence[int] | None
+
+
+class Bookmark(NamedTuple):
+    """A debugger's place and breakpoints, without its arrays."""
+
+    graph: Graph
+    number: int
+    watches: dict[Breakpoint, Watch]
+    place: Place | None
+    """None before the first move."""
+    history: deque[Place]
 
 
 class Debugger:
@@ -169,6 +180,21 @@ class Debugger:
         """
         found = (self._replay.mismatch(x, locate=True) for x in dict.fromkeys(self.graph.outputs))
         return [*filter(None, found)]
+
+    def _bookmark(self) -> Bookmark:
+        place = None if self._place is self._start else self._place
+        return Bookmark(self.graph, self._replay.run.number, self._watches, place, self._history)
+
+    def _go_on_from(self, bookmark: Bookmark) -> None:
+        """In another call of the function it keeps its place only if that call comes there too."""
+        if bookmark.graph is not self.graph:
+            return
+        self._set_watches(bookmark.watches)
+        place = bookmark.place
+        if bookmark.number == self._replay.run.number:
+            self._place, self._history = place or self._start, bookmark.history
+        elif place and self._replay.reaches(place):
+            self._go(place._replace(reason=""))
 
     def _set_watches(self, watches: dict[Breakpoint, Watch]) -> None:
         self._watches, self._search = watches, Search(self._replay, [*watches.values()])

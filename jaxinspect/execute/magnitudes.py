@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from ..model import Node
 from ..model.progress import Progress
 from .frames import LOOPS, Frame, UnavailableError
+from .outline import Outline
 from .places import StepOf
 from .summaries import magnitude
 
@@ -13,16 +14,17 @@ Magnitude = tuple[Node, float | None, str]
 
 
 def magnitudes(
-    frame: Frame, step_of: StepOf, progress: Progress, total: int
+    frame: Frame, outline: Outline, step_of: StepOf, progress: Progress
 ) -> Iterator[Magnitude]:
     """For each node with a floating-point result, in the order that they finish."""
     for node in frame.body.nodes:
-        progress("Measuring each result", node.id / total)
+        progress("Measuring each result", node.id / len(outline.graph.nodes))
         if steps := frame.steps(node):
             inner = frame.enter(node, step_of(node, steps) if node.op in LOOPS else 0)
-            yield from magnitudes(inner, step_of, progress, total)
+            yield from magnitudes(inner, outline, step_of, progress)
+        own = [x for x in node.outputs if not outline.is_extra_result(x, node)]
         try:
-            results = [magnitude(frame.value(x)) for x in node.outputs if x.type.is_inexact]
+            results = [magnitude(frame.value(x)) for x in own if x.type.is_inexact]
         except UnavailableError:
             continue
         largest = max((x for x, _ in results if x is not None), default=None)

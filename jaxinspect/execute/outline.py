@@ -35,8 +35,8 @@ class Outline:
         self.owner: dict[Value, tuple[Body, Node | None]] = {}
         """Each value's body, and the node that holds that."""
         self._readers: dict[Value, list[Node]] = defaultdict(list)
-        self._last_of: dict[Call, Node] = {}
-        """The last forward node of each call into JAX, which computes that call's result."""
+        self._forward_nodes: dict[Call, list[Node]] = defaultdict(list)
+        self._result_nodes: dict[Call, Node] = {}
         self._last_sum: dict[Value, Node] = {}
         self._add(graph.body, None)
         self._has_lines = any(levels[0].call for levels in self.levels.values())
@@ -50,7 +50,7 @@ class Outline:
             for value in node.inputs:
                 self._readers[value].append(node)
             if node.phase == "forward" and node.role != "residual":
-                self._last_of[node.call] = node
+                self._forward_nodes[node.call].append(node)
             if node.accumulates:
                 self._last_sum[node.accumulates] = node
             for inner in node.bodies:
@@ -155,25 +155,44 @@ class Outline:
         name = node.call.name
         if node.role == "recomputed":
             return f"recomputed for ∂ {name} ({node.op})"
-        if node.role == "residual":
+        if self.only_saves(node):
             return f"saved for ∂ {name} ({node.op})"
         if node.op == "add_any" and node.phase == "backward":
             if node.accumulates is None:
                 return "sum of gradients"
             uses = "all uses" if self._last_sum[node.accumulates] is node else "uses so far"
             return f"∂ {self.name_of(node.accumulates)}, sum of {uses}"
-        own = [x for x in node.outputs if not self._is_only_saved(x, node)]
+        own = [x for x in node.outputs if not self.is_extra_result(x, node)]
         if value not in own:
             return f"saved for ∂ {name} (result {node.outputs.index(value)})"
         place = f"[{own.index(value)}]" if len(own) > 1 else ""
-        if node.phase == "forward" and self._last_of[node.call] is not node:
+        if node.phase == "forward" and self._result_node(node.call) is not node:
             readers = (x for x in self._readers[value] if not _only_saves(x, node))
             if value not in self.body[node].outputs and all(x.call is node.call for x in readers):
                 return f"{node.op}{place} in {name}"
         sign = {"forward": "", "backward": "∂ ", "tangent": "δ "}[node.phase]
         return f"{sign}{name}{place}"
 
-    def _is_only_saved(self, value: Value, node: Node) -> bool:
+    def only_saves(self, node: Node) -> bool:
+        """Whether it is forward work for a derivative, such as a custom rule does afterwards."""
+        if node.role or node.phase != "forward":
+            return node.role == "residual"
+        return node.id > self._result_node(node.call).id
+
+    def _result_node(self, call: Call) -> Node:
+        """The last node of a call into JAX that the rest of the forward pass reads."""
+
+        def is_read_outside(node: Node) -> bool:
+            readers = (x for value in node.outputs for x in self._readers[value])
+            is_read = any(x.call is not call and not _only_saves(x, node) for x in readers)
+            return is_read or any(x in self.body[node].outputs for x in node.outputs)
+
+        if call not in self._result_nodes:
+            nodes = self._forward_nodes[call]
+            self._result_nodes[call] = next(filter(is_read_outside, reversed(nodes)), nodes[-1])
+        return self._result_nodes[call]
+
+    def is_extra_result(self, value: Value, node: Node) -> bool:
         """Differentiating a jit, a loop or a branch appends its residuals to its results."""
         if value is node.outputs[0] or not node.bodies or node.phase != "forward":
             return False

@@ -63,6 +63,14 @@ class Replay:
                 frames[depth:] = [frames[depth - 1].enter(node, step)]
         return frames[len(trail)]
 
+    def reaches(self, place: Place) -> bool:
+        """Whether this run's loops and branches lead there."""
+        for depth, (node, step) in enumerate(place.trail):
+            frame = self.frame(place.trail[:depth])
+            if frame.body is not self.outline.body[node] or step >= frame.steps(node):
+                return False
+        return place.node is None or self.frame(place.trail).body is self.outline.body[place.node]
+
     def trail_to(self, value: Value, step_of: StepOf) -> Trail:
         body, innermost = self.outline.owner[value]
         holders = self.outline.holders(innermost)

@@ -26,6 +26,13 @@ def distinct_texts(numbers: Sequence[Any], digits: int = 4) -> list[str]:
     return [*map(text_of, numbers)]
 
 
+def json_number(number: float) -> float | str:
+    """JSON has no word for what is not finite. These are JavaScript's."""
+    if math.isfinite(number):
+        return number
+    return "NaN" if math.isnan(number) else "Infinity" if number > 0 else "-Infinity"
+
+
 def _parts(number: float | complex) -> tuple[float, ...]:
     return (number.real, number.imag) if isinstance(number, complex) else (number,)
 

@@ -1,10 +1,11 @@
 """What a panel shows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from ..model import Finding, Log, Trace
+from ..model.history import Curves, Layer
 from ..model.progress import Progress
 
 
@@ -24,6 +25,21 @@ class Kernel(Protocol):
 
     def run_of(self, trace: Trace) -> Any:
         """The `Run` whose values a trace shows. It raises `NotReplayableError`."""
+
+
+@runtime_checkable
+class RecordingKernel(Kernel, Protocol):
+    """That of a recording, which has every step. A program has only one run for each stage."""
+
+    runs: Any
+
+    def run_of(self, trace: Trace, step: int | None = ..., progress: Progress = ...) -> Any: ...
+
+    def curves(self) -> list[Curves]: ...
+
+    def layers(
+        self, trace: Trace, steps: Sequence[int] | None, progress: Progress
+    ) -> list[Layer]: ...
 
 
 @dataclass(frozen=True, eq=False)

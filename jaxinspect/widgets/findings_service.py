@@ -3,6 +3,7 @@
 from ..model import Finding, Log
 from ..model.progress import Progress
 from ..render import tables
+from ..render.findings import unchecked_text
 from ..render.subject import Subject
 from .catalog import Catalog, Json
 
@@ -26,6 +27,7 @@ def _diagnosis(log: Log, findings: list[Finding]) -> Json:
     return {
         "findings": [_finding(finding, catalog) for finding in findings[:_MOST_FINDINGS]],
         "omitted": len(findings[_MOST_FINDINGS:]),
+        "unchecked": unchecked_text(log.unchecked),
         "isComplete": log.is_diagnosed,
         **catalog.tables(),
     }
@@ -40,6 +42,9 @@ def _finding(finding: Finding, catalog: Catalog) -> Json:
         "remedy": finding.remedy,
         "phase": finding.phase,
         "count": finding.count,
+        "isLowerBound": finding.is_lower_bound,
+        "step": finding.step,
+        "loopSteps": finding.loop_steps,
         "at": catalog.place(finding.location),
         "trace": finding.trace and finding.trace.id,
         "node": finding.node,

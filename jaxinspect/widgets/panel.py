@@ -38,7 +38,7 @@ class Panel(LiveWidget):
             data |= program_data(subject, []) | services_data(subject)
             super().__init__("widget.js", marker, report=pack(data))
         self._subject = subject
-        self._history: Json = {"diagnosis": None, "measured": []}
+        self._history: Json = {"diagnosis": None, "measured": [], "layers": []}
         self._worker = Worker(self.send)
         self.on_msg(self._receive)
         listen_for_cancels()
@@ -57,6 +57,8 @@ class Panel(LiveWidget):
         answer = REQUESTS[what](self._subject, params, progress)
         if what == "diagnose":
             self._history["diagnosis"], self.has_history = answer, True
+        elif what == "layers" and "unavailable" not in answer:
+            self._history["layers"], self.has_history = [*self._history["layers"], answer], True
         elif what in ("time", "profile") and "unavailable" not in answer:
             measured = [*self._history["measured"], answer][-_MOST_MEASURED:]
             self._history["measured"], self.has_history = measured, True

@@ -9,7 +9,7 @@ from ..render import units
 from ..render.subject import Subject
 from .catalog import Json
 from .run_data import comparison_data, comparisons_in, profile_data
-from .sessions import trace_of
+from .sessions import run_at, trace_of
 from .subcalls import find_subcall
 
 if TYPE_CHECKING:
@@ -52,15 +52,19 @@ def _measure(what: str, subject: Subject, params: Json, progress: Progress) -> J
 
     devices = params["devices"] or None
     try:
-        run, part = _target(subject, params)
+        run, part = _target(subject, params, progress)
         if what == "time":
-            return comparison_data(time_run(run, devices, progress=progress, **part))
-        return profile_data(profile(run, devices and devices[0], progress=progress, **part))
+            answer = comparison_data(time_run(run, devices, progress=progress, **part))
+        else:
+            answer = profile_data(profile(run, devices and devices[0], progress=progress, **part))
     except (NotReplayableError, NotTimeableError) as error:
         return {"unavailable": str(error)}
+    if params.get("call") is not None:
+        answer["notes"] = [f"On the arguments of step {run.number:,}.", *answer["notes"]]
+    return answer | {"caveat": run.caveat}
 
 
-def _target(subject: Subject, params: Json) -> tuple["Run", Json]:
+def _target(subject: Subject, params: Json, progress: Progress) -> tuple["Run", Json]:
     """The run, and the options that choose a part of it."""
     from ..execute.runs import NotReplayableError
 
@@ -68,9 +72,9 @@ def _target(subject: Subject, params: Json) -> tuple["Run", Json]:
     if "callback" not in params:
         trace = trace_of(subject, params["trace"])
         part: Json = {key: params[key] for key in ("nodes", "name") if key in params}
-        return subject.kernel.run_of(trace), part
+        return run_at(subject, trace, params.get("call"), progress), part
     callback = next(x for x in subject.log.callbacks if x.id == params["callback"])
-    found = find_subcall(subject, callback)
+    found = find_subcall(subject, callback, params.get("call"), progress)
     if found is None:
         raise NotReplayableError(callback.name, "no call of it with these types was kept")
     run, node = found

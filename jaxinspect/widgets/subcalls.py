@@ -1,28 +1,24 @@
 """Finds the equation behind an accelerated subcall, where one line makes several."""
 
-from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Protocol, runtime_checkable
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from ..model import Callback, Node, Trace
+from ..model.progress import Progress
 from ..render.calls import device_of
-from ..render.subject import Subject
+from ..render.subject import RecordingKernel, Subject
+from .sessions import run_at
 
 if TYPE_CHECKING:
     from ..execute.runs import Run
 
 
-@runtime_checkable
-class _KeepsRuns(Protocol):
-    """The kernel of a recording. That of a program has a run only for each stage."""
-
-    @property
-    def runs(self) -> Iterable["Run"]: ...
-
-
-def find_subcall(subject: Subject, callback: Callback) -> "tuple[Run, Node] | None":
+def find_subcall(
+    subject: Subject, callback: Callback, call: int | None, progress: Progress
+) -> "tuple[Run, Node] | None":
     """The first equation with this binding's line, device and types, and the run that has it."""
     by_types: dict[tuple[object, ...], tuple[Run, Node]] = {}
-    for run in _runs_around(subject, callback):
+    for run in _runs_around(subject, callback, call, progress):
         for node in run.graph.nodes:
             is_forward_call = node.op == "accelerate" and node.phase != "backward"
             if is_forward_call and (node.title, node.location, device_of(node)) == _site(callback):
@@ -57,10 +53,11 @@ def _outermost(trace: Trace | None) -> Trace | None:
     return trace
 
 
-def _runs_around(subject: Subject, callback: Callback) -> Iterator["Run"]:
+def _runs_around(
+    subject: Subject, callback: Callback, call: int | None, progress: Progress
+) -> Iterator["Run"]:
     """The runs that may hold a subcall. One that plain Python made belongs to no trace."""
-    assert subject.kernel is not None
     if trace := _outermost(callback.trace):
-        yield subject.kernel.run_of(trace)
-    elif isinstance(subject.kernel, _KeepsRuns):
+        yield run_at(subject, trace, call, progress)
+    elif isinstance(subject.kernel, RecordingKernel):
         yield from (run for run in subject.kernel.runs if run.trace is None)

@@ -1,12 +1,11 @@
 """The real values that the panel shows: one array in detail, or the magnitude of each."""
 
-import math
 from typing import TYPE_CHECKING, Any
 
 from ..model import Value
 from ..model.cotangents import Cotangents
 from ..model.progress import Progress
-from ..render.numbers import distinct_texts
+from ..render.numbers import distinct_texts, json_number
 from ..render.subject import Subject
 from .catalog import Json
 from .sessions import replayed
@@ -91,7 +90,7 @@ def _array_data(array: Any, wanted: list[int]) -> Json:
         "dtype": summary.dtype,
         "rank": len(summary.shape),
         "size": sum(summary.histogram) + summary.nan_count + summary.inf_count,
-        "figures": {name: _number(x) for name, x in figures.items() if x is not None},
+        "figures": {name: json_number(x) for name, x in figures.items() if x is not None},
         "figureTexts": summary._figure_texts,
         "counts": {"NaN": summary.nan_count, "inf": summary.inf_count, "zero": summary.zero_count},
         "histogram": summary.histogram,
@@ -99,7 +98,7 @@ def _array_data(array: Any, wanted: list[int]) -> Json:
         "elements": summary._brief if summary.elements else None,
         "leading": leading,
         "index": index,
-        "cells": [[_number(x) for x in row] for row in cells.tolist()],
+        "cells": [[json_number(x) for x in row] for row in cells.tolist()],
         "cellTexts": [[next(texts) for _ in row] for row in cells],
         "cellSize": cell_size,
     }
@@ -120,10 +119,10 @@ def _texts(numbers: list[Any], digits: int) -> list[str]:
 def _magnitudes(debugger: "Debugger", params: Json, progress: Progress) -> Json:
     from ..execute.magnitudes import magnitudes
 
-    frame, total = debugger._replay.frame(()), len(debugger.graph.nodes)
-    found = list(magnitudes(frame, _step_chooser(params), progress, total))
+    frame, outline = debugger._replay.frame(()), debugger._replay.outline
+    found = list(magnitudes(frame, outline, _step_chooser(params), progress))
     # What is only saved or recomputed stands for a box only when the box has nothing else.
-    ranked = sorted(found, key=lambda x: x[0].role not in ("residual", "recomputed"))
+    ranked = sorted(found, key=lambda x: x[0].role != "recomputed" and not outline.only_saves(x[0]))
     return {
         "nodes": {node.id: largest for node, largest, _ in found},
         "marks": {node.id: mark for node, _, mark in found if mark},
@@ -137,13 +136,6 @@ def _step_chooser(params: Json) -> "StepOf":
 
 def _within(index: int, size: int) -> int:
     return max(min(int(index), size - 1), 0)
-
-
-def _number(number: float) -> float | str:
-    """JSON has no word for what is not finite. These are JavaScript's."""
-    if math.isfinite(number):
-        return number
-    return "NaN" if math.isnan(number) else "Infinity" if number > 0 else "-Infinity"
 
 
 REQUESTS = {"value": replayed(_value), "magnitudes": replayed(_magnitudes)}

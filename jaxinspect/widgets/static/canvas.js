@@ -96,8 +96,8 @@ export class Canvas {
 
   /** Lays the colouring, the finding and the debugger's signs over the drawing. */
   paint() {
-    const { graph, opened, trace, colourings, colourBy } = this.store;
-    const colouring = colourings.get(colourBy);
+    const { graph, opened, trace, colourings, colourBy, call } = this.store;
+    const colouring = (colourings.get(colourBy)?.call ?? call) === call ? colourings.get(colourBy) : undefined;
     const finding = this.store.finding?.trace === trace ? this.store.finding : null;
     const stop = this.store.stop?.trace === trace ? this.store.stop : null;
     const sources = [opened, colouring, finding, stop];

@@ -15,7 +15,7 @@ export function colourPicker(store) {
   let measured;
 
   const measure = async () => {
-    const wanted = (measured = JSON.stringify([store.trace.id, store.steps]));
+    const wanted = (measured = JSON.stringify([store.trace.id, store.call, store.steps]));
     const isDone = await measureMagnitudes(store, task);
     if (isDone || wanted !== measured) return;
     measured = null;
@@ -27,7 +27,7 @@ export function colourPicker(store) {
     offer(select, options, names.includes(store.colourBy) ? store.colourBy : "phase");
     select.hidden = names.length === 1;
     if (select.value !== "magnitude") task.request?.cancel();
-    else if (measured !== JSON.stringify([store.trace.id, store.steps])) measure();
+    else if (measured !== JSON.stringify([store.trace.id, store.call, store.steps])) measure();
   };
   return { element: select, status: task.element, update };
 }

@@ -10,6 +10,7 @@ import { nodesOf, rectOf } from "./nodes.js";
  * @property {Record<number, ?number>} nodes For a sum, a node's number leaves out the nodes inside it.
  * @property {"sum" | "max" | "last"} combine How a box gets its number from its nodes'.
  * @property {(number: number) => string} format
+ * @property {?number} [call] The one call that it holds for, if not for all.
  * @property {boolean} [isLog]
  * @property {Record<number, number>} [order] Which node is the last.
  * @property {Record<number, string>} [marks] Words that flag a node, and each box around it.

@@ -52,6 +52,7 @@ export function showStop(store, state, hasMoved = true) {
  */
 export function stopDetails(store, value) {
   const { nodes, at, phase, reason, rows, stack, notes } = store.stop;
+  if ((store.stop.call ?? null) !== store.call) return html("p.ji-empty", {}, "The debugger follows the chosen step in the Graph tab.");
   const row = ({ name, node, type, text }) => {
     const label = node === null ? name : link(name, () => store.revealNode(store.trace, node));
     return html("div.ji-sample", {}, html("code.ji-path", {}, label), " ", html("code.ji-quiet", {}, type), html("div", {}, html("code", {}, text)));
@@ -77,10 +78,10 @@ export function debugBar(store) {
   let queue = Promise.resolve();
   // In turn, so that a key held down loses no step.
   const send = (command, params = {}) => {
-    const [{ trace }, unit] = [store, by.value];
+    const [{ trace, call }, unit] = [store, by.value];
     queue = queue.then(async () => {
-      const state = await task.run("debug", { trace: trace.id, command, by: unit, ...params });
-      if (state && trace === store.trace) showStop(store, state, !["break_at", "clear"].includes(command));
+      const state = await task.run("debug", { trace: trace.id, call, command, by: unit, ...params });
+      if (state && trace === store.trace) showStop(store, { ...state, call }, !["break_at", "clear", "follow"].includes(command));
     });
   };
   const isOn = () => store.stop?.trace === store.trace;
@@ -103,7 +104,7 @@ export function debugBar(store) {
   const controls = html("div.ji-controls");
   const stepInput = new IndexInput();
   const toggle = button("Debug", "Debug", () => (isOn() ? store.set({ stop: null, focus: store.item ? "item" : "trace" }) : send("where")));
-  let shown;
+  let [shown, followed] = [null, null];
 
   const update = () => {
     const stop = isOn() ? store.stop : null;
@@ -111,6 +112,9 @@ export function debugBar(store) {
     toggle.setAttribute("aria-pressed", Boolean(stop));
     controls.hidden = !stop;
     if (!stop) return;
+    const isBehind = (stop.call ?? null) !== store.call;
+    if (isBehind && followed !== store.call) send("follow");
+    followed = isBehind ? store.call : null;
     // Not `disabled`, which would drop the focus, and with it the keys.
     moves.forEach((move, index) => move.setAttribute("aria-disabled", index ? !stop.nodes.length : !stop.canGoBack));
     here.disabled = !store.item?.children;

@@ -3,6 +3,7 @@
 import { factList } from "./details-calls.js";
 import { detailsHeading, linkedSource, section, traceLink } from "./details-parts.js";
 import { counted, html, link, prose } from "./dom.js";
+import { timesOf } from "./findings-tab.js";
 import { boxOfNode, inUsersTerms } from "./nodes.js";
 
 const MOST_STOPS = 12;
@@ -31,7 +32,7 @@ function pathList(store) {
 export function findingDetails(store, value) {
   const { finding } = store;
   const isOwnGraph = finding.trace && finding.trace === store.trace && store.graph;
-  const facts = [finding.severity, finding.phase && `${finding.phase} pass`, finding.count > 1 && counted(finding.count, "time")];
+  const facts = [finding.severity, finding.phase && `${finding.phase} pass`, finding.count > 1 && timesOf(finding)];
   const show = isOwnGraph && store.tab !== "Graph" && link("Show it in the graph", () => store.selectFinding(finding, "Graph"));
   return [
     detailsHeading(prose(finding.title), finding.kind, facts.filter(Boolean).join(" · ")),

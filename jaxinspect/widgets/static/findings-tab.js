@@ -11,9 +11,14 @@ const BEFORE_DIAGNOSIS =
 const AFTER_DIAGNOSIS = "Nothing found, in the recording or in its replay.";
 
 /** @param {import("./data.js").Finding} finding */
+export function timesOf({ count, isLowerBound }) {
+  return (isLowerBound ? "at least " : "") + counted(count, "time");
+}
+
+/** @param {import("./data.js").Finding} finding */
 function findingCard(finding) {
   const { severity, title, count, at, module } = finding;
-  const repeats = count > 1 && html("span.ji-badge", { title: counted(count, "time") }, `×${count.toLocaleString("en")}`);
+  const repeats = count > 1 && html("span.ji-badge", { title: timesOf(finding) }, `${finding.isLowerBound ? "at least " : ""}×${count.toLocaleString("en")}`);
   return html(
     `div.ji-finding.${severity}`,
     { role: "option" },
@@ -61,12 +66,12 @@ export function findingsTab(store) {
     if (event.key === "Enter" && !isNotebookKey(event)) store.selectFinding(listed.findings[cards.indexOf(event.target)], "Graph");
     else selectRowByKey(event, cards);
   };
-  const list = ({ findings, omitted, isComplete }) => {
+  const list = ({ findings, omitted, isComplete, unchecked }) => {
     cards = findings.map(findingCard);
     cards.forEach((card, index) => card.addEventListener("click", () => store.selectFinding(findings[index])));
     const more = omitted > 0 && html("p.ji-empty", {}, `${counted(omitted, "more finding")} can be read in Python.`);
-    const empty = html("p.ji-empty", {}, isComplete ? AFTER_DIAGNOSIS : BEFORE_DIAGNOSIS);
-    fill(scroller, cards.length ? [html("div", { role: "listbox", "aria-label": "Findings", onkeydown }, cards), more] : empty);
+    const empty = html("p.ji-empty", {}, isComplete ? AFTER_DIAGNOSIS : BEFORE_DIAGNOSIS, unchecked && html("b", {}, " ", prose(unchecked)));
+    fill(scroller, cards.length ? [html("div", { role: "listbox", "aria-label": "Findings", onkeydown }, cards), more, unchecked && html("p.ji-unchecked", {}, prose(unchecked))] : empty);
   };
 
   const update = () => {

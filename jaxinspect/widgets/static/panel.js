@@ -10,13 +10,15 @@ import { button, fill, html } from "./dom.js";
 import { findingsTab } from "./findings-tab.js";
 import { keepFocus } from "./focus.js";
 import { graphTab } from "./graph-tab.js";
+import { historyTab } from "./history-tab.js";
 import { pythonTab } from "./python-tab.js";
 import { runTab } from "./run-tab.js";
+import { stepPicker } from "./step-picker.js";
 import { Store } from "./store.js";
 import { tracesTab } from "./traces-tab.js";
 import { unpack } from "./unpack.js";
 
-const TABS = { Findings: findingsTab, Graph: graphTab, Traces: tracesTab, Caches: cachesTab, Callbacks: callbacksTab, Python: pythonTab, Run: runTab };
+const TABS = { Findings: findingsTab, Graph: graphTab, History: historyTab, Traces: tracesTab, Caches: cachesTab, Callbacks: callbacksTab, Python: pythonTab, Run: runTab };
 const STAGE_MEANINGS = {
   primal: "The function as you wrote it",
   linearized: "The function with its derivative, running forward",
@@ -25,9 +27,9 @@ const STAGE_MEANINGS = {
 const CUT_OFF_NOTICE = "The kernel has stopped or restarted. You can still read this panel. To replay, debug or time, run the cell again.";
 
 /** @param {Store} store */
-function tabNames({ canReplay, report: { isProgram, stop, diagnosis, python } }) {
+function tabNames({ canReplay, report: { isProgram, stop, diagnosis, python, histories } }) {
   if (stop) return ["Graph"];
-  if (!isProgram) return Object.keys(TABS).filter((tab) => tab !== "Python");
+  if (!isProgram) return Object.keys(TABS).filter((tab) => tab !== "Python" && (tab !== "History" || histories.length));
   return [...(canReplay || diagnosis.findings.length ? ["Findings"] : []), "Graph", ...(python ? ["Python"] : []), "Run"];
 }
 
@@ -90,7 +92,7 @@ export async function mountPanel(host, packed, ask) {
   const summary = html("span");
   const main = html("div.ji-main", { role: "tabpanel" });
   const heading = html("div.ji-summary", {}, title && html("b", {}, title), summary);
-  const top = html("div.ji-top", {}, heading, html("div.ji-bar-of-tabs", {}, tabList(store), stagePicker(store)));
+  const top = html("div.ji-top", {}, heading, html("div.ji-bar-of-tabs", {}, tabList(store), stagePicker(store), stepPicker(store)));
   const cutOff = html("p.ji-notice", { role: "alert" }, CUT_OFF_NOTICE);
   const panel = html("div.ji-panel", {}, top, cutOff, html("div.ji-body", {}, main, detailsPane(store)));
   keepFocus(panel);

@@ -11,7 +11,9 @@ import { instanceLabel } from "./search.js";
  * @param {import("./store.js").Store} store
  * @returns {Target[]}
  */
-function targetsOf({ report, trace, item, side, graph }) {
+function targetsOf(store) {
+  const { report, trace, item, side, graph } = store;
+  const outermost = (x) => (x?.parent ? outermost(x.parent) : x);
   const where = (x) => (x.at && !report.isProgram ? `${x.name}, ${x.at.label}` : x.name);
   const isFunction = (x) => x.id >= 0 && !x.parent && x.hasGraph && !x.error && x.kind !== "accelerate";
   const traces = report.isProgram ? [trace] : report.traces.filter(isFunction);
@@ -22,9 +24,9 @@ function targetsOf({ report, trace, item, side, graph }) {
   const name = item?.size && (side === "backward" ? "∂ " : "") + instanceLabel(item);
   const hasNodes = name && nodesOf(graph, item, side).length > 0;
   return [
-    hasNodes && { key: "box", group: "Selected box", label: name, params: () => ({ trace: trace.id, name, nodes: nodesOf(graph, item, side) }) },
-    traces.map((x) => ({ key: `trace ${x.id}`, group: "Functions", label: numbered(x), params: () => ({ trace: x.id }) })),
-    subcalls.map((x) => ({ key: `callback ${x.id}`, group: "Subcalls", label: typed(x), params: () => ({ callback: x.id }) })),
+    hasNodes && { key: "box", group: "Selected box", label: name, params: () => ({ trace: trace.id, call: store.call, name, nodes: nodesOf(graph, item, side) }) },
+    traces.map((x) => ({ key: `trace ${x.id}`, group: "Functions", label: numbered(x), params: () => ({ trace: x.id, call: store.callOf(x) }) })),
+    subcalls.map((x) => ({ key: `callback ${x.id}`, group: "Subcalls", label: typed(x), params: () => ({ callback: x.id, call: store.callOf(outermost(x.trace)) }) })),
   ].flat().filter(Boolean);
 }
 

@@ -32,6 +32,8 @@ export class Store {
     this.stop = null;
     this.showsDetails = true;
     this.showsValues = false;
+    /** The chosen call of each trace, which the panel calls its step, and the steps of the loops inside that. */
+    this.callByTrace = new Map();
     this.stepsByTrace = new Map();
     this.colourBy = "phase";
     this.colouringsByTrace = new Map();
@@ -40,6 +42,45 @@ export class Store {
   /** Whether there is a kernel, and the arrays are in it. */
   get canReplay() {
     return Boolean(this.ask) && this.report.hasKernel;
+  }
+
+  /** @returns {any} The `count` of the selected function's calls, if it ran more than once. */
+  get series() {
+    return this.report.series[this.trace?.id];
+  }
+
+  /** @returns {?number} The call of the selected trace that all values are from. Null if there is no choice. */
+  get call() {
+    return this.callOf(this.trace);
+  }
+
+  /**
+   * @param {?import("./data.js").Trace} trace
+   * @returns {?number}
+   */
+  callOf(trace) {
+    const series = this.report.series[trace?.id];
+    return series ? (this.callByTrace.get(trace.id) ?? series.first) : null;
+  }
+
+  /**
+   * Selects the trace that this call of the function ran, which is another if it had other shapes.
+   * @param {any} trace
+   * @param {number} call
+   */
+  async chooseCall(trace, call) {
+    const { series, traces } = this.report;
+    const isShared = Object.values(series).filter((x) => x.id === series[trace.id]?.id).length > 1;
+    const choice = (this.latestChoice = {});
+    const answer = isShared && this.canReplay && (await this.ask("traceAt", { trace: trace.id, call }).catch(() => null));
+    if (choice !== this.latestChoice) return;
+    const own = traces.find((x) => x.id === answer?.trace) ?? trace;
+    this.callByTrace.set(own.id, call);
+    // A finding's marks are those of its own step.
+    const isLeft = this.finding?.trace === own && (this.finding.step ?? call) !== call;
+    const also = isLeft ? { finding: null } : {};
+    if (own !== this.trace) await this.selectTrace(own, also);
+    else this.set({ ...also, focus: isLeft && this.focus === "finding" ? (this.item ? "item" : "trace") : this.focus });
   }
 
   /** @returns {Record<number, number>} The step whose values are shown, for each loop by its node. */
@@ -109,6 +150,11 @@ export class Store {
    * @param {string} [tab]
    */
   async selectFinding(finding, tab = this.tab) {
+    if (finding.trace) {
+      const { id } = finding.trace;
+      if (finding.step !== null) this.callByTrace.set(id, finding.step);
+      this.stepsByTrace.set(id, { ...this.stepsByTrace.get(id), ...finding.loopSteps });
+    }
     await this.selectTrace(finding.trace ?? this.trace, { finding, focus: "finding", tab });
     if (this.finding !== finding || !this.graph || this.trace !== finding.trace) return;
     const onLine = this.graph.boxes.filter((x) => x.parent && isSameLine(x.at, finding.at));

@@ -34,7 +34,8 @@ export class Task {
     this.request = null;
     this.wasCancelled = answer instanceof Error && answer.name === "AbortError";
     const why = answer instanceof Error ? !this.wasCancelled && answer.message : answer.unavailable;
-    fill(this.element, why && html("p.ji-why", {}, prose(why)));
+    const remark = why || answer.caveat;
+    fill(this.element, remark && html("p.ji-why", {}, prose(remark)));
     return answer instanceof Error || why ? null : answer;
   }
 

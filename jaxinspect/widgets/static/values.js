@@ -59,7 +59,9 @@ export class ValueView {
       [this.subject, this.options] = [subject, {}];
       fill(this.body);
     }
-    this.fetch({ trace: store.trace.id, steps: store.steps, ...selection, ...this.options });
+    if (store.call !== this.call) fill(this.body); // A replay can take long, and these are another step's numbers.
+    this.call = store.call;
+    this.fetch({ trace: store.trace.id, call: store.call, steps: store.steps, ...selection, ...this.options });
     return this.element;
   }
 
@@ -91,7 +93,7 @@ export class ValueView {
     const options = choices.map((text, index) => html("option", { value: index }, text));
     return [
       choices.length > 1 ? offer(this.arrays, options, this.options.choice ?? 0) : html("code", {}, choices[0]),
-      call > 0 && html("p.ji-quiet", {}, `From call ${call.toLocaleString("en")}, where the first is 0`),
+      this.store.series && html("p.ji-quiet", {}, `At step ${call.toLocaleString("en")}, where the first is 0`),
       loops.map(({ node, name, step, count }) => this.input(`loop ${node}`).show(`${name} step`, step, count, (x) => this.store.setSteps({ [node]: x }))),
     ];
   }
@@ -118,9 +120,9 @@ export class ValueView {
  * @param {Task} task
  */
 export async function measureMagnitudes(store, task) {
-  const { trace, steps } = store;
-  const found = await task.run("magnitudes", { trace: trace.id, steps });
+  const { trace, call, steps } = store;
+  const found = await task.run("magnitudes", { trace: trace.id, call, steps });
   const legend = "Largest |value| in each box's last result";
-  if (found) store.addColouring(trace.id, { ...found, name: "magnitude", legend, combine: "last", isLog: true, format: numberText });
+  if (found) store.addColouring(trace.id, { ...found, call, name: "magnitude", legend, combine: "last", isLog: true, format: numberText });
   return Boolean(found);
 }

@@ -2,6 +2,7 @@
 
 import { showStop } from "./debug-bar.js";
 import { html } from "./dom.js";
+import { addLayers } from "./history-tab.js";
 import { Connection, attach } from "./jupyter.js";
 import { askerOf } from "./kernel.js";
 import { mountPanel } from "./panel.js";
@@ -9,9 +10,10 @@ import { addMeasured } from "./run-tab.js";
 
 /** @param {import("./store.js").Store} store A reloaded page starts from the first report, and the kernel has gone on. */
 async function catchUp(store) {
-  const { diagnosis, measured } = await store.ask("history");
+  const { diagnosis, measured, layers } = await store.ask("history");
   if (diagnosis) store.setDiagnosis(diagnosis);
   for (const result of measured) addMeasured(store, result);
+  for (const answer of layers) addLayers(store, answer);
 }
 
 /** @param {import("./store.js").Store} store Python may have moved the debugger since it was displayed. */

@@ -1,0 +1,149 @@
+"""The History tab's curves and layers, and the steps that the step picker offers."""
+
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from ..model import Trace
+from ..model.history import Curves, Layer
+from ..model.progress import Progress
+from ..render.numbers import distinct_texts, json_number
+from ..render.subject import RecordingKernel, Subject
+from .catalog import Json
+from .sessions import trace_of
+
+_MOST_HISTORIES = 12
+_MOST_CURVES = 32
+_MOST_BUCKETS = 500
+_LARGEST_GRAPH = 20_000
+"""No graph above this is built only to link curves to their boxes."""
+
+
+def data(subject: Subject) -> Json:
+    kernel = subject.kernel if isinstance(subject.kernel, RecordingKernel) else None
+    every = kernel.curves() if kernel else subject.log.histories
+    shown = [x for x in every if x.count > 1 and (x.results or x.layers)]
+    shown.sort(key=lambda x: (x.trace is not subject.main, -x.count))
+    histories = [_history(x, subject) for x in shown[:_MOST_HISTORIES]]
+    if kernel:
+        return {"histories": histories, "series": _series(subject, kernel)}
+    series = {x.trace.id: {"id": x.trace.id, "count": x.count, "first": x.count - 1} for x in shown}
+    return {"histories": histories, "series": series}
+
+
+def _series(subject: Subject, kernel: RecordingKernel) -> dict[int, Json]:
+    """For each trace of a function that ran more than once: its steps, and which to show first.
+
+    A function has a trace for each set of shapes. Those share an `id`, and count steps together.
+    """
+    from ..execute.runs import NotReplayableError
+
+    found: dict[int, Json] = {}
+    ids: dict[object, int] = {}
+    with kernel.runs.frozen():
+        for trace in subject.log.traces:
+            series = None if trace.parent else kernel.runs.series_of(trace)
+            if series and series.count > 1:
+                first = None
+                with suppress(NotReplayableError):  # Then each request says why.
+                    first = kernel.runs.entry_of(trace).number
+                number = ids.setdefault(series, trace.id)
+                found[trace.id] = {"id": number, "count": series.count, "first": first}
+    return found
+
+
+def _history(curves: Curves, subject: Subject) -> Json:
+    trace, nodes = curves.trace, {}
+    if (trace is subject.main or trace.size <= _LARGEST_GRAPH) and (graph := trace.graph):
+        named = zip(graph.body.output_names, graph.outputs, strict=False)
+        nodes = {name: value.producer for name, value in named}
+    # Counters and flags come after the losses.
+    paths = sorted(curves.results, key=lambda x: curves.results[x].dtype.kind in "iub")
+    width = -(-curves.count // _MOST_BUCKETS)
+    return {
+        "trace": trace.id,
+        "name": trace.name,
+        "count": curves.count,
+        "bucket": width,
+        "curves": [
+            {
+                "path": x,
+                "node": nodes.get(x),
+                **buckets(curves.results[x], curves.gaps.get(x), width),
+            }
+            for x in paths[:_MOST_CURVES]
+        ],
+        "omitted": len(paths[_MOST_CURVES:]),
+        "layers": [*map(_layer, curves.layers)],
+    }
+
+
+def buckets(curve: Any, gaps: Any, width: int) -> Json:
+    """For each `width` steps: the finite extremes, and the first step that is not finite."""
+    is_complex = np.iscomplexobj(curve)
+    with np.errstate(all="ignore"):
+        values = (np.abs(curve) if is_complex else curve).astype(np.float64)
+    is_finite = np.isfinite(values)
+    is_bad = ~is_finite
+    if gaps is not None:
+        is_finite[gaps] = is_bad[gaps] = False
+    starts = np.arange(0, len(values), width)
+    low, high = (
+        x.reduceat(np.where(is_finite, values, np.nan), starts) for x in (np.fmin, np.fmax)
+    )
+    bad = np.minimum.reduceat(np.where(is_bad, np.arange(len(values)), len(values)), starts)
+    number = int if curve.dtype.kind in "iub" else float
+    ends = [None if np.isnan(x) else number(x) for x in (*low, *high)]
+    texts = distinct_texts(ends) if width == 1 else [distinct_texts([x])[0] for x in ends]
+    count = len(starts)
+    return {
+        "low": ends[:count],
+        "high": ends[count:],
+        "texts": [
+            "" if a == "None" else a if a == b else f"{a} to {b}"
+            for a, b in zip(texts[:count], texts[count:], strict=True)
+        ],
+        "bad": [[int(x), json_number(values[x])] if x < len(values) else None for x in bad],
+        "isAbsolute": is_complex,
+        "isCounter": number is int and bool((np.diff(values[is_finite]) >= 0).all()),
+    }
+
+
+def _layer(layer: Layer) -> Json:
+    sizes = {"activation": layer.activation, "gradient": layer.gradient, "update": layer.update}
+    numbers = {name: None if x is None else json_number(x) for name, x in sizes.items()}
+    return {"step": layer.step, "path": layer.path, "node": layer.node, **numbers}
+
+
+def _layers(subject: Subject, params: Json, progress: Progress) -> Json:
+    from ..execute.runs import NotReplayableError
+
+    assert isinstance(subject.kernel, RecordingKernel)
+    trace = trace_of(subject, params["trace"])
+    progress("Replaying", None)
+    try:
+        rows = subject.kernel.layers(trace, params.get("calls"), progress)
+    except NotReplayableError as error:
+        return {"unavailable": str(error)}
+    if not rows:
+        return {"unavailable": f"No parameter of `{trace.name}` is trained by a gradient."}
+    return {
+        "trace": trace.id,
+        "layers": [*map(_layer, rows)],
+        "caveat": subject.kernel.runs.caveat(),
+    }
+
+
+def _trace_at(subject: Subject, params: Json, _progress: Progress) -> Json:
+    """Which of a function's traces a step ran. It takes no replay."""
+    from ..execute.runs import NotReplayableError
+
+    assert isinstance(subject.kernel, RecordingKernel)
+    trace: Trace = trace_of(subject, params["trace"])
+    with suppress(NotReplayableError):
+        trace = subject.kernel.runs.entry_of(trace, params["call"]).trace or trace
+    return {"trace": trace.id}
+
+
+REQUESTS = {"layers": _layers, "traceAt": _trace_at}

@@ -1,6 +1,7 @@
 """The step picker and the History tab, on runs whose state is donated."""
 
 import re
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -127,11 +128,11 @@ def test_a_curve_and_a_layers_cell_lead_to_their_step_and_box(lab):
 
 
 def test_a_page_marks_findings_on_its_curves_and_says_what_was_not_checked(show):
-    @jax.jit
+    @partial(jax.jit, donate_argnums=0)
     def shrink(width):
-        return width - 1, jnp.log(width).sum()
+        return width - 1, jnp.log(width).mean() * 3
 
-    width = jnp.full(3, 900.5)
+    width = jnp.full(4096, 900.5)
     with ji.record() as recording:
         for _ in range(1200):
             width, _ = shrink(width)

@@ -122,6 +122,9 @@ def told(before, after, size=3, other_size=3):
         lambda x: x.mean() + x.std() + x[-1] + x[:-1].sum() + x[1:].max(),
         lambda x: jax.nn.softmax(x.reshape(-1, 2)).T @ jnp.split(x, 2)[0],
         lambda x: lax.scan(lambda c, y: (c + y, c), 0.0, x)[1][x.argmax()],
+        lambda x: jnp.where(
+            jax.random.bernoulli(jax.random.key(0), 0.5, x.shape), x, jnp.zeros_like(x)
+        ),
         jax.grad(lambda x: jnp.tanh(x).mean() + x[1:].var()),
     ],
 )

@@ -39,6 +39,8 @@ class Comparison:
         with_digests = before.has_digests and after.has_digests
         old, new = Outline(before, with_digests), Outline(after, with_digests)
         self.before, self.after, self.top = old, new, Level(old.root, new.root, ())
+        is_same_count = len(before.inputs) == len(after.inputs)
+        self._arguments = Retyping(before.inputs, after.inputs) if is_same_count else Retyping()
         is_same = old.flow.computes_as(new.flow)
         self._forget({})
         if not is_same:
@@ -179,7 +181,10 @@ class Comparison:
         is_retyped = _types(old.inputs) != _types(new.inputs)
         has_other_result = describe(old.outputs[:1]) != describe(new.outputs[:1])
         if has_other_result and old.outputs and new.outputs and not is_retyped:
-            details.append(f"{old.outputs[0].type} → {new.outputs[0].type}")
+            # An array such as `zeros_like(x)` does not read the argument that it is shaped after.
+            is_retyped = self._arguments.explains_shape(old.outputs[0], new.outputs[0])
+            if not is_retyped:
+                details.append(f"{old.outputs[0].type} → {new.outputs[0].type}")
             retyping.add(old.outputs, new.outputs)
         was, now = list(range(a.start, a.stop)), list(range(b.start, b.stop))
         if before.ops[a] != after.ops[b] and (is_retyped or details):

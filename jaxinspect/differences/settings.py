@@ -83,6 +83,13 @@ class Retyping:
                 self._has_other_rank |= len(old.shape) != len(new.shape)
                 self._sizes.update(_products(old.shape, new.shape))
 
+    def explains_shape(self, old: Value, new: Value) -> bool:
+        if (old.dtype, len(old.shape)) != (new.dtype, len(new.shape)):
+            return False
+        return all(
+            a == b or (a, b) in self._sizes for a, b in zip(old.shape, new.shape, strict=True)
+        )
+
     def edits(self, before: Settings, after: Settings, is_users: bool) -> Iterator[str]:
         """The differences that it does not explain. `is_users` if the user wrote the literals."""
         old, new = ({k: v for k, v in x if k != _LITERAL} for x in (before, after))

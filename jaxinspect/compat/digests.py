@@ -2,15 +2,18 @@
 
 import hashlib
 import weakref
+from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from .jaxprs import Jaxpr, Var, open_jaxpr
+from .jaxprs import Var
 
-_at_trace_time = weakref.WeakKeyDictionary[Jaxpr, dict[Var, str]]()
+_MOST_NOTED = 20_000
+_at_trace_time = OrderedDict[Var, str]()
+"""By variable, since JAX copies a jaxpr but keeps its variables. Those take no weak reference."""
 _of_jax_arrays: dict[int, tuple[weakref.ref[Any], str]] = {}
 
 
@@ -42,15 +45,15 @@ def _hash_bytes(array: Any) -> str:
     return "" if data.dtype.hasobject else short_hash(data.view(np.uint8) if data.nbytes else b"")
 
 
-def note_constants(jaxpr: Jaxpr, consts: Sequence[Any]) -> None:
+def note_constants(constvars: Sequence[Var], consts: Sequence[Any]) -> None:
     """Hash a new jaxpr's NumPy constants now: JAX does not copy them, so they may change."""
-    pairs = zip(open_jaxpr(jaxpr).constvars, consts, strict=False)
-    if mutable := {var: digest_of(x) for var, x in pairs if not isinstance(x, jax.Array)}:
-        _at_trace_time.setdefault(open_jaxpr(jaxpr), mutable)
+    for var, value in zip(constvars, consts, strict=False):
+        if not isinstance(value, jax.Array) and var not in _at_trace_time:
+            _at_trace_time[var] = digest_of(value)
+            if len(_at_trace_time) > _MOST_NOTED:
+                _at_trace_time.popitem(last=False)
 
 
-def digests_of(jaxpr: Jaxpr, consts: Sequence[Any]) -> Mapping[Var, str]:
-    """The digest of each constant of a jaxpr."""
-    known = _at_trace_time.get(open_jaxpr(jaxpr), {})
-    pairs = zip(open_jaxpr(jaxpr).constvars, consts, strict=False)
-    return {var: known.get(var) or digest_of(x) for var, x in pairs}
+def digests_of(constvars: Sequence[Var], consts: Sequence[Any]) -> Mapping[Var, str]:
+    pairs = zip(constvars, consts, strict=False)
+    return {var: _at_trace_time.get(var) or digest_of(value) for var, value in pairs}

@@ -27,7 +27,6 @@ class Equations:
     """None for a mere run, whose results are the values that it does not consume."""
     names: Mapping[Var, str] = field(default_factory=dict)
     output_names: Sequence[str] = ()
-    jaxpr: Jaxpr = None
     consts: Sequence[Any] = ()
     """The values of the jaxpr's constants, where they are known."""
     digests: Mapping[Var, str] = field(default_factory=dict)
@@ -56,7 +55,6 @@ def equations_of(jaxpr: Jaxpr, names: Sequence[str] | None = None) -> Equations:
         jaxpr.outvars,
         dict(zip(reversed(jaxpr.invars), reversed(names), strict=False)),
         paths if isinstance(paths, tuple) and len(paths) == len(jaxpr.outvars) else (),
-        jaxpr,
         consts,
     )
 

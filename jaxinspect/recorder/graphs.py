@@ -60,7 +60,7 @@ class Graphs:
             trace._graph, trace.note = None, "The recording had reached its limit on equations."
             return
         if consts:
-            note_constants(equations.jaxpr, consts)
+            note_constants(equations.constvars, consts)
             # A tracer must not be held, and has no contents anyway.
             equations.consts = [None if isinstance(x, jax.core.Tracer) else x for x in consts]
         trace._graph = partial(_build, trace, equations, outer, missed, user_packages())

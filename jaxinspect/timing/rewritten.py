@@ -8,10 +8,12 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping
 
 from ..model import Graph, Node, Value
-from .hlo import Instruction, Module
+from .hlo import CONTROL, Instruction, Module
 
 Edges = Mapping[int, Iterable[int]]
 
+_HOLDERS = {"jit", "pjit", "scan", "while", "cond", "remat2", "closed_call", "shard_map"}
+_MOVES = {"slice", "bitcast", "reshape", "copy", "transpose", "pad"}
 _REDUCTIONS = ("reduce_", "argm")
 # The prefixes of the primitives that XLA rewrites into each costly instruction.
 _SOURCES = {
@@ -39,17 +41,32 @@ def restore_nodes(module: Module, graph: Graph) -> None:
     for instruction in order:
         for operand in operands[instruction.name]:
             users[operand.name].append(instruction)
+    # XLA may give such an instruction the name of the call or the loop that it is in.
+    holders = {node.id for node in graph.nodes if node.op in _HOLDERS}
+    vague = {
+        x.name: x.nodes.pop()
+        for x in order
+        if len(x.nodes) == 1 and x.nodes[0] in holders and x.opcode not in CONTROL
+    }
     before, after = _nearest_marks(order, operands), _nearest_marks(order[::-1], users)
 
     search, rewritten = _Search(graph, order), set()
+    stages = {x.name: first for x in order if (first := _earlier_stage(x, operands))}
     for instruction in reversed(order):
-        if not instruction.nodes and instruction.opcode in _SOURCES:
+        if not (instruction.nodes or instruction.name in stages) and instruction.opcode in _SOURCES:
             instruction.nodes.extend(search.node_of(instruction, before, after))
+            rewritten.update([instruction.name] if instruction.nodes else [])
+    for instruction in order:
+        if instruction.name in stages and not instruction.nodes:
+            instruction.nodes.extend(stages[instruction.name].nodes)
             rewritten.update([instruction.name] if instruction.nodes else [])
 
     # What is left prepares the operands of a rewritten instruction, or puts its result together.
     _spread(order[::-1], users, rewritten)
     _spread(order, operands, rewritten)
+    for instruction in order:
+        if instruction.name in vague and not instruction.nodes:
+            instruction.nodes.append(vague[instruction.name])
     # Or it is a copy or a change of layout, which its reader asked for.
     marked = {x.name for x in order if x.nodes}
     _spread(order[::-1], users, marked)
@@ -70,6 +87,20 @@ def _restore_products(module: Module, graph: Graph) -> None:
     for instruction in module.instructions.values():
         if instruction.opcode in ("dot", "custom-call"):
             instruction.nodes[:] = map(product_behind, instruction.nodes)
+
+
+def _earlier_stage(
+    window: Instruction, operands: Mapping[str, list[Instruction]]
+) -> Instruction | None:
+    """XLA computes a running sum in blocks, then the running sum of the blocks' last elements."""
+    if window.opcode != "reduce-window" or "stride=" in window.text:
+        return None
+    source, is_sliced = window, False
+    while operands[source.name] and (source is window or source.opcode in _MOVES):
+        source = operands[source.name][0]
+        is_sliced |= source.opcode == "slice"
+    is_stage = source.opcode == "reduce-window" and is_sliced and not window.nodes
+    return source if is_stage and math.prod(source.shape) > math.prod(window.shape) else None
 
 
 def _nearest_marks(

@@ -113,7 +113,7 @@ class _Builder:
         inputs, constants = tuple(values.values()), []
         digests = equations.digests
         if equations.consts:
-            digests = digests_of(equations.jaxpr, equations.consts)
+            digests = digests_of(equations.constvars, equations.consts)
 
         def read(atom: Var) -> Value:
             if type(atom) is Literal:

@@ -13,7 +13,7 @@ from ..compat.hosts import Declared, host_of
 from ..compat.jaxprs import JAXPR_TYPES
 from .exact import ADDRESS, exact_function, exact_param
 
-_PER_OPERAND = {"linear", "donated_invars", "in_shardings", "out_shardings", "ft_in", "ft_out"}
+_PER_OPERAND = {"linear", "donated_invars", "in_shardings", "out_shardings"}
 _NAMES = {"name", "device", "pass", "callback", "fwd", "bwd", "impl"}
 """The parameters that name a function or a device."""
 _NAME = re.compile(r"[\w.]+|<\w+>|\w+:\d+")
@@ -24,6 +24,8 @@ _NOISE = {
     "ctx_mesh",
     "result_avals",
     "in_tree",
+    "ft_in",
+    "ft_out",
     "np_printoptions",
     "out_trees",
     "logging_record",

@@ -160,7 +160,7 @@ def stage(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str,
         with suppress(AttributeError):  # Without tags, the pairs of a gradient are inferred.
             tags.install(undo)
         jaxpr, shapes = jax.make_jaxpr(flat_function, return_shape=True)(*arrays)
-    note_constants(jaxpr, jaxpr.consts)
+    note_constants(jaxprs.open_jaxpr(jaxpr).constvars, jaxpr.consts)
     return Staged(name_of(function), jaxpr, signature, jax.tree.structure(shapes))
 
 

@@ -52,9 +52,11 @@ def test_a_limit_that_the_program_sets_is_the_one_that_stays(small_stack):
     assert sys.getrecursionlimit() == 450
 
 
-def test_a_deep_recording_can_be_shown_and_saved(tmp_path):
+def test_a_deep_recording_can_be_shown_and_saved(tmp_path, small_stack):
+    sys.setrecursionlimit(3000)
     with ji.record() as recording:
         jax.make_jaxpr(nest(jax.jit, 155))(1.0)
+    sys.setrecursionlimit(1000)
     recording.save(tmp_path / "deep.jir")
     assert str(ji.load(tmp_path / "deep.jir")) == str(recording)
     assert "<html" in recording.to_html()

@@ -1,6 +1,7 @@
 """An instruction that XLA rewrote reaches the node that it came from. Nothing here is timed."""
 
 import itertools
+from collections import Counter
 
 import jax
 import jax.numpy as jnp
@@ -70,8 +71,13 @@ def test_each_costly_node_gets_its_own_instructions_and_no_others(function, opco
 
 def test_the_stages_of_neighbouring_running_sums_stay_apart():
     instructions, _ = instructions_of(running)
-    lines = [node.location.line for x, node in instructions if x.opcode == "reduce-window"]
-    assert lines == sorted(lines) and len(set(lines)) == 3
+    windows = [(x, node) for x, node in instructions if x.opcode == "reduce-window"]
+    # Only the first running sum goes down the columns, so only its stages have 256 rows.
+    assert {node.location.text for x, node in windows if x.shape[0] == 256} == {
+        "down = jnp.cumsum(x + 1, axis=0)"
+    }
+    stages = Counter(node for _, node in windows if node.op.startswith("cum"))
+    assert len(stages) == 3 and len(set(stages.values())) == 1
 
 
 def test_the_copies_in_a_loop_belong_to_what_made_the_loop():

@@ -22,6 +22,7 @@ _CONTRACTED = re.compile(r"lhs_contracting_dims=\{([\d,]*)\}")
 _TRIPS = re.compile(r'"known_trip_count":\{"n":"(\d+)"')
 
 CONTROL = ("while", "conditional", "call")
+_OPENED = ("fusion", "call")
 _FREE = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "reshape", "broadcast"}
 _GATHERING = {"reduce", "reduce-window", "dot", "convolution", "tuple", "scatter", "sort", "fusion"}
 """These read more elements than their first result has."""
@@ -62,7 +63,7 @@ class Module:
                 self._entry = members if found[1] else self._entry
 
     def dataflow(self) -> tuple[list[Instruction], dict[str, list[Instruction]]]:
-        """The instructions in order, with fusions opened, and the operands of each by its name."""
+        """The instructions in order, with calls opened, and the operands of each by its name."""
         order: list[Instruction] = []
         operands: dict[str, list[Instruction]] = {}
         values: dict[str, Instruction] = {}
@@ -70,7 +71,7 @@ class Module:
         def visit(members: list[Instruction], given: list[Instruction | None] | None) -> None:
             for member in members:
                 read = [values.get(name) for name in member.operands]
-                if member.opcode == "fusion" and (inside := self.inside(member)):
+                if member.opcode in _OPENED and (inside := self.inside(member)):
                     visit(inside, read)
                     value = values.get(inside[-1].name)
                 elif member.opcode == "parameter" and given is not None:
@@ -82,7 +83,7 @@ class Module:
                 if value:
                     values[member.name] = value
 
-        fused = {y for x in self.instructions.values() if x.opcode == "fusion" for y in x.callees}
+        fused = {y for x in self.instructions.values() if x.opcode in _OPENED for y in x.callees}
         for name, members in self._computations.items():
             if name not in fused:
                 visit(members, None)

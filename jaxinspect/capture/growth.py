@@ -34,7 +34,7 @@ def growth_of(curve: np.ndarray, factor: float) -> Growth | None:
         level = abs(values[0]) or np.abs(values[: len(values) // 2]).max()
         if lasting:  # On the way to an overflow, it need not pass its first value by much.
             level = min(level, np.median(np.abs(values[-_RECENT:-2])))
-        tail = values[-2:] if lasting else values[-3:]
+        tail = values[-1:] if lasting else values[-3:]
         if not (level and tail.max() > factor * level and tail.min() > np.sqrt(factor) / 3 * level):
             return None
         start = risen = int(np.flatnonzero(values <= 2 * level)[-1])

@@ -1,8 +1,8 @@
 """Compiling a jaxpr for one device, and the form in which its arrays travel there."""
 
 import threading
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import jax
@@ -46,6 +46,20 @@ def no_mesh() -> Iterator[None]:
     finally:
         _MESHES.device_context.set_local(concrete)
         _MESHES.abstract_mesh_context_manager.set_local(abstract)
+
+
+def explicit_mesh_of(arrays: Iterable[Any]) -> Any | None:
+    """The devices behind a program whose types name a mesh. Its equations know only the axes."""
+    meshes = (
+        getattr(getattr(x, "sharding", None), "mesh", None)
+        for x in arrays
+        if isinstance(x, jax.Array)
+    )
+    return next((x for x in meshes if isinstance(x, jax.sharding.Mesh) and x.explicit_axes), None)
+
+
+def on_mesh(devices: Any | None) -> AbstractContextManager[Any]:
+    return nullcontext() if devices is None else jax.set_mesh(devices)
 
 
 def reachable_from(caller: Any, device: Any) -> Any:

@@ -8,6 +8,7 @@ import numpy as np
 
 from ..capture.callback_results import Answers
 from ..compat import jaxprs, silencing
+from ..compat.devices import explicit_mesh_of, on_mesh
 from ..compat.jaxprs import Equation, Jaxpr, Literal, Var
 from ..compat.restaging import LOOPS as LOOPS
 from ..compat.restaging import PLAIN_CALLS
@@ -31,7 +32,8 @@ class UnavailableError(LookupError):
 class _Memory:
     """What the frames of one run share."""
 
-    def __init__(self, x64: bool, answers: Answers | None, budget: int) -> None:
+    def __init__(self, x64: bool, answers: Answers | None, budget: int, mesh: Any) -> None:
+        self.mesh = mesh
         self.x64, self.answers, self._room = x64, answers, budget
         self._held: OrderedDict[Any, tuple[Any, int]] = OrderedDict()
         self.atoms: dict[Body, dict[Value, Var]] = {}
@@ -84,7 +86,7 @@ class Frame:
         budget: int = BUDGET,
     ) -> "Frame":
         """The outermost frame. `seen` are values that the real run left behind."""
-        frame = cls(body, jaxpr, inputs, _Memory(x64, answers, budget))
+        frame = cls(body, jaxpr, inputs, _Memory(x64, answers, budget, explicit_mesh_of(inputs)))
         frame._given.update(seen)
         return frame
 
@@ -183,7 +185,7 @@ class Frame:
             uses.update(node.inputs)
             pending += node.inputs
         if needed:
-            with silencing.replaying(self.x64):
+            with silencing.replaying(self.x64), on_mesh(self._memory.mesh):
                 self._run(sorted(needed, key=lambda node: node.id), held, uses)
         return [held[value] for value in wanted]
 

@@ -58,8 +58,10 @@ class Training:
                 yield from self._differentiated(inner, (*holders, node))
         if value.has_gradient:
             yield holders, value
-        for node in readers:  # It may be cast, or constrained, before the gradient is taken.
-            if len(node.inputs) == len(node.outputs) == 1 and node.outputs[0].shape == value.shape:
+        for node in readers:  # It may be cast, squeezed or constrained on its way.
+            if len(node.inputs) == len(node.outputs) == 1 and _axes(node.outputs[0]) == _axes(
+                value
+            ):
                 yield from self._differentiated(node.outputs[0], holders)
 
     @cached_property
@@ -178,6 +180,10 @@ class Training:
 def _differentiable(node: Node) -> list[Value]:
     is_forward = node.phase == "forward" and not node.role
     return [x for x in node.outputs if x.has_gradient] if is_forward else []
+
+
+def _axes(value: Value) -> list[int | str]:
+    return [size for size in value.shape if size != 1]
 
 
 def _holds_backward(node: Node) -> bool:

@@ -112,6 +112,24 @@ def test_a_step_that_does_not_return_its_loss():
     assert_diverges(main, marked_line(step), range(20, 33))
 
 
+@pytest.mark.parametrize("axis", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+def test_a_sharded_step_is_diagnosed_after_its_mesh_has_been_left(axis):
+    @functools.partial(jax.jit, donate_argnums=0)
+    def step(params, x, y, rate):
+        value, slope = jax.value_and_grad(loss)(params, x, y)
+        return jax.tree.map(lambda w, g: w - rate * g, params, slope), value  # <- here
+
+    def main():
+        with jax.set_mesh(jax.make_mesh((2,), ("i",), axis_types=(axis,))):
+            params = start()
+            for number in range(60):
+                params, _ = step(
+                    params, *jax.device_put(batch(number), jax.P("i")), rate_at(number)
+                )
+
+    assert_diverges(main, marked_line(step))
+
+
 def test_a_whole_training_in_one_scan():
     def step(params, inputs):
         value, slope = jax.value_and_grad(loss)(params, *inputs[:2])

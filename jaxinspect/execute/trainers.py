@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, islice
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -26,7 +26,6 @@ class Step(NamedTuple):
 class Trainer(Protocol):
     training: Training
     trace: Trace | None
-    count: int
 
     def steps(self, numbers: Sequence[int]) -> Iterator[Step]:
         """In order. A step's arrays may be deleted once the next is asked for."""
@@ -47,7 +46,7 @@ class RecordedTrainer:
     def __init__(self, runs: Runs, function: Function, progress: Progress) -> None:
         """It raises `OutOfReachError`."""
         self._runs, self._steps, self._progress = runs, runs.steps, progress
-        self._series = series = function.series
+        series = function.series
         rows = self._steps.rows(function)
         # A first step with weak types, or a short batch, is another executable of the same step.
         alike = [self._steps.rows(x) for x in series.functions if _arity(x) == _arity(function)]
@@ -59,11 +58,10 @@ class RecordedTrainer:
         fed_back = [n for n, x in enumerate(is_fed) if x]
         self.training = Training(self._run.graph, self._run.graph.body, fed_back)
         self.trace: Trace | None = function.trace
-        self.count = series.count
         self._later: Iterator[list[Any]] = iter(())
         self._positions = [x.position for x in self.training.parameters]
 
-    def has(self, step: int) -> bool:
+    def _has(self, step: int) -> bool:
         return step in self._indices
 
     def _logged(self, step: int) -> Logged:
@@ -77,10 +75,10 @@ class RecordedTrainer:
         found = self._steps.replay(wanted, self._progress, "Replaying the steps")
         for number in numbers:
             inputs = next(found)
-            self._later = (next(found) for _ in range(1))
+            self._later = islice(found, 1)
             yield Step(number, inputs)
             del inputs
-            list(self._later)
+            next(self._later, None)  # In case nobody asked for the parameters after it.
 
     def parameters_after(self, step: Step, frame: Frame) -> Mapping[int, Any]:
         return dict(zip(self._positions, next(self._later), strict=False))
@@ -88,11 +86,11 @@ class RecordedTrainer:
     def _next_parameters(self, step: int) -> tuple[int, list[int]]:
         """The last step has no next one. Its updates lie in the log as those before it did."""
         now = self._logged(step)
-        with suppress(OutOfReachError, StopIteration):
-            if self.has(step + 1):
+        with suppress(OutOfReachError):
+            if self._has(step + 1):
                 later = self._logged(step + 1)
                 return later.index, [later.arguments[n] for n in self._positions]
-            if self.has(step - 1):
+            if self._has(step - 1):
                 before = self._logged(step - 1)
                 shift = now.results.start - before.results.start
                 values = [now.arguments[n] for n in self._positions]
@@ -116,7 +114,7 @@ class RecordedTrainer:
 
     def _pair(self) -> tuple[Logged, Logged] | None:
         """Two steps in a row, from the end of the run."""
-        for step in (x for x in reversed(self._indices) if self.has(x - 1)):
+        for step in (x for x in reversed(self._indices) if self._has(x - 1)):
             return self._logged(step - 1), self._logged(step)
         return None
 
@@ -133,9 +131,8 @@ class RecordedTrainer:
             node = updating_node(self._run.graph.nodes, self.training.body.outputs[result])
             return node.location if node else self._run.location, node
         pair = self._pair()
-        return (
-            pair and site_of_value(self._runs, pair[1].arguments[position], self._progress)
-        ), None
+        assert pair  # Else no parameter would be known to be trained.
+        return site_of_value(self._runs, pair[1].arguments[position], self._progress), None
 
 
 class ScanTrainer:
@@ -143,7 +140,7 @@ class ScanTrainer:
         self._run, self._node, self._outer = run, loop, run.frame()
         self._loop = self._outer.loop(loop)
         self.training = Training(run.graph, loop.bodies[0], self.updates())
-        self.trace, self.count = run.trace, self._loop.length
+        self.trace = run.trace
 
     def steps(self, numbers: Sequence[int]) -> Iterator[Step]:
         return (Step(number, self._loop.inputs_at(number)) for number in numbers)
@@ -203,8 +200,11 @@ def site_of_value(runs: Runs, value: int, progress: Progress) -> Location | None
 
 def value_in(frame: Frame, holders: Sequence[Node], value: Value) -> np.ndarray | None:
     """A loop around it is entered at its last step. None where a replay cannot get there."""
-    with suppress(UnavailableError, IndexError, KeyError):
-        for node in holders:
-            frame = frame.enter(node, frame.steps(node) - 1)
+    for node in holders:
+        count = frame.steps(node)
+        if not count or (frame := frame.enter(node, count - 1)).body is not node.bodies[-1]:
+            return None
+    try:
         return np.asarray(frame.value(value))
-    return None
+    except UnavailableError:
+        return None

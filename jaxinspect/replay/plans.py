@@ -81,7 +81,9 @@ class LogReader:
         if not pages:
             raise OutOfReachError(_NO_ROOM)
         page = pages[bisect.bisect(pages, value, key=by_value) - 1]
-        return next(x for x in self.read(page)[0] if value in x.results)
+        if maker := next((x for x in self.read(page)[0] if value in x.results), None):
+            return maker
+        raise OutOfReachError("the recording ended before it was computed")
 
     def plan(self, wanted: Iterable[tuple[int, Sequence[int]]]) -> Plan:
         """For values that are wanted once the operation with each index has been reached."""

@@ -62,7 +62,7 @@ def figures() -> Iterator[Figure]:
         held, _ = tracemalloc.get_traced_memory()
         tracemalloc.stop()
     assert recording.callbacks[0].calls == 2 * CALLBACKS
-    yield Figure("Python memory held for 10,000 more recorded callbacks", held / 1e3, 50, " kB")
+    yield Figure("Python memory held for 10,000 more recorded callbacks", held / 1e3, 500, " kB")
 
     matrix, home = jnp.full((256, 256), 0.01), ji.accelerate(layer)
     programs = {

@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import nullcontext
+from unittest import mock
 
 import jax
 import numpy as np
@@ -14,6 +15,7 @@ from harness import Figure, ratio, seconds
 from workloads import trainer
 
 import jaxinspect as ji
+from jaxinspect.compat import arrays, calls
 
 _MIB = 2**20
 _TURN = 250
@@ -104,11 +106,39 @@ def _large_run() -> Iterator[Figure]:
     )
 
 
+def _reads_between_checkpoints() -> Figure:
+    """The CPU stands in for an accelerator, where reading an array that is not ready blocks."""
+    blocking, read = [], calls.host_view
+
+    def counted(array: jax.Array) -> object:
+        blocking.append(not array.is_ready() or array.nbytes > 256)
+        return read(array)
+
+    state = trainer.start(512)
+    with (
+        mock.patch.object(arrays, "is_on_cpu", return_value=False),
+        mock.patch.object(calls, "host_view", counted),
+        mock.patch.object(arrays, "host_blocks", side_effect=arrays.host_blocks) as copies,
+        ji.record() as recording,
+    ):
+        trainer.run(trainer.train_step, state, 500)
+    in_checkpoints = len(recording._live.runs.journal.log.intervals) * len(jax.tree.leaves(state))
+    count = sum(blocking) + copies.call_count - in_checkpoints
+    return Figure(
+        "Blocking reads outside checkpoints in 500 steps, on a mock accelerator", count, 0, ""
+    )
+
+
 def figures() -> Iterator[Figure]:
     yield _short_run()
     yield from _long_run()
     yield from _late_nans()
     yield from _large_run()
+    yield _reads_between_checkpoints()
+    extra = _in_a_process("solve")["extra"] / _MIB
+    yield Figure(
+        "Extra peak memory of `diagnose()` on a Diffrax solve of 50 numbers", extra, 512, " MiB"
+    )
 
 
 def _take_turns() -> None:
@@ -130,7 +160,7 @@ def _run_large(is_recorded: bool) -> None:
 
     with ji.record() if is_recorded else nullcontext() as recording:
         trainer.run(step, state, 30, 25)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    peak = _peak_bytes()
     print(
         json.dumps(
             {"peak": peak, "live": max(live), "found": is_recorded and _is_found(recording, 25)}
@@ -138,5 +168,37 @@ def _run_large(is_recorded: bool) -> None:
     )
 
 
+def _solve() -> None:
+    import diffrax
+
+    def field(_t: float, y: jax.Array, _args: None) -> jax.Array:
+        return y[np.roll(np.arange(50), 1)] - y**3
+
+    with ji.record() as recording:
+        controller = diffrax.PIDController(rtol=1e-4, atol=1e-6)
+        problem = (
+            diffrax.ODETerm(field),
+            diffrax.Kvaerno5(),
+            0,
+            5,
+            0.1,
+            jax.numpy.linspace(0, 1, 50),
+        )
+        jax.block_until_ready(diffrax.diffeqsolve(*problem, stepsize_controller=controller))
+    before = _peak_bytes()
+    recording.diagnose()
+    print(json.dumps({"extra": _peak_bytes() - before}))
+
+
+def _peak_bytes() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+
 if __name__ == "__main__":
-    _take_turns() if sys.argv[1] == "turns" else _run_large(sys.argv[2] == "recorded")
+    match sys.argv[1:]:
+        case ["turns"]:
+            _take_turns()
+        case ["solve"]:
+            _solve()
+        case ["large", way]:
+            _run_large(way == "recorded")

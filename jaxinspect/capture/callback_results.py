@@ -1,53 +1,78 @@
 """What callbacks returned, so that a replay can go past them without calling them."""
 
 import bisect
+import threading
 import weakref
 from array import array
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..compat import hosts
+from ..compat.arrays import data_of
 from ..compat.jaxprs import Equation
 from .call_log import CallLog
 from .kernels import Kernel
-from .store import Blob, bytes_of
+from .store import Blob
 
+_CHUNK_BYTES = 2**15
 _PATIENCE_S = 5.0
 _LOOKAHEAD = 64
 """How many runs of a kernel the host may be ahead of its callbacks."""
 
 
-@dataclass(eq=False)
-class _Call:
-    types: tuple[tuple[tuple[int, ...], np.dtype[Any]], ...]
-    argument_count: int
-    data: Blob
+class _Call(NamedTuple):
+    args: list[np.ndarray]
+    results: list[np.ndarray]
 
-    def load(self) -> tuple[list[Any], list[Any]]:
-        data, found = self.data.read(), []
-        for shape, dtype in self.types:
-            size = dtype.itemsize * int(np.prod(shape))
-            found.append(data[:size].copy().view(dtype).reshape(shape))
-            data = data[size:]
-        return found[: self.argument_count], found[self.argument_count :]
+
+@dataclass(eq=False)
+class _Chunk:
+    """Consecutive calls with the same types. The intervals that they ran in keep it alive."""
+
+    types: list[tuple[tuple[int, ...], np.dtype[Any]]]
+    argument_count: int
+    data: bytearray | Blob | None = field(default_factory=bytearray)
+    interval: int = -1
+
+    def call(self, number: int) -> _Call | None:
+        sizes = [dtype.itemsize * int(np.prod(shape)) for shape, dtype in self.types]
+        start, stop, data = number * sum(sizes), (number + 1) * sum(sizes), self.data
+        if data is None:
+            return None
+        row = (
+            data.read(start, stop)
+            if isinstance(data, Blob)
+            else np.array(data[start:stop], np.uint8)
+        )
+        parts = zip(np.split(row, np.cumsum(sizes[:-1], dtype=int)), self.types, strict=True)
+        found = [part.copy().view(dtype).reshape(shape) for part, (shape, dtype) in parts]
+        return _Call(found[: self.argument_count], found[self.argument_count :])
 
 
 @dataclass
 class _Calls:
-    """Those of one callback, in the order that they ran."""
+    """Those of one callback, numbered in the order that they ran."""
 
-    calls: list[weakref.ref[_Call] | None] = field(default_factory=list)
+    chunks: list[weakref.ref[_Chunk]] = field(default_factory=list)
+    starts: list[int] = field(default_factory=list)
+    """The number of each chunk's first call."""
+    open: _Chunk | None = None
     times: "array[int]" = field(default_factory=lambda: array("q"))
-    """How many operations had been logged when each ran."""
+    """How many operations had been logged when each call ran."""
     callers: "array[int]" = field(default_factory=lambda: array("q"))
-    """The index of each operation that holds it."""
+    """The index of each operation that holds the callback."""
     firsts: "array[int]" = field(default_factory=lambda: array("q"))
     """For each of those, its first call, or -1 once the number of calls in a run has varied."""
     expected: int = 0
+
+    def call(self, number: int) -> _Call | None:
+        position = bisect.bisect(self.starts, number) - 1
+        chunk = self.chunks[position]() if number < len(self.times) else None
+        return chunk.call(number - self.starts[position]) if chunk else None
 
 
 class CallbackResults:
@@ -56,6 +81,7 @@ class CallbackResults:
     def __init__(self, log: CallLog) -> None:
         self._log = log
         self._by_token: dict[int, _Calls] = defaultdict(_Calls)
+        self._lock = threading.Lock()
 
     def add_operation(self, kernel: Kernel, index: int) -> None:
         for token, count in kernel.callbacks.items():
@@ -69,24 +95,40 @@ class CallbackResults:
     ) -> None:
         if not (self._log.store.capacity and isinstance(outcome, list | tuple) and outcome):
             return
-        call = None
-        if all(map(_is_plain, (*args, *outcome))):
-            found = [*map(np.asarray, (*args, *outcome))]
-            if data := self._put(np.concatenate([*map(bytes_of, found)])):
-                call = _Call(tuple((x.shape, x.dtype) for x in found), len(args), data)
-                self._log.intervals[-1].callback_results.append(call)
-        known = self._by_token[id(hosts.token_of(primitive, params))]
-        known.calls.append(weakref.ref(call) if call else None)
-        known.times.append(self._log.count)
+        found = [np.asarray(data_of(x)) for x in (*args, *outcome)]
+        types = [(x.shape, x.dtype) for x in found]
+        known, interval = (
+            self._by_token[id(hosts.token_of(primitive, params))],
+            self._log.intervals[-1],
+        )
+        with self._lock:
+            if known.open is None or known.open.types != types:
+                self._close(known)
+                known.open = _Chunk(types, len(args))
+                known.chunks.append(weakref.ref(known.open))
+                known.starts.append(len(known.times))
+            chunk = known.open
+            if chunk.interval != interval.first_operation:
+                chunk.interval = interval.first_operation
+                interval.callback_results.append(chunk)
+            assert isinstance(chunk.data, bytearray)
+            for part in found:
+                chunk.data += part.tobytes()
+            known.times.append(self._log.count)
+            if len(chunk.data) >= _CHUNK_BYTES:
+                self._close(known)
 
-    def _put(self, data: np.ndarray) -> Blob | None:
-        # This is XLA's thread. Whoever holds the lock could be waiting for it.
-        if not self._log.lock.acquire(timeout=_PATIENCE_S):
-            return None
-        try:
-            return self._log.put(data)
-        finally:
-            self._log.lock.release()
+    def _close(self, known: _Calls) -> None:
+        chunk, known.open = known.open, None
+        if chunk and isinstance(chunk.data, bytearray):
+            data, stored = np.frombuffer(chunk.data, np.uint8), None
+            # This is XLA's thread. Whoever holds the log's lock could be waiting for it.
+            if self._log.lock.acquire(timeout=_PATIENCE_S):
+                try:
+                    stored = self._log.put(data)
+                finally:
+                    self._log.lock.release()
+            chunk.data = stored
 
     def during(self, first: int, last: int) -> "Answers":
         """For the operations with these indices, and those between."""
@@ -98,59 +140,54 @@ class Answers:
 
     def __init__(self, by_token: dict[int, _Calls], first: int, last: int) -> None:
         self._by_token, self._first, self._last = by_token, first, last
-        self._unused: dict[int, list[_Call | None]] = {}
+        self._unused: dict[int, list[int]] = {}
 
-    def _candidates(self, token: int) -> tuple[list[_Call | None], bool]:
+    def _candidates(self, token: int) -> tuple[range, bool]:
         """The calls that may be theirs, and whether it is certain that these and no others are."""
         known = self._by_token.get(token) or _Calls()
         start = bisect.bisect_left(known.callers, self._first)
         stop = bisect.bisect(known.callers, self._last)
         if start == stop:
-            return [], True
+            return range(0), True
         end = known.firsts[stop] if stop < len(known.firsts) else known.expected
-        if is_certain := end >= 0:
-            chosen = known.calls[known.firsts[start] : end]
-        else:
-            latest = known.callers[stop + _LOOKAHEAD : stop + _LOOKAHEAD + 1] or [2**62]
-            times = known.times
-            chosen = known.calls[
-                bisect.bisect_left(times, self._first) : bisect.bisect(times, latest[0])
-            ]
-        return [ref() if ref else None for ref in chosen], is_certain
+        if end >= 0:
+            return range(known.firsts[start], end), True
+        latest = (
+            known.callers[stop + _LOOKAHEAD] if stop + _LOOKAHEAD < len(known.callers) else 2**62
+        )
+        times = known.times
+        return range(bisect.bisect_left(times, self._first), bisect.bisect(times, latest)), False
 
     def __call__(self, eqn: Equation, operands: Sequence[Any]) -> list[Any] | None:
         """In any order. None unless every call with these operands gave the same."""
         name = eqn.primitive.name
-        if name not in ("pure_callback", "io_callback") or not all(map(_is_plain, operands)):
+        if name not in ("pure_callback", "io_callback"):
             return None
-        calls, is_certain = self._candidates(id(hosts.token_of(name, eqn.params)))
-        loaded = [call.load() for call in calls if call]
-        if is_certain and len(calls) == len(loaded) == 1:
-            return loaded[0][1]
-        matches = [results for args, results in loaded if _are_close(args, operands)]
+        token = id(hosts.token_of(name, eqn.params))
+        numbers, is_certain = self._candidates(token)
+        calls = [call for number in numbers if (call := self._by_token[token].call(number))]
+        if is_certain and len(numbers) == len(calls) == 1:
+            return calls[0].results
+        matches = [call.results for call in calls if _are_close(call.args, operands)]
         is_clear = matches and all(_are_close(matches[0], other) for other in matches)
         return matches[0] if is_clear else None
 
     def take(self, token: int, operands: Sequence[Any]) -> list[Any] | None:
         """In order: the results of the first call with these operands that was not taken yet."""
         if token not in self._unused:
-            self._unused[token] = self._candidates(token)[0]
+            self._unused[token] = [*reversed(self._candidates(token)[0])]
         unused = self._unused[token]
-        for position, call in enumerate(unused):
-            args, results = call.load() if call else (None, None)
-            if args is not None and _are_close(args, operands):
+        for position in reversed(range(len(unused))):
+            call = self._by_token[token].call(unused[position])
+            if call and _are_close(call.args, operands):
                 del unused[position]
-                return results
+                return call.results
         return None
-
-
-def _is_plain(value: Any) -> bool:
-    return isinstance(getattr(value, "dtype", None), np.dtype)
 
 
 def _are_close(left: Sequence[Any], right: Sequence[Any]) -> bool:
     """Up to the rounding in which two compiled programs may differ."""
     return all(
-        a.shape == b.shape and np.allclose(a, np.asarray(b), 1e-5, 0, equal_nan=True)
-        for a, b in zip(left, right, strict=True)
+        a.shape == np.shape(b) and np.allclose(a, np.asarray(b), 1e-5, 0, equal_nan=True)
+        for a, b in zip(left, map(data_of, right), strict=True)
     )

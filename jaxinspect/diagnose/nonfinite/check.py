@@ -123,7 +123,7 @@ class Nonfinite(Check):
                 )
                 count = _Count(max(counts[series], series.bad_runs), is_exact)
                 before = len(spoiled)
-                yield results, count if entry.trace else _Count(1, True)
+                yield results, count if entry.trace else _Count(1, whole[series] == series.count)
                 if len(spoiled) > before and np.isnan(results[0].number):
                     failed.add(series)
 

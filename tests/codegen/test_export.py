@@ -126,7 +126,8 @@ def test_a_sharded_call_runs_on_one_device(repeat, axis_type):
 
 
 def test_an_axis_that_is_cut_against_the_order_of_the_mesh_keeps_its_shards(repeat):
-    mesh, spec = jax.sharding.AbstractMesh((2, 3), ("a", "b")), jax.P(("b", "a"))
+    mesh = jax.sharding.AbstractMesh((2, 3), ("a", "b"), (jax.sharding.AxisType.Auto,) * 2)
+    spec = jax.P(("b", "a"))
 
     def numbered(x):
         return x + 10 * jax.lax.axis_index("a") + 100 * jax.lax.axis_index("b")

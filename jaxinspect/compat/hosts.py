@@ -86,14 +86,14 @@ def host_of(primitive: str, params: dict[str, Any]) -> Host | None:
     function = getattr(flat, "callback_func", closure_of(flat).get("callback", flat))
     if isinstance(function, Declared):
         return Host(kind, function.name, function.function, token, function.layout, function.rules)
+    closure = closure_of(flat)
+    tree = getattr(flat, "in_tree", None)
+    paths = _paths(tree or closure.get("in_tree"), closure.get("static_args", ()))
     if (
         isinstance(function, functools.partial)
         and function.func is debugging._format_print_callback
     ):
-        return Host("debug.print", function.args[0], None, token)
-    closure = closure_of(flat)
-    tree = getattr(flat, "in_tree", None)
-    paths = _paths(tree or closure.get("in_tree"), closure.get("static_args", ()))
+        return Host("debug.print", function.args[0], None, token, Layout(paths=paths))
     return Host(kind, name_of(function), function, token, Layout(tree, paths))
 
 

@@ -61,7 +61,8 @@ def _own_attributes(value: Any) -> dict[str, Any]:
 def attribute(place: Place, name: str) -> Place | None:
     """A method or a property comes as a bound method."""
     value, text = place.value, "" if name in _PRIVATE_VALUES else f".{name}"
-    text = f"[{name}]" if name.isdigit() else text  # An `nnx.List` keeps its items as attributes.
+    if str(name).isdigit():  # An `nnx.List` keeps its items as attributes, some named by an int.
+        text = f"[{name}]"
     if isinstance(value, ARRAYS):
         is_type = name in ("shape", "ndim", "size", "dtype")
         return place.step(text, getattr(value, name)) if is_type else None
@@ -133,7 +134,7 @@ def children(place: Place) -> Iterator[Place]:
             return
         slots = [x for base in type(value).__mro__ for x in vars(base).get("__slots__", ())]
         names = [*_own_attributes(value), *(x for x in slots if not x.startswith("__"))]
-        names.sort(key=lambda name: name.startswith("_"))  # Of two ways, the public one is named.
+        names.sort(key=lambda x: str(x).startswith("_"))  # Of two ways, the public one is named.
         found = (attribute(place, name) for name in names)
     yield from filter(None, found)
 

@@ -36,7 +36,10 @@ def export_first_failure(recording: Recording, folder: Destination) -> str | Non
     if first is None or first.trace is None:
         return None
     try:
-        recording.program(first.trace, first.step).export(folder.path)
+        program = recording.program(first.trace, first.step)
+        if first.trace.kind == "grad":  # Outside jit, that is only its forward function.
+            program = program.adjoint(with_result=True)
+        program.export(folder.path)
     except (OSError, RuntimeError, ValueError) as error:
         raise RefusalError(f"cannot export to {folder.name}: {error}") from None
     return f"step {first.step:,} of `{first.trace.name}` to {folder.name}"

@@ -34,7 +34,7 @@ def measure(
             body = [totals[x.name] for x in module.inside(instruction) if x.name in totals]
             if body and instruction.opcode in CONTROL:
                 seconds = max(seconds - sum(body), 0) if is_nested else seconds
-                portions = dict.fromkeys(instruction.nodes[:1], 1.0)
+                portions = dict.fromkeys(instruction.nodes[:1], 1.0) or module.portions(instruction)
             else:
                 portions = module.portions(instruction)
         if any(node >= len(graph.nodes) for node in portions):  # Past the graph's limit.

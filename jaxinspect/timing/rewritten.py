@@ -72,8 +72,6 @@ def restore_nodes(module: Module, graph: Graph) -> None:
     _spread(order[::-1], users, marked)
     _spread(order, operands, marked)
     for holder in module.instructions.values():
-        if holder.opcode == "call" and not holder.nodes:
-            holder.nodes.extend(list(module.portions(holder))[:1])
         for instruction in module.inside(holder) if holder.opcode != "fusion" else ():
             instruction.nodes.extend(() if instruction.nodes else holder.nodes[:1])
 

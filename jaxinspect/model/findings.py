@@ -1,6 +1,6 @@
 """What a diagnosis says."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Literal, get_args
 
@@ -96,12 +96,14 @@ def ranked(findings: Iterable[Finding]) -> list[Finding]:
             )
         else:
             folded[key] = finding
-    # The NaN that fills in for an index past the end is only its symptom.
     indexing = {x.location for x in folded.values() if x.kind == "out-of-bounds"}
     return sorted(
-        folded.values(),
-        key=lambda x: (
-            SEVERITIES.index(x.severity),
-            x.kind == "nonfinite" and x.location in indexing,
-        ),
+        folded.values(), key=lambda x: (SEVERITIES.index(x.severity), _is_symptom(x, indexing))
     )
+
+
+def _is_symptom(finding: Finding, indexing: Container[Location | None]) -> bool:
+    """A NaN that fills in for a bad index, or a check that raised after all else had happened."""
+    if finding.kind == "nonfinite":
+        return finding.location in indexing
+    return finding.kind in ("runtime-check", "divergence") and finding.step is None

@@ -118,6 +118,14 @@ def test_a_failed_check_is_not_a_failed_callback():
     assert_silent(lambda: scale(X))
 
 
+def test_a_nan_ranks_above_the_check_that_it_later_trips():
+    def main():
+        rate = jax.jit(lambda x: jnp.log(x))(-X)  # <- here
+        eqx.error_if(rate, jnp.isnan(rate), "not a number")
+
+    found(main, "nonfinite", "negative", raises=FROM_XLA)
+
+
 def test_a_solver_at_its_limit_says_so():
     def solve(max_steps):
         term, solver = diffrax.ODETerm(lambda t, y, _: -y), diffrax.Euler()

@@ -38,6 +38,8 @@ class Series:
     functions: list["Function"] = field(default_factory=list)
     bad_runs: int = 0
     """How many were seen to have a result that is not finite."""
+    first_bad: tuple[int, bool] | None = None
+    """The first of those, and whether it had a NaN."""
     last_bad: int = -2
     last_good: int = -1
     patterns: set[Any] = field(default_factory=set)

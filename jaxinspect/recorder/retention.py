@@ -121,6 +121,7 @@ class Retention:
             self._suspects[id(item)] = series if is_spare else None
             if is_relapse and (index := _index_of(item)) is not None:
                 self._log.protect(index)
+        series.first_bad = series.first_bad or (item.number, any(nan for _, nan in pattern))
         series.bad_runs += 1
         series.last_bad = item.number
 

@@ -81,6 +81,19 @@ def test_what_went_unchecked_is_counted_beside_no_findings(tmp_path):
     assert str(ji.load(tmp_path / "run.jir").findings) == str(recording.findings)
 
 
+def test_a_nan_in_a_gradient_outside_jit_that_is_too_large_to_keep_is_reported():
+    def loss(w, shift):
+        return jnp.log(jnp.tanh(w) + shift).mean()
+
+    with ji.record(max_bytes=2**22) as recording:
+        for shift in (1.0, 1.0, -1.0):
+            jax.value_and_grad(loss)(jnp.ones(2**18), shift)
+    [finding] = recording.diagnose()
+    assert (finding.severity, finding.step) == ("error", 2)
+    found = eval(finding.remedy.split("`")[1], {"recording": recording})
+    assert found[0].location.function == "loss" and "`log`" in found[0].message
+
+
 def test_with_no_budget_every_call_is_unchecked():
     with ji.record(max_bytes=0) as recording:
         for _ in range(3):

@@ -15,6 +15,7 @@ from ...compat.origins import Origin
 from ...compat.scopes import Scope
 from ...execute.runs import NotReplayableError
 from ...model import Finding
+from ...model.findings import SEVERITIES
 from ...model.progress import Progress
 from ...recorder.entries import Entry, Series, is_deleted
 from ...replay.plans import OutOfReachError
@@ -47,6 +48,8 @@ class Nonfinite(Check):
     def __init__(self, evidence: Evidence) -> None:
         super().__init__(evidence)
         self._lanes: dict[CodeType | None, int] = {}
+        self._bad: set[Series] = set()
+        """The functions that have a bad run among those at hand."""
         self._replayed: set[Series] = set()
         """The functions whose last results a replay has shown to be finite."""
 
@@ -60,6 +63,7 @@ class Nonfinite(Check):
             certain = [x for x in results if not (x.is_handled or may_be_given(x))]
             yield _seen((certain or results)[0], count, is_certain=bool(certain))
             spoiled.update(_identities(results[0].run.outputs) if certain else ())
+        yield from self._without_runs()
 
     def diagnose(self, progress: Progress) -> Iterator[Finding]:
         spoiled: set[int] = set()
@@ -73,6 +77,13 @@ class Nonfinite(Check):
                 if (key := (finding.location, finding.severity == "note")) not in reported:
                     reported.add(key)
                     yield finding
+        yield from self._without_runs()
+
+    def _without_runs(self) -> Iterator[Finding]:
+        """Functions that were seen to go bad, though none of those runs could be kept."""
+        for series in [*self.runs.journal.functions.series.values()]:
+            if series.first_bad and series.functions and series not in self._bad:
+                yield _only_read(series, *series.first_bad)
 
     def _with_lost_results(self, progress: Progress) -> list[Entry]:
         """The kept runs. A replay gives the large results of each function's last call again."""
@@ -106,6 +117,7 @@ class Nonfinite(Check):
         whole = Counter(x.series for x in entries if _has_results(x))
         self._count_unread(whole)
         counts = Counter(results[0].entry.series for results in found)
+        self._bad = set(counts)
         ways: dict[Hashable, set[Hashable]] = {}
         failed: set[Series] = set()
         for results in found:
@@ -214,6 +226,26 @@ def _seen(result: BadResult, count: _Count, is_certain: bool) -> Finding:
         step=run.number if run.trace else None,
         loop_steps=_first_bad_row(result),
     )
+
+
+def _only_read(series: Series, step: int, has_nan: bool) -> Finding:
+    function, noun = series.functions[0], "NaN" if has_nan else "infinity"
+    trace, has_recovered = function.trace, series.last_good > series.last_bad
+    title = f"{noun[0].upper()}{noun[1:]} in a result of `{trace.name}`"
+    message = (
+        f"There is {noun} in a result of `{trace.name}`, first seen at step {step}, counting its "
+        "calls from 0. That call held too much to keep within max_bytes."
+    )
+    program = f"recording.program({trace.name!r}, step={step})"
+    program += ".adjoint(with_result=True)" if trace.kind == "grad" else ""
+    remedy = (
+        f"Find the line with `{program}.diagnose()`, or raise max_bytes in jaxinspect.record()."
+    )
+    severity = SEVERITIES[(not has_nan) + has_recovered]
+    finding = Finding(
+        Nonfinite.kind, severity, function.location or trace.location, title, message, remedy
+    )
+    return replace(finding, trace=trace, step=step, count=series.bad_runs, is_lower_bound=True)
 
 
 def _first_bad_row(result: BadResult) -> dict[int, int]:

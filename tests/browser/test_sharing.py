@@ -21,7 +21,8 @@ def test_the_page_of_a_saved_recording_works_offline(show, page, source):
     panel = show(SimpleNamespace(to_html=lambda: ji.load(SAMPLE).to_html(source=source)))
 
     panel.tab("Findings")
-    expect(panel.root).to_contain_text("Python branches on a traced value")
+    title = "Python branches on a traced value" if source else "JAX could not trace a function"
+    expect(panel.root).to_contain_text(title)
     assert ("x if x.sum() > 0" in panel.root.text_content()) == source
     panel.tab("Callbacks")
     expect(panel.rows.first).to_contain_text("absolute")

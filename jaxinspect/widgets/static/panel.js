@@ -92,7 +92,7 @@ export async function mountPanel(host, packed, ask) {
   const summary = html("span");
   const main = html("div.ji-main", { role: "tabpanel" });
   const heading = html("div.ji-summary", {}, title && html("b", {}, title), summary);
-  const top = html("div.ji-top", {}, heading, html("div.ji-bar-of-tabs", {}, tabList(store), stagePicker(store), stepPicker(store)));
+  const top = html("div.ji-top", {}, html("div.ji-above-tabs", {}, heading, stepPicker(store)), html("div.ji-bar-of-tabs", {}, tabList(store), stagePicker(store)));
   const cutOff = html("p.ji-notice", { role: "alert" }, CUT_OFF_NOTICE);
   const panel = html("div.ji-panel", {}, top, cutOff, html("div.ji-body", {}, main, detailsPane(store)));
   keepFocus(panel);

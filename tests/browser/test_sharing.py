@@ -34,8 +34,9 @@ def test_the_page_of_a_saved_recording_works_offline(show, page, source):
     panel.tab("Graph")
     panel.select("∂ sqrt")
     expect(panel.canvas.locator(".partner .label")).to_have_text("sqrt")
-    panel.open("lambda")
-    expect(panel.crumbs).to_contain_text("lambda")
+    loop = "lambda" if source else "<1>"  # A name that may be data gets a stand-in.
+    panel.open(loop)
+    expect(panel.crumbs).to_contain_text(loop)
     panel.search("tanh").first.click()
     expect(panel.selected).to_have_text("tanh")
     expect(panel.details).to_contain_text("model.py:11")

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Sequence
 from functools import cache
+from itertools import takewhile
 from typing import Any
 
 import jax
@@ -11,7 +12,7 @@ from jax._src import config, core, pjit, source_info_util, tree_util
 from jax._src.state.types import AbstractRef
 
 from . import hub, scopes
-from .frames import locals_of, outward
+from .frames import is_jax, locals_of, outward
 from .origins import INTERPRETERS
 from .peeking import peek
 
@@ -69,7 +70,11 @@ def returned_by_closing_scope() -> list[Any]:
     """The arrays under the tracers that a function has just returned to `grad`, `vmap` or `jvp`."""
     frames = outward(sys._getframe(1))
     opener = next((x for x in frames if x.f_code.co_name in (*INTERPRETERS, "run_backward")), None)
-    found = locals_of(opener) if opener else {}
+    found = dict(locals_of(opener)) if opener else {}
+    if any(
+        x.f_code.co_name in ("grad_f", "grad_f_aux") for x in takewhile(is_jax, outward(opener))
+    ):
+        found.pop("out_primals", None)  # Unlike `value_and_grad`, `grad` drops the value.
     pending, arrays = [found[name] for name in _RESULT_NAMES if name in found], []
     while pending:
         value = pending.pop()

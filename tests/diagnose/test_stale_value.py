@@ -64,7 +64,7 @@ def test_a_module_setting_that_chooses_a_branch():
 
 @stale("`mask`", "NumPy")
 def test_a_numpy_array_changed_in_place():
-    mask = np.ones(3000, np.float32)
+    mask = np.ones(3001, np.float32)[1:]  # JAX 0.12 shares an aligned array, and sees the change.
     apply = jax.jit(lambda x: (x * mask).sum())
     first = apply(1.0) + 0 * apply(1.0)
     mask[7] = 0

@@ -148,15 +148,19 @@ def test_an_open_recording_hears_nothing(x):
     assert rec._log.is_empty
 
 
-def test_nothing_is_donated_and_donated_arguments_are_made_up(x):
+def test_nothing_is_donated_and_only_arguments_that_are_gone_are_made_up(x):
     step = jax.jit(lambda state, x: state * x, donate_argnums=0)
     state = x + 1
-    assert ji.inspect(step, state, x).time()[0].notes == []
+    inspected = ji.inspect(step, state, x)
+    assert inspected.time()[0].notes == []
     with ji.record() as rec:
         step(state, x)
     assert state.is_deleted()
     timings = rec.program(rec.traces[0].name).time()
-    assert "made-up values of the right types for 1 input of 2: `state` was" in str(timings)
+    assert timings[0].notes == []
+    assert "made-up values of the right types for 1 input of 2: `state` was" in str(
+        inspected.time()
+    )
     assert rec._log.timings == timings
 
 

@@ -2,6 +2,7 @@
 
 import sys
 import weakref
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import compress
@@ -13,6 +14,7 @@ import jax
 from ...compat.frames import Owner, owner_of
 
 _MOST_GIFTS = 512
+_FIRST_GIFTS = 32
 
 
 @dataclass(slots=True)
@@ -44,9 +46,18 @@ def note(donor: Donor, leaves: Sequence[Any]) -> None:
     if frame:
         _gifts.append((donor, arrays, frame.f_code, frame.f_lasti))
     if len(_gifts) > _MOST_GIFTS:
-        held = {id(x): x for x in _gifts for ref in x[1] if ref() is not None}
-        keep = _MOST_GIFTS // 8
-        _gifts[:] = (kept := [*held.values()])[:keep] + kept[keep:][-keep:]
+        _thin_out()
+
+
+def _thin_out() -> None:
+    """Keep each function's first calls, whose arguments may still have a name, and the last."""
+    held = [x for x in _gifts if any(ref() is not None for ref in x[1])]
+    seen, latest = Counter[int](), _MOST_GIFTS // 8
+    firsts = []
+    for gift in held[:-latest]:
+        seen[id(gift[0])] += 1
+        firsts += [gift] if seen[id(gift[0])] <= _FIRST_GIFTS else []
+    _gifts[:] = firsts[-_MOST_GIFTS // 2 :] + held[-latest:]
 
 
 def is_deleted(value: Any) -> bool:

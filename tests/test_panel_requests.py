@@ -163,7 +163,7 @@ def backward_choices(subject, box):
 
 def box_named(subject, label):
     pending = [group(subject.main.graph)]
-    while (box := pending.pop(0)).label != label:
+    while (box := pending.pop(0)).label.lstrip("_") != label:  # JAX 0.12 calls `_softmax`.
         pending += box.children
     return box
 

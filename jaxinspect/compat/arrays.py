@@ -5,12 +5,13 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from jax._src import config, core
 from jax._src.array import ArrayImpl
 from jax._src.interpreters import pxla
 from jax._src.lib import xla_client
+
+from .devices import sharding_on
 
 prng: Any = sys.modules.get("jax._src.prng") or sys.modules["jax._src.random.prng"]
 Index = tuple[slice, ...]
@@ -69,7 +70,7 @@ def is_on_cpu(array: Any) -> bool:
 def type_of(array: Any) -> ArrayType:
     """A scalar or a NumPy array gets the type that JAX would give it on the default device."""
     if not is_device_array(array):
-        sharding = jax.sharding.SingleDeviceSharding(pxla.get_default_device())
+        sharding = sharding_on(pxla.get_default_device())
         return ArrayType(core.shaped_abstractify(array), sharding, False)
     data = data_of(array)
     impl = None if data is array else array._impl

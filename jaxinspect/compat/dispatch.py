@@ -201,7 +201,7 @@ def options_in_force(context: Sequence[Any] | None = None) -> dict[str, Any]:
 def _option_names(count: int) -> list[str]:
     """Before 0.10.2 JAX does not name them, so each is set to a marker to see where it lands."""
     if hasattr(config, "trace_context_names"):
-        return list(config.trace_context_names())
+        return list(config.trace_context_names())[:count]  # An import may have added more since.
     names, marker = [f"option {number}" for number in range(count)], object()
     for name, option in (vars(config) | config.config._value_holders).items():
         if isinstance(option, config.config_ext.Config):

@@ -12,6 +12,8 @@ Equation = Any
 Var = Any
 
 Literal: Any = core.Literal
+# On JAX 0.12, importing `jax.extend` for this would make every warm function compile again.
+JaxprEqn: Any = core.JaxprEqn
 ClosedJaxpr: Any = getattr(core, "ClosedJaxpr", core.Jaxpr)
 JAXPR_TYPES = (core.Jaxpr, ClosedJaxpr)
 

@@ -11,7 +11,7 @@ from typing import Any
 from ray import cloudpickle
 
 from ..compat.frames import Owner, owner_of
-from ..transform import sites
+from ..transform import cells
 from .results import Result, headline
 
 
@@ -25,7 +25,7 @@ class Parcel:
     def open(self) -> Any:
         for file, (lines, cell) in self.sources.items():
             linecache.cache[file] = sum(map(len, lines)), None, lines, file
-            sites.foreign_cells[file] = cell
+            cells.foreign_cells[file] = cell
         return pickle.loads(self.data)
 
 
@@ -44,7 +44,7 @@ def wrap(value: Any) -> Parcel:
 
     Pickler(data := io.BytesIO()).dump(value)
     return Parcel(
-        data.getvalue(), {x: (linecache.getlines(x), sites.cell_number(x)) for x in files}
+        data.getvalue(), {x: (linecache.getlines(x), cells.cell_number(x)) for x in files}
     )
 
 

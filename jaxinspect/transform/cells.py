@@ -1,10 +1,28 @@
-"""Names a notebook's cells in text that Python or JAX wrote."""
+"""Which cell of a notebook a file stands for. It needs no JAX."""
 
+import linecache
 import re
+import sys
 
-from .sites import cell_number
-
+foreign_cells: dict[str, int | None] = {}
+"""In a worker, the cell numbers of the notebook that its tasks came from."""
 _FILE = re.compile(r"""[^\s"'()]*ipykernel_\d+[/\\]\d+\.py|<ipython-input-[\w-]+>""")
+
+
+def cell_number(filename: str) -> int | None:
+    if filename in foreign_cells:
+        return foreign_cells[filename]
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    if shell and not hasattr(shell.compile, "format_code_name"):  # IPython 7, as on Colab.
+        if named := re.match(r"<ipython-input-(\d+)-", filename):
+            return int(named[1])
+        source = "".join(linecache.getlines(filename)).strip()
+        cells = shell.history_manager.input_hist_parsed
+        same = (n for n in reversed(range(len(cells))) if cells[n].strip() == source)
+        return next(same, None) if source else None
+    label = shell and shell.compile.format_code_name(filename)
+    number = label and re.search(r"\d+", label[1])
+    return int(number[0]) if number else None
 
 
 def with_cell_names(text: str) -> str:

@@ -18,6 +18,8 @@ def mark_flow(
         if node.phase == "backward" and node.role != "recomputed":
             derivatives[node.primal].append(node)
 
+    arguments, wanted = set(root.inputs), _gradient_shapes(root, nodes) if wrt is None else set()
+
     def visit(body: Body, are_sources_known: bool) -> None:
         for node in body.nodes:
             if node.phase == "backward" or not (node.bodies or node.id in differentiated):
@@ -33,7 +35,9 @@ def mark_flow(
                     if value.producer is not None and value.producer in differentiated
                     else not are_sources_known
                 )
-                if is_source and _gets_cotangent(node, index, own):
+                # Data that is added to an activation would get a cotangent too, if it were wanted.
+                is_data = node.op in _PASSING and value in arguments and value.shape not in wanted
+                if is_source and not is_data and _gets_cotangent(node, index, own):
                     value.has_gradient = True
             for inner in node.bodies:
                 passed = list(zip(reversed(node.inputs), reversed(inner.inputs), strict=False))
@@ -60,6 +64,15 @@ def mark_flow(
         # Data that is added to a parameter looks like one too. A constant is taken for data.
         for value in root.constants if any(x.has_gradient for x in root.inputs) else ():
             value.has_gradient = False
+
+
+def _gradient_shapes(root: Body, nodes: list[Node]) -> set[Hashable]:
+    """Those of the values that a backward pass ends in: it returns them, or others use them."""
+    made = {x for node in nodes if node.phase == "backward" for x in node.outputs}
+    inner = {x for node in nodes if node.phase == "backward" for x in node.inputs}
+    used = {x for node in nodes if node.phase != "backward" for x in node.inputs}
+    used.update(root.outputs, *(body.outputs for node in nodes for body in node.bodies))
+    return {value.shape for value in made if value in used or value not in inner}
 
 
 def _match_results(root: Body, nodes: list[Node]) -> None:

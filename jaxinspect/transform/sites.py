@@ -14,6 +14,7 @@ from types import CodeType, FrameType
 
 from ..compat.frames import Owner, outward, owner_of
 from ..model import Location
+from .cells import cell_number
 
 _OPERATORS = {
     ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.FloorDiv: "//", ast.Mod: "%",
@@ -23,8 +24,6 @@ _OPERATORS = {
 }  # fmt: skip
 
 Span = tuple[int | None, int | None, int | None, int | None]
-foreign_cells: dict[str, int | None] = {}
-"""In a worker, the cell numbers of the notebook that its tasks came from."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -131,22 +130,6 @@ def is_standard(filename: str) -> bool:
     """Whether a file is part of Python's own library, which only passes calls on."""
     folder = sysconfig.get_path("stdlib")
     return filename.startswith((folder, "<frozen ")) and "-packages" not in filename
-
-
-def cell_number(filename: str) -> int | None:
-    if filename in foreign_cells:
-        return foreign_cells[filename]
-    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
-    if shell and not hasattr(shell.compile, "format_code_name"):  # IPython 7, as on Colab.
-        if named := re.match(r"<ipython-input-(\d+)-", filename):
-            return int(named[1])
-        source = "".join(linecache.getlines(filename)).strip()
-        cells = shell.history_manager.input_hist_parsed
-        same = (n for n in reversed(range(len(cells))) if cells[n].strip() == source)
-        return next(same, None) if source else None
-    label = shell and shell.compile.format_code_name(filename)
-    number = label and re.search(r"\d+", label[1])
-    return int(number[0]) if number else None
 
 
 def _segment(lines: Sequence[str], span: Span) -> str:

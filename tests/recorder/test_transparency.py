@@ -332,3 +332,17 @@ print(len(recording.traces))
 """
     command = [sys.executable, "-W", "error::RuntimeWarning", "-c", script]
     assert subprocess.check_output(command, text=True, timeout=120) == "160\n"
+
+
+def test_loading_the_recorder_makes_no_warm_function_compile_again():
+    """Some of JAX's modules add to the key of its caches when they are imported."""
+    script = (
+        "import jax, jaxinspect as ji\n"
+        "traces = []\n"
+        "f = jax.jit(lambda x: traces.append(1) or jax.numpy.log(x))\n"
+        "f(-1.0)\n"
+        "with ji.record() as recording: f(-1.0)\n"
+        "recording.diagnose(), recording.to_html(), f(-1.0)\n"
+        "assert traces == [1]"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=200)

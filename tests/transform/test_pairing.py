@@ -253,3 +253,13 @@ def test_equations_that_share_one_derivative_keep_their_own_pairs(x):
     assert [node.primal for node in backward(adjoint.graph)] == own[::-1]
     assert {node.op for node in nodes} == {"sin", "cos", "mul", "reduce_sum", "broadcast_in_dim"}
     assert jnp.allclose(adjoint(x), jax.grad(deep)(x))
+
+
+def test_data_that_is_added_to_an_activation_has_no_gradient():
+    def loss(w, shift, x):
+        return ((x + jnp.tanh(x @ w) + shift) ** 2).sum()
+
+    for wrt, expected in [(0, [True, False, False]), ((0, 1), [True, True, False])]:
+        with ji.record() as recording:
+            jax.jit(jax.grad(loss, wrt))(jnp.ones((3, 3)), jnp.ones((2, 3)), jnp.ones((1, 3)))
+        assert [x.has_gradient for x in recording.traces[0].graph.inputs] == expected

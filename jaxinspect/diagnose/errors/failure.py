@@ -12,11 +12,11 @@ from types import FrameType
 from typing import Any
 
 import jax
-from jax.extend.core import JaxprEqn
 
 from ...compat import tracers
 from ...compat.frames import Owner, frames_of, is_jax, locals_of, outward, owner_of
 from ...compat.functions import Invocation
+from ...compat.jaxprs import JaxprEqn
 from ...model import Location
 from ...recorder.samples import spelled
 from ...transform.arguments import Arguments

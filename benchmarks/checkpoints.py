@@ -15,7 +15,8 @@ from harness import Figure, ratio, seconds
 from workloads import trainer
 
 import jaxinspect as ji
-from jaxinspect.compat import arrays, calls
+from jaxinspect.hooks import calls
+from jaxinspect.runtime import arrays
 
 _MIB = 2**20
 _TURN = 250

@@ -15,21 +15,21 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .calls.callback import pure_callback
-    from .calls.deferred import Deferred
-    from .calls.fingerprints import fingerprint
-    from .calls.scoped_cache import ScopedCache
-    from .calls.snapshots import snapshot
-    from .calls.subcall import accelerate
-    from .differences import diff
+    from .codegen.source.keeping import kept
+    from .compare import diff
     from .expectations import expect
+    from .extras.calls.callback import pure_callback
+    from .extras.calls.deferred import Deferred
+    from .extras.calls.fingerprints import fingerprint
+    from .extras.calls.scoped_cache import ScopedCache
+    from .extras.calls.snapshots import snapshot
+    from .extras.calls.subcall import accelerate
+    from .extras.sweeps.sweep import sweep
+    from .extras.sweeps.training import train
     from .model import CacheEntry, Callback, Finding, Graph, Location, Node, Tensor, Trace
     from .model.timings import Profile, Timing
     from .program import Program, inspect
     from .recording import Recording, load, record
-    from .sweeps.sweep import sweep
-    from .sweeps.training import train
-    from .transform.source.keeping import kept
 
 __version__ = "0.1.0"
 __all__ = [
@@ -64,21 +64,21 @@ __all__ = [
 # Each loads on first use. So a script can still configure JAX after importing jaxinspect, and the
 # pytest plugin, which every test run imports, costs nothing.
 _MODULES = {
-    "calls.callback": ["pure_callback"],
-    "calls.deferred": ["Deferred"],
-    "calls.fingerprints": ["fingerprint"],
-    "calls.scoped_cache": ["ScopedCache"],
-    "calls.snapshots": ["snapshot"],
-    "calls.subcall": ["accelerate"],
-    "differences": ["diff"],
+    "extras.calls.callback": ["pure_callback"],
+    "extras.calls.deferred": ["Deferred"],
+    "extras.calls.fingerprints": ["fingerprint"],
+    "extras.calls.scoped_cache": ["ScopedCache"],
+    "extras.calls.snapshots": ["snapshot"],
+    "extras.calls.subcall": ["accelerate"],
+    "compare": ["diff"],
     "expectations": ["expect"],
     "model": ["CacheEntry", "Callback", "Finding", "Graph", "Location", "Node", "Tensor", "Trace"],
     "model.timings": ["Profile", "Timing"],
     "program": ["Program", "inspect"],
     "recording": ["Recording", "load", "record"],
-    "sweeps.sweep": ["sweep"],
-    "sweeps.training": ["train"],
-    "transform.source.keeping": ["kept"],
+    "extras.sweeps.sweep": ["sweep"],
+    "extras.sweeps.training": ["train"],
+    "codegen.source.keeping": ["kept"],
 }
 
 

@@ -9,11 +9,11 @@ from typing import Any, TypeVar, cast
 
 from .model import Log
 from .model.findings import SEVERITIES, Severity
+from .pysource.sites import at_user
 from .recording import Recording, diagnose_silently, log_in, record
 from .render import overruns
 from .render.findings import findings_text
 from .render.units import count, shorten
-from .transform.sites import at_user
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

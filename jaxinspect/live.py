@@ -3,16 +3,16 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from .compat import hub
-from .compat.frames import counted_as_users, user_packages
-from .diagnose.check import Evidence
-from .diagnose.diagnosis import Diagnosis
+from .checks.check import Evidence
+from .checks.diagnosis import Diagnosis
 from .execute.frames import UnavailableError
 from .execute.layers import MeasuredLayers
 from .execute.runs import Run, Runs
+from .hooks import hub
 from .model import Finding, Log, Trace
 from .model.history import Curves, Layer
 from .model.progress import Progress, silent
+from .pysource.frames import counted_as_users, user_packages
 from .recorder.ledger import Limits
 from .recorder.recorder import Recorder
 from .replay.curves import curves_of

@@ -19,9 +19,9 @@ from IPython.core.magic import (
 )
 from IPython.display import display
 
-from .compat.frames import counted_as_users
 from .packages import checked_packages
 from .program import Program, inspect
+from .pysource.frames import counted_as_users
 from .recording import Recording, record
 from .render.findings import findings_text
 

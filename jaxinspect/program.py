@@ -11,14 +11,17 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 
-from .compat.jaxprs import is_x64, struct_of
+from .codegen.source import Source, python_source
 from .execute.recalling import RecordedCall, recall, shapes_of
 from .execute.runs import Run, Runs
+from .graph.arguments import describe_static
+from .jaxpr.jaxprs import is_x64, struct_of
 from .live import diagnose_run
 from .model import Finding, Graph, Log, Residual, Trace
 from .model.collector import collector_paused
 from .model.progress import Progress, silent
 from .model.text import for_stdout, printable
+from .pysource.sites import Sites, at_user
 from .recorder.entries import frozen, is_deleted, nbytes, strong, weakened
 from .recorder.ledger import Limits
 from .render import picture, units
@@ -28,14 +31,11 @@ from .render.residuals import residuals_text, saved_summary
 from .render.rows import Rows
 from .render.subject import Subject
 from .storage.redaction import redacted
-from .transform.arguments import describe_static
-from .transform.decompose import Opened, decompose
-from .transform.derivatives import adjoint_of, linearization_of, tangent_of
-from .transform.programs import graph_of, residuals_of_gradient, unfold
-from .transform.sites import Sites, at_user
-from .transform.source import Source, python_source
-from .transform.staging import Staged, stage
-from .transform.targets import Wrt, target_of
+from .transforms.decompose import Opened, decompose
+from .transforms.derivatives import adjoint_of, linearization_of, tangent_of
+from .transforms.programs import graph_of, residuals_of_gradient, unfold
+from .transforms.staging import Staged, stage
+from .transforms.targets import Wrt, target_of
 
 if TYPE_CHECKING:
     from .execute.debugger import Debugger
@@ -194,7 +194,7 @@ class Program:
         It runs on these arguments, or on those that it was made with. `device` is a `jax.Device`,
         or a name such as "gpu" or "cpu:1". By default it runs where the arguments are.
         """
-        from .timing.profiles import profile
+        from .compiled.profiles import profile
 
         return profile(self._run(args, kwargs), device)
 
@@ -205,7 +205,7 @@ class Program:
 
         The arguments and each device are as for `profile`. Devices are compared with the first.
         """
-        from .timing.stopwatch import time_run
+        from .compiled.stopwatch import time_run
 
         return time_run(self._run(args, kwargs), devices)
 
@@ -216,7 +216,7 @@ class Program:
 
         Only you can read the files, and none is overwritten. It returns the path of the script.
         """
-        from .codegen import export
+        from .codegen.export import export
 
         return export(self._run((), {}), folder)
 

@@ -80,7 +80,7 @@ class Recording:
     def _owning_packages(self) -> AbstractContextManager[None]:
         if not self._packages:
             return nullcontext()
-        from .compat.frames import counted_as_users
+        from .pysource.frames import counted_as_users
 
         return counted_as_users(self._packages)
 
@@ -277,8 +277,8 @@ def record(
     memory. Checkpoints and inputs that do not fit go to a temporary file of up to `max_disk_bytes`.
     The installed `packages` that you name count as your own code.
     """
+    from .pysource.sites import at_user
     from .recorder.ledger import Limits
-    from .transform.sites import at_user
 
     limits = {"max_traces": max_traces, "max_equations": max_equations, "max_bytes": max_bytes}
     limits["max_disk_bytes"] = max_disk_bytes

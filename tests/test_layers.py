@@ -6,22 +6,26 @@ from pathlib import Path
 import pytest
 
 PACKAGE = Path(__file__).parent.parent / "jaxinspect"
-WITH_RECORDER = {"model", "compat", "transform", "capture", "recorder"}
+BASE = {"model", "_jax", "pysource", "jaxpr", "runtime", "hooks"}
+WITH_RECORDER = BASE | {"graph", "transforms", "capture", "recorder"}
 MAY_IMPORT = {
     "model": set(),
-    "compat": set(),
-    "transform": {"model", "compat"},
+    "_jax": set(),
+    "pysource": {"model", "_jax"},
+    "jaxpr": BASE | {"extras.calls.primitive"},
+    "runtime": BASE,
+    "hooks": BASE,
+    "graph": BASE,
+    "transforms": BASE | {"graph"},
     "render": {"model"},
     "storage": {"model", "__version__"},
-    "capture": {"compat"},
-    "recorder": {"model", "compat", "transform", "capture", "import_watcher", "calls.contents"},
+    "capture": BASE,
+    "recorder": WITH_RECORDER | {"import_watcher"},
     "replay": WITH_RECORDER,
-    "calls": WITH_RECORDER | {"render.units"},
     "execute": WITH_RECORDER | {"replay", "render", "widgets.panel"},
-    "diagnose": WITH_RECORDER | {"replay", "execute", "checks", "render.units"},
-    "checks": WITH_RECORDER | {"replay", "execute", "diagnose", "render.units"},
+    "checks": WITH_RECORDER | {"replay", "execute", "render.units"},
     "codegen": WITH_RECORDER | {"execute"},
-    "timing": WITH_RECORDER | {"execute", "calls.devices", "render"},
+    "compiled": WITH_RECORDER | {"execute", "render"},
 }
 """The others are fronts, which may import anything."""
 
@@ -52,8 +56,8 @@ def test_a_layer_imports_only_those_below_it(layer):
     )
 
 
-def test_only_compat_touches_the_inside_of_jax():
-    paths = [path for path in PACKAGE.rglob("*.py") if path.parent.name != "compat"]
+def test_only_the_gate_touches_the_inside_of_jax():
+    paths = [path for path in PACKAGE.rglob("*.py") if path.parent.name != "_jax"]
     assert not offences(paths, lambda name: name.startswith("jax._src"))
 
 

@@ -5,7 +5,7 @@ import pytest
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
-from jaxinspect.compat import hub
+from jaxinspect.hooks import hub
 from jaxinspect.live import Live
 
 
@@ -197,7 +197,7 @@ def test_the_bare_magic_shows_the_last_watched_cell_that_used_jax(shell, capsys)
 
 
 def test_unloading_the_extension_turns_it_off(shell):
-    for cell in ("%jaxinspect on", "%reload_ext jaxinspect", "from jaxinspect.compat import hub"):
+    for cell in ("%jaxinspect on", "%reload_ext jaxinspect", "from jaxinspect._jax import hub"):
         run(shell, cell)
     assert run(shell, "hub.listeners()").result == ()
 

@@ -16,8 +16,9 @@ from typing import Any
 
 import numpy as np
 
-from ..compat import arrays, calls
-from ..compat.arrays import DEVICE_ARRAYS
+from ..hooks import calls
+from ..runtime import arrays
+from ..runtime.arrays import DEVICE_ARRAYS
 from .footprints import nbytes
 from .intervals import MOST_CHECKPOINTS, Interval, Intervals
 from .kernels import Kernel

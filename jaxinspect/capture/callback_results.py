@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..compat import hosts
-from ..compat.arrays import data_of
-from ..compat.jaxprs import Equation
+from ..jaxpr import host_callbacks
+from ..jaxpr.jaxprs import Equation
+from ..runtime.arrays import data_of
 from .call_log import CallLog
 from .kernels import Kernel
 from .store import Blob
@@ -98,7 +98,7 @@ class CallbackResults:
         found = [np.asarray(data_of(x)) for x in (*args, *outcome)]
         types = [(x.shape, x.dtype) for x in found]
         known, interval = (
-            self._by_token[id(hosts.token_of(primitive, params))],
+            self._by_token[id(host_callbacks.token_of(primitive, params))],
             self._log.intervals[-1],
         )
         with self._lock:
@@ -163,7 +163,7 @@ class Answers:
         name = eqn.primitive.name
         if name not in ("pure_callback", "io_callback"):
             return None
-        token = id(hosts.token_of(name, eqn.params))
+        token = id(host_callbacks.token_of(name, eqn.params))
         numbers, is_certain = self._candidates(token)
         calls = [call for number in numbers if (call := self._by_token[token].call(number))]
         if is_certain and len(numbers) == len(calls) == 1:

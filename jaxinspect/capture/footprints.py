@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from ..compat import hosts, jaxprs
-from ..compat.jaxprs import Equation, Jaxpr
+from ..jaxpr import host_callbacks, jaxprs
+from ..jaxpr.jaxprs import Equation, Jaxpr
 
 ARRAY_BYTES = 1024
 """What the objects around one array take, however few its elements."""
@@ -43,7 +43,9 @@ def jaxpr_footprint(jaxpr: Jaxpr) -> int:
 def callback_bytes(eqns: Sequence[Equation]) -> int:
     """What their callbacks close over."""
     whole = SimpleNamespace(eqns=eqns)
-    found = (hosts.host_of(eqn.primitive.name, eqn.params) for *_, eqn in jaxprs.walk(whole))
+    found = (
+        host_callbacks.host_of(eqn.primitive.name, eqn.params) for *_, eqn in jaxprs.walk(whole)
+    )
     return _reachable_bytes([host.function for host in found if host])
 
 

@@ -8,9 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from ..compat import arrays, fastpath, hosts, jaxprs, silencing
-from ..compat.jaxprs import Equation, Jaxpr
-from ..compat.settings import Context
+from ..hooks import fastpath
+from ..jaxpr import host_callbacks, jaxprs, silencing
+from ..jaxpr.jaxprs import Equation, Jaxpr
+from ..runtime import arrays
+from ..runtime.settings import Context
 from .footprints import jaxpr_footprint
 from .snapshots import Snapshot
 
@@ -60,7 +62,7 @@ class Kernels:
         self, primitive: Any, params: Params, counts: tuple[int, int], source: Any = None
     ) -> Kernel | None:
         """`counts` are those of its arguments and results. None for one that is not logged."""
-        if primitive.name in (*hosts.JAX_KINDS, "accelerate"):
+        if primitive.name in (*host_callbacks.JAX_KINDS, "accelerate"):
             return None
         identities = (
             params if primitive in self._plain else jaxprs.map_bodies(params, id)
@@ -173,7 +175,7 @@ def _loaded(constant: Any) -> Any:
 def _note_effects(kernel: Kernel, jaxpr: Jaxpr, repeats: int | None) -> None:
     for eqn in jaxprs.open_jaxpr(jaxpr).eqns:
         name = eqn.primitive.name
-        if name in hosts.JAX_KINDS:
+        if name in host_callbacks.JAX_KINDS:
             _note_callback(kernel, eqn, repeats)
         elif (bodies := jaxprs.bodies_of(eqn)) and name not in ("pallas_call", "accelerate"):
             for _, body in bodies:
@@ -185,7 +187,7 @@ def _note_effects(kernel: Kernel, jaxpr: Jaxpr, repeats: int | None) -> None:
 def _note_callback(kernel: Kernel, eqn: Equation, repeats: int | None) -> None:
     kernel.has_callbacks = True
     if eqn.outvars:
-        token = id(hosts.token_of(eqn.primitive.name, eqn.params))
+        token = id(host_callbacks.token_of(eqn.primitive.name, eqn.params))
         before = kernel.callbacks.get(token, 0)
         kernel.callbacks[token] = None if before is None or repeats is None else before + repeats
 

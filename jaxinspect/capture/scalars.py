@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..compat import arrays, calls
+from ..hooks import calls
+from ..runtime import arrays
 from .footprints import nbytes
 from .pages import pack, unpack
 from .store import Blob

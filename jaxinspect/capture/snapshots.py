@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..compat import arrays
-from ..compat.arrays import ArrayType
+from ..runtime import arrays
+from ..runtime.arrays import ArrayType
 from .store import Blob, bytes_of
 
 INLINE_BYTES = 64 * 2**10

@@ -122,9 +122,9 @@ def _devices() -> Iterator[_Row]:
 
 
 def _hooks() -> Iterator[_Row]:
-    from ..compat import hub
-    from ..compat.hooks import HOOKS
-    from ..diagnose.diagnosis import CHECKS
+    from ..checks.diagnosis import CHECKS
+    from ..hooks import hub
+    from ..hooks.patches import HOOKS
 
     def ignore(*_: object) -> None:
         pass

@@ -1,5 +1,1 @@
-"""A call as a script and its arrays, which need only JAX and NumPy."""
-
-from .export import export
-
-__all__ = ["export"]
+"""Python source from a staged function: `source()` and `export()`."""

@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..compat import jaxprs
-from ..compat.hosts import host_of
-from ..compat.jaxprs import Equation
 from ..execute.runs import Run
+from ..jaxpr import jaxprs
+from ..jaxpr.host_callbacks import host_of
+from ..jaxpr.jaxprs import Equation
 from .standalone import NotPortableError, Standalone
 
 

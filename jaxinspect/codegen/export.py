@@ -13,18 +13,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..compat import jaxprs
-from ..compat.devices import no_mesh
-from ..compat.jaxprs import Equation
-from ..compat.keys import is_key
-from ..compat.silencing import replaying
 from ..execute.runs import NotReplayableError, Run
-from ..transform.programs import graph_of
-from ..transform.sites import at_user
-from ..transform.source import python_source
-from ..transform.staging import stage
+from ..jaxpr import jaxprs
+from ..jaxpr.jaxprs import Equation
+from ..jaxpr.silencing import replaying
+from ..pysource.sites import at_user
+from ..runtime.devices import no_mesh
+from ..runtime.keys import is_key
+from ..transforms.programs import graph_of
+from ..transforms.staging import stage
 from .callbacks import Table, callback_tables
 from .script import ARRAYS, SCRIPT, script_text
+from .source import python_source
 from .standalone import NotPortableError, Standalone, constants_in
 
 Typed = tuple[Any, Any]

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import jax
 
-from ..transform.source.words import comment
+from .source.words import comment
 
 SCRIPT, ARRAYS = "repeat.py", "arrays.npz"
 

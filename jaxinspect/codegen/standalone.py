@@ -9,15 +9,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ..compat import jaxprs
-from ..compat.expanding import OneDevice, over_grid
-from ..compat.frames import Owner, frames_of
-from ..compat.functions import owner_of_function
-from ..compat.homes import home_of
-from ..compat.hosts import host_of
-from ..compat.jaxprs import Equation, Jaxpr, Literal
-from ..compat.restaging import HOLDERS, Bindings
-from ..transform.sites import Sites
+from ..jaxpr import jaxprs
+from ..jaxpr.expanding import OneDevice, over_grid
+from ..jaxpr.host_callbacks import host_of
+from ..jaxpr.jaxprs import Equation, Jaxpr, Literal
+from ..jaxpr.restaging import HOLDERS, Bindings
+from ..pysource.frames import Owner, frames_of
+from ..pysource.functions import owner_of_function
+from ..pysource.sites import Sites
+from .source.import_paths import home_of
 
 
 class NotPortableError(ValueError):

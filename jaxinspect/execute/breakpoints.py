@@ -9,7 +9,7 @@ from typing import Any
 
 from ..model import Location, Node
 from ..model.text import printable
-from ..transform.sites import at_user
+from ..pysource.sites import at_user
 from .outline import Outline
 from .summaries import is_numeric, namespace_for
 

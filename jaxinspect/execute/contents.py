@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..compat import hub
-from ..compat.keys import numbers_of
+from ..hooks import hub
 from ..model.contents import Contents
+from ..runtime.keys import numbers_of
 from .runs import Run
 
 

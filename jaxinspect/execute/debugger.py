@@ -7,10 +7,10 @@ from typing import Any, Literal, NamedTuple
 
 from ..model import Graph, Location, Log, Node, Trace
 from ..model.progress import Progress
+from ..pysource.sites import at_user
 from ..render import units
 from ..render.progress import shown_progress
 from ..render.subject import Subject
-from ..transform.sites import at_user
 from .breakpoints import Breakpoint, Condition, Watch, is_condition, watch_at
 from .frames import LOOPS
 from .mismatches import Mismatch

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from ..capture.callback_results import Answers
-from ..compat import jaxprs, silencing
-from ..compat.devices import explicit_mesh_of, on_mesh
-from ..compat.jaxprs import Equation, Jaxpr, Literal, Var
-from ..compat.restaging import LOOPS as LOOPS
-from ..compat.restaging import PLAIN_CALLS
+from ..jaxpr import jaxprs, silencing
+from ..jaxpr.jaxprs import Equation, Jaxpr, Literal, Var
+from ..jaxpr.restaging import LOOPS as LOOPS
+from ..jaxpr.restaging import PLAIN_CALLS
 from ..model import Body, Node, Value
+from ..runtime.devices import explicit_mesh_of, on_mesh
 from .loops import Loop
 from .shortcuts import shortcut
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..compat import silencing
+from ..jaxpr import silencing
 from ..model import Trace
 from ..model.history import Layer
 from ..model.progress import Progress

@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..compat import jaxprs
-from ..compat.jaxprs import Equation, Jaxpr
-from ..compat.restaging import where_running
-from ..compat.rewriting import scan_counts
-from ..compat.silencing import replaying, silenced
+from ..jaxpr import jaxprs
+from ..jaxpr.jaxprs import Equation, Jaxpr
+from ..jaxpr.restaging import where_running
+from ..jaxpr.rewriting import scan_counts
+from ..jaxpr.silencing import replaying, silenced
 from .shortcuts import is_on_one_cpu
 
 Carry = Sequence[Any]

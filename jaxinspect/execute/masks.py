@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from ..compat import silencing
-from ..compat.keys import numbers_of
+from ..jaxpr import silencing
 from ..model import Body, Node, Value
+from ..runtime.keys import numbers_of
 from .frames import LOOPS, Frame, apply
 
 _MOST_OPERATIONS = 80

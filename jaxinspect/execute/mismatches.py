@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..compat import jaxprs, silencing
+from ..jaxpr import jaxprs, silencing
 from ..model import Node, Value
 from ..model.text import for_stdout, printable
 from ..recorder.entries import is_deleted

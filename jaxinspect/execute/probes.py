@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..compat import jaxprs, silencing
-from ..compat.jaxprs import Equation
-from ..compat.restaging import Bindings, Noted, through
+from ..jaxpr import jaxprs, silencing
+from ..jaxpr.jaxprs import Equation
+from ..jaxpr.restaging import Bindings, Noted, through
 from ..model import Node
 from .breakpoints import Watch
 from .frames import Frame

@@ -8,17 +8,17 @@ from typing import Any
 
 import jax
 
-from ..compat import jaxprs
-from ..compat.functions import Invocation
+from ..graph.tensors import tensor_of_value
+from ..jaxpr import jaxprs
 from ..model import Log, Trace
+from ..pysource.functions import Invocation
+from ..pysource.sites import at_user
 from ..recorder.entries import Entry, Series, is_deleted
 from ..recorder.repacking import Repacking
 from ..recorder.templates import Template, stand_in
 from ..render import units
 from ..render.progress import shown_progress
-from ..transform.sites import at_user
-from ..transform.staging import Signature, Staged, signature_of, stage
-from ..transform.tensors import tensor_of_value
+from ..transforms.staging import Signature, Staged, signature_of, stage
 from .runs import NotReplayableError, Run, Runs
 
 

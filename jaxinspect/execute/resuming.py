@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..compat.silencing import replaying
+from ..jaxpr.silencing import replaying
 from ..model import Node
 from ..model.progress import Progress, silent
 from .breakpoints import Watch

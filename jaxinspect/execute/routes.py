@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from ..compat import jaxprs
-from ..compat.jaxprs import Equation, Jaxpr
-from ..compat.restaging import HOLDERS, LOOPS
+from ..jaxpr import jaxprs
+from ..jaxpr.jaxprs import Equation, Jaxpr
+from ..jaxpr.restaging import HOLDERS, LOOPS
 from ..model import Node
 from .frames import Frame
 

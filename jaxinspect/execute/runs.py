@@ -11,9 +11,10 @@ from typing import Any
 import jax
 
 from ..capture.callback_results import Answers
-from ..compat import jaxprs
-from ..compat.jaxprs import Equations, Jaxpr, Literal, Var
-from ..compat.tape import Tape
+from ..graph.build import build_graph
+from ..hooks.tape import Tape
+from ..jaxpr import jaxprs
+from ..jaxpr.jaxprs import Equations, Jaxpr, Literal, Var
 from ..model import Graph, Location, Log, Trace, Value
 from ..model.progress import Progress, silent
 from ..recorder.entries import SMALL_BYTES, Entry, Series, is_deleted, is_inexact, nbytes, strong
@@ -22,7 +23,6 @@ from ..recorder.templates import Template
 from ..render import units
 from ..replay.plans import OutOfReachError
 from ..replay.steps import Steps, with_arrays
-from ..transform.graph import build_graph
 from .frames import Frame
 from .taps import Taps
 

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..compat.jaxprs import Equation
+from ..jaxpr.jaxprs import Equation
 
 _MOST_ELEMENTS = 2**16
 _FLOATS = (np.dtype("float32"), np.dtype("float64"))

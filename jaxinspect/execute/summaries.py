@@ -10,12 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..compat.keys import is_key
-from ..compat.silencing import replaying
+from ..jaxpr.silencing import replaying
 from ..model import Tensor
 from ..model.text import for_stdout
 from ..render import units
 from ..render.numbers import distinct_texts
+from ..runtime.keys import is_key
 
 BINS = 24
 MOST_CELLS = 48

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from ..compat import jaxprs, silencing
-from ..compat.jaxprs import Equation, Jaxpr, Literal
-from ..compat.restaging import LOOPS, Bindings, Noted, Notes, through
+from ..jaxpr import jaxprs, silencing
+from ..jaxpr.jaxprs import Equation, Jaxpr, Literal
+from ..jaxpr.restaging import LOOPS, Bindings, Noted, Notes, through
 from .routes import Route
 
 

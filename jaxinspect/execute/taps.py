@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from ..compat import jaxprs, pruning, silencing, tags
-from ..compat.jaxprs import Equation
-from ..compat.restaging import LOOPS
+from ..hooks import tags
+from ..jaxpr import jaxprs, pruning, silencing
+from ..jaxpr.jaxprs import Equation
+from ..jaxpr.restaging import LOOPS
 from ..recorder.entries import Operation, is_deleted, nbytes, strong
 from .routes import Route, routes_to
 from .tapping import Tap, Tapping

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from ..compat import jaxprs
+from ..jaxpr import jaxprs
 from ..model import Location, Node, Trace, Value
 from ..model.progress import Progress
 from ..recorder.entries import Function

@@ -8,7 +8,7 @@ from functools import cached_property
 from ..model import Body, Graph, Node, Value
 from ..model.cotangents import Cotangents
 from ..model.paths import is_within
-from ..transform.dependence import spread_from_within
+from ..transforms.dependence import spread_from_within
 
 _RESCALING = ("mul", "div", "convert_element_type")
 

@@ -5,12 +5,13 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ..compat import dispatch, fastpath, jaxprs, origins
-from ..compat.dispatch import Compilation
-from ..compat.frames import Owner, owner_of
-from ..compat.origins import Origin
+from ..graph.tensors import placed, tensor_of
+from ..hooks import dispatch, fastpath, origins
+from ..hooks.dispatch import Compilation
+from ..hooks.origins import Origin
+from ..jaxpr import jaxprs
 from ..model import CacheEntry, Key, Trace
-from ..transform.tensors import placed, tensor_of
+from ..pysource.frames import Owner, owner_of
 from .callbacks import Callbacks
 from .identity import IdentityMap
 from .keys import Keys

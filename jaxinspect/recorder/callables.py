@@ -3,11 +3,11 @@
 import threading
 from collections.abc import Hashable
 
-from ..compat.callbacks import Binding
-from ..compat.functions import code_of
-from ..compat.peeking import peek
+from ..graph.tensors import tensor_of
+from ..hooks.callbacks import Binding
 from ..model import CacheEntry, Key, Trace
-from ..transform.tensors import tensor_of
+from ..pysource.functions import code_of
+from ..pysource.peeking import peek
 from .keys import Keys
 from .ledger import Ledger
 from .misses import Lookup

@@ -5,13 +5,14 @@ import sys
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from ..compat import callbacks, hosts, scopes
-from ..compat.callbacks import Binding
-from ..compat.frames import Owner, frames_of, is_jax, outward, owner_of
-from ..compat.functions import code_of, owner_of_function
-from ..compat.hosts import Host
+from ..graph.tensors import tensor_of
+from ..hooks import callbacks, scopes
+from ..hooks.callbacks import Binding
+from ..jaxpr import host_callbacks
+from ..jaxpr.host_callbacks import Host
 from ..model import Callback, Location, Trace
-from ..transform.tensors import tensor_of
+from ..pysource.frames import Owner, frames_of, is_jax, outward, owner_of
+from ..pysource.functions import code_of, owner_of_function
 from .callables import Callables
 from .identity import IdentityMap
 from .keys import Keys
@@ -38,7 +39,7 @@ class Callbacks:
         callback = self._add(binding, self._traces.current(), self._ledger.sites.here(), is_users)
         if callback is None:
             return
-        if scopes.is_staging() or host.kind not in hosts.JAX_KINDS.values():
+        if scopes.is_staging() or host.kind not in host_callbacks.JAX_KINDS.values():
             self._by_token[host.token] = callback
         else:
             self._eager[_function_key(host)] = callback
@@ -72,7 +73,7 @@ class Callbacks:
         args: Sequence[Any],
         outcome: Any,
     ) -> None:
-        callback = self._by_token.values.get(id(hosts.token_of(primitive, params)))
+        callback = self._by_token.values.get(id(host_callbacks.token_of(primitive, params)))
         if callback := callback or self._unbound(primitive, params):
             callback.calls += 1
             callback.seconds += seconds
@@ -108,7 +109,7 @@ class Callbacks:
 
     def _unbound(self, primitive: str, params: dict[str, Any]) -> Callback | None:
         """The record for a call whose token no binding has claimed."""
-        host = hosts.host_of(primitive, params)
+        host = host_callbacks.host_of(primitive, params)
         assert host
         callback = self._eager.get(_function_key(host))
         if callback is None and (callback := self._new(host, self._defined_at(host), None)):

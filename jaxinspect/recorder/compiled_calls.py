@@ -6,9 +6,9 @@ from itertools import compress
 from typing import Any
 
 from ..capture.kernels import Kernel
-from ..compat import calls, executables, scopes, tape
-from ..compat.arrays import DEVICE_ARRAYS
-from ..transform.sites import Sites
+from ..hooks import calls, executables, scopes, tape
+from ..pysource.sites import Sites
+from ..runtime.arrays import DEVICE_ARRAYS
 from .caches import Callee, Watcher
 from .entries import Function, is_deleted
 from .functions import LEAST_WEIGHT

@@ -12,10 +12,11 @@ from ..capture.footprints import nbytes as nbytes
 from ..capture.kernels import Kernel
 from ..capture.scalars import Pattern, Scalars
 from ..capture.snapshots import Snapshot
-from ..compat import arrays, tags
-from ..compat.calls import is_inexact as is_inexact
-from ..compat.calls import is_ref
+from ..hooks import tags
+from ..hooks.calls import is_inexact as is_inexact
+from ..hooks.calls import is_ref
 from ..model import Location, Trace
+from ..runtime import arrays
 
 SMALL_BYTES = 64 * 2**10
 

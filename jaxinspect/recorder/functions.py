@@ -8,8 +8,9 @@ from ..capture.call_log import CallLog
 from ..capture.footprints import footprint
 from ..capture.kernels import Kernel, Kernels
 from ..capture.scalars import Scalars
-from ..compat import executables, jaxprs, tape
-from ..compat.origins import Origin
+from ..hooks import executables, tape
+from ..hooks.origins import Origin
+from ..jaxpr import jaxprs
 from ..model import Trace
 from .caches import Caches
 from .entries import Function, Series

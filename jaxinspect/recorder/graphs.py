@@ -9,12 +9,12 @@ from typing import Any
 import jax
 
 from ..capture.footprints import callback_bytes
-from ..compat import jaxprs
-from ..compat.digests import note_constants
-from ..compat.frames import counted_as_users, user_packages
-from ..compat.jaxprs import Equations
+from ..graph.build import build_graph
+from ..jaxpr import jaxprs
+from ..jaxpr.digests import note_constants
+from ..jaxpr.jaxprs import Equations
 from ..model import Trace
-from ..transform.graph import build_graph
+from ..pysource.frames import counted_as_users, user_packages
 from .ledger import Ledger
 
 

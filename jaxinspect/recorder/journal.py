@@ -16,8 +16,9 @@ from ..capture.kernels import Kernel, Kernels
 from ..capture.scalars import joined
 from ..capture.snapshots import INLINE_BYTES
 from ..capture.store import Store
-from ..compat import arrays, executables, tape
+from ..hooks import executables, tape
 from ..model import Trace
+from ..runtime import arrays
 from .caches import Caches
 from .entries import Function, is_deleted
 from .functions import LEAST_WEIGHT, Functions

@@ -6,13 +6,13 @@ from collections.abc import Hashable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from ..compat import dispatch
-from ..compat.functions import Invocation, layers_of
-from ..compat.origins import Origin
-from ..compat.peeking import peek
+from ..graph.arguments import Arguments, describe_static, named_arguments
+from ..graph.tensors import tensor_of
+from ..hooks import dispatch
+from ..hooks.origins import Origin
 from ..model import CacheEntry, Key, Tensor
-from ..transform.arguments import Arguments, describe_static, named_arguments
-from ..transform.tensors import tensor_of
+from ..pysource.functions import Invocation, layers_of
+from ..pysource.peeking import peek
 from .identity import IdentityMap
 from .misses import Lookup, explain
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..model import CacheEntry, Key, Location, Log, Trace
-from ..transform.sites import Sites
+from ..pysource.sites import Sites
 
 
 @dataclass(frozen=True)

@@ -7,13 +7,13 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Literal
 
-from ..compat import scopes
-from ..compat.memos import Use
-from ..compat.scopes import Scope
+from ..hooks import scopes
+from ..hooks.memos import Use
+from ..hooks.scopes import Scope
 from ..model import CacheEntry, Key, Trace
-from .briefs import brief_of
 from .identity import IdentityMap
 from .ledger import Ledger
+from .short_repr import brief_of
 from .traces import Traces
 
 

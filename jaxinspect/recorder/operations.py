@@ -8,12 +8,14 @@ import jax
 
 from ..capture.footprints import footprint, jaxpr_footprint
 from ..capture.kernels import Kernel
-from ..compat import arrays, calls, executables, jaxprs, scopes, tape
-from ..compat.origins import Origin
-from ..compat.scopes import Scope
+from ..graph.arguments import Arguments
+from ..hooks import calls, executables, scopes, tape
+from ..hooks.origins import Origin
+from ..hooks.scopes import Scope
+from ..jaxpr import jaxprs
 from ..model import Trace
-from ..transform.arguments import Arguments
-from ..transform.sites import Sites
+from ..pysource.sites import Sites
+from ..runtime import arrays
 from .entries import Entry, Operation
 from .journal import Journal
 from .traces import Traces

@@ -9,9 +9,9 @@ from typing import Any
 
 import jax
 
-from ..compat import executables, fastpath, hub
-from ..compat.callbacks import wait_for_calls
-from ..compat.hooks import HOOKS
+from ..hooks import executables, fastpath, hub
+from ..hooks.callbacks import wait_for_calls
+from ..hooks.patches import HOOKS
 from ..model import Log
 from . import adapters
 from .caches import Caches

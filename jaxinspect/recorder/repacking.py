@@ -7,8 +7,8 @@ from typing import Any
 
 import jax
 
-from ..compat import dispatch
-from ..compat.origins import Origin
+from ..hooks import dispatch
+from ..hooks.origins import Origin
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ import numpy as np
 from ..capture.call_log import CallLog
 from ..capture.footprints import footprint
 from ..capture.scalars import Pattern
-from ..compat.calls import host_view
+from ..hooks.calls import host_view
 from ..model import Location
 from .entries import (
     SMALL_BYTES,

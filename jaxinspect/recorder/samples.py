@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..compat.callbacks import accepted_dtype
-from ..compat.frames import Owner, owner_of
+from ..hooks.callbacks import accepted_dtype
 from ..model import Callback, Sample
+from ..pysource.frames import Owner, owner_of
 from .ledger import Ledger
 
 SAMPLED_CALLS = frozenset({1, 2, 3, *(10**power for power in range(1, 13))})

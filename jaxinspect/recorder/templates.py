@@ -10,12 +10,13 @@ from typing import Any
 
 import jax
 
-from ..compat import calls, fastpath, jaxprs, origins
-from ..compat.functions import Invocation
-from ..compat.origins import Origin
-from ..compat.peeking import parameters_of
-from ..compat.scopes import Scope
+from ..hooks import calls, fastpath, origins
+from ..hooks.origins import Origin
+from ..hooks.scopes import Scope
+from ..jaxpr import jaxprs
 from ..model import Trace
+from ..pysource.functions import Invocation
+from ..pysource.peeking import parameters_of
 from .caches import Caches, Callee
 from .repacking import Repacking, repacking_of
 from .traces import Traces

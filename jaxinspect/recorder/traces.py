@@ -8,20 +8,22 @@ from dataclasses import dataclass, field, replace
 from types import CodeType
 from typing import Any
 
-from ..compat import dispatch, jaxprs, scopes, tracers
-from ..compat.frames import Owner, is_jax, outward, owner_of, starts_staging
-from ..compat.origins import Origin
-from ..compat.scopes import Scope
+from ..graph.arguments import Arguments
+from ..graph.result_names import ResultNames
+from ..graph.tensors import tensor_of
+from ..hooks import dispatch, scopes
+from ..hooks.origins import Origin
+from ..hooks.scopes import Scope
+from ..jaxpr import jaxprs
 from ..model import Tensor, Trace
-from ..transform.arguments import Arguments
-from ..transform.captured import captured_models, captured_paths
-from ..transform.cells import with_cell_names
-from ..transform.result_names import ResultNames
-from ..transform.tensors import tensor_of
+from ..pysource.cells import with_cell_names
+from ..pysource.frames import Owner, is_jax, outward, owner_of, starts_staging
+from ..runtime import tracers
+from ..transforms.captured import captured_models, captured_paths
 from .graphs import Graphs
-from .guests import Guests
 from .keys import Keys
 from .ledger import Ledger
+from .library_traces import Guests
 from .misses import Lookup
 
 _MAX_ERROR = 4000

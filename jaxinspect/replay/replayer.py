@@ -15,10 +15,12 @@ from ..capture.callback_results import Answers, CallbackResults
 from ..capture.kernels import Kernel
 from ..capture.pages import Page, Saved
 from ..capture.snapshots import Snapshot, snapshot_of
-from ..compat import arrays, executables, hosts, jaxprs, silencing
-from ..compat.jaxprs import Equation
-from ..compat.settings import Context
+from ..hooks import executables
+from ..jaxpr import host_callbacks, jaxprs, silencing
+from ..jaxpr.jaxprs import Equation
 from ..model.progress import Progress
+from ..runtime import arrays
+from ..runtime.settings import Context
 from .plans import Logged, LogReader, OutOfReachError, Plan
 
 _BOOKMARK_AFTER_S = 0.25
@@ -128,7 +130,7 @@ class Replayer:
         return partial(silencing.bind, kernel.primitive, params=params)
 
     def _stand_in(self, eqn: Equation) -> silencing.RecordedCallback:
-        token = id(hosts.token_of(eqn.primitive.name, eqn.params))
+        token = id(host_callbacks.token_of(eqn.primitive.name, eqn.params))
         types = eqn.params["result_avals"]
 
         def answer(operands: Sequence[Any]) -> Sequence[Any]:

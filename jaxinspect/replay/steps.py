@@ -10,12 +10,13 @@ import numpy as np
 
 from ..capture.kernels import Kernel, as_it_ran
 from ..capture.scalars import Rows, joined
-from ..compat import arrays, executables, tape
-from ..compat.calls import host_view
+from ..hooks import executables, tape
+from ..hooks.calls import host_view
 from ..model.progress import Progress
 from ..recorder.entries import Entry, Function, Operation, Series, is_deleted
 from ..recorder.journal import Journal
 from ..recorder.retention import Call
+from ..runtime import arrays
 from .plans import Logged, LogReader, OutOfReachError
 from .replayer import Replayer, Wanted
 

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from dataclasses import asdict
 
-from ..differences import pictures
-from ..differences.comparison import Comparison
-from ..differences.result import effects_text
+from ..compare import pictures
+from ..compare.comparison import Comparison
+from ..compare.result import effects_text
 from ..model import CacheEntry, Graph
 from ..model.progress import Progress
 from ..render.subject import Subject

@@ -89,8 +89,8 @@ def _share_data(share: Share) -> Json:
 
 def _hlo_lines(hlo: str) -> list[tuple[str, int | None]]:
     """Each line without its metadata, and the node that it stems from."""
-    from ..timing.hlo import nodes_of_line
-    from ..transform.cells import with_cell_names
+    from ..compiled.hlo import nodes_of_line
+    from ..pysource.cells import with_cell_names
 
     lines = []
     for line in with_cell_names(hlo).split("\n")[:_MOST_HLO_LINES]:

@@ -27,7 +27,7 @@ def data(subject: Subject) -> Json:
 
 
 def _devices(_subject: Subject, _params: Json, _progress: Progress) -> Json:
-    from ..calls.devices import NO_GPU, local_devices
+    from ..runtime.device_choice import NO_GPU, local_devices
 
     devices = local_devices()
     has_accelerator = any(device.platform != "cpu" for device in devices)
@@ -35,7 +35,7 @@ def _devices(_subject: Subject, _params: Json, _progress: Progress) -> Json:
 
 
 def _device_data(device: Any) -> Json:
-    from ..compat.devices import label_of
+    from ..runtime.devices import label_of
 
     stats = device.memory_stats() or {}
     facts = [] if device.device_kind == device.platform else [device.device_kind]
@@ -45,10 +45,10 @@ def _device_data(device: Any) -> Json:
 
 
 def _measure(what: str, subject: Subject, params: Json, progress: Progress) -> Json:
+    from ..compiled.profiles import profile
+    from ..compiled.stopwatch import time_run
+    from ..compiled.work import NotTimeableError
     from ..execute.runs import NotReplayableError
-    from ..timing.profiles import profile
-    from ..timing.stopwatch import time_run
-    from ..timing.work import NotTimeableError
 
     devices = params["devices"] or None
     try:

@@ -6,9 +6,9 @@ from typing import Any
 
 import traitlets
 
+from ..extras.sweeps.board import Board
+from ..extras.sweeps.table import table_row
 from ..model.text import printable
-from ..sweeps.board import Board
-from ..sweeps.table import table_row
 from .base import LiveWidget
 
 _FEWEST_CHANGES = 32

@@ -8,10 +8,10 @@ from typing import Any
 import ipywidgets  # type: ignore[import-untyped]
 from IPython.display import display
 
+from ..extras.sweeps.board import Board, Slot
+from ..extras.sweeps.results import headline
+from ..extras.sweeps.table import table_text
 from ..model.text import printable
-from ..sweeps.board import Board, Slot
-from ..sweeps.results import headline
-from ..sweeps.table import table_text
 from . import cells
 from .panel import Panel
 from .still import new_marker

@@ -44,7 +44,7 @@ REQUESTS.update({what: gated(handle) for what, handle in REQUESTS.items()})"""
 # A check that goes on until the second press of Diagnose.
 SLOW_CHECK = """\
 import time
-from jaxinspect.diagnose import check, diagnosis
+from jaxinspect.checks import check, diagnosis
 from jaxinspect.model import Finding
 
 class Slow(check.Check):

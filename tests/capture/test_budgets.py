@@ -25,8 +25,9 @@ from workloads import trainer
 
 import jaxinspect as ji
 from jaxinspect.capture.store import Store
-from jaxinspect.compat import arrays, calls
 from jaxinspect.execute.runs import NotReplayableError
+from jaxinspect.hooks import calls
+from jaxinspect.runtime import arrays
 
 MIB = 2**20
 pytestmark = pytest.mark.usefixtures("frequent_checkpoints")

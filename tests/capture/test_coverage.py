@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import jaxinspect as ji
+from jaxinspect.checks.bloat import Bloat
 from jaxinspect.cli.main import main
-from jaxinspect.diagnose.bloat import Bloat
 
 
 @pytest.mark.parametrize("shape", [(), (3,)])

@@ -6,7 +6,7 @@ import pytest
 
 import jaxinspect as ji
 from jaxinspect.cli.main import main
-from jaxinspect.compat.hooks import HOOKS
+from jaxinspect.hooks.patches import HOOKS
 from jaxinspect.model import Finding, Log
 
 SAMPLE = str(Path(__file__).parent.parent / "storage/samples/format-1.jir")

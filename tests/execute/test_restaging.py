@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from jax import lax
 
-from jaxinspect.compat import jaxprs
-from jaxinspect.compat.expanding import off_mesh
+from jaxinspect.jaxpr import jaxprs
+from jaxinspect.jaxpr.expanding import off_mesh
 
 BODIES = {
     "call": lambda x: jnp.where(x > 1, x, lax.psum(x, "i")),

@@ -17,7 +17,7 @@ from helpers import assert_identical, entries, ops, tree
 from workloads import gpt
 
 import jaxinspect as ji
-from jaxinspect.compat import fastpath, scopes
+from jaxinspect.hooks import fastpath, scopes
 from jaxinspect.recorder.traces import Traces
 
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import pytest
 
 import jaxinspect as ji
-from jaxinspect.compat.peeking import parameters_of
+from jaxinspect.pysource.peeking import parameters_of
 
 calls = Counter()
 

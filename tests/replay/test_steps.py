@@ -135,7 +135,7 @@ def test_a_warm_function_is_followed_from_its_first_step_after_jax_has_cleared_i
 
 
 def test_a_donation_that_came_too_late_to_save_costs_only_its_own_step(monkeypatch):
-    monkeypatch.setattr("jaxinspect.compat.executables.expose_first_donations", lambda: None)
+    monkeypatch.setattr("jaxinspect.hooks.executables.expose_first_donations", lambda: None)
     step = fresh_step()
     trainer.run(step, trainer.start(8), 2)
     recording, seen = train(step, trainer.start(8))

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from ...diagnose.check import Check
 from ...execute.frames import UnavailableError
 from ...execute.layers import rms
 from ...execute.runs import NotReplayableError
@@ -17,6 +16,7 @@ from ...model.progress import Progress, silent
 from ...recorder.entries import Entry, Function, is_deleted, readable
 from ...replay.curves import scalar_paths
 from ...replay.plans import OutOfReachError
+from ..check import Check
 from .curves import FACTOR, KIND, RisingLoss, finding_of, loss_name, note_of, rising_loss
 from .judging import inner_product, judged, loss_at
 

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from ...capture.growth import Growth, growth_of
-from ...diagnose.sentences import joined
 from ...model import Finding, Location, Node, Value
 from ...recorder.entries import Function
 from ...render import units
+from ..sentences import joined
 
 KIND = "divergence"
 FACTOR = 100

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from ...compat import silencing
 from ...execute.frames import UnavailableError
 from ...execute.layers import changes_in, gradient_at, rms
 from ...execute.trainers import Step, Trainer, value_in
+from ...jaxpr import silencing
 from ...model import Finding, Node, Value
 from ...model.progress import Progress
 from ...render import units
@@ -26,8 +26,8 @@ def judged(trainer: Trainer, curve: RisingLoss, progress: Progress) -> Finding |
     if not (trained := trainer.training.trained):
         return None
     # Momentum can carry a single step uphill, so several are asked.
-    positions = max(curve.growth.start - 4, 0), curve.growth.start, curve.growth.risen, curve.late
-    numbers = sorted({*map(curve.step, positions)})
+    samples = max(curve.growth.start - 4, 0), curve.growth.start, curve.growth.risen, curve.late
+    numbers = sorted({*map(curve.step, samples)})
     descends, earlier, later = False, dict[int, Any](), None
     for step in trainer.steps(numbers):
         progress("Finding where the loss began to grow", numbers.index(step.number) / len(numbers))

@@ -4,7 +4,7 @@ import sys
 from contextlib import ExitStack
 from importlib import import_module
 
-from ...compat import hub
+from ...hooks import hub
 from ...import_watcher import ImportWatcher
 
 _LIBRARIES = ("catalyst", "quchip")

@@ -15,9 +15,9 @@ from typing import Any
 
 import jax
 
-from ...compat import callbacks, hub, scopes
-from ...compat.functions import Invocation, name_of
-from ...compat.origins import Origin
+from ...hooks import callbacks, hub, scopes
+from ...hooks.origins import Origin
+from ...pysource.functions import Invocation, name_of
 
 
 @dataclass

@@ -9,11 +9,11 @@ from contextlib import ExitStack
 from types import FrameType, ModuleType
 from typing import Any
 
-from ...calls.contents import holds_tracer
-from ...compat import hub
-from ...compat.frames import locals_of
-from ...compat.functions import name_of
-from ...compat.memos import NOT_KEPT, Use
+from ...hooks import hub
+from ...hooks.memos import NOT_KEPT, Use
+from ...pysource.frames import locals_of
+from ...pysource.functions import name_of
+from ...runtime.contents import holds_tracer
 
 _MOST_KEYS = 10_000
 _TRACED = "refused: it holds a tracer, so quchip goes without its cache here"

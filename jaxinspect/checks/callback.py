@@ -1,0 +1,168 @@
+"""A callback fails, returns the wrong type, or cannot be transformed."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from ..hooks.scopes import Scope
+from ..jaxpr.host_callbacks import JAX_KINDS, host_of
+from ..model import Callback, Finding, Location, Sample
+from ..pysource.frames import Owner, locals_of
+from ..pysource.functions import code_of, owner_of_function
+from ..pysource.sites import Site
+from ..recorder.samples import MISFIT
+from .check import Evidence
+from .errors.failure import Failure
+from .errors.watch import ErrorCheck, Explanation
+from .runtime_checks import failed_check
+from .sentences import clipped, joined, listed
+
+_TRANSFORMATIONS = (
+    (
+        r"JVP|transpose",
+        "cannot be differentiated",
+        "has no derivative (JVP) rule, and the gradient passes through it",
+        "Wrap the call in `jax.custom_jvp` or `jax.custom_vjp` and give the rule, or put "
+        "`lax.stop_gradient` on its arguments. To log values, use `jax.debug.callback`.",
+    ),
+    (
+        r"vmap_method",
+        "has no rule for vmap",
+        "is called under vmap, and has no `vmap_method` to say how it takes a batch",
+        'Pass `vmap_method="sequential"`, or `"expand_dims"` if the function broadcasts.',
+    ),
+    (
+        r"vmap|batched",
+        "cannot be batched",
+        "has side effects that vmap cannot batch",
+        "Drop `ordered=True`, move the call out of the cond or loop, or use `lax.map` for vmap.",
+    ),
+    (
+        r"",
+        "was refused by JAX",
+        "cannot be used in this way",
+        "Pass it only arrays, declare its results with `jax.ShapeDtypeStruct` in dtypes that JAX "
+        "has enabled, and keep callbacks with effects out of `jax.checkpoint`.",
+    ),
+)
+
+
+class CallbackFaults(ErrorCheck):
+    kind = "callback"
+
+    def __init__(self, evidence: Evidence) -> None:
+        super().__init__(evidence)
+        self._surfaced: dict[Callback, Location] = {}
+        """Those whose failure the program has met as an exception, and on which line."""
+        self._checks: set[str] = set()
+        """The names of the callbacks that a library has bound to test a value."""
+
+    def on_callback_ran(
+        self, primitive: str, params: dict[str, Any], _seconds: float, _args: Any, outcome: Any
+    ) -> None:
+        host = host_of(primitive, params) if isinstance(outcome, Exception) else None
+        if host and _is_check(host.function, outcome):
+            self._checks.add(host.name)
+
+    def findings(self) -> Iterator[Finding]:
+        failed = [x for x in self.log.callbacks if x.errors]
+        for callback in failed:
+            finding = self._of_call(callback, next(x for x in callback.samples if x.error))
+            if callback in self._surfaced and not self.has_failed:
+                finding = replace(finding, severity="note", title=f"Caught: {finding.title}")
+            yield finding
+        if fatal := self.fatal():
+            yield fatal
+        yield from self.caught()
+
+    def _of_call(self, callback: Callback, sample: Sample) -> Finding:
+        assert sample.error
+        if callback.name in self._checks:
+            raised_at = self._surfaced.get(callback)
+            return failed_check(callback, sample.error, self.log.traces, raised_at)
+        headline, *frames = sample.error.split("\n")
+        subject = f"The callback `{callback.name}` ({callback.kind})"
+        given = listed([f"{path} = {text}" for path, text in sample.arguments.items()], 2)
+        given = f"That was call {sample.call:,}{f', with {given}' if given else ''}."
+        if headline.startswith(MISFIT):
+            title = f"`{callback.name}` returned other types than were declared"
+            message = joined(f"{subject}{headline.removeprefix('It')}.", given)
+            remedy = (
+                "Make the function's result and the declared `result_shape_dtypes` agree. NumPy "
+                "often changes the dtype: end with `.astype`. Under vmap, check `vmap_method`."
+            )
+        else:
+            title = f"`{callback.name}` raised"
+            inside = f"It raised at {frames[-2]}: `{frames[-1].strip()}`." if frames[1:] else ""
+            message = joined(
+                f"{subject} failed: {clipped(headline, 250).rstrip('.')}.", inside, given
+            )
+            remedy = "Correct the function, or guard it against these arguments."
+            if re.match(r"TypeError: JAX arrays are immutable|ValueError: .*read-only", headline):
+                remedy = "It gets JAX arrays, which are read-only. Change a copy: `np.array(x)`."
+        finding = Finding(self.kind, "error", callback.location, title, message, remedy)
+        finding.trace, finding.count = callback.trace, callback.errors
+        finding.details = sample.arguments | sample.results | {"error": sample.error}
+        return finding
+
+    def explain(self, failure: Failure, scope: Scope | None) -> Explanation | None:
+        assert failure.site
+        text = str(failure.error)
+        if failed := {x for x in self.log.callbacks if x.errors} - self._surfaced.keys():
+            self._surfaced |= dict.fromkeys(failed, failure.site.location)
+            return None
+        if self._surfaced and re.search(r"CpuCallback|calling callback|Traceback", text):
+            return None
+        _, title, why, remedy = next(x for x in _TRANSFORMATIONS if re.search(x[0], text))
+        callback = self._refused(failure)
+        known = callback.name if callback else _written_name(failure.site)
+        name = f" `{known}`" if known else ""
+        subject = f"The callback{name}" + (f" ({callback.kind})" if callback else "")
+        message = joined(f"{subject} {why}.", f"JAX says: {failure.text}.")
+        location = callback.location if callback else failure.site.location
+        finding = Finding(
+            self.kind, "error", location, f"The callback{name} {title}", message, remedy
+        )
+        finding.trace = callback.trace if callback else self.traces.current()
+        if location != failure.site.location:
+            finding.related["raised"] = failure.site.location
+        return lambda: finding
+
+    def _refused(self, failure: Failure) -> Callback | None:
+        """JAX's frames hold the equation's parameters, unless only an effect was refused."""
+        assert failure.site
+        candidates = self.log.callbacks[::-1]
+        if here := [x for x in candidates if x.location == failure.site.location]:
+            return here[0]
+        line = failure.line_of_refused(*JAX_KINDS)
+        if there := [x for x in candidates if line and x.location == line]:
+            return there[0]
+        if failure.site.callee.endswith(("callback", "debug.print")):
+            return None  # It was refused before it was bound.
+        for variables in map(locals_of, failure.beneath):
+            params = variables.get("params")
+            if isinstance(params, dict) and "callback" in params:
+                names = {
+                    host.name
+                    for x in JAX_KINDS
+                    if x != "debug_print" and (host := host_of(x, params))
+                }
+                return next((x for x in candidates if x.name in names), None)
+        return next((x for x in candidates if x.kind != "pure_callback"), None)
+
+
+def _is_check(function: Any, error: Exception) -> bool:
+    """Whether a library's closure raised by itself. A function that the user passed is no check."""
+    code, link = code_of(function), error.__traceback__
+    while link and link.tb_next:
+        link = link.tb_next
+    is_own = code is not None and link is not None and link.tb_frame.f_code is code
+    is_closure = code is not None and "<locals>" in code.co_qualname
+    return is_own and is_closure and owner_of_function(function) is Owner.LIBRARY
+
+
+def _written_name(site: Site) -> str | None:
+    """That of the function in a call which JAX refused before it had bound anything."""
+    found = re.match(r"[\w.]*callback\(\s*([\w.]+)\s*,", site.text)
+    return found[1] if found else None

@@ -1,0 +1,178 @@
+"""Whether a second use of a key is an accident. Programs also repeat randomness on purpose."""
+
+import ast
+from collections.abc import Callable
+from itertools import dropwhile, pairwise
+
+import numpy as np
+
+from ...execute.frames import LOOPS
+from ...hooks import tags
+from ...jaxpr import jaxprs
+from ...model import Location
+from ...pysource.frames import Owner, frames_of
+from ..places import Stack
+from ..python.fates import Fate, fate_of
+from ..python.syntax import iterable_of, loops_around, text_at
+from .meetings import Meeting
+from .uses import Use, is_key_like, parting
+
+
+def is_accident(first: Use, second: Use, meet: Callable[[], Meeting]) -> bool:
+    if not (first.lines and second.lines) or _is_not_the_users(first, second):
+        return False
+    if _is_handed_out_by_library(first, second) or _are_shuffled_alike(first, second):
+        return False
+    if meet().how == "selected" or (first.lane != second.lane and _may_be_in_branch(second)):
+        return False
+    if first.stack.user[:1] == second.stack.user[:1]:
+        if _are_gradients_of_one_loss(first, second):
+            return False
+        return _is_repeat_an_accident(first, second, meet())
+    is_alike = (first.action, first.shape) == (second.action, second.shape)
+    if first.seeds.isdisjoint(second.seeds):
+        # Seeding twice with 0 is everywhere. It does harm when equal numbers are combined.
+        is_direct = not (first.stack.library or second.stack.library or first.is_split)
+        return is_alike and is_direct and meet().how == "combined"
+    if is_alike and meet().how != "combined":
+        ours, theirs = (_fate_of(*pair).checks for pair in ((first, second), (second, first)))
+        return meet().how != "compared" and ours.isdisjoint(theirs)
+    return not _is_dropped(first, second, meet())
+
+
+def _is_dropped(first: Use, second: Use, meeting: Meeting) -> bool:
+    """Whether nothing comes of the first call's result, as of a warm-up or a benchmark."""
+    is_unread = first.entry.is_call and first.number != second.number and not meeting.is_read
+    return is_unread and not _fate_of(first, second).is_used
+
+
+def _is_repeat_an_accident(first: Use, second: Use, meeting: Meeting) -> bool:
+    """One line ran twice: in a loop, or in a function that was called twice."""
+    is_reseeded, is_loop = first.seeds.isdisjoint(second.seeds), first.lines == second.lines
+    if _is_differentiated(first) != _is_differentiated(second) or (is_reseeded and not is_loop):
+        return False
+    if meeting.how == "subtracted":  # A finite difference, unless each turn subtracts its draw.
+        is_across_calls = first.entry.is_call and first.entry is not second.entry
+        return first.stack.user == second.stack.user and not (is_across_calls or meeting.are_scores)
+    if meeting.how in ("combined", "compared"):
+        return meeting.how == "combined"
+    fate = _fate_of(second, first)
+    if fate.checks or _is_dropped(first, second, meeting):
+        return False
+    is_kept = meeting.how == "collected" or fate.is_kept
+    if is_reseeded:
+        return is_kept and meeting.is_copy and not meeting.is_experiment
+    if is_loop and ((is_kept and meeting.is_copy) or _is_in_counting_loop(second)):
+        return True
+    if meeting.is_experiment or _has_other_settings(first, second):
+        return False
+    return is_kept if is_loop else first.entry.is_call == second.entry.is_call
+
+
+def _fate_of(use: Use, other: Use) -> Fate:
+    """Of what it gave, as far out as the line where the key was handed over again."""
+    if use.entry.is_call and use.entry is not other.entry:
+        return fate_of(use.lines[-1:])
+    if use.lines != other.lines:
+        return fate_of(use.lines[: use.lines.index(parting(use, other)[0]) + 1])
+    looping = next((n for n, site in enumerate(use.stack.user) if site.loops), 1)
+    return fate_of(use.lines[: looping + 1])
+
+
+def _are_gradients_of_one_loss(first: Use, second: Use) -> bool:
+    """Two lines each take the gradient of one noisy loss, as a look-ahead optimiser's do."""
+    ours, theirs = parting(first, second)
+    return ours != theirs and (_line_of_grad(first), _line_of_grad(second)) == (ours, theirs)
+
+
+def _line_of_grad(use: Use) -> Location | None:
+    frames = (x for turn in use.route[::-1] for x in frames_of(turn.eqn.source_info.traceback))
+    return use.sites.locate([*dropwhile(lambda x: x[0].co_name != "value_and_grad_f", frames)])
+
+
+def _are_shuffled_alike(first: Use, second: Use) -> bool:
+    """One key puts several arrays, such as inputs and labels, into the same order."""
+    if {first.action, second.action} != {"permutation"} or first.shape[:1] != second.shape[:1]:
+        return False
+    if first.steps != second.steps or not (first.stack.user and second.stack.user):
+        return False
+    for ours, theirs in zip(first.stack.user, second.stack.user, strict=False):
+        if ours is not theirs:
+            return text_at(ours) != text_at(theirs)
+    if first.lines != second.lines:
+        return True
+    loops = loops_around(second.stack.user[0])
+    callers = {x.co_name for x, _ in frames_of(second.route[-1].eqn.source_info.traceback)}
+    is_listed = bool(loops) and isinstance(iterable_of(loops[-1]), ast.Tuple | ast.List)
+    return first.entry is second.entry and (is_listed or "tree_map" in callers)
+
+
+def _may_be_in_branch(use: Use) -> bool:
+    """Under `vmap`, a `cond` copies its operands to each lane, and selects among them."""
+    loose = [x for x in use.entry.operations if x.primitive.name == "select_n"]
+    selected = [x.results[0] for x in loose]
+    for holder, turn in pairwise(use.route):
+        eqns = jaxprs.open_jaxpr(jaxprs.bodies_of(holder.eqn)[holder.body or 0][1]).eqns
+        selected += [
+            x.outvars[0].aval for x in eqns[: turn.position] if x.primitive.name == "select_n"
+        ]
+    return any(map(is_key_like, selected))
+
+
+def _is_not_the_users(first: Use, second: Use) -> bool:
+    """Whether both lie within one call of a library, or of `jax.random`."""
+    ours, theirs = first.stack, second.stack
+    if ours.user != theirs.user or first.lines != second.lines:
+        return False
+    if ours.library != theirs.library or first.action != second.action:
+        return True
+    if first.route is second.route and first.number == second.number:
+        loops = [i for i, x in enumerate(first.route[:-1]) if x.eqn.primitive.name in LOOPS]
+        pairs = zip(loops, first.steps, second.steps, strict=True)
+        depth = next((i for i, x, y in pairs if x != y), None)
+        if depth is None:  # Lanes of a `vmap`, over which a loop may have spread one key.
+            return bool(loops or ours.library)
+        return bool(Stack.along(first.route[: depth + 1], first.sites).library)
+    is_one_call = first.entry is second.entry and not any(site.loops for site in ours.user)
+    return bool(ours.library) and is_one_call
+
+
+def _is_handed_out_by_library(first: Use, second: Use) -> bool:
+    """Whether the ways to the two part in a library, beneath one line of the user's."""
+    for own, other in ((first, second), (second, first)):
+        if own.stack.library and not own.stack.user and own.lines[0] in other.lines[1:]:
+            return True  # The library's use is in a function that it has jitted.
+    is_beneath_user = False
+    for ours, theirs in zip(first.stack.whole[::-1], second.stack.whole[::-1], strict=False):
+        if ours is not theirs:
+            return is_beneath_user and Owner.LIBRARY in (ours.owner, theirs.owner)
+        is_beneath_user |= ours.owner is Owner.USER
+    return False
+
+
+def _is_in_counting_loop(use: Use) -> bool:
+    """Whether the draw itself stands in a loop that only repeats, and sweeps no setting."""
+    loops = loops_around(use.stack.user[0]) if use.stack.user and not use.entry.is_call else []
+    if not loops:
+        return False
+    match iterable_of(loops[-1]):
+        case None | ast.Call(func=ast.Name(id="range")):
+            return True
+    return False
+
+
+def _is_differentiated(use: Use) -> bool:
+    return any(tags.marks_of(x.eqn.source_info.name_stack).is_differentiated for x in use.route)
+
+
+def _has_other_settings(first: Use, second: Use) -> bool:
+    """Whether two calls differ in a scalar argument or a static one, as those of a sweep do."""
+    if not (first.entry.is_call and second.entry.is_call):
+        return False
+    if first.entry.trace is not second.entry.trace:
+        return first.shape == second.shape
+    pairs = zip(first.operation.args, second.operation.args, strict=False)
+    scalars = [
+        (x, y) for x, y in pairs if np.ndim(x) == 0 and not is_key_like(x) and not callable(x)
+    ]
+    return any(np.asarray(x) != np.asarray(y) for x, y in scalars)

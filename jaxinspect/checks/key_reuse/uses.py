@@ -1,0 +1,166 @@
+"""Every use of a random key in a recording, by the key's value."""
+
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+from functools import cached_property, partial
+from itertools import islice
+from pathlib import PurePath
+from typing import Any
+
+import jax
+import numpy as np
+
+from ...execute.routes import Route
+from ...execute.tapping import Tap
+from ...execute.taps import Reading, Taps
+from ...jaxpr import jaxprs, silencing
+from ...jaxpr.jaxprs import Equation
+from ...model import Location
+from ...pysource.frames import Owner, owner_of
+from ...pysource.sites import Sites
+from ...recorder.entries import Entry, Operation, strong
+from ...runtime.keys import identity_of, is_key
+from ..places import Stack
+
+Key = tuple[int, ...]
+_CONSUMERS = {"random_bits": "bits", "random_split": "split", "random_gamma": "gamma"}
+_MAKERS = ("random_seed", "random_fold_in", "random_clone")
+_MOST_USES = 512
+"""Of one equation in one call."""
+
+
+@dataclass(eq=False)
+class Use:
+    key: Key
+    number: int
+    """That of its operation, counting through the recording."""
+    entry: Entry
+    operation: Operation
+    route: Route
+    steps: tuple[int, ...]
+    lane: int
+    seeds: frozenset[Hashable]
+    """The seedings that the key may come from."""
+    sites: Sites
+
+    @cached_property
+    def stack(self) -> Stack:
+        return Stack.along(self.route, self.sites)
+
+    @cached_property
+    def lines(self) -> list[Location]:
+        """The user's lines that led to it, innermost first."""
+        lines = [site.location for site in self.stack.user]
+        return (
+            [*lines, self.entry.location] if self.entry.is_call and self.entry.location else lines
+        )
+
+    @property
+    def action(self) -> str:
+        """The function of `jax.random` that was called."""
+        eqn = self.route[-1].eqn
+        called = [x.co_name for x in self.stack.jax if _is_in_random(x.co_filename)]
+        fallback = _CONSUMERS.get(eqn.primitive.name) or eqn.params["name"]
+        return (called[-1] if called else fallback).strip("_")
+
+    @property
+    def is_split(self) -> bool:
+        return bool(self.route[-1].eqn.primitive.name == "random_split")
+
+    @property
+    def key_shape(self) -> tuple[int, ...]:
+        return tuple(next(x.aval.shape for x in self.route[-1].eqn.invars if is_key(x.aval)))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.route[-1].eqn.outvars[0].aval.shape)
+
+
+def parting(first: Use, second: Use) -> tuple[Location, Location]:
+    """The outermost lines that differ, which is where the key was handed over twice."""
+    pairs = zip(reversed(first.lines), reversed(second.lines), strict=False)
+    return next(((x, y) for x, y in pairs if x != y), (first.lines[0], second.lines[0]))
+
+
+def is_random(eqn: Any) -> bool:
+    """A call into `jax.random` is one use, whatever it does inside."""
+    if eqn.primitive.name != "jit":
+        return eqn.primitive.name in _CONSUMERS or eqn.primitive.name in _MAKERS
+    jaxpr = eqn.params["jaxpr"]
+    return any(map(is_key, jaxpr.in_avals)) and _is_in_random(jaxprs.function_of(jaxpr)[1] or "")
+
+
+def is_key_like(array: Any) -> bool:
+    return is_key(array) or getattr(array, "dtype", None) == np.uint32
+
+
+def _is_in_random(file: str) -> bool:
+    path = PurePath(file)
+    return "random" in (path.stem, path.parent.name) and owner_of(file) is Owner.JAX
+
+
+class Uses:
+    """Takes the operations in order."""
+
+    def __init__(self, taps: Taps, sites: Sites) -> None:
+        self.taps, self._sites = taps, sites
+        self._chosen: dict[Hashable, list[Tap]] = {}
+        self._seeds: dict[int, frozenset[Hashable]] = {}
+        self.cloned: set[Key] = set()
+        self.firsts: dict[Hashable, Use] = {}
+        """The first use by each equation."""
+        self.folded_from: dict[Key, Key] = {}
+
+    def of(self, number: int, entry: Entry, operation: Operation) -> Iterator[Use]:
+        keys = [x for x in map(strong, operation.args) if is_key_like(x)]
+        seeds = frozenset().union(
+            *(self._seeds.get(identity_of(x), {("given", identity_of(x))}) for x in keys)
+        )
+        seeds = seeds or frozenset([number])
+        self._seeds.update({identity_of(x): seeds for x in operation.results if is_key_like(x)})
+        known = id(operation.params), id(operation.source)
+        if known not in self._chosen:
+            self._chosen[known] = [*map(_tap, self.taps.routes(operation))]
+        taps, seeded = self._chosen[known], dict[Key, frozenset[Hashable]]()
+        if all(x.route[-1].eqn.primitive.name == "random_seed" for x in taps):
+            return
+        for reading in self.taps.read(operation, taps, entry.x64):
+            route = reading.tap.route
+            op = route[-1].eqn.primitive.name
+            for steps, lane, key in islice(_keys_in(reading), _MOST_USES):
+                if op == "random_seed":
+                    seeded[key] = frozenset([(number, id(route))])
+                elif op == "random_fold_in":
+                    self.folded_from[key[: len(key) // 2]] = key[len(key) // 2 :]
+                elif op == "random_clone":
+                    self.cloned.add(key)
+                else:
+                    own = seeded.get(key) or seeded.get(self.folded_from.get(key, ())) or seeds
+                    use = Use(key, number, entry, operation, route, steps, lane, own, self._sites)
+                    self.firsts.setdefault(id(route), use)
+                    yield use
+
+
+def _tap(route: Route) -> Tap:
+    eqn = route[-1].eqn
+    if eqn.primitive.name in ("random_seed", "random_fold_in"):
+        return Tap(route, range(len(eqn.invars)), partial(_made_key, eqn))
+    position = next(i for i, x in enumerate(eqn.invars) if is_key(x.aval))
+    return Tap(route, [position], lambda xp, key: _rows(xp.asarray(jax.random.key_data(key))))
+
+
+def _made_key(eqn: Equation, xp: Any, *operands: Any) -> Any:
+    """Each key that it makes, followed by the one that it was folded from."""
+    keys = [x for x in (*silencing.apply(eqn, operands), operands[0]) if is_key(x)]
+    data = xp.broadcast_arrays(*[xp.asarray(jax.random.key_data(x)) for x in keys])
+    return _rows(xp.concatenate(data, -1))
+
+
+def _rows(data: Any) -> Any:
+    return data.reshape(-1, data.shape[-1])
+
+
+def _keys_in(reading: Reading) -> Iterator[tuple[tuple[int, ...], int, Key]]:
+    for steps in map(tuple, np.argwhere(reading.ran)[:_MOST_USES].tolist()):
+        for lane, key in enumerate(reading.values[steps][:_MOST_USES].tolist()):
+            yield steps, lane, tuple(key)

@@ -1,0 +1,180 @@
+"""A tracer outlives its trace."""
+
+import weakref
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from types import CodeType
+from typing import Any
+
+from ..hooks.origins import Origin
+from ..hooks.scopes import Scope
+from ..jaxpr import jaxprs
+from ..model import Finding, Location, Trace
+from ..pysource.frames import frames_of
+from ..pysource.functions import Invocation, code_of
+from ..recorder.samples import spelled
+from ..runtime import tracers
+from .check import Evidence
+from .errors.failure import Failure
+from .errors.watch import ErrorCheck, Explanation
+from .library_state import holders_around, library_that_made, remedy_for
+from .python.places import Place, within
+from .python.reach import Reach, Touch
+from .sentences import joined
+
+_LOOKS = 3
+"""How many traces of one function, from one line, are searched."""
+_REMEDY = (
+    "Return the value from the function (with `has_aux=True` under grad, as the carry or an "
+    "output under scan), and store it outside. Build a cached constant before the trace, with "
+    "NumPy, or under `jax.ensure_compile_time_eval()`."
+)
+
+
+@dataclass
+class _Escape:
+    finding: Finding
+    tracer: int
+    """Its `id`."""
+    is_held: Callable[[], bool]
+    """Whether the holder has a tracer still. A program may well put a real value back."""
+
+
+class Leaks(ErrorCheck):
+    kind = "leak"
+
+    def __init__(self, evidence: Evidence) -> None:
+        super().__init__(evidence)
+        self._calls = weakref.WeakKeyDictionary[Scope, Invocation]()
+        self._innocent = weakref.WeakKeyDictionary[Scope, CodeType | None]()
+        """A function that was seen to write nothing, by the scope around that search."""
+        self._looks: Counter[Hashable] = Counter()
+        self._escapes: list[_Escape] = []
+        self._holders: dict[str, dict[int, str]] = {}
+        """Those among a library's objects, by the name of the traced function."""
+
+    def findings(self) -> Iterator[Finding]:
+        if fatal := self.fatal():
+            yield fatal
+        for escape in self._escapes:
+            if escape.is_held() and not (fatal and fatal.location == escape.finding.location):
+                yield escape.finding
+
+    def on_scope_opened(self, scope: Scope, origin: Origin) -> None:
+        if origin.is_users and (trace := self.traces.of(scope)):
+            self._looks[key := (trace.name, trace.kind, trace.location)] += 1
+            if self._looks[key] <= _LOOKS and scope.exit_token is not None:
+                self._calls[scope] = origin.call or Invocation(origin.function)
+
+    def on_scope_closed(self, scope: Scope, error: BaseException | None) -> None:
+        call, trace = self._calls.pop(scope, None), self.traces.of(scope)
+        if call and trace and (error is None or jaxprs.is_checking_leaks()):
+            for write in self._writes(call, scope):
+                held = [x for x in within(write.place, closures=True) if scope.owns(x.value)]
+                if held:
+                    self._escapes += self._escaped(held, write, scope, trace)
+            if scope.owns_jaxpr and (holders := holders_around(scope)):
+                self._holders[trace.name] = holders
+        super().on_scope_closed(scope, error)
+
+    def _writes(self, call: Invocation, scope: Scope) -> Iterable[Touch]:
+        """`jit(grad(f))` is two scopes around one call of `f`, which is searched once."""
+        code = code_of(call.function)
+        is_innocent = code is not None and self._innocent.get(scope) is code
+        writes = [] if is_innocent else Reach(call).writes
+        if scope.parent:
+            is_first = scope.parent not in self._innocent
+            self._innocent[scope.parent] = code if is_first and not writes else None
+        return {x.place.path: x for x in writes}.values()
+
+    def on_ended(self, error: BaseException | None) -> None:
+        super().on_ended(error)
+        self._escapes = [replace(x, is_held=lambda: True) for x in self._escapes if x.is_held()]
+
+    def _escaped(
+        self, held: list[Place], write: Touch, scope: Scope, trace: Trace
+    ) -> Iterator[_Escape]:
+        at = self.sites.at(write.code, 0).location
+        stored = replace(at, line=write.node.lineno)
+        is_held = (lambda: False) if jaxprs.is_checking_leaks() else _holder_test(write.place)
+        for index, place in enumerate(held[:16]):
+            made = self._birthplace(place.value, scope) or stored
+            owner = f"`{trace.name}`, traced by {trace.kind}"
+            finding = self._finding(place.value, made, owner, place.path, stored)
+            finding.trace = trace
+            yield _Escape(finding, id(place.value), is_held if index == 0 else lambda: False)
+
+    def _birthplace(self, tracer: Any, scope: Scope | None) -> Location | None:
+        traceback = tracers.birth_of(tracer)
+        if scope and scope.tape and (variable := scope.variable_of(tracer)):
+            made = (x.source_info.traceback for x in scope.tape.eqns if variable in x.outvars)
+            traceback = next(made, traceback)
+        return self.sites.locate(frames_of(traceback))
+
+    def _finding(
+        self, tracer: Any, made: Location, owner: str, holder: str | None, stored: Location | None
+    ) -> Finding:
+        kept = f"is kept in `{holder}`" if holder else "was stored outside it"
+        message = (
+            f"A tracer ({spelled(tracer)}) made inside {owner}, {kept}"
+            f"{f' at {stored}' if stored else ''}, and so leaked: it escaped by a side effect, "
+            "and has no value once the trace ends."
+        )
+        title = (
+            f"A tracer leaked into `{holder.partition('[')[0]}`" if holder else "A tracer leaked"
+        )
+        related = {"stored": stored} if stored and stored != made else {}
+        return Finding(self.kind, "warning", made, title, joined(message), _REMEDY, related=related)
+
+    def explain(self, failure: Failure, scope: Scope | None) -> Explanation:
+        assert failure.site
+        used = failure.site.location
+        tracer = next(iter(failure.escaped or failure.offenders), None)
+        known = [x for x in self._escapes if tracer is None or x.tracer == id(tracer)]
+        if not known and self._birthplace(tracer, None) is None:  # From a trace not searched.
+            known = [x for x in self._escapes if x.is_held()]
+        if known:
+            finding = known[-1].finding
+        elif tracer is not None:
+            kind, name = tracers.traced_function_of(tracer) or ("", "")
+            owner = f"`{name}`, traced by {kind}" if name else "a transformed function"
+            made = self._birthplace(tracer, None) or used
+            library = library_that_made(tracer)
+            holder = failure.name_of(tracer)
+            # If the user's own expression spells the tracer, then the user has stored it.
+            if library and not any(x.value is tracer for x in failure.variables):
+                held = self._holders.get(name, {})
+                holder = holder or held.get(id(tracer)) or next(iter(held.values()), None)
+                finding = self._finding(tracer, made, owner, holder, None)
+                package = library.partition(".")[0]
+                finding.message += f" `{package}` made it and kept it, when this line called it."
+                finding.remedy = remedy_for(library, kind)
+            else:
+                finding = self._finding(tracer, made, owner, holder, None)
+        else:
+            finding = Finding(
+                self.kind, "error", used, "A tracer leaked", f"{failure.text}.", _REMEDY
+            )
+        alias = None if tracer is None else failure.name_of(tracer)
+        how = f" as `{alias}`" if alias and alias not in finding.message else ""
+        message = joined(finding.message, f"JAX raised when it was used{how} at {used}.")
+        finding = replace(
+            finding, severity="error", message=message, related=finding.related | {"used": used}
+        )
+        return lambda: finding
+
+
+def _holder_test(place: Place) -> Callable[[], bool]:
+    """It repeats the last lookup, so that it notices a variable that was assigned to since."""
+    look = place.links[-1][0] if place.links and tracers.is_tracer(place.value) else None
+    holder = None if look else place.value
+
+    def is_held() -> bool:
+        try:
+            value = look() if look else holder
+        except (AttributeError, LookupError, ValueError):
+            return False
+        return any(tracers.is_tracer(x.value) for x in within(Place("", value), closures=True))
+
+    return is_held

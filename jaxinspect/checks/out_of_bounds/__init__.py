@@ -1,0 +1,167 @@
+"""An index that JAX silently clamps, fills or drops."""
+
+from collections import Counter
+from collections.abc import Hashable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+
+import jax.numpy as jnp
+import numpy as np
+
+from ...execute.frames import Frame, UnavailableError
+from ...execute.routes import Route, descend
+from ...execute.runs import NotReplayableError, Run
+from ...execute.tapping import Tap
+from ...execute.taps import Reading, Taps
+from ...hooks import calls
+from ...jaxpr import jaxprs, silencing
+from ...model import Finding, Location, Node
+from ...model.progress import Progress, silent
+from ...recorder.entries import Entry, Operation, is_deleted
+from ..check import Check
+from ..places import Stack, locate, loop_steps_of, node_at, route_within, unread_note
+from .accesses import Access, Request, is_access
+from .intent import is_masked, is_sentinel, may_be_masked, may_be_unselected
+from .shards import Unsharded, without_shards
+from .wording import Slip, describe, remedy
+
+_EXAMINED = 3
+"""After so many of a line's slips were harmless, its others are taken to be so too."""
+_CANDIDATES = 8
+
+
+class OutOfBounds(Check):
+    kind = "out-of-bounds"
+
+    def findings(self) -> Iterator[Finding]:
+        """Only loose operations, and none where a mask may follow."""
+        return self._search(Taps(is_access, may_compile=False), silent, may_replay=False)
+
+    def diagnose(self, progress: Progress) -> Iterator[Finding]:
+        taps = Taps(is_access, may_compile=True)
+        yield from self._search(taps, progress, may_replay=True)
+        yield from unread_note(self.kind, "indices", taps.unread)
+
+    def _search(self, taps: Taps, progress: Progress, may_replay: bool) -> Iterator[Finding]:
+        found: dict[Hashable, Finding] = {}
+        harmless: Counter[Hashable] = Counter()
+        chosen: dict[Hashable, list[Tap]] = {}
+        entries = (
+            self.runs.with_small_inputs(taps, progress) if may_replay else self.runs.steps.kept
+        )
+        for number, entry in enumerate(without_shards(entries) if may_replay else entries):
+            progress("Checking indices", number / len(entries))
+            for operation in entry.operations:
+                key = id(operation.params), id(operation.source)
+                if key not in chosen:
+                    chosen[key] = self._taps(taps.routes(operation))
+                for reading in taps.read(operation, chosen[key], entry.x64):
+                    if not (slips := self._slips(reading)):
+                        continue
+                    route = reading.tap.route
+                    at = Stack.along(route, self.sites).location or entry.location
+                    place = at, route[-1].eqn.primitive.name
+                    if place in found:
+                        found[place].count += 1
+                    elif at and harmless[place] < _EXAMINED:
+                        finding = self._examine(entry, operation, route, slips, at, may_replay)
+                        if finding:
+                            found[place] = finding
+                        harmless[place] += finding is None
+        self.count_unread("the indices in", taps, found.values())
+        return iter(found.values())
+
+    def _taps(self, routes: list[Route]) -> list[Tap]:
+        """A loose operation is quicker to read than to attribute."""
+        routes = [x for x in routes if len(x) == 1 or Request.of(x, Stack.along(x, self.sites))]
+        return [tap for route in routes if (tap := Access.of(route[-1].eqn).tap(route))]
+
+    def _slips(self, reading: Reading) -> list[Slip]:
+        """At the first and the last loop step that has any."""
+        route = reading.tap.route
+        access = Access.of(route[-1].eqn)
+        least, greatest = reading.values[..., 0, :], reading.values[..., 1, :]
+        is_over, ran = greatest > access.limits, reading.ran[..., None]
+        if not ((is_over | (least < 0)) & ran).any():
+            return []
+        if not (request := Request.of(route, Stack.along(route, self.sites))):
+            return []
+        places = np.argwhere((is_over | ((least < 0) & (not request.pads))) & ran).tolist()
+        indices = np.where(is_over, greatest, least)
+        return [
+            Slip(access, request, x[-1], int(indices[x]), x[:-1])
+            for x in dict.fromkeys(map(tuple, places[:1] + places[-1:]))
+        ]
+
+    def _examine(
+        self,
+        entry: Entry,
+        operation: Operation,
+        route: Route,
+        slips: list[Slip],
+        at: Location,
+        may_replay: bool,
+    ) -> Finding | None:
+        if not may_replay and may_be_masked(entry, operation):
+            return None
+        run = self.runs.run_of(entry)
+        if isinstance(entry, Unsharded):
+            run.trace = None  # Its graph is not the one that is drawn.
+        inner = route_within(run, entry, route)
+        is_mapped = any(calls.is_batched(x.eqn) for x in route)
+        for slip in slips:
+            slip.is_mapped = is_mapped
+            node, is_harmless = None, False
+            with suppress(NotReplayableError, UnavailableError), silencing.replaying(entry.x64):
+                if reached := inner and descend(_frame_of(run), inner, slip.step_in):
+                    frame, node = reached
+                    is_harmless = _judge(slip, frame, node, may_replay)
+            if is_harmless:
+                continue
+            call = f"in call {entry.number} of `{run.name}`" if entry.trace and entry.number else ""
+            title = f"Index {slip.given} is out of bounds for size {slip.size}"
+            finding = Finding(self.kind, "error", at, title, describe(slip, call), remedy(slip))
+            if isinstance(entry, Unsharded):
+                finding.node, entry = node_at(entry.trace, at), entry.original
+            elif node:
+                finding.node, finding.loop_steps = node.id, loop_steps_of(frame)
+                locate(finding, node)
+            finding.step = entry.number if entry.trace else None
+            return replace(finding, phase="forward", trace=entry.trace)
+        return None
+
+
+def _frame_of(run: Run) -> Frame:
+    """The indices did not need what was donated, so anything may stand in for it."""
+    avals = [var.aval for var in jaxprs.open_jaxpr(run.jaxpr).invars]
+    inputs = [
+        jnp.zeros(aval.shape, aval.dtype) if x is None or is_deleted(x) else x
+        for x, aval in zip(run.inputs, avals, strict=True)
+    ]
+    return replace(run, inputs=inputs).frame()
+
+
+def _judge(slip: Slip, frame: Frame, node: Node, may_replay: bool) -> bool:
+    """Whether it is harmless. It also adds what only the indices tell."""
+    access = slip.access
+    indices = access.indices(np, *[frame.value(node.inputs[x]) for x in access.operands])
+    is_outside = (indices > access.limits) | ((indices < 0) & (not slip.request.pads))
+    is_bad = is_outside.any(-1)
+    slip.count, slip.total = int(is_bad.sum()), is_bad.size
+    slip.array = node.inputs[0].name if frame.parent is None or "[" in node.inputs[0].name else ""
+    slip.point_at(indices, is_outside)
+    if not may_replay:
+        return False
+    if not access.is_clamped and is_sentinel(frame, node, access, slip.given):
+        return True
+    is_harmless = is_masked(frame, node, access, is_bad)
+    if is_harmless is None:
+        return slip.is_mapped and may_be_unselected(frame, node)
+    if not is_harmless and slip.count > 1:  # Name one that no mask hides.
+        for position in np.argwhere(is_bad)[:_CANDIDATES]:
+            one = np.zeros_like(is_bad)
+            one[tuple(position)] = True
+            if not is_masked(frame, node, access, one):
+                slip.point_at(indices, is_outside & one[..., None])
+                break
+    return is_harmless

@@ -1,0 +1,91 @@
+"""Whether an index is out of bounds on purpose, or to no effect."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from ...execute.frames import Frame
+from ...execute.masks import guarded_nodes, is_hidden
+from ...jaxpr import silencing
+from ...model import Node
+from ...recorder.entries import Entry, Operation
+from ...runtime.keys import is_key
+from .accesses import Access
+
+_PASSING = {"squeeze", "reshape", "broadcast_in_dim", "convert_element_type", "add", "subtract"}
+_SENTINEL_DEPTH = 16
+
+
+def is_sentinel(frame: Frame, node: Node, access: Access, index: int) -> bool:
+    """Whether a `where` put this very number there, as in `x.at[where(keep, i, len(x))]`."""
+    values = [node.inputs[x] for x in access.operands]
+    for _ in range(_SENTINEL_DEPTH):
+        producers = [x for x in dict.fromkeys(map(frame.producer, values)) if x]
+        for producer in producers:
+            if producer.op == "jit" and frame.equation(producer).params["name"] == "_where":
+                scalars = [x for x in producer.inputs[1:] if not x.shape]
+                is_array = any(x.shape for x in producer.inputs[1:])
+                if any((is_array or x.literal) and frame.value(x) == index for x in scalars):
+                    return True
+        values = [x for producer in producers for x in producer.inputs]
+    return False
+
+
+def may_be_masked(entry: Entry, operation: Operation) -> bool:
+    """Without a replay, anything around a loose operation that could be a mask counts as one."""
+    position = next(i for i, x in enumerate(entry.operations) if x is operation)
+    names = [x.params.get("name", x.primitive.name) for x in entry.operations]
+    if names[position] == "scatter-add" and not np.all(np.asarray(operation.args[2])):
+        return True
+    before = names[max(position - _SENTINEL_DEPTH, 0) : position]
+    return "_where" in before or not set(names[position + 1 :]) <= _PASSING
+
+
+def is_masked(frame: Frame, node: Node, access: Access, is_bad: Any) -> bool | None:
+    """Change what these indices gave, and see whether a mask hides that. None if unknown."""
+    operands = [frame.value(x) for x in node.inputs]
+    result = frame.value(node.outputs[0])
+    if node.op == "scatter-add" and _adds_nothing(np.asarray(operands[2]), is_bad):
+        return True
+    affected = None if is_key(result) else _affected(access, operands, is_bad)
+    if affected is None:
+        return None
+    plain = np.asarray(result)
+    other = ~plain if plain.dtype == bool else np.where(plain == plain, plain, 0) + 1
+    changed = np.where(affected, other, plain).astype(plain.dtype)
+    return is_hidden(frame, node, {node.outputs[0]: changed})
+
+
+def _affected(access: Access, operands: list[Any], is_bad: Any) -> Any | None:
+    """Which elements of the result these indices answer for."""
+    eqn = access.eqn
+    if eqn.primitive.name == "gather":
+        options = {"mode": jax.lax.GatherScatterMode.FILL_OR_DROP, "fill_value": False}
+        indices = np.where(is_bad[..., None], operands[1], 0)
+        filling = eqn.replace(params=eqn.params | options)
+        return ~np.asarray(silencing.apply(filling, [np.ones(access.shape, bool), indices])[0])
+    if eqn.primitive.name == "jit":
+        return np.expand_dims(is_bad, access.axes[0])
+    if is_bad.all():
+        return np.array(True)
+    numbers = eqn.params["dimension_numbers"]
+    axes = numbers.scatter_indices_batching_dims
+    if not axes:
+        return None
+    # Under vmap, each lane writes to an array of its own.
+    lanes = np.moveaxis(is_bad, axes, range(len(axes)))
+    lanes = lanes.any(tuple(range(len(axes), lanes.ndim)))
+    lanes = lanes.reshape(lanes.shape + (1,) * (len(access.shape) - len(axes)))
+    return np.moveaxis(lanes, range(len(axes)), numbers.operand_batching_dims)
+
+
+def _adds_nothing(updates: Any, is_bad: Any) -> bool:
+    return updates.shape[: is_bad.ndim] == is_bad.shape and not updates[is_bad].any()
+
+
+def may_be_unselected(frame: Frame, node: Node) -> bool:
+    """Whether it counts only if it is selected, as a branch of a `cond` under `vmap` does."""
+    if node in guarded_nodes(frame.body):
+        return True
+    return bool(frame.parent and frame.node and may_be_unselected(frame.parent, frame.node))

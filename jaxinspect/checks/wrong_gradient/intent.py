@@ -1,0 +1,102 @@
+"""Tells a rule that differs from its function on purpose, and a transcript that has holes."""
+
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+
+from ...hooks.rules import Rule
+from ...pysource.frames import Owner, frames_of, owner_of
+from .pieces import Piece, Point
+from .slopes import Comparison, Slope, is_real
+
+_EPSILON = 2e-3
+"""A constant below this size, in the rule alone, is there to keep a slope finite."""
+_ROUNDING = {"round", "floor", "ceil", "reduce_precision"}
+_LIMITING = {"max", "min", "clamp"}
+_COMPARING = {"lt", "le", "gt", "ge"}
+_SURGERY = _LIMITING | _COMPARING | {"sign", "abs", "sqrt", "rsqrt", "is_finite", "ne"} | _ROUNDING
+_KINKS = _LIMITING | _COMPARING | {"abs"}
+_STRAIGHT = {"jit", "custom_jvp_call", "convert_element_type", "broadcast_in_dim", "select_n"}
+_STRAIGHT |= {"add", "sub", "neg", "mul"}
+_CURVES = {"logistic", "tanh", "exp", "erf", "atan"}
+
+
+def is_surrogate(rule: Rule, comparison: Comparison, point: Point, slopes: Sequence[Slope]) -> bool:
+    function, derivative = comparison.function, comparison.derivative
+    varied = [rule.operands[i] for i in comparison.varied]
+    ops = function.ops(after=varied)
+    if ops & _ROUNDING or _is_identity(function, varied, point):
+        return True
+    if derivative.ops(after=[x for x in rule.seeds if x]) & _SURGERY:  # It clips the cotangent.
+        return True
+    if _is_smoothed(ops, derivative.ops(after=varied)):
+        return True
+    wrong = [x for x in slopes if x.is_wrong]
+    same = [x for x in slopes if x.operand in {y.operand for y in wrong}]
+    passes = [bool(np.isclose(x.ruled, x.weight)) for x in same]
+    if all(passes) and ops & (_COMPARING | _LIMITING):  # Straight through a clip or a threshold.
+        return True
+    if "sign" in ops and all(
+        is_passed or not x.ruled for x, is_passed in zip(same, passes, strict=True)
+    ):
+        return True
+    ratios = np.array([x.ruled / x.true for x in wrong])
+    limits = derivative.ops(after=varied) & _LIMITING
+    is_capped = bool(limits) and not ops & (_LIMITING | _COMPARING)
+    is_constant = len(ratios) > 1 and np.allclose(ratios, ratios[0], 0.02)
+    is_damped = not is_constant and any(
+        np.ndim(x) == 0 and 0 < x < _EPSILON
+        for var, x in derivative.constants.items()
+        if var not in function.constants and is_real(var)
+    )
+    return (is_capped or is_damped) and bool(np.all((ratios >= 0) & (ratios < 1)))
+
+
+def _is_smoothed(function: set[str], derivative: set[str]) -> bool:
+    """A function of straight pieces, whose rule is a curve: no slip of the pen adds one."""
+    is_kinked = bool(function & _KINKS) and function <= _KINKS | _STRAIGHT
+    return is_kinked and bool(derivative & _CURVES)
+
+
+def _is_identity(function: Piece, varied: Sequence[object], point: Point) -> bool:
+    """Then the rule is all that the function is for: to clip, scale or reverse a gradient."""
+    arrays = [np.asarray(point[var], np.float64) for var in varied]
+    is_computed = function.ops() - {"jit", "convert_element_type", "copy", "add", "mul", "sub"}
+    return not is_computed and all(
+        any(x.shape == y.shape and np.allclose(x, y, 1e-6, 0) for x in arrays)
+        for y in function(point)
+    )
+
+
+def has_host_work(rule: Rule, piece: Piece) -> bool:
+    """Whether Python or NumPy may have computed a part of it from real arrays, unheard."""
+    given = [x.array for x in rule.sources.values() if x.array is not None and not x.lane_axes]
+    if has_host_operands(rule):
+        written = _written_numbers(piece)
+        return any(np.ndim(x) or not _is_among(x, written) for x in piece.constants.values())
+    shapes = {np.shape(x) for x in given}
+    is_closed_over = [x.aval.weak_type or x.aval.shape not in shapes for x in piece.constants]
+    return not all(is_closed_over)
+
+
+def has_host_operands(rule: Rule) -> bool:
+    varied = [rule.sources[rule.operands[i]] for i in rule.varied]
+    return any(x.array is not None and not isinstance(x.array, jax.Array) for x in varied)
+
+
+def has_host_branches(rule: Rule) -> bool:
+    """Whether Python took many decisions on its values, as in a search that is written out."""
+    eqns = rule.transcript.eqns
+    read = {var for eqn in eqns for var in eqn.invars}
+    return sum(x.aval.dtype == bool and x not in read for eqn in eqns for x in eqn.outvars) > 3
+
+
+def _is_among(value: object, numbers: set[float]) -> bool:
+    return any(np.isclose(np.asarray(value), x) for x in numbers)
+
+
+def _written_numbers(piece: Piece) -> set[float]:
+    frames = (x for eqn in piece.eqns for x in frames_of(eqn.source_info.traceback)[:40])
+    codes = {code for code, _ in frames if owner_of(code.co_filename) is Owner.USER}
+    return {x for code in codes for x in code.co_consts if isinstance(x, int | float)}

@@ -1,0 +1,129 @@
+"""Compares a rule's slopes with finite differences of its function.
+
+Differences need nothing of the function but its values, so a solver's loop is judged by what it
+converges to. Three step sizes must agree first, which leaves out kinks, jumps and rounding noise.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from ...hooks.rules import Rule
+from ...jaxpr.jaxprs import Var
+from .pieces import Piece, Point
+
+_TOLERANCE = 0.03
+_ELEMENTS = 10
+_STEPS = (1.0, 0.4, 0.15)
+
+
+class Slope(NamedTuple):
+    """Of the weighted sum of the results, along one element of one operand."""
+
+    operand: int
+    element: tuple[int, ...]
+    at: float
+    ruled: float
+    true: float
+    noise: float
+    weight: float
+    """That of the result's element with the same index, where the shapes are equal."""
+
+    @property
+    def is_wrong(self) -> bool:
+        """Where the function is flat, any other slope is a surrogate, and there on purpose."""
+        allowed = _TOLERANCE * max(abs(self.ruled), abs(self.true)) + self.noise
+        return abs(self.true) > 10 * self.noise and abs(self.ruled - self.true) > allowed
+
+
+def is_real(var: Var | None) -> bool:
+    return var is not None and bool(jnp.issubdtype(var.aval.dtype, jnp.floating))
+
+
+class Comparison:
+    def __init__(self, rule: Rule) -> None:
+        assert rule.derivatives is not None
+        self._rule = rule
+        mates = rule.seeds if rule.is_reverse else [True] * len(rule.results)
+        self.outputs = [i for i, x in enumerate(rule.results) if is_real(x) and mates[i]]
+        self.varied = [i for i in rule.varied if is_real(rule.operands[i])]
+        chosen = self.varied if rule.is_reverse else self.outputs
+        self._derivatives = {i: rule.derivatives[i] for i in chosen if is_real(rule.derivatives[i])}
+        self.function = Piece(rule, [rule.results[i] for i in self.outputs])
+        self.derivative = Piece(rule, [*self._derivatives.values()])
+
+    def random_weights(self) -> dict[int, Any]:
+        """Neither 0 nor 1, so that a rule which drops its cotangent or reads it wrongly shows."""
+        random = np.random.default_rng(0)
+        shapes = {i: self._rule.results[i].aval.shape for i in self.outputs}
+        return {i: random.uniform(0.3, 0.8, shape) for i, shape in shapes.items()}
+
+    def slopes(self, point: Point, weights: dict[int, Any]) -> Iterator[Slope]:
+        rule, centre = self._rule, self.function(point)
+        still = {var: np.zeros(var.aval.shape) for var in rule.seeds if var}
+        if rule.is_reverse:
+            pulled = self._derive({**point, **still} | {rule.seeds[i]: weights[i] for i in weights})
+        for operand in self.varied:
+            array = np.asarray(point[rule.operands[operand]], np.float64)
+            for index in _telling_elements(array):
+                direction = _direction(array, index)
+                if rule.is_reverse:
+                    ruled = np.sum(pulled.get(operand, 0.0) * direction)
+                else:
+                    pushed = self._derive({**point, **still, rule.seeds[operand]: 0.6 * direction})
+                    ruled = sum(np.sum(weights[i] * x) for i, x in pushed.items()) / 0.6
+                found = self._difference(point, operand, index, centre, weights)
+                if found and np.isfinite(ruled):
+                    own = [x[index] for x in weights.values() if np.shape(x) == array.shape]
+                    at, weight = float(array[index]), float(own[0]) if own else 0.0
+                    yield Slope(operand, index, at, float(ruled), *found, weight)
+
+    def _derive(self, point: Point) -> dict[int, Any]:
+        return dict(zip(self._derivatives, self.derivative(point), strict=True))
+
+    def _difference(
+        self, point: Point, operand: int, index: Any, centre: list[Any], weights: dict[int, Any]
+    ) -> tuple[float, float] | None:
+        """The slope and how far it may be off. None where the function is not smooth."""
+        var = self._rule.operands[operand]
+        array = np.asarray(point[var], np.float64)
+        eps = max(float(jnp.finfo(x.aval.dtype).eps) for x in (var, *self.function.results))
+        size = float(abs(array[index]))
+        # A step as small as the element suits a pole nearby. A larger one rises above the noise.
+        for scale in dict.fromkeys([max(size, 1.0), size or 1.0]):
+            sides, noise = [], 0.0
+            for share in _STEPS:
+                step = share * scale * 4 * eps ** (1 / 3)
+                for signed in (step, -step):
+                    moved = self.function({**point, var: array + signed * _direction(array, index)})
+                    terms = [*zip(weights.values(), moved, centre, strict=True)]
+                    sides.append(
+                        sum(np.sum(w * (a - b), where=a != b) for w, a, b in terms) / signed
+                    )
+                    rounding = sum(np.sum(abs(w * b), where=a != b) for w, a, b in terms)
+                    noise = max(noise, eps * rounding / step)
+            central = np.reshape(sides, (-1, 2)).mean(1)
+            slope, spread = central[1], np.ptp(central)
+            is_kink = abs(sides[-1] - sides[-2]) > 0.1 * abs(slope) + 2 * noise
+            if np.isfinite(sides).all() and spread <= 0.01 * abs(slope) + noise and not is_kink:
+                return float(slope), float(noise + spread)
+        return None
+
+
+def _telling_elements(array: Any) -> list[tuple[int, ...]]:
+    """Spread over the range of its values, since a rule may be wrong for one sign only."""
+    order = np.argsort(array, axis=None)
+    ranks = np.unique(np.linspace(0, array.size - 1, min(_ELEMENTS, array.size)).astype(int))
+    return [tuple(map(int, np.unravel_index(order[rank], array.shape))) for rank in ranks]
+
+
+def _direction(array: Any, index: tuple[int, ...]) -> Any:
+    """A rule for symmetric matrices need only be right along directions that keep them so."""
+    direction = np.zeros(array.shape)
+    direction[index] = 1
+    is_square = array.ndim > 1 and array.shape[-1] == array.shape[-2]
+    if is_square and np.allclose(array, array.swapaxes(-1, -2)):
+        direction[(*index[:-2], index[-1], index[-2])] = 1
+    return direction

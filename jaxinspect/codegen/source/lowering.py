@@ -1,0 +1,141 @@
+"""Turns jaxprs into functions of statements, with a nested function for each Python call."""
+
+from collections.abc import Sequence
+from types import CodeType
+from typing import Any
+
+from ...jaxpr import jaxprs, rewriting
+from ...jaxpr.jaxprs import Equation, Jaxpr, Literal, Var
+from ...model import Body, Node, Value
+from ...pysource.stacks import Stacks
+from . import control, rules
+from .ir import Function, Operand, Scalar, Statement, Symbol
+from .literals import constant
+from .namespace import Namespace
+from .nesting import Frame, Nest, frames_of, own_call
+from .operation import Operation
+from .shortcuts import Written, shortcut
+from .spelling import spell
+from .words import noun_for
+
+_INLINED = (*rewriting.CALLS, "remat2")
+_DOCS = {"remat2": "Under jax.checkpoint in the program."}
+
+
+class Lowering:
+    def __init__(
+        self, namespace: Namespace, max_python_steps: int, within: tuple[str, ...] = ()
+    ) -> None:
+        self.namespace, self._max_python_steps = namespace, max_python_steps
+        self.within = within
+        """The functions whose rules this is inside, outermost first."""
+        self.stacks = Stacks()
+        self.operands: dict[Value, Operand] = {}
+        """What stands for each value of the graph."""
+        self._written: dict[Operand, Written] = {}
+        self._constants: dict[tuple[Any, ...], tuple[Scalar, Any]] = {}
+
+    def function(self, jaxpr: Jaxpr, body: Body, name: str) -> Function:
+        """A jaxpr that is called with exactly its own inputs, such as the body of a loop."""
+        parameters = [Symbol(aval=var.aval) for var in jaxprs.open_jaxpr(jaxpr).invars]
+        function = Function(name, parameters=parameters)
+        nest = Nest(function)
+        results = self.run(jaxpr, body, parameters, nest, (), function)
+        function.results = [nest.symbol_for(result) for result in results]
+        return function
+
+    def run(
+        self,
+        jaxpr: Jaxpr,
+        body: Body,
+        operands: Sequence[Operand],
+        nest: Nest,
+        outer: tuple[Frame, ...] = (),
+        holder: Function | None = None,
+    ) -> list[Operand]:
+        """Adds a jaxpr's statements. `holder` is the function that stands for the jaxpr itself."""
+        inner = jaxprs.open_jaxpr(jaxpr)
+        values: dict[Var, Operand] = dict(zip(inner.invars, operands, strict=True))
+        for var, value in rewriting.constants_of(jaxpr).items():
+            values[var] = self._constant(value, var.aval)
+
+        def read(atom: Var) -> Operand:
+            return self._constant(atom.val, atom.aval) if type(atom) is Literal else values[atom]
+
+        own = own_call(body, jaxprs.function_of(jaxpr)[0]) if holder else None
+        for eqn, node in zip(inner.eqns, body.nodes, strict=True):
+            frames = frames_of(node, self.stacks.of(eqn.source_info.traceback).sites)
+            if holder and len(frames) > 1 and frames[0].name == own:
+                holder.code = holder.code or frames[0].code
+                holder.name = holder.name if own == "lambda" or self.within else frames[0].name
+                frames = frames[1:]
+            inputs = list(map(read, eqn.invars))
+            outputs = self._equation(eqn, node, inputs, nest, (*outer, *frames))
+            self.operands.update(zip(node.inputs + node.outputs, inputs + outputs, strict=True))
+            values.update(zip(eqn.outvars, outputs, strict=True))
+        return list(map(read, inner.outvars))
+
+    def _equation(
+        self,
+        eqn: Equation,
+        node: Node,
+        inputs: list[Operand],
+        nest: Nest,
+        frames: tuple[Frame, ...],
+    ) -> list[Operand]:
+        op = Operation(eqn, inputs, self.namespace, self._max_python_steps)
+        targets = [Symbol(noun_for(node.op), var.aval) for var in eqn.outvars]
+        statement = Statement("", op.slots.operands, targets, node, frames[-1].site, node.location)
+        statement.has_effects = bool(eqn.effects)
+        is_custom = node.op in rewriting.CUSTOM_CALLS
+        if is_custom and rules.write(self, op, statement):
+            pass
+        elif is_custom or (node.op in _INLINED and not rewriting.places_arrays(eqn)):
+            return self._inline(eqn, node, inputs, nest, frames[:-1], frames[-1])
+        elif not control.write(self, op, statement):
+            self._spell(op, statement, node)
+            if statement.template == "_0":
+                return list(statement.operands)
+        nest.add(statement, frames)
+        return list(statement.targets[: len(eqn.outvars)])
+
+    def _spell(self, op: Operation, statement: Statement, node: Node) -> None:
+        first = self._written.get(op.operands[0]) if op.operands else None
+        is_near = first and first.statement.node and first.statement.node.call is node.call
+        if first and is_near and (code := shortcut(first, op)):
+            first.statement.is_bypassed = True
+            statement.template, statement.operands = code, list(first.statement.operands)
+            return
+        code, is_many = spell(op, node.title)
+        statement.template = f"{code}[0]" if is_many and len(node.outputs) == 1 else code
+        statement.kind = "accumulation" if node.op == "add_any" else "expression"
+        self._written.update(dict.fromkeys(statement.targets, Written(op, statement)))
+
+    def _inline(
+        self,
+        eqn: Equation,
+        node: Node,
+        inputs: list[Operand],
+        nest: Nest,
+        outer: tuple[Frame, ...],
+        operation: Frame,
+    ) -> list[Operand]:
+        """A jit is filed like any Python call, so it takes pytrees and saves values like one."""
+        ((_, jaxpr),) = jaxprs.bodies_of(eqn)
+        function = Function(node.title or operation.name, doc=_DOCS.get(node.op, ""))
+        function.nodes, function.is_optional = [node.id], node.op in rewriting.CALLS
+        frame = Frame(function, function.name, operation.site, node.location, function=function)
+        frames = (*outer, operation, frame)
+        return self.run(jaxpr, node.bodies[0], inputs, nest, frames, function)
+
+    def for_rule(self, name: str, outer: Sequence[CodeType]) -> "Lowering":
+        """For the rule of the function that the module calls `name`."""
+        lowering = Lowering(self.namespace, self._max_python_steps, (*self.within, name))
+        lowering.stacks = Stacks(outer)
+        return lowering
+
+    def _constant(self, value: Any, aval: Any) -> Scalar:
+        key = id(value), aval
+        if key not in self._constants:
+            self._constants[key] = constant(value, aval, self.namespace), value
+        return self._constants[key][0]

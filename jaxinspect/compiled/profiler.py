@@ -1,0 +1,66 @@
+"""JAX's profiler, in memory, and the configuration under which a timed copy is compiled."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import jax
+from jax._src import config, profiler
+from jax._src.lib import _profiler
+
+from ..jaxpr.silencing import replaying
+from ..runtime.devices import no_mesh
+
+
+class ProfilerBusyError(RuntimeError):
+    """A process has one profiler."""
+
+
+def profiled(work: Callable[[], object]) -> Any:
+    """The `ProfileData` of doing `work`. Meanwhile, `jax.profiler.start_trace` waits."""
+    options = jax.profiler.ProfileOptions()
+    options.python_tracer_level = 0
+    options.host_tracer_level = 2  # JAX 0.7 leaves out the CPU's operations by default.
+    options.enable_hlo_proto = False
+    state = profiler._profile_state
+    with state.lock:
+        if getattr(state, "session", None) or getattr(state, "profile_session", None):
+            raise ProfilerBusyError
+        session = _profiler.ProfilerSession(options)
+        try:
+            work()
+        finally:
+            space = _stop(session)
+    return jax.profiler.ProfileData.from_serialized_xspace(space)
+
+
+def _stop(session: Any) -> bytes:
+    """A session that another one kept from starting says so only now."""
+    try:
+        return bytes(session.stop())
+    except RuntimeError as error:
+        if "ALREADY_EXISTS" in str(error):
+            raise ProfilerBusyError from error
+        raise
+
+
+@contextmanager
+def reading_events() -> Iterator[None]:
+    """The profiler's iterators warn about their own types when first used."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "builtin type .* has no __module__", DeprecationWarning)
+        yield
+
+
+@contextmanager
+def timing_options(x64: bool, mesh: Any) -> Iterator[None]:
+    """The same on any thread, whatever the caller has switched on, and unheard by a recording."""
+    with (
+        replaying(x64),
+        jax.disable_jit(False),
+        # Else the persistent cache could answer with an executable that has other marks.
+        config.compilation_cache_include_metadata_in_key(True),
+        no_mesh() if mesh is None else jax.set_mesh(mesh),
+    ):
+        yield

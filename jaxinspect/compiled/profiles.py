@@ -1,0 +1,119 @@
+"""Runs the real, fused executable under JAX's profiler, and puts the time on the graph."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ..execute.runs import Run
+from ..jaxpr.silencing import replaying
+from ..model.progress import Progress, silent
+from ..model.timings import Profile, precise
+from ..runtime.device_choice import find_device
+from . import shares
+from .attribution import measure
+from .events import Event, events_of
+from .executables import BUDGET_S, Executable, on_device
+from .hlo import Module
+from .profiler import ProfilerBusyError, profiled
+from .spans import spans_of
+from .work import NotTimeableError, Work, work_of
+
+_MOST_RUNS = 15
+_EVENTS_WANTED = 30_000
+_MOST_EVENTS = 2_000_000
+_MOST_SPANS = 50_000
+
+
+def profile(
+    run: Run,
+    device: Any = None,
+    *,
+    nodes: Sequence[int] = (),
+    name: str = "",
+    progress: Progress = silent,
+) -> Profile:
+    """With no device, it is profiled where it ran. `nodes` choose a part of the run."""
+    device = None if device is None else find_device(device, f"profile({run.name})")
+    with replaying(run.x64):
+        progress("Gathering the arguments", None)
+        work = work_of(run, nodes, name)
+        with on_device(work, device):
+            found = _profile_on(device, work, progress)
+    if run.log:
+        run.log.profiles.append(found)
+    return found
+
+
+def _profile_on(device: Any, work: Work, progress: Progress) -> Profile:
+    executable = Executable(work, device, progress)
+    hlo = executable.compiled.as_text() or ""
+    module, platform = Module(hlo), executable.devices[0].platform
+    if platform not in ("cpu", "gpu"):
+        reason = f"profiles are read for CPUs and GPUs, not for {executable.label}. Use `time()`."
+        raise NotTimeableError(work.name, reason)
+    count = module.count_events() * len(executable.devices)
+    if count > _MOST_EVENTS:
+        raise NotTimeableError(
+            work.name,
+            f"one run has about {count:,} operations, too many for the profiler. Shorten its "
+            "loops, or profile a loop's body from the Run tab. `time()` has no such limit.",
+        )
+    arrays = executable.transfer_in()
+    run_s = executable.time_runs(arrays, progress)[1].median
+    runs = int(max(min(_MOST_RUNS, 2 * BUDGET_S / run_s, _EVENTS_WANTED / max(count, 1)), 1))
+
+    def repeat() -> None:
+        for number in range(runs):
+            progress(f"Profiling on {executable.label}", number / runs)
+            executable.run(arrays)
+
+    try:
+        data = profiled(repeat)
+    except ProfilerBusyError:
+        raise NotTimeableError(
+            work.name,
+            "JAX's profiler is already running, and a process has only one. Leave the "
+            "`jax.profiler.trace` block or call `jax.profiler.stop_trace()`, then profile again.",
+        ) from None
+    progress("Reading the profile", None)
+    found = Profile(work.name, executable.label, executable.compile_s, run_s, {}, 0.0, hlo=hlo)
+    found.notes, found.trace = [*work.notes], work.run.trace
+    _add_costs(found, executable.compiled)
+    add_events(found, events_of(data, module, platform), runs, module, work.run)
+    return found
+
+
+def _add_costs(found: Profile, compiled: Any) -> None:
+    """XLA's own counts. Those of work take a loop's body once."""
+    costs, memory = compiled.cost_analysis() or {}, compiled.memory_analysis()
+    found.flops, found.bytes_accessed = (
+        costs[key] if costs.get(key, -1) >= 0 else None for key in ("flops", "bytes accessed")
+    )
+    if memory:
+        held = memory.argument_size_in_bytes + memory.output_size_in_bytes
+        found.peak_bytes = held + memory.temp_size_in_bytes - memory.alias_size_in_bytes
+
+
+def add_events(found: Profile, events: list[Event], runs: int, module: Module, run: Run) -> None:
+    graph, is_on_cpu = run.graph, found.device.startswith("cpu")
+    measured = measure(events, runs, module, graph, is_nested=is_on_cpu)
+    found.operations = [x.operation for x in measured]
+    found.unattributed_s = sum(x.seconds for x in found.operations if not x.nodes)
+    found.by_node = shares.by_node(measured)
+    found.shared_by_node = shares.by_node([x for x in measured if len(x.operation.nodes) > 1])
+    found.by_line = shares.by_line(measured, graph)
+    found.by_box = shares.by_box(measured, graph)
+    found.by_phase = shares.by_phase(measured, graph)
+    spans = spans_of(measured, graph)
+    found.spans = spans[:_MOST_SPANS]
+    if len(spans) > _MOST_SPANS:
+        found.notes.append(f"Its trace has the first {_MOST_SPANS:,} of {len(spans):,} events.")
+    if not events and module.count_events() and not is_on_cpu:
+        found.notes.append(
+            "The profiler saw no kernel. It needs NVIDIA's CUPTI library, leave to use the GPU's "
+            "performance counters, and no other profiler attached, such as Nsight."
+        )
+    elif found.operations_s > 2 * found.run_s > 1e-3:
+        found.notes.append(
+            f"The operations add up to {precise(found.operations_s)}, more than a run: they "
+            "overlap, or are so short that the profiler's own cost shows."
+        )

@@ -1,0 +1,113 @@
+"""Times each stage of a call apart, on one device or on several side by side."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+
+from ..execute.runs import Run
+from ..jaxpr.silencing import replaying
+from ..model.progress import Progress, silent
+from ..model.timings import Timing
+from ..pysource.sites import at_user
+from ..render.rows import Rows
+from ..render.timings import timings_text
+from ..runtime.device_choice import find_device
+from .executables import Executable, clocked, on_device, repeated
+from .work import NotTimeableError, Work, work_of
+
+Array = np.ndarray[Any, Any]
+
+
+def time_run(
+    run: Run,
+    devices: Any = None,
+    *,
+    nodes: Sequence[int] = (),
+    name: str = "",
+    progress: Progress = silent,
+) -> Rows[Timing]:
+    """One timing for each device, compared with the first. `nodes` choose a part of the run.
+
+    A device that fails leaves a note on the others. If all fail, the first error is raised.
+    """
+    chosen = _devices_of(devices, f"time({run.name})")
+    timings: list[Timing] = []
+    errors: list[NotTimeableError] = []
+    baseline: list[Array] = []
+    with replaying(run.x64):
+        progress("Gathering the arguments", None)
+        work = work_of(run, nodes, name)
+        for device in chosen:
+            try:
+                with on_device(work, device):
+                    timing, results = _time_on(device, work, progress)
+            except NotTimeableError as error:
+                errors.append(error)
+                continue
+            if timings:
+                timing.baseline = timings[0].device
+                timing.speed_up = timings[0].total_s / timing.total_s
+                timing.difference = max(map(_difference, baseline, results), default=0.0)
+            else:
+                baseline = results
+            timings.append(timing)
+            if run.log:
+                run.log.timings.append(timing)
+    if not timings:
+        raise errors[0]
+    timings[0].notes += map(str, errors)
+    return Rows(timings, timings_text)
+
+
+def _devices_of(devices: Any, asker: str) -> list[Any]:
+    if devices is None:
+        return [None]
+    listed = devices if isinstance(devices, list | tuple) else [devices]
+    if not listed:
+        raise ValueError(f'{at_user()}{asker} got no devices. Name some, such as ["cpu", "gpu"].')
+    return [*dict.fromkeys(find_device(device, asker) for device in listed)]
+
+
+def _time_on(device: Any, work: Work, progress: Progress) -> tuple[Timing, list[Array]]:
+    executable = Executable(work, device, progress)
+    label, copy_in = executable.label, partial(clocked, executable.transfer_in)
+    transfer_in = repeated(copy_in, f"Copying to {label}", progress, is_brief=True)
+    arrays = executable.transfer_in()
+    first_run_s, run = executable.time_runs(arrays, progress)
+    results: list[Array] = []
+
+    def copy_out() -> float:
+        """An array remembers its copy on the host, so each sample needs a run of its own."""
+        results.clear()
+        fresh = executable.run(arrays)
+        return clocked(lambda: results.extend(jax.device_get(fresh)))
+
+    transfer_out = repeated(copy_out, f"Copying from {label}", progress, is_brief=True)
+    timing = Timing(
+        work.name,
+        label,
+        executable.trace_s,
+        executable.compile_s,
+        first_run_s,
+        transfer_in,
+        run,
+        transfer_out,
+        bytes_in=sum(x.nbytes for x in work.arguments),
+        bytes_out=sum(x.nbytes for x in results),
+        notes=[*work.notes],
+        trace=work.run.trace,
+    )
+    return timing, results
+
+
+def _difference(a: Array, b: Array) -> float:
+    """The largest one. Two NaNs agree, and a NaN is infinitely far from a number."""
+    if not a.nbytes:
+        return 0.0
+    differs = (a != b) & ((a == a) | (b == b))
+    wide = np.complex128 if np.iscomplexobj(a) else np.float64
+    gaps = np.abs(a[differs].astype(wide) - b[differs].astype(wide))
+    return float(np.where(np.isnan(gaps), np.inf, gaps).max(initial=0.0))

@@ -1,0 +1,1 @@
+"""Tools beside the debugger. The core imports none of them."""

@@ -1,0 +1,53 @@
+"""A Ray actor that runs one task at a time. It imports JAX only once it has its environment."""
+
+import os
+import pickle
+import sys
+import warnings
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Job:
+    """What all the tasks of a sweep share."""
+
+    environment: dict[str, str]
+    import_path: list[str]
+    settings: bytes
+    parcel: bytes
+    """Of the `Work`."""
+
+
+class Worker:
+    def prepare(self, job: Job) -> None:
+        os.environ.update(job.environment)
+        sys.path[:0] = [x for x in job.import_path if x not in sys.path]
+        from ...runtime import settings
+        from .attempt import Attempt
+
+        # Before any array is opened, which would fix its precision and the devices.
+        settings.apply_to_process(pickle.loads(job.settings))
+        self._new_attempt = partial(Attempt, pickle.loads(job.parcel).open())
+        self._losses: list[float] = []
+        self._reset_options = partial(settings.apply_to_process, settings.current())
+
+    def run(self, parcel: Any) -> None:
+        self._reset_options()  # The last task may have changed them.
+        self._attempt = self._new_attempt(self._losses)
+        with warnings.catch_warnings(record=True) as caught:
+            self._attempt.run(parcel.open())
+        self._warnings = [(str(x.message), x.category, x.filename, x.lineno) for x in caught]
+
+    def losses(self, known: int) -> list[float]:
+        """Called while `run` is under way."""
+        return self._losses[known:]
+
+    def collect(self) -> tuple[Any, ...]:
+        from .parcels import pack
+
+        attempt, losses, self._losses = self._attempt, self._losses, []
+        del self._attempt
+        sys.stdout.flush()
+        return pack(attempt.result()), losses, self._warnings

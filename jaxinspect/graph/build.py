@@ -1,0 +1,266 @@
+"""Builds the plain `Graph` of a jaxpr."""
+
+import itertools
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from functools import cache, lru_cache
+from types import CodeType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..hooks.tags import Tag
+from ..jaxpr import jaxprs
+from ..jaxpr.digests import digest_of, digests_of
+from ..jaxpr.jaxprs import Equation, Equations, Literal, Var
+from ..model import Body, Call, Graph, Location, Node, Tensor, Value
+from ..model.collector import collector_paused
+from ..model.graph import Phase
+from ..pysource.frames import Owner, owner_of
+from ..pysource.sites import library_lines
+from ..pysource.stacks import Stack, Stacks
+from .calls import CallSites, CallTracker
+from .filing import Place, file_equations
+from .flow import mark_flow
+from .instances import name_instances
+from .pairing import Clues, pair
+from .params import Params, describe_params
+from .residuals import find_residuals
+from .roles import mark_accumulations, mark_residual_work
+from .tensors import tensor_of
+from .titles import body_name, title_of
+
+MAX_EQUATIONS = 1_000_000
+
+
+@dataclass(frozen=True)
+class _Context:
+    """What the equations of a body inherit from the equation that holds it."""
+
+    phase: Phase = "forward"
+    location: Location | None = None
+    stack: Stack | None = None
+    holder: Node | None = None
+    tags: tuple[Tag, ...] = ()
+    is_differentiated: bool = False
+    is_recomputed: bool = False
+
+
+class _Operation(NamedTuple):
+    """What a primitive and its parameters say, wherever they are used."""
+
+    params: Params
+    title: str
+    bodies: list[tuple[str, Any]]
+
+
+def build_graph(
+    name: str,
+    equations: Equations,
+    *,
+    arguments: dict[str, Tensor] | None = None,
+    outer: Sequence[CodeType] = (),
+    partial: bool = False,
+    wrt: Sequence[int] | None = None,
+    seeds: int = 0,
+    limit: int = MAX_EQUATIONS,
+) -> Graph:
+    """`arguments` say where the inputs lived, and `outer` is the code that led to the equations.
+
+    For a derivative, `wrt` are the differentiated inputs, and the last `seeds` inputs are its seed.
+    """
+    builder = _Builder(Stacks(outer), arguments or {}, limit)
+    with collector_paused():
+        body = builder.body(name, equations, _Context())
+        graph = Graph(name, body, builder.nodes, builder.dropped, partial, has_digests=True)
+        if any(node.phase == "backward" for node in graph.nodes):
+            _explain_gradient(graph, builder.clues, wrt, seeds)
+        name_instances(graph, builder.sites, equations.classes, builder.captured)
+    return graph
+
+
+def _explain_gradient(
+    graph: Graph, clues: list[Clues], wrt: Sequence[int] | None, seeds: int
+) -> None:
+    body, nodes = graph.body, graph.nodes
+    differentiated = {node.id for node in nodes if clues[node.id].is_differentiated}
+    mark_residual_work(body)
+    graph.inferred = pair(body, nodes, clues)
+    mark_flow(body, nodes, differentiated, None if wrt is None else {body.inputs[i] for i in wrt})
+    mark_accumulations(body, nodes)
+    in_rules = {x.id for x in nodes for tag in clues[x.id].path if tag.op == "custom_vjp_call"}
+    seed_values = set(body.inputs[len(body.inputs) - seeds :])
+    graph.residuals = find_residuals(body, nodes, differentiated, seed_values, in_rules)
+
+
+class _Builder:
+    def __init__(self, stacks: Stacks, arguments: dict[str, Tensor], limit: int) -> None:
+        self.nodes: list[Node] = []
+        self.clues: list[Clues] = []
+        self.sites: dict[Call, CallSites] = {}
+        self.captured: dict[Value, str] = {}
+        self.dropped = 0
+        self._arguments = arguments
+        self._limit = limit
+        self._stacks = stacks
+        self._ids = itertools.count()
+        self._library_lines = cache(lambda stack: library_lines(reversed(stack.sites)))
+        self._operations: dict[Hashable, _Operation] = {}
+        self._tensors: dict[int, tuple[Tensor, Any]] = {}
+
+    def body(self, name: str, equations: Equations, context: _Context) -> Body:
+        values = {var: self._input(var, equations.names.get(var, "")) for var in equations.invars}
+        inputs, constants = tuple(values.values()), []
+        digests = equations.digests
+        if equations.consts:
+            digests = digests_of(equations.constvars, equations.consts)
+
+        def read(atom: Var) -> Value:
+            if type(atom) is Literal:
+                text, digest = _spell_literal(atom)
+                return Value(next(self._ids), self._tensor(atom.aval), "", text, digest=digest)
+            if atom not in values:
+                digest = digests.get(atom, "")
+                values[atom] = Value(next(self._ids), self._tensor(atom.aval), digest=digest)
+                constants.append(values[atom])
+                if atom in equations.captured:
+                    self.captured[values[atom]] = equations.captured[atom]
+            return values[atom]
+
+        nodes: list[Node] = []
+        tracker = CallTracker(self.sites)
+        places = file_equations(equations.eqns, self._stacks, context.stack, context.phase)
+        for eqn, place in zip(equations.eqns, places, strict=True):
+            if len(self.nodes) >= self._limit:
+                self.dropped += len(equations.eqns) - len(nodes)
+                break
+            operands, results, number = tuple(map(read, eqn.invars)), [], len(self.nodes)
+            for var in eqn.outvars:
+                value = values[var] = Value(
+                    next(self._ids), self._tensor(var.aval), "", None, number
+                )
+                results.append(value)
+            nodes.append(self._node(eqn, operands, tuple(results), tracker, place, context))
+
+        if equations.outvars is None or len(nodes) < len(equations.eqns):
+            return Body(name, inputs, tuple(constants), nodes, _unconsumed(nodes))
+        outputs = tuple(map(read, equations.outvars))
+        return Body(name, inputs, tuple(constants), nodes, outputs, tuple(equations.output_names))
+
+    def _input(self, var: Var, name: str) -> Value:
+        tensor, given = self._tensor(var.aval), self._arguments.get(name)
+        is_given = given is not None and (given.shape, given.dtype) == (tensor.shape, tensor.dtype)
+        return Value(next(self._ids), given if given and is_given else tensor, name)
+
+    def _tensor(self, aval: Any) -> Tensor:
+        """By identity, as abstract values are mostly shared, and slow to hash."""
+        known = self._tensors.get(id(aval))
+        if known is None:
+            known = self._tensors[id(aval)] = tensor_of(aval), aval
+        return known[0]
+
+    def _node(
+        self,
+        eqn: Equation,
+        inputs: tuple[Value, ...],
+        outputs: tuple[Value, ...],
+        tracker: CallTracker,
+        place: Place,
+        context: _Context,
+    ) -> Node:
+        number, op, stack = len(self.nodes), eqn.primitive.name, place.own_stack
+        phase, marks = place.phase, place.marks
+        scopes = marks.scopes
+        (params, safe_params, digest), title, bodies = self._operation(eqn)
+        is_reversed = phase == "backward" and "rematted_computation" not in scopes
+        call = tracker.advance(place, eqn, title or op, is_reversed)
+        location = _nearer_to_user(stack.location, context.location)
+        node = Node(number, op, inputs, outputs, params, location, call, scopes, phase, None, title)
+        node.safe_params, node.digest = safe_params, digest
+        node.library_lines = self._library_lines(stack)
+        is_users = stack.location and owner_of(stack.location.file) is Owner.USER
+        if context.holder and not is_users:  # The user's line is further out.
+            node.library_lines += context.holder.library_lines
+        self.nodes.append(node)
+        is_differentiated = context.is_differentiated or marks.is_differentiated
+        path = context.tags + marks.tags
+        self.clues.append(Clues(marks.tags, path, stack, context.holder, is_differentiated))
+        if phase == "backward" and (context.is_recomputed or not is_reversed):
+            node.role = "recomputed"
+        if bodies:
+            inner = _Context(phase, location, stack, node, path, is_differentiated, bool(node.role))
+            node.bodies = tuple(
+                self._inner_body(node, eqn, index, *body, inner)
+                for index, body in enumerate(bodies)
+            )
+        return node
+
+    def _inner_body(
+        self, node: Node, eqn: Equation, index: int, key: str, jaxpr: Any, context: _Context
+    ) -> Body:
+        body = self.body(body_name(node, key, index), _named(node, eqn, key, jaxpr), context)
+        start, length = jaxprs.carry_of(eqn, key)
+        body.carries = tuple(zip(body.outputs, body.inputs[start : start + length], strict=False))
+        return body
+
+    def _operation(self, eqn: Equation) -> _Operation:
+        try:
+            known = self._operations.get(key := (eqn.primitive, *eqn.params.items()))
+        except TypeError:  # JAX asks for hashable parameters, but not of every primitive.
+            return _operation_of(eqn)
+        if known is None:
+            known = self._operations[key] = _operation_of(eqn)
+        return known
+
+
+def _operation_of(eqn: Equation) -> _Operation:
+    bodies = jaxprs.bodies_of(eqn)
+    params = describe_params(eqn.primitive.name, eqn.params, bool(bodies))
+    return _Operation(params, title_of(eqn, bodies), bodies)
+
+
+def _spell_literal(atom: Var) -> tuple[str, str]:
+    """Its text, and what tells it from others with that text."""
+    value = atom.val
+    if getattr(value, "shape", ()) != ():
+        return f"{tensor_of(atom.aval)}(…)", digest_of(value)
+    try:
+        number = value.item() if hasattr(value, "item") else value
+    except (TypeError, ValueError):
+        return str(tensor_of(atom.aval)), digest_of(value)
+    if isinstance(number, float):
+        return _spell_float(float.__repr__(number), getattr(atom.aval, "dtype", float))
+    # JAX's own subclasses of these print with their dtype.
+    kind = next((x for x in (bool, int, complex) if isinstance(number, x)), str)
+    return str(kind(number)), ""
+
+
+@lru_cache(maxsize=4096)
+def _spell_float(digits: str, dtype: Any) -> tuple[str, str]:
+    text = repr(float(f"{float(digits):.7g}"))
+    with np.errstate(over="ignore"):
+        rounded, exact = (str(np.array(float(x)).astype(dtype)) for x in (text, digits))
+    return text, "" if rounded == exact else exact
+
+
+def _unconsumed(nodes: list[Node]) -> tuple[Value, ...]:
+    consumed = {value for node in nodes for value in node.inputs}
+    return tuple(value for node in nodes for value in node.outputs if value not in consumed)
+
+
+def _nearer_to_user(own: Location | None, inherited: Location | None) -> Location | None:
+    if own is None or inherited is None or owner_of(own.file) is Owner.USER:
+        return own or inherited
+    return inherited if owner_of(inherited.file) is Owner.USER else own
+
+
+def _named(node: Node, eqn: Equation, key: str, jaxpr: Any) -> Equations:
+    """A body's equations. An input that is passed straight down keeps its pytree path."""
+    equations = jaxprs.equations_of(jaxpr)
+    operands = node.inputs
+    if node.op == "while" and key == "cond_jaxpr":
+        tested = eqn.params["cond_nconsts"]
+        operands = operands[:tested] + operands[tested + eqn.params["body_nconsts"] :]
+    passed = zip(reversed(equations.invars), reversed(operands), strict=False)
+    equations.names = {**equations.names, **{var: x.name for var, x in passed if x.name}}
+    return equations

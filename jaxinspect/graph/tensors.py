@@ -1,0 +1,53 @@
+"""Describes JAX's abstract values and shardings as plain data."""
+
+import math
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
+
+import jax
+
+from ..jaxpr.jaxprs import aval_of
+from ..model import Sharding, Tensor
+
+
+@lru_cache(maxsize=4096)
+def tensor_of(aval: Any) -> Tensor:
+    if not (hasattr(aval, "shape") and hasattr(aval, "dtype")):
+        return Tensor((), type(aval).__name__.removeprefix("Abstract").lower(), 0)
+    shape = tuple(size if isinstance(size, int) else str(size) for size in aval.shape)
+    count = math.prod(size if isinstance(size, int) else 0 for size in shape)
+    dtype = "float0" if aval.dtype == jax.dtypes.float0 else str(aval.dtype)
+    spec = getattr(getattr(aval, "sharding", None), "spec", ())
+    sharding = sharding_of(aval.sharding) if any(axis is not None for axis in spec) else None
+    weak = bool(getattr(aval, "weak_type", False))
+    return Tensor(shape, dtype, count * getattr(aval.dtype, "itemsize", 0), weak, sharding)
+
+
+def tensor_of_value(value: Any) -> Tensor | None:
+    """The type of an array, with the devices that hold it. None when JAX cannot trace `value`."""
+    if isinstance(value, jax.core.Tracer):
+        return tensor_of(value.aval)
+    if (aval := aval_of(value)) is None:
+        return None
+    tensor = tensor_of(aval)
+    return placed(tensor, value.sharding) if isinstance(value, jax.Array) else tensor
+
+
+@lru_cache(maxsize=4096)
+def placed(tensor: Tensor, sharding: Any) -> Tensor:
+    return tensor if sharding is None else replace(tensor, sharding=sharding_of(sharding))
+
+
+def sharding_of(sharding: Any) -> Sharding:
+    if isinstance(sharding, jax.sharding.NamedSharding):
+        sizes = sharding.mesh.shape
+        axes = [
+            (x,) if isinstance(x, str) else x if isinstance(x, tuple) else () for x in sharding.spec
+        ]
+        parts = tuple(math.prod(sizes[name] for name in names) for names in axes)
+        mesh = ", ".join(f"{name}={size}" for name, size in sizes.items())
+        spec = ", ".join(map(repr, sharding.spec))
+        return Sharding(f"P({spec}) over mesh({mesh})", parts if math.prod(parts) > 1 else ())
+    devices = sorted(sharding.device_set, key=lambda device: device.id)
+    return Sharding(", ".join(f"{device.platform}:{device.id}" for device in devices))

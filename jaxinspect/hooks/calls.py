@@ -1,0 +1,112 @@
+"""The flat arrays that a call takes and gives."""
+
+import sys
+from collections.abc import Callable, Sequence
+from functools import cache
+from itertools import takewhile
+from typing import Any
+
+import jax
+import numpy as np
+from jax._src import config, core, pjit, source_info_util, tree_util
+from jax._src.state.types import AbstractRef
+
+from ..pysource.frames import is_jax, locals_of, outward
+from ..pysource.peeking import peek
+from . import hub, scopes
+from .origins import INTERPRETERS
+
+flatten = tree_util.default_registry.flatten
+_RESULT_NAMES = ("ans", "out_primals", "aux", "auxs", "outs", "out_tracers")
+
+
+def flattener(jitted: Any, args: Any, kwargs: Any) -> Callable[[Any, Any], Sequence[Any]] | None:
+    """Takes calls like this one to their traced leaves. None if `args` are those already."""
+    info = jitted._jit_info
+    numbers, names = info.static_argnums, info.static_argnames
+    if not (kwargs or numbers) and tree_util.all_leaves(args):
+        return None
+
+    def leaves(args: Any, kwargs: Any) -> Sequence[Any]:
+        if numbers:
+            static = {number % len(args) for number in numbers if -len(args) <= number < len(args)}
+            args = [arg for index, arg in enumerate(args) if index not in static]
+        if kwargs:
+            args = args, {name: value for name, value in kwargs.items() if name not in names}
+        return list(flatten(args)[0])
+
+    return leaves
+
+
+def result_structure(function: Any, jit_info: Any, args: Any, kwargs: Any) -> Any | None:
+    """The pytree that a call of a jitted function returns, if JAX has it without tracing."""
+    try:
+        with scopes.cached_only():
+            return hub.quietly(pjit._infer_params, function, jit_info, args, kwargs)[0].out_tree
+    except scopes.WouldTraceError:
+        return None
+
+
+def is_ref(value: Any) -> bool:
+    """Whether it is a mutable array."""
+    return is_ref_type(peek(value, "aval"))
+
+
+def is_ref_type(aval: Any) -> bool:
+    return isinstance(aval, AbstractRef)
+
+
+@cache
+def is_inexact(dtype: Any) -> bool:
+    return bool(jax.dtypes.issubdtype(dtype, np.inexact))
+
+
+def is_bare_primitive(jitted: Any) -> bool:
+    """Whether this is how JAX runs one primitive, which the tape has seen already."""
+    return bool(peek(jitted._fun, "_apply_primitive"))
+
+
+def returned_by_closing_scope() -> list[Any]:
+    """The arrays under the tracers that a function has just returned to `grad`, `vmap` or `jvp`."""
+    frames = outward(sys._getframe(1))
+    opener = next((x for x in frames if x.f_code.co_name in (*INTERPRETERS, "run_backward")), None)
+    found = dict(locals_of(opener)) if opener else {}
+    if any(
+        x.f_code.co_name in ("grad_f", "grad_f_aux") for x in takewhile(is_jax, outward(opener))
+    ):
+        found.pop("out_primals", None)  # Unlike `value_and_grad`, `grad` drops the value.
+    pending, arrays = [found[name] for name in _RESULT_NAMES if name in found], []
+    while pending:
+        value = pending.pop()
+        if isinstance(value, core.Tracer):
+            pending += [getattr(value, x) for x in ("primal", "tangent", "val") if x in dir(value)]
+        elif isinstance(value, list | tuple):
+            pending += value
+        elif hasattr(type(value), "unflatten"):  # JAX's own flat tree.
+            pending += peek(value, "vals", ())
+        elif hasattr(type(value), "is_deleted"):
+            arrays.append(value)
+    return [*{id(x): x for x in reversed(arrays)}.values()]
+
+
+def lanes_of_opening_scope() -> int | None:
+    """The size of the axis that the `vmap` which is just beginning maps over."""
+    opener = next((x for x in outward(sys._getframe(1)) if x.f_code.co_name in INTERPRETERS), None)
+    size = getattr(locals_of(opener).get("axis_data"), "size", None) if opener else None
+    return size if isinstance(size, int) else None
+
+
+def is_batched(eqn: Any) -> bool:
+    parts = eqn.source_info.name_stack.stack
+    return any(type(x) is source_info_util.Transform and x.name == "vmap" for x in parts)
+
+
+def host_view(array: Any) -> Any | None:
+    """None for an array whose computation failed, or that lies on other hosts too."""
+    try:
+        if getattr(array, "platform", str)() in ("cpu", ""):
+            return np.asarray(array)
+        with config.transfer_guard("allow"):
+            return np.asarray(array)
+    except RuntimeError:
+        return None

@@ -1,0 +1,223 @@
+"""Tells, from JAX's own frames, which transformation opens a trace, and of which function.
+
+JAX also opens traces to rewrite jaxprs that it already has. No Python function of anyone else's
+runs in those, so they have no origin.
+"""
+
+from dataclasses import dataclass
+from itertools import takewhile
+from types import FrameType
+from typing import Any
+
+from ..pysource.frames import Owner, is_jax, locals_of, outward, owner_of, starts_staging
+from ..pysource.functions import (
+    Invocation,
+    code_of,
+    is_called_by_user,
+    is_jitted_by_jax,
+    library_invocation,
+    name_of,
+    owner_of_function,
+)
+
+STAGERS = {"trace_to_jaxpr", "trace_to_jaxpr_nocache", "trace_to_jaxpr_dynamic"}
+INTERPRETERS = {
+    "direct_linearize",
+    "linearize",
+    "jvp",
+    "jvp_subtrace",
+    "_batch_inner",
+    "_run_shmap",
+}
+
+_ENTRY_POINTS = {
+    ("api.py", "value_and_grad_f"): "grad",
+    ("api.py", "vjp"): "vjp",
+    ("api.py", "_vjp"): "vjp",
+    ("api.py", "linearize"): "linearize",
+    ("api.py", "jvp"): "jvp",
+    ("api.py", "_jvp"): "jvp",
+    ("api.py", "vmap_f"): "vmap",
+}
+_KINDS_BY_CALLER = {
+    "scan": "scan",
+    "while_loop": "while",
+    "cond": "cond",
+    "_cond": "cond",
+    "switch": "cond",
+    "fun_remat": "remat",
+}
+# These trace a function from inside `bind`, where everything else only rewrites jaxprs.
+_KINDS_INSIDE_BIND = {
+    "_shard_map_staging": "shard_map",
+    "process_custom_jvp_call": "custom_jvp",
+    "process_custom_vjp_call": "custom_vjp",
+}
+# An unrecognised trace for one of these is a rewrite. Any other is a kind of its own.
+_ACCOUNTED_FOR = (
+    "jit",
+    "scan",
+    "while",
+    "fori",
+    "cond",
+    "switch",
+    "checkpoint",
+    "custom_",
+    "shard_map",
+)
+_JIT_FRONTS = {
+    "eval_shape": "eval_shape",
+    "jit_eval_shape": "eval_shape",
+    "make_jaxpr_f": "make_jaxpr",
+    "_stage_subcall": "accelerate",
+}
+_REWRITERS = ("eval_jaxpr", "backward_pass", "jaxpr_subcomp", "lower_jaxpr", "_resolve_and_lower")
+
+
+@dataclass
+class Origin:
+    """Why a function is being traced. It holds the arguments, so it must not outlive the call."""
+
+    kind: str
+    name: str
+    is_users: bool
+    function: Any
+    """The object that JAX's caches are keyed on."""
+    call: Invocation | None = None
+    """The call in the user's terms, where the arguments are known."""
+    jit_call: Invocation | None = None
+    """The call as `jax.jit` received it. A library's wrapper makes it differ from `call`."""
+    is_hosted: bool = False
+    """Whether the function is a library's, such as a solver, even if the user called it."""
+
+
+def of_staging(opener: FrameType, debug_info: Any) -> Origin | None:
+    """The origin of a trace that builds a jaxpr of its own."""
+    callers = _jax_callers(opener)
+    names = [frame.f_code.co_name for frame in callers]
+    if "_infer_params" in names:
+        frame = callers[names.index("_infer_params")]
+        found = locals_of(frame)
+        call = jit_invocation(found["fun"], found["ji"], found["args"], found["kwargs"])
+        return of_jit(call, frame)
+    if any(name.startswith(_REWRITERS) for name in names):
+        return None
+    caller = next((name for name in names if name != "wrapper"), "")
+    kind = _KINDS_INSIDE_BIND.get(caller)
+    if kind == "shard_map":
+        return _of_shard_map(opener, "fun")
+    if kind is None and any(name.startswith(("bind", "process_")) for name in names):
+        return None
+    kind = kind or next((_KINDS_BY_CALLER[x] for x in names if x in _KINDS_BY_CALLER), None)
+    if kind is None and (debug_info.traced_for.startswith(_ACCOUNTED_FOR) or _is_rewriting(opener)):
+        return None
+    is_users = owner_of(debug_info.func_filename or __file__) is Owner.USER
+    function = locals_of(opener)["fun"]
+    if not is_users and kind and owner_of_function(function) is Owner.USER:  # As in `lax.map`.
+        return Origin(kind, name_of(function), True, function)
+    return Origin(kind or debug_info.traced_for, debug_info.func_name, is_users, function)
+
+
+def _is_rewriting(opener: FrameType) -> bool:
+    """Whether JAX is working on a jaxpr, however many traces of its own it has opened since.
+
+    A copy of a jaxpr keeps the name of the user's function, which does not run again.
+    """
+    callers = takewhile(is_jax, outward(opener.f_back))
+    return any(frame.f_code.co_name.startswith(_REWRITERS) for frame in callers)
+
+
+def jit_invocation(function: Any, jit_info: Any, args: Any, kwargs: Any) -> Invocation:
+    statics = jit_info.static_argnums, jit_info.static_argnames
+    return Invocation(function, tuple(args), dict(kwargs), *statics)
+
+
+def of_jit(call: Invocation, frame: FrameType) -> Origin:
+    """`frame` is the innermost frame of the call, JAX's or ours."""
+    kind, entry = "jit", frame
+    for caller in _jax_callers(frame):
+        if caller.f_code.co_name in _JIT_FRONTS:
+            kind, entry = _JIT_FRONTS[caller.f_code.co_name], caller
+        elif caller.f_code.co_name in ("_infer_params_hook", "jit_trace", "jit_lower", "post_hook"):
+            entry = caller
+    origin = _attribute(kind, call, entry)
+    origin.jit_call = call
+    if kind == "jit" and origin.is_users and owner_of_function(call.function) is Owner.JAX:
+        origin.is_users = not is_jitted_by_jax(call.function)
+    return origin
+
+
+def of_running_jit(frame: FrameType) -> Origin | None:
+    """The origin of the jitted call that JAX is serving from Python, if `frame` is part of one."""
+    for caller in _jax_callers(frame):
+        if caller.f_code.co_name == "cache_miss" and "jit_info" in (found := locals_of(caller)):
+            call = jit_invocation(found["fun"], found["jit_info"], found["args"], found["kwargs"])
+            return of_jit(call, caller)
+    return None
+
+
+def is_dispatching(frame: FrameType) -> bool:
+    """Whether the lookup that `frame` is part of leads to a run, unlike `lower` or `trace`."""
+    return any(caller.f_code.co_name == "cache_miss" for caller in _jax_callers(frame))
+
+
+def of_interpreter(opener: FrameType, trace: Any) -> Origin | None:
+    """The origin of a trace that passes its operations on, such as that of `grad` or `vmap`."""
+    if opener.f_code.co_name == "_run_shmap":
+        return _of_shard_map(opener, "f")
+    if opener.f_code.co_name == "_batch_inner" and locals_of(opener).get("trace") is not trace:
+        return None  # It first steps into its parent's trace.
+    entry = None
+    for frame in _jax_callers(opener):
+        if frame.f_code.co_name.startswith(("bind", *_REWRITERS)):
+            break
+        if kind := _ENTRY_POINTS.get((_file_name(frame), frame.f_code.co_name)):
+            entry = kind, frame  # The outermost counts: `grad` calls `vjp`.
+    if entry is None:
+        return None
+    found = locals_of(entry[1])
+    args = found.get("args", found.get("primals", ()))
+    call = Invocation(found["fun"], tuple(args), dict(found.get("kwargs", {})))
+    return _attribute(entry[0], call, entry[1])
+
+
+def _of_shard_map(opener: FrameType, variable: str) -> Origin | None:
+    """Under `grad`, one call of `shard_map` opens several traces. Only one runs the function."""
+    for frame in _jax_callers(opener, across_interpreters=True):
+        if (_file_name(frame), frame.f_code.co_name) == ("shard_map.py", "wrapped"):
+            found = locals_of(frame)
+            if code_of(locals_of(opener)[variable]) is code_of(found["f"]):
+                return _attribute("shard_map", Invocation(found["f"], tuple(found["args"])), frame)
+            break
+    return None
+
+
+def _attribute(kind: str, call: Invocation, entry: FrameType) -> Origin:
+    """Decide whose trace this is, and find the call in the user's terms."""
+    function, owner = call.function, owner_of_function(call.function)
+    is_direct = is_called_by_user(entry)
+    if owner is not Owner.JAX and not is_direct and (outer := library_invocation(entry)):
+        is_same = name_of(outer[0].function) == name_of(function)
+        if owner is Owner.LIBRARY or is_same:
+            call, is_direct = outer
+            owner = owner_of_function(call.function)
+    is_users, is_hosted = is_direct or owner is Owner.USER, owner is Owner.LIBRARY
+    return Origin(kind, name_of(call.function), is_users, function, call, is_hosted=is_hosted)
+
+
+def _jax_callers(frame: FrameType, across_interpreters: bool = False) -> list[FrameType]:
+    """The frames above `frame`, up to the first that is not JAX's or that opens another trace."""
+    callers = []
+    for caller in outward(frame.f_back):
+        code = caller.f_code
+        opens = code.co_name in INTERPRETERS and _file_name(caller) != "api.py"
+        if code.co_name == "linearize" and frame.f_code.co_name == "direct_linearize":
+            opens = False
+        if not is_jax(caller) or starts_staging(code) or (opens and not across_interpreters):
+            break
+        callers.append(caller)
+    return callers
+
+
+def _file_name(frame: FrameType) -> str:
+    return frame.f_code.co_filename.replace("\\", "/").rpartition("/")[2]

@@ -1,0 +1,216 @@
+"""Hears each call of a `custom_jvp` or `custom_vjp` function that is being differentiated.
+
+Event: `rule_called(call)`, before the rule runs. A listener that wants the rule written down calls
+`call.keep()`, and may hold what that returns.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+from jax._src import core, linear_util
+from jax._src.interpreters import ad, batching
+from jax._src.interpreters import partial_eval as pe
+
+from ..jaxpr.jaxprs import Equation, Var
+from ..jaxpr.staged import Staged
+from . import hub
+from .differentiation import primal_of
+from .transcripts import Transcript, variable_for
+
+
+@dataclass(eq=False)
+class Source:
+    """Where an operand's real value is: at hand, or in the jaxpr that was being built."""
+
+    array: Any = None
+    var: Var | None = None
+    readers: list[tuple[Any, str, int]] = field(default_factory=list)
+    """The traceback, operation and operand position of equations that read `var`."""
+    lane_axes: tuple[int, ...] = ()
+    """The axes that `vmap` has added, the innermost map's first."""
+
+    def position_in(self, eqn: Equation) -> int | None:
+        """JAX makes new variables when it rewrites a jaxpr, but keeps the tracebacks."""
+        for position, atom in enumerate(eqn.invars):
+            if atom is self.var:
+                return position
+        for traceback, op, position in self.readers:
+            is_same = eqn.source_info.traceback is traceback and eqn.primitive.name == op
+            if is_same and self.var and position < len(eqn.invars):
+                aval = eqn.invars[position].aval
+                if (aval.shape, aval.dtype) == (self.var.aval.shape, self.var.aval.dtype):
+                    return position
+        return None
+
+
+@dataclass(eq=False)
+class Rule:
+    """A function and its rule, as one run of equations. A symbolic zero's variable is None."""
+
+    is_reverse: bool
+    operands: list[Var]
+    varied: list[int]
+    """The positions of the operands that are being differentiated."""
+    transcript: Transcript = field(default_factory=Transcript)
+    sources: dict[Var, Source] = field(default_factory=dict)
+    results: list[Var] = field(default_factory=list)
+    seeds: list[Var | None] = field(default_factory=list)
+    """A tangent for each operand, or a cotangent for each result."""
+    derivatives: list[Var | None] | None = None
+    """A tangent for each result, or a cotangent for each operand. None until the rule has run."""
+
+
+@dataclass
+class RuleCall:
+    """It holds the operands, so it must not outlive the call."""
+
+    body: Any
+    """The function as JAX has wrapped it."""
+    function: Any
+    rule: Any
+    """The debug info of each."""
+    is_reverse: bool
+    operands: list[Any]
+    varied: list[int]
+    kept: Rule | None = None
+
+    @property
+    def is_custom_gradient(self) -> bool:
+        """Then JAX has written the rule, around a function of the user's."""
+        return self.is_reverse and str(self.rule.func_filename).endswith("custom_derivatives.py")
+
+    def keep(self) -> Rule:
+        operands = [*map(variable_for, self.operands)]
+        self.kept = self.kept or Rule(self.is_reverse, operands, self.varied)
+        return self.kept
+
+
+class _Overheard(linear_util.WrappedFun):
+    """Equal to the function that it copies, so that JAX's caches cannot tell them apart."""
+
+    __slots__ = ("call",)
+
+    def __init__(self, function: Any, call: Callable[..., Any]) -> None:
+        for name in linear_util.WrappedFun.__slots__:
+            setattr(self, name, getattr(function, name))
+        self.call = call
+
+    def call_wrapped(self, *args: Any, **kwargs: Any) -> Any:
+        return self.call(*args, **kwargs)
+
+
+def install(undo: ExitStack) -> None:
+    for trace in (ad.LinearizeTrace, ad.JVPTrace):
+        hub.patch(undo, trace, "process_custom_jvp_call", _hearing)
+        hub.patch(undo, trace, "process_custom_vjp_call", _hearing)
+
+
+def _hearing(original: Any) -> Any:
+    def process_rule(trace: Any, primitive: Any, function: Any, *rest: Any, **options: Any) -> Any:
+        heard = hub.guarded(_announce, trace, function, rest, options) or rest
+        return original(trace, primitive, function, *heard, **options)
+
+    return process_rule
+
+
+def _announce(trace: Any, function: Any, rest: Any, options: Any) -> tuple[Any, ...] | None:
+    *rules, tracers = rest
+    primals = [primal_of(x, id(trace)) for x in tracers]
+    varied = [i for i, x in enumerate(primals) if x is not None]
+    varied = [i for i in varied if type(tracers[i].tangent) is not ad.Zero]
+    if not (varied and hub.listeners()):
+        return None
+    operands = [x if primal is None else primal for x, primal in zip(tracers, primals, strict=True)]
+    call = RuleCall(
+        function, function.debug_info, rules[-1].debug_info, len(rules) == 2, operands, varied
+    )
+    hub.emit("rule_called", call)
+    if (rule := call.kept) is None:
+        return None
+    # With one array in two places, it is unknown which of them an operation reads.
+    others = [id(x) for x in operands]
+    rule.transcript.is_whole &= all(others.count(id(operands[i])) == 1 for i in varied)
+    if not rule.is_reverse:
+        return _Overheard(rules[0], _forward_mode(rule, rules[0])), tracers
+    forward, backward = _reverse_mode(rule, rules[0], rules[1], options["out_trees"])
+    return _Overheard(rules[0], forward), _Overheard(rules[1], backward), tracers
+
+
+def _forward_mode(rule: Rule, jvp: Any) -> Callable[..., Any]:
+    def run(*args: Any) -> Any:
+        rule.seeds = [*map(variable_for, args[len(rule.operands) :])]
+        results, atoms = _run(rule, jvp, args, [*rule.operands, *rule.seeds])
+        rule.results, rule.derivatives = atoms[: len(atoms) // 2], atoms[len(atoms) // 2 :]
+        return results
+
+    return run
+
+
+def _reverse_mode(rule: Rule, fwd: Any, bwd: Any, trees: Any) -> tuple[Any, Any]:
+    saved: list[Var] = []
+
+    def forward(*args: Any) -> Any:  # Each operand is followed by a flag.
+        results, atoms = _run(rule, fwd, args, [x for var in rule.operands for x in (var, None)])
+        passed = trees()[2]
+        made = iter(atoms)
+        saved[:] = [next(made, None) if x is None else rule.operands[x] for x in passed]
+        rule.results = [*made]
+        return results
+
+    def backward(*args: Any) -> Any:
+        seeds = args[len(saved) :]
+        if rule.derivatives is not None or not hub.listeners() or len(seeds) != len(rule.results):
+            return bwd.call_wrapped(*args)
+        rule.seeds = [*map(variable_for, seeds)]
+        rule.transcript.is_whole &= len({*map(id, seeds)}) == len(seeds)
+        results, rule.derivatives = _run(rule, bwd, args, [*saved, *rule.seeds])
+        rule.transcript.is_whole &= len(rule.derivatives) == len(rule.operands)
+        return results
+
+    return forward, backward
+
+
+def _run(rule: Rule, function: Any, args: Sequence[Any], atoms: Sequence[Any]) -> Any:
+    given = {var: x for var, x in zip(atoms, args, strict=True) if var}
+    given = {var: x for var, x in given.items() if var in (*rule.operands, *rule.seeds)}
+    starts = {id(frame): len(frame.tracing_eqns) for frame in map(_frame, given.values()) if frame}
+    try:
+        return rule.transcript.run(function.call_wrapped, args, atoms)
+    finally:
+        captured = rule.transcript.captured
+        for var, value in (given | captured).items():
+            if var not in rule.sources:
+                rule.sources[var] = hub.guarded(_source_of, value, starts) or Source()
+        captured.clear()
+
+
+def _peeled(value: Any) -> tuple[Any, tuple[int, ...]]:
+    axes = []
+    while isinstance(value, batching.BatchTracer):
+        axes += [] if value.batch_dim is None else [value.batch_dim]
+        value = value.val
+    return value, tuple(axes)
+
+
+def _frame(value: Any) -> Any | None:
+    value = _peeled(value)[0]
+    return value._trace.frame if isinstance(value, pe.DynamicJaxprTracer) else None
+
+
+def _source_of(value: Any, starts: dict[int, int]) -> Source:
+    value, axes = _peeled(value)
+    if not isinstance(value, core.Tracer):
+        return Source(value, lane_axes=axes)
+    if (frame := _frame(value)) is None:
+        return Source()
+    if isinstance(value.val, core.Literal):
+        return Source(value.val.val, lane_axes=axes)
+    readers = [
+        (eqn.source_info.traceback, eqn.primitive.name, position)
+        for eqn in Staged(frame, starts.get(id(frame), len(frame.tracing_eqns)))
+        for position, atom in enumerate(eqn.invars)
+        if atom is value.val
+    ]
+    return Source(None, value.val, readers, axes)

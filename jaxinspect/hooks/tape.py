@@ -1,0 +1,171 @@
+"""Writes down the operations of a transformation that runs outside any jit.
+
+An eager `jax.grad` or `jax.vmap` makes no jaxpr, and tracing the function again to get one would
+repeat its side effects. So the operations are noted as they run. Arrays are held only weakly.
+
+Event: `operated(primitive, args, params, results)`, for each operation that runs from Python and
+is not part of another, on a tape or not.
+"""
+
+import threading
+import weakref
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from typing import Any
+
+import jax
+import numpy as np
+from jax._src import core, pjit, shard_map, source_info_util
+
+from ..jaxpr.digests import digest_of
+from ..jaxpr.jaxprs import Equation, Var, open_jaxpr
+from . import hub
+
+_MOST_HASHED_BYTES = 16 * 2**20
+"""Hashing makes the program wait, and copies an array from its device."""
+JIT = pjit.jit_p
+current_source = source_info_util.current
+
+
+class Tape:
+    def __init__(self) -> None:
+        self.eqns: list[Equation] = []
+        self.room = 0
+        """How many equations it may hold. Any more are only counted."""
+        self.dropped = 0
+        self.digests: dict[Var, str] = {}
+        """Of the arrays that no equation made, and that are no input."""
+        self._vars: dict[int, tuple[weakref.ref[Any], Var]] = {}
+        self._on_host: list[tuple[weakref.ref[Any], Var]] = []
+
+    def expect_copies(self, argument: Any) -> None:
+        """Each operation on a NumPy argument gets a new copy or view of it from JAX."""
+        if isinstance(argument, np.ndarray) and argument.shape:
+            self._on_host.append((weakref.ref(argument), self.atom(argument)))
+
+    def _original_of(self, value: Any) -> Var | None:
+        if not self._on_host or isinstance(value, jax.Array):
+            return None
+        copy = np.asarray(value)
+        for reference, var in self._on_host:
+            original, aval = reference(), var.aval
+            if original is None or (aval.shape, aval.dtype) != (copy.shape, copy.dtype):
+                continue
+            if np.asarray(original, aval.dtype).tobytes() == copy.tobytes():
+                return var
+        return None
+
+    def atom(self, value: Any) -> Var:
+        known = self._vars.get(id(value))
+        if known and known[0]() is value:
+            return known[1]
+        aval = core.shaped_abstractify(value)
+        is_on_host = not (isinstance(value, core.Tracer) or hasattr(value, "sharding"))
+        if is_on_host and getattr(aval, "shape", None) == ():
+            return core.Literal(value, aval)
+        return self._name(value, core.Var(aval))
+
+    def _operand(self, value: Any) -> Var:
+        known = self._vars.get(id(value))
+        if not (known and known[0]() is value) and (original := self._original_of(value)):
+            return original
+        atom = self.atom(value)
+        is_new = type(atom) is not core.Literal and not (known and known[1] is atom)
+        if is_new and getattr(value, "nbytes", 0) <= _MOST_HASHED_BYTES:
+            self.digests[atom] = digest_of(value)
+        return atom
+
+    def add(
+        self,
+        primitive: Any,
+        args: Sequence[Any],
+        params: Any,
+        results: Sequence[Any],
+        source: Any = None,
+    ) -> None:
+        if len(self.eqns) >= self.room:
+            self.dropped += 1
+            return
+        inputs = [self._operand(arg) for arg in args]
+        source = source or current_source()
+        if primitive is JIT and _is_inlined(params["inline"]):
+            outputs = self._inline(open_jaxpr(params["jaxpr"]), inputs, source)
+        else:
+            outputs = [core.Var(core.shaped_abstractify(result)) for result in results]
+            self._append(primitive, inputs, outputs, params, source)
+        for result, var in zip(results, outputs, strict=True):
+            self._name(result, var)
+
+    def _inline(self, jaxpr: Any, inputs: list[Var], source: Any) -> list[Var]:
+        """Open a `jnp` function in place, as JAX does when it stages one."""
+        renamed = dict(zip(jaxpr.invars, inputs, strict=True))
+
+        def rename(var: Var) -> Var:
+            if isinstance(var, core.Literal):
+                return var
+            return renamed.get(var) or renamed.setdefault(var, core.Var(var.aval))
+
+        for eqn in jaxpr.eqns:
+            inner = source.replace(name_stack=source.name_stack + eqn.source_info.name_stack)
+            atoms = [rename(var) for var in eqn.invars], [rename(var) for var in eqn.outvars]
+            self._append(eqn.primitive, *atoms, eqn.params, inner)
+        return [rename(var) for var in jaxpr.outvars]
+
+    def _append(self, primitive: Any, inputs: Any, outputs: Any, params: Any, source: Any) -> None:
+        self.eqns.append(core.new_jaxpr_eqn(inputs, outputs, primitive, params, set(), source))
+
+    def _name(self, value: Any, var: Var) -> Var:
+        with suppress(TypeError):  # Python scalars take no weak reference.
+            self._vars[id(value)] = weakref.ref(value), var
+        return var
+
+
+def _is_inlined(inline: Any) -> bool:
+    return inline is True or getattr(inline, "name", None) == "JAX_EARLY"
+
+
+class _Thread(threading.local):
+    tape: Tape | None = None
+    is_inside = False
+    """Whether an operation is running, so that any other is only a part of it."""
+
+
+thread = _Thread()
+
+
+def install(undo: ExitStack) -> None:
+    hub.patch(undo, core.EvalTrace, "process_primitive", _taping_primitives)
+    hub.patch(undo, shard_map.ShardMapTrace, "process_primitive", _taping_primitives)
+    hub.patch(undo, pjit, "_pjit_call_impl_python", _taping_jit_calls)
+
+
+def _taping_primitives(original: Any) -> Any:
+    def process_primitive(self: Any, primitive: Any, args: Any, params: Any) -> Any:
+        tape, was_inside = thread.tape, thread.is_inside
+        thread.tape, thread.is_inside = None, True
+        try:
+            result = original(self, primitive, args, params)
+        finally:
+            thread.tape, thread.is_inside = tape, was_inside
+        _note(primitive, args, params, result if primitive.multiple_results else [result])
+        return result
+
+    return process_primitive
+
+
+def _taping_jit_calls(original: Any) -> Any:
+    """A jitted function that is called on plain arrays goes straight to its executable."""
+
+    def call(*args: Any, **params: Any) -> Any:
+        result = original(*args, **params)
+        _note(JIT, args, params, result[0])
+        return result
+
+    return call
+
+
+def _note(primitive: Any, args: Any, params: Any, results: Any) -> None:
+    if thread.tape is not None and hub.listeners():
+        hub.guarded(thread.tape.add, primitive, args, params, results)
+    if not thread.is_inside:
+        hub.emit("operated", primitive, args, params, results)

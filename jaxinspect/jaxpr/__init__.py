@@ -1,0 +1,3 @@
+"""Reading, rewriting and interpreting jaxprs."""
+
+from .. import _jax as _jax

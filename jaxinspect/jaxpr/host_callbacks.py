@@ -1,0 +1,128 @@
+"""Reads the Python side of a callback from the parameters of its equation."""
+
+import functools
+from collections.abc import Container, Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from jax._src import debugging
+
+from ..pysource.functions import closure_of, name_of
+from ..pysource.peeking import peek
+from ..runtime.devices import label_of
+
+JAX_KINDS = {
+    "pure_callback": "pure_callback",
+    "io_callback": "io_callback",
+    "debug_callback": "debug.callback",
+    "debug_print": "debug.print",
+}
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How a call's arguments are laid out, in the user's words."""
+
+    structure: Any = None
+    paths: tuple[str, ...] = ()
+    """Of the arrays. Operands that come before these are tracers that the function closes over."""
+    containers: dict[str, str] = field(default_factory=dict)
+    static: dict[str, str] = field(default_factory=dict)
+    result_paths: tuple[str, ...] = ()
+
+
+@dataclass(eq=False)
+class Declared:
+    """What jaxinspect's own calls say about themselves."""
+
+    function: Any
+    name: str
+    layout: Layout
+    rules: dict[str, str] = field(default_factory=dict)
+    """The names of the `fwd` and `bwd` rules."""
+
+
+@dataclass
+class Host:
+    """The Python side of a callback."""
+
+    kind: str
+    name: str
+    function: Any
+    """The user's function. None for `debug.print`."""
+    token: Any
+    """An object made anew for each binding, which the compiled program carries to each call."""
+    layout: Layout = field(default_factory=Layout)
+    rules: dict[str, str] = field(default_factory=dict)
+    device: str | None = None
+
+
+def identity_of(function: Any) -> Hashable:
+    """The same for each lookup of one object's method. Good while `function` is alive."""
+    return tuple(id(peek(function, part, function)) for part in ("__self__", "__func__"))
+
+
+def token_of(primitive: str, params: dict[str, Any]) -> Any:
+    if primitive == "debug_print":
+        return params["in_tree"]
+    flat = params["callback"]
+    return closure_of(flat).get("in_tree", flat) if primitive == "debug_callback" else flat
+
+
+def host_of(primitive: str, params: dict[str, Any]) -> Host | None:
+    """The callback that an equation makes, if it makes one."""
+    if primitive == "accelerate":
+        site, device = params["site"], label_of(params["subcall"].device)
+        return Host(primitive, site.name, site.function, site, site.layout, device=device)
+    if primitive == "python_callback":
+        return _of_catalyst(params)
+    if primitive not in JAX_KINDS:
+        return None
+    kind, token = JAX_KINDS[primitive], token_of(primitive, params)
+    if primitive == "debug_print":
+        paths = _paths(params["in_tree"], dict(params["static_args"]))
+        return Host(kind, params["fmt"], None, token, Layout(paths=paths))
+    flat = params["callback"]
+    function = getattr(flat, "callback_func", closure_of(flat).get("callback", flat))
+    if isinstance(function, Declared):
+        return Host(kind, function.name, function.function, token, function.layout, function.rules)
+    closure = closure_of(flat)
+    tree = getattr(flat, "in_tree", None)
+    paths = _paths(tree or closure.get("in_tree"), closure.get("static_args", ()))
+    if (
+        isinstance(function, functools.partial)
+        and function.func is debugging._format_print_callback
+    ):
+        return Host("debug.print", function.args[0], None, token, Layout(paths=paths))
+    return Host(kind, name_of(function), function, token, Layout(tree, paths))
+
+
+def _paths(tree: Any, static: Container[int]) -> tuple[str, ...]:
+    """Of the arrays among `(args, kwargs)`. `static` are the positions of the other leaves."""
+    if tree is None:
+        return ()
+    args, kwargs = tree.children()
+    named = [("args", args), *zip(kwargs.node_data()[1], kwargs.children(), strict=True)]
+    paths = (path for name, part in named for path in _leaf_paths(name, part))
+    return tuple(path for index, path in enumerate(paths) if index not in static)
+
+
+def _leaf_paths(path: str, tree: Any) -> Iterator[str]:
+    """From the structure alone, since rebuilding a container would run the user's code."""
+    if tree.node_data() is None:
+        yield path
+        return
+    kind, keys = tree.node_data()
+    for index, child in enumerate(tree.children()):
+        step = f"[{keys[index]!r}]" if kind is dict else f"[{index}]"
+        is_named = issubclass(kind, tuple) and hasattr(kind, "_fields")
+        yield from _leaf_paths(path + (f".{kind._fields[index]}" if is_named else step), child)
+
+
+def _of_catalyst(params: dict[str, Any]) -> Host:
+    flat, gradient = params["callback"], params.get("custom_grad")
+    device = getattr(flat, "device", None)
+    rules = {"fwd": name_of(gradient._fwd), "bwd": name_of(gradient._bwd)} if gradient else {}
+    kind = "catalyst.accelerate" if device else "catalyst.pure_callback"
+    label = device and label_of(device)
+    return Host(kind, name_of(flat.func), flat.func, flat, Layout(flat.shape), rules, label)

@@ -1,0 +1,1 @@
+"""The user's Python: frames, functions, lines and pytrees."""

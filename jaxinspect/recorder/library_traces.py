@@ -1,0 +1,94 @@
+"""Decides which of a library's own traces the user should see, and names them in their words."""
+
+import sys
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import takewhile
+from types import CodeType
+from typing import NamedTuple
+
+from ..graph.call_names import function_name, module_of
+from ..hooks.scopes import Scope
+from ..jaxpr import jaxprs
+from ..jaxpr.jaxprs import Equation, Equations, Jaxpr
+from ..model import Trace
+from ..pysource.frames import Owner, frames_of, outward, owner_of, starts_staging
+from ..pysource.sites import Sites
+from .graphs import Graphs
+from .ledger import Ledger
+
+
+class _Gradient(NamedTuple):
+    trace: Trace
+    equations: Equations
+    outer: Sequence[CodeType]
+
+
+class Guests:
+    def __init__(self, ledger: Ledger, graphs: Graphs) -> None:
+        self._ledger, self._graphs = ledger, graphs
+        self._gradients = weakref.WeakKeyDictionary[Scope, _Gradient]()
+        """For a library's outermost scope, the first gradient that it took of the user's code."""
+
+    def note_gradient(self, scope: Scope, trace: Trace, outer: Sequence[CodeType]) -> None:
+        """A sampler or a fit buries the user's model in its loops. Its gradient shows just that."""
+        host = scope
+        while host.parent:
+            host = host.parent
+        known = self._gradients.get(host)  # A gradient closes twice, after each of its passes.
+        if (known and known.trace is not trace) or jaxprs.is_checking_leaks():
+            return
+        if (equations := scope.equations()) and _users_function_in(equations.eqns):
+            self._gradients[host] = _Gradient(trace, equations, outer)
+
+    def adopt(self, scope: Scope, trace: Trace, jaxpr: Jaxpr) -> bool:
+        """Make a trace the user's, unless it holds nothing of theirs, or that is shown already."""
+        ledger, gradient = self._ledger, self._gradients.pop(scope, None)
+        if ledger.log.traces and ledger.log.traces[-1].start >= trace.start:
+            return False
+        name = _guest_of(jaxpr, trace.kind)
+        if not (name and ledger.adopt(trace)):
+            return False
+        host = _host_called(ledger.sites)
+        trace.name, trace.note = f"{name} in {host}" if host else name, ""
+        if gradient and ledger.adopt(model := gradient.trace):
+            model.name, model.parent, model.note = name, trace, ""
+            self._graphs.attach(model, gradient.equations, outer=gradient.outer)
+        return True
+
+    def clear(self) -> None:
+        self._gradients.clear()
+
+
+def _guest_of(jaxpr: Jaxpr, kind: str) -> str | None:
+    """The user's function that ran in a library's jaxpr. For a scan, else the layer it repeats."""
+    name, file = jaxprs.function_of(jaxpr)
+    if owner_of(file or __file__) is not Owner.LIBRARY:
+        return None
+    equations = [path[-1] for path in jaxprs.walk(jaxpr)]
+    if (guest := _users_function_in(equations)) or kind != "scan":
+        return guest
+    return next(filter(None, map(module_of, _codes_in(equations))), name)
+
+
+def _users_function_in(equations: Sequence[Equation]) -> str | None:
+    """The first function of the user's that wrote any of them."""
+    users = (x for x in _codes_in(equations) if owner_of(x.co_filename) is Owner.USER)
+    code = next(users, None)
+    return (module_of(code) or function_name(code)) if code else None
+
+
+def _codes_in(equations: Iterable[Equation]) -> Iterator[CodeType]:
+    """For each traceback, the code that ran within its jaxpr, outermost first."""
+    for traceback in dict.fromkeys(eqn.source_info.traceback for eqn in equations):
+        codes = (code for code, _ in frames_of(traceback))
+        inside = takewhile(lambda code: not starts_staging(code), codes)
+        yield from reversed([x for x in inside if owner_of(x.co_filename) is not Owner.JAX])
+
+
+def _host_called(sites: Sites) -> str:
+    """What the user's running line calls, such as `mcmc.run`. Empty if it has no name."""
+    frames = outward(sys._getframe())
+    frame = next((x for x in frames if owner_of(x.f_code.co_filename) is Owner.USER), None)
+    callee = sites.at(frame.f_code, frame.f_lasti).callee if frame else ""
+    return callee.removeprefix("self.").removeprefix(".")

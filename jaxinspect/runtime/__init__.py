@@ -1,0 +1,3 @@
+"""JAX's arrays, keys, devices and options."""
+
+from .. import _jax as _jax

@@ -1,0 +1,127 @@
+"""Compiling a jaxpr for one device, and the form in which its arrays travel there."""
+
+import threading
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import jax
+from jax._src import config, core, dtypes, mesh
+from jax._src.lib import xla_client
+
+from ..jaxpr.jaxprs import Jaxpr, evaluate
+
+_MESHES: Any = config if hasattr(config, "device_context") else mesh
+sharding_on = getattr(jax.sharding, "make_single_device_sharding", None) or (
+    jax.sharding.SingleDeviceSharding
+)
+_cpu_clients: list[Any] = []
+_adding_client = threading.Lock()
+
+
+def label_of(device: Any) -> str:
+    """Such as `cpu:1`."""
+    return f"{device.platform}:{device.id}"
+
+
+def default_device() -> Any:
+    """Where JAX computes when no argument is committed to a device."""
+    chosen = config.default_device.value
+    return jax.local_devices(backend=chosen)[0] if isinstance(chosen, str | None) else chosen
+
+
+def options_key() -> Hashable:
+    """The configuration that JAX's own caches are keyed on."""
+    key: Hashable = config.trace_context()
+    return key
+
+
+@contextmanager
+def no_mesh() -> Iterator[None]:
+    """A subcall has one device, whatever mesh its caller has set."""
+    abstract = _MESHES.abstract_mesh_context_manager.swap_local(mesh.empty_abstract_mesh)
+    concrete = _MESHES.device_context.swap_local(mesh.empty_concrete_mesh)
+    try:
+        yield
+    finally:
+        _MESHES.device_context.set_local(concrete)
+        _MESHES.abstract_mesh_context_manager.set_local(abstract)
+
+
+def explicit_mesh_of(arrays: Iterable[Any]) -> Any | None:
+    """The devices behind a program whose types name a mesh. Its equations know only the axes."""
+    meshes = (
+        getattr(getattr(x, "sharding", None), "mesh", None)
+        for x in arrays
+        if isinstance(x, jax.Array)
+    )
+    return next((x for x in meshes if isinstance(x, jax.sharding.Mesh) and x.explicit_axes), None)
+
+
+def on_mesh(devices: Any | None) -> AbstractContextManager[Any]:
+    return nullcontext() if devices is None else jax.set_mesh(devices)
+
+
+def reachable_from(caller: Any, device: Any) -> Any:
+    """`device`, in a form that a running program on the client `caller` can wait for.
+
+    All CPU devices of a client share one pool of threads. A callback holds one of those while it
+    waits, so a few at once would leave none for the work that they wait for. So a CPU program gets
+    the same device from a second client, which has its own pool. Its subcalls get a third.
+    """
+    if device.platform != "cpu" or caller.platform != "cpu":
+        return device
+    siblings = device.client.local_devices()
+    with _adding_client:
+        depth = _cpu_clients.index(caller) + 1 if caller in _cpu_clients else 0
+        if depth == len(_cpu_clients):
+            _cpu_clients.append(xla_client.make_cpu_client(False, num_devices=len(siblings)))
+    return _cpu_clients[depth].local_devices()[siblings.index(device)]
+
+
+def struct_on(aval: Any, sharding: Any = None) -> Any:
+    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=sharding, weak_type=aval.weak_type)
+
+
+def _is_key(aval: Any) -> bool:
+    return isinstance(aval.dtype, dtypes.ExtendedDType)
+
+
+def plain_avals(avals: Sequence[Any]) -> list[Any]:
+    """Random keys travel as the integers that they are made of."""
+    return [core.physical_aval(aval) for aval in avals]
+
+
+def to_plain(values: Sequence[Any], avals: Sequence[Any]) -> list[Any]:
+    pairs = zip(values, avals, strict=True)
+    return [jax.random.key_data(x) if _is_key(aval) else x for x, aval in pairs]
+
+
+def from_plain(values: Sequence[Any], avals: Sequence[Any]) -> list[Any]:
+    return [
+        jax.random.wrap_key_data(x, impl=aval.dtype._impl) if _is_key(aval) else x
+        for x, aval in zip(values, avals, strict=True)
+    ]
+
+
+def needs_no_care(jaxpr: Jaxpr, device: Any) -> bool:
+    """Whether a call on `device` has nothing to move, convert or switch off just now."""
+    has_mesh = not mesh.get_abstract_mesh().empty
+    has_keys = any(map(_is_key, [*jaxpr.in_avals, *jaxpr.out_avals]))
+    return device == default_device() and not (has_mesh or has_keys or config.disable_jit.value)
+
+
+def on_plain_arrays(jaxpr: Jaxpr, name: str) -> Callable[..., list[Any]]:
+    def run(*args: Any) -> list[Any]:
+        return to_plain(evaluate(jaxpr, from_plain(args, jaxpr.in_avals)), jaxpr.out_avals)
+
+    run.__name__ = name
+    return run
+
+
+def compile_for(device: Any, jaxpr: Jaxpr, name: str) -> Any:
+    """An executable on plain arrays. With no device, it commits its results to none."""
+    there = device and sharding_on(device)
+    types = [struct_on(aval, there) for aval in plain_avals(jaxpr.in_avals)]
+    with core.eval_context(), no_mesh():
+        return jax.jit(on_plain_arrays(jaxpr, name), out_shardings=there).lower(*types).compile()

@@ -1,0 +1,49 @@
+"""What a tracer stands for, and where it was made."""
+
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+from jax._src import core
+
+from ..jaxpr.jaxprs import Var
+
+finished: weakref.WeakSet[Any] = weakref.WeakSet()
+"""The traces that ended well. JAX marks only some kinds of them as invalid."""
+
+
+def is_tracer(value: Any) -> bool:
+    return isinstance(value, core.Tracer)
+
+
+def unwrapped(value: Any) -> Iterator[Any]:
+    """`value`, the value that it differentiates or batches, and so on."""
+    yield value
+    while isinstance(value, core.Tracer):
+        value = getattr(value, "primal" if hasattr(type(value), "primal") else "val", None)
+        yield value
+
+
+def variable_of(value: Any) -> Var | None:
+    """What a tracer stands for in the jaxpr that is being built, if one is."""
+    return next((x for x in unwrapped(value) if isinstance(x, core.Var)), None)
+
+
+def has_escaped(value: Any) -> bool:
+    """Whether this is a tracer of a trace that a recording saw end."""
+    return isinstance(value, core.Tracer) and value._trace in finished
+
+
+def birth_of(tracer: Any) -> Any:
+    """The traceback of the operation that made it, where JAX has kept one."""
+    for layer in unwrapped(tracer):
+        for slot in ("_line_info", "source_info"):
+            if hasattr(type(layer), slot) and (info := getattr(layer, slot, None)):
+                return info.traceback
+    return None
+
+
+def traced_function_of(tracer: Any) -> tuple[str, str] | None:
+    """The transformation and the function that a tracer of a jaxpr belongs to."""
+    info = tracer._debug_info if hasattr(type(tracer), "_debug_info") else None
+    return info and (info.traced_for, info.func_name)

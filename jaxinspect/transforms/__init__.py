@@ -1,0 +1,1 @@
+"""Staged functions, and their adjoints, tangents and decompositions."""

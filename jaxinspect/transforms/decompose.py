@@ -1,0 +1,202 @@
+"""Opens composite calls into the equations inside them.
+
+It edits the jaxpr and does not trace again, so each equation keeps its traceback and name stack.
+"""
+
+import dataclasses
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..jaxpr import jaxprs, rewriting
+from ..jaxpr.jaxprs import Equation, Jaxpr, Literal, Var
+from ..model import Body, Call, Graph, Location, Node
+from ..model.text import printable
+from ..pysource.frames import Owner
+from ..pysource.stacks import Stacks
+from .custom_rules import WithoutRules, differentiable_operands
+from .selection import Selection, calls_around, names_of, select, spellings_of
+from .staging import Staged
+
+_COMPOSITES = (*rewriting.CALLS, *rewriting.CUSTOM_CALLS)
+_HOLDERS = (*_COMPOSITES, "scan", "while", "cond", "remat2", "shard_map")
+_LONG = 5
+
+
+@dataclass(frozen=True)
+class Opened:
+    """One call that was opened."""
+
+    name: str
+    kind: str
+    """`jit`, `custom_jvp`, `custom_vjp`, or `inline` for a Python call that left no equation."""
+    location: Location | None
+    equations: int
+    node: int
+    """The id of its node, or of its first node, in the graph from before."""
+
+    def __str__(self) -> str:
+        place = f" at {self.location}" if self.location else ""
+        count = f"{self.equations:,} equation{'s' * (self.equations != 1)}"
+        return printable(f"{self.name} ({self.kind}){place}: {count}")
+
+
+@dataclass(frozen=True)
+class Decomposed:
+    staged: Staged
+    opened: list[Opened]
+    notes: list[str]
+
+
+def decompose(
+    staged: Staged,
+    graph: Graph,
+    only: Any = None,
+    exclude: Any = (),
+    start: int | None = None,
+    stop: int | None = None,
+) -> Decomposed:
+    """Opens the calls named in `only`, and all that is in them, but nothing within `exclude`."""
+    selection = select(graph, only, exclude, start, stop)
+    opener = _Opener(selection, opens_rules=True)
+    jaxpr = opener.rewrite(staged.jaxpr, graph.body, selection.only is None, is_top=True)
+    after = dataclasses.replace(staged, jaxpr=jaxpr, saved=None)
+    if opener.has_opened_rules and not isinstance(staged, WithoutRules):
+        keeper = _Opener(selection, opens_rules=False)
+        kept = keeper.rewrite(staged.jaxpr, graph.body, selection.only is None, is_top=True)
+        after = WithoutRules(**vars(after), with_rules=dataclasses.replace(after, jaxpr=kept))
+    notes = [
+        *opener.notes,
+        *[f"`exclude` names {x!r}, which is never called." for x in sorted(selection.unknown)],
+    ]
+    opened = sorted(opener.opened, key=lambda call: call.node)
+    return Decomposed(after, opened, notes)
+
+
+@dataclass
+class _Output:
+    """A jaxpr in the making."""
+
+    is_top: bool
+    constants: dict[Var, Any]
+    eqns: list[Equation] = field(default_factory=list)
+
+    def capture(self, var: Var, value: Any) -> Var:
+        if not self.is_top:
+            return Literal(value, var.aval)  # The body of a loop or a remat can have no constants.
+        copy = rewriting.fresh(var)
+        self.constants[copy] = value
+        return copy
+
+
+class _Opener:
+    def __init__(self, selection: Selection, opens_rules: bool) -> None:
+        self.opened: list[Opened] = []
+        self.notes: dict[str, None] = {}
+        self.has_opened_rules = False
+        self._selection, self._opens_rules = selection, opens_rules
+        self._stacks = Stacks()
+
+    def rewrite(self, jaxpr: Jaxpr, body: Body, is_chosen: bool, is_top: bool = False) -> Jaxpr:
+        before = len(self.opened)
+        output = _Output(is_top, rewriting.constants_of(jaxpr))
+        renamed = {var: var for var in (*output.constants, *jaxprs.open_jaxpr(jaxpr).invars)}
+        results = self._copy(jaxpr, body, renamed, output, is_chosen, None)
+        if all(call.kind == "inline" for call in self.opened[before:]):
+            return jaxpr
+        return rewriting.rebuild(jaxpr, output.eqns, results, output.constants)
+
+    def _copy(
+        self,
+        jaxpr: Jaxpr,
+        body: Body,
+        renamed: dict[Var, Var],
+        output: _Output,
+        is_chosen: bool,
+        caller: Any,
+    ) -> list[Var]:
+        """Appends a jaxpr's equations. `caller` is the source info of the call that it replaces."""
+
+        def read(atom: Var) -> Var:
+            return atom if type(atom) is Literal else renamed[atom]
+
+        selection, inner = self._selection, jaxprs.open_jaxpr(jaxpr)
+        touched = []
+        for index, (eqn, node) in enumerate(zip(inner.eqns, body.nodes, strict=True)):
+            names, source = names_of(node), self._source(eqn.source_info, caller)
+            is_outside = output.is_top and caller is None and index not in selection.span
+            is_protected = is_outside or bool(names & selection.exclude)
+            is_wanted = is_chosen or bool(names & (selection.only or set()))
+            touched += [] if is_protected else [node]
+            if is_wanted and not is_protected and self._opens(eqn, node):
+                ((_, callee),) = jaxprs.bodies_of(eqn)
+                bound = {v: output.capture(v, x) for v, x in rewriting.constants_of(callee).items()}
+                bound |= zip(jaxprs.open_jaxpr(callee).invars, map(read, eqn.invars), strict=True)
+                results = self._copy(callee, node.bodies[0], bound, output, True, source)
+                renamed.update(zip(eqn.outvars, results, strict=True))
+                continue
+            is_entered = not is_protected and node.op in _HOLDERS
+            params = self._params(eqn, node, is_wanted) if is_entered else eqn.params
+            renamed.update({var: rewriting.fresh(var) for var in eqn.outvars})
+            output.eqns.append(
+                rewriting.copy_equation(eqn, renamed, params=params, source_info=source)
+            )
+        self._report_inline(touched, is_chosen, "" if output.is_top and not caller else body.name)
+        return list(map(read, inner.outvars))
+
+    def _params(self, eqn: Equation, node: Node, is_chosen: bool) -> dict[str, Any]:
+        """The parameters of an equation that stays, with calls opened inside its bodies."""
+        found: dict[str, list[Jaxpr]] = {}
+        for (key, jaxpr), body in zip(jaxprs.bodies_of(eqn), node.bodies, strict=True):
+            found.setdefault(key, []).append(self.rewrite(jaxpr, body, is_chosen))
+        return {
+            **eqn.params,
+            **{k: tuple(x) if k == "branches" else x[0] for k, x in found.items()},
+        }
+
+    def _source(self, own: Any, caller: Any) -> Any:
+        if caller is None:
+            return own
+        # The inside of a library's function has no line of the user's, so it takes the call's.
+        has_line = any(x.owner is Owner.USER for x in self._stacks.of(own.traceback).sites)
+        return own.replace(
+            traceback=own.traceback if has_line else caller.traceback,
+            name_stack=caller.name_stack + own.name_stack,
+        )
+
+    def _opens(self, eqn: Equation, node: Node) -> bool:
+        """Whether an equation is a call that can be opened. If it is, it is reported as opened."""
+        if node.op not in _COMPOSITES:
+            return False
+        name = node.title or node.call.name
+        subject = printable(f"{name}{f' at {node.location}' if node.location else ''}")
+        if rewriting.places_arrays(eqn):
+            self.notes[f"{subject} stays closed, because it sets the shardings of arrays."] = None
+            return False
+        kind = node.op.removesuffix("_call") if node.op in rewriting.CUSTOM_CALLS else "jit"
+        if kind != "jit" and differentiable_operands(eqn):
+            if not self._opens_rules:
+                return False
+            self.has_opened_rules = True
+            self.notes[f"{subject} is shown without its {kind} rule. Derivatives still use it."] = (
+                None
+            )
+        self.opened.append(Opened(name, kind, node.location, len(node.bodies[0].nodes), node.id))
+        return True
+
+    def _report_inline(self, nodes: list[Node], is_chosen: bool, holder: str) -> None:
+        """Calls that JAX traced through: those asked for by name, and long ones such as gelu."""
+        members: dict[Call, list[Node]] = defaultdict(list)
+        for node in nodes:
+            for call in calls_around(node):
+                if call.parent or call.name != holder:  # That one is the jaxpr's own function.
+                    members[call].append(node)
+        for call, inside in members.items():
+            is_operation = call.kind == "operation"
+            if is_operation and any(node.bodies for node in inside):
+                continue  # The node that has the body is reported, or is control flow.
+            is_long = is_operation and len(inside) >= _LONG and call.name != "index"
+            is_named = spellings_of(call.name) & (self._selection.only or set())
+            if is_named or (is_chosen and is_long and call.name.isidentifier()):
+                location = call.location or inside[0].location
+                self.opened.append(Opened(call.name, "inline", location, len(inside), inside[0].id))

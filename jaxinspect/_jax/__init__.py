@@ -1,13 +1,51 @@
-"""The only code that touches `jax._src`. It smooths over JAX 0.7.1 to 0.12.
+"""The only code that imports `jax._src`. It smooths over JAX 0.7.1 to 0.12.
 
 Differences are found by looking for names, not by comparing version numbers, so that a release
 that keeps a name keeps working.
 """
 
-import os
-from pathlib import Path
+# ruff: noqa: F401
 
-from jax._src import source_info_util, traceback_util
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from jax._src import (
+    api,
+    api_util,
+    callback,
+    compiler,
+    config,
+    core,
+    debugging,
+    dispatch,
+    dtypes,
+    effects,
+    linear_util,
+    pjit,
+    profiler,
+    shard_map,
+    sharding_impls,
+    source_info_util,
+    traceback_util,
+    tree_util,
+)
+from jax._src import mesh as mesh_lib
+from jax._src.array import ArrayImpl
+from jax._src.interpreters import ad, batching, mlir, pxla
+from jax._src.interpreters import partial_eval as pe
+from jax._src.lib import _profiler, jax_jit, xla_client
+from jax._src.state.types import AbstractRef
+
+prng: Any = sys.modules.get("jax._src.prng") or sys.modules["jax._src.random.prng"]
+
+
+def pallas_interpreter() -> Any:
+    from jax._src.pallas import hlo_interpreter
+
+    return hlo_interpreter
+
 
 # Hooks put our frames on the stack. JAX must never take them for the user's, and equations outlive
 # a recording, so this is for good.

@@ -6,9 +6,8 @@ from contextlib import contextmanager
 from typing import Any
 
 import jax
-from jax._src import config, profiler
-from jax._src.lib import _profiler
 
+from .._jax import _profiler, config, profiler
 from ..jaxpr.silencing import replaying
 from ..runtime.devices import no_mesh
 

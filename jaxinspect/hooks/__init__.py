@@ -1,3 +1,1 @@
 """The patches on JAX, and the events that they send."""
-
-from .. import _jax as _jax

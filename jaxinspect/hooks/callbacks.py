@@ -14,8 +14,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any
 
-from jax._src import callback, debugging, dispatch, dtypes
-
+from .._jax import callback, debugging, dispatch, dtypes
 from ..jaxpr.host_callbacks import JAX_KINDS, Host, host_of
 from ..jaxpr.jaxprs import Equation, Jaxpr, aval_of, walk
 from ..jaxpr.silencing import RecordedCallback

@@ -8,9 +8,8 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax._src import config, core, pjit, source_info_util, tree_util
-from jax._src.state.types import AbstractRef
 
+from .._jax import AbstractRef, config, core, pjit, source_info_util, tree_util
 from ..pysource.frames import is_jax, locals_of, outward
 from ..pysource.peeking import peek
 from . import hub, scopes

@@ -15,9 +15,8 @@ from types import CodeType, FrameType
 from typing import Any, Protocol
 
 import jax
-from jax._src import core, linear_util
-from jax._src.interpreters import ad
 
+from .._jax import ad, core, linear_util
 from ..jaxpr.jaxprs import Jaxpr, open_jaxpr
 from ..pysource.frames import Owner, is_jax, locals_of, outward, owner_of
 from ..pysource.functions import Invocation

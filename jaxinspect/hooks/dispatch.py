@@ -18,10 +18,8 @@ from types import FunctionType
 from typing import Any
 
 import jax
-from jax._src import compiler, config, pjit, tree_util
-from jax._src.interpreters import pxla
-from jax._src.lib import jax_jit
 
+from .._jax import compiler, config, jax_jit, pjit, pxla, tree_util
 from ..jaxpr.jaxprs import Jaxpr, open_jaxpr
 from ..pysource.frames import Owner, outward, owner_of
 from ..pysource.functions import is_jitted_by_jax

@@ -7,8 +7,7 @@ from the traceback.
 from contextlib import ExitStack
 from typing import Any
 
-from jax._src import traceback_util
-
+from .._jax import traceback_util
 from . import hub
 
 

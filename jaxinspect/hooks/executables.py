@@ -15,8 +15,8 @@ from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import jax
-from jax._src import core, dispatch, pjit
 
+from .._jax import core, dispatch, pjit
 from ..jaxpr.jaxprs import Jaxpr, closed_over, open_jaxpr, with_debug_info
 from ..pysource.frames import is_jax
 from . import dispatch as caches

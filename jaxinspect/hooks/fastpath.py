@@ -11,10 +11,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-from jax._src import api, config, pjit, tree_util
-from jax._src.array import ArrayImpl
-from jax._src.lib import jax_jit
 
+from .._jax import ArrayImpl, api, config, jax_jit, pjit, tree_util
 from ..jaxpr.jaxprs import aval_of
 from ..pysource.frames import is_jax, locals_of, outward
 from ..pysource.peeking import peek

@@ -9,10 +9,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
-from jax._src import core, linear_util
-from jax._src.interpreters import ad, batching
-from jax._src.interpreters import partial_eval as pe
-
+from .._jax import ad, batching, core, linear_util, pe
 from ..jaxpr.jaxprs import Equation, Var
 from ..jaxpr.staged import Staged
 from . import hub

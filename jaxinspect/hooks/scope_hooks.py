@@ -7,10 +7,8 @@ from types import FrameType
 from typing import Any
 
 import jax
-from jax._src import core, linear_util
-from jax._src.interpreters import ad
-from jax._src.interpreters import partial_eval as pe
 
+from .._jax import ad, core, linear_util, pe
 from ..pysource.frames import Owner, is_jax, locals_of, outward
 from ..pysource.functions import Invocation, name_of, owner_of_function
 from . import headroom, hub, origins, tape

@@ -11,9 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from jax._src import core
-from jax._src.interpreters import partial_eval as pe
-
+from .._jax import core, pe
 from ..jaxpr.jaxprs import Equations, Var
 from ..jaxpr.staged import Staged
 from ..runtime import tracers

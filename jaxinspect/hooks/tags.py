@@ -11,9 +11,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
-from jax._src import source_info_util
-from jax._src.interpreters import ad
-
+from .._jax import ad, source_info_util
 from ..jaxpr.jaxprs import JAXPR_TYPES, Equation, Jaxpr, open_jaxpr, with_equations
 from . import hub
 

@@ -15,8 +15,8 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax._src import core, pjit, shard_map, source_info_util
 
+from .._jax import core, pjit, shard_map, source_info_util
 from ..jaxpr.digests import digest_of
 from ..jaxpr.jaxprs import Equation, Var, open_jaxpr
 from . import hub

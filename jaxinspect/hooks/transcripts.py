@@ -9,10 +9,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
-from jax._src import core, linear_util
-from jax._src.interpreters import batching
-from jax._src.interpreters import partial_eval as pe
-
+from .._jax import batching, core, linear_util, pe
 from ..jaxpr.jaxprs import Equation, Var, aval_of
 from . import hub, tape
 

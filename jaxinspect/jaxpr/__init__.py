@@ -1,3 +1,1 @@
 """Reading, rewriting and interpreting jaxprs."""
-
-from .. import _jax as _jax

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax._src import api_util, source_info_util
 
+from .._jax import api_util, pallas_interpreter, source_info_util
 from .jaxprs import Equation, Jaxpr, bodies_of, open_jaxpr
 from .restaging import HOLDERS, Bindings, through
 from .rewriting import manual_axes
@@ -41,7 +41,7 @@ def _staged(function: Callable[..., Any], inputs: Sequence[Any]) -> Jaxpr | None
 
 
 def over_grid(eqn: Equation) -> Callable[..., Any]:
-    from jax._src.pallas import hlo_interpreter
+    hlo_interpreter = pallas_interpreter()
 
     params = {name: value for name, value in eqn.params.items() if name != "interpret"}
     return partial(hlo_interpreter.pallas_call_hlo_interpret, **params)

@@ -5,8 +5,7 @@ from collections.abc import Container, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from jax._src import debugging
-
+from .._jax import debugging
 from ..pysource.functions import closure_of, name_of
 from ..pysource.peeking import peek
 from ..runtime.devices import label_of

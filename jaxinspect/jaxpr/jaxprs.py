@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import jax
-from jax._src import core, source_info_util
+
+from .._jax import core, source_info_util
 
 Jaxpr = Any
 Equation = Any

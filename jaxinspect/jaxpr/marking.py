@@ -10,10 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from jax._src import callback, core, debugging, effects, source_info_util
-from jax._src.interpreters import mlir
-from jax._src.state.types import AbstractRef
-
+from .._jax import AbstractRef, callback, core, debugging, effects, mlir, source_info_util
 from ..extras.calls.primitive import TOKENLESS, Subcall
 from ..hooks import hub
 from .jaxprs import JAXPR_TYPES, Equation, Jaxpr, open_jaxpr

@@ -3,9 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from jax._src import core, source_info_util
-from jax._src.interpreters import partial_eval as pe
-
+from .._jax import core, pe, source_info_util
 from .jaxprs import ClosedJaxpr, Equation, Jaxpr, open_jaxpr
 
 

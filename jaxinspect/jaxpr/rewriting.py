@@ -3,9 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from jax._src import core, sharding_impls
-from jax._src.interpreters import partial_eval as pe
-
+from .._jax import core, pe, sharding_impls
 from .jaxprs import ClosedJaxpr, Equation, Jaxpr, Literal, Var, evaluate, open_jaxpr, scan_layout
 
 CALLS = ("jit", "closed_call", "call", "core_call", "eval_jaxpr")

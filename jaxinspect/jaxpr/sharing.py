@@ -9,8 +9,8 @@ from collections.abc import Hashable
 from typing import Any
 
 import jax
-from jax._src import api
 
+from .._jax import api
 from .jaxprs import Equation, Jaxpr, Literal, bodies_of, open_jaxpr, struct_of, with_equations
 
 _FEWEST_REPEATS = 8

@@ -8,9 +8,8 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax._src import config, core
-from jax._src.state.types import AbstractRef
 
+from .._jax import AbstractRef, config, core
 from ..hooks import hub
 from ..pysource.frames import Owner
 from ..pysource.functions import owner_of_function

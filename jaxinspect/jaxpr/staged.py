@@ -6,9 +6,7 @@ from itertools import chain, islice
 from operator import attrgetter
 from typing import Any
 
-from jax._src import core
-from jax._src.interpreters import partial_eval as pe
-
+from .._jax import core, pe
 from .jaxprs import Equation
 
 _FIELDS = [*map(attrgetter, ("outvars", "primitive", "params", "effects", "source_info", "ctx"))]

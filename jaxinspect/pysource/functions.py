@@ -8,8 +8,7 @@ from dataclasses import dataclass, field
 from types import CodeType, FrameType, FunctionType
 from typing import Any
 
-from jax._src import linear_util
-
+from .._jax import linear_util
 from .frames import Owner, is_jax, locals_of, outward, owner_of
 from .peeking import peek
 

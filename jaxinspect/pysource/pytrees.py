@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jax._src import tree_util
+from .._jax import tree_util
 
 
 def children_of(value: Any) -> tuple[list[tuple[str, Any]], Any] | None:

@@ -1,19 +1,14 @@
 """Taking a JAX array apart into host data, and putting it together again with the same type."""
 
-import sys
 from collections.abc import Iterator, Sequence
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
-from jax._src import config, core
-from jax._src.array import ArrayImpl
-from jax._src.interpreters import pxla
-from jax._src.lib import xla_client
 
+from .._jax import ArrayImpl, config, core, prng, pxla, xla_client
 from .devices import sharding_on
 
-prng: Any = sys.modules.get("jax._src.prng") or sys.modules["jax._src.random.prng"]
 Index = tuple[slice, ...]
 DEVICE_ARRAYS = frozenset([ArrayImpl, prng.PRNGKeyArray])
 

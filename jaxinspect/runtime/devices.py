@@ -6,12 +6,11 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import jax
-from jax._src import config, core, dtypes, mesh
-from jax._src.lib import xla_client
 
+from .._jax import config, core, dtypes, mesh_lib, xla_client
 from ..jaxpr.jaxprs import Jaxpr, evaluate
 
-_MESHES: Any = config if hasattr(config, "device_context") else mesh
+_MESHES: Any = config if hasattr(config, "device_context") else mesh_lib
 sharding_on = getattr(jax.sharding, "make_single_device_sharding", None) or (
     jax.sharding.SingleDeviceSharding
 )
@@ -39,8 +38,8 @@ def options_key() -> Hashable:
 @contextmanager
 def no_mesh() -> Iterator[None]:
     """A subcall has one device, whatever mesh its caller has set."""
-    abstract = _MESHES.abstract_mesh_context_manager.swap_local(mesh.empty_abstract_mesh)
-    concrete = _MESHES.device_context.swap_local(mesh.empty_concrete_mesh)
+    abstract = _MESHES.abstract_mesh_context_manager.swap_local(mesh_lib.empty_abstract_mesh)
+    concrete = _MESHES.device_context.swap_local(mesh_lib.empty_concrete_mesh)
     try:
         yield
     finally:
@@ -106,7 +105,7 @@ def from_plain(values: Sequence[Any], avals: Sequence[Any]) -> list[Any]:
 
 def needs_no_care(jaxpr: Jaxpr, device: Any) -> bool:
     """Whether a call on `device` has nothing to move, convert or switch off just now."""
-    has_mesh = not mesh.get_abstract_mesh().empty
+    has_mesh = not mesh_lib.get_abstract_mesh().empty
     has_keys = any(map(_is_key, [*jaxpr.in_avals, *jaxpr.out_avals]))
     return device == default_device() and not (has_mesh or has_keys or config.disable_jit.value)
 

@@ -5,7 +5,8 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import jax
-from jax._src import mesh as mesh_lib
+
+from .._jax import mesh_lib
 
 # These choose among this machine's hardware. A worker has its own.
 _OF_THIS_MACHINE = ("_default_device", "_visible_devices", "_platforms", "_platform_name")

@@ -4,8 +4,7 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
-from jax._src import core
-
+from .._jax import core
 from ..jaxpr.jaxprs import Var
 
 finished: weakref.WeakSet[Any] = weakref.WeakSet()

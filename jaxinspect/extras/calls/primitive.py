@@ -15,9 +15,8 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax._src import callback, core, dispatch
-from jax._src.interpreters import mlir
 
+from ..._jax import callback, core, dispatch, mlir
 from ...hooks import hub
 from ...jaxpr.host_callbacks import Declared
 from ...jaxpr.jaxprs import Jaxpr, evaluate

@@ -9,9 +9,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax._src import core
-from jax._src.interpreters import ad, batching
 
+from ..._jax import ad, batching, core
 from ...jaxpr.jaxprs import Jaxpr, evaluate
 from ...runtime.devices import no_mesh, struct_on
 from .primitive import Site, Subcall, accelerate_p

@@ -7,7 +7,7 @@ good, even with weak keys. A locker hangs on the trace itself, and nothing else 
 import weakref
 from typing import Any
 
-from jax._src import core
+from ..._jax import core
 
 _NAME = "_jaxinspect_locker"
 

@@ -14,6 +14,8 @@ PYTEST_DONT_REWRITE: without this word, pytest warns on finding a plugin's packa
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from ._version import __version__ as __version__
+
 if TYPE_CHECKING:
     from .codegen.source.keeping import kept
     from .compare import diff
@@ -31,7 +33,6 @@ if TYPE_CHECKING:
     from .program import Program, inspect
     from .recording import Recording, load, record
 
-__version__ = "0.1.0"
 __all__ = [
     "CacheEntry",
     "Callback",

@@ -10,7 +10,7 @@ from functools import partial
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
-from . import __version__
+from ._version import __version__
 from .model import CacheEntry, Callback, Finding, Graph, Log, Trace
 from .model.contents import Contents
 from .model.history import Curves
@@ -210,10 +210,14 @@ class Recording:
         contents = self.arrays if arrays else []
         log = replace(self._log, findings=list(self.findings), contents=contents)
         if self._live and source:
-            log.histories = self._live.curves()
+            log.sections = self._sections()
         if self._live and self._live.is_recording:
             log.seconds = time.perf_counter() - self._began
         return log if source else redacted(log)
+
+    def _sections(self) -> dict[type, list[Any]]:
+        """A live recording reads its curves from its calls, and only when they are wanted."""
+        return self._log.sections | ({Curves: self._live.curves()} if self._live else {})
 
     def to_html(self, *, source: bool = True) -> str:
         """The panel as one self-contained page. `source=False` is as for `save`."""
@@ -221,9 +225,7 @@ class Recording:
 
         shown = self if source else without_source(self)
         subject = replace(shown._subject(), kernel=None)
-        if shown._live:
-            subject = replace(subject, log=replace(subject.log, histories=shown._live.curves()))
-        return page_html(subject)
+        return page_html(replace(subject, log=replace(subject.log, sections=shown._sections())))
 
     def to_svg(self, trace: Trace | str | None = None, *, inside: str | None = None) -> str:
         """The picture of a trace, by default the main one. `inside` names a box to open."""
@@ -322,7 +324,7 @@ def log_in(recording: Recording) -> Log:
 
 
 def histories_in(recording: Recording) -> list[Curves]:
-    return recording._live.curves() if recording._live else recording._log.histories
+    return recording._sections().get(Curves, [])
 
 
 def without_source(recording: Recording) -> Recording:

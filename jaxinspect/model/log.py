@@ -2,12 +2,17 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 from .contents import Contents
 from .events import CacheEntry, Callback, Trace
 from .findings import Finding
-from .history import Curves
 from .timings import Profile, Timing
+
+Item = TypeVar("Item")
+
+NEWER_SECTIONS = "sections"
+"""The key in `Log.dropped` of the sections of a file that only a later release can read."""
 
 
 @dataclass(eq=False, repr=False)
@@ -27,8 +32,6 @@ class Log:
     """Whether `findings` has those that need a replay."""
     unchecked: dict[str, int] = field(default_factory=dict)
     """In how many calls something was not looked at, such as `{"the array results of": 298}`."""
-    histories: list[Curves] = field(default_factory=list)
-    """Only in the log of a file. A live recording reads them from its calls when asked."""
     timings: list[Timing] = field(default_factory=list)
     profiles: list[Profile] = field(default_factory=list)
     contents: list[Contents] = field(default_factory=list)
@@ -37,6 +40,12 @@ class Log:
     """Of what it was recorded with, such as `{"jax": "0.10.2"}`."""
     has_source: bool = True
     """False for a copy that was made with `source=False`."""
+    sections: dict[type, list[Any]] = field(default_factory=dict)
+    """The data of optional views, by its class. `storage/sections.py` says how it is saved."""
+
+    def section(self, kind: type[Item]) -> list[Item]:
+        """The objects of this class that the log holds. Appending to the list adds one."""
+        return self.sections.setdefault(kind, [])
 
     @property
     def is_empty(self) -> bool:

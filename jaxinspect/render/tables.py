@@ -4,12 +4,19 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from ..model import CacheEntry, Callback, Log, Tensor, Trace
+from ..model.log import NEWER_SECTIONS
 from ..model.text import printable
 from . import units
 
 NO_JAX = "jaxinspect saw no JAX activity: nothing was traced, compiled or called."
 _MOST_ROWS = 60
 _MOST_ARGUMENTS = 3
+
+
+def _dropped_text(what: str, number: int) -> str:
+    if what == NEWER_SECTIONS:
+        return f"{units.count(number, 'section')} that only a newer jaxinspect can read"
+    return f"{number:,} {what} not recorded"
 
 
 def summary(log: Log) -> str:
@@ -26,7 +33,7 @@ def summary(log: Log) -> str:
     if not (log.traces or log.cache_entries or log.callbacks):
         parts = ["Only JAX's own operations ran, outside any transformation"]
     parts += [faults] if (faults := _faults(log)) else []
-    parts += [f"{number:,} {what} not recorded" for what, number in log.dropped.items()]
+    parts += [_dropped_text(what, number) for what, number in log.dropped.items()]
     return " · ".join(parts)
 
 

@@ -7,7 +7,7 @@ import re
 import zlib
 from typing import Any, BinaryIO
 
-from .. import __version__
+from .._version import __version__
 from . import limits, versions
 from .limits import UnreadableError, damaged, past_limit
 from .tables import Document

@@ -5,6 +5,7 @@
 
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache
 from pathlib import PureWindowsPath
 from typing import Any
@@ -86,7 +87,7 @@ KEPT = {
         "traces cache_entries callbacks internal_traces internal_cache_entries seconds findings "
         "is_diagnosed timings profiles contents",
         dropped=_keyed(_OURS), versions=_keyed(_OURS, _matching(_VERSION)),
-        has_source=_left_out(bool), unchecked=_keyed(_OURS), histories=_NO_ITEMS,
+        has_source=_left_out(bool), unchecked=_keyed(_OURS),
     ),
     "findings": _columns(
         "severity location phase trace node path count library_lines is_lower_bound step "
@@ -117,8 +118,6 @@ KEPT = {
         "call seconds bytes_in bytes_out",
         arguments=_NO_KEYS, results=_NO_KEYS, error=_error_type, role=_OURS,
     ),
-    "histories": _columns("trace count", results=_NO_KEYS, gaps=_NO_KEYS, layers=_NO_ITEMS),
-    "layers": _columns("step node", path=_PATH, activation=_NONE, gradient=_NONE, update=_NONE),
     "timings": _columns(
         "trace_s compile_s first_run_s transfer_in run transfer_out bytes_in bytes_out speed_up "
         "difference trace",
@@ -162,8 +161,9 @@ KEPT = {
 
 
 def redacted(log: Log) -> Log:
+    """A copy of only the columns that are known to be safe. It has no optional section."""
     with collector_paused():
-        document = document_of(log)
+        document = document_of(replace(log, sections={}))
         names = Names(_values_among_names(document.tables))
         tables = {
             name: {x: _kept(KEPT[name][x], names, document.tables[name][x]) for x in table.columns}

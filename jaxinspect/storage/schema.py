@@ -1,4 +1,4 @@
-"""The tables of the newest format, and the class of the model that each one holds.
+"""The tables that every file of the newest format has, and the class that each one holds.
 
 A released format never changes, so any change here makes a new one. docs/format.md says how.
 """
@@ -24,7 +24,6 @@ from ..model import (
     Value,
 )
 from ..model.contents import Contents
-from ..model.history import Curves, Layer
 from ..model.timings import Operation, Profile, Share, Span, Spread, Timing
 from .arrays import Stored
 from .columns import (
@@ -69,7 +68,7 @@ TABLES = {
         findings=Many(Row("findings"), list), is_diagnosed=FLAG,
         timings=Many(Row("timings"), list), profiles=Many(Row("profiles"), list),
         contents=Many(Row("contents"), list), versions=Keyed(TEXT), has_source=FLAG,
-        unchecked=Keyed(INTEGER), histories=Many(Row("histories"), list),
+        unchecked=Keyed(INTEGER),
     ),
     "findings": Table(
         Finding, kind=TEXT, severity=OneOf("error", "warning", "note"), location=_LOCATION,
@@ -105,14 +104,6 @@ TABLES = {
     "samples": Table(
         Sample, call=INTEGER, seconds=NUMBER, arguments=Keyed(TEXT), results=Keyed(TEXT),
         error=Maybe(TEXT), role=TEXT, bytes_in=INTEGER, bytes_out=INTEGER,
-    ),
-    "histories": Table(
-        Curves, trace=Row("traces"), count=INTEGER, results=Keyed(Row("arrays")),
-        gaps=Keyed(Row("arrays")), layers=Many(Row("layers"), list),
-    ),
-    "layers": Table(
-        Layer, step=INTEGER, path=TEXT, activation=Maybe(Unbounded()), gradient=Maybe(Unbounded()),
-        update=Maybe(Unbounded()), node=Maybe(INTEGER),
     ),
     "timings": Table(
         Timing, name=TEXT, device=TEXT, trace_s=NUMBER, compile_s=NUMBER, first_run_s=NUMBER,

@@ -17,7 +17,7 @@ def check_rows(rows: Mapping[str, Sequence[Any]]) -> None:
         raise damaged("two traces have one id")
     if not all(0 <= source.length <= limits.LINES for source in rows["sources"]):
         raise past_limit(f"a source file has more than {limits.LINES:,} lines")
-    for curves in rows["histories"]:
+    for curves in rows.get("history.curves", ()):
         if any(x.shape != (curves.count,) for x in curves.results.values()):
             raise damaged("a history should have one value of each result for each call")
     if sum(len(graph.nodes) for graph in rows["graphs"]) != len(rows["nodes"]):

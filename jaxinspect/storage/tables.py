@@ -1,17 +1,19 @@
 """A log as tables of plain data, and back."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import Any
 
 from ..model import Log, Trace
+from ..model.log import NEWER_SECTIONS
 from .arrays import arrays_in, row_of
 from .columns import Column, MisfitError, require
 from .excerpts import excerpt_of
 from .limits import UnreadableError, damaged
-from .schema import ATTRIBUTES, TABLES
+from .schema import ATTRIBUTES, TABLES, Table
+from .sections import SECTION_TABLES, first_tables, section_of
 from .soundness import check_graph, check_rows
 
 Tables = dict[str, dict[str, Column]]
@@ -28,20 +30,32 @@ class Document:
 
 def document_of(log: Log) -> Document:
     """It raises a `ValueError` rather than give what `log_of` would refuse."""
-    return _Writer().write(log)
+    held = {x: first for x, first in first_tables().items() if log.sections.get(_class_of(first))}
+    return _Writer(_schema_with(held)).write(log, held.values())
+
+
+def _class_of(table: str) -> type:
+    return SECTION_TABLES[table].holds
+
+
+def _schema_with(sections: Container[str]) -> dict[str, Table]:
+    return TABLES | {name: x for name, x in SECTION_TABLES.items() if section_of(name) in sections}
 
 
 class _Writer:
     """An object gets a row when something first refers to it, so what is shared stays shared."""
 
-    def __init__(self) -> None:
-        self._tables: Tables = {name: {x: [] for x in TABLES[name].columns} for name in TABLES}
-        self._objects: dict[str, list[Any]] = {name: [] for name in TABLES}
-        self._rows: dict[str, dict[int, int]] = {name: {} for name in TABLES}
+    def __init__(self, schema: dict[str, Table]) -> None:
+        self._schema = schema
+        self._tables: Tables = {name: {x: [] for x in schema[name].columns} for name in schema}
+        self._objects: dict[str, list[Any]] = {name: [] for name in schema}
+        self._rows: dict[str, dict[int, int]] = {name: {} for name in schema}
 
-    def write(self, log: Log) -> Document:
+    def write(self, log: Log, section_tables: Iterable[str]) -> Document:
         self._link("log", [log])
-        done = {name: 0 for name in TABLES if name not in _LEAVES}
+        for table in section_tables:
+            self._link(table, log.section(_class_of(table)))
+        done = {name: 0 for name in self._schema if name not in _LEAVES}
         while behind := [name for name in done if done[name] < len(self._objects[name])]:
             for name in behind:
                 new = self._objects[name][done[name] :]
@@ -62,7 +76,7 @@ class _Writer:
         return Document(self._tables, b"".join(array.tobytes() for array in arrays))
 
     def _append(self, table: str, objects: Sequence[Any]) -> None:
-        for name, kind in TABLES[table].columns.items():
+        for name, kind in self._schema[table].columns.items():
             column = list(map(attrgetter(ATTRIBUTES.get(name, name)), objects))
             self._tables[table][name] += kind.write(column, self._link)
 
@@ -87,10 +101,15 @@ def _with_graph(trace: Trace) -> Trace:
 
 
 def log_of(document: Document) -> Log:
-    """Only the classes of `TABLES` are made, and none of their code runs."""
-    tables = document.tables
-    _check_names(tables, TABLES, "its tables")
-    rows = {name: _blank_rows(name, tables[name]) for name in TABLES}
+    """Only the classes of the schema are made, and none of their code runs."""
+    if not isinstance(document.tables, dict):
+        raise damaged("its tables should be an object")
+    sections = set(map(section_of, document.tables)) - {""}
+    unknown = sections - first_tables().keys()
+    tables = {name: x for name, x in document.tables.items() if section_of(name) not in unknown}
+    schema = _schema_with(sections)
+    _check_names(tables, schema, "its tables")
+    rows = {name: _blank_rows(name, schema[name], tables[name]) for name in schema}
 
     def link(table: str, column: Column) -> Column:
         require(column, f"rows of {table}", int)
@@ -99,7 +118,7 @@ def log_of(document: Document) -> Log:
         return list(map(rows[table].__getitem__, column))
 
     def fill(table: str) -> None:
-        for name, kind in TABLES[table].columns.items():
+        for name, kind in schema[table].columns.items():
             try:
                 column = kind.read(tables[table][name], link)
             except MisfitError as wanted:
@@ -110,18 +129,20 @@ def log_of(document: Document) -> Log:
 
     fill("arrays")
     rows["arrays"] = list(arrays_in(document.data, rows["arrays"]))
-    for table in TABLES:
+    for table in schema:
         if table != "arrays":
             fill(table)
     check_rows(rows)
     for graph in rows["graphs"]:
         check_graph(graph)
     log: Log = rows["log"][0]
+    log.sections = {_class_of(x): rows[x] for x in first_tables().values() if x in rows}
+    if unknown:
+        log.dropped[NEWER_SECTIONS] = len(unknown)
     return log
 
 
-def _blank_rows(name: str, columns: dict[str, Column]) -> list[Any]:
-    table = TABLES[name]
+def _blank_rows(name: str, table: Table, columns: dict[str, Column]) -> list[Any]:
     _check_names(columns, table.columns, f"the columns of {name}")
     lengths = {len(x) if type(x) is list else -1 for x in columns.values()}
     if len(lengths) > 1 or -1 in lengths:

@@ -18,11 +18,8 @@ def _add_columns(document: Document, table: str, **defaults: Any) -> None:
 
 
 def _to_format_2(document: Document) -> Document:
-    _add_columns(document, "log", has_source=True, unchecked={}, histories=[])
+    _add_columns(document, "log", has_source=True, unchecked={})
     _add_columns(document, "findings", is_lower_bound=False, step=None, loop_steps={})
-    document.tables["histories"] = {x: [] for x in ("trace", "count", "results", "gaps", "layers")}
-    layers = ("step", "path", "activation", "gradient", "update", "node")
-    document.tables["layers"] = {x: [] for x in layers}
     _add_columns(document, "graphs", has_digests=False)
     _add_columns(document, "nodes", digest="", module="", library_lines=[])
     _add_columns(document, "findings", module="", library_lines=[])

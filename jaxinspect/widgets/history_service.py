@@ -22,7 +22,7 @@ _LARGEST_GRAPH = 20_000
 
 def data(subject: Subject) -> Json:
     kernel = subject.kernel if isinstance(subject.kernel, RecordingKernel) else None
-    every = kernel.curves() if kernel else subject.log.histories
+    every = kernel.curves() if kernel else subject.log.section(Curves)
     shown = [x for x in every if x.count > 1 and (x.results or x.layers)]
     shown.sort(key=lambda x: (x.trace is not subject.main, -x.count))
     histories = [_history(x, subject) for x in shown[:_MOST_HISTORIES]]

@@ -129,7 +129,7 @@ def make_up_the_rest(log):
     log.unchecked = {"the array results of": 3}
     losses = {"result": np.array([0.5, np.nan, 0], "float32")}
     layer = Layer(1, "params['w']", 0.25, np.inf, 0.125, 3)
-    log.histories = [Curves(step, 3, losses, {"result": np.array([2])}, [layer])]
+    log.section(Curves).append(Curves(step, 3, losses, {"result": np.array([2])}, [layer]))
     log.findings = ranked([*log.findings, finding])
     log.dropped["traces"] = 6
     log.cache_entries[-1].note = "A note."

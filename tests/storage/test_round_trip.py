@@ -19,6 +19,7 @@ from hypothesis import strategies as st
 
 import jaxinspect as ji
 from jaxinspect.model import Location, Log
+from jaxinspect.model.history import Curves
 from jaxinspect.recorder.ledger import Limits
 from jaxinspect.storage import limits
 
@@ -57,7 +58,7 @@ def test_a_loaded_recording_is_the_same_and_gives_the_same_page(recording, path)
     recording.save(path)
     loaded = ji.load(path)
     assert_same(recording._portable(), loaded._log, {})
-    assert loaded._log.histories
+    assert loaded._log.section(Curves)
     assert str(loaded) == str(recording)
     for part in ("traces", "entries", "callbacks", "graphs", "sources", "entryDiffs"):
         assert data_in(loaded.to_html())[part] == data_in(recording.to_html())[part], part

@@ -18,7 +18,7 @@ from ._version import __version__ as __version__
 
 if TYPE_CHECKING:
     from .codegen.source.keeping import kept
-    from .compare import diff
+    from .diffing import diff
     from .expectations import expect
     from .extras.calls.callback import pure_callback
     from .extras.calls.deferred import Deferred
@@ -71,7 +71,7 @@ _MODULES = {
     "extras.calls.scoped_cache": ["ScopedCache"],
     "extras.calls.snapshots": ["snapshot"],
     "extras.calls.subcall": ["accelerate"],
-    "compare": ["diff"],
+    "diffing": ["diff"],
     "expectations": ["expect"],
     "model": ["CacheEntry", "Callback", "Finding", "Graph", "Location", "Node", "Tensor", "Trace"],
     "model.timings": ["Profile", "Timing"],

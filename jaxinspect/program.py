@@ -18,7 +18,6 @@ from .graph.arguments import describe_static
 from .jaxpr.jaxprs import is_x64, struct_of
 from .live import diagnose_run
 from .model import Finding, Graph, Log, Residual, Trace
-from .model.collector import collector_paused
 from .model.progress import Progress, silent
 from .model.text import for_stdout, printable
 from .pysource.sites import Sites, at_user
@@ -184,9 +183,9 @@ class Program:
 
         Your Python does not run again, and no side effect is repeated.
         """
-        from .execute.debugger import Debugger
+        from .widgets.notebook_debugger import NotebookDebugger
 
-        return Debugger(self._run(args, kwargs))
+        return NotebookDebugger(self._run(args, kwargs))
 
     def profile(self, /, *args: Any, device: Any = None, **kwargs: Any) -> "Profile":
         """XLA's measured time for the compiled program, by node, line and phase.
@@ -244,8 +243,7 @@ class Program:
         """
         from .widgets.page import page_html
 
-        with collector_paused():
-            return page_html(self._subject() if source else self._subject_without_source())
+        return page_html(self._subject() if source else self._subject_without_source())
 
     def to_svg(self, *, inside: str | None = None) -> str:
         """The picture of its top level. `inside` names a box to open instead."""
@@ -343,9 +341,8 @@ def inspect(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Program:
             f"of type {type(fn).__name__}. Pass the function and its arguments apart: "
             "inspect(f, x), not inspect(f(x))."
         )
-    with collector_paused():
-        staged = stage(fn, args, kwargs)
-        return Program(staged, _examples(staged, args, kwargs))
+    staged = stage(fn, args, kwargs)
+    return Program(staged, _examples(staged, args, kwargs))
 
 
 def _examples(

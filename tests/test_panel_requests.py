@@ -20,15 +20,15 @@ from jaxinspect.model.progress import silent
 from jaxinspect.render.grouping import group
 from jaxinspect.render.picture import find
 from jaxinspect.widgets import assets
+from jaxinspect.widgets.catalog import pack
 from jaxinspect.widgets.panel import Panel
-from jaxinspect.widgets.program_data import python_data
-from jaxinspect.widgets.report_data import pack
-from jaxinspect.widgets.services import REQUESTS
+from jaxinspect.widgets.tabs import request_handlers
+from jaxinspect.widgets.tabs.python import python_data
 from jaxinspect.widgets.worker import Worker
 
 
 def ask(subject, what, **params):
-    answer = REQUESTS[what](subject, {"trace": subject.main.id, **params}, silent)
+    answer = request_handlers()[what](subject, {"trace": subject.main.id, **params}, silent)
     assert pack(answer)
     return answer
 
@@ -266,7 +266,7 @@ def test_each_shape_of_a_subcall_is_timed_on_its_own_arguments(wrap):
         wrap(both)(jnp.ones((2, 4)), jnp.ones((2, 2, 4)))
     subject = recording._subject()
     answers = [
-        REQUESTS["time"](subject, {"callback": x.id, "devices": []}, silent)
+        request_handlers()["time"](subject, {"callback": x.id, "devices": []}, silent)
         for x in recording.callbacks
     ]
     assert [x["timings"][0]["transferIn"]["bytes"] for x in answers] == ["32 B", "64 B"]

@@ -8,13 +8,12 @@ from helpers import data_in
 
 import jaxinspect as ji
 from jaxinspect.model.progress import silent
-from jaxinspect.widgets import history_service
-from jaxinspect.widgets.report_data import pack
-from jaxinspect.widgets.services import REQUESTS
+from jaxinspect.widgets.catalog import pack
+from jaxinspect.widgets.tabs import Report, history, request_handlers
 
 
 def ask(subject, what, **params):
-    answer = REQUESTS[what](subject, {"trace": subject.main.id, **params}, silent)
+    answer = request_handlers()[what](subject, {"trace": subject.main.id, **params}, silent)
     assert pack(answer)
     return answer
 
@@ -34,7 +33,7 @@ def subject():
 
 
 def test_values_colours_the_debugger_and_timings_are_of_the_chosen_step(subject):
-    assert history_service.data(subject)["series"][subject.main.id]["first"] == 21
+    assert history.TAB.data(Report(subject, [], True))["series"][subject.main.id]["first"] == 21
     ask(subject, "debug", call=21, command="break_at", at={"when": "nan"})
     assert ask(subject, "debug", call=21, command="resume")["reason"] == "a NaN"
     ask(subject, "diagnose")
@@ -88,7 +87,7 @@ def test_a_step_with_other_shapes_leads_to_its_own_trace():
 def test_buckets_keep_each_spike_and_nan_of_a_million_steps():
     curve = np.ones(1_000_000, np.float32)
     curve[[123_456, 500_001, 700_007, 900_000]] = 50, np.nan, -np.inf, np.nan
-    found = history_service.buckets(curve, np.array([900_000]), 2000)
+    found = history.buckets(curve, np.array([900_000]), 2000)
     assert len(pack(found)) < 2000
     assert [index for index, x in enumerate(found["high"]) if x != 1] == [123_456 // 2000]
     assert [*filter(None, found["bad"])] == [[500_001, "NaN"], [700_007, "-Infinity"]]

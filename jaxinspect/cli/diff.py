@@ -4,7 +4,7 @@ import json
 import sys
 from argparse import ArgumentParser, Namespace
 
-from ..compare import diff
+from ..diffing import diff
 from ..recording import without_source
 from ..storage import files
 from .outputs import loaded, page_destination

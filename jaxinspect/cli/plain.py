@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from ..compare import Diff
+from ..compare.result import Diff
 from ..model import Finding, Location, Trace
 from ..model.history import Curves
 from ..recording import Recording, histories_in, log_in

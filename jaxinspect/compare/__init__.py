@@ -1,6 +1,1 @@
-"""`diff()`: what changed between two recordings, programs or traces. It imports no JAX."""
-
-from .result import Diff
-from .sides import diff
-
-__all__ = ["Diff", "diff"]
+"""Aligns two graphs, and says how they differ. It imports no JAX."""

@@ -34,8 +34,7 @@ def _stylesheet() -> str:
 @cache
 def _dark_colours() -> str:
     """An image cannot inherit the panel's colours, but it does learn its page's colour scheme."""
-    theme = resources.files("jaxinspect.widgets").joinpath("static/theme.css")
-    colours = re.findall(r"(--ji-[\w-]+): light-dark\(#\w+, (#\w+)\)", theme.read_text("utf-8"))
+    colours = re.findall(r"(--ji-[\w-]+): light-dark\(#\w+, (#\w+)\)", svg.theme())
     variables = "".join(f"{name}:{colour};" for name, colour in colours)
     return f"<style>@media (prefers-color-scheme: dark) {{.ji-drawing {{{variables}}}}}</style>"
 

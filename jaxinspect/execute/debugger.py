@@ -5,12 +5,11 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
-from ..model import Graph, Location, Log, Node, Trace
+from ..model import Graph, Location, Node
 from ..model.progress import Progress
 from ..pysource.sites import at_user
 from ..render import units
 from ..render.progress import shown_progress
-from ..render.subject import Subject
 from .breakpoints import Breakpoint, Condition, Watch, is_condition, watch_at
 from .frames import LOOPS
 from .mismatches import Mismatch
@@ -248,15 +247,6 @@ class Debugger:
 
     def __repr__(self) -> str:
         return repr(self.where).replace("<Stop", "<Debugger", 1)
-
-    def _ipython_display_(self) -> None:
-        from ..widgets.panel import show
-
-        run, graph = self._replay.run, self.graph
-        arguments = {value.name: value.type for value in graph.inputs if value.name}
-        trace = Trace(0, run.name, "debug", None, run.location, arguments, _graph=graph)
-        summary = units.count(len(graph.nodes), "equation")
-        show(Subject(Log([trace]), str(self), summary, trace, debugger=self))
 
 
 def _checked_step(step: Any, loop: Node, count: int) -> int:

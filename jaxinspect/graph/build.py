@@ -14,7 +14,6 @@ from ..jaxpr import jaxprs
 from ..jaxpr.digests import digest_of, digests_of
 from ..jaxpr.jaxprs import Equation, Equations, Literal, Var
 from ..model import Body, Call, Graph, Location, Node, Tensor, Value
-from ..model.collector import collector_paused
 from ..model.graph import Phase
 from ..pysource.frames import Owner, owner_of
 from ..pysource.sites import library_lines
@@ -70,12 +69,11 @@ def build_graph(
     For a derivative, `wrt` are the differentiated inputs, and the last `seeds` inputs are its seed.
     """
     builder = _Builder(Stacks(outer), arguments or {}, limit)
-    with collector_paused():
-        body = builder.body(name, equations, _Context())
-        graph = Graph(name, body, builder.nodes, builder.dropped, partial, has_digests=True)
-        if any(node.phase == "backward" for node in graph.nodes):
-            _explain_gradient(graph, builder.clues, wrt, seeds)
-        name_instances(graph, builder.sites, equations.classes, builder.captured)
+    body = builder.body(name, equations, _Context())
+    graph = Graph(name, body, builder.nodes, builder.dropped, partial, has_digests=True)
+    if any(node.phase == "backward" for node in graph.nodes):
+        _explain_gradient(graph, builder.clues, wrt, seeds)
+    name_instances(graph, builder.sites, equations.classes, builder.captured)
     return graph
 
 

@@ -6,7 +6,6 @@ from collections import defaultdict
 from itertools import groupby, takewhile
 
 from ..model import Body, Call, Graph, Node, Value
-from ..model.collector import collector_paused
 from ..model.graph import Phase
 from ..model.paths import short_name
 from . import libraries
@@ -23,8 +22,7 @@ _grouped: "weakref.WeakKeyDictionary[Graph, Box]" = weakref.WeakKeyDictionary()
 def group(graph: Graph) -> Box:
     """The box of a whole graph."""
     if graph not in _grouped:
-        with collector_paused():
-            _grouped[graph] = _group(graph)
+        _grouped[graph] = _group(graph)
     return _grouped[graph]
 
 

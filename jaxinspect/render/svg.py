@@ -18,6 +18,12 @@ def stylesheet() -> str:
     return resources.files(__package__).joinpath("drawing.css").read_text(encoding="utf-8")
 
 
+@cache
+def theme() -> str:
+    """The colours, light and dark, as CSS variables."""
+    return resources.files(__package__).joinpath("theme.css").read_text(encoding="utf-8")
+
+
 def document(markup: str, width: float, height: float, title: str) -> str:
     """A drawing as an SVG file of its own."""
     width, height = math.ceil(width) + 2 * MARGIN, math.ceil(height) + 2 * MARGIN

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import BinaryIO
 
 from ..model import Log
-from ..model.collector import collector_paused
 from ..model.text import printable
 from . import container
 from .limits import UnreadableError
@@ -20,8 +19,7 @@ FilePath = str | os.PathLike[str]
 
 
 def to_bytes(log: Log) -> bytes:
-    with collector_paused():
-        return container.pack(document_of(log))
+    return container.pack(document_of(log))
 
 
 def from_bytes(data: bytes) -> Log:
@@ -39,8 +37,7 @@ def read(path: FilePath) -> Log:
 
 def _read(file: BinaryIO, name: str) -> Log:
     try:
-        with collector_paused():
-            return log_of(container.unpack(file))
+        return log_of(container.unpack(file))
     except UnreadableError as error:
         message = printable(f"{name} {error}")
     raise ValueError(message)

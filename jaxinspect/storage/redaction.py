@@ -11,7 +11,6 @@ from pathlib import PureWindowsPath
 from typing import Any
 
 from ..model import Log
-from ..model.collector import collector_paused
 from .columns import Column
 from .names import Names
 from .retelling import retell
@@ -162,16 +161,15 @@ KEPT = {
 
 def redacted(log: Log) -> Log:
     """A copy of only the columns that are known to be safe. It has no optional section."""
-    with collector_paused():
-        document = document_of(replace(log, sections={}))
-        names = Names(_values_among_names(document.tables))
-        tables = {
-            name: {x: _kept(KEPT[name][x], names, document.tables[name][x]) for x in table.columns}
-            for name, table in TABLES.items()
-        }
-        copy = log_of(Document(tables, document.data))
-        retell(copy)
-        return copy
+    document = document_of(replace(log, sections={}))
+    names = Names(_values_among_names(document.tables))
+    tables = {
+        name: {x: _kept(KEPT[name][x], names, document.tables[name][x]) for x in table.columns}
+        for name, table in TABLES.items()
+    }
+    copy = log_of(Document(tables, document.data))
+    retell(copy)
+    return copy
 
 
 def _kept(rule: Rule | None, names: Names, column: Column) -> Column:

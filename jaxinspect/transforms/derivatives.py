@@ -11,7 +11,6 @@ from ..hooks import tags
 from ..jaxpr import jaxprs
 from ..jaxpr.sharing import with_shared_derivatives
 from ..model import Graph
-from ..model.collector import collector_paused
 from ..pysource.sites import at_user
 from .custom_rules import WithoutRules
 from .seeds import Seed
@@ -107,8 +106,7 @@ def _derive(
         return rule(function, [flat[index] for index in target.indices], list(flat[count:]))
 
     types = map(jaxprs.struct_of, (*staged.jaxpr.in_avals[:count], *seed.avals))
-    with collector_paused():
-        derived, shapes = jax.make_jaxpr(derivative, return_shape=True)(*types)
+    derived, shapes = jax.make_jaxpr(derivative, return_shape=True)(*types)
     return replace(
         staged,
         name=name,

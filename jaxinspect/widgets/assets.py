@@ -6,6 +6,7 @@ from importlib import resources
 from importlib.resources.abc import Traversable
 
 from ..render import svg
+from .tabs import all_tabs
 
 _IMPORT = re.compile(r'^import \{[^}]*\} from "\./([\w-]+\.js)";\n', re.MULTILINE)
 _NAMED_EXPORT = re.compile(r"^export (?!default)", re.MULTILINE)
@@ -14,6 +15,14 @@ _JSDOC = re.compile(r"^ */\*\*.*?\*/\n", re.MULTILINE | re.DOTALL)
 
 def _folder() -> Traversable:
     return resources.files(__package__) / "static"
+
+
+def _tab_views() -> str:
+    """The module "tab-views.js", which maps the title of each registered tab to its view."""
+    stems = {tab.title: tab.title.lower() for tab in all_tabs()}
+    imports = "".join(f'import {{ {x}Tab }} from "./{x}-tab.js";\n' for x in stems.values())
+    views = ", ".join(f"{title}: {stem}Tab" for title, stem in stems.items())
+    return f"{imports}export const TAB_VIEWS = {{ {views} }};\n"
 
 
 def _read(name: str) -> str:
@@ -26,7 +35,7 @@ def script(entry: str) -> str:
     modules: dict[str, str] = {}
 
     def include(name: str) -> None:
-        source = _read(name)
+        source = _tab_views() if name == "tab-views.js" else _read(name)
         for imported in _IMPORT.findall(source):
             if imported not in modules:
                 include(imported)
@@ -39,5 +48,5 @@ def script(entry: str) -> str:
 @cache
 def style() -> str:
     names = sorted(x.name for x in _folder().iterdir() if x.name.endswith(".css"))
-    # The general rules come first, so that the others can refine them.
-    return "\n".join([svg.stylesheet(), *map(_read, sorted(names, key=lambda x: x != "panel.css"))])
+    names.sort(key=lambda x: x != "panel.css")  # The general rules, which the others refine.
+    return "\n".join([svg.stylesheet(), svg.theme(), *map(_read, names)])

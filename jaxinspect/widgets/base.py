@@ -8,8 +8,7 @@ import anywidget
 import traitlets
 
 from . import assets
-from .catalog import Json
-from .report_data import pack
+from .catalog import Json, pack
 
 
 class LiveWidget(anywidget.AnyWidget):

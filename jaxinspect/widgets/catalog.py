@@ -1,6 +1,11 @@
-"""Tables of types and source locations, which the panel's data refers to by index."""
+"""The form of the panel's data: packed JSON, which refers to types and locations by index."""
 
+import base64
+import gzip
+import json
 from collections import defaultdict
+from collections.abc import Mapping
+from itertools import islice
 from typing import Any
 
 from ..model import Location, Tensor
@@ -9,6 +14,13 @@ from ..render.highlight import highlight
 
 Json = dict[str, Any]
 _CONTEXT = 2
+_MOST_PATHS = 64
+
+
+def pack(data: Json) -> str:
+    """Compressed, and in an alphabet that is safe anywhere in a page."""
+    text = json.dumps(data, separators=(",", ":"), check_circular=False, allow_nan=False)
+    return base64.b64encode(gzip.compress(text.encode(), compresslevel=3, mtime=0)).decode()
 
 
 class Catalog:
@@ -19,6 +31,10 @@ class Catalog:
 
     def type(self, tensor: Tensor) -> int:
         return self._index(tensor, self._types)
+
+    def types_by_path(self, tensors: Mapping[str, Tensor]) -> Json:
+        shown = islice(tensors.items(), _MOST_PATHS)
+        return {"count": len(tensors), "shown": [[path, self.type(x)] for path, x in shown]}
 
     def place(self, location: Location | None) -> int | None:
         return None if location is None else self._index(location, self._places)

@@ -3,13 +3,11 @@
 from html import escape
 
 from ..model import Trace
-from ..model.collector import collector_paused
 from ..model.text import printable
 from ..render.subject import Subject
 from . import assets
-from .program_data import program_data
-from .report_data import pack, report_data
-from .services import services_data
+from .report import packed_report
+from .tabs import Report
 
 _MOST_GRAPHS = 200
 _MOST_EQUATIONS = 200_000
@@ -17,10 +15,8 @@ _POLICY = "default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inl
 
 
 def page_html(subject: Subject) -> str:
-    with collector_paused():
-        drawn = _chosen_graphs(subject)
-        data = report_data(subject.log, drawn, subject.summary) | program_data(subject, drawn)
-        report = pack(data | services_data(subject))
+    drawn = _chosen_graphs(subject)
+    report = packed_report(Report(subject, drawn, is_live=False))
     title = f"{printable(drawn[0].name)} · jaxinspect" if drawn else "jaxinspect"
     return (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'

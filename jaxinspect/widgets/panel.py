@@ -7,17 +7,17 @@ import traitlets
 from IPython import get_ipython
 from IPython.display import display
 
-from ..model.collector import collector_paused
 from ..model.progress import Progress
 from ..render.subject import Subject
 from . import cells
 from .base import LiveWidget
 from .catalog import Json
-from .program_data import program_data, python_data
-from .report_data import drawn_graphs, pack, report_data
-from .services import REQUESTS, services_data
+from .report import packed_report
 from .sessions import trace_of
 from .still import new_marker, still_html
+from .tabs import Report, request_handlers
+from .tabs.graph import drawn_graphs
+from .tabs.python import python_data
 from .worker import Worker, answer_of, listen_for_cancels
 
 _MOST_MEASURED = 12
@@ -33,10 +33,8 @@ class Panel(LiveWidget):
     """Whether the kernel has answers that `report` lacks, for a page that is reloaded."""
 
     def __init__(self, subject: Subject, marker: str) -> None:
-        with collector_paused():
-            data = report_data(subject.log, [subject.main] if subject.main else [], subject.summary)
-            data |= program_data(subject, []) | services_data(subject)
-            super().__init__("widget.js", marker, report=pack(data))
+        report = Report(subject, [subject.main] if subject.main else [], is_live=True)
+        super().__init__("widget.js", marker, report=packed_report(report))
         self._subject = subject
         self._history: Json = {"diagnosis": None, "measured": [], "layers": []}
         self._worker = Worker(self.send)
@@ -47,14 +45,13 @@ class Panel(LiveWidget):
         ticket, what, params = request["ticket"], request["what"], request.get("params", {})
         if what == "cancel":
             self._worker.cancel(ticket)
-        elif what in REQUESTS:
+        elif what in request_handlers():
             self._worker.start(ticket, partial(self._serve, what, params))
         else:  # These need no device, so they wait for no replay.
-            with collector_paused():
-                self.send({"ticket": ticket} | answer_of(partial(self._look_up, what, params)))
+            self.send({"ticket": ticket} | answer_of(partial(self._look_up, what, params)))
 
     def _serve(self, what: str, params: Json, progress: Progress) -> Json:
-        answer = REQUESTS[what](self._subject, params, progress)
+        answer = request_handlers()[what](self._subject, params, progress)
         if what == "diagnose":
             self._history["diagnosis"], self.has_history = answer, True
         elif what == "layers" and "unavailable" not in answer:

@@ -9,8 +9,7 @@ from typing import Any
 from IPython import get_ipython
 
 from ..model.progress import Cancelled, Progress
-from .catalog import Json
-from .report_data import pack
+from .catalog import Json, pack
 
 _INTERVAL_S = 0.1
 # One job at a time in the process: timings want an idle device, and replays share their caches.

@@ -20,8 +20,8 @@ step(jnp.zeros(2)), step(jnp.ones(3));"""
 
 NEVER_ANSWER = """
 import threading
-from jaxinspect.widgets.services import REQUESTS
-REQUESTS["diagnose"] = lambda *_: threading.Event().wait()"""
+from jaxinspect.widgets.tabs import request_handlers
+request_handlers()["diagnose"] = lambda *_: threading.Event().wait()"""
 
 
 @pytest.mark.parametrize("lab", ["lab", "notebook"], indirect=True)
@@ -88,7 +88,7 @@ def test_widgets_that_are_restored_too_late_for_ipywidgets_are_drawn(lab):
 
 ENDLESS_TIMING = """
 import pathlib, time
-from jaxinspect.widgets.services import REQUESTS
+from jaxinspect.widgets.tabs import request_handlers
 
 def endless(subject, params, progress):
     try:
@@ -98,7 +98,7 @@ def endless(subject, params, progress):
     finally:
         pathlib.Path("stopped").touch()
 
-REQUESTS["time"] = endless"""
+request_handlers()["time"] = endless"""
 
 
 def test_cancel_stops_the_work_while_a_cell_runs(lab):

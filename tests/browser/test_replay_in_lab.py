@@ -30,7 +30,7 @@ ws, h = [jnp.eye(4) / 10] * 12, jnp.arange(24.0).reshape(2, 3, 4)"""
 # The kernel answers nothing while there is a file of this name.
 GATE = """
 import os, time
-from jaxinspect.widgets.services import REQUESTS
+from jaxinspect.widgets.tabs import request_handlers
 
 def gated(handle):
     def answer(*request):
@@ -39,7 +39,7 @@ def gated(handle):
         return handle(*request)
     return answer
 
-REQUESTS.update({what: gated(handle) for what, handle in REQUESTS.items()})"""
+request_handlers().update({what: gated(handle) for what, handle in request_handlers().items()})"""
 
 # A check that goes on until the second press of Diagnose.
 SLOW_CHECK = """\

@@ -4,7 +4,6 @@ import re
 from dataclasses import dataclass
 
 from ...model import Graph
-from ...model.collector import collector_paused
 from ...pysource.sites import at_user
 from ...transforms.staging import Staged
 from .control import MAX_PYTHON_STEPS
@@ -45,8 +44,7 @@ class Source:
 def python_source(staged: Staged, graph: Graph, compiles_loops: bool = False) -> Source:
     """With `compiles_loops`, every scan is a `lax.scan`, and none a Python loop."""
     _check(staged, graph)
-    with collector_paused():
-        return _write(staged, graph, compiles_loops)
+    return _write(staged, graph, compiles_loops)
 
 
 def _write(staged: Staged, graph: Graph, compiles_loops: bool) -> Source:

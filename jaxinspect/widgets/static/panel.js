@@ -1,37 +1,22 @@
 /** The panel: a summary, the tabs, and the details of the selection. */
 
 import { arrange } from "./arrangement.js";
-import { cachesTab } from "./caches-tab.js";
-import { callbacksTab } from "./callbacks-tab.js";
 import { reportOf } from "./data.js";
 import { showStop } from "./debug-bar.js";
 import { detailsPane } from "./details.js";
 import { button, fill, html } from "./dom.js";
-import { findingsTab } from "./findings-tab.js";
 import { keepFocus } from "./focus.js";
-import { graphTab } from "./graph-tab.js";
-import { historyTab } from "./history-tab.js";
-import { pythonTab } from "./python-tab.js";
-import { runTab } from "./run-tab.js";
 import { stepPicker } from "./step-picker.js";
 import { Store } from "./store.js";
-import { tracesTab } from "./traces-tab.js";
+import { TAB_VIEWS } from "./tab-views.js";
 import { unpack } from "./unpack.js";
 
-const TABS = { Findings: findingsTab, Graph: graphTab, History: historyTab, Traces: tracesTab, Caches: cachesTab, Callbacks: callbacksTab, Python: pythonTab, Run: runTab };
 const STAGE_MEANINGS = {
   primal: "The function as you wrote it",
   linearized: "The function with its derivative, running forward",
   transposed: "The forward pass, then the derivative running backward",
 };
 const CUT_OFF_NOTICE = "The kernel has stopped or restarted. You can still read this panel. To replay, debug or time, run the cell again.";
-
-/** @param {Store} store */
-function tabNames({ canReplay, report: { isProgram, stop, diagnosis, python, histories } }) {
-  if (stop) return ["Graph"];
-  if (!isProgram) return Object.keys(TABS).filter((tab) => tab !== "Python" && (tab !== "History" || histories.length));
-  return [...(canReplay || diagnosis.findings.length ? ["Findings"] : []), "Graph", ...(python ? ["Python"] : []), "Run"];
-}
 
 /** @param {import("./data.js").Finding} finding */
 function isGrave(finding) {
@@ -50,7 +35,7 @@ function stagePicker(store) {
 
 /** @param {Store} store */
 function tabList(store) {
-  const names = tabNames(store);
+  const names = store.report.tabs;
   const buttons = names.map((tab) => html("button", { type: "button", role: "tab", onclick: () => store.set({ tab }) }, tab, html("span.ji-count")));
   const countRows = () => {
     const { traces, entries, callbacks, diagnosis } = store.report;
@@ -101,7 +86,7 @@ export async function mountPanel(host, packed, ask) {
 
   const built = {};
   store.subscribe(() => {
-    const tab = (built[store.tab] ??= TABS[store.tab](store));
+    const tab = (built[store.tab] ??= TAB_VIEWS[store.tab](store));
     fill(main, tab.element);
     cutOff.hidden = !store.isCutOff;
     summary.textContent = store.report.summary;

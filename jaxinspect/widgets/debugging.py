@@ -3,16 +3,11 @@
 from typing import TYPE_CHECKING
 
 from ..model.progress import Progress
-from ..render.subject import Subject
 from .catalog import Catalog, Json
 from .sessions import replayed
 
 if TYPE_CHECKING:
     from ..execute.debugger import Debugger
-
-
-def data(subject: Subject) -> Json:
-    return {"stop": _state(subject.debugger)} if subject.debugger else {}
 
 
 def _debug(debugger: "Debugger", params: Json, progress: Progress) -> Json:
@@ -33,10 +28,10 @@ def _debug(debugger: "Debugger", params: Json, progress: Progress) -> Json:
             for point in debugger.breakpoints:
                 if point._serial == params["serial"]:
                     debugger.clear(point)
-    return _state(debugger)
+    return stop_data(debugger)
 
 
-def _state(debugger: "Debugger") -> Json:
+def stop_data(debugger: "Debugger") -> Json:
     stop, catalog = debugger.where, Catalog()
     return {
         "nodes": [node.id for node in stop.nodes],

@@ -1,17 +1,25 @@
-"""The findings that the panel lists, and its Diagnose button."""
+"""The Findings tab, and its Diagnose button."""
 
-from ..model import Finding, Log
-from ..model.progress import Progress
-from ..render import tables
-from ..render.findings import unchecked_text
-from ..render.subject import Subject
-from .catalog import Catalog, Json
+from ...model import Finding, Log
+from ...model.progress import Progress
+from ...render import tables
+from ...render.findings import unchecked_text
+from ...render.subject import Subject
+from ..catalog import Catalog, Json
+from . import Report, Tab
 
 _MOST_FINDINGS = 200
 
 
-def data(subject: Subject) -> Json:
-    return {"diagnosis": _diagnosis(subject.log, subject.log.findings)}
+def _data(report: Report) -> Json:
+    log = report.subject.log
+    return {"diagnosis": _diagnosis(log, log.findings)}
+
+
+def _is_shown(report: Report, _data: Json) -> bool:
+    subject = report.subject
+    can_have_any = not subject.is_program or report.can_replay or bool(subject.log.findings)
+    return can_have_any and not subject.debugger
 
 
 def _diagnose(subject: Subject, _params: Json, progress: Progress) -> Json:
@@ -56,4 +64,4 @@ def _finding(finding: Finding, catalog: Catalog) -> Json:
     }
 
 
-REQUESTS = {"diagnose": _diagnose}
+TAB = Tab("Findings", 10, _data, _is_shown, {"diagnose": _diagnose})

@@ -1,33 +1,33 @@
 """What the kernel does for the Run tab. JAX loads only when it is asked to do something."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from ..model.progress import Progress
-from ..render import units
-from ..render.subject import Subject
-from .catalog import Json
-from .run_data import comparison_data, comparisons_in, profile_data
-from .sessions import run_at, trace_of
-from .subcalls import find_subcall
+from ...model.progress import Progress
+from ...render import units
+from ...render.subject import Subject
+from ..catalog import Json
+from ..run_data import comparison_data, comparisons_in, profile_data
+from ..sessions import run_at, trace_of
+from ..subcalls import find_subcall
+from . import Handler, Report, Tab
 
 if TYPE_CHECKING:
-    from ..execute.runs import Run
+    from ...execute.runs import Run
 
 _MOST_COMPARISONS = 20
 _MOST_PROFILES = 4
 
 
-def data(subject: Subject) -> Json:
+def _data(report: Report) -> Json:
     """The latest of what has been measured already."""
-    comparisons = comparisons_in(subject.log.timings)[-_MOST_COMPARISONS:]
-    profiles = subject.log.profiles[-_MOST_PROFILES:]
+    comparisons = comparisons_in(report.subject.log.timings)[-_MOST_COMPARISONS:]
+    profiles = report.subject.log.profiles[-_MOST_PROFILES:]
     return {"measured": [*map(comparison_data, comparisons), *map(profile_data, profiles)]}
 
 
 def _devices(_subject: Subject, _params: Json, _progress: Progress) -> Json:
-    from ..runtime.device_choice import NO_GPU, local_devices
+    from ...runtime.device_choice import NO_GPU, local_devices
 
     devices = local_devices()
     has_accelerator = any(device.platform != "cpu" for device in devices)
@@ -35,7 +35,7 @@ def _devices(_subject: Subject, _params: Json, _progress: Progress) -> Json:
 
 
 def _device_data(device: Any) -> Json:
-    from ..runtime.devices import label_of
+    from ...runtime.devices import label_of
 
     stats = device.memory_stats() or {}
     facts = [] if device.device_kind == device.platform else [device.device_kind]
@@ -45,10 +45,10 @@ def _device_data(device: Any) -> Json:
 
 
 def _measure(what: str, subject: Subject, params: Json, progress: Progress) -> Json:
-    from ..compiled.profiles import profile
-    from ..compiled.stopwatch import time_run
-    from ..compiled.work import NotTimeableError
-    from ..execute.runs import NotReplayableError
+    from ...compiled.profiles import profile
+    from ...compiled.stopwatch import time_run
+    from ...compiled.work import NotTimeableError
+    from ...execute.runs import NotReplayableError
 
     devices = params["devices"] or None
     try:
@@ -66,7 +66,7 @@ def _measure(what: str, subject: Subject, params: Json, progress: Progress) -> J
 
 def _target(subject: Subject, params: Json, progress: Progress) -> tuple["Run", Json]:
     """The run, and the options that choose a part of it."""
-    from ..execute.runs import NotReplayableError
+    from ...execute.runs import NotReplayableError
 
     assert subject.kernel is not None
     if "callback" not in params:
@@ -84,8 +84,9 @@ def _target(subject: Subject, params: Json, progress: Progress) -> tuple["Run", 
     return run, {"nodes": [node.id], "name": name}
 
 
-REQUESTS: dict[str, Callable[[Subject, Json, Progress], Json]] = {
+_REQUESTS: dict[str, Handler] = {
     "devices": _devices,
     "time": partial(_measure, "time"),
     "profile": partial(_measure, "profile"),
 }
+TAB = Tab("Run", 80, _data, lambda report, _: not report.subject.debugger, _REQUESTS)

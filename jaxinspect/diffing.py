@@ -1,24 +1,23 @@
-"""Decides which graphs and findings of one side answer to which of the other."""
+"""`diff()`: pairs the graphs and findings of two recordings or programs. It imports no JAX."""
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from ..model import Finding, Graph, Trace
-from ..model.collector import collector_paused
-from ..model.text import printable
-from ..recording import Recording, graph_in, log_in, without_source
-from ..render import tables, units
-from .changes import Change, Kind
-from .comparison import LEAST_LIKENESS, Comparison
-from .figures import Measures, figures_of, graph_measures, log_measures
-from .outlines import stem_of
-from .result import Diff
-from .wording import likeness
+from .compare.changes import Change, Kind
+from .compare.comparison import LEAST_LIKENESS, Comparison
+from .compare.figures import Measures, figures_of, graph_measures, log_measures
+from .compare.outlines import stem_of
+from .compare.result import Diff
+from .compare.wording import likeness
+from .model import Finding, Graph, Trace
+from .model.text import printable
+from .recording import Recording, graph_in, log_in, without_source
+from .render import tables, units
 
 if TYPE_CHECKING:
-    from ..program import Program
+    from .program import Program
 
 
 @dataclass(frozen=True)
@@ -48,25 +47,24 @@ def diff(
     Boxes are matched by what they do, so an inserted layer is one change and a moved line is none.
     The result is false if nothing but time differs. In a notebook it displays as coloured graphs.
     """
-    with collector_paused():
-        is_whole = isinstance(before, Recording) and isinstance(after, Recording)
-        if is_whole:
-            before, after = _equally_shared(before, after)
-        old, new = _side_of(before, "before", is_whole), _side_of(after, "after", is_whole)
-        pairs, unpaired = _pair_graphs(old, new)
-        measures = [side.measures | graph_measures(side.graphs) for side in (old, new)]
-        comparisons = [Comparison(*pair) for pair in pairs]
-        # An edit under an eager `grad` or `vmap` shows in its graph already.
-        is_told = any(x.changes for x in comparisons) and (old.has_tape or new.has_tape)
-        return Diff(
-            comparisons,
-            unpaired + ([] if is_told else _eager_changes(old.eager, new.eager)),
-            figures_of(*measures),
-            _unmatched(new.findings, old.findings),
-            _unmatched(old.findings, new.findings),
-            list(_caveats(old, new)),
-            list(_not_compared(old, new)),
-        )
+    is_whole = isinstance(before, Recording) and isinstance(after, Recording)
+    if is_whole:
+        before, after = _equally_shared(before, after)
+    old, new = _side_of(before, "before", is_whole), _side_of(after, "after", is_whole)
+    pairs, unpaired = _pair_graphs(old, new)
+    measures = [side.measures | graph_measures(side.graphs) for side in (old, new)]
+    comparisons = [Comparison(*pair) for pair in pairs]
+    # An edit under an eager `grad` or `vmap` shows in its graph already.
+    is_told = any(x.changes for x in comparisons) and (old.has_tape or new.has_tape)
+    return Diff(
+        comparisons,
+        unpaired + ([] if is_told else _eager_changes(old.eager, new.eager)),
+        figures_of(*measures),
+        _unmatched(new.findings, old.findings),
+        _unmatched(old.findings, new.findings),
+        list(_caveats(old, new)),
+        list(_not_compared(old, new)),
+    )
 
 
 def _caveats(old: _Side, new: _Side) -> Iterator[str]:
@@ -140,7 +138,7 @@ def _side_of(given: object, role: str, is_whole: bool) -> _Side:
     found = getattr(given, "graph", given)
     if isinstance(found, Graph):
         return _Side([found], found)
-    from ..pysource.sites import at_user
+    from .pysource.sites import at_user
 
     raise TypeError(
         f"{at_user()}jaxinspect.diff compares recordings, programs or traces, but `{role}` is "

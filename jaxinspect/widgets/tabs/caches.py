@@ -1,20 +1,57 @@
-"""How the program of a cache entry differs from that of the entry before it."""
+"""The Caches tab: each entry, and how its program differs from that of the entry before it."""
 
-from collections.abc import Callable
 from dataclasses import asdict
+from itertools import islice
 
-from ..compare import pictures
-from ..compare.comparison import Comparison
-from ..compare.result import effects_text
-from ..model import CacheEntry, Graph
-from ..model.progress import Progress
-from ..render.subject import Subject
-from .catalog import Json
+from ...compare import pictures
+from ...compare.comparison import Comparison
+from ...compare.result import effects_text
+from ...model import CacheEntry, Graph
+from ...model.progress import Progress
+from ...render import tables, units
+from ...render.subject import Subject
+from ..catalog import Catalog, Json
+from . import Report, Tab, for_recordings
 
+_MOST_STATIC = 16
 _MOST_CHANGES = 12
 # Without a kernel to ask, the first few small ones come along.
 _MOST_ENTRIES = 8
 _MOST_EQUATIONS = 5_000
+
+
+def _data(report: Report) -> Json:
+    log = report.subject.log
+    entries = sorted(log.cache_entries + log.internal_cache_entries, key=lambda x: x.start)
+    values = [entry for group in tables.by_scope(entries).values() for entry in group]
+    entries = values + [entry for entry in entries if not entry.reuse]
+    return {
+        "entries": [_entry(entry, report.catalog) for entry in entries],
+        "entryDiffs": _diffs(report.subject),
+    }
+
+
+def _entry(entry: CacheEntry, catalog: Catalog) -> Json:
+    static = islice(entry.key.static.items(), _MOST_STATIC)
+    return {
+        "id": entry.id,
+        "cache": entry.cache,
+        "name": entry.name,
+        "trace": entry.trace and entry.trace.id,
+        "at": catalog.place(entry.location),
+        "start": entry.start,
+        "seconds": entry.seconds,
+        "time": "warm" if entry.warm else units.duration(entry.seconds),
+        "hits": entry.hits,
+        "reason": tables.reason_of(entry),
+        "isRepeatMiss": bool(entry.miss_reason or entry.note),
+        "reuse": entry.reuse,
+        "scope": entry.reuse and tables.scope_of(entry),
+        "value": entry.value,
+        "previous": entry.previous and entry.previous.id,
+        "arguments": catalog.types_by_path(entry.key.arguments),
+        "static": [[path, units.shorten(text, 200)] for path, text in static],
+    }
 
 
 def _graphs_of(entry: CacheEntry) -> tuple[Graph, Graph] | None:
@@ -49,10 +86,7 @@ def _entry_diff(subject: Subject, params: Json, _: Progress) -> Json:
     return _compare(*graphs)
 
 
-REQUESTS: dict[str, Callable[[Subject, Json, Progress], Json]] = {"entryDiff": _entry_diff}
-
-
-def data(subject: Subject) -> Json:
+def _diffs(subject: Subject) -> dict[int, Json | None]:
     """Under each entry that can be compared: its comparison, or null if that must be asked for."""
     entries = list(filter(_is_comparable, subject.log.cache_entries))
     diffs: dict[int, Json | None] = {entry.id: None for entry in entries}
@@ -66,4 +100,7 @@ def data(subject: Subject) -> Json:
                 break
             done[graphs] = _compare(*graphs)
         diffs[entry.id] = graphs and done[graphs]
-    return {"entryDiffs": diffs}
+    return diffs
+
+
+TAB = Tab("Caches", 50, _data, for_recordings, {"entryDiff": _entry_diff})

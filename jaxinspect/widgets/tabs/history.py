@@ -5,13 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from ..model import Trace
-from ..model.history import Curves, Layer
-from ..model.progress import Progress
-from ..render.numbers import distinct_texts, json_number
-from ..render.subject import RecordingKernel, Subject
-from .catalog import Json
-from .sessions import trace_of
+from ...model import Trace
+from ...model.history import Curves, Layer
+from ...model.progress import Progress
+from ...render.numbers import distinct_texts, json_number
+from ...render.subject import RecordingKernel, Subject
+from ..catalog import Json
+from ..sessions import trace_of
+from . import Report, Tab
 
 _MOST_HISTORIES = 12
 _MOST_CURVES = 32
@@ -20,7 +21,8 @@ _LARGEST_GRAPH = 20_000
 """No graph above this is built only to link curves to their boxes."""
 
 
-def data(subject: Subject) -> Json:
+def _data(report: Report) -> Json:
+    subject = report.subject
     kernel = subject.kernel if isinstance(subject.kernel, RecordingKernel) else None
     every = kernel.curves() if kernel else subject.log.section(Curves)
     shown = [x for x in every if x.count > 1 and (x.results or x.layers)]
@@ -37,7 +39,7 @@ def _series(subject: Subject, kernel: RecordingKernel) -> dict[int, Json]:
 
     A function has a trace for each set of shapes. Those share an `id`, and count steps together.
     """
-    from ..execute.runs import NotReplayableError
+    from ...execute.runs import NotReplayableError
 
     found: dict[int, Json] = {}
     ids: dict[object, int] = {}
@@ -117,7 +119,7 @@ def _layer(layer: Layer) -> Json:
 
 
 def _layers(subject: Subject, params: Json, progress: Progress) -> Json:
-    from ..execute.runs import NotReplayableError
+    from ...execute.runs import NotReplayableError
 
     assert isinstance(subject.kernel, RecordingKernel)
     trace = trace_of(subject, params["trace"])
@@ -137,7 +139,7 @@ def _layers(subject: Subject, params: Json, progress: Progress) -> Json:
 
 def _trace_at(subject: Subject, params: Json, _progress: Progress) -> Json:
     """Which of a function's traces a step ran. It takes no replay."""
-    from ..execute.runs import NotReplayableError
+    from ...execute.runs import NotReplayableError
 
     assert isinstance(subject.kernel, RecordingKernel)
     trace: Trace = trace_of(subject, params["trace"])
@@ -146,4 +148,10 @@ def _trace_at(subject: Subject, params: Json, _progress: Progress) -> Json:
     return {"trace": trace.id}
 
 
-REQUESTS = {"layers": _layers, "traceAt": _trace_at}
+TAB = Tab(
+    "History",
+    30,
+    _data,
+    lambda _, data: bool(data["histories"]),
+    {"layers": _layers, "traceAt": _trace_at},
+)

@@ -1,28 +1,25 @@
-"""What the panel shows of a program alone: its stages, and their Python."""
+"""The Python tab: each stage of a program as a module."""
 
 import ast
 import sys
-from collections.abc import Sequence
 
-from ..model import Trace
-from ..render import units
-from ..render.highlight import highlight
-from ..render.subject import Subject
-from .catalog import Json
+from ...render import units
+from ...render.highlight import highlight
+from ...render.subject import Subject
+from ..catalog import Json
+from . import Report, Tab
 
 # Writing Python takes longer than drawing, so a page does it only for programs of a readable size.
 _MOST_EQUATIONS = 3000
 
 
-def program_data(subject: Subject, written: Sequence[Trace]) -> Json:
-    """The Python of the stages `written` is included."""
-    if subject.source_of is None:
-        return {"isProgram": subject.is_program}
+def _data(report: Report) -> Json:
+    """A page carries the Python of each stage. A widget asks for it."""
+    if report.subject.source_of is None:
+        return {}
+    written = () if report.is_live else report.drawn
     small = [x for x in written if x.graph and len(x.graph.nodes) <= _MOST_EQUATIONS]
-    return {
-        "isProgram": True,
-        "python": {trace.id: _python_or_error(subject, trace.id) for trace in small},
-    }
+    return {"python": {trace.id: _python_or_error(report.subject, trace.id) for trace in small}}
 
 
 def python_data(subject: Subject, number: int) -> Json:
@@ -66,3 +63,6 @@ def _python_or_error(subject: Subject, number: int) -> Json:
         return python_data(subject, number)
     except Exception as error:  # The rest of the page is still worth having.
         return {"error": f"{type(error).__name__}: {error}"}
+
+
+TAB = Tab("Python", 70, _data, lambda _, data: "python" in data)

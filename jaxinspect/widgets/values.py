@@ -6,7 +6,6 @@ from ..model import Value
 from ..model.cotangents import Cotangents
 from ..model.progress import Progress
 from ..render.numbers import distinct_texts, json_number
-from ..render.subject import Subject
 from .catalog import Json
 from .sessions import replayed
 
@@ -22,10 +21,6 @@ _NO_GRADIENT = (
     "No array is known to hold just this gradient. The ∂ box at the other end of its arrow shows "
     "all that it reads and gives."
 )
-
-
-def data(_subject: Subject) -> Json:
-    return {}
 
 
 def _value(debugger: "Debugger", params: Json, _progress: Progress) -> Json:

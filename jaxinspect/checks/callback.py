@@ -1,21 +1,20 @@
 """A callback fails, returns the wrong type, or cannot be transformed."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 from ..hooks.scopes import Scope
 from ..jaxpr.host_callbacks import JAX_KINDS, host_of
-from ..model import Callback, Finding, Location, Sample
-from ..pysource.frames import Owner, locals_of
+from ..model import Callback, Finding, Location, Node, Sample, Trace
+from ..pysource.frames import Owner, locals_of, owner_of
 from ..pysource.functions import code_of, owner_of_function
 from ..pysource.sites import Site
 from ..recorder.samples import MISFIT
 from .check import Evidence
-from .errors.failure import Failure
-from .errors.watch import ErrorCheck, Explanation
-from .runtime_checks import failed_check
+from .exceptions import ErrorCheck, Failure, LazyFinding
+from .locations import by_package
 from .sentences import clipped, joined, listed
 
 _TRANSFORMATIONS = (
@@ -40,12 +39,13 @@ _TRANSFORMATIONS = (
     ),
     (
         r"",
-        "was refused by JAX",
+        "was rejected by JAX",
         "cannot be used in this way",
         "Pass it only arrays, declare its results with `jax.ShapeDtypeStruct` in dtypes that JAX "
         "has enabled, and keep callbacks with effects out of `jax.checkpoint`.",
     ),
 )
+_STEP_LIMIT = re.compile(r"\bmax_steps\b")
 
 
 class CallbackFaults(ErrorCheck):
@@ -106,7 +106,7 @@ class CallbackFaults(ErrorCheck):
         finding.details = sample.arguments | sample.results | {"error": sample.error}
         return finding
 
-    def explain(self, failure: Failure, scope: Scope | None) -> Explanation | None:
+    def explain(self, failure: Failure, scope: Scope | None) -> LazyFinding | None:
         assert failure.site
         text = str(failure.error)
         if failed := {x for x in self.log.callbacks if x.errors} - self._surfaced.keys():
@@ -166,3 +166,46 @@ def _written_name(site: Site) -> str | None:
     """That of the function in a call which JAX refused before it had bound anything."""
     found = re.match(r"[\w.]*callback\(\s*([\w.]+)\s*,", site.text)
     return found[1] if found else None
+
+
+def failed_check(
+    callback: Callback, error: str, traces: Sequence[Trace], raised_at: Location | None
+) -> Finding:
+    """`raised_at` is the user's line where the program met the exception, if it did."""
+    said = clipped(error.split("\n")[0].partition(": ")[2], 300).rstrip(".")
+    nodes = _nodes_of(callback, traces)
+    lines = {x.location for x in nodes if _is_users(x.location)}
+    at = lines.pop() if len(lines) == 1 else raised_at or callback.location
+    at = callback.location if _is_users(callback.location) else at
+    # One library has placed another's check, so the text is not the user's own.
+    is_librarys = any(len(by_package(x.library_lines, None)) > 1 for x in nodes)
+    if is_librarys and _STEP_LIMIT.search(said):
+        message = joined(
+            f"The solver reached its limit on steps: {said}.",
+            "Either the limit is too low, or the steps became very small, as they do where the "
+            "problem is stiff or its solution blows up.",
+        )
+        remedy = (
+            "Raise `max_steps`. If the steps are tiny, use an implicit solver or looser "
+            "tolerances, and look for a NaN. With `throw=False`, the result shows how far it got."
+        )
+        finding = Finding("divergence", "error", at, "A solver ran out of steps", message, remedy)
+    else:
+        message = joined(f"A runtime check failed: {said}.")
+        remedy = "Correct the value that it tests. The check itself works as intended."
+        finding = Finding("runtime-check", "error", at, "A runtime check failed", message, remedy)
+    finding.trace, finding.count = callback.trace, callback.errors
+    finding.details = {"error": error}
+    if len(modules := {x.module for x in nodes}) == 1:
+        finding.module = modules.pop()
+    return finding
+
+
+def _nodes_of(callback: Callback, traces: Sequence[Trace]) -> list[Node]:
+    graphs = [x.graph for x in ([callback.trace] if callback.trace else traces)]
+    found = [x for graph in graphs if graph for x in graph.nodes if x.title == callback.name]
+    return [x for x in found if x.location == callback.location] or found
+
+
+def _is_users(location: Location | None) -> bool:
+    return location is not None and owner_of(location.file) is Owner.USER

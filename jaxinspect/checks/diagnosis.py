@@ -2,9 +2,10 @@
 
 import traceback
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 
+from ..execute.runs import Runs
 from ..model import Finding
 from ..model.findings import ranked
 from ..model.progress import Progress
@@ -17,7 +18,6 @@ from .key_reuse import KeyReuse
 from .leak import Leaks
 from .nonfinite import Nonfinite
 from .out_of_bounds import OutOfBounds
-from .replay_notes import replay_notes
 from .retrace import Retraces
 from .stale_value import StaleValues
 from .trace_error import TraceErrors
@@ -41,6 +41,7 @@ CHECKS: tuple[type[Check], ...] = (
 )
 """Among findings of one severity, those of an earlier check come first."""
 INTERNAL_ERROR = "internal-error"
+KIND = "replay"
 
 
 class Diagnosis:
@@ -90,7 +91,7 @@ def _gather(check: Check, look: Callable[..., Iterable[Finding]], *args: Progres
             with suppress(Exception):  # That is the same crash again.
                 found.extend(check.findings())
         message = f"{what}: {type(error).__name__}: {error}"[:600]
-        remedy = "This is no fault of your program's. Please report it, with the traceback."
+        remedy = "This is a bug in jaxinspect, not in your program. Please report the traceback."
         title = f"Internal error in jaxinspect's {check.kind} check"
         found.append(
             Finding(
@@ -98,3 +99,29 @@ def _gather(check: Check, look: Callable[..., Iterable[Finding]], *args: Progres
             )
         )
     return found
+
+
+def replay_notes(runs: Runs) -> Iterator[Finding]:
+    if problem := runs.journal.log.store.disk_problem:
+        yield Finding(
+            KIND,
+            "note",
+            None,
+            "The disk has no room for checkpoints",
+            f"Checkpoints could not all be written to the temporary folder: {problem}. Your "
+            "program was not affected, but some of its steps may not be replayable.",
+            "Set the environment variable TMPDIR to a folder with room, before Python starts.",
+        )
+    for entry, _ in [*runs.differences.values()][:1]:
+        yield Finding(
+            KIND,
+            "note",
+            entry.location,
+            "A replay differs from the run",
+            runs.caveat(),
+            "The step may not be deterministic, as on a GPU without "
+            "XLA_FLAGS=--xla_gpu_deterministic_ops=true, or one of its NumPy arguments was "
+            "changed while it ran.",
+            trace=entry.trace,
+            step=entry.number,
+        )

@@ -1,9 +1,11 @@
 """A tracer outlives its trace."""
 
+import sys
 import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from types import CodeType
 from typing import Any
 
@@ -11,16 +13,22 @@ from ..hooks.origins import Origin
 from ..hooks.scopes import Scope
 from ..jaxpr import jaxprs
 from ..model import Finding, Location, Trace
-from ..pysource.frames import frames_of
+from ..pysource.frames import (
+    Owner,
+    frames_of,
+    installed_module,
+    is_jax,
+    locals_of,
+    outward,
+    owner_of,
+)
 from ..pysource.functions import Invocation, code_of
+from ..pysource.objects import NamedValue, values_within
+from ..pysource.reach import ReachableValues, ValueAccess
 from ..recorder.samples import spelled
 from ..runtime import tracers
 from .check import Evidence
-from .errors.failure import Failure
-from .errors.watch import ErrorCheck, Explanation
-from .library_state import holders_around, library_that_made, remedy_for
-from .python.places import Place, within
-from .python.reach import Reach, Touch
+from .exceptions import ErrorCheck, Failure, LazyFinding
 from .sentences import joined
 
 _LOOKS = 3
@@ -30,6 +38,16 @@ _REMEDY = (
     "output under scan), and store it outside. Build a cached constant before the trace, with "
     "NumPy, or under `jax.ensure_compile_time_eval()`."
 )
+_MOST_PLACES = 200
+_LINEN = {
+    "scan": "nn.scan", "while": "nn.while_loop", "cond": "nn.cond", "switch": "nn.switch",
+    "jit": "nn.jit", "vmap": "nn.vmap", "checkpoint": "nn.remat",
+}  # fmt: skip
+_OWN_TRANSFORMATIONS = {
+    "numpyro": {name: f"numpyro.contrib.control_flow.{name}" for name in ("scan", "cond")},
+    "flax": _LINEN,
+    "haiku": {"scan": "hk.scan", "while": "hk.while_loop", "cond": "hk.cond", "vmap": "hk.vmap"},
+}
 
 
 @dataclass
@@ -71,18 +89,18 @@ class Leaks(ErrorCheck):
         call, trace = self._calls.pop(scope, None), self.traces.of(scope)
         if call and trace and (error is None or jaxprs.is_checking_leaks()):
             for write in self._writes(call, scope):
-                held = [x for x in within(write.place, closures=True) if scope.owns(x.value)]
+                held = [x for x in values_within(write.place, closures=True) if scope.owns(x.value)]
                 if held:
                     self._escapes += self._escaped(held, write, scope, trace)
             if scope.owns_jaxpr and (holders := holders_around(scope)):
                 self._holders[trace.name] = holders
         super().on_scope_closed(scope, error)
 
-    def _writes(self, call: Invocation, scope: Scope) -> Iterable[Touch]:
+    def _writes(self, call: Invocation, scope: Scope) -> Iterable[ValueAccess]:
         """`jit(grad(f))` is two scopes around one call of `f`, which is searched once."""
         code = code_of(call.function)
         is_innocent = code is not None and self._innocent.get(scope) is code
-        writes = [] if is_innocent else Reach(call).writes
+        writes = [] if is_innocent else ReachableValues(call).writes
         if scope.parent:
             is_first = scope.parent not in self._innocent
             self._innocent[scope.parent] = code if is_first and not writes else None
@@ -93,7 +111,7 @@ class Leaks(ErrorCheck):
         self._escapes = [replace(x, is_held=lambda: True) for x in self._escapes if x.is_held()]
 
     def _escaped(
-        self, held: list[Place], write: Touch, scope: Scope, trace: Trace
+        self, held: list[NamedValue], write: ValueAccess, scope: Scope, trace: Trace
     ) -> Iterator[_Escape]:
         at = self.sites.at(write.code, 0).location
         stored = replace(at, line=write.node.lineno)
@@ -127,7 +145,7 @@ class Leaks(ErrorCheck):
         related = {"stored": stored} if stored and stored != made else {}
         return Finding(self.kind, "warning", made, title, joined(message), _REMEDY, related=related)
 
-    def explain(self, failure: Failure, scope: Scope | None) -> Explanation:
+    def explain(self, failure: Failure, scope: Scope | None) -> LazyFinding:
         assert failure.site
         used = failure.site.location
         tracer = next(iter(failure.escaped or failure.offenders), None)
@@ -165,7 +183,7 @@ class Leaks(ErrorCheck):
         return lambda: finding
 
 
-def _holder_test(place: Place) -> Callable[[], bool]:
+def _holder_test(place: NamedValue) -> Callable[[], bool]:
     """It repeats the last lookup, so that it notices a variable that was assigned to since."""
     look = place.links[-1][0] if place.links and tracers.is_tracer(place.value) else None
     holder = None if look else place.value
@@ -175,6 +193,48 @@ def _holder_test(place: Place) -> Callable[[], bool]:
             value = look() if look else holder
         except (AttributeError, LookupError, ValueError):
             return False
-        return any(tracers.is_tracer(x.value) for x in within(Place("", value), closures=True))
+        return any(
+            tracers.is_tracer(x.value) for x in values_within(NamedValue("", value), closures=True)
+        )
 
     return is_held
+
+
+def library_that_made(tracer: Any) -> str:
+    """The module of the library that the user's line called to make it. Empty if there is none."""
+    files = (code.co_filename for code, _ in frames_of(tracers.birth_of(tracer)))
+    beneath = takewhile(lambda file: owner_of(file) is not Owner.USER, files)
+    modules = [installed_module(file) for file in beneath if owner_of(file) is Owner.LIBRARY]
+    return next(filter(None, reversed(modules)), "")
+
+
+def holders_around(scope: Scope) -> dict[int, str]:
+    """By a tracer's `id`, where the objects whose methods led to a scope keep its tracers.
+
+    By the time that JAX objects to such a tracer, those methods may have returned.
+    """
+    frames = [x for x in outward(sys._getframe()) if not is_jax(x)]
+    owners = [owner_of(x.f_code.co_filename) for x in frames]
+    if owners[:1] != [Owner.USER]:  # A library's own transformation takes care of its state.
+        return {}
+    frames = frames[: len(owners) - owners[::-1].index(Owner.USER)]
+    if Owner.LIBRARY not in owners[: len(frames)]:
+        return {}
+    objects = {id(x["self"]): x["self"] for x in map(locals_of, frames) if "self" in x}
+    holders: dict[int, str] = {}
+    for holder in objects.values():
+        for place in values_within(NamedValue(type(holder).__name__, holder), _MOST_PLACES):
+            if scope.owns(place.value):
+                holders.setdefault(id(place.value), place.path)
+    return holders
+
+
+def remedy_for(module: str, transformation: str) -> str:
+    package = module.partition(".")[0]
+    known = {} if module.startswith("flax.nnx") else _OWN_TRANSFORMATIONS.get(package, {})
+    own = next((name for kind, name in known.items() if transformation.startswith(kind)), None)
+    return (
+        f"JAX's own {transformation or 'transformation'} cannot carry the state that `{package}` "
+        f"keeps between calls. Use {f'`{own}`' if own else 'its version, if it has one,'} in its "
+        "place. Or make that call outside the function, and pass in its result."
+    )

@@ -8,7 +8,7 @@ from flax import nnx
 from jax import lax
 from workloads import gpt
 
-from jaxinspect.checks.bloat.loops import unrolled_in
+from jaxinspect.checks.bloat import unrolled_in
 
 bloat = partial(faulty, "bloat")
 X = np.ones(3, np.float32)

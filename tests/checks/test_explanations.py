@@ -334,12 +334,12 @@ def test_an_integer_that_is_simply_negative_has_not_wrapped():
     assert "overflow" not in found(main, "nonfinite", "negative input").message
 
 
-def test_a_lane_is_not_guessed_where_two_axes_have_its_size():
+def test_a_batch_element_is_not_guessed_where_two_axes_have_its_size():
     def root(x):
         return jnp.sqrt(x)  # <- here
 
     columns = jnp.ones((3, 3)).at[0, 2].set(-1)
-    found(lambda: jax.jit(jax.vmap(root, in_axes=1))(columns), "nonfinite", "lane 0 or 2")
+    found(lambda: jax.jit(jax.vmap(root, in_axes=1))(columns), "nonfinite", "batch element 0 or 2")
 
 
 @pytest.mark.parametrize(("is_taken", "severities"), [(True, ["error"]), (False, ["note"])])

@@ -159,20 +159,20 @@ def test_copies_of_a_key_under_vmap():
     def sample(key):
         return random.normal(key)  # <- here
 
-    found(lambda: jax.vmap(sample)(jnp.stack([random.key(0)] * 2)), KIND, "lanes 0 and 1")
+    found(lambda: jax.vmap(sample)(jnp.stack([random.key(0)] * 2)), KIND, "elements 0 and 1")
 
 
 @both_ways
 @pytest.mark.parametrize("is_nested", [False, True])
-def test_one_key_for_all_the_lanes_of_a_vmap(way, is_nested):
+def test_one_key_for_the_whole_batch_of_a_vmap(way, is_nested):
     def drop(key, x):
         return jnp.where(random.bernoulli(key, 0.5, x.shape), x, 0)  # <- here
 
     mapped = jax.vmap(jax.jit(drop) if is_nested else drop, (None, 0))
-    found(lambda: way(mapped)(random.key(0), jnp.ones((5, 3))), KIND, "5 lanes", "vmap")
+    found(lambda: way(mapped)(random.key(0), jnp.ones((5, 3))), KIND, "5 batch elements", "vmap")
 
 
-def test_one_key_for_the_actions_of_all_lanes():
+def test_one_key_for_the_actions_of_a_whole_batch():
     def act(key, logits):
         return random.categorical(key, logits)  # <- here
 
@@ -185,7 +185,11 @@ def test_equinox_dropout_with_one_key_for_a_batch():
         hidden = jax.vmap(lambda x: eqx.nn.Dropout(0.5)(x * w, key=key))(batch)  # <- here
         return hidden.mean()
 
-    found(lambda: jax.jit(jax.grad(loss))(X, random.key(0), jnp.ones((5, 3))), KIND, "5 lanes")
+    found(
+        lambda: jax.jit(jax.grad(loss))(X, random.key(0), jnp.ones((5, 3))),
+        KIND,
+        "5 batch elements",
+    )
 
 
 @both_ways

@@ -138,14 +138,14 @@ def test_a_masked_nan_beside_the_one_that_matters():
 
 
 @both_ways
-def test_the_lane_of_a_vmap(wrap):
+def test_the_batch_element_of_a_vmap(wrap):
     def normalise(row):
         return row / row.sum()  # <- here
 
     def main():
         return wrap(jax.vmap(normalise, in_axes=1))(jnp.ones((3, 7)).at[:, 5].set(0))
 
-    found(main, "nonfinite", "lane 5", "zero by zero")
+    found(main, "nonfinite", "batch element 5", "zero by zero")
 
 
 @both_ways
@@ -157,7 +157,7 @@ def test_the_step_of_a_scan_inside_a_vmap(wrap):
         series = jnp.ones((4, 50)).at[2, 31].set(-1)
         return wrap(jax.vmap(lambda xs: lax.scan(step, 0.0, xs)))(series)
 
-    found(main, "nonfinite", "step 31", "lane 2")
+    found(main, "nonfinite", "step 31", "batch element 2")
 
 
 def test_the_step_of_a_scan_in_the_backward_pass():

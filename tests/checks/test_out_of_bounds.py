@@ -33,7 +33,7 @@ FAULTS = {
     "one_hot": (lambda _, i: jax.nn.one_hot(i, 7), "7 classes", "zeros"),
     "slice": (lambda x, i: lax.dynamic_slice(x, (i[2],), (4,)), "length 4", "clamped it to 1"),
     "update": (lambda x, i: lax.dynamic_update_slice(x, x[:4], (i[2],)), "index 2", "written"),
-    "vmap": (lambda x, i: jax.vmap(lambda j: x[j])(i), "7", "lane 1"),
+    "vmap": (lambda x, i: jax.vmap(lambda j: x[j])(i), "7", "batch element 1"),
     "grad": (lambda x, i: jax.grad(lambda x: (x[i] ** 2).sum())(x), "7"),
     "wrong mask": (lambda x, i: jnp.where(i <= 7, x[i], 0), "7"),
     "argmin": (lambda x, i: x[i].argmin(), "7"),
@@ -42,12 +42,12 @@ FAULTS = {
             jnp.append(9, i)
         ),
         "Index 10",
-        "lane 2",
+        "batch element 2",
     ),
     "mapped write": (
         lambda x, i: jax.vmap(lambda j: lax.cond(j > 1, lambda: x.at[j].set(0), lambda: x))(i),
         "7",
-        "lane 1",
+        "batch element 1",
     ),
     "branch": (lambda x, i: lax.cond(i[0] > 0, lambda: x[i], lambda: x[:3]), "7"),
 }

@@ -10,16 +10,21 @@ from ...jaxpr import silencing
 from ...model import Finding, Location
 from ...model.progress import Progress, silent
 from ...recorder.entries import strong
+from ...render.units import shorten
 from ...runtime.keys import identity_of
 from ..check import Check
-from ..places import unread_note
-from .followers import is_one_trained
+from ..locations import module_at, node_at, unread_note
+from ..sentences import joined
+from .dataflow import (
+    OperationLog,
+    are_paired,
+    batch_size_sharing,
+    interaction_of,
+    is_one_trained,
+    is_unmapped,
+)
 from .intent import is_accident
-from .lanes import is_unmapped, lanes_sharing
-from .meetings import History, meeting_of
-from .pairs import are_paired
-from .uses import Key, Use, Uses, is_key_like, is_random
-from .wording import finding_of, finding_of_follower, finding_of_lanes
+from .uses import KeyData, KeyUse, KeyUseReader, diverging_lines, is_key_like, is_random
 
 _JUDGED = 3
 """After so many repeats at one pair of lines were on purpose, the others are taken to be so too."""
@@ -30,29 +35,31 @@ class KeyReuse(Check):
 
     def findings(self) -> Iterator[Finding]:
         """Only the uses outside jit."""
-        return self._search(Uses(Taps(is_random, may_compile=False), self.sites), silent)
+        return self._search(KeyUseReader(Taps(is_random, may_compile=False), self.sites), silent)
 
     def diagnose(self, progress: Progress) -> Iterator[Finding]:
         taps = Taps(is_random, may_compile=True)
-        uses = Uses(taps, self.sites)
+        uses = KeyUseReader(taps, self.sites)
         repeated = [*self._search(uses, progress)]
         yield from repeated
         with silencing.replaying():
-            yield from [*self._shared_by_lanes(uses, {x.location for x in repeated})]
+            yield from [*self._shared_by_batch(uses, {x.location for x in repeated})]
         yield from unread_note(self.kind, "random keys", taps.unread)
 
-    def _shared_by_lanes(self, uses: Uses, reported: set[Location | None]) -> Iterator[Finding]:
+    def _shared_by_batch(
+        self, uses: KeyUseReader, reported: set[Location | None]
+    ) -> Iterator[Finding]:
         for use in uses.firsts.values():
             is_open = is_unmapped(use) and use.lines and use.lines[0] not in reported
             if (
                 is_open
                 and use.key not in uses.cloned
-                and (lanes := lanes_sharing(use, self.runs.run_of(use.entry)))
+                and (batch_size := batch_size_sharing(use, self.runs.run_of(use.entry)))
             ):
                 reported.add(use.lines[0])
-                yield finding_of_lanes(use, lanes)
+                yield finding_of_batch(use, batch_size)
 
-    def _search(self, uses: Uses, progress: Progress) -> Iterator[Finding]:
+    def _search(self, uses: KeyUseReader, progress: Progress) -> Iterator[Finding]:
         taps = uses.taps
         entries = (
             self.runs.with_small_inputs(taps, progress)
@@ -82,16 +89,18 @@ class KeyReuse(Check):
         self.count_unread("the random keys in", taps, found.values())
         return iter(found.values())
 
-    def _is_accident(self, first: Use, second: Use, history: History) -> bool:
-        if not is_accident(first, second, cache(partial(meeting_of, first, second, history))):
+    def _is_accident(self, first: KeyUse, second: KeyUse, history: OperationLog) -> bool:
+        if not is_accident(first, second, cache(partial(interaction_of, first, second, history))):
             return False
         is_one_run = first.entry is second.entry
         return not (is_one_run and are_paired(first, second, self.runs.run_of(first.entry)))
 
 
-def _repeats(uses: Uses, history: History, progress: Progress) -> Iterator[tuple[Use, Use]]:
+def _repeats(
+    uses: KeyUseReader, history: OperationLog, progress: Progress
+) -> Iterator[tuple[KeyUse, KeyUse]]:
     """Each use with the last one of the same key. Keys from a repeated split repeat too, unsaid."""
-    latest: dict[Key, Use] = {}
+    latest: dict[KeyData, KeyUse] = {}
     echoes: set[int] = set()
     for number, (entry, operation) in enumerate(history):
         if not number % 64:
@@ -111,10 +120,97 @@ def _repeats(uses: Uses, history: History, progress: Progress) -> Iterator[tuple
             echoes.update(identity_of(x) for x in operation.results if is_key_like(x))
 
 
-def _order(use: Use) -> list[int]:
+def _order(use: KeyUse) -> list[int]:
     """That of execution, in which a loop's step comes before the positions in its body."""
     steps = iter(use.steps)
     order = []
     for turn in use.route:
         order += [turn.position, next(steps, 0) if turn.eqn.primitive.name in LOOPS else 0]
     return order
+
+
+def finding_of(first: KeyUse, second: KeyUse) -> Finding:
+    at = second.lines[0]
+    calls = diverging_lines(first, second)
+    effect = (
+        "Both splits give the same keys, so all that is drawn from them repeats."
+        if first.is_split and second.is_split
+        else "The two draws are identical."
+        if (first.action, first.shape) == (second.action, second.shape)
+        else "The numbers that come from the two are correlated, not independent."
+    )
+    within = "" if at.function.startswith("<") else f" in `{shorten(at.function, 40)}`"
+    message = joined(
+        f"A random key is reused: `{second.action}`{within} consumes "
+        f"the same key that `{first.action}` has already used {_earlier(first, second, calls)}.",
+        effect,
+    )
+    finding = _finding(second, "A random key is used twice", message, _remedy(first, second))
+    finding.related = {"first use": first.lines[0]}
+    if calls[1] != at:
+        finding.related |= {"first call": calls[0], "second call": calls[1]}
+    return finding
+
+
+def finding_of_follower(first: KeyUse, second: KeyUse) -> Finding:
+    finding = finding_of(first, second)
+    finding.severity, finding.title = "note", "Two arrays start from one random key"
+    finding.message = joined(
+        finding.message,
+        "Only one of them is trained, so the other may be meant to start as its copy, as a target "
+        "network or a moving average does.",
+    )
+    finding.remedy = f"If so, copy the first. Else: {finding.remedy}"
+    return finding
+
+
+def finding_of_batch(use: KeyUse, batch_size: int) -> Finding:
+    message = (
+        f"A random key is reused across a vmap: the key of `{use.action}` is not mapped, so all "
+        f"{batch_size:,} batch elements get the same key, and the same numbers are applied to each."
+    )
+    remedy = (
+        f"Map over `jax.random.split(key, {batch_size})`. If the batch is meant to share its "
+        "numbers, draw them outside the vmap, or pass `jax.random.clone(key)`."
+    )
+    return _finding(use, "One random key serves the whole batch of a vmap", message, remedy)
+
+
+def _finding(use: KeyUse, title: str, message: str, remedy: str) -> Finding:
+    at, trace = use.lines[0], use.entry.trace
+    node = node_at(trace, at, use.route[-1].eqn.primitive.name)
+    finding = Finding("key-reuse", "warning", at, title, message, remedy, "forward", trace, node)
+    finding.module = module_at(trace, at)
+    finding.details = {"key": str(list(use.key))}
+    return finding
+
+
+def _earlier(first: KeyUse, second: KeyUse, calls: tuple[Location, Location]) -> str:
+    trace = second.entry.trace
+    if first.lines[0] != second.lines[0]:
+        return f"at {first.lines[0]}"
+    if calls[0] != calls[1]:
+        return f"here, as it is called twice with that key, at {calls[0]} and at {calls[1]}"
+    if trace and first.entry is not second.entry:
+        numbers = f"calls {first.entry.number} and {second.entry.number}"
+        return f"here at an earlier step: {numbers} of `{shorten(trace.name, 40)}` get the same key"
+    if first.route is second.route and first.number == second.number:
+        steps = [(x, y) for x, y in zip(first.steps, second.steps, strict=True) if x != y]
+        if not steps:
+            elements = f"batch elements {first.batch_index} and {second.batch_index}"
+            return f"elsewhere in this vmap: {elements} get the same key"
+        return (
+            f"in an earlier iteration: steps {steps[0][0]} and {steps[0][1]} of the loop share it"
+        )
+    return "on this same line, which runs twice or in a loop without a split"
+
+
+def _remedy(first: KeyUse, second: KeyUse) -> str:
+    if first.seeds.isdisjoint(second.seeds):
+        return "Seed once, and pass down keys from `jax.random.split` or `jax.random.fold_in`."
+    if first.lines == second.lines:
+        return (
+            "Give each step a new key: `key, subkey = jax.random.split(key)` and carry the new "
+            "`key` on, or `jax.random.fold_in(key, step)`."
+        )
+    return "Split first, `first, second = jax.random.split(key)`, and use each key only once."

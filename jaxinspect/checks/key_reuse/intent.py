@@ -11,86 +11,90 @@ from ...hooks import tags
 from ...jaxpr import jaxprs
 from ...model import Location
 from ...pysource.frames import Owner, frames_of
-from ..places import Stack
-from ..python.fates import Fate, fate_of
-from ..python.syntax import iterable_of, loops_around, text_at
-from .meetings import Meeting
-from .uses import Use, is_key_like, parting
+from ...pysource.syntax import iterable_of, loops_around, text_at
+from ...pysource.usage import ValueUsage, usage_of
+from ..locations import EqnFrames
+from .dataflow import Interaction
+from .uses import KeyUse, diverging_lines, is_key_like
 
 
-def is_accident(first: Use, second: Use, meet: Callable[[], Meeting]) -> bool:
+def is_accident(first: KeyUse, second: KeyUse, interact: Callable[[], Interaction]) -> bool:
     if not (first.lines and second.lines) or _is_not_the_users(first, second):
         return False
     if _is_handed_out_by_library(first, second) or _are_shuffled_alike(first, second):
         return False
-    if meet().how == "selected" or (first.lane != second.lane and _may_be_in_branch(second)):
+    if interact().how == "selected" or (
+        first.batch_index != second.batch_index and _may_be_in_branch(second)
+    ):
         return False
     if first.stack.user[:1] == second.stack.user[:1]:
         if _are_gradients_of_one_loss(first, second):
             return False
-        return _is_repeat_an_accident(first, second, meet())
+        return _is_repeat_an_accident(first, second, interact())
     is_alike = (first.action, first.shape) == (second.action, second.shape)
     if first.seeds.isdisjoint(second.seeds):
         # Seeding twice with 0 is everywhere. It does harm when equal numbers are combined.
         is_direct = not (first.stack.library or second.stack.library or first.is_split)
-        return is_alike and is_direct and meet().how == "combined"
-    if is_alike and meet().how != "combined":
-        ours, theirs = (_fate_of(*pair).checks for pair in ((first, second), (second, first)))
-        return meet().how != "compared" and ours.isdisjoint(theirs)
-    return not _is_dropped(first, second, meet())
+        return is_alike and is_direct and interact().how == "combined"
+    if is_alike and interact().how != "combined":
+        ours, theirs = (_usage_of(*pair).checks for pair in ((first, second), (second, first)))
+        return interact().how != "compared" and ours.isdisjoint(theirs)
+    return not _is_dropped(first, second, interact())
 
 
-def _is_dropped(first: Use, second: Use, meeting: Meeting) -> bool:
+def _is_dropped(first: KeyUse, second: KeyUse, interaction: Interaction) -> bool:
     """Whether nothing comes of the first call's result, as of a warm-up or a benchmark."""
-    is_unread = first.entry.is_call and first.number != second.number and not meeting.is_read
-    return is_unread and not _fate_of(first, second).is_used
+    is_unread = first.entry.is_call and first.number != second.number and not interaction.is_read
+    return is_unread and not _usage_of(first, second).is_used
 
 
-def _is_repeat_an_accident(first: Use, second: Use, meeting: Meeting) -> bool:
+def _is_repeat_an_accident(first: KeyUse, second: KeyUse, interaction: Interaction) -> bool:
     """One line ran twice: in a loop, or in a function that was called twice."""
     is_reseeded, is_loop = first.seeds.isdisjoint(second.seeds), first.lines == second.lines
     if _is_differentiated(first) != _is_differentiated(second) or (is_reseeded and not is_loop):
         return False
-    if meeting.how == "subtracted":  # A finite difference, unless each turn subtracts its draw.
+    if interaction.how == "subtracted":  # A finite difference, unless each turn subtracts its draw.
         is_across_calls = first.entry.is_call and first.entry is not second.entry
-        return first.stack.user == second.stack.user and not (is_across_calls or meeting.are_scores)
-    if meeting.how in ("combined", "compared"):
-        return meeting.how == "combined"
-    fate = _fate_of(second, first)
-    if fate.checks or _is_dropped(first, second, meeting):
+        return first.stack.user == second.stack.user and not (
+            is_across_calls or interaction.are_scores
+        )
+    if interaction.how in ("combined", "compared"):
+        return interaction.how == "combined"
+    usage = _usage_of(second, first)
+    if usage.checks or _is_dropped(first, second, interaction):
         return False
-    is_kept = meeting.how == "collected" or fate.is_kept
+    is_kept = interaction.how == "collected" or usage.is_kept
     if is_reseeded:
-        return is_kept and meeting.is_copy and not meeting.is_experiment
-    if is_loop and ((is_kept and meeting.is_copy) or _is_in_counting_loop(second)):
+        return is_kept and interaction.is_copy and not interaction.is_experiment
+    if is_loop and ((is_kept and interaction.is_copy) or _is_in_counting_loop(second)):
         return True
-    if meeting.is_experiment or _has_other_settings(first, second):
+    if interaction.is_experiment or _has_other_settings(first, second):
         return False
     return is_kept if is_loop else first.entry.is_call == second.entry.is_call
 
 
-def _fate_of(use: Use, other: Use) -> Fate:
+def _usage_of(use: KeyUse, other: KeyUse) -> ValueUsage:
     """Of what it gave, as far out as the line where the key was handed over again."""
     if use.entry.is_call and use.entry is not other.entry:
-        return fate_of(use.lines[-1:])
+        return usage_of(use.lines[-1:])
     if use.lines != other.lines:
-        return fate_of(use.lines[: use.lines.index(parting(use, other)[0]) + 1])
+        return usage_of(use.lines[: use.lines.index(diverging_lines(use, other)[0]) + 1])
     looping = next((n for n, site in enumerate(use.stack.user) if site.loops), 1)
-    return fate_of(use.lines[: looping + 1])
+    return usage_of(use.lines[: looping + 1])
 
 
-def _are_gradients_of_one_loss(first: Use, second: Use) -> bool:
+def _are_gradients_of_one_loss(first: KeyUse, second: KeyUse) -> bool:
     """Two lines each take the gradient of one noisy loss, as a look-ahead optimiser's do."""
-    ours, theirs = parting(first, second)
+    ours, theirs = diverging_lines(first, second)
     return ours != theirs and (_line_of_grad(first), _line_of_grad(second)) == (ours, theirs)
 
 
-def _line_of_grad(use: Use) -> Location | None:
+def _line_of_grad(use: KeyUse) -> Location | None:
     frames = (x for turn in use.route[::-1] for x in frames_of(turn.eqn.source_info.traceback))
     return use.sites.locate([*dropwhile(lambda x: x[0].co_name != "value_and_grad_f", frames)])
 
 
-def _are_shuffled_alike(first: Use, second: Use) -> bool:
+def _are_shuffled_alike(first: KeyUse, second: KeyUse) -> bool:
     """One key puts several arrays, such as inputs and labels, into the same order."""
     if {first.action, second.action} != {"permutation"} or first.shape[:1] != second.shape[:1]:
         return False
@@ -107,7 +111,7 @@ def _are_shuffled_alike(first: Use, second: Use) -> bool:
     return first.entry is second.entry and (is_listed or "tree_map" in callers)
 
 
-def _may_be_in_branch(use: Use) -> bool:
+def _may_be_in_branch(use: KeyUse) -> bool:
     """Under `vmap`, a `cond` copies its operands to each lane, and selects among them."""
     loose = [x for x in use.entry.operations if x.primitive.name == "select_n"]
     selected = [x.results[0] for x in loose]
@@ -119,7 +123,7 @@ def _may_be_in_branch(use: Use) -> bool:
     return any(map(is_key_like, selected))
 
 
-def _is_not_the_users(first: Use, second: Use) -> bool:
+def _is_not_the_users(first: KeyUse, second: KeyUse) -> bool:
     """Whether both lie within one call of a library, or of `jax.random`."""
     ours, theirs = first.stack, second.stack
     if ours.user != theirs.user or first.lines != second.lines:
@@ -132,12 +136,12 @@ def _is_not_the_users(first: Use, second: Use) -> bool:
         depth = next((i for i, x, y in pairs if x != y), None)
         if depth is None:  # Lanes of a `vmap`, over which a loop may have spread one key.
             return bool(loops or ours.library)
-        return bool(Stack.along(first.route[: depth + 1], first.sites).library)
+        return bool(EqnFrames.along(first.route[: depth + 1], first.sites).library)
     is_one_call = first.entry is second.entry and not any(site.loops for site in ours.user)
     return bool(ours.library) and is_one_call
 
 
-def _is_handed_out_by_library(first: Use, second: Use) -> bool:
+def _is_handed_out_by_library(first: KeyUse, second: KeyUse) -> bool:
     """Whether the ways to the two part in a library, beneath one line of the user's."""
     for own, other in ((first, second), (second, first)):
         if own.stack.library and not own.stack.user and own.lines[0] in other.lines[1:]:
@@ -150,7 +154,7 @@ def _is_handed_out_by_library(first: Use, second: Use) -> bool:
     return False
 
 
-def _is_in_counting_loop(use: Use) -> bool:
+def _is_in_counting_loop(use: KeyUse) -> bool:
     """Whether the draw itself stands in a loop that only repeats, and sweeps no setting."""
     loops = loops_around(use.stack.user[0]) if use.stack.user and not use.entry.is_call else []
     if not loops:
@@ -161,11 +165,11 @@ def _is_in_counting_loop(use: Use) -> bool:
     return False
 
 
-def _is_differentiated(use: Use) -> bool:
+def _is_differentiated(use: KeyUse) -> bool:
     return any(tags.marks_of(x.eqn.source_info.name_stack).is_differentiated for x in use.route)
 
 
-def _has_other_settings(first: Use, second: Use) -> bool:
+def _has_other_settings(first: KeyUse, second: KeyUse) -> bool:
     """Whether two calls differ in a scalar argument or a static one, as those of a sweep do."""
     if not (first.entry.is_call and second.entry.is_call):
         return False

@@ -20,9 +20,9 @@ from ...pysource.frames import Owner, owner_of
 from ...pysource.sites import Sites
 from ...recorder.entries import Entry, Operation, strong
 from ...runtime.keys import identity_of, is_key
-from ..places import Stack
+from ..locations import EqnFrames
 
-Key = tuple[int, ...]
+KeyData = tuple[int, ...]
 _CONSUMERS = {"random_bits": "bits", "random_split": "split", "random_gamma": "gamma"}
 _MAKERS = ("random_seed", "random_fold_in", "random_clone")
 _MOST_USES = 512
@@ -30,22 +30,22 @@ _MOST_USES = 512
 
 
 @dataclass(eq=False)
-class Use:
-    key: Key
+class KeyUse:
+    key: KeyData
     number: int
     """That of its operation, counting through the recording."""
     entry: Entry
     operation: Operation
     route: Route
     steps: tuple[int, ...]
-    lane: int
+    batch_index: int
     seeds: frozenset[Hashable]
     """The seedings that the key may come from."""
     sites: Sites
 
     @cached_property
-    def stack(self) -> Stack:
-        return Stack.along(self.route, self.sites)
+    def stack(self) -> EqnFrames:
+        return EqnFrames.along(self.route, self.sites)
 
     @cached_property
     def lines(self) -> list[Location]:
@@ -76,7 +76,7 @@ class Use:
         return tuple(self.route[-1].eqn.outvars[0].aval.shape)
 
 
-def parting(first: Use, second: Use) -> tuple[Location, Location]:
+def diverging_lines(first: KeyUse, second: KeyUse) -> tuple[Location, Location]:
     """The outermost lines that differ, which is where the key was handed over twice."""
     pairs = zip(reversed(first.lines), reversed(second.lines), strict=False)
     return next(((x, y) for x, y in pairs if x != y), (first.lines[0], second.lines[0]))
@@ -99,19 +99,19 @@ def _is_in_random(file: str) -> bool:
     return "random" in (path.stem, path.parent.name) and owner_of(file) is Owner.JAX
 
 
-class Uses:
+class KeyUseReader:
     """Takes the operations in order."""
 
     def __init__(self, taps: Taps, sites: Sites) -> None:
         self.taps, self._sites = taps, sites
         self._chosen: dict[Hashable, list[Tap]] = {}
         self._seeds: dict[int, frozenset[Hashable]] = {}
-        self.cloned: set[Key] = set()
-        self.firsts: dict[Hashable, Use] = {}
+        self.cloned: set[KeyData] = set()
+        self.firsts: dict[Hashable, KeyUse] = {}
         """The first use by each equation."""
-        self.folded_from: dict[Key, Key] = {}
+        self.folded_from: dict[KeyData, KeyData] = {}
 
-    def of(self, number: int, entry: Entry, operation: Operation) -> Iterator[Use]:
+    def of(self, number: int, entry: Entry, operation: Operation) -> Iterator[KeyUse]:
         keys = [x for x in map(strong, operation.args) if is_key_like(x)]
         seeds = frozenset().union(
             *(self._seeds.get(identity_of(x), {("given", identity_of(x))}) for x in keys)
@@ -121,13 +121,13 @@ class Uses:
         known = id(operation.params), id(operation.source)
         if known not in self._chosen:
             self._chosen[known] = [*map(_tap, self.taps.routes(operation))]
-        taps, seeded = self._chosen[known], dict[Key, frozenset[Hashable]]()
+        taps, seeded = self._chosen[known], dict[KeyData, frozenset[Hashable]]()
         if all(x.route[-1].eqn.primitive.name == "random_seed" for x in taps):
             return
         for reading in self.taps.read(operation, taps, entry.x64):
             route = reading.tap.route
             op = route[-1].eqn.primitive.name
-            for steps, lane, key in islice(_keys_in(reading), _MOST_USES):
+            for steps, batch_index, key in islice(_keys_in(reading), _MOST_USES):
                 if op == "random_seed":
                     seeded[key] = frozenset([(number, id(route))])
                 elif op == "random_fold_in":
@@ -136,7 +136,9 @@ class Uses:
                     self.cloned.add(key)
                 else:
                     own = seeded.get(key) or seeded.get(self.folded_from.get(key, ())) or seeds
-                    use = Use(key, number, entry, operation, route, steps, lane, own, self._sites)
+                    use = KeyUse(
+                        key, number, entry, operation, route, steps, batch_index, own, self._sites
+                    )
                     self.firsts.setdefault(id(route), use)
                     yield use
 
@@ -160,7 +162,7 @@ def _rows(data: Any) -> Any:
     return data.reshape(-1, data.shape[-1])
 
 
-def _keys_in(reading: Reading) -> Iterator[tuple[tuple[int, ...], int, Key]]:
+def _keys_in(reading: Reading) -> Iterator[tuple[tuple[int, ...], int, KeyData]]:
     for steps in map(tuple, np.argwhere(reading.ran)[:_MOST_USES].tolist()):
-        for lane, key in enumerate(reading.values[steps][:_MOST_USES].tolist()):
-            yield steps, lane, tuple(key)
+        for batch_index, key in enumerate(reading.values[steps][:_MOST_USES].tolist()):
+            yield steps, batch_index, tuple(key)

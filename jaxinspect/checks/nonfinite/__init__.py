@@ -1,5 +1,263 @@
 """NaN and infinity in results: seen at no cost, and traced to their line by a replay."""
 
-from .check import Nonfinite
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from types import CodeType
+from typing import NamedTuple
 
-__all__ = ["Nonfinite"]
+import numpy as np
+
+from ...execute.runs import NotReplayableError
+from ...hooks import calls
+from ...hooks.origins import Origin
+from ...hooks.scopes import Scope
+from ...jaxpr import jaxprs
+from ...model import Finding
+from ...model.findings import SEVERITIES
+from ...model.progress import Progress
+from ...pysource.functions import code_of
+from ...recorder.entries import Entry, Series, is_deleted
+from ...replay.plans import OutOfReachError
+from ..check import Check, Evidence
+from ..locations import loop_steps_of
+from ..sentences import joined
+from .report import extent, judge, noun_of
+from .results import BadResult, bad_results, is_guarded, may_be_given
+from .runs import RunSearch
+
+_MOST_SEARCHES = 6
+"""In one run. Its other bad results mostly share a source with these."""
+_HANDLED = "The program masks it, or skips that step."
+_MOST_RUNS = 3
+"""Of one function, each with other bad results than those before."""
+
+
+class _BadRunCount(NamedTuple):
+    """Of the bad runs of one function."""
+
+    least: int
+    is_exact: bool
+
+
+class Nonfinite(Check):
+    kind = "nonfinite"
+
+    def __init__(self, evidence: Evidence) -> None:
+        super().__init__(evidence)
+        self._batch_sizes: dict[CodeType | None, int] = {}
+        self._bad: set[Series] = set()
+        """The functions that have a bad run among those at hand."""
+        self._replayed: set[Series] = set()
+        """The functions whose last results a replay has shown to be finite."""
+
+    def on_scope_opened(self, _scope: Scope, origin: Origin) -> None:
+        if origin.kind == "vmap" and origin.is_users and (size := calls.lanes_of_opening_scope()):
+            self._batch_sizes[code_of(origin.function)] = size
+
+    def findings(self) -> Iterator[Finding]:
+        spoiled: set[int] = set()
+        for results, count in self._distinct(self.runs.steps.kept, spoiled):
+            certain = [x for x in results if not (x.is_handled or may_be_given(x))]
+            yield _seen((certain or results)[0], count, is_certain=bool(certain))
+            spoiled.update(_identities(results[0].run.outputs) if certain else ())
+        yield from self._without_runs()
+
+    def diagnose(self, progress: Progress) -> Iterator[Finding]:
+        spoiled: set[int] = set()
+        entries = self._with_lost_results(progress)
+        replay, reported = RunSearch(self.runs, entries, progress), set()
+        for results, count in self._distinct(entries, spoiled):
+            progress(f"Following {noun_of(results[0].number)} back from {results[0].name}", None)
+            for finding in self._explain(results, count, replay):
+                if finding.severity != "note":
+                    spoiled.update(_identities(results[0].run.outputs))
+                if (key := (finding.location, finding.severity == "note")) not in reported:
+                    reported.add(key)
+                    yield finding
+        yield from self._without_runs()
+
+    def _without_runs(self) -> Iterator[Finding]:
+        """Functions that were seen to go bad, though none of those runs could be kept."""
+        for series in [*self.runs.journal.functions.series.values()]:
+            if series.first_bad and series.functions and series not in self._bad:
+                yield _only_read(series, *series.first_bad)
+
+    def _with_lost_results(self, progress: Progress) -> list[Entry]:
+        """The kept runs. A replay gives the large results of each function's last call again."""
+        steps = self.runs.steps
+        entries = [*steps.kept]
+        for series in self.runs.journal.functions.series.values():
+            with suppress(OutOfReachError):
+                if not (series.count and any(x.kernel for x in series.functions)):
+                    continue
+                last = steps.at(series, series.count - 1)
+                if _has_results(last) or (
+                    series.bad_runs and not is_guarded(self.runs.run_of(last).graph)
+                ):
+                    continue
+                whole = steps.with_results(last, progress)
+                # Only a bad one is worth the memory. A good one has been looked at all the same.
+                if any(bad_results(self.runs, [whole])):
+                    entries = [x for x in entries if x is not last] + [whole]
+                else:
+                    self._replayed.add(series)
+        return entries
+
+    def _distinct(
+        self, entries: list[Entry], spoiled: set[int]
+    ) -> Iterator[tuple[list[BadResult], _BadRunCount]]:
+        """The first run of a function to go bad in each way, and how many of its runs were bad.
+
+        One that takes an array in `spoiled` has only caught what is reported already.
+        """
+        found = list(bad_results(self.runs, entries))
+        whole = Counter(x.series for x in entries if _has_results(x))
+        self._count_unread(whole)
+        counts = Counter(results[0].entry.series for results in found)
+        self._bad = set(counts)
+        ways: dict[Hashable, set[Hashable]] = {}
+        failed: set[Series] = set()
+        for results in found:
+            entry, run, series = results[0].entry, results[0].run, results[0].entry.series
+            has_lasted = any(self._comes_of_bad_run(entry, x) for x in failed)
+            if has_lasted or not spoiled.isdisjoint(_identities(run.inputs)):
+                spoiled.update(_identities(run.outputs))
+                continue
+            way = frozenset((x.position, noun_of(x.number), x.is_handled) for x in results)
+            known = ways.setdefault(series if entry.trace else entry, set())
+            if way not in known and len(known) < _MOST_RUNS:
+                known.add(way)
+                is_exact = whole[series] == series.count or (
+                    results[0].is_always_read and not series.unread
+                )
+                count = _BadRunCount(max(counts[series], series.bad_runs), is_exact)
+                before = len(spoiled)
+                yield (
+                    results,
+                    count if entry.trace else _BadRunCount(1, whole[series] == series.count),
+                )
+                if len(spoiled) > before and np.isnan(results[0].number):
+                    failed.add(series)
+
+    def _comes_of_bad_run(self, entry: Entry, failed: Series) -> bool:
+        """Whether a run takes what the latest run of a function gave, which never recovered."""
+        steps = self.runs.steps
+        numbers, indices = steps.indices(failed)
+        latest = -1 if entry.index is None else int(indices.searchsorted(entry.index)) - 1
+        if entry.index is None or latest < 0 or numbers[latest] <= failed.last_good:
+            return False
+        with suppress(OutOfReachError):
+            return any(steps.log.fed_by(entry.index, int(indices[latest])))
+        return False
+
+    def _count_unread(self, whole: Counter[Series]) -> None:
+        journal = self.runs.journal
+        unread, partly = journal.ignored, 0
+        for series in [*journal.functions.series.values()]:
+            unread += series.unread
+            partly += max(series.partly_read - whole[series] - (series in self._replayed), 0)
+        self.unchecked = {"the results of": unread, "the array results of": partly}
+
+    def _explain(
+        self, results: list[BadResult], count: _BadRunCount, replay: RunSearch
+    ) -> Iterator[Finding]:
+        for result in results[:_MOST_SEARCHES]:
+            try:
+                provenance = replay.provenance_of(result, self._batch_sizes)
+            except NotReplayableError as error:
+                is_certain = not (result.is_handled or may_be_given(result))
+                yield replace(_seen(result, count, is_certain), remedy=error.remedy)
+                title = f"The {noun_of(result.number)} could not be traced to its line"
+                run = result.run
+                yield Finding(self.kind, "note", run.location, title, error.problem, error.remedy)
+                return
+            if finding := judge(provenance, count.least):
+                finding.count, finding.is_lower_bound = count.least, not count.is_exact
+                if result.is_handled:
+                    finding.severity, finding.message = "note", joined(finding.message, _HANDLED)
+                origin = provenance.source.ref.outermost
+                if origin.run.trace is finding.trace:
+                    finding.step, finding.loop_steps = (
+                        origin.run.number,
+                        loop_steps_of(origin.frame),
+                    )
+                yield finding
+                if finding.severity == "error":
+                    return
+
+
+def _identities(arrays: Iterable[object]) -> set[int]:
+    return {id(x) for x in arrays if x is not None}
+
+
+def _has_results(entry: Entry) -> bool:
+    """Whether all that could hold a NaN is at hand."""
+    if not (entry.is_call and entry.function):
+        return not entry.is_too_large
+    results = entry.results()
+    return not any(
+        results[n] is None or is_deleted(results[n]) for n in entry.function.scalars.inexact
+    )
+
+
+def _seen(result: BadResult, count: _BadRunCount, is_certain: bool) -> Finding:
+    run, noun, value = result.run, noun_of(result.number), result.value
+    node = None if value.producer is None else run.graph.nodes[value.producer]
+    message = f"There is {'a' if noun == 'NaN' else 'an'} {noun} in {result.name}"
+    message += extent(result.array, result.index)
+    if run.trace and result.entry.series.count > 1:
+        message += f", first seen at step {run.number}"
+    if result.is_handled:
+        message += f". {_HANDLED}"
+    else:
+        message += "." if is_certain else ". It may be intended: an input or a constant has one."
+    return Finding(
+        Nonfinite.kind,
+        "note" if not is_certain else "error" if np.isnan(result.number) else "warning",
+        run.location or (node.location if node else None),
+        f"{noun[0].upper()}{noun[1:]} in {result.name}",
+        message,
+        "Press Diagnose, or call diagnose() on the recording, to find the line that made it.",
+        node.phase if node else None,
+        run.trace,
+        node.id if node else None,
+        count=count.least,
+        is_lower_bound=not count.is_exact,
+        step=run.number if run.trace else None,
+        loop_steps=_first_bad_row(result),
+    )
+
+
+def _only_read(series: Series, step: int, has_nan: bool) -> Finding:
+    function, noun = series.functions[0], "NaN" if has_nan else "infinity"
+    trace, has_recovered = function.trace, series.last_good > series.last_bad
+    title = f"{noun[0].upper()}{noun[1:]} in a result of `{trace.name}`"
+    message = (
+        f"There is {noun} in a result of `{trace.name}`, first seen at step {step}. That call's "
+        "arrays were too large to keep within max_bytes."
+    )
+    program = f"recording.program({trace.name!r}, step={step})"
+    program += ".adjoint(with_result=True)" if trace.kind == "grad" else ""
+    remedy = (
+        f"Find the line with `{program}.diagnose()`, or raise max_bytes in jaxinspect.record()."
+    )
+    severity = SEVERITIES[(not has_nan) + has_recovered]
+    finding = Finding(
+        Nonfinite.kind, severity, function.location or trace.location, title, message, remedy
+    )
+    return replace(finding, trace=trace, step=step, count=series.bad_runs, is_lower_bound=True)
+
+
+def _first_bad_row(result: BadResult) -> dict[int, int]:
+    """What a scan has stacked tells the step of the loop, with no replay."""
+    producer, graph = result.value.producer, result.run.graph
+    loop = None if producer is None else graph.nodes[producer]
+    if not (loop and loop.op == "scan" and result.index and result.value in loop.outputs):
+        return {}
+    if loop.outputs.index(result.value) < len(loop.bodies[0].carries):
+        return {}
+    is_bad = ~np.isfinite(result.array).reshape(len(result.array), -1).all(1)
+    eqn = jaxprs.open_jaxpr(result.run.jaxpr).eqns[graph.body.nodes.index(loop)]
+    return {loop.id: int(np.argmax(is_bad[::-1] if eqn.params["reverse"] else is_bad))}

@@ -14,9 +14,9 @@ from ...jaxpr import silencing
 from ...jaxpr.jaxprs import Equation
 from ...recorder.entries import SMALL_BYTES, is_inexact, is_on_host
 
-Index = tuple[int, ...]
+ElementIndex = tuple[int, ...]
 Region = tuple[int | slice, ...]
-Test = Callable[[Any], Any]
+ElementTest = Callable[[Any], Any]
 """Says of each element of a NumPy array whether it is sought."""
 
 _ALL = slice(None)
@@ -45,13 +45,13 @@ def is_finite(array: Any) -> bool:
             return True
 
 
-def first_index(mask: Any) -> Index | None:
+def first_index(mask: Any) -> ElementIndex | None:
     if not mask.any():
         return None
     return tuple(map(int, np.unravel_index(np.argmax(mask), mask.shape)))
 
 
-def find(array: Any, region: Region, test: Test) -> Index | None:
+def find(array: Any, region: Region, test: ElementTest) -> ElementIndex | None:
     """The first element of a region that passes."""
     found = first_index(np.asarray(test(np.asarray(array)[region])))
     if found is None:
@@ -61,7 +61,7 @@ def find(array: Any, region: Region, test: Test) -> Index | None:
 
 
 def regions(
-    eqn: Equation, operands: Sequence[Any], output: int, index: Index
+    eqn: Equation, operands: Sequence[Any], output: int, index: ElementIndex
 ) -> Iterator[tuple[int, Region]]:
     """The floating-point operands that matter, by position, each with the part that does."""
     name, params, shape = eqn.primitive.name, eqn.params, eqn.outvars[output].aval.shape
@@ -99,7 +99,7 @@ def _broadcasts(small: Sequence[int], large: Sequence[int]) -> bool:
 
 
 def _moved(
-    eqn: Equation, operands: Sequence[Any], floats: list[int], output: int, index: Index
+    eqn: Equation, operands: Sequence[Any], floats: list[int], output: int, index: ElementIndex
 ) -> Iterator[tuple[int, Region]]:
     """Move each element's serial number instead of its value, and see which one arrives."""
     numbered, starts, start = list(operands), {}, 1
@@ -117,7 +117,9 @@ def _moved(
         yield number, tuple(map(int, at))
 
 
-def _rows(dimensions: Any, operands: Sequence[Any], index: Index) -> Iterator[tuple[int, Region]]:
+def _rows(
+    dimensions: Any, operands: Sequence[Any], index: ElementIndex
+) -> Iterator[tuple[int, Region]]:
     contracted, batched = dimensions
     free = iter(index[len(batched[0]) :])
     for side, operand in enumerate(operands):

@@ -1,6 +1,7 @@
 """Finds the results of a recording that are not finite, without a replay."""
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,18 +9,24 @@ import numpy as np
 
 from ...execute.runs import Run, Runs
 from ...jaxpr import jaxprs
-from ...model import Body, Node, Value
-from ...recorder.entries import Entry, readable
-from ...transforms.dependence import spread
+from ...model import Body, Call, Graph, Location, Node, Value
+from ...pysource.usage import usage_of
+from ...recorder.entries import SMALL_BYTES, Entry, nbytes, readable, strong
+from ...render import units
+from ...replay.plans import OutOfReachError
+from ...transforms.dependence import spread, spread_from_within
 from . import elements
-from .elements import Index, is_finite
-from .skips import is_skipped
-from .trials import is_rejected_call, is_rejected_line
-from .wording import result_name
+from .elements import ElementIndex, is_finite
 
 _CLASSES = (np.isnan, np.isposinf, np.isneginf)
 _ABSORBING = ("exp", "max", "reduce_max", "argmax", "top_k")
 """Minus infinity is an ordinary input to these."""
+_MOST_SKIPPED = 50
+"""In a row. Halving a scale so often takes any float32 gradient back into range."""
+_NEAR = 4
+"""How many calls after a gradient's the update may come."""
+_MOST_TRIALS = 64
+"""In a row, before one is finite."""
 
 
 @dataclass(frozen=True)
@@ -28,7 +35,7 @@ class BadResult:
     run: Run
     position: int
     """Among the outputs of the run."""
-    index: Index
+    index: ElementIndex
     number: Any
     is_handled: bool
     """Whether later code masked it, or rejected the point and tried another."""
@@ -173,3 +180,125 @@ def _within(node: Node) -> Iterator[Node]:
         for inner in body.nodes:
             yield inner
             yield from _within(inner)
+
+
+def result_name(name: str, path: str, is_gradient: bool, like: Value | None) -> str:
+    """`like` is the input that a gradient belongs to, where that is known."""
+    if is_gradient and like and like.name:
+        return f"the gradient of `{units.shorten(like.name, 80)}`"
+    if is_gradient:
+        return f"the gradient of `{name}`"
+    if not name:
+        return "a result"
+    if path and not path.startswith("result"):  # State that a library hands back.
+        return f"`{units.shorten(path, 80)}` after `{name}`"
+    part = path.removeprefix("result")
+    return f"`result{units.shorten(part, 80)}` of `{name}`" if part else f"the result of `{name}`"
+
+
+class _FlagSet(set[Value]):
+    """What a test decides, up to where it selects numbers."""
+
+    def update(self, *groups: Iterable[Value]) -> None:
+        super().update(x for group in groups for x in group if not x.type.is_inexact)
+
+
+def is_guarded(graph: Graph, suspects: Iterable[Value] = ()) -> bool:
+    """Whether a test for finiteness decides what becomes of its gradients, or of `suspects`."""
+    flags = _FlagSet()
+    for node in graph.nodes:
+        if node.op == "is_finite" or (node.op in ("ne", "eq") and len({*node.inputs}) == 1):
+            flags.update(node.outputs)
+    if not flags:
+        return False
+    tainted = {x for node in graph.nodes if node.phase == "backward" for x in node.outputs}
+    tainted.update(suspects)
+    spread_from_within(graph, tainted)
+    spread_from_within(graph, flags)
+    return any(
+        node.inputs[0] in flags and not tainted.isdisjoint(node.inputs[1:])
+        for node in graph.nodes
+        if node.op in ("select_n", "cond") and node.phase != "backward"
+    )
+
+
+def is_skipped(entry: Entry, entries: list[Entry], runs: Runs) -> bool:
+    """Whether a guard kept this run's bad values out of the state, and training went on."""
+    series = entry.series
+    if series.last_good < entry.number and series.count - 1 - series.last_good > _MOST_SKIPPED:
+        return False
+    calls = (x for x in entries[entries.index(entry) :] if x.is_call)
+    for update in itertools.islice(calls, _NEAR):
+        graph = runs.run_of(update).graph
+        taken = [] if update is entry else _taken_from(entry, update, runs)
+        if (update is entry or taken) and is_guarded(graph, [graph.inputs[n] for n in taken]):
+            fed_back = {(x.shape, x.dtype) for x in graph.inputs if x.shape}
+            state = [
+                x for _, x in readable(update.results()) if (x.shape, str(x.dtype)) in fed_back
+            ]
+            return series.last_good > entry.number or all(map(is_finite, state))
+    return False
+
+
+def _taken_from(entry: Entry, later: Entry, runs: Runs) -> list[int]:
+    """The positions of the arguments of a later call that come of a run."""
+    if entry.index is None or later.index is None:
+        return []
+    try:
+        return [
+            n for n, is_fed in enumerate(runs.steps.log.fed_by(later.index, entry.index)) if is_fed
+        ]
+    except OutOfReachError:
+        return []
+
+
+def is_rejected_call(entry: Entry, entries: Sequence[Entry]) -> bool:
+    """Whether Python branched on its result, or stepped back from it, and then got a finite one."""
+    calls = [x for x in entries if x.series is entry.series]
+    position = calls.index(entry)
+    after = next(filter(_is_good, calls[position + 1 : position + _MOST_TRIALS]), None)
+    if after is None:
+        return False
+    if entry.location and usage_of([entry.location]).is_branched_on:
+        return True
+    before = next(filter(_is_good, reversed(calls[:position])), None)
+    return before is not None and _lies_between(*map(_point_of, (before, after, entry)))
+
+
+def is_rejected_line(run: Run, value: Value) -> bool:
+    """The same for loose operations, which no function holds."""
+    node = run.graph.nodes[value.producer or 0]
+    seen = {run.values[var]: array for var, array in run.seen.items()}
+    repeats = (x for x in run.graph.nodes[node.id :] if x.location == node.location)
+    results = [seen.get(x.outputs[0]) for x in repeats if x.op == node.op]
+    is_recovered = any(is_finite(x) for _, x in readable(results))
+    return is_recovered and usage_of(_lines_to(node.call)).is_branched_on
+
+
+def _lines_to(call: Call | None) -> Iterator[Location]:
+    while call:
+        yield from filter(None, [call.location])
+        call = call.parent
+
+
+def _is_good(entry: Entry) -> bool:
+    results = [x for _, x in readable(entry.results())]
+    return bool(results) and all(map(is_finite, results))
+
+
+def _point_of(entry: Entry) -> np.ndarray:
+    """Its small floating-point arguments, as one vector."""
+    given = entry.operations[0].args if entry.is_call else entry.names.values()
+    arrays = [np.float64(x) if type(x) is float else strong(x) for x in given]
+    parts = [np.ravel(x) for _, x in readable(arrays) if nbytes(x) <= SMALL_BYTES]
+    return np.concatenate([np.zeros(0), *parts]).real
+
+
+def _lies_between(start: np.ndarray, middle: np.ndarray, end: np.ndarray) -> bool:
+    """On a line, any three points may. So at least two numbers must have moved."""
+    if not start.shape == middle.shape == end.shape or np.count_nonzero(end - start) < 2:
+        return False
+    whole, part = end - start, middle - start
+    share = part @ whole / (whole @ whole)
+    off_line = np.linalg.norm(part - share * whole)
+    return bool(0 < share < 1 and off_line <= 1e-3 * np.linalg.norm(part))

@@ -1,10 +1,12 @@
 """An index that JAX silently clamps, fills or drops."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, fields, replace
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -15,15 +17,15 @@ from ...execute.tapping import Tap
 from ...execute.taps import Reading, Taps
 from ...hooks import calls
 from ...jaxpr import jaxprs, silencing
+from ...jaxpr.expanding import off_mesh
+from ...jaxpr.jaxprs import Jaxpr
 from ...model import Finding, Location, Node
 from ...model.progress import Progress, silent
-from ...recorder.entries import Entry, Operation, is_deleted
+from ...recorder.entries import Entry, Operation, is_deleted, strong
 from ..check import Check
-from ..places import Stack, locate, loop_steps_of, node_at, route_within, unread_note
-from .accesses import Access, Request, is_access
+from ..locations import EqnFrames, locate, loop_steps_of, node_at, route_within, unread_note
+from .accesses import IndexingCall, IndexingOp, OutOfBoundsIndex, describe, is_access, remedy
 from .intent import is_masked, is_sentinel, may_be_masked, may_be_unselected
-from .shards import Unsharded, without_shards
-from .wording import Slip, describe, remedy
 
 _EXAMINED = 3
 """After so many of a line's slips were harmless, its others are taken to be so too."""
@@ -56,15 +58,17 @@ class OutOfBounds(Check):
                 if key not in chosen:
                     chosen[key] = self._taps(taps.routes(operation))
                 for reading in taps.read(operation, chosen[key], entry.x64):
-                    if not (slips := self._slips(reading)):
+                    if not (bad_indices := self._bad_indices(reading)):
                         continue
                     route = reading.tap.route
-                    at = Stack.along(route, self.sites).location or entry.location
+                    at = EqnFrames.along(route, self.sites).location or entry.location
                     place = at, route[-1].eqn.primitive.name
                     if place in found:
                         found[place].count += 1
                     elif at and harmless[place] < _EXAMINED:
-                        finding = self._examine(entry, operation, route, slips, at, may_replay)
+                        finding = self._examine(
+                            entry, operation, route, bad_indices, at, may_replay
+                        )
                         if finding:
                             found[place] = finding
                         harmless[place] += finding is None
@@ -73,23 +77,25 @@ class OutOfBounds(Check):
 
     def _taps(self, routes: list[Route]) -> list[Tap]:
         """A loose operation is quicker to read than to attribute."""
-        routes = [x for x in routes if len(x) == 1 or Request.of(x, Stack.along(x, self.sites))]
-        return [tap for route in routes if (tap := Access.of(route[-1].eqn).tap(route))]
+        routes = [
+            x for x in routes if len(x) == 1 or IndexingCall.of(x, EqnFrames.along(x, self.sites))
+        ]
+        return [tap for route in routes if (tap := IndexingOp.of(route[-1].eqn).tap(route))]
 
-    def _slips(self, reading: Reading) -> list[Slip]:
+    def _bad_indices(self, reading: Reading) -> list[OutOfBoundsIndex]:
         """At the first and the last loop step that has any."""
         route = reading.tap.route
-        access = Access.of(route[-1].eqn)
+        access = IndexingOp.of(route[-1].eqn)
         least, greatest = reading.values[..., 0, :], reading.values[..., 1, :]
         is_over, ran = greatest > access.limits, reading.ran[..., None]
         if not ((is_over | (least < 0)) & ran).any():
             return []
-        if not (request := Request.of(route, Stack.along(route, self.sites))):
+        if not (request := IndexingCall.of(route, EqnFrames.along(route, self.sites))):
             return []
         places = np.argwhere((is_over | ((least < 0) & (not request.pads))) & ran).tolist()
         indices = np.where(is_over, greatest, least)
         return [
-            Slip(access, request, x[-1], int(indices[x]), x[:-1])
+            OutOfBoundsIndex(access, request, x[-1], int(indices[x]), x[:-1])
             for x in dict.fromkeys(map(tuple, places[:1] + places[-1:]))
         ]
 
@@ -98,7 +104,7 @@ class OutOfBounds(Check):
         entry: Entry,
         operation: Operation,
         route: Route,
-        slips: list[Slip],
+        bad_indices: list[OutOfBoundsIndex],
         at: Location,
         may_replay: bool,
     ) -> Finding | None:
@@ -109,18 +115,18 @@ class OutOfBounds(Check):
             run.trace = None  # Its graph is not the one that is drawn.
         inner = route_within(run, entry, route)
         is_mapped = any(calls.is_batched(x.eqn) for x in route)
-        for slip in slips:
-            slip.is_mapped = is_mapped
+        for bad in bad_indices:
+            bad.is_mapped = is_mapped
             node, is_harmless = None, False
             with suppress(NotReplayableError, UnavailableError), silencing.replaying(entry.x64):
-                if reached := inner and descend(_frame_of(run), inner, slip.step_in):
+                if reached := inner and descend(_frame_of(run), inner, bad.step_in):
                     frame, node = reached
-                    is_harmless = _judge(slip, frame, node, may_replay)
+                    is_harmless = _judge(bad, frame, node, may_replay)
             if is_harmless:
                 continue
             call = f"in call {entry.number} of `{run.name}`" if entry.trace and entry.number else ""
-            title = f"Index {slip.given} is out of bounds for size {slip.size}"
-            finding = Finding(self.kind, "error", at, title, describe(slip, call), remedy(slip))
+            title = f"Index {bad.given} is out of bounds for size {bad.size}"
+            finding = Finding(self.kind, "error", at, title, describe(bad, call), remedy(bad))
             if isinstance(entry, Unsharded):
                 finding.node, entry = node_at(entry.trace, at), entry.original
             elif node:
@@ -141,27 +147,63 @@ def _frame_of(run: Run) -> Frame:
     return replace(run, inputs=inputs).frame()
 
 
-def _judge(slip: Slip, frame: Frame, node: Node, may_replay: bool) -> bool:
+def _judge(bad: OutOfBoundsIndex, frame: Frame, node: Node, may_replay: bool) -> bool:
     """Whether it is harmless. It also adds what only the indices tell."""
-    access = slip.access
+    access = bad.access
     indices = access.indices(np, *[frame.value(node.inputs[x]) for x in access.operands])
-    is_outside = (indices > access.limits) | ((indices < 0) & (not slip.request.pads))
+    is_outside = (indices > access.limits) | ((indices < 0) & (not bad.request.pads))
     is_bad = is_outside.any(-1)
-    slip.count, slip.total = int(is_bad.sum()), is_bad.size
-    slip.array = node.inputs[0].name if frame.parent is None or "[" in node.inputs[0].name else ""
-    slip.point_at(indices, is_outside)
+    bad.count, bad.total = int(is_bad.sum()), is_bad.size
+    bad.array = node.inputs[0].name if frame.parent is None or "[" in node.inputs[0].name else ""
+    bad.point_at(indices, is_outside)
     if not may_replay:
         return False
-    if not access.is_clamped and is_sentinel(frame, node, access, slip.given):
+    if not access.is_clamped and is_sentinel(frame, node, access, bad.given):
         return True
     is_harmless = is_masked(frame, node, access, is_bad)
     if is_harmless is None:
-        return slip.is_mapped and may_be_unselected(frame, node)
-    if not is_harmless and slip.count > 1:  # Name one that no mask hides.
+        return bad.is_mapped and may_be_unselected(frame, node)
+    if not is_harmless and bad.count > 1:  # Name one that no mask hides.
         for position in np.argwhere(is_bad)[:_CANDIDATES]:
             one = np.zeros_like(is_bad)
             one[tuple(position)] = True
             if not is_masked(frame, node, access, one):
-                slip.point_at(indices, is_outside & one[..., None])
+                bad.point_at(indices, is_outside & one[..., None])
                 break
     return is_harmless
+
+
+@dataclass(eq=False, kw_only=True)
+class Unsharded(Entry):
+    original: Entry
+
+
+def without_shards(entries: Iterable[Entry]) -> Iterator[Entry]:
+    """The same entries, with each such call replaced."""
+    known: dict[int, dict[str, Any] | None] = {}
+    for entry in entries:
+        if not (entry.is_call and entry.operations):
+            yield entry
+            continue
+        [call] = entry.operations
+        with silencing.replaying(entry.x64):
+            if (key := id(jaxpr := call.params["jaxpr"])) not in known:
+                plain = off_mesh(silencing.silenced(jaxpr)) if _is_expandable(jaxpr) else None
+                known[key] = plain and {"jaxpr": plain, "name": call.params["name"]}
+            if params := known[key]:
+                call = call._replace(args=[*map(_on_host, call.args)], params=params)
+        parts = {x.name: getattr(entry, x.name) for x in fields(entry)}
+        parts["operations"] = [call]
+        yield Unsharded(**parts, original=entry) if params else entry
+
+
+def _is_expandable(jaxpr: Jaxpr) -> bool:
+    """A callback's results would turn into zeros, and pass for real."""
+    maps = (x[-1] for x in jaxprs.walk(jaxpr) if x[-1].primitive.name == "shard_map")
+    has_access = any(is_access(x[-1]) for eqn in maps for x in jaxprs.walk(eqn.params["jaxpr"]))
+    return has_access and not any(map(silencing.obstacle_of, jaxprs.open_jaxpr(jaxpr).eqns))
+
+
+def _on_host(array: Any) -> Any:
+    array = strong(array)
+    return array if is_deleted(array) else jax.device_get(array)

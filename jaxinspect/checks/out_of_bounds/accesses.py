@@ -16,7 +16,9 @@ from ...jaxpr import jaxprs
 from ...jaxpr.jaxprs import Equation
 from ...pysource.frames import Owner, owner_of
 from ...pysource.sites import Site
-from ..places import Stack
+from ...render.units import shorten
+from ..locations import EqnFrames
+from ..sentences import joined
 
 _WRAPPING = {
     "rewriting_take", "_getitem", "get", "set", "add", "subtract", "multiply", "mul", "divide",
@@ -39,7 +41,7 @@ def is_access(eqn: Any) -> bool:
 
 
 @dataclass(frozen=True)
-class Access:
+class IndexingOp:
     """An index has one component for each of `axes`."""
 
     eqn: Equation
@@ -50,7 +52,7 @@ class Access:
     """How many elements it covers along each of `axes`."""
 
     @classmethod
-    def of(cls, eqn: Equation) -> "Access":
+    def of(cls, eqn: Equation) -> "IndexingOp":
         op, shape = eqn.primitive.name, eqn.invars[0].aval.shape
         if op == "jit":
             hot = eqn.outvars[0].aval.shape
@@ -98,13 +100,13 @@ class Access:
         return Tap(route, self.operands, partial(_extremes, self))
 
 
-def _extremes(access: Access, xp: Any, *operands: Any) -> Any:
+def _extremes(access: IndexingOp, xp: Any, *operands: Any) -> Any:
     rows = access.indices(xp, *operands).reshape(-1, len(access.axes))
     return xp.stack([rows.min(0), rows.max(0)])
 
 
 @dataclass(frozen=True)
-class Request:
+class IndexingCall:
     """The function by which the user asked for an access."""
 
     name: str
@@ -118,7 +120,7 @@ class Request:
         return self.name in _PADDING
 
     @classmethod
-    def of(cls, route: Route, stack: Stack) -> "Request | None":
+    def of(cls, route: Route, stack: EqnFrames) -> "IndexingCall | None":
         """None for JAX's or a library's own indexing, and where the user chose what happens."""
         names = [x.co_name for x in stack.jax if _is_numerical(x)]
         jitted = [x.eqn.params["name"] for x in route if _is_jitted_by_jax(x.eqn)]
@@ -142,7 +144,7 @@ def _is_passing_on(library: Sequence[Site]) -> bool:
     return is_subscript or any(_LOOKUPS.search(x.code.co_qualname) for x in library[:4])
 
 
-def _is_explicit(stack: Stack) -> bool:
+def _is_explicit(stack: EqnFrames) -> bool:
     site = stack.user[0]
     if site.text:
         return bool(_EXPLICIT.search(site.text))
@@ -160,3 +162,102 @@ def _is_numerical(code: CodeType) -> bool:
     is_part = path.parent.name in ("numpy", "ops", "nn", "lax", "scipy", "random", "image", "stats")
     is_operator = code.co_name in ("op", "meth") or code.co_name.startswith("_operator")
     return (is_part or path.name == "random.py") and not is_operator
+
+
+@dataclass
+class OutOfBoundsIndex:
+    """One index that is out of bounds."""
+
+    access: IndexingOp
+    request: IndexingCall
+    component: int
+    index: int
+    """As the operation got it."""
+    steps: tuple[int, ...] = ()
+    position: tuple[int, ...] = ()
+    """Where it lies in the array of indices."""
+    count: int = 1
+    total: int = 1
+    array: str = ""
+    is_mapped: bool = False
+
+    def point_at(self, indices: Any, is_outside: Any) -> None:
+        """Make it the first of these. Both have the components along their last axis."""
+        if is_outside.any():
+            *position, self.component = np.argwhere(is_outside)[0].tolist()
+            self.index = int(indices[(*position, self.component)])
+            self.position = tuple(x for x, n in zip(position, indices.shape, strict=False) if n > 1)
+
+    def step_in(self, loop: int, _length: int) -> int:
+        return self.steps[loop]
+
+    @property
+    def size(self) -> int:
+        return self.access.shape[self.access.axes[self.component]]
+
+    @property
+    def given(self) -> int:
+        """JAX has added the size to a negative index."""
+        return self.index - self.size if self.index < 0 and self.request.wraps else self.index
+
+
+def describe(bad: OutOfBoundsIndex, call: str) -> str:
+    access, size = bad.access, bad.size
+    window, limit = access.windows[bad.component], int(access.limits[bad.component])
+    array = f"`{shorten(bad.array, 60)}`" if bad.array else "the array"
+    has_axes = len(access.shape) > 1 and not bad.is_mapped
+    axis = f"axis {access.axes[bad.component]} of " if has_axes else ""
+    target = f"{axis}{array}, which has size {size}"
+    if access.eqn.primitive.name == "jit":
+        what = (
+            f"Label {bad.given} is out of bounds for `one_hot` with {size} classes (0 to {limit})."
+        )
+    elif window > 1:
+        what = f"A slice of length {window} from index {bad.given} is out of bounds for {target}."
+    else:
+        name = bad.request.name.strip("_")
+        by = f" in `{name}`" if len(name) > 3 and name != "getitem" else ""
+        what = f"Index {bad.given} is out of bounds{by} for {target} (0 to {limit})."
+    return joined(what, _effect(bad, limit), _circumstances(bad, call))
+
+
+def remedy(bad: OutOfBoundsIndex) -> str:
+    if bad.access.eqn.primitive.name == "jit":
+        return "Raise `num_classes`, or count the labels from 0. Use -1 for a label to be ignored."
+    if bad.request.name.startswith("segment"):
+        return "Raise `num_segments` to the greatest id plus 1. If intended, pass `mode='drop'`."
+    if bad.request.name.startswith("dynamic"):
+        return "Pad the array, or keep the start at most its size less the length of the slice."
+    choice = (
+        "`mode='drop'`" if bad.access.is_write else "`.at[i].get(mode='clip')` or `mode='fill'`"
+    )
+    return f"Correct the index or enlarge the array. If this is intended, say so with {choice}."
+
+
+def _effect(bad: OutOfBoundsIndex, limit: int) -> str:
+    access = bad.access
+    if access.eqn.primitive.name == "jit":
+        return "Its row is silently all zeros, so that the label is dropped."
+    if access.is_clamped:
+        done = "written" if access.is_write else "read"
+        nearest = limit if bad.index > 0 else 0
+        return f"JAX silently clamped it to {nearest}, so other elements were {done}."
+    if access.is_write:
+        return "JAX silently dropped that update."
+    dtype = access.eqn.outvars[0].aval.dtype
+    return (
+        f"JAX silently filled the result with {'a dummy value' if dtype.kind in 'iub' else 'NaN'}."
+    )
+
+
+def _circumstances(bad: OutOfBoundsIndex, call: str) -> str:
+    parts = [call] if call else []
+    parts += [f"at step {step} of the loop" for step in bad.steps[:1]]
+    parts += [f"at step {step} of the loop inside" for step in bad.steps[1:]]
+    position = bad.position
+    if bad.is_mapped and position:
+        parts.append(f"in vmap batch element {position[0]}")
+    elif bad.total > 1:
+        parts.append(f"at position {list(position)} of the indices")
+    share = f" ({bad.count:,} of {bad.total:,} are out of bounds)" if bad.total > 1 else ""
+    return f"It first happens {', '.join(parts)}{share}." if parts else ""

@@ -11,13 +11,13 @@ from ...jaxpr import silencing
 from ...model import Node
 from ...recorder.entries import Entry, Operation
 from ...runtime.keys import is_key
-from .accesses import Access
+from .accesses import IndexingOp
 
 _PASSING = {"squeeze", "reshape", "broadcast_in_dim", "convert_element_type", "add", "subtract"}
 _SENTINEL_DEPTH = 16
 
 
-def is_sentinel(frame: Frame, node: Node, access: Access, index: int) -> bool:
+def is_sentinel(frame: Frame, node: Node, access: IndexingOp, index: int) -> bool:
     """Whether a `where` put this very number there, as in `x.at[where(keep, i, len(x))]`."""
     values = [node.inputs[x] for x in access.operands]
     for _ in range(_SENTINEL_DEPTH):
@@ -42,7 +42,7 @@ def may_be_masked(entry: Entry, operation: Operation) -> bool:
     return "_where" in before or not set(names[position + 1 :]) <= _PASSING
 
 
-def is_masked(frame: Frame, node: Node, access: Access, is_bad: Any) -> bool | None:
+def is_masked(frame: Frame, node: Node, access: IndexingOp, is_bad: Any) -> bool | None:
     """Change what these indices gave, and see whether a mask hides that. None if unknown."""
     operands = [frame.value(x) for x in node.inputs]
     result = frame.value(node.outputs[0])
@@ -57,7 +57,7 @@ def is_masked(frame: Frame, node: Node, access: Access, is_bad: Any) -> bool | N
     return is_hidden(frame, node, {node.outputs[0]: changed})
 
 
-def _affected(access: Access, operands: list[Any], is_bad: Any) -> Any | None:
+def _affected(access: IndexingOp, operands: list[Any], is_bad: Any) -> Any | None:
     """Which elements of the result these indices answer for."""
     eqn = access.eqn
     if eqn.primitive.name == "gather":

@@ -4,41 +4,156 @@ import gc
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import CodeType
 from typing import Any, ClassVar
+
+import numpy as np
 
 from ...hooks import calls, dispatch, fastpath, origins, scopes
 from ...hooks.callbacks import Binding
 from ...hooks.origins import Origin
 from ...hooks.scopes import Scope
 from ...jaxpr import jaxprs
-from ...model import Finding
+from ...model import Call, Finding, Location, Trace
 from ...pysource.functions import Invocation, code_of, layers_of
+from ...pysource.reach import ReachableValues, ValueAccess, is_user_function
+from ...pysource.sites import Sites
+from ...pysource.syntax import root_of
 from ...recorder.caches import Callee
 from ...recorder.identity import IdentityMap
+from ...recorder.samples import brief
+from ...runtime.keys import numbers_of
 from ..check import Check, Evidence
-from ..python.callees import is_users
-from ..python.reach import Reach
-from .changes import Change, changes_since, finding_of
-from .literals import frozen_in
-from .snapshots import Snapshot, is_settled, snapshot_of, tripwire
+from ..sentences import joined, quoted
+from .snapshots import ReadSnapshot, digest_of, frozen_in, is_settled, snapshot_of, unchanged_test
 
+_MOST_COMPARED_BYTES = 2**24
+_PASS_IT = (
+    "Pass it to the function as an argument (for an object, register its class as a pytree or "
+    "hash it by value). After a redefinition, apply `jax.jit` to a new function."
+)
+_ONCE = {
+    "draw": ("gave a value", "Pass the value in, or draw with `jax.random` from a key argument."),
+    "counter": ("was updated", "Take the state as an argument, and return its new value."),
+}
 _MOST_SEARCHES = 8
 """How often one cache entry is searched for changes that turn out to be some."""
 _CONTROL_FLOW = ("scan", "while", "cond")
-_frozen = IdentityMap[Snapshot]()
+_frozen = IdentityMap[ReadSnapshot]()
 """By jaxpr. Shared by all recordings, since one cell may trace what a later one calls."""
-_bodies: dict[str, tuple[weakref.ref[Any], Snapshot]] = {}
+_bodies: dict[str, tuple[weakref.ref[Any], ReadSnapshot]] = {}
 """The latest trace of each function that a loop or a cond was given outside jit."""
 _hosts = weakref.WeakSet[CodeType]()
 """The functions of callbacks, which read their values anew on each call."""
 
 
+@dataclass
+class ValueChange:
+    path: str
+    read: Location
+    role: str
+    old: str = ""
+    new: str = ""
+    arrays: tuple[Any, Any] | None = None
+    """Two JAX arrays, which may yet prove equal."""
+    is_sure: bool = True
+    """As in `ValueAccess`."""
+
+    def is_real(self) -> bool:
+        if self.arrays and not any(x.is_deleted() for x in self.arrays):
+            old, new = (np.asarray(numbers_of(x)) for x in self.arrays)
+            if old.tobytes() == new.tobytes():
+                return False
+            if old.size <= 4:
+                self.old, self.new = brief(old), brief(new)
+        self.arrays = None
+        return True
+
+
+def changes_since(
+    snapshot: ReadSnapshot, reach: ReachableValues, sites: Sites
+) -> Iterator[ValueChange]:
+    for name, access in reach.reads.items():
+        old = snapshot.digests.get(name)
+        new = old and digest_of(access.place.value)
+        once = snapshot.once.get(name)
+        if not (once or (old and new and old.differs_from(new))):
+            continue
+        read = replace(sites.at(access.code, 0).location, line=access.node.lineno)
+        change = ValueChange(access.place.path, read, once or _role(access), is_sure=access.is_sure)
+        if old and new and old.text != new.text:
+            change.old, change.new = old.text, new.text
+        if old and old == new and old.array and (before := old.array()) is not None:
+            change.arrays = (
+                (before, access.place.value) if before.nbytes <= _MOST_COMPARED_BYTES else None
+            )
+        yield change
+
+
+def _role(access: ValueAccess) -> str:
+    path, code, root = access.place.path, access.code, root_of(access.node)
+    if isinstance(access.place.value, np.ndarray):
+        return "NumPy array"
+    if callable(access.place.value):
+        return "function"
+    if path != root:
+        return "entry" if path.endswith("]") else "attribute" if "." in path else "value"
+    return "closed-over variable" if root in code.co_freevars else "global variable"
+
+
+def finding_of(
+    name: str, at: Location | None, changes: Sequence[ValueChange], trace: Trace | None
+) -> Finding:
+    ran = _lines_of(trace) if not all(x.is_sure for x in changes) else set()
+    sure = [x for x in changes if x.is_sure or (x.read.file, x.read.line) in ran]
+    changes = sure or changes
+    first = changes[0]
+    others = [path for path in dict.fromkeys(x.path for x in changes) if path != first.path]
+    if first.role in _ONCE:
+        what = (
+            f"`{first.path}` {_ONCE[first.role][0]} only once, when `{name}` was traced, and that "
+            f"value was frozen as a constant at {first.read}."
+        )
+        outcome = "This call hit the cache, and so got the same stale value, not a new one."
+    else:
+        values = f" from {first.old} to {first.new}" if first.old and first.new else ""
+        what = f"The {first.role} `{first.path}` changed{values} after `{name}` was traced."
+        outcome = (
+            "This call hit the cache, and so still computed with the stale value that was frozen "
+            f"as a constant at {first.read}."
+        )
+    if not sure:
+        outcome = (
+            f"It is read at {first.read}, in a branch that left no operation of its own. If that "
+            "branch was taken, this call hit the cache and computed with the stale value."
+        )
+    message = joined(what, outcome, f"The same goes for {quoted(others)}." if others else "")
+    title = f"`{name}` {'uses' if sure else 'may use'} a stale `{first.path}`"
+    remedy = _ONCE[first.role][1] if first.role in _ONCE else _PASS_IT
+    related = {"read": first.read}
+    finding = Finding(
+        "stale-value", "error", at, title, message, remedy, trace=trace, related=related
+    )
+    return finding if sure else replace(finding, severity="note")
+
+
+def _lines_of(trace: Trace | None) -> set[tuple[str, int]]:
+    """The lines that made an operation of the trace, or that called a function which did."""
+    lines = set()
+    for node in trace.graph.nodes if trace and trace.graph else ():
+        call: Call | None = node.call
+        while call:
+            if call.location:
+                lines.add((call.location.file, call.location.line))
+            call = call.parent
+    return lines
+
+
 @dataclass(eq=False, slots=True, weakref_slot=True)
-class _Watch:
+class _EntryMonitor:
     """One cache entry, within one recording."""
 
     is_intact: Callable[[], bool] | None = lambda: False
@@ -48,7 +163,7 @@ class _Watch:
     """The `id` of the trace within which it was last searched."""
 
 
-_armed = weakref.WeakSet[_Watch]()
+_armed = weakref.WeakSet[_EntryMonitor]()
 
 
 def _disarm_in_full_collections(undo: ExitStack) -> None:
@@ -69,10 +184,10 @@ class StaleValues(Check):
 
     def __init__(self, evidence: Evidence) -> None:
         super().__init__(evidence)
-        self._watches = IdentityMap[_Watch]()
+        self._watches = IdentityMap[_EntryMonitor]()
         self._thread = threading.local()
         self._loops = weakref.WeakKeyDictionary[Scope, weakref.ref[Any]]()
-        self._hits: dict[Any, list[Change]] = {}
+        self._hits: dict[Any, list[ValueChange]] = {}
 
     def findings(self) -> Iterator[Finding]:
         reported: set[tuple[str, str]] = set()
@@ -90,7 +205,7 @@ class StaleValues(Check):
     def on_scope_opened(self, scope: Scope, origin: Origin) -> None:
         if origin.is_users and origin.kind in _CONTROL_FLOW and scope.parent is None:
             function = layers_of(origin.function)[-1]
-            if is_users(function):
+            if is_user_function(function):
                 self._loops[scope] = weakref.ref(function)
 
     def on_scope_staged(self, scope: Scope, jaxpr: Any, _: Any) -> None:
@@ -98,21 +213,23 @@ class StaleValues(Check):
         if (reference := self._loops.pop(scope, None)) and (function := reference()):
             _bodies[jaxprs.origin_of(jaxpr)] = (
                 reference,
-                snapshot_of(Reach(Invocation(function), _hosts)),
+                snapshot_of(ReachableValues(Invocation(function), _hosts)),
             )
 
     def on_looked_up(
         self, function: Any, jit_info: Any, args: Any, kwargs: Any, jaxpr: Any
     ) -> None:
         traced, is_theirs = vars(self._thread).pop("traced", (None, False))
-        watch = self._watches.setdefault(jaxprs.open_jaxpr(jaxpr), _Watch)
+        watch = self._watches.setdefault(jaxprs.open_jaxpr(jaxpr), _EntryMonitor)
         if traced != id(function):
             if watch.is_intact and not watch.is_intact():
                 self._hit(watch, origins.jit_invocation(function, jit_info, args, kwargs), jaxpr)
         elif is_theirs:
             call = origins.jit_invocation(function, jit_info, args, kwargs)
             origin = origins.of_jit(call, sys._getframe())
-            _frozen[jaxprs.open_jaxpr(jaxpr)] = snapshot_of(Reach(origin.call or call, _hosts))
+            _frozen[jaxprs.open_jaxpr(jaxpr)] = snapshot_of(
+                ReachableValues(origin.call or call, _hosts)
+            )
         else:
             watch.is_intact = None
 
@@ -123,7 +240,7 @@ class StaleValues(Check):
             for eqn in jaxprs.open_jaxpr(callee.params["jaxpr"]).eqns:
                 self._watch_loop(callee, eqn)
             return
-        jitted, watch = weakref.ref(callee.jitted), _Watch()
+        jitted, watch = weakref.ref(callee.jitted), _EntryMonitor()
 
         def check(args: Any, kwargs: Any, _: Any) -> None:
             if watch.is_intact and not watch.is_intact():
@@ -142,7 +259,9 @@ class StaleValues(Check):
         def check(*_: Any) -> None:
             for reference, snapshot in filter(None, map(_bodies.get, names)):
                 if function := reference():
-                    self._compare(function.__name__, snapshot, Reach(Invocation(function), _hosts))
+                    self._compare(
+                        function.__name__, snapshot, ReachableValues(Invocation(function), _hosts)
+                    )
 
         if any(name in _bodies for name in names):
             callee.watchers.append(check)
@@ -150,7 +269,7 @@ class StaleValues(Check):
     def on_ended(self, _: BaseException | None) -> None:
         self._watches.clear()
 
-    def _hit(self, watch: _Watch, call: Invocation, jaxpr: Any) -> None:
+    def _hit(self, watch: _EntryMonitor, call: Invocation, jaxpr: Any) -> None:
         is_staging = scopes.is_staging()
         if is_staging and watch.scope == id(scopes.current()):
             return
@@ -158,7 +277,7 @@ class StaleValues(Check):
         if not (origin.is_users and origin.kind == "jit" and jaxpr is not None):
             watch.is_intact = watch.is_intact if origin.is_users else None
             return
-        reach, key = Reach(origin.call or call, _hosts), jaxprs.open_jaxpr(jaxpr)
+        reach, key = ReachableValues(origin.call or call, _hosts), jaxprs.open_jaxpr(jaxpr)
         if (snapshot := _frozen.get(key)) is None:
             snapshot = _frozen[key] = snapshot_of(reach)
             snapshot.digests.update(frozen_in(jaxpr, reach, self.sites))
@@ -168,10 +287,10 @@ class StaleValues(Check):
         elif is_staging or jaxprs.is_checking_leaks() or not is_settled(reach):
             watch.scope = id(scopes.current())
         else:
-            watch.is_intact = tripwire(reach)
+            watch.is_intact = unchanged_test(reach)
             _armed.add(watch)
 
-    def _compare(self, name: str, snapshot: Snapshot, reach: Reach) -> bool:
+    def _compare(self, name: str, snapshot: ReadSnapshot, reach: ReachableValues) -> bool:
         changes = [*changes_since(snapshot, reach, self.sites)]
         if changes and len(self._hits) < 1000:
             known = self._hits.setdefault((name, self.sites.here()), [])

@@ -1,81 +1,165 @@
-"""What a function's Python values are at one moment, and a quick test that they still are."""
+"""Summaries of the Python values that a function reads, to tell later whether they changed."""
 
 import ast
+import enum
 import random
 import time
+import weakref
+import zlib
+from collections import defaultdict
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
-from types import BuiltinMethodType, MethodType
+from dataclasses import dataclass, field
+from functools import partial
+from types import BuiltinMethodType, CodeType, FunctionType, MethodType
 from typing import Any
 
 import jax
 import numpy as np
 
-from ..python.patterns import name_of
-from ..python.reach import Reach, Touch
-from ..python.uses import uses_of
-from .digests import Digest, checksum, digest_of
+from ...jaxpr import jaxprs
+from ...pysource.frames import Owner, frames_of, owner_of
+from ...pysource.functions import closure_of, layers_of, name_of
+from ...pysource.lookups import function_reads
+from ...pysource.reach import ReachableValues, ValueAccess, is_user_function
+from ...pysource.sites import Sites
+from ...pysource.syntax import chain_of, root_of, span_of
+from ...recorder.samples import brief, spelled
+from ...render.units import count
+from ..sentences import clipped
 
-Name = tuple[str, str]
+_SCALARS = (bool, int, float, complex, str, bytes, type(None), np.generic, np.dtype, enum.Enum)
+_MOST_BYTES = 2**20
+_SAMPLED = 2**14
+_DEEPEST = 8
+ReadKey = tuple[str, str]
 _CLOCKS = (time.time, time.time_ns, time.perf_counter, time.monotonic)
 _GENERATORS = (np.random.RandomState, np.random.Generator, random.Random)
 _QUICK_LINKS, _QUICK_BYTES = 32, 4096
 _FIRST_HITS = 16
 _PATIENCE = 200
 """A costly test waits this many times its own duration before it runs again."""
+_MOST_EQUATIONS = 5000
 
 
 @dataclass(frozen=True, slots=True)
-class Snapshot:
-    digests: dict[Name, Digest]
-    once: dict[Name, str]
+class ValueDigest:
+    token: Hashable
+    text: str = field(compare=False)
+    """The value for a reader. Empty where it is too much to show."""
+    array: weakref.ref[Any] | None = field(default=None, compare=False)
+    """A JAX array, whose numbers cannot be read without waiting for its device."""
+
+    def differs_from(self, other: "ValueDigest") -> bool:
+        return self != other or bool(
+            self.array and other.array and self.array() is not other.array()
+        )
+
+
+def digest_of(value: Any) -> ValueDigest | None:
+    if isinstance(value, _SCALARS):
+        text = repr(value) if isinstance(value, str) else str(value)
+        return ValueDigest(text, clipped(text, 60))
+    if isinstance(value, jax.core.Tracer):
+        return None
+    if isinstance(value, jax.Array):
+        return ValueDigest(spelled(value), "", weakref.ref(value))
+    if isinstance(value, np.ndarray):
+        is_small = value.size <= 4 and value.dtype.kind in "biufc"
+        return ValueDigest((spelled(value), checksum(value)), brief(value) if is_small else "")
+    if type(value) in (list, tuple, dict):
+        is_flat = type(value) is not dict and all(isinstance(x, _SCALARS) for x in value[:9])
+        text = repr(value) if is_flat and len(value) < 9 else count(len(value), "item")
+        return ValueDigest(len(value), clipped(text, 60))
+    if type(value) in (set, frozenset):
+        return ValueDigest(frozenset(x for x in value if isinstance(x, _SCALARS)), "")
+    if callable(value):
+        return ValueDigest(_behaviour(value, _DEEPEST), f"`{name_of(value)}`")
+    return ValueDigest(type(value).__qualname__, f"a {type(value).__name__}")
+
+
+def checksum(array: np.ndarray[Any, Any]) -> int:
+    """Of a large array, only a sample is read."""
+    if array.nbytes > _MOST_BYTES:
+        array = array.flat[:: (array.size // _SAMPLED) | 1]
+    return zlib.crc32(array.tobytes())
+
+
+def _behaviour(value: Any, depth: int) -> Hashable:
+    """The same for a function that is defined again alike, as when a cell is run twice."""
+    if isinstance(value, _SCALARS):
+        return str(value)
+    if isinstance(value, tuple):
+        return tuple(_behaviour(x, depth) for x in value[:32])
+    if not (depth and callable(value)):
+        return None
+    layers = layers_of(value)
+    function = layers[-1]
+    given = [x for y in layers if isinstance(y, partial) for x in (*y.args, *y.keywords.values())]
+    if not isinstance(function, FunctionType):
+        return name_of(value), _behaviour(tuple(given), depth - 1)
+    given += function.__defaults__ or ()
+    if is_user_function(function):  # What it closes over is followed where it is read.
+        return _instructions(function.__code__), _behaviour(tuple(given), depth - 1)
+    given += closure_of(function).values()  # Such as the learning rate of an Optax optimiser.
+    return function.__qualname__, _behaviour(tuple(given), depth - 1)
+
+
+def _instructions(code: CodeType) -> Hashable:
+    constants = (_instructions(x) if isinstance(x, CodeType) else x for x in code.co_consts)
+    return code.co_code, code.co_names, tuple(constants)
+
+
+@dataclass(frozen=True, slots=True)
+class ReadSnapshot:
+    digests: dict[ReadKey, ValueDigest]
+    once: dict[ReadKey, str]
     """What Python would give anew on each call: a `draw`, as of `np.random`, or a `counter`."""
 
 
-def reads_of(reach: Reach) -> dict[Name, Touch]:
+def reads_of(reach: ReachableValues) -> dict[ReadKey, ValueAccess]:
     """What a function changes itself is its own bookkeeping, such as a counter or a memo."""
     own = {x.place.path for x in reach.writes}
     inside = tuple(path + step for path in own for step in ".[")
     return {
-        name: touch
-        for name, touch in reach.reads.items()
+        name: access
+        for name, access in reach.reads.items()
         if name[1] not in own and not name[1].startswith(inside)
     }
 
 
-def snapshot_of(reach: Reach) -> Snapshot:
+def snapshot_of(reach: ReachableValues) -> ReadSnapshot:
     reads = reads_of(reach)
-    digests = {name: x for name, touch in reads.items() if (x := digest_of(touch.place.value))}
-    once = {name: "counter" for name, touch in reach.reads.items() if _is_counter(touch)}
+    digests = {name: x for name, access in reads.items() if (x := digest_of(access.place.value))}
+    once = {name: "counter" for name, access in reach.reads.items() if _is_counter(access)}
     if not reach.reseeds:
-        once |= {name: "draw" for name, touch in reads.items() if _is_draw(touch)}
-    return Snapshot(digests, once)
+        once |= {name: "draw" for name, access in reads.items() if _is_draw(access)}
+    return ReadSnapshot(digests, once)
 
 
-def _is_counter(touch: Touch) -> bool:
-    uses, name = uses_of(touch.code, touch.code.co_filename), name_of(touch.node)
+def _is_counter(access: ValueAccess) -> bool:
+    uses, name = function_reads(access.code, access.code.co_filename), chain_of(access.node)
     is_outer = len(name) > 1 or name[0] not in uses.own
-    return type(touch.place.value) in (int, float) and is_outer and name in uses.steps
+    return type(access.place.value) in (int, float) and is_outer and name in uses.steps
 
 
-def _is_draw(touch: Touch) -> bool:
-    value, parent = touch.place.value, touch.use and touch.use.parent
+def _is_draw(access: ValueAccess) -> bool:
+    value, parent = access.place.value, access.use and access.use.parent
     if not isinstance(parent, ast.Call):
         return False
-    if parent.func is not touch.node:
-        return name_of(parent.func) == ("next",) and hasattr(type(value), "__next__")
+    if parent.func is not access.node:
+        return chain_of(parent.func) == ("next",) and hasattr(type(value), "__next__")
     holder = value.__self__ if isinstance(value, MethodType | BuiltinMethodType) else None
     return any(value is clock for clock in _CLOCKS) or isinstance(holder, _GENERATORS)
 
 
-def is_settled(reach: Reach) -> bool:
+def is_settled(reach: ReachableValues) -> bool:
     """Whether its values may be held for a while: none is a tracer."""
     return not any(isinstance(x.place.value, jax.core.Tracer) for x in reach.reads.values())
 
 
-def tripwire(reach: Reach) -> Callable[[], bool] | None:
+def unchanged_test(reach: ReachableValues) -> Callable[[], bool] | None:
     """A test that nothing was assigned or changed in place. None where nothing can be."""
-    places = [touch.place for touch in reads_of(reach).values()]
+    places = [access.place for access in reads_of(reach).values()]
     links = {_identity(link[0]): link for place in places for link in place.links}
     looks = [*links.values()]
     sized = [(x.value, len(x.value)) for x in places if type(x.value) in (list, dict, set)]
@@ -118,3 +202,59 @@ def _paced(test: Callable[[], bool]) -> Callable[[], bool]:
         return outcome
 
     return is_intact
+
+
+def frozen_in(jaxpr: Any, reach: ReachableValues, sites: Sites) -> dict[ReadKey, ValueDigest]:
+    """The old value of each number or JAX array that is a direct operand of an operator.
+
+    It is the only constant that the operator's equations have, so there is no doubt about it.
+    """
+    operands = {
+        name: (access, parent)
+        for name, access in reads_of(reach).items()
+        if access.use and isinstance(parent := access.use.parent, ast.BinOp | ast.Compare)
+        if type(access.place.value) in (int, float) or _is_array(access.place.value)
+        if not _is_reassigned(access)
+    }
+    constants = _constants_by_span(jaxpr, sites) if operands else {}
+    frozen = {}
+    for name, (access, node) in operands.items():
+        found, now = constants.get((access.code, span_of(node)), []), access.place.value
+        other = [x for x in ast.iter_child_nodes(node) if isinstance(x, ast.Constant)]
+        is_alone = sum(parent is node for _, parent in operands.values()) == 1 and not other
+        if is_alone and len({id(x) if np.ndim(x) else str(x) for x in found}) == 1:
+            old = found[0]
+            if _is_array(now) and _is_array(old):
+                frozen[name] = digest_of(old)
+            elif not (_is_array(now) or _is_array(old) or np.ndim(old)) and _differs(old, now):
+                frozen[name] = digest_of(float(f"{float(old):.6g}"))
+    return {name: digest for name, digest in frozen.items() if digest}
+
+
+def _is_reassigned(access: ValueAccess) -> bool:
+    uses, root = function_reads(access.code, access.code.co_filename), root_of(access.node)
+    return root in uses.aliases or any(getattr(x, "id", None) == root for x in uses.writes)
+
+
+def _is_array(value: Any) -> bool:
+    return isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer)
+
+
+def _differs(old: Any, now: float) -> bool:
+    literal = np.asarray(old)
+    with np.errstate(all="ignore"):
+        same = literal == now or literal == np.asarray(now).astype(literal.dtype)
+    return literal.dtype.kind != "c" and not same and now == now
+
+
+def _constants_by_span(jaxpr: Any, sites: Sites) -> dict[Any, list[Any]]:
+    held = dict(zip(jaxprs.open_jaxpr(jaxpr).constvars, getattr(jaxpr, "consts", ()), strict=False))
+    found: dict[Any, list[Any]] = defaultdict(list)
+    for _, eqns in zip(range(_MOST_EQUATIONS), jaxprs.walk(jaxpr), strict=False):
+        eqn = eqns[-1]
+        values = [x.val if isinstance(x, jaxprs.Literal) else held.get(x) for x in eqn.invars]
+        frames = frames_of(eqn.source_info.traceback) if any(x is not None for x in values) else ()
+        frame = next((x for x in frames if owner_of(x[0].co_filename) is not Owner.JAX), None)
+        if frame and not any(x.primitive.name == "jit" for x in eqns[:-1]):
+            found[frame[0], sites.at(*frame).span] += [x for x in values if x is not None]
+    return found

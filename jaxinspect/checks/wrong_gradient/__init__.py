@@ -2,29 +2,123 @@
 
 import math
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import ExitStack
-from typing import ClassVar
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import jax
+import numpy as np
 
+from ...execute.runs import Run
 from ...hooks import rules, tape, transcripts
-from ...hooks.rules import RuleCall
+from ...hooks.rules import Rule, RuleCall
 from ...jaxpr import jaxprs, silencing
-from ...model import Finding
+from ...model import Finding, Location, Trace
 from ...model.progress import Progress
 from ...pysource.frames import Owner, owner_of
 from ...pysource.functions import layers_of
+from ...render.units import shorten
 from ..check import Check, Evidence
-from ..places import Stack
-from .formulas import Formula
-from .judging import Case, judge
+from ..locations import EqnFrames, node_at
+from .intent import has_host_branches, has_host_operands, has_host_work, is_surrogate
+from .programs import Formula, OperandValues, restated
+from .slopes import Slope, SlopeComparison, real_points, trial_points
 
 _CALLS_KEPT = 2
 """Of those with one function, line and types."""
 _MOST_KEPT = 64
 _MOST_ELEMENTS = 2**22
 _WRAPPER_FRAMES = 5
+
+
+@dataclass
+class RecordedRule:
+    rule: Rule
+    name: str
+    operands: Sequence[str]
+    location: Location
+    trace: Trace | None
+    x64: bool = False
+    formula: Formula | None = None
+
+
+def judge(case: RecordedRule, runs: Sequence[Run]) -> Finding | None:
+    rule, comparison = case.rule, SlopeComparison(case.rule)
+    if cause := comparison.function.obstacle or comparison.derivative.obstacle:
+        return _skipped(case, cause)
+    if case.formula and has_host_operands(rule):
+        comparison = SlopeComparison(rule := restated(rule, case.formula, case.operands))
+    if not (comparison.outputs and comparison.varied):
+        return None
+    if has_host_work(rule, comparison.function) or has_host_branches(rule):
+        return None
+    weights = _weights(rule, comparison)
+    if weights is None:
+        return None
+    needed = {*comparison.function.inputs, *comparison.derivative.inputs}
+    needed |= {rule.operands[index] for index in comparison.varied}
+    sources = {x: y for x, y in rule.sources.items() if x in needed and x not in rule.seeds}
+    points = list(real_points(sources, runs))
+    whole = [point for point in points if len(point) == len(sources)]
+    tried = [
+        (point, list(comparison.slopes(point, weights)))
+        for point in whole or trial_points([*sources], points[0])
+    ]
+    wrong = [(point, slopes) for point, slopes in tried if any(x.is_wrong for x in slopes)]
+    # A random point may lie outside the domain that the rule was written for.
+    if not wrong or (not whole and len(wrong) < sum(bool(slopes) for _, slopes in tried)):
+        return None
+    point, slopes = wrong[0]
+    if is_surrogate(rule, comparison, point, slopes):
+        return None
+    operand = next(x.operand for x in slopes if x.is_wrong)
+    slopes = [x for x in slopes if x.operand == operand]
+    message = describe(case.name, case.operands[operand], rule.is_reverse, slopes, bool(whole))
+    cause = likely_cause(slopes, rule.is_reverse, _is_linear(comparison, point, weights, slopes))
+    remedy = (
+        "Correct the rule, and test it with `jax.test_util.check_grads`. Each term must be the "
+        f"derivative times the incoming {'cotangent' if rule.is_reverse else 'tangent'}."
+    )
+    title = f"The derivative rule of `{case.name}` is wrong"
+    finding = Finding(
+        "wrong-gradient", "error", case.location, title, f"{message} {cause}".strip(), remedy
+    )
+    finding.phase, finding.trace = "backward", case.trace
+    finding.node = node_at(case.trace, case.location)
+    return finding
+
+
+def _weights(rule: Rule, comparison: SlopeComparison) -> dict[int, Any] | None:
+    """What NumPy computed from a real seed is right for that seed alone."""
+    seeds = {var: rule.sources[var] for var in rule.seeds if var}
+    real = [x.array for x in seeds.values() if x.array is not None and not x.lane_axes]
+    is_on_host = any(not isinstance(x, jax.Array) for x in real)
+    if len(real) < len(seeds) or not (is_on_host or has_host_work(rule, comparison.derivative)):
+        return comparison.random_weights()
+    if not rule.is_reverse:
+        return None
+    return {i: np.asarray(seeds[rule.seeds[i]].array, np.float64) for i in comparison.outputs}
+
+
+def _is_linear(
+    comparison: SlopeComparison,
+    point: OperandValues,
+    weights: dict[int, Any],
+    slopes: Sequence[Slope],
+) -> bool:
+    doubled = comparison.slopes(point, {index: 2 * x for index, x in weights.items()})
+    ruled = {(x.operand, x.element): x.ruled for x in doubled}
+    return all(np.isclose(ruled.get(x[:2], 2 * x.ruled), 2 * x.ruled, 1e-2) for x in slopes)
+
+
+def _skipped(case: RecordedRule, cause: str) -> Finding:
+    message = f"The rule of `{case.name}` was not compared with its function: it needs {cause}."
+    remedy = "Test it with `jax.test_util.check_grads`."
+    title = "A derivative rule was not checked"
+    return Finding(
+        "wrong-gradient", "note", case.location, title, message, remedy, trace=case.trace
+    )
 
 
 def _install(undo: ExitStack) -> None:
@@ -39,7 +133,7 @@ class WrongGradients(Check):
     def __init__(self, evidence: Evidence) -> None:
         super().__init__(evidence)
         self._seen: Counter[Hashable] = Counter()
-        self._cases: list[Case] = []
+        self._cases: list[RecordedRule] = []
 
     def on_rule_called(self, call: RuleCall) -> None:
         owners = {owner_of(x.func_filename or __file__) for x in (call.function, call.rule)}
@@ -48,7 +142,7 @@ class WrongGradients(Check):
         # A transcript's jaxprs can refer to tracers, which the leak checker would report.
         if is_jax_own or len(self._cases) >= _MOST_KEPT or jaxprs.is_checking_leaks():
             return
-        stack = Stack.of([tape.current_source().traceback], self.sites)
+        stack = EqnFrames.of([tape.current_source().traceback], self.sites)
         if not stack.location or not (Owner.USER in owners or _is_wrapper(stack, owners)):
             return
         shapes = tuple(getattr(x, "shape", ()) for x in call.operands)
@@ -61,7 +155,7 @@ class WrongGradients(Check):
             name, names = stack.user[0].callee or name, ()
         if len(names) != len(shapes) or not all(names):
             names = [f"args[{index}]" for index in range(len(shapes))]
-        case = Case(call.keep(), name, names, stack.location, self.traces.current())
+        case = RecordedRule(call.keep(), name, names, stack.location, self.traces.current())
         case.x64 = jaxprs.is_x64()
         if not all(isinstance(call.operands[x], jax.Array) for x in call.varied):
             case.formula = Formula.of(layers_of(call.body)[-1])
@@ -74,7 +168,7 @@ class WrongGradients(Check):
         blamed, notes = set(), []
         for number, case in enumerate(cases):
             if (case.name, case.location) not in blamed:
-                progress(f"Trying the rule of {case.name}", number / len(cases))
+                progress(f"Checking the rule of {case.name}", number / len(cases))
                 with silencing.replaying(case.x64):
                     finding = judge(case, runs)
                 if finding and finding.severity == "note":
@@ -85,8 +179,41 @@ class WrongGradients(Check):
         yield from notes[:1]
 
 
-def _is_wrapper(stack: Stack, owners: set[Owner]) -> bool:
+def _is_wrapper(stack: EqnFrames, owners: set[Owner]) -> bool:
     """Whether the user called a decorator such as `eqx.filter_custom_vjp` or `custom_gradient`."""
     names = [x.code.co_qualname.replace("_", "").lower() for x in stack.library]
     is_named = any("customvjp" in x or "customjvp" in x for x in names)
     return (is_named and len(names) <= _WRAPPER_FRAMES) or (owners == {Owner.JAX} and not names)
+
+
+def describe(
+    name: str, operand: str, is_reverse: bool, slopes: Sequence[Slope], is_recorded: bool
+) -> str:
+    """`slopes` are those along one operand."""
+    wrong = [x for x in slopes if x.is_wrong]
+    worst = max(wrong, key=lambda x: abs(x.ruled - x.true))
+    name, operand = shorten(name, 50), shorten(operand, 50)
+    element = operand + (str(list(worst.element)) if worst.element else "")
+    rule = "custom_vjp backward rule" if is_reverse else "custom_jvp rule"
+    # Where the weight is one element's, dividing by it gives the derivative as a user knows it.
+    unit = worst.weight or 1.0
+    return (
+        f"The {rule} of `{name}` gives a wrong gradient for `{operand}`: it disagrees with the "
+        f"function's own derivative. At {'' if is_recorded else 'the random input '}{element} = "
+        f"{worst.at:.4g} the rule gives {worst.ruled / unit:.4g}, and finite differences give "
+        f"{worst.true / unit:.4g}. {len(wrong)} of {len(slopes)} elements tried differ."
+    )
+
+
+def likely_cause(slopes: Sequence[Slope], is_reverse: bool, is_linear: bool) -> str:
+    ratios = np.array([x.ruled / x.true for x in slopes if x.is_wrong])
+    if not ratios.any():
+        return "The rule returns zero or None there, so that term is missing."
+    if not is_linear:
+        seed = "cotangent" if is_reverse else "tangent"
+        return f"The rule ignores the incoming {seed}, or is not linear in it (the chain rule)."
+    if np.allclose(ratios, -1, 0.02):
+        return "It has the opposite sign."
+    if np.allclose(ratios, ratios[0], 0.02) and len(ratios) > 1:
+        return f"It is off by a constant factor of {np.median(ratios):.3g}."
+    return ""

@@ -7,8 +7,8 @@ import numpy as np
 
 from ...hooks.rules import Rule
 from ...pysource.frames import Owner, frames_of, owner_of
-from .pieces import Piece, Point
-from .slopes import Comparison, Slope, is_real
+from .programs import OperandValues, Subprogram
+from .slopes import Slope, SlopeComparison, is_real
 
 _EPSILON = 2e-3
 """A constant below this size, in the rule alone, is there to keep a slope finite."""
@@ -22,7 +22,9 @@ _STRAIGHT |= {"add", "sub", "neg", "mul"}
 _CURVES = {"logistic", "tanh", "exp", "erf", "atan"}
 
 
-def is_surrogate(rule: Rule, comparison: Comparison, point: Point, slopes: Sequence[Slope]) -> bool:
+def is_surrogate(
+    rule: Rule, comparison: SlopeComparison, point: OperandValues, slopes: Sequence[Slope]
+) -> bool:
     function, derivative = comparison.function, comparison.derivative
     varied = [rule.operands[i] for i in comparison.varied]
     ops = function.ops(after=varied)
@@ -59,7 +61,7 @@ def _is_smoothed(function: set[str], derivative: set[str]) -> bool:
     return is_kinked and bool(derivative & _CURVES)
 
 
-def _is_identity(function: Piece, varied: Sequence[object], point: Point) -> bool:
+def _is_identity(function: Subprogram, varied: Sequence[object], point: OperandValues) -> bool:
     """Then the rule is all that the function is for: to clip, scale or reverse a gradient."""
     arrays = [np.asarray(point[var], np.float64) for var in varied]
     is_computed = function.ops() - {"jit", "convert_element_type", "copy", "add", "mul", "sub"}
@@ -69,14 +71,14 @@ def _is_identity(function: Piece, varied: Sequence[object], point: Point) -> boo
     )
 
 
-def has_host_work(rule: Rule, piece: Piece) -> bool:
+def has_host_work(rule: Rule, program: Subprogram) -> bool:
     """Whether Python or NumPy may have computed a part of it from real arrays, unheard."""
     given = [x.array for x in rule.sources.values() if x.array is not None and not x.lane_axes]
     if has_host_operands(rule):
-        written = _written_numbers(piece)
-        return any(np.ndim(x) or not _is_among(x, written) for x in piece.constants.values())
+        written = _written_numbers(program)
+        return any(np.ndim(x) or not _is_among(x, written) for x in program.constants.values())
     shapes = {np.shape(x) for x in given}
-    is_closed_over = [x.aval.weak_type or x.aval.shape not in shapes for x in piece.constants]
+    is_closed_over = [x.aval.weak_type or x.aval.shape not in shapes for x in program.constants]
     return not all(is_closed_over)
 
 
@@ -96,7 +98,7 @@ def _is_among(value: object, numbers: set[float]) -> bool:
     return any(np.isclose(np.asarray(value), x) for x in numbers)
 
 
-def _written_numbers(piece: Piece) -> set[float]:
-    frames = (x for eqn in piece.eqns for x in frames_of(eqn.source_info.traceback)[:40])
+def _written_numbers(program: Subprogram) -> set[float]:
+    frames = (x for eqn in program.eqns for x in frames_of(eqn.source_info.traceback)[:40])
     codes = {code for code, _ in frames if owner_of(code.co_filename) is Owner.USER}
     return {x for code in codes for x in code.co_consts if isinstance(x, int | float)}

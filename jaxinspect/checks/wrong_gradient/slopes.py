@@ -4,19 +4,28 @@ Differences need nothing of the function but its values, so a solver's loop is j
 converges to. Three step sizes must agree first, which leaves out kinks, jumps and rounding noise.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import islice
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
-from ...hooks.rules import Rule
+from ...execute.frames import UnavailableError
+from ...execute.routes import Route, descend, routes_to
+from ...execute.runs import NotReplayableError, Run
+from ...hooks.rules import Rule, Source
 from ...jaxpr.jaxprs import Var
-from .pieces import Piece, Point
+from ...recorder.entries import is_deleted
+from ...runtime.keys import is_key
+from .programs import OperandValues, Subprogram
 
 _TOLERANCE = 0.03
 _ELEMENTS = 10
 _STEPS = (1.0, 0.4, 0.15)
+_SHARES = (0.0, 1.0, 0.5)
+"""How far along the runs, a loop's steps and the lanes each point lies."""
 
 
 class Slope(NamedTuple):
@@ -42,7 +51,7 @@ def is_real(var: Var | None) -> bool:
     return var is not None and bool(jnp.issubdtype(var.aval.dtype, jnp.floating))
 
 
-class Comparison:
+class SlopeComparison:
     def __init__(self, rule: Rule) -> None:
         assert rule.derivatives is not None
         self._rule = rule
@@ -51,8 +60,8 @@ class Comparison:
         self.varied = [i for i in rule.varied if is_real(rule.operands[i])]
         chosen = self.varied if rule.is_reverse else self.outputs
         self._derivatives = {i: rule.derivatives[i] for i in chosen if is_real(rule.derivatives[i])}
-        self.function = Piece(rule, [rule.results[i] for i in self.outputs])
-        self.derivative = Piece(rule, [*self._derivatives.values()])
+        self.function = Subprogram(rule, [rule.results[i] for i in self.outputs])
+        self.derivative = Subprogram(rule, [*self._derivatives.values()])
 
     def random_weights(self) -> dict[int, Any]:
         """Neither 0 nor 1, so that a rule which drops its cotangent or reads it wrongly shows."""
@@ -60,7 +69,7 @@ class Comparison:
         shapes = {i: self._rule.results[i].aval.shape for i in self.outputs}
         return {i: random.uniform(0.3, 0.8, shape) for i, shape in shapes.items()}
 
-    def slopes(self, point: Point, weights: dict[int, Any]) -> Iterator[Slope]:
+    def slopes(self, point: OperandValues, weights: dict[int, Any]) -> Iterator[Slope]:
         rule, centre = self._rule, self.function(point)
         still = {var: np.zeros(var.aval.shape) for var in rule.seeds if var}
         if rule.is_reverse:
@@ -80,11 +89,16 @@ class Comparison:
                     at, weight = float(array[index]), float(own[0]) if own else 0.0
                     yield Slope(operand, index, at, float(ruled), *found, weight)
 
-    def _derive(self, point: Point) -> dict[int, Any]:
+    def _derive(self, point: OperandValues) -> dict[int, Any]:
         return dict(zip(self._derivatives, self.derivative(point), strict=True))
 
     def _difference(
-        self, point: Point, operand: int, index: Any, centre: list[Any], weights: dict[int, Any]
+        self,
+        point: OperandValues,
+        operand: int,
+        index: Any,
+        centre: list[Any],
+        weights: dict[int, Any],
     ) -> tuple[float, float] | None:
         """The slope and how far it may be off. None where the function is not smooth."""
         var = self._rule.operands[operand]
@@ -127,3 +141,69 @@ def _direction(array: Any, index: tuple[int, ...]) -> Any:
     if is_square and np.allclose(array, array.swapaxes(-1, -2)):
         direction[(*index[:-2], index[-1], index[-2])] = 1
     return direction
+
+
+def real_points(sources: dict[Var, Source], runs: Sequence[Run]) -> Iterator[OperandValues]:
+    """A point lacks the operands that cannot be had."""
+    staged = {var: source for var, source in sources.items() if source.var is not None}
+    holders = _holders(staged, runs) if staged else []
+    has_lanes = any(source.lane_axes for source in sources.values())
+    for share in _SHARES if holders or has_lanes else _SHARES[:1]:
+        arrays = {var: x.array for var, x in sources.items() if x.array is not None}
+        if holders:
+            run, routes = holders[round(share * (len(holders) - 1))]
+            with suppress(NotReplayableError, UnavailableError):
+                arrays |= _replayed(run, routes, staged, share)
+        yield {
+            var: _lane(array, sources[var].lane_axes, share)
+            for var, array in arrays.items()
+            if not is_deleted(array)
+        }
+
+
+def trial_points(variables: Sequence[Var], known: OperandValues) -> Iterator[OperandValues]:
+    """Made-up values for the operands that are not known: positive ones, then of both signs."""
+    random = np.random.default_rng(0)
+
+    def fill(aval: Any, low: float, high: float) -> Any:
+        if jnp.issubdtype(aval.dtype, jnp.floating):
+            return random.uniform(low, high, aval.shape)
+        return jnp.zeros(aval.shape, aval.dtype)
+
+    for low, high in ((0.1, 0.9), (-2.0, 2.0)):
+        yield {var: known[var] if var in known else fill(var.aval, low, high) for var in variables}
+
+
+def _holders(staged: dict[Var, Source], runs: Sequence[Run]) -> list[tuple[Run, dict[Var, Route]]]:
+    known: dict[int, dict[Var, Route]] = {}
+    for run in runs:
+        if id(run.jaxpr) not in known:
+            known[id(run.jaxpr)] = {
+                var: route
+                for var, source in staged.items()
+                for route in islice(routes_to(run.jaxpr, _reads(source)), 1)
+            }
+    return [(x, known[id(x.jaxpr)]) for x in runs if known[id(x.jaxpr)] and not x.obstacle]
+
+
+def _reads(source: Source) -> Any:
+    return lambda eqn: source.position_in(eqn) is not None
+
+
+def _replayed(
+    run: Run, routes: dict[Var, Route], staged: dict[Var, Source], share: float
+) -> OperandValues:
+    top, point = run.frame(), {}
+    for var, route in routes.items():
+        if found := descend(top, route, lambda _, steps: round(share * (steps - 1))):
+            frame, node = found
+            position = staged[var].position_in(frame.equation(node))
+            point[var] = frame.value(node.inputs[position or 0])
+    return point
+
+
+def _lane(array: Any, axes: Sequence[int], share: float) -> Any:
+    array = array if is_key(array) else np.asarray(array)
+    for axis in reversed(axes):
+        array = array[(slice(None),) * axis + (round(share * (array.shape[axis] - 1)),)]
+    return array

@@ -1,32 +1,131 @@
 """An input that gets no gradient, whatever its value."""
 
+import inspect
 import re
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import ClassVar
+from typing import Any, ClassVar, NamedTuple
 
+from ...graph.arguments import Arguments, named_arguments
 from ...hooks import differentiation
-from ...hooks.differentiation import Gradient
+from ...hooks.differentiation import Gradient, primal_of
 from ...hooks.scopes import Scope
+from ...jaxpr.jaxprs import aval_of
 from ...model import Finding, Location, Trace
+from ...pysource.frames import Owner, owner_of
+from ...pysource.functions import Invocation, closure_of, code_of, layers_of, owner_of_function
+from ...pysource.pytrees import children_of
+from ...pysource.sites import Sites
+from ...render.units import shorten
 from ..check import Check, Evidence
-from ..places import module_at, node_at
-from .inputs import Leaf, definition_of, leaves_of, skipped_floats
-from .watch import Verdict, Watch
-from .wording import blocked_finding, skipped_finding, unused_finding
+from ..locations import EqnFrames, module_at, node_at
+from ..sentences import quoted
+from .flows import Blocker, GradientObserver, InputUsage
 
 _WATCHED = 3
 """Of the gradients with one function, line and types."""
+_KIND = "zero-gradient"
+_THROUGH = (
+    "To train through it, use a straight-through estimator, "
+    "`x + jax.lax.stop_gradient(f(x) - x)`, or a smooth approximation"
+)
+_SIGNS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!=", "lt_to": "<"}
+
+
+class InputLeaf(NamedTuple):
+    path: str
+    shape: tuple[int, ...]
+    layer: str | None = None
+    """The path of the library's layer that holds it."""
+    is_state: bool = False
+    """Whether it lies beside the parameters in a collection of variables, as in Flax."""
+
+
+def leaves_of(
+    gradient: Gradient, call: Invocation, positions: Sequence[int] | None
+) -> list[InputLeaf]:
+    """One for each input. A library may have filtered or reordered the user's arguments."""
+    arguments = list(named_arguments(call))
+    chosen = [arguments[x] for x in positions] if positions else arguments
+    free = [x for name, value, _ in chosen for x in _leaves_in(name, value)]
+    leaves = []
+    for number, value in enumerate(gradient.inputs):
+        primal = primal_of(value, gradient.trace_id)
+        primal = value if primal is None else primal
+        index = next((i for i, (x, _) in enumerate(free) if x is primal), None)
+        if index is None:  # JAX has converted it.
+            index = next((i for i, (x, _) in enumerate(free) if _is_like(x, primal)), None)
+        shape = getattr(value, "shape", ())
+        leaves.append(InputLeaf(f"input {number}", shape) if index is None else free.pop(index)[1])
+    return leaves
+
+
+def skipped_floats(gradient: Gradient) -> list[str]:
+    """The Python floats in the user's model, which a library's filtered gradient leaves out."""
+    found = gradient.call()
+    if gradient.is_asked_by_user() or not (found and found[0].args):
+        return []
+    name, model, _ = next(named_arguments(found[0]))
+    inputs = [primal_of(x, gradient.trace_id) for x in gradient.inputs]
+    return [
+        leaf.path
+        for value, leaf in _leaves_in(name, model)
+        if type(value) is float and leaf.layer is None and not any(x is value for x in inputs)
+    ]
+
+
+def _leaves_in(name: str, value: Any) -> list[tuple[Any, InputLeaf]]:
+    paths = (path for path, _ in Arguments(Invocation(None)).add(name, value))
+    pairs = zip(_walk(value, InputLeaf(name, ())), paths, strict=True)
+    return [(x, leaf._replace(path=path)) for (x, leaf), path in pairs]
+
+
+def _is_like(given: Any, primal: Any) -> bool:
+    ours, theirs = aval_of(given), aval_of(primal)
+    return bool(ours and theirs and (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype))
+
+
+def _walk(value: Any, leaf: InputLeaf) -> Iterator[tuple[Any, InputLeaf]]:
+    container = children_of(value)
+    if container is None:
+        yield value, leaf._replace(shape=getattr(value, "shape", ()))
+        return
+    if callable(value):
+        is_library = owner_of_function(type(value).__call__) is not Owner.USER
+        leaf = leaf._replace(layer=leaf.path if is_library else None)
+    has_collections = isinstance(value, Mapping) and isinstance(value.get("params"), Mapping)
+    for step, child in container[0]:
+        is_state = leaf.is_state or (has_collections and step != "['params']")
+        yield from _walk(child, leaf._replace(path=leaf.path + step, is_state=is_state))
+
+
+def definition_of(function: Any, sites: Sites) -> Location | None:
+    """The line of the `def`. A lambda that only hands its argument on stands for its callee."""
+    code = code_of(function)
+    if code is None or owner_of(code.co_filename) is not Owner.USER:
+        return None
+    at = sites.at(code, 0).location
+    first = code.co_firstlineno
+    rest = at.lines[first - 1 :]
+    if code.co_name != "<lambda>":  # Its code starts at the first decorator.
+        first += next((i for i, x in enumerate(rest) if re.match(r"\s*def\s", x)), 0)
+    elif rest and (call := re.search(r"lambda (\w+)[^:]*: (\w+)\([^()]*\b\1\b", rest[0])):
+        inner = layers_of(function)[-1]
+        callee = (inner.__globals__ | closure_of(inner)).get(call[2])
+        is_named = inspect.isfunction(target := layers_of(callee)[-1]) and target is not inner
+        if is_named and (found := definition_of(callee, sites)):
+            return found
+    return Location(at.file, first, code.co_name, at.cell, at.lines)
 
 
 @dataclass
-class _Case:
+class _GradientRecord:
     trace: Trace
     definition: Location | None
-    leaves: list[Leaf]
-    verdict: Verdict
+    leaves: list[InputLeaf]
+    usage: InputUsage
 
 
 class ZeroGradients(Check):
@@ -36,7 +135,7 @@ class ZeroGradients(Check):
     def __init__(self, evidence: Evidence) -> None:
         super().__init__(evidence)
         self._seen: Counter[Hashable] = Counter()
-        self._cases: list[_Case] = []
+        self._cases: list[_GradientRecord] = []
         self._skipped: list[Finding] = []
 
     def on_differentiating(self, gradient: Gradient) -> None:
@@ -46,21 +145,23 @@ class ZeroGradients(Check):
         key = _key_of(trace)
         self._seen[key] += 1
         if self._seen[key] <= _WATCHED and (trace.kind == "grad" or gradient.is_asked_by_user()):
-            gradient.observers.append(Watch(gradient, partial(self._keep, trace)))
+            gradient.observers.append(GradientObserver(gradient, partial(self._keep, trace)))
             if self._seen[key] == 1 and (paths := skipped_floats(gradient)):
                 self._skipped.append(skipped_finding(trace, paths))
 
-    def _keep(self, trace: Trace, gradient: Gradient, verdict: Verdict) -> None:
-        is_healthy = not (verdict.blocked or verdict.unread or verdict.discarded)
+    def _keep(self, trace: Trace, gradient: Gradient, usage: InputUsage) -> None:
+        is_healthy = not (usage.blocked or usage.unread or usage.discarded)
         if not is_healthy and (call := gradient.call()):
             definition = definition_of(call[0].function, self.sites)
-            self._cases.append(_Case(trace, definition, leaves_of(gradient, *call), verdict))
+            self._cases.append(
+                _GradientRecord(trace, definition, leaves_of(gradient, *call), usage)
+            )
 
     def findings(self) -> Iterator[Finding]:
         yield from self._skipped
         for case in self._cases:
-            trace, verdict = case.trace, case.verdict
-            for blocker, indices in verdict.blocked.items():
+            trace, usage = case.trace, case.usage
+            for blocker, indices in usage.blocked.items():
                 if blocker.op == "stop_gradient" and trace.kind != "grad":
                     continue
                 if leaves := [case.leaves[x] for x in indices if not case.leaves[x].is_state]:
@@ -69,16 +170,16 @@ class ZeroGradients(Check):
                     finding.module = module_at(trace, finding.location)
                     yield finding
             # One block of a Jacobian is often empty, and one loss may train only a part of a model.
-            if case.definition and (trace.kind == "grad" or not verdict.live):
-                for indices, is_read in ((verdict.unread, False), (verdict.discarded, True)):
+            if case.definition and (trace.kind == "grad" or not usage.live):
+                for indices, is_read in ((usage.unread, False), (usage.discarded, True)):
                     if leaves := self._unexplained(case, indices):
                         yield unused_finding(trace, case.definition, leaves, is_read)
 
-    def _unexplained(self, case: _Case, indices: Sequence[int]) -> list[Leaf]:
-        working = {case.leaves[x].layer for x in case.verdict.live} - {None}
-        others = [x for x in self._cases if x is not case and case.verdict.live]
-        trained = {_within_argument(x.leaves[i]) for x in others for i in x.verdict.live}
-        trained.update(map(_within_argument, self._healthy_leaves() if case.verdict.live else ()))
+    def _unexplained(self, case: _GradientRecord, indices: Sequence[int]) -> list[InputLeaf]:
+        working = {case.leaves[x].layer for x in case.usage.live} - {None}
+        others = [x for x in self._cases if x is not case and case.usage.live]
+        trained = {_within_argument(x.leaves[i]) for x in others for i in x.usage.live}
+        trained.update(map(_within_argument, self._healthy_leaves() if case.usage.live else ()))
         return [
             leaf
             for leaf in (case.leaves[x] for x in indices)
@@ -86,7 +187,7 @@ class ZeroGradients(Check):
             and _within_argument(leaf) not in trained
         ]
 
-    def _healthy_leaves(self) -> Iterator[Leaf]:
+    def _healthy_leaves(self) -> Iterator[InputLeaf]:
         """Those of each first argument, since no case was kept that would say which was meant."""
         faulty = Counter(_key_of(x.trace) for x in self._cases)
         for key, trace in {_key_of(x): x for x in self.log.traces if x.kind == "grad"}.items():
@@ -94,7 +195,7 @@ class ZeroGradients(Check):
                 names = [_argument_of(path) for path in trace.arguments]
                 for name, (path, tensor) in zip(names, trace.arguments.items(), strict=True):
                     if name == names[0] != path:
-                        yield Leaf(path, tuple(map(int, tensor.shape)))
+                        yield InputLeaf(path, tuple(map(int, tensor.shape)))
 
 
 def _key_of(trace: Trace) -> Hashable:
@@ -105,10 +206,93 @@ def _argument_of(path: str) -> str:
     return re.split(r"[\[.]", path, maxsplit=1)[0]
 
 
-def _within_argument(leaf: Leaf) -> Hashable:
+def _within_argument(leaf: InputLeaf) -> Hashable:
     """The same for one parameter in two functions that name their arguments differently."""
     return leaf.path.removeprefix(_argument_of(leaf.path)) or leaf.path, leaf.shape
 
 
 def _is_in_rule(scope: Scope | None) -> bool:
     return scope is not None and (scope.kind.startswith("custom_") or _is_in_rule(scope.parent))
+
+
+def blocked_finding(
+    trace: Trace, blocker: Blocker, leaves: Sequence[InputLeaf], sites: Sites
+) -> Finding:
+    stack = EqnFrames.of(blocker.tracebacks, sites)
+    what, why, remedy = _explain(blocker)
+    callee = stack.user[0].callee if stack.user else ""
+    if callee.replace(".", "").isidentifier() and f"`{callee.rpartition('.')[2]}`" not in what:
+        what += f" in `{shorten(callee.lstrip('.'), 40)}`"
+    elif callee == "//":
+        what += " in the floor division `//`"
+    paths = _listed(leaves)
+    message = (
+        f"The gradient of {paths} is always zero in `{shorten(trace.name, 40)}`. Every path to "
+        f"the result goes through {what}, which {why}, so its derivative is zero."
+    )
+    remedy += "."
+    if blocker.op != "stop_gradient":
+        remedy += " If it is meant to stay fixed, say so with `jax.lax.stop_gradient`."
+    title = f"No gradient reaches {_listed(leaves, 1)}"
+    at = stack.location or trace.location
+    details = {"inputs": ", ".join(x.path for x in leaves)}
+    return Finding(_KIND, "warning", at, title, message, remedy, "forward", trace, details=details)
+
+
+def unused_finding(
+    trace: Trace, at: Location, leaves: Sequence[InputLeaf], is_read: bool
+) -> Finding:
+    how = "whatever is computed from it is never used there" if is_read else "it is never read"
+    message = (
+        f"The gradient of {_listed(leaves)} is always zero, because the result of "
+        f"`{shorten(at.function, 40)}` does not depend on it. It is unused: {how}."
+    )
+    remedy = (
+        "Look for a result that is dropped or overwritten before the return."
+        if is_read
+        else "Look for a forgotten term, or an outer variable read in place of the argument."
+    )
+    remedy += " If it is not meant to be trained, leave it out of the differentiated argument."
+    title = f"No gradient reaches {_listed(leaves, 1)}"
+    details = {"inputs": ", ".join(x.path for x in leaves)}
+    return Finding(_KIND, "warning", at, title, message, remedy, "forward", trace, details=details)
+
+
+def skipped_finding(trace: Trace, paths: Sequence[str]) -> Finding:
+    names = [shorten(path, 60) for path in paths]
+    message = (
+        f"{quoted(names, 4)} {'is a Python float' if len(names) == 1 else 'are Python floats'}. "
+        "This gradient is taken only with respect to arrays, so it has None there, and training "
+        "leaves the value as it is."
+    )
+    remedy = (
+        "To train it, make it an array: `jnp.asarray(value)`. If it is a fixed setting, make it a "
+        "static field."
+    )
+    title = f"No gradient is taken for {quoted(names, 1)}"
+    details = {"inputs": ", ".join(paths)}
+    return Finding(
+        _KIND, "note", trace.location, title, message, remedy, "forward", trace, details=details
+    )
+
+
+def _explain(blocker: Blocker) -> tuple[str, str, str]:
+    op = blocker.op
+    if op in _SIGNS or blocker.dtype == "bool":
+        sign = f" `{_SIGNS[op]}` ({op})" if op in _SIGNS else f" `{op}`"
+        remedy = "Use a smooth step, such as `jax.nn.sigmoid((x - threshold) / temperature)`"
+        return f"the comparison{sign}", "is a step with a boolean result", remedy
+    if op == "stop_gradient":
+        remedy = "Stop only the part that is a fixed target, as in `x + stop_gradient(f(x) - x)`"
+        return "`stop_gradient`", "blocks the gradient of every input here", remedy
+    if op == "convert_element_type":
+        what = f"a cast to the integer type {blocker.dtype} (`astype`)"
+        return what, "is piecewise constant", f"{_THROUGH}, such as interpolation for an index"
+    if op in ("argmax", "argmin", "sort", "top_k"):
+        remedy = "Train on the scores themselves, with a softmax or a cross-entropy loss"
+        return f"`{op}`", "gives only an integer index", remedy
+    return f"`{op}`", "is piecewise constant", _THROUGH
+
+
+def _listed(leaves: Sequence[InputLeaf], most: int = 4) -> str:
+    return quoted([shorten(x.path, 60) for x in leaves], most)

@@ -3,22 +3,30 @@
 Sets of inputs are bit masks. Where it is unsure, the derivative counts as coming along.
 """
 
-from collections.abc import Mapping, Sequence
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import count
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 
 from ...hooks import tags
+from ...hooks.differentiation import Gradient, is_jaxs_own, primal_of
+from ...hooks.tape import current_source
 from ...jaxpr import jaxprs
-from ...jaxpr.jaxprs import Jaxpr, Literal
+from ...jaxpr.jaxprs import Jaxpr, Literal, is_checking_leaks
 from ...jaxpr.rewriting import CALLS, scan_counts
 
 _FLAT = {"round", "floor", "ceil", "sign", "bitcast_convert_type"}
 _CALLS = {*CALLS, "remat2", "checkpoint", "shard_map"}
+_ARITHMETIC = {"add", "subtract", "multiply", "true_divide", "matmul", "dot", "_einsum"}
+_PLAIN = {"add", "sub", "mul", "div", "dot_general", "integer_pow", "reduce_sum", "transpose"}
+_PLAIN |= {"reshape", "slice", "squeeze", "broadcast_in_dim"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -173,3 +181,132 @@ class Flows:
 @cache
 def _is_discrete(dtype: Any) -> bool:
     return dtype is not None and not jnp.issubdtype(dtype, jnp.inexact)
+
+
+class InputUsage(NamedTuple):
+    """Inputs are given by their position."""
+
+    live: list[int]
+    blocked: dict[Blocker, list[int]]
+    unread: list[int]
+    discarded: list[int]
+    """Read, but only by operations that the result does not depend on."""
+
+
+class GradientObserver:
+    def __init__(self, gradient: Gradient, report: Callable[[Gradient, InputUsage], None]) -> None:
+        self._trace, self._report = gradient.trace_id, report
+        self._flows = Flows()
+        self._known: dict[int, tuple[weakref.ref[Any], Flow]] = {}
+        self._by_primal: dict[int, Flow] = {}
+        self._loose_ends: dict[int, Flow] = {}
+        """Blocked arrays that no operation has read. Outside jit, Python itself may have."""
+        self._waiting: list[tuple[Any, ...]] = []
+        self._may_wait = not (gradient.scope.is_eager or is_checking_leaks())
+        self._all = 0
+        for index, value in enumerate(gradient.inputs):
+            if primal_of(value, self._trace) is not None and value.size:
+                self._all |= 1 << index
+                self._name(value, self._flows.own.setdefault(1 << index, Flow(1 << index)))
+
+    def operated(self, op: str, args: Sequence[Any], params: Any, results: Sequence[Any]) -> None:
+        """Tracers hold no arrays, so they can wait, and most never need to be followed."""
+        is_plain = (
+            len(results) == 1
+            and _passes_on(op, params, len(args))
+            and primal_of(results[0], self._trace) is not None
+        )
+        self._waiting.append((op, args, params, results, None if is_plain else current_source()))
+        if not self._may_wait:
+            self._catch_up()
+
+    def _catch_up(self) -> None:
+        waiting, self._waiting = self._waiting, []
+        for op, args, params, results, source in waiting:
+            flows = [*map(self._flow_of, args)]
+            if flows.count(NONE) == len(flows):
+                continue
+            if source is None:
+                self._name(results[0], flow := merged(flows))
+                self._flows.read |= flow.live
+                continue
+            avals = [getattr(x, "aval", x) for x in results]
+            found = self._flows.through(op, params, flows, avals, (source,))
+            for x, flow in zip(results, found, strict=True):
+                self._name(x, flow)
+
+    def returned(self, gradient: Gradient, results: Sequence[Any], aux: Sequence[Any]) -> None:
+        if self._is_plainly_healthy(results, gradient.inputs):
+            return self._waiting.clear()
+        self._catch_up()
+        result, flows = merged([self._flow_of(x) for x in results]), self._flows
+        dead = self._all & ~result.live & ~flows.excused & ~self._state_in(aux, gradient.inputs)
+        if not result.live:  # A `stop_gradient` is meant, unless it leaves no gradient at all.
+            only_stopped = result.stopped & ~Flow(blocked=result.blocked).reached
+            stops = {x: y & only_stopped for x, y in flows.stops.items()}
+            result = result._replace(blocked={**stops, **result.blocked})
+            dead |= only_stopped
+        if gradient.has_inner or flows.has_inner_derivative:
+            dead &= ~flows.read  # A higher derivative is often zero by rights.
+        blocked: dict[Blocker, list[int]] = defaultdict(list)
+        for flow in (result, merged([*self._loose_ends.values()])):
+            for blocker in sorted(flow.blocked, key=lambda x: -x.order):
+                if mask := flow.blocked[blocker] & dead:
+                    blocked[blocker] += _members(mask)
+                    dead &= ~mask
+            dead &= ~flow.stopped
+        if not gradient.is_reverse:  # There, `stop_gradient` leaves no operation to hear.
+            dead = 0
+        unread, discarded = _members(dead & ~flows.read), _members(dead & flows.read)
+        self._report(gradient, InputUsage(_members(result.live), blocked, unread, discarded))
+
+    def _is_plainly_healthy(self, outputs: Sequence[Any], inputs: Sequence[Any]) -> bool:
+        """Whether the waiting operations alone show a way from every input to the result."""
+        needed = {*map(id, outputs)}
+        for _, args, _, results, source in reversed(self._waiting):
+            if len(results) == 1 and id(results[0]) in needed:
+                if source is None:
+                    needed.update(map(id, args))
+                elif primal_of(results[0], self._trace) is not None:
+                    varying = [x for x in args if primal_of(x, self._trace) is not None]
+                    needed.update(map(id, varying if len(varying) == 1 else ()))
+        return needed.issuperset(map(id, inputs))
+
+    def _state_in(self, aux: Sequence[Any], inputs: Sequence[Any]) -> int:
+        """The inputs that come back updated beside the result, as running averages do."""
+        state = 0
+        for value in aux:
+            live = self._flow_of(value).live
+            for index in _members(live & self._all):
+                if value is not inputs[index] and value.shape == inputs[index].shape != ():
+                    state |= 1 << index
+        return state
+
+    def _name(self, value: Any, flow: Flow) -> None:
+        if type(value).__weakrefoffset__:  # Python scalars take no weak reference.
+            self._known[id(value)] = weakref.ref(value), flow
+        if (primal := primal_of(value, self._trace)) is not None:
+            self._by_primal[id(primal)] = flow
+        elif flow.blocked and not isinstance(value, jax.core.Tracer):
+            self._loose_ends[id(value)] = flow
+
+    def _flow_of(self, value: Any) -> Flow:
+        known = self._known.get(id(value))
+        if known and known[0]() is value:
+            self._loose_ends.pop(id(value), None)
+            return known[1]
+        if (primal := primal_of(value, self._trace)) is None:
+            return NONE
+        # JAX made it without an operation that is heard, as in `asarray` or `shard_map`.
+        return self._by_primal.get(id(primal)) or Flow(self._all)
+
+
+def _passes_on(op: str, params: Any, operands: int) -> bool:
+    """Whether a result that has a derivative at all has it from every operand, as most do."""
+    if op != "jit":
+        return op in _PLAIN
+    return operands == 1 or (params["name"] in _ARITHMETIC and is_jaxs_own(params["jaxpr"]))
+
+
+def _members(mask: int) -> list[int]:
+    return [index for index, bit in enumerate(reversed(f"{mask:b}")) if bit == "1"]

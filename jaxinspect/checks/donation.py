@@ -1,0 +1,271 @@
+"""A donated array is used again, or a donation is wasted."""
+
+import sys
+import weakref
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import compress
+from types import CodeType, FrameType
+from typing import Any
+
+import jax
+
+from ..graph.tensors import tensor_of
+from ..hooks import calls, dispatch, fastpath, origins, scopes
+from ..hooks.scopes import Scope
+from ..jaxpr import jaxprs
+from ..model import Finding, Location, Tensor
+from ..pysource.frames import Owner, owner_of
+from ..pysource.functions import Invocation
+from ..pysource.objects import values_within
+from ..pysource.syntax import text_at
+from ..recorder.caches import Callee
+from ..recorder.identity import IdentityMap
+from ..recorder.samples import spelled
+from ..recorder.traces import paths_of
+from ..render.units import size
+from .check import Evidence
+from .exceptions import ErrorCheck, Failure, LazyFinding
+from .sentences import clipped, joined, listed, quoted
+
+_MOST_RECORDS = 512
+_FIRST_RECORDS = 32
+_USED = "A donated array is used again"
+_COPY_IT = (
+    "Use the call's result from there on. To keep the old value, copy it first with `jnp.copy` "
+    "(assignment makes no copy), or do not donate that argument."
+)
+_DONATE_LESS = (
+    "Donate only arguments that the function returns an updated copy of, or return the result in "
+    "the argument's shape and dtype."
+)
+# XLA prefers a result of the same type, and makes do with one of the same size.
+_FITS: tuple[Callable[[Tensor], Hashable], ...] = (lambda x: (x.shape, x.dtype), lambda x: x.nbytes)
+
+
+@dataclass(slots=True)
+class DonatingFunction:
+    """A jitted function that donates, at one signature."""
+
+    name: str
+    mask: Sequence[bool]
+    paths: list[str]
+    """Of the donated arrays."""
+
+
+DonationRecord = tuple[DonatingFunction, list[weakref.ref[Any]], CodeType, int]
+"""One call: what it took, and the user's code and offset that made it."""
+_records: list[DonationRecord] = []
+"""Shared by all recordings, since one cell may donate what a later one uses."""
+
+
+def record_donation(donor: DonatingFunction, leaves: Sequence[Any]) -> None:
+    """This runs on every call that donates."""
+    try:
+        arrays = [*map(weakref.ref, compress(leaves, donor.mask))]
+    except TypeError:  # A scalar, which has no buffer to lose.
+        given = compress(leaves, donor.mask)
+        arrays = [weakref.ref(x if isinstance(x, jax.Array) else DonatingFunction) for x in given]
+    frame: FrameType | None = sys._getframe(4)
+    while frame and owner_of(frame.f_code.co_filename) is not Owner.USER:
+        frame = frame.f_back
+    if frame:
+        _records.append((donor, arrays, frame.f_code, frame.f_lasti))
+    if len(_records) > _MOST_RECORDS:
+        _thin_out()
+
+
+def _thin_out() -> None:
+    """Keep each function's first calls, whose arguments may still have a name, and the last."""
+    held = [x for x in _records if any(ref() is not None for ref in x[1])]
+    seen, latest = Counter[int](), _MOST_RECORDS // 8
+    firsts = []
+    for record in held[:-latest]:
+        seen[id(record[0])] += 1
+        if seen[id(record[0])] <= _FIRST_RECORDS:
+            firsts.append(record)
+    _records[:] = firsts[-_MOST_RECORDS // 2 :] + held[-latest:]
+
+
+def _is_deleted(value: Any) -> bool:
+    is_array = isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer)
+    return is_array and bool(value.is_deleted())
+
+
+def find_donation(suspects: Sequence[Any]) -> tuple[DonationRecord, str, Any] | None:
+    """The call that took one of these arrays, the path by which it took it, and the array.
+
+    With no suspects, it is the latest call to have deleted an array that is still held.
+    """
+    taken = [
+        (record, path, array)
+        for record in reversed(_records)
+        for path, ref in zip(record[0].paths, record[1], strict=False)
+        if _is_deleted(array := ref())
+    ]
+    matches = (x for suspect in suspects for x in taken if x[2] is suspect)
+    return next(matches if suspects else iter(taken), None)
+
+
+class Donations(ErrorCheck):
+    kind = "donation"
+
+    def __init__(self, evidence: Evidence) -> None:
+        super().__init__(evidence)
+        self._donors = IdentityMap[dict[Any, DonatingFunction]]()
+        self._wasted: list[Finding] = []
+        self._doubled: list[str] = []
+        """The parameters to which the latest donating call gave one array."""
+
+    def findings(self) -> Iterator[Finding]:
+        if fatal := self.fatal():
+            yield fatal
+        yield from self._wasted
+
+    def on_donating(
+        self, function: Any, jit_info: Any, args: Any, kwargs: Any, params: Any
+    ) -> None:
+        call = origins.jit_invocation(function, jit_info, args, kwargs)
+        leaves = _leaves(call)
+        is_traced = scopes.is_staging() or any(isinstance(x, jax.core.Tracer) for x in leaves)
+        if not is_traced and origins.is_dispatching(sys._getframe()):
+            donor = self._donor(call, params)
+            self._doubled = _doubled(donor, leaves)
+            if not any(map(_is_deleted, leaves)):
+                record_donation(donor, leaves)
+
+    def on_resolved(self, callee: Callee) -> None:
+        if not (callee.params and any(callee.params["donated_invars"])):
+            return
+        function, info = fastpath.parts_of(callee.jitted)
+        call = origins.jit_invocation(function, info, callee.args, callee.kwargs)
+        donor = self._donor(call, callee.params)
+        leaves_of = calls.flattener(callee.jitted, callee.args, callee.kwargs)
+
+        def note_call(args: Any, kwargs: Any, _: Any) -> None:
+            record_donation(donor, leaves_of(args, kwargs) if leaves_of else args)
+
+        callee.watchers.append(note_call)
+
+    def on_ended(self, error: BaseException | None) -> None:
+        super().on_ended(error)
+        self._donors.clear()
+
+    def _donor(self, call: Invocation, params: dict[str, Any]) -> DonatingFunction:
+        jaxpr, flags = params["jaxpr"], params["donated_invars"]
+        known = self._donors.setdefault(jaxprs.open_jaxpr(jaxpr), dict)
+        if flags not in known:
+            origin = origins.of_jit(call, sys._getframe())
+            paths = [path or "an argument" for path in paths_of(origin)[1]]
+            mask = flags[len(flags) - len(paths) :]
+            known[flags] = donor = DonatingFunction(origin.name, mask, [*compress(paths, mask)])
+            if origin.is_users:
+                given = map(tensor_of, compress(jaxpr.in_avals, flags))
+                results = [*map(tensor_of, jaxpr.out_avals)]
+                pairs = [*zip(donor.paths, given, strict=False)]
+                is_chosen, at = origin.call is origin.jit_call, self.sites.here()
+                self._wasted += filter(
+                    None, [_unused_donation(donor.name, pairs, results, at, is_chosen)]
+                )
+        return known[flags]
+
+    def explain(self, failure: Failure, scope: Scope | None) -> LazyFinding:
+        assert failure.site
+        used = failure.site.location
+        places = [y for x in failure.variables for y in values_within(x)]
+        deleted = [x for x in (*failure.operands, *(x.value for x in places)) if _is_deleted(x)]
+        if "deleted" not in str(failure.error):
+            finding = self._donated_twice(failure, used)
+        elif found := find_donation(deleted):
+            finding = self._used_again(*found, failure)
+        else:
+            finding = self._used_unknown(failure, deleted)
+        return lambda: finding
+
+    def _used_again(
+        self, record: DonationRecord, path: str, array: Any, failure: Failure
+    ) -> Finding:
+        assert failure.site
+        donor, _, code, offset = record
+        site = self.sites.at(code, offset)
+        used, name = failure.site.location, failure.name_of(array)
+        message = joined(
+            f"The call `{clipped(text_at(site), 80)}` donated `{path}` ({spelled(array)}) to "
+            f"`{donor.name}`, which deleted the array to reuse its buffer.",
+            f"It is used again{f' as `{name}`' if name else ''} at {used}, in "
+            f"`{clipped(text_at(failure.site), 80)}`.",
+        )
+        return Finding(
+            self.kind, "error", site.location, _USED, message, _COPY_IT, related={"use": used}
+        )
+
+    def _used_unknown(self, failure: Failure, deleted: list[Any]) -> Finding:
+        assert failure.site
+        name = failure.name_of(deleted[0]) if deleted else None
+        message = (
+            f"{f'`{name}`' if name else 'An array'} is used here after it was donated or deleted. "
+            "No recorded call of a jitted function donated it. It may have gone to an executable "
+            "from `compile()`, to `device_put`, or to a call before the recording."
+        )
+        return Finding(self.kind, "error", failure.site.location, _USED, message, _COPY_IT)
+
+    def _donated_twice(self, failure: Failure, used: Location) -> Finding:
+        names: dict[int, list[str]] = {}
+        for place in (y for x in failure.variables for y in values_within(x)):
+            if isinstance(place.value, jax.Array):
+                names.setdefault(id(place.value), []).append(f"`{place.path}`")
+        shared = next((x for x in names.values() if len({*x}) > 1), [])
+        message = joined(
+            "This call is passed the same array twice, and donates it, so that one buffer would "
+            "be overwritten while it is in use.",
+            f"It is given as {listed(shared)}." if shared else "",
+            f"It is donated as {quoted(self._doubled)}." if self._doubled else "",
+            "" if shared or self._doubled else f"JAX says: {failure.text}.",
+        )
+        remedy = "Give each argument a buffer of its own, with `jnp.copy` where it is first made."
+        return Finding(self.kind, "error", used, "A donated array is passed twice", message, remedy)
+
+
+def _doubled(donor: DonatingFunction, leaves: list[Any]) -> list[str]:
+    counts = Counter(id(x) for x in leaves if isinstance(x, jax.Array))
+    donated = zip(donor.paths, compress(leaves, donor.mask), strict=False)
+    return [path for path, array in donated if counts[id(array)] > 1]
+
+
+def _leaves(call: Invocation) -> list[Any]:
+    statics = call.static_numbers, call.static_names
+    return dispatch.parse_arguments(call.args, call.kwargs, *statics)[1]
+
+
+def _unused_donation(
+    name: str,
+    given: Sequence[tuple[str, Tensor]],
+    results: Sequence[Tensor],
+    at: Location | None,
+    is_chosen: bool,
+) -> Finding | None:
+    """A library may donate all that it gets. Then only a donation that is all waste is a fault."""
+    spare, unserved = [x for x in given if x[1].nbytes], [*results]
+    for fit in _FITS:
+        offers, needs = Counter(fit(x) for _, x in spare), Counter(map(fit, unserved))
+        spare = [x for x in spare if not _take(needs, fit(x[1]))]
+        unserved = [x for x in unserved if not _take(offers, fit(x))]
+    if not spare:
+        return None
+    arrays = listed([f"`{path}` ({spelled(tensor)})" for path, tensor in spare])
+    returned = listed([*dict.fromkeys(map(spelled, unserved or results))], 4) or "nothing"
+    message = joined(
+        f"The call donates {arrays} to `{name}`, but no output of that shape and dtype is left to "
+        "reuse the buffer.",
+        f"It returns {returned}.",
+        f"The donation of {size(sum(x.nbytes for _, x in spare))} is wasted.",
+    )
+    is_fault = is_chosen or len(spare) == len(given)
+    title = "A donation is wasted"
+    return Finding("donation", "warning" if is_fault else "note", at, title, message, _DONATE_LESS)
+
+
+def _take(stock: Counter[Hashable], key: Hashable) -> bool:
+    stock[key] -= 1
+    return stock[key] >= 0

@@ -1,0 +1,325 @@
+"""What the checks that explain an exception share. Exactly one explains any one exception."""
+
+import ast
+import dis
+import inspect
+import re
+import sys
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+from itertools import takewhile
+from types import FrameType
+from typing import Any, ClassVar
+
+import jax
+
+from ..graph.arguments import Arguments
+from ..hooks import errors
+from ..hooks.hub import Installer
+from ..hooks.scopes import Scope
+from ..jaxpr.jaxprs import JaxprEqn
+from ..model import Finding, Location
+from ..pysource.frames import Owner, frames_of, is_jax, locals_of, outward, owner_of
+from ..pysource.functions import Invocation
+from ..pysource.objects import ARRAYS, NamedValue, resolve, values_within
+from ..pysource.sites import Site, Sites
+from ..pysource.syntax import expression_at, receiver_of, root_of
+from ..recorder.samples import spelled
+from ..runtime import tracers
+from .check import Check, Evidence
+
+_LEAK = re.compile(
+    r"Leaked (trace|sublevel)|unexpected tracer|escaped tracer|handler for type.*Tracer",
+    re.IGNORECASE,
+)
+_DONATION = re.compile(r"has been deleted|deleted or donated|donat\w+ .*buffer|buffer .*donated")
+_CALLBACK = re.compile(r"(Pure|IO|calling) callback|(pure|io)_callback|CpuCallback|IO ?[eE]ffect")
+_DISPATCHER = re.compile(
+    r"[A-Z]+(_[A-Z]+)*: |Array has been deleted|Non-hashable static|static arg"
+)
+_NEEDS_VALUE = re.compile(r"Tracer|Concret|AttributeError")
+_NOT_OF_TRACING = (Warning, FloatingPointError, MemoryError, jax.errors.KeyReuseError)
+_BOILERPLATE = re.compile(
+    r"^(See https?:|Revise |For simplicity|-+$|The error occurred while tracing|\w+_fun is "
+    r"|This concrete value|This \w+Tracer with|The problem arose with)"
+)
+LazyFinding = Callable[[], Finding]
+"""It holds plain data only, and may build a graph."""
+_MOST_KEPT = 64
+
+
+class Failure:
+    """It holds frames, and so tracers. It must not outlive the event that it is made for."""
+
+    def __init__(self, error: BaseException, sites: Sites) -> None:
+        self.error = error
+        self._sites = sites
+        self._frames: list[tuple[FrameType, int, int]] = []
+        link = error.__traceback__
+        callers = outward(link and link.tb_frame.f_back)
+        while link is not None:
+            self._frames.insert(0, (link.tb_frame, link.tb_lasti, link.tb_lineno))
+            link = link.tb_next
+        self._frames += [(frame, frame.f_lasti, frame.f_lineno) for frame in callers]
+        owners = [owner_of(frame.f_code.co_filename) for frame, *_ in self._frames]
+        self._depth = owners.index(Owner.USER) if Owner.USER in owners else None
+
+    @property
+    def identity(self) -> tuple[Any, ...]:
+        """The same each time that one exception is seen. Most take no weak reference."""
+        frame, _, line = self._frames[self._depth] if self._depth is not None else (None, 0, 0)
+        return id(self.error), type(self.error), frame and frame.f_code, line
+
+    @cached_property
+    def site(self) -> Site | None:
+        """The innermost of the user's expressions."""
+        if self._depth is None:
+            return None
+        frame, offset, _ = self._frames[self._depth]
+        return self._sites.at(frame.f_code, offset)
+
+    @cached_property
+    def kind(self) -> str | None:
+        """The kind of finding that explains it, if it proves to come from JAX or from a trace."""
+        error, text = self.error, str(self.error)
+        if self.site is None or not isinstance(error, Exception):
+            return None
+        is_runtime = isinstance(error, jax.errors.JaxRuntimeError)
+        files = {frame.f_code.co_filename for frame in self.beneath if is_jax(frame)}
+        is_jax_speaking = is_runtime or self.raiser is not Owner.USER
+        if is_jax_speaking and _DONATION.search(text):
+            return "donation"
+        is_binding = any(x.endswith(("callback.py", "debugging.py")) for x in files)
+        is_in_callback = any(x.f_code.co_name.endswith("_callback_impl") for x, *_ in self._frames)
+        if is_binding or is_in_callback or (is_jax_speaking and _CALLBACK.search(text)):
+            return "callback"
+        needs_value = _NEEDS_VALUE.search(type(error).__name__)
+        if (is_jax_speaking and _LEAK.search(text)) or (self.escaped and needs_value):
+            return "leak"
+        is_checked = type(error).__module__.endswith("checkify")
+        return (
+            None
+            if is_runtime or is_checked or isinstance(error, _NOT_OF_TRACING)
+            else "trace-error"
+        )
+
+    @property
+    def is_from_dispatcher(self) -> bool:
+        """Whether it comes from JAX's C++ code, which leaves no frame in the traceback."""
+        return not self.is_raise_statement and bool(_DISPATCHER.match(str(self.error)))
+
+    @cached_property
+    def is_raise_statement(self) -> bool:
+        """Whether a `raise` or an `assert` of the user's made it, so that its text is theirs."""
+        if self._depth != 0:
+            return False
+        frame, offset, _ = self._frames[0]
+        return dis.opname[frame.f_code.co_code[offset]] in ("RAISE_VARARGS", "RERAISE")
+
+    @cached_property
+    def raiser(self) -> Owner:
+        """Whose code raised it. Python's own library and NumPy count as libraries."""
+        if self.is_from_dispatcher or type(self.error).__module__.startswith("jax."):
+            return Owner.JAX
+        return owner_of(self._frames[0][0].f_code.co_filename) if self._frames else Owner.USER
+
+    @cached_property
+    def library_sites(self) -> list[Site]:
+        """The lines of libraries beneath the user's expression, innermost first."""
+        beneath = (x for x in self._frames[: self._depth] if not is_jax(x[0]))
+        return [self._sites.at(frame.f_code, offset) for frame, offset, _ in beneath]
+
+    @cached_property
+    def module(self) -> str:
+        """The path of the innermost layer that was running, from a variable of the user's."""
+        variables = [(x, locals_of(x)) for x, *_ in self._frames if not is_jax(x)]
+        layers = [found["self"] for _, found in variables if callable(found.get("self"))]
+        models = Arguments(Invocation(None))
+        for frame, found in variables if layers else ():  # The outermost name comes last, and wins.
+            for name, value in found.items():
+                if owner_of(frame.f_code.co_filename) is Owner.USER and callable(value):
+                    with suppress(Exception):  # JAX may never have flattened it.
+                        models.add(name, value)
+        paths = (models.layer_paths.get(id(x), "") for x in layers)
+        return next((path for path in paths if path and path != "self"), "")
+
+    def line_of_refused(self, *primitives: str) -> Location | None:
+        """The user's line of an equation that JAX was transforming, which has long returned."""
+        held = (x for frame in self.beneath for x in locals_of(frame).values())
+        eqns = [*dict.fromkeys(x for x in held if type(x) is JaxprEqn)]
+        start = next((i for i, x in enumerate(eqns) if x.primitive.name in primitives), len(eqns))
+        tracebacks = (eqn.source_info.traceback for eqn in eqns[start:])
+        return self._sites.locate(frame for x in tracebacks for frame in frames_of(x))
+
+    @cached_property
+    def text(self) -> str:
+        """What the exception says about this case, on one line."""
+        lines = (line.strip() for line in str(self.error).splitlines())
+        text = " ".join(line for line in lines if line and not _BOILERPLATE.match(line))
+        text = re.sub(r"(?<=[ (])/\S*/(?=\S+:\d+)|\(?(See )?https?://\S+", "", text)
+        return " ".join(text.split()).rstrip(".: ")
+
+    @cached_property
+    def beneath(self) -> list[FrameType]:
+        """The frames that the user's expression led to, innermost first."""
+        return [frame for frame, *_ in self._frames[: self._depth]]
+
+    @cached_property
+    def offenders(self) -> list[Any]:
+        """The tracers that JAX refused: the innermost ones, of a type that its text names."""
+        given = [*map(_arrays_given, self.beneath), [x.value for x in self.variables]]
+        given = [[x for x in arrays if tracers.is_tracer(x)] for arrays in given]
+        named = [[x for x in found if spelled(x) in str(self.error)] for found in given]
+        return next(filter(None, named + given), [])
+
+    @cached_property
+    def escaped(self) -> list[Any]:
+        """The tracers in play whose trace has ended: outside any trace, all of the user's."""
+        held = [
+            y.value for x in self.variables for y in values_within(x) if tracers.is_tracer(y.value)
+        ]
+        given = [x for frame in self.beneath for x in _arrays_given(frame)]
+        found = [x for x in given + held if tracers.has_escaped(x)]
+        outer = (frame for frame, *_ in self._frames[self._depth :])
+        return found or ([] if any(map(_opens_trace, outer)) else held)
+
+    @cached_property
+    def operands(self) -> list[Any]:
+        """The arrays that JAX was handed, by the user or by a library."""
+        given = map(_arrays_given, reversed([*takewhile(is_jax, self.beneath)]))
+        return next(filter(None, given), [])
+
+    @cached_property
+    def variables(self) -> list[NamedValue]:
+        """The variables of the user's expression, as it spells them."""
+        if self._depth is None or self.site is None:
+            return []
+        frame = self._frames[self._depth][0]
+        names = frame.f_globals | locals_of(frame)
+
+        def lookup(name: str) -> list[NamedValue]:
+            return [NamedValue(name, names[name])] if name in names else []
+
+        expression = expression_at(self.site)
+        return [x for chain in _chains(expression) for x in _nearest(chain, lookup)]
+
+    def name_of(self, value: Any) -> str | None:
+        """What the user's expression calls a value, which may be inside one of its variables."""
+        direct = (x.path for x in self.variables if x.value is value)
+        nested = (y.path for x in self.variables for y in values_within(x) if y.value is value)
+        return next(direct, None) or next(nested, None)
+
+
+def _chains(node: ast.AST | None) -> Iterator[ast.AST]:
+    if node is None:
+        return
+    if not root_of(node):
+        for part in ast.iter_child_nodes(node):
+            yield from _chains(part)
+        return
+    yield node
+    while node is not None:
+        yield from _chains(getattr(node, "slice", None))
+        node = receiver_of(node)
+
+
+def _nearest(chain: ast.AST | None, lookup: Any) -> list[NamedValue]:
+    """For `x.shape[0]` it is `x` that says most, and for a method its object."""
+    holder = chain and receiver_of(chain)
+    inner = _nearest(holder, lookup) if holder else []
+    if chain is None or any(isinstance(x.value, ARRAYS) for x in inner):
+        return inner
+    found = [x for x in resolve(chain, lookup) if not inspect.ismethod(x.value)]
+    return found or inner
+
+
+def _opens_trace(frame: FrameType) -> bool:
+    return is_jax(frame) and "jaxinspect" not in frame.f_globals.get("__name__", "")
+
+
+def _arrays_given(frame: FrameType) -> list[Any]:
+    code, variables = frame.f_code, locals_of(frame)
+    stars = bool(code.co_flags & inspect.CO_VARARGS) + bool(code.co_flags & inspect.CO_VARKEYWORDS)
+    names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount + stars]
+    return [*{id(x): x for x in _arrays_in([variables.get(name) for name in names])}.values()]
+
+
+def _arrays_in(value: Any, depth: int = 4) -> Iterator[Any]:
+    if isinstance(value, ARRAYS):
+        yield value
+    elif depth and isinstance(value, slice):
+        yield from _arrays_in((value.start, value.stop, value.step), 1)
+    elif depth and type(value) in (tuple, list, dict):
+        for part in value.values() if isinstance(value, dict) else value:
+            yield from _arrays_in(part, depth - 1)
+
+
+class ErrorCheck(Check):
+    """Explains an exception while its frames are whole, and learns later whether it was caught."""
+
+    hooks: ClassVar[dict[str, Installer]] = {"exceptions": errors.install}
+
+    def __init__(self, evidence: Evidence) -> None:
+        super().__init__(evidence)
+        self._explained: dict[Hashable, LazyFinding | None] = {}
+        self._fatal: LazyFinding | None = None
+        self._earlier_error = id(getattr(sys, "last_value", None))
+        self.has_failed = False
+        """Whether the recording ended in an exception, of any kind."""
+
+    def explain(self, failure: Failure, scope: Scope | None) -> LazyFinding | None:
+        """`scope` is the innermost of the user's that the exception has left, if any."""
+        raise NotImplementedError
+
+    def on_scope_closed(self, scope: Scope, error: BaseException | None) -> None:
+        if error is not None and self.traces.is_users(scope):
+            self._see(error, scope)
+
+    def on_raised(self, error: BaseException) -> None:
+        self._see(error, None)
+
+    def on_ended(self, error: BaseException | None) -> None:
+        # A notebook has caught the cell's exception by now, and left it here.
+        if error is None and id(last := getattr(sys, "last_value", None)) != self._earlier_error:
+            error = last
+        self.has_failed = error is not None
+        for link in _causes(error):
+            self._fatal = self._see(link, None, is_from_jax=False)
+            if self._fatal:
+                break
+
+    def _see(
+        self, error: BaseException, scope: Scope | None, is_from_jax: bool = True
+    ) -> LazyFinding | None:
+        failure = Failure(error, self.sites)
+        # An exception that met neither JAX nor a trace is no error of tracing.
+        may_be_mine = is_from_jax or self.kind != "trace-error" or failure.is_from_dispatcher
+        if may_be_mine and failure.identity not in self._explained:
+            if len(self._explained) >= _MOST_KEPT:
+                del self._explained[next(iter(self._explained))]
+            is_mine = failure.kind == self.kind
+            self._explained[failure.identity] = self.explain(failure, scope) if is_mine else None
+        return self._explained.get(failure.identity)
+
+    def fatal(self) -> Finding | None:
+        """What ended the recording, if that is of this kind."""
+        return self._fatal() if self._fatal else None
+
+    def caught(self) -> Iterator[Finding]:
+        """A note for each exception of this kind that the program got past."""
+        for explanation in list(self._explained.values()):
+            if explanation and explanation is not self._fatal:
+                finding = explanation()
+                yield replace(finding, severity="note", title=f"Caught: {finding.title}")
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    """An exception, and those that it was raised in place of."""
+    seen: list[BaseException] = []
+    while error is not None and not any(error is x for x in seen):
+        seen.append(error)
+        yield error
+        is_quoted = error.__context__ is not None and str(error.__context__) in str(error)
+        error = error.__cause__ or (error.__context__ if is_quoted else None)

@@ -1,0 +1,307 @@
+"""What the program does with the numbers that it draws from a key."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import dropwhile
+from typing import Any, Literal
+
+import numpy as np
+
+from ...execute.runs import Run, Runs
+from ...hooks import calls
+from ...jaxpr import jaxprs
+from ...model import Body, Graph, Node, Value
+from ...pysource.frames import Owner, frames_of, owner_of
+from ...recorder.entries import Entry, Operation, is_deleted, strong
+from ...runtime.keys import identity_of
+from ...transforms.dependence import spread
+from ..locations import route_within
+from .uses import KeyUse, is_key_like
+
+OperationLog = Sequence[tuple[Entry, Operation]]
+InteractionKind = Literal["never", "combined", "compared", "subtracted", "selected", "collected"]
+_COMPARING = {"eq", "ne", "equal", "not_equal", "array_equal", "isclose", "allclose", "_isclose"}
+_SUBTRACTING = {
+    "sub", "subtract", "lt", "le", "gt", "ge", "less", "less_equal", "greater", "greater_equal",
+}  # fmt: skip
+_SELECTING = {"select_n", "_where"}
+_COLLECTING = {"concatenate", "stack", "_stack"}
+_ELEMENTWISE = {"add", "sub", "mul", "div", "select_n"}
+_RANKING = {"sort", "argmax", "argmin", "top_k", "reduce_max", "reduce_min", "dot_general"}
+_MOST_GRADIENTS = 4
+
+
+@dataclass
+class Interaction:
+    how: InteractionKind = "never"
+    are_scores: bool = False
+    """Whether each had been reduced to one number by then."""
+    is_copy: bool = False
+    """Whether what was collected, or else the last thing that came of each, is equal."""
+    is_read: bool = False
+    """Whether any operation read what the first gave."""
+    is_experiment: bool = False
+    """Whether the first led to a result of its own, or both look at one state as it evolves."""
+
+
+def interaction_of(first: KeyUse, second: KeyUse, history: OperationLog) -> Interaction:
+    if first.number == second.number:
+        how, are_scores = _how_within(first, second)
+        return Interaction(how, are_scores, is_read=True)
+    ours, theirs = _ids(first.operation.results), set[int]()
+    ends = [first.operation, second.operation]
+    is_array = bool(first.shape) or first.entry.is_call
+    interaction = Interaction(is_experiment=first.entry.is_call and _has_score(first.operation))
+    interaction.is_experiment |= first.entry.is_call and _has_evolved(first, second, history)
+    for number in range(first.number + 1, len(history)):
+        entry, operation = history[number]
+        args = [*map(strong, operation.args)]
+        mine, others = ([x for x in args if identity_of(x) in side] for side in (ours, theirs))
+        if number == second.number and not all(map(is_key_like, mine)):
+            interaction.how = "combined"
+            break
+        if mine and others:
+            interaction.how = _how(operation, identity_of(args[0]) in ours | theirs)
+            sizes = {getattr(x, "size", 1) for x in (*mine, *others)}
+            interaction.are_scores = is_array and sizes == {1}
+            if interaction.how == "combined" and interaction.are_scores:
+                interaction.how = "collected"
+            interaction.is_copy = interaction.how == "collected" and _is_equal(mine[0], others[0])
+            break
+        if number == second.number or others:
+            theirs |= _ids(operation.results)
+            ends[1] = operation
+        elif mine:
+            ours |= _ids(operation.results)
+            ends[0] = operation
+            interaction.is_read = True
+            is_own_run = entry.trace is not None and entry is not first.entry
+            interaction.is_experiment |= is_own_run or (is_array and _has_score(operation))
+    else:
+        pairs = zip(*[map(strong, x.results) for x in ends], strict=False)
+        interaction.is_copy = all(_is_equal(x, y) for x, y in pairs)
+    return interaction
+
+
+def _how(operation: Any, is_first_drawn: bool) -> InteractionKind:
+    """Of an operation or an equation that takes both. A selection's first operand is its test."""
+    name = operation.params.get("name", operation.primitive.name)
+    if name in _SELECTING and not is_first_drawn:
+        return "selected"
+    if name in _COMPARING | _SUBTRACTING:
+        return "compared" if name in _COMPARING else "subtracted"
+    return "collected" if name in _COLLECTING else "combined"
+
+
+def _how_within(first: KeyUse, second: KeyUse) -> tuple[InteractionKind, bool]:
+    """Two draws of one program belong together, unless it compares them or takes only one."""
+    pairs = zip(first.route, second.route, strict=False)
+    depth = next((n for n, (x, y) in enumerate(pairs) if x[1:] != y[1:]), 0)
+    if not depth or any(x != y for x, y in zip(first.steps, second.steps, strict=False)):
+        return "combined", False
+    holder = first.route[depth - 1]
+    body = jaxprs.open_jaxpr(jaxprs.bodies_of(holder.eqn)[holder.body or 0][1])
+    ours, theirs = ({*map(id, x.route[depth].eqn.outvars)} for x in (first, second))
+    for eqn in body.eqns:
+        sides = [x for x in (ours, theirs) if not x.isdisjoint(map(id, eqn.invars))]
+        if len(sides) > 1:
+            how = _how(eqn, id(eqn.invars[0]) in ours | theirs)
+            are_scores = bool(first.shape) and not any(x.aval.shape for x in eqn.invars)
+            return "combined" if how == "collected" else how, are_scores
+        for side in sides:
+            side.update(map(id, eqn.outvars))
+    return "combined", False
+
+
+def _has_evolved(first: KeyUse, second: KeyUse, history: OperationLog) -> bool:
+    """Whether other calls made the second's arguments from the first's, as training does."""
+    given = _ids([x for x in first.operation.args if not is_key_like(strong(x))])
+    evolved: set[int] = set()
+    for _, operation in history[first.number + 1 : second.number]:
+        if not (given | evolved).isdisjoint(_ids(operation.args)):
+            evolved |= _ids(operation.results)
+    return not evolved.isdisjoint(_ids(second.operation.args))
+
+
+def _has_score(operation: Operation) -> bool:
+    return any(getattr(x, "shape", None) == () and not is_key_like(x) for x in operation.results)
+
+
+def _is_equal(ours: Any, theirs: Any) -> bool:
+    is_plain = not any(x is None or is_deleted(x) or is_key_like(x) for x in (ours, theirs))
+    return is_plain and np.array_equal(ours, theirs)
+
+
+def drawn_by(use: KeyUse, run: Run) -> Value | None:
+    route = route_within(run, use.entry, use.route)
+    if route is None or run.graph.dropped:
+        return None
+    body = run.graph.body
+    for turn in route[:-1]:
+        body = body.nodes[turn.position].bodies[turn.body or 0]
+    return body.nodes[route[-1].position].outputs[0]
+
+
+def made_from(value: Value, top: Body) -> set[Value]:
+    """`spread` enters only the bodies that take a marked value, so it starts inside each."""
+    marked = {value}
+    for body, holder in bodies_within(top):
+        spread(body, marked)
+        if holder:
+            pairs = zip(body.outputs, holder.outputs, strict=False)
+            marked.update(outer for inner, outer in pairs if inner in marked)
+    return marked
+
+
+def bodies_within(body: Body, holder: Node | None = None) -> Iterator[tuple[Body, Node | None]]:
+    """Each with its holder, the inner ones first."""
+    for node in body.nodes:
+        for inner in node.bodies:
+            yield from bodies_within(inner, node)
+    yield body, holder
+
+
+def are_paired(first: KeyUse, second: KeyUse, run: Run) -> bool:
+    """Whether equal draws only flip, crop or index unrelated arrays with one leading axis.
+
+    Arrays of one type are more likely two samples, each of which should have had its own choice.
+    """
+    if (first.action, first.shape, first.steps) != (second.action, second.shape, second.steps):
+        return False
+    ours, theirs = drawn_by(first, run), drawn_by(second, run)
+    if ours is None or theirs is None:
+        return False
+    earlier, later = (made_from(x, run.graph.body) for x in (ours, theirs))
+    one, other = _steered(ours, earlier, run.graph), _steered(theirs, later, run.graph)
+    if one is None or other is None or other in earlier:
+        return False
+    return one.shape[0] == other.shape[0] and (one.shape, one.dtype) != (other.shape, other.dtype)
+
+
+def _steered(drawn: Value, marked: set[Value], graph: Graph) -> Value | None:
+    """The first larger array that the draw meets, if it meets it as a test or an index."""
+    for node in graph.nodes:
+        if marked.isdisjoint(node.inputs) or (node.bodies and node.op != "cond"):
+            continue
+        arrays = [x for x in node.inputs if x not in marked and _size(x) > _size(drawn)]
+        if not arrays:
+            continue
+        is_test = node.op in ("select_n", "cond") and node.inputs[0] in marked
+        is_index = node.op in ("gather", "dynamic_slice") and node.inputs[0] not in marked
+        return arrays[0] if is_test or is_index else None
+    return None
+
+
+def _size(value: Value) -> int:
+    return math.prod(map(int, value.shape))
+
+
+def is_unmapped(use: KeyUse) -> bool:
+    """Whether it draws from a single key, inside a `vmap` that the user called."""
+    if use.is_split or use.key_shape or not any(calls.is_batched(x.eqn) for x in use.route):
+        return False
+    codes = [x for turn in use.route[::-1] for x, _ in frames_of(turn.eqn.source_info.traceback)]
+    outer = [*dropwhile(lambda x: x.co_name != "vmap_f", codes)]
+    owners = (owner_of(x.co_filename) for x in outer)
+    is_librarys = next((x for x in owners if x is not Owner.JAX), None) is Owner.LIBRARY
+    return bool(outer) and not is_librarys and not any(x.co_name == "jacfun" for x in outer)
+
+
+def batch_size_sharing(use: KeyUse, run: Run) -> int:
+    """How many lanes of data it is the noise or the mask of. 0 where that looks meant.
+
+    Lanes that differ in a setting, or that each end in a score, compare under equal luck.
+    """
+    drawn = drawn_by(use, run)
+    if drawn is None:
+        return 0
+    marked = made_from(drawn, run.graph.body)
+    for node in run.graph.nodes:
+        if node.bodies or marked.isdisjoint(node.inputs) or node.op == "broadcast_in_dim":
+            continue
+        if (shape := node.outputs[0].shape) in (drawn.shape, (1, *drawn.shape)):
+            continue
+        others = [x for x in node.inputs if x not in marked and x.shape == shape]
+        if not (node.op in _ELEMENTWISE and others and shape and shape[1:] == drawn.shape):
+            return 0
+        batch_size = int(shape[0])
+        is_meant = _are_ranked(marked, run.graph, batch_size) or not _are_data(
+            others, run.graph.body, batch_size
+        )
+        return 0 if drawn.shape and is_meant else batch_size
+    return 0
+
+
+def _are_ranked(marked: set[Value], graph: Graph, batch_size: int) -> bool:
+    """Whether each lane ends in a score that is returned, ranked or used as a weight."""
+    scores = {x for x in marked if x.shape == (batch_size,) and x.type.is_inexact}
+    rankers = (x for x in graph.nodes if x.op in _RANKING and x.phase == "forward")
+    is_ranked = any(not scores.isdisjoint(x.inputs) for x in rankers)
+    results = marked.intersection(graph.outputs)
+    return is_ranked or (bool(results) and results <= scores)
+
+
+def _are_data(values: list[Value], top: Body, batch_size: int) -> bool:
+    """Whether their lanes began as rows of an array, and none as a number of its own."""
+    wanted, ranks = set(values), set[int]()
+
+    def is_batched(value: Value) -> bool:
+        return value.shape[:1] == (batch_size,)
+
+    for body, holder in bodies_within(top):
+        for node in reversed(body.nodes):
+            made = wanted.intersection(node.outputs)
+            wanted.update(node.inputs if made else ())
+            if node.op != "broadcast_in_dim" and not any(map(is_batched, node.inputs)):
+                ranks.update(len(x.shape) for x in made if is_batched(x) and x.type.is_inexact)
+        if holder and not wanted.isdisjoint(body.inputs):
+            wanted.update(holder.inputs)
+    given = [x for x in wanted if is_batched(x) and x in (*top.inputs, *top.constants)]
+    ranks.update(len(x.shape) for x in given if x.type.is_inexact or x.shape[1:])
+    return min(ranks, default=0) > 1
+
+
+def is_one_trained(first: KeyUse, second: KeyUse, history: OperationLog, runs: Runs) -> bool:
+    """Whether a later gradient is taken with respect to what came of just one of two draws."""
+    sides = [_given_by(use, runs) for use in (first, second)]
+    trained: set[int] = set()
+    seen: list[Entry] = []
+    for number in range(first.number + 1, len(history)):
+        entry, operation = history[number]
+        if number > second.number and entry.trace and entry not in seen[-1:]:
+            if differentiated := _differentiated(entry):
+                seen.append(entry)
+                trained |= {i for i, x in enumerate(sides) if not x.isdisjoint(differentiated)}
+            if len(seen) >= _MOST_GRADIENTS:
+                break
+        read = [x for x in sides if not x.isdisjoint(_ids(operation.args))]
+        if len(read) == 1 and entry not in seen[-1:]:
+            read[0] |= _ids(operation.results)
+    return len(trained) == 1
+
+
+def _given_by(use: KeyUse, runs: Runs) -> set[int]:
+    """The results of the use's operation that depend on its draw."""
+    if not use.entry.is_call:
+        return _ids(use.operation.results)
+    run = runs.run_of(use.entry)
+    drawn = drawn_by(use, run)
+    marked = made_from(drawn, run.graph.body) if drawn else set()
+    pairs = zip(run.graph.outputs, use.operation.results, strict=False)
+    return _ids(array for value, array in pairs if value in marked)
+
+
+def _differentiated(entry: Entry) -> set[int]:
+    graph = entry.trace.graph if entry.trace else None
+    values = [x for x in graph.inputs if x.has_gradient] if graph else []
+    if not (graph and values):
+        return set()
+    if entry.is_call:
+        pairs = zip(graph.inputs, entry.operations[0].args, strict=False)
+        return _ids(array for value, array in pairs if value.has_gradient)
+    return _ids(entry.names.get(x.name) for x in values)
+
+
+def _ids(arrays: Iterable[Any]) -> set[int]:
+    return {identity_of(x) for x in map(strong, arrays) if hasattr(x, "shape")}

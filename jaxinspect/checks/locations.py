@@ -1,0 +1,120 @@
+"""Whose line an equation is, and which node stands for a line."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from types import CodeType
+from typing import Any
+
+from ..execute.frames import LOOPS, Frame
+from ..execute.routes import Route, routes_to
+from ..execute.runs import Run
+from ..model import Finding, Location, Node, Trace
+from ..pysource.frames import Owner, frames_of, installed_module, owner_of, starts_staging
+from ..pysource.sites import Site, Sites
+from ..recorder.entries import Entry
+
+
+@dataclass(frozen=True)
+class EqnFrames:
+    """The Python calls that led to an equation. Each part runs from the innermost outward."""
+
+    jax: tuple[CodeType, ...]
+    """JAX's functions between the equation and the first line that is not JAX's."""
+    library: tuple[Site, ...]
+    """A library's lines between those and the user's."""
+    user: tuple[Site, ...]
+    whole: tuple[Site, ...]
+    """The user's lines and all libraries', also those that call the user's."""
+
+    @classmethod
+    def of(cls, tracebacks: Iterable[Any], sites: Sites) -> "EqnFrames":
+        """From the traceback of an equation, then that of each equation around it.
+
+        A jaxpr is traced once for all its callers, so a traceback counts only as far as its own.
+        """
+        jax: list[CodeType] = []
+        library: list[Site] = []
+        user: list[Site] = []
+        whole: list[Site] = []
+        for traceback in tracebacks:
+            for code, offset in frames_of(traceback):
+                owner = owner_of(code.co_filename)
+                if owner is not Owner.JAX:
+                    whole.append(sites.at(code, offset))
+                if owner is Owner.USER:
+                    user.append(sites.at(code, offset))
+                elif owner is Owner.JAX and starts_staging(code):
+                    break
+                elif owner is Owner.LIBRARY and not user:
+                    library.append(sites.at(code, offset))
+                elif not (user or library):
+                    jax.append(code)
+        return cls(tuple(jax), tuple(library), tuple(user), tuple(whole))
+
+    @classmethod
+    def along(cls, route: Route, sites: Sites) -> "EqnFrames":
+        return cls.of([turn.eqn.source_info.traceback for turn in reversed(route)], sites)
+
+    @property
+    def location(self) -> Location | None:
+        return self.user[0].location if self.user else None
+
+
+def route_within(run: Run, entry: Entry, route: Route) -> Route | None:
+    """A route that starts at one of an entry's operations, from the top of its run's jaxpr."""
+    if entry.is_call:
+        return route[1:]
+    first, last = route[0].eqn, route[-1].eqn
+    for found in routes_to(run.jaxpr, lambda eqn: eqn.params is last.params):
+        inward = zip(found[:0:-1], route[:0:-1], strict=False)
+        is_its_own = found[0].eqn.source_info.traceback is first.source_info.traceback
+        if is_its_own and all(x.position == y.position for x, y in inward):
+            return found
+    return None
+
+
+def node_at(trace: Trace | None, location: Location | None, op: str = "") -> int | None:
+    """A forward node of this line, with this operation if there is one."""
+    nodes = trace.graph.nodes if trace and trace.graph else []
+    here = [x for x in nodes if x.location == location and x.phase == "forward"]
+    return next((x.id for x in here if x.op == op), here[0].id if here else None)
+
+
+def locate(finding: Finding, node: Node) -> None:
+    """Add the node's instance, and its lines in installed packages."""
+    finding.module = node.module
+    finding.library_lines = by_package(node.library_lines, finding.location)
+
+
+def by_package(lines: Iterable[Location], shown: Location | None) -> tuple[Location, ...]:
+    """Of lines that run outward, the innermost in each package, the outermost package first."""
+    innermost: dict[str, Location] = {}
+    for line in lines:
+        innermost.setdefault(installed_module(line.file).partition(".")[0], line)
+    return tuple(x for name, x in reversed(innermost.items()) if name and x != shown)
+
+
+def module_at(trace: Trace | None, location: Location | None) -> str:
+    """The instance that runs a line, if only one does."""
+    nodes = trace.graph.nodes if trace and trace.graph else []
+    modules = {x.module for x in nodes if x.location == location}
+    return modules.pop() if len(modules) == 1 else ""
+
+
+def loop_steps_of(frame: Frame) -> dict[int, int]:
+    """By node id, the step that each loop around a frame is at, the outermost first."""
+    steps = {}
+    while frame.parent and frame.node:
+        if frame.node.op in LOOPS:
+            steps[frame.node.id] = frame.step
+        frame = frame.parent
+    return dict(reversed(steps.items()))
+
+
+def unread_note(kind: str, what: str, cause: str | None) -> list[Finding]:
+    if cause is None:
+        return []
+    message = f"Some {what} were not checked, because {cause}."
+    remedy = "To check them, call `jaxinspect.inspect(function, *args).diagnose()`."
+    remedy = "Return them, and check them yourself." if "callback" in cause else remedy
+    return [Finding(kind, "note", None, f"Some {what} were not checked", message, remedy)]

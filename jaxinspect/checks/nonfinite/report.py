@@ -1,0 +1,377 @@
+"""Judges the source of a bad element, and says it as a finding."""
+
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from ...execute.frames import UnavailableError
+from ...jaxpr import jaxprs
+from ...jaxpr.rewriting import CUSTOM_CALLS
+from ...model import Finding, Node
+from ...model.findings import Severity
+from ...pysource.frames import Owner, owner_of
+from ...render import units
+from ..locations import locate
+from ..sentences import joined
+from . import causes, elements
+from .elements import ElementIndex
+from .results import written_logs
+from .search import (
+    BatchSizes,
+    ElementRef,
+    RootCause,
+    batch_element_of,
+    differentiated_op,
+    holders,
+    is_like,
+    operation_of,
+    overflow_before,
+    owner_of_code,
+    steps_of,
+    trace_back,
+)
+
+_SYMBOLS = {"div": "/", "mul": "*", "sub": "-", "add": "+", "add_any": "+", "pow": "**"}
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """From a source to the result that it spoils."""
+
+    source: RootCause
+    result: str
+    """The user's name for that result."""
+    is_backward: bool
+    """Whether the forward pass of a gradient was finite, and only its backward pass was not."""
+    batch_sizes: BatchSizes
+    calls: int
+    """How often the function ran in which the source lies."""
+
+    @property
+    def refs(self) -> list[ElementRef]:
+        return [*self.source.ref.onward()]
+
+
+def judge(provenance: Provenance, bad_calls: int) -> Finding | None:
+    """None for a value that someone meant."""
+    source, refs = provenance.source, provenance.refs
+    if source.kind == "returned":
+        return _returned(provenance)
+    is_mixed = any(x.node and x.node.op in elements.MIXES for x in refs[1:])
+    if source.kind == "made":
+        is_in_array = refs[-1].value.shape and not (is_mixed or np.isnan(refs[-1].number))
+        if is_in_array and (_is_padding(source.ref) or _is_impossible_event(source.ref)):
+            return None
+        return _made(provenance, source.ref)
+    if not np.isnan(source.ref.number) and (maker := _maker_of_nan(refs)):
+        return _made(provenance, maker)
+    if source.kind == "written" and np.isnan(source.ref.number) and _is_jaxs_own(source.ref):
+        return _refused(provenance, next(x for x in refs if x.node))
+    if source.kind == "written" and is_mixed and _is_outside_support(refs):
+        return _unsupported(
+            provenance, is_candidate=bad_calls < provenance.calls and refs[-1].number < 0
+        )
+    entry = next((x for x in reversed(refs) if _is_argument(x)), None)
+    if mask := _mask_of(refs):
+        return _masked_too_late(replace(provenance, is_backward=True), entry, mask)
+    if entry:
+        return _passed_in(provenance, entry, "warning" if is_mixed else "note")
+    return _written(provenance) if is_mixed else None
+
+
+def _is_padding(ref: ElementRef) -> bool:
+    return owner_of_code(ref) is Owner.LIBRARY
+
+
+def _is_impossible_event(ref: ElementRef) -> bool:
+    """The log of a probability that was written as 0, or a `logsumexp` of nothing but those."""
+    if not (ref.node and ref.node.op == "log" and np.isfinite(ref.array).any()):
+        return False
+    return operation_of(ref).endswith("logsumexp") or ref.value in written_logs(ref.run)
+
+
+def _maker_of_nan(refs: list[ElementRef]) -> ElementRef | None:
+    return next((x for x in refs if x.node and np.isnan(x.number)), None)
+
+
+def _is_argument(ref: ElementRef) -> bool:
+    is_input = ref.frame.parent is None and ref.run.input_for(ref.value) is not None
+    return is_input and ref.run.trace is not None
+
+
+def _is_jaxs_own(ref: ElementRef) -> bool:
+    """Such as the NaN that `jnp.var` gives for too few elements."""
+    outer, node, _ = next(holders(ref.frame), (None, None, None))
+    if not (outer and node):
+        return False
+    _, file = jaxprs.function_of(jaxprs.bodies_of(outer.equation(node))[0][1])
+    return file is not None and owner_of(file) is Owner.JAX
+
+
+def _is_outside_support(refs: list[ElementRef]) -> bool:
+    reader = next(x for x in refs if x.node)
+    return operation_of(reader).endswith(("logpdf", "logpmf"))
+
+
+def _finding(provenance: Provenance, ref: ElementRef, sentences: list[str], remedy: str) -> Finding:
+    refs, run, node = provenance.refs, ref.outermost.run, ref.outermost.node
+    noun = noun_of(refs[-1].number)
+    when = [*steps_of(ref), *batch_element_of(ref, provenance.batch_sizes)]
+    if provenance.calls > 1:
+        when.insert(0, f"step {run.number} of `{run.name}`")
+    if when:
+        sentences.insert(1, f"First at {', '.join(when)}.")
+    sentences.append(f"The {noun} reaches {provenance.result}.")
+    path = [x.node.id for x in refs if x.node and x.run is run]
+    finding = Finding(
+        "nonfinite",
+        "error" if noun == "NaN" else "warning",
+        (ref.node and ref.node.location) or (node.location if node else run.location),
+        f"{noun[0].upper()}{noun[1:]} in {provenance.result}",
+        joined(*sentences),
+        remedy,
+        "backward" if provenance.is_backward else "forward",
+        run.trace,
+        node.id if node else None,
+        tuple(dict.fromkeys(path)),
+    )
+    if made_by := node or ref.node:
+        locate(finding, made_by)
+    return finding
+
+
+def _made(provenance: Provenance, ref: ElementRef) -> Finding:
+    node, source = ref.node, provenance.source.ref
+    assert node
+    numbers = _operands_at(ref, node)
+    evaluation = f"{_formula(node, numbers)} gave {number_text(ref.number)}{count_of(ref)}"
+    op = (provenance.is_backward and differentiated_op(ref)) or node.op
+    called = operation_of(ref)
+    if op in CUSTOM_CALLS and called:  # A rule that differentiates the user's function itself.
+        op = called.rpartition(".")[2]
+    name = f"`{op}` in `{called}`" if called and called.rpartition(".")[2] != op else f"`{op}`"
+    related = {}
+    if ref is not source:
+        origin, remedy = _origin_text(source), causes.FROM_INFINITY
+        first = f"{name} made a NaN out of the {number_text(source.number)} {origin}: {evaluation}."
+    elif provenance.is_backward and _is_part_of_derivative(ref, node, op):
+        cause = causes.in_derivative(op, node.op, numbers, ref.number)
+        first = (
+            f"In the backward pass, the derivative of {name} {_reason(cause, ref)}: {evaluation}."
+        )
+        remedy = cause.remedy
+    else:
+        cause = causes.of_operation(op, numbers)
+        first, remedy = f"{name} {_reason(cause, ref)}: {evaluation}.", cause.remedy
+    sentences = [first]
+    if ref is source and any(x <= 0 for x in np.real(numbers)) and (wrap := overflow_before(ref)):
+        assert wrap.ref.node
+        dtype, at = wrap.ref.value.dtype, wrap.ref.node.location
+        sentences.append(
+            f"That is due to an integer overflow: at {at}, {wrap.exact:,} does not fit in {dtype}, "
+            f"and wrapped around to {int(wrap.ref.number):,}."
+        )
+        remedy, related["wrapped"] = causes.WRAPPED, at
+    elif provenance.is_backward and (mask := _mask_of(provenance.refs)):
+        sentences.append(_hiding(mask))
+        remedy = causes.DISCARDED if mask.library_lines else causes.UNSELECTED
+        related["the where"] = mask.location
+    elif (
+        not provenance.is_backward
+        and (maker := _maker_of_nan(provenance.refs))
+        and maker is not ref
+        and maker.node
+    ):
+        formula = _formula(maker.node, _operands_at(maker, maker.node))
+        sentences.append(f"At {maker.node.location}, {formula} then turned it into NaN.")
+        related["became NaN"] = maker.node.location
+    finding = _finding(provenance, ref, sentences, remedy)
+    finding.details = _operand_details(ref, node)
+    finding.related = {label: at for label, at in related.items() if at}
+    return finding
+
+
+def _is_part_of_derivative(ref: ElementRef, node: Node, op: str) -> bool:
+    """A backward pass also runs forward operations again, whose NaN is then their own."""
+    is_own_nan = op == node.op and op not in ("mul", "div") and np.isnan(ref.number)
+    return not is_own_nan and (node.phase == "backward" or node.role == "residual" or op != node.op)
+
+
+def _hiding(mask: Node) -> str:
+    how = f"That is the unselected side of the `where` at {mask.location}"
+    if mask.library_lines:
+        how = f"The library that is called at {mask.location} drops it (a rejected step, perhaps)"
+    return (
+        f"{how}, which hides it from the forward pass only: backward, its zero cotangent times "
+        "this value is NaN."
+    )
+
+
+def _masked_too_late(provenance: Provenance, entry: ElementRef | None, mask: Node) -> Finding:
+    """Data with gaps, of which only the result is masked."""
+    source = entry or provenance.source.ref
+    ref = next(x for x in source.onward() if x.node)
+    name = f"the argument `{source.value.name}`" if source.value.name else "data"
+    sentences = [
+        f"This line computes with {name}, which already held {number_text(source.number)}"
+        f"{count_of(source)}.",
+        _hiding(mask),
+    ]
+    remedy = (
+        "Replace the bad values before they are used, `safe = jnp.where(jnp.isfinite(x), x, 0.0)`, "
+        "and keep the mask on the result too."
+    )
+    finding = _finding(provenance, ref, sentences, remedy)
+    finding.related = {"the where": mask.location} if mask.location else {}
+    return finding
+
+
+def _reason(cause: causes.NonfiniteCause, ref: ElementRef) -> str:
+    if not cause.is_overflow:
+        return cause.reason
+    dtype = ref.array.dtype
+    return f"{cause.reason} ({dtype} ends at {number_text(jnp.finfo(dtype).max)})"
+
+
+def _origin_text(source: ElementRef) -> str:
+    if source.value.name and source.value.literal is None:
+        return f"that came in with the argument `{source.value.name}`"
+    user = next(x.node for x in source.onward() if x.node)
+    return f"written at {user.location}, as a mask or a starting value"
+
+
+def _operands_at(ref: ElementRef, node: Node) -> list[Any]:
+    """The operands of this one element. Empty for an operation that mixes elements."""
+    operands = [ref.frame.value(value) for value in node.inputs]
+    found = elements.regions(
+        ref.frame.equation(node), operands, node.outputs.index(ref.value), ref.index
+    )
+    numbers = [np.asarray(operands[number])[region] for number, region in found]
+    return [] if any(np.ndim(x) for x in numbers) else numbers
+
+
+def _formula(node: Node, numbers: list[Any]) -> str:
+    words = [*map(number_text, numbers)] or [str(value.type) for value in node.inputs[:3]]
+    if node.op in _SYMBOLS and len(words) == 2:
+        return f"{words[0]} {_SYMBOLS[node.op]} {words[1]}"
+    if node.op == "integer_pow":
+        words.append(node.params)
+    return f"{node.op}({', '.join(words)})"
+
+
+def _operand_details(ref: ElementRef, node: Node) -> dict[str, str]:
+    details = {}
+    for number, value in enumerate(node.inputs[:4]):
+        array = ref.frame.value(value)
+        if value.type.is_inexact and array.size and array.dtype.kind != "c":
+            values = np.asarray(array, np.float64)
+            low, high = number_text(np.nanmin(values)), number_text(np.nanmax(values))
+            span = low if low == high else f"from {low} to {high}"
+            details[f"operand {number}"] = " ".join(
+                filter(None, (value.name, f"{value.type},", span))
+            )
+    where = f", first bad at {index_text(ref.index)}" if ref.index else ""
+    return details | {"result": f"{ref.value.type}{where}"}
+
+
+def _mask_of(refs: list[ElementRef], may_branch: bool = True) -> Node | None:
+    """The `where` whose zero cotangent met the bad value."""
+    for ref in refs:
+        node = ref.node
+        if not (node and node.phase == "backward" and node.op in ("mul", "div")):
+            continue
+        for value, number in zip(node.inputs, _operands_at(ref, node), strict=False):
+            if value.shape != ref.value.shape:
+                continue
+            start = ElementRef(ref.run, ref.frame, value, ref.index)
+            if number == 0:
+                zero = trace_back(start, lambda *_: None, (lambda array: array == 0,))
+                nodes = [x.node for x in zero.ref.onward() if x.node]
+                masks = (x for x in nodes if x.op == "select_n" and x.phase == "backward")
+                if mask := next(masks, None):
+                    return mask
+            elif may_branch and np.isnan(number) and all(x.value is not value for x in refs):
+                # The zero may have become NaN already, on its way to this other operand.
+                with suppress(UnavailableError):
+                    other = trace_back(start, lambda *_: None)
+                    if mask := _mask_of([*other.ref.onward()], may_branch=False):
+                        return mask
+    return None
+
+
+def _refused(provenance: Provenance, ref: ElementRef) -> Finding:
+    name = operation_of(ref) or "a JAX function"
+    sentences = [f"`{name}` gave NaN{count_of(ref)}, as it does for inputs outside its domain."]
+    remedy = "Check its inputs: too few elements for its ddof, or an invalid parameter, gives NaN."
+    return _finding(provenance, ref, sentences, remedy)
+
+
+def _unsupported(provenance: Provenance, is_candidate: bool) -> Finding:
+    """Among candidates, some of which score a finite number, -inf only rules one out."""
+    ref = next(x for x in provenance.refs if x.node)
+    sentences = [
+        f"`{operation_of(ref)}` gave -inf{count_of(ref)}: the value lies outside the "
+        "support of the distribution, where its probability is zero."
+    ]
+    remedy = "Keep the data and the parameters within the support, or mask those points."
+    finding = _finding(provenance, ref, sentences, remedy)
+    return replace(finding, severity="note") if is_candidate else finding
+
+
+def _passed_in(provenance: Provenance, ref: ElementRef, severity: Severity) -> Finding:
+    name = f"the argument `{ref.value.name}`" if ref.value.name else "an array that it reads"
+    sentences = [
+        f"The {noun_of(ref.number)} was not made in `{ref.run.name}`: it came in with {name}, "
+        f"an input that already held it{count_of(ref)}."
+    ]
+    remedy = (
+        "Clean the data before the call (jnp.nan_to_num, or drop those rows), or mask it with "
+        "jnp.where before it enters a sum."
+    )
+    return replace(_finding(provenance, ref, sentences, remedy), severity=severity)
+
+
+def _written(provenance: Provenance) -> Finding:
+    source = provenance.source.ref
+    ref = next(x for x in source.onward() if x.node)
+    sentences = [
+        f"No operation made this {noun_of(source.number)}: it is a constant or data that this line "
+        f"reads{count_of(source)}, and a sum or product later spread it."
+    ]
+    remedy = "Mask it with jnp.where before the sum, or use a finite value in its place."
+    return replace(_finding(provenance, ref, sentences, remedy), severity="warning")
+
+
+def _returned(provenance: Provenance) -> Finding:
+    ref = provenance.source.ref
+    returned = f"{number_text(ref.number)}{count_of(ref)}"
+    sentences = [f"For finite arguments, {provenance.source.cause} returned {returned}."]
+    return _finding(provenance, ref, sentences, "Debug that function on those arguments.")
+
+
+def noun_of(number: Any) -> str:
+    return "NaN" if np.isnan(number) else "infinity"
+
+
+def number_text(number: Any) -> str:
+    value = np.asarray(number).item()
+    return "NaN" if value != value else f"{value + 0.0:.4g}"
+
+
+def index_text(index: ElementIndex) -> str:
+    return f"[{', '.join(map(str, index))}]"
+
+
+def extent(array: Any, index: ElementIndex) -> str:
+    """Where the first bad element is, and how many are like it. Empty for a scalar."""
+    if not index:
+        return ""
+    count = int(np.count_nonzero(is_like(array[index])(array)))
+    return f" at {index_text(index)} ({count:,} of {units.count(array.size, 'element')})"
+
+
+def count_of(ref: ElementRef) -> str:
+    return extent(ref.array, ref.index)

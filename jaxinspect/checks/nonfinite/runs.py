@@ -1,0 +1,163 @@
+"""Hunts a bad result through its own run, and through the earlier ones that fed it."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ...execute.frames import Frame, UnavailableError
+from ...execute.runs import NotReplayableError, Run, Runs
+from ...model import Location
+from ...model.progress import Progress
+from ...recorder.entries import Entry, Series
+from ...replay.plans import OutOfReachError
+from . import elements
+from .elements import ElementIndex
+from .report import Provenance
+from .results import BadResult
+from .search import BatchSizes, ElementRef, RootCause, holders, is_like, is_nonfinite, trace_back
+
+_MOST_REPLAYED = 64
+"""The runs that one hunt may pass through, of those that were not kept."""
+
+
+class RunSearch:
+    """The runs that a hunt can pass through."""
+
+    def __init__(self, runs: Runs, kept: Sequence[Entry], progress: Progress) -> None:
+        self._runs, self._steps, self._progress = runs, runs.steps, progress
+        self._kept = set(kept)
+        self._frames: dict[Any, tuple[Run, Frame]] = {}
+        self._entries: dict[Run, Entry] = {}
+        self._crossed: Counter[tuple[Series, int]] = Counter()
+
+    def _open(self, entry: Entry) -> tuple[Run, Frame]:
+        key = (entry.series, entry.number) if entry.is_call else entry
+        if key not in self._frames:
+            whole = self._runs.whole(entry, self._progress)
+            run = self._runs.run_of(whole)
+            self._frames[key], self._entries[run] = (run, run.frame()), whole
+        return self._frames[key]
+
+    def provenance_of(self, result: BadResult, batch_sizes: BatchSizes) -> Provenance:
+        """It raises `NotReplayableError`."""
+        self._crossed.clear()
+        entry = result.entry
+        if entry.is_call and entry.number and not result.is_always_read:
+            entry = self._beginning(entry, result.position, result.index, result.number)
+        run, frame = self._open(entry)
+        try:
+            source, is_backward = self._source_of(_start(run, frame, result))
+        except UnavailableError as error:
+            remedy = (
+                "Diagnose the part after it by hand: `jaxinspect.inspect(f, *args).diagnose()`."
+            )
+            reason = f"the result depends on {error.cause}"
+            raise NotReplayableError(run.name, reason, remedy) from None
+        entry = self._entries[source.ref.outermost.run]
+        calls = entry.series.count if entry.trace else 1
+        return Provenance(source, result.name, is_backward, batch_sizes, calls)
+
+    def _beginning(self, entry: Entry, position: int, index: ElementIndex, number: Any) -> Entry:
+        """The call since which this element of a result has been bad."""
+        test = is_like(number)
+        with suppress(OutOfReachError):
+            return self._steps.first_of_streak(
+                entry, position, lambda x: bool(test(np.asarray(x)[index])), self._progress
+            )
+        return entry
+
+    def _source_of(self, start: ElementRef) -> tuple[RootCause, bool]:
+        """A bad gradient is the forward pass's fault whenever the loss is bad too."""
+        source = self._trace_back(start)
+        backward = (
+            x for x in source.ref.onward() if x.node and x.node.phase == "backward" and not x.holder
+        )
+        if (first := next(backward, None)) is None:
+            return source, False
+        loss = _loss_before(first)
+        if loss and (index := elements.first_index(is_nonfinite(loss.array))) is not None:
+            return self._trace_back(replace(loss, index=index, after=first)), False
+        return source, source.kind != "argument"
+
+    def _trace_back(self, start: ElementRef) -> RootCause:
+        """A NaN in the user's function stalls a solver, which then makes one of its own."""
+        source = trace_back(start, self._earlier)
+        for stalled in _stalled_before(source.ref) if source.kind == "made" else ():
+            with suppress(UnavailableError):
+                cause = trace_back(stalled, self._earlier)
+                if cause.kind == "made" and _line_of(cause.ref) != _line_of(source.ref):
+                    return cause
+        return source
+
+    def _earlier(self, ref: ElementRef, array: Any) -> ElementRef | None:
+        try:
+            value = self._steps.value_of(self._entries[ref.run], ref.run.inputs, array)
+            made = None if value is None else self._steps.maker_of(value, self._progress)
+            if made is None:
+                return None
+            entry, operation, position = made
+            if entry.is_call:
+                self._crossed[entry.series, position] += 1
+                if self._crossed[entry.series, position] > 1:  # The state has carried it along.
+                    entry = self._beginning(entry, position, ref.index, ref.number)
+            if sum(x not in self._kept for x in self._entries.values()) > _MOST_REPLAYED:
+                raise OutOfReachError(f"it passes through over {_MOST_REPLAYED} earlier runs")
+            run, frame = self._open(entry)
+        except (OutOfReachError, NotReplayableError) as error:
+            reason = str(getattr(error, "problem", error)).rstrip(".")
+            raise UnavailableError(f"an earlier run ({reason})") from None
+        if entry.is_call:
+            return ElementRef(run, frame, run.graph.outputs[position], ())
+        found = run.value_of(self._entries[run].operations[operation].results[position])
+        return ElementRef(run, frame, found, ()) if found else None
+
+
+def _start(run: Run, frame: Frame, result: BadResult) -> ElementRef:
+    ref = ElementRef(run, frame, replace(result, run=run).value, result.index)
+    if is_nonfinite(ref.number):
+        return ref
+    if (index := elements.first_index(is_nonfinite(ref.array))) is not None:
+        return replace(ref, index=index)
+    raise NotReplayableError(
+        run.name,
+        "one operation at a time, it does not reproduce the fault, and gives finite values",
+        "Compiled as a whole, it rounds differently. Look for values at the very edge of a "
+        "function's domain, and clip them.",
+    )
+
+
+def _line_of(ref: ElementRef) -> Location | None:
+    return ref.node.location if ref.node else None
+
+
+def _stalled_before(ref: ElementRef) -> Iterator[ElementRef]:
+    """The NaNs left by earlier while loops of the same call into JAX or a library."""
+    frame, node = ref.frame, ref.node
+    assert node
+    for loop in frame.body.nodes[: frame.body.nodes.index(node)]:
+        if loop.op == "while" and loop.location == node.location:
+            for value in loop.outputs:
+                left = ref.before(frame, value, ())
+                if (
+                    value.type.is_inexact
+                    and (at := elements.first_index(np.isnan(left.array))) is not None
+                ):
+                    yield replace(left, index=at)
+
+
+def _loss_before(ref: ElementRef) -> ElementRef | None:
+    """The result of the forward pass that goes with a spot of a backward one."""
+    frame, node = ref.frame, ref.node
+    assert node
+    for outer, holder, _ in holders(frame):
+        if holder.phase == "backward":
+            frame, node = outer, holder
+    forward = (x for x in reversed(frame.body.nodes) if x.id < node.id and x.phase == "forward")
+    for candidate in forward:
+        if values := [x for x in candidate.outputs if x.has_gradient and not candidate.role]:
+            return ElementRef(ref.run, frame, min(values, key=lambda x: len(x.shape)), ())
+    return None

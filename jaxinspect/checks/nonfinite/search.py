@@ -1,0 +1,369 @@
+"""Follows one element of a result back to where it was made.
+
+Going backward, by element, never meets a value that is masked on the way to the result.
+"""
+
+import math
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from types import CodeType
+from typing import Any, Literal, NamedTuple
+
+import jax
+import numpy as np
+
+from ...execute.frames import LOOPS, Frame, UnavailableError
+from ...execute.loops import Loop
+from ...execute.runs import Run
+from ...hooks import calls, tags
+from ...jaxpr.expanding import expanded
+from ...jaxpr.jaxprs import Equation
+from ...model import Call, Node, Value
+from ...pysource.frames import Owner, frames_of, owner_of
+from . import elements
+from .elements import ElementIndex, ElementTest
+
+_MOST_STEPS = 50_000
+_PATIENCE = 300
+"""The further steps spent on seeking one that was made, once one that was given has been found."""
+_MOST_ELEMENTS = 64
+_EXACT: dict[str, Callable[[list[int], Any], int]] = {
+    "add": lambda numbers, _: sum(numbers),
+    "sub": lambda numbers, _: numbers[0] - numbers[1],
+    "mul": lambda numbers, _: math.prod(numbers),
+    "square": lambda numbers, _: numbers[0] ** 2,
+    "integer_pow": lambda numbers, params: int(numbers[0] ** params["y"]),
+    "reduce_sum": lambda numbers, _: sum(numbers),
+    "convert_element_type": lambda numbers, _: numbers[0],
+}
+BatchSizes = Mapping[CodeType | None, int]
+"""The size of the axis over which each function was mapped."""
+
+
+@dataclass(frozen=True)
+class ElementRef:
+    """One element of one value, and the spot that it flows into."""
+
+    run: Run
+    frame: Frame
+    value: Value
+    index: ElementIndex
+    after: "ElementRef | None" = None
+    holder: "ElementRef | None" = None
+    """In a run that stands for a `shard_map` or a kernel, the result of that equation."""
+
+    @property
+    def outermost(self) -> "ElementRef":
+        """Itself, or the spot of a real run that holds it."""
+        return self.holder.outermost if self.holder else self
+
+    @property
+    def node(self) -> Node | None:
+        return self.frame.producer(self.value)
+
+    @property
+    def array(self) -> Any:
+        return np.asarray(self.frame.value(self.value))
+
+    @property
+    def number(self) -> Any:
+        return self.array[self.index]
+
+    def onward(self) -> Iterator["ElementRef"]:
+        ref: ElementRef | None = self
+        while ref:
+            yield ref
+            ref = ref.after
+
+    def before(self, frame: Frame, value: Value, index: ElementIndex) -> "ElementRef":
+        return ElementRef(self.run, frame, value, index, self, self.holder)
+
+    def __repr__(self) -> str:
+        return f"<ElementRef {self.value}{list(self.index)}>"
+
+
+@dataclass(frozen=True)
+class RootCause:
+    """Where a trail ends."""
+
+    ref: ElementRef
+    kind: Literal["made", "written", "argument", "returned"]
+    """By an operation, as a constant, in an input that no kept run made, or by a callback."""
+    cause: str = ""
+
+
+EarlierLookup = Callable[[ElementRef, Any], ElementRef | None]
+"""Finds the place in an earlier run where an input of this one was made."""
+
+
+def is_nonfinite(array: Any) -> Any:
+    return ~np.isfinite(array)
+
+
+def is_like(number: Any) -> ElementTest:
+    return np.isnan if np.isnan(number) else lambda array: array == number
+
+
+def trace_back(
+    start: ElementRef, earlier: EarlierLookup, tests: tuple[ElementTest, ...] = (np.isnan, np.isinf)
+) -> RootCause:
+    """The source of an element. Of several, one that was made is preferred.
+
+    It raises `UnavailableError` where a replay cannot follow.
+    """
+    pending, seen = [start], set()
+    given: RootCause | None = None
+    steps = _MOST_STEPS
+    while pending and steps:
+        ref, steps = pending.pop(), steps - 1
+        if (key := (ref.run, ref.frame.place, ref.value, ref.index)) in seen:
+            continue
+        seen.add(key)
+        found = step_back(ref, earlier, tests)
+        if isinstance(found, list):
+            pending += reversed(found)
+        elif found.kind in ("made", "returned"):
+            return found
+        elif given is None:
+            given, steps = found, min(steps, _PATIENCE)
+    if given is None:
+        raise UnavailableError(f"a chain of over {_MOST_STEPS:,} operations")
+    return given
+
+
+def step_back(
+    ref: ElementRef, earlier: EarlierLookup, tests: tuple[ElementTest, ...]
+) -> list[ElementRef] | RootCause:
+    frame, node = ref.frame, ref.node
+    if node is None:
+        if frame.parent is None:
+            return _out_of_run(ref, earlier)
+        return (
+            _out_of_frame(ref, frame.parent) if ref.value in frame.body.inputs else _constant(ref)
+        )
+    output = node.outputs.index(ref.value)
+    if node.op in LOOPS:
+        return _into_loop(ref, node, output)
+    if frame.steps(node):
+        inner = frame.enter(node)
+        return [ref.before(inner, inner.body.outputs[output], ref.index)]
+    operands = [frame.value(value) for value in node.inputs]
+    if node.bodies and (jaxpr := expanded(frame.equation(node))):
+        run = Run(ref.run.name, jaxpr, jax.device_get(operands), x64=ref.run.x64)
+        inside = ElementRef(run, run.frame(), run.graph.outputs[output], ref.index, ref, ref)
+        if any(test(inside.number) for test in tests):
+            return [inside]
+    regions = [*elements.regions(frame.equation(node), operands, output, ref.index)]
+    for test in tests:
+        hits = [(n, elements.find(operands[n], region, test)) for n, region in regions]
+        if found := [ref.before(frame, node.inputs[n], at) for n, at in hits if at is not None]:
+            return found
+    cause = frame.obstacle(node)
+    return RootCause(ref, "returned", cause) if cause else RootCause(ref, "made")
+
+
+def _constant(ref: ElementRef) -> RootCause:
+    return RootCause(ref, "written")
+
+
+def _out_of_run(ref: ElementRef, earlier: EarlierLookup) -> list[ElementRef] | RootCause:
+    array = ref.run.input_for(ref.value)
+    if array is None:
+        return _constant(ref)
+    if (holder := ref.holder) and holder.node:
+        operand = holder.node.inputs[ref.frame.body.inputs.index(ref.value)]
+        return [replace(holder, value=operand, index=ref.index, after=ref)]
+    if made := earlier(ref, array):
+        return [replace(made, index=ref.index, after=ref)]
+    return RootCause(ref, "argument")
+
+
+def _out_of_frame(ref: ElementRef, parent: Frame) -> list[ElementRef]:
+    frame, node = ref.frame, ref.frame.node
+    assert node
+    position = frame.body.inputs.index(ref.value)
+    if node.op not in LOOPS:
+        return [ref.before(parent, node.inputs[position + (node.op == "cond")], ref.index)]
+    loop = parent.loop(node)
+    operand = loop.operand_of(position)
+    if operand in loop.carried:
+        return _through_carry(ref, parent, node, operand - loop.carried.start, frame.step)
+    row = (loop.row_of(frame.step),) if operand >= loop.carried.stop else ()
+    return [ref.before(parent, node.inputs[operand], (*row, *ref.index))]
+
+
+def _into_loop(ref: ElementRef, node: Node, output: int) -> list[ElementRef]:
+    loop = ref.frame.loop(node)
+    if output < len(loop.carried):
+        return _through_carry(ref, ref.frame, node, output, loop.length)
+    inner = ref.frame.enter(node, loop.row_of(ref.index[0]))
+    return [ref.before(inner, inner.body.outputs[output], ref.index[1:])]
+
+
+def _through_carry(
+    ref: ElementRef, frame: Frame, node: Node, carried: int, stop: int
+) -> list[ElementRef]:
+    """Jump to the step that gave this element of a carry what it holds as step `stop` begins."""
+    loop: Loop = frame.loop(node)
+    test = is_like(ref.number)
+
+    def holds(carry: Any) -> bool:
+        return bool(test(np.asarray(carry[carried])[ref.index]))
+
+    if stop and holds(loop.carry_at(0)):
+        # A buffer may start out filled with NaN, and a step may still write one of its own.
+        first = np.array(loop.carry_at(0)[carried])
+        first[ref.index] = 1
+        loop = loop.starting_with(carried, first)
+    if not (stop and holds(loop.carry_at(stop))):
+        return [ref.before(frame, node.inputs[loop.carried[carried]], ref.index)]
+    inner = frame.enter(node, loop.first_step(holds, 0, stop))
+    return [ref.before(inner, inner.body.outputs[carried], ref.index)]
+
+
+class IntegerOverflow(NamedTuple):
+    ref: ElementRef
+    exact: int
+
+
+def overflow_before(start: ElementRef) -> IntegerOverflow | None:
+    """A signed integer behind this element that should be positive, and is not."""
+    if not any(x.dtype.startswith("int") for node in start.run.graph.nodes for x in node.outputs):
+        return None
+    pending = deque([start])
+    with suppress(UnavailableError):
+        for _ in range(_MOST_ELEMENTS):
+            if not pending:
+                break
+            ref = pending.popleft()
+            if (exact := _exact(ref)) is not None and exact > 0 >= ref.number:
+                return IntegerOverflow(ref, exact)
+            pending += (x for x in _operands(ref) if _is_not_positive(x))
+    return None
+
+
+def _is_not_positive(ref: ElementRef) -> bool:
+    return ref.value.dtype.startswith(("int", "float", "bfloat")) and bool(ref.number <= 0)
+
+
+def _operands(ref: ElementRef) -> Iterator[ElementRef]:
+    node = ref.node
+    if node is None or node.bodies:
+        found = step_back(ref, lambda *_: None, ())
+        yield from found if isinstance(found, list) else ()
+        return
+    for number, region in _regions(ref):
+        array = ref.frame.value(node.inputs[number])
+        if (index := elements.find(array, region, lambda x: x <= 0)) is not None:
+            yield ref.before(ref.frame, node.inputs[number], index)
+
+
+def _regions(ref: ElementRef) -> list[tuple[int, elements.Region]]:
+    """`regions` follows only floats, so the integers of elementwise operations pass for those."""
+    node = ref.node
+    assert node
+    operands = [ref.frame.value(value) for value in node.inputs]
+    if node.op in (*_EXACT, "max", "min", "div"):
+        operands = [np.broadcast_to(np.float32(0), np.shape(x)) for x in operands]
+    output = node.outputs.index(ref.value)
+    return [*elements.regions(ref.frame.equation(node), operands, output, ref.index)]
+
+
+def _exact(ref: ElementRef) -> int | None:
+    node = ref.node
+    if not (node and node.op in _EXACT):
+        return None
+    if not all(x.dtype.startswith(("int", "uint")) for x in (*node.inputs, ref.value)):
+        return None
+    parts = (np.asarray(ref.frame.value(node.inputs[n]))[region] for n, region in _regions(ref))
+    numbers = [number for part in parts for number in np.ravel(part).tolist()]
+    return _EXACT[node.op](numbers, ref.frame.equation(node).params)
+
+
+def holders(frame: Frame) -> Iterator[tuple[Frame, Node, Frame]]:
+    """Each enclosing node, innermost first, between its own frame and the one inside it."""
+    while frame.parent and frame.node:
+        yield frame.parent, frame.node, frame
+        frame = frame.parent
+
+
+def equations_around(ref: ElementRef) -> list[Equation]:
+    own = [ref.frame.equation(ref.node)] if ref.node else []
+    return own + [outer.equation(node) for outer, node, _ in holders(ref.frame)]
+
+
+def operation_of(ref: ElementRef) -> str:
+    """What the user called, such as `jnp.linalg.norm`. Empty where that is the primitive itself."""
+    nodes = [ref.node, *(node for _, node, _ in holders(ref.frame))]
+    name = ""
+    for node in nodes:
+        if node is None or node.location != (ref.node or node).location or node.op in LOOPS:
+            break
+        call: Call | None = node.call
+        while call and (call.kind == "operation" or call.is_library):
+            name, call = call.name, call.parent
+    return name if name[:1].isalpha() else ""
+
+
+def differentiated_op(ref: ElementRef) -> str | None:
+    """The forward primitive whose derivative rule wrote this equation."""
+    node = ref.node
+    assert node
+    marks = tags.marks_of(ref.frame.equation(node).source_info.name_stack)
+    if node.primal is not None:
+        return ref.run.graph.nodes[node.primal].op
+    return marks.tags[-1].op if marks.tags else None
+
+
+def owner_of_code(ref: ElementRef) -> Owner:
+    """Whose code, JAX's aside, is nearest to the operation."""
+    frames = (x for eqn in equations_around(ref) for x in frames_of(eqn.source_info.traceback))
+    owners = (owner_of(code.co_filename) for code, _ in frames)
+    return next((owner for owner in owners if owner is not Owner.JAX), Owner.JAX)
+
+
+def steps_of(ref: ElementRef) -> list[str]:
+    """Outermost first. A backward loop runs in reverse, and is counted as its forward one is."""
+    steps = []
+    loops = [x for x in holders(ref.frame) if x[1].op in LOOPS]
+    for number, (outer, node, inner) in enumerate(loops):
+        around = [x for _, x, _ in loops[number + 1 :]]
+        if _is_users_loop(node) and not _counts_for_library(node, around):
+            loop = outer.loop(node)
+            row, word = loop.row_of(inner.step), "scan" if loop.is_scan else "while loop"
+            is_reversed = row != inner.step and node.phase != "backward"
+            note = " (it runs in reverse)" if is_reversed else ""
+            steps.append(f"step {row} of the {word} at {node.location}{note}")
+    return steps[::-1]
+
+
+def _counts_for_library(loop: Node, around: Sequence[Node]) -> bool:
+    """Of a solver's loops, only the outermost counts its steps, and only in the forward pass."""
+    if loop.op != "while" or not loop.library_lines:
+        return False
+    return loop.phase == "backward" or any(x.location == loop.location for x in around)
+
+
+def _is_users_loop(node: Node) -> bool:
+    """JAX's own functions have loops inside, whose equations all stand on the calling line."""
+    inner = node.bodies[-1].nodes
+    return any(x.location != node.location or x.call.parent for x in inner) or not node.title
+
+
+def batch_element_of(ref: ElementRef, sizes: BatchSizes) -> list[str]:
+    """JAX does not say which axis is the mapped one, so each axis of that size may be."""
+    equations = equations_around(ref)
+    if not any(map(calls.is_batched, equations)):
+        return []
+    codes = [code for eqn in equations for code, _ in frames_of(eqn.source_info.traceback)]
+    mapped = [sizes[code] for code in dict.fromkeys(reversed(codes)) if code in sizes]
+    positions = []
+    for size in mapped or [*sizes.values()][-1:]:
+        pairs = zip(ref.index, ref.value.shape, strict=True)
+        if indices := dict.fromkeys(index for index, length in pairs if length == size):
+            positions.append(" or ".join(map(str, indices)))
+    if len(positions) > 1:
+        return [f"vmap batch element [{', '.join(positions)}]"]
+    return [f"vmap batch element {x}" for x in positions]

@@ -1,0 +1,262 @@
+"""A function traces or compiles again and again."""
+
+import ast
+import math
+import re
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import TypeVar
+
+from ..model import CacheEntry, Finding, Key, Tensor
+from ..model.findings import Severity
+from ..pysource.syntax import LoopNode, iterable_of, scope_at
+from ..recorder.misses import NEW_FUNCTION, TRANSFORMED
+from ..recorder.samples import spelled
+from ..render.units import duration
+from .check import Check
+from .sentences import clipped, joined
+
+T = TypeVar("T")
+_SHOWN = 3
+_WEAK = " (weak type, as from a Python scalar)"
+_PASSES = 3
+"""One gradient compiles at most this many programs for one loop."""
+_WORDED = {"structure": "pytree structure", "keyword": "by keyword", "other": "config option"}
+REMEDIES = {
+    "function": "Define the function, and apply `jax.jit`, once and outside the loop, and pass "
+    "what it closes over as arguments. Around a `scan` or `cond`, jit the function that calls it.",
+    "shape": "Pad to one fixed shape, or to a few bucket sizes, and mask the padding.",
+    "dtype": "Convert the argument to one dtype before the call, with `jnp.asarray(x, dtype)`.",
+    "static": "Let the value be traced: take it out of `static_argnums` or the static fields, and "
+    "pass it as an array.",
+    "sizing": "Each value gives another program, so it cannot simply be traced. Pad to the largest "
+    "size and mask the rest, or use few values. In a sweep, that is to be expected.",
+    "identity": "Make the object once and reuse it, or give its class `__eq__` and `__hash__` by "
+    "value, as a frozen dataclass has.",
+    "structure": "Keep one pytree structure: preallocate an array in place of a growing list, and "
+    "keep the same keys.",
+    "keyword": "Pass each argument in one way at every call: by position, or by keyword.",
+    "remainder": "Drop the short batch, or pad it to the usual size and mask the padding.",
+    "transformed": "Apply `jax.jit`, once, to the function that takes the gradient.",
+    "other": "Keep the devices, shardings and JAX options the same from call to call.",
+}
+_OFTEN = 5
+"""This many programs are a fault, if each is hardly used."""
+_ALWAYS = 10
+"""This many are one however well they are used, unless they are for different shapes."""
+_WORTH_A_NOTE = ("dtype", "transformed", "keyword", "remainder")
+
+
+@dataclass
+class RetraceCause:
+    kind: str
+    text: str
+
+
+def causes_of(entries: Sequence[CacheEntry]) -> list[RetraceCause]:
+    """The reasons for the misses, the commonest first."""
+    keys, reasons = [x.key for x in entries], [x.miss_reason or "" for x in entries[1:]]
+    weighed: list[tuple[int, RetraceCause]] = []
+    if fresh := reasons.count(NEW_FUNCTION):
+        kind = entries[-1].trace.kind if entries[-1].trace else "jit"
+        text = (
+            f"Each time, {kind} got a new function object with the same code: a closure, lambda "
+            "or partial that is created again is a different function to JAX's cache."
+        )
+        weighed.append((fresh + 1, RetraceCause("function", text)))
+    if reasons.count(TRANSFORMED) > _PASSES * len({(*x.arguments.values(),) for x in keys}):
+        text = "Under a gradient outside jit, JAX compiles a loop again at every call."
+        weighed.append((len(entries), RetraceCause("transformed", text)))
+    for path, values in _varying([x.arguments for x in keys]):
+        weighed.append((len(values), _of_array(path, values)))
+    for path, texts in _varying([x.static for x in keys]):
+        cause = _of_static(path, texts)
+        if cause.kind == "static" and _differ_in_form(entries[0], entries[-1]):
+            cause.kind = "sizing"
+        weighed.append((len(texts), cause))
+    weighed += _of_others(keys, reasons)
+    by_kind: dict[str, RetraceCause] = {}
+    for _, cause in sorted(weighed, key=lambda pair: -pair[0]):
+        by_kind.setdefault(cause.kind, cause)
+    return [*by_kind.values()]
+
+
+def remainder_of(entries: Sequence[CacheEntry]) -> RetraceCause | None:
+    """A loop whose batches have one size, but for a few that are shorter."""
+    usual, *others = sorted(entries, key=lambda x: -x.hits)
+    if 2 * sum(x.hits + 1 for x in others) > usual.hits + 1:
+        return None
+    if any(x.location != usual.location or x.key.static != usual.key.static for x in others):
+        return None
+    for path, types in _varying([x.key.arguments for x in (usual, *others)]):
+        full = types[0].shape
+        if all(len(x.shape) == len(full) and x.nbytes < types[0].nbytes for x in types[1:]):
+            text = (
+                f"The shape of `{path}` is {spelled(types[0])} in {usual.hits + 1:,} calls, but "
+                f"{_series([*map(spelled, types[1:])])} in the rest, as a short last batch is."
+            )
+            return RetraceCause("remainder", text)
+    return None
+
+
+def _differ_in_form(one: CacheEntry, other: CacheEntry) -> bool:
+    """Whether two programs for the same arrays differ in more than their numbers."""
+    graphs = [x.trace.graph for x in (one, other) if x.trace and x.trace.graph]
+    forms = [[(x.op, *(y.shape for y in x.outputs)) for x in graph.nodes] for graph in graphs]
+    return one.key.arguments == other.key.arguments and len(forms) == 2 and forms[0] != forms[1]
+
+
+def _varying(parts: Sequence[dict[str, T]]) -> Iterator[tuple[str, list[T]]]:
+    for path in parts[-1]:
+        values = [*dict.fromkeys(part[path] for part in parts if path in part)]
+        if len(values) > 1:
+            yield path, values
+
+
+def _series(texts: Sequence[str]) -> str:
+    shown = [*texts[:_SHOWN], "…", texts[-1]] if len(texts) > _SHOWN + 1 else texts
+    return ", ".join(clipped(text, 60) for text in shown)
+
+
+def _of_array(path: str, types: list[Tensor]) -> RetraceCause:
+    shapes, dtypes = {x.shape for x in types}, {(x.dtype, x.weak) for x in types}
+    if len(shapes) >= len(dtypes) > 0 and len(shapes) > 1:
+        return RetraceCause(
+            "shape", f"The shape of `{path}` keeps changing: {_series([*map(spelled, types)])}."
+        )
+    if len(dtypes) > 1:
+        texts = [spelled(x) + (_WEAK if x.weak else "") for x in types]
+        return RetraceCause("dtype", f"The dtype of `{path}` changes: {_series(texts)}.")
+    places = [str(x.sharding or "uncommitted") for x in types]
+    return RetraceCause("other", f"The device or sharding of `{path}` changes: {_series(places)}.")
+
+
+def _of_static(path: str, texts: list[str]) -> RetraceCause:
+    plain = {re.sub(r" at 0x[0-9a-f]+", "", text) for text in texts}
+    if len(plain) == 1:
+        return _of_identity(path, plain.pop())
+    text = f"`{path}` is static, so each new value needs its own program: {_series(texts)}."
+    return RetraceCause("static", text)
+
+
+def _of_identity(path: str, text: str) -> RetraceCause:
+    noun = "function" if "<function" in text else "instance"
+    sentence = (
+        f"The static argument `{path}` is a new {noun} each time, and is hashed and compared by "
+        f"identity, so it is never equal to the last object: {clipped(text, 120)}."
+    )
+    return RetraceCause("identity", sentence)
+
+
+def _of_others(keys: Sequence[Key], reasons: Sequence[str]) -> Iterator[tuple[int, RetraceCause]]:
+    """Causes that the recorder has worded already."""
+    for kind, words in _WORDED.items():
+        if found := [x for x in reasons if words in x]:
+            sizes = [str(len(x.arguments)) for x in keys]
+            leaves = f" Its number of leaves: {_series(sizes)}." * (len({*sizes}) > 1)
+            text = found[-1][0].upper() + found[-1][1:]
+            yield (
+                len(found) + 1,
+                RetraceCause(kind, f"{text}.{leaves if kind == 'structure' else ''}"),
+            )
+    unseen = (re.search(r"`(.*?)` (is a new object|changed$)", x) for x in reasons)
+    for path, count in Counter(x[1] for x in unseen if x).items():
+        text = f"The static (aux) data of the pytree `{path}` is different each time."
+        static = keys[-1].static.get(path)
+        yield count, _of_identity(path, static) if static else RetraceCause("static", text)
+
+
+class Retraces(Check):
+    kind = "retrace"
+
+    def findings(self) -> Iterator[Finding]:
+        for entries in self._programs():
+            if len(entries) > 1 and (causes := causes_of(entries)):
+                is_fault = _is_fault(entries, causes[0])
+                if not is_fault and causes[0].kind == "shape" and (short := remainder_of(entries)):
+                    causes = [short]
+                if is_fault and _is_sweep(entries, causes[0]):
+                    yield self._finding(entries, causes, is_fault=False)
+                elif is_fault or causes[0].kind in _WORTH_A_NOTE:
+                    yield self._finding(entries, causes, is_fault)
+
+    def _programs(self) -> list[list[CacheEntry]]:
+        """Each function's compiled programs. The passes of one gradient count as one."""
+        entries = [x for x in list(self.log.cache_entries) if x.trace and not x.warm]
+        compiled = [x for x in entries if x.cache == "compile"]
+        per_trace = Counter(x.trace for x in compiled)
+        traced = {x.trace: x.key for x in entries if x.cache == "trace"}
+        first: dict[CacheEntry, CacheEntry] = {}
+        programs: dict[Hashable, list[CacheEntry]] = defaultdict(list)
+        for entry in compiled:
+            first[entry] = first.get(entry.previous, entry) if entry.previous else entry
+            # A scan's body is traced once, whatever its length, and then compiled for each.
+            is_loop = entry.trace not in traced and per_trace[entry.trace] > _OFTEN
+            if entry.miss_reason != TRANSFORMED or is_loop:
+                # A gradient's inputs have no names, but those of the trace behind it have.
+                is_named = (
+                    entry.trace not in traced
+                    or traced[entry.trace].arguments.keys() == entry.key.arguments.keys()
+                )
+                named = entry if is_named else replace(entry, key=traced[entry.trace])
+                programs[entry.name, first[entry].location].append(named)
+        return [*programs.values()]
+
+    def _finding(
+        self, entries: list[CacheEntry], causes: list[RetraceCause], is_fault: bool
+    ) -> Finding:
+        at = Counter(x.location for x in entries[1:]).most_common(1)[0][0]
+        name, calls = entries[0].name, sum(x.hits + 1 for x in entries)
+        message = joined(
+            f"`{name}` was traced and compiled {len(entries)} times in {calls:,} calls: it "
+            "misses the cache, retraces and recompiles.",
+            *(cause.text for cause in causes[:2]),
+        )
+        title = f"`{name}` is compiled {'again and again' if is_fault else 'again'}"
+        severity: Severity = "warning" if is_fault else "note"
+        finding = Finding(self.kind, severity, at, title, message, REMEDIES[causes[0].kind])
+        finding.trace = entries[-1].trace
+        finding.details = {
+            "time lost": duration(sum(x.seconds for x in entries[1:])),
+            "last miss": entries[-1].miss_reason or "",
+        }
+        return finding
+
+
+def _is_fault(entries: Sequence[CacheEntry], cause: RetraceCause) -> bool:
+    from_one_line = Counter(x.location for x in entries).most_common(1)[0][1]
+    count = len(entries) if len(entries) >= _ALWAYS else from_one_line
+    reused = sum(x.hits > 1 for x in entries)
+    if cause.kind == "shape":
+        at = entries[-1].location
+        is_bounded = _are_buckets(entries) or bool(at and re.search(r"tree[._]map", at.text))
+        return count > _OFTEN and 2 * reused < count and not is_bounded
+    if cause.kind == "transformed":  # That is how JAX works, not a mistake.
+        return False
+    if cause.kind == "identity":
+        return count >= _OFTEN - 1
+    return count >= _ALWAYS or (count >= _OFTEN and 2 * reused < count)
+
+
+def _is_sweep(entries: Sequence[CacheEntry], cause: RetraceCause) -> bool:
+    """Whether a loop goes through static values that the user has written out one by one."""
+    at = entries[-1].location
+    if cause.kind not in ("static", "sizing") or at is None:
+        return False
+    loops = (x for x in ast.walk(scope_at(at.file, at.line)) if isinstance(x, LoopNode))
+    around = (x for x in loops if x.lineno <= at.line <= (x.end_lineno or 0))
+    listed = [len(x.elts) for x in map(iterable_of, around) if isinstance(x, ast.List | ast.Tuple)]
+    return math.prod(listed) >= len(entries)
+
+
+def _are_buckets(entries: Sequence[CacheEntry]) -> bool:
+    """Whether each size that varies is at least double the last, so that there can be few."""
+    sizes: dict[Hashable, set[int]] = defaultdict(set)
+    for entry in entries:
+        for path, tensor in entry.key.arguments.items():
+            for axis, size in enumerate(tensor.shape):
+                sizes[path, axis].add(size if isinstance(size, int) else 0)
+    ladders = [sorted(found) for found in sizes.values()]
+    return all(b >= 2 * a - 1 for x in ladders for a, b in pairwise(x))

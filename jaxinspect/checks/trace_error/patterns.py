@@ -1,0 +1,206 @@
+"""The ways in which JAX refuses to trace, each in plain words and with its remedy."""
+
+import re
+from dataclasses import dataclass
+
+from ...pysource.frames import Owner, installed_module
+from ..exceptions import Failure
+
+_STATIC = "If it is the same from call to call, name its argument in `static_argnames`."
+_NOT_JAXS = "JAX did not raise this error. Correct {}, as the error's own text says."
+
+
+@dataclass(frozen=True)
+class ErrorPattern:
+    regex: str
+    """Looked for in the exception's type and text."""
+    title: str
+    remedy: str
+    need: str = ""
+    """Why a concrete value was needed. Empty where JAX's own text says what is wrong."""
+    is_jaxs_alone: bool = True
+    """False where Python or a library words the error. No one else's text is searched for it."""
+    primitive: str = ""
+    """That of the equation at fault, where JAX refuses it only after its line has run."""
+
+
+_PATTERNS = (
+    ErrorPattern(
+        r"TracerBoolConversionError",
+        "Python branches on a traced value",
+        "Use `jnp.where` or `lax.cond` for `if`, `lax.while_loop` for `while`, and `&`, `|` and "
+        f"`~` for `and`, `or` and `not`. {_STATIC}",
+        "A Python condition, as in `if`, `while` or `and`, needs a concrete bool to branch on",
+    ),
+    ErrorPattern(
+        r"NonConcreteBooleanIndexError",
+        "A traced boolean mask is used as an index",
+        "Keep the shape, and mask the values: `jnp.where(mask, x, 0)`, or `x.sum(where=mask)`.",
+        "Indexing with a boolean mask gives a shape that depends on the data, so the mask must be "
+        "concrete",
+    ),
+    ErrorPattern(
+        r"TracerArrayConversionError",
+        "A traced value is handed to NumPy",
+        "Use the `jax.numpy` function, and index `jnp.asarray(table)`. For code that has no JAX "
+        "version, use `jax.pure_callback`.",
+        "NumPy needs a concrete array, whether to convert, to compute with or to index by",
+    ),
+    ErrorPattern(
+        r"TracerIntegerConversionError",
+        "A traced value is used as a Python integer",
+        f"Loop with `lax.fori_loop`, and index a `jnp` array or use `lax.switch`. {_STATIC}",
+        "A Python int, such as a loop's `range`, a size or a list index, must be concrete",
+    ),
+    ErrorPattern(
+        r"[Ss]lice (indices|entries) must (have|be) static",
+        "A slice has traced bounds",
+        f"Use `lax.dynamic_slice` with a fixed size, or a mask. {_STATIC}",
+        "The bounds of a slice decide its shape, so each index must be static, not dynamic",
+    ),
+    ErrorPattern(
+        r"Shapes must be 1D sequences of concrete",
+        "A shape depends on a traced value",
+        f"Compute shapes from `x.shape` with Python or NumPy, not `jnp`. {_STATIC}",
+        "A shape or size must be static and concrete",
+    ),
+    ErrorPattern(
+        r"(?s)ConcretizationTypeError.*(`(float|int|complex)` function|item\(\)|tolist\(\))",
+        "A traced value is converted to a Python number",
+        "Keep it an array, with `.astype`, and convert the result outside the function. To see "
+        f"it, use `jax.debug.print`. {_STATIC}",
+        "Converting to a Python scalar, as `float()`, `int()` and `.item()` do, needs a concrete "
+        "value",
+    ),
+    ErrorPattern(
+        r"ConcretizationTypeError",
+        "A traced value is used where a concrete one is needed",
+        f"Give a fixed `size=`, length or axis, or compute it outside the function. {_STATIC}",
+        "A size, shape or axis must be static and concrete, and cannot depend on the data",
+    ),
+    ErrorPattern(
+        r"(?s)[Hh]ashable.*Tracer",
+        "A traced value is used as a static one",
+        f"Pass it as an ordinary argument, and never use it as a key. {_STATIC}",
+        "A static argument, a size or a key must be a concrete, hashable value",
+        is_jaxs_alone=False,
+    ),
+    ErrorPattern(
+        r"Tracer.__format__",
+        "A traced value is formatted as text",
+        "Use `jax.debug.print`, or return the value and print it outside the function.",
+        "To print or format a number, Python needs a concrete value",
+        is_jaxs_alone=False,
+    ),
+    ErrorPattern(
+        r"^TraceContextError|different trace level",
+        "An NNX object is changed from within another trace",
+        "Pass the object as an argument, not by closure, and use `nnx.jit` or `nnx.grad`.",
+        is_jaxs_alone=False,
+    ),
+    ErrorPattern(
+        r"carry input and carry output|body_fun output and input",
+        "A loop's carry changes type",
+        "Give the initial carry the structure, shapes and dtypes that the body returns, or cast "
+        "the body's result.",
+    ),
+    ErrorPattern(
+        r"branch.* must have|_fun output.* must have",
+        "The branches return different types",
+        "Make every branch return the same pytree structure, shapes and dtypes.",
+    ),
+    ErrorPattern(
+        r"vmap (got|was|in_axes|out_axes|must)|different leading axis",
+        "The mapped axes do not fit the arguments",
+        "Give the mapped axes one size. For `vmap`, put None in `in_axes` for each argument that "
+        "is shared, and for `scan` close over it.",
+    ),
+    ErrorPattern(
+        r"[Nn]on-hashable static|unhashable type",
+        "A value that must be hashable is not",
+        "Pass a tuple or a frozen dataclass as a static argument. Pass arrays as ordinary ones, "
+        "and never use them as keys.",
+        is_jaxs_alone=False,
+    ),
+    ErrorPattern(
+        r"as an abstract array|not a valid JAX type",
+        "A value is not an array",
+        "Pass and return only arrays and pytrees of them. Name any other argument in "
+        "`static_argnames`, or register its class as a pytree.",
+    ),
+    ErrorPattern(
+        r"Gradient only defined for scalar",
+        "The gradient is of a result that is not a scalar",
+        "Reduce it with `.sum()` or `.mean()`, pass `has_aux=True` for extra results, or use "
+        "`jax.jacobian`.",
+    ),
+    ErrorPattern(
+        r"requires real- or complex-valued|requires real-valued",
+        "The gradient involves a value that is not a float",
+        "Make it a float, or keep integer leaves out of the differentiated argument.",
+    ),
+    ErrorPattern(
+        r"Reverse-mode differentiation does not work",
+        "A loop of unknown length is differentiated",
+        "Use `lax.scan` or a `fori_loop` with static bounds, or differentiate in forward mode, "
+        "with `jax.jacfwd`.",
+        primitive="while",
+    ),
+    ErrorPattern(
+        r"[Uu]nbound axis name",
+        "An axis name is not bound",
+        "Give the same `axis_name` to the enclosing `vmap` or `shard_map`.",
+    ),
+    ErrorPattern(
+        r"Pred must be a scalar|cond_fun must return a boolean scalar|Branch index must be",
+        "A condition is not a scalar",
+        "Reduce it with `.any()` or `.all()`, or choose element by element with `jnp.where`.",
+    ),
+    ErrorPattern(
+        r"JAX arrays are immutable",
+        "An array is changed in place",
+        "JAX arrays are immutable: write `x = x.at[index].set(value)`.",
+    ),
+    ErrorPattern(
+        r"(?i)pytree|tree structure|key mismatch|arity mismatch|node type|Expected (dict|list)",
+        "Two pytrees differ in structure",
+        "Give both the same containers, with the same keys and lengths.",
+    ),
+    ErrorPattern(
+        r"ShardingTypeError|\b([Ss]hard(ed|ings?|_map)|(Named|GSPMD)Sharding|[Mm]esh|devices)\b",
+        "The shardings do not fit",
+        "Say how the result is to be sharded, with `out_sharding=`, or first move the operands to "
+        "shardings that fit, with `jax.device_put`. A sharded axis must divide evenly.",
+    ),
+    ErrorPattern(
+        r"(?i)shape|dimension|broadcast|\bsizes?\b|\baxis\b|\brank\b|many indices",
+        "The shapes do not match",
+        "Correct the size where the array is made, or transpose, reshape or add an axis here.",
+    ),
+    ErrorPattern(
+        r"(?i)dtype|integer or boolean type|promotion",
+        "The dtypes do not match",
+        "Cast with `.astype`, here or where the array is made.",
+    ),
+    ErrorPattern(
+        r"",
+        "The function raised while it was traced",
+        "Correct this line. While JAX traces, arrays have shapes and dtypes, but no values.",
+    ),
+)
+
+
+def pattern_of(failure: Failure) -> ErrorPattern:
+    """Only JAX's own texts are known well enough to be read."""
+    name = type(failure.error).__name__
+    for pattern in () if failure.is_raise_statement else _PATTERNS:
+        may_apply = failure.raiser is Owner.JAX or not pattern.is_jaxs_alone
+        if may_apply and re.search(pattern.regex, f"{name}: {failure.error}"):
+            return pattern
+    if failure.raiser is Owner.USER:
+        return ErrorPattern("", f"Your code raised {name}", _NOT_JAXS.format("this line"))
+    files = (site.code.co_filename for site in failure.library_sites)
+    package = next(filter(None, map(installed_module, files)), "Python").partition(".")[0]
+    return ErrorPattern(
+        "", f"`{package}` raised {name}", _NOT_JAXS.format("what this line passes to it")
+    )

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..jaxpr import host_callbacks, jaxprs
+from ..jaxpr.bodies import bodies_of, walk
 from ..jaxpr.jaxprs import Equation, Jaxpr
 
 ARRAY_BYTES = 1024
@@ -30,8 +31,8 @@ def footprint(array: Any) -> int:
 
 def jaxpr_footprint(jaxpr: Jaxpr) -> int:
     """Its equations, its constants and all that its callbacks close over, in nested jaxprs too."""
-    eqns = [eqn for *_, eqn in jaxprs.walk(jaxpr)]
-    bodies = [jaxpr, *(body for eqn in eqns for _, body in jaxprs.bodies_of(eqn))]
+    eqns = [eqn for *_, eqn in walk(jaxpr)]
+    bodies = [jaxpr, *(body for eqn in eqns for _, body in bodies_of(eqn))]
     constants = {id(x): x for body in bodies for x in getattr(body, "consts", ())}
     return (
         sum(map(nbytes, constants.values()))
@@ -43,9 +44,7 @@ def jaxpr_footprint(jaxpr: Jaxpr) -> int:
 def callback_bytes(eqns: Sequence[Equation]) -> int:
     """What their callbacks close over."""
     whole = SimpleNamespace(eqns=eqns)
-    found = (
-        host_callbacks.host_of(eqn.primitive.name, eqn.params) for *_, eqn in jaxprs.walk(whole)
-    )
+    found = (host_callbacks.host_of(eqn.primitive.name, eqn.params) for *_, eqn in walk(whole))
     return _reachable_bytes([host.function for host in found if host])
 
 

@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 
 from ..hooks import fastpath
-from ..jaxpr import host_callbacks, jaxprs, silencing
+from ..jaxpr import host_callbacks, jaxprs, side_effects
+from ..jaxpr.bodies import bodies_in, bodies_of, map_bodies
 from ..jaxpr.jaxprs import Equation, Jaxpr
+from ..jaxpr.rewriter import with_constants
 from ..runtime import arrays
 from ..runtime.settings import Context
 from .footprints import jaxpr_footprint
@@ -64,9 +66,7 @@ class Kernels:
         """`counts` are those of its arguments and results. None for one that is not logged."""
         if primitive.name in (*host_callbacks.JAX_KINDS, "accelerate"):
             return None
-        identities = (
-            params if primitive in self._plain else jaxprs.map_bodies(params, id)
-        ).values()
+        identities = (params if primitive in self._plain else map_bodies(params, id)).values()
         key = primitive, counts, self.context(), source and source.traceback, *identities
         try:
             kernel, bodies = self._by_key.get(key, (None, []))
@@ -75,7 +75,7 @@ class Kernels:
         if kernel and all(body() is not None for body in bodies):  # Else the `id` is a new one's.
             return kernel
         if kernel := self.add(primitive, params, counts, source):
-            self._by_key[key] = kernel, [weakref.ref(x) for _, x in jaxprs.bodies_in(params)]
+            self._by_key[key] = kernel, [weakref.ref(x) for _, x in bodies_in(params)]
             self._plain.update(() if self._by_key[key][1] else [primitive])
         return kernel
 
@@ -87,19 +87,19 @@ class Kernels:
         self._room -= _KERNEL_BYTES
         kernel = Kernel(next(self._numbers), primitive, *counts, self.context(), source)
         kernel.donated = [n for n, x in enumerate(params.get("donated_invars", ())) if x]
-        for _, body in jaxprs.bodies_in(params):
+        for _, body in bodies_in(params):
             _note_effects(kernel, body, _repeats(primitive.name, params, 1))
-            jaxprs.with_constants(body, lambda array: self._note_constant(kernel, array))
+            with_constants(body, lambda array: self._note_constant(kernel, array))
         if self._reserve(params):
             kernel.held_params, kernel.is_held = lambda: params, True
         else:
-            bare = jaxprs.map_bodies(params, lambda x: jaxprs.with_constants(x, self._stored))
+            bare = map_bodies(params, lambda x: with_constants(x, self._stored))
             kernel.held_params = _Weakly(params, bare if self._reserve(bare) else None)
         self.all[kernel.number] = kernel
         return kernel
 
     def _reserve(self, params: Params) -> bool:
-        weight = sum(jaxpr_footprint(body) for _, body in jaxprs.bodies_in(params))
+        weight = sum(jaxpr_footprint(body) for _, body in bodies_in(params))
         # Half of what is left always stays, for the operations that are yet to come.
         if fits := weight <= self._room // 2:
             self._room -= weight
@@ -136,7 +136,7 @@ def as_it_ran(jaxpr: Jaxpr, kernel: Kernel) -> Jaxpr:
         is_changed = ref and copy and ref() is array and not copy.matches(array, is_thorough=False)
         return copy.load() if copy and is_changed else array
 
-    return jaxprs.with_constants(jaxpr, former) if kernel.constants else jaxpr
+    return with_constants(jaxpr, former) if kernel.constants else jaxpr
 
 
 class _Body(weakref.ref[Any]):
@@ -147,7 +147,7 @@ class _Weakly:
     """Gives the user's own jaxprs while they live, and then ones with the saved constants."""
 
     def __init__(self, params: Params, bare: Params | None) -> None:
-        self._weak, self._bare = jaxprs.map_bodies(params, _Body), bare
+        self._weak, self._bare = map_bodies(params, _Body), bare
 
     def __call__(self) -> Params | None:
         try:
@@ -155,8 +155,8 @@ class _Weakly:
         except ReferenceError:
             if self._bare is None:
                 return None
-        params = jaxprs.map_bodies(self._bare, lambda x: jaxprs.with_constants(x, _loaded))
-        self._weak = jaxprs.map_bodies(params, _Body)
+        params = map_bodies(self._bare, lambda x: with_constants(x, _loaded))
+        self._weak = map_bodies(params, _Body)
         return params
 
 
@@ -177,11 +177,11 @@ def _note_effects(kernel: Kernel, jaxpr: Jaxpr, repeats: int | None) -> None:
         name = eqn.primitive.name
         if name in host_callbacks.JAX_KINDS:
             _note_callback(kernel, eqn, repeats)
-        elif (bodies := jaxprs.bodies_of(eqn)) and name not in ("pallas_call", "accelerate"):
+        elif (bodies := bodies_of(eqn)) and name not in ("pallas_call", "accelerate"):
             for _, body in bodies:
                 _note_effects(kernel, body, _repeats(name, eqn.params, repeats))
         elif eqn.effects or name in ("accelerate", "compiled_executable"):
-            kernel.obstacle = kernel.obstacle or silencing.obstacle_of(eqn)
+            kernel.obstacle = kernel.obstacle or side_effects.obstacle_of(eqn)
 
 
 def _note_callback(kernel: Kernel, eqn: Equation, repeats: int | None) -> None:

@@ -12,6 +12,7 @@ from ..graph.tensors import tensor_of
 from ..hooks import origins
 from ..hooks.dispatch import Compilation
 from ..jaxpr import jaxprs
+from ..jaxpr.bodies import bodies_of, walk
 from ..model import Finding, Location, Tensor
 from ..pysource.frames import Owner, frames_of, owner_of
 from ..pysource.objects import ARRAYS
@@ -74,7 +75,7 @@ class Bloat(Check):
     def on_compiled(self, request: Compilation) -> None:
         if not request.is_miss:
             return
-        nested = (body for x in jaxprs.walk(request.jaxpr) for _, body in jaxprs.bodies_of(x[-1]))
+        nested = (body for x in walk(request.jaxpr) for _, body in bodies_of(x[-1]))
         bodies = [*{id(x): x for x in map(jaxprs.open_jaxpr, (request.jaxpr, *nested))}.values()]
         loops = [
             x for body in bodies if len(body.eqns) >= MANY_ITERATIONS for x in unrolled_in(body)
@@ -140,7 +141,7 @@ def _constants_of(body: Any) -> Iterator[_Constant]:
 
 def _readers(eqn: Any, index: int) -> tuple[Any, ...]:
     """A loop or a cond only passes on what its body closes over."""
-    for key, body in jaxprs.bodies_of(eqn):
+    for key, body in bodies_of(eqn):
         body = jaxprs.open_jaxpr(body)
         position = index if key == "cond_jaxpr" else index - len(eqn.invars) + len(body.invars)
         if (

@@ -12,7 +12,7 @@ from ..execute.frames import UnavailableError
 from ..execute.layers import changes_in, gradient_at, rms
 from ..execute.runs import NotReplayableError
 from ..execute.trainers import RecordedTrainer, ScanTrainer, Step, Trainer, site_of_value, value_in
-from ..jaxpr import silencing
+from ..hooks.replaying import replaying
 from ..model import Finding, Location, Node, Value
 from ..model.progress import Progress, silent
 from ..recorder.entries import Entry, Function, is_deleted, readable
@@ -350,7 +350,7 @@ def inner_product(a: np.ndarray, b: np.ndarray) -> float:
 
 
 def _copy(array: Any) -> Any:
-    with silencing.replaying():
+    with replaying():
         return array.copy() if hasattr(array, "is_deleted") else array
 
 

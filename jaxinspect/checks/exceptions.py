@@ -19,7 +19,7 @@ from ..graph.arguments import Arguments
 from ..hooks import errors
 from ..hooks.hub import Installer
 from ..hooks.scopes import Scope
-from ..jaxpr.jaxprs import JaxprEqn
+from ..jaxpr.jaxprs import Equation
 from ..model import Finding, Location
 from ..pysource.frames import Owner, frames_of, is_jax, locals_of, outward, owner_of
 from ..pysource.functions import Invocation
@@ -148,7 +148,7 @@ class Failure:
     def line_of_refused(self, *primitives: str) -> Location | None:
         """The user's line of an equation that JAX was transforming, which has long returned."""
         held = (x for frame in self.beneath for x in locals_of(frame).values())
-        eqns = [*dict.fromkeys(x for x in held if type(x) is JaxprEqn)]
+        eqns = [*dict.fromkeys(x for x in held if type(x) is Equation)]
         start = next((i for i, x in enumerate(eqns) if x.primitive.name in primitives), len(eqns))
         tracebacks = (eqn.source_info.traceback for eqn in eqns[start:])
         return self._sites.locate(frame for x in tracebacks for frame in frames_of(x))

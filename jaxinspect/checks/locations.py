@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from types import CodeType
 from typing import Any
 
-from ..execute.frames import LOOPS, Frame
+from ..execute.frames import Frame
 from ..execute.routes import Route, routes_to
 from ..execute.runs import Run
 from ..model import Finding, Location, Node, Trace
+from ..model.primitives import LOOPS
 from ..pysource.frames import Owner, frames_of, installed_module, owner_of, starts_staging
 from ..pysource.sites import Site, Sites
 from ..recorder.entries import Entry

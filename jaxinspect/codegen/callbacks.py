@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..execute.runs import Run
-from ..jaxpr import jaxprs
+from ..jaxpr.bodies import walk
 from ..jaxpr.host_callbacks import host_of
 from ..jaxpr.jaxprs import Equation
 from .standalone import NotPortableError, Standalone
@@ -94,7 +94,7 @@ class _Gatherer(Standalone):
 
 def callback_tables(run: Run) -> dict[int, Table]:
     """By the `id` of each callback's equation. It replays the call, if it has such callbacks."""
-    equations = (path[-1] for path in jaxprs.walk(run.jaxpr))
+    equations = (path[-1] for path in walk(run.jaxpr))
     if not any(x.outvars and host_of(x.primitive.name, x.params) for x in equations):
         return {}
     gatherer = _Gatherer(run)

@@ -14,9 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..execute.runs import NotReplayableError, Run
+from ..hooks.replaying import replaying
 from ..jaxpr import jaxprs
 from ..jaxpr.jaxprs import Equation
-from ..jaxpr.silencing import replaying
 from ..pysource.sites import at_user
 from ..runtime.devices import no_mesh
 from ..runtime.keys import is_key

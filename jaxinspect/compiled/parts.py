@@ -5,11 +5,13 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..execute.frames import LOOPS, Frame, UnavailableError
+from ..execute.frames import Frame, UnavailableError
 from ..execute.runs import NotReplayableError, Run
-from ..jaxpr import jaxprs
+from ..jaxpr import building, jaxprs
+from ..jaxpr.bodies import bodies_of
 from ..jaxpr.jaxprs import Jaxpr, Literal
 from ..model import Body, Node, Value
+from ..model.primitives import LOOPS
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ def part_of(run: Run, numbers: Sequence[int]) -> Part:
         holder = body.nodes[place]
         which = max(n for n, x in enumerate(holder.bodies) if x.nodes and x.nodes[0].id <= first)
         body = holder.bodies[which]
-        jaxpr = jaxprs.open_jaxpr(jaxprs.bodies_of(jaxpr.eqns[place])[which][1])
+        jaxpr = jaxprs.open_jaxpr(bodies_of(jaxpr.eqns[place])[which][1])
         frame = frame and _entered(frame, holder, body)
         if holder.op in LOOPS:
             notes.append(f"This is one step of the loop at {holder.location}.")
@@ -56,7 +58,7 @@ def part_of(run: Run, numbers: Sequence[int]) -> Part:
     needed = {*body.outputs, *(value for node in others for value in node.inputs)}
     results = [var for var, value in made.items() if value in needed] or eqns[-1].outvars
     inputs = [_value_in(frame, value) for value in read.values()]
-    return Part(jaxprs.closed_over(run.name, [*read], eqns, results), nodes, inputs, notes)
+    return Part(building.closed_over(run.name, [*read], eqns, results), nodes, inputs, notes)
 
 
 def _entered(frame: Frame, holder: Node, body: Body) -> Frame | None:

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from .._jax import _profiler, config, profiler
-from ..jaxpr.silencing import replaying
+from ..hooks.replaying import replaying
 from ..runtime.devices import no_mesh
 
 

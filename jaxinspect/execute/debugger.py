@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
 from ..model import Graph, Location, Node
+from ..model.primitives import LOOPS
 from ..model.progress import Progress
 from ..pysource.sites import at_user
 from ..render import units
 from ..render.progress import shown_progress
 from .breakpoints import Breakpoint, Condition, Watch, is_condition, watch_at
-from .frames import LOOPS
 from .mismatches import Mismatch
 from .places import Place, Replay, StepOf, Trail
 from .resuming import Search

@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 
 from ..capture.callback_results import Answers
-from ..jaxpr import jaxprs, silencing
+from ..hooks.replaying import replaying
+from ..jaxpr import jaxprs, side_effects
+from ..jaxpr.bodies import bodies_of
 from ..jaxpr.jaxprs import Equation, Jaxpr, Literal, Var
-from ..jaxpr.restaging import LOOPS as LOOPS
-from ..jaxpr.restaging import PLAIN_CALLS
 from ..model import Body, Node, Value
+from ..model.primitives import BRANCHES, CALLS, LOOPS
 from ..runtime.devices import explicit_mesh_of, on_mesh
 from .loops import Loop
 from .shortcuts import shortcut
@@ -68,7 +69,7 @@ class Frame:
         self._jaxpr, self._memory = jaxprs.open_jaxpr(jaxpr), memory
         self.place: tuple[int, ...] = (*parent.place, node.id, step) if parent and node else ()
         self._given = dict(zip(self._jaxpr.invars, inputs, strict=True))
-        self._given.update(zip(self._jaxpr.constvars, getattr(jaxpr, "consts", ()), strict=False))
+        self._given.update(zip(self._jaxpr.constvars, jaxprs.consts_of(jaxpr), strict=False))
         self._equations = dict(zip(body.nodes, self._jaxpr.eqns, strict=True))
         self._producers = {value: node for node in body.nodes for value in node.outputs}
         if body not in memory.atoms:
@@ -99,7 +100,7 @@ class Frame:
 
     def obstacle(self, node: Node) -> str | None:
         """Why a replay cannot run `node` as a whole, if it cannot."""
-        return silencing.obstacle_of(self.equation(node))
+        return side_effects.obstacle_of(self.equation(node))
 
     def value(self, value: Value) -> Any:
         """It is a JAX or a NumPy array. Only what it depends on is computed."""
@@ -110,7 +111,7 @@ class Frame:
         try:
             if node.op in LOOPS:
                 return self.loop(node).length
-            if node.op == "cond":
+            if node.op in BRANCHES:
                 self.value(node.inputs[0])
                 return 1
         except UnavailableError:
@@ -140,14 +141,12 @@ class Frame:
         return self._memory.x64
 
     def _enter(self, node: Node, step: int, operands: Sequence[Any] | None) -> "Frame":
-        bodies, chosen = jaxprs.bodies_of(self.equation(node)), 0
+        bodies, chosen = bodies_of(self.equation(node)), 0
         if node.op in LOOPS:
-            loop = self.loop(node)
-            chosen = next(index for index, (_, x) in enumerate(bodies) if x is loop.body)
-            inputs = loop.inputs_at(step)
+            chosen, inputs = -1, self.loop(node).inputs_at(step)
         else:
             inputs = list(operands or self._get(node.inputs))
-            if node.op == "cond":
+            if node.op in BRANCHES:
                 chosen = int(np.clip(_available(inputs.pop(0)), 0, len(bodies) - 1))
         return Frame(node.bodies[chosen], bodies[chosen][1], inputs, self._memory, self, node, step)
 
@@ -185,7 +184,7 @@ class Frame:
             uses.update(node.inputs)
             pending += node.inputs
         if needed:
-            with silencing.replaying(self.x64), on_mesh(self._memory.mesh):
+            with replaying(self.x64), on_mesh(self._memory.mesh):
                 self._run(sorted(needed, key=lambda node: node.id), held, uses)
         return [held[value] for value in wanted]
 
@@ -203,7 +202,7 @@ class Frame:
 
     def _apply(self, node: Node, operands: list[Any], wanted: list[Value]) -> dict[Value, Any]:
         try:
-            if is_call(node) or node.op == "cond":
+            if is_call(node) or node.op in BRANCHES:
                 inner = self._enter(node, 0, operands)
                 inside = dict(zip(node.outputs, inner.body.outputs, strict=True))
                 return dict(zip(wanted, inner._get([inside[x] for x in wanted]), strict=True))
@@ -231,12 +230,12 @@ class Frame:
 
 def apply(eqn: Equation, operands: Sequence[Any]) -> list[Any]:
     result = shortcut(eqn, operands)
-    return silencing.apply(eqn, operands) if result is None else [result]
+    return side_effects.apply_without_effects(eqn, operands) if result is None else [result]
 
 
 def is_call(node: Node) -> bool:
     is_plain = len(node.bodies) == 1 and len(node.bodies[0].inputs) == len(node.inputs)
-    return is_plain and node.op in (*PLAIN_CALLS, "accelerate")
+    return is_plain and node.op in CALLS
 
 
 def _available(value: Any) -> Any:

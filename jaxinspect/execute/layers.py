@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..jaxpr import silencing
+from ..hooks.replaying import replaying
 from ..model import Trace
 from ..model.history import Layer
 from ..model.progress import Progress
@@ -110,10 +110,10 @@ def gradient_at(
 
 def changes_in(trainer: Trainer, step: Step, frame: Frame) -> dict[int, np.ndarray]:
     """By position, what a step adds to each parameter. The step's arrays may be gone afterwards."""
-    with silencing.replaying():
+    with replaying():
         before = {x.position: _wide(step.inputs[x.position]) for x in trainer.training.parameters}
     after = trainer.parameters_after(step, frame)
-    with silencing.replaying():
+    with replaying():
         return {n: _wide(array) - before.pop(n) for n, array in after.items()}
 
 

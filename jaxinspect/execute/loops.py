@@ -9,11 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ..hooks.replaying import replaying
 from ..jaxpr import jaxprs
+from ..jaxpr.bodies import LoopLayout
+from ..jaxpr.interpreter import where_running
 from ..jaxpr.jaxprs import Equation, Jaxpr
-from ..jaxpr.restaging import where_running
-from ..jaxpr.rewriting import scan_counts
-from ..jaxpr.silencing import replaying, silenced
+from ..jaxpr.side_effects import strip_effects
 from .shortcuts import is_on_one_cpu
 
 Carry = Sequence[Any]
@@ -28,16 +29,12 @@ class Loop:
     def __init__(self, eqn: Equation, operands: Sequence[Any], x64: bool = False) -> None:
         self._eqn, self._x64 = eqn, x64
         self.is_scan = eqn.primitive.name == "scan"
-        if self.is_scan:
-            self.body, self._tested = eqn.params["jaxpr"], 0
-            fixed, carried = scan_counts(eqn)
-        else:
-            self.body, self._tested = eqn.params["body_jaxpr"], eqn.params["cond_nconsts"]
-            fixed, carried = self._tested + eqn.params["body_nconsts"], len(eqn.outvars)
-        self.carried = range(fixed, fixed + carried)
+        layout = LoopLayout.of(eqn)
+        self.body, self._tested = layout.body, layout.test_consts
+        self.carried = layout.carry
         """Where the carry lies among the operands."""
-        self._fixed, self._sliced = list(operands[:fixed]), list(operands[fixed + carried :])
-        self._first = list(operands[fixed : fixed + carried])
+        test_consts, consts, self._first, self._sliced = layout.split(operands)
+        self._fixed = [*test_consts, *consts]
         self._checkpoints: dict[int, Carry] = {}
 
     @property
@@ -114,8 +111,7 @@ def _strong(value: Any, aval: Any) -> Any:
 
 def _caller(jaxpr: Jaxpr) -> Callable[..., list[Any]]:
     # A copy: the program is cached for as long as the body lives, so it must not hold the body.
-    quiet = silenced(jaxpr)
-    copy = jaxprs.with_equations(quiet, jaxprs.open_jaxpr(quiet).eqns)
+    copy = jaxprs.replace_jaxpr(strip_effects(jaxpr))
     return lambda *arrays: [
         jax.lax.convert_element_type(x, x.dtype) if getattr(x, "weak_type", False) else x
         for x in map(jnp.asarray, jaxprs.evaluate(copy, arrays))
@@ -125,7 +121,7 @@ def _caller(jaxpr: Jaxpr) -> Callable[..., list[Any]]:
 def _scanner(eqn: Equation) -> Callable[..., Any]:
     body = _caller(eqn.params["jaxpr"])
     length, is_reversed = eqn.params["length"], eqn.params["reverse"]
-    stacked = [var.aval for var in eqn.outvars[scan_counts(eqn)[1] :]]
+    stacked = [var.aval for var in eqn.outvars[len(LoopLayout.of(eqn).carry) :]]
 
     def advance(fixed: Any, carry: Any, sliced: Any, start: Any, stop: Any) -> Any:
         def step(index: Any, state: Any) -> Any:

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 
 from ..model import Node
+from ..model.primitives import LOOPS
 from ..model.progress import Progress
-from .frames import LOOPS, Frame, UnavailableError
+from .frames import Frame, UnavailableError
 from .outline import Outline
 from .places import StepOf
 from .summaries import magnitude

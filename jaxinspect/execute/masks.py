@@ -4,10 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from ..jaxpr import silencing
+from ..hooks.replaying import replaying
 from ..model import Body, Node, Value
+from ..model.primitives import LOOPS
 from ..runtime.keys import numbers_of
-from .frames import LOOPS, Frame, apply
+from .frames import Frame, apply
 
 _MOST_OPERATIONS = 80
 _SELECTING = {"select_n", "and", "or"}
@@ -19,7 +20,7 @@ def is_hidden(frame: Frame, node: Node, changed: dict[Value, Any]) -> bool | Non
 
     It raises `UnavailableError`.
     """
-    with silencing.replaying(frame.x64):
+    with replaying(frame.x64):
         return _Change().is_hidden(frame, node, dict(changed))
 
 

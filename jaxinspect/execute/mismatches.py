@@ -12,7 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..jaxpr import jaxprs, silencing
+from ..hooks.replaying import replaying
+from ..jaxpr import jaxprs, side_effects
 from ..model import Node, Value
 from ..model.text import for_stdout, printable
 from ..recorder.entries import is_deleted
@@ -74,13 +75,13 @@ def _run_again(run: Run) -> Sequence[Any]:
     is_jitted = run.trace is not None and run.trace.kind == "jit"
     if not (is_jitted or any(node.op == "jit" for node in run.graph.body.nodes)):
         return ()
-    if any(map(silencing.obstacle_of, jaxprs.open_jaxpr(run.jaxpr).eqns)):
+    if any(map(side_effects.obstacle_of, jaxprs.open_jaxpr(run.jaxpr).eqns)):
         return ()
 
     def evaluate(*inputs: Any) -> list[Any]:
-        return jaxprs.evaluate(silencing.silenced(run.jaxpr), inputs)
+        return jaxprs.evaluate(side_effects.strip_effects(run.jaxpr), inputs)
 
-    with silencing.replaying(run.x64):
+    with replaying(run.x64):
         results: list[Any] = (jax.jit(evaluate) if is_jitted else evaluate)(*run.inputs)
     return results
 
@@ -89,7 +90,7 @@ def worst_element(compiled: Any, stepped: Any) -> tuple[tuple[int, ...], Any, An
     """The index and both values where two arrays differ most, if by more than rounding."""
     if compiled is stepped or not (is_numeric(compiled) and compiled.size):
         return None
-    with silencing.replaying():
+    with replaying():
         a, b = np.asarray(compiled), np.asarray(stepped)
         is_inexact = jnp.issubdtype(a.dtype, jnp.inexact)
         excess = _excess(a, b) if is_inexact else np.where(a != b, np.inf, 0)
@@ -160,10 +161,12 @@ def _is_changed(frame: Frame, last: Node) -> bool:
     def fused(*arrays: Any) -> list[Any]:
         known = literals | dict(zip(arguments, arrays, strict=True))
         for node in nodes:
-            results = silencing.apply(frame.equation(node), [known[x] for x in node.inputs])
+            results = side_effects.apply_without_effects(
+                frame.equation(node), [known[x] for x in node.inputs]
+            )
             known.update(zip(node.outputs, results, strict=True))
         return [known[x] for x in last.outputs]
 
-    with silencing.replaying(frame.x64):
+    with replaying(frame.x64):
         compiled = jax.jit(fused)(*arguments.values())
     return any(map(worst_element, compiled, stepped))

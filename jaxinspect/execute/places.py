@@ -6,7 +6,8 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from ..model import Node, Value
-from .frames import LOOPS, Frame, UnavailableError, is_call
+from ..model.primitives import LOOPS
+from .frames import Frame, UnavailableError, is_call
 from .mismatches import Mismatch, first_changed, real_results, worst_element
 from .outline import Outline
 from .runs import Run

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..jaxpr.silencing import replaying
+from ..hooks.replaying import replaying
 from ..model import Node
 from ..model.progress import Progress, silent
 from .breakpoints import Watch

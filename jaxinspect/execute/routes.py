@@ -4,9 +4,11 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from ..jaxpr import jaxprs
+from ..jaxpr.bodies import bodies_of
+from ..jaxpr.interpreter import REBUILDABLE
 from ..jaxpr.jaxprs import Equation, Jaxpr
-from ..jaxpr.restaging import HOLDERS, LOOPS
 from ..model import Node
+from ..model.primitives import LOOPS
 from .frames import Frame
 
 
@@ -29,8 +31,8 @@ def routes_to(
     for position, eqn in enumerate(jaxprs.open_jaxpr(jaxpr).eqns):
         if is_wanted(eqn):
             yield (Turn(eqn, position),)
-        elif eqn.primitive.name in HOLDERS:
-            for index, (name, body) in enumerate(jaxprs.bodies_of(eqn)):
+        elif eqn.primitive.name in REBUILDABLE:
+            for index, (name, body) in enumerate(bodies_of(eqn)):
                 if id(body) not in known:
                     known[id(body)] = [*routes_to(body, is_wanted, known)] * (name != "cond_jaxpr")
                 yield from ((Turn(eqn, position, index), *rest) for rest in known[id(body)])

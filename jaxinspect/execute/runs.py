@@ -13,7 +13,7 @@ import jax
 from ..capture.callback_results import Answers
 from ..graph.build import build_graph
 from ..hooks.tape import Tape
-from ..jaxpr import jaxprs
+from ..jaxpr import building, jaxprs
 from ..jaxpr.jaxprs import Equations, Jaxpr, Literal, Var
 from ..model import Graph, Location, Log, Trace, Value
 from ..model.progress import Progress, silent
@@ -322,5 +322,5 @@ def _eager_run(entry: Entry) -> Run:
         seen.update({x: array for x, array in made if type(x) is not Literal and x not in inputs})
     outputs = {tape.atom(array): array for array in entry.results() if isinstance(array, jax.Array)}
     outputs = {var: x for var, x in outputs.items() if type(var) is not Literal and var in seen}
-    jaxpr = jaxprs.closed_over("eager", list(inputs), tape.eqns, list(outputs))
+    jaxpr = building.closed_over("eager", list(inputs), tape.eqns, list(outputs))
     return Run("", jaxpr, [*inputs.values()], [*outputs.values()], seen=seen, names=names)

@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 
 from ..model import Location, Node, Value
 from ..model.graph import Phase
+from ..model.primitives import LOOPS
 from ..model.text import for_stdout, printable
 from ..render import units
-from .frames import LOOPS, UnavailableError
+from .frames import UnavailableError
 from .places import Place, Replay
 from .summaries import summarise
 

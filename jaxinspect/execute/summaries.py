@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..jaxpr.silencing import replaying
+from ..hooks.replaying import replaying
 from ..model import Tensor
 from ..model.text import for_stdout
 from ..render import units

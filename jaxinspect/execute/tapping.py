@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from ..jaxpr import jaxprs, silencing
-from ..jaxpr.jaxprs import Equation, Jaxpr, Literal
-from ..jaxpr.restaging import LOOPS, Bindings, Noted, Notes, through
+from ..jaxpr import jaxprs, side_effects
+from ..jaxpr.dataflow import backward_slice
+from ..jaxpr.interpreter import WithAux, interpret, rebuild_control_flow, zeros_like_results
+from ..jaxpr.jaxprs import Equation, Jaxpr
+from ..model.primitives import LOOPS
 from .routes import Route
 
 
@@ -22,7 +24,7 @@ class Tap(NamedTuple):
 
 
 Numbered = Sequence[tuple[int, Tap]]
-"""A tap's note, under its number, is its array and whether it ran."""
+"""A tap's auxiliary output, under its number, is its array and whether it ran."""
 
 
 class Tapping:
@@ -34,57 +36,45 @@ class Tapping:
 
     def body(
         self, closed: Jaxpr, inputs: Sequence[Any], taps: Numbered, has_results: bool = True
-    ) -> Noted:
-        known = Bindings(closed, inputs)
+    ) -> WithAux:
+        """Evaluate only what the taps need, and with `has_results`, what the outputs need."""
+        jaxpr = jaxprs.open_jaxpr(closed)
         by_position = defaultdict(list)
+        wanted = [*jaxpr.outvars] if has_results else []
         for number, tap in taps:
-            by_position[tap.route[0].position].append((number, tap))
-        outvars = known.jaxpr.outvars if has_results else []
-        notes: Notes = {}
-        for eqn, here, is_needed in _plan(known.jaxpr.eqns, by_position, outvars):
+            first = tap.route[0]
+            by_position[first.position].append((number, tap))
+            invars = jaxpr.eqns[first.position].invars
+            wanted += invars if len(tap.route) > 1 else [invars[x] for x in tap.operands]
+        needed = set(backward_slice(jaxpr.eqns, wanted).positions)
+
+        def rule(position: int, eqn: Equation, operands: list[Any]) -> WithAux:
+            here = by_position.get(position, [])
             if here and len(here[0][1].route) > 1:
-                results, inner = self._holder(eqn, known.read(eqn.invars), here, is_needed)
-                known.write(eqn, results)
-                notes |= inner
-                continue
-            for number, tap in here:
-                operands = known.read([eqn.invars[x] for x in tap.operands])
-                notes[number] = tap.read(jnp, *operands), jnp.array(True)
-            if is_needed:
-                known.write(eqn, self._apply(eqn, known.read(eqn.invars)))
-        return known.read(outvars), notes
+                return self._enter(eqn, operands, here, position in needed)
+            aux = {
+                number: (tap.read(jnp, *[operands[x] for x in tap.operands]), jnp.array(True))
+                for number, tap in here
+            }
+            return self._apply(eqn, operands) if position in needed else [], aux
+
+        results, aux = interpret(closed, inputs, rule, only=needed.union(by_position))
+        return results if has_results else [], aux
 
     def _apply(self, eqn: Equation, operands: list[Any]) -> list[Any]:
-        if not silencing.obstacle_of(eqn):
-            return silencing.apply(eqn, operands)
-        blanks = [jnp.zeros(x.aval.shape, x.aval.dtype) for x in eqn.outvars]
-        return [jax.lax.select(self._unknown, x, x) for x in blanks]
+        if not side_effects.obstacle_of(eqn):
+            return side_effects.apply_without_effects(eqn, operands)
+        return [jax.lax.select(self._unknown, x, x) for x in zeros_like_results(eqn)]
 
-    def _holder(
+    def _enter(
         self, eqn: Equation, operands: list[Any], taps: Numbered, has_results: bool
-    ) -> Noted:
-        bodies = jaxprs.bodies_of(eqn)
+    ) -> WithAux:
         has_results |= eqn.primitive.name in LOOPS
 
-        def enter(index: int, *inputs: Any) -> Noted:
+        def evaluate_body(index: int, body: Jaxpr, inputs: Sequence[Any]) -> WithAux:
             inside = [
                 (n, x._replace(route=x.route[1:])) for n, x in taps if x.route[0].body == index
             ]
-            return self.body(bodies[index][1], inputs, inside, has_results)
+            return self.body(body, inputs, inside, has_results)
 
-        return through(eqn, enter, operands, self._rows.get(id(eqn)))
-
-
-def _plan(eqns: Sequence[Equation], taps: dict[int, Any], outvars: Sequence[Any]) -> list[Any]:
-    """The equations that matter, each with its taps and whether its results are needed."""
-    needed = {x for x in outvars if type(x) is not Literal}
-    plan = []
-    for position in reversed(range(len(eqns))):
-        eqn, here = eqns[position], taps.get(position, ())
-        is_needed = not needed.isdisjoint(eqn.outvars)
-        if is_needed or here:
-            is_whole = is_needed or len(here[0][1].route) > 1
-            atoms = eqn.invars if is_whole else [eqn.invars[x] for x in here[0][1].operands]
-            needed.update(x for x in atoms if type(x) is not Literal)
-            plan.append((eqn, here, is_needed))
-    return plan[::-1]
+        return rebuild_control_flow(eqn, evaluate_body, operands, self._rows.get(id(eqn)))

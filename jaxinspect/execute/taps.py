@@ -12,9 +12,11 @@ import jax
 import numpy as np
 
 from ..hooks import tags
-from ..jaxpr import jaxprs, pruning, silencing
+from ..hooks.replaying import replaying
+from ..jaxpr import building, jaxprs
+from ..jaxpr.bodies import bodies_of
 from ..jaxpr.jaxprs import Equation
-from ..jaxpr.restaging import LOOPS
+from ..model.primitives import LOOPS
 from ..recorder.entries import Operation, is_deleted, nbytes, strong
 from .routes import Route, routes_to
 from .tapping import Tap, Tapping
@@ -58,14 +60,14 @@ class Taps:
             inputs, outputs = (
                 [*map(jaxprs.aval_of, x)] for x in (operation.args, operation.results)
             )
-        eqn = pruning.equation_of(
+        eqn = building.equation_of(
             operation.primitive, inputs, operation.params, outputs, operation.source
         )
-        whole = jaxprs.closed_over("operation", eqn.invars, [eqn], [])
+        whole = building.closed_over("operation", eqn.invars, [eqn], [])
         return [x for x in routes_to(whole, self._is_wanted, self._inner) if _is_readable(x)]
 
     def _holds_any(self, operation: Operation) -> bool:
-        bodies = [body for _, body in jaxprs.bodies_of(operation)] if self.may_compile else []
+        bodies = [body for _, body in bodies_of(operation)] if self.may_compile else []
         for body in bodies:
             if id(body) not in self._has_any:
                 self._has_any[id(body)] = any(routes_to(body, self._is_wanted, self._inner))
@@ -84,12 +86,12 @@ class Taps:
             return [Reading(tap, np.asarray(tap.read(np, *operands)), np.True_)]
         eqn = taps[0].route[0].eqn
         places = tuple(tuple(turn[1:] for turn in tap.route) for tap in taps)
-        bodies = tuple(id(body) for _, body in jaxprs.bodies_of(eqn))
+        bodies = tuple(id(body) for _, body in bodies_of(eqn))
         key = bodies, places, eqn.params.get("length"), eqn.params.get("reverse"), x64
         if key not in self._programs and len(self._programs) >= _MOST_PROGRAMS:
             self.unread = self.unread or f"they are in programs after the first {_MOST_PROGRAMS}"
             return []
-        with silencing.replaying(x64):
+        with replaying(x64):
             if key not in self._programs:
                 self._programs[key] = _Program(eqn, taps)
             found = self._programs[key].run(args)
@@ -150,7 +152,7 @@ class _Program:
             }
 
     def _build(self, rows: dict[int, int], missing: Sequence[bool]) -> _Reader:
-        whole = jaxprs.closed_over("operation", self._eqn.invars, [self._eqn], [])
+        whole = building.closed_over("operation", self._eqn.invars, [self._eqn], [])
 
         def read_all(unknown: Any, *inputs: Any) -> Any:
             return Tapping(unknown, rows).body(whole, inputs, self._taps)[1]
@@ -160,7 +162,7 @@ class _Program:
         )
 
         def cut(numbers: Sequence[int]) -> tuple[Any, list[Any], list[bool]]:
-            return pruning.pruned(closed, [n in numbers for n, _ in self._taps for _ in range(2)])
+            return building.pruned(closed, [n in numbers for n, _ in self._taps for _ in range(2)])
 
         def lacks(used: Sequence[bool]) -> bool:
             return any(x and y for x, y in zip(used[1:], missing, strict=True))

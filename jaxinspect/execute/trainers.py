@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from ..jaxpr import jaxprs
+from ..jaxpr.bodies import bodies_of
 from ..model import Location, Node, Trace, Value
 from ..model.progress import Progress
 from ..recorder.entries import Function
@@ -151,7 +151,7 @@ class ScanTrainer:
         return {n: frame.value(outputs[updates[n]]) for n in positions if n in updates}
 
     def frame(self, step: Step) -> Frame:
-        body = jaxprs.bodies_of(self._outer.equation(self._node))[0][1]
+        body = bodies_of(self._outer.equation(self._node))[0][1]
         return Frame.of(self.training.body, body, step.inputs, {}, self._run.x64)
 
     def updates(self) -> Mapping[int, int]:

@@ -5,10 +5,10 @@ from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from ..jaxpr.dataflow import mark_dependents
 from ..model import Body, Graph, Node, Value
 from ..model.cotangents import Cotangents
 from ..model.paths import is_within
-from ..transforms.dependence import spread_from_within
 
 _RESCALING = ("mul", "div", "convert_element_type")
 
@@ -166,8 +166,8 @@ class Training:
         backward = {
             x for node in self.graph.nodes if node.phase == "backward" for x in node.outputs
         }
-        spread_from_within(self.graph, marked)
-        spread_from_within(self.graph, backward)
+        mark_dependents(self.graph.body, marked, nested_sources=True)
+        mark_dependents(self.graph.body, backward, nested_sources=True)
         found = [
             (value not in exact, position)
             for position, value in enumerate(self.body.outputs)

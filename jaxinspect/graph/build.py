@@ -11,10 +11,12 @@ import numpy as np
 
 from ..hooks.tags import Tag
 from ..jaxpr import jaxprs
+from ..jaxpr.bodies import bodies_of, links_of
 from ..jaxpr.digests import digest_of, digests_of
-from ..jaxpr.jaxprs import Equation, Equations, Literal, Var
+from ..jaxpr.jaxprs import Equation, Equations, Jaxpr, Literal, Var
 from ..model import Body, Call, Graph, Location, Node, Tensor, Value
 from ..model.graph import Phase
+from ..model.primitives import Link
 from ..pysource.frames import Owner, owner_of
 from ..pysource.sites import library_lines
 from ..pysource.stacks import Stack, Stacks
@@ -187,18 +189,17 @@ class _Builder:
             node.role = "recomputed"
         if bodies:
             inner = _Context(phase, location, stack, node, path, is_differentiated, bool(node.role))
+            pairs = enumerate(zip(bodies, links_of(eqn), strict=True))
             node.bodies = tuple(
-                self._inner_body(node, eqn, index, *body, inner)
-                for index, body in enumerate(bodies)
+                self._inner_body(node, body_name(node, key, index), link, inner)
+                for index, ((key, _), link) in pairs
             )
         return node
 
-    def _inner_body(
-        self, node: Node, eqn: Equation, index: int, key: str, jaxpr: Any, context: _Context
-    ) -> Body:
-        body = self.body(body_name(node, key, index), _named(node, eqn, key, jaxpr), context)
-        start, length = jaxprs.carry_of(eqn, key)
-        body.carries = tuple(zip(body.outputs, body.inputs[start : start + length], strict=False))
+    def _inner_body(self, node: Node, name: str, link: Link[Jaxpr], context: _Context) -> Body:
+        body = self.body(name, _named(node, link), context)
+        carried = body.inputs[link.carry.start : link.carry.stop]
+        body.carries = tuple(zip(body.outputs, carried, strict=False))
         return body
 
     def _operation(self, eqn: Equation) -> _Operation:
@@ -212,7 +213,7 @@ class _Builder:
 
 
 def _operation_of(eqn: Equation) -> _Operation:
-    bodies = jaxprs.bodies_of(eqn)
+    bodies = bodies_of(eqn)
     params = describe_params(eqn.primitive.name, eqn.params, bool(bodies))
     return _Operation(params, title_of(eqn, bodies), bodies)
 
@@ -252,13 +253,9 @@ def _nearer_to_user(own: Location | None, inherited: Location | None) -> Locatio
     return inherited if owner_of(inherited.file) is Owner.USER else own
 
 
-def _named(node: Node, eqn: Equation, key: str, jaxpr: Any) -> Equations:
+def _named(node: Node, link: Link[Jaxpr]) -> Equations:
     """A body's equations. An input that is passed straight down keeps its pytree path."""
-    equations = jaxprs.equations_of(jaxpr)
-    operands = node.inputs
-    if node.op == "while" and key == "cond_jaxpr":
-        tested = eqn.params["cond_nconsts"]
-        operands = operands[:tested] + operands[tested + eqn.params["body_nconsts"] :]
-    passed = zip(reversed(equations.invars), reversed(operands), strict=False)
-    equations.names = {**equations.names, **{var: x.name for var, x in passed if x.name}}
+    equations = jaxprs.equations_of(link.body)
+    passed = zip(equations.invars, link.inputs([x.name for x in node.inputs], ""), strict=True)
+    equations.names = {**equations.names, **{var: name for var, name in passed if name}}
     return equations

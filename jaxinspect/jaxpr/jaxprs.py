@@ -1,22 +1,22 @@
-"""Reading jaxprs, whose shape changed in JAX 0.12."""
+"""The types of a jaxpr, and simple questions about one."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 
-from .._jax import core, source_info_util
-
-Jaxpr = Any
-Equation = Any
-Var = Any
-
-Literal: Any = core.Literal
-# On JAX 0.12, importing `jax.extend` for this would make every warm function compile again.
-JaxprEqn: Any = core.JaxprEqn
-ClosedJaxpr: Any = getattr(core, "ClosedJaxpr", core.Jaxpr)
-JAXPR_TYPES = (core.Jaxpr, ClosedJaxpr)
+from .._jax import core, sharding_impls, source_info_util
+from .._jax.jaxprs import JAXPR_TYPES as JAXPR_TYPES
+from .._jax.jaxprs import Atom as Atom
+from .._jax.jaxprs import ClosedJaxpr as ClosedJaxpr
+from .._jax.jaxprs import Equation as Equation
+from .._jax.jaxprs import Jaxpr as Jaxpr
+from .._jax.jaxprs import Literal as Literal
+from .._jax.jaxprs import Var as Var
+from .._jax.jaxprs import consts_of as consts_of
+from .._jax.jaxprs import open_jaxpr as open_jaxpr
+from .._jax.jaxprs import replace_jaxpr as replace_jaxpr
 
 
 @dataclass
@@ -40,13 +40,9 @@ class Equations:
     """The paths of the constants that are parameters of a model which the function closes over."""
 
 
-def open_jaxpr(jaxpr: Jaxpr) -> Jaxpr:
-    return getattr(jaxpr, "jaxpr", jaxpr)
-
-
 def equations_of(jaxpr: Jaxpr, names: Sequence[str] | None = None) -> Equations:
     """`names` are those of the last inputs; JAX's own are the default."""
-    jaxpr, consts = open_jaxpr(jaxpr), getattr(jaxpr, "consts", ())
+    jaxpr, consts = open_jaxpr(jaxpr), consts_of(jaxpr)
     info = jaxpr.debug_info
     if names is None:
         names = info.arg_names or ()
@@ -62,134 +58,8 @@ def equations_of(jaxpr: Jaxpr, names: Sequence[str] | None = None) -> Equations:
     )
 
 
-def bodies_of(eqn: Equation) -> list[tuple[str, Jaxpr]]:
-    """The jaxprs in an equation's parameters, each with the parameter's name."""
-    return bodies_in(eqn.params)
-
-
-def bodies_in(params: Mapping[str, Any]) -> list[tuple[str, Jaxpr]]:
-    found = []
-    for name, value in params.items():
-        if isinstance(value, JAXPR_TYPES):
-            found.append((name, value))
-        elif isinstance(value, tuple) and value and any(isinstance(x, JAXPR_TYPES) for x in value):
-            found += [(name, item) for item in value if isinstance(item, JAXPR_TYPES)]
-    return found
-
-
-def map_bodies(params: Mapping[str, Any], change: Callable[[Jaxpr], Any]) -> dict[str, Any]:
-    """The parameters with each jaxpr of `bodies_of` changed. Any other stays the same object."""
-
-    def changed(value: Any) -> Any:
-        if isinstance(value, JAXPR_TYPES):
-            return change(value)
-        if not isinstance(value, tuple) or not any(isinstance(x, JAXPR_TYPES) for x in value):
-            return value
-        items = [change(x) if isinstance(x, JAXPR_TYPES) else x for x in value]
-        if all(new is old for new, old in zip(items, value, strict=True)):
-            return value
-        return getattr(value, "_make", tuple)(items)
-
-    return {name: changed(value) for name, value in params.items()}
-
-
-def with_constants(jaxpr: Jaxpr, change: Callable[[Any], Any]) -> Jaxpr:
-    """The jaxpr with each captured array changed, in nested jaxprs too. Itself if none is."""
-    copies: dict[int, Jaxpr] = {}
-
-    def rewrite(body: Jaxpr) -> Jaxpr:
-        if id(body) not in copies:
-            copy, eqns = body, open_jaxpr(body).eqns
-            params = [map_bodies(eqn.params, rewrite) for eqn in eqns]
-            pairs = [*zip(eqns, params, strict=True)]
-            if any(new[key] is not old for eqn, new in pairs for key, old in eqn.params.items()):
-                copy = with_equations(body, [eqn.replace(params=new) for eqn, new in pairs])
-            consts = getattr(body, "consts", ())
-            changed = [*map(change, consts)]
-            if any(new is not old for new, old in zip(changed, consts, strict=True)):
-                copy = copy.replace(consts=changed)
-            copies[id(body)] = copy
-        return copies[id(body)]
-
-    return rewrite(jaxpr)
-
-
-def walk(jaxpr: Jaxpr, seen: set[int] | None = None) -> Iterator[tuple[Equation, ...]]:
-    """Each equation, behind those that enclose it. A shared jaxpr is visited once."""
-    seen = set() if seen is None else seen
-    if id(jaxpr) in seen:
-        return
-    seen.add(id(jaxpr))
-    for eqn in open_jaxpr(jaxpr).eqns:
-        yield (eqn,)
-        for _, body in bodies_of(eqn):
-            for path in walk(body, seen):
-                yield (eqn, *path)
-
-
 def evaluate(closed: Jaxpr, arrays: Sequence[Any]) -> list[Any]:
     return list(core.eval_jaxpr(open_jaxpr(closed), closed.consts, *arrays))
-
-
-def carry_of(eqn: Equation, key: str) -> tuple[int, int]:
-    """Where a loop's carry starts among the inputs of the body `key`, and its length."""
-    params = eqn.params
-    if eqn.primitive.name == "while" and key == "body_jaxpr":
-        return params["body_nconsts"], len(eqn.outvars)
-    return scan_layout(params) if eqn.primitive.name == "scan" else (0, 0)
-
-
-def scan_layout(params: Mapping[str, Any]) -> tuple[int, int]:
-    """How many of a scan's operands are constants, and how many after them are carried."""
-    if "ft_in" in params:
-        consts, carry, _ = params["ft_in"].unpack()
-        return len(consts), len(carry)
-    return params["num_consts"], params["num_carry"]
-
-
-def with_equations(jaxpr: Jaxpr, eqns: Sequence[Equation]) -> Jaxpr:
-    inner = open_jaxpr(jaxpr)
-    copy = inner.replace(eqns=eqns)
-    return copy if inner is jaxpr else jaxpr.replace(jaxpr=copy)
-
-
-def closed_over(
-    name: str, invars: Sequence[Var], eqns: Sequence[Equation], outvars: Sequence[Var]
-) -> Jaxpr:
-    """A closed jaxpr with no constants."""
-    info = core.DebugInfo("jaxinspect", name, ("",) * len(invars), ("",) * len(outvars))
-    effects = frozenset(x for eqn in eqns for _, body in bodies_of(eqn) for x in body.effects)
-    effects = effects.union(*(eqn.effects for eqn in eqns))
-    return ClosedJaxpr(core.Jaxpr([], invars, outvars, eqns, effects, info), [])
-
-
-def of_equation(
-    primitive: Any,
-    types: Sequence[Any],
-    params: dict[str, Any],
-    results: Sequence[Any],
-    source: Any,
-    like: Jaxpr,
-) -> Jaxpr:
-    """A closed jaxpr of one equation, which passes for the function that `like` was traced from."""
-    ins, outs = [*map(core.Var, types)], [core.Var(core.shaped_abstractify(x)) for x in results]
-    effects = {x for _, body in bodies_in(params) for x in body.effects}
-    closed = closed_over(
-        "", ins, [core.new_jaxpr_eqn(ins, outs, primitive, params, effects, source)], outs
-    )
-    inner = open_jaxpr(like).debug_info
-    names = [*(inner.arg_names or ())][-len(ins) :]
-    paths = inner.result_paths if isinstance(inner.result_paths, tuple) else ()
-    info = inner._replace(
-        arg_names=("",) * (len(ins) - len(names)) + tuple(names),
-        result_paths=paths if len(paths) == len(outs) else ("",) * len(outs),
-    )
-    return with_debug_info(closed, info)
-
-
-def with_debug_info(closed: Jaxpr, info: Any) -> Jaxpr:
-    copy = open_jaxpr(closed).replace(debug_info=info)
-    return copy if open_jaxpr(closed) is closed else closed.replace(jaxpr=copy)
 
 
 def variables_of(values: Sequence[Any]) -> frozenset[Var]:
@@ -236,3 +106,26 @@ def is_checking_leaks() -> bool:
 
 def is_x64() -> bool:
     return bool(core.config.enable_x64.value)
+
+
+def constants_of(jaxpr: Jaxpr) -> dict[Var, Any]:
+    return dict(zip(open_jaxpr(jaxpr).constvars, consts_of(jaxpr), strict=False))
+
+
+def places_arrays(eqn: Equation) -> bool:
+    """Whether a jit has shardings of its own, which its body alone would not apply."""
+    shardings = (*eqn.params.get("in_shardings", ()), *eqn.params.get("out_shardings", ()))
+    return not all(isinstance(x, sharding_impls.UnspecifiedValue) for x in shardings)
+
+
+def with_equations(jaxpr: Jaxpr, eqns: Sequence[Equation]) -> Jaxpr:
+    return replace_jaxpr(jaxpr, eqns=eqns)
+
+
+def __getattr__(name: str) -> Any:
+    """The former names, until their last users have moved."""
+    if name not in ("walk", "bodies_of", "closed_over", "with_debug_info"):
+        raise AttributeError(name)
+    from . import bodies, building
+
+    return getattr(bodies, name, None) or getattr(building, name)

@@ -10,6 +10,7 @@ from ..hooks import dispatch, fastpath, origins
 from ..hooks.dispatch import Compilation
 from ..hooks.origins import Origin
 from ..jaxpr import jaxprs
+from ..jaxpr.bodies import bodies_of
 from ..model import CacheEntry, Key, Trace
 from ..pysource.frames import Owner, owner_of
 from .callbacks import Callbacks
@@ -209,7 +210,7 @@ class Caches:
     def _derived_from(self, jaxpr: Any) -> Traced | None:
         """The user's trace behind a jaxpr of JAX's making: a gradient, or a loop outside jit."""
         eqns = jaxprs.open_jaxpr(jaxpr).eqns
-        bodies = [body for _, body in jaxprs.bodies_of(eqns[0])] if len(eqns) == 1 else []
+        bodies = [body for _, body in bodies_of(eqns[0])] if len(eqns) == 1 else []
         found = (
             self._traces.by_origin.get(jaxprs.origin_of(x)) for x in (jaxpr, *reversed(bodies))
         )

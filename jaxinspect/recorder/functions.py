@@ -10,7 +10,7 @@ from ..capture.kernels import Kernel, Kernels
 from ..capture.scalars import Scalars
 from ..hooks import executables, tape
 from ..hooks.origins import Origin
-from ..jaxpr import jaxprs
+from ..jaxpr import building, jaxprs
 from ..model import Trace
 from .caches import Caches
 from .entries import Function, Series
@@ -109,7 +109,7 @@ class Functions:
         if known := self._known.get((kernel, types)):
             return known
         body = params.get("body_jaxpr") or params["jaxpr"]
-        jaxpr = jaxprs.of_equation(kernel.primitive, types, params, results, kernel.source, body)
+        jaxpr = building.of_equation(kernel.primitive, types, params, results, kernel.source, body)
         trace = self._traces.add_loop(kernel.primitive.name, body, jaxpr, self._loops)
         if trace is None:
             return None

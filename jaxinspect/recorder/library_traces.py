@@ -10,6 +10,7 @@ from typing import NamedTuple
 from ..graph.call_names import function_name, module_of
 from ..hooks.scopes import Scope
 from ..jaxpr import jaxprs
+from ..jaxpr.bodies import walk
 from ..jaxpr.jaxprs import Equation, Equations, Jaxpr
 from ..model import Trace
 from ..pysource.frames import Owner, frames_of, outward, owner_of, starts_staging
@@ -65,7 +66,7 @@ def _guest_of(jaxpr: Jaxpr, kind: str) -> str | None:
     name, file = jaxprs.function_of(jaxpr)
     if owner_of(file or __file__) is not Owner.LIBRARY:
         return None
-    equations = [path[-1] for path in jaxprs.walk(jaxpr)]
+    equations = [path[-1] for path in walk(jaxpr)]
     if (guest := _users_function_in(equations)) or kind != "scan":
         return guest
     return next(filter(None, map(module_of, _codes_in(equations))), name)

@@ -13,6 +13,7 @@ from ..hooks import calls, executables, scopes, tape
 from ..hooks.origins import Origin
 from ..hooks.scopes import Scope
 from ..jaxpr import jaxprs
+from ..jaxpr.bodies import bodies_in
 from ..model import Trace
 from ..pysource.sites import Sites
 from ..runtime import arrays
@@ -112,7 +113,7 @@ class Operations:
                 entry.counted.add(id(array))
                 weight += footprint(array)
         if not (kernel and kernel.is_held):
-            weight += sum(jaxpr_footprint(body) for _, body in jaxprs.bodies_in(params))
+            weight += sum(jaxpr_footprint(body) for _, body in bodies_in(params))
         entry.weight += weight
         if entry.weight > self._window.budget:
             weight -= entry.weight

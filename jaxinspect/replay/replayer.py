@@ -16,7 +16,9 @@ from ..capture.kernels import Kernel
 from ..capture.pages import Page, Saved
 from ..capture.snapshots import Snapshot, snapshot_of
 from ..hooks import executables
-from ..jaxpr import host_callbacks, jaxprs, silencing
+from ..hooks.replaying import replaying
+from ..jaxpr import host_callbacks, interpreter, side_effects
+from ..jaxpr.bodies import map_bodies
 from ..jaxpr.jaxprs import Equation
 from ..model.progress import Progress
 from ..runtime import arrays
@@ -68,7 +70,7 @@ class Replayer:
                         self._leave_bookmark(held)
                     self._step(operations[done], plan, held, uses)
                     done += 1
-                with silencing.replaying():
+                with replaying():
                     found = self._take(group, plan, held, uses)
             yield found
             del found
@@ -96,7 +98,7 @@ class Replayer:
             self._in_context.close()
             self._in_context.callback(setattr, self, "_context", None)
             self._in_context.enter_context(kernel.context.restored())
-            self._in_context.enter_context(silencing.replaying())
+            self._in_context.enter_context(replaying())
             self._context = kernel.context
         results = self._run(operation, self._take(operation.arguments, plan, held, uses))
         self._check(operation, results)
@@ -124,12 +126,12 @@ class Replayer:
         if kernel.primitive is executables.TRANSFER:
             return partial(_transfer, params["sharding"])
         if kernel.has_callbacks:
-            params = jaxprs.map_bodies(
-                params, partial(silencing.with_recorded_callbacks, stand_in=self._stand_in)
+            params = map_bodies(
+                params, partial(side_effects.with_recorded_callbacks, stand_in=self._stand_in)
             )
-        return partial(silencing.bind, kernel.primitive, params=params)
+        return partial(interpreter.bind, kernel.primitive, params=params)
 
-    def _stand_in(self, eqn: Equation) -> silencing.RecordedCallback:
+    def _stand_in(self, eqn: Equation) -> side_effects.RecordedCallback:
         token = id(host_callbacks.token_of(eqn.primitive.name, eqn.params))
         types = eqn.params["result_avals"]
 
@@ -138,7 +140,7 @@ class Replayer:
             self._is_unanswered |= results is None
             return results or [np.zeros(x.shape, x.dtype) for x in types]
 
-        return silencing.RecordedCallback(answer)
+        return side_effects.RecordedCallback(answer)
 
     def _leave_bookmark(self, held: dict[int, Any]) -> None:
         self._log.bookmark = {}

@@ -8,9 +8,11 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..jaxpr import jaxprs, rewriting
+from ..jaxpr import building, jaxprs
+from ..jaxpr.bodies import bodies_of, params_with_bodies
 from ..jaxpr.jaxprs import Equation, Jaxpr, Literal, Var
 from ..model import Body, Call, Graph, Location, Node
+from ..model.primitives import CONTROL_FLOW, CUSTOM_CALLS, MAPS, PLAIN_CALLS, REMATS
 from ..model.text import printable
 from ..pysource.frames import Owner
 from ..pysource.stacks import Stacks
@@ -18,8 +20,8 @@ from .custom_rules import WithoutRules, differentiable_operands
 from .selection import Selection, calls_around, names_of, select, spellings_of
 from .staging import Staged
 
-_COMPOSITES = (*rewriting.CALLS, *rewriting.CUSTOM_CALLS)
-_HOLDERS = (*_COMPOSITES, "scan", "while", "cond", "remat2", "shard_map")
+_COMPOSITES = PLAIN_CALLS | CUSTOM_CALLS
+_HOLDERS = _COMPOSITES | CONTROL_FLOW | REMATS | MAPS
 _LONG = 5
 
 
@@ -84,7 +86,7 @@ class _Output:
     def capture(self, var: Var, value: Any) -> Var:
         if not self.is_top:
             return Literal(value, var.aval)  # The body of a loop or a remat can have no constants.
-        copy = rewriting.fresh(var)
+        copy = building.fresh(var)
         self.constants[copy] = value
         return copy
 
@@ -99,12 +101,12 @@ class _Opener:
 
     def rewrite(self, jaxpr: Jaxpr, body: Body, is_chosen: bool, is_top: bool = False) -> Jaxpr:
         before = len(self.opened)
-        output = _Output(is_top, rewriting.constants_of(jaxpr))
+        output = _Output(is_top, jaxprs.constants_of(jaxpr))
         renamed = {var: var for var in (*output.constants, *jaxprs.open_jaxpr(jaxpr).invars)}
         results = self._copy(jaxpr, body, renamed, output, is_chosen, None)
         if all(call.kind == "inline" for call in self.opened[before:]):
             return jaxpr
-        return rewriting.rebuild(jaxpr, output.eqns, results, output.constants)
+        return building.rebuild(jaxpr, output.eqns, results, output.constants)
 
     def _copy(
         self,
@@ -129,30 +131,25 @@ class _Opener:
             is_wanted = is_chosen or bool(names & (selection.only or set()))
             touched += [] if is_protected else [node]
             if is_wanted and not is_protected and self._opens(eqn, node):
-                ((_, callee),) = jaxprs.bodies_of(eqn)
-                bound = {v: output.capture(v, x) for v, x in rewriting.constants_of(callee).items()}
+                ((_, callee),) = bodies_of(eqn)
+                bound = {v: output.capture(v, x) for v, x in jaxprs.constants_of(callee).items()}
                 bound |= zip(jaxprs.open_jaxpr(callee).invars, map(read, eqn.invars), strict=True)
                 results = self._copy(callee, node.bodies[0], bound, output, True, source)
                 renamed.update(zip(eqn.outvars, results, strict=True))
                 continue
             is_entered = not is_protected and node.op in _HOLDERS
             params = self._params(eqn, node, is_wanted) if is_entered else eqn.params
-            renamed.update({var: rewriting.fresh(var) for var in eqn.outvars})
+            renamed.update({var: building.fresh(var) for var in eqn.outvars})
             output.eqns.append(
-                rewriting.copy_equation(eqn, renamed, params=params, source_info=source)
+                building.copy_equation(eqn, renamed, params=params, source_info=source)
             )
         self._report_inline(touched, is_chosen, "" if output.is_top and not caller else body.name)
         return list(map(read, inner.outvars))
 
     def _params(self, eqn: Equation, node: Node, is_chosen: bool) -> dict[str, Any]:
         """The parameters of an equation that stays, with calls opened inside its bodies."""
-        found: dict[str, list[Jaxpr]] = {}
-        for (key, jaxpr), body in zip(jaxprs.bodies_of(eqn), node.bodies, strict=True):
-            found.setdefault(key, []).append(self.rewrite(jaxpr, body, is_chosen))
-        return {
-            **eqn.params,
-            **{k: tuple(x) if k == "branches" else x[0] for k, x in found.items()},
-        }
+        pairs = zip(bodies_of(eqn), node.bodies, strict=True)
+        return params_with_bodies(eqn, [self.rewrite(x, body, is_chosen) for (_, x), body in pairs])
 
     def _source(self, own: Any, caller: Any) -> Any:
         if caller is None:
@@ -170,10 +167,10 @@ class _Opener:
             return False
         name = node.title or node.call.name
         subject = printable(f"{name}{f' at {node.location}' if node.location else ''}")
-        if rewriting.places_arrays(eqn):
+        if jaxprs.places_arrays(eqn):
             self.notes[f"{subject} stays closed, because it sets the shardings of arrays."] = None
             return False
-        kind = node.op.removesuffix("_call") if node.op in rewriting.CUSTOM_CALLS else "jit"
+        kind = node.op.removesuffix("_call") if node.op in CUSTOM_CALLS else "jit"
         if kind != "jit" and differentiable_operands(eqn):
             if not self._opens_rules:
                 return False

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..hooks import tags
 from ..jaxpr import jaxprs
-from ..jaxpr.sharing import with_shared_derivatives
+from ..jaxpr.bodies import walk
 from ..model import Graph
 from ..pysource.sites import at_user
 from .custom_rules import WithoutRules
@@ -58,7 +58,7 @@ def tangent_of(staged: Staged, target: Target) -> Staged:
     seed = _tangent_seed(staged, target)
     tangent = _derive(staged, target, seed, forward, f"tangent of {staged.name}")
     # JAX would trace this, and fail only when it runs.
-    if any(path[-1].primitive.name == "custom_lin" for path in jaxprs.walk(tangent.jaxpr)):
+    if any(path[-1].primitive.name == "custom_lin" for path in walk(tangent.jaxpr)):
         rule = target.dependent("custom_vjp_call")
         place = f"the custom_vjp at {rule.location}" if rule else "a custom_vjp in it"
         raise TypeError(
@@ -93,7 +93,7 @@ def _derive(
     staged: Staged, target: Target, seed: Seed, rule: Callable[..., Any], name: str
 ) -> Staged:
     staged = staged.with_rules if isinstance(staged, WithoutRules) else staged
-    jaxpr = with_shared_derivatives(tags.tagged(staged.jaxpr))
+    jaxpr = tags.tagged(staged.jaxpr)
     count = len(staged.signature.arguments)
 
     def derivative(*flat: Any) -> Any:

@@ -1,7 +1,7 @@
 """The graph and the residuals of a staged function."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from ..graph.build import build_graph
@@ -9,11 +9,12 @@ from ..graph.residuals import computed_residual
 from ..graph.tensors import tensor_of
 from ..hooks import tags
 from ..jaxpr import jaxprs
-from ..jaxpr.jaxprs import Equation, Jaxpr, Var
-from ..model import Call, Graph, Residual
+from ..jaxpr.bodies import walk
+from ..jaxpr.dataflow import mark_dependents
+from ..jaxpr.jaxprs import Jaxpr, Var
+from ..model import Call, Graph, Residual, Value
 from .captured import captured_models, captured_paths
 from .decompose import Opened
-from .dependence import mark_tangents
 from .derivatives import full_adjoint_of
 from .selection import calls_around
 from .staging import Staged
@@ -32,8 +33,16 @@ def graph_of(staged: Staged) -> Graph:
     if staged.saved is not None:
         _keep_only_saved(graph, jaxprs.open_jaxpr(staged.jaxpr), staged.saved)
     if staged.seed and staged.seed.name == "tangent":
-        mark_tangents(graph.body, graph.nodes, set(graph.inputs[-seeds:]))
+        _mark_tangents(graph, set(graph.inputs[-seeds:]))
     return graph
+
+
+def _mark_tangents(graph: Graph, seeds: set[Value]) -> None:
+    """Give the tangent phase to each node whose every result depends on the seeds."""
+    mark_dependents(graph.body, seeds)
+    for node in graph.nodes:
+        if node.outputs and seeds.issuperset(node.outputs):
+            node.phase = "tangent"
 
 
 def _keep_only_saved(graph: Graph, jaxpr: Jaxpr, variables: frozenset[Var]) -> None:
@@ -70,9 +79,11 @@ def unfold(graph: Graph, opened: Sequence[Opened]) -> Graph:
 def residuals_of_gradient(staged: Staged, graph: Graph) -> list[Residual]:
     """What the gradient in all floating-point inputs saves, by the nodes of `graph` itself."""
     adjoint = full_adjoint_of(staged, graph)
-    numbers = {tuple(map(id, path)): number for number, path in enumerate(_paths(staged.jaxpr))}
+    numbers = {
+        tuple(map(id, path)): number for number, path in enumerate(walk(staged.jaxpr, revisit=True))
+    }
     by_equation = {path[-1]: number for path, number in numbers.items()}
-    derived = list(_paths(adjoint.jaxpr))
+    derived = list(walk(adjoint.jaxpr, revisit=True))
 
     def original(node: int | None) -> int | None:
         if node is None:
@@ -90,11 +101,3 @@ def residuals_of_gradient(staged: Staged, graph: Graph) -> list[Residual]:
         )
 
     return [replace(x, node=original(x.node)) for x in graph_of(adjoint).residuals]
-
-
-def _paths(jaxpr: Jaxpr, above: tuple[Equation, ...] = ()) -> Iterator[tuple[Equation, ...]]:
-    """Each equation behind those that hold it, in the order of a graph's nodes."""
-    for eqn in jaxprs.open_jaxpr(jaxpr).eqns:
-        yield (*above, eqn)
-        for _, body in jaxprs.bodies_of(eqn):
-            yield from _paths(body, (*above, eqn))

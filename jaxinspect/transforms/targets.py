@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from ..jaxpr.dataflow import mark_dependents
 from ..model import Graph, Node, Value
 from ..pysource.sites import at_user
-from .dependence import spread
 from .staging import Staged
 
 Wrt = int | Sequence[int]
@@ -92,7 +92,7 @@ def _check_dependence(graph: Graph, number: int, name: str, indices: list[int]) 
 
 def _reached_from(graph: Graph, indices: list[int]) -> set[Value]:
     reached = {graph.inputs[index] for index in indices}
-    spread(graph.body, reached)
+    mark_dependents(graph.body, reached)
     return reached
 
 

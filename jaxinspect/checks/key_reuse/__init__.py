@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Hashable, Iterator
 from functools import cache, partial
 
-from ...execute.frames import LOOPS
 from ...execute.taps import Taps
-from ...jaxpr import silencing
+from ...hooks.replaying import replaying
 from ...model import Finding, Location
+from ...model.primitives import LOOPS
 from ...model.progress import Progress, silent
 from ...recorder.entries import strong
 from ...render.units import shorten
@@ -42,7 +42,7 @@ class KeyReuse(Check):
         uses = KeyUseReader(taps, self.sites)
         repeated = [*self._search(uses, progress)]
         yield from repeated
-        with silencing.replaying():
+        with replaying():
             yield from [*self._shared_by_batch(uses, {x.location for x in repeated})]
         yield from unread_note(self.kind, "random keys", taps.unread)
 
@@ -69,7 +69,7 @@ class KeyReuse(Check):
         history = [(x, y) for x in entries for y in x.operations]
         found: dict[Hashable, Finding] = {}
         deliberate: Counter[Hashable] = Counter()
-        with silencing.replaying():
+        with replaying():
             for first, second in _repeats(uses, history, progress):
                 place = *first.lines[:1], *second.lines[:1]
                 lines = *first.lines, *second.lines

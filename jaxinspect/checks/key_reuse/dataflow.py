@@ -11,11 +11,12 @@ import numpy as np
 from ...execute.runs import Run, Runs
 from ...hooks import calls
 from ...jaxpr import jaxprs
+from ...jaxpr.bodies import bodies_of
+from ...jaxpr.dataflow import mark_dependents
 from ...model import Body, Graph, Node, Value
 from ...pysource.frames import Owner, frames_of, owner_of
 from ...recorder.entries import Entry, Operation, is_deleted, strong
 from ...runtime.keys import identity_of
-from ...transforms.dependence import spread
 from ..locations import route_within
 from .uses import KeyUse, is_key_like
 
@@ -101,7 +102,7 @@ def _how_within(first: KeyUse, second: KeyUse) -> tuple[InteractionKind, bool]:
     if not depth or any(x != y for x, y in zip(first.steps, second.steps, strict=False)):
         return "combined", False
     holder = first.route[depth - 1]
-    body = jaxprs.open_jaxpr(jaxprs.bodies_of(holder.eqn)[holder.body or 0][1])
+    body = jaxprs.open_jaxpr(bodies_of(holder.eqn)[holder.body or 0][1])
     ours, theirs = ({*map(id, x.route[depth].eqn.outvars)} for x in (first, second))
     for eqn in body.eqns:
         sides = [x for x in (ours, theirs) if not x.isdisjoint(map(id, eqn.invars))]
@@ -144,10 +145,10 @@ def drawn_by(use: KeyUse, run: Run) -> Value | None:
 
 
 def made_from(value: Value, top: Body) -> set[Value]:
-    """`spread` enters only the bodies that take a marked value, so it starts inside each."""
+    """`mark_dependents` enters only bodies that take a marked value, so start inside each."""
     marked = {value}
     for body, holder in bodies_within(top):
-        spread(body, marked)
+        mark_dependents(body, marked)
         if holder:
             pairs = zip(body.outputs, holder.outputs, strict=False)
             marked.update(outer for inner, outer in pairs if inner in marked)

@@ -6,10 +6,11 @@ from itertools import dropwhile, pairwise
 
 import numpy as np
 
-from ...execute.frames import LOOPS
 from ...hooks import tags
 from ...jaxpr import jaxprs
+from ...jaxpr.bodies import bodies_of
 from ...model import Location
+from ...model.primitives import LOOPS
 from ...pysource.frames import Owner, frames_of
 from ...pysource.syntax import iterable_of, loops_around, text_at
 from ...pysource.usage import ValueUsage, usage_of
@@ -116,7 +117,7 @@ def _may_be_in_branch(use: KeyUse) -> bool:
     loose = [x for x in use.entry.operations if x.primitive.name == "select_n"]
     selected = [x.results[0] for x in loose]
     for holder, turn in pairwise(use.route):
-        eqns = jaxprs.open_jaxpr(jaxprs.bodies_of(holder.eqn)[holder.body or 0][1]).eqns
+        eqns = jaxprs.open_jaxpr(bodies_of(holder.eqn)[holder.body or 0][1]).eqns
         selected += [
             x.outvars[0].aval for x in eqns[: turn.position] if x.primitive.name == "select_n"
         ]

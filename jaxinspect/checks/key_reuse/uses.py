@@ -13,7 +13,7 @@ import numpy as np
 from ...execute.routes import Route
 from ...execute.tapping import Tap
 from ...execute.taps import Reading, Taps
-from ...jaxpr import jaxprs, silencing
+from ...jaxpr import jaxprs, side_effects
 from ...jaxpr.jaxprs import Equation
 from ...model import Location
 from ...pysource.frames import Owner, owner_of
@@ -153,7 +153,9 @@ def _tap(route: Route) -> Tap:
 
 def _made_key(eqn: Equation, xp: Any, *operands: Any) -> Any:
     """Each key that it makes, followed by the one that it was folded from."""
-    keys = [x for x in (*silencing.apply(eqn, operands), operands[0]) if is_key(x)]
+    keys = [
+        x for x in (*side_effects.apply_without_effects(eqn, operands), operands[0]) if is_key(x)
+    ]
     data = xp.broadcast_arrays(*[xp.asarray(jax.random.key_data(x)) for x in keys])
     return _rows(xp.concatenate(data, -1))
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from ...execute.frames import apply
 from ...hooks.calls import host_view
-from ...jaxpr import silencing
+from ...hooks.replaying import replaying
 from ...jaxpr.jaxprs import Equation
 from ...recorder.entries import SMALL_BYTES, is_inexact, is_on_host
 
@@ -38,7 +38,7 @@ def is_finite(array: Any) -> bool:
     if is_on_host(array) or array.nbytes <= SMALL_BYTES:
         values = host_view(array)  # One that was never computed is another finding.
         return values is None or bool(np.isfinite(values).all())
-    with silencing.replaying():
+    with replaying():
         try:
             return bool(jnp.isfinite(array).all())
         except jax.errors.JaxRuntimeError:
@@ -109,7 +109,7 @@ def _moved(
         start += math.prod(shape)
     if "fill_value" in eqn.params:
         eqn = eqn.replace(params=eqn.params | {"fill_value": 0})
-    with silencing.replaying():
+    with replaying():
         serial = int(np.asarray(apply(eqn, numbered)[output])[index])
     if serial:
         number = max(x for x in floats if starts[x] <= serial)

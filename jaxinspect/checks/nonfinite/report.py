@@ -9,9 +9,10 @@ import numpy as np
 
 from ...execute.frames import UnavailableError
 from ...jaxpr import jaxprs
-from ...jaxpr.rewriting import CUSTOM_CALLS
+from ...jaxpr.bodies import bodies_of
 from ...model import Finding, Node
 from ...model.findings import Severity
+from ...model.primitives import CUSTOM_CALLS
 from ...pysource.frames import Owner, owner_of
 from ...render import units
 from ..locations import locate
@@ -107,7 +108,7 @@ def _is_jaxs_own(ref: ElementRef) -> bool:
     outer, node, _ = next(holders(ref.frame), (None, None, None))
     if not (outer and node):
         return False
-    _, file = jaxprs.function_of(jaxprs.bodies_of(outer.equation(node))[0][1])
+    _, file = jaxprs.function_of(bodies_of(outer.equation(node))[0][1])
     return file is not None and owner_of(file) is Owner.JAX
 
 

@@ -9,12 +9,12 @@ import numpy as np
 
 from ...execute.runs import Run, Runs
 from ...jaxpr import jaxprs
+from ...jaxpr.dataflow import mark_dependents
 from ...model import Body, Call, Graph, Location, Node, Value
 from ...pysource.usage import usage_of
 from ...recorder.entries import SMALL_BYTES, Entry, nbytes, readable, strong
 from ...render import units
 from ...replay.plans import OutOfReachError
-from ...transforms.dependence import spread, spread_from_within
 from . import elements
 from .elements import ElementIndex, is_finite
 
@@ -118,7 +118,7 @@ def _masks(run: Run, array: Any) -> bool:
     if not all(is_finite(x) for _, x in readable(run.outputs)):
         return False
     marked = {value for value in run.values.values() if run.input_for(value) is array}
-    spread(run.graph.body, marked)
+    mark_dependents(run.graph.body, marked)
     operands = [x.inputs[1:] for x in run.graph.nodes if x.op == "select_n"]
     values = np.asarray(array)
     if values.dtype.kind != "c" and np.isfinite(values.max()):  # Only -inf, as the log of 0 is.
@@ -145,7 +145,7 @@ def written_logs(run: Run) -> set[Value]:
     if run.names is not None or not run.graph.inputs:
         return set()
     varying = set(run.graph.inputs)
-    spread(run.graph.body, varying)
+    mark_dependents(run.graph.body, varying)
     return {x for y in run.graph.nodes if y.op == "log" for x in y.outputs if x.shape} - varying
 
 
@@ -162,12 +162,12 @@ def _flows(
             marked.update(value for value in node.inputs if value.literal in words)
     if result.literal in words:
         return True
-    # `spread` enters only those calls that take a marked value.
+    # `mark_dependents` enters only those calls that take a marked value.
     holders = [
         x for x in nodes if x.bodies and any(y in marked for z in _within(x) for y in z.inputs)
     ]
     marked.update(value for node in holders for value in node.outputs)
-    spread(body, marked)
+    mark_dependents(body, marked)
     return result in marked
 
 
@@ -213,8 +213,8 @@ def is_guarded(graph: Graph, suspects: Iterable[Value] = ()) -> bool:
         return False
     tainted = {x for node in graph.nodes if node.phase == "backward" for x in node.outputs}
     tainted.update(suspects)
-    spread_from_within(graph, tainted)
-    spread_from_within(graph, flags)
+    mark_dependents(graph.body, tainted, nested_sources=True)
+    mark_dependents(graph.body, flags, nested_sources=True)
     return any(
         node.inputs[0] in flags and not tainted.isdisjoint(node.inputs[1:])
         for node in graph.nodes

@@ -14,14 +14,15 @@ from typing import Any, Literal, NamedTuple
 import jax
 import numpy as np
 
-from ...execute.frames import LOOPS, Frame, UnavailableError
+from ...execute.frames import Frame, UnavailableError
 from ...execute.loops import Loop
 from ...execute.runs import Run
 from ...hooks import calls, tags
-from ...jaxpr.expanding import expanded
 from ...jaxpr.jaxprs import Equation
 from ...model import Call, Node, Value
+from ...model.primitives import LOOPS
 from ...pysource.frames import Owner, frames_of, owner_of
+from ...transforms.single_device import expanded
 from . import elements
 from .elements import ElementIndex, ElementTest
 

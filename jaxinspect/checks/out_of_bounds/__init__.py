@@ -16,12 +16,14 @@ from ...execute.runs import NotReplayableError, Run
 from ...execute.tapping import Tap
 from ...execute.taps import Reading, Taps
 from ...hooks import calls
-from ...jaxpr import jaxprs, silencing
-from ...jaxpr.expanding import off_mesh
+from ...hooks.replaying import replaying
+from ...jaxpr import jaxprs, side_effects
+from ...jaxpr.bodies import walk
 from ...jaxpr.jaxprs import Jaxpr
 from ...model import Finding, Location, Node
 from ...model.progress import Progress, silent
 from ...recorder.entries import Entry, Operation, is_deleted, strong
+from ...transforms.single_device import shard_map_to_vmap
 from ..check import Check
 from ..locations import EqnFrames, locate, loop_steps_of, node_at, route_within, unread_note
 from .accesses import IndexingCall, IndexingOp, OutOfBoundsIndex, describe, is_access, remedy
@@ -118,7 +120,7 @@ class OutOfBounds(Check):
         for bad in bad_indices:
             bad.is_mapped = is_mapped
             node, is_harmless = None, False
-            with suppress(NotReplayableError, UnavailableError), silencing.replaying(entry.x64):
+            with suppress(NotReplayableError, UnavailableError), replaying(entry.x64):
                 if reached := inner and descend(_frame_of(run), inner, bad.step_in):
                     frame, node = reached
                     is_harmless = _judge(bad, frame, node, may_replay)
@@ -186,9 +188,13 @@ def without_shards(entries: Iterable[Entry]) -> Iterator[Entry]:
             yield entry
             continue
         [call] = entry.operations
-        with silencing.replaying(entry.x64):
+        with replaying(entry.x64):
             if (key := id(jaxpr := call.params["jaxpr"])) not in known:
-                plain = off_mesh(silencing.silenced(jaxpr)) if _is_expandable(jaxpr) else None
+                plain = (
+                    shard_map_to_vmap(side_effects.strip_effects(jaxpr))
+                    if _is_expandable(jaxpr)
+                    else None
+                )
                 known[key] = plain and {"jaxpr": plain, "name": call.params["name"]}
             if params := known[key]:
                 call = call._replace(args=[*map(_on_host, call.args)], params=params)
@@ -199,9 +205,9 @@ def without_shards(entries: Iterable[Entry]) -> Iterator[Entry]:
 
 def _is_expandable(jaxpr: Jaxpr) -> bool:
     """A callback's results would turn into zeros, and pass for real."""
-    maps = (x[-1] for x in jaxprs.walk(jaxpr) if x[-1].primitive.name == "shard_map")
-    has_access = any(is_access(x[-1]) for eqn in maps for x in jaxprs.walk(eqn.params["jaxpr"]))
-    return has_access and not any(map(silencing.obstacle_of, jaxprs.open_jaxpr(jaxpr).eqns))
+    maps = (x[-1] for x in walk(jaxpr) if x[-1].primitive.name == "shard_map")
+    has_access = any(is_access(x[-1]) for eqn in maps for x in walk(eqn.params["jaxpr"]))
+    return has_access and not any(map(side_effects.obstacle_of, jaxprs.open_jaxpr(jaxpr).eqns))
 
 
 def _on_host(array: Any) -> Any:

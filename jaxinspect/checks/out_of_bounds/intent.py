@@ -7,7 +7,7 @@ import numpy as np
 
 from ...execute.frames import Frame
 from ...execute.masks import guarded_nodes, is_hidden
-from ...jaxpr import silencing
+from ...jaxpr import side_effects
 from ...model import Node
 from ...recorder.entries import Entry, Operation
 from ...runtime.keys import is_key
@@ -64,7 +64,9 @@ def _affected(access: IndexingOp, operands: list[Any], is_bad: Any) -> Any | Non
         options = {"mode": jax.lax.GatherScatterMode.FILL_OR_DROP, "fill_value": False}
         indices = np.where(is_bad[..., None], operands[1], 0)
         filling = eqn.replace(params=eqn.params | options)
-        return ~np.asarray(silencing.apply(filling, [np.ones(access.shape, bool), indices])[0])
+        return ~np.asarray(
+            side_effects.apply_without_effects(filling, [np.ones(access.shape, bool), indices])[0]
+        )
     if eqn.primitive.name == "jit":
         return np.expand_dims(is_bad, access.axes[0])
     if is_bad.all():

@@ -17,6 +17,7 @@ from ...hooks.callbacks import Binding
 from ...hooks.origins import Origin
 from ...hooks.scopes import Scope
 from ...jaxpr import jaxprs
+from ...jaxpr.bodies import bodies_of
 from ...model import Call, Finding, Location, Trace
 from ...pysource.functions import Invocation, code_of, layers_of
 from ...pysource.reach import ReachableValues, ValueAccess, is_user_function
@@ -254,7 +255,7 @@ class StaleValues(Check):
             callee.watchers.append(check)
 
     def _watch_loop(self, callee: Callee, eqn: Any) -> None:
-        names = [jaxprs.origin_of(body) for _, body in jaxprs.bodies_of(eqn)]
+        names = [jaxprs.origin_of(body) for _, body in bodies_of(eqn)]
 
         def check(*_: Any) -> None:
             for reference, snapshot in filter(None, map(_bodies.get, names)):

@@ -17,6 +17,7 @@ import jax
 import numpy as np
 
 from ...jaxpr import jaxprs
+from ...jaxpr.bodies import walk
 from ...pysource.frames import Owner, frames_of, owner_of
 from ...pysource.functions import closure_of, layers_of, name_of
 from ...pysource.lookups import function_reads
@@ -250,7 +251,7 @@ def _differs(old: Any, now: float) -> bool:
 def _constants_by_span(jaxpr: Any, sites: Sites) -> dict[Any, list[Any]]:
     held = dict(zip(jaxprs.open_jaxpr(jaxpr).constvars, getattr(jaxpr, "consts", ()), strict=False))
     found: dict[Any, list[Any]] = defaultdict(list)
-    for _, eqns in zip(range(_MOST_EQUATIONS), jaxprs.walk(jaxpr), strict=False):
+    for _, eqns in zip(range(_MOST_EQUATIONS), walk(jaxpr), strict=False):
         eqn = eqns[-1]
         values = [x.val if isinstance(x, jaxprs.Literal) else held.get(x) for x in eqn.invars]
         frames = frames_of(eqn.source_info.traceback) if any(x is not None for x in values) else ()

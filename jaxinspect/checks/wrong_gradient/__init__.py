@@ -12,8 +12,9 @@ import numpy as np
 
 from ...execute.runs import Run
 from ...hooks import rules, tape, transcripts
+from ...hooks.replaying import replaying
 from ...hooks.rules import Rule, RuleCall
-from ...jaxpr import jaxprs, silencing
+from ...jaxpr import jaxprs
 from ...model import Finding, Location, Trace
 from ...model.progress import Progress
 from ...pysource.frames import Owner, owner_of
@@ -169,7 +170,7 @@ class WrongGradients(Check):
         for number, case in enumerate(cases):
             if (case.name, case.location) not in blamed:
                 progress(f"Checking the rule of {case.name}", number / len(cases))
-                with silencing.replaying(case.x64):
+                with replaying(case.x64):
                     finding = judge(case, runs)
                 if finding and finding.severity == "note":
                     notes.append(finding)

@@ -15,7 +15,8 @@ import jax
 import numpy as np
 
 from ...hooks.rules import Rule
-from ...jaxpr import jaxprs, silencing
+from ...jaxpr import jaxprs, side_effects
+from ...jaxpr.bodies import bodies_of
 from ...jaxpr.jaxprs import Equation, Var
 from ...pysource.frames import Owner
 from ...pysource.functions import closure_of, owner_of_function
@@ -111,7 +112,7 @@ class Subprogram:
 
     @property
     def obstacle(self) -> str | None:
-        return next(filter(None, map(silencing.obstacle_of, self.eqns)), None)
+        return next(filter(None, map(side_effects.obstacle_of, self.eqns)), None)
 
     def ops(self, after: Sequence[Var] | None = None) -> set[str]:
         """Its operations, nested ones too. With `after`, only those that depend on these."""
@@ -128,7 +129,9 @@ class Subprogram:
         def run(*arrays: Any) -> list[Any]:
             known = dict(zip(self.inputs, arrays, strict=True))
             for eqn in self.eqns:
-                results = silencing.apply(eqn, [known[var] for var in eqn.invars])
+                results = side_effects.apply_without_effects(
+                    eqn, [known[var] for var in eqn.invars]
+                )
                 known.update(zip(eqn.outvars, results, strict=True))
             return [known[var] for var in self.results]
 
@@ -168,7 +171,7 @@ def _ops_after(eqns: Sequence[Equation], reached: set[Any]) -> set[str]:
             continue
         ops.add(eqn.primitive.name)
         reached.update(eqn.outvars)
-        for _, body in jaxprs.bodies_of(eqn):
+        for _, body in bodies_of(eqn):
             inner = jaxprs.open_jaxpr(body)
             passed = zip(reversed(inner.invars), reversed(flags), strict=False)
             ops |= _ops_after(inner.eqns, {var for var, flag in passed if flag})

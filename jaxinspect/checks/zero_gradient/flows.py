@@ -9,7 +9,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import count
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import jax
@@ -18,12 +17,13 @@ import jax.numpy as jnp
 from ...hooks import tags
 from ...hooks.differentiation import Gradient, is_jaxs_own, primal_of
 from ...hooks.tape import current_source
-from ...jaxpr import jaxprs
-from ...jaxpr.jaxprs import Jaxpr, Literal, is_checking_leaks
-from ...jaxpr.rewriting import CALLS, scan_counts
+from ...jaxpr.bodies import links_in
+from ...jaxpr.dataflow import Forward
+from ...jaxpr.jaxprs import Equation, is_checking_leaks
+from ...model.primitives import CUSTOM_CALLS, TRANSPARENT
 
 _FLAT = {"round", "floor", "ceil", "sign", "bitcast_convert_type"}
-_CALLS = {*CALLS, "remat2", "checkpoint", "shard_map"}
+
 _ARITHMETIC = {"add", "subtract", "multiply", "true_divide", "matmul", "dot", "_einsum"}
 _PLAIN = {"add", "sub", "mul", "div", "dot_general", "integer_pow", "reduce_sum", "transpose"}
 _PLAIN |= {"reshape", "slice", "squeeze", "broadcast_in_dim"}
@@ -83,8 +83,11 @@ def merged(flows: Sequence[Flow]) -> Flow:
     return Flow(live, stopped, blocked)
 
 
-class Flows:
+class Flows(Forward[Flow]):
     """Carries flows through operations, and through the jaxprs inside them."""
+
+    bottom = NONE
+    entered = TRANSPARENT - CUSTOM_CALLS
 
     def __init__(self) -> None:
         self.read = 0
@@ -97,6 +100,21 @@ class Flows:
         self.own: dict[int, Flow] = {}
         """Each input's own flow, by its mask."""
         self._order = count()
+        self._callers: tuple[Any, ...] = ()
+
+    def join(self, facts: Sequence[Flow]) -> Flow:
+        return merged(facts)
+
+    def is_same(self, before: Flow, after: Flow) -> bool:
+        return (before.live, before.reached) == (after.live, after.reached)
+
+    def apply(self, eqn: Equation, operands: Sequence[Flow]) -> list[Flow]:
+        source = eqn.source_info
+        if source.name_stack.stack and tags.marks_of(source.name_stack).is_differentiated:
+            self.has_inner_derivative = True
+        avals = [var.aval for var in eqn.outvars]
+        sources = source, *self._callers
+        return self.through(eqn.primitive.name, eqn.params, operands, avals, sources)
 
     def through(
         self,
@@ -107,13 +125,12 @@ class Flows:
         sources: tuple[Any, ...],
     ) -> list[Flow]:
         """The flow of each result. `sources` are the operation's, then those of its callers."""
-        if op in _CALLS and (body := params.get("jaxpr", params.get("call_jaxpr"))) is not None:
-            return self._body(body, flows, sources)
-        if op == "cond":
-            branches = [self._body(x, flows[1:], sources) for x in params["branches"]]
-            return [merged([flows[0], *results]) for results in zip(*branches, strict=True)]
-        if op in ("scan", "while"):
-            return self._loop(op, params, flows, len(avals), sources)
+        if op in self.entered and (links := links_in(op, params, len(flows))):
+            outer, self._callers = self._callers, sources
+            try:
+                return self.enter(op, links, flows)
+            finally:
+                self._callers = outer
         flow = merged(flows)
         self.read |= flow.live
         if op == "stop_gradient":
@@ -136,46 +153,6 @@ class Flows:
     def _blocker(self, op: str, dtype: Any, sources: tuple[Any, ...]) -> Blocker:
         tracebacks = tuple(source.traceback for source in sources)
         return Blocker(op, dtype, tracebacks, next(self._order))
-
-    def _body(self, jaxpr: Jaxpr, flows: Sequence[Flow], sources: tuple[Any, ...]) -> list[Flow]:
-        jaxpr = jaxprs.open_jaxpr(jaxpr)
-        known = dict(zip(reversed(jaxpr.invars), reversed(flows), strict=False))
-
-        def read(atoms: Sequence[Any]) -> list[Flow]:
-            return [NONE if type(x) is Literal else known.get(x, NONE) for x in atoms]
-
-        for eqn in jaxpr.eqns:
-            operands, source = read(eqn.invars), eqn.source_info
-            if all(flow is NONE for flow in operands):
-                continue
-            if source.name_stack.stack and tags.marks_of(source.name_stack).is_differentiated:
-                self.has_inner_derivative = True
-            avals = [var.aval for var in eqn.outvars]
-            results = self.through(
-                eqn.primitive.name, eqn.params, operands, avals, (source, *sources)
-            )
-            known.update(zip(eqn.outvars, results, strict=True))
-        return read(jaxpr.outvars)
-
-    def _loop(
-        self, op: str, params: Any, flows: Sequence[Flow], outputs: int, sources: tuple[Any, ...]
-    ) -> list[Flow]:
-        tested = params.get("cond_nconsts", 0)
-        if op == "scan":
-            body, (fixed, carried) = params["jaxpr"], scan_counts(SimpleNamespace(params=params))
-        else:
-            body, fixed, carried = params["body_jaxpr"], params["body_nconsts"], outputs
-        inputs = list(flows[tested:])
-        while True:
-            carry = inputs[fixed : fixed + carried]
-            results = self._body(body, inputs, sources)
-            if op == "while":  # The number of steps bears on every result.
-                test = self._body(params["cond_jaxpr"], [*flows[:tested], *carry], sources)
-                results = [merged([x, *test]) for x in results]
-            grown = [merged(pair) for pair in zip(carry, results, strict=False)]
-            if [(x.live, x.reached) for x in grown] == [(x.live, x.reached) for x in carry]:
-                return [*grown, *results[carried:]]
-            inputs[fixed : fixed + carried] = grown
 
 
 @cache

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 
 import jax
 
-from ...jaxpr import jaxprs, rewriting
+from ..._jax.jaxprs import manual_axes
+from ...jaxpr.bodies import LoopLayout, bodies_of
 from .ir import Function, Operand, Statement, Symbol, tuple_of
 from .literals import NoText
 from .operation import Operation, require
@@ -26,7 +27,7 @@ def write(lowering: "Lowering", op: Operation, statement: Statement) -> bool:
         return False
 
     def lower(key: str, name: str) -> list[Function]:
-        bodies = zip(jaxprs.bodies_of(op.eqn), node.bodies, strict=True)
+        bodies = zip(bodies_of(op.eqn), node.bodies, strict=True)
         found = [lowering.function(x, body, name) for (held, x), body in bodies if held == key]
         statement.functions += found
         return found
@@ -52,8 +53,8 @@ def passing(statement: Statement, operands: list[Operand], body: Function) -> No
 def _scan(op: Operation, statement: Statement, lower: Lower) -> str:
     length, reverse = op.eqn.params["length"], bool(op.eqn.params["reverse"])
     require(isinstance(length, int))
-    fixed, carried = rewriting.scan_counts(op.eqn)
-    constants, start, rows = op.args[:fixed], op.args[fixed:][:carried], op.args[fixed + carried :]
+    _, constants, start, rows = LoopLayout.of(op.eqn).split(op.args)
+    carried = len(start)
     (step,) = lower("jaxpr", "step")
     passing(statement, op.operands, step)
     count = len(statement.targets)
@@ -80,15 +81,15 @@ def _scan(op: Operation, statement: Statement, lower: Lower) -> str:
 
 
 def _while(op: Operation, statement: Statement, lower: Lower) -> str:
-    first = op.eqn.params["cond_nconsts"]
-    second = first + op.eqn.params["body_nconsts"]
+    layout = LoopLayout.of(op.eqn)
     (step,), (test,) = lower("body_jaxpr", "step"), lower("cond_jaxpr", "test")
-    passing(statement, op.operands[first:], step)
-    passing(statement, op.operands[:first] + op.operands[second:], test)
-    start = op.args[second:]
+    test_consts, consts, carry, _ = layout.split(op.operands)
+    passing(statement, consts + carry, step)
+    passing(statement, test_consts + carry, test)
+    test_args, step_args, start, _ = layout.split(op.args)
     state = ["state"] if len(start) == 1 else ["*state"] * bool(start)
-    testing = f"_f1({', '.join(op.args[:first] + state)})"
-    stepping = f"lambda state: _f0({', '.join(op.args[first:second] + state)})"
+    testing = f"_f1({', '.join(test_args + state)})"
+    stepping = f"lambda state: _f0({', '.join(step_args + state)})"
     if test.results[0].aval is not None and test.results[0].aval.shape:
         stepping = f"{op.namespace.helper('masked')}(lambda state: {testing}, {stepping})"
         testing += ".any()"
@@ -113,7 +114,7 @@ def _shard_map(op: Operation, statement: Statement, lower: Lower) -> str:
     options = (
         f"in_specs={op.text(tuple(params['in_specs']))}, "
         f"out_specs={op.text(out_specs[0] if len(out_specs) == 1 else out_specs)}, "
-        f"axis_names={op.text(rewriting.manual_axes(op.eqn))}, check_vma={params['check_vma']}"
+        f"axis_names={op.text(manual_axes(op.eqn))}, check_vma={params['check_vma']}"
     )
     require(isinstance(mesh, jax.sharding.Mesh | jax.sharding.AbstractMesh))
     name = op.namespace.keep("MESH", mesh, f"A mesh of shape {dict(mesh.shape)}")

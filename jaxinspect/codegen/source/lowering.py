@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from types import CodeType
 from typing import Any
 
-from ...jaxpr import jaxprs, rewriting
+from ...jaxpr import jaxprs
+from ...jaxpr.bodies import bodies_of
 from ...jaxpr.jaxprs import Equation, Jaxpr, Literal, Var
 from ...model import Body, Node, Value
+from ...model.primitives import CUSTOM_CALLS, PLAIN_CALLS, REMATS
 from ...pysource.stacks import Stacks
 from . import control, rules
 from .ir import Function, Operand, Scalar, Statement, Symbol
@@ -18,8 +20,8 @@ from .shortcuts import Written, shortcut
 from .spelling import spell
 from .words import noun_for
 
-_INLINED = (*rewriting.CALLS, "remat2")
-_DOCS = {"remat2": "Under jax.checkpoint in the program."}
+_INLINED = PLAIN_CALLS | REMATS
+_DOCS = dict.fromkeys(REMATS, "Under jax.checkpoint in the program.")
 
 
 class Lowering:
@@ -56,7 +58,7 @@ class Lowering:
         """Adds a jaxpr's statements. `holder` is the function that stands for the jaxpr itself."""
         inner = jaxprs.open_jaxpr(jaxpr)
         values: dict[Var, Operand] = dict(zip(inner.invars, operands, strict=True))
-        for var, value in rewriting.constants_of(jaxpr).items():
+        for var, value in jaxprs.constants_of(jaxpr).items():
             values[var] = self._constant(value, var.aval)
 
         def read(atom: Var) -> Operand:
@@ -87,10 +89,10 @@ class Lowering:
         targets = [Symbol(noun_for(node.op), var.aval) for var in eqn.outvars]
         statement = Statement("", op.slots.operands, targets, node, frames[-1].site, node.location)
         statement.has_effects = bool(eqn.effects)
-        is_custom = node.op in rewriting.CUSTOM_CALLS
+        is_custom = node.op in CUSTOM_CALLS
         if is_custom and rules.write(self, op, statement):
             pass
-        elif is_custom or (node.op in _INLINED and not rewriting.places_arrays(eqn)):
+        elif is_custom or (node.op in _INLINED and not jaxprs.places_arrays(eqn)):
             return self._inline(eqn, node, inputs, nest, frames[:-1], frames[-1])
         elif not control.write(self, op, statement):
             self._spell(op, statement, node)
@@ -121,9 +123,9 @@ class Lowering:
         operation: Frame,
     ) -> list[Operand]:
         """A jit is filed like any Python call, so it takes pytrees and saves values like one."""
-        ((_, jaxpr),) = jaxprs.bodies_of(eqn)
+        ((_, jaxpr),) = bodies_of(eqn)
         function = Function(node.title or operation.name, doc=_DOCS.get(node.op, ""))
-        function.nodes, function.is_optional = [node.id], node.op in rewriting.CALLS
+        function.nodes, function.is_optional = [node.id], node.op in PLAIN_CALLS
         frame = Frame(function, function.name, operation.site, node.location, function=function)
         frames = (*outer, operation, frame)
         return self.run(jaxpr, node.bodies[0], inputs, nest, frames, function)

@@ -7,7 +7,8 @@ import jax
 
 from ...graph.build import build_graph
 from ...graph.exact import ADDRESS
-from ...jaxpr import jaxprs, rewriting
+from ...jaxpr import building, jaxprs
+from ...jaxpr.bodies import bodies_of, walk
 from ...jaxpr.digests import digest_of
 from ...jaxpr.jaxprs import Equation
 from ...transforms.custom_rules import (
@@ -35,7 +36,7 @@ def write(lowering: "Lowering", op: Operation, statement: Statement) -> bool:
     eqn, node = op.eqn, statement.node
     if node is None or not differentiable_operands(eqn) or not eqn.outvars:
         return False
-    ((_, jaxpr),) = jaxprs.bodies_of(eqn)
+    ((_, jaxpr),) = bodies_of(eqn)
     arguments = list(op.args)
     traced = _trace_rule(eqn)
     key = traced and (node.title, *(_exactly(x) for x in (jaxpr, traced)))
@@ -75,7 +76,7 @@ def _add_rule(lowering: "Lowering", function: Function, eqn: Equation, traced: A
 
 def _exactly(jaxpr: Any) -> Hashable:
     """A jaxpr's text leaves out the contents of its constants."""
-    bodies = [jaxpr, *(x for path in jaxprs.walk(jaxpr) for _, x in jaxprs.bodies_of(path[-1]))]
+    bodies = [jaxpr, *(x for path in walk(jaxpr) for _, x in bodies_of(path[-1]))]
     consts = [x for body in bodies for x in getattr(body, "consts", ())]
     return ADDRESS.sub("", str(jaxpr)), *(digest_of(x) or id(x) for x in consts)
 
@@ -88,7 +89,7 @@ def _trace_rule(eqn: Equation) -> Any | None:
 
 
 def _trace_jvp(eqn: Equation) -> Any:
-    positions, function = differentiable_operands(eqn), rewriting.as_function(eqn)
+    positions, function = differentiable_operands(eqn), building.as_function(eqn)
 
     def push(operands: list[Any], tangents: list[Any]) -> Any:
         chosen = [operands[index] for index in positions]
@@ -101,7 +102,7 @@ def _trace_jvp(eqn: Equation) -> Any:
 def _trace_vjp(eqn: Equation) -> Any:
     operands = [example_of(atom.aval) for atom in eqn.invars]
     cotangents = [example_of(var.aval) for var in eqn.outvars if is_inexact(var.aval)]
-    return jax.make_jaxpr(pullback(rewriting.as_function(eqn), eqn))(operands, cotangents)
+    return jax.make_jaxpr(pullback(building.as_function(eqn), eqn))(operands, cotangents)
 
 
 def _statements(function: Function) -> list[Statement]:

@@ -4,7 +4,8 @@ import inspect
 from contextlib import suppress
 from functools import cache
 
-from ...jaxpr import jaxprs, rewriting
+from ...jaxpr import building
+from ...jaxpr.bodies import bodies_of
 from ...jaxpr.host_callbacks import host_of
 from ...jaxpr.jaxprs import Equation
 from . import arithmetic, shaping  # noqa: F401  They fill the table of rules.
@@ -22,7 +23,7 @@ def spell(op: Operation, title: str) -> tuple[str, bool]:
     remark = f"JAX's {primitive}" + (f" of {title}" if title else "")
     hint = f"{title}_{primitive}" if title.isidentifier() else f"{primitive}_op"
     eqn = _first_like(op)
-    name = op.namespace.keep(hint, rewriting.as_function(eqn), remark, eqn)
+    name = op.namespace.keep(hint, building.as_function(eqn), remark, eqn)
     is_many = op.eqn.primitive.multiple_results
     return f"{name}({', '.join(op.args)}){'' if is_many else '[0]'}", is_many
 
@@ -67,6 +68,6 @@ def _printed(op: Operation) -> str:
 
 
 def _bound(op: Operation) -> str:
-    require(not jaxprs.bodies_of(op.eqn) and home_of(op.eqn.primitive))
+    require(not bodies_of(op.eqn) and home_of(op.eqn.primitive))
     params = [f"{name}={op.text(value)}" for name, value in op.eqn.params.items()]
     return f"{op.namespace.imported(op.eqn.primitive)}.bind({', '.join([*op.args, *params])})"

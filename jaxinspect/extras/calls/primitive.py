@@ -7,7 +7,6 @@ executable of its own.
 Events: `subcall_inlined(site)` and `subcall_ran(site, run)`.
 """
 
-import inspect
 import time
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
@@ -17,7 +16,9 @@ import jax
 import numpy as np
 
 from ..._jax import callback, core, dispatch, mlir
+from ..._jax.jaxprs import TOKENLESS
 from ...hooks import hub
+from ...jaxpr.bodies import update_params_rules
 from ...jaxpr.host_callbacks import Declared
 from ...jaxpr.jaxprs import Jaxpr, evaluate
 from ...runtime.devices import (
@@ -33,9 +34,6 @@ from ...runtime.devices import (
 
 accelerate_p = core.Primitive("accelerate")
 accelerate_p.multiple_results = True
-TOKENLESS = dict.fromkeys(
-    {"returns_token"} & {*inspect.signature(callback.emit_python_callback).parameters}, False
-)
 
 
 @dataclass(eq=False)
@@ -167,6 +165,13 @@ def _lower(ctx: Any, *args: Any, jaxpr: Jaxpr, subcall: Subcall, site: Site) -> 
     return results
 
 
+def _with_new_subcall(params: dict[str, Any]) -> dict[str, Any]:
+    """The old subcall holds executables of the jaxpr that was replaced."""
+    old = params["subcall"]
+    return params | {"subcall": Subcall(old.name, old.device, params["jaxpr"], old.role)}
+
+
+update_params_rules[accelerate_p.name] = _with_new_subcall
 # Newer releases ask for a rule to open a jaxpr's high-level operations. Lowering opens ours.
 vars(accelerate_p)["is_high"] = lambda *_, **__: False
 accelerate_p.def_impl(_call_from_python)

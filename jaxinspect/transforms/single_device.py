@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 
 from .._jax import api_util, pallas_interpreter, source_info_util
-from .jaxprs import Equation, Jaxpr, bodies_of, open_jaxpr
-from .restaging import HOLDERS, Bindings, through
-from .rewriting import manual_axes
-from .silencing import replaying
+from .._jax.jaxprs import manual_axes
+from ..hooks.replaying import replaying
+from ..jaxpr.interpreter import REBUILDABLE, WithAux, interpret, rebuild_control_flow
+from ..jaxpr.jaxprs import Equation, Jaxpr, open_jaxpr
 
 _UNCHANGED = ("pvary", "pbroadcast", "mesh_cast", "reshard", "sharding_constraint")
 _SUMS = ("psum", "psum2", "psum_invariant")
@@ -26,7 +26,7 @@ def expanded(eqn: Equation) -> Jaxpr | None:
     return _staged(lambda *arrays: expand(eqn)(*arrays), eqn.invars) if expand else None
 
 
-def off_mesh(closed: Jaxpr) -> Jaxpr | None:
+def shard_map_to_vmap(closed: Jaxpr) -> Jaxpr | None:
     """A whole program with each `shard_map` expanded. None where one cannot be."""
     return _staged(OneDevice().named(closed), open_jaxpr(closed).invars)
 
@@ -91,16 +91,17 @@ def _mapped(
 class OneDevice:
     """Evaluates a jaxpr under a trace, without its mesh. A subclass can replace more."""
 
+    def __init__(self, constants: Mapping[int, Any] = {}) -> None:
+        """`constants` has what to use in place of a captured array, by its `id`."""
+        self._constants = constants
+
     def evaluate(self, closed: Jaxpr, *inputs: Any) -> list[Any]:
-        known = self.bindings(closed, inputs)
-        for eqn in known.jaxpr.eqns:
+        def rule(_position: int, eqn: Equation, operands: list[Any]) -> WithAux:
             stack = source_info_util.current_name_stack() + eqn.source_info.name_stack
             with source_info_util.user_context(eqn.source_info.traceback, name_stack=stack):
-                known.write(eqn, self.apply(eqn, known.read(eqn.invars)))
-        return known.read(known.jaxpr.outvars)
+                return [*self.apply(eqn, operands)], {}
 
-    def bindings(self, closed: Jaxpr, inputs: Sequence[Any]) -> Bindings:
-        return Bindings(closed, inputs)
+        return interpret(closed, inputs, rule, constants=self._constants)[0]
 
     def named(self, closed: Jaxpr) -> Callable[..., list[Any]]:
         """It passes for the function that was traced, with that one's file and argument names."""
@@ -127,7 +128,6 @@ class OneDevice:
 
     def apply(self, eqn: Equation, operands: list[Any]) -> Sequence[Any]:
         name, params = eqn.primitive.name, eqn.params
-        bodies = [body for _, body in bodies_of(eqn)]
         if name in _UNCHANGED:
             return operands
         if name in _SUMS:
@@ -135,9 +135,11 @@ class OneDevice:
         if name == "shard_map":
             return [*self.over_shards(eqn)(*operands)]
         if name == "jit":  # It stays a call, since JAX's own functions are known by their names.
-            return [*jax.jit(self.named(bodies[0]))(*operands)]
-        if name in HOLDERS:
-            return through(eqn, lambda n, *xs: (self.evaluate(bodies[n], *xs), {}), operands)[0]
+            return [*jax.jit(self.named(params["jaxpr"]))(*operands)]
+        if name in REBUILDABLE:
+            return rebuild_control_flow(
+                eqn, lambda _, body, xs: (self.evaluate(body, *xs), {}), operands
+            )[0]
         params = {key: None if key.endswith("sharding") else value for key, value in params.items()}
         results = eqn.primitive.bind(*operands, **params)
         return results if eqn.primitive.multiple_results else [results]

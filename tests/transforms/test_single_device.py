@@ -7,7 +7,8 @@ import pytest
 from jax import lax
 
 from jaxinspect.jaxpr import jaxprs
-from jaxinspect.jaxpr.expanding import off_mesh
+from jaxinspect.jaxpr.bodies import walk
+from jaxinspect.transforms.single_device import shard_map_to_vmap
 
 BODIES = {
     "call": lambda x: jnp.where(x > 1, x, lax.psum(x, "i")),
@@ -22,6 +23,6 @@ def test_the_results_are_the_same(name, mesh, x):
     mapped = jax.jit(
         jax.shard_map(BODIES[name], mesh=mesh, in_specs=jax.P("i"), out_specs=jax.P("i"))
     )
-    plain = off_mesh(jax.make_jaxpr(mapped)(x))
-    assert "shard_map" not in {path[-1].primitive.name for path in jaxprs.walk(plain)}
+    plain = shard_map_to_vmap(jax.make_jaxpr(mapped)(x))
+    assert "shard_map" not in {path[-1].primitive.name for path in walk(plain)}
     np.testing.assert_allclose(jaxprs.evaluate(plain, [x])[0], mapped(x), 1e-6)

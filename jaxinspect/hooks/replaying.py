@@ -1,0 +1,26 @@
+"""The context in which jaxinspect runs a program's operations again."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import jax
+import numpy as np
+
+from .._jax import config, core
+from . import hub
+
+
+@contextmanager
+def replaying(x64: bool = False) -> Iterator[None]:
+    """Compute outside any trace, unrecorded, and with JAX's debug checks turned off."""
+    with ExitStack() as stack:
+        stack.enter_context(hub.muted())
+        stack.enter_context(core.eval_context())
+        stack.enter_context(jax.transfer_guard("allow"))
+        stack.enter_context(np.errstate(all="ignore"))
+        for option in (config.debug_nans, config.debug_infs, config.debug_key_reuse):
+            if option.value:
+                stack.enter_context(option(False))
+        if x64:
+            stack.enter_context(config.enable_x64(True))
+        yield

@@ -1,0 +1,111 @@
+"""Puts jaxprs together from equations, and cuts one down to some of its results."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from .._jax import core, pe, source_info_util
+from .bodies import bodies_in, bodies_of
+from .jaxprs import ClosedJaxpr, Equation, Jaxpr, Literal, Var, evaluate, open_jaxpr, replace_jaxpr
+
+
+def fresh(var: Var) -> Var:
+    return type(var)(var.aval)
+
+
+def copy_equation(eqn: Equation, renamed: Mapping[Var, Var], **changes: Any) -> Equation:
+    """`eqn` on other variables. `renamed` has its inputs and its outputs."""
+
+    def read(atom: Any) -> Any:
+        return atom if type(atom) is Literal else renamed[atom]
+
+    # Later releases name the reference that an effect is on by its variable, not its position.
+    effects = {
+        x.replace(read(x.input)) if isinstance(getattr(x, "input", None), core.Var) else x
+        for x in eqn.effects
+    }
+    invars, outvars = list(map(read, eqn.invars)), list(map(read, eqn.outvars))
+    return eqn.replace(invars=invars, outvars=outvars, effects=effects, **changes)
+
+
+def rebuild(
+    like: Jaxpr, eqns: Sequence[Equation], outvars: Sequence[Var], constants: Mapping[Var, Any]
+) -> Jaxpr:
+    """A jaxpr with the inputs of `like`, and closed if that is."""
+    inner = open_jaxpr(like)
+    effects = pe.make_jaxpr_effects(list(constants), inner.invars, outvars, eqns)
+    jaxpr = core.Jaxpr(
+        list(constants), inner.invars, outvars, eqns, effects, inner.debug_info, inner.is_high
+    )
+    if not isinstance(like, ClosedJaxpr):
+        return jaxpr
+    if ClosedJaxpr is core.Jaxpr:
+        extra: dict[str, Any] = {"consts": list(constants.values())}
+        return jaxpr.replace(
+            constvars=list(constants), invars=inner.invars, debug_info=inner.debug_info, **extra
+        )
+    return ClosedJaxpr(jaxpr, list(constants.values()))
+
+
+def as_function(eqn: Equation) -> Callable[..., list[Any]]:
+    """A function that applies one equation, custom rules and all, to other operands."""
+    invars = [core.Var(atom.aval) for atom in eqn.invars]
+    outvars = [core.Var(var.aval) for var in eqn.outvars]
+    # It keeps its source info: JAX caches a rule with the lines of its first trace.
+    alone = eqn.replace(invars=invars, outvars=outvars)
+    jaxpr = closed_over(eqn.primitive.name, invars, [alone], outvars)
+    return lambda *operands: evaluate(jaxpr, operands)
+
+
+def closed_over(
+    name: str, invars: Sequence[Var], eqns: Sequence[Equation], outvars: Sequence[Var]
+) -> Jaxpr:
+    """A closed jaxpr with no constants."""
+    info = core.DebugInfo("jaxinspect", name, ("",) * len(invars), ("",) * len(outvars))
+    effects = frozenset(x for eqn in eqns for _, body in bodies_of(eqn) for x in body.effects)
+    effects = effects.union(*(eqn.effects for eqn in eqns))
+    return ClosedJaxpr(core.Jaxpr([], invars, outvars, eqns, effects, info), [])
+
+
+def of_equation(
+    primitive: Any,
+    types: Sequence[Any],
+    params: dict[str, Any],
+    results: Sequence[Any],
+    source: Any,
+    like: Jaxpr,
+) -> Jaxpr:
+    """A closed jaxpr of one equation, which passes for the function that `like` was traced from."""
+    ins, outs = [*map(core.Var, types)], [core.Var(core.shaped_abstractify(x)) for x in results]
+    effects = {x for _, body in bodies_in(params) for x in body.effects}
+    closed = closed_over(
+        "", ins, [core.new_jaxpr_eqn(ins, outs, primitive, params, effects, source)], outs
+    )
+    inner = open_jaxpr(like).debug_info
+    names = [*(inner.arg_names or ())][-len(ins) :]
+    paths = inner.result_paths if isinstance(inner.result_paths, tuple) else ()
+    info = inner._replace(
+        arg_names=("",) * (len(ins) - len(names)) + tuple(names),
+        result_paths=paths if len(paths) == len(outs) else ("",) * len(outs),
+    )
+    return with_debug_info(closed, info)
+
+
+def with_debug_info(closed: Jaxpr, info: Any) -> Jaxpr:
+    return replace_jaxpr(closed, debug_info=info)
+
+
+def equation_of(
+    primitive: Any, inputs: Sequence[Any], params: Any, outputs: Sequence[Any], source: Any
+) -> Equation:
+    """`inputs` and `outputs` are abstract values."""
+    invars, outvars = [*map(core.Var, inputs)], [*map(core.Var, outputs)]
+    source = source or source_info_util.new_source_info()
+    return core.new_jaxpr_eqn(invars, outvars, primitive, params, set(), source)
+
+
+def pruned(closed: Jaxpr, wanted: Sequence[bool]) -> tuple[Jaxpr, list[Any], list[bool]]:
+    """A jaxpr of the wanted results, the constants that it takes first, and the inputs used."""
+    consts = list(closed.consts)
+    jaxpr, used = pe.dce_jaxpr(pe.convert_constvars_jaxpr(open_jaxpr(closed)), list(wanted))
+    kept = [x for x, is_used in zip(consts, used, strict=False) if is_used]
+    return ClosedJaxpr(jaxpr, []), kept, list(used[len(consts) :])

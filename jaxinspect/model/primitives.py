@@ -1,0 +1,199 @@
+"""The table of higher-order primitives: those that hold jaxprs in their parameters.
+
+It is plain data, so it serves a jaxpr and a loaded graph alike. A primitive that it lacks, such as
+one that a library defines, is opaque.
+"""
+
+from collections.abc import Callable, Sequence
+from enum import Enum, auto
+from typing import Generic, NamedTuple, TypeVar
+
+from .graph import Body, Node, Value
+
+
+class Kind(Enum):
+    PLAIN_CALL = auto()
+    """Runs its body once, on its own operands. Inlining it changes no transformation."""
+    CUSTOM_CALL = auto()
+    """A call whose derivative is a custom rule, and not that of its body."""
+    REMAT = auto()
+    """A call that the backward pass computes again."""
+    ANNOTATED_CALL = auto()
+    """A call that is compiled, placed or batched in a way of its own."""
+    LOOP = auto()
+    """Its last body is the step. One before that is the test."""
+    BRANCH = auto()
+    """Its first operand selects one of its bodies."""
+    MAP = auto()
+    """Runs its body on each shard of its operands."""
+    OPAQUE = auto()
+    """Its results are not the outputs of a body: a kernel, a reducer, a solver."""
+
+
+class Arity(NamedTuple):
+    inputs: int
+    outputs: int
+
+
+Feeds = Sequence[int | None]
+"""For each input of a body, the position of the operand that it is given, if any."""
+FeedRule = Callable[[int, Sequence[Arity]], Sequence[Feeds]]
+"""Takes the number of operands and the arity of each body."""
+
+
+def _trailing(operands: int, bodies: Sequence[Arity]) -> list[Feeds]:
+    return [range(operands - body.inputs, operands) for body in bodies]
+
+
+def _leading(operands: int, bodies: Sequence[Arity]) -> list[Feeds]:
+    return [range(body.inputs) for body in bodies]
+
+
+def _unrelated(operands: int, bodies: Sequence[Arity]) -> list[Feeds]:
+    return [[None] * body.inputs for body in bodies]
+
+
+def _operand_and_updates(operands: int, bodies: Sequence[Arity]) -> list[Feeds]:
+    return [(0, 2) for _ in bodies]
+
+
+def _own_consts_then_shared(operands: int, bodies: Sequence[Arity], shared: int) -> list[Feeds]:
+    """The operands are the constants of each body in turn, then those that all bodies take."""
+    feeds: list[Feeds] = []
+    start = 0
+    for body in bodies:
+        stop = start + body.inputs - shared
+        feeds.append([*range(start, stop), *range(operands - shared, operands)])
+        start = stop
+    return feeds
+
+
+def _while(operands: int, bodies: Sequence[Arity]) -> list[Feeds]:
+    return _own_consts_then_shared(operands, bodies, shared=bodies[-1].outputs)
+
+
+def _linear_solve(operands: int, bodies: Sequence[Arity]) -> list[Feeds]:
+    return _own_consts_then_shared(operands, bodies, shared=bodies[0].outputs)
+
+
+class HigherOrder(NamedTuple):
+    kind: Kind
+    params: tuple[str, ...] = ("jaxpr",)
+    """The parameters that hold its jaxprs, in the order of its bodies."""
+    feeds: FeedRule = _trailing
+
+
+_SCATTER = HigherOrder(Kind.OPAQUE, ("update_jaxpr",), _operand_and_updates)
+_UNKNOWN = HigherOrder(Kind.OPAQUE, ())
+
+HIGHER_ORDER: dict[str, HigherOrder] = {
+    "jit": HigherOrder(Kind.PLAIN_CALL),
+    "call": HigherOrder(Kind.PLAIN_CALL, ("call_jaxpr",)),
+    "closed_call": HigherOrder(Kind.PLAIN_CALL, ("call_jaxpr",)),
+    "eval_jaxpr": HigherOrder(Kind.PLAIN_CALL, ("jaxpr", "call_jaxpr")),
+    "custom_jvp_call": HigherOrder(Kind.CUSTOM_CALL, ("call_jaxpr",)),
+    "custom_vjp_call": HigherOrder(Kind.CUSTOM_CALL, ("call_jaxpr",)),
+    "remat2": HigherOrder(Kind.REMAT),
+    "composite": HigherOrder(Kind.ANNOTATED_CALL),
+    "compute_on": HigherOrder(Kind.ANNOTATED_CALL),
+    "custom_partitioning": HigherOrder(Kind.ANNOTATED_CALL, ("call",)),
+    "custom_vmap_call": HigherOrder(Kind.ANNOTATED_CALL, ("call",)),
+    "xla_metadata_call": HigherOrder(Kind.ANNOTATED_CALL),
+    # Our own. A saved graph may name it where the module that defines it was never imported.
+    "accelerate": HigherOrder(Kind.ANNOTATED_CALL),
+    "scan": HigherOrder(Kind.LOOP),
+    "while": HigherOrder(Kind.LOOP, ("cond_jaxpr", "body_jaxpr"), _while),
+    "cond": HigherOrder(Kind.BRANCH, ("branches",)),
+    "shard_map": HigherOrder(Kind.MAP),
+    "xla_pmap": HigherOrder(Kind.MAP, ("call_jaxpr",)),
+    "custom_linear_solve": HigherOrder(Kind.OPAQUE, ("jaxprs",), _linear_solve),
+    "remat_opt": HigherOrder(Kind.OPAQUE, ("fwd_jaxpr",)),
+    "run_state": HigherOrder(Kind.OPAQUE),
+    # Their jaxprs combine single elements.
+    "reduce": HigherOrder(Kind.OPAQUE),
+    "reduce_window": HigherOrder(Kind.OPAQUE),
+    "select_and_scatter": HigherOrder(Kind.OPAQUE, ("select_jaxpr", "scatter_jaxpr"), _unrelated),
+    "scatter": _SCATTER,
+    "scatter-add": _SCATTER,
+    "scatter-sub": _SCATTER,
+    "scatter-mul": _SCATTER,
+    "scatter-min": _SCATTER,
+    "scatter-max": _SCATTER,
+    # Kernels, and what occurs only inside them.
+    "pallas_call": HigherOrder(Kind.OPAQUE, feeds=_leading),
+    "core_map": HigherOrder(Kind.OPAQUE, feeds=_unrelated),
+    "mpmd_map": HigherOrder(Kind.OPAQUE, ("jaxprs",), _unrelated),
+    "run_scoped": HigherOrder(Kind.OPAQUE, feeds=_unrelated),
+}
+
+
+def entry_of(op: str) -> HigherOrder:
+    """The row of a primitive. One with no row is taken to put its bodies' inputs last."""
+    return HIGHER_ORDER.get(op, _UNKNOWN)
+
+
+def of_kinds(*kinds: Kind) -> frozenset[str]:
+    return frozenset(op for op, entry in HIGHER_ORDER.items() if entry.kind in kinds)
+
+
+PLAIN_CALLS = of_kinds(Kind.PLAIN_CALL)
+CUSTOM_CALLS = of_kinds(Kind.CUSTOM_CALL)
+REMATS = of_kinds(Kind.REMAT)
+CALLS = PLAIN_CALLS | CUSTOM_CALLS | REMATS | of_kinds(Kind.ANNOTATED_CALL)
+LOOPS = of_kinds(Kind.LOOP)
+BRANCHES = of_kinds(Kind.BRANCH)
+CONTROL_FLOW = LOOPS | BRANCHES
+MAPS = of_kinds(Kind.MAP)
+TRANSPARENT = CALLS | CONTROL_FLOW | MAPS
+"""All whose results are the outputs of their bodies."""
+
+B = TypeVar("B")
+T = TypeVar("T")
+
+
+class Link(NamedTuple, Generic[B]):
+    """How one body, a jaxpr or a `Body`, is connected to the equation that holds it."""
+
+    body: B
+    feeds: Feeds
+    carry: range
+    """The inputs that a loop carries. The body's first outputs become these in the next step."""
+
+    def inputs(self, operands: Sequence[T], default: T) -> list[T]:
+        """What the body is given, with `default` for an input that no operand feeds."""
+        return [default if position is None else operands[position] for position in self.feeds]
+
+    @property
+    def carried_operands(self) -> list[int]:
+        """The positions of the operands that start the carry."""
+        return [x for x in self.feeds[self.carry.start : self.carry.stop] if x is not None]
+
+
+def feeds_of(op: str, operands: int, bodies: Sequence[Arity]) -> list[Feeds]:
+    """Apply a primitive's rule. It stays within bounds even for a graph that was cut short."""
+    if not bodies:
+        return []
+    checked: list[Feeds] = []
+    for feeds, body in zip(entry_of(op).feeds(operands, bodies), bodies, strict=True):
+        padded = [*feeds, *[None] * body.inputs][: body.inputs]
+        checked.append([x if x is not None and 0 <= x < operands else None for x in padded])
+    return checked
+
+
+def links_of_node(node: Node) -> list[Link[Body]]:
+    arities = [Arity(len(body.inputs), len(body.outputs)) for body in node.bodies]
+    feeds = feeds_of(node.op, len(node.inputs), arities)
+    return [Link(body, x, _carry_of(body)) for body, x in zip(node.bodies, feeds, strict=True)]
+
+
+def _carry_of(body: Body) -> range:
+    carried = {value for _, value in body.carries}
+    positions = [index for index, value in enumerate(body.inputs) if value in carried]
+    return range(positions[0], positions[-1] + 1) if positions else range(0)
+
+
+def passed_into(node: Node, body: Body) -> list[tuple[Value, Value]]:
+    """Each operand of `node` that `body` is given, with the input that it becomes."""
+    feeds = links_of_node(node)[node.bodies.index(body)].feeds
+    pairs = zip(feeds, body.inputs, strict=True)
+    return [(node.inputs[position], inner) for position, inner in pairs if position is not None]

@@ -5,8 +5,9 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from .compare.alignment import LEAST_LIKENESS
 from .compare.changes import Change, Kind
-from .compare.comparison import LEAST_LIKENESS, Comparison
+from .compare.comparison import Comparison
 from .compare.figures import Measures, figures_of, graph_measures, log_measures
 from .compare.outlines import stem_of
 from .compare.result import Diff

@@ -3,9 +3,8 @@
 from collections.abc import Collection, Mapping
 
 from ..model import Node
-from .outlines import Outline
+from .outlines import ADJUSTMENTS, Outline
 from .settings import Retyping, settings_of
-from .wiring import ADJUSTMENTS
 from .wording import ops_text
 
 _OF_BROADCASTING = {*ADJUSTMENTS, "reduce_sum", "reshape", "squeeze"}

@@ -8,10 +8,12 @@ from ..model import Graph, Node
 from ..render.box import Box
 from ..render.calls import CONTROL_FLOW
 from ..render.grouping import group
-from .alignment import Keys
 from .dataflow import Dataflow
+from .sequences import Keys
 from .settings import Settings, settings_of
 
+ADJUSTMENTS = ("convert_element_type", "broadcast_in_dim")
+"""An operation on other types may do more of these, or fewer."""
 _NUMBER = re.compile(r"\d+")
 
 

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ..model import Graph, Tensor, Value
-from .alignment import Keys, Pair, align, gaps
 from .changes import Change
 from .outlines import stem_of
+from .sequences import Keys, Pair, align, gaps
 
 Port = tuple[str, Value]
 

@@ -5,12 +5,10 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 from ..model import Node, Value
 from .dataflow import Dataflow, made_by
-from .outlines import Outline
+from .outlines import ADJUSTMENTS, Outline
 from .ports import arguments_of, paired
 from .settings import literal_text, literals_of
 
-ADJUSTMENTS = ("convert_element_type", "broadcast_in_dim")
-"""An operation on other types may do more of these, or fewer."""
 REWIRED = "it reads other values"
 RESULTS = -1
 """Among the ids of nodes, it stands for the graph's results."""

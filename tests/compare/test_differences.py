@@ -14,7 +14,7 @@ from helpers import HOSTILE_NAMES, line_number, named, words_in
 from workloads import gpt
 
 import jaxinspect as ji
-from jaxinspect.compare.alignment import align
+from jaxinspect.compare.sequences import align
 from jaxinspect.model import Finding, Location, Log
 from jaxinspect.model.text import printable
 

@@ -126,6 +126,7 @@ def test_work_reports_its_progress_its_error_and_stops_when_cancelled():
     worker.cancel("a")
     while (message := sent.get(timeout=30))["ticket"] == "a":
         assert "progress" in message
+    assert "test_panel_requests.py" in message.pop("traceback")
     assert message == {"ticket": "b", "error": "ZeroDivisionError: division by zero"}
 
 

@@ -2,6 +2,7 @@
 
 import threading
 import time
+import traceback
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -22,7 +23,7 @@ def answer_of(work: Callable[[], Json]) -> Json:
     try:
         return {"data": pack(work())}
     except Exception as error:  # Else it goes to the kernel's log, and the panel waits for ever.
-        return {"error": f"{type(error).__name__}: {error}"}
+        return {"error": f"{type(error).__name__}: {error}", "traceback": traceback.format_exc()}
 
 
 def listen_for_cancels() -> None:

@@ -19,9 +19,9 @@ export function askerOf(connection) {
     waiting.delete(ticket);
     return request;
   };
-  connection.model.on("msg:custom", ({ ticket, progress, error, data }) => {
+  connection.model.on("msg:custom", ({ ticket, progress, error, traceback, data }) => {
     if (progress) waiting.get(ticket)?.onProgress(...progress);
-    else if (error) take(ticket)?.reject(new Error(error));
+    else if (error) take(ticket)?.reject(new Error(error, { cause: traceback }));
     else take(ticket)?.resolve(unpack(data));
   });
   const failAll = () => [...waiting.keys()].forEach((ticket) => take(ticket).reject(connection.signal.reason));

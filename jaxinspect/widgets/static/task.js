@@ -35,7 +35,8 @@ export class Task {
     this.wasCancelled = answer instanceof Error && answer.name === "AbortError";
     const why = answer instanceof Error ? !this.wasCancelled && answer.message : answer.unavailable;
     const remark = why || answer.caveat;
-    fill(this.element, remark && html("p.ji-why", {}, prose(remark)));
+    const traceback = answer.cause && html("details", {}, html("summary", {}, "Traceback"), html("pre", {}, answer.cause));
+    fill(this.element, remark && html("p.ji-why", {}, prose(remark)), traceback);
     return answer instanceof Error || why ? null : answer;
   }
 

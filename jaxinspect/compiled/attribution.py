@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from ..model import Graph
 from ..model.timings import Operation
+from . import costs
 from .events import Event
 from .hlo import CONTROL, Module
 from .rewritten import restore_nodes
@@ -34,9 +35,11 @@ def measure(
             body = [totals[x.name] for x in module.inside(instruction) if x.name in totals]
             if body and instruction.opcode in CONTROL:
                 seconds = max(seconds - sum(body), 0) if is_nested else seconds
-                portions = dict.fromkeys(instruction.nodes[:1], 1.0) or module.portions(instruction)
+                portions = dict.fromkeys(instruction.nodes[:1], 1.0) or costs.portions(
+                    module, instruction
+                )
             else:
-                portions = module.portions(instruction)
+                portions = costs.portions(module, instruction)
         if any(node >= len(graph.nodes) for node in portions):  # Past the graph's limit.
             portions = {}
         other = "transfer" if name.startswith("Memcpy") else "kernel"

@@ -10,12 +10,14 @@ from ..model.timings import Profile, precise
 from ..runtime.device_choice import find_device
 from . import shares
 from .attribution import measure
+from .costs import count_events
 from .events import Event, events_of
-from .executables import BUDGET_S, Executable, on_device
 from .hlo import Module
 from .profiler import ProfilerBusyError, profiled
+from .runner import BUDGET_S, Runner, on_device
 from .spans import spans_of
-from .work import NotTimeableError, Work, work_of
+from .timing_inputs import NotTimeableError, TimingInputs, timing_inputs
+from .work import Work, work_of
 
 _MOST_RUNS = 15
 _EVENTS_WANTED = 30_000
@@ -36,35 +38,36 @@ def profile(
     with replaying(run.x64):
         progress("Gathering the arguments", None)
         work = work_of(run, nodes, name)
-        with on_device(work, device):
-            found = _profile_on(device, work, progress)
+        inputs = timing_inputs(work)
+        with on_device(work, inputs, device):
+            found = _profile_on(device, work, inputs, progress)
     if run.log:
         run.log.profiles.append(found)
     return found
 
 
-def _profile_on(device: Any, work: Work, progress: Progress) -> Profile:
-    executable = Executable(work, device, progress)
-    hlo = executable.compiled.as_text() or ""
-    module, platform = Module(hlo), executable.devices[0].platform
+def _profile_on(device: Any, work: Work, inputs: TimingInputs, progress: Progress) -> Profile:
+    runner = Runner(work, inputs, device, progress)
+    executable = runner.executable
+    module, platform = executable.hlo, executable.devices[0].platform
     if platform not in ("cpu", "gpu"):
         reason = f"profiles are read for CPUs and GPUs, not for {executable.label}. Use `time()`."
         raise NotTimeableError(work.name, reason)
-    count = module.count_events() * len(executable.devices)
+    count = count_events(module) * len(executable.devices)
     if count > _MOST_EVENTS:
         raise NotTimeableError(
             work.name,
             f"one run has about {count:,} operations, too many for the profiler. Shorten its "
             "loops, or profile a loop's body from the Run tab. `time()` has no such limit.",
         )
-    arrays = executable.transfer_in()
-    run_s = executable.time_runs(arrays, progress)[1].median
+    arrays = runner.transfer_in()
+    run_s = runner.time_runs(arrays, progress)[1].median
     runs = int(max(min(_MOST_RUNS, 2 * BUDGET_S / run_s, _EVENTS_WANTED / max(count, 1)), 1))
 
     def repeat() -> None:
         for number in range(runs):
             progress(f"Profiling on {executable.label}", number / runs)
-            executable.run(arrays)
+            runner.run(arrays)
 
     try:
         data = profiled(repeat)
@@ -75,8 +78,8 @@ def _profile_on(device: Any, work: Work, progress: Progress) -> Profile:
             "`jax.profiler.trace` block or call `jax.profiler.stop_trace()`, then profile again.",
         ) from None
     progress("Reading the profile", None)
-    found = Profile(work.name, executable.label, executable.compile_s, run_s, {}, 0.0, hlo=hlo)
-    found.notes, found.trace = [*work.notes], work.run.trace
+    found = Profile(work.name, executable.label, executable.compile_s, run_s, {}, 0.0)
+    found.hlo, found.notes, found.trace = module.text, [*inputs.notes], work.run.trace
     _add_costs(found, executable.compiled)
     add_events(found, events_of(data, module, platform), runs, module, work.run)
     return found
@@ -107,10 +110,10 @@ def add_events(found: Profile, events: list[Event], runs: int, module: Module, r
     found.spans = spans[:_MOST_SPANS]
     if len(spans) > _MOST_SPANS:
         found.notes.append(f"Its trace has the first {_MOST_SPANS:,} of {len(spans):,} events.")
-    if not events and module.count_events() and not is_on_cpu:
+    if not events and count_events(module) and not is_on_cpu:
         found.notes.append(
-            "The profiler saw no kernel. It needs NVIDIA's CUPTI library, leave to use the GPU's "
-            "performance counters, and no other profiler attached, such as Nsight."
+            "The profiler saw no kernel. It needs NVIDIA's CUPTI library, permission to use the "
+            "GPU's performance counters, and no other profiler attached, such as Nsight."
         )
     elif found.operations_s > 2 * found.run_s > 1e-3:
         found.notes.append(

@@ -13,6 +13,7 @@ from .hlo import CONTROL, Instruction, Module
 Edges = Mapping[int, Iterable[int]]
 
 _HOLDERS = {"jit", "pjit", "scan", "while", "cond", "remat2", "closed_call", "shard_map"}
+_OPENED = ("fusion", "call")
 _MOVES = {"slice", "bitcast", "reshape", "copy", "transpose", "pad"}
 _REDUCTIONS = ("reduce_", "argm")
 # The prefixes of the primitives that XLA rewrites into each costly instruction.
@@ -36,7 +37,7 @@ _MOST_NEIGHBOURS = 8
 def restore_nodes(module: Module, graph: Graph) -> None:
     """Fills in the `nodes` of the instructions that have none."""
     _restore_products(module, graph)
-    order, operands = module.dataflow()
+    order, operands = dataflow(module)
     users: dict[str, list[Instruction]] = defaultdict(list)
     for instruction in order:
         for operand in operands[instruction.name]:
@@ -76,6 +77,34 @@ def restore_nodes(module: Module, graph: Graph) -> None:
             instruction.nodes.extend(() if instruction.nodes else holder.nodes[:1])
 
 
+def dataflow(module: Module) -> tuple[list[Instruction], dict[str, list[Instruction]]]:
+    """The instructions in order, with calls opened, and the operands of each by its name."""
+    order: list[Instruction] = []
+    operands: dict[str, list[Instruction]] = {}
+    values: dict[str, Instruction] = {}
+
+    def visit(members: list[Instruction], given: list[Instruction | None] | None) -> None:
+        for member in members:
+            read = [values.get(name) for name in member.operands]
+            if member.opcode in _OPENED and (inside := module.inside(member)):
+                visit(inside, read)
+                value = values.get(inside[-1].name)
+            elif member.opcode == "parameter" and given is not None:
+                number = int(member.text.partition(")")[0])
+                value = given[number] if number < len(given) else None
+            else:
+                order.append(value := member)
+                operands[member.name] = [x for x in read if x]
+            if value:
+                values[member.name] = value
+
+    fused = {y for x in module.instructions.values() if x.opcode in _OPENED for y in x.callees}
+    for computation in module.computations.values():
+        if computation.name not in fused:
+            visit(computation.instructions, None)
+    return order, operands
+
+
 def _restore_products(module: Module, graph: Graph) -> None:
     """XLA folds a transpose into the product before it, and names the whole after the transpose."""
 
@@ -100,7 +129,7 @@ def _earlier_stage(
         source = operands[source.name][0]
         is_sliced |= source.opcode == "slice"
     is_stage = source.opcode == "reduce-window" and is_sliced and not window.nodes
-    return source if is_stage and math.prod(source.shape) > math.prod(window.shape) else None
+    return source if is_stage and source.size > window.size else None
 
 
 def _nearest_marks(
@@ -146,7 +175,7 @@ class _Search:
         before: Mapping[str, list[int]],
         after: Mapping[str, list[int]],
     ) -> list[int]:
-        graph, opcode, size = self._graph, instruction.opcode, math.prod(instruction.shape)
+        graph, opcode, size = self._graph, instruction.opcode, instruction.size
         results = [x.producer for x in graph.outputs if x.producer is not None]
         upstream = self._distances(after[instruction.name] or results, self._producers)
         downstream = self._distances(before[instruction.name], self._readers)

@@ -15,8 +15,9 @@ from ..pysource.sites import at_user
 from ..render.rows import Rows
 from ..render.timings import timings_text
 from ..runtime.device_choice import find_device
-from .executables import Executable, clocked, on_device, repeated
-from .work import NotTimeableError, Work, work_of
+from .runner import Runner, clocked, on_device, repeated
+from .timing_inputs import NotTimeableError, TimingInputs, timing_inputs
+from .work import Work, work_of
 
 Array = np.ndarray[Any, Any]
 
@@ -40,10 +41,11 @@ def time_run(
     with replaying(run.x64):
         progress("Gathering the arguments", None)
         work = work_of(run, nodes, name)
+        inputs = timing_inputs(work)
         for device in chosen:
             try:
-                with on_device(work, device):
-                    timing, results = _time_on(device, work, progress)
+                with on_device(work, inputs, device):
+                    timing, results = _time_on(device, work, inputs, progress)
             except NotTimeableError as error:
                 errors.append(error)
                 continue
@@ -71,18 +73,21 @@ def _devices_of(devices: Any, asker: str) -> list[Any]:
     return [*dict.fromkeys(find_device(device, asker) for device in listed)]
 
 
-def _time_on(device: Any, work: Work, progress: Progress) -> tuple[Timing, list[Array]]:
-    executable = Executable(work, device, progress)
-    label, copy_in = executable.label, partial(clocked, executable.transfer_in)
+def _time_on(
+    device: Any, work: Work, inputs: TimingInputs, progress: Progress
+) -> tuple[Timing, list[Array]]:
+    runner = Runner(work, inputs, device, progress)
+    executable = runner.executable
+    label, copy_in = executable.label, partial(clocked, runner.transfer_in)
     transfer_in = repeated(copy_in, f"Copying to {label}", progress, is_brief=True)
-    arrays = executable.transfer_in()
-    first_run_s, run = executable.time_runs(arrays, progress)
+    arrays = runner.transfer_in()
+    first_run_s, run = runner.time_runs(arrays, progress)
     results: list[Array] = []
 
     def copy_out() -> float:
         """An array remembers its copy on the host, so each sample needs a run of its own."""
         results.clear()
-        fresh = executable.run(arrays)
+        fresh = runner.run(arrays)
         return clocked(lambda: results.extend(jax.device_get(fresh)))
 
     transfer_out = repeated(copy_out, f"Copying from {label}", progress, is_brief=True)
@@ -95,9 +100,9 @@ def _time_on(device: Any, work: Work, progress: Progress) -> tuple[Timing, list[
         transfer_in,
         run,
         transfer_out,
-        bytes_in=sum(x.nbytes for x in work.arguments),
+        bytes_in=inputs.nbytes,
         bytes_out=sum(x.nbytes for x in results),
-        notes=[*work.notes],
+        notes=[*inputs.notes],
         trace=work.run.trace,
     )
     return timing, results

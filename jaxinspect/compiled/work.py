@@ -1,50 +1,41 @@
-"""What is to be timed: a run or a part of one, safe to repeat, with arguments of its own."""
+"""What is to be compiled: a run or a part of one, safe to repeat. It needs only shapes."""
 
 import itertools
-import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
-import numpy as np
 
 from ..execute.runs import Run
 from ..jaxpr.marking import marked
 from ..model import Node
-from ..pysource.sites import at_user
-from ..recorder.entries import is_deleted
-from ..render import units
 from ..render.box import last_inside
-from ..runtime.devices import plain_avals, to_plain
 from .parts import Part, part_of
-
-_MOST_NAMES = 3
-
-
-class NotTimeableError(RuntimeError):
-    """Says why, and what to time instead."""
-
-    def __init__(self, name: str, reason: str) -> None:
-        super().__init__(f"{at_user()}`{name}` cannot be timed: {reason}")
 
 
 @dataclass(frozen=True)
 class Work:
     name: str
     run: Run
+    part: Part
     jaxpr: Any
-    arguments: list[np.ndarray[Any, Any]]
-    """Copies on the host, with random keys as their integers."""
-    shardings: list[Any]
-    """Where each argument lived, if it was committed there."""
-    notes: list[str]
+    """A copy of the part's, without side effects, whose compiled form names its nodes."""
+    left_out: list[Node]
+    """The effects that the copy lacks."""
+    pure_callbacks: list[Node]
+    effectful: list[Node]
+    """The effects that could not be left out, since results depend on them."""
+
+    @property
+    def shardings(self) -> list[Any]:
+        """Where each argument lives, if it is committed there."""
+        return [*map(_sharding_of, self.part.inputs)]
 
 
 def work_of(run: Run, nodes: Sequence[int] = (), name: str = "") -> Work:
     """With `nodes`, only those, on the values that reached them in `run`."""
     graph = run.graph
-    name = name or run.name
     if nodes:
         part = part_of(run, nodes)
         numbers: Iterable[int] = (n for x in part.nodes for n in range(x.id, last_inside(x) + 1))
@@ -55,87 +46,7 @@ def work_of(run: Run, nodes: Sequence[int] = (), name: str = "") -> Work:
         [graph.nodes[x] for x in found if x < len(graph.nodes)]
         for found in (copy.left_out, copy.pure_callbacks, copy.effectful)
     )
-    if copy.effectful:
-        raise NotTimeableError(
-            name,
-            f"its results depend on the side effects of {_listed(effectful)}, which timing would "
-            "repeat. Time a box of its graph, or a function, that leaves those out.",
-        )
-    notes = [*part.notes]
-    if left_out:
-        notes.append(
-            f"Timed without {_listed(left_out)}, so as not to repeat side effects, and without "
-            "any work that serves only those."
-        )
-    if callbacks:
-        notes.append(f"Each run calls Python again for {_listed(callbacks)}.")
-    avals = part.jaxpr.in_avals
-    _refuse_too_much(name, plain_avals(avals))
-    kept = [_on_host(array, aval) for array, aval in zip(part.inputs, avals, strict=True)]
-    if lost := sum(array is None for array in kept):
-        _refuse_endless_loops(name, run, part)
-        reason = run.obstacle or "they are not known without running a callback or another branch"
-        notes.append(
-            f"Timed on made-up values of the right types for {units.count(lost, 'input')} "
-            f"of {len(kept)}: {reason}."
-        )
-    random = np.random.default_rng(0)
-    arguments = [
-        _made_up(aval, random) if array is None else array
-        for array, aval in zip(kept, plain_avals(avals), strict=True)
-    ]
-    return Work(name, run, copy.jaxpr, arguments, [*map(_sharding_of, part.inputs)], notes)
-
-
-def _named(node: Node) -> str:
-    op = "a print or debug callback" if node.op.startswith("debug_") else node.op
-    return f"{op} at {node.location}" if node.location else op
-
-
-def _listed(nodes: list[Node]) -> str:
-    names = [*dict.fromkeys(map(_named, nodes))]
-    more = len(names) - _MOST_NAMES
-    return ", ".join(names[:_MOST_NAMES]) + (f" and {more} more" if more > 0 else "")
-
-
-def _refuse_too_much(name: str, avals: list[Any]) -> None:
-    """Shapes can describe far more than the machine has, and the system would end the process."""
-    if not hasattr(os, "sysconf"):
-        return
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    nbytes = sum(aval.size * aval.dtype.itemsize for aval in avals)
-    if 2 * nbytes > memory:
-        raise NotTimeableError(
-            name,
-            f"its arguments take {units.size(nbytes)}, timing copies them, and the host has "
-            f"{units.size(memory)} of memory. Time a smaller batch or a single box.",
-        )
-
-
-def _refuse_endless_loops(name: str, run: Run, part: Part) -> None:
-    nodes = run.graph.nodes
-    inside = (x for node in part.nodes for x in nodes[node.id : last_inside(node) + 1])
-    if loops := [node for node in inside if node.op == "while"]:
-        raise NotTimeableError(
-            name,
-            f"its arguments are not at hand, and on made-up ones {_listed(loops)} might never "
-            "end. Pass real ones, as in `program.time(*args)` or `program.profile(*args)`.",
-        )
-
-
-def _on_host(array: Any, aval: Any) -> np.ndarray[Any, Any] | None:
-    if isinstance(array, jax.core.Tracer):
-        raise TypeError(f"{at_user()}Timing needs real arrays. Call it outside jit, grad and vmap.")
-    if array is None or isinstance(array, jax.ShapeDtypeStruct) or is_deleted(array):
-        return None
-    return np.array(to_plain([array], [aval])[0], plain_avals([aval])[0].dtype)
-
-
-def _made_up(aval: Any, random: np.random.Generator) -> np.ndarray[Any, Any]:
-    """Zero is a valid index. Small positive numbers keep sums finite and roots real."""
-    if jax.numpy.issubdtype(aval.dtype, np.inexact):
-        return np.asarray(0.01 + 0.1 * random.random(aval.shape, np.float32)).astype(aval.dtype)
-    return np.zeros(aval.shape, aval.dtype)
+    return Work(name or run.name, run, part, copy.jaxpr, left_out, callbacks, effectful)
 
 
 def _sharding_of(array: Any) -> Any:

@@ -1,8 +1,8 @@
 import pytest
 
-from jaxinspect.compiled import executables
+from jaxinspect.compiled import runner
 
 
 @pytest.fixture(autouse=True)
 def brief_repeats(monkeypatch):
-    monkeypatch.setattr(executables, "BUDGET_S", 0.02)
+    monkeypatch.setattr(runner, "BUDGET_S", 0.02)

@@ -11,7 +11,7 @@ import numpy as np
 from workloads import gpt
 
 import jaxinspect as ji
-from jaxinspect.compiled.work import NotTimeableError
+from jaxinspect.compiled.timing_inputs import NotTimeableError
 from jaxinspect.runtime.device_choice import local_devices
 
 

@@ -10,7 +10,7 @@ from jax import lax
 
 import jaxinspect as ji
 from jaxinspect.compiled.hlo import Module
-from jaxinspect.compiled.rewritten import restore_nodes
+from jaxinspect.compiled.rewritten import dataflow, restore_nodes
 from jaxinspect.jaxpr import jaxprs
 from jaxinspect.jaxpr.marking import marked
 
@@ -24,7 +24,7 @@ def instructions_of(function):
     module = Module(jax.jit(lambda x: jaxprs.evaluate(copy, [x])).lower(X).compile().as_text())
     restore_nodes(module, program.graph)
     return [
-        (x, program.graph.nodes[x.nodes[0]] if x.nodes else None) for x in module.dataflow()[0]
+        (x, program.graph.nodes[x.nodes[0]] if x.nodes else None) for x in dataflow(module)[0]
     ], program.graph
 
 
@@ -73,7 +73,7 @@ def test_the_stages_of_neighbouring_running_sums_stay_apart():
     instructions, _ = instructions_of(running)
     windows = [(x, node) for x, node in instructions if x.opcode == "reduce-window"]
     # Only the first running sum goes down the columns, so only its stages have 256 rows.
-    assert {node.location.text for x, node in windows if x.shape[0] == 256} == {
+    assert {node.location.text for x, node in windows if x.dimensions[0] == 256} == {
         "down = jnp.cumsum(x + 1, axis=0)"
     }
     stages = Counter(node for _, node in windows if node.op.startswith("cum"))
@@ -86,5 +86,5 @@ def test_the_copies_in_a_loop_belong_to_what_made_the_loop():
         return jax.random.bits(key, x.shape)
 
     instructions, _ = instructions_of(noisy)
-    copies = [node for x, node in instructions if x.opcode == "copy" and x.shape]
+    copies = [node for x, node in instructions if x.opcode == "copy" and x.dimensions]
     assert copies and all("random.bits" in node.location.text for node in copies)

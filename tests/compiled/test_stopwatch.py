@@ -9,7 +9,8 @@ from helpers import enable_x64
 
 import jaxinspect as ji
 from jaxinspect.compiled.stopwatch import _difference, time_run
-from jaxinspect.compiled.work import NotTimeableError, work_of
+from jaxinspect.compiled.timing_inputs import NotTimeableError, timing_inputs
+from jaxinspect.compiled.work import work_of
 from jaxinspect.model.progress import Cancelled
 
 
@@ -18,7 +19,7 @@ def run_of(function, *args):
 
 
 def results_of(work):
-    return jax.core.eval_jaxpr(work.jaxpr.jaxpr, work.jaxpr.consts, *work.arguments)
+    return jax.core.eval_jaxpr(work.jaxpr.jaxpr, work.jaxpr.consts, *timing_inputs(work).arrays)
 
 
 def nodes_in(run, op):
@@ -158,7 +159,7 @@ def test_nothing_is_donated_and_only_arguments_that_are_gone_are_made_up(x):
     assert state.is_deleted()
     timings = rec.program(rec.traces[0].name).time()
     assert timings[0].notes == []
-    assert "made-up values of the right types for 1 input of 2: `state` was" in str(
+    assert "random inputs of the right types for 1 argument of 2: `state` was" in str(
         inspected.time()
     )
     assert rec._log.timings == timings
@@ -182,10 +183,10 @@ def test_a_part_gets_the_values_that_reached_it(x):
     run = run_of(f, x)
     in_loop = work_of(run, nodes_in(run, "tanh"))
     np.testing.assert_allclose(results_of(in_loop)[0], jnp.tanh((x + 1) * 3), rtol=1e-6)
-    assert "one step of the loop" in in_loop.notes[0]
+    assert "one step of the loop" in timing_inputs(in_loop).notes[0]
     taken = work_of(run, nodes_in(run, "sin"))
     np.testing.assert_allclose(results_of(taken)[0], f(x), rtol=1e-6)
-    assert "made-up" in work_of(run, nodes_in(run, "cos")).notes[0]
+    assert "random inputs" in timing_inputs(work_of(run, nodes_in(run, "cos"))).notes[0]
 
 
 def test_a_subcall_on_its_own_runs_on_the_device_that_is_picked(x):

@@ -47,7 +47,7 @@ def _device_data(device: Any) -> Json:
 def _measure(what: str, subject: Subject, params: Json, progress: Progress) -> Json:
     from ...compiled.profiles import profile
     from ...compiled.stopwatch import time_run
-    from ...compiled.work import NotTimeableError
+    from ...compiled.timing_inputs import NotTimeableError
     from ...execute.runs import NotReplayableError
 
     devices = params["devices"] or None

@@ -5,7 +5,7 @@ import sys
 from argparse import ArgumentParser, RawDescriptionHelpFormatter
 from collections.abc import Sequence
 
-from .. import __version__
+from .._version import __version__
 from . import diff, doctor, run, show
 from .launch import end_as_interrupted
 from .terminal import CANNOT, RefusalError, complain

@@ -1,6 +1,6 @@
 """The half of a recording that needs JAX: listening, checking and replaying."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from .checks.check import Evidence
@@ -48,21 +48,25 @@ class Live:
 
     def findings(self) -> list[Finding]:
         """Bring the log's findings up to date, without a replay."""
-        if self.is_recording:
-            self._diagnosis.forget()
-        with self._looking():
-            self._log.findings = self._diagnosis.findings()
-        self._log.unchecked = self._diagnosis.unchecked()
-        return self._log.findings
+        return self._publish(self._diagnosis.findings)
 
     def diagnose(self, progress: Progress) -> list[Finding]:
+        findings = self._publish(lambda: self._diagnosis.diagnose(progress))
+        self._log.is_diagnosed = not self.is_recording
+        return findings
+
+    def _publish(self, run_checks: Callable[[], list[Finding]]) -> list[Finding]:
+        """Run the checks and store what they return. They write to nothing themselves."""
         if self.is_recording:
             self._diagnosis.forget()
         with self._looking():
-            self._log.findings = self._diagnosis.diagnose(progress)
-        self._log.unchecked = self._diagnosis.unchecked()
-        self._log.is_diagnosed = not self.is_recording
-        return self._log.findings
+            findings = run_checks()
+            # Only the first few runs outside jit keep a graph. A finding's node needs one too.
+            for trace in (x.trace for x in findings if x.trace and x.node is not None):
+                if not trace.has_graph and (graph := self.runs.graph_of(trace)):
+                    trace._graph, trace.note = graph, ""
+        self._log.findings, self._log.unchecked = findings, self._diagnosis.unchecked()
+        return findings
 
     def run_of(self, trace: Trace, step: int | None = None, progress: Progress = silent) -> Run:
         """By default a finding's run, or the latest. It raises `NotReplayableError`."""

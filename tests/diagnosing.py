@@ -40,6 +40,7 @@ def assert_right(findings, kind, line, mentions=(), phase=None, is_note=False):
     assert phase in (None, finding.phase), str(finding)
     assert len(finding.message) <= 600
     assert finding.remedy
+    assert finding.cause
     return finding
 
 

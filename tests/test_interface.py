@@ -25,7 +25,9 @@ SAMPLE = str(ROOT / "tests/storage/samples/format-1.jir")
 PRIVATE = {
     "Location": "lines",
     "Trace": "depth has_graph size",
-    "CacheEntry": "id",
+    "CacheEntry": "id miss_causes",
+    "Sample": "failure",
+    "Finding": "cause subject",
     "Callback": "id argument_paths result_paths",
     "Graph": "body has_digests",
     "Node": "bodies call params scopes title safe_params digest",

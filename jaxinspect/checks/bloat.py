@@ -105,7 +105,9 @@ class Bloat(Check):
             "iterations are independent."
         )
         title = "A long loop is unrolled"
-        return Finding(self.kind, "warning", found.location, title, message, remedy)
+        return Finding(
+            self.kind, "warning", found.location, title, message, remedy, cause="unrolled-loop"
+        )
 
     def _of_constants(self, constants: list[_Constant]) -> Iterator[Finding]:
         largest = max(constants, key=lambda x: x.type.nbytes)
@@ -125,7 +127,7 @@ class Bloat(Check):
         )
         remedy = f"Pass {f'`{name}`' if name else 'it'} to the jitted function as an argument."
         title = "A large array is baked into the program"
-        yield Finding(self.kind, "warning", at, title, message, remedy)
+        yield Finding(self.kind, "warning", at, title, message, remedy, cause="large-constant")
 
 
 def _constants_of(body: Any) -> Iterator[_Constant]:

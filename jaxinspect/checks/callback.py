@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..hooks.scopes import Scope
 from ..jaxpr.host_callbacks import JAX_KINDS, host_of
@@ -11,33 +11,48 @@ from ..model import Callback, Finding, Location, Node, Sample, Trace
 from ..pysource.frames import Owner, locals_of, owner_of
 from ..pysource.functions import code_of, owner_of_function
 from ..pysource.sites import Site
-from ..recorder.samples import MISFIT
 from .check import Evidence
 from .exceptions import ErrorCheck, Failure, LazyFinding
 from .locations import by_package
 from .sentences import clipped, joined, listed
 
-_TRANSFORMATIONS = (
-    (
+
+class _Rejection(NamedTuple):
+    """One way in which JAX rejects a callback."""
+
+    cause: str
+    regex: str
+    """Searched for in JAX's error message."""
+    title: str
+    why: str
+    remedy: str
+
+
+_REJECTIONS = (
+    _Rejection(
+        "not-differentiable",
         r"JVP|transpose",
         "cannot be differentiated",
         "has no derivative (JVP) rule, and the gradient passes through it",
         "Wrap the call in `jax.custom_jvp` or `jax.custom_vjp` and give the rule, or put "
         "`lax.stop_gradient` on its arguments. To log values, use `jax.debug.callback`.",
     ),
-    (
+    _Rejection(
+        "no-vmap-method",
         r"vmap_method",
         "has no rule for vmap",
         "is called under vmap, and has no `vmap_method` to say how it takes a batch",
         'Pass `vmap_method="sequential"`, or `"expand_dims"` if the function broadcasts.',
     ),
-    (
+    _Rejection(
+        "not-batchable",
         r"vmap|batched",
         "cannot be batched",
         "has side effects that vmap cannot batch",
         "Drop `ordered=True`, move the call out of the cond or loop, or use `lax.map` for vmap.",
     ),
-    (
+    _Rejection(
+        "rejected",
         r"",
         "was rejected by JAX",
         "cannot be used in this way",
@@ -77,31 +92,33 @@ class CallbackFaults(ErrorCheck):
         yield from self.caught()
 
     def _of_call(self, callback: Callback, sample: Sample) -> Finding:
-        assert sample.error
+        assert sample.error and sample.failure
+        failure = sample.failure
         if callback.name in self._checks:
             raised_at = self._surfaced.get(callback)
-            return failed_check(callback, sample.error, self.log.traces, raised_at)
-        headline, *frames = sample.error.split("\n")
+            return _failed_check(callback, sample, self.log.traces, raised_at)
         subject = f"The callback `{callback.name}` ({callback.kind})"
         given = listed([f"{path} = {text}" for path, text in sample.arguments.items()], 2)
         given = f"That was call {sample.call:,}{f', with {given}' if given else ''}."
-        if headline.startswith(MISFIT):
+        if failure.exception is None:
+            cause = "wrong-result-type"
             title = f"`{callback.name}` returned other types than were declared"
-            message = joined(f"{subject}{headline.removeprefix('It')}.", given)
+            message = joined(f"{subject} returned the wrong {failure.text}.", given)
             remedy = (
                 "Make the function's result and the declared `result_shape_dtypes` agree. NumPy "
                 "often changes the dtype: end with `.astype`. Under vmap, check `vmap_method`."
             )
         else:
-            title = f"`{callback.name}` raised"
-            inside = f"It raised at {frames[-2]}: `{frames[-1].strip()}`." if frames[1:] else ""
+            cause, title, at = "raised", f"`{callback.name}` raised", failure.location
+            inside = f"It raised at {at}, in {at.function}: `{at.text}`." if at else ""
             message = joined(
-                f"{subject} failed: {clipped(headline, 250).rstrip('.')}.", inside, given
+                f"{subject} failed: {clipped(str(failure), 250).rstrip('.')}.", inside, given
             )
             remedy = "Correct the function, or guard it against these arguments."
-            if re.match(r"TypeError: JAX arrays are immutable|ValueError: .*read-only", headline):
+            if re.search(r"JAX arrays are immutable|read-only", failure.text):
                 remedy = "It gets JAX arrays, which are read-only. Change a copy: `np.array(x)`."
         finding = Finding(self.kind, "error", callback.location, title, message, remedy)
+        finding.cause, finding.subject = cause, callback.name
         finding.trace, finding.count = callback.trace, callback.errors
         finding.details = sample.arguments | sample.results | {"error": sample.error}
         return finding
@@ -114,16 +131,16 @@ class CallbackFaults(ErrorCheck):
             return None
         if self._surfaced and re.search(r"CpuCallback|calling callback|Traceback", text):
             return None
-        _, title, why, remedy = next(x for x in _TRANSFORMATIONS if re.search(x[0], text))
+        rejection = next(x for x in _REJECTIONS if re.search(x.regex, text))
         callback = self._refused(failure)
         known = callback.name if callback else _written_name(failure.site)
         name = f" `{known}`" if known else ""
         subject = f"The callback{name}" + (f" ({callback.kind})" if callback else "")
-        message = joined(f"{subject} {why}.", f"JAX says: {failure.text}.")
+        message = joined(f"{subject} {rejection.why}.", f"JAX says: {failure.text}.")
         location = callback.location if callback else failure.site.location
-        finding = Finding(
-            self.kind, "error", location, f"The callback{name} {title}", message, remedy
-        )
+        title = f"The callback{name} {rejection.title}"
+        finding = Finding(self.kind, "error", location, title, message, rejection.remedy)
+        finding.cause, finding.subject = rejection.cause, known or ""
         finding.trace = callback.trace if callback else self.traces.current()
         if location != failure.site.location:
             finding.related["raised"] = failure.site.location
@@ -168,11 +185,12 @@ def _written_name(site: Site) -> str | None:
     return found[1] if found else None
 
 
-def failed_check(
-    callback: Callback, error: str, traces: Sequence[Trace], raised_at: Location | None
+def _failed_check(
+    callback: Callback, sample: Sample, traces: Sequence[Trace], raised_at: Location | None
 ) -> Finding:
     """`raised_at` is the user's line where the program met the exception, if it did."""
-    said = clipped(error.split("\n")[0].partition(": ")[2], 300).rstrip(".")
+    assert sample.error and sample.failure
+    said = clipped(sample.failure.text, 300).rstrip(".")
     nodes = _nodes_of(callback, traces)
     lines = {x.location for x in nodes if _is_users(x.location)}
     at = lines.pop() if len(lines) == 1 else raised_at or callback.location
@@ -190,12 +208,14 @@ def failed_check(
             "tolerances, and look for a NaN. With `throw=False`, the result shows how far it got."
         )
         finding = Finding("divergence", "error", at, "A solver ran out of steps", message, remedy)
+        finding.cause = "step-limit"
     else:
         message = joined(f"A runtime check failed: {said}.")
         remedy = "Correct the value that it tests. The check itself works as intended."
         finding = Finding("runtime-check", "error", at, "A runtime check failed", message, remedy)
+        finding.cause = "failed-check"
     finding.trace, finding.count = callback.trace, callback.errors
-    finding.details = {"error": error}
+    finding.details = {"error": sample.error}
     if len(modules := {x.module for x in nodes}) == 1:
         finding.module = modules.pop()
     return finding

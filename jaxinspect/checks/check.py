@@ -1,12 +1,12 @@
 """What every kind of finding is built on."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from ..execute.runs import Runs
-from ..execute.taps import Taps
+from ..execute.taps import Taps, Unread
 from ..hooks.hub import Installer
 from ..model import Finding
 from ..model.progress import Progress
@@ -21,6 +21,17 @@ class Evidence:
     ledger: Ledger
     traces: Traces
     runs: Runs
+
+
+@dataclass(frozen=True)
+class Unchecked:
+    """Something that a check did not look at, and in how many calls. See `Log.unchecked`."""
+
+    what: str
+    calls: int
+
+
+Outcome = Finding | Unchecked
 
 
 class Check:
@@ -39,24 +50,33 @@ class Check:
         self.sites = evidence.ledger.sites
         self.traces = evidence.traces
         self.runs = evidence.runs
-        self.unchecked: dict[str, int] = {}
-        """What its last look left out, as in `Log.unchecked`."""
 
-    def findings(self) -> Iterable[Finding]:
-        """Those that cost little to see. It may be called at any time, and runs no JAX program."""
+    def findings(self) -> Iterable[Outcome]:
+        """Return what can be seen without a replay. Called at any time; runs no JAX program."""
         return ()
 
-    def diagnose(self, progress: Progress) -> Iterable[Finding]:
-        """All of this kind, in place of `findings`, with those that need a replay."""
+    def diagnose(self, progress: Progress) -> Iterable[Outcome]:
+        """Return all findings of this kind, with those that need a replay. Replaces `findings`."""
         return self.findings()
 
-    def count_unread(self, what: str, taps: Taps, found: Iterable[Finding]) -> None:
-        """For a check that reads the kept runs alone: count the others, and mark its own counts."""
+    def with_coverage(self, what: str, taps: Taps, found: Iterable[Finding]) -> Iterator[Outcome]:
+        """For a check that taps only the kept runs: add the count of the calls that it missed."""
         entries = [entry for entry in self.runs.steps.kept if entry.operations]
         kept = Counter(entry.series for entry in entries)
         firsts = {x.series: x for x in reversed(entries) if x.series.count > kept[x.series]}
         missed = [x for x in firsts.values() if any(map(taps.routes, x.operations))]
         count = sum(x.series.count - kept[x.series] for x in missed) + len(taps.incomplete)
-        self.unchecked = {what: count}
-        for finding in found:
-            finding.is_lower_bound = count > 0
+        yield from (replace(finding, is_lower_bound=count > 0) for finding in found)
+        yield Unchecked(f"the {what} in", count)
+
+    def unread_note(self, what: str, taps: Taps) -> Iterator[Finding]:
+        """Yield a note if the taps could not read some operands."""
+        if taps.unread is None:
+            return
+        title = f"Some {what} were not checked"
+        message = f"{title}, because {taps.unread.value}."
+        if taps.unread is Unread.CALLBACK:
+            remedy = "Return them, and check them yourself."
+        else:
+            remedy = "To check them, call `jaxinspect.inspect(function, *args).diagnose()`."
+        yield Finding(self.kind, "note", None, title, message, remedy, cause="not-checked")

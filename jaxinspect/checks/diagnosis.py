@@ -2,7 +2,7 @@
 
 import traceback
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 
 from ..execute.runs import Runs
@@ -11,7 +11,7 @@ from ..model.findings import ranked
 from ..model.progress import Progress
 from .bloat import Bloat
 from .callback import CallbackFaults
-from .check import Check, Evidence
+from .check import Check, Evidence, Outcome, Unchecked
 from .divergence import Divergence
 from .donation import Donations
 from .key_reuse import KeyReuse
@@ -19,6 +19,7 @@ from .leak import Leaks
 from .nonfinite import Nonfinite
 from .out_of_bounds import OutOfBounds
 from .retrace import Retraces
+from .sentences import clipped
 from .stale_value import StaleValues
 from .trace_error import TraceErrors
 from .wrong_gradient import WrongGradients
@@ -41,80 +42,97 @@ CHECKS: tuple[type[Check], ...] = (
 )
 """Among findings of one severity, those of an earlier check come first."""
 INTERNAL_ERROR = "internal-error"
-KIND = "replay"
 
 
 class Diagnosis:
+    """Holds one instance of each check, and caches what each has returned."""
+
     def __init__(self, evidence: Evidence) -> None:
         self.checks = [make(evidence) for make in CHECKS]
         self._runs = evidence.runs
-        self._found: dict[str, list[Finding]] = {}
-        self._replayed: set[str] = set()
+        self._outcomes: dict[Check, list[Outcome]] = {}
+        self._diagnosed: set[Check] = set()
 
     def forget(self) -> None:
-        """The recording has gone on, so that what was found is no longer all."""
-        self._found.clear()
-        self._replayed.clear()
+        """Drop the cached outcomes, because more has been recorded."""
+        self._outcomes.clear()
+        self._diagnosed.clear()
 
     def findings(self) -> list[Finding]:
-        if waiting := [check for check in self.checks if check.kind not in self._found]:
+        """Return the findings that need no replay, and those of an earlier `diagnose`."""
+        if waiting := [check for check in self.checks if check not in self._outcomes]:
             with self._runs.frozen():
-                self._found |= {check.kind: _gather(check, check.findings) for check in waiting}
-        found = [x for check in self.checks for x in self._found[check.kind]]
+                self._outcomes |= {check: _run(check, None) for check in waiting}
+        found = [x for x in self._all_outcomes() if isinstance(x, Finding)]
         found.sort(key=lambda x: x.kind == INTERNAL_ERROR)
-        return ranked([*found, *replay_notes(self._runs)])
-
-    def unchecked(self) -> dict[str, int]:
-        return {what: n for check in self.checks for what, n in check.unchecked.items() if n}
+        return ranked([*found, *_replay_notes(self._runs)])
 
     def diagnose(self, progress: Progress) -> list[Finding]:
-        """After an interrupt, the checks that finished are not run again."""
+        """Return all findings. After an interrupt, the checks that finished do not run again."""
         with self._runs.frozen():
             for number, check in enumerate(self.checks):
-                if check.kind not in self._replayed:
+                if check not in self._diagnosed:
                     progress(f"Checking for {check.kind}", number / len(self.checks))
-                    self._found[check.kind] = _gather(check, check.diagnose, progress)
-                    self._replayed.add(check.kind)
+                    self._outcomes[check] = _run(check, progress)
+                    self._diagnosed.add(check)
         return self.findings()
 
+    def unchecked(self) -> dict[str, int]:
+        return {
+            x.what: x.calls for x in self._all_outcomes() if isinstance(x, Unchecked) and x.calls
+        }
 
-def _gather(check: Check, look: Callable[..., Iterable[Finding]], *args: Progress) -> list[Finding]:
-    """A check that crashes keeps what it had found, and the crash is an error of its own."""
-    found: list[Finding] = []
+    def _all_outcomes(self) -> list[Outcome]:
+        return [x for check in self.checks for x in self._outcomes.get(check, ())]
+
+
+def _run(check: Check, progress: Progress | None) -> list[Outcome]:
+    """Run one check, with a replay if `progress` is given. A crash becomes a finding too."""
+    outcomes: list[Outcome] = []
     try:
-        found.extend(look(*args))
+        outcomes.extend(check.findings() if progress is None else check.diagnose(progress))
     except Exception as error:
-        trace = "".join(traceback.format_exception(error)).rstrip()
-        what = f"The {check.kind} check crashed, and may have missed something"
-        warnings.warn(f"jaxinspect had an internal error. {what}.\n{trace}", RuntimeWarning, 2)
-        if args and not found:
-            with suppress(Exception):  # That is the same crash again.
-                found.extend(check.findings())
-        message = f"{what}: {type(error).__name__}: {error}"[:600]
-        remedy = "This is a bug in jaxinspect, not in your program. Please report the traceback."
-        title = f"Internal error in jaxinspect's {check.kind} check"
-        found.append(
-            Finding(
-                INTERNAL_ERROR, "error", None, title, message, remedy, details={"traceback": trace}
-            )
-        )
-    return found
+        if progress is not None and not outcomes:
+            # Keep what needs no replay. If that crashes too, it is most likely the same crash.
+            with suppress(Exception):
+                outcomes.extend(check.findings())
+        outcomes.append(_internal_error(check, error))
+    return outcomes
 
 
-def replay_notes(runs: Runs) -> Iterator[Finding]:
+def _internal_error(check: Check, error: Exception) -> Finding:
+    trace = "".join(traceback.format_exception(error)).rstrip()
+    what = f"The {check.kind} check crashed, and may have missed something"
+    warnings.warn(f"jaxinspect had an internal error. {what}.\n{trace}", RuntimeWarning, 3)
+    return Finding(
+        INTERNAL_ERROR,
+        "error",
+        None,
+        f"Internal error in jaxinspect's {check.kind} check",
+        clipped(f"{what}: {type(error).__name__}: {error}"),
+        "This is a bug in jaxinspect, not in your program. Please report the traceback.",
+        details={"traceback": trace},
+        cause="crash",
+        subject=check.kind,
+    )
+
+
+def _replay_notes(runs: Runs) -> Iterator[Finding]:
+    """Yield a note if checkpoints were lost, and one if a replay differed from the run."""
     if problem := runs.journal.log.store.disk_problem:
         yield Finding(
-            KIND,
+            "replay",
             "note",
             None,
             "The disk has no room for checkpoints",
             f"Checkpoints could not all be written to the temporary folder: {problem}. Your "
             "program was not affected, but some of its steps may not be replayable.",
             "Set the environment variable TMPDIR to a folder with room, before Python starts.",
+            cause="disk-full",
         )
     for entry, _ in [*runs.differences.values()][:1]:
         yield Finding(
-            KIND,
+            "replay",
             "note",
             entry.location,
             "A replay differs from the run",
@@ -124,4 +142,5 @@ def replay_notes(runs: Runs) -> Iterator[Finding]:
             "changed while it ran.",
             trace=entry.trace,
             step=entry.number,
+            cause="replay-differs",
         )

@@ -19,7 +19,7 @@ from ..recorder.entries import Entry, Function, is_deleted, readable
 from ..render import units
 from ..replay.curves import scalar_paths
 from ..replay.plans import OutOfReachError
-from .check import Check
+from .check import Check, Outcome, Unchecked
 from .sentences import joined
 
 KIND = "divergence"
@@ -80,6 +80,7 @@ def note_of(curve: RisingLoss, function: Function) -> Finding:
     remedy = "Press Diagnose, or call diagnose() on the recording, to see why."
     at = function.location or function.trace.location
     note = Finding(KIND, "note", at, "The loss grows", _describe_growth(curve), remedy)
+    note.cause = "growing-loss"
     note.trace, note.step = function.trace, curve.step(curve.growth.start)
     return note
 
@@ -94,6 +95,8 @@ def finding_of(curve: RisingLoss, at: Location | None, evidence: str) -> Finding
         joined(_describe_growth(curve), evidence),
         _REMEDY,
         step=step,
+        cause="unstable-updates",
+        subject=str(step),
     )
 
 
@@ -109,7 +112,7 @@ class Divergence(Check):
                 )
                 yield from [note_of(found[0], function)] if found else ()
 
-    def diagnose(self, progress: Progress) -> Iterator[Finding]:
+    def diagnose(self, progress: Progress) -> Iterator[Outcome]:
         missed, reported = 0, set()
         for function in self._functions():
             try:
@@ -126,7 +129,7 @@ class Divergence(Check):
                 yield from self._in_scans(entry, progress)
             except _UNCHECKED:
                 missed += 1
-        self.unchecked = {"the growth of the loss in": missed}
+        yield Unchecked("the growth of the loss in", missed)
 
     def _functions(self) -> Iterator[Function]:
         for series in [*self.runs.journal.functions.series.values()]:

@@ -4,7 +4,7 @@ import sys
 import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import compress
 from types import CodeType, FrameType
 from typing import Any
@@ -31,11 +31,6 @@ from .sentences import clipped, joined, listed, quoted
 
 _MOST_RECORDS = 512
 _FIRST_RECORDS = 32
-_USED = "A donated array is used again"
-_COPY_IT = (
-    "Use the call's result from there on. To keep the old value, copy it first with `jnp.copy` "
-    "(assignment makes no copy), or do not donate that argument."
-)
 _DONATE_LESS = (
     "Donate only arguments that the function returns an updated copy of, or return the result in "
     "the argument's shape and dtype."
@@ -196,9 +191,7 @@ class Donations(ErrorCheck):
             f"It is used again{f' as `{name}`' if name else ''} at {used}, in "
             f"`{clipped(text_at(failure.site), 80)}`.",
         )
-        return Finding(
-            self.kind, "error", site.location, _USED, message, _COPY_IT, related={"use": used}
-        )
+        return replace(_use_after_donation(site.location, message), related={"use": used})
 
     def _used_unknown(self, failure: Failure, deleted: list[Any]) -> Finding:
         assert failure.site
@@ -208,7 +201,7 @@ class Donations(ErrorCheck):
             "No recorded call of a jitted function donated it. It may have gone to an executable "
             "from `compile()`, to `device_put`, or to a call before the recording."
         )
-        return Finding(self.kind, "error", failure.site.location, _USED, message, _COPY_IT)
+        return _use_after_donation(failure.site.location, message)
 
     def _donated_twice(self, failure: Failure, used: Location) -> Finding:
         names: dict[int, list[str]] = {}
@@ -224,7 +217,17 @@ class Donations(ErrorCheck):
             "" if shared or self._doubled else f"JAX says: {failure.text}.",
         )
         remedy = "Give each argument a buffer of its own, with `jnp.copy` where it is first made."
-        return Finding(self.kind, "error", used, "A donated array is passed twice", message, remedy)
+        title = "A donated array is passed twice"
+        return Finding(self.kind, "error", used, title, message, remedy, cause="passed-twice")
+
+
+def _use_after_donation(at: Location, message: str) -> Finding:
+    title = "A donated array is used again"
+    remedy = (
+        "Use the call's result from there on. To keep the old value, copy it first with `jnp.copy` "
+        "(assignment makes no copy), or do not donate that argument."
+    )
+    return Finding(Donations.kind, "error", at, title, message, remedy, cause="used-again")
 
 
 def _doubled(donor: DonatingFunction, leaves: list[Any]) -> list[str]:
@@ -263,7 +266,15 @@ def _unused_donation(
     )
     is_fault = is_chosen or len(spare) == len(given)
     title = "A donation is wasted"
-    return Finding("donation", "warning" if is_fault else "note", at, title, message, _DONATE_LESS)
+    return Finding(
+        "donation",
+        "warning" if is_fault else "note",
+        at,
+        title,
+        message,
+        _DONATE_LESS,
+        cause="wasted",
+    )
 
 
 def _take(stock: Counter[Hashable], key: Hashable) -> bool:

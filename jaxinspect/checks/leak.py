@@ -139,11 +139,20 @@ class Leaks(ErrorCheck):
             f"{f' at {stored}' if stored else ''}, and so leaked: it escaped by a side effect, "
             "and has no value once the trace ends."
         )
-        title = (
-            f"A tracer leaked into `{holder.partition('[')[0]}`" if holder else "A tracer leaked"
-        )
+        subject = holder.partition("[")[0] if holder else ""
+        title = f"A tracer leaked into `{subject}`" if holder else "A tracer leaked"
         related = {"stored": stored} if stored and stored != made else {}
-        return Finding(self.kind, "warning", made, title, joined(message), _REMEDY, related=related)
+        return Finding(
+            self.kind,
+            "warning",
+            made,
+            title,
+            joined(message),
+            _REMEDY,
+            related=related,
+            cause="escaped",
+            subject=subject,
+        )
 
     def explain(self, failure: Failure, scope: Scope | None) -> LazyFinding:
         assert failure.site
@@ -172,7 +181,13 @@ class Leaks(ErrorCheck):
                 finding = self._finding(tracer, made, owner, holder, None)
         else:
             finding = Finding(
-                self.kind, "error", used, "A tracer leaked", f"{failure.text}.", _REMEDY
+                self.kind,
+                "error",
+                used,
+                "A tracer leaked",
+                f"{failure.text}.",
+                _REMEDY,
+                cause="escaped",
             )
         alias = None if tracer is None else failure.name_of(tracer)
         how = f" as `{alias}`" if alias and alias not in finding.message else ""

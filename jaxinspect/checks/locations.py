@@ -110,12 +110,3 @@ def loop_steps_of(frame: Frame) -> dict[int, int]:
             steps[frame.node.id] = frame.step
         frame = frame.parent
     return dict(reversed(steps.items()))
-
-
-def unread_note(kind: str, what: str, cause: str | None) -> list[Finding]:
-    if cause is None:
-        return []
-    message = f"Some {what} were not checked, because {cause}."
-    remedy = "To check them, call `jaxinspect.inspect(function, *args).diagnose()`."
-    remedy = "Return them, and check them yourself." if "callback" in cause else remedy
-    return [Finding(kind, "note", None, f"Some {what} were not checked", message, remedy)]

@@ -7,12 +7,12 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import TypeVar
+from typing import Literal, TypeVar
 
-from ..model import CacheEntry, Finding, Key, Tensor
+from ..model import CacheEntry, Finding, Tensor
+from ..model.causes import MissKind
 from ..model.findings import Severity
 from ..pysource.syntax import LoopNode, iterable_of, scope_at
-from ..recorder.misses import NEW_FUNCTION, TRANSFORMED
 from ..recorder.samples import spelled
 from ..render.units import duration
 from .check import Check
@@ -23,8 +23,16 @@ _SHOWN = 3
 _WEAK = " (weak type, as from a Python scalar)"
 _PASSES = 3
 """One gradient compiles at most this many programs for one loop."""
-_WORDED = {"structure": "pytree structure", "keyword": "by keyword", "other": "config option"}
-REMEDIES = {
+_Kind = Literal[
+    "function", "shape", "dtype", "static", "sizing", "identity", "structure", "keyword",
+    "remainder", "transformed", "other",
+]  # fmt: skip
+_OF_MISSES: dict[MissKind, _Kind] = {
+    MissKind.STRUCTURE: "structure",
+    MissKind.KEYWORD: "keyword",
+    MissKind.CONFIG: "other",
+}
+REMEDIES: dict[_Kind, str] = {
     "function": "Define the function, and apply `jax.jit`, once and outside the loop, and pass "
     "what it closes over as arguments. Around a `scan` or `cond`, jit the function that calls it.",
     "shape": "Pad to one fixed shape, or to a few bucket sizes, and mask the padding.",
@@ -51,22 +59,23 @@ _WORTH_A_NOTE = ("dtype", "transformed", "keyword", "remainder")
 
 @dataclass
 class RetraceCause:
-    kind: str
+    kind: _Kind
     text: str
 
 
 def causes_of(entries: Sequence[CacheEntry]) -> list[RetraceCause]:
     """The reasons for the misses, the commonest first."""
-    keys, reasons = [x.key for x in entries], [x.miss_reason or "" for x in entries[1:]]
+    keys = [x.key for x in entries]
     weighed: list[tuple[int, RetraceCause]] = []
-    if fresh := reasons.count(NEW_FUNCTION):
+    if fresh := len(_missed_for(MissKind.NEW_FUNCTION, entries[1:])):
         kind = entries[-1].trace.kind if entries[-1].trace else "jit"
         text = (
             f"Each time, {kind} got a new function object with the same code: a closure, lambda "
             "or partial that is created again is a different function to JAX's cache."
         )
         weighed.append((fresh + 1, RetraceCause("function", text)))
-    if reasons.count(TRANSFORMED) > _PASSES * len({(*x.arguments.values(),) for x in keys}):
+    transformed = _missed_for(MissKind.TRANSFORMED, entries[1:])
+    if len(transformed) > _PASSES * len({(*x.arguments.values(),) for x in keys}):
         text = "Under a gradient outside jit, JAX compiles a loop again at every call."
         weighed.append((len(entries), RetraceCause("transformed", text)))
     for path, values in _varying([x.arguments for x in keys]):
@@ -76,7 +85,7 @@ def causes_of(entries: Sequence[CacheEntry]) -> list[RetraceCause]:
         if cause.kind == "static" and _differ_in_form(entries[0], entries[-1]):
             cause.kind = "sizing"
         weighed.append((len(texts), cause))
-    weighed += _of_others(keys, reasons)
+    weighed += _of_others(entries)
     by_kind: dict[str, RetraceCause] = {}
     for _, cause in sorted(weighed, key=lambda pair: -pair[0]):
         by_kind.setdefault(cause.kind, cause)
@@ -150,21 +159,27 @@ def _of_identity(path: str, text: str) -> RetraceCause:
     return RetraceCause("identity", sentence)
 
 
-def _of_others(keys: Sequence[Key], reasons: Sequence[str]) -> Iterator[tuple[int, RetraceCause]]:
-    """Causes that the recorder has worded already."""
-    for kind, words in _WORDED.items():
-        if found := [x for x in reasons if words in x]:
-            sizes = [str(len(x.arguments)) for x in keys]
-            leaves = f" Its number of leaves: {_series(sizes)}." * (len({*sizes}) > 1)
-            text = found[-1][0].upper() + found[-1][1:]
-            yield (
-                len(found) + 1,
-                RetraceCause(kind, f"{text}.{leaves if kind == 'structure' else ''}"),
-            )
-    unseen = (re.search(r"`(.*?)` (is a new object|changed$)", x) for x in reasons)
-    for path, count in Counter(x[1] for x in unseen if x).items():
+def _missed_for(kind: MissKind, entries: Sequence[CacheEntry]) -> list[CacheEntry]:
+    return [x for x in entries if any(cause.kind == kind for cause in x.miss_causes)]
+
+
+def _of_others(entries: Sequence[CacheEntry]) -> Iterator[tuple[int, RetraceCause]]:
+    """Yield the causes that the keys alone do not show, each with its number of programs."""
+    for miss_kind, kind in _OF_MISSES.items():
+        if missed := _missed_for(miss_kind, entries[1:]):
+            reason = missed[-1].miss_reason or ""
+            text = f"{reason[:1].upper()}{reason[1:]}."
+            sizes = [str(len(x.key.arguments)) for x in entries]
+            if kind == "structure" and len({*sizes}) > 1:
+                text += f" Its number of leaves: {_series(sizes)}."
+            yield len(missed) + 1, RetraceCause(kind, text)
+    causes = (cause for entry in entries[1:] for cause in entry.miss_causes)
+    paths = Counter(
+        x.path for x in causes if x.kind in (MissKind.STATIC_IDENTITY, MissKind.PYTREE_DATA)
+    )
+    for path, count in paths.items():
         text = f"The static (aux) data of the pytree `{path}` is different each time."
-        static = keys[-1].static.get(path)
+        static = entries[-1].key.static.get(path)
         yield count, _of_identity(path, static) if static else RetraceCause("static", text)
 
 
@@ -194,7 +209,7 @@ class Retraces(Check):
             first[entry] = first.get(entry.previous, entry) if entry.previous else entry
             # A scan's body is traced once, whatever its length, and then compiled for each.
             is_loop = entry.trace not in traced and per_trace[entry.trace] > _OFTEN
-            if entry.miss_reason != TRANSFORMED or is_loop:
+            if is_loop or not _missed_for(MissKind.TRANSFORMED, [entry]):
                 # A gradient's inputs have no names, but those of the trace behind it have.
                 is_named = (
                     entry.trace not in traced
@@ -217,7 +232,7 @@ class Retraces(Check):
         title = f"`{name}` is compiled {'again and again' if is_fault else 'again'}"
         severity: Severity = "warning" if is_fault else "note"
         finding = Finding(self.kind, severity, at, title, message, REMEDIES[causes[0].kind])
-        finding.trace = entries[-1].trace
+        finding.trace, finding.cause, finding.subject = entries[-1].trace, causes[0].kind, name
         finding.details = {
             "time lost": duration(sum(x.seconds for x in entries[1:])),
             "last miss": entries[-1].miss_reason or "",

@@ -21,7 +21,7 @@ from ..recorder.entries import SMALL_BYTES, Entry, Series, is_deleted, is_inexac
 from ..recorder.journal import Journal
 from ..recorder.templates import Template
 from ..render import units
-from ..replay.plans import OutOfReachError
+from ..replay.plans import NoRoomError, OutOfReachError
 from ..replay.steps import Steps, with_arrays
 from .frames import Frame
 from .taps import Taps
@@ -83,10 +83,7 @@ class Run:
             return known
         if self.names is None:
             return build_graph(self.name, jaxprs.equations_of(jaxpr))
-        graph = build_graph(self.name, Equations(jaxpr.eqns, list(self.names), names=self.names))
-        if trace and known is None:
-            trace._graph, trace.note = graph, ""
-        return graph
+        return build_graph(self.name, Equations(jaxpr.eqns, list(self.names), names=self.names))
 
     @cached_property
     def values(self) -> dict[Var, Value]:
@@ -166,6 +163,11 @@ class Runs:
     def __iter__(self) -> Iterator[Run]:
         return (self.run_of(entry) for entry in self.steps.kept if entry.operations)
 
+    def graph_of(self, trace: Trace) -> Graph | None:
+        """Build the graph of a transformation outside jit from the operations of its run."""
+        kept = (x for x in self.steps.kept if x.trace is trace and x.operations and not x.is_call)
+        return next((self.run_of(entry).graph for entry in kept), None)
+
     def series_of(self, trace: Trace) -> Series | None:
         """The runs that a trace is one of, or was made for."""
         series = self.journal.functions.series
@@ -230,7 +232,7 @@ class Runs:
         if len(spans) > _MOST_RANGES:
             spans[_MOST_RANGES // 2 : -_MOST_RANGES // 2] = ["…"]
         remedy = f"The steps in reach are {', '.join(spans)}." if spans else "No step is in reach."
-        if "room" in str(error):
+        if isinstance(error, NoRoomError):
             remedy += " To reach more, raise max_disk_bytes in jaxinspect.record()."
         return NotReplayableError(name, f"step {step:,} is out of reach, because {error}", remedy)
 

@@ -6,6 +6,7 @@ what they depend on, which serves every call of that jaxpr.
 
 import time
 from collections.abc import Callable, Hashable, Sequence
+from enum import Enum
 from typing import Any, NamedTuple
 
 import jax
@@ -30,6 +31,15 @@ _SECONDS = 2.0
 """After running for so long, one program leaves the remaining calls unread."""
 
 
+class Unread(Enum):
+    """Why an operand could not be read. The value completes "... were not checked, because"."""
+
+    MANY_PROGRAMS = f"they are in programs after the first {_MOST_PROGRAMS}"
+    SLOW_CALLS = "they are in later calls that take too long to repeat"
+    LONG_LOOPS = "they are in loops of too many steps"
+    CALLBACK = "they depend on a callback"
+
+
 class Reading(NamedTuple):
     tap: Tap
     values: Any
@@ -44,7 +54,7 @@ class Taps:
         self._inner: dict[int, Any] = {}
         self._has_any: dict[int, bool] = {}
         self._programs: dict[Hashable, _Program] = {}
-        self.unread: str | None = None
+        self.unread: Unread | None = None
         """Why some operand could not be read, if so."""
         self.incomplete: set[int] = set()
         """By `id`, the operations whose arguments were lacking for some of it."""
@@ -89,7 +99,7 @@ class Taps:
         bodies = tuple(id(body) for _, body in bodies_of(eqn))
         key = bodies, places, eqn.params.get("length"), eqn.params.get("reverse"), x64
         if key not in self._programs and len(self._programs) >= _MOST_PROGRAMS:
-            self.unread = self.unread or f"they are in programs after the first {_MOST_PROGRAMS}"
+            self.unread = self.unread or Unread.MANY_PROGRAMS
             return []
         with replaying(x64):
             if key not in self._programs:
@@ -118,14 +128,14 @@ class _Program:
             ):
                 self._rows.setdefault(id(loop), _INNER_ROWS if depth else _OUTER_ROWS)
         self._seconds = 0.0
-        self.unread: str | None = None
+        self.unread: Unread | None = None
         self.lacks_arguments = False
 
     def run(self, args: Sequence[Any]) -> dict[int, Any]:
         missing = tuple(not _is_at_hand(x) for x in args)
         found: dict[int, Any] = {}
         if self._seconds >= _SECONDS:
-            self.unread = self.unread or "they are in later calls that take too long to repeat"
+            self.unread = self.unread or Unread.SLOW_CALLS
             return found
         rows = self._rows
         while True:
@@ -134,7 +144,7 @@ class _Program:
                 self._readers[key] = self._build(rows, missing)
             reader = self._readers[key]
             if reader.nbytes > _MOST_BYTES and (found or max(rows.values(), default=1) == 1):
-                self.unread = self.unread or "they are in loops of too many steps"
+                self.unread = self.unread or Unread.LONG_LOOPS
                 return found
             if reader.nbytes > _MOST_BYTES:
                 rows = {loop: -(-count // 4) for loop, count in rows.items()}
@@ -171,7 +181,7 @@ class _Program:
         jaxpr, consts, used = cut(numbers)
         lacks_arguments = lacks(used)
         if lacks_arguments or used[0]:
-            self.unread = "they depend on a callback" if used[0] else self.unread
+            self.unread = Unread.CALLBACK if used[0] else self.unread
             needs = {number: cut([number])[2] for number in numbers}
             numbers = [number for number, x in needs.items() if not (x[0] or lacks(x))]
             jaxpr, consts, used = cut(numbers)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
+from .causes import CallbackFailure, MissCause
 from .graph import Graph
 from .location import Location
 from .tensor import Tensor
@@ -122,6 +123,8 @@ class CacheEntry:
     """What is amiss with how it is used."""
     misses: int = 1
     """More than one where the same lookup was refused again and again, and nothing was kept."""
+    miss_causes: tuple[MissCause, ...] = ()
+    """What `miss_reason` says of a `trace`, `compile` or `callback` cache, as values."""
 
     def __repr__(self) -> str:
         reason = f", missed because {self.miss_reason}" if self.miss_reason else ""
@@ -145,6 +148,8 @@ class Sample:
     """For a derivative of a subcall: `forward`, `tangent` or `backward`."""
     bytes_in: int = 0
     bytes_out: int = 0
+    failure: CallbackFailure | None = None
+    """What `error` says, as values."""
 
     def __repr__(self) -> str:
         return f"<Sample of call {self.call:,}{', raised' if self.error else ''}>"

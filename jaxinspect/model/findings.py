@@ -1,4 +1,4 @@
-"""What a diagnosis says."""
+"""A finding, and the order in which findings are shown."""
 
 from collections.abc import Container, Iterable
 from dataclasses import dataclass, field, replace
@@ -11,7 +11,7 @@ from .text import for_stdout, printable
 
 Severity = Literal["error", "warning", "note"]
 SEVERITIES: tuple[Severity, ...] = get_args(Severity)
-"""The gravest first."""
+"""The most severe first."""
 
 
 @dataclass(eq=False, slots=True)
@@ -53,6 +53,10 @@ class Finding:
     """Which call of the function of `trace` it is about, from 0."""
     loop_steps: dict[int, int] = field(default_factory=dict)
     """By node id, the step of each loop around the fault."""
+    cause: str = ""
+    """A fixed word for this variant of its kind, such as `unrolled-loop`. Empty in format 1."""
+    subject: str = ""
+    """What it is about, such as a pytree path, where one line can have several of one cause."""
 
     def is_at_least(self, severity: Severity) -> bool:
         """Whether it is this grave or graver. From the gravest: "error", "warning", "note"."""
@@ -84,10 +88,11 @@ class Finding:
 
 
 def ranked(findings: Iterable[Finding]) -> list[Finding]:
-    """The gravest first. Those with the same kind, line, phase and title fold into the first."""
+    """Sort by severity, and fold each repeat of a fault on one line into the first."""
     folded: dict[object, Finding] = {}
     for finding in findings:
-        key = finding.kind, finding.severity, finding.location, finding.phase, finding.title
+        fault = finding.kind, finding.cause, finding.subject
+        key = fault, finding.severity, finding.location, finding.phase
         if key in folded:
             first = folded[key]
             is_lower_bound = first.is_lower_bound or finding.is_lower_bound
@@ -103,7 +108,7 @@ def ranked(findings: Iterable[Finding]) -> list[Finding]:
 
 
 def _is_symptom(finding: Finding, indexing: Container[Location | None]) -> bool:
-    """A NaN that fills in for a bad index, or a check that raised after all else had happened."""
+    """True if another finding probably caused it, as a bad index causes the NaN that fills in."""
     if finding.kind == "nonfinite":
         return finding.location in indexing
     return finding.kind in ("runtime-check", "divergence") and finding.step is None

@@ -12,12 +12,13 @@ from ..hooks.origins import Origin
 from ..jaxpr import jaxprs
 from ..jaxpr.bodies import bodies_of
 from ..model import CacheEntry, Key, Trace
+from ..model.causes import MissCause, MissKind
 from ..pysource.frames import Owner, owner_of
 from .callbacks import Callbacks
 from .identity import IdentityMap
 from .keys import Keys
 from .ledger import Ledger
-from .misses import TRANSFORMED, Lookup, explain
+from .misses import Lookup, Miss, explain
 from .traces import Traced, Traces
 
 Watcher = Callable[[Any, Any, Any], None]
@@ -229,16 +230,17 @@ class Caches:
             earlier = [Lookup(x.key, None, None, entry=x) for x in [*known.executables.values()]]
             found = explain(Lookup(entry.key, None, None), earlier)
         elif last and last.key is traced.key:
-            found = TRANSFORMED, last
+            found = Miss([MissCause(MissKind.TRANSFORMED)], last)
         elif traced.entry:  # A jit, whose trace cache has the reason already.
-            entry.miss_reason, entry.previous = (
+            entry.miss_reason, entry.miss_causes = (
                 traced.entry.miss_reason,
-                last.entry if last else None,
+                traced.entry.miss_causes,
             )
+            entry.previous = last.entry if last else None
         elif last:
             found = explain(traced, [last])
         if found:
-            entry.miss_reason, entry.previous = found[0], found[1].entry
+            found.write_to(entry)
 
     def clear(self) -> None:
         for mapping in vars(self).values():

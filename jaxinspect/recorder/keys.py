@@ -69,7 +69,7 @@ class Keys:
             ):
                 candidates += _before_recording(lookup, origin.jit_call, self._in_jax)
             if found := explain(lookup, candidates):
-                entry.miss_reason, entry.previous = found[0], found[1].entry
+                found.write_to(entry)
         earlier.append(lookup)
 
     def clear(self) -> None:

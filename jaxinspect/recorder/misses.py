@@ -5,15 +5,8 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from ..model import CacheEntry, Key, Tensor
+from ..model.causes import MissCause, MissKind
 
-NEW_FUNCTION = (
-    "it is a new function object: the same code was seen before, but JAX caches by identity, "
-    "so a closure, lambda or partial that is made anew misses every time"
-)
-TRANSFORMED = (
-    "it was called under a transformation outside jit, such as grad or vmap, which compiles each "
-    "pass of a function on its own"
-)
 _MAX_CHANGES = 3
 _MAX_QUOTE = 60
 
@@ -34,60 +27,67 @@ class Lookup:
     """How each argument was passed, where the cache tells a keyword from a position."""
 
 
-def explain(now: Lookup, earlier: Sequence[Lookup]) -> tuple[str, Lookup] | None:
-    """The reason for a miss, and the lookup that it is measured against."""
+@dataclass(frozen=True)
+class Miss:
+    """How a lookup that missed differs from the nearest earlier one."""
+
+    causes: Sequence[MissCause]
+    nearest: Lookup
+
+    def write_to(self, entry: CacheEntry) -> None:
+        entry.previous, entry.miss_causes = self.nearest.entry, tuple(self.causes[:_MAX_CHANGES])
+        entry.miss_reason = "; ".join(map(str, entry.miss_causes))
+        if len(self.causes) > _MAX_CHANGES:
+            entry.miss_reason += f"; and {len(self.causes) - _MAX_CHANGES} more"
+
+
+def explain(now: Lookup, earlier: Sequence[Lookup]) -> Miss | None:
+    """Compare a lookup that missed with the earlier ones. None for a function's first."""
     if not earlier:
         return None
     same_function = [other for other in earlier if other.function == now.function]
     if not same_function:
-        return NEW_FUNCTION, earlier[-1]
-    compared = [
-        (
-            [*_moves(other, now), *_changes(other.key, now.key)] or [*_unseen_changes(other, now)],
-            other,
-        )
-        for other in reversed(same_function)
-    ]
-    changes, nearest = min(compared, key=lambda pair: len(pair[0]) or float("inf"))
-    if not changes:
-        return "its earlier entry is gone, or was made under other jit options", nearest
-    extra = len(changes) - _MAX_CHANGES
-    return "; ".join(changes[:_MAX_CHANGES]) + (f"; and {extra} more" if extra > 0 else ""), nearest
+        return Miss([MissCause(MissKind.NEW_FUNCTION)], earlier[-1])
+    misses = (Miss(_differences(other, now), other) for other in reversed(same_function))
+    miss = min(misses, key=lambda x: len(x.causes) or float("inf"))
+    return miss if miss.causes else Miss([MissCause(MissKind.EVICTED)], miss.nearest)
 
 
-def _moves(before: Lookup, after: Lookup) -> Iterator[str]:
+def _differences(before: Lookup, after: Lookup) -> list[MissCause]:
+    visible = [*_keyword_changes(before, after), *_key_changes(before.key, after.key)]
+    return visible or [*_hash_changes(before, after)]
+
+
+def _keyword_changes(before: Lookup, after: Lookup) -> Iterator[MissCause]:
     ways = "by position", "by keyword"
     for name, is_keyword in after.by_keyword.items():
         if before.by_keyword.get(name, is_keyword) != is_keyword:
-            yield f"`{name}` was passed {ways[not is_keyword]}, now {ways[is_keyword]}"
+            yield MissCause(MissKind.KEYWORD, name, ways[not is_keyword], ways[is_keyword])
 
 
-def _changes(old: Key, new: Key) -> Iterator[str]:
+def _key_changes(old: Key, new: Key) -> Iterator[MissCause]:
     for name in old.config | new.config:
         was, now = old.config.get(name, "unset"), new.config.get(name, "unset")
         if was != now:
-            yield f"the config option `{name}` {_was_now(was, now)}"
+            yield MissCause(MissKind.CONFIG, name, *_excerpts(was, now))
     yield from _structure_changes(old, new)
     for path, tensor in new.arguments.items():
-        if path in old.arguments and (change := _tensor_change(old.arguments[path], tensor)):
-            yield f"`{path}` {change}"
+        if path in old.arguments and (cause := _tensor_change(path, old.arguments[path], tensor)):
+            yield cause
     for path, text in new.static.items():
         if old.static.get(path, text) != text:
-            yield f"the static argument `{path}` {_was_now(old.static[path], text)}"
+            yield MissCause(MissKind.STATIC, path, *_excerpts(old.static[path], text))
 
 
-def _unseen_changes(before: Lookup, after: Lookup) -> Iterator[str]:
-    """Static values that differ to JAX, though nothing that they print does."""
+def _hash_changes(before: Lookup, after: Lookup) -> Iterator[MissCause]:
+    """The static values that print the same, but hash differently."""
     for path, number in after.hashes.items():
-        if before.hashes.get(path, number) == number:
-            continue
-        if path in after.key.static:
-            yield f"the static argument `{path}` is a new object that prints alike but is not equal"
-        else:
-            yield f"the static data of the pytree node `{path}` changed"
+        if before.hashes.get(path, number) != number:
+            is_static = path in after.key.static
+            yield MissCause(MissKind.STATIC_IDENTITY if is_static else MissKind.PYTREE_DATA, path)
 
 
-def _structure_changes(old: Key, new: Key) -> Iterator[str]:
+def _structure_changes(old: Key, new: Key) -> Iterator[MissCause]:
     before, after = _outline(old), _outline(new)
     reported: list[str] = []
     for path in {**after, **before}:
@@ -96,8 +96,7 @@ def _structure_changes(old: Key, new: Key) -> Iterator[str]:
         if is_same or path.startswith(tuple(x + step for x in reported for step in ".[")):
             continue
         reported.append(path)
-        change = "is new" if was is None else "is gone" if now is None else f"was {was}, now {now}"
-        yield f"the pytree structure changed: `{path}` {change}"
+        yield MissCause(MissKind.STRUCTURE, path, was, now)
 
 
 def _outline(key: Key) -> dict[str, str]:
@@ -107,20 +106,22 @@ def _outline(key: Key) -> dict[str, str]:
     return containers | {path: text for path, text in leaves.items() if path not in containers}
 
 
-def _tensor_change(old: Tensor, new: Tensor) -> str | None:
+def _tensor_change(path: str, old: Tensor, new: Tensor) -> MissCause | None:
     if (old.shape, old.dtype) != (new.shape, new.dtype):
-        return f"was {old}, now {new}"
+        return MissCause(MissKind.TYPE, path, str(old), str(new))
     if old.weak != new.weak:
-        weak = f"a weak-typed {old} (as from a Python scalar)"
-        return f"was {weak}, now {new}" if old.weak else f"was {old}, now {weak}"
+        was, now = (
+            f"a weak-typed {x} (as from a Python scalar)" if x.weak else str(x) for x in (old, new)
+        )
+        return MissCause(MissKind.TYPE, path, was, now)
     if old.sharding != new.sharding:
-        was, now = old.sharding or "uncommitted", new.sharding or "uncommitted"
-        return f"changed sharding: was {was}, now {now}"
+        was, now = (str(x.sharding or "uncommitted") for x in (old, new))
+        return MissCause(MissKind.SHARDING, path, was, now)
     return None
 
 
-def _was_now(old: str, new: str) -> str:
-    """Long values are quoted from just before the point where they part."""
+def _excerpts(old: str, new: str) -> tuple[str, str]:
+    """Shorten two long texts to the part where they begin to differ."""
     start = 0
     if max(len(old), len(new)) > _MAX_QUOTE:
         start = max(len(os.path.commonprefix([old, new])) - _MAX_QUOTE // 3, 0)
@@ -129,4 +130,4 @@ def _was_now(old: str, new: str) -> str:
         end = start + _MAX_QUOTE
         return ("…" if start else "") + text[start:end] + ("…" if len(text) > end else "")
 
-    return f"was {quote(old)}, now {quote(new)}"
+    return quote(old), quote(new)

@@ -2,6 +2,7 @@
 
 import traceback
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -9,12 +10,12 @@ import numpy as np
 
 from ..hooks.callbacks import accepted_dtype
 from ..model import Callback, Sample
+from ..model.causes import CallbackFailure
 from ..pysource.frames import Owner, owner_of
 from .ledger import Ledger
 
 SAMPLED_CALLS = frozenset({1, 2, 3, *(10**power for power in range(1, 13))})
 _NOTHING = "nothing, or None"
-MISFIT = "It returned the wrong"
 _MOST_ERRORS = 3
 _MOST_ARRAYS = 12
 _MOST_ITEMS = 4
@@ -33,17 +34,21 @@ class Samples:
         seconds: float,
         args: Sequence[Any],
         outcome: Any,
-        misfit: str | None = None,
+        misfit: CallbackFailure | None = None,
         **facts: Any,
     ) -> None:
         """`outcome` is the results, or the exception. `misfit` says why JAX will refuse them."""
         has_failed = isinstance(outcome, BaseException)
-        error = _traceback_of(outcome) if has_failed else misfit
-        callback.errors += bool(error)
-        if error and callback.errors > _MOST_ERRORS:
+        if has_failed or misfit:
+            callback.errors += 1
+            if callback.errors > _MOST_ERRORS:
+                return
+        elif self._taken >= self._ledger.limits.samples:
             return
-        if self._taken >= self._ledger.limits.samples and not error:
-            return
+        if has_failed:
+            facts |= {"error": _traceback_of(outcome), "failure": self._failure_of(outcome)}
+        elif misfit:
+            facts |= {"error": str(misfit), "failure": misfit}
         self._taken += 1
         # A derivative takes and returns residuals too, which have no names.
         role = facts.get("role")
@@ -53,22 +58,37 @@ class Samples:
         if role == "forward" and not has_failed:
             result_paths += paths_for(len(outcome) - len(result_paths), (), "residual")
         results = {} if has_failed else _by_path(outcome or (), result_paths, "result")
-        callback.samples.append(Sample(callback.calls, seconds, arguments, results, error, **facts))
+        callback.samples.append(Sample(callback.calls, seconds, arguments, results, **facts))
+
+    def _failure_of(self, error: BaseException) -> CallbackFailure:
+        frames = [(frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__)]
+        shown = [x for x in frames if owner_of(x[0].co_filename) is Owner.USER]
+        shown = shown or [x for x in frames if owner_of(x[0].co_filename) is not Owner.JAX]
+        location = None
+        if shown:
+            code, line = shown[-1]
+            location = replace(self._ledger.sites.at(code, 0).location, line=line)
+        text = str(error).partition("\n")[0][:_MAX_ERROR]
+        return CallbackFailure(type(error).__name__, text, location)
 
 
-def misfit_of(results: Sequence[Any], avals: Sequence[Any], paths: Sequence[str]) -> str | None:
+def misfit_of(
+    results: Sequence[Any], avals: Sequence[Any], paths: Sequence[str]
+) -> CallbackFailure | None:
     """How a callback's results differ from those that were declared, if they do."""
     if len(results) != len(avals):
         got, declared = (", ".join(map(spelled, x)) or _NOTHING for x in (results, avals))
         counts = f"{len(results)} ({got}), not the declared {len(avals)} ({declared})"
-        return f"{MISFIT} number of outputs: {counts}"
+        return CallbackFailure(None, f"number of outputs: {counts}")
     for result, aval, path in zip(
         results, avals, paths_for(len(avals), paths, "result"), strict=True
     ):
         is_reshaped = result.shape != aval.shape
         if is_reshaped or (result.dtype != aval.dtype and accepted_dtype(result) != aval.dtype):
-            what = ("shape" if is_reshaped else "dtype") + f" for {path}" * (len(avals) > 1)
-            return f"{MISFIT} {what}: {spelled(result)}, not the declared {spelled(aval)}"
+            what = "shape" if is_reshaped else "dtype"
+            what += f" for {path}" if len(avals) > 1 else ""
+            text = f"{what}: {spelled(result)}, not the declared {spelled(aval)}"
+            return CallbackFailure(None, text)
     return None
 
 

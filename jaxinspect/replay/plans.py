@@ -22,6 +22,10 @@ class OutOfReachError(LookupError):
     """Its text says what a replay would need, and lacks."""
 
 
+class NoRoomError(OutOfReachError):
+    """What the replay needs was dropped to stay within `max_disk_bytes`."""
+
+
 class Logged(NamedTuple):
     """An operation. Its arguments and results are the numbers of values."""
 
@@ -51,7 +55,7 @@ class LogReader:
         with self._log.lock:
             contents, operations, value = page.read(), list[Logged](), page.first_value
             if contents is None:
-                raise OutOfReachError(_NO_ROOM)
+                raise NoRoomError(_NO_ROOM)
             arguments = iter(contents.arguments)
             for index, number in enumerate(contents.kernels, page.first_operation):
                 kernel = self._kernels[number]
@@ -67,7 +71,7 @@ class LogReader:
     def operation(self, index: int) -> Logged:
         pages = self._log.intervals[self._log.intervals.position_of(index)].pages
         if index < 0 or not pages:
-            raise OutOfReachError(_NO_ROOM)
+            raise NoRoomError(_NO_ROOM)
         page = pages[bisect.bisect(pages, index, key=operator.attrgetter("first_operation")) - 1]
         return self.read(page)[0][index - page.first_operation]
 
@@ -79,7 +83,7 @@ class LogReader:
         intervals = self._log.intervals
         pages = intervals[bisect.bisect(intervals, value, key=by_value) - 1].pages
         if not pages:
-            raise OutOfReachError(_NO_ROOM)
+            raise NoRoomError(_NO_ROOM)
         page = pages[bisect.bisect(pages, value, key=by_value) - 1]
         if maker := next((x for x in self.read(page)[0] if value in x.results), None):
             return maker
@@ -99,12 +103,12 @@ class LogReader:
                     self._plan_page(page, plan, needed)
             is_wanted = pending and pending[-1][0] >= interval.first_operation
             if is_wanted or any(x >= interval.first_value for x in needed):
-                raise OutOfReachError(_NO_ROOM)
+                raise NoRoomError(_NO_ROOM)
             self._start_from(interval, plan, needed)
             if not (needed or pending):
                 break
         if needed:
-            raise OutOfReachError(_NO_ROOM if self._log.unsaved else _NOT_SAVED)
+            raise NoRoomError(_NO_ROOM) if self._log.unsaved else OutOfReachError(_NOT_SAVED)
         plan.operations.reverse()
         return plan
 

@@ -92,6 +92,7 @@ KEPT = {
         "severity location phase trace node path count library_lines is_lower_bound step "
         "loop_steps",
         module=_PATH, kind=_OURS, title=_RETOLD, message=_RETOLD, remedy=_RETOLD, details=_NO_KEYS,
+        cause=_OURS, subject=_NO_TEXT,
         related=lambda _, lines: {f"related line {n}": x for n, x in enumerate(lines.values(), 1)},
     ),
     "traces": _columns(
@@ -102,7 +103,9 @@ KEPT = {
     "cache_entries": _columns(
         "id key trace location previous hits start seconds warm reuse misses",
         cache=_NAME, name=_NAME, miss_reason=_RETOLD, value=_NO_TEXT, note=_NO_TEXT,
+        miss_causes=_NO_ITEMS,
     ),
+    "miss_causes": _columns("", kind=_OURS, path=_NO_TEXT, before=_NONE, after=_NONE),
     "keys": _columns(
         "", arguments=_keyed(_PATH), static=_keyed(_PATH, _VALUE), structure=_keyed(_PATH, _NAME),
         config=_keyed(_NAME, _VALUE),
@@ -115,8 +118,9 @@ KEPT = {
     ),
     "samples": _columns(
         "call seconds bytes_in bytes_out",
-        arguments=_NO_KEYS, results=_NO_KEYS, error=_error_type, role=_OURS,
+        arguments=_NO_KEYS, results=_NO_KEYS, error=_error_type, role=_OURS, failure=_NONE,
     ),
+    "failures": _columns("", exception=_NONE, text=_NO_TEXT, location=_NONE),
     "timings": _columns(
         "trace_s compile_s first_run_s transfer_in run transfer_out bytes_in bytes_out speed_up "
         "difference trace",

@@ -23,6 +23,7 @@ from ..model import (
     Trace,
     Value,
 )
+from ..model.causes import CallbackFailure, MissCause
 from ..model.contents import Contents
 from ..model.timings import Operation, Profile, Share, Span, Spread, Timing
 from .arrays import Stored
@@ -76,7 +77,7 @@ TABLES = {
         node=Maybe(INTEGER), path=Many(INTEGER), details=Keyed(TEXT),
         related=Keyed(Row("locations")), count=INTEGER,
         is_lower_bound=FLAG, step=Maybe(INTEGER), loop_steps=Keyed(INTEGER, Numeral()), module=TEXT,
-        library_lines=Many(Row("locations")),
+        library_lines=Many(Row("locations")), cause=TEXT, subject=TEXT,
     ),
     "traces": Table(
         Trace, id=INTEGER, name=TEXT, kind=TEXT, parent=_TRACE, location=_LOCATION,
@@ -89,7 +90,9 @@ TABLES = {
         location=_LOCATION, miss_reason=Maybe(TEXT), previous=Maybe(Row("cache_entries")),
         hits=INTEGER, start=NUMBER, seconds=NUMBER, warm=FLAG,
         reuse=Maybe(OneOf("anywhere", "trace", "never")), value=TEXT, note=TEXT, misses=INTEGER,
+        miss_causes=Many(Row("miss_causes")),
     ),
+    "miss_causes": Table(MissCause, kind=TEXT, path=TEXT, before=Maybe(TEXT), after=Maybe(TEXT)),
     "keys": Table(
         Key, arguments=Keyed(Row("tensors")), static=Keyed(TEXT), structure=Keyed(TEXT),
         config=Keyed(TEXT),
@@ -104,7 +107,9 @@ TABLES = {
     "samples": Table(
         Sample, call=INTEGER, seconds=NUMBER, arguments=Keyed(TEXT), results=Keyed(TEXT),
         error=Maybe(TEXT), role=TEXT, bytes_in=INTEGER, bytes_out=INTEGER,
+        failure=Maybe(Row("failures")),
     ),
+    "failures": Table(CallbackFailure, exception=Maybe(TEXT), text=TEXT, location=_LOCATION),
     "timings": Table(
         Timing, name=TEXT, device=TEXT, trace_s=NUMBER, compile_s=NUMBER, first_run_s=NUMBER,
         transfer_in=Row("spreads"), run=Row("spreads"), transfer_out=Row("spreads"),

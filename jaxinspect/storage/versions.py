@@ -23,6 +23,11 @@ def _to_format_2(document: Document) -> Document:
     _add_columns(document, "graphs", has_digests=False)
     _add_columns(document, "nodes", digest="", module="", library_lines=[])
     _add_columns(document, "findings", module="", library_lines=[])
+    _add_columns(document, "findings", cause="", subject="")
+    _add_columns(document, "cache_entries", miss_causes=[])
+    _add_columns(document, "samples", failure=None)
+    document.tables["miss_causes"] = {x: [] for x in ("kind", "path", "before", "after")}
+    document.tables["failures"] = {x: [] for x in ("exception", "text", "location")}
     _add_columns(document, "calls", path="")
     _add_columns(document, "values", digest="")
     nodes = document.tables["nodes"]

@@ -363,8 +363,10 @@ def test_a_value_behind_an_unknown_test_is_stale_only_if_its_line_ran(is_taken, 
 def test_the_length_of_a_long_list_is_watched_without_a_search_at_each_call(monkeypatch):
     from jaxinspect.checks import stale_value
 
-    searches, reach = [], stale_value.Reach
-    monkeypatch.setattr(stale_value, "Reach", lambda *args: searches.append(1) or reach(*args))
+    searches, reach = [], stale_value.ReachableValues
+    monkeypatch.setattr(
+        stale_value, "ReachableValues", lambda *args: searches.append(1) or reach(*args)
+    )
     data = list(range(1000))
     mean = jax.jit(lambda x: x / len(data))
 

@@ -12,6 +12,7 @@ import numpy as np
 
 import jaxinspect as ji
 from jaxinspect.model import Finding, Location, Sample, Trace
+from jaxinspect.model.causes import CallbackFailure
 from jaxinspect.model.findings import ranked
 from jaxinspect.model.history import Curves, Layer
 from jaxinspect.model.timings import Operation, Profile, Share, Span, Spread, Timing
@@ -122,7 +123,7 @@ def make_up_the_rest(log):
     cell = Location("cell.py", 1, "<module>", 7, ["made_up(x)  # é 层\n"])
     log.traces.append(Trace(10_000, "made_up", "jvp", None, cell, _graph=graph))
     finding = Finding("bloat", "warning", cell, "Made up", "Why.", "How.", "tangent", count=2)
-    finding.related = {"first use": cell}
+    finding.related, finding.cause, finding.subject = {"first use": cell}, "large-constant", "x"
     finding.module = graph.nodes[0].module = graph.nodes[0].call.path = "model.blocks[4]"
     finding.library_lines = graph.nodes[0].library_lines = (cell,)
     finding.is_lower_bound, finding.step, finding.loop_steps = True, 1, {0: 2}
@@ -131,6 +132,8 @@ def make_up_the_rest(log):
     layer = Layer(1, "params['w']", 0.25, np.inf, 0.125, 3)
     log.section(Curves).append(Curves(step, 3, losses, {"result": np.array([2])}, [layer]))
     log.findings = ranked([*log.findings, finding])
+    samples = next(x.samples for x in log.callbacks if x.samples)
+    samples.append(replace(samples[0], failure=CallbackFailure("ValueError", "Too large.", cell)))
     log.dropped["traces"] = 6
     log.cache_entries[-1].note = "A note."
     log.callbacks[-1].errors = 1

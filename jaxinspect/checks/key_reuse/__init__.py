@@ -12,8 +12,8 @@ from ...model.progress import Progress, silent
 from ...recorder.entries import strong
 from ...render.units import shorten
 from ...runtime.keys import identity_of
-from ..check import Check
-from ..locations import module_at, node_at, unread_note
+from ..check import Check, Outcome
+from ..locations import module_at, node_at
 from ..sentences import joined
 from .dataflow import (
     OperationLog,
@@ -33,18 +33,19 @@ _JUDGED = 3
 class KeyReuse(Check):
     kind = "key-reuse"
 
-    def findings(self) -> Iterator[Finding]:
-        """Only the uses outside jit."""
-        return self._search(KeyUseReader(Taps(is_random, may_compile=False), self.sites), silent)
+    def findings(self) -> Iterator[Outcome]:
+        """Without a replay, only the uses outside jit can be read."""
+        uses = KeyUseReader(Taps(is_random, may_compile=False), self.sites)
+        return self.with_coverage("random keys", uses.taps, self._search(uses, silent))
 
-    def diagnose(self, progress: Progress) -> Iterator[Finding]:
-        taps = Taps(is_random, may_compile=True)
-        uses = KeyUseReader(taps, self.sites)
-        repeated = [*self._search(uses, progress)]
-        yield from repeated
+    def diagnose(self, progress: Progress) -> Iterator[Outcome]:
+        uses = KeyUseReader(Taps(is_random, may_compile=True), self.sites)
+        repeated = self._search(uses, progress)
+        yield from self.with_coverage("random keys", uses.taps, repeated)
         with replaying():
-            yield from [*self._shared_by_batch(uses, {x.location for x in repeated})]
-        yield from unread_note(self.kind, "random keys", taps.unread)
+            shared = [*self._shared_by_batch(uses, {x.location for x in repeated})]
+        yield from shared
+        yield from self.unread_note("random keys", uses.taps)
 
     def _shared_by_batch(
         self, uses: KeyUseReader, reported: set[Location | None]
@@ -59,7 +60,7 @@ class KeyReuse(Check):
                 reported.add(use.lines[0])
                 yield finding_of_batch(use, batch_size)
 
-    def _search(self, uses: KeyUseReader, progress: Progress) -> Iterator[Finding]:
+    def _search(self, uses: KeyUseReader, progress: Progress) -> list[Finding]:
         taps = uses.taps
         entries = (
             self.runs.with_small_inputs(taps, progress)
@@ -86,8 +87,7 @@ class KeyReuse(Check):
                     )
                 else:
                     deliberate[lines] += 1
-        self.count_unread("the random keys in", taps, found.values())
-        return iter(found.values())
+        return [*found.values()]
 
     def _is_accident(self, first: KeyUse, second: KeyUse, history: OperationLog) -> bool:
         if not is_accident(first, second, cache(partial(interaction_of, first, second, history))):
@@ -145,7 +145,9 @@ def finding_of(first: KeyUse, second: KeyUse) -> Finding:
         f"the same key that `{first.action}` has already used {_earlier(first, second, calls)}.",
         effect,
     )
-    finding = _finding(second, "A random key is used twice", message, _remedy(first, second))
+    finding = _finding(
+        second, "used-twice", "A random key is used twice", message, _remedy(first, second)
+    )
     finding.related = {"first use": first.lines[0]}
     if calls[1] != at:
         finding.related |= {"first call": calls[0], "second call": calls[1]}
@@ -155,6 +157,7 @@ def finding_of(first: KeyUse, second: KeyUse) -> Finding:
 def finding_of_follower(first: KeyUse, second: KeyUse) -> Finding:
     finding = finding_of(first, second)
     finding.severity, finding.title = "note", "Two arrays start from one random key"
+    finding.cause = "same-initialisation"
     finding.message = joined(
         finding.message,
         "Only one of them is trained, so the other may be meant to start as its copy, as a target "
@@ -173,14 +176,16 @@ def finding_of_batch(use: KeyUse, batch_size: int) -> Finding:
         f"Map over `jax.random.split(key, {batch_size})`. If the batch is meant to share its "
         "numbers, draw them outside the vmap, or pass `jax.random.clone(key)`."
     )
-    return _finding(use, "One random key serves the whole batch of a vmap", message, remedy)
+    return _finding(
+        use, "shared-by-batch", "One random key serves the whole batch of a vmap", message, remedy
+    )
 
 
-def _finding(use: KeyUse, title: str, message: str, remedy: str) -> Finding:
+def _finding(use: KeyUse, cause: str, title: str, message: str, remedy: str) -> Finding:
     at, trace = use.lines[0], use.entry.trace
     node = node_at(trace, at, use.route[-1].eqn.primitive.name)
     finding = Finding("key-reuse", "warning", at, title, message, remedy, "forward", trace, node)
-    finding.module = module_at(trace, at)
+    finding.cause, finding.module = cause, module_at(trace, at)
     finding.details = {"key": str(list(use.key))}
     return finding
 

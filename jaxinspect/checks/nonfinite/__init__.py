@@ -20,10 +20,10 @@ from ...model.progress import Progress
 from ...pysource.functions import code_of
 from ...recorder.entries import Entry, Series, is_deleted
 from ...replay.plans import OutOfReachError
-from ..check import Check, Evidence
+from ..check import Check, Evidence, Outcome, Unchecked
 from ..locations import loop_steps_of
 from ..sentences import joined
-from .report import extent, judge, noun_of
+from .report import cause_of, extent, judge, noun_of
 from .results import BadResult, bad_results, is_guarded, may_be_given
 from .runs import RunSearch
 
@@ -56,15 +56,17 @@ class Nonfinite(Check):
         if origin.kind == "vmap" and origin.is_users and (size := calls.lanes_of_opening_scope()):
             self._batch_sizes[code_of(origin.function)] = size
 
-    def findings(self) -> Iterator[Finding]:
+    def findings(self) -> Iterator[Outcome]:
         spoiled: set[int] = set()
-        for results, count in self._distinct(self.runs.steps.kept, spoiled):
+        entries = self.runs.steps.kept
+        for results, count in self._distinct(entries, spoiled):
             certain = [x for x in results if not (x.is_handled or may_be_given(x))]
             yield _seen((certain or results)[0], count, is_certain=bool(certain))
             spoiled.update(_identities(results[0].run.outputs) if certain else ())
         yield from self._without_runs()
+        yield from self._unchecked(entries)
 
-    def diagnose(self, progress: Progress) -> Iterator[Finding]:
+    def diagnose(self, progress: Progress) -> Iterator[Outcome]:
         spoiled: set[int] = set()
         entries = self._with_lost_results(progress)
         replay, reported = RunSearch(self.runs, entries, progress), set()
@@ -77,6 +79,7 @@ class Nonfinite(Check):
                     reported.add(key)
                     yield finding
         yield from self._without_runs()
+        yield from self._unchecked(entries)
 
     def _without_runs(self) -> Iterator[Finding]:
         """Functions that were seen to go bad, though none of those runs could be kept."""
@@ -114,7 +117,6 @@ class Nonfinite(Check):
         """
         found = list(bad_results(self.runs, entries))
         whole = Counter(x.series for x in entries if _has_results(x))
-        self._count_unread(whole)
         counts = Counter(results[0].entry.series for results in found)
         self._bad = set(counts)
         ways: dict[Hashable, set[Hashable]] = {}
@@ -125,7 +127,7 @@ class Nonfinite(Check):
             if has_lasted or not spoiled.isdisjoint(_identities(run.inputs)):
                 spoiled.update(_identities(run.outputs))
                 continue
-            way = frozenset((x.position, noun_of(x.number), x.is_handled) for x in results)
+            way = frozenset((x.position, cause_of(x.number), x.is_handled) for x in results)
             known = ways.setdefault(series if entry.trace else entry, set())
             if way not in known and len(known) < _MOST_RUNS:
                 known.add(way)
@@ -152,13 +154,14 @@ class Nonfinite(Check):
             return any(steps.log.fed_by(entry.index, int(indices[latest])))
         return False
 
-    def _count_unread(self, whole: Counter[Series]) -> None:
-        journal = self.runs.journal
+    def _unchecked(self, entries: list[Entry]) -> Iterator[Unchecked]:
+        journal, whole = self.runs.journal, Counter(x.series for x in entries if _has_results(x))
         unread, partly = journal.ignored, 0
         for series in [*journal.functions.series.values()]:
             unread += series.unread
             partly += max(series.partly_read - whole[series] - (series in self._replayed), 0)
-        self.unchecked = {"the results of": unread, "the array results of": partly}
+        yield Unchecked("the results of", unread)
+        yield Unchecked("the array results of", partly)
 
     def _explain(
         self, results: list[BadResult], count: _BadRunCount, replay: RunSearch
@@ -170,8 +173,9 @@ class Nonfinite(Check):
                 is_certain = not (result.is_handled or may_be_given(result))
                 yield replace(_seen(result, count, is_certain), remedy=error.remedy)
                 title = f"The {noun_of(result.number)} could not be traced to its line"
-                run = result.run
-                yield Finding(self.kind, "note", run.location, title, error.problem, error.remedy)
+                at = result.run.location
+                note = Finding(self.kind, "note", at, title, error.problem, error.remedy)
+                yield replace(note, cause="not-replayable")
                 return
             if finding := judge(provenance, count.least):
                 finding.count, finding.is_lower_bound = count.least, not count.is_exact
@@ -205,7 +209,7 @@ def _has_results(entry: Entry) -> bool:
 def _seen(result: BadResult, count: _BadRunCount, is_certain: bool) -> Finding:
     run, noun, value = result.run, noun_of(result.number), result.value
     node = None if value.producer is None else run.graph.nodes[value.producer]
-    message = f"There is {'a' if noun == 'NaN' else 'an'} {noun} in {result.name}"
+    message = f"There is {'a' if np.isnan(result.number) else 'an'} {noun} in {result.name}"
     message += extent(result.array, result.index)
     if run.trace and result.entry.series.count > 1:
         message += f", first seen at step {run.number}"
@@ -227,6 +231,8 @@ def _seen(result: BadResult, count: _BadRunCount, is_certain: bool) -> Finding:
         is_lower_bound=not count.is_exact,
         step=run.number if run.trace else None,
         loop_steps=_first_bad_row(result),
+        cause=cause_of(result.number),
+        subject=result.name.subject,
     )
 
 
@@ -243,10 +249,12 @@ def _only_read(series: Series, step: int, has_nan: bool) -> Finding:
     remedy = (
         f"Find the line with `{program}.diagnose()`, or raise max_bytes in jaxinspect.record()."
     )
+    # One level lower for an infinity, and one lower if later calls were finite again.
     severity = SEVERITIES[(not has_nan) + has_recovered]
     finding = Finding(
         Nonfinite.kind, severity, function.location or trace.location, title, message, remedy
     )
+    finding.cause, finding.subject = "nan" if has_nan else "infinity", trace.name
     return replace(finding, trace=trace, step=step, count=series.bad_runs, is_lower_bound=True)
 
 

@@ -19,7 +19,7 @@ from ..locations import locate
 from ..sentences import joined
 from . import causes, elements
 from .elements import ElementIndex
-from .results import written_logs
+from .results import ResultName, written_logs
 from .search import (
     BatchSizes,
     ElementRef,
@@ -43,8 +43,7 @@ class Provenance:
     """From a source to the result that it spoils."""
 
     source: RootCause
-    result: str
-    """The user's name for that result."""
+    result: ResultName
     is_backward: bool
     """Whether the forward pass of a gradient was finite, and only its backward pass was not."""
     batch_sizes: BatchSizes
@@ -129,7 +128,7 @@ def _finding(provenance: Provenance, ref: ElementRef, sentences: list[str], reme
     path = [x.node.id for x in refs if x.node and x.run is run]
     finding = Finding(
         "nonfinite",
-        "error" if noun == "NaN" else "warning",
+        "error" if np.isnan(refs[-1].number) else "warning",
         (ref.node and ref.node.location) or (node.location if node else run.location),
         f"{noun[0].upper()}{noun[1:]} in {provenance.result}",
         joined(*sentences),
@@ -138,6 +137,8 @@ def _finding(provenance: Provenance, ref: ElementRef, sentences: list[str], reme
         run.trace,
         node.id if node else None,
         tuple(dict.fromkeys(path)),
+        cause=cause_of(refs[-1].number),
+        subject=provenance.result.subject,
     )
     if made_by := node or ref.node:
         locate(finding, made_by)
@@ -351,6 +352,10 @@ def _returned(provenance: Provenance) -> Finding:
     returned = f"{number_text(ref.number)}{count_of(ref)}"
     sentences = [f"For finite arguments, {provenance.source.cause} returned {returned}."]
     return _finding(provenance, ref, sentences, "Debug that function on those arguments.")
+
+
+def cause_of(number: Any) -> str:
+    return "nan" if np.isnan(number) else "infinity"
 
 
 def noun_of(number: Any) -> str:

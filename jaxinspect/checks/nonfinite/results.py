@@ -30,6 +30,36 @@ _MOST_TRIALS = 64
 
 
 @dataclass(frozen=True)
+class ResultName:
+    """Which result of which function is not finite. `str` gives the user's words for it."""
+
+    function: str
+    """Empty for code outside any transformation."""
+    path: str
+    is_gradient: bool
+    argument: str
+    """The path of the input that a gradient belongs to, where that is known."""
+
+    @property
+    def subject(self) -> str:
+        if self.is_gradient:
+            return f"grad({self.argument or self.function})"
+        return f"{self.function}:{self.path}" if self.function else ""
+
+    def __str__(self) -> str:
+        name, path = self.function, self.path
+        if self.is_gradient:
+            return f"the gradient of `{units.shorten(self.argument, 80) or name}`"
+        if not name:
+            return "a result"
+        if path and not path.startswith("result"):  # State that a library hands back.
+            return f"`{units.shorten(path, 80)}` after `{name}`"
+        if part := path.removeprefix("result"):
+            return f"`result{units.shorten(part, 80)}` of `{name}`"
+        return f"the result of `{name}`"
+
+
+@dataclass(frozen=True)
 class BadResult:
     entry: Entry
     run: Run
@@ -59,7 +89,7 @@ class BadResult:
         return np.asarray(self.run.outputs[self.position])
 
     @property
-    def name(self) -> str:
+    def name(self) -> ResultName:
         graph, value = self.run.graph, self.value
         paths = graph.body.output_names
         path = paths[self.position] if paths else ""
@@ -67,7 +97,7 @@ class BadResult:
         alike = [x for x in graph.inputs if x.type.shape == value.shape and x.has_gradient]
         alike = [x for x in alike if len(alike) == 1 or _same_tail(x.name, path)]
         name = self.run.name if self.run.trace else ""
-        return result_name(name, path, is_gradient, alike[0] if len(alike) == 1 else None)
+        return ResultName(name, path, is_gradient, alike[0].name if len(alike) == 1 else "")
 
 
 def _same_tail(argument: str, result: str) -> bool:
@@ -180,20 +210,6 @@ def _within(node: Node) -> Iterator[Node]:
         for inner in body.nodes:
             yield inner
             yield from _within(inner)
-
-
-def result_name(name: str, path: str, is_gradient: bool, like: Value | None) -> str:
-    """`like` is the input that a gradient belongs to, where that is known."""
-    if is_gradient and like and like.name:
-        return f"the gradient of `{units.shorten(like.name, 80)}`"
-    if is_gradient:
-        return f"the gradient of `{name}`"
-    if not name:
-        return "a result"
-    if path and not path.startswith("result"):  # State that a library hands back.
-        return f"`{units.shorten(path, 80)}` after `{name}`"
-    part = path.removeprefix("result")
-    return f"`result{units.shorten(part, 80)}` of `{name}`" if part else f"the result of `{name}`"
 
 
 class _FlagSet(set[Value]):

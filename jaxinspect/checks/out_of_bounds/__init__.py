@@ -24,8 +24,8 @@ from ...model import Finding, Location, Node
 from ...model.progress import Progress, silent
 from ...recorder.entries import Entry, Operation, is_deleted, strong
 from ...transforms.single_device import shard_map_to_vmap
-from ..check import Check
-from ..locations import EqnFrames, locate, loop_steps_of, node_at, route_within, unread_note
+from ..check import Check, Outcome
+from ..locations import EqnFrames, locate, loop_steps_of, node_at, route_within
 from .accesses import IndexingCall, IndexingOp, OutOfBoundsIndex, describe, is_access, remedy
 from .intent import is_masked, is_sentinel, may_be_masked, may_be_unselected
 
@@ -37,16 +37,19 @@ _CANDIDATES = 8
 class OutOfBounds(Check):
     kind = "out-of-bounds"
 
-    def findings(self) -> Iterator[Finding]:
-        """Only loose operations, and none where a mask may follow."""
-        return self._search(Taps(is_access, may_compile=False), silent, may_replay=False)
+    def findings(self) -> Iterator[Outcome]:
+        """Without a replay, only operations outside jit can be read, and masks not ruled out."""
+        taps = Taps(is_access, may_compile=False)
+        return self.with_coverage("indices", taps, self._search(taps, silent, may_replay=False))
 
-    def diagnose(self, progress: Progress) -> Iterator[Finding]:
+    def diagnose(self, progress: Progress) -> Iterator[Outcome]:
         taps = Taps(is_access, may_compile=True)
-        yield from self._search(taps, progress, may_replay=True)
-        yield from unread_note(self.kind, "indices", taps.unread)
+        yield from self.with_coverage(
+            "indices", taps, self._search(taps, progress, may_replay=True)
+        )
+        yield from self.unread_note("indices", taps)
 
-    def _search(self, taps: Taps, progress: Progress, may_replay: bool) -> Iterator[Finding]:
+    def _search(self, taps: Taps, progress: Progress, may_replay: bool) -> list[Finding]:
         found: dict[Hashable, Finding] = {}
         harmless: Counter[Hashable] = Counter()
         chosen: dict[Hashable, list[Tap]] = {}
@@ -74,8 +77,7 @@ class OutOfBounds(Check):
                         if finding:
                             found[place] = finding
                         harmless[place] += finding is None
-        self.count_unread("the indices in", taps, found.values())
-        return iter(found.values())
+        return [*found.values()]
 
     def _taps(self, routes: list[Route]) -> list[Tap]:
         """A loose operation is quicker to read than to attribute."""
@@ -114,7 +116,7 @@ class OutOfBounds(Check):
             return None
         run = self.runs.run_of(entry)
         if isinstance(entry, Unsharded):
-            run.trace = None  # Its graph is not the one that is drawn.
+            run = replace(run, trace=None)  # Its graph is not the one that is drawn.
         inner = route_within(run, entry, route)
         is_mapped = any(calls.is_batched(x.eqn) for x in route)
         for bad in bad_indices:
@@ -134,6 +136,7 @@ class OutOfBounds(Check):
             elif node:
                 finding.node, finding.loop_steps = node.id, loop_steps_of(frame)
                 locate(finding, node)
+            finding.cause, finding.subject = "bad-index", f"{bad.given}/{bad.size}"
             finding.step = entry.number if entry.trace else None
             return replace(finding, phase="forward", trace=entry.trace)
         return None

@@ -138,6 +138,8 @@ def finding_of(
     finding = Finding(
         "stale-value", "error", at, title, message, remedy, trace=trace, related=related
     )
+    finding.cause = "evaluated-once" if first.role in _ONCE else "changed"
+    finding.subject = f"{name}:{first.path}"
     return finding if sure else replace(finding, severity="note")
 
 

@@ -119,6 +119,7 @@ class TraceErrors(ErrorCheck):
         message = joined(opening, *dict.fromkeys(described), *extras)
         finding = Finding(self.kind, "error", location, pattern.title, message, pattern.remedy)
         finding.trace, finding.module = trace, failure.module
+        finding.cause, finding.subject = pattern.cause, type(failure.error).__name__
         finding.library_lines = by_package((x.location for x in failure.library_sites), location)
         label = "JAX says" if failure.raiser is Owner.JAX else "error"
         finding.details = {label: f"{type(failure.error).__name__}: {failure.error}"}

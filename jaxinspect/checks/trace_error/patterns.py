@@ -12,6 +12,7 @@ _NOT_JAXS = "JAX did not raise this error. Correct {}, as the error's own text s
 
 @dataclass(frozen=True)
 class ErrorPattern:
+    cause: str
     regex: str
     """Looked for in the exception's type and text."""
     title: str
@@ -26,6 +27,7 @@ class ErrorPattern:
 
 _PATTERNS = (
     ErrorPattern(
+        "bool-conversion",
         r"TracerBoolConversionError",
         "Python branches on a traced value",
         "Use `jnp.where` or `lax.cond` for `if`, `lax.while_loop` for `while`, and `&`, `|` and "
@@ -33,6 +35,7 @@ _PATTERNS = (
         "A Python condition, as in `if`, `while` or `and`, needs a concrete bool to branch on",
     ),
     ErrorPattern(
+        "boolean-mask",
         r"NonConcreteBooleanIndexError",
         "A traced boolean mask is used as an index",
         "Keep the shape, and mask the values: `jnp.where(mask, x, 0)`, or `x.sum(where=mask)`.",
@@ -40,6 +43,7 @@ _PATTERNS = (
         "concrete",
     ),
     ErrorPattern(
+        "array-conversion",
         r"TracerArrayConversionError",
         "A traced value is handed to NumPy",
         "Use the `jax.numpy` function, and index `jnp.asarray(table)`. For code that has no JAX "
@@ -47,24 +51,28 @@ _PATTERNS = (
         "NumPy needs a concrete array, whether to convert, to compute with or to index by",
     ),
     ErrorPattern(
+        "integer-conversion",
         r"TracerIntegerConversionError",
         "A traced value is used as a Python integer",
         f"Loop with `lax.fori_loop`, and index a `jnp` array or use `lax.switch`. {_STATIC}",
         "A Python int, such as a loop's `range`, a size or a list index, must be concrete",
     ),
     ErrorPattern(
+        "traced-slice",
         r"[Ss]lice (indices|entries) must (have|be) static",
         "A slice has traced bounds",
         f"Use `lax.dynamic_slice` with a fixed size, or a mask. {_STATIC}",
         "The bounds of a slice decide its shape, so each index must be static, not dynamic",
     ),
     ErrorPattern(
+        "traced-shape",
         r"Shapes must be 1D sequences of concrete",
         "A shape depends on a traced value",
         f"Compute shapes from `x.shape` with Python or NumPy, not `jnp`. {_STATIC}",
         "A shape or size must be static and concrete",
     ),
     ErrorPattern(
+        "scalar-conversion",
         r"(?s)ConcretizationTypeError.*(`(float|int|complex)` function|item\(\)|tolist\(\))",
         "A traced value is converted to a Python number",
         "Keep it an array, with `.astype`, and convert the result outside the function. To see "
@@ -73,12 +81,14 @@ _PATTERNS = (
         "value",
     ),
     ErrorPattern(
+        "concretization",
         r"ConcretizationTypeError",
         "A traced value is used where a concrete one is needed",
         f"Give a fixed `size=`, length or axis, or compute it outside the function. {_STATIC}",
         "A size, shape or axis must be static and concrete, and cannot depend on the data",
     ),
     ErrorPattern(
+        "traced-static",
         r"(?s)[Hh]ashable.*Tracer",
         "A traced value is used as a static one",
         f"Pass it as an ordinary argument, and never use it as a key. {_STATIC}",
@@ -86,6 +96,7 @@ _PATTERNS = (
         is_jaxs_alone=False,
     ),
     ErrorPattern(
+        "formatted-tracer",
         r"Tracer.__format__",
         "A traced value is formatted as text",
         "Use `jax.debug.print`, or return the value and print it outside the function.",
@@ -93,29 +104,34 @@ _PATTERNS = (
         is_jaxs_alone=False,
     ),
     ErrorPattern(
+        "nnx-trace-level",
         r"^TraceContextError|different trace level",
         "An NNX object is changed from within another trace",
         "Pass the object as an argument, not by closure, and use `nnx.jit` or `nnx.grad`.",
         is_jaxs_alone=False,
     ),
     ErrorPattern(
+        "carry-type",
         r"carry input and carry output|body_fun output and input",
         "A loop's carry changes type",
         "Give the initial carry the structure, shapes and dtypes that the body returns, or cast "
         "the body's result.",
     ),
     ErrorPattern(
+        "branch-types",
         r"branch.* must have|_fun output.* must have",
         "The branches return different types",
         "Make every branch return the same pytree structure, shapes and dtypes.",
     ),
     ErrorPattern(
+        "mapped-axes",
         r"vmap (got|was|in_axes|out_axes|must)|different leading axis",
         "The mapped axes do not fit the arguments",
         "Give the mapped axes one size. For `vmap`, put None in `in_axes` for each argument that "
         "is shared, and for `scan` close over it.",
     ),
     ErrorPattern(
+        "unhashable",
         r"[Nn]on-hashable static|unhashable type",
         "A value that must be hashable is not",
         "Pass a tuple or a frozen dataclass as a static argument. Pass arrays as ordinary ones, "
@@ -123,23 +139,27 @@ _PATTERNS = (
         is_jaxs_alone=False,
     ),
     ErrorPattern(
+        "not-an-array",
         r"as an abstract array|not a valid JAX type",
         "A value is not an array",
         "Pass and return only arrays and pytrees of them. Name any other argument in "
         "`static_argnames`, or register its class as a pytree.",
     ),
     ErrorPattern(
+        "non-scalar-gradient",
         r"Gradient only defined for scalar",
         "The gradient is of a result that is not a scalar",
         "Reduce it with `.sum()` or `.mean()`, pass `has_aux=True` for extra results, or use "
         "`jax.jacobian`.",
     ),
     ErrorPattern(
+        "non-float-gradient",
         r"requires real- or complex-valued|requires real-valued",
         "The gradient involves a value that is not a float",
         "Make it a float, or keep integer leaves out of the differentiated argument.",
     ),
     ErrorPattern(
+        "reverse-while",
         r"Reverse-mode differentiation does not work",
         "A loop of unknown length is differentiated",
         "Use `lax.scan` or a `fori_loop` with static bounds, or differentiate in forward mode, "
@@ -147,42 +167,50 @@ _PATTERNS = (
         primitive="while",
     ),
     ErrorPattern(
+        "unbound-axis",
         r"[Uu]nbound axis name",
         "An axis name is not bound",
         "Give the same `axis_name` to the enclosing `vmap` or `shard_map`.",
     ),
     ErrorPattern(
+        "non-scalar-condition",
         r"Pred must be a scalar|cond_fun must return a boolean scalar|Branch index must be",
         "A condition is not a scalar",
         "Reduce it with `.any()` or `.all()`, or choose element by element with `jnp.where`.",
     ),
     ErrorPattern(
+        "in-place",
         r"JAX arrays are immutable",
         "An array is changed in place",
         "JAX arrays are immutable: write `x = x.at[index].set(value)`.",
     ),
     ErrorPattern(
+        "pytree-structure",
         r"(?i)pytree|tree structure|key mismatch|arity mismatch|node type|Expected (dict|list)",
         "Two pytrees differ in structure",
         "Give both the same containers, with the same keys and lengths.",
     ),
     ErrorPattern(
+        "sharding",
         r"ShardingTypeError|\b([Ss]hard(ed|ings?|_map)|(Named|GSPMD)Sharding|[Mm]esh|devices)\b",
         "The shardings do not fit",
         "Say how the result is to be sharded, with `out_sharding=`, or first move the operands to "
         "shardings that fit, with `jax.device_put`. A sharded axis must divide evenly.",
     ),
     ErrorPattern(
+        "shape",
         r"(?i)shape|dimension|broadcast|\bsizes?\b|\baxis\b|\brank\b|many indices",
         "The shapes do not match",
         "Correct the size where the array is made, or transpose, reshape or add an axis here.",
     ),
     ErrorPattern(
+        "dtype",
         r"(?i)dtype|integer or boolean type|promotion",
         "The dtypes do not match",
         "Cast with `.astype`, here or where the array is made.",
     ),
     ErrorPattern(
+        "other",
         r"",
         "The function raised while it was traced",
         "Correct this line. While JAX traces, arrays have shapes and dtypes, but no values.",
@@ -198,9 +226,14 @@ def pattern_of(failure: Failure) -> ErrorPattern:
         if may_apply and re.search(pattern.regex, f"{name}: {failure.error}"):
             return pattern
     if failure.raiser is Owner.USER:
-        return ErrorPattern("", f"Your code raised {name}", _NOT_JAXS.format("this line"))
+        return ErrorPattern(
+            "user-exception", "", f"Your code raised {name}", _NOT_JAXS.format("this line")
+        )
     files = (site.code.co_filename for site in failure.library_sites)
     package = next(filter(None, map(installed_module, files)), "Python").partition(".")[0]
     return ErrorPattern(
-        "", f"`{package}` raised {name}", _NOT_JAXS.format("what this line passes to it")
+        "library-exception",
+        "",
+        f"`{package}` raised {name}",
+        _NOT_JAXS.format("what this line passes to it"),
     )

@@ -85,6 +85,7 @@ def judge(case: RecordedRule, runs: Sequence[Run]) -> Finding | None:
     finding = Finding(
         "wrong-gradient", "error", case.location, title, f"{message} {cause}".strip(), remedy
     )
+    finding.cause, finding.subject = "wrong-rule", case.name
     finding.phase, finding.trace = "backward", case.trace
     finding.node = node_at(case.trace, case.location)
     return finding
@@ -118,7 +119,14 @@ def _skipped(case: RecordedRule, cause: str) -> Finding:
     remedy = "Test it with `jax.test_util.check_grads`."
     title = "A derivative rule was not checked"
     return Finding(
-        "wrong-gradient", "note", case.location, title, message, remedy, trace=case.trace
+        "wrong-gradient",
+        "note",
+        case.location,
+        title,
+        message,
+        remedy,
+        trace=case.trace,
+        cause="not-checked",
     )
 
 

@@ -4,7 +4,7 @@ import inspect
 import re
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
@@ -172,8 +172,12 @@ class ZeroGradients(Check):
             # One block of a Jacobian is often empty, and one loss may train only a part of a model.
             if case.definition and (trace.kind == "grad" or not usage.live):
                 for indices, is_read in ((usage.unread, False), (usage.discarded, True)):
-                    if leaves := self._unexplained(case, indices):
-                        yield unused_finding(trace, case.definition, leaves, is_read)
+                    leaves = self._unexplained(case, indices)
+                    if named := [x for x in leaves if not x.path.startswith("_")]:
+                        yield unused_finding(trace, case.definition, named, is_read)
+                    elif leaves:  # The underscore suggests intent, but a name proves nothing.
+                        finding = unused_finding(trace, case.definition, leaves, is_read)
+                        yield replace(finding, severity="note")
 
     def _unexplained(self, case: _GradientRecord, indices: Sequence[int]) -> list[InputLeaf]:
         working = {case.leaves[x].layer for x in case.usage.live} - {None}
@@ -183,7 +187,7 @@ class ZeroGradients(Check):
         return [
             leaf
             for leaf in (case.leaves[x] for x in indices)
-            if not (leaf.is_state or leaf.path.startswith("_") or leaf.layer in working)
+            if not (leaf.is_state or leaf.layer in working)
             and _within_argument(leaf) not in trained
         ]
 
@@ -233,10 +237,7 @@ def blocked_finding(
     remedy += "."
     if blocker.op != "stop_gradient":
         remedy += " If it is meant to stay fixed, say so with `jax.lax.stop_gradient`."
-    title = f"No gradient reaches {_listed(leaves, 1)}"
-    at = stack.location or trace.location
-    details = {"inputs": ", ".join(x.path for x in leaves)}
-    return Finding(_KIND, "warning", at, title, message, remedy, "forward", trace, details=details)
+    return _finding("blocked", trace, stack.location or trace.location, leaves, message, remedy)
 
 
 def unused_finding(
@@ -253,9 +254,22 @@ def unused_finding(
         else "Look for a forgotten term, or an outer variable read in place of the argument."
     )
     remedy += " If it is not meant to be trained, leave it out of the differentiated argument."
+    return _finding("unused", trace, at, leaves, message, remedy)
+
+
+def _finding(
+    cause: str,
+    trace: Trace,
+    at: Location | None,
+    leaves: Sequence[InputLeaf],
+    message: str,
+    remedy: str,
+) -> Finding:
     title = f"No gradient reaches {_listed(leaves, 1)}"
-    details = {"inputs": ", ".join(x.path for x in leaves)}
-    return Finding(_KIND, "warning", at, title, message, remedy, "forward", trace, details=details)
+    finding = Finding(_KIND, "warning", at, title, message, remedy, "forward", trace)
+    finding.cause, finding.subject = cause, leaves[0].path
+    finding.details = {"inputs": ", ".join(x.path for x in leaves)}
+    return finding
 
 
 def skipped_finding(trace: Trace, paths: Sequence[str]) -> Finding:
@@ -272,7 +286,17 @@ def skipped_finding(trace: Trace, paths: Sequence[str]) -> Finding:
     title = f"No gradient is taken for {quoted(names, 1)}"
     details = {"inputs": ", ".join(paths)}
     return Finding(
-        _KIND, "note", trace.location, title, message, remedy, "forward", trace, details=details
+        _KIND,
+        "note",
+        trace.location,
+        title,
+        message,
+        remedy,
+        "forward",
+        trace,
+        details=details,
+        cause="python-float",
+        subject=paths[0],
     )
 
 

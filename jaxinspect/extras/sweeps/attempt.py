@@ -93,6 +93,8 @@ class Attempt:
             "NaN in the task's result",
             f"The task returned NaN in {path}. None of the JAX calls that were kept made it.",
             "Check the task's arguments, and what it computes in NumPy or Python.",
+            cause="nan",
+            subject=path,
         )
 
 

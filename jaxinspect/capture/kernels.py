@@ -13,6 +13,7 @@ from ..jaxpr import host_callbacks, jaxprs, side_effects
 from ..jaxpr.bodies import bodies_in, bodies_of, map_bodies
 from ..jaxpr.jaxprs import Equation, Jaxpr
 from ..jaxpr.rewriter import with_constants
+from ..model.primitives import CALLS
 from ..runtime import arrays
 from ..runtime.settings import Context
 from .footprints import jaxpr_footprint
@@ -194,6 +195,6 @@ def _note_callback(kernel: Kernel, eqn: Equation, repeats: int | None) -> None:
 
 def _repeats(primitive: str, params: dict[str, Any], outer: int | None) -> int | None:
     """How often an equation's body runs if the equation runs `outer` times. None if that varies."""
-    if outer is None or primitive in ("while", "cond", "shard_map", "custom_linear_solve"):
-        return None
-    return outer * int(params["length"]) if primitive == "scan" else outer
+    if outer is not None and primitive == "scan":
+        return outer * int(params["length"])
+    return outer if primitive in CALLS else None

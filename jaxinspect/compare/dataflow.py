@@ -5,14 +5,9 @@ from collections.abc import Hashable, Sequence
 from functools import cached_property
 
 from ..model import Body, Graph, Node, Value
+from ..model.primitives import BRANCHES, CALLS, CONTROL_FLOW, LOOPS, passed_into
 from .settings import literal_text, settings_of
 
-_CALLS = {
-    "jit", "pjit", "closed_call", "core_call", "custom_jvp_call", "custom_vjp_call", "remat2",
-    "checkpoint", "accelerate",
-}  # fmt: skip
-"""These return what their one body does."""
-_CONTROL_FLOW = {"cond", "scan", "while"}
 _EFFECTS = ("io_callback", "debug_callback", "debug_print", "get", "swap", "addupdate")
 
 
@@ -34,13 +29,12 @@ class Dataflow:
             return
         carried, main = carried_by(node), node.bodies[-1]
         for body in node.bodies:
-            operands = node.inputs
-            if node.op == "while" and body is not main:
-                operands = *operands[: len(body.inputs) - len(carried)], *carried
-            self._passed.update(zip(reversed(body.inputs), reversed(operands), strict=False))
+            self._passed.update((inner, outer) for outer, inner in passed_into(node, body))
+        for test in node.bodies[:-1] if node.op in LOOPS else ():  # It reads the carry of the step.
+            self._passed.update(zip(reversed(test.inputs), reversed(carried), strict=False))
         for value in carried:
             self._passed.pop(value, None)
-        if node.op in _CALLS:
+        if node.op in CALLS:
             self._passed.update(zip(node.outputs, main.outputs, strict=False))
 
     def source(self, value: Value) -> Value:
@@ -52,7 +46,7 @@ class Dataflow:
 
     def reads(self, node: Node) -> list[Value]:
         """Its operands, then the results of its bodies."""
-        if node.op in _CALLS and node.bodies:
+        if node.op in CALLS and node.bodies:
             return []
         returned = [value for body in node.bodies for value in body.outputs]
         return [*map(self.source, (*_operands(node), *returned))]
@@ -92,16 +86,16 @@ def made_by(node: Node) -> list[Value]:
 
 
 def _is_open(node: Node) -> bool:
-    return bool(node.bodies) and (node.op in _CALLS or node.op in _CONTROL_FLOW)
+    return bool(node.bodies) and (node.op in CALLS or node.op in CONTROL_FLOW)
 
 
 def _operands(node: Node) -> Sequence[Value]:
     """Those that do not simply pass into a body: a branch's index, or where a loop starts."""
     if not _is_open(node):
         return node.inputs
-    if node.op == "cond":
+    if node.op in BRANCHES:
         return node.inputs[:1]
-    given = dict(zip(reversed(node.bodies[-1].inputs), reversed(node.inputs), strict=False))
+    given = {inner: outer for outer, inner in passed_into(node, node.bodies[-1])}
     return [given[value] for value in carried_by(node) if value in given]
 
 
@@ -130,7 +124,7 @@ class _Hasher:
                 for place, value in enumerate(made_by(node)):
                     self._values[value] = hash((own, starts, place))
                 for place, inner in enumerate(node.bodies):
-                    self._visit(inner, context if node.op in _CALLS else hash((own, starts, place)))
+                    self._visit(inner, context if node.op in CALLS else hash((own, starts, place)))
             has_effect = node.op in _EFFECTS or not node.outputs
             reads = tuple(map(self._of, self._flow.reads(node)))
             number = self.nodes[node] = hash((own, reads, has_effect and self._last_effect))

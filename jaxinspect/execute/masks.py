@@ -1,10 +1,12 @@
 """Whether a mask, such as a `where`, keeps a value from the results."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from ..hooks.replaying import replaying
+from ..jaxpr.dataflow import GRAPH, Backward
 from ..model import Body, Node, Value
 from ..model.primitives import LOOPS
 from ..runtime.keys import numbers_of
@@ -24,19 +26,32 @@ def is_hidden(frame: Frame, node: Node, changed: dict[Value, Any]) -> bool | Non
         return _Change().is_hidden(frame, node, dict(changed))
 
 
+_UNUSED, _SELECTED, _EXPOSED = range(3)
+
+
+class _Exposure(Backward[int]):
+    """Whether a value reaches the results of its body directly, or only through a selection."""
+
+    bottom, ir, entered, visits_unreached = _UNUSED, GRAPH, frozenset(), True
+
+    def join(self, facts: Sequence[int]) -> int:
+        return max(facts, default=_UNUSED)
+
+    def transfer(self, eqn: Node, results: Sequence[int]) -> Sequence[int]:
+        if "select_n" in _ops_of(eqn) and eqn.op not in LOOPS:
+            return [_SELECTED] * len(eqn.inputs)
+        return super().transfer(eqn, results)
+
+
 def guarded_nodes(body: Body) -> set[Node]:
     """Those that reach the results of their body only by way of a selection."""
-    exposed, selected = set(body.outputs), set[Value]()
-    guarded = set()
-    for node in reversed(body.nodes):
-        is_exposed = not exposed.isdisjoint(node.outputs)
-        if not is_exposed and not selected.isdisjoint(node.outputs):
-            guarded.add(node)
-        if "select_n" in _ops_of(node) and node.op not in LOOPS:
-            selected.update(node.inputs)
-        elif is_exposed or node in guarded:
-            (exposed if is_exposed else selected).update(node.inputs)
-    return guarded
+    analysis, facts = _Exposure(), dict.fromkeys(body.outputs, _EXPOSED)
+    analysis.propagate(body.nodes, facts)
+    return {
+        node
+        for node in body.nodes
+        if analysis.join([facts.get(value, _UNUSED) for value in node.outputs]) == _SELECTED
+    }
 
 
 def _ops_of(node: Node) -> set[str]:

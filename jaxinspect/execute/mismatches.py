@@ -14,7 +14,9 @@ import numpy as np
 
 from ..hooks.replaying import replaying
 from ..jaxpr import jaxprs, side_effects
+from ..jaxpr.dataflow import GRAPH, backward_slice
 from ..model import Node, Value
+from ..model.primitives import BRANCHES
 from ..model.text import for_stdout, printable
 from ..recorder.entries import is_deleted
 from ..render.numbers import distinct_texts
@@ -128,7 +130,7 @@ def first_changed(frame: Frame, value: Value) -> Node | None:
         if changed is None:
             break
         node = changed
-    if is_call(node) or node.op == "cond":
+    if is_call(node) or node.op in BRANCHES:
         inner = frame.enter(node)
         return next(filter(None, (first_changed(inner, x) for x in inner.body.outputs)), node)
     return node
@@ -136,13 +138,8 @@ def first_changed(frame: Frame, value: Value) -> Node | None:
 
 def _needed_for(frame: Frame, last: Node) -> list[Node]:
     """In order, with `last` itself. What a callback gave counts as an input."""
-    needed, pending = {last}, [last]
-    while pending:
-        for node in map(frame.producer, pending.pop().inputs):
-            if node and node not in needed and not frame.obstacle(node):
-                needed.add(node)
-                pending.append(node)
-    return sorted(needed, key=lambda node: node.id)
+    nodes = [x for x in frame.body.nodes if x.id < last.id and not frame.obstacle(x)]
+    return [*(nodes[x] for x in backward_slice(nodes, last.inputs, ir=GRAPH).positions), last]
 
 
 def _is_changed(frame: Frame, last: Node) -> bool:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from ..model import Body, Graph, Location, Node, Value
 from ..model.graph import Call
+from ..model.primitives import passed_into
 from ..render.backward import backward_of
 
 _ASSIGNMENT = re.compile(r"(\w+)\s*(?::[^=]+|[-+*/])?=(?!=)")
@@ -205,8 +206,7 @@ class Outline:
         body, holder = self.owner[value]
         if any(value is x for _, x in body.carries):
             return f"{value.name}, carried" if value.name else "carry"
-        operands = reversed(holder.inputs if holder else ())
-        for inner, outer in zip(reversed(body.inputs), operands, strict=False):
+        for outer, inner in passed_into(holder, body) if holder else ():
             if inner is value and outer.literal is None:
                 return (value.name or self.name_of(outer)) + "[step]" * (outer.shape != value.shape)
         return value.name or "constant"

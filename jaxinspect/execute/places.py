@@ -6,7 +6,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from ..model import Node, Value
-from ..model.primitives import LOOPS
+from ..model.primitives import BRANCHES, LOOPS
 from .frames import Frame, UnavailableError, is_call
 from .mismatches import Mismatch, first_changed, real_results, worst_element
 from .outline import Outline
@@ -158,7 +158,7 @@ class Replay:
         try:
             if node.op in LOOPS and not frame.loop(node).length:
                 return f"It is in {_named(node)}, which ran no step."
-            if node.op == "cond":
+            if node.op in BRANCHES:
                 frame.value(node.inputs[0])
         except UnavailableError as error:
             return str(error)

@@ -9,6 +9,7 @@ from ..jaxpr.dataflow import mark_dependents
 from ..model import Body, Graph, Node, Value
 from ..model.cotangents import Cotangents
 from ..model.paths import is_within
+from ..model.primitives import passed_into
 
 _RESCALING = ("mul", "div", "convert_element_type")
 
@@ -53,7 +54,7 @@ class Training:
     ) -> Iterator[tuple[tuple[Node, ...], Value]]:
         readers = [x for x in self._readers[value] if x.phase == "forward"]
         for node in (x for x in readers if x.bodies and _holds_backward(x)):
-            passed = zip(reversed(node.inputs), reversed(node.bodies[-1].inputs), strict=False)
+            passed = passed_into(node, node.bodies[-1])
             for inner in (inner for outer, inner in passed if outer is value):
                 yield from self._differentiated(inner, (*holders, node))
         if value.has_gradient:

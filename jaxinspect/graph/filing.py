@@ -7,6 +7,7 @@ from typing import Any
 from ..hooks.tags import Marks, Tag, marks_of
 from ..jaxpr.jaxprs import Equation
 from ..model.graph import Phase
+from ..model.primitives import LOOPS
 from ..pysource.stacks import Stack, Stacks
 
 _MOST_ADDED = 24
@@ -44,7 +45,7 @@ def file_equations(
             # A backward pass first computes its constants, which JAX does not call transposed.
             place = _filed_with(places[-1], own, ())
         else:
-            loop = place if eqn.primitive.name in ("scan", "while") else None
+            loop = place if eqn.primitive.name in LOOPS else None
         untraced = 0 if place.stack.sites or place.phase == "backward" else untraced + 1
         place.is_astray = untraced > _MOST_ADDED
         places.append(place)

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Hashable
 
 from ..model import Body, Node, Value
+from ..model.primitives import LOOPS, passed_into
 
 # The cotangent of these passes through unchanged, so they leave no backward equation.
 _PASSING = {"add", "add_any", "sub", "convert_element_type", "copy", "name", "reduce_precision"}
@@ -40,11 +41,11 @@ def mark_flow(
                 if is_source and not is_data and _gets_cotangent(node, index, own):
                     value.has_gradient = True
             for inner in node.bodies:
-                passed = list(zip(reversed(node.inputs), reversed(inner.inputs), strict=False))
+                passed = passed_into(node, inner)
                 for outer, value in passed:
                     value.has_gradient = outer.has_gradient
                 # A loop's carry can start without a gradient, and gain one.
-                visit(inner, are_sources_known and node.op not in ("scan", "while"))
+                visit(inner, are_sources_known and node.op not in LOOPS)
                 for outer, value in passed if not are_sources_known else ():
                     outer.has_gradient |= (
                         value.has_gradient and outer.producer not in differentiated
@@ -91,8 +92,8 @@ def _match_results(root: Body, nodes: list[Node]) -> None:
 def _mark_inward(body: Body, value: Value) -> None:
     value.has_gradient = True
     for node in body.nodes:
-        for inner in node.bodies if node.phase != "backward" else ():
-            for outer, passed in zip(reversed(node.inputs), reversed(inner.inputs), strict=False):
+        for inner in node.bodies if node.phase != "backward" and value in node.inputs else ():
+            for outer, passed in passed_into(node, inner):
                 if outer is value:
                     _mark_inward(inner, passed)
 

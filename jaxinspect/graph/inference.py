@@ -10,6 +10,7 @@ from collections.abc import Callable, Hashable
 from itertools import groupby
 
 from ..model import Call, Node, Value
+from ..model.primitives import REMATS
 from ..pysource.stacks import Stack
 
 _LARGEST_ALIGNMENT = 2500
@@ -76,7 +77,7 @@ def infer_pairs(
             for _ in range(depth):
                 invocation = invocation and invocation.parent
             found = by_line.get(line, [])
-        if not found and nodes[0].op.startswith("remat"):
+        if not found and nodes[0].op in REMATS:
             found = _ends_of_checkpoints(nodes[0], by_line, line_of)
         if not found:  # JAX added these on its own.
             candidates = forward if len(forward) < _SMALL else calls[min(cursor, len(calls) - 1)]

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 
 from ..model import Body, Call, Graph, Node, Value
 from ..model.paths import Steps, is_index, steps_of
+from ..model.primitives import LOOPS, passed_into
 from ..pysource.frames import Owner
 from ..pysource.sites import Site
 from .calls import CallSites
@@ -105,16 +106,15 @@ class _ScopeTree:
 
     def _add_bodies(self, node: Node, scope: _Scope) -> None:
         for body in node.bodies:
-            if node.op != "while" or body is node.bodies[-1]:  # Its test has other operands.
-                self._pass_on(reversed(node.inputs), reversed(body.inputs))
+            self._pass_on(passed_into(node, body))
             self.add(body, scope)
-        if len(node.bodies) == 1 and node.op != "scan":
-            self._pass_on(node.bodies[0].outputs, node.outputs)
+        if len(node.bodies) == 1 and node.op not in LOOPS:
+            self._pass_on(zip(node.bodies[0].outputs, node.outputs, strict=False))
         else:
             self._mixed.update(node.outputs)
 
-    def _pass_on(self, given: Iterable[Value], received: Iterable[Value]) -> None:
-        for before, after in zip(given, received, strict=False):
+    def _pass_on(self, pairs: Iterable[tuple[Value, Value]]) -> None:
+        for before, after in pairs:
             if before in self._sources:
                 self._sources[after] = self._sources[before]
             elif before in self._mixed:

@@ -80,7 +80,7 @@ def links_of(eqn: Equation) -> list[Link[Jaxpr]]:
 
 def links_in(op: str, params: Mapping[str, Any], operands: int) -> list[Link[Jaxpr]]:
     bodies = [body for _, body in _in_order(op, bodies_in(params))]
-    arities = [Arity(len(x.invars), len(x.outvars)) for x in map(open_jaxpr, bodies)]
+    arities = tuple(Arity(len(x.invars), len(x.outvars)) for x in map(open_jaxpr, bodies))
     carries = [range(0)] * len(bodies)
     if op == "scan":
         consts, carried = scan_layout(params)

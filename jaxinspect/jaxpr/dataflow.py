@@ -54,6 +54,8 @@ class Analysis(ABC, Generic[Fact]):
     ir: IR = JAXPR
     entered: frozenset[str] = TRANSPARENT
     """The primitives whose bodies are followed. Any other goes to `transfer`."""
+    visits_unreached = False
+    """Whether to apply an equation that only `bottom` flows into."""
 
     @abstractmethod
     def join(self, facts: Sequence[Fact]) -> Fact: ...
@@ -78,9 +80,6 @@ class Analysis(ABC, Generic[Fact]):
 
 class Forward(Analysis[Fact]):
     """Carries facts from operands to results."""
-
-    visits_unreached = False
-    """Whether to apply an equation whose operands are all `bottom`."""
 
     def environment(self) -> dict[Any, Fact]:
         """The facts that are known as a body is entered."""
@@ -156,7 +155,7 @@ class Backward(Analysis[Fact]):
         for eqn in reversed(eqns):
             _, invars, outvars = self.ir.signature(eqn)
             results = self._read(env, outvars)
-            if not self._are_bottom(results):
+            if self.visits_unreached or not self._are_bottom(results):
                 self._write(env, invars, self.apply(eqn, results))
 
     def apply(self, eqn: Any, results: Sequence[Fact]) -> Sequence[Fact]:

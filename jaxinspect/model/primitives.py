@@ -6,6 +6,7 @@ one that a library defines, is opaque.
 
 from collections.abc import Callable, Sequence
 from enum import Enum, auto
+from functools import lru_cache
 from typing import Generic, NamedTuple, TypeVar
 
 from .graph import Body, Node, Value
@@ -98,6 +99,9 @@ HIGHER_ORDER: dict[str, HigherOrder] = {
     "compute_on": HigherOrder(Kind.ANNOTATED_CALL),
     "custom_partitioning": HigherOrder(Kind.ANNOTATED_CALL, ("call",)),
     "custom_vmap_call": HigherOrder(Kind.ANNOTATED_CALL, ("call",)),
+    "cudnn_fusion": HigherOrder(Kind.ANNOTATED_CALL),
+    "fused_call": HigherOrder(Kind.ANNOTATED_CALL),
+    "scheduling_group": HigherOrder(Kind.ANNOTATED_CALL, ("call_jaxpr",)),
     "xla_metadata_call": HigherOrder(Kind.ANNOTATED_CALL),
     # Our own. A saved graph may name it where the module that defines it was never imported.
     "accelerate": HigherOrder(Kind.ANNOTATED_CALL),
@@ -108,7 +112,12 @@ HIGHER_ORDER: dict[str, HigherOrder] = {
     "xla_pmap": HigherOrder(Kind.MAP, ("call_jaxpr",)),
     "custom_linear_solve": HigherOrder(Kind.OPAQUE, ("jaxprs",), _linear_solve),
     "remat_opt": HigherOrder(Kind.OPAQUE, ("fwd_jaxpr",)),
+    "custom_dce_call": HigherOrder(Kind.OPAQUE, ("fun_jaxpr",)),
+    "dce_sential": HigherOrder(Kind.OPAQUE, ("fun_jaxpr",), _unrelated),  # Spelt so in JAX.
+    "custom_transpose_call": HigherOrder(Kind.OPAQUE, ("call_jaxpr", "call")),
+    # Their bodies take references in place of arrays.
     "run_state": HigherOrder(Kind.OPAQUE),
+    "for": HigherOrder(Kind.OPAQUE),
     # Their jaxprs combine single elements.
     "reduce": HigherOrder(Kind.OPAQUE),
     "reduce_window": HigherOrder(Kind.OPAQUE),
@@ -124,6 +133,12 @@ HIGHER_ORDER: dict[str, HigherOrder] = {
     "core_map": HigherOrder(Kind.OPAQUE, feeds=_unrelated),
     "mpmd_map": HigherOrder(Kind.OPAQUE, ("jaxprs",), _unrelated),
     "run_scoped": HigherOrder(Kind.OPAQUE, feeds=_unrelated),
+    "jaxpr_call": HigherOrder(Kind.OPAQUE, feeds=_unrelated),
+    "parallel_loop": HigherOrder(Kind.OPAQUE, feeds=_unrelated),
+    "emit_pipeline": HigherOrder(Kind.OPAQUE, ("body_jaxpr",), _unrelated),
+    "pipeline_body": HigherOrder(Kind.OPAQUE, feeds=_unrelated),
+    "fusible": HigherOrder(Kind.OPAQUE),
+    "custom_fusion": HigherOrder(Kind.OPAQUE, ("jaxpr", "pallas_jaxpr"), _unrelated),
 }
 
 
@@ -169,7 +184,8 @@ class Link(NamedTuple, Generic[B]):
         return [x for x in self.feeds[self.carry.start : self.carry.stop] if x is not None]
 
 
-def feeds_of(op: str, operands: int, bodies: Sequence[Arity]) -> list[Feeds]:
+@lru_cache(maxsize=1024)
+def feeds_of(op: str, operands: int, bodies: tuple[Arity, ...]) -> Sequence[Feeds]:
     """Apply a primitive's rule. It stays within bounds even for a graph that was cut short."""
     if not bodies:
         return []
@@ -181,15 +197,15 @@ def feeds_of(op: str, operands: int, bodies: Sequence[Arity]) -> list[Feeds]:
 
 
 def links_of_node(node: Node) -> list[Link[Body]]:
-    arities = [Arity(len(body.inputs), len(body.outputs)) for body in node.bodies]
+    arities = tuple(Arity(len(body.inputs), len(body.outputs)) for body in node.bodies)
     feeds = feeds_of(node.op, len(node.inputs), arities)
     return [Link(body, x, _carry_of(body)) for body, x in zip(node.bodies, feeds, strict=True)]
 
 
 def _carry_of(body: Body) -> range:
-    carried = {value for _, value in body.carries}
-    positions = [index for index, value in enumerate(body.inputs) if value in carried]
-    return range(positions[0], positions[-1] + 1) if positions else range(0)
+    first = body.carries[0][1] if body.carries else None
+    start = next((index for index, value in enumerate(body.inputs) if value is first), None)
+    return range(0) if start is None else range(start, start + len(body.carries))
 
 
 def passed_into(node: Node, body: Body) -> list[tuple[Value, Value]]:

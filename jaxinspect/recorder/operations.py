@@ -15,6 +15,7 @@ from ..hooks.scopes import Scope
 from ..jaxpr import jaxprs
 from ..jaxpr.bodies import bodies_in
 from ..model import Trace
+from ..model.primitives import LOOPS
 from ..pysource.sites import Sites
 from ..runtime import arrays
 from .entries import Entry, Operation
@@ -23,7 +24,6 @@ from .traces import Traces
 
 _OPERATION_WEIGHT = 2 * 2**10
 _LONGEST_STRETCH = 256
-_LOOPS = ("scan", "while")
 
 
 class Operations:
@@ -88,7 +88,7 @@ class Operations:
             )
             if kernel and kernels is not None:
                 kernels[source.traceback] = kernel
-            if kernel and not entry and primitive.name in _LOOPS:
+            if kernel and not entry and primitive.name in LOOPS:
                 function = journal.functions.of_loop(kernel, args, results)
         if function:
             function.location = self._sites.here()

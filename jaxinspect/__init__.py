@@ -21,9 +21,8 @@ if TYPE_CHECKING:
     from .diffing import diff
     from .expectations import expect
     from .extras.calls.callback import pure_callback
-    from .extras.calls.deferred import Deferred
     from .extras.calls.fingerprints import fingerprint
-    from .extras.calls.scoped_cache import ScopedCache
+    from .extras.calls.scoped_cache import Deferred, ScopedCache
     from .extras.calls.snapshots import snapshot
     from .extras.calls.subcall import accelerate
     from .extras.sweeps.sweep import sweep
@@ -66,9 +65,8 @@ __all__ = [
 # pytest plugin, which every test run imports, costs nothing.
 _MODULES = {
     "extras.calls.callback": ["pure_callback"],
-    "extras.calls.deferred": ["Deferred"],
     "extras.calls.fingerprints": ["fingerprint"],
-    "extras.calls.scoped_cache": ["ScopedCache"],
+    "extras.calls.scoped_cache": ["Deferred", "ScopedCache"],
     "extras.calls.snapshots": ["snapshot"],
     "extras.calls.subcall": ["accelerate"],
     "diffing": ["diff"],

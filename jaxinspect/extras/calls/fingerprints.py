@@ -1,4 +1,4 @@
-"""`fingerprint`: a hashable stand-in for a value's contents."""
+"""`fingerprint`: a hashable key for a value's contents."""
 
 import dataclasses
 import datetime
@@ -51,14 +51,14 @@ class Fingerprint:
         return isinstance(other, Fingerprint) and self._parts == other._parts
 
     def __repr__(self) -> str:
-        return f"<Fingerprint {self._hash % 2**32:08x}{', traced' * self.holds_tracer}>"
+        return f"<Fingerprint {self._hash % 2**32:08x}{', traced' if self.holds_tracer else ''}>"
 
 
 class _Identity:
-    """One tracer or array, which it does not keep alive.
+    """Compares a tracer or an array by identity, without keeping it alive.
 
-    An object has one plain weak reference, and holding that keeps it from being anyone else's. So
-    a later tracer at the same address is not mistaken for this one.
+    CPython gives an object one plain weak reference. Holding that reference keeps its `id` from
+    being reused, so a later tracer at the same address is not mistaken for this one.
     """
 
     __slots__ = ("_reference",)
@@ -74,7 +74,7 @@ class _Identity:
 
 
 class _NoKeyError(Exception):
-    """Says what is wrong and what to do. It gathers the path on its way out."""
+    """A value cannot be fingerprinted. Each enclosing container prepends its step to `path`."""
 
     path = ""
 
@@ -91,10 +91,10 @@ def fingerprint(value: Any) -> Fingerprint:
 
 
 def take_fingerprint(value: Any, caller: str, name: str) -> Fingerprint:
-    """`caller` and `name` are what an error calls the function and its argument."""
+    """`fingerprint`, with the function and the argument that an error should name."""
     if isinstance(value, Fingerprint):
         return value
-    reader = _Reader()
+    reader = _ContentReader()
     try:
         return Fingerprint(reader.read(value), reader.met_tracer)
     except _NoKeyError as error:
@@ -105,11 +105,13 @@ def take_fingerprint(value: Any, caller: str, name: str) -> Fingerprint:
 
 
 def state_of(value: Any) -> Hashable:
-    """What can be read of any object now. Unlike a fingerprint, it refuses nothing."""
-    return _Reader().read_loosely(value, _DEEPEST)
+    """Return a hashable summary of any object. Unlike `fingerprint`, it accepts opaque ones."""
+    return _ContentReader().read_opaque(value, _DEEPEST)
 
 
-class _Reader:
+class _ContentReader:
+    """Turns a value into nested tuples that are equal only for equal contents."""
+
     def __init__(self) -> None:
         self.met_tracer = False
         self._open: set[int] = set()
@@ -158,9 +160,7 @@ class _Reader:
         if (node := children_of(value)) is not None:
             children = tuple([(step, self.read(child, step)) for step, child in node[0]])
             # It may have attributes that are neither children nor static data.
-            others = [
-                (name, self.read_loosely(x, _DEEPEST)) for name, x in _users_attributes(value)
-            ]
+            others = [(name, self.read_opaque(x, _DEEPEST)) for name, x in _users_attributes(value)]
             return children, self._static(node[1]), frozenset(others)
         raise _NoKeyError(
             f"it is an opaque {type(value).__name__}, whose contents could change unseen. Use the "
@@ -195,13 +195,13 @@ class _Reader:
         found = []
         for name, item in _attributes_of(value).items():
             if isinstance(getattr(type(value), name, None), cached_property):
-                found.append((name, self.read_loosely(item, _DEEPEST)))  # The rest defines it.
+                found.append((name, self.read_opaque(item, _DEEPEST)))  # The rest defines it.
             else:
                 found.append((name, self.read(item, f".{name}")))
         return frozenset(found)
 
     def _static(self, data: Any) -> Hashable:
-        """A pytree's static data. JAX compares it with `==`, which serves where it is opaque."""
+        """Read a pytree's aux data. Opaque parts fall back on `==`, as they do in JAX."""
         if type(data) is tuple:
             return tuple, tuple(map(self._static, data))
         try:
@@ -209,10 +209,10 @@ class _Reader:
         except _NoKeyError:
             if not isinstance(data, Hashable) or holds_tracer(data):
                 raise
-            return self.read_loosely(data, _DEEPEST)
+            return self.read_opaque(data, _DEEPEST)
 
-    def read_loosely(self, value: Any, depth: int) -> Hashable:
-        """An opaque object goes by `==` or by identity, and by its attributes."""
+    def read_opaque(self, value: Any, depth: int) -> Hashable:
+        """Like `read`, but compare an opaque object by `==` or identity, and by attributes."""
         kind: Any = type(value)
         if isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer):
             known = self._done.get(id(value))
@@ -225,13 +225,13 @@ class _Reader:
             return kind, None
         self._open.add(id(value))
         try:
-            parts = tuple([self.read_loosely(x, depth - 1) for x in _parts_of(value)])
+            parts = tuple([self.read_opaque(x, depth - 1) for x in _parts_of(value)])
         finally:
             self._open.remove(id(value))
-        return kind, parts, None if is_container else _Itself(value)
+        return kind, parts, None if is_container else _ByEquality(value)
 
 
-class _Itself:
+class _ByEquality:
     """Compares an object by `==` if it can be hashed, and else by identity."""
 
     def __init__(self, value: Any) -> None:
@@ -246,11 +246,11 @@ class _Itself:
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Itself) and self._key == other._key
+        return isinstance(other, _ByEquality) and self._key == other._key
 
 
 def _attributes_of(value: Any) -> dict[str, Any]:
-    """Those in its `__dict__` and its slots, and a dataclass's fields, wherever they are kept."""
+    """Return the attributes in `__dict__`, in slots and in dataclass fields."""
     if type(value) in _WITHOUT_ATTRIBUTES:
         return {}
     names = [x.name for x in dataclasses.fields(value)] if dataclasses.is_dataclass(value) else []
@@ -262,7 +262,7 @@ def _attributes_of(value: Any) -> dict[str, Any]:
 
 
 def _users_attributes(value: Any) -> list[tuple[str, Any]]:
-    """A library's base class keeps its bookkeeping under names such as `_pytree__state`."""
+    """Return the attributes of a user's class, without library ones like `_pytree__state`."""
     attributes = _attributes_of(value).items()
     return [(x, y) for x, y in attributes if _is_users(value) and "__" not in x]
 
@@ -273,7 +273,7 @@ def _is_users(value: Any) -> bool:
 
 
 def _parts_of(value: Any) -> list[Any]:
-    """What an object holds. A library's object, such as a logger, is entered only if it is data."""
+    """Return what an object holds. A library's object is entered only if it is data."""
     if isinstance(value, FunctionType):
         return [x for x in closure_of(value).values() if not isinstance(x, list | dict | set)]
     if isinstance(value, MethodType):

@@ -13,17 +13,17 @@ from ...pysource.functions import Invocation
 from ...pysource.pytrees import children_of
 from .fingerprints import state_of
 
-Call = tuple[tuple[Any, ...], dict[str, Any]]
+ArgsAndKwargs = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 @jax.tree_util.register_static
 @dataclass(frozen=True, eq=False)
-class Static:
-    """A leaf that JAX cannot trace, such as a string. Boxed, it is part of the pytree structure."""
+class StaticLeaf:
+    """A leaf that JAX cannot trace, such as a string, held as part of the pytree structure."""
 
     value: Any
     state: Hashable = None
-    """What it held when it was boxed, where tracing builds that into a program."""
+    """The contents of `value` when it was boxed, if a traced program depends on them."""
 
     def _key(self) -> Any:
         if self.state is not None:
@@ -38,37 +38,39 @@ class Static:
         return hash(self._key())
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Static) and self._key() == other._key()
+        return isinstance(other, StaticLeaf) and self._key() == other._key()
 
     def __repr__(self) -> str:
         return repr(self.value)
 
 
-def frozen_static(value: Any) -> Static:
-    """Equal to another only if the value has not changed in between."""
-    return Static(value, state_of(value))
+def frozen_static(value: Any) -> StaticLeaf:
+    """Box a value so that it equals a later box only if it has not been mutated."""
+    return StaticLeaf(value, state_of(value))
 
 
-def box(tree: Any, static: Callable[[Any], Static] = Static) -> Any:
+def box(tree: Any, static: Callable[[Any], StaticLeaf] = StaticLeaf) -> Any:
+    """Wrap each leaf that is not a JAX type in a `StaticLeaf`."""
     return jax.tree.map(lambda x: static(x) if aval_of(x) is None else x, tree)
 
 
 def unbox(tree: Any) -> Any:
+    """Undo `box`."""
     return jax.tree.map(
-        lambda x: x.value if isinstance(x, Static) else x,
+        lambda x: x.value if isinstance(x, StaticLeaf) else x,
         tree,
-        is_leaf=lambda x: isinstance(x, Static),
+        is_leaf=lambda x: isinstance(x, StaticLeaf),
     )
 
 
-def layout_of(function: Callable[..., Any], call: Call, results: Any) -> Layout:
-    """`call` is boxed, and `results` is a pytree like the function's."""
+def layout_of(function: Callable[..., Any], call: ArgsAndKwargs, results: Any) -> Layout:
+    """Name the leaves of a boxed call and of its results, by pytree path."""
     paths: list[str] = []
     containers: dict[str, str] = {}
     static: dict[str, str] = {}
 
     def visit(path: str, value: Any) -> None:
-        if isinstance(value, Static):
+        if isinstance(value, StaticLeaf):
             static[path] = describe_static(value.value)
         elif (node := children_of(value)) is None:
             paths.append(path)

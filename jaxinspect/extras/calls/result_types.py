@@ -17,13 +17,13 @@ _NARROWED = {"float64": "float32", "int64": "int32", "uint64": "uint32", "comple
 
 
 class MismatchError(Exception):
-    """Says which part of a result is wrong. It gathers the path on its way out."""
+    """A result has the wrong type. Each enclosing container prepends its step to `path`."""
 
     path = ""
 
 
 def declared_type(function: Callable[..., Any], name: str, given: Any) -> Any:
-    """A pytree of `ShapeDtypeStruct`, from `given` or else from the return annotation."""
+    """Return a pytree of `ShapeDtypeStruct`, from `given` or else from the return annotation."""
     start = f"pure_callback({name})"
     declared = _annotation(function, start) if given is None else given
     if declared is None or declared is inspect.Signature.empty:
@@ -66,7 +66,7 @@ def _annotation(function: Callable[..., Any], start: str) -> Any:
 
 
 def _expand(part: Any) -> Any:
-    """`tuple[float, int]`, or a `NamedTuple` class, as the pytree that it describes."""
+    """Turn `tuple[float, int]` or a `NamedTuple` class into the pytree that it describes."""
     if typing.get_origin(part) is tuple:
         return typing.get_args(part)
     if isinstance(part, type) and issubclass(part, tuple) and hasattr(part, "_fields"):
@@ -90,13 +90,13 @@ def _struct_of(part: Any) -> Any:
 
 
 def canonical(types: Any) -> Any:
-    """With the dtypes that JAX uses now: without `jax_enable_x64`, `float` is float32."""
+    """Canonicalise the dtypes: without `jax_enable_x64`, `float` is float32."""
     narrow = jax.dtypes.canonicalize_dtype
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, narrow(x.dtype)), types)
 
 
 def conform(expected: Any, got: Any, is_wide: bool, step: str = "") -> list[Any]:
-    """The leaves of `got`, as arrays of the expected types. `is_wide` is what `is_x64` said."""
+    """Return the leaves of `got` as arrays of the expected types. `is_wide` means x64 is on."""
     try:
         if isinstance(expected, jax.ShapeDtypeStruct):
             return [_conform_leaf(expected, got, is_wide)]

@@ -18,37 +18,38 @@ from ...pysource.functions import name_of
 from ...pysource.sites import at_user
 from ...runtime.device_choice import find_device
 from ...runtime.devices import label_of, needs_no_care, no_mesh, options_key, struct_on
-from .operands import Call, Static, box, frozen_static, layout_of, unbox
-from .primitive import Site, Subcall
-from .primitive_rules import hoist_tracers
+from .operands import ArgsAndKwargs, StaticLeaf, box, frozen_static, layout_of, unbox
+from .primitive import Subcall, SubcallSite, hoist_tracers
 from .trace_storage import is_tracing
 
 _MOST_SIGNATURES = 256
-Function = Callable[..., Any]
+AnyCallable = Callable[..., Any]
 
 
 @dataclass(frozen=True)
-class _Staged:
+class _StagedSubcall:
+    """The function, traced for one signature."""
+
     subcall: Subcall
     closed_over: list[Any]
     layout: Layout
     results: Any
-    """Their pytree structure."""
+    """The pytree structure of the results."""
     is_direct: bool = False
-    """Whether plain Python can call its executable as it is, on uncommitted arguments."""
+    """True if an eager call with uncommitted arguments may run the executable directly."""
 
 
 class Accelerated:
     """A function that runs on `device`, wherever its caller runs."""
 
-    def __init__(self, function: Function, dev: Any) -> None:
+    def __init__(self, function: AnyCallable, dev: Any) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function, self._name = function, name_of(function)
         # JAX's first device is looked up on first use, so that decorating starts no backend.
         self._device = None if dev is None else find_device(dev, f"accelerate({self._name})")
         options = fastpath.parts_of(function)[1] if fastpath.is_decorated(function) else None
         self._static = {*options.static_argnums, *options.static_argnames} if options else set()
-        self._staged = OrderedDict[Hashable, _Staged]()
+        self._staged = OrderedDict[Hashable, _StagedSubcall]()
         self._lock = threading.Lock()
 
         @functools.wraps(function, updated=())
@@ -77,14 +78,14 @@ class Accelerated:
         if staged.is_direct and not (is_tracing() or hub.listeners() or _any_committed(leaves)):
             return staged.results.unflatten(subcall.executable(None)(*leaves))
         # Weakly: JAX caches the parameters of equations, and the function may close over tracers.
-        site = Site(weakref.ref(self), self._name, staged.layout)
+        site = SubcallSite(weakref.ref(self), self._name, staged.layout)
         if hub.listeners():
             params = {"site": site, "subcall": subcall}
             hub.guarded(callbacks.announce, "accelerate", operands, params, subcall.jaxpr.out_avals)
         return staged.results.unflatten(subcall.bind(site, operands))
 
-    def _keep_static(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-        """What is static to a function that is already jitted stays so."""
+    def _keep_static(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ArgsAndKwargs:
+        """Box the arguments that an already jitted function declares static."""
         return (
             tuple(
                 frozen_static(x) if self._static & {index, index - len(args)} else x
@@ -93,7 +94,7 @@ class Accelerated:
             {name: frozen_static(x) if name in self._static else x for name, x in kwargs.items()},
         )
 
-    def _look_up(self, structure: Any, avals: tuple[Any, ...]) -> _Staged:
+    def _look_up(self, structure: Any, avals: tuple[Any, ...]) -> _StagedSubcall:
         key = structure, avals, options_key()
         if staged := self._staged.get(key):
             return staged
@@ -104,12 +105,12 @@ class Accelerated:
             staged = replace(staged, is_direct=needs_no_care(staged.subcall.jaxpr, self.device))
             with self._lock:
                 # Tracing may change a static object, as when it counts calls or fills a cache.
-                self._staged[key] = self._staged[_refrozen(call), *key[1:]] = staged
+                self._staged[key] = self._staged[_current_structure(call), *key[1:]] = staged
                 while len(self._staged) > _MOST_SIGNATURES:
                     self._staged.popitem(last=False)
         return staged
 
-    def _stage_subcall(self, call: Call) -> _Staged:
+    def _stage_subcall(self, call: ArgsAndKwargs) -> _StagedSubcall:
         try:
             jaxpr, types = jax.make_jaxpr(self._unboxing, return_shape=True)(*call[0], **call[1])
         except (TypeError, IndexError) as error:
@@ -123,13 +124,13 @@ class Accelerated:
         jaxpr, closed_over = hoist_tracers(jaxpr)
         subcall = Subcall(self._name, self.device, jaxpr)
         layout = layout_of(self._function, call, types)
-        return _Staged(subcall, closed_over, layout, jax.tree.structure(types))
+        return _StagedSubcall(subcall, closed_over, layout, jax.tree.structure(types))
 
     def __get__(self, instance: Any, _owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy, or another process, compiles for itself."""
+        """Pickle without the executables."""
         return Accelerated, (self._function, self._device and label_of(self._device))
 
     def __repr__(self) -> str:
@@ -137,11 +138,11 @@ class Accelerated:
         return f"<accelerate {self._name} on {place}>"
 
 
-def _refrozen(call: Call) -> Any:
-    """The structure of a call, with its static values as they are now."""
+def _current_structure(call: ArgsAndKwargs) -> Any:
+    """Return the pytree structure of a call, with its static values read again."""
 
     def is_static(x: Any) -> bool:
-        return isinstance(x, Static)
+        return isinstance(x, StaticLeaf)
 
     now = jax.tree.map(
         lambda x: frozen_static(x.value) if is_static(x) else x, call, is_leaf=is_static
@@ -154,17 +155,17 @@ def _any_committed(leaves: list[Any]) -> bool:
 
 
 def _is_about_tracing(error: Exception) -> bool:
-    """Any other error is a fault in the function, and is the user's to see as it is."""
+    """True for JAX's errors about tracers and types. Others are passed on unchanged."""
     words = ("valid JAX type", "concrete", "Tracer")
     is_jax_own = isinstance(error, jax.errors.JAXTypeError | jax.errors.JAXIndexError)
     return is_jax_own or any(word in str(error) for word in words)
 
 
 @overload
-def accelerate(fn: Function, dev: Any = None) -> Accelerated: ...
+def accelerate(fn: AnyCallable, dev: Any = None) -> Accelerated: ...
 @overload
-def accelerate(fn: None = None, dev: Any = None) -> Callable[[Function], Accelerated]: ...
-def accelerate(fn: Function | None = None, dev: Any = None) -> Any:
+def accelerate(fn: None = None, dev: Any = None) -> Callable[[AnyCallable], Accelerated]: ...
+def accelerate(fn: AnyCallable | None = None, dev: Any = None) -> Any:
     """Run a jit-able function on `dev`, from plain Python or from a program on another device.
 
         @jaxinspect.accelerate(dev="gpu")

@@ -1,7 +1,7 @@
 """Storage that a trace owns, and that is emptied when the trace ends.
 
-A tracer refers to its trace. So a table of ours that held tracers would keep their trace alive for
-good, even with weak keys. A locker hangs on the trace itself, and nothing else holds it.
+A tracer refers to its trace, so a global table of tracers would keep their traces alive even with
+weak keys. This storage is an attribute of the trace itself, and nothing else refers to it.
 """
 
 import weakref
@@ -9,20 +9,20 @@ from typing import Any
 
 from ..._jax import core
 
-_NAME = "_jaxinspect_locker"
+_NAME = "_jaxinspect_storage"
 
 
-class Locker:
+class TraceLocalStorage:
     def __init__(self) -> None:
         self.contents = weakref.WeakKeyDictionary[Any, Any]()
         """By owner."""
-        self.nested = weakref.WeakSet[Locker]()
+        self.nested = weakref.WeakSet[TraceLocalStorage]()
 
     def empty(self) -> None:
         self.contents.clear()
         # JAX marks no end to a `jvp`, nor to a trace that raised, and their tracers wrap ours.
-        for locker in list(self.nested):
-            locker.empty()
+        for storage in list(self.nested):
+            storage.empty()
 
     __del__ = empty
 
@@ -32,12 +32,12 @@ def is_tracing() -> bool:
     return trace is not None and not isinstance(trace, core.EvalTrace)
 
 
-def current_locker(create: bool = False) -> Locker | None:
-    """The locker of the innermost trace. None outside a trace, and where none can be hung."""
-    return _locker_of(core.trace_ctx.trace, create)
+def current_storage(create: bool = False) -> TraceLocalStorage | None:
+    """Return the storage of the innermost trace. None outside a trace, or if it can hold none."""
+    return _storage_of(core.trace_ctx.trace, create)
 
 
-def _locker_of(trace: Any, create: bool) -> Locker | None:
+def _storage_of(trace: Any, create: bool) -> TraceLocalStorage | None:
     if trace is None or isinstance(trace, core.EvalTrace):
         return None
     # A trace that builds a jaxpr takes no attributes, but has a table that it drops as it ends.
@@ -46,17 +46,17 @@ def _locker_of(trace: Any, create: bool) -> Locker | None:
     if attributes is None:
         return None
     if create and _NAME not in attributes:
-        attributes[_NAME] = locker = Locker()
+        attributes[_NAME] = storage = TraceLocalStorage()
         if holder is trace:
             _empty_when_invalidated(trace)
-        if outer := _locker_of(getattr(trace, "parent_trace", None), create):
-            outer.nested.add(locker)
-    found: Locker | None = attributes.get(_NAME)
+        if outer := _storage_of(getattr(trace, "parent_trace", None), create):
+            outer.nested.add(storage)
+    found: TraceLocalStorage | None = attributes.get(_NAME)
     return found
 
 
 def _empty_when_invalidated(trace: Any) -> None:
-    """JAX invalidates a trace just before it looks for leaked tracers."""
+    """Empty the storage in `trace.invalidate`, which runs just before JAX's leak checker."""
     reference = weakref.ref(trace)
 
     def invalidate() -> None:

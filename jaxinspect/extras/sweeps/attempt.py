@@ -1,5 +1,6 @@
 """Runs one task under its own recorder, and keeps only plain data of it."""
 
+import logging
 import time
 import traceback
 from collections.abc import MutableSequence
@@ -19,10 +20,8 @@ from ...pysource.functions import code_of
 from ...pysource.sites import Sites
 from ...recording import diagnose_silently, log_in, record
 from ...storage import files
-from .copies import own_copies
-from .outcome import Training
-from .results import Result, digest_of, headline
-from .tasks import Work, in_brief
+from .results import Result, Training, headline, summary_of
+from .tasks import SharedWork, in_brief, own_copies
 
 _NONFINITE = "nonfinite"
 curve: ContextVar[MutableSequence[float] | None] = ContextVar("curve", default=None)
@@ -30,9 +29,9 @@ curve: ContextVar[MutableSequence[float] | None] = ContextVar("curve", default=N
 
 
 class Attempt:
-    """Two steps, since a timeout covers the task but not the search for its NaN."""
+    """One execution of a task. The timeout covers `run`, but not the diagnosis in `result`."""
 
-    def __init__(self, work: Work, losses: MutableSequence[float]) -> None:
+    def __init__(self, work: SharedWork, losses: MutableSequence[float]) -> None:
         self._work, self._losses = work, losses
         self._recording = record()
         self._result = Result()
@@ -60,18 +59,19 @@ class Attempt:
         entries = [*recording.cache_entries, *recording.internal_cache_entries]
         result.compile_s = sum(x.seconds for x in entries if x.cache == "compile" and not x.reuse)
         result.run_s = max(self._seconds - result.compile_s, 0.0)
-        digest, log = digest_of(result), log_in(recording)
+        summary, log = summary_of(result), log_in(recording)
         try:
             log.findings = list(hub.quietly(self._findings))
-            digest.findings = [(x.severity, x.title) for x in log.findings]
-            digest.packed = files.to_bytes(log)
-            digest.brief = _brief(result.value)
-        except Exception as error:  # A fault of ours must not cost the task its value.
-            digest.findings.append(("note", f"jaxinspect failed on this task: {headline(error)}"))
+            summary.findings = [(x.severity, x.title) for x in log.findings]
+            summary.packed = files.to_bytes(log)
+            summary.brief = _brief(result.value)
+        except Exception as error:  # A bug in jaxinspect must not cost the task its value.
+            logging.getLogger("jaxinspect").exception("Internal error in jaxinspect")
+            summary.findings.append(("note", f"Internal error in jaxinspect: {headline(error)}"))
         return result
 
     def _findings(self) -> list[Finding]:
-        """With a replay if something is not finite: later, the arrays for one will be gone."""
+        """Return the findings. If a result is not finite, replay now, while the arrays exist."""
         findings, floats = self._recording.findings, _floats_in(self._result.value)
         nan = next((path for path, x in floats if np.isnan(x).any()), None)
         # An array may hold infinities on purpose, as a mask does.
@@ -85,6 +85,7 @@ class Attempt:
         return findings
 
     def _unexplained(self, path: str) -> Finding:
+        """Return a finding for a NaN in the task's value that no recorded call made."""
         codes = map(code_of, (self._work.fn, self._work.call))
         return Finding(
             _NONFINITE,
@@ -130,6 +131,7 @@ def _brief(value: Any) -> str:
 
 
 def _detach_traceback(error: BaseException) -> str:
+    """Format the error's traceback, then drop it, since its frames keep arrays alive."""
     frames = error.__traceback__
     for _ours in range(2):
         frames = frames and frames.tb_next

@@ -15,29 +15,29 @@ except ImportError as error:
         f"{at_user()}engine='ray' needs Ray. Run: pip install 'jaxinspect[ray]'"
     ) from error
 
-from .board import Board
 from .connection import connection
-from .parcels import wrap
+from .payloads import wrap
 from .pool import Pool
 from .results import headline
-from .tasks import Work
+from .state import SweepState
+from .tasks import SharedWork
 from .worker import Job
 
 
 class RayEngine:
-    def __init__(self, work: Work, num_cpus: int | None, num_gpus: int | None) -> None:
+    def __init__(self, work: SharedWork, num_cpus: int | None, num_gpus: int | None) -> None:
         self._timeout, self._gpus, self._at = work.timeout, int(num_gpus or 0), at_user()
         self._cpus = int(num_cpus or self._gpus) or None
         try:
-            self._parcel = pickle.dumps(wrap(work))
+            self._payload = pickle.dumps(wrap(work))
         except Exception as error:
             raise TypeError(
                 f"{self._at}The function or a shared argument cannot be sent to Ray's workers "
                 f"({headline(error)}). Make that object inside the task, or pass engine='local'."
             ) from error
 
-    def run(self, board: Board) -> None:
-        if board.over.is_set():
+    def run(self, sweep: SweepState) -> None:
+        if sweep.over.is_set():
             return
         with connection.held(self._cpus) as is_ours:
             resources = ray.cluster_resources()
@@ -48,7 +48,7 @@ class RayEngine:
                 )
             at_once = self._cpus or max(int(resources.get("CPU", 0)), 1)
             share = gpu_share(self._gpus, at_once)
-            pool = Pool(board, self._job(is_ours, share), share, self._timeout)
+            pool = Pool(sweep, self._job(is_ours, share), share, self._timeout)
             pool.run(at_once)
 
     def _job(self, is_ours: bool, share: float) -> Job:
@@ -60,9 +60,9 @@ class RayEngine:
         if is_ours:  # It was started with another home.
             environment |= dict.fromkeys(("HOME", "USERPROFILE"), os.path.expanduser("~"))
         import_path = list(map(os.path.abspath, sys.path)) if is_ours else []
-        return Job(environment, import_path, pickle.dumps(options), self._parcel)
+        return Job(environment, import_path, pickle.dumps(options), self._payload)
 
 
 def gpu_share(gpus: int, at_once: int) -> float:
-    """Ray gives a task whole GPUs or part of one, counted in ten-thousandths."""
+    """Return the GPUs for each task: whole ones, or a fraction in Ray's ten-thousandths."""
     return gpus // at_once or (gpus and 10_000 // math.ceil(at_once / gpus) / 10_000)

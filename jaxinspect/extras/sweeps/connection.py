@@ -34,7 +34,7 @@ class _Connection:
 
     @contextmanager
     def held(self, num_cpus: int | None) -> Iterator[bool]:
-        """Gives whether this Ray is one that we started."""
+        """Stay connected within the block. Yields True if we started this Ray ourselves."""
         with self._lock:
             if not self._sweeps:
                 self._open(num_cpus)
@@ -68,7 +68,7 @@ connection = _Connection()
 
 @contextmanager
 def _started(num_cpus: int | None) -> Iterator[str]:
-    """In a process of its own, so that ours keeps its environment, and cannot leave Ray behind."""
+    """Start Ray in a child process, which exits with ours, and yield its address."""
     with tempfile.TemporaryDirectory(prefix="jaxinspect-ray-") as folder:
         home = Path(folder)
         # Without this file, Ray asks cloud metadata servers where it is, statistics or not.

@@ -1,4 +1,4 @@
-"""Takes a model apart into what is trained, what is only carried, and what is static."""
+"""Splits a model into trained arrays, other arrays and static data."""
 
 import sys
 from collections.abc import Callable
@@ -36,13 +36,13 @@ def _overlaid(*trees: Any) -> Any:
 
 
 class Parts:
-    """Of any pytree, such as a dict or an Equinox module. Each part keeps the tree's paths."""
+    """Splits and joins any pytree, such as an Equinox module. Each part keeps its paths."""
 
     def __init__(self, tree: Any) -> None:
         self._static = _only(tree, lambda x: not _is_array(x))
 
     def split(self, tree: Any) -> tuple[Any, Any]:
-        """The floating-point arrays, and the other arrays."""
+        """Return the floating-point arrays, and the other arrays."""
         return _only(tree, _is_inexact), _only(tree, lambda x: _is_array(x) and not _is_inexact(x))
 
     def join(self, *arrays: Any) -> Any:
@@ -50,7 +50,7 @@ class Parts:
 
 
 class NnxParts(Parts):
-    """Only a `Param` is trained. Batch statistics and random streams change as the module runs."""
+    """Splits an NNX module. Only a `Param` is trained; statistics and RNG streams are carried."""
 
     def __init__(self, module: Any) -> None:
         self._nnx = sys.modules["flax.nnx"]
@@ -66,7 +66,7 @@ class NnxParts(Parts):
 
 
 class MixedParts(Parts):
-    """Of a pytree with NNX objects in it. They are split together, so that ties survive."""
+    """Splits a pytree that contains NNX objects, all together so that tied weights survive."""
 
     def __init__(self, tree: Any) -> None:
         modules, rest = _separated(tree)
@@ -76,7 +76,7 @@ class MixedParts(Parts):
     def split(self, tree: Any) -> tuple[Any, Any]:
         modules, rest = _separated(tree)
         trained, carried = zip(self._modules.split(modules), self._rest.split(rest), strict=True)
-        return _Both(*trained), _Both(*carried)
+        return _NnxAndRest(*trained), _NnxAndRest(*carried)
 
     def join(self, *arrays: Any) -> Any:
         modules = self._modules.join(*[x.modules for x in arrays])
@@ -85,7 +85,7 @@ class MixedParts(Parts):
         return self._structure.unflatten(map(modules.get, paths, rest))
 
 
-class _Both(NamedTuple):
+class _NnxAndRest(NamedTuple):
     modules: Any
     rest: Any
 
@@ -102,7 +102,7 @@ def _paths(structure: Any) -> list[str]:
 
 
 def _separated(tree: Any) -> tuple[dict[str, Any], Any]:
-    """The NNX objects by path, and the tree with None in their places."""
+    """Return the NNX objects by path, and the tree with None in their places."""
     leaves = jax.tree.leaves_with_path(tree, _is_nnx)
     modules = {jax.tree_util.keystr(path): x for path, x in leaves if _is_nnx(x)}
     return modules, jax.tree.map(lambda x: None if _is_nnx(x) else x, tree, is_leaf=_is_nnx)
@@ -122,7 +122,7 @@ def holds_nnx(value: Any) -> bool:
 
 
 def with_own_state(value: Any) -> Any:
-    """The same value, but that running its NNX objects leaves the originals as they are."""
+    """Copy the NNX objects in `value`, so that running them leaves the originals unchanged."""
     if not holds_nnx(value):
         return value
     parts = parts_of(value)
@@ -130,14 +130,14 @@ def with_own_state(value: Any) -> Any:
 
 
 def take_apart(model: Any) -> tuple[Parts, Any, Any]:
-    """How to join it again, what is trained, and what is carried."""
+    """Return the `Parts` that can join the model again, its trained arrays, and its others."""
     model = _with_arrays(model)
     parts = parts_of(model)
     return parts, *parts.split(model)
 
 
 def _with_arrays(model: Any) -> Any:
-    """A Python float is trained too, but not as a setting of a module, such as a dropout rate."""
+    """Convert Python floats to arrays, except a module's settings, such as a dropout rate."""
     has_arrays = any(map(_is_inexact, jax.tree.leaves(model)))
 
     def convert(path: tuple[Any, ...], leaf: Any) -> Any:

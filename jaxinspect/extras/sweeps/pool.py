@@ -13,79 +13,81 @@ from typing import Any, Literal
 import ray
 from ray.exceptions import RayError, RayTaskError
 
-from .board import Board, Slot
-from .parcels import unpack, wrap
+from .payloads import unpack, wrap
 from .results import headline
-from .worker import Job, Worker
+from .state import SweepState, TaskSlot
+from .worker import Job, RayWorker
 
 _POLL_S = 0.05
 _LOSSES_S = 0.5
 
 
 @dataclass(eq=False)
-class _Seat:
+class WorkerSlot:
+    """One Ray actor, with the remote call that it is executing."""
+
     actor: Any
     call: Any
-    doing: Literal["prepare", "run", "collect"] = "prepare"
-    slot: Slot | None = None
+    stage: Literal["prepare", "run", "collect"] = "prepare"
+    slot: TaskSlot | None = None
     losses: Any = None
-    """The call for new losses, if one is under way."""
+    """The pending remote call for new losses, if any."""
     asked: float = 0.0
 
 
 class Pool:
-    def __init__(self, board: Board, job: Job, gpus: float, timeout: float | None) -> None:
-        self._board, self._job, self._timeout = board, ray.put(job), timeout
-        self._actors: Any = ray.remote(num_cpus=1, num_gpus=gpus, max_concurrency=2)(Worker)  # type: ignore[call-overload]
-        self._waiting = deque(board.slots)
-        self._seats: list[_Seat] = []
+    def __init__(self, sweep: SweepState, job: Job, gpus: float, timeout: float | None) -> None:
+        self._sweep, self._job, self._timeout = sweep, ray.put(job), timeout
+        self._actors: Any = ray.remote(num_cpus=1, num_gpus=gpus, max_concurrency=2)(RayWorker)  # type: ignore[call-overload]
+        self._waiting = deque(sweep.slots)
+        self._workers: list[WorkerSlot] = []
         self._warned: dict[Any, Any] = {}
 
     def run(self, at_once: int) -> None:
         try:
-            while not self._board.over.is_set():
-                wanted = len(self._waiting) + sum(x.slot is not None for x in self._seats)
-                for _ in range(min(at_once, wanted) - len(self._seats)):
+            while not self._sweep.over.is_set():
+                wanted = len(self._waiting) + sum(x.slot is not None for x in self._workers)
+                for _ in range(min(at_once, wanted) - len(self._workers)):
                     actor = self._actors.remote()
-                    self._seats.append(_Seat(actor, actor.prepare.remote(self._job)))
-                ready, _ = ray.wait([x.call for x in self._seats], timeout=_POLL_S)
-                for seat in list(self._seats):
-                    if seat.call in ready:
-                        self._advance(seat)
-                    elif seat.slot and seat.doing == "run":
-                        self._watch(seat, seat.slot)
+                    self._workers.append(WorkerSlot(actor, actor.prepare.remote(self._job)))
+                ready, _ = ray.wait([x.call for x in self._workers], timeout=_POLL_S)
+                for worker in list(self._workers):
+                    if worker.call in ready:
+                        self._advance(worker)
+                    elif worker.slot and worker.stage == "run":
+                        self._watch(worker, worker.slot)
         finally:
-            for seat in list(self._seats):
-                self._dismiss(seat)
+            for worker in list(self._workers):
+                self._stop_worker(worker)
 
-    def _advance(self, seat: _Seat) -> None:
+    def _advance(self, worker: WorkerSlot) -> None:
         try:
-            answer = ray.get(seat.call)
+            answer = ray.get(worker.call)
         except RayError as error:
-            return self._lose(seat, error)
-        if seat.doing == "run":
-            seat.doing, seat.call = "collect", seat.actor.collect.remote()
+            return self._on_worker_lost(worker, error)
+        if worker.stage == "run":
+            worker.stage, worker.call = "collect", worker.actor.collect.remote()
             return
-        if seat.slot:
-            self._finish(seat.slot, *answer)
-        self._feed(seat)
+        if worker.slot:
+            self._finish(worker.slot, *answer)
+        self._assign_task(worker)
 
-    def _feed(self, seat: _Seat) -> None:
+    def _assign_task(self, worker: WorkerSlot) -> None:
         while self._waiting:
             slot = self._waiting.popleft()
             try:
-                parcel = wrap(slot.task.arguments)
+                payload = wrap(slot.task.arguments)
             except Exception as error:
                 message = f"The task's arguments cannot be sent to its worker ({headline(error)})."
-                self._board.fail(slot, TypeError(f"{message} Make that object inside the task."))
+                self._sweep.fail(slot, TypeError(f"{message} Make that object inside the task."))
                 continue
-            self._board.begin(slot)
-            seat.slot, seat.losses, seat.asked = slot, None, time.monotonic()
-            seat.doing, seat.call = "run", seat.actor.run.remote(parcel)
+            self._sweep.begin(slot)
+            worker.slot, worker.losses, worker.asked = slot, None, time.monotonic()
+            worker.stage, worker.call = "run", worker.actor.run.remote(payload)
             return
-        self._dismiss(seat)
+        self._stop_worker(worker)
 
-    def _finish(self, slot: Slot, packed: Any, losses: list[float], warned: list[Any]) -> None:
+    def _finish(self, slot: TaskSlot, packed: Any, losses: list[float], warned: list[Any]) -> None:
         result = unpack(*packed)
         slot.losses.extend(losses[len(slot.losses) :])
         for text, category, file, line in warned:
@@ -93,29 +95,32 @@ class Pool:
                 warnings.warn_explicit(text, category, file, line, registry=self._warned)
             except Warning as error:  # The user has made warnings errors.
                 result.value, result.error = None, result.error or error.with_traceback(None)
-        self._board.finish(slot, result)
+        self._sweep.finish(slot, result)
 
-    def _watch(self, seat: _Seat, slot: Slot) -> None:
-        if self._timeout and slot.seconds > self._timeout and not _is_ready(seat.call):
-            self._board.time_out(slot, self._timeout)
-            self._dismiss(seat)
-        elif seat.losses is None and time.monotonic() > seat.asked + _LOSSES_S:
-            seat.losses, seat.asked = seat.actor.losses.remote(len(slot.losses)), time.monotonic()
-        elif seat.losses is not None and _is_ready(seat.losses):
-            call, seat.losses = seat.losses, None
+    def _watch(self, worker: WorkerSlot, slot: TaskSlot) -> None:
+        if self._timeout and slot.seconds > self._timeout and not _is_ready(worker.call):
+            self._sweep.time_out(slot, self._timeout)
+            self._stop_worker(worker)
+        elif worker.losses is None and time.monotonic() > worker.asked + _LOSSES_S:
+            worker.losses, worker.asked = (
+                worker.actor.losses.remote(len(slot.losses)),
+                time.monotonic(),
+            )
+        elif worker.losses is not None and _is_ready(worker.losses):
+            call, worker.losses = worker.losses, None
             try:
                 slot.losses.extend(ray.get(call))
             except RayError as error:
-                self._lose(seat, error)
+                self._on_worker_lost(worker, error)
 
-    def _lose(self, seat: _Seat, error: RayError) -> None:
-        self._dismiss(seat)
+    def _on_worker_lost(self, worker: WorkerSlot, error: RayError) -> None:
+        self._stop_worker(worker)
         if isinstance(error, RayTaskError):
             cause = RuntimeError(
                 f"A Ray worker could not load the task ({headline(error.cause)}). Workers need "
                 "jaxinspect, JAX and every module that the task imports."
             )
-            if seat.slot is None:  # The same would befall every worker.
+            if worker.slot is None:  # Every other worker would fail in the same way.
                 raise cause from error
         else:
             cause = RuntimeError(
@@ -123,12 +128,12 @@ class Pool:
                 f"was memory, lower num_cpus. Ray says: {error}"
             )
         # One that dies while starting costs a task too, so that a sweep always comes to an end.
-        if slot := seat.slot or (self._waiting.popleft() if self._waiting else None):
-            self._board.fail(slot, cause)
+        if slot := worker.slot or (self._waiting.popleft() if self._waiting else None):
+            self._sweep.fail(slot, cause)
 
-    def _dismiss(self, seat: _Seat) -> None:
-        self._seats.remove(seat)
-        ray.kill(seat.actor)
+    def _stop_worker(self, worker: WorkerSlot) -> None:
+        self._workers.remove(worker)
+        ray.kill(worker.actor)
 
 
 def _is_ready(call: Any) -> bool:

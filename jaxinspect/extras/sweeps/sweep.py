@@ -1,4 +1,4 @@
-"""`sweep()`."""
+"""`sweep()`, and the handle that it returns with `wait=False`."""
 
 import numbers
 from collections.abc import Callable, Iterable, Mapping
@@ -6,18 +6,23 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from ...hooks.hub import stand_by
+from ...model.text import for_stdout, printable
 from ...pysource.functions import name_of
 from ...pysource.sites import at_user
-from .board import Board
-from .copies import own_copies, refuse_shared_iterators
-from .handle import Sweep
-from .local import LocalEngine
-from .runner import Runner
-from .tasks import Work, caller_at_user, in_brief, tasks_of
-from .watching import Watcher
+from .runner import LocalEngine, ProgressDisplay, Results, Runner
+from .state import SweepState
+from .table import table_text
+from .tasks import (
+    SharedWork,
+    caller_at_user,
+    in_brief,
+    own_copies,
+    reject_shared_iterators,
+    tasks_of,
+)
 
-Arguments = Mapping[str, Any]
-Tasks = int | Iterable[Arguments] | Mapping[Any, Arguments]
+TaskArguments = Mapping[str, Any]
+Tasks = int | Iterable[TaskArguments] | Mapping[Any, TaskArguments]
 
 
 def sweep(
@@ -53,19 +58,19 @@ def sweep(
     """
     _check(fn, engine, timeout, num_cpus, num_gpus)
     listed = tasks_of(fn, tasks, shared)
-    refuse_shared_iterators(listed, shared)
+    reject_shared_iterators(listed, shared)
     if engine == "local" and not wait:  # The caller goes on, and may change its arguments.
         fn, shared = own_copies(fn, shared)
         listed = [replace(x, arguments=own_copies(fn, x.arguments)[1]) for x in listed]
-    board = Board(name_of(fn), listed, isinstance(tasks, Mapping))
-    work = Work(fn, shared, timeout, diagnose, caller_at_user())
+    state = SweepState(name_of(fn), listed, isinstance(tasks, Mapping))
+    work = SharedWork(fn, shared, timeout, diagnose, caller_at_user())
     local = LocalEngine(work, wait)
     run = local.run
     if engine == "ray":
         from .cluster import RayEngine
 
         run = RayEngine(work, num_cpus, num_gpus).run
-    runner = Runner(board, Watcher(board, progress, wait))
+    runner = Runner(state, ProgressDisplay(state, progress, wait))
     if engine == "local" and wait and timeout is None:
         return runner.run_here(local.run_here)
     runner.start(run, stand_by() if engine == "local" and not wait else None)
@@ -73,15 +78,49 @@ def sweep(
 
 
 def _check(fn: Any, engine: Any, timeout: Any, num_cpus: Any, num_gpus: Any) -> None:
-    def refuse(kind: type[Exception], name: str, value: Any, remedy: str) -> None:
+    def reject(kind: type[Exception], name: str, value: Any, remedy: str) -> None:
         raise kind(f"{at_user()}{name} is {in_brief(value)}. {remedy}")
 
     if not callable(fn):
-        refuse(TypeError, "fn", fn, "Pass the function that each task calls, without calling it.")
+        reject(TypeError, "fn", fn, "Pass the function that each task calls, without calling it.")
     if engine not in ("local", "ray"):
-        refuse(ValueError, "engine", engine, "Choose 'local' or 'ray'.")
+        reject(ValueError, "engine", engine, "Choose 'local' or 'ray'.")
     if timeout is not None and not (isinstance(timeout, numbers.Real) and float(timeout) > 0):
-        refuse(ValueError, "timeout", timeout, "Pass the seconds that each task may take, or None.")
+        reject(ValueError, "timeout", timeout, "Pass the seconds that each task may take, or None.")
     for name, count, least in (("num_cpus", num_cpus, 1), ("num_gpus", num_gpus, 0)):
         if count is not None and not (isinstance(count, numbers.Integral) and int(count) >= least):
-            refuse(ValueError, name, count, f"Pass a whole number, {least} or more.")
+            reject(ValueError, name, count, f"Pass a whole number, {least} or more.")
+
+
+class Sweep:
+    """What `sweep(..., wait=False)` returns. In a notebook it displays as the live table."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner, self._sweep = runner, runner.sweep
+
+    def results(self) -> Results:
+        """Those that have finished, in the order of the tasks. It never waits."""
+        return self._runner.results()
+
+    def done(self) -> bool:
+        """Whether every task has its result."""
+        return self._sweep.over.is_set()
+
+    def cancel(self) -> None:
+        """Stop the tasks that have not finished, and keep the others' results. It never waits."""
+        self._sweep.cancel()
+
+    def wait(self, timeout: float | None = None) -> Results:
+        """Every result. After a `TimeoutError` or an interrupt, the sweep goes on."""
+        self._runner.wait(timeout)
+        return self.results()
+
+    @for_stdout
+    def __str__(self) -> str:
+        return table_text(self._sweep, self._sweep.slots)
+
+    def __repr__(self) -> str:
+        return printable(f"<Sweep of {self._sweep.name}: {self._sweep.summary()}>")
+
+    def _ipython_display_(self) -> None:
+        self._runner.progress_display.show(repr(self))

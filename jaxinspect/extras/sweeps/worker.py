@@ -16,11 +16,11 @@ class Job:
     environment: dict[str, str]
     import_path: list[str]
     settings: bytes
-    parcel: bytes
-    """Of the `Work`."""
+    payload: bytes
+    """The pickled `Payload` of the `SharedWork`."""
 
 
-class Worker:
+class RayWorker:
     def prepare(self, job: Job) -> None:
         os.environ.update(job.environment)
         sys.path[:0] = [x for x in job.import_path if x not in sys.path]
@@ -29,23 +29,23 @@ class Worker:
 
         # Before any array is opened, which would fix its precision and the devices.
         settings.apply_to_process(pickle.loads(job.settings))
-        self._new_attempt = partial(Attempt, pickle.loads(job.parcel).open())
+        self._new_attempt = partial(Attempt, pickle.loads(job.payload).open())
         self._losses: list[float] = []
         self._reset_options = partial(settings.apply_to_process, settings.current())
 
-    def run(self, parcel: Any) -> None:
+    def run(self, payload: Any) -> None:
         self._reset_options()  # The last task may have changed them.
         self._attempt = self._new_attempt(self._losses)
         with warnings.catch_warnings(record=True) as caught:
-            self._attempt.run(parcel.open())
+            self._attempt.run(payload.open())
         self._warnings = [(str(x.message), x.category, x.filename, x.lineno) for x in caught]
 
     def losses(self, known: int) -> list[float]:
-        """Called while `run` is under way."""
+        """Return the losses after the first `known`. Called while `run` is in progress."""
         return self._losses[known:]
 
     def collect(self) -> tuple[Any, ...]:
-        from .parcels import pack
+        from .payloads import pack
 
         attempt, losses, self._losses = self._attempt, self._losses, []
         del self._attempt

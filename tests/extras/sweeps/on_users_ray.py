@@ -109,7 +109,7 @@ def test_a_handle_shows_live_losses_and_cancels():
     with pytest.warns(UserWarning, match=r"At on_users_ray.py:\d+: .* takes 'colour'"):
         handle = ji.sweep(ji.train, tasks, "ray", wait=False, num_cpus=1, **shared)
         assert handle.results() == []
-        until(lambda: len(handle._board.slots[1].losses) > 10)
+        until(lambda: len(handle._sweep.slots[1].losses) > 10)
     assert [len(x.value.history) for x in handle.results()] == [3]
     assert "1 done · 1 running · 1 waiting" in str(handle)
     handle.cancel()

@@ -1,4 +1,4 @@
-"""What crosses to a Ray worker and back, as bytes that each side opens when it is ready to."""
+"""Serialises what is sent to a Ray worker and back, as bytes that are unpickled on demand."""
 
 import io
 import linecache
@@ -16,8 +16,8 @@ from .results import Result, headline
 
 
 @dataclass(frozen=True)
-class Parcel:
-    """Functions go by value, with their source: a worker cannot read a notebook's cells."""
+class Payload:
+    """A pickle, with the source of its functions: a worker cannot read a notebook's cells."""
 
     data: bytes
     sources: dict[str, tuple[list[str], int | None]]
@@ -29,7 +29,7 @@ class Parcel:
         return pickle.loads(self.data)
 
 
-def wrap(value: Any) -> Parcel:
+def wrap(value: Any) -> Payload:
     files = set()
 
     class Pickler(cloudpickle.CloudPickler):
@@ -43,13 +43,13 @@ def wrap(value: Any) -> Parcel:
             return reduced
 
     Pickler(data := io.BytesIO()).dump(value)
-    return Parcel(
+    return Payload(
         data.getvalue(), {x: (linecache.getlines(x), cells.cell_number(x)) for x in files}
     )
 
 
 def _in_its_module(name: str, _make: Any, parts: Any, state: Any, *rest: Any) -> tuple[Any, ...]:
-    """A jitted function holds a closure of JAX's. With copied globals it would miss our hooks."""
+    """Pickle a closure of JAX's by its module. With copied globals it would miss our hooks."""
     (code, _, *others), (attributes, slots) = parts, state
     return _function_of, (code, name, *others), (attributes, slots | {"__globals__": {}}), *rest
 
@@ -59,7 +59,7 @@ def _function_of(code: CodeType, module: str, *others: Any) -> FunctionType:
 
 
 def pack(result: Result) -> tuple[Result, bytes]:
-    """The value and the error apart, so that the recording arrives even if they cannot."""
+    """Pickle the value and the error apart, so that the recording arrives even if they cannot."""
     try:
         outcome = cloudpickle.dumps((result.value, result.error and _portable(result.error)))
     except Exception as error:
@@ -83,7 +83,7 @@ def _unsendable(error: Exception) -> Exception:
 
 
 def _portable(error: BaseException) -> Any:
-    """Pickle calls an error's class with its `args`, which fails for many, JAX's among them."""
+    """Return an error that survives pickling. Many do not, including JAX's."""
     for candidate in (error, _Rebuilt(error)):
         try:
             if str(pickle.loads(cloudpickle.dumps(candidate))) == str(error):

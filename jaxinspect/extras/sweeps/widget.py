@@ -2,38 +2,72 @@
 
 import threading
 from collections.abc import Sequence
+from dataclasses import asdict
 from html import escape
+from traceback import format_exc
 from typing import Any
 
 import ipywidgets  # type: ignore[import-untyped]
+import traitlets
 from IPython.display import display
 
-from ..extras.sweeps.board import Board, Slot
-from ..extras.sweeps.results import headline
-from ..extras.sweeps.table import table_text
-from ..model.text import printable
-from . import cells
-from .panel import Panel
-from .still import new_marker
-from .sweep_table import SweepTable
+from ...model.text import printable
+from ...widgets import cells
+from ...widgets.base import LiveWidget
+from ...widgets.panel import Panel
+from ...widgets.still import new_marker
+from .results import headline
+from .state import SweepState, TaskSlot
+from .table import table_row, table_text
 
+_FEWEST_CHANGES = 32
 _REFRESH_S = 0.3
 _STILL_REFRESH_S = 5
+
+
+class SweepTable(LiveWidget):
+    """The live table. An update sends only `changes`, the rows that differ from `rows`."""
+
+    heading = traitlets.Dict().tag(sync=True)
+    rows: "traitlets.List[Any]" = traitlets.List().tag(sync=True)
+    changes = traitlets.Dict().tag(sync=True)
+    opened = traitlets.Dict().tag(sync=True)
+    """The `index` of the row whose panel is below, with its `traceback` and a `note`."""
+
+    def __init__(self, sweep: SweepState, marker: str) -> None:
+        rows = [asdict(table_row(sweep, slot)) for slot in sweep.slots]
+        super().__init__("sweep-widget.js", marker, rows=rows)
+        self._sweep = sweep
+        self._lock = threading.Lock()
+        self.refresh()
+
+    def refresh(self) -> None:
+        with self._lock, self.hold_sync():
+            sweep, changes = self._sweep, dict(self.changes)
+            for index, slot in enumerate(sweep.slots):
+                shown, state = changes.get(str(index), self.rows[index])["state"], slot.state
+                if state != shown or state == "running":
+                    changes[str(index)] = asdict(table_row(sweep, slot))
+            if len(changes) > max(_FEWEST_CHANGES, len(self.rows) ** 0.5):
+                self.rows = [changes.get(str(index), row) for index, row in enumerate(self.rows)]
+                changes = {}
+            self.changes = changes
+            self.heading = {"name": printable(sweep.name), "summary": sweep.summary()}
 
 
 class _TableAndPanel(ipywidgets.VBox):  # type: ignore[misc]
     children: Sequence[Any]
 
-    def __init__(self, board: Board, marker: str) -> None:
-        self._board = board
-        self._table = SweepTable(board, marker)
+    def __init__(self, sweep: SweepState, marker: str) -> None:
+        self._sweep = sweep
+        self._table = SweepTable(sweep, marker)
         super().__init__([self._table])
         self._table.displayed_id = self.model_id
         self._table.on_msg(self._receive)
         threading.Thread(target=self._follow, name="jaxinspect table", daemon=True).start()
 
     def _follow(self) -> None:
-        while self.comm is not None and not self._board.over.wait(_REFRESH_S):
+        while self.comm is not None and not self._sweep.over.wait(_REFRESH_S):
             self._table.refresh()
         self._table.refresh()
 
@@ -42,10 +76,10 @@ class _TableAndPanel(ipywidgets.VBox):  # type: ignore[misc]
         self.children = [self._table]
         for panel in closing:
             panel.close()
-        opened = {} if index is None else self._open(self._board.slots[index])
+        opened = {} if index is None else self._open(self._sweep.slots[index])
         self._table.opened = {"index": index, "ticket": request["ticket"], **opened}
 
-    def _open(self, slot: Slot) -> dict[str, str]:
+    def _open(self, slot: TaskSlot) -> dict[str, str]:
         if (result := slot.result) is None:
             return {"note": "This task's panel opens when it has finished."}
         failure = result.traceback or ("" if result.error is None else headline(result.error))
@@ -58,7 +92,8 @@ class _TableAndPanel(ipywidgets.VBox):  # type: ignore[misc]
                 return opened | {"note": subject.summary}
             self.children = [self._table, Panel(subject, self._table.marker)]
         except Exception as error:  # Else it goes to the kernel's log, and the table waits.
-            return opened | {"note": f"The panel could not be opened. {headline(error)}"}
+            note = f"The panel could not be opened. {headline(error)}"
+            return {"note": note, "traceback": f"{opened['traceback']}\n{format_exc()}".strip()}
         return opened
 
     def close(self) -> None:
@@ -72,15 +107,15 @@ class _TableAndPanel(ipywidgets.VBox):  # type: ignore[misc]
 
 
 class SweepView:
-    """Each cell that displays it gets widgets of its own, which go with that cell's output."""
+    """Displays a sweep. Each cell gets its own widgets, which close with that cell's output."""
 
-    def __init__(self, board: Board) -> None:
-        self._board = board
+    def __init__(self, sweep: SweepState) -> None:
+        self._sweep = sweep
         self._marker = ""
 
     def _ipython_display_(self) -> None:
         self._marker = new_marker()
-        widget = _TableAndPanel(self._board, self._marker)
+        widget = _TableAndPanel(self._sweep, self._marker)
         cells.close_with_output(widget.close)
         display(widget)
 
@@ -89,28 +124,28 @@ class SweepView:
 
         It follows a sweep that goes on in the background, so that a saved notebook has its end.
         """
-        board, marker = self._board, self._marker
-        if board.over.is_set():
-            display(_still(board, marker), raw=True)
+        sweep, marker = self._sweep, self._marker
+        if sweep.over.is_set():
+            display(_still(sweep, marker), raw=True)
             return
-        summary = board.summary()
-        output = display(_still(board, marker), raw=True, display_id=True)
+        summary = sweep.summary()
+        output = display(_still(sweep, marker), raw=True, display_id=True)
 
         def follow(shown: str) -> None:
-            while not board.over.wait(_STILL_REFRESH_S):
-                if (latest := board.summary()) != shown:
-                    output.update(_still(board, marker), raw=True)
+            while not sweep.over.wait(_STILL_REFRESH_S):
+                if (latest := sweep.summary()) != shown:
+                    output.update(_still(sweep, marker), raw=True)
                     shown = latest
-            output.update(_still(board, marker), raw=True)
+            output.update(_still(sweep, marker), raw=True)
 
         threading.Thread(
             target=follow, args=[summary], name="jaxinspect still", daemon=True
         ).start()
 
 
-def _still(board: Board, marker: str) -> dict[str, str]:
-    is_over = board.over.is_set()
-    text = table_text(board, board.slots)
+def _still(sweep: SweepState, marker: str) -> dict[str, str]:
+    is_over = sweep.over.is_set()
+    text = table_text(sweep, sweep.slots)
     if not is_over:
         text += "\nThe sweep was still running when this was written."
     # Without its kernel, the widget above leaves only "model not found".

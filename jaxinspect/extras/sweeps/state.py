@@ -1,4 +1,4 @@
-"""The state of every task. An engine writes it, and the handle and the views read it."""
+"""The state of a sweep. An engine writes it, and the handle and the views read it."""
 
 import threading
 import time
@@ -9,12 +9,14 @@ from concurrent.futures import CancelledError
 from dataclasses import dataclass, field
 
 from ...render import units
-from .results import Result, digest_of
+from .results import Result, summary_of
 from .tasks import Task, label_of
 
 
 @dataclass(eq=False)
-class Slot:
+class TaskSlot:
+    """One task, with its progress and, in the end, its result."""
+
     task: Task
     label: str
     began: float | None = None
@@ -31,14 +33,16 @@ class Slot:
 
     @property
     def seconds(self) -> float:
-        """Since it began."""
+        """The time since the task began."""
         return 0.0 if self.began is None else time.monotonic() - self.began
 
 
-class Board:
+class SweepState:
+    """A slot for each task. Its methods may be called from any thread."""
+
     def __init__(self, name: str, tasks: list[Task], is_named: bool) -> None:
         self.name, self.is_named = name, is_named
-        self.slots = [Slot(task, label_of(task, is_named)) for task in tasks]
+        self.slots = [TaskSlot(task, label_of(task, is_named)) for task in tasks]
         self.over = threading.Event()
         """Set once every slot has its result. An engine then stops what is still running."""
         self._left = len(tasks)
@@ -46,11 +50,11 @@ class Board:
         if not tasks:
             self.over.set()
 
-    def begin(self, slot: Slot) -> None:
+    def begin(self, slot: TaskSlot) -> None:
         slot.began = time.monotonic()
 
-    def finish(self, slot: Slot, result: Result) -> None:
-        """A slot keeps its first result: a task that was given up may yet come to an end."""
+    def finish(self, slot: TaskSlot, result: Result) -> None:
+        """Store a result. The first one wins: a task that timed out may still finish later."""
         with self._lock:
             if slot.result is None:
                 result.key, slot.result = slot.task.key, result
@@ -58,10 +62,10 @@ class Board:
                 if not self._left:
                     self.over.set()
 
-    def fail(self, slot: Slot, error: BaseException) -> None:
+    def fail(self, slot: TaskSlot, error: BaseException) -> None:
         self.finish(slot, Result(error=error, run_s=slot.seconds))
 
-    def time_out(self, slot: Slot, timeout: float) -> None:
+    def time_out(self, slot: TaskSlot, timeout: float) -> None:
         message = f"The task did not finish within {timeout:g} s. Raise `timeout` to wait longer."
         self.fail(slot, TimeoutError(message))
 
@@ -75,6 +79,6 @@ class Board:
         states = Counter(slot.state for slot in self.slots)
         order = "done", "failed", "cancelled", "running", "waiting"
         parts = [f"{states[state]:,} {state}" for state in order if states[state]]
-        if found := sum(bool(x.result and digest_of(x.result).findings) for x in self.slots):
+        if found := sum(bool(x.result and summary_of(x.result).findings) for x in self.slots):
             parts.append(f"{found:,} with findings")
         return " · ".join([units.count(len(self.slots), "task"), *parts])

@@ -12,7 +12,7 @@ from ..graph.tensors import tensor_of
 from ..hooks import origins
 from ..hooks.dispatch import Compilation
 from ..jaxpr import jaxprs
-from ..jaxpr.bodies import bodies_of, walk
+from ..jaxpr.bodies import bodies_of, links_of, walk
 from ..model import Finding, Location, Tensor
 from ..pysource.frames import Owner, frames_of, owner_of
 from ..pysource.objects import ARRAYS
@@ -143,16 +143,13 @@ def _constants_of(body: Any) -> Iterator[_Constant]:
 
 def _readers(eqn: Any, index: int) -> tuple[Any, ...]:
     """A loop or a cond only passes on what its body closes over."""
-    for key, body in bodies_of(eqn):
-        body = jaxprs.open_jaxpr(body)
-        position = index if key == "cond_jaxpr" else index - len(eqn.invars) + len(body.invars)
-        if (
-            0 <= position < len(body.invars)
-            and body.invars[position].aval == eqn.invars[index].aval
-        ):
+    for link in links_of(eqn):
+        body = jaxprs.open_jaxpr(link.body)
+        var = body.invars[link.feeds.index(index)] if index in link.feeds else None
+        if var is not None and var.aval == eqn.invars[index].aval:
             for inner in body.eqns:
                 for number, atom in enumerate(inner.invars):
-                    if atom is body.invars[position]:
+                    if atom is var:
                         return eqn, *_readers(inner, number)
     return (eqn,)
 

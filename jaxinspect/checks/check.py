@@ -64,7 +64,7 @@ class Check:
         entries = [entry for entry in self.runs.steps.kept if entry.operations]
         kept = Counter(entry.series for entry in entries)
         firsts = {x.series: x for x in reversed(entries) if x.series.count > kept[x.series]}
-        missed = [x for x in firsts.values() if any(map(taps.routes, x.operations))]
+        missed = [x for x in firsts.values() if any(map(taps.eqn_paths, x.operations))]
         count = sum(x.series.count - kept[x.series] for x in missed) + len(taps.incomplete)
         yield from (replace(finding, is_lower_bound=count > 0) for finding in found)
         yield Unchecked(f"the {what} in", count)

@@ -6,8 +6,8 @@ from types import CodeType
 from typing import Any
 
 from ..execute.frames import Frame
-from ..execute.routes import Route, routes_to
 from ..execute.runs import Run
+from ..jaxpr.paths import EqnPath, eqn_paths_to
 from ..model import Finding, Location, Node, Trace
 from ..model.primitives import LOOPS
 from ..pysource.frames import Owner, frames_of, installed_module, owner_of, starts_staging
@@ -53,21 +53,23 @@ class EqnFrames:
         return cls(tuple(jax), tuple(library), tuple(user), tuple(whole))
 
     @classmethod
-    def along(cls, route: Route, sites: Sites) -> "EqnFrames":
-        return cls.of([turn.eqn.source_info.traceback for turn in reversed(route)], sites)
+    def along(cls, eqn_path: EqnPath, sites: Sites) -> "EqnFrames":
+        return cls.of(
+            [path_step.eqn.source_info.traceback for path_step in reversed(eqn_path)], sites
+        )
 
     @property
     def location(self) -> Location | None:
         return self.user[0].location if self.user else None
 
 
-def route_within(run: Run, entry: Entry, route: Route) -> Route | None:
-    """A route that starts at one of an entry's operations, from the top of its run's jaxpr."""
+def eqn_path_within(run: Run, entry: Entry, eqn_path: EqnPath) -> EqnPath | None:
+    """A path that starts at one of an entry's operations, from the top of its run's jaxpr."""
     if entry.is_call:
-        return route[1:]
-    first, last = route[0].eqn, route[-1].eqn
-    for found in routes_to(run.jaxpr, lambda eqn: eqn.params is last.params):
-        inward = zip(found[:0:-1], route[:0:-1], strict=False)
+        return eqn_path[1:]
+    first, last = eqn_path[0].eqn, eqn_path[-1].eqn
+    for found in eqn_paths_to(run.jaxpr, lambda eqn: eqn.params is last.params):
+        inward = zip(found[:0:-1], eqn_path[:0:-1], strict=False)
         is_its_own = found[0].eqn.source_info.traceback is first.source_info.traceback
         if is_its_own and all(x.position == y.position for x, y in inward):
             return found

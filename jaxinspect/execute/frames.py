@@ -1,7 +1,7 @@
 """The one evaluator: any value of a run, computed when it is asked for, with no side effect."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from ..hooks.replaying import replaying
 from ..jaxpr import jaxprs, side_effects
 from ..jaxpr.bodies import bodies_of
 from ..jaxpr.jaxprs import Equation, Jaxpr, Literal, Var
+from ..jaxpr.paths import EqnPath
 from ..model import Body, Node, Value
 from ..model.primitives import BRANCHES, CALLS, LOOPS
 from ..runtime.devices import explicit_mesh_of, on_mesh
@@ -226,6 +227,25 @@ class Frame:
 
     def __repr__(self) -> str:
         return f"<Frame of {self.body.name}, step {self.step}>"
+
+
+def descend(
+    frame: Frame, eqn_path: EqnPath, choose: Callable[[int, int], int]
+) -> tuple[Frame, Node] | None:
+    """The node that a path ends at, and its frame, or None if the run did not come that way.
+
+    `choose` takes how many loops lie outside a loop, and its length, and gives the step to enter.
+    """
+    loops = 0
+    for path_step in eqn_path[:-1]:
+        node = frame.body.nodes[path_step.position]
+        if not (steps := frame.steps(node)):
+            return None
+        frame = frame.enter(node, choose(loops, steps) if node.op in LOOPS else 0)
+        loops += node.op in LOOPS
+        if frame.body is not node.bodies[path_step.body or 0]:
+            return None
+    return frame, frame.body.nodes[eqn_path[-1].position]
 
 
 def apply(eqn: Equation, operands: Sequence[Any]) -> list[Any]:

@@ -259,7 +259,11 @@ class Runs:
         steps, stand_ins = self.steps, dict[int, Any]()
         entries = list(steps.kept)
         for number, entry in enumerate(entries):
-            if entry.is_call and entry.number < _FIRST_CALLS and taps.routes(entry.operations[0]):
+            if (
+                entry.is_call
+                and entry.number < _FIRST_CALLS
+                and taps.eqn_paths(entry.operations[0])
+            ):
                 [call] = entry.operations
                 small = [
                     n for n, aval in enumerate(call.params["jaxpr"].in_avals) if _is_small(aval)

@@ -11,12 +11,12 @@ from ..jaxpr import jaxprs, side_effects
 from ..jaxpr.dataflow import backward_slice
 from ..jaxpr.interpreter import WithAux, interpret, rebuild_control_flow, zeros_like_results
 from ..jaxpr.jaxprs import Equation, Jaxpr
+from ..jaxpr.paths import EqnPath
 from ..model.primitives import LOOPS
-from .routes import Route
 
 
 class Tap(NamedTuple):
-    route: Route
+    eqn_path: EqnPath
     operands: Sequence[int]
     """The positions of those that it reads."""
     read: Callable[..., Any]
@@ -42,15 +42,15 @@ class Tapping:
         by_position = defaultdict(list)
         wanted = [*jaxpr.outvars] if has_results else []
         for number, tap in taps:
-            first = tap.route[0]
+            first = tap.eqn_path[0]
             by_position[first.position].append((number, tap))
             invars = jaxpr.eqns[first.position].invars
-            wanted += invars if len(tap.route) > 1 else [invars[x] for x in tap.operands]
+            wanted += invars if len(tap.eqn_path) > 1 else [invars[x] for x in tap.operands]
         needed = set(backward_slice(jaxpr.eqns, wanted).positions)
 
         def rule(position: int, eqn: Equation, operands: list[Any]) -> WithAux:
             here = by_position.get(position, [])
-            if here and len(here[0][1].route) > 1:
+            if here and len(here[0][1].eqn_path) > 1:
                 return self._enter(eqn, operands, here, position in needed)
             aux = {
                 number: (tap.read(jnp, *[operands[x] for x in tap.operands]), jnp.array(True))
@@ -73,7 +73,9 @@ class Tapping:
 
         def evaluate_body(index: int, body: Jaxpr, inputs: Sequence[Any]) -> WithAux:
             inside = [
-                (n, x._replace(route=x.route[1:])) for n, x in taps if x.route[0].body == index
+                (n, x._replace(eqn_path=x.eqn_path[1:]))
+                for n, x in taps
+                if x.eqn_path[0].body == index
             ]
             return self.body(body, inputs, inside, has_results)
 

@@ -17,9 +17,9 @@ from ..hooks.replaying import replaying
 from ..jaxpr import building, jaxprs
 from ..jaxpr.bodies import bodies_of
 from ..jaxpr.jaxprs import Equation
+from ..jaxpr.paths import EqnPath, eqn_paths_to
 from ..model.primitives import LOOPS
 from ..recorder.entries import Operation, is_deleted, nbytes, strong
-from .routes import Route, routes_to
 from .tapping import Tap, Tapping
 
 _OUTER_ROWS, _INNER_ROWS, _MORE_ROWS = 256, 8, 16
@@ -44,7 +44,7 @@ class Reading(NamedTuple):
     tap: Tap
     values: Any
     ran: Any
-    """Both have a leading axis for each loop on the route, by step."""
+    """Both have a leading axis for each loop on the path, by step."""
 
 
 class Taps:
@@ -59,7 +59,7 @@ class Taps:
         self.incomplete: set[int] = set()
         """By `id`, the operations whose arguments were lacking for some of it."""
 
-    def routes(self, operation: Operation) -> list[Route]:
+    def eqn_paths(self, operation: Operation) -> list[EqnPath]:
         """To the wanted equations of the forward pass. Each starts at the operation itself."""
         if not (self._is_wanted(operation) or self._holds_any(operation)):
             return []
@@ -74,28 +74,28 @@ class Taps:
             operation.primitive, inputs, operation.params, outputs, operation.source
         )
         whole = building.closed_over("operation", eqn.invars, [eqn], [])
-        return [x for x in routes_to(whole, self._is_wanted, self._inner) if _is_readable(x)]
+        return [x for x in eqn_paths_to(whole, self._is_wanted, self._inner) if _is_readable(x)]
 
     def _holds_any(self, operation: Operation) -> bool:
         bodies = [body for _, body in bodies_of(operation)] if self.may_compile else []
         for body in bodies:
             if id(body) not in self._has_any:
-                self._has_any[id(body)] = any(routes_to(body, self._is_wanted, self._inner))
+                self._has_any[id(body)] = any(eqn_paths_to(body, self._is_wanted, self._inner))
         return any(self._has_any[id(body)] for body in bodies)
 
     def read(self, operation: Operation, taps: Sequence[Tap], x64: bool) -> list[Reading]:
         args = [*map(strong, operation.args)]
         if not taps:
             return []
-        if len(taps[0].route) == 1:
+        if len(taps[0].eqn_path) == 1:
             [tap] = taps
             operands = [args[x] for x in tap.operands]
             if not all(map(_is_at_hand, operands)):
                 self.incomplete.add(id(operation))
                 return []
             return [Reading(tap, np.asarray(tap.read(np, *operands)), np.True_)]
-        eqn = taps[0].route[0].eqn
-        places = tuple(tuple(turn[1:] for turn in tap.route) for tap in taps)
+        eqn = taps[0].eqn_path[0].eqn
+        places = tuple(tuple(path_step[1:] for path_step in tap.eqn_path) for tap in taps)
         bodies = tuple(id(body) for _, body in bodies_of(eqn))
         key = bodies, places, eqn.params.get("length"), eqn.params.get("reverse"), x64
         if key not in self._programs and len(self._programs) >= _MOST_PROGRAMS:
@@ -124,7 +124,7 @@ class _Program:
         self._rows: dict[int, int] = {}
         for tap in taps:
             for depth, loop in enumerate(
-                x for x in _loops_of(tap.route) if x.primitive.name == "while"
+                x for x in _loops_of(tap.eqn_path) if x.primitive.name == "while"
             ):
                 self._rows.setdefault(id(loop), _INNER_ROWS if depth else _OUTER_ROWS)
         self._seconds = 0.0
@@ -153,7 +153,9 @@ class _Program:
             found, self._rows, self.lacks_arguments = reader.run(args), rows, reader.lacks_arguments
             self._seconds += 0 if is_new else time.perf_counter() - began
             full = {
-                x for n, (_, ran) in found.items() for x in _full_loops(self._taps[n][1].route, ran)
+                x
+                for n, (_, ran) in found.items()
+                for x in _full_loops(self._taps[n][1].eqn_path, ran)
             }
             if not full:
                 return found
@@ -199,19 +201,19 @@ def _is_at_hand(array: Any) -> bool:
     return array is not None and not is_deleted(array) and type(array) is not jax.ShapeDtypeStruct
 
 
-def _loops_of(route: Route) -> list[Equation]:
-    return [turn.eqn for turn in route[:-1] if turn.eqn.primitive.name in LOOPS]
+def _loops_of(eqn_path: EqnPath) -> list[Equation]:
+    return [path_step.eqn for path_step in eqn_path[:-1] if path_step.eqn.primitive.name in LOOPS]
 
 
-def _full_loops(route: Route, ran: Any) -> list[int]:
+def _full_loops(eqn_path: EqnPath, ran: Any) -> list[int]:
     """The `id` of each while loop that may have outrun its rows."""
-    loops = enumerate(_loops_of(route))
+    loops = enumerate(_loops_of(eqn_path))
     return [id(x) for axis, x in loops if x.primitive.name == "while" and ran.take(-1, axis).any()]
 
 
-def _is_readable(route: Route) -> bool:
+def _is_readable(eqn_path: EqnPath) -> bool:
     """Under `vmap`, a while loop goes on computing the lanes that have finished."""
-    for eqn, *_ in route:
+    for eqn, *_ in eqn_path:
         if tags.marks_of(eqn.source_info.name_stack).is_backward:
             return False
         if eqn.primitive.name == "while" and eqn.params["cond_jaxpr"].out_avals[0].shape:

@@ -124,8 +124,11 @@ def _order(use: KeyUse) -> list[int]:
     """That of execution, in which a loop's step comes before the positions in its body."""
     steps = iter(use.steps)
     order = []
-    for turn in use.route:
-        order += [turn.position, next(steps, 0) if turn.eqn.primitive.name in LOOPS else 0]
+    for path_step in use.eqn_path:
+        order += [
+            path_step.position,
+            next(steps, 0) if path_step.eqn.primitive.name in LOOPS else 0,
+        ]
     return order
 
 
@@ -183,7 +186,7 @@ def finding_of_batch(use: KeyUse, batch_size: int) -> Finding:
 
 def _finding(use: KeyUse, cause: str, title: str, message: str, remedy: str) -> Finding:
     at, trace = use.lines[0], use.entry.trace
-    node = node_at(trace, at, use.route[-1].eqn.primitive.name)
+    node = node_at(trace, at, use.eqn_path[-1].eqn.primitive.name)
     finding = Finding("key-reuse", "warning", at, title, message, remedy, "forward", trace, node)
     finding.cause, finding.module = cause, module_at(trace, at)
     finding.details = {"key": str(list(use.key))}
@@ -199,7 +202,7 @@ def _earlier(first: KeyUse, second: KeyUse, calls: tuple[Location, Location]) ->
     if trace and first.entry is not second.entry:
         numbers = f"calls {first.entry.number} and {second.entry.number}"
         return f"here at an earlier step: {numbers} of `{shorten(trace.name, 40)}` get the same key"
-    if first.route is second.route and first.number == second.number:
+    if first.eqn_path is second.eqn_path and first.number == second.number:
         steps = [(x, y) for x, y in zip(first.steps, second.steps, strict=True) if x != y]
         if not steps:
             elements = f"batch elements {first.batch_index} and {second.batch_index}"

@@ -17,7 +17,7 @@ from ...model import Body, Graph, Node, Value
 from ...pysource.frames import Owner, frames_of, owner_of
 from ...recorder.entries import Entry, Operation, is_deleted, strong
 from ...runtime.keys import identity_of
-from ..locations import route_within
+from ..locations import eqn_path_within
 from .uses import KeyUse, is_key_like
 
 OperationLog = Sequence[tuple[Entry, Operation]]
@@ -97,13 +97,13 @@ def _how(operation: Any, is_first_drawn: bool) -> InteractionKind:
 
 def _how_within(first: KeyUse, second: KeyUse) -> tuple[InteractionKind, bool]:
     """Two draws of one program belong together, unless it compares them or takes only one."""
-    pairs = zip(first.route, second.route, strict=False)
+    pairs = zip(first.eqn_path, second.eqn_path, strict=False)
     depth = next((n for n, (x, y) in enumerate(pairs) if x[1:] != y[1:]), 0)
     if not depth or any(x != y for x, y in zip(first.steps, second.steps, strict=False)):
         return "combined", False
-    holder = first.route[depth - 1]
+    holder = first.eqn_path[depth - 1]
     body = jaxprs.open_jaxpr(bodies_of(holder.eqn)[holder.body or 0][1])
-    ours, theirs = ({*map(id, x.route[depth].eqn.outvars)} for x in (first, second))
+    ours, theirs = ({*map(id, x.eqn_path[depth].eqn.outvars)} for x in (first, second))
     for eqn in body.eqns:
         sides = [x for x in (ours, theirs) if not x.isdisjoint(map(id, eqn.invars))]
         if len(sides) > 1:
@@ -135,13 +135,13 @@ def _is_equal(ours: Any, theirs: Any) -> bool:
 
 
 def drawn_by(use: KeyUse, run: Run) -> Value | None:
-    route = route_within(run, use.entry, use.route)
-    if route is None or run.graph.dropped:
+    eqn_path = eqn_path_within(run, use.entry, use.eqn_path)
+    if eqn_path is None or run.graph.dropped:
         return None
     body = run.graph.body
-    for turn in route[:-1]:
-        body = body.nodes[turn.position].bodies[turn.body or 0]
-    return body.nodes[route[-1].position].outputs[0]
+    for path_step in eqn_path[:-1]:
+        body = body.nodes[path_step.position].bodies[path_step.body or 0]
+    return body.nodes[eqn_path[-1].position].outputs[0]
 
 
 def made_from(value: Value, top: Body) -> set[Value]:
@@ -200,9 +200,13 @@ def _size(value: Value) -> int:
 
 def is_unmapped(use: KeyUse) -> bool:
     """Whether it draws from a single key, inside a `vmap` that the user called."""
-    if use.is_split or use.key_shape or not any(calls.is_batched(x.eqn) for x in use.route):
+    if use.is_split or use.key_shape or not any(calls.is_batched(x.eqn) for x in use.eqn_path):
         return False
-    codes = [x for turn in use.route[::-1] for x, _ in frames_of(turn.eqn.source_info.traceback)]
+    codes = [
+        x
+        for path_step in use.eqn_path[::-1]
+        for x, _ in frames_of(path_step.eqn.source_info.traceback)
+    ]
     outer = [*dropwhile(lambda x: x.co_name != "vmap_f", codes)]
     owners = (owner_of(x.co_filename) for x in outer)
     is_librarys = next((x for x in owners if x is not Owner.JAX), None) is Owner.LIBRARY

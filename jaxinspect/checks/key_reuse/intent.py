@@ -91,7 +91,11 @@ def _are_gradients_of_one_loss(first: KeyUse, second: KeyUse) -> bool:
 
 
 def _line_of_grad(use: KeyUse) -> Location | None:
-    frames = (x for turn in use.route[::-1] for x in frames_of(turn.eqn.source_info.traceback))
+    frames = (
+        x
+        for path_step in use.eqn_path[::-1]
+        for x in frames_of(path_step.eqn.source_info.traceback)
+    )
     return use.sites.locate([*dropwhile(lambda x: x[0].co_name != "value_and_grad_f", frames)])
 
 
@@ -107,7 +111,7 @@ def _are_shuffled_alike(first: KeyUse, second: KeyUse) -> bool:
     if first.lines != second.lines:
         return True
     loops = loops_around(second.stack.user[0])
-    callers = {x.co_name for x, _ in frames_of(second.route[-1].eqn.source_info.traceback)}
+    callers = {x.co_name for x, _ in frames_of(second.eqn_path[-1].eqn.source_info.traceback)}
     is_listed = bool(loops) and isinstance(iterable_of(loops[-1]), ast.Tuple | ast.List)
     return first.entry is second.entry and (is_listed or "tree_map" in callers)
 
@@ -116,10 +120,10 @@ def _may_be_in_branch(use: KeyUse) -> bool:
     """Under `vmap`, a `cond` copies its operands to each lane, and selects among them."""
     loose = [x for x in use.entry.operations if x.primitive.name == "select_n"]
     selected = [x.results[0] for x in loose]
-    for holder, turn in pairwise(use.route):
+    for holder, path_step in pairwise(use.eqn_path):
         eqns = jaxprs.open_jaxpr(bodies_of(holder.eqn)[holder.body or 0][1]).eqns
         selected += [
-            x.outvars[0].aval for x in eqns[: turn.position] if x.primitive.name == "select_n"
+            x.outvars[0].aval for x in eqns[: path_step.position] if x.primitive.name == "select_n"
         ]
     return any(map(is_key_like, selected))
 
@@ -131,13 +135,13 @@ def _is_not_the_users(first: KeyUse, second: KeyUse) -> bool:
         return False
     if ours.library != theirs.library or first.action != second.action:
         return True
-    if first.route is second.route and first.number == second.number:
-        loops = [i for i, x in enumerate(first.route[:-1]) if x.eqn.primitive.name in LOOPS]
+    if first.eqn_path is second.eqn_path and first.number == second.number:
+        loops = [i for i, x in enumerate(first.eqn_path[:-1]) if x.eqn.primitive.name in LOOPS]
         pairs = zip(loops, first.steps, second.steps, strict=True)
         depth = next((i for i, x, y in pairs if x != y), None)
         if depth is None:  # Lanes of a `vmap`, over which a loop may have spread one key.
             return bool(loops or ours.library)
-        return bool(EqnFrames.along(first.route[: depth + 1], first.sites).library)
+        return bool(EqnFrames.along(first.eqn_path[: depth + 1], first.sites).library)
     is_one_call = first.entry is second.entry and not any(site.loops for site in ours.user)
     return bool(ours.library) and is_one_call
 
@@ -167,7 +171,7 @@ def _is_in_counting_loop(use: KeyUse) -> bool:
 
 
 def _is_differentiated(use: KeyUse) -> bool:
-    return any(tags.marks_of(x.eqn.source_info.name_stack).is_differentiated for x in use.route)
+    return any(tags.marks_of(x.eqn.source_info.name_stack).is_differentiated for x in use.eqn_path)
 
 
 def _has_other_settings(first: KeyUse, second: KeyUse) -> bool:

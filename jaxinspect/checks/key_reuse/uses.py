@@ -10,11 +10,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from ...execute.routes import Route
 from ...execute.tapping import Tap
 from ...execute.taps import Reading, Taps
 from ...jaxpr import jaxprs, side_effects
 from ...jaxpr.jaxprs import Equation
+from ...jaxpr.paths import EqnPath
 from ...model import Location
 from ...pysource.frames import Owner, owner_of
 from ...pysource.sites import Sites
@@ -36,7 +36,7 @@ class KeyUse:
     """That of its operation, counting through the recording."""
     entry: Entry
     operation: Operation
-    route: Route
+    eqn_path: EqnPath
     steps: tuple[int, ...]
     batch_index: int
     seeds: frozenset[Hashable]
@@ -45,7 +45,7 @@ class KeyUse:
 
     @cached_property
     def stack(self) -> EqnFrames:
-        return EqnFrames.along(self.route, self.sites)
+        return EqnFrames.along(self.eqn_path, self.sites)
 
     @cached_property
     def lines(self) -> list[Location]:
@@ -58,22 +58,22 @@ class KeyUse:
     @property
     def action(self) -> str:
         """The function of `jax.random` that was called."""
-        eqn = self.route[-1].eqn
+        eqn = self.eqn_path[-1].eqn
         called = [x.co_name for x in self.stack.jax if _is_in_random(x.co_filename)]
         fallback = _CONSUMERS.get(eqn.primitive.name) or eqn.params["name"]
         return (called[-1] if called else fallback).strip("_")
 
     @property
     def is_split(self) -> bool:
-        return bool(self.route[-1].eqn.primitive.name == "random_split")
+        return bool(self.eqn_path[-1].eqn.primitive.name == "random_split")
 
     @property
     def key_shape(self) -> tuple[int, ...]:
-        return tuple(next(x.aval.shape for x in self.route[-1].eqn.invars if is_key(x.aval)))
+        return tuple(next(x.aval.shape for x in self.eqn_path[-1].eqn.invars if is_key(x.aval)))
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return tuple(self.route[-1].eqn.outvars[0].aval.shape)
+        return tuple(self.eqn_path[-1].eqn.outvars[0].aval.shape)
 
 
 def diverging_lines(first: KeyUse, second: KeyUse) -> tuple[Location, Location]:
@@ -120,16 +120,16 @@ class KeyUseReader:
         self._seeds.update({identity_of(x): seeds for x in operation.results if is_key_like(x)})
         known = id(operation.params), id(operation.source)
         if known not in self._chosen:
-            self._chosen[known] = [*map(_tap, self.taps.routes(operation))]
+            self._chosen[known] = [*map(_tap, self.taps.eqn_paths(operation))]
         taps, seeded = self._chosen[known], dict[KeyData, frozenset[Hashable]]()
-        if all(x.route[-1].eqn.primitive.name == "random_seed" for x in taps):
+        if all(x.eqn_path[-1].eqn.primitive.name == "random_seed" for x in taps):
             return
         for reading in self.taps.read(operation, taps, entry.x64):
-            route = reading.tap.route
-            op = route[-1].eqn.primitive.name
+            eqn_path = reading.tap.eqn_path
+            op = eqn_path[-1].eqn.primitive.name
             for steps, batch_index, key in islice(_keys_in(reading), _MOST_USES):
                 if op == "random_seed":
-                    seeded[key] = frozenset([(number, id(route))])
+                    seeded[key] = frozenset([(number, id(eqn_path))])
                 elif op == "random_fold_in":
                     self.folded_from[key[: len(key) // 2]] = key[len(key) // 2 :]
                 elif op == "random_clone":
@@ -137,18 +137,26 @@ class KeyUseReader:
                 else:
                     own = seeded.get(key) or seeded.get(self.folded_from.get(key, ())) or seeds
                     use = KeyUse(
-                        key, number, entry, operation, route, steps, batch_index, own, self._sites
+                        key,
+                        number,
+                        entry,
+                        operation,
+                        eqn_path,
+                        steps,
+                        batch_index,
+                        own,
+                        self._sites,
                     )
-                    self.firsts.setdefault(id(route), use)
+                    self.firsts.setdefault(id(eqn_path), use)
                     yield use
 
 
-def _tap(route: Route) -> Tap:
-    eqn = route[-1].eqn
+def _tap(eqn_path: EqnPath) -> Tap:
+    eqn = eqn_path[-1].eqn
     if eqn.primitive.name in ("random_seed", "random_fold_in"):
-        return Tap(route, range(len(eqn.invars)), partial(_made_key, eqn))
+        return Tap(eqn_path, range(len(eqn.invars)), partial(_made_key, eqn))
     position = next(i for i, x in enumerate(eqn.invars) if is_key(x.aval))
-    return Tap(route, [position], lambda xp, key: _rows(xp.asarray(jax.random.key_data(key))))
+    return Tap(eqn_path, [position], lambda xp, key: _rows(xp.asarray(jax.random.key_data(key))))
 
 
 def _made_key(eqn: Equation, xp: Any, *operands: Any) -> Any:

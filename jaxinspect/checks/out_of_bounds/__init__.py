@@ -10,8 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ...execute.frames import Frame, UnavailableError
-from ...execute.routes import Route, descend
+from ...execute.frames import Frame, UnavailableError, descend
 from ...execute.runs import NotReplayableError, Run
 from ...execute.tapping import Tap
 from ...execute.taps import Reading, Taps
@@ -20,12 +19,13 @@ from ...hooks.replaying import replaying
 from ...jaxpr import jaxprs, side_effects
 from ...jaxpr.bodies import walk
 from ...jaxpr.jaxprs import Jaxpr
+from ...jaxpr.paths import EqnPath
 from ...model import Finding, Location, Node
 from ...model.progress import Progress, silent
 from ...recorder.entries import Entry, Operation, is_deleted, strong
 from ...transforms.single_device import shard_map_to_vmap
 from ..check import Check, Outcome
-from ..locations import EqnFrames, locate, loop_steps_of, node_at, route_within
+from ..locations import EqnFrames, eqn_path_within, locate, loop_steps_of, node_at
 from .accesses import IndexingCall, IndexingOp, OutOfBoundsIndex, describe, is_access, remedy
 from .intent import is_masked, is_sentinel, may_be_masked, may_be_unselected
 
@@ -61,40 +61,44 @@ class OutOfBounds(Check):
             for operation in entry.operations:
                 key = id(operation.params), id(operation.source)
                 if key not in chosen:
-                    chosen[key] = self._taps(taps.routes(operation))
+                    chosen[key] = self._taps(taps.eqn_paths(operation))
                 for reading in taps.read(operation, chosen[key], entry.x64):
                     if not (bad_indices := self._bad_indices(reading)):
                         continue
-                    route = reading.tap.route
-                    at = EqnFrames.along(route, self.sites).location or entry.location
-                    place = at, route[-1].eqn.primitive.name
+                    eqn_path = reading.tap.eqn_path
+                    at = EqnFrames.along(eqn_path, self.sites).location or entry.location
+                    place = at, eqn_path[-1].eqn.primitive.name
                     if place in found:
                         found[place].count += 1
                     elif at and harmless[place] < _EXAMINED:
                         finding = self._examine(
-                            entry, operation, route, bad_indices, at, may_replay
+                            entry, operation, eqn_path, bad_indices, at, may_replay
                         )
                         if finding:
                             found[place] = finding
                         harmless[place] += finding is None
         return [*found.values()]
 
-    def _taps(self, routes: list[Route]) -> list[Tap]:
+    def _taps(self, eqn_paths: list[EqnPath]) -> list[Tap]:
         """A loose operation is quicker to read than to attribute."""
-        routes = [
-            x for x in routes if len(x) == 1 or IndexingCall.of(x, EqnFrames.along(x, self.sites))
+        eqn_paths = [
+            x
+            for x in eqn_paths
+            if len(x) == 1 or IndexingCall.of(x, EqnFrames.along(x, self.sites))
         ]
-        return [tap for route in routes if (tap := IndexingOp.of(route[-1].eqn).tap(route))]
+        return [
+            tap for eqn_path in eqn_paths if (tap := IndexingOp.of(eqn_path[-1].eqn).tap(eqn_path))
+        ]
 
     def _bad_indices(self, reading: Reading) -> list[OutOfBoundsIndex]:
         """At the first and the last loop step that has any."""
-        route = reading.tap.route
-        access = IndexingOp.of(route[-1].eqn)
+        eqn_path = reading.tap.eqn_path
+        access = IndexingOp.of(eqn_path[-1].eqn)
         least, greatest = reading.values[..., 0, :], reading.values[..., 1, :]
         is_over, ran = greatest > access.limits, reading.ran[..., None]
         if not ((is_over | (least < 0)) & ran).any():
             return []
-        if not (request := IndexingCall.of(route, EqnFrames.along(route, self.sites))):
+        if not (request := IndexingCall.of(eqn_path, EqnFrames.along(eqn_path, self.sites))):
             return []
         places = np.argwhere((is_over | ((least < 0) & (not request.pads))) & ran).tolist()
         indices = np.where(is_over, greatest, least)
@@ -107,7 +111,7 @@ class OutOfBounds(Check):
         self,
         entry: Entry,
         operation: Operation,
-        route: Route,
+        eqn_path: EqnPath,
         bad_indices: list[OutOfBoundsIndex],
         at: Location,
         may_replay: bool,
@@ -117,8 +121,8 @@ class OutOfBounds(Check):
         run = self.runs.run_of(entry)
         if isinstance(entry, Unsharded):
             run = replace(run, trace=None)  # Its graph is not the one that is drawn.
-        inner = route_within(run, entry, route)
-        is_mapped = any(calls.is_batched(x.eqn) for x in route)
+        inner = eqn_path_within(run, entry, eqn_path)
+        is_mapped = any(calls.is_batched(x.eqn) for x in eqn_path)
         for bad in bad_indices:
             bad.is_mapped = is_mapped
             node, is_harmless = None, False

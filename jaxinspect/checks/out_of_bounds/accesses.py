@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from ...execute.routes import Route
 from ...execute.tapping import Tap
 from ...jaxpr import jaxprs
 from ...jaxpr.jaxprs import Equation
+from ...jaxpr.paths import EqnPath
 from ...pysource.frames import Owner, owner_of
 from ...pysource.sites import Site
 from ...render.units import shorten
@@ -93,11 +93,11 @@ class IndexingOp:
         is_packed = self.eqn.primitive.name.startswith(("gather", "scatter"))
         return arrays[0] if is_packed else xp.stack(arrays, -1)
 
-    def tap(self, route: Route) -> Tap | None:
+    def tap(self, eqn_path: EqnPath) -> Tap | None:
         """It reads the least and the greatest of each component."""
         if not (self.axes and all(self.eqn.invars[x].aval.size for x in self.operands)):
             return None
-        return Tap(route, self.operands, partial(_extremes, self))
+        return Tap(eqn_path, self.operands, partial(_extremes, self))
 
 
 def _extremes(access: IndexingOp, xp: Any, *operands: Any) -> Any:
@@ -120,10 +120,10 @@ class IndexingCall:
         return self.name in _PADDING
 
     @classmethod
-    def of(cls, route: Route, stack: EqnFrames) -> "IndexingCall | None":
+    def of(cls, eqn_path: EqnPath, stack: EqnFrames) -> "IndexingCall | None":
         """None for JAX's or a library's own indexing, and where the user chose what happens."""
         names = [x.co_name for x in stack.jax if _is_numerical(x)]
-        jitted = [x.eqn.params["name"] for x in route if _is_jitted_by_jax(x.eqn)]
+        jitted = [x.eqn.params["name"] for x in eqn_path if _is_jitted_by_jax(x.eqn)]
         if jitted and not (stack.jax and _is_numerical(stack.jax[-1])):
             names += jitted[:1]  # A function that is itself jitted leaves no frame.
         name = names[-1] if names else ""
@@ -132,7 +132,7 @@ class IndexingCall:
         if stack.library and not _is_passing_on(stack.library):
             return None
         if name in ("take", "_take") and "FILL" not in str(
-            route[-1].eqn.params.get("mode", "FILL")
+            eqn_path[-1].eqn.params.get("mode", "FILL")
         ):
             return None
         return None if stack.user and not stack.library and _is_explicit(stack) else cls(name)

@@ -8,7 +8,7 @@ from typing import Any
 
 from ...hooks import fastpath
 from ...hooks.scopes import Scope
-from ...jaxpr.jaxprs import Equations, Literal, Var
+from ...jaxpr.dataflow import backward_slice
 from ...model import Finding, Location, Trace
 from ...pysource.frames import Owner, frames_of, locals_of
 from ...pysource.objects import ARRAYS, values_within
@@ -50,7 +50,8 @@ def lineage_of(value: Any, innermost: Scope | None, traces: Traces) -> Lineage:
     while scope is not None and wanted:
         traced = traces.traced(scope)
         if traced and traced.trace and traced.is_users and (equations := scope.equations()):
-            steps, wanted = _ancestors(equations, wanted)
+            steps, inputs = backward_slice(equations.eqns, wanted, looks_inside=True)
+            wanted = set(inputs)
             is_direct &= all(_only_moves(equations.eqns[index]) for index in steps)
             if scope is innermost:
                 lineage.steps = steps
@@ -67,17 +68,6 @@ def lineage_of(value: Any, innermost: Scope | None, traces: Traces) -> Lineage:
                 wanted.discard(None)
         scope = scope.parent
     return lineage
-
-
-def _ancestors(equations: Equations, wanted: set[Var]) -> tuple[list[int], set[Var]]:
-    """The equations behind some variables, and the variables that those start from."""
-    steps, wanted = [], set(wanted)
-    for index, eqn in reversed([*enumerate(equations.eqns)]):
-        if not wanted.isdisjoint(eqn.outvars):
-            steps.append(index)
-            wanted.difference_update(eqn.outvars)
-            wanted.update(x for x in eqn.invars if not isinstance(x, Literal))
-    return steps[::-1], wanted
 
 
 def _only_moves(eqn: Any) -> bool:

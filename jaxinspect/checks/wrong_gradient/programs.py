@@ -16,7 +16,9 @@ import numpy as np
 
 from ...hooks.rules import Rule
 from ...jaxpr import jaxprs, side_effects
-from ...jaxpr.bodies import bodies_of
+from ...jaxpr.building import closed_over
+from ...jaxpr.dataflow import Forward, Reachability, backward_slice
+from ...jaxpr.interpreter import WithAux, interpret
 from ...jaxpr.jaxprs import Equation, Var
 from ...pysource.frames import Owner
 from ...pysource.functions import closure_of, owner_of_function
@@ -100,15 +102,10 @@ class Subprogram:
 
     def __init__(self, rule: Rule, results: Sequence[Var]) -> None:
         self.results = list(results)
-        needed = dict.fromkeys(results)
-        self.eqns: list[Equation] = []
-        for eqn in reversed(rule.transcript.eqns):
-            if any(var in needed for var in eqn.outvars):
-                self.eqns.insert(0, eqn)
-                needed |= dict.fromkeys(eqn.invars)
-        made = {var for eqn in self.eqns for var in eqn.outvars}
-        self.inputs = [var for var in needed if var not in made]
-        self.constants = {x: y for x, y in rule.transcript.constants.items() if x in needed}
+        eqns, constants = rule.transcript.eqns, rule.transcript.constants
+        positions, self.inputs = backward_slice(eqns, results)
+        self.eqns: list[Equation] = [eqns[position] for position in positions]
+        self.constants = {var: constants[var] for var in self.inputs if var in constants}
 
     @property
     def obstacle(self) -> str | None:
@@ -116,8 +113,9 @@ class Subprogram:
 
     def ops(self, after: Sequence[Var] | None = None) -> set[str]:
         """Its operations, nested ones too. With `after`, only those that depend on these."""
-        reached = {*(self.inputs if after is None else after)}
-        return _ops_after(self.eqns, reached)
+        analysis = _OpsReached()
+        analysis.propagate(self.eqns, dict.fromkeys(self.inputs if after is None else after, True))
+        return analysis.ops
 
     def __call__(self, point: OperandValues) -> list[Any]:
         known = {**self.constants, **point}
@@ -126,16 +124,12 @@ class Subprogram:
 
     @cached_property
     def _compiled(self) -> Callable[..., list[Any]]:
-        def run(*arrays: Any) -> list[Any]:
-            known = dict(zip(self.inputs, arrays, strict=True))
-            for eqn in self.eqns:
-                results = side_effects.apply_without_effects(
-                    eqn, [known[var] for var in eqn.invars]
-                )
-                known.update(zip(eqn.outvars, results, strict=True))
-            return [known[var] for var in self.results]
+        jaxpr = closed_over("subprogram", self.inputs, self.eqns, self.results)
 
-        return jax.jit(run)
+        def rule(_position: int, eqn: Equation, operands: list[Any]) -> WithAux:
+            return side_effects.apply_without_effects(eqn, operands), {}
+
+        return jax.jit(lambda *arrays: interpret(jaxpr, arrays, rule)[0])
 
 
 def restated(rule: Rule, formula: Formula, names: Sequence[str]) -> Rule:
@@ -163,16 +157,10 @@ def _typed(value: Any, aval: Any) -> Any:
     return value if is_key(aval) else np.asarray(value).astype(aval.dtype)
 
 
-def _ops_after(eqns: Sequence[Equation], reached: set[Any]) -> set[str]:
-    ops = set()
-    for eqn in eqns:
-        flags = [type(x) is not jaxprs.Literal and x in reached for x in eqn.invars]
-        if not any(flags):
-            continue
-        ops.add(eqn.primitive.name)
-        reached.update(eqn.outvars)
-        for _, body in bodies_of(eqn):
-            inner = jaxprs.open_jaxpr(body)
-            passed = zip(reversed(inner.invars), reversed(flags), strict=False)
-            ops |= _ops_after(inner.eqns, {var for var, flag in passed if flag})
-    return ops
+class _OpsReached(Reachability, Forward[bool]):
+    def __init__(self) -> None:
+        self.ops: set[str] = set()
+
+    def apply(self, eqn: Equation, operands: Sequence[bool]) -> Sequence[bool]:
+        self.ops.add(eqn.primitive.name)
+        return super().apply(eqn, operands)

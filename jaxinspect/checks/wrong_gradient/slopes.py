@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from ...execute.frames import UnavailableError
-from ...execute.routes import Route, descend, routes_to
+from ...execute.frames import UnavailableError, descend
 from ...execute.runs import NotReplayableError, Run
 from ...hooks.rules import Rule, Source
 from ...jaxpr.jaxprs import Var
+from ...jaxpr.paths import EqnPath, eqn_paths_to
 from ...recorder.entries import is_deleted
 from ...runtime.keys import is_key
 from .programs import OperandValues, Subprogram
@@ -151,9 +151,9 @@ def real_points(sources: dict[Var, Source], runs: Sequence[Run]) -> Iterator[Ope
     for share in _SHARES if holders or has_lanes else _SHARES[:1]:
         arrays = {var: x.array for var, x in sources.items() if x.array is not None}
         if holders:
-            run, routes = holders[round(share * (len(holders) - 1))]
+            run, eqn_paths = holders[round(share * (len(holders) - 1))]
             with suppress(NotReplayableError, UnavailableError):
-                arrays |= _replayed(run, routes, staged, share)
+                arrays |= _replayed(run, eqn_paths, staged, share)
         yield {
             var: _lane(array, sources[var].lane_axes, share)
             for var, array in arrays.items()
@@ -174,14 +174,16 @@ def trial_points(variables: Sequence[Var], known: OperandValues) -> Iterator[Ope
         yield {var: known[var] if var in known else fill(var.aval, low, high) for var in variables}
 
 
-def _holders(staged: dict[Var, Source], runs: Sequence[Run]) -> list[tuple[Run, dict[Var, Route]]]:
-    known: dict[int, dict[Var, Route]] = {}
+def _holders(
+    staged: dict[Var, Source], runs: Sequence[Run]
+) -> list[tuple[Run, dict[Var, EqnPath]]]:
+    known: dict[int, dict[Var, EqnPath]] = {}
     for run in runs:
         if id(run.jaxpr) not in known:
             known[id(run.jaxpr)] = {
-                var: route
+                var: eqn_path
                 for var, source in staged.items()
-                for route in islice(routes_to(run.jaxpr, _reads(source)), 1)
+                for eqn_path in islice(eqn_paths_to(run.jaxpr, _reads(source)), 1)
             }
     return [(x, known[id(x.jaxpr)]) for x in runs if known[id(x.jaxpr)] and not x.obstacle]
 
@@ -191,11 +193,11 @@ def _reads(source: Source) -> Any:
 
 
 def _replayed(
-    run: Run, routes: dict[Var, Route], staged: dict[Var, Source], share: float
+    run: Run, eqn_paths: dict[Var, EqnPath], staged: dict[Var, Source], share: float
 ) -> OperandValues:
     top, point = run.frame(), {}
-    for var, route in routes.items():
-        if found := descend(top, route, lambda _, steps: round(share * (steps - 1))):
+    for var, eqn_path in eqn_paths.items():
+        if found := descend(top, eqn_path, lambda _, steps: round(share * (steps - 1))):
             frame, node = found
             position = staged[var].position_in(frame.equation(node))
             point[var] = frame.value(node.inputs[position or 0])

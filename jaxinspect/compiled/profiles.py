@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..execute.runs import Run
-from ..jaxpr.silencing import replaying
+from ..hooks.replaying import replaying
 from ..model.progress import Progress, silent
 from ..model.timings import Profile, precise
 from ..runtime.device_choice import find_device

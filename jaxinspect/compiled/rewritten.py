@@ -8,11 +8,11 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping
 
 from ..model import Graph, Node, Value
+from ..model.primitives import TRANSPARENT, passed_into
 from .hlo import CONTROL, Instruction, Module
 
 Edges = Mapping[int, Iterable[int]]
 
-_HOLDERS = {"jit", "pjit", "scan", "while", "cond", "remat2", "closed_call", "shard_map"}
 _OPENED = ("fusion", "call")
 _MOVES = {"slice", "bitcast", "reshape", "copy", "transpose", "pad"}
 _REDUCTIONS = ("reduce_", "argm")
@@ -43,7 +43,7 @@ def restore_nodes(module: Module, graph: Graph) -> None:
         for operand in operands[instruction.name]:
             users[operand.name].append(instruction)
     # XLA may give such an instruction the name of the call or the loop that it is in.
-    holders = {node.id for node in graph.nodes if node.op in _HOLDERS}
+    holders = {node.id for node in graph.nodes if node.op in TRANSPARENT}
     vague = {
         x.name: x.nodes.pop()
         for x in order
@@ -225,7 +225,7 @@ def _producers_of(graph: Graph) -> dict[int, list[int]]:
     for node in graph.nodes:
         operands = [outside.get(x, x) for x in node.inputs]
         for body in node.bodies:
-            outside.update(zip(reversed(body.inputs), reversed(operands), strict=False))
+            outside.update({inner: outside.get(x, x) for x, inner in passed_into(node, body)})
         read = [*operands, *(x for body in node.bodies for x in body.outputs)]
         producers[node.id] = [x.producer for x in read if x.producer is not None]
     return producers

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from ..execute.runs import Run
-from ..jaxpr.silencing import replaying
+from ..hooks.replaying import replaying
 from ..model.progress import Progress, silent
 from ..model.timings import Timing
 from ..pysource.sites import at_user

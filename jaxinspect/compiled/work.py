@@ -8,9 +8,9 @@ from typing import Any
 import jax
 
 from ..execute.runs import Run
-from ..jaxpr.marking import marked
 from ..model import Node
 from ..render.box import last_inside
+from .annotation import annotate_node_ids
 from .parts import Part, part_of
 
 
@@ -41,7 +41,7 @@ def work_of(run: Run, nodes: Sequence[int] = (), name: str = "") -> Work:
         numbers: Iterable[int] = (n for x in part.nodes for n in range(x.id, last_inside(x) + 1))
     else:
         part, numbers = Part(run.jaxpr, graph.body.nodes, run.inputs), itertools.count()
-    copy = marked(part.jaxpr, iter(numbers))
+    copy = annotate_node_ids(part.jaxpr, iter(numbers))
     left_out, callbacks, effectful = (
         [graph.nodes[x] for x in found if x < len(graph.nodes)]
         for found in (copy.left_out, copy.pure_callbacks, copy.effectful)

@@ -93,7 +93,8 @@ def _in_users_words(params: dict[str, Any]) -> dict[str, Any]:
         subcall = params["subcall"]
         return {"name": subcall.name, "device": label_of(subcall.device), "pass": subcall.role}
     if "custom_grad" in params and (host := host_of("python_callback", params)):
-        return {"callback": host.name, "device": host.device, **host.rules}
+        device = host.device and label_of(host.device)
+        return {"callback": host.name, "device": device, **host.rules}
     declared = getattr(params.get("callback"), "callback_func", None)
     if isinstance(declared, Declared):
         return {**params, "callback": declared.name, **declared.rules}

@@ -8,7 +8,6 @@ from typing import Any
 from .._jax import debugging
 from ..pysource.functions import closure_of, name_of
 from ..pysource.peeking import peek
-from ..runtime.devices import label_of
 
 JAX_KINDS = {
     "pure_callback": "pure_callback",
@@ -53,7 +52,8 @@ class Host:
     """An object made anew for each binding, which the compiled program carries to each call."""
     layout: Layout = field(default_factory=Layout)
     rules: dict[str, str] = field(default_factory=dict)
-    device: str | None = None
+    device: Any = None
+    """The device that `accelerate` runs it on."""
 
 
 def identity_of(function: Any) -> Hashable:
@@ -71,7 +71,7 @@ def token_of(primitive: str, params: dict[str, Any]) -> Any:
 def host_of(primitive: str, params: dict[str, Any]) -> Host | None:
     """The callback that an equation makes, if it makes one."""
     if primitive == "accelerate":
-        site, device = params["site"], label_of(params["subcall"].device)
+        site, device = params["site"], params["subcall"].device
         return Host(primitive, site.name, site.function, site, site.layout, device=device)
     if primitive == "python_callback":
         return _of_catalyst(params)
@@ -123,5 +123,4 @@ def _of_catalyst(params: dict[str, Any]) -> Host:
     device = getattr(flat, "device", None)
     rules = {"fwd": name_of(gradient._fwd), "bwd": name_of(gradient._bwd)} if gradient else {}
     kind = "catalyst.accelerate" if device else "catalyst.pure_callback"
-    label = device and label_of(device)
-    return Host(kind, name_of(flat.func), flat.func, flat, Layout(flat.shape), rules, label)
+    return Host(kind, name_of(flat.func), flat.func, flat, Layout(flat.shape), rules, device)

@@ -8,6 +8,7 @@ from ..hooks.callbacks import Binding
 from ..model import CacheEntry, Key, Trace
 from ..pysource.functions import code_of
 from ..pysource.peeking import peek
+from ..runtime.devices import label_of
 from .keys import Keys
 from .ledger import Ledger
 from .misses import Lookup
@@ -65,4 +66,6 @@ def _key_of(binding: Binding) -> Key:
     types = dict(zip(paths, map(tensor_of, (*binding.arguments, *binding.results)), strict=True))
     # JAX hands over the arguments of its own callbacks already flat, and so without paths.
     containers = layout.containers if layout.result_paths else {"arguments": str(layout.structure)}
-    return Key(types, layout.static, containers, {"device": host.device} if host.device else {})
+    return Key(
+        types, layout.static, containers, {"device": label_of(host.device)} if host.device else {}
+    )

@@ -13,6 +13,7 @@ from ..jaxpr.host_callbacks import Host
 from ..model import Callback, Location, Trace
 from ..pysource.frames import Owner, frames_of, is_jax, outward, owner_of
 from ..pysource.functions import code_of, owner_of_function
+from ..runtime.devices import label_of
 from .callables import Callables
 from .identity import IdentityMap
 from .keys import Keys
@@ -138,7 +139,7 @@ class Callbacks:
         if not self._ledger.has_room(shelf, "callback bindings and calls"):
             return None
         callback = Callback(next(self._ids), host.name, host.kind, at, trace)
-        callback.rules, callback.device = host.rules, host.device
+        callback.rules, callback.device = host.rules, host.device and label_of(host.device)
         callback.argument_paths, callback.result_paths = host.layout.paths, host.layout.result_paths
         shelf.append(callback)
         return callback

@@ -12,7 +12,7 @@ from ..jaxpr import building, jaxprs
 from ..jaxpr.bodies import bodies_of, params_with_bodies
 from ..jaxpr.jaxprs import Equation, Jaxpr, Literal, Var
 from ..model import Body, Call, Graph, Location, Node
-from ..model.primitives import CONTROL_FLOW, CUSTOM_CALLS, MAPS, PLAIN_CALLS, REMATS
+from ..model.primitives import CUSTOM_CALLS, PLAIN_CALLS, TRANSPARENT
 from ..model.text import printable
 from ..pysource.frames import Owner
 from ..pysource.stacks import Stacks
@@ -21,7 +21,6 @@ from .selection import Selection, calls_around, names_of, select, spellings_of
 from .staging import Staged
 
 _COMPOSITES = PLAIN_CALLS | CUSTOM_CALLS
-_HOLDERS = _COMPOSITES | CONTROL_FLOW | REMATS | MAPS
 _LONG = 5
 
 
@@ -137,7 +136,7 @@ class _Opener:
                 results = self._copy(callee, node.bodies[0], bound, output, True, source)
                 renamed.update(zip(eqn.outvars, results, strict=True))
                 continue
-            is_entered = not is_protected and node.op in _HOLDERS
+            is_entered = not is_protected and node.op in TRANSPARENT
             params = self._params(eqn, node, is_wanted) if is_entered else eqn.params
             renamed.update({var: building.fresh(var) for var in eqn.outvars})
             output.eqns.append(

@@ -9,10 +9,10 @@ import pytest
 from jax import lax
 
 import jaxinspect as ji
+from jaxinspect.compiled.annotation import annotate_node_ids
 from jaxinspect.compiled.hlo import Module
 from jaxinspect.compiled.rewritten import dataflow, restore_nodes
 from jaxinspect.jaxpr import jaxprs
-from jaxinspect.jaxpr.marking import marked
 
 X = jax.ShapeDtypeStruct((128, 256), "float32")
 
@@ -20,7 +20,7 @@ X = jax.ShapeDtypeStruct((128, 256), "float32")
 def instructions_of(function):
     """Each instruction of the compiled function that does any work, with its node or None."""
     program = ji.inspect(function, X)
-    copy = marked(program._staged.jaxpr, itertools.count()).jaxpr
+    copy = annotate_node_ids(program._staged.jaxpr, itertools.count()).jaxpr
     module = Module(jax.jit(lambda x: jaxprs.evaluate(copy, [x])).lower(X).compile().as_text())
     restore_nodes(module, program.graph)
     return [

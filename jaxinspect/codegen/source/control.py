@@ -2,25 +2,25 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
 import jax
 
 from ..._jax.jaxprs import manual_axes
 from ...jaxpr.bodies import LoopLayout, bodies_of
+from ...jaxpr.jaxprs import Jaxpr
+from ...model import Body
 from .ir import Function, Operand, Statement, Symbol, tuple_of
 from .literals import NoText
 from .operation import Operation, require
-
-if TYPE_CHECKING:
-    from .lowering import Lowering
 
 MAX_PYTHON_STEPS = 256
 
 Lower = Callable[[str, str], list[Function]]
 
 
-def write(lowering: "Lowering", op: Operation, statement: Statement) -> bool:
+def write(
+    lower_body: Callable[[Jaxpr, Body, str], Function], op: Operation, statement: Statement
+) -> bool:
     """Fills in the statement, if its equation is one of those that have a form here."""
     node = statement.node
     if node is None or node.op not in _WRITERS:
@@ -28,7 +28,7 @@ def write(lowering: "Lowering", op: Operation, statement: Statement) -> bool:
 
     def lower(key: str, name: str) -> list[Function]:
         bodies = zip(bodies_of(op.eqn), node.bodies, strict=True)
-        found = [lowering.function(x, body, name) for (held, x), body in bodies if held == key]
+        found = [lower_body(x, body, name) for (held, x), body in bodies if held == key]
         statement.functions += found
         return found
 

@@ -94,7 +94,7 @@ class Lowering:
             pass
         elif is_custom or (node.op in _INLINED and not jaxprs.places_arrays(eqn)):
             return self._inline(eqn, node, inputs, nest, frames[:-1], frames[-1])
-        elif not control.write(self, op, statement):
+        elif not control.write(self.function, op, statement):
             self._spell(op, statement, node)
             if statement.template == "_0":
                 return list(statement.operands)

@@ -1,7 +1,8 @@
 """Writes out custom derivative rules, so that `jax.grad(main)` is the program's gradient."""
 
-from collections.abc import Hashable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Hashable, Sequence
+from types import CodeType
+from typing import Any, Protocol
 
 import jax
 
@@ -10,7 +11,9 @@ from ...graph.exact import ADDRESS
 from ...jaxpr import building, jaxprs
 from ...jaxpr.bodies import bodies_of, walk
 from ...jaxpr.digests import digest_of
-from ...jaxpr.jaxprs import Equation
+from ...jaxpr.jaxprs import Equation, Jaxpr
+from ...model import Body
+from ...pysource.stacks import Stacks
 from ...transforms.custom_rules import (
     differentiable_operands,
     example_of,
@@ -20,18 +23,27 @@ from ...transforms.custom_rules import (
 )
 from .control import assigning, passing
 from .ir import Function, Statement, Symbol, tuple_of
+from .namespace import Namespace
 from .operation import Operation
-
-if TYPE_CHECKING:
-    from .lowering import Lowering
-
 
 _DEEPEST = 3
 """Of rules that call functions with other rules. Some such chains never end."""
 _NO_RULE = "Has a custom rule in the program, but not here, so it refuses a derivative."
 
 
-def write(lowering: "Lowering", op: Operation, statement: Statement) -> bool:
+class Lowerer(Protocol):
+    """What a rule needs of the lowering that reached its call."""
+
+    namespace: Namespace
+    stacks: Stacks
+    within: tuple[str, ...]
+
+    def function(self, jaxpr: Jaxpr, body: Body, name: str) -> Function: ...
+
+    def for_rule(self, name: str, outer: Sequence[CodeType]) -> "Lowerer": ...
+
+
+def write(lowering: Lowerer, op: Operation, statement: Statement) -> bool:
     """Fills in the statement of a custom call, unless it has nothing to differentiate."""
     eqn, node = op.eqn, statement.node
     if node is None or not differentiable_operands(eqn) or not eqn.outvars:
@@ -60,7 +72,7 @@ def write(lowering: "Lowering", op: Operation, statement: Statement) -> bool:
     return True
 
 
-def _add_rule(lowering: "Lowering", function: Function, eqn: Equation, traced: Any) -> None:
+def _add_rule(lowering: Lowerer, function: Function, eqn: Equation, traced: Any) -> None:
     is_forward = eqn.primitive.name == "custom_jvp_call"
     outer = [site.code for site in lowering.stacks.of(eqn.source_info.traceback).sites]
     body = build_graph("rule", jaxprs.equations_of(traced), outer=outer).body
@@ -77,7 +89,7 @@ def _add_rule(lowering: "Lowering", function: Function, eqn: Equation, traced: A
 def _exactly(jaxpr: Any) -> Hashable:
     """A jaxpr's text leaves out the contents of its constants."""
     bodies = [jaxpr, *(x for path in walk(jaxpr) for _, x in bodies_of(path[-1]))]
-    consts = [x for body in bodies for x in getattr(body, "consts", ())]
+    consts = [x for body in bodies for x in jaxprs.consts_of(body)]
     return ADDRESS.sub("", str(jaxpr)), *(digest_of(x) or id(x) for x in consts)
 
 

@@ -65,6 +65,35 @@ def test_layers_against_numpy(step, frequent_checkpoints):
         np.testing.assert_allclose((row.activation, row.gradient, row.update), expected, rtol=1e-4)
 
 
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda inner: optax.MultiSteps(inner, 2),
+        lambda inner: optax.apply_if_finite(inner, 3),
+        lambda inner: optax.GradientTransformation(inner.init, jax.jit(inner.update)),
+    ],
+    ids=["multi-steps", "apply-if-finite", "jitted"],
+)
+def test_equal_layers_keep_their_own_gradients_when_one_call_updates_them_all(wrap, x):
+    def loss(weights):
+        h = x
+        for w in weights:
+            h = jax.checkpoint(lambda h, w: jnp.tanh(h @ w) * (h @ w.T))(h, w)
+        return (h**2).sum()
+
+    @jax.jit
+    def step(weights, state):
+        updates, state = optimiser.update(jax.grad(loss)(weights), state, weights)
+        return optax.apply_updates(weights, updates), state
+
+    optimiser = wrap(optax.sgd(0.01))
+    first = list(jax.random.normal(jax.random.key(0), (3, 4, 4)))
+    with ji.record() as recording:
+        step(*step(first, optimiser.init(first)))
+    found = [row.gradient for row in recording.history("step").layers(0)]
+    np.testing.assert_allclose(found, [*map(rms, jax.grad(loss)(first))], rtol=1e-4)
+
+
 def test_the_layers_of_a_linen_model_whose_gradient_is_summed_over_microbatches():
     model = linen.Sequential([linen.Dense(5), linen.relu, linen.Dense(1)])
     x = np.random.default_rng(0).standard_normal((4, 8, 3), np.float32)

@@ -95,7 +95,7 @@ def held():
         *(diff, diff.changes[0], diff.figures[0], handle, result, result.value),
         *(ji.pure_callback(abs, float), ji.accelerate(abs), ji.ScopedCache("a"), ji.fingerprint(1)),
     ]
-    return {type(item).__name__: item for item in objects}
+    return {type(item).__name__.removeprefix("Notebook"): item for item in objects}
 
 
 def public_names_of(item):

@@ -112,19 +112,34 @@ class Training:
         return ((), whole) if whole else (parameter.holders, inner) if inner else None
 
     def _gradient_behind(self, updated: Value) -> Value | None:
-        """The backward result that reaches it through arrays of its own shape."""
-        pending, seen = [updated], {updated}
-        while pending:
-            value = pending.pop(0)
-            if value.producer is None:
-                continue
-            node = self.graph.nodes[value.producer]
-            if _holds_backward(node):
-                return None if value is updated else value
-            fresh = [x for x in node.inputs if x.shape == updated.shape and x not in seen]
-            seen.update(fresh)
-            pending += fresh
+        """The nearest backward result that reaches it through arrays of its own shape.
+
+        None if several are equally near.
+        """
+        level, seen = {updated}, {updated}
+        while level:
+            made = (x for x in level if x.producer is not None)
+            found = [x for x in made if _holds_backward(self.graph.nodes[x.producer or 0])]
+            if found:
+                return found[0] if len(found) == 1 and found[0] is not updated else None
+            level = {x for y in level for x in self._sources(y) if x.shape == updated.shape} - seen
+            seen |= level
         return None
+
+    def _sources(self, value: Value) -> Sequence[Value]:
+        """What it is computed from. A result of a call, branch or loop is followed inside."""
+        if value.producer is None:
+            return [self._operands[value]] if value in self._operands else []
+        node = self.graph.nodes[value.producer]
+        position = node.outputs.index(value)
+        inside = [x.outputs[position] for x in node.bodies if len(x.outputs) == len(node.outputs)]
+        return [x for x in inside if x.shape == value.shape] or node.inputs
+
+    @cached_property
+    def _operands(self) -> dict[Value, Value]:
+        """For each input of a nested jaxpr, the operand that it is given."""
+        bodies = ((node, body) for node in self.graph.nodes for body in node.bodies)
+        return {inner: outer for pair in bodies for outer, inner in passed_into(*pair)}
 
     @cached_property
     def _returned_gradients(self) -> dict[Parameter, Value]:

@@ -8,7 +8,7 @@ from .checks.diagnosis import Diagnosis
 from .execute.frames import UnavailableError
 from .execute.layers import MeasuredLayers
 from .execute.runs import Run, Runs
-from .hooks import hub
+from .hooks import events
 from .model import Finding, Log, Trace
 from .model.history import Curves, Layer
 from .model.progress import Progress, silent
@@ -29,7 +29,7 @@ class Live:
         self._layers = MeasuredLayers(self.runs)
         self._diagnosis = Diagnosis(Evidence(recorder.ledger, recorder.traces, self.runs))
         for check in self._diagnosis.checks:
-            recorder.attach(check, check.hooks)
+            recorder.listener.subscribe(check)
         self.is_recording = False
 
     def start(self) -> None:
@@ -43,7 +43,7 @@ class Live:
 
     @contextmanager
     def _looking(self) -> Iterator[None]:
-        with counted_as_users(self._packages), hub.muted():
+        with counted_as_users(self._packages), events.unrecorded():
             yield
 
     def findings(self) -> list[Finding]:

@@ -10,7 +10,7 @@ import pytest
 PACKAGE = Path(__file__).parent.parent / "jaxinspect"
 # From the bottom up. A place imports only from the rows above its own.
 LAYERS = [
-    "_version model import_watcher packages",
+    "_version model packages",
     "render storage",
     "compare",
     "_jax",

@@ -5,7 +5,7 @@ import pytest
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
-from jaxinspect.hooks import hub
+from jaxinspect.hooks import events
 from jaxinspect.live import Live
 
 
@@ -178,7 +178,7 @@ def test_on_speaks_only_of_a_cell_with_a_fault_until_off(shell, capsys):
     run(shell, "%jaxinspect off")
     run(shell, BRANCH)
     assert "Fix: " not in capsys.readouterr().out
-    assert hub.listeners() == ()
+    assert events.listeners() == ()
 
 
 @pytest.mark.parametrize(
@@ -197,9 +197,9 @@ def test_the_bare_magic_shows_the_last_watched_cell_that_used_jax(shell, capsys)
 
 
 def test_unloading_the_extension_turns_it_off(shell):
-    for cell in ("%jaxinspect on", "%reload_ext jaxinspect", "from jaxinspect._jax import hub"):
+    for cell in ("%jaxinspect on", "%reload_ext jaxinspect", "from jaxinspect.hooks import events"):
         run(shell, cell)
-    assert run(shell, "hub.listeners()").result == ()
+    assert run(shell, "events.listeners()").result == ()
 
 
 def test_on_takes_no_option(shell, capsys):

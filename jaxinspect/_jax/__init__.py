@@ -38,6 +38,9 @@ from jax._src.interpreters import partial_eval as pe
 from jax._src.lib import _profiler, jax_jit, xla_client
 from jax._src.state.types import AbstractRef
 
+from .lookup import UnsupportedJaxError
+from .names import Feature
+
 prng: Any = sys.modules.get("jax._src.prng") or sys.modules["jax._src.random.prng"]
 
 

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..hooks.callbacks import callback_ran
+from ..hooks.events import handles
 from ..jaxpr import host_callbacks
 from ..jaxpr.jaxprs import Equation
 from ..runtime.arrays import data_of
@@ -90,6 +92,7 @@ class CallbackResults:
             known.firsts.append(-1 if count is None else known.expected)
             known.expected = -1 if count is None or known.expected < 0 else known.expected + count
 
+    @handles(callback_ran)
     def on_callback_ran(
         self, primitive: str, params: dict[str, Any], _seconds: float, args: Any, outcome: Any
     ) -> None:

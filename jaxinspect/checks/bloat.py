@@ -10,7 +10,8 @@ from typing import Any
 from ..graph.calls import Stack, Stacks
 from ..graph.tensors import tensor_of
 from ..hooks import origins
-from ..hooks.dispatch import Compilation
+from ..hooks.events import handles
+from ..hooks.jit_caches import Compilation, compiled
 from ..jaxpr import jaxprs
 from ..jaxpr.bodies import bodies_of, links_of, walk
 from ..model import Finding, Location, Tensor
@@ -72,6 +73,7 @@ class Bloat(Check):
     def findings(self) -> Iterator[Finding]:
         yield from list(self._found.values())
 
+    @handles(compiled)
     def on_compiled(self, request: Compilation) -> None:
         if not request.is_miss:
             return

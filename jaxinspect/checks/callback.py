@@ -5,7 +5,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from ..hooks.scopes import Scope
+from ..hooks.active_traces import ActiveTrace
+from ..hooks.callbacks import callback_ran
+from ..hooks.events import handles
 from ..jaxpr.host_callbacks import JAX_KINDS, host_of
 from ..model import Callback, Finding, Location, Node, Sample, Trace
 from ..pysource.frames import Owner, locals_of, owner_of
@@ -73,6 +75,7 @@ class CallbackFaults(ErrorCheck):
         self._checks: set[str] = set()
         """The names of the callbacks that a library has bound to test a value."""
 
+    @handles(callback_ran)
     def on_callback_ran(
         self, primitive: str, params: dict[str, Any], _seconds: float, _args: Any, outcome: Any
     ) -> None:
@@ -123,7 +126,7 @@ class CallbackFaults(ErrorCheck):
         finding.details = sample.arguments | sample.results | {"error": sample.error}
         return finding
 
-    def explain(self, failure: Failure, scope: Scope | None) -> LazyFinding | None:
+    def explain(self, failure: Failure, active: ActiveTrace | None) -> LazyFinding | None:
         assert failure.site
         text = str(failure.error)
         if failed := {x for x in self.log.callbacks if x.errors} - self._surfaced.keys():

@@ -1,13 +1,12 @@
 """What every kind of finding is built on."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from ..execute.runs import Runs
 from ..execute.taps import Taps, Unread
-from ..hooks.hub import Installer
 from ..model import Finding
 from ..model.progress import Progress
 from ..recorder.ledger import Ledger
@@ -37,13 +36,10 @@ Outcome = Finding | Unchecked
 class Check:
     """Looks for one kind of fault in one recording.
 
-    A method `on_<event>` hears that event of `compat`, after the recorder has. Two more are
-    `on_resolved(callee)`, at an executable's first fast-path hit, and `on_ended(error)`.
+    A method that is marked with `events.handles` is called for that event, after the recorder's.
     """
 
     kind: ClassVar[str]
-    hooks: ClassVar[Mapping[str, Installer]] = {}
-    """Hooks that only this check needs, each under the name of what is missed without it."""
 
     def __init__(self, evidence: Evidence) -> None:
         self.log = evidence.ledger.log

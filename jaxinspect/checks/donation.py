@@ -12,15 +12,17 @@ from typing import Any
 import jax
 
 from ..graph.tensors import tensor_of
-from ..hooks import calls, dispatch, fastpath, origins, scopes
-from ..hooks.scopes import Scope
+from ..hooks import active_traces, calls, fastpath, jit_caches, origins
+from ..hooks.active_traces import ActiveTrace
+from ..hooks.events import handles, recording_ended
+from ..hooks.jit_caches import donating
 from ..jaxpr import jaxprs
 from ..model import Finding, Location, Tensor
 from ..pysource.frames import Owner, owner_of
 from ..pysource.functions import Invocation
 from ..pysource.objects import values_within
 from ..pysource.syntax import text_at
-from ..recorder.caches import Callee
+from ..recorder.caches import Callee, resolved
 from ..recorder.identity import IdentityMap
 from ..recorder.samples import spelled
 from ..recorder.traces import paths_of
@@ -118,18 +120,22 @@ class Donations(ErrorCheck):
             yield fatal
         yield from self._wasted
 
+    @handles(donating)
     def on_donating(
         self, function: Any, jit_info: Any, args: Any, kwargs: Any, params: Any
     ) -> None:
         call = origins.jit_invocation(function, jit_info, args, kwargs)
         leaves = _leaves(call)
-        is_traced = scopes.is_staging() or any(isinstance(x, jax.core.Tracer) for x in leaves)
+        is_traced = active_traces.is_staging() or any(
+            isinstance(x, jax.core.Tracer) for x in leaves
+        )
         if not is_traced and origins.is_dispatching(sys._getframe()):
             donor = self._donor(call, params)
             self._doubled = _doubled(donor, leaves)
             if not any(map(_is_deleted, leaves)):
                 record_donation(donor, leaves)
 
+    @handles(resolved)
     def on_resolved(self, callee: Callee) -> None:
         if not (callee.params and any(callee.params["donated_invars"])):
             return
@@ -143,8 +149,9 @@ class Donations(ErrorCheck):
 
         callee.watchers.append(note_call)
 
-    def on_ended(self, error: BaseException | None) -> None:
-        super().on_ended(error)
+    @handles(recording_ended)
+    def on_recording_ended(self, error: BaseException | None) -> None:
+        super().on_recording_ended(error)
         self._donors.clear()
 
     def _donor(self, call: Invocation, params: dict[str, Any]) -> DonatingFunction:
@@ -165,7 +172,7 @@ class Donations(ErrorCheck):
                 )
         return known[flags]
 
-    def explain(self, failure: Failure, scope: Scope | None) -> LazyFinding:
+    def explain(self, failure: Failure, active: ActiveTrace | None) -> LazyFinding:
         assert failure.site
         used = failure.site.location
         places = [y for x in failure.variables for y in values_within(x)]
@@ -238,7 +245,7 @@ def _doubled(donor: DonatingFunction, leaves: list[Any]) -> list[str]:
 
 def _leaves(call: Invocation) -> list[Any]:
     statics = call.static_numbers, call.static_names
-    return dispatch.parse_arguments(call.args, call.kwargs, *statics)[1]
+    return jit_caches.parse_arguments(call.args, call.kwargs, *statics)[1]
 
 
 def _unused_donation(

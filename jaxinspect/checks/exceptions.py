@@ -11,14 +11,14 @@ from dataclasses import replace
 from functools import cached_property
 from itertools import takewhile
 from types import FrameType
-from typing import Any, ClassVar
+from typing import Any
 
 import jax
 
 from ..graph.arguments import Arguments
-from ..hooks import errors
-from ..hooks.hub import Installer
-from ..hooks.scopes import Scope
+from ..hooks.active_traces import ActiveTrace, trace_closed
+from ..hooks.events import handles, recording_ended
+from ..hooks.tracing import raised
 from ..jaxpr.jaxprs import Equation
 from ..model import Finding, Location
 from ..pysource.frames import Owner, frames_of, is_jax, locals_of, outward, owner_of
@@ -259,8 +259,6 @@ def _arrays_in(value: Any, depth: int = 4) -> Iterator[Any]:
 class ErrorCheck(Check):
     """Explains an exception while its frames are whole, and learns later whether it was caught."""
 
-    hooks: ClassVar[dict[str, Installer]] = {"exceptions": errors.install}
-
     def __init__(self, evidence: Evidence) -> None:
         super().__init__(evidence)
         self._explained: dict[Hashable, LazyFinding | None] = {}
@@ -269,18 +267,21 @@ class ErrorCheck(Check):
         self.has_failed = False
         """Whether the recording ended in an exception, of any kind."""
 
-    def explain(self, failure: Failure, scope: Scope | None) -> LazyFinding | None:
-        """`scope` is the innermost of the user's that the exception has left, if any."""
+    def explain(self, failure: Failure, active: ActiveTrace | None) -> LazyFinding | None:
+        """`active` is the innermost of the user's that the exception has left, if any."""
         raise NotImplementedError
 
-    def on_scope_closed(self, scope: Scope, error: BaseException | None) -> None:
-        if error is not None and self.traces.is_users(scope):
-            self._see(error, scope)
+    @handles(trace_closed)
+    def on_trace_closed(self, active: ActiveTrace, error: BaseException | None) -> None:
+        if error is not None and self.traces.is_users(active):
+            self._see(error, active)
 
+    @handles(raised)
     def on_raised(self, error: BaseException) -> None:
         self._see(error, None)
 
-    def on_ended(self, error: BaseException | None) -> None:
+    @handles(recording_ended)
+    def on_recording_ended(self, error: BaseException | None) -> None:
         # A notebook has caught the cell's exception by now, and left it here.
         if error is None and id(last := getattr(sys, "last_value", None)) != self._earlier_error:
             error = last
@@ -291,7 +292,7 @@ class ErrorCheck(Check):
                 break
 
     def _see(
-        self, error: BaseException, scope: Scope | None, is_from_jax: bool = True
+        self, error: BaseException, active: ActiveTrace | None, is_from_jax: bool = True
     ) -> LazyFinding | None:
         failure = Failure(error, self.sites)
         # An exception that met neither JAX nor a trace is no error of tracing.
@@ -300,7 +301,7 @@ class ErrorCheck(Check):
             if len(self._explained) >= _MOST_KEPT:
                 del self._explained[next(iter(self._explained))]
             is_mine = failure.kind == self.kind
-            self._explained[failure.identity] = self.explain(failure, scope) if is_mine else None
+            self._explained[failure.identity] = self.explain(failure, active) if is_mine else None
         return self._explained.get(failure.identity)
 
     def fatal(self) -> Finding | None:

@@ -9,8 +9,9 @@ from itertools import takewhile
 from types import CodeType
 from typing import Any
 
+from ..hooks.active_traces import ActiveTrace, trace_closed, trace_opened
+from ..hooks.events import handles, recording_ended
 from ..hooks.origins import Origin
-from ..hooks.scopes import Scope
 from ..jaxpr import jaxprs
 from ..model import Finding, Location, Trace
 from ..pysource.frames import (
@@ -64,8 +65,8 @@ class Leaks(ErrorCheck):
 
     def __init__(self, evidence: Evidence) -> None:
         super().__init__(evidence)
-        self._calls = weakref.WeakKeyDictionary[Scope, Invocation]()
-        self._innocent = weakref.WeakKeyDictionary[Scope, CodeType | None]()
+        self._calls = weakref.WeakKeyDictionary[ActiveTrace, Invocation]()
+        self._innocent = weakref.WeakKeyDictionary[ActiveTrace, CodeType | None]()
         """A function that was seen to write nothing, by the scope around that search."""
         self._looks: Counter[Hashable] = Counter()
         self._escapes: list[_Escape] = []
@@ -79,54 +80,59 @@ class Leaks(ErrorCheck):
             if escape.is_held() and not (fatal and fatal.location == escape.finding.location):
                 yield escape.finding
 
-    def on_scope_opened(self, scope: Scope, origin: Origin) -> None:
-        if origin.is_users and (trace := self.traces.of(scope)):
+    @handles(trace_opened)
+    def on_trace_opened(self, active: ActiveTrace, origin: Origin) -> None:
+        if origin.is_users and (trace := self.traces.of(active)):
             self._looks[key := (trace.name, trace.kind, trace.location)] += 1
-            if self._looks[key] <= _LOOKS and scope.exit_token is not None:
-                self._calls[scope] = origin.call or Invocation(origin.function)
+            if self._looks[key] <= _LOOKS and active.exit_token is not None:
+                self._calls[active] = origin.call or Invocation(origin.function)
 
-    def on_scope_closed(self, scope: Scope, error: BaseException | None) -> None:
-        call, trace = self._calls.pop(scope, None), self.traces.of(scope)
+    @handles(trace_closed)
+    def on_trace_closed(self, active: ActiveTrace, error: BaseException | None) -> None:
+        call, trace = self._calls.pop(active, None), self.traces.of(active)
         if call and trace and (error is None or jaxprs.is_checking_leaks()):
-            for write in self._writes(call, scope):
-                held = [x for x in values_within(write.place, closures=True) if scope.owns(x.value)]
+            for write in self._writes(call, active):
+                held = [
+                    x for x in values_within(write.place, closures=True) if active.owns(x.value)
+                ]
                 if held:
-                    self._escapes += self._escaped(held, write, scope, trace)
-            if scope.owns_jaxpr and (holders := holders_around(scope)):
+                    self._escapes += self._escaped(held, write, active, trace)
+            if active.owns_jaxpr and (holders := holders_around(active)):
                 self._holders[trace.name] = holders
-        super().on_scope_closed(scope, error)
+        super().on_trace_closed(active, error)
 
-    def _writes(self, call: Invocation, scope: Scope) -> Iterable[ValueAccess]:
+    def _writes(self, call: Invocation, active: ActiveTrace) -> Iterable[ValueAccess]:
         """`jit(grad(f))` is two scopes around one call of `f`, which is searched once."""
         code = code_of(call.function)
-        is_innocent = code is not None and self._innocent.get(scope) is code
+        is_innocent = code is not None and self._innocent.get(active) is code
         writes = [] if is_innocent else ReachableValues(call).writes
-        if scope.parent:
-            is_first = scope.parent not in self._innocent
-            self._innocent[scope.parent] = code if is_first and not writes else None
+        if active.parent:
+            is_first = active.parent not in self._innocent
+            self._innocent[active.parent] = code if is_first and not writes else None
         return {x.place.path: x for x in writes}.values()
 
-    def on_ended(self, error: BaseException | None) -> None:
-        super().on_ended(error)
+    @handles(recording_ended)
+    def on_recording_ended(self, error: BaseException | None) -> None:
+        super().on_recording_ended(error)
         self._escapes = [replace(x, is_held=lambda: True) for x in self._escapes if x.is_held()]
 
     def _escaped(
-        self, held: list[NamedValue], write: ValueAccess, scope: Scope, trace: Trace
+        self, held: list[NamedValue], write: ValueAccess, active: ActiveTrace, trace: Trace
     ) -> Iterator[_Escape]:
         at = self.sites.at(write.code, 0).location
         stored = replace(at, line=write.node.lineno)
         is_held = (lambda: False) if jaxprs.is_checking_leaks() else _holder_test(write.place)
         for index, place in enumerate(held[:16]):
-            made = self._birthplace(place.value, scope) or stored
+            made = self._birthplace(place.value, active) or stored
             owner = f"`{trace.name}`, traced by {trace.kind}"
             finding = self._finding(place.value, made, owner, place.path, stored)
             finding.trace = trace
             yield _Escape(finding, id(place.value), is_held if index == 0 else lambda: False)
 
-    def _birthplace(self, tracer: Any, scope: Scope | None) -> Location | None:
+    def _birthplace(self, tracer: Any, active: ActiveTrace | None) -> Location | None:
         traceback = tracers.birth_of(tracer)
-        if scope and scope.tape and (variable := scope.variable_of(tracer)):
-            made = (x.source_info.traceback for x in scope.tape.eqns if variable in x.outvars)
+        if active and active.tape and (variable := active.variable_of(tracer)):
+            made = (x.source_info.traceback for x in active.tape.eqns if variable in x.outvars)
             traceback = next(made, traceback)
         return self.sites.locate(frames_of(traceback))
 
@@ -154,7 +160,7 @@ class Leaks(ErrorCheck):
             subject=subject,
         )
 
-    def explain(self, failure: Failure, scope: Scope | None) -> LazyFinding:
+    def explain(self, failure: Failure, active: ActiveTrace | None) -> LazyFinding:
         assert failure.site
         used = failure.site.location
         tracer = next(iter(failure.escaped or failure.offenders), None)
@@ -223,7 +229,7 @@ def library_that_made(tracer: Any) -> str:
     return next(filter(None, reversed(modules)), "")
 
 
-def holders_around(scope: Scope) -> dict[int, str]:
+def holders_around(active: ActiveTrace) -> dict[int, str]:
     """By a tracer's `id`, where the objects whose methods led to a scope keep its tracers.
 
     By the time that JAX objects to such a tracer, those methods may have returned.
@@ -239,7 +245,7 @@ def holders_around(scope: Scope) -> dict[int, str]:
     holders: dict[int, str] = {}
     for holder in objects.values():
         for place in values_within(NamedValue(type(holder).__name__, holder), _MOST_PLACES):
-            if scope.owns(place.value):
+            if active.owns(place.value):
                 holders.setdefault(id(place.value), place.path)
     return holders
 

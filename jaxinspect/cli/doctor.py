@@ -11,10 +11,9 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from importlib import metadata
-from types import SimpleNamespace
 from typing import Literal
 
-from .. import __version__
+from .._version import __version__
 from ..recording import record
 from .terminal import FOUND, say
 
@@ -77,7 +76,7 @@ def main(options: Namespace) -> int:
     sections = {
         "Versions": _rows(_versions, "JAX", install),
         "Devices": _rows(_devices, "JAX's backend", f"set JAX_PLATFORMS=cpu, or {install}"),
-        "Hooks": _rows(_hooks, "hooks", _UPGRADE),
+        "Hooks": _rows(_private_names, "hooks", _UPGRADE),
         "A trial recording": _rows(_trial, "recording", "mend the above, or report this."),
         "Drawing and extras": [_dot(), *_packages()],
     }
@@ -121,28 +120,24 @@ def _devices() -> Iterator[_Row]:
         yield _Row("absent", "gpu", detail, "pip install 'jax[cuda12]', and unset JAX_PLATFORMS.")
 
 
-def _hooks() -> Iterator[_Row]:
-    from ..checks.diagnosis import CHECKS
-    from ..hooks import hub
-    from ..hooks.patches import HOOKS
+def _private_names() -> Iterator[_Row]:
+    from .._jax import Feature, UnsupportedJaxError, lookup
+    from ..hooks import patches
 
-    def ignore(*_: object) -> None:
-        pass
-
-    hooks = HOOKS | {name: hook for check in CHECKS for name, hook in check.hooks.items()}
-    with ExitStack() as undo:
-        listener = SimpleNamespace(hear=ignore, failed=ignore, dispatched=ignore)
-        missing = hub.listen(listener, hooks, undo)
-    for name in hooks:
-        yield (
-            _Row("broken", name, "not on this JAX", _UPGRADE)
-            if name in missing
-            else _Row("ok", name)
-        )
+    for feature in Feature:
+        try:
+            lookup.require(feature)
+            if feature in patches.PATCHES:
+                with ExitStack() as undo:
+                    patches.install(feature, undo)
+        except UnsupportedJaxError as error:
+            yield _Row("broken", feature.value, f"JAX lacks {', '.join(error.names)}", _UPGRADE)
+        else:
+            yield _Row("ok", feature.value)
 
 
 def _trial() -> Iterator[_Row]:
-    """A hook can go in and yet hear nothing."""
+    """Record a small program, since a hook can be installed and yet never be called."""
     with warnings.catch_warnings(record=True, action="always") as caught:
         with record() as recording:
             exec(compile(_TRIAL, "trial.py", "exec"), {"__name__": "trial"})

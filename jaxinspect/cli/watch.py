@@ -7,8 +7,8 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from ..import_watcher import ImportWatcher
 from ..model import Log
+from ..pysource.import_watcher import ImportWatcher
 from ..recording import Recording, record
 from .signals import FatalSignals
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from .._jax import AbstractRef, callback, core, effects, mlir, source_info_util
 from .._jax.jaxprs import TOKENLESS, is_callback_effect
-from ..hooks import hub
+from ..hooks import events
 from ..jaxpr.jaxprs import Equation, Jaxpr, open_jaxpr
 from ..jaxpr.side_effects import CallbackRewriter
 
@@ -96,7 +96,7 @@ def _lower_unheard(ctx: Any, *args: Any, sharding: Any, **params: Any) -> Any:
 
     def call(*values: Any) -> tuple[Any, ...]:
         run = functools.partial(callback.pure_callback_impl, sharding=None, **params)
-        return tuple(hub.quietly(run, *values))
+        return tuple(events.call_unrecorded(run, *values))
 
     place = callback._callback_op_sharding(ctx.module_context.axis_context, sharding, ctx.avals_out)
     options: dict[str, Any] = {"has_side_effect": False, "sharding": place, **TOKENLESS}

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..hooks import hub
+from ..hooks import events
 from ..model.contents import Contents
 from ..runtime.keys import numbers_of
 from .runs import Run
@@ -35,7 +35,7 @@ def contents_of(runs: Iterable[Run]) -> list[Contents]:
         return Contents(run.name, run.number, run.trace, inputs, outputs)
 
     found: list[Contents] = []
-    hub.quietly(lambda: found.extend(map(contents, runs)))
+    events.call_unrecorded(lambda: found.extend(map(contents, runs)))
     return found
 
 

@@ -1,27 +1,23 @@
-"""Hooks on the binding and the running of host callbacks.
+"""Hooks on the binding and the running of host callbacks."""
 
-Events: `callback_bound(binding)` and `callback_ran(primitive, params, seconds, args, outcome)`,
-where the outcome is the results or the exception. The second comes from whichever thread XLA runs
-the callback on, also for executables that were compiled before the hooks went in.
-"""
-
-import functools
 import sys
 import threading
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from .._jax import callback, debugging, dispatch, dtypes
-from ..jaxpr.host_callbacks import JAX_KINDS, Host, host_of
+import jax
+
+from .._jax import dispatch, frames
+from ..jaxpr.host_callbacks import Host, host_of
 from ..jaxpr.jaxprs import Equation, Jaxpr, aval_of, walk
 from ..jaxpr.silencing import RecordedCallback
-from . import hub
+from . import events
+from .events import event
 
-_BINDERS = {*JAX_KINDS, "_debug_callback", "_debug_print"}
-_PATIENCE_S = 5.0
+_TIMEOUT_S = 5.0
 
 
 @dataclass
@@ -33,6 +29,51 @@ class Binding:
     """For a binding found in a finished jaxpr: its equation, behind those that enclose it."""
 
 
+@dataclass
+class SubcallRun:
+    """One call of an accelerated function. It holds arrays, so it must not outlive the event."""
+
+    subcall: Any
+    arguments: Sequence[Any]
+    has_moved: bool
+    results: Sequence[Any] = ()
+    seconds: float = 0.0
+    error: BaseException | None = None
+
+    @property
+    def bytes_in(self) -> int:
+        return sum([x.nbytes for x in self.arguments]) if self.has_moved else 0
+
+    @property
+    def bytes_out(self) -> int:
+        return sum([x.nbytes for x in self.results]) if self.has_moved else 0
+
+
+@event
+def callback_bound(binding: Binding, /) -> None:
+    """The program has bound a callback, in a trace or eagerly."""
+
+
+@event
+def callback_ran(
+    primitive: str, params: dict[str, Any], seconds: float, args: Sequence[Any], outcome: Any, /
+) -> None:
+    """A callback has run. `outcome` is its results or its exception.
+
+    This comes from whichever thread XLA chose, even for executables that predate the recording.
+    """
+
+
+@event
+def subcall_inlined(site: Any, /) -> None:
+    """An accelerated function was lowered into its caller, which is on the same device."""
+
+
+@event
+def subcall_ran(site: Any, run: SubcallRun, /) -> None:
+    """An accelerated function has run on its own device."""
+
+
 def bindings_in(jaxpr: Jaxpr) -> Iterator[Binding]:
     for eqns in walk(jaxpr):
         eqn = eqns[-1]
@@ -40,21 +81,14 @@ def bindings_in(jaxpr: Jaxpr) -> Iterator[Binding]:
             yield Binding(host, [x.aval for x in eqn.invars], [x.aval for x in eqn.outvars], eqns)
 
 
-def install_bindings(undo: ExitStack) -> None:
-    def wrap(original: Any) -> Any:
-        def bind(*args: Any, **params: Any) -> Any:
-            # Transformations bind the same callback again, from frames of their own.
-            if sys._getframe(1).f_code.co_name in _BINDERS:
-                hub.guarded(announce, original.__self__.name, args, params)
-            return original(*args, **params)
+def wrap_bind(original: Any) -> Any:
+    def bind(*args: Any, **params: Any) -> Any:
+        # Transformations bind the same callback again, from frames of their own.
+        if sys._getframe(1).f_code.co_name in frames.CALLBACK_BINDERS:
+            events.guarded(announce, original.__self__.name, args, params)
+        return original(*args, **params)
 
-        return bind
-
-    primitives = [callback.pure_callback_p, callback.io_callback_p, debugging.debug_callback_p]
-    if hasattr(debugging, "debug_print_p"):
-        primitives.append(debugging.debug_print_p)
-    for primitive in primitives:
-        hub.patch(undo, primitive, "bind", wrap)
+    return bind
 
 
 def announce(
@@ -63,41 +97,39 @@ def announce(
     """Report a binding. JAX's own primitives have the types of their results in `params`."""
     if host := host_of(primitive, params):
         avals = [aval for aval in map(aval_of, args) if aval is not None]
-        hub.emit("callback_bound", Binding(host, avals, params.get("result_avals", results)))
+        callback_bound.emit(Binding(host, avals, params.get("result_avals", results)))
 
 
-def install_calls(undo: ExitStack) -> None:
-    def timed(primitive: str, original: Any) -> Any:
+def impl_wrapper(primitive: str) -> Callable[[Any], Any]:
+    """The wrapper for the function that runs the callbacks of this primitive."""
+
+    def wrap(original: Any) -> Any:
         def run(*args: Any, **params: Any) -> Any:
             if isinstance(params.get("callback"), RecordedCallback):
-                with hub.muted():
-                    return original(*args, **params)
+                return events.call_unrecorded(original, *args, **params)
             start = time.perf_counter()
             try:
                 results = original(*args, **params)
             except BaseException as error:
-                hub.emit(
-                    "callback_ran", primitive, params, time.perf_counter() - start, args, error
-                )
+                callback_ran.emit(primitive, params, time.perf_counter() - start, args, error)
                 raise
-            hub.emit("callback_ran", primitive, params, time.perf_counter() - start, args, results)
+            callback_ran.emit(primitive, params, time.perf_counter() - start, args, results)
             return results
 
         return run
 
-    hub.patch(undo, callback, "pure_callback_impl", functools.partial(timed, "pure_callback"))
-    hub.patch(undo, callback, "io_callback_impl", functools.partial(timed, "io_callback"))
-    hub.patch(undo, debugging, "debug_callback_impl", functools.partial(timed, "debug_callback"))
-    hub.patch(undo, debugging.debug_callback_p, "impl", functools.partial(timed, "debug_callback"))
+    return wrap
 
 
 def accepted_dtype(result: Any) -> Any:
     """The dtype that JAX takes a callback's result to have: without x64, float64 passes for 32."""
-    return dtypes.canonicalize_dtype(result.dtype) if result.dtype.kind in "iufc" else result.dtype
+    return (
+        jax.dtypes.canonicalize_dtype(result.dtype) if result.dtype.kind in "iufc" else result.dtype
+    )
 
 
 def wait_for_calls() -> None:
-    """Let this thread's dispatched callbacks run. Their errors stay for the user to meet."""
+    """Wait for this thread's dispatched callbacks. JAX still raises their errors to the user."""
     pending = dispatch.runtime_tokens
     tokens = [*pending.current_tokens.values(), *pending.output_runtime_tokens.values()]
 
@@ -106,8 +138,8 @@ def wait_for_calls() -> None:
             with suppress(Exception):
                 token.block_until_ready()
 
-    # A callback may itself be waiting for the code after the recording, so patience is limited.
+    # A callback may itself be waiting for the code after the recording, so the wait is limited.
     if tokens:
         waiter = threading.Thread(target=wait, daemon=True)
         waiter.start()
-        waiter.join(_PATIENCE_S)
+        waiter.join(_TIMEOUT_S)

@@ -9,19 +9,18 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._jax import AbstractRef, config, core, pjit, source_info_util, tree_util
+from .._jax import AbstractRef, config, core, frames, pjit, shims, tree_util
+from .._jax.frames import INTERPRETERS
 from ..pysource.frames import is_jax, locals_of, outward
 from ..pysource.peeking import peek
-from . import hub, scopes
-from .origins import INTERPRETERS
+from . import active_traces, events
 
 flatten = tree_util.default_registry.flatten
-_RESULT_NAMES = ("ans", "out_primals", "aux", "auxs", "outs", "out_tracers")
 
 
 def flattener(jitted: Any, args: Any, kwargs: Any) -> Callable[[Any, Any], Sequence[Any]] | None:
-    """Takes calls like this one to their traced leaves. None if `args` are those already."""
-    info = jitted._jit_info
+    """A function from `(args, kwargs)` to the traced leaves. None if `args` are flat already."""
+    info = shims.jit_info(jitted)
     numbers, names = info.static_argnums, info.static_argnames
     if not (kwargs or numbers) and tree_util.all_leaves(args):
         return None
@@ -40,9 +39,11 @@ def flattener(jitted: Any, args: Any, kwargs: Any) -> Callable[[Any, Any], Seque
 def result_structure(function: Any, jit_info: Any, args: Any, kwargs: Any) -> Any | None:
     """The pytree that a call of a jitted function returns, if JAX has it without tracing."""
     try:
-        with scopes.cached_only():
-            return hub.quietly(pjit._infer_params, function, jit_info, args, kwargs)[0].out_tree
-    except scopes.WouldTraceError:
+        with active_traces.cached_only():
+            return events.call_unrecorded(pjit._infer_params, function, jit_info, args, kwargs)[
+                0
+            ].out_tree
+    except active_traces.WouldTraceError:
         return None
 
 
@@ -61,43 +62,36 @@ def is_inexact(dtype: Any) -> bool:
 
 
 def is_bare_primitive(jitted: Any) -> bool:
-    """Whether this is how JAX runs one primitive, which the tape has seen already."""
-    return bool(peek(jitted._fun, "_apply_primitive"))
+    """Whether this is the jit with which JAX runs a single primitive eagerly."""
+    return bool(peek(shims.jit_function(jitted), shims.IS_PRIMITIVE_CALL))
 
 
-def returned_by_closing_scope() -> list[Any]:
+def returned_by_closing_trace() -> list[Any]:
     """The arrays under the tracers that a function has just returned to `grad`, `vmap` or `jvp`."""
-    frames = outward(sys._getframe(1))
-    opener = next((x for x in frames if x.f_code.co_name in (*INTERPRETERS, "run_backward")), None)
+    callers = outward(sys._getframe(1))
+    opener = next((x for x in callers if x.f_code.co_name in (*INTERPRETERS, "run_backward")), None)
     found = dict(locals_of(opener)) if opener else {}
-    if any(
-        x.f_code.co_name in ("grad_f", "grad_f_aux") for x in takewhile(is_jax, outward(opener))
-    ):
+    if any(x.f_code.co_name in frames.GRAD for x in takewhile(is_jax, outward(opener))):
         found.pop("out_primals", None)  # Unlike `value_and_grad`, `grad` drops the value.
-    pending, arrays = [found[name] for name in _RESULT_NAMES if name in found], []
+    pending, arrays = [found[name] for name in frames.RESULT_VARIABLES if name in found], []
     while pending:
         value = pending.pop()
         if isinstance(value, core.Tracer):
             pending += [getattr(value, x) for x in ("primal", "tangent", "val") if x in dir(value)]
         elif isinstance(value, list | tuple):
             pending += value
-        elif hasattr(type(value), "unflatten"):  # JAX's own flat tree.
+        elif shims.is_flat_tree(value):
             pending += peek(value, "vals", ())
         elif hasattr(type(value), "is_deleted"):
             arrays.append(value)
     return [*{id(x): x for x in reversed(arrays)}.values()]
 
 
-def lanes_of_opening_scope() -> int | None:
+def axis_size_of_opening_vmap() -> int | None:
     """The size of the axis that the `vmap` which is just beginning maps over."""
     opener = next((x for x in outward(sys._getframe(1)) if x.f_code.co_name in INTERPRETERS), None)
     size = getattr(locals_of(opener).get("axis_data"), "size", None) if opener else None
     return size if isinstance(size, int) else None
-
-
-def is_batched(eqn: Any) -> bool:
-    parts = eqn.source_info.name_stack.stack
-    return any(type(x) is source_info_util.Transform and x.name == "vmap" for x in parts)
 
 
 def host_view(array: Any) -> Any | None:

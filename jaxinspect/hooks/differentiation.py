@@ -1,14 +1,14 @@
-"""Shows a listener the function under a gradient as its author wrote it.
+"""Hooks on `jvp`, `linearize` and the backward pass.
 
-The differentiated program no longer says which values had a derivative, so that is heard here.
-Event: `differentiating(gradient)`, as the function starts. A listener may add an observer to it.
+They tag each operation, announce custom rules, and show observers the function as it was written,
+since the differentiated program no longer says which values had a derivative.
 """
 
 import functools
 import sys
 import threading
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from itertools import takewhile
 from types import CodeType, FrameType
@@ -16,15 +16,16 @@ from typing import Any, Protocol
 
 import jax
 
-from .._jax import ad, core, linear_util
+from .._jax import ad, core, frames, linear_util
 from ..jaxpr.jaxprs import Jaxpr, open_jaxpr
 from ..pysource.frames import Owner, is_jax, locals_of, outward, owner_of
 from ..pysource.functions import Invocation
-from . import hub, origins, scopes
+from . import active_traces, events, origins, rules, tags, tracing
+from .events import event
 
 
 class Observer(Protocol):
-    """It must let go of the values that it is shown by the time that the function returns."""
+    """Sees each operation. It must drop the values by the time that the function returns."""
 
     def operated(self, op: str, args: Sequence[Any], params: Any, results: Sequence[Any]) -> None:
         """A custom rule's call comes with no parameters."""
@@ -37,7 +38,7 @@ class Observer(Protocol):
 class Gradient:
     """One function that is being differentiated. It must not outlive the call."""
 
-    scope: scopes.Scope
+    active: active_traces.ActiveTrace
     inputs: list[Any]
     trace_id: int
     is_reverse: bool
@@ -49,7 +50,7 @@ class Gradient:
     def call(self) -> tuple[Invocation, Sequence[int] | None] | None:
         """The call in the user's terms, and which of its arguments vary, where that is known."""
         for frame in takewhile(is_jax, outward(self.entry)) if self.is_asked_by_user() else ():
-            if frame.f_code.co_name in ("value_and_grad_f", "jacfun"):
+            if frame.f_code.co_name in (frames.VALUE_AND_GRAD, frames.JACOBIAN):
                 found = locals_of(frame)
                 numbers = found["argnums"]
                 call = Invocation(found["fun"], tuple(found["args"]))
@@ -62,17 +63,16 @@ class Gradient:
         return caller is not None and owner_of(caller.f_code.co_filename) is Owner.USER
 
 
+@event
+def differentiating(gradient: Gradient, /) -> None:
+    """A function starts under `grad`, `vjp`, `linearize` or `jvp`. Add observers now."""
+
+
 class _Thread(threading.local):
     gradients: tuple[Gradient, ...] = ()
 
 
 _thread = _Thread()
-_TRACERS = (ad.LinearizeTracer, ad.JVPTracer)
-
-
-def primal_of(value: Any, trace_id: int) -> Any | None:
-    """What a value stands for, if this trace is differentiating it."""
-    return value.primal if isinstance(value, _TRACERS) and id(value._trace) == trace_id else None
 
 
 def is_jaxs_own(jaxpr: Jaxpr) -> bool:
@@ -86,19 +86,10 @@ def _is_in_jax(origin: str) -> bool:
     return owner_of(origin.partition(" at ")[2]) is Owner.JAX
 
 
-def install(undo: ExitStack) -> None:
-    for name in ("linearize", "jvp"):
-        hub.patch(undo, ad, name, _observing_function)
-    for trace in (ad.LinearizeTrace, ad.JVPTrace):
-        hub.patch(undo, trace, "process_primitive", _observing_primitive)
-        hub.patch(undo, trace, "process_custom_jvp_call", _observing_rule)
-        hub.patch(undo, trace, "process_custom_vjp_call", _observing_rule)
-
-
-def _observing_function(original: Any) -> Any:
+def wrap_differentiate(original: Any) -> Any:
     def differentiate(function: Any, *args: Any, **kwargs: Any) -> Any:
         caller = sys._getframe(1).f_code  # JAX also differentiates jaxprs of its own.
-        if hub.listeners() and (_is_api(caller) or caller.co_name == "vjp"):
+        if events.listeners() and (_is_api(caller) or caller.co_name == frames.VJP):
             function = _observed(function, kwargs.get("has_aux", False))
         return original(function, *args, **kwargs)
 
@@ -106,7 +97,7 @@ def _observing_function(original: Any) -> Any:
 
 
 def _is_api(code: CodeType) -> bool:
-    return code.co_filename.endswith("api.py")
+    return code.co_filename.endswith(frames.API_FILE)
 
 
 def _observed(function: Any, has_aux: bool) -> Any:
@@ -115,7 +106,7 @@ def _observed(function: Any, has_aux: bool) -> Any:
 
     def observed(*args: Any) -> Any:
         outer = _thread.gradients
-        gradient = hub.guarded(_announce, args, sys._getframe())
+        gradient = events.guarded(_announce, args, sys._getframe())
         _thread.gradients = (*outer, gradient) if gradient and gradient.observers else outer
         try:
             result = call(*args)
@@ -123,7 +114,7 @@ def _observed(function: Any, has_aux: bool) -> Any:
             _thread.gradients = outer
         if gradient and (not has_aux or (isinstance(result, tuple | list) and len(result) == 2)):
             for observer in gradient.observers:
-                hub.guarded(_report, observer, gradient, *(result if has_aux else (result, ())))
+                events.guarded(_report, observer, gradient, *(result if has_aux else (result, ())))
         del gradient  # It refers to this frame.
         return result
 
@@ -135,13 +126,13 @@ def _observed(function: Any, has_aux: bool) -> Any:
 def _announce(args: Any, frame: FrameType) -> Gradient | None:
     for outer in _thread.gradients:
         outer.has_inner = True
-    scope, trace = scopes.current(), core.trace_ctx.trace
-    if scope is None or scope.kind not in ("grad", "vjp", "linearize", "jvp"):
+    active, trace = active_traces.current(), core.trace_ctx.trace
+    if active is None or active.kind not in ("grad", "vjp", "linearize", "jvp"):
         return None
     entry = next(x for x in outward(frame) if x.f_back and _is_api(x.f_back.f_code))
     is_reverse = isinstance(trace, ad.LinearizeTrace)
-    gradient = Gradient(scope, jax.tree.leaves(args), id(trace), is_reverse, entry)
-    hub.emit("differentiating", gradient)
+    gradient = Gradient(active, jax.tree.leaves(args), id(trace), is_reverse, entry)
+    differentiating.emit(gradient)
     return gradient
 
 
@@ -149,7 +140,7 @@ def _report(observer: Observer, gradient: Gradient, result: Any, aux: Any) -> No
     observer.returned(gradient, jax.tree.leaves(result), jax.tree.leaves(aux))
 
 
-def _tell(
+def _notify(
     gradients: Sequence[Gradient], trace: Any, op: str, args: Any, params: Any, results: Any
 ) -> None:
     try:
@@ -158,29 +149,64 @@ def _tell(
                 for observer in gradient.observers:
                     observer.operated(op, args, params, results)
     except Exception as error:
-        hub.report(error)
+        events.report(error)
 
 
-def _observing_primitive(original: Any) -> Any:
+def wrap_process_primitive(original: Any) -> Any:
+    current, with_tag = tags.current, tags.with_tag
+
     def process_primitive(trace: Any, primitive: Any, args: Any, params: Any) -> Any:
-        result = original(trace, primitive, args, params)
+        outer = current.context
+        try:  # `_tagged_call`, written out: this runs for every operation.
+            current.context = with_tag(outer, primitive.name)
+            result = original(trace, primitive, args, params)
+        finally:
+            current.context = outer
         if gradients := _thread.gradients:
             results = result if primitive.multiple_results else (result,)
-            _tell(gradients, trace, primitive.name, args, params, results)
+            _notify(gradients, trace, primitive.name, args, params, results)
         return result
 
     return process_primitive
 
 
-def _observing_rule(original: Any) -> Any:
-    def process_rule(trace: Any, primitive: Any, *args: Any, **kwargs: Any) -> Any:
-        gradients, _thread.gradients = _thread.gradients, ()  # A rule's work is its own.
+def wrap_process_custom_call(original: Any) -> Any:
+    def process_custom_call(
+        trace: Any, primitive: Any, function: Any, *rest: Any, **options: Any
+    ) -> Any:
+        # The operations of a rule are not those of the function that is being observed.
+        gradients, _thread.gradients = _thread.gradients, ()
         try:
-            results = original(trace, primitive, *args, **kwargs)
+            rest = events.guarded(rules.announce, trace, function, rest, options) or rest
+            results = _tagged_call(original, trace, primitive, function, *rest, **options)
         finally:
             _thread.gradients = gradients
-        operands = next(x for x in args if isinstance(x, tuple | list))
-        _tell(gradients, trace, primitive.name, operands, {}, results)
+        operands = next(x for x in rest if isinstance(x, tuple | list))
+        _notify(gradients, trace, primitive.name, operands, {}, results)
         return results
 
-    return process_rule
+    return process_custom_call
+
+
+def wrap_process_shard_map(original: Any) -> Any:
+    def process_shard_map(*args: Any, **kwargs: Any) -> Any:
+        return _tagged_call(original, *args, **kwargs)
+
+    return process_shard_map
+
+
+def _tagged_call(process: Any, trace: Any, primitive: Any, /, *args: Any, **kwargs: Any) -> Any:
+    outer = tags.current.context
+    try:
+        tags.current.context = tags.with_tag(outer, primitive.name)
+        return process(trace, primitive, *args, **kwargs)
+    finally:
+        tags.current.context = outer
+
+
+def wrap_backward_pass(original: Any) -> Any:
+    def run_backward(jaxpr: Jaxpr, is_outermost: Any, *args: Any, **kwargs: Any) -> Any:
+        with tags.backward_pass() if is_outermost else nullcontext():
+            return tracing.run_backward(original, (jaxpr, is_outermost, *args), kwargs)
+
+    return run_backward

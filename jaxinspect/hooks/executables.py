@@ -1,37 +1,67 @@
-"""Hooks that come before a donation, and on what runs without passing through a trace.
-
-Events: `will_donate(args, flags)` before a call that Python serves deletes its arguments,
-`will_call_compiled(compiled, args, kwargs)` and `called_compiled(compiled, args, kwargs, result)`
-around a call of what `lower().compile()` returned, and `transferred(sources, results)` after
-`jax.device_put`.
-"""
+"""Hooks on donations, on `device_put`, and on calls of ahead-of-time executables."""
 
 import gc
 import sys
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
 
-from .._jax import core, dispatch, pjit
+from .._jax import core, frames, pjit, shims
 from ..jaxpr.jaxprs import Jaxpr, closed_over, open_jaxpr, with_debug_info
 from ..pysource.frames import is_jax
-from . import dispatch as caches
-from . import hub, tape
+from . import jit_caches, tape
 from .calls import flatten
+from .events import event
+from .origins import Origin
 
 OPAQUE = core.Primitive("compiled_executable")
 """Stands for an executable whose jaxpr JAX no longer has."""
 OPAQUE.multiple_results = True
-
-
 ARGUMENTS = core.Primitive("arguments")
 """Stands for the start of a transformation outside jit, which takes its arguments."""
 TRANSFER = core.Primitive("transfer")
 """Stands for `jax.device_put` of a JAX array, to the `sharding` among its parameters."""
+
+
+@event
+def will_donate(args: Sequence[Any], flags: Sequence[bool], /) -> None:
+    """A jitted call that Python serves is about to delete the flagged arguments."""
+
+
+@event
+def will_call_compiled(compiled: Any, args: Any, kwargs: Any, /) -> None:
+    """The program is about to call what `lower().compile()` returned."""
+
+
+@event
+def called_compiled(compiled: Any, args: Any, kwargs: Any, result: Any, /) -> None:
+    """That call has returned."""
+
+
+@event
+def transferred(sources: Sequence[Any], results: Sequence[Any], /) -> None:
+    """`jax.device_put` has returned."""
+
+
+@dataclass
+class QjitUse:
+    """One request for a Catalyst program. It holds the arguments, so it must not outlive that."""
+
+    origin: Origin
+    program: Any
+    jaxpr: Any
+    """None where Catalyst has kept only that of a later capture."""
+    compile_seconds: float | None
+    """None for a hit."""
+
+
+@event
+def qjit_used(use: QjitUse, /) -> None:
+    """Catalyst has compiled a program, or found it in its cache."""
 
 
 class _Thread(threading.local):
@@ -40,7 +70,8 @@ class _Thread(threading.local):
 
 _thread = _Thread()
 _searched = weakref.WeakValueDictionary[int, Any]()
-_parted = weakref.WeakSet[Any]()
+_detached = weakref.WeakSet[Any]()
+"""Donating jits whose C++ cache `jax.clear_caches` has made their own."""
 
 
 class Source(NamedTuple):
@@ -64,37 +95,38 @@ class Source(NamedTuple):
 
 
 def stay_in_python() -> None:
-    """Have Python serve the next call of the running function too, so `will_donate` is heard."""
+    """Have Python serve the next call of the running function too, so `will_donate` comes."""
     _thread.stays_in_python = True
 
 
 def leave_fast_path(jitted: Any) -> None:
     """Have Python serve its next call. JAX still has the jaxpr and the executable."""
-    jitted._clear_cache()
+    shims.clear_jit_cache(jitted)
 
 
-def install_donations(undo: ExitStack) -> None:
-    def wrap_call(original: Any) -> Any:
-        def call(*args: Any, **params: Any) -> Any:
-            _thread.stays_in_python = False
-            if any(params["donated_invars"]):
-                hub.emit("will_donate", args, params["donated_invars"])
-            return original(*args, **params)
+def wrap_call_impl(original: Any) -> Any:
+    """A jitted function that is called on plain arrays comes here without passing any trace."""
 
-        return call
+    def call(*args: Any, **params: Any) -> Any:
+        _thread.stays_in_python = False
+        if any(params["donated_invars"]):
+            will_donate.emit(args, params["donated_invars"])
+        result = original(*args, **params)
+        tape.note(tape.JIT, args, params, result[0])
+        return result
 
-    def wrap_is_temporary(original: Any) -> Any:
-        # JAX's own way to keep a call out of the C++ cache, made for profile-guided compilation.
-        return lambda profiler: _thread.stays_in_python or original(profiler)
+    return call
 
-    hub.patch(undo, pjit, "_pjit_call_impl_python", wrap_call)
-    hub.patch(undo, pjit, "_need_to_rebuild_with_fdo", wrap_is_temporary)
+
+def wrap_need_to_rebuild(original: Any) -> Any:
+    """JAX's own way to keep a call out of the C++ cache, made for profile-guided compilation."""
+    return lambda profiler: _thread.stays_in_python or original(profiler)
 
 
 def expose_first_donations() -> None:
-    """The C++ dispatcher reports a call only after it has deleted the donated arguments.
+    """Take each donating function off the fast path, if JAX can serve it again without tracing.
 
-    So each donating function that JAX can serve again without tracing leaves that cache.
+    The C++ dispatcher reports a call only after it has deleted the donated arguments.
     """
     if not pjit._cpp_pjit_cache_explicit_attributes.size():
         return
@@ -104,29 +136,26 @@ def expose_first_donations() -> None:
         if x.donate_argnums or x.donate_argnames
     }
     donors = {function for function, _ in keys}
-    # Jitting a function again gives the same C++ cache, unless `jax.clear_caches` has parted them.
+    # Jitting a function again gives the same C++ cache, unless `jax.clear_caches` has split them.
     twins = [pjit._cpp_pjit(function, info) for function, info in keys.values()]
-    if parted := {
-        id(x._fun): x._fun for x in twins if not x._cache_size() and id(x._fun) not in _searched
-    }:
-        _searched.update(parted)
-        kind = type(twins[0])
-        _parted.update(
-            x for x in gc.get_objects() if type(x) is kind and id(vars(x).get("_fun")) in donors
-        )
-    for jitted in (*twins, *(x for x in _parted if id(x._fun) in donors)):
+    emptied = [shims.jit_function(x) for x in twins if not shims.jit_cache_size(x)]
+    if unsearched := {id(x): x for x in emptied if id(x) not in _searched}:
+        _searched.update(unsearched)
+        jits = (x for x in gc.get_objects() if type(x) is type(twins[0]))
+        _detached.update(x for x in jits if id(vars(x).get(shims.JIT_FUNCTION)) in donors)
+    for jitted in (*twins, *(x for x in _detached if id(shims.jit_function(x)) in donors)):
         leave_fast_path(jitted)
 
 
 def _trace_cache_keys() -> Iterator[tuple[Any, ...]]:
-    for reference, _, rest, _ in caches.all_keys():
+    for reference, _, rest, _ in jit_caches.all_keys():
         if (function := reference()) is not None:
             yield function, *rest
 
 
 def source_of(compiled: Any) -> Source | None:
-    """Search JAX's trace cache, since an executable keeps only its jaxpr's debug info."""
-    if (wanted := debug_info_of(compiled)) is None:
+    """Find a `Compiled`'s function in JAX's trace cache, by its jaxpr's debug info."""
+    if (wanted := shims.debug_info_of(compiled)) is None:
         return None
     for key in _trace_cache_keys():
         function, info, signature = key[:3]
@@ -139,19 +168,8 @@ def source_of(compiled: Any) -> Source | None:
     return None
 
 
-def executable_of(compiled: Any) -> Any:
-    """Unlike a `Compiled`, it takes a weak reference."""
-    return compiled._executable
-
-
-def debug_info_of(compiled: Any) -> Any | None:
-    """None for an executable that was loaded from bytes."""
-    described = getattr(compiled._executable, "_all_args_info", None)
-    return described and described.debug_info
-
-
 def name_of(compiled: Any) -> str:
-    info = debug_info_of(compiled)
+    info = shims.debug_info_of(compiled)
     return str(info.func_name) if info else "a compiled executable"
 
 
@@ -165,7 +183,7 @@ def opaque_jaxpr(name: str, args: Sequence[Any], results: Sequence[Any], info: A
 
 
 def has_effects(compiled: Any) -> bool:
-    call = compiled._executable.unsafe_call
+    call = shims.executable_of(compiled).unsafe_call
     return bool(call.has_host_callbacks or call.ordered_effects or call.has_unordered_effects)
 
 
@@ -178,31 +196,25 @@ def call_flat(compiled: Any, arrays: Sequence[Any]) -> list[Any]:
     return list(flatten(compiled(*args, **kwargs))[0])
 
 
-def install_compiled_calls(undo: ExitStack) -> None:
-    def wrap(original: Any) -> Any:
-        def call_compiled(compiled: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if is_jax(sys._getframe(1)):  # JAX's own call, or ours for a subcall.
-                return original(compiled, *args, **kwargs)
-            hub.emit("will_call_compiled", compiled, args, kwargs)
-            result = original(compiled, *args, **kwargs)
-            hub.emit("called_compiled", compiled, args, kwargs, result)
-            return result
+def wrap_compiled_call(original: Any) -> Any:
+    def call_compiled(compiled: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if is_jax(sys._getframe(1)):  # JAX's own call, or ours for a subcall.
+            return original(compiled, *args, **kwargs)
+        will_call_compiled.emit(compiled, args, kwargs)
+        result = original(compiled, *args, **kwargs)
+        called_compiled.emit(compiled, args, kwargs, result)
+        return result
 
-        return call_compiled
-
-    hub.patch(undo, jax.stages.Compiled, "__call__", wrap)
+    return call_compiled
 
 
-def install_transfers(undo: ExitStack) -> None:
-    def wrap(original: Any) -> Any:
-        def device_put(*sources: Any, **params: Any) -> Any:
-            results = original(*sources, **params)
-            # JAX also puts the arguments of each callback on the CPU, which no later call takes.
-            is_for_callback = sys._getframe(2).f_code.co_name.endswith("callback_impl")
-            if not (tape.thread.is_inside or is_for_callback):
-                hub.emit("transferred", sources, results)
-            return results
+def wrap_device_put(original: Any) -> Any:
+    def device_put(*sources: Any, **params: Any) -> Any:
+        results = original(*sources, **params)
+        # JAX also puts the arguments of each callback on the CPU, which no later call takes.
+        is_for_callback = sys._getframe(2).f_code.co_name in frames.CALLBACK_IMPLS
+        if not (tape.thread.is_inside or is_for_callback):
+            transferred.emit(sources, results)
+        return results
 
-        return device_put
-
-    hub.patch(undo, dispatch, "_batched_device_put_impl", wrap)
+    return device_put

@@ -1,10 +1,9 @@
-"""The event that caches of values report: ours, and those of the libraries that we adapt.
-
-Event: `memo_used(use)`.
-"""
+"""The event that caches of values emit: jaxinspect's own, and those of adapted libraries."""
 
 from dataclasses import dataclass
 from typing import Any
+
+from .events import event
 
 NOT_KEPT = "its value holds a tracer, so it is computed again on each use"
 
@@ -29,3 +28,8 @@ class Use:
     seconds: float = 0.0
     refusal: str = ""
     """Why nothing is kept."""
+
+
+@event
+def memo_used(use: Use, /) -> None:
+    """A cache of values has been looked up."""

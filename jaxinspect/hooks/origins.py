@@ -9,6 +9,7 @@ from itertools import takewhile
 from types import FrameType
 from typing import Any
 
+from .._jax import frames
 from ..pysource.frames import Owner, is_jax, locals_of, outward, owner_of, starts_staging
 from ..pysource.functions import (
     Invocation,
@@ -20,39 +21,6 @@ from ..pysource.functions import (
     owner_of_function,
 )
 
-STAGERS = {"trace_to_jaxpr", "trace_to_jaxpr_nocache", "trace_to_jaxpr_dynamic"}
-INTERPRETERS = {
-    "direct_linearize",
-    "linearize",
-    "jvp",
-    "jvp_subtrace",
-    "_batch_inner",
-    "_run_shmap",
-}
-
-_ENTRY_POINTS = {
-    ("api.py", "value_and_grad_f"): "grad",
-    ("api.py", "vjp"): "vjp",
-    ("api.py", "_vjp"): "vjp",
-    ("api.py", "linearize"): "linearize",
-    ("api.py", "jvp"): "jvp",
-    ("api.py", "_jvp"): "jvp",
-    ("api.py", "vmap_f"): "vmap",
-}
-_KINDS_BY_CALLER = {
-    "scan": "scan",
-    "while_loop": "while",
-    "cond": "cond",
-    "_cond": "cond",
-    "switch": "cond",
-    "fun_remat": "remat",
-}
-# These trace a function from inside `bind`, where everything else only rewrites jaxprs.
-_KINDS_INSIDE_BIND = {
-    "_shard_map_staging": "shard_map",
-    "process_custom_jvp_call": "custom_jvp",
-    "process_custom_vjp_call": "custom_vjp",
-}
 # An unrecognised trace for one of these is a rewrite. Any other is a kind of its own.
 _ACCOUNTED_FOR = (
     "jit",
@@ -65,13 +33,9 @@ _ACCOUNTED_FOR = (
     "custom_",
     "shard_map",
 )
-_JIT_FRONTS = {
-    "eval_shape": "eval_shape",
-    "jit_eval_shape": "eval_shape",
-    "make_jaxpr_f": "make_jaxpr",
-    "_stage_subcall": "accelerate",
-}
-_REWRITERS = ("eval_jaxpr", "backward_pass", "jaxpr_subcomp", "lower_jaxpr", "_resolve_and_lower")
+_KINDS_OF_JIT = frames.KINDS_OF_JIT | {"_stage_subcall": "accelerate"}
+_JIT_ENTRIES = frames.AHEAD_OF_TIME | {"_infer_params_hook", "post_hook"}
+"""The last two are our own hooks."""
 
 
 @dataclass
@@ -95,20 +59,24 @@ def of_staging(opener: FrameType, debug_info: Any) -> Origin | None:
     """The origin of a trace that builds a jaxpr of its own."""
     callers = _jax_callers(opener)
     names = [frame.f_code.co_name for frame in callers]
-    if "_infer_params" in names:
-        frame = callers[names.index("_infer_params")]
+    if frames.INFER_PARAMS in names:
+        frame = callers[names.index(frames.INFER_PARAMS)]
         found = locals_of(frame)
         call = jit_invocation(found["fun"], found["ji"], found["args"], found["kwargs"])
         return of_jit(call, frame)
-    if any(name.startswith(_REWRITERS) for name in names):
+    if any(name.startswith(frames.REWRITERS) for name in names):
         return None
-    caller = next((name for name in names if name != "wrapper"), "")
-    kind = _KINDS_INSIDE_BIND.get(caller)
+    caller = next((name for name in names if name != frames.CACHE_WRAPPER), "")
+    kind = frames.KINDS_INSIDE_BIND.get(caller)
     if kind == "shard_map":
         return _of_shard_map(opener, "fun")
-    if kind is None and any(name.startswith(("bind", "process_")) for name in names):
+    if kind is None and any(
+        name.startswith((frames.BIND, frames.PROCESS_PRIMITIVE)) for name in names
+    ):
         return None
-    kind = kind or next((_KINDS_BY_CALLER[x] for x in names if x in _KINDS_BY_CALLER), None)
+    kind = kind or next(
+        (frames.KINDS_BY_CALLER[x] for x in names if x in frames.KINDS_BY_CALLER), None
+    )
     if kind is None and (debug_info.traced_for.startswith(_ACCOUNTED_FOR) or _is_rewriting(opener)):
         return None
     is_users = owner_of(debug_info.func_filename or __file__) is Owner.USER
@@ -124,7 +92,7 @@ def _is_rewriting(opener: FrameType) -> bool:
     A copy of a jaxpr keeps the name of the user's function, which does not run again.
     """
     callers = takewhile(is_jax, outward(opener.f_back))
-    return any(frame.f_code.co_name.startswith(_REWRITERS) for frame in callers)
+    return any(frame.f_code.co_name.startswith(frames.REWRITERS) for frame in callers)
 
 
 def jit_invocation(function: Any, jit_info: Any, args: Any, kwargs: Any) -> Invocation:
@@ -133,12 +101,12 @@ def jit_invocation(function: Any, jit_info: Any, args: Any, kwargs: Any) -> Invo
 
 
 def of_jit(call: Invocation, frame: FrameType) -> Origin:
-    """`frame` is the innermost frame of the call, JAX's or ours."""
+    """The origin of a jitted call. `frame` is its innermost frame, JAX's or ours."""
     kind, entry = "jit", frame
     for caller in _jax_callers(frame):
-        if caller.f_code.co_name in _JIT_FRONTS:
-            kind, entry = _JIT_FRONTS[caller.f_code.co_name], caller
-        elif caller.f_code.co_name in ("_infer_params_hook", "jit_trace", "jit_lower", "post_hook"):
+        if caller.f_code.co_name in _KINDS_OF_JIT:
+            kind, entry = _KINDS_OF_JIT[caller.f_code.co_name], caller
+        elif caller.f_code.co_name in _JIT_ENTRIES:
             entry = caller
     origin = _attribute(kind, call, entry)
     origin.jit_call = call
@@ -150,7 +118,9 @@ def of_jit(call: Invocation, frame: FrameType) -> Origin:
 def of_running_jit(frame: FrameType) -> Origin | None:
     """The origin of the jitted call that JAX is serving from Python, if `frame` is part of one."""
     for caller in _jax_callers(frame):
-        if caller.f_code.co_name == "cache_miss" and "jit_info" in (found := locals_of(caller)):
+        if caller.f_code.co_name == frames.CACHE_MISS and "jit_info" in (
+            found := locals_of(caller)
+        ):
             call = jit_invocation(found["fun"], found["jit_info"], found["args"], found["kwargs"])
             return of_jit(call, caller)
     return None
@@ -158,20 +128,21 @@ def of_running_jit(frame: FrameType) -> Origin | None:
 
 def is_dispatching(frame: FrameType) -> bool:
     """Whether the lookup that `frame` is part of leads to a run, unlike `lower` or `trace`."""
-    return any(caller.f_code.co_name == "cache_miss" for caller in _jax_callers(frame))
+    return any(caller.f_code.co_name == frames.CACHE_MISS for caller in _jax_callers(frame))
 
 
 def of_interpreter(opener: FrameType, trace: Any) -> Origin | None:
     """The origin of a trace that passes its operations on, such as that of `grad` or `vmap`."""
-    if opener.f_code.co_name == "_run_shmap":
+    if opener.f_code.co_name == frames.RUN_SHARD_MAP:
         return _of_shard_map(opener, "f")
-    if opener.f_code.co_name == "_batch_inner" and locals_of(opener).get("trace") is not trace:
+    if opener.f_code.co_name == frames.BATCH and locals_of(opener).get("trace") is not trace:
         return None  # It first steps into its parent's trace.
     entry = None
     for frame in _jax_callers(opener):
-        if frame.f_code.co_name.startswith(("bind", *_REWRITERS)):
+        if frame.f_code.co_name.startswith((frames.BIND, *frames.REWRITERS)):
             break
-        if kind := _ENTRY_POINTS.get((_file_name(frame), frame.f_code.co_name)):
+        kind = frames.KINDS_IN_API.get(frame.f_code.co_name)
+        if kind and _file_name(frame) == frames.API_FILE:
             entry = kind, frame  # The outermost counts: `grad` calls `vjp`.
     if entry is None:
         return None
@@ -184,7 +155,7 @@ def of_interpreter(opener: FrameType, trace: Any) -> Origin | None:
 def _of_shard_map(opener: FrameType, variable: str) -> Origin | None:
     """Under `grad`, one call of `shard_map` opens several traces. Only one runs the function."""
     for frame in _jax_callers(opener, across_interpreters=True):
-        if (_file_name(frame), frame.f_code.co_name) == ("shard_map.py", "wrapped"):
+        if (_file_name(frame), frame.f_code.co_name) == (frames.SHARD_MAP_FILE, frames.SHARD_MAP):
             found = locals_of(frame)
             if code_of(locals_of(opener)[variable]) is code_of(found["f"]):
                 return _attribute("shard_map", Invocation(found["f"], tuple(found["args"])), frame)
@@ -210,8 +181,8 @@ def _jax_callers(frame: FrameType, across_interpreters: bool = False) -> list[Fr
     callers = []
     for caller in outward(frame.f_back):
         code = caller.f_code
-        opens = code.co_name in INTERPRETERS and _file_name(caller) != "api.py"
-        if code.co_name == "linearize" and frame.f_code.co_name == "direct_linearize":
+        opens = code.co_name in frames.INTERPRETERS and _file_name(caller) != frames.API_FILE
+        if code.co_name == frames.LINEARIZE and frame.f_code.co_name == frames.DIRECT_LINEARIZE:
             opens = False
         if not is_jax(caller) or starts_staging(code) or (opens and not across_interpreters):
             break

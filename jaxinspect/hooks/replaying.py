@@ -7,14 +7,14 @@ import jax
 import numpy as np
 
 from .._jax import config, core
-from . import hub
+from . import events
 
 
 @contextmanager
 def replaying(x64: bool = False) -> Iterator[None]:
     """Compute outside any trace, unrecorded, and with JAX's debug checks turned off."""
     with ExitStack() as stack:
-        stack.enter_context(hub.muted())
+        stack.enter_context(events.unrecorded())
         stack.enter_context(core.eval_context())
         stack.enter_context(jax.transfer_guard("allow"))
         stack.enter_context(np.errstate(all="ignore"))

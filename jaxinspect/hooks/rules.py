@@ -1,25 +1,21 @@
-"""Hears each call of a `custom_jvp` or `custom_vjp` function that is being differentiated.
-
-Event: `rule_called(call)`, before the rule runs. A listener that wants the rule written down calls
-`call.keep()`, and may hold what that returns.
-"""
+"""Announces each call of a `custom_jvp` or `custom_vjp` function that is being differentiated."""
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
-from .._jax import ad, batching, core, linear_util, pe
+from .._jax import ad, batching, core, frames, linear_util, pe, shims
 from ..jaxpr.jaxprs import Equation, Var
 from ..jaxpr.staged import Staged
-from . import hub
-from .differentiation import primal_of
+from ..runtime.tracers import primal_of
+from . import events
+from .events import event
 from .transcripts import Transcript, variable_for
 
 
 @dataclass(eq=False)
 class Source:
-    """Where an operand's real value is: at hand, or in the jaxpr that was being built."""
+    """An operand's concrete value, or its variable in the jaxpr that was being built."""
 
     array: Any = None
     var: Var | None = None
@@ -29,7 +25,7 @@ class Source:
     """The axes that `vmap` has added, the innermost map's first."""
 
     def position_in(self, eqn: Equation) -> int | None:
-        """JAX makes new variables when it rewrites a jaxpr, but keeps the tracebacks."""
+        """Which operand of `eqn` this is, by traceback if JAX has renamed the variables."""
         for position, atom in enumerate(eqn.invars):
             if atom is self.var:
                 return position
@@ -75,17 +71,25 @@ class RuleCall:
 
     @property
     def is_custom_gradient(self) -> bool:
-        """Then JAX has written the rule, around a function of the user's."""
-        return self.is_reverse and str(self.rule.func_filename).endswith("custom_derivatives.py")
+        """Whether `jax.custom_gradient` made the rule, around a function of the user's."""
+        return self.is_reverse and str(self.rule.func_filename).endswith(
+            frames.CUSTOM_DERIVATIVES_FILE
+        )
 
     def keep(self) -> Rule:
+        """Have the rule transcribed as it runs. This needs `Feature.RULE_TRANSCRIPTS`."""
         operands = [*map(variable_for, self.operands)]
         self.kept = self.kept or Rule(self.is_reverse, operands, self.varied)
         return self.kept
 
 
-class _Overheard(linear_util.WrappedFun):
-    """Equal to the function that it copies, so that JAX's caches cannot tell them apart."""
+@event
+def rule_called(call: RuleCall, /) -> None:
+    """A custom rule is about to run. To have it written down, call `call.keep()`."""
+
+
+class _Intercepted(linear_util.WrappedFun):
+    """A `WrappedFun` with another body. It equals the original, so JAX's caches still hit."""
 
     __slots__ = ("call",)
 
@@ -98,41 +102,28 @@ class _Overheard(linear_util.WrappedFun):
         return self.call(*args, **kwargs)
 
 
-def install(undo: ExitStack) -> None:
-    for trace in (ad.LinearizeTrace, ad.JVPTrace):
-        hub.patch(undo, trace, "process_custom_jvp_call", _hearing)
-        hub.patch(undo, trace, "process_custom_vjp_call", _hearing)
-
-
-def _hearing(original: Any) -> Any:
-    def process_rule(trace: Any, primitive: Any, function: Any, *rest: Any, **options: Any) -> Any:
-        heard = hub.guarded(_announce, trace, function, rest, options) or rest
-        return original(trace, primitive, function, *heard, **options)
-
-    return process_rule
-
-
-def _announce(trace: Any, function: Any, rest: Any, options: Any) -> tuple[Any, ...] | None:
+def announce(trace: Any, function: Any, rest: Any, options: Any) -> tuple[Any, ...] | None:
+    """Emit `rule_called`. If a handler keeps the call, return `rest` with its rules intercepted."""
     *rules, tracers = rest
     primals = [primal_of(x, id(trace)) for x in tracers]
     varied = [i for i, x in enumerate(primals) if x is not None]
     varied = [i for i in varied if type(tracers[i].tangent) is not ad.Zero]
-    if not (varied and hub.listeners()):
+    if not (varied and events.listeners()):
         return None
     operands = [x if primal is None else primal for x, primal in zip(tracers, primals, strict=True)]
     call = RuleCall(
         function, function.debug_info, rules[-1].debug_info, len(rules) == 2, operands, varied
     )
-    hub.emit("rule_called", call)
+    rule_called.emit(call)
     if (rule := call.kept) is None:
         return None
     # With one array in two places, it is unknown which of them an operation reads.
     others = [id(x) for x in operands]
     rule.transcript.is_whole &= all(others.count(id(operands[i])) == 1 for i in varied)
     if not rule.is_reverse:
-        return _Overheard(rules[0], _forward_mode(rule, rules[0])), tracers
+        return _Intercepted(rules[0], _forward_mode(rule, rules[0])), tracers
     forward, backward = _reverse_mode(rule, rules[0], rules[1], options["out_trees"])
-    return _Overheard(rules[0], forward), _Overheard(rules[1], backward), tracers
+    return _Intercepted(rules[0], forward), _Intercepted(rules[1], backward), tracers
 
 
 def _forward_mode(rule: Rule, jvp: Any) -> Callable[..., Any]:
@@ -158,7 +149,11 @@ def _reverse_mode(rule: Rule, fwd: Any, bwd: Any, trees: Any) -> tuple[Any, Any]
 
     def backward(*args: Any) -> Any:
         seeds = args[len(saved) :]
-        if rule.derivatives is not None or not hub.listeners() or len(seeds) != len(rule.results):
+        if (
+            rule.derivatives is not None
+            or not events.listeners()
+            or len(seeds) != len(rule.results)
+        ):
             return bwd.call_wrapped(*args)
         rule.seeds = [*map(variable_for, seeds)]
         rule.transcript.is_whole &= len({*map(id, seeds)}) == len(seeds)
@@ -179,11 +174,11 @@ def _run(rule: Rule, function: Any, args: Sequence[Any], atoms: Sequence[Any]) -
         captured = rule.transcript.captured
         for var, value in (given | captured).items():
             if var not in rule.sources:
-                rule.sources[var] = hub.guarded(_source_of, value, starts) or Source()
+                rule.sources[var] = events.guarded(_source_of, value, starts) or Source()
         captured.clear()
 
 
-def _peeled(value: Any) -> tuple[Any, tuple[int, ...]]:
+def _unbatched(value: Any) -> tuple[Any, tuple[int, ...]]:
     axes = []
     while isinstance(value, batching.BatchTracer):
         axes += [] if value.batch_dim is None else [value.batch_dim]
@@ -192,12 +187,12 @@ def _peeled(value: Any) -> tuple[Any, tuple[int, ...]]:
 
 
 def _frame(value: Any) -> Any | None:
-    value = _peeled(value)[0]
-    return value._trace.frame if isinstance(value, pe.DynamicJaxprTracer) else None
+    value = _unbatched(value)[0]
+    return shims.trace_of(value).frame if isinstance(value, pe.DynamicJaxprTracer) else None
 
 
 def _source_of(value: Any, starts: dict[int, int]) -> Source:
-    value, axes = _peeled(value)
+    value, axes = _unbatched(value)
     if not isinstance(value, core.Tracer):
         return Source(value, lane_axes=axes)
     if (frame := _frame(value)) is None:

@@ -1,21 +1,20 @@
-"""Silent marks in JAX's name stack, which tie each derivative to the operation that it came from.
+"""Invisible marks in JAX's name stack, which tie each derivative to its forward operation.
 
 JAX hands an operation's name stack on to its tangent, and from there to its transpose. A tag adds
 nothing to the stack's text, so compiled programs, their metadata and cache keys are the same.
 """
 
 import itertools
-import threading
 import weakref
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from .._jax import ad, source_info_util
+from .._jax import source_info_util
 from ..jaxpr.jaxprs import JAXPR_TYPES, Equation, Jaxpr, open_jaxpr, with_equations
-from . import hub
 
-_context = source_info_util._source_info_context
+current = source_info_util._source_info_context
+"""Its attribute `context` is the source info that this thread gives to new equations."""
 _serials = itertools.count()
 
 
@@ -77,14 +76,19 @@ def _marked(source: Any, mark: Any) -> Any:
     return source_info_util.SourceInfo(source.traceback, name_stack)
 
 
+def with_tag(source: Any, op: str) -> Any:
+    """Source info with a new tag for the operation `op`."""
+    return _marked(source, Tag(op, source))
+
+
 @contextmanager
 def backward_pass() -> Iterator[None]:
-    outer = _context.context
-    _context.context = _marked(outer, _Backward())
+    outer = current.context
+    current.context = _marked(outer, _Backward())
     try:
         yield
     finally:
-        _context.context = outer
+        current.context = outer
 
 
 _copies: "weakref.WeakKeyDictionary[Any, Jaxpr]" = weakref.WeakKeyDictionary()
@@ -110,71 +114,7 @@ def _tagged_equation(eqn: Equation) -> Equation:
     return eqn.replace(params=eqn.params if is_unchanged else params, source_info=source)
 
 
-_lock = threading.Lock()
-_users = 0
-_patches = ExitStack()
-
-
-def install(undo: ExitStack) -> None:
-    """Tag the gradients that anyone takes, until `undo` closes. Uses may overlap."""
-    global _users
-    with _lock:
-        if not _users:
-            with ExitStack() as patches:
-                _patch(patches)
-                _patches.push(patches.pop_all())
-        _users += 1
-        undo.callback(_release)
-
-
-def _release() -> None:
-    global _users
-    with _lock:
-        _users -= 1
-        if not _users:
-            _patches.close()
-
-
-def _patch(undo: ExitStack) -> None:
-    for trace in (ad.LinearizeTrace, ad.JVPTrace):
-        hub.patch(undo, trace, "process_primitive", _tagging_primitive)
-        for name in ("custom_jvp_call", "custom_vjp_call", "shard_map"):
-            hub.patch(undo, trace, f"process_{name}", _tagging)
-    for name in ("backward_pass", "backward_pass3"):
-        hub.patch(undo, ad, name, _marking_backward)
-
-
-def _tagging(original: Any) -> Any:
-    def process(trace: Any, primitive: Any, *args: Any, **kwargs: Any) -> Any:
-        outer = _context.context
-        try:
-            _context.context = _marked(outer, Tag(primitive.name, outer))
-            return original(trace, primitive, *args, **kwargs)
-        finally:
-            _context.context = outer
-
-    return process
-
-
-def _tagging_primitive(original: Any) -> Any:
-    """As `_tagging`, without the cost of `*args`: this runs for every operation."""
-
-    def process(trace: Any, primitive: Any, args: Any, params: Any) -> Any:
-        outer = _context.context
-        try:
-            _context.context = _marked(outer, Tag(primitive.name, outer))
-            return original(trace, primitive, args, params)
-        finally:
-            _context.context = outer
-
-    return process
-
-
-def _marking_backward(original: Any) -> Any:
-    def run_backward(jaxpr: Jaxpr, is_outermost: Any, *args: Any, **kwargs: Any) -> Any:
-        if not is_outermost:
-            return original(jaxpr, is_outermost, *args, **kwargs)
-        with backward_pass():
-            return original(jaxpr, is_outermost, *args, **kwargs)
-
-    return run_backward
+def is_batched(eqn: Equation) -> bool:
+    """Whether the equation was traced under `vmap`."""
+    parts = eqn.source_info.name_stack.stack
+    return any(type(x) is source_info_util.Transform and x.name == "vmap" for x in parts)

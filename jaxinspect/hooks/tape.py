@@ -2,29 +2,32 @@
 
 An eager `jax.grad` or `jax.vmap` makes no jaxpr, and tracing the function again to get one would
 repeat its side effects. So the operations are noted as they run. Arrays are held only weakly.
-
-Event: `operated(primitive, args, params, results)`, for each operation that runs from Python and
-is not part of another, on a tape or not.
 """
 
 import threading
 import weakref
-from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import jax
 import numpy as np
 
-from .._jax import core, pjit, shard_map, source_info_util
+from .._jax import core, pjit, shims, source_info_util
 from ..jaxpr.digests import digest_of
 from ..jaxpr.jaxprs import Equation, Var, open_jaxpr
-from . import hub
+from . import events
+from .events import event
 
 _MOST_HASHED_BYTES = 16 * 2**20
 """Hashing makes the program wait, and copies an array from its device."""
 JIT = pjit.jit_p
 current_source = source_info_util.current
+
+
+@event
+def operated(primitive: Any, args: Sequence[Any], params: Any, results: Sequence[Any], /) -> None:
+    """An operation has run from Python, and not as a part of another."""
 
 
 class Tape:
@@ -83,12 +86,14 @@ class Tape:
         results: Sequence[Any],
         source: Any = None,
     ) -> None:
+        if thread.on_add:
+            thread.on_add(primitive, args, params, results)
         if len(self.eqns) >= self.room:
             self.dropped += 1
             return
         inputs = [self._operand(arg) for arg in args]
         source = source or current_source()
-        if primitive is JIT and _is_inlined(params["inline"]):
+        if primitive is JIT and shims.is_inlined(params["inline"]):
             outputs = self._inline(open_jaxpr(params["jaxpr"]), inputs, source)
         else:
             outputs = [core.Var(core.shaped_abstractify(result)) for result in results]
@@ -120,26 +125,18 @@ class Tape:
         return var
 
 
-def _is_inlined(inline: Any) -> bool:
-    return inline is True or getattr(inline, "name", None) == "JAX_EARLY"
-
-
 class _Thread(threading.local):
     tape: Tape | None = None
     is_inside = False
     """Whether an operation is running, so that any other is only a part of it."""
+    on_add: Callable[[Any, Any, Any, Any], None] | None = None
+    """Also told of each operation that goes on a tape, while a custom rule is transcribed."""
 
 
 thread = _Thread()
 
 
-def install(undo: ExitStack) -> None:
-    hub.patch(undo, core.EvalTrace, "process_primitive", _taping_primitives)
-    hub.patch(undo, shard_map.ShardMapTrace, "process_primitive", _taping_primitives)
-    hub.patch(undo, pjit, "_pjit_call_impl_python", _taping_jit_calls)
-
-
-def _taping_primitives(original: Any) -> Any:
+def wrap_process_primitive(original: Any) -> Any:
     def process_primitive(self: Any, primitive: Any, args: Any, params: Any) -> Any:
         tape, was_inside = thread.tape, thread.is_inside
         thread.tape, thread.is_inside = None, True
@@ -147,25 +144,15 @@ def _taping_primitives(original: Any) -> Any:
             result = original(self, primitive, args, params)
         finally:
             thread.tape, thread.is_inside = tape, was_inside
-        _note(primitive, args, params, result if primitive.multiple_results else [result])
+        note(primitive, args, params, result if primitive.multiple_results else [result])
         return result
 
     return process_primitive
 
 
-def _taping_jit_calls(original: Any) -> Any:
-    """A jitted function that is called on plain arrays goes straight to its executable."""
-
-    def call(*args: Any, **params: Any) -> Any:
-        result = original(*args, **params)
-        _note(JIT, args, params, result[0])
-        return result
-
-    return call
-
-
-def _note(primitive: Any, args: Any, params: Any, results: Any) -> None:
-    if thread.tape is not None and hub.listeners():
-        hub.guarded(thread.tape.add, primitive, args, params, results)
+def note(primitive: Any, args: Any, params: Any, results: Any) -> None:
+    """Put an operation that has run on the tape, if there is one, and emit `operated`."""
+    if thread.tape is not None and events.listeners():
+        events.guarded(thread.tape.add, primitive, args, params, results)
     if not thread.is_inside:
-        hub.emit("operated", primitive, args, params, results)
+        operated.emit(primitive, args, params, results)

@@ -6,12 +6,11 @@ apart from its caller. Values are told apart by identity, in whichever trace the
 
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from typing import Any
 
-from .._jax import batching, core, linear_util, pe
+from .._jax import batching, core, linear_util, pe, shims
 from ..jaxpr.jaxprs import Equation, Var, aval_of
-from . import hub, tape
+from . import events, tape
 
 _TRACES = (pe.DynamicJaxprTrace, pe.JaxprTrace, batching.BatchTrace)
 _MOST_EQUATIONS = 2000
@@ -19,7 +18,6 @@ _MOST_EQUATIONS = 2000
 
 class Transcript:
     def __init__(self) -> None:
-        hub.install_late(_install_for_primitives)
         self.eqns: list[Equation] = []
         self.constants: dict[Var, Any] = {}
         """Values that no operation made: closed over, or computed by Python or NumPy."""
@@ -35,14 +33,14 @@ class Transcript:
             isinstance(trace, core.EvalTrace) and tape.thread.tape is not None
         )
         self._vars = known | {id(x): (x, atom) for x, atom in zip(args, atoms, strict=True) if atom}
-        _thread.writing = self, trace
+        _thread.writing, on_add = (self, trace), tape.thread.on_add
+        tape.thread.on_add = self._add if isinstance(trace, core.EvalTrace) else None
         try:
             results = function(*args)
-            has_logs = bool(results) and isinstance(results[0], list | tuple)  # In later releases.
-            arrays = results[0] if has_logs else results
-            return results, hub.guarded(lambda: [*map(self._atom, arrays)]) or []
+            arrays = shims.results_of_rule(results)
+            return results, events.guarded(lambda: [*map(self._atom, arrays)]) or []
         finally:
-            _thread.writing, self._vars = outer, known
+            _thread.writing, tape.thread.on_add, self._vars = outer, on_add, known
 
     def _add(self, primitive: Any, args: Any, params: Any, results: Any) -> None:
         self.is_whole &= len(self.eqns) < _MOST_EQUATIONS
@@ -67,14 +65,14 @@ class Transcript:
 
 
 def variable_for(value: Any) -> Var | None:
-    """None for what is no array, such as a symbolic zero."""
+    """A new variable of the value's type. None if it is no array, such as a symbolic zero."""
     is_array = isinstance(value, core.Tracer | bool | int | float | complex)
     aval = aval_of(value) if is_array or hasattr(value, "__array__") else None
     return None if aval is None else core.Var(aval)
 
 
 def _known_value(value: Any) -> Any | None:
-    """What a trace has wrapped without an operation."""
+    """The constant that a tracer wraps, if it wraps one."""
     if isinstance(value, pe.JaxprTracer):
         return value.pval.get_known()
     if isinstance(value, pe.DynamicJaxprTracer) and (const := value.get_const()) is not value:
@@ -89,28 +87,7 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-def install(undo: ExitStack) -> None:
-    hub.patch(undo, tape.Tape, "add", _writing_eager)
-    for trace in _TRACES:
-        hub.patch(undo, trace, "process_custom_jvp_call", _writing_call)
-        hub.patch(undo, trace, "process_custom_vjp_call", _writing_call)
-
-
-def _install_for_primitives(undo: ExitStack) -> None:
-    for trace in _TRACES:
-        hub.patch(undo, trace, "process_primitive", _writing_primitive)
-
-
-def _writing_eager(original: Any) -> Any:
-    def add(onto: Any, primitive: Any, args: Any, params: Any, results: Any, *rest: Any) -> None:
-        original(onto, primitive, args, params, results, *rest)
-        if (writing := _thread.writing) and isinstance(writing[1], core.EvalTrace):
-            writing[0]._add(primitive, args, params, results)
-
-    return add
-
-
-def _writing_primitive(original: Any) -> Any:
+def wrap_process_primitive(original: Any) -> Any:
     def process_primitive(trace: Any, primitive: Any, args: Any, params: Any) -> Any:
         writing = _thread.writing
         if writing is None or writing[1] is not trace:
@@ -121,13 +98,13 @@ def _writing_primitive(original: Any) -> Any:
         finally:
             _thread.writing = writing
         results = result if primitive.multiple_results else [result]
-        hub.guarded(writing[0]._add, primitive, args, params, results)
+        events.guarded(writing[0]._add, primitive, args, params, results)
         return result
 
     return process_primitive
 
 
-def _writing_call(original: Any) -> Any:
+def wrap_process_custom_call(original: Any) -> Any:
     """A rule often calls its own function, whose body is then written in place of the call."""
 
     def process_call(trace: Any, primitive: Any, function: Any, *rest: Any, **options: Any) -> Any:
@@ -137,7 +114,7 @@ def _writing_call(original: Any) -> Any:
         transcript = writing[0]
         inside: list[Any] = []
         operands = next(x for x in rest if isinstance(x, tuple | list))
-        atoms = hub.guarded(lambda: [*map(transcript._atom, operands)]) or []
+        atoms = events.guarded(lambda: [*map(transcript._atom, operands)]) or []
 
         def body(*args: Any) -> Any:
             if len(args) != len(atoms):

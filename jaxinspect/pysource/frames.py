@@ -17,6 +17,8 @@ from typing import Any
 import jax
 import jaxlib
 
+from .._jax import frames
+
 
 class Owner(Enum):
     """Whose code a file holds."""
@@ -110,19 +112,4 @@ def frames_of(traceback: Any) -> list[tuple[CodeType, int]]:
 
 def starts_staging(code: CodeType) -> bool:
     """Whether this is a function of JAX's that opens a new jaxpr."""
-    return code.co_name.startswith("trace_to_jaxpr") and "nounits" not in code.co_name
-
-
-def starts_gradient(code: CodeType) -> bool:
-    """Whether this is a function of JAX's that runs a forward pass for a later backward one."""
-    return code.co_name in ("linearize", "direct_linearize")
-
-
-def starts_backward_rule(code: CodeType) -> bool:
-    """Whether this is the function of JAX's that calls the backward half of a `custom_vjp`."""
-    return code.co_name == "_flatten_bwd"
-
-
-def builds_tangent(code: CodeType) -> bool:
-    """Whether this is a function of JAX's that writes the linear program of a gradient."""
-    return code.co_name in ("tangent_fun", "linearized")
+    return code.co_name in frames.STAGERS

@@ -8,13 +8,9 @@ from dataclasses import dataclass, field
 from types import CodeType, FrameType, FunctionType
 from typing import Any
 
-from .._jax import linear_util
+from .._jax import frames, linear_util, shims
 from .frames import Owner, is_jax, locals_of, outward, owner_of
-from .peeking import peek
-
-_WRAPPED_NAMES = ("self", "fun", "f", "body_fun", "body_fun_ref", "func", "fn")
-_MAX_WRAPPERS = 32
-_THIN_WRAPPERS = {"reraise_with_filtered_traceback", "grad_f", "cache_miss", "_python_pjit_helper"}
+from .peeking import MAX_WRAPPERS, peek
 
 
 @dataclass
@@ -31,7 +27,7 @@ class Invocation:
 def layers_of(function: Any) -> list[Any]:
     """`function`, what it wraps, and so on, down to the user's function if there is one."""
     layers = [function]
-    while len(layers) < _MAX_WRAPPERS and (inner := _unwrap_once(layers[-1])) is not None:
+    while len(layers) < MAX_WRAPPERS and (inner := _unwrap_once(layers[-1])) is not None:
         layers.append(inner)
     return layers
 
@@ -62,7 +58,7 @@ def _closed_over_by_jax(function: FunctionType) -> Any | None:
 
 
 def _callable_among(variables: dict[str, Any]) -> Any | None:
-    candidates = (variables.get(name) for name in _WRAPPED_NAMES[1:])
+    candidates = (variables.get(name) for name in frames.WRAPPED_VARIABLES)
     return next(
         (x for x in candidates if callable(x) or isinstance(x, linear_util.WrappedFun)), None
     )
@@ -112,7 +108,7 @@ def is_called_by_user(frame: FrameType) -> bool:
     for caller in outward(frame.f_back):
         if not is_jax(caller):
             return owner_of(caller.f_code.co_filename) is Owner.USER
-        if caller.f_code.co_name not in _THIN_WRAPPERS:
+        if caller.f_code.co_name not in frames.THIN_WRAPPERS:
             return False
     return False
 
@@ -122,7 +118,7 @@ def is_jitted_by_jax(function: Any) -> bool:
     module = sys.modules.get(peek(function, "__module__", ""))
     exported = getattr(module, peek(function, "__name__", ""), None)
     if exported is function or len(layers_of(function)) > 1:
-        return peek(exported, "_fun") is function
+        return peek(exported, shims.JIT_FUNCTION) is function
     return True
 
 

@@ -1,4 +1,4 @@
-"""Asks about the user's objects without waking their `__getattr__`, which may do real work.
+"""Inspects the user's objects without calling their `__getattr__`, which may do real work.
 
 That of a Linen module, for one, runs the module's `setup`.
 """
@@ -8,7 +8,8 @@ from functools import partial
 from types import MethodType
 from typing import Any
 
-_MOST_WRAPPERS = 32
+MAX_WRAPPERS = 32
+"""How far a chain of wrappers is followed, since it may be a cycle."""
 
 
 def peek(value: Any, name: str, default: Any = None) -> Any:
@@ -21,7 +22,7 @@ def peek(value: Any, name: str, default: Any = None) -> Any:
 
 
 def parameters_of(function: Any) -> list[inspect.Parameter] | None:
-    """None if they cannot be known."""
+    """A callable's parameters. None if it has no signature."""
     if not callable(function):
         return None
     try:
@@ -32,7 +33,7 @@ def parameters_of(function: Any) -> list[inspect.Parameter] | None:
 
 def _plain(function: Any) -> Any:
     """The same signature, without a callable object: `inspect` asks it for a dozen attributes."""
-    for _ in range(_MOST_WRAPPERS):
+    for _ in range(MAX_WRAPPERS):
         if isinstance(function, MethodType | type) or peek(function, "__signature__") is not None:
             return function
         if (wrapped := peek(function, "__wrapped__")) is None:

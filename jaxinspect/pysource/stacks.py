@@ -6,21 +6,10 @@ from enum import Enum
 from types import CodeType
 from typing import Any
 
+from .._jax import frames
 from ..model import Location
-from .frames import (
-    Owner,
-    builds_tangent,
-    frames_of,
-    owner_of,
-    starts_backward_rule,
-    starts_gradient,
-    starts_staging,
-)
+from .frames import Owner, frames_of, owner_of, starts_staging
 from .sites import Site, Sites, is_standard
-
-_PLUMBING = (
-    "wrap", "inner", "decorat", "reraise", "cache_miss", "bind", "process_", "current", "method"
-)  # fmt: skip
 
 
 class Passage(Enum):
@@ -38,10 +27,8 @@ class Passage(Enum):
 
 
 _PER_LEAF = {
-    "tree_map": Passage.TREE_MAP,
-    "tree_map_with_path": Passage.TREE_MAP,
-    "tree_reduce": Passage.TREE_REDUCE,
-    "tree_reduce_associative": Passage.TREE_REDUCE,
+    **dict.fromkeys(frames.MAPS_OVER_LEAVES, Passage.TREE_MAP),
+    **dict.fromkeys(frames.REDUCES_LEAVES, Passage.TREE_REDUCE),
 }
 
 
@@ -108,9 +95,9 @@ class Stacks:
                 continue
             if starts_staging(code):
                 break
-            if starts_gradient(code):
+            if name in (frames.LINEARIZE, frames.DIRECT_LINEARIZE):
                 inside_gradients[len(sites)] = None
-            elif starts_backward_rule(code):
+            elif name == frames.BACKWARD_RULE:
                 inside_rule = len(sites)
             if name in _PER_LEAF:
                 passage = _PER_LEAF[name]
@@ -119,8 +106,8 @@ class Stacks:
             if sites:
                 continue
             way_in.append((code, offset))
-            is_linear |= builds_tangent(code)
-            if name in ("bind", "cache_miss"):  # All so far was inside JAX's machinery.
+            is_linear |= name in frames.TANGENT_BUILDERS
+            if name in (frames.BIND, frames.CACHE_MISS):  # All so far was inside JAX's machinery.
                 entry_point, way_in, passage = "", [], Passage.DIRECT
             elif is_public(name) and len(name) > 2:
                 entry_point = name.removesuffix("_f")
@@ -145,4 +132,4 @@ class Stacks:
 
 def is_public(name: str) -> bool:
     """Whether a function of JAX's or a library's has a name that means something to a user."""
-    return not name.startswith(("_", "<")) and not any(word in name for word in _PLUMBING)
+    return not name.startswith(("_", "<")) and not any(word in name for word in frames.PLUMBING)

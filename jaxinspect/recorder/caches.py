@@ -6,8 +6,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..graph.tensors import placed, tensor_of
-from ..hooks import dispatch, fastpath, origins
-from ..hooks.dispatch import Compilation
+from ..hooks import fastpath, jit_caches, origins
+from ..hooks.events import event, handles
+from ..hooks.jit_caches import Compilation, compiled, looked_up, looked_up_jnp
 from ..hooks.origins import Origin
 from ..jaxpr import jaxprs
 from ..jaxpr.bodies import bodies_of
@@ -42,6 +43,11 @@ class Callee:
     watchers: list[Watcher] = field(default_factory=list)
 
 
+@event
+def resolved(callee: Callee, /) -> None:
+    """An executable has had its first fast-path hit of the recording."""
+
+
 Hit = tuple[tuple[CacheEntry, ...], list[Watcher]]
 
 
@@ -74,7 +80,10 @@ class Caches:
         """For a jitted function with one executable, whose hits need no signature."""
         self._last_compiled: dict[Hashable, Lookup] = {}
 
-    def looked_up(self, function: Any, jit_info: Any, args: Any, kwargs: Any, jaxpr: Any) -> None:
+    @handles(looked_up)
+    def on_looked_up(
+        self, function: Any, jit_info: Any, args: Any, kwargs: Any, jaxpr: Any
+    ) -> None:
         traced = self._traces.take_just_staged(function)
         known = self._jaxprs.get(jaxprs.open_jaxpr(jaxpr))
         if known and known.entry:
@@ -88,7 +97,8 @@ class Caches:
         entry = self._add_trace_entry(origins.of_jit(call, sys._getframe()), jaxpr, traced)
         entry.hits += entry.warm
 
-    def looked_up_own(self, function: Any, jaxpr: Any) -> None:
+    @handles(looked_up_jnp)
+    def on_looked_up_jnp(self, function: Any, jaxpr: Any) -> None:
         known = self._jaxprs.get(jaxprs.open_jaxpr(jaxpr))
         if known and known.entry:
             known.entry.hits += 1
@@ -115,14 +125,15 @@ class Caches:
         self._jaxprs[jaxprs.open_jaxpr(jaxpr)] = _Jaxpr(traced, entry)
         return entry
 
-    def compiled(self, request: Compilation) -> None:
+    @handles(compiled)
+    def on_compiled(self, request: Compilation) -> None:
         self._sole_entries.clear()
         fastpath.chain()
         entry = self._compile_entry(request)
         entry.hits += not request.is_miss
         self._executables[request.executable] = entry
 
-    def dispatched(self, jitted: Any, args: Any, kwargs: Any, result: Any) -> None:
+    def on_fast_path(self, jitted: Any, args: Any, kwargs: Any, result: Any) -> None:
         entries, watchers = self._sole_entries.values.get(id(jitted)) or self._hit(
             jitted, args, kwargs
         )
@@ -155,7 +166,7 @@ class Caches:
     def _resolve(self, jitted: Any, args: Any, kwargs: Any) -> Callee:
         call = origins.jit_invocation(*fastpath.parts_of(jitted), args, kwargs)
         origin = origins.of_jit(call, sys._getframe())
-        found = dispatch.cached_lookup(jitted, args, kwargs)
+        found = jit_caches.cached_lookup(jitted, args, kwargs)
         if found is None:  # The executable has outlived its jaxpr.
             entry = self._ledger.add_entry("compile", origin.name, Key(), None, origin.is_users)
             entry.warm = True
@@ -163,7 +174,7 @@ class Caches:
         params, flat = found
         known = self._jaxprs.get(jaxprs.open_jaxpr(params["jaxpr"]))
         entry = (known and known.entry) or self._add_trace_entry(origin, params["jaxpr"], None)
-        compiled = self._compile_entry(dispatch.compilation_of(flat, params))
+        compiled = self._compile_entry(jit_caches.compilation_of(flat, params))
         return Callee(jitted, args, kwargs, params, (entry, compiled))
 
     def trace_of(self, jaxpr: Any) -> Trace | None:

@@ -6,8 +6,16 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from ..graph.tensors import tensor_of
-from ..hooks import callbacks, scopes
-from ..hooks.callbacks import Binding
+from ..hooks import active_traces, callbacks
+from ..hooks.callbacks import (
+    Binding,
+    SubcallRun,
+    callback_bound,
+    callback_ran,
+    subcall_inlined,
+    subcall_ran,
+)
+from ..hooks.events import handles
 from ..jaxpr import host_callbacks
 from ..jaxpr.host_callbacks import Host
 from ..model import Callback, Location, Trace
@@ -35,12 +43,13 @@ class Callbacks:
         self._charged = IdentityMap[float]()
         """How much of each subcall's compile time is already on some callback's account."""
 
-    def bound(self, binding: Binding) -> None:
+    @handles(callback_bound)
+    def on_callback_bound(self, binding: Binding) -> None:
         host, is_users = binding.host, _is_users(binding.host)
         callback = self._add(binding, self._traces.current(), self._ledger.sites.here(), is_users)
         if callback is None:
             return
-        if scopes.is_staging() or host.kind not in host_callbacks.JAX_KINDS.values():
+        if active_traces.is_staging() or host.kind not in host_callbacks.JAX_KINDS.values():
             self._by_token[host.token] = callback
         else:
             self._eager[_function_key(host)] = callback
@@ -66,7 +75,8 @@ class Callbacks:
                 if early:
                     _take_over(callback, early)
 
-    def ran(
+    @handles(callback_ran)
+    def on_callback_ran(
         self,
         primitive: str,
         params: dict[str, Any],
@@ -84,11 +94,13 @@ class Callbacks:
             if callback.calls in SAMPLED_CALLS or has_raised or misfit:
                 self._samples.take(callback, seconds, args, outcome, misfit)
 
-    def subcall_inlined(self, site: Any) -> None:
+    @handles(subcall_inlined)
+    def on_subcall_inlined(self, site: Any) -> None:
         if callback := self._by_token.get(site):
             callback.inlined = True
 
-    def subcall_ran(self, site: Any, run: Any) -> None:
+    @handles(subcall_ran)
+    def on_subcall_ran(self, site: Any, run: SubcallRun) -> None:
         subcall, role = run.subcall, run.subcall.role
         params = {"site": site, "subcall": subcall}
         callback = self._by_token.get(site) or self._unbound("accelerate", params)

@@ -6,10 +6,12 @@ from itertools import compress
 from typing import Any
 
 from ..capture.kernels import Kernel
-from ..hooks import calls, executables, scopes, tape
+from ..hooks import active_traces, calls, executables, tape
+from ..hooks.events import handles
+from ..hooks.executables import called_compiled, will_call_compiled, will_donate
 from ..pysource.sites import Sites
 from ..runtime.arrays import DEVICE_ARRAYS
-from .caches import Callee, Watcher
+from .caches import Callee, Watcher, resolved
 from .entries import Function, is_deleted
 from .functions import LEAST_WEIGHT
 from .journal import BATCH, Journal
@@ -24,6 +26,7 @@ class CompiledCalls:
     def __init__(self, journal: Journal, operations: Operations, sites: Sites) -> None:
         self._journal, self._operations, self._sites = journal, operations, sites
 
+    @handles(resolved)
     def on_resolved(self, callee: Callee) -> None:
         if callee.params and not calls.is_bare_primitive(callee.jitted):
             callee.watchers.append(self._watcher(callee, callee.params))
@@ -40,7 +43,7 @@ class CompiledCalls:
             results = calls.flatten(result)[0]
             if not known:
                 known.append(self._journal.functions.of_executable(name, args, results))
-            if (function := known[0]) and scopes.current() is None:
+            if (function := known[0]) and active_traces.current() is None:
                 function.location = function.location or self._sites.here()
                 self._journal.expect_donations_like([x for x in args if is_deleted(x)])
                 self._journal.add_call(function, args, results)
@@ -48,7 +51,7 @@ class CompiledCalls:
         return note_call
 
     def _watcher(self, callee: Callee, params: dict[str, Any]) -> Watcher:
-        journal, thread, flatten = self._journal, scopes.thread, calls.flatten
+        journal, thread, flatten = self._journal, active_traces.thread, calls.flatten
         leaves_of = calls.flattener(callee.jitted, callee.args, callee.kwargs)
         function: Any = journal.functions.of_jit(params)
         # The jaxpr may lead back to the jitted function, and then neither would ever go.
@@ -65,7 +68,7 @@ class CompiledCalls:
             nonlocal unlocated, is_tiny
             args = leaves_of(args, kwargs) if leaves_of else args
             results = (result,) if type(result) in DEVICE_ARRAYS else flatten(result)[0]
-            is_top_level = function and thread.scope is None
+            is_top_level = function and thread.active is None
             if (
                 is_tiny
                 and is_top_level
@@ -86,9 +89,7 @@ class CompiledCalls:
                     is_tiny = not (unlocated or donates) and function.weight == LEAST_WEIGHT
                 journal.add_call(function, args, results)
             elif not tape.thread.is_inside and (held := jaxpr()) is not None:
-                self._operations.on_operated(
-                    tape.JIT, args, rest | {"jaxpr": held}, results, kernels
-                )
+                self._operations.add(tape.JIT, args, rest | {"jaxpr": held}, results, kernels)
 
         return note_call
 
@@ -99,16 +100,19 @@ class CompiledCalls:
             self._journal.log.due = 0.0  # The next step is in reach only from a checkpoint.
             executables.leave_fast_path(jitted)
 
+    @handles(will_donate)
     def on_will_donate(self, args: Sequence[Any], flags: Sequence[bool]) -> None:
         if self._journal.budget and self._journal.prepare_for_donation([*compress(args, flags)]):
             executables.stay_in_python()
 
+    @handles(will_call_compiled)
     def on_will_call_compiled(self, compiled: Any, args: Any, kwargs: Any) -> None:
         flags = self._journal.functions.donations_of(compiled)
         if self._journal.budget and any(flags):
             leaves = calls.flatten((args, kwargs))[0]
             self._journal.prepare_for_donation([*compress(leaves, flags)])
 
+    @handles(called_compiled)
     def on_called_compiled(self, compiled: Any, args: Any, kwargs: Any, result: Any) -> None:
         flat, results = calls.flatten((args, kwargs))[0], calls.flatten(result)[0]
         if function := self._journal.functions.of_compiled(compiled, args, kwargs, flat, results):

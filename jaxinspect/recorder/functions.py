@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+from .._jax import shims
 from ..capture.call_log import CallLog
 from ..capture.footprints import footprint
 from ..capture.kernels import Kernel, Kernels
@@ -55,11 +56,11 @@ class Functions:
     ) -> Function | None:
         """`flat` are the leaves of the arguments."""
         known = self._compiled.values
-        if id(executables.executable_of(compiled)) not in known:
-            self._compiled[executables.executable_of(compiled)] = self._new_compiled(
+        if id(shims.executable_of(compiled)) not in known:
+            self._compiled[shims.executable_of(compiled)] = self._new_compiled(
                 compiled, args, kwargs, flat, results
             )
-        return known[id(executables.executable_of(compiled))]
+        return known[id(shims.executable_of(compiled))]
 
     def _new_compiled(
         self, compiled: Any, args: Any, kwargs: Any, flat: Any, results: Any
@@ -68,7 +69,7 @@ class Functions:
         if source and len(source.params["jaxpr"].in_avals) == len(flat):
             function = self._of_source(source, args, kwargs)
         else:
-            name, info = executables.name_of(compiled), executables.debug_info_of(compiled)
+            name, info = executables.name_of(compiled), shims.debug_info_of(compiled)
             function = self.of_executable(name, flat, results, info)
         kernel = function.kernel if function else None
         if kernel and kernel.is_held and not executables.has_effects(compiled):
@@ -146,7 +147,7 @@ class Functions:
 
     def donations_of(self, compiled: Any) -> Sequence[bool]:
         return self._donations.setdefault(
-            executables.executable_of(compiled), lambda: executables.donations_of(compiled)
+            shims.executable_of(compiled), lambda: executables.donations_of(compiled)
         )
 
     def clear(self) -> None:

@@ -17,6 +17,8 @@ from ..capture.scalars import joined
 from ..capture.snapshots import INLINE_BYTES
 from ..capture.store import Store
 from ..hooks import executables, tape
+from ..hooks.events import handles, recording_ended
+from ..hooks.executables import transferred
 from ..model import Trace
 from ..runtime import arrays
 from .caches import Caches
@@ -128,6 +130,7 @@ class Journal:
             self.log.donated_types |= types
             self.functions.expect_donations()
 
+    @handles(transferred)
     def on_transferred(self, sources: Sequence[Any], results: Sequence[Any]) -> None:
         for source, result in zip(sources, results, strict=True):
             if not (self.budget and arrays.is_device_array(result)) or result is source:
@@ -139,7 +142,8 @@ class Journal:
                 if kernel := self.kernels.get(executables.TRANSFER, params, (1, 1)):
                     self.add_operation(kernel, [source], [result])
 
-    def on_ended(self, _: BaseException | None) -> None:
+    @handles(recording_ended)
+    def on_recording_ended(self, _: BaseException | None) -> None:
         self.flush()
         self.log.save_waiting(only_if_ready=True)
         self.window.open.clear()

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..graph.arguments import Arguments, describe_static, named_arguments
 from ..graph.tensors import tensor_of
-from ..hooks import dispatch
+from ..hooks import jit_caches
 from ..hooks.origins import Origin
 from ..model import CacheEntry, Key, Tensor
 from ..pysource.functions import Invocation, layers_of
@@ -21,7 +21,7 @@ _COMPARED = 32
 
 class Keys:
     def __init__(self) -> None:
-        self._in_jax = dispatch.EarlierKeys()
+        self._in_jax = jit_caches.EarlierKeys()
         self._serials = IdentityMap[int]()
         self._count = itertools.count()
         self._earlier: dict[Hashable, deque[Lookup]] = defaultdict(lambda: deque(maxlen=_COMPARED))
@@ -35,7 +35,7 @@ class Keys:
             types,
             {path: describe_static(value) for path, value in static.items()},
             arguments.structure if arguments else {},
-            _describe_options(dispatch.options_in_force()),
+            _describe_options(jit_caches.options_in_force()),
         )
         layers = layers_of(origin.function)
         if origin.call and origin.call.function is not origin.function:
@@ -93,10 +93,10 @@ def _describe_options(options: dict[str, Any]) -> dict[str, str]:
 
 
 def _before_recording(
-    now: Lookup, call: Invocation, keys: dispatch.EarlierKeys
+    now: Lookup, call: Invocation, keys: jit_caches.EarlierKeys
 ) -> Iterator[Lookup]:
     """The keys that JAX itself still holds for this function, put in the terms of `now`."""
-    signature, _ = dispatch.parse_arguments(
+    signature, _ = jit_caches.parse_arguments(
         call.args, call.kwargs, call.static_numbers, call.static_names
     )
     static_paths = [path for path, _, is_static in named_arguments(call) if is_static]
@@ -118,7 +118,7 @@ def _before_recording(
 
 
 def _other_structure(
-    cached: dispatch.CachedKey, signature: Any, call: Invocation
+    cached: jit_caches.CachedKey, signature: Any, call: Invocation
 ) -> dict[str, str]:
     """JAX keeps only the shape of an earlier pytree, not its paths, so the argument is named."""
     paths = [path for path, _, is_static in named_arguments(call) if not is_static]

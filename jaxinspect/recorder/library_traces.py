@@ -8,7 +8,7 @@ from types import CodeType
 from typing import NamedTuple
 
 from ..graph.call_names import function_name, module_of
-from ..hooks.scopes import Scope
+from ..hooks.active_traces import ActiveTrace
 from ..jaxpr import jaxprs
 from ..jaxpr.bodies import walk
 from ..jaxpr.jaxprs import Equation, Equations, Jaxpr
@@ -28,23 +28,23 @@ class _Gradient(NamedTuple):
 class Guests:
     def __init__(self, ledger: Ledger, graphs: Graphs) -> None:
         self._ledger, self._graphs = ledger, graphs
-        self._gradients = weakref.WeakKeyDictionary[Scope, _Gradient]()
+        self._gradients = weakref.WeakKeyDictionary[ActiveTrace, _Gradient]()
         """For a library's outermost scope, the first gradient that it took of the user's code."""
 
-    def note_gradient(self, scope: Scope, trace: Trace, outer: Sequence[CodeType]) -> None:
+    def note_gradient(self, active: ActiveTrace, trace: Trace, outer: Sequence[CodeType]) -> None:
         """A sampler or a fit buries the user's model in its loops. Its gradient shows just that."""
-        host = scope
+        host = active
         while host.parent:
             host = host.parent
         known = self._gradients.get(host)  # A gradient closes twice, after each of its passes.
         if (known and known.trace is not trace) or jaxprs.is_checking_leaks():
             return
-        if (equations := scope.equations()) and _users_function_in(equations.eqns):
+        if (equations := active.equations()) and _users_function_in(equations.eqns):
             self._gradients[host] = _Gradient(trace, equations, outer)
 
-    def adopt(self, scope: Scope, trace: Trace, jaxpr: Jaxpr) -> bool:
+    def adopt(self, active: ActiveTrace, trace: Trace, jaxpr: Jaxpr) -> bool:
         """Make a trace the user's, unless it holds nothing of theirs, or that is shown already."""
-        ledger, gradient = self._ledger, self._gradients.pop(scope, None)
+        ledger, gradient = self._ledger, self._gradients.pop(active, None)
         if ledger.log.traces and ledger.log.traces[-1].start >= trace.start:
             return False
         name = _guest_of(jaxpr, trace.kind)

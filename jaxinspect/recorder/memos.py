@@ -7,9 +7,10 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Literal
 
-from ..hooks import scopes
-from ..hooks.memos import Use
-from ..hooks.scopes import Scope
+from ..hooks import active_traces
+from ..hooks.active_traces import ActiveTrace
+from ..hooks.events import handles
+from ..hooks.memos import Use, memo_used
 from ..model import CacheEntry, Key, Trace
 from .identity import IdentityMap
 from .ledger import Ledger
@@ -23,7 +24,7 @@ class _Made:
 
     entry: CacheEntry
     key_hash: int
-    scope: "weakref.ref[Scope] | None"
+    active: "weakref.ref[ActiveTrace] | None"
     thread: int
     is_users: bool
     """Whether that scope is the trace of the entry, and not one of a library's inside it."""
@@ -39,7 +40,8 @@ class Memos:
         """By cache and key. Tracers differ each time, so also by cache and the text of the key."""
         self._refused: dict[Hashable, CacheEntry] = {}
 
-    def used(self, use: Use) -> None:
+    @handles(memo_used)
+    def on_memo_used(self, use: Use) -> None:
         if use.is_hit and (entry := self._entries.get(use.entry)):
             entry.hits += 1
             return
@@ -76,8 +78,8 @@ class Memos:
             earlier = self._earlier.get(alike)
         if earlier and not entry.warm:
             entry.miss_reason, entry.previous = _why_refused(earlier, use), earlier.entry
-        scope = scopes.current()
-        reference, is_users = weakref.ref(scope) if scope else None, self._traces.is_users(scope)
+        active = active_traces.current()
+        reference, is_users = weakref.ref(active) if active else None, self._traces.is_users(active)
         made = _Made(entry, use.key_hash, reference, threading.get_ident(), is_users)
         self._earlier[exact] = self._earlier[alike] = made
 
@@ -91,15 +93,15 @@ def _reuse_of(use: Use) -> Literal["anywhere", "trace", "never"]:
 
 
 def _why_refused(earlier: _Made, use: Use) -> str:
-    scope, trace = earlier.scope() if earlier.scope else None, earlier.entry.trace
-    if earlier.entry.reuse == "anywhere" or (scope and scope is scopes.current()):
+    active, trace = earlier.active() if earlier.active else None, earlier.entry.trace
+    if earlier.entry.reuse == "anywhere" or (active and active is active_traces.current()):
         if earlier.key_hash != use.key_hash:
             return "its key holds another tracer of the same type"
         return "its earlier entry was dropped, to make room or by `clear`"
     made = f"made in trace {trace.id}" if trace else "made in a trace that was not recorded"
     if trace and not earlier.is_users:
         made = f"made in a library's trace within trace {trace.id}"
-    if scope is None or not scope.is_open:
+    if active is None or not active.is_open:
         return f"{made}, which has ended"
     if earlier.thread != threading.get_ident():
         return f"{made}, which is on another thread"

@@ -9,9 +9,11 @@ import jax
 from ..capture.footprints import footprint, jaxpr_footprint
 from ..capture.kernels import Kernel
 from ..graph.arguments import Arguments
-from ..hooks import calls, executables, scopes, tape
+from ..hooks import active_traces, calls, executables, tape
+from ..hooks.active_traces import ActiveTrace, trace_closed, trace_opened
+from ..hooks.events import handles
 from ..hooks.origins import Origin
-from ..hooks.scopes import Scope
+from ..hooks.tape import operated
 from ..jaxpr import jaxprs
 from ..jaxpr.bodies import bodies_in
 from ..model import Trace
@@ -30,13 +32,14 @@ class Operations:
     def __init__(self, journal: Journal, traces: Traces, sites: Sites) -> None:
         self._journal, self._traces, self._sites = journal, traces, sites
         self._window = journal.window
-        self._open = weakref.WeakKeyDictionary[Scope, Entry]()
+        self._open = weakref.WeakKeyDictionary[ActiveTrace, Entry]()
 
-    def on_scope_opened(self, scope: Scope, origin: Origin) -> None:
-        journal, trace = self._journal, self._traces.of(scope)
-        if not (scope.is_eager and origin.is_users and trace):
+    @handles(trace_opened)
+    def on_trace_opened(self, active: ActiveTrace, origin: Origin) -> None:
+        journal, trace = self._journal, self._traces.of(active)
+        if not (active.is_eager and origin.is_users and trace):
             return
-        if scope.is_captured or self._entry_of(scope.parent):
+        if active.is_captured or self._entry_of(active.parent):
             return
         if not journal.budget:
             journal.ignored += 1
@@ -49,16 +52,17 @@ class Operations:
         entry.names = dict(zip(given, journal.frozen([*given.values()]), strict=True))
         entry.counted = set(map(id, entry.names.values()))
         entry.weight += sum(map(footprint, entry.names.values()))
-        self._open[scope] = entry
+        self._open[active] = entry
         self._window.open.add(entry)
         self._window.add(entry)
 
-    def on_scope_closed(self, scope: Scope, error: BaseException | None) -> None:
+    @handles(trace_closed)
+    def on_trace_closed(self, active: ActiveTrace, error: BaseException | None) -> None:
         """That of `grad` closes twice: after its forward pass, and after its backward pass."""
-        if (entry := self._open.get(scope)) is None:
+        if (entry := self._open.get(active)) is None:
             return
         self._window.open.discard(entry)
-        entry.returned += calls.returned_by_closing_scope() if error is None else []
+        entry.returned += calls.returned_by_closing_trace() if error is None else []
         if error is None and entry.trace and not entry.function:
             entry.function = self._journal.functions.of_transformation(
                 entry.series, entry.trace, entry.names, entry.returned
@@ -66,7 +70,11 @@ class Operations:
         if entry.is_too_large:
             entry.give_up()
 
-    def on_operated(
+    @handles(operated)
+    def on_operated(self, primitive: Any, args: Any, params: Any, results: Any) -> None:
+        self.add(primitive, args, params, results)
+
+    def add(
         self,
         primitive: Any,
         args: Any,
@@ -78,7 +86,7 @@ class Operations:
         journal = self._journal
         if not all(map(_is_concrete, (*args, *results))):
             return
-        entry = self._entry_of(scopes.current())
+        entry = self._entry_of(active_traces.current())
         function = journal.functions.of_jit(params) if not entry and primitive is tape.JIT else None
         source, kernel = tape.current_source(), None
         if journal.budget and not function:
@@ -141,10 +149,10 @@ class Operations:
         self._window.add(entry := self._begin(None, None))
         return entry
 
-    def _entry_of(self, scope: Scope | None) -> Entry | None:
-        while scope is not None and scope not in self._open:
-            scope = scope.parent
-        return None if scope is None else self._open[scope]
+    def _entry_of(self, active: ActiveTrace | None) -> Entry | None:
+        while active is not None and active not in self._open:
+            active = active.parent
+        return None if active is None else self._open[active]
 
 
 def _is_concrete(value: Any) -> bool:

@@ -1,7 +1,7 @@
 """Records the programs that Catalyst compiles, as entries of the compile cache."""
 
-from typing import TYPE_CHECKING
-
+from ..hooks.events import handles
+from ..hooks.executables import QjitUse, qjit_used
 from ..model import CacheEntry, Key
 from .callbacks import Callbacks
 from .identity import IdentityMap
@@ -9,16 +9,14 @@ from .keys import Keys
 from .ledger import Ledger
 from .traces import Traces
 
-if TYPE_CHECKING:
-    from .adapters.catalyst import QjitUse
-
 
 class Qjits:
     def __init__(self, ledger: Ledger, keys: Keys, traces: Traces, callbacks: Callbacks) -> None:
         self._ledger, self._keys, self._traces, self._callbacks = ledger, keys, traces, callbacks
         self._entries = IdentityMap[CacheEntry]()
 
-    def used(self, use: "QjitUse") -> None:
+    @handles(qjit_used)
+    def on_qjit_used(self, use: QjitUse) -> None:
         if entry := self._entries.get(use.program):
             entry.hits += 1
             return

@@ -1,20 +1,16 @@
 """Listens to JAX for the span of one recording."""
 
-import traceback
 import warnings
-from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from functools import cache, partial
-from typing import Any
 
 import jax
 
-from ..hooks import executables, fastpath, hub
+from .._jax import Feature
+from ..hooks import events, executables, fastpath, patches
 from ..hooks.callbacks import wait_for_calls
-from ..hooks.patches import HOOKS
+from ..hooks.jit_caches import looked_up
 from ..model import Log
-from . import adapters
-from .caches import Caches
+from .caches import Caches, resolved
 from .callbacks import Callbacks
 from .compiled_calls import CompiledCalls
 from .journal import Journal
@@ -28,65 +24,42 @@ from .traces import Traces
 
 
 class Recorder:
-    """Routes each event of `compat` to the parts that hear it."""
+    """Installs the hooks, and subscribes the parts that write the log to their events."""
 
     def __init__(self, log: Log, limits: Limits) -> None:
         self.ledger = ledger = Ledger(log, limits)
+        self.listener = listener = events.Listener()
         self._undo = ExitStack()
-        self._fault: str | None = None
-        self._missing: list[str] = []
-        self._hooks = HOOKS | {"libraries": adapters.install}
+        self._unsupported: dict[Feature, str] = {}
         keys = Keys()
         self.traces = traces = Traces(ledger, keys)
         callbacks = Callbacks(ledger, keys, traces)
-        caches = Caches(ledger, keys, traces, callbacks, partial(self.hear, "resolved"))
+        caches = Caches(ledger, keys, traces, callbacks, listener.emitter(resolved))
         memos = Memos(ledger, traces)
         qjits = Qjits(ledger, keys, traces, callbacks)
         for part in (keys, traces, callbacks, caches, memos, qjits):
             self._undo.callback(part.clear)
 
-        self.dispatched: Callable[..., None] = caches.dispatched
-        self._handlers: dict[str, list[Callable[..., None]]] = {
-            "scope_opened": [traces.opened],
-            "scope_closed": [traces.closed],
-            "scope_staged": [traces.staged],
-            "looked_up": [caches.looked_up],
-            "looked_up_own": [caches.looked_up_own],
-            "compiled": [caches.compiled],
-            "callback_bound": [callbacks.bound],
-            "callback_ran": [callbacks.ran],
-            "subcall_inlined": [callbacks.subcall_inlined],
-            "subcall_ran": [callbacks.subcall_ran],
-            "qjit_used": [qjits.used],
-            "memo_used": [memos.used],
-        }
-        self.journal = Journal(limits, traces, caches, partial(self.hear, "looked_up"))
+        self.journal = journal = Journal(limits, traces, caches, listener.emitter(looked_up))
         self.templates = Templates(traces, caches)
-        operations = Operations(self.journal, traces, ledger.sites)
-        hearers = operations, CompiledCalls(self.journal, operations, ledger.sites)
-        for keeper in (*hearers, self.journal, self.journal.callback_results, self.templates):
-            self.attach(keeper, {})
-
-    def attach(self, part: object, hooks: Mapping[str, hub.Installer]) -> None:
-        """Have each method `on_<event>` of `part` hear that event."""
-        self._hooks |= hooks
-        kind: type = type(part)
-        for event in _events_of(kind):
-            self._handlers.setdefault(event, []).append(getattr(part, f"on_{event}"))
-
-    def hear(self, event: str, *details: Any) -> None:
-        for handler in self._handlers.get(event, ()):
-            try:
-                handler(*details)
-            except Exception as error:
-                self.failed(error)
+        operations = Operations(journal, traces, ledger.sites)
+        compiled_calls = CompiledCalls(journal, operations, ledger.sites)
+        listener.on_fast_path = caches.on_fast_path
+        # The later ones read what the earlier ones have made of the same event.
+        for subscriber in (
+            *(traces, caches, callbacks, qjits, memos),
+            *(operations, compiled_calls, journal, journal.callback_results, self.templates),
+        ):
+            listener.subscribe(subscriber)
 
     def start(self) -> None:
         try:
-            self._missing = hub.listen(self, self._hooks, self._undo)
+            events.add_listener(self.listener, self._undo)
+            self._unsupported = patches.install_all(self._undo)
             fastpath.chain()
-            if self.journal.budget:
-                hub.guarded(executables.expose_first_donations)
+            if self.journal.budget and Feature.DONATIONS not in self._unsupported:
+                events.guarded(executables.expose_first_donations)
+            self.listener.dispatch(events.recording_started, self._undo)
         except BaseException:
             self._undo.close()
             raise
@@ -94,9 +67,10 @@ class Recorder:
     def stop(self, error: BaseException | None) -> None:
         with self._undo:
             if self.ledger.log.callbacks and not isinstance(error, KeyboardInterrupt):
-                hub.guarded(wait_for_calls)
+                events.guarded(wait_for_calls)
             self.ledger.log.seconds = self.ledger.now()
-            hub.quietly(self.hear, "ended", error)
+            with events.unrecorded():
+                self.listener.dispatch(events.recording_ended, error)
         # Only now: where warnings are errors, one raised from a hook would change the program.
         for message in self._warnings():
             try:
@@ -105,21 +79,20 @@ class Recorder:
                 if error is None:  # Else the program's own error is the one to see.
                     raise
 
-    def failed(self, error: Exception) -> None:
-        self._fault = self._fault or "".join(traceback.format_exception(error)).rstrip()
-
     def _warnings(self) -> list[str]:
         messages = []
-        if self._missing:
+        if self._unsupported:
+            features = ", ".join(x.value for x in self._unsupported)
+            names = ", ".join(dict.fromkeys(self._unsupported.values()))
             messages.append(
-                f"jaxinspect could not listen for {', '.join(self._missing)} on JAX "
-                f"{jax.__version__}. The rest was recorded. Upgrade jaxinspect, or use a JAX "
-                "that it supports."
+                f"jaxinspect could not record {features}, since JAX {jax.__version__} lacks "
+                f"{names}. The rest was recorded. Upgrade jaxinspect, or use a JAX that it "
+                "supports."
             )
-        if self._fault:
+        if self.listener.first_error:
             messages.append(
                 "jaxinspect had an internal error. Your program was not affected, but the "
-                f"recording may be incomplete. Please report this.\n{self._fault}"
+                f"recording may be incomplete. Please report this.\n{self.listener.first_error}"
             )
         if dropped := self.ledger.log.dropped:
             counts = ", ".join(f"{count:,} {what}" for what, count in dropped.items())
@@ -128,8 +101,3 @@ class Recorder:
                 "max_traces or max_equations in jaxinspect.record()."
             )
         return messages
-
-
-@cache
-def _events_of(kind: type) -> list[str]:
-    return [name.removeprefix("on_") for name in dir(kind) if name.startswith("on_")]

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from ..hooks import dispatch
+from ..hooks import jit_caches
 from ..hooks.origins import Origin
 
 
@@ -43,7 +43,7 @@ def repacking_of(origin: Origin) -> Repacking | None:
     if users is None or call is None or users is call:
         return None
     statics = call.static_numbers, call.static_names
-    _, traced = dispatch.parse_arguments(call.args, call.kwargs, *statics)
+    _, traced = jit_caches.parse_arguments(call.args, call.kwargs, *statics)
     positions = defaultdict(list)
     for position, array in enumerate(traced):
         positions[id(array)].append(position)

@@ -11,13 +11,15 @@ from typing import Any
 import jax
 
 from ..hooks import calls, fastpath, origins
+from ..hooks.active_traces import ActiveTrace, trace_opened
+from ..hooks.events import handles
+from ..hooks.jit_caches import looked_up
 from ..hooks.origins import Origin
-from ..hooks.scopes import Scope
 from ..jaxpr import jaxprs
 from ..model import Trace
 from ..pysource.functions import Invocation
 from ..pysource.peeking import parameters_of
-from .caches import Caches, Callee
+from .caches import Caches, Callee, resolved
 from .repacking import Repacking, repacking_of
 from .traces import Traces
 
@@ -52,6 +54,7 @@ class Templates:
         self._traces, self._caches = traces, caches
         self.by_trace: dict[Trace, Template] = {}
 
+    @handles(looked_up)
     def on_looked_up(self, function: Any, info: Any, args: Any, kwargs: Any, jaxpr: Any) -> None:
         trace = self._caches.trace_of(jaxpr)
         if trace and trace not in self.by_trace and not jaxprs.is_checking_leaks():
@@ -61,20 +64,22 @@ class Templates:
                 repacking = repacking_of(origins.of_jit(call, sys._getframe()))
                 self.by_trace[trace] = replace(template, repacking=repacking)
 
+    @handles(resolved)
     def on_resolved(self, callee: Callee) -> None:
         if callee.params:
             parts = fastpath.parts_of(callee.jitted)
             self.on_looked_up(*parts, callee.args, callee.kwargs, callee.params["jaxpr"])
 
-    def on_scope_opened(self, scope: Scope, origin: Origin) -> None:
-        trace, call = self._traces.of(scope), origin.call
-        if not (trace and origin.is_users and call) or call.function is None or scope.owns_jaxpr:
+    @handles(trace_opened)
+    def on_trace_opened(self, active: ActiveTrace, origin: Origin) -> None:
+        trace, call = self._traces.of(active), origin.call
+        if not (trace and origin.is_users and call) or call.function is None or active.owns_jaxpr:
             return
         if trace.note or trace.kind not in _OF_WHOLE_ARGUMENTS or jaxprs.is_checking_leaks():
             return
         function = call.function
         with suppress(TypeError):  # An inner function may close over tracers, so is not held.
-            subject = weakref.ref(function) if scope.parent else lambda: function
+            subject = weakref.ref(function) if active.parent else lambda: function
             self.by_trace[trace] = _template(trace, call, subject)
 
 

@@ -11,9 +11,10 @@ from typing import Any
 from ..graph.arguments import Arguments
 from ..graph.result_names import ResultNames
 from ..graph.tensors import tensor_of
-from ..hooks import dispatch, scopes
+from ..hooks import active_traces, jit_caches
+from ..hooks.active_traces import ActiveTrace, trace_closed, trace_opened, trace_staged
+from ..hooks.events import handles
 from ..hooks.origins import Origin
-from ..hooks.scopes import Scope
 from ..jaxpr import jaxprs
 from ..model import Tensor, Trace
 from ..pysource.cells import with_cell_names
@@ -56,57 +57,59 @@ class Traces:
         self._keys = keys
         self._graphs = Graphs(ledger)
         self._guests = Guests(ledger, self._graphs)
-        self._scopes = weakref.WeakKeyDictionary[Scope, Traced]()
+        self._by_active = weakref.WeakKeyDictionary[ActiveTrace, Traced]()
         self._thread = threading.local()
         self.by_origin: dict[str, Traced] = {}
         """The user's latest trace of each function."""
 
     def current(self) -> Trace | None:
         """The innermost of the user's traces that is open on this thread."""
-        scope = scopes.current()
-        while scope is not None:
-            traced = self._scopes.get(scope)
+        active = active_traces.current()
+        while active is not None:
+            traced = self._by_active.get(active)
             if traced and traced.is_users and traced.trace:
                 return traced.trace
-            scope = scope.parent
+            active = active.parent
         return None
 
-    def of(self, scope: Scope) -> Trace | None:
-        traced = self._scopes.get(scope)
+    def of(self, active: ActiveTrace) -> Trace | None:
+        traced = self._by_active.get(active)
         return traced.trace if traced else None
 
-    def traced(self, scope: Scope) -> Traced | None:
-        return self._scopes.get(scope)
+    def traced(self, active: ActiveTrace) -> Traced | None:
+        return self._by_active.get(active)
 
-    def is_users(self, scope: Scope | None) -> bool:
-        traced = scope and self._scopes.get(scope)
+    def is_users(self, active: ActiveTrace | None) -> bool:
+        traced = active and self._by_active.get(active)
         return bool(traced and traced.is_users)
 
-    def opened(self, scope: Scope, origin: Origin) -> None:
-        traced = self._scopes[scope] = self._begin(origin, self.current())
+    @handles(trace_opened)
+    def on_trace_opened(self, active: ActiveTrace, origin: Origin) -> None:
+        traced = self._by_active[active] = self._begin(origin, self.current())
         trace = traced.trace
-        if trace is None or not (traced.is_users or self._is_own_gradient(scope)):
+        if trace is None or not (traced.is_users or self._is_own_gradient(active)):
             return
-        if scope.owns_jaxpr:
-            self._describe_inputs(traced, trace, origin, scope.inputs())
-        elif scope.is_captured and origin.call:
+        if active.owns_jaxpr:
+            self._describe_inputs(traced, trace, origin, active.inputs())
+        elif active.is_captured and origin.call:
             arguments = Arguments(origin.call)
             trace.arguments, traced.input_names = arguments.tensors, list(arguments.leaves)
             traced.lookup = self._keys.lookup(origin, arguments, _unplaced(arguments.tensors))
         elif origin.call:
             arguments = Arguments(origin.call)
             trace.arguments, traced.classes = arguments.tensors, arguments.classes
-            if scope.is_eager and not self._graphs.admits_eager(trace):
+            if active.is_eager and not self._graphs.admits_eager(trace):
                 return
-            if scope.is_eager:
-                scope.start_tape(self._graphs.room)
+            if active.is_eager:
+                active.start_tape(self._graphs.room)
             for path, leaf in arguments.leaves.items():
-                scope.name_input(leaf, path)
+                active.name_input(leaf, path)
             traced.outer = _code_since_staging()
         trace.start = self._ledger.now()
 
-    def closed(self, scope: Scope, error: BaseException | None) -> None:
-        traced = self._scopes.get(scope)
+    @handles(trace_closed)
+    def on_trace_closed(self, active: ActiveTrace, error: BaseException | None) -> None:
+        traced = self._by_active.get(active)
         if traced is None or (trace := traced.trace) is None:
             return
         trace.seconds = self._ledger.now() - trace.start
@@ -115,23 +118,23 @@ class Traces:
             trace.error = text.removesuffix(": ")[:_MAX_ERROR]
             trace.error_location = self._ledger.sites.locate(_raised_at(error))
             if traced.is_users and not isinstance(error, Exception):
-                self._abandon(trace, scope.count_equations())
-        elif not traced.is_users and self._is_own_gradient(scope):
-            self._guests.note_gradient(scope, trace, traced.outer)
+                self._abandon(trace, active.count_equations())
+        elif not traced.is_users and self._is_own_gradient(active):
+            self._guests.note_gradient(active, trace, traced.outer)
         # Should `grad` stop between its passes, the enclosing trace has its equations.
-        is_more_coming = scope.owns_jaxpr or (scope.awaits_backward and not scope.is_eager)
+        is_more_coming = active.owns_jaxpr or (active.awaits_backward and not active.is_eager)
         if (
             traced.is_users
             and not (is_more_coming and error is None)
             and not trace.note
-            and (equations := scope.equations())
+            and (equations := active.equations())
         ):
-            if scope.owns_jaxpr:
+            if active.owns_jaxpr:
                 equations.names = dict(
                     zip(equations.invars, traced.input_names or (), strict=False)
                 )
             equations.classes = traced.classes
-            self._graphs.attach(trace, equations, outer=traced.outer, missed=scope.take_dropped())
+            self._graphs.attach(trace, equations, outer=traced.outer, missed=active.take_dropped())
 
     def _abandon(self, trace: Trace, equations: int) -> None:
         """Building the graph of a long trace would keep an interrupt waiting as long again."""
@@ -143,23 +146,24 @@ class Traces:
             for each in inside:
                 each._graph, each.note = None, "Tracing was interrupted, so its graph was not kept."
 
-    def staged(self, scope: Scope, jaxpr: Any, consts: Sequence[Any]) -> None:
-        if traced := self._scopes.get(scope):
-            if traced.trace and not traced.is_users and self._may_be_adopted(scope):
-                traced.is_users = self._guests.adopt(scope, traced.trace, jaxpr)
+    @handles(trace_staged)
+    def on_trace_staged(self, active: ActiveTrace, jaxpr: Any, consts: Sequence[Any]) -> None:
+        if traced := self._by_active.get(active):
+            if traced.trace and not traced.is_users and self._may_be_adopted(active):
+                traced.is_users = self._guests.adopt(active, traced.trace, jaxpr)
             self._finish(traced, jaxpr, consts)
-            self._thread.just_staged = traced, scope.function_id
+            self._thread.just_staged = traced, active.function_id
 
-    def _may_be_adopted(self, scope: Scope) -> bool:
+    def _may_be_adopted(self, active: ActiveTrace) -> bool:
         """A library's outermost trace may, and a scan that it builds for the user's function."""
-        if scope.parent is None:
-            return scope.kind != "eval_shape"
-        caller = self._scopes.get(scope.parent) if scope.kind == "scan" else None
+        if active.parent is None:
+            return active.kind != "eval_shape"
+        caller = self._by_active.get(active.parent) if active.kind == "scan" else None
         return bool(caller and caller.is_users and not caller.is_hosted)
 
-    def _is_own_gradient(self, scope: Scope) -> bool:
+    def _is_own_gradient(self, active: ActiveTrace) -> bool:
         """Whether a library takes it in a trace of its own, with none of the user's around."""
-        return scope.kind == "grad" and not scope.is_eager and self.current() is None
+        return active.kind == "grad" and not active.is_eager and self.current() is None
 
     def take_just_staged(self, function: Any) -> Traced | None:
         """The trace of `function`, if it was the last thing that this thread traced."""
@@ -242,7 +246,7 @@ class Traces:
         traced.lookup = self._keys.lookup(origin, arguments, types)
 
     def clear(self) -> None:
-        self._scopes.clear()
+        self._by_active.clear()
         self._guests.clear()
 
 
@@ -254,7 +258,7 @@ def paths_of(origin: Origin) -> tuple[Arguments, list[str]]:
         arguments = Arguments(origin.call)
         return arguments, list(arguments.leaves)
     statics = jit_call.static_numbers, jit_call.static_names
-    _, leaves = dispatch.parse_arguments(jit_call.args, jit_call.kwargs, *statics)
+    _, leaves = jit_caches.parse_arguments(jit_call.args, jit_call.kwargs, *statics)
     arguments = Arguments(origin.call, leaves)
     paths = arguments.paths_of(leaves)
     if not all(paths):  # `eqx.filter_jit(model)` passes the model's own arrays too.

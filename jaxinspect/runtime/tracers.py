@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
-from .._jax import core
+from .._jax import ad, core, shims
 from ..jaxpr.jaxprs import Var
 
 finished: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -23,6 +23,12 @@ def unwrapped(value: Any) -> Iterator[Any]:
         yield value
 
 
+def primal_of(value: Any, trace_id: int) -> Any | None:
+    """The primal of a tracer of the differentiating trace with this `id`. Else None."""
+    is_differentiated = isinstance(value, (ad.LinearizeTracer, ad.JVPTracer))
+    return value.primal if is_differentiated and id(shims.trace_of(value)) == trace_id else None
+
+
 def variable_of(value: Any) -> Var | None:
     """What a tracer stands for in the jaxpr that is being built, if one is."""
     return next((x for x in unwrapped(value) if isinstance(x, core.Var)), None)
@@ -30,19 +36,16 @@ def variable_of(value: Any) -> Var | None:
 
 def has_escaped(value: Any) -> bool:
     """Whether this is a tracer of a trace that a recording saw end."""
-    return isinstance(value, core.Tracer) and value._trace in finished
+    return isinstance(value, core.Tracer) and shims.trace_of(value) in finished
 
 
 def birth_of(tracer: Any) -> Any:
     """The traceback of the operation that made it, where JAX has kept one."""
-    for layer in unwrapped(tracer):
-        for slot in ("_line_info", "source_info"):
-            if hasattr(type(layer), slot) and (info := getattr(layer, slot, None)):
-                return info.traceback
-    return None
+    infos = map(shims.source_info_of, unwrapped(tracer))
+    return next((info.traceback for info in infos if info), None)
 
 
 def traced_function_of(tracer: Any) -> tuple[str, str] | None:
     """The transformation and the function that a tracer of a jaxpr belongs to."""
-    info = tracer._debug_info if hasattr(type(tracer), "_debug_info") else None
+    info = shims.debug_info_of_tracer(tracer)
     return info and (info.traced_for, info.func_name)

@@ -8,9 +8,10 @@ from typing import Any
 
 import jax
 
+from .._jax import Feature, UnsupportedJaxError
 from ..graph.arguments import Arguments, describe_static, named_arguments
 from ..graph.tensors import tensor_of_value
-from ..hooks import fastpath, tags
+from ..hooks import fastpath, patches
 from ..hooks.origins import jit_invocation
 from ..jaxpr import jaxprs
 from ..jaxpr.digests import note_constants
@@ -158,8 +159,8 @@ def stage(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str,
         return function(*traced_args, **traced_kwargs)
 
     with ExitStack() as undo:
-        with suppress(AttributeError):  # Without tags, the pairs of a gradient are inferred.
-            tags.install(undo)
+        with suppress(UnsupportedJaxError):  # Without tags, the pairs of a gradient are inferred.
+            patches.install(Feature.GRADIENTS, undo)
         jaxpr, shapes = jax.make_jaxpr(flat_function, return_shape=True)(*arrays)
     note_constants(jaxprs.open_jaxpr(jaxpr).constvars, jaxpr.consts)
     return Staged(name_of(function), jaxpr, signature, jax.tree.structure(shapes))

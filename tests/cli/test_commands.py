@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 import jaxinspect as ji
+from jaxinspect._jax import callback
 from jaxinspect.cli.main import main
-from jaxinspect.hooks.patches import HOOKS
 from jaxinspect.model import Finding, Log
 
 SAMPLE = str(Path(__file__).parent.parent / "storage/samples/format-1.jir")
@@ -112,7 +112,7 @@ def test_doctor_finds_all_well_and_then_what_is_missing(command, monkeypatch):
     assert status == 0 and "cpu:1" in printed and "broken" not in printed
 
     monkeypatch.setenv("PATH", "")
-    monkeypatch.setitem(HOOKS, "callback calls", lambda undo: undo.no_such_name)
+    monkeypatch.delattr(callback, "io_callback_impl")
     status, printed, _ = command("doctor", "--json")
     rows = {row["name"]: row for row in json.loads(printed)["checks"]}
     assert status == 1

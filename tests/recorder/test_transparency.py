@@ -17,7 +17,8 @@ from helpers import assert_identical, entries, ops, tree
 from workloads import gpt
 
 import jaxinspect as ji
-from jaxinspect.hooks import fastpath, scopes
+from jaxinspect._jax import shims
+from jaxinspect.hooks import active_traces
 from jaxinspect.recorder.traces import Traces
 
 
@@ -100,7 +101,11 @@ def jax_attributes():
         for name, x in getattr(o, "__dict__", {}).items()
         if callable(x)
     }
-    return found, [slot.get() for slot in fastpath._slots()], jax.debug_nans._update_global_hook
+    return (
+        found,
+        [shims.post_hook_slot(is_global=x).get() for x in (True, False)],
+        jax.debug_nans._update_global_hook,
+    )
 
 
 def test_jax_is_restored_on_exit_and_on_error(x):
@@ -259,7 +264,7 @@ def test_an_interrupt_passes_through_and_leaves_jax_usable(x):
 
     assert [trace.error for trace in recording.traces] == ["KeyboardInterrupt"] * 2
     assert jax_attributes() == before
-    assert scopes.current() is None
+    assert active_traces.current() is None
     with ji.record() as again:
         jax.jit(lambda x: x)(x)
     assert again.traces[0].parent is None
@@ -277,11 +282,12 @@ def test_a_missing_hook_is_one_warning_and_the_rest_still_works(monkeypatch, x):
 
     (warning,) = caught
     assert "fast-path hits, callback calls" in str(warning.message)
+    assert "callback.io_callback_impl" in str(warning.message)
     assert ops(recording.traces[0].graph) == ["add"]
 
 
 def test_a_fault_of_ours_is_one_warning_and_the_program_runs_on(monkeypatch, x):
-    monkeypatch.setattr(Traces, "opened", lambda *_: 1 / 0)
+    monkeypatch.setattr(Traces, "_begin", lambda *_: 1 / 0)
     with pytest.warns(RuntimeWarning, match="ZeroDivisionError") as caught, ji.record():
         results = [jax.jit(lambda x: x + 1)(x) for _ in range(3)]
 

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from ...execute.runs import Run, Runs
-from ...hooks import calls
+from ...hooks.tags import is_batched
 from ...jaxpr import jaxprs
 from ...jaxpr.bodies import bodies_of
 from ...jaxpr.dataflow import mark_dependents
@@ -200,7 +200,7 @@ def _size(value: Value) -> int:
 
 def is_unmapped(use: KeyUse) -> bool:
     """Whether it draws from a single key, inside a `vmap` that the user called."""
-    if use.is_split or use.key_shape or not any(calls.is_batched(x.eqn) for x in use.eqn_path):
+    if use.is_split or use.key_shape or not any(is_batched(x.eqn) for x in use.eqn_path):
         return False
     codes = [
         x

@@ -11,8 +11,9 @@ import numpy as np
 
 from ...execute.runs import NotReplayableError
 from ...hooks import calls
+from ...hooks.active_traces import ActiveTrace, trace_opened
+from ...hooks.events import handles
 from ...hooks.origins import Origin
-from ...hooks.scopes import Scope
 from ...jaxpr import jaxprs
 from ...model import Finding
 from ...model.findings import SEVERITIES
@@ -52,8 +53,13 @@ class Nonfinite(Check):
         self._replayed: set[Series] = set()
         """The functions whose last results a replay has shown to be finite."""
 
-    def on_scope_opened(self, _scope: Scope, origin: Origin) -> None:
-        if origin.kind == "vmap" and origin.is_users and (size := calls.lanes_of_opening_scope()):
+    @handles(trace_opened)
+    def on_trace_opened(self, _active: ActiveTrace, origin: Origin) -> None:
+        if (
+            origin.kind == "vmap"
+            and origin.is_users
+            and (size := calls.axis_size_of_opening_vmap())
+        ):
             self._batch_sizes[code_of(origin.function)] = size
 
     def findings(self) -> Iterator[Outcome]:

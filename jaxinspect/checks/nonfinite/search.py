@@ -17,7 +17,8 @@ import numpy as np
 from ...execute.frames import Frame, UnavailableError
 from ...execute.loops import Loop
 from ...execute.runs import Run
-from ...hooks import calls, tags
+from ...hooks import tags
+from ...hooks.tags import is_batched
 from ...jaxpr.jaxprs import Equation
 from ...model import Call, Node, Value
 from ...model.primitives import LOOPS
@@ -356,7 +357,7 @@ def _is_users_loop(node: Node) -> bool:
 def batch_element_of(ref: ElementRef, sizes: BatchSizes) -> list[str]:
     """JAX does not say which axis is the mapped one, so each axis of that size may be."""
     equations = equations_around(ref)
-    if not any(map(calls.is_batched, equations)):
+    if not any(map(is_batched, equations)):
         return []
     codes = [code for eqn in equations for code, _ in frames_of(eqn.source_info.traceback)]
     mapped = [sizes[code] for code in dict.fromkeys(reversed(codes)) if code in sizes]

@@ -14,8 +14,9 @@ from ...execute.frames import Frame, UnavailableError, descend
 from ...execute.runs import NotReplayableError, Run
 from ...execute.tapping import Tap
 from ...execute.taps import Reading, Taps
-from ...hooks import calls
+from ...hooks import calls as calls
 from ...hooks.replaying import replaying
+from ...hooks.tags import is_batched
 from ...jaxpr import jaxprs, side_effects
 from ...jaxpr.bodies import walk
 from ...jaxpr.jaxprs import Jaxpr
@@ -122,7 +123,7 @@ class OutOfBounds(Check):
         if isinstance(entry, Unsharded):
             run = replace(run, trace=None)  # Its graph is not the one that is drawn.
         inner = eqn_path_within(run, entry, eqn_path)
-        is_mapped = any(calls.is_batched(x.eqn) for x in eqn_path)
+        is_mapped = any(is_batched(x.eqn) for x in eqn_path)
         for bad in bad_indices:
             bad.is_mapped = is_mapped
             node, is_harmless = None, False

@@ -8,14 +8,16 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from types import CodeType
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
-from ...hooks import calls, dispatch, fastpath, origins, scopes
-from ...hooks.callbacks import Binding
+from ...hooks import active_traces, calls, fastpath, jit_caches, origins
+from ...hooks.active_traces import ActiveTrace, trace_opened, trace_staged
+from ...hooks.callbacks import Binding, callback_bound
+from ...hooks.events import handles, recording_ended, recording_started
+from ...hooks.jit_caches import looked_up
 from ...hooks.origins import Origin
-from ...hooks.scopes import Scope
 from ...jaxpr import jaxprs
 from ...jaxpr.bodies import bodies_of
 from ...model import Call, Finding, Location, Trace
@@ -23,7 +25,7 @@ from ...pysource.functions import Invocation, code_of, layers_of
 from ...pysource.reach import ReachableValues, ValueAccess, is_user_function
 from ...pysource.sites import Sites
 from ...pysource.syntax import root_of
-from ...recorder.caches import Callee
+from ...recorder.caches import Callee, resolved
 from ...recorder.identity import IdentityMap
 from ...recorder.samples import brief
 from ...runtime.keys import numbers_of
@@ -162,7 +164,7 @@ class _EntryMonitor:
     is_intact: Callable[[], bool] | None = lambda: False
     """None once there is nothing to look for."""
     searches: int = 0
-    scope: int | None = None
+    active: int | None = None
     """The `id` of the trace within which it was last searched."""
 
 
@@ -183,13 +185,12 @@ def _disarm_in_full_collections(undo: ExitStack) -> None:
 
 class StaleValues(Check):
     kind = "stale-value"
-    hooks: ClassVar = {"dropped models": _disarm_in_full_collections}
 
     def __init__(self, evidence: Evidence) -> None:
         super().__init__(evidence)
         self._watches = IdentityMap[_EntryMonitor]()
         self._thread = threading.local()
-        self._loops = weakref.WeakKeyDictionary[Scope, weakref.ref[Any]]()
+        self._loops = weakref.WeakKeyDictionary[ActiveTrace, weakref.ref[Any]]()
         self._hits: dict[Any, list[ValueChange]] = {}
 
     def findings(self) -> Iterator[Finding]:
@@ -201,24 +202,32 @@ class StaleValues(Check):
                 trace = next((x for x in reversed(self.log.traces) if x.name == name), None)
                 yield finding_of(name, at, fresh, trace)
 
+    @handles(recording_started)
+    def on_recording_started(self, undo: ExitStack) -> None:
+        _disarm_in_full_collections(undo)
+
+    @handles(callback_bound)
     def on_callback_bound(self, binding: Binding) -> None:
         if binding.host.kind != "accelerate" and (code := code_of(binding.host.function)):
             _hosts.add(code)
 
-    def on_scope_opened(self, scope: Scope, origin: Origin) -> None:
-        if origin.is_users and origin.kind in _CONTROL_FLOW and scope.parent is None:
+    @handles(trace_opened)
+    def on_trace_opened(self, active: ActiveTrace, origin: Origin) -> None:
+        if origin.is_users and origin.kind in _CONTROL_FLOW and active.parent is None:
             function = layers_of(origin.function)[-1]
             if is_user_function(function):
-                self._loops[scope] = weakref.ref(function)
+                self._loops[active] = weakref.ref(function)
 
-    def on_scope_staged(self, scope: Scope, jaxpr: Any, _: Any) -> None:
-        self._thread.traced = scope.function_id, self.traces.is_users(scope)
-        if (reference := self._loops.pop(scope, None)) and (function := reference()):
+    @handles(trace_staged)
+    def on_trace_staged(self, active: ActiveTrace, jaxpr: Any, _: Any) -> None:
+        self._thread.traced = active.function_id, self.traces.is_users(active)
+        if (reference := self._loops.pop(active, None)) and (function := reference()):
             _bodies[jaxprs.origin_of(jaxpr)] = (
                 reference,
                 snapshot_of(ReachableValues(Invocation(function), _hosts)),
             )
 
+    @handles(looked_up)
     def on_looked_up(
         self, function: Any, jit_info: Any, args: Any, kwargs: Any, jaxpr: Any
     ) -> None:
@@ -236,6 +245,7 @@ class StaleValues(Check):
         else:
             watch.is_intact = None
 
+    @handles(resolved)
     def on_resolved(self, callee: Callee) -> None:
         if callee.params is None:
             return
@@ -248,7 +258,7 @@ class StaleValues(Check):
         def check(args: Any, kwargs: Any, _: Any) -> None:
             if watch.is_intact and not watch.is_intact():
                 # The jaxpr is looked up again, since the user may have cleared the cache.
-                found = dispatch.cached_lookup(jitted(), args, kwargs)
+                found = jit_caches.cached_lookup(jitted(), args, kwargs)
                 call = origins.jit_invocation(*fastpath.parts_of(jitted()), args, kwargs)
                 self._hit(watch, call, found and found[0]["jaxpr"])
 
@@ -269,12 +279,13 @@ class StaleValues(Check):
         if any(name in _bodies for name in names):
             callee.watchers.append(check)
 
-    def on_ended(self, _: BaseException | None) -> None:
+    @handles(recording_ended)
+    def on_recording_ended(self, _: BaseException | None) -> None:
         self._watches.clear()
 
     def _hit(self, watch: _EntryMonitor, call: Invocation, jaxpr: Any) -> None:
-        is_staging = scopes.is_staging()
-        if is_staging and watch.scope == id(scopes.current()):
+        is_staging = active_traces.is_staging()
+        if is_staging and watch.active == id(active_traces.current()):
             return
         origin = origins.of_jit(call, sys._getframe())
         if not (origin.is_users and origin.kind == "jit" and jaxpr is not None):
@@ -288,7 +299,7 @@ class StaleValues(Check):
         if watch.searches >= _MOST_SEARCHES:
             watch.is_intact = None
         elif is_staging or jaxprs.is_checking_leaks() or not is_settled(reach):
-            watch.scope = id(scopes.current())
+            watch.active = id(active_traces.current())
         else:
             watch.is_intact = unchanged_test(reach)
             _armed.add(watch)

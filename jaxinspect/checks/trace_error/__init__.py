@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from ...hooks import fastpath
-from ...hooks.scopes import Scope
+from ...hooks.active_traces import ActiveTrace
 from ...jaxpr.dataflow import backward_slice
 from ...model import Finding, Location, Trace
 from ...pysource.frames import Owner, frames_of, locals_of
@@ -43,30 +43,30 @@ class Lineage:
     """The positions of the equations that lead to the value, in the innermost trace."""
 
 
-def lineage_of(value: Any, innermost: Scope | None, traces: Traces) -> Lineage:
+def lineage_of(value: Any, innermost: ActiveTrace | None, traces: Traces) -> Lineage:
     lineage, is_direct = Lineage(), True
     wanted = {innermost.variable_of(value)} - {None} if innermost else set()
-    scope = innermost
-    while scope is not None and wanted:
-        traced = traces.traced(scope)
-        if traced and traced.trace and traced.is_users and (equations := scope.equations()):
+    active = innermost
+    while active is not None and wanted:
+        traced = traces.traced(active)
+        if traced and traced.trace and traced.is_users and (equations := active.equations()):
             steps, inputs = backward_slice(equations.eqns, wanted, looks_inside=True)
             wanted = set(inputs)
             is_direct &= all(_only_moves(equations.eqns[index]) for index in steps)
-            if scope is innermost:
+            if active is innermost:
                 lineage.steps = steps
             names = equations.names
-            if scope.owns_jaxpr:
+            if active.owns_jaxpr:
                 names = dict(zip(equations.invars, traced.input_names or (), strict=False))
             if paths := [path for variable, path in names.items() if variable in wanted]:
                 lineage.sources.append(
                     ArgumentSource(traced.trace, paths, is_direct and len(paths) == 1)
                 )
-            if scope.owns_jaxpr:
-                outer = [x for var, x in scope.closed_over().items() if var in wanted]
+            if active.owns_jaxpr:
+                outer = [x for var, x in active.closed_over().items() if var in wanted]
                 wanted |= {*map(tracers.variable_of, outer), *map(traced.passed.get, paths)}
                 wanted.discard(None)
-        scope = scope.parent
+        active = active.parent
     return lineage
 
 
@@ -82,18 +82,18 @@ class TraceErrors(ErrorCheck):
             yield fatal
         yield from self.caught()
 
-    def explain(self, failure: Failure, scope: Scope | None) -> LazyFinding:
+    def explain(self, failure: Failure, active: ActiveTrace | None) -> LazyFinding:
         assert failure.site
         location, pattern = failure.site.location, pattern_of(failure)
         values = (failure.offenders if pattern.need else []) or _operands(failure)
         loop = failure.line_of_refused(pattern.primitive) if pattern.primitive else None
         values = [] if loop else values
-        lineages = [lineage_of(value, scope, self.traces) for value in values[:_MOST_VALUES]]
+        lineages = [lineage_of(value, active, self.traces) for value in values[:_MOST_VALUES]]
         described = [
-            self._describe(value, failure, lineage, scope, is_needed=bool(pattern.need))
+            self._describe(value, failure, lineage, active, is_needed=bool(pattern.need))
             for value, lineage in zip(values, lineages, strict=False)
         ]
-        trace = self.traces.of(scope) if scope else self._latest_trace_at(location)
+        trace = self.traces.of(active) if active else self._latest_trace_at(location)
         if pattern.need:
             opening = f"{pattern.need}{_asked_by(failure)}."
         elif loop:
@@ -115,12 +115,17 @@ class TraceErrors(ErrorCheck):
         finding.details = {label: f"{type(failure.error).__name__}: {failure.error}"}
         if loop:
             finding.library_lines, finding.related["the loop"] = (), loop
-        if scope and trace and trace.location and trace.location != location:
+        if active and trace and trace.location and trace.location != location:
             finding.related[f"call of {trace.name}"] = trace.location
         return partial(_with_path, finding, sorted({i for x in lineages for i in x.steps}))
 
     def _describe(
-        self, value: Any, failure: Failure, lineage: Lineage, scope: Scope | None, is_needed: bool
+        self,
+        value: Any,
+        failure: Failure,
+        lineage: Lineage,
+        active: ActiveTrace | None,
+        is_needed: bool,
     ) -> str:
         name, sources = failure.name_of(value), lineage.sources
         kind = spelled(value)
@@ -136,8 +141,8 @@ class TraceErrors(ErrorCheck):
             links = [f"{_relation(x)} {_arguments(x)} under {x.trace.kind}" for x in sources]
             return f"{subject}: it {', which '.join(links)}."
         made = self.sites.locate(frames_of(birth_of(value)))
-        if scope and scope.is_eager:  # There, nothing is traced that no argument led to.
-            return f"{subject}: it comes from an argument that {scope.kind} transforms."
+        if active and active.is_eager:  # There, nothing is traced that no argument led to.
+            return f"{subject}: it comes from an argument that {active.kind} transforms."
         if not lineage.steps or made is None:
             return f"{subject}."
         return (

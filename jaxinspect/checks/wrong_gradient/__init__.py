@@ -3,17 +3,20 @@
 import math
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import jax
 import numpy as np
 
+from ..._jax import Feature
 from ...execute.runs import Run
-from ...hooks import rules, tape, transcripts
+from ...hooks import patches, tape
+from ...hooks import rules as rules
+from ...hooks import transcripts as transcripts
+from ...hooks.events import handles
 from ...hooks.replaying import replaying
-from ...hooks.rules import Rule, RuleCall
+from ...hooks.rules import Rule, RuleCall, rule_called
 from ...jaxpr import jaxprs
 from ...model import Finding, Location, Trace
 from ...model.progress import Progress
@@ -130,20 +133,15 @@ def _skipped(case: RecordedRule, cause: str) -> Finding:
     )
 
 
-def _install(undo: ExitStack) -> None:
-    transcripts.install(undo)
-    rules.install(undo)
-
-
 class WrongGradients(Check):
     kind = "wrong-gradient"
-    hooks: ClassVar = {"wrong derivative rules": _install}
 
     def __init__(self, evidence: Evidence) -> None:
         super().__init__(evidence)
         self._seen: Counter[Hashable] = Counter()
         self._cases: list[RecordedRule] = []
 
+    @handles(rule_called)
     def on_rule_called(self, call: RuleCall) -> None:
         owners = {owner_of(x.func_filename or __file__) for x in (call.function, call.rule)}
         name = call.function.func_name
@@ -164,6 +162,8 @@ class WrongGradients(Check):
             name, names = stack.user[0].callee or name, ()
         if len(names) != len(shapes) or not all(names):
             names = [f"args[{index}]" for index in range(len(shapes))]
+        if not patches.install_on_demand(Feature.RULE_TRANSCRIPTS):
+            return
         case = RecordedRule(call.keep(), name, names, stack.location, self.traces.current())
         case.x64 = jaxprs.is_x64()
         if not all(isinstance(call.operands[x], jax.Array) for x in call.varied):

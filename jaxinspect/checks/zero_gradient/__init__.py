@@ -6,12 +6,13 @@ from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 from ...graph.arguments import Arguments, named_arguments
-from ...hooks import differentiation
-from ...hooks.differentiation import Gradient, primal_of
-from ...hooks.scopes import Scope
+from ...hooks import differentiation as differentiation
+from ...hooks.active_traces import ActiveTrace
+from ...hooks.differentiation import Gradient, differentiating
+from ...hooks.events import handles
 from ...jaxpr.jaxprs import aval_of
 from ...model import Finding, Location, Trace
 from ...pysource.frames import Owner, owner_of
@@ -19,6 +20,7 @@ from ...pysource.functions import Invocation, closure_of, code_of, layers_of, ow
 from ...pysource.pytrees import children_of
 from ...pysource.sites import Sites
 from ...render.units import shorten
+from ...runtime.tracers import primal_of
 from ..check import Check, Evidence
 from ..locations import EqnFrames, module_at, node_at
 from ..sentences import quoted
@@ -130,7 +132,6 @@ class _GradientRecord:
 
 class ZeroGradients(Check):
     kind = "zero-gradient"
-    hooks: ClassVar = {"inputs without a gradient": differentiation.install}
 
     def __init__(self, evidence: Evidence) -> None:
         super().__init__(evidence)
@@ -138,9 +139,10 @@ class ZeroGradients(Check):
         self._cases: list[_GradientRecord] = []
         self._skipped: list[Finding] = []
 
+    @handles(differentiating)
     def on_differentiating(self, gradient: Gradient) -> None:
-        trace = self.traces.of(gradient.scope)
-        if not (trace and self.traces.is_users(gradient.scope)) or _is_in_rule(gradient.scope):
+        trace = self.traces.of(gradient.active)
+        if not (trace and self.traces.is_users(gradient.active)) or _is_in_rule(gradient.active):
             return
         key = _key_of(trace)
         self._seen[key] += 1
@@ -215,8 +217,8 @@ def _within_argument(leaf: InputLeaf) -> Hashable:
     return leaf.path.removeprefix(_argument_of(leaf.path)) or leaf.path, leaf.shape
 
 
-def _is_in_rule(scope: Scope | None) -> bool:
-    return scope is not None and (scope.kind.startswith("custom_") or _is_in_rule(scope.parent))
+def _is_in_rule(active: ActiveTrace | None) -> bool:
+    return active is not None and (active.kind.startswith("custom_") or _is_in_rule(active.parent))
 
 
 def blocked_finding(

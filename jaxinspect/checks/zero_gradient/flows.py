@@ -15,12 +15,13 @@ import jax
 import jax.numpy as jnp
 
 from ...hooks import tags
-from ...hooks.differentiation import Gradient, is_jaxs_own, primal_of
+from ...hooks.differentiation import Gradient, is_jaxs_own
 from ...hooks.tape import current_source
 from ...jaxpr.bodies import links_in
 from ...jaxpr.dataflow import Forward
 from ...jaxpr.jaxprs import Equation, is_checking_leaks
 from ...model.primitives import CUSTOM_CALLS, TRANSPARENT
+from ...runtime.tracers import primal_of
 
 _FLAT = {"round", "floor", "ceil", "sign", "bitcast_convert_type"}
 
@@ -179,7 +180,7 @@ class GradientObserver:
         self._loose_ends: dict[int, Flow] = {}
         """Blocked arrays that no operation has read. Outside jit, Python itself may have."""
         self._waiting: list[tuple[Any, ...]] = []
-        self._may_wait = not (gradient.scope.is_eager or is_checking_leaks())
+        self._may_wait = not (gradient.active.is_eager or is_checking_leaks())
         self._all = 0
         for index, value in enumerate(gradient.inputs):
             if primal_of(value, self._trace) is not None and value.size:

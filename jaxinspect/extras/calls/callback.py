@@ -12,7 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ...hooks import callbacks, hub, scopes
+from ...hooks import active_traces, callbacks, events
+from ...hooks.callbacks import callback_ran
 from ...jaxpr.host_callbacks import Declared, identity_of
 from ...jaxpr.jaxprs import is_x64
 from ...pysource.functions import name_of
@@ -91,7 +92,7 @@ class PureCallback:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not is_tracing():
-            if scopes.current() is None:
+            if active_traces.current() is None:
                 return self._function(*args, **kwargs)
             return self._call_watched(args, kwargs)  # Outside jit, rules run on plain arrays.
         if len(self._rules) == 1:
@@ -128,9 +129,9 @@ class PureCallback:
         try:
             result = self._function(*args, **kwargs)
         except Exception as error:
-            hub.guarded(self._report, (args, kwargs), time.perf_counter() - start, error)
+            events.guarded(self._report, (args, kwargs), time.perf_counter() - start, error)
             raise
-        hub.guarded(self._report, (args, kwargs), time.perf_counter() - start, result)
+        events.guarded(self._report, (args, kwargs), time.perf_counter() - start, result)
         return result
 
     def _report(self, call: ArgsAndKwargs, seconds: float, outcome: Any) -> None:
@@ -138,7 +139,7 @@ class PureCallback:
         params, leaves = {"callback": self._host_call(call, types)}, jax.tree.leaves(call)
         callbacks.announce("pure_callback", leaves, params, jax.tree.leaves(types))
         outcome = outcome if isinstance(outcome, Exception) else jax.tree.leaves(outcome)
-        hub.emit("callback_ran", "pure_callback", params, seconds, leaves, outcome)
+        callback_ran.emit("pure_callback", params, seconds, leaves, outcome)
 
     def __get__(self, instance: Any, _owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)

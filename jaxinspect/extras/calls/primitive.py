@@ -21,7 +21,8 @@ import numpy as np
 
 from ..._jax import ad, batching, callback, core, dispatch, mlir
 from ..._jax.jaxprs import TOKENLESS
-from ...hooks import hub
+from ...hooks import events
+from ...hooks.callbacks import SubcallRun, subcall_inlined, subcall_ran
 from ...jaxpr.bodies import update_params_rules
 from ...jaxpr.host_callbacks import Declared
 from ...jaxpr.jaxprs import Jaxpr, evaluate
@@ -80,35 +81,11 @@ class Subcall:
         return f"<{self.role or 'call'} on {label_of(self.device)}>"
 
 
-@dataclass
-class SubcallRun:
-    """One execution of a subcall. It holds arrays, so listeners must not keep it."""
-
-    subcall: Subcall
-    arguments: Sequence[Any]
-    has_moved: bool
-    results: Sequence[Any] = ()
-    seconds: float = 0.0
-    error: BaseException | None = None
-
-    @property
-    def bytes_in(self) -> int:
-        return _bytes_of(self.arguments) if self.has_moved else 0
-
-    @property
-    def bytes_out(self) -> int:
-        return _bytes_of(self.results) if self.has_moved else 0
-
-
-def _bytes_of(arrays: Sequence[Any]) -> int:
-    return sum([array.nbytes for array in arrays])
-
-
 def _execute(
     subcall: Subcall, site: SubcallSite, args: Sequence[Any], device: Any, has_moved: bool
 ) -> Sequence[Any]:
     executable = subcall.executable(device)
-    if site.is_unheard or not hub.listeners():
+    if site.is_unheard or not events.listeners():
         return list(executable(*args))
     run, start = SubcallRun(subcall, args, has_moved), time.perf_counter()
     try:
@@ -119,7 +96,7 @@ def _execute(
         raise
     finally:
         run.seconds = time.perf_counter() - start
-        hub.emit("subcall_ran", site, run)
+        subcall_ran.emit(site, run)
         run.error = None  # Its traceback holds this frame.
 
 
@@ -148,7 +125,7 @@ def _lower(ctx: Any, *args: Any, jaxpr: Jaxpr, subcall: Subcall, site: SubcallSi
     callers = getattr(axes, "device_assignment", None) or ()
     if [*map(label_of, callers)] == [label_of(subcall.device)]:
         site.is_inlined = True
-        hub.emit("subcall_inlined", site)
+        subcall_inlined.emit(site)
         return mlir.lower_fun(lambda *x: evaluate(jaxpr, x), multiple_results=True)(ctx, *args)
     device = reachable_from(ctx.module_context.get_backend(), subcall.device)
     subcall.executable(device)  # Now, under the caller's configuration, and not on XLA's thread.

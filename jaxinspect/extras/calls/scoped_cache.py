@@ -14,8 +14,8 @@ from typing import Any, Generic, TypeVar, cast
 import jax
 import numpy as np
 
-from ...hooks import hub
-from ...hooks.memos import NOT_KEPT, Use
+from ...hooks import events
+from ...hooks.memos import NOT_KEPT, Use, memo_used
 from ...pysource.functions import name_of
 from ...pysource.sites import at_user
 from ...recorder.short_repr import brief_of
@@ -152,10 +152,10 @@ class ScopedCache:
     def _report(
         self, entry: _CachedValue, key: Any, lookup: Fingerprint, is_hit: bool = False, **facts: Any
     ) -> None:
-        if hub.listeners():
+        if events.listeners():
             use = Use(self.name, self, entry, is_hit, key, hash(lookup), entry.value, **facts)
             use.holds_tracer, use.is_key_traced = entry.holds_tracer, lookup.holds_tracer
-            hub.emit("memo_used", use)
+            memo_used.emit(use)
 
     def clear(self) -> None:
         """Drop every entry, those of open traces too."""
@@ -235,9 +235,9 @@ class Deferred(Generic[T]):
             return value
 
     def _report(self, entry: object, is_hit: bool, value: T, **facts: Any) -> None:
-        if hub.listeners():
+        if events.listeners():
             use = Use("deferred", self, entry, is_hit, value=value, name=self._name, **facts)
-            hub.emit("memo_used", use)
+            memo_used.emit(use)
 
     def __getstate__(self) -> dict[str, Any]:
         """A lock cannot be copied, and `snapshot` copies what holds a `Deferred`."""

@@ -11,7 +11,7 @@ from typing import Any, overload
 
 import jax
 
-from ...hooks import callbacks, fastpath, hub
+from ...hooks import callbacks, events, fastpath
 from ...jaxpr.host_callbacks import Layout
 from ...jaxpr.jaxprs import aval_of
 from ...pysource.functions import name_of
@@ -75,13 +75,15 @@ class Accelerated:
             avals = tuple(map(aval_of, leaves))
         staged = self._look_up(structure, avals)
         subcall, operands = staged.subcall, staged.closed_over + leaves
-        if staged.is_direct and not (is_tracing() or hub.listeners() or _any_committed(leaves)):
+        if staged.is_direct and not (is_tracing() or events.listeners() or _any_committed(leaves)):
             return staged.results.unflatten(subcall.executable(None)(*leaves))
         # Weakly: JAX caches the parameters of equations, and the function may close over tracers.
         site = SubcallSite(weakref.ref(self), self._name, staged.layout)
-        if hub.listeners():
+        if events.listeners():
             params = {"site": site, "subcall": subcall}
-            hub.guarded(callbacks.announce, "accelerate", operands, params, subcall.jaxpr.out_avals)
+            events.guarded(
+                callbacks.announce, "accelerate", operands, params, subcall.jaxpr.out_avals
+            )
         return staged.results.unflatten(subcall.bind(site, operands))
 
     def _keep_static(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ArgsAndKwargs:

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ...hooks import hub
+from ...hooks import events
 from ...model import Finding
 from ...model.findings import ranked
 from ...pysource.cells import with_cell_names
@@ -61,7 +61,7 @@ class Attempt:
         result.run_s = max(self._seconds - result.compile_s, 0.0)
         summary, log = summary_of(result), log_in(recording)
         try:
-            log.findings = list(hub.quietly(self._findings))
+            log.findings = list(events.call_unrecorded(self._findings))
             summary.findings = [(x.severity, x.title) for x in log.findings]
             summary.packed = files.to_bytes(log)
             summary.brief = _brief(result.value)

@@ -17,7 +17,7 @@ from pathlib import Path
 import ray
 from ray._private import ray_constants
 
-from ...hooks import hub
+from ...hooks.patches import patch
 
 _START_S = 180
 _LOG_DELAY_S = 0.3
@@ -55,7 +55,7 @@ class _Connection:
         with ExitStack() as undo:
             if self._is_ours:
                 # Ray read this switch when it was imported. On, it seeks the outward address.
-                hub.patch(undo, ray_constants, "ENABLE_RAY_CLUSTER", lambda _: False)
+                patch(undo, ray_constants, "ENABLE_RAY_CLUSTER", lambda _: False)
                 address = undo.enter_context(_started(num_cpus))
             undo.callback(ray.shutdown)  # It only disconnects.
             ray.init(address, logging_level=logging.ERROR)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, Literal
 
-from ...hooks.hub import stand_by
+from ...hooks.events import isolate_thread
 from ...model.text import for_stdout, printable
 from ...pysource.functions import name_of
 from ...pysource.sites import at_user
@@ -73,7 +73,7 @@ def sweep(
     runner = Runner(state, ProgressDisplay(state, progress, wait))
     if engine == "local" and wait and timeout is None:
         return runner.run_here(local.run_here)
-    runner.start(run, stand_by() if engine == "local" and not wait else None)
+    runner.start(run, isolate_thread() if engine == "local" and not wait else None)
     return runner.wait_or_cancel() if wait else Sweep(runner)
 
 

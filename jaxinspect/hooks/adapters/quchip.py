@@ -5,15 +5,14 @@ import sys
 import threading
 import time
 from collections import OrderedDict
-from contextlib import ExitStack
 from types import FrameType, ModuleType
 from typing import Any
 
-from ...hooks import hub
-from ...hooks.memos import NOT_KEPT, Use
 from ...pysource.frames import locals_of
 from ...pysource.functions import name_of
 from ...runtime.contents import holds_tracer
+from .. import events
+from ..memos import NOT_KEPT, Use, memo_used
 
 _MOST_KEYS = 10_000
 _TRACED = "refused: it holds a tracer, so quchip goes without its cache here"
@@ -23,20 +22,8 @@ def recognises(module: ModuleType) -> bool:
     return f"{module.__name__}.utils.values" in sys.modules
 
 
-def install(undo: ExitStack) -> None:
-    values = sys.modules["quchip.utils.values"]
-    hub.patch(undo, values.DeferredValue, "__call__", _watch_deferred)
-    original = values.value_fingerprint
-    watched = _Fingerprints().watch(original)
-    # Some modules import it by name, and more may do so while it is ours.
-    undo.callback(_rebind, watched, original)
-    _rebind(original, watched)
-
-
-def _rebind(old: Any, new: Any) -> None:
-    for name, module in list(sys.modules.items()):
-        if name.startswith("quchip.") and getattr(module, "value_fingerprint", None) is old:
-            vars(module)["value_fingerprint"] = new
+def wrap_value_fingerprint(original: Any) -> Any:
+    return _Fingerprints().watch(original)
 
 
 class _Key:
@@ -57,11 +44,13 @@ class _Fingerprints:
             try:
                 result = original(value)
             except ValueError as error:
-                hub.guarded(self._refused, value, error, sys._getframe(1))
+                events.guarded(self._refused, value, error, sys._getframe(1))
                 raise
             finally:
                 self._thread.is_inside = False
-            hub.guarded(self._taken, value, result, sys._getframe(1), time.perf_counter() - start)
+            events.guarded(
+                self._taken, value, result, sys._getframe(1), time.perf_counter() - start
+            )
             return result
 
         return value_fingerprint
@@ -75,13 +64,13 @@ class _Fingerprints:
         if len(self._keys) > _MOST_KEYS:
             self._keys.popitem(last=False)
         use = Use("quchip", self, key, is_hit, value, hash(mark), name=name, seconds=seconds)
-        hub.emit("memo_used", use)
+        memo_used.emit(use)
 
     def _refused(self, value: Any, error: ValueError, caller: FrameType) -> None:
         is_traced = holds_tracer(value)
         use = Use("quchip", self, None, False, value, name=_subject(caller), holds_tracer=is_traced)
         use.refusal = _TRACED if is_traced else f"refused: {error}"
-        hub.emit("memo_used", use)
+        memo_used.emit(use)
 
 
 def _subject(caller: FrameType) -> str:
@@ -94,11 +83,11 @@ def _subject(caller: FrameType) -> str:
     return caller.f_code.co_qualname.partition(".<locals>")[0]
 
 
-def _watch_deferred(original: Any) -> Any:
+def wrap_deferred_call(original: Any) -> Any:
     def __call__(deferred: Any) -> Any:
         is_hit, start = vars(deferred).get("_value") is not None, time.perf_counter()
         value = original(deferred)
-        hub.guarded(_report_deferred, deferred, value, is_hit, time.perf_counter() - start)
+        events.guarded(_report_deferred, deferred, value, is_hit, time.perf_counter() - start)
         return value
 
     return __call__
@@ -112,4 +101,4 @@ def _report_deferred(deferred: Any, value: Any, is_hit: bool, seconds: float) ->
     use.seconds = 0.0 if is_hit else seconds
     if deferred._value is None and value is not None:
         use.holds_tracer, use.refusal = True, NOT_KEPT
-    hub.emit("memo_used", use)
+    memo_used.emit(use)

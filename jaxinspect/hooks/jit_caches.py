@@ -1,10 +1,4 @@
-"""Hooks on jit's trace cache and compile cache.
-
-Events: `looked_up(function, jit_info, args, kwargs, jaxpr)` after each use of the trace cache from
-Python, then `donating(function, jit_info, args, kwargs, params)` if the function donates, and
-`compiled(compilation)` after each use of the compile cache. Most lookups are of a `jnp` function
-within a trace, which concerns no check: those give `looked_up_own(function, jaxpr)` alone.
-"""
+"""Hooks on jit's trace cache and compile cache, and readers of their keys."""
 
 import sys
 import threading
@@ -19,11 +13,12 @@ from typing import Any
 
 import jax
 
-from .._jax import compiler, config, jax_jit, pjit, pxla, tree_util
+from .._jax import config, frames, jax_jit, pjit, shims, tree_util
 from ..jaxpr.jaxprs import Jaxpr, open_jaxpr
 from ..pysource.frames import Owner, outward, owner_of
 from ..pysource.functions import is_jitted_by_jax
-from . import hub, scopes
+from . import active_traces, events
+from .events import event
 
 
 @dataclass
@@ -40,6 +35,28 @@ class Compilation:
     is_miss: bool = False
 
 
+@event
+def looked_up(function: Any, jit_info: Any, args: Any, kwargs: Any, jaxpr: Jaxpr, /) -> None:
+    """jit has used its trace cache from Python, and got `jaxpr` by a hit or by tracing."""
+
+
+@event
+def looked_up_jnp(function: Any, jaxpr: Jaxpr, /) -> None:
+    """In place of `looked_up`, for a `jnp` function within a trace. Most lookups are these."""
+
+
+@event
+def donating(
+    function: Any, jit_info: Any, args: Any, kwargs: Any, params: dict[str, Any], /
+) -> None:
+    """Follows `looked_up` if the function donates. `params` are those of its `jit` equation."""
+
+
+@event
+def compiled(request: Compilation, /) -> None:
+    """jit has used its compile cache."""
+
+
 class _Thread(threading.local):
     backend_compiles = 0
 
@@ -50,32 +67,29 @@ _thread = _Thread()
 _lowered: "weakref.WeakKeyDictionary[Any, Compilation]" = weakref.WeakKeyDictionary()
 
 
-def install_trace_cache(undo: ExitStack) -> None:
-    def wrap(original: Any) -> Any:
-        def _infer_params_hook(function: Any, jit_info: Any, args: Any, kwargs: Any) -> Any:
-            if _reading_keys.locked():
-                with _reading_keys:
-                    pass
-            try:
-                result = original(function, jit_info, args, kwargs)
-            except Exception as error:
-                scopes.fail_unfinished(error)
-                raise
-            params = result[0].params
-            if scopes.thread.scope is not None and _is_own(function):
-                hub.emit("looked_up_own", function, params["jaxpr"])
-                return result
-            hub.emit("looked_up", function, jit_info, args, kwargs, params["jaxpr"])
-            if jit_info.donate_argnums or jit_info.donate_argnames:
-                hub.emit("donating", function, jit_info, args, kwargs, params)
+def wrap_infer_params(original: Any) -> Any:
+    def _infer_params_hook(function: Any, jit_info: Any, args: Any, kwargs: Any) -> Any:
+        if _reading_keys.locked():  # See `all_keys`.
+            with _reading_keys:
+                pass
+        try:
+            result = original(function, jit_info, args, kwargs)
+        except Exception as error:
+            active_traces.fail_unfinished(error)
+            raise
+        params = result[0].params
+        if active_traces.thread.active is not None and _is_jnp_function(function):
+            looked_up_jnp.emit(function, params["jaxpr"])
             return result
+        looked_up.emit(function, jit_info, args, kwargs, params["jaxpr"])
+        if jit_info.donate_argnums or jit_info.donate_argnames:
+            donating.emit(function, jit_info, args, kwargs, params)
+        return result
 
-        return _infer_params_hook
-
-    hub.patch(undo, pjit, "_infer_params", wrap)
+    return _infer_params_hook
 
 
-def _is_own(function: Any) -> bool:
+def _is_jnp_function(function: Any) -> bool:
     """Whether JAX wrote it and jitted it. A closure may hold a user's function, so is left out."""
     is_bare = type(function) is FunctionType and function.__closure__ is None
     return is_bare and owner_of(function.__code__.co_filename) is Owner.JAX and _is_jitted(function)
@@ -86,49 +100,49 @@ def _is_jitted(function: FunctionType) -> bool:
     return function.__name__.startswith("_") or is_jitted_by_jax(function)
 
 
-def install_compile_cache(undo: ExitStack) -> None:
-    def wrap_lower(original: Any) -> Any:
-        def lower(args: Any, *rest: Any, **params: Any) -> Any:
-            start = time.perf_counter()
-            computation = original(args, *rest, **params)
-            hub.guarded(_note_lowering, computation, args, params, time.perf_counter() - start)
-            return computation
+def wrap_resolve_and_lower(original: Any) -> Any:
+    def lower(args: Any, *rest: Any, **params: Any) -> Any:
+        start = time.perf_counter()
+        computation = original(args, *rest, **params)
+        events.guarded(_note_lowering, computation, args, params, time.perf_counter() - start)
+        return computation
 
-        return lower
+    return lower
 
-    def wrap_ahead_of_time(original: Any) -> Any:
-        def lower(traced: Any, *args: Any, **kwargs: Any) -> Any:
-            start = time.perf_counter()
-            lowered = original(traced, *args, **kwargs)
-            hub.guarded(_note_ahead_of_time, traced, lowered, time.perf_counter() - start)
-            return lowered
 
-        return lower
+def wrap_traced_lower(original: Any) -> Any:
+    def lower(traced: Any, *args: Any, **kwargs: Any) -> Any:
+        start = time.perf_counter()
+        lowered = original(traced, *args, **kwargs)
+        events.guarded(_note_ahead_of_time, traced, lowered, time.perf_counter() - start)
+        return lowered
 
-    def wrap_compile(original: Any) -> Any:
-        def compile_computation(computation: Any, *args: Any, **kwargs: Any) -> Any:
-            start, before = time.perf_counter(), _thread.backend_compiles
-            executable = original(computation, *args, **kwargs)
-            if (compilation := _lowered.pop(computation, None)) is not None:
-                compilation.seconds += time.perf_counter() - start
-                compilation.executable = executable
-                compilation.is_miss = _thread.backend_compiles > before
-                hub.emit("compiled", compilation)
-            return executable
+    return lower
 
-        return compile_computation
 
-    def wrap_backend(original: Any) -> Any:
-        def compile_on_backend(*args: Any, **kwargs: Any) -> Any:
-            _thread.backend_compiles += 1
-            return original(*args, **kwargs)
+def wrap_compile(original: Any) -> Any:
+    def compile_computation(computation: Any, *args: Any, **kwargs: Any) -> Any:
+        start, before = time.perf_counter(), _thread.backend_compiles
+        executable = original(computation, *args, **kwargs)
+        if (compilation := _lowered.pop(computation, None)) is not None:
+            compilation.seconds += time.perf_counter() - start
+            compilation.executable = executable
+            compilation.is_miss = _thread.backend_compiles > before
+            compiled.emit(compilation)
+        return executable
 
-        return compile_on_backend
+    return compile_computation
 
-    hub.patch(undo, pjit, "_resolve_and_lower", wrap_lower)
-    hub.patch(undo, jax.stages.Traced, "lower", wrap_ahead_of_time)
-    hub.patch(undo, pxla.MeshComputation, "compile", wrap_compile)
-    hub.patch(undo, compiler, "compile_or_get_cached", wrap_backend)
+
+def wrap_backend_compile(original: Any) -> Any:
+    def compile_on_backend(*args: Any, **kwargs: Any) -> Any:
+        _thread.backend_compiles += 1
+        return original(*args, **kwargs)
+
+    return compile_on_backend
+
+
+def set_up(undo: ExitStack) -> None:
     undo.callback(_lowered.clear)
 
 
@@ -139,15 +153,14 @@ def _note_lowering(computation: Any, args: Any, params: dict[str, Any], seconds:
 
 
 def _note_ahead_of_time(traced: Any, lowered: Any, seconds: float) -> None:
-    """From JAX 0.12.2, these no longer pass through `_resolve_and_lower`."""
-    if hasattr(traced, "_meta_tys_flat") and lowered._lowering not in _lowered:
-        _note_lowering(lowered._lowering, traced._meta_tys_flat, traced._params, seconds)
+    if (lowering := shims.lowering_of(traced, lowered)) and lowering[0] not in _lowered:
+        _note_lowering(*lowering, seconds)
 
 
 def compilation_of(
     args: Sequence[Any], params: dict[str, Any], seconds: float = 0.0
 ) -> Compilation:
-    """The request that flat arguments and the parameters of a `jit` equation amount to."""
+    """Describe a request from its flat arguments and the parameters of its `jit` equation."""
     options = {}
     if donated := [i for i, is_donated in enumerate(params["donated_invars"]) if is_donated]:
         options["donated inputs"] = str(donated)
@@ -162,18 +175,17 @@ def compilation_of(
 
 def _placement(arg: Any) -> tuple[Any, bool]:
     sharding = None if isinstance(arg, jax.core.Tracer) else getattr(arg, "sharding", None)
-    is_committed = getattr(arg, "committed", getattr(arg, "_committed", True))
-    return sharding, sharding is not None and bool(is_committed)
+    return sharding, sharding is not None and shims.is_committed(arg)
 
 
 def cached_lookup(jitted: Any, args: Any, kwargs: Any) -> tuple[dict[str, Any], list[Any]] | None:
     """The `jit` parameters and flat arguments of a call, if JAX has them without tracing."""
     try:
-        with scopes.cached_only():
-            found, flat = hub.quietly(
-                pjit._infer_params, jitted._fun, jitted._jit_info, args, kwargs
+        with active_traces.cached_only():
+            found, flat = events.call_unrecorded(
+                pjit._infer_params, shims.jit_function(jitted), shims.jit_info(jitted), args, kwargs
             )
-    except scopes.WouldTraceError:
+    except active_traces.WouldTraceError:
         return None
     return found.params, flat
 
@@ -190,26 +202,9 @@ def parse_arguments(args: Any, kwargs: Any, numbers: Any, names: Any) -> tuple[A
 def options_in_force(context: Sequence[Any] | None = None) -> dict[str, Any]:
     """The configuration that JAX's caches are keyed on, by name."""
     values = config.trace_context() if context is None else context
-    options = dict(zip(_option_names(len(values)), values, strict=True))
+    options = dict(zip(shims.trace_context_names(len(values)), values, strict=True))
     axes = options.pop("axis_env_state", ())
     return options | {"named axes": dict(getattr(axes, "axis_sizes", axes or ()))}
-
-
-@lru_cache
-def _option_names(count: int) -> list[str]:
-    """Before 0.10.2 JAX does not name them, so each is set to a marker to see where it lands."""
-    if hasattr(config, "trace_context_names"):
-        return list(config.trace_context_names())[:count]  # An import may have added more since.
-    names, marker = [f"option {number}" for number in range(count)], object()
-    for name, option in (vars(config) | config.config._value_holders).items():
-        if isinstance(option, config.config_ext.Config):
-            before = option.swap_local(marker)
-            try:
-                values = config.trace_context()
-            finally:
-                option.set_local(before)
-            names = [name if x is marker else old for old, x in zip(names, values, strict=False)]
-    return names
 
 
 @dataclass
@@ -235,7 +230,7 @@ def all_keys() -> list[Any]:
             top for thread, top in sys._current_frames().items() if thread != threading.get_ident()
         )
         if any(
-            x.f_code.co_name.startswith("_infer_params") for top in others for x in outward(top)
+            x.f_code.co_name.startswith(frames.INFER_PARAMS) for top in others for x in outward(top)
         ):
             return []
         return list(pjit._infer_params_cached.cache_keys())

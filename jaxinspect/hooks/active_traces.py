@@ -1,30 +1,31 @@
-"""The functions that each thread is tracing.
+"""The stack of functions that each thread is tracing.
 
-Events: `scope_opened(scope, origin)`, `scope_closed(scope, error)`, which may come twice, and
-`scope_staged(scope, jaxpr, consts)`. A scope holds its trace only weakly, since JAX's leak checker
-reports any trace that is still referred to.
+An `ActiveTrace` holds JAX's trace only weakly, since JAX's leak checker reports any trace that is
+still referred to.
 """
 
+import sys
 import threading
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from .._jax import core, pe
-from ..jaxpr.jaxprs import Equations, Var
+from .._jax import core, pe, shims
+from ..jaxpr.jaxprs import Equations, Jaxpr, Var
 from ..jaxpr.staged import Staged
 from ..runtime import tracers
-from . import headroom, hub, tape
+from . import tape
+from .events import event
 from .origins import Origin
 
 
-class Scope:
-    """A function being traced, and the place where its equations gather."""
+class ActiveTrace:
+    """A function being traced, and where its equations are collected."""
 
     def __init__(self, kind: str, trace: Any, owns_jaxpr: bool) -> None:
         self.kind = kind
-        self.parent = thread.scope
+        self.parent = thread.active
         self.owns_jaxpr = owns_jaxpr
         self.names: dict[Var, str] = {}
         self.function_id = 0
@@ -44,7 +45,7 @@ class Scope:
         return self._staging is None
 
     def inputs(self) -> list[tuple[str, Any]]:
-        """JAX's name and abstract value for each input of the jaxpr that this scope owns."""
+        """JAX's name and abstract value for each input of the jaxpr that this trace builds."""
         frame = self.frame()
         names = frame.debug_info.arg_names or ()
         avals = [var.aval for var in frame.invars]
@@ -53,21 +54,21 @@ class Scope:
         )
 
     def start_tape(self, room: int) -> None:
-        """Note an eager scope's operations, at most `room` of them."""
+        """Start writing down the operations of an eager trace, at most `room` of them."""
         if self.tape is None:
             self.tape = tape.thread.tape = tape.thread.tape or tape.Tape()
             self._start = len(self.tape.eqns)
         self.tape.room = max(self.tape.room, self._start + room)
 
     def name_input(self, value: Any, path: str) -> None:
-        """Give a pytree path to an argument of a scope that has no jaxpr of its own."""
+        """Give a pytree path to an argument of a trace that has no jaxpr of its own."""
         if variable := self.variable_of(value):
             self.names.setdefault(variable, path)
             if self.tape is not None:
                 self.tape.expect_copies(value)
 
     def variable_of(self, value: Any) -> Var | None:
-        """What an array or a tracer is called in the scope's equations."""
+        """The variable that stands for an array or a tracer in this trace's equations."""
         if id(value) in self.aliases:
             value = self.aliases[id(value)]()
         else:
@@ -82,12 +83,12 @@ class Scope:
         return dict(frame.constvar_to_val) if frame else {}
 
     def owns(self, value: Any) -> bool:
-        """Whether this is one of the scope's own tracers."""
+        """Whether this is one of this trace's own tracers."""
         is_tracer = isinstance(value, core.Tracer) and self.exit_token is not None
-        return is_tracer and value._trace is self._trace()
+        return is_tracer and shims.trace_of(value) is self._trace()
 
     def equations(self) -> Equations | None:
-        """The equations gathered since the scope opened."""
+        """The equations collected since this trace opened."""
         if self.tape is not None:
             eqns, digests = self.tape.eqns[self._start :], self.tape.digests
             return Equations(eqns, list(self.names), names=self.names, digests=digests)
@@ -117,24 +118,42 @@ class Scope:
     def enter(self) -> None:
         self._outer_tape = tape.thread.tape
         tape.thread.tape = self.tape or self._outer_tape
-        thread.scope, self.is_open = self, True
+        thread.active, self.is_open = self, True
 
     def leave(self, error: BaseException | None) -> None:
-        thread.scope, tape.thread.tape = self.parent, self._outer_tape
+        thread.active, tape.thread.tape = self.parent, self._outer_tape
         self.is_open = False
         if error is None and self.exit_token is not None and (trace := self._trace()):
             tracers.finished.add(trace)
         thread.unfinished = self if error is None and self.owns_jaxpr else None
         if self.kind == "grad":
             thread.gradient = self if error is None else None
-        hub.emit("scope_closed", self, error)
+        trace_closed.emit(self, error)
+
+
+@event
+def trace_opened(active: ActiveTrace, origin: Origin, /) -> None:
+    """A function is about to be traced."""
+
+
+@event
+def trace_closed(active: ActiveTrace, error: BaseException | None, /) -> None:
+    """It has returned or raised.
+
+    This comes a second time after the backward pass of `grad`, or if JAX rejects the results.
+    """
+
+
+@event
+def trace_staged(active: ActiveTrace, jaxpr: Jaxpr, consts: Sequence[Any], /) -> None:
+    """JAX has turned a closed trace into a jaxpr."""
 
 
 class _Thread(threading.local):
-    scope: Scope | None = None
-    unfinished: Scope | None = None
+    active: ActiveTrace | None = None
+    unfinished: ActiveTrace | None = None
     """Closed, but still to get its jaxpr."""
-    gradient: Scope | None = None
+    gradient: ActiveTrace | None = None
     """Closed, but still to get its backward pass."""
     may_trace = True
 
@@ -148,6 +167,7 @@ class WouldTraceError(Exception):
 
 @contextmanager
 def cached_only() -> Iterator[None]:
+    """Make JAX raise `WouldTraceError` instead of tracing a function."""
     thread.may_trace = False
     try:
         yield
@@ -156,21 +176,21 @@ def cached_only() -> Iterator[None]:
 
 
 @contextmanager
-def captured(origin: Origin) -> Iterator[Scope]:
-    """The scope of a library's own tracer, which hands over its jaxpr when it is done."""
-    scope = Scope(origin.kind, None, owns_jaxpr=False)
-    scope.is_captured = True
-    announce(origin, scope)
+def captured(origin: Origin) -> Iterator[ActiveTrace]:
+    """Open a trace for a library's own tracer. The caller emits `trace_staged` afterwards."""
+    active = ActiveTrace(origin.kind, None, owns_jaxpr=False)
+    active.is_captured = True
+    announce(origin, active)
     try:
-        yield scope
+        yield active
     except BaseException as error:
-        scope.leave(error)
+        active.leave(error)
         raise
-    scope.leave(None)
+    active.leave(None)
 
 
-def current() -> Scope | None:
-    return thread.scope
+def current() -> ActiveTrace | None:
+    return thread.active
 
 
 def is_staging() -> bool:
@@ -178,10 +198,10 @@ def is_staging() -> bool:
 
 
 def fail_unfinished(error: BaseException) -> None:
-    """Blame the scope that just closed, when JAX rejects what its function returned."""
-    scope, thread.unfinished = thread.unfinished, None
-    if scope is not None and scope.owns_jaxpr:
-        hub.emit("scope_closed", scope, error)
+    """Mark the trace that just closed as failed, since JAX has rejected its results."""
+    active, thread.unfinished = thread.unfinished, None
+    if active is not None and active.owns_jaxpr:
+        trace_closed.emit(active, error)
 
 
 def _staging_trace(trace: Any) -> Any | None:
@@ -190,9 +210,41 @@ def _staging_trace(trace: Any) -> Any | None:
     return trace
 
 
-def announce(origin: Origin, scope: Scope) -> Scope:
-    headroom.renew()
-    scope.function_id = id(origin.function)
-    scope.enter()
-    hub.emit("scope_opened", scope, origin)
-    return scope
+def announce(origin: Origin, active: ActiveTrace) -> ActiveTrace:
+    """Enter a trace, and emit `trace_opened`."""
+    _renew_recursion_limit()
+    active.function_id = id(origin.function)
+    active.enter()
+    trace_opened.emit(active, origin)
+    return active
+
+
+_FRAMES_FOR_HANDLERS = 200
+_recursion_limits: list[int] = []
+"""While recording, the program's limit and the raised one."""
+
+
+def raise_recursion_limit(undo: ExitStack) -> None:
+    """Make room for the hooks' frames, so that they take none of the user's stack."""
+    undo.callback(_restore_recursion_limit)
+    _raise_recursion_limit()
+
+
+def _renew_recursion_limit() -> None:
+    """The program may have set a limit of its own since the recording began."""
+    if _recursion_limits and sys.getrecursionlimit() != _recursion_limits[1]:
+        _raise_recursion_limit()
+
+
+def _raise_recursion_limit() -> None:
+    # The hooks add up to a quarter to the frames of a nested transformation.
+    limit = sys.getrecursionlimit()
+    _recursion_limits[:] = limit, min(limit + limit // 2 + _FRAMES_FOR_HANDLERS, 2**31 - 1)
+    sys.setrecursionlimit(_recursion_limits[1])
+
+
+def _restore_recursion_limit() -> None:
+    limit, raised = _recursion_limits
+    _recursion_limits.clear()
+    if sys.getrecursionlimit() == raised:
+        sys.setrecursionlimit(limit)

@@ -1,0 +1,162 @@
+"""One spelling for what differs between releases of JAX, and for the private fields of objects.
+
+Each difference is found by looking for a name, not by comparing version numbers, so a release that
+keeps the name keeps working.
+"""
+
+from collections.abc import Callable
+from functools import lru_cache
+from operator import attrgetter, methodcaller
+from typing import Any, NamedTuple
+
+import jax
+
+from . import api, config, jax_jit, mesh_lib
+
+# What `jax.jit` returns. The names are for objects whose `__getattr__` must not run.
+
+JIT_FUNCTION, JIT_INFO, IS_PRIMITIVE_CALL = "_fun", "_jit_info", "_apply_primitive"
+jit_function = attrgetter(JIT_FUNCTION)
+jit_info = attrgetter(JIT_INFO)
+jit_cache_size = methodcaller("_cache_size")
+clear_jit_cache = methodcaller("_clear_cache")
+
+
+def is_inlined(inline: Any) -> bool:
+    """Whether the `inline` parameter of a `jit` equation makes JAX inline it while tracing."""
+    return inline is True or getattr(inline, "name", None) == "JAX_EARLY"
+
+
+# Ahead-of-time compilation.
+
+executable_of = attrgetter("_executable")
+
+
+def debug_info_of(compiled: Any) -> Any | None:
+    """The debug info of a `Compiled`'s jaxpr. None if it was loaded from bytes."""
+    args_info = getattr(compiled._executable, "_all_args_info", None)
+    return args_info and args_info.debug_info
+
+
+def lowering_of(traced: Any, lowered: Any) -> tuple[Any, Any, dict[str, Any]] | None:
+    """The computation, flat argument types and `jit` parameters behind `traced.lower()`.
+
+    From JAX 0.12.2, that no longer passes through `pjit._resolve_and_lower`.
+    """
+    if not hasattr(traced, "_meta_tys_flat"):
+        return None
+    return lowered._lowering, traced._meta_tys_flat, traced._params
+
+
+# Arrays and tracers.
+
+trace_of = attrgetter("_trace")
+key_impl_of = attrgetter("_impl")
+"""Of an array of typed keys, or of its dtype."""
+is_array_committed = attrgetter("_committed")
+shard_arrays_of = attrgetter("_arrays")
+device_list_of = attrgetter("_internal_device_list")
+single_device_sharding = getattr(
+    jax.sharding, "make_single_device_sharding", jax.sharding.SingleDeviceSharding
+)
+
+
+def is_committed(argument: Any) -> bool:
+    """Of an array, or of the type that JAX lowers for in its place."""
+    return bool(getattr(argument, "committed", getattr(argument, "_committed", True)))
+
+
+def data_of(array: Any) -> Any:
+    """The integers of typed keys, without an operation on them. Any other array as it is."""
+    return getattr(array, "_base_array", array)
+
+
+def source_info_of(tracer: Any) -> Any | None:
+    """Where this tracer was made, if its kind keeps that."""
+    for slot in ("_line_info", "source_info"):
+        if hasattr(type(tracer), slot) and (info := getattr(tracer, slot, None)):
+            return info
+    return None
+
+
+def debug_info_of_tracer(tracer: Any) -> Any | None:
+    return tracer._debug_info if hasattr(type(tracer), "_debug_info") else None
+
+
+# Tracing.
+
+
+def with_consts(jaxpr: Any, consts: Any) -> Any:
+    """Complete what `to_jaxpr` returned. In later releases, constants pass for inputs till then."""
+    return jaxpr.with_consts(consts) if hasattr(jaxpr, "with_consts") else jaxpr
+
+
+def results_of_rule(returned: Any) -> Any:
+    """The arrays that a flattened custom rule returned. Later releases pair them with logs."""
+    return returned[0] if returned and isinstance(returned[0], list | tuple) else returned
+
+
+def is_flat_tree(value: Any) -> bool:
+    """Whether this is JAX's `FlatTree`, in which later releases pass results. Leaves are `vals`."""
+    return hasattr(type(value), "unflatten")
+
+
+# Configuration.
+
+
+def config_option(name: str) -> Any:
+    """The object behind `jax.config.<name>`. Most are context managers."""
+    return jax.config._value_holders[name]
+
+
+def mesh_states() -> tuple[Any, Any]:
+    """The thread-local options that hold the abstract mesh and the concrete mesh."""
+    holder: Any = config if hasattr(config, "device_context") else mesh_lib
+    return holder.abstract_mesh_context_manager, holder.device_context
+
+
+@lru_cache
+def trace_context_names(count: int) -> list[str]:
+    """The name of each item of `config.trace_context()`.
+
+    Before 0.10.2 JAX does not name them, so each option is set to a marker to see where it lands.
+    """
+    if hasattr(config, "trace_context_names"):
+        return list(config.trace_context_names())[:count]  # An import may have added more since.
+    names, marker = [f"option {number}" for number in range(count)], object()
+    for name, option in (vars(config) | jax.config._value_holders).items():
+        if isinstance(option, config.config_ext.Config):
+            before = option.swap_local(marker)
+            try:
+                values = config.trace_context()
+            finally:
+                option.set_local(before)
+            names = [name if x is marker else old for old, x in zip(names, values, strict=False)]
+    return names
+
+
+class PostHookSlot(NamedTuple):
+    """Where the C++ dispatcher finds the function that it calls after each fast-path call."""
+
+    get: Callable[[], Any]
+    set: Callable[[Any], None]
+    defers: Callable[[Any], bool]
+    """Whether this content means "use the global slot"."""
+
+
+def post_hook_slot(*, is_global: bool) -> PostHookSlot:
+    """The slot of the process, or that of whichever thread uses the result."""
+    if hasattr(api, "_post_hook_state"):
+        state = api._post_hook_state
+        if is_global:
+            return PostHookSlot(state.get_global, state.set_global, lambda _: False)
+        return PostHookSlot(
+            state.get_local, state.set_local, lambda hook: not (hook is None or callable(hook))
+        )
+    old: Any = jax_jit
+    holder = old.global_state if is_global else old.thread_local_state
+    return PostHookSlot(
+        lambda: holder().post_hook,
+        lambda hook: setattr(holder(), "post_hook", hook),
+        lambda hook: hook is None and not is_global,
+    )

@@ -1,0 +1,1 @@
+"""Wrappers for other libraries. `patches` imports each once the user has imported its library."""

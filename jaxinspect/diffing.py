@@ -211,11 +211,15 @@ def _pair_traces(before: list[Graph], after: list[Graph]) -> Iterator[tuple[Grap
 
 
 def _unmatched(findings: Sequence[Finding], others: Sequence[Finding]) -> list[Finding]:
-    """A finding is the same one though its line has moved, or its numbers differ."""
+    """The findings that `others` lack. One is the same though its line or its numbers changed."""
+    without_causes = {x.kind for x in (*findings, *others) if not x.cause}  # As in format 1.
 
     def key(finding: Finding) -> Hashable:
         function = finding.location and finding.location.function
-        return finding.kind, finding.severity, finding.phase, function, stem_of(finding.title)
+        common = finding.kind, finding.severity, finding.phase, function
+        if finding.kind in without_causes:
+            return common
+        return common, finding.cause, stem_of(finding.subject)
 
     known = Counter(map(key, others))
     unmatched = []

@@ -293,6 +293,23 @@ def test_a_finding_that_moved_is_neither_new_nor_resolved():
     assert "error: bloat 5" in diff.to_html()
 
 
+def unused(title, cause="unused", subject="params['w']"):
+    finding = Finding("zero-gradient", "warning", Location("a.py", 1, "f"), title, "Why.", "How.")
+    finding.cause, finding.subject = cause, subject
+    return ji.Recording(Log(findings=[finding]))
+
+
+def test_findings_are_matched_by_their_cause_and_never_by_their_wording():
+    assert not ji.diff(unused("Old words"), unused("New words"))
+    for other in (unused("Same", cause="blocked"), unused("Same", subject="params['b']")):
+        diff = ji.diff(unused("Same"), other)
+        assert (len(diff.new_findings), len(diff.resolved_findings)) == (1, 1)
+
+
+def test_a_finding_of_format_1_has_no_cause_and_still_matches():
+    assert not ji.diff(unused("Old words", cause="", subject=""), unused("New words"))
+
+
 @pytest.mark.parametrize("name", HOSTILE_NAMES)
 def test_names_stay_text(name, x):
     inner = named(name, lambda x: jnp.cos(x))

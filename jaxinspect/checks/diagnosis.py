@@ -40,7 +40,7 @@ CHECKS: tuple[type[Check], ...] = (
     Retraces,
     Bloat,
 )
-"""Among findings of one severity, those of an earlier check come first."""
+"""To add a kind of finding, add its check here. At equal severity, earlier checks rank first."""
 INTERNAL_ERROR = "internal-error"
 
 

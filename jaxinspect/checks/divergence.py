@@ -1,4 +1,4 @@
-"""A loss curve that rises, and what is said of it."""
+"""A loss that the optimiser's updates drive up without bound."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -24,19 +24,21 @@ from .sentences import joined
 
 KIND = "divergence"
 FACTOR = 100
-"""How far a loss must rise."""
+"""The factor by which a loss must rise to be reported."""
 _REMEDY = (
     "Lower the learning rate or warm it up, clip the gradients (optax.clip_by_global_norm), or "
     "bring the inputs and targets to a scale near 1."
 )
 _UNCHECKED = (OutOfReachError, NotReplayableError, UnavailableError)
 _BLAME = 3
-"""How much lower the loss must be with the earlier parameters, for the updates to be at fault."""
+"""The updates are at fault if the earlier parameters give a loss this many times lower."""
 _MOST_SUSPECTS = 12
 
 
 @dataclass(frozen=True)
 class RisingLoss:
+    """A loss curve with a stretch of growth. `loss` locates its value in the graph."""
+
     name: str
     steps: np.ndarray
     values: np.ndarray
@@ -48,7 +50,7 @@ class RisingLoss:
 
     @property
     def late(self) -> int:
-        """The first position at which it has clearly risen."""
+        """The first position at which the loss has clearly risen."""
         risen = self.values[self.growth.risen : self.growth.end + 1]
         is_clear = risen >= min(10 * abs(self.values[self.growth.risen - 1]), np.nanmax(risen))
         return self.growth.risen + int(np.argmax(is_clear & np.isfinite(risen)))
@@ -104,7 +106,7 @@ class Divergence(Check):
     kind = KIND
 
     def findings(self) -> Iterator[Finding]:
-        """Only a replay tells whether training is to blame, so these are notes."""
+        """Yield notes only, since it takes a replay to tell whether the updates are to blame."""
         for function in self._functions():
             with suppress(*_UNCHECKED):
                 found = (
@@ -144,6 +146,7 @@ class Divergence(Check):
     def _recorded(
         self, function: Function, progress: Progress
     ) -> tuple[RisingLoss, RecordedTrainer] | None:
+        """Find a rising loss among the scalars that a jitted step returned."""
         rows = self.runs.steps.rows(function)
         inexact = (n for n in function.scalars.inexact if n in rows.values)
         rising = {
@@ -163,7 +166,7 @@ class Divergence(Check):
     def _unreturned(
         self, function: Function, progress: Progress
     ) -> tuple[RisingLoss, RecordedTrainer] | None:
-        """A loss that the step does not return is computed again, if the state looks wrecked."""
+        """Recompute a loss that the step does not return, if the parameters have blown up."""
         steps, series = self.runs.steps, function.series
         numbers = steps.rows(function).steps
         last = steps.at(series, int(numbers[-1]))
@@ -199,7 +202,7 @@ class Divergence(Check):
         return (curve, trainer) if curve else None
 
     def _eager(self, function: Function) -> tuple[RisingLoss, list[int]] | None:
-        """`grad` outside jit. It gives the log's numbers of the arguments that are trained."""
+        """Find a rising loss under `grad` outside jit, with the log's ids of its parameters."""
         steps = self.runs.steps
         rows = steps.rows(function)
         if function.trace.kind != "grad" or 0 not in rows.values:
@@ -218,7 +221,7 @@ class Divergence(Check):
         return (curve, trained) if trained else None
 
     def _of_eager(self, function: Function, progress: Progress) -> Finding | None:
-        """Its Python cannot run again, so the evidence is that the first updates go downhill."""
+        """Python cannot be replayed, so check only that the first update points downhill."""
         if not (found := self._eager(function)):
             return None
         curve, trained = found
@@ -242,7 +245,7 @@ class Divergence(Check):
         return finding
 
     def _in_scans(self, entry: Entry, progress: Progress) -> Iterator[Finding]:
-        """A whole training inside one call, which returns its losses stacked."""
+        """Check a training loop written as one `scan`, which returns its losses stacked."""
         stacked = [(n, x) for n, x in readable(entry.results()) if x.ndim == 1 and len(x) > 3]
         rising = {
             n: x
@@ -269,7 +272,7 @@ class Divergence(Check):
 
 
 def _confirmed_finding(trainer: Trainer, curve: RisingLoss, progress: Progress) -> Finding | None:
-    """None unless the updates aim downhill, and yet it is they that raised the loss."""
+    """Return a finding if the updates point downhill and yet are what raised the loss."""
     assert curve.loss
     start, late = curve.step(curve.growth.start), curve.step(curve.late)
     if not (trained := trainer.training.trained):
@@ -318,7 +321,7 @@ def _first_layer(
     later: Step,
     loss_with: Callable[[Mapping[int, Any]], float],
 ) -> str:
-    """The layer whose own change raises the loss most, among those that have changed most."""
+    """Of the layers that changed most, return the one whose change alone raises the loss most."""
 
     def moved(layer: str) -> float:
         old = [np.asarray(earlier[n]) for n in layers[layer]]
@@ -336,7 +339,7 @@ def _first_layer(
 
 
 def _descends(trainer: Trainer, step: Step) -> bool:
-    """Whether its update points against its gradient. Where that is unknown, it is taken to."""
+    """True if the step's update points against its gradient, or if the gradient is unknown."""
     frame, updates = trainer.frame(step), trainer.updates()
     parameters = trainer.training.parameters
     gradients = {x.position: gradient_at(trainer, frame, x, updates) for x in parameters}

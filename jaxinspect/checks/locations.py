@@ -1,4 +1,4 @@
-"""Whose line an equation is, and which node stands for a line."""
+"""Maps between equations, graph nodes and the user's lines."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -17,21 +17,22 @@ from ..recorder.entries import Entry
 
 @dataclass(frozen=True)
 class EqnFrames:
-    """The Python calls that led to an equation. Each part runs from the innermost outward."""
+    """The Python frames that led to an equation, by owner. Each part runs from the inside out."""
 
     jax: tuple[CodeType, ...]
-    """JAX's functions between the equation and the first line that is not JAX's."""
+    """JAX's functions between the equation and the first frame that is not JAX's."""
     library: tuple[Site, ...]
-    """A library's lines between those and the user's."""
+    """The library lines between those and the first of the user's."""
     user: tuple[Site, ...]
     whole: tuple[Site, ...]
-    """The user's lines and all libraries', also those that call the user's."""
+    """All lines of the user's and of libraries, including libraries that call the user."""
 
     @classmethod
     def of(cls, tracebacks: Iterable[Any], sites: Sites) -> "EqnFrames":
-        """From the traceback of an equation, then that of each equation around it.
+        """Combine the traceback of an equation with those of the equations that enclose it.
 
-        A jaxpr is traced once for all its callers, so a traceback counts only as far as its own.
+        A jaxpr is traced once for all its callers, so each traceback is read only up to the frame
+        that began its own trace.
         """
         jax: list[CodeType] = []
         library: list[Site] = []
@@ -77,20 +78,20 @@ def eqn_path_within(run: Run, entry: Entry, eqn_path: EqnPath) -> EqnPath | None
 
 
 def node_at(trace: Trace | None, location: Location | None, op: str = "") -> int | None:
-    """A forward node of this line, with this operation if there is one."""
+    """Return the id of a forward node on this line, preferring one whose primitive is `op`."""
     nodes = trace.graph.nodes if trace and trace.graph else []
     here = [x for x in nodes if x.location == location and x.phase == "forward"]
     return next((x.id for x in here if x.op == op), here[0].id if here else None)
 
 
 def locate(finding: Finding, node: Node) -> None:
-    """Add the node's instance, and its lines in installed packages."""
+    """Copy the node's module path and library lines to the finding."""
     finding.module = node.module
     finding.library_lines = by_package(node.library_lines, finding.location)
 
 
 def by_package(lines: Iterable[Location], shown: Location | None) -> tuple[Location, ...]:
-    """Of lines that run outward, the innermost in each package, the outermost package first."""
+    """Keep the innermost of `lines` in each installed package, the outermost package first."""
     innermost: dict[str, Location] = {}
     for line in lines:
         innermost.setdefault(installed_module(line.file).partition(".")[0], line)
@@ -98,14 +99,14 @@ def by_package(lines: Iterable[Location], shown: Location | None) -> tuple[Locat
 
 
 def module_at(trace: Trace | None, location: Location | None) -> str:
-    """The instance that runs a line, if only one does."""
+    """Return the path of the module instance that runs a line, if exactly one does."""
     nodes = trace.graph.nodes if trace and trace.graph else []
     modules = {x.module for x in nodes if x.location == location}
     return modules.pop() if len(modules) == 1 else ""
 
 
 def loop_steps_of(frame: Frame) -> dict[int, int]:
-    """By node id, the step that each loop around a frame is at, the outermost first."""
+    """Return the current step of each loop around a frame by node id, the outermost first."""
     steps = {}
     while frame.parent and frame.node:
         if frame.node.op in LOOPS:

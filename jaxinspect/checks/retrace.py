@@ -51,20 +51,22 @@ REMEDIES: dict[_Kind, str] = {
     "other": "Keep the devices, shardings and JAX options the same from call to call.",
 }
 _OFTEN = 5
-"""This many programs are a fault, if each is hardly used."""
+"""This many programs are a fault if each is hardly reused."""
 _ALWAYS = 10
-"""This many are one however well they are used, unless they are for different shapes."""
+"""This many are a fault however often they are reused, unless their shapes differ."""
 _WORTH_A_NOTE = ("dtype", "transformed", "keyword", "remainder")
 
 
 @dataclass
 class RetraceCause:
+    """One reason why a function was compiled several times. Only `kind` is compared."""
+
     kind: _Kind
     text: str
 
 
 def causes_of(entries: Sequence[CacheEntry]) -> list[RetraceCause]:
-    """The reasons for the misses, the commonest first."""
+    """Return what differs among one function's programs, the most common cause first."""
     keys = [x.key for x in entries]
     weighed: list[tuple[int, RetraceCause]] = []
     if fresh := len(_missed_for(MissKind.NEW_FUNCTION, entries[1:])):
@@ -93,7 +95,7 @@ def causes_of(entries: Sequence[CacheEntry]) -> list[RetraceCause]:
 
 
 def remainder_of(entries: Sequence[CacheEntry]) -> RetraceCause | None:
-    """A loop whose batches have one size, but for a few that are shorter."""
+    """Recognise a loop whose batches have one size, except for a few shorter ones."""
     usual, *others = sorted(entries, key=lambda x: -x.hits)
     if 2 * sum(x.hits + 1 for x in others) > usual.hits + 1:
         return None
@@ -111,13 +113,14 @@ def remainder_of(entries: Sequence[CacheEntry]) -> RetraceCause | None:
 
 
 def _differ_in_form(one: CacheEntry, other: CacheEntry) -> bool:
-    """Whether two programs for the same arrays differ in more than their numbers."""
+    """True if two programs with equal argument types differ in operations or shapes."""
     graphs = [x.trace.graph for x in (one, other) if x.trace and x.trace.graph]
     forms = [[(x.op, *(y.shape for y in x.outputs)) for x in graph.nodes] for graph in graphs]
     return one.key.arguments == other.key.arguments and len(forms) == 2 and forms[0] != forms[1]
 
 
 def _varying(parts: Sequence[dict[str, T]]) -> Iterator[tuple[str, list[T]]]:
+    """Yield each path that has several values among `parts`, with those values."""
     for path in parts[-1]:
         values = [*dict.fromkeys(part[path] for part in parts if path in part)]
         if len(values) > 1:
@@ -198,7 +201,7 @@ class Retraces(Check):
                     yield self._finding(entries, causes, is_fault)
 
     def _programs(self) -> list[list[CacheEntry]]:
-        """Each function's compiled programs. The passes of one gradient count as one."""
+        """Group the compiled programs by function. The passes of one gradient count as one."""
         entries = [x for x in list(self.log.cache_entries) if x.trace and not x.warm]
         compiled = [x for x in entries if x.cache == "compile"]
         per_trace = Counter(x.trace for x in compiled)
@@ -256,7 +259,7 @@ def _is_fault(entries: Sequence[CacheEntry], cause: RetraceCause) -> bool:
 
 
 def _is_sweep(entries: Sequence[CacheEntry], cause: RetraceCause) -> bool:
-    """Whether a loop goes through static values that the user has written out one by one."""
+    """True if the call is in a loop over a literal list that accounts for all its programs."""
     at = entries[-1].location
     if cause.kind not in ("static", "sizing") or at is None:
         return False
@@ -267,7 +270,7 @@ def _is_sweep(entries: Sequence[CacheEntry], cause: RetraceCause) -> bool:
 
 
 def _are_buckets(entries: Sequence[CacheEntry]) -> bool:
-    """Whether each size that varies is at least double the last, so that there can be few."""
+    """True if each varying size at least doubles the previous one, so that there are few."""
     sizes: dict[Hashable, set[int]] = defaultdict(set)
     for entry in entries:
         for path, tensor in entry.key.arguments.items():

@@ -1,4 +1,4 @@
-"""Keeps a finding's message short."""
+"""Builds a finding's message within a length limit."""
 
 from collections.abc import Sequence
 
@@ -10,7 +10,7 @@ def clipped(text: str, length: int = LONGEST) -> str:
 
 
 def joined(*sentences: str) -> str:
-    """One message. Where all is too much, the longest sentences give way."""
+    """Join sentences with spaces, clipping the longest ones if the total exceeds `LONGEST`."""
     kept = [x for x in sentences if x]
     room, limit = LONGEST - len(kept), LONGEST
     while sum(min(len(x), limit) for x in kept) > room:
@@ -19,9 +19,11 @@ def joined(*sentences: str) -> str:
 
 
 def listed(items: Sequence[str], most: int = 3) -> str:
+    """Format items as "a, b, c and 2 more"."""
     shown = [*items] if len(items) <= most else [*items[:most], f"{len(items) - most:,} more"]
     return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))
 
 
 def quoted(names: Sequence[str], most: int = 3) -> str:
+    """Like `listed`, with each name in backticks."""
     return listed([f"`{name}`" for name in names], most)

@@ -1,4 +1,4 @@
-"""Works out, from a function's source, which lookups can shape its result and what it changes."""
+"""Finds in a function's source what it writes, what it reads, and which reads affect its result."""
 
 import ast
 from collections.abc import Sequence
@@ -34,20 +34,22 @@ class NameRead:
     parent: ast.AST | None
     guards: tuple[Guard, ...]
     call: ast.Call | None
-    """What gives it arguments: `f(x)`, `jax.grad(f)(x)` or `partial(f, x)`."""
+    """The call that gives it arguments: `f(x)`, `jax.grad(f)(x)` or `partial(f, x)`."""
     matters: bool = False
-    """Whether it can flow into the result, rather than only into a log or a counter."""
+    """True if it can flow into the result, rather than only into a log or a counter."""
 
 
 @dataclass
 class FunctionReads:
+    """What one function's source reads and writes."""
+
     uses: list[NameRead] = field(default_factory=list)
     writes: list[ast.expr] = field(default_factory=list)
-    """What it assigns to."""
+    """The targets of its assignments."""
     fills: list[ast.expr] = field(default_factory=list)
-    """What it calls `append` or the like on, which may be a container."""
+    """The receivers of its calls to `append` and the like, which may be containers."""
     steps: set[tuple[str, ...]] = field(default_factory=set)
-    """What it assigns a value that is made from the last one, as a counter is."""
+    """The targets that it updates from their own previous value, as a counter is."""
     aliases: dict[str, list[tuple[ast.expr, tuple[Guard, ...]]]] = field(default_factory=dict)
     """The chains that each local variable may stand for."""
     own: set[str] = field(default_factory=set)
@@ -56,7 +58,7 @@ class FunctionReads:
 
 @lru_cache(maxsize=4096)
 def function_reads(code: CodeType, _filename: str) -> FunctionReads:
-    """Code objects compare equal across files, so the file is part of the key."""
+    """Analyse a function. Code objects compare equal across files, so the file is in the key."""
     function = function_of(code)
     return _ReadCollector(function).found if function else FunctionReads()
 
@@ -84,7 +86,7 @@ class _ReadCollector:
         control: list[NameRead],
         result: str,
     ) -> None:
-        """`control` decides whether the block runs, and `result` is where its `return` goes."""
+        """Visit statements. `control` decides whether they run; a `return` flows to `result`."""
         for node in body:
             match node:
                 case ast.If() | ast.While():
@@ -188,7 +190,7 @@ class _ReadCollector:
         return [use for part, inner in parts for use in self._read(part, inner, node)]
 
     def _keys(self, node: ast.AST, guards: tuple[Guard, ...]) -> list[NameRead]:
-        """The uses within a chain's brackets."""
+        """Visit the reads inside a chain's brackets."""
         found = []
         while (holder := receiver_of(node)) is not None:
             keys = [node.slice] if isinstance(node, ast.Subscript) else getattr(node, "args", [])
@@ -197,6 +199,7 @@ class _ReadCollector:
         return found
 
     def _mark(self) -> None:
+        """Mark the reads that reach the result, by a backward fixed point."""
         needed: set[tuple[str, ...]] = {(_RESULT,)}
         waiting = self._flows[::-1]
         while True:

@@ -1,4 +1,4 @@
-"""Looks inside Python objects as an expression would, but calls no method of theirs."""
+"""Looks up attributes and items of Python objects without running any of their code."""
 
 import ast
 import functools
@@ -22,11 +22,11 @@ MEMOISED: type = type(functools.cache(len))
 _ABSENT = object()
 _MOST_CHILDREN = 1000
 _PRIVATE_VALUES = ("_raw_value", "raw_value")
-"""Where an NNX variable keeps its array. The user names it by the variable."""
+"""The attributes in which an NNX variable keeps its array. Paths leave them out."""
 _KEYS = (str, int, float, type(None))
 
 Link = tuple[Callable[[], Any], Any]
-"""A quick way to repeat one lookup, and what it gave."""
+"""A callable that repeats one lookup quickly, and the value that the lookup gave."""
 
 
 @dataclass(slots=True)
@@ -37,14 +37,14 @@ class NamedValue:
     value: Any
     links: tuple[Link, ...] = ()
     is_traced: bool = False
-    """Whether it is part of an argument that JAX looks at anew on each call."""
+    """True if it is part of an argument that JAX reads again on each call."""
 
     def step(self, text: str, value: Any, *links: Link) -> "NamedValue":
         return NamedValue(self.path + text, value, self.links + links, self.is_traced)
 
 
 def variable_in(names: Mapping[str, Any], name: str) -> NamedValue | None:
-    """A variable, in the dict that holds it."""
+    """Look up a variable in a namespace."""
     if name not in names:
         return None
     return NamedValue(name, names[name], ((partial(names.get, name), names[name]),))
@@ -59,7 +59,7 @@ def _own_attributes(value: Any) -> dict[str, Any]:
 
 
 def attribute(place: NamedValue, name: str) -> NamedValue | None:
-    """A method or a property comes as a bound method."""
+    """Look up an attribute. A method or a property is returned as a bound method."""
     value, text = place.value, "" if name in _PRIVATE_VALUES else f".{name}"
     if str(name).isdigit():  # An `nnx.List` keeps its items as attributes, some named by an int.
         text = f"[{name}]"
@@ -113,7 +113,7 @@ def item(place: NamedValue, key: Any) -> NamedValue | None:
 
 
 def children(place: NamedValue) -> Iterator[NamedValue]:
-    """The items of a container, or the attributes of an object."""
+    """Yield the items of a container, or the attributes of an object."""
     value = place.value
     found: Iterable[NamedValue | None] = ()
     if isinstance(value, dict):
@@ -142,7 +142,7 @@ def children(place: NamedValue) -> Iterator[NamedValue]:
 def values_within(
     place: NamedValue, limit: int = 2000, closures: bool = False
 ) -> Iterator[NamedValue]:
-    """`place` and what it holds, the nearest first."""
+    """Yield a value and everything that it holds, breadth first."""
     queue, seen = deque([place]), set[int]()
     while queue and len(seen) < limit:
         place = queue.popleft()
@@ -162,7 +162,7 @@ VariableLookup = Callable[[str], list[NamedValue]]
 
 
 def resolve(node: ast.AST, variables: VariableLookup) -> list[NamedValue]:
-    """What a chain of lookups may stand for. An index that is unknown stands for every item."""
+    """Return the values that a chain of lookups may have. An unknown index gives every item."""
     if isinstance(node, ast.Name):
         return variables(node.id)
     if isinstance(node, ast.Constant):

@@ -23,7 +23,7 @@ from .syntax import chain_of, receiver_of
 SCALARS = (bool, int, float, str, type(None))
 _ORDERINGS = {ast.Lt: operator.lt, ast.LtE: operator.le, ast.Gt: operator.gt, ast.GtE: operator.ge}
 _MOST_MEANINGS = 256
-"""Of one variable. Through a recursion, they could double with each call."""
+"""The limit on the values of one variable, which a recursion could double at each call."""
 _DEEPEST_ALIAS = 4
 _MOST_VISITS = 300
 _MOST_READS = 2000
@@ -32,12 +32,12 @@ _DEEPEST = 8
 
 @dataclass(slots=True)
 class CallArguments:
-    """The arguments of a call. Each is the values that it may have, or none if it is unknown."""
+    """The arguments of a call, each as the list of values that it may have. Empty if unknown."""
 
     args: list[list[NamedValue]] = field(default_factory=list)
     named: dict[str, list[NamedValue]] = field(default_factory=dict)
     is_complete: bool = False
-    """Whether there are no others, so that the remaining parameters have their defaults."""
+    """True if there are no others, so that the remaining parameters have their defaults."""
 
 
 class Variables:
@@ -61,7 +61,7 @@ class Variables:
         }
 
     def changed(self) -> Iterator[tuple[ast.expr, NamedValue]]:
-        """What the function has assigned to or filled, other than its own variables."""
+        """Yield what the function assigns to or fills, other than its own local variables."""
         for node in self.uses.writes:
             is_keyed = isinstance(node, ast.Subscript) and not isinstance(node.slice, ast.Constant)
             if not (isinstance(node, ast.Name) and node.id in self.uses.own):
@@ -72,7 +72,7 @@ class Variables:
             yield from ((node, x) for x in found if isinstance(x.value, list | dict | set | deque))
 
     def places_of(self, node: ast.AST) -> list[NamedValue]:
-        """An argument is asked for twice: with its call, and as a use of its own."""
+        """Resolve an expression, with a cache: each argument is asked for twice."""
         if node not in self._places:
             self._places[node] = resolve(node, self.lookup)
         return self._places[node]
@@ -108,10 +108,12 @@ class Variables:
         return CallArguments([*map(self.places_of, plain)], named, is_complete)
 
     def allows(self, guard: Guard) -> bool:
+        """False if the guard's test is known to have the other outcome."""
         outcome = self._outcome(guard[0])
         return outcome is None or outcome == guard[1]
 
     def decides(self, guard: Guard) -> bool:
+        """True if the outcome of the guard's test is known."""
         return self._outcome(guard[0]) is not None
 
     def _outcome(self, test: ast.expr) -> bool | None:
@@ -135,7 +137,7 @@ class Variables:
         return next(map(bool, self._certain(test, SCALARS)), None)
 
     def _certain(self, node: ast.expr, types: Any) -> list[Any]:
-        """Its value, if it has just one, of these types, which the function does not change."""
+        """Return `[value]` if `node` has one value of these types and is never reassigned."""
         places = resolve(node, self.lookup)
         is_changed = any(chain_of(node) == chain_of(x) for x in self.uses.writes)
         is_known = len(places) == 1 and isinstance(places[0].value, types) and not is_changed
@@ -144,25 +146,25 @@ class Variables:
 
 @dataclass(slots=True)
 class ValueAccess:
-    """A value, and the expression in the user's code that touches it."""
+    """A value, and the expression in the user's code that reads or writes it."""
 
     place: NamedValue
     code: CodeType
     node: ast.expr
     use: NameRead | None = None
     is_sure: bool = True
-    """False behind an `if` whose outcome is not known."""
+    """False under an `if` whose outcome is unknown."""
 
 
 class ReachableValues:
-    """It holds the user's objects, and so must not be kept for long."""
+    """The Python values that a call reads and writes. It holds them, so do not keep it."""
 
     def __init__(self, call: Invocation, avoided: Container[CodeType] = ()) -> None:
         self.reads: dict[tuple[str, str], ValueAccess] = {}
-        """What can shape the result, by the name of the reading function and the path."""
+        """The reads that can affect the result, by the reading function's name and the path."""
         self.writes: list[ValueAccess] = []
         self.reseeds = False
-        """Whether it calls a `seed`, so that its random numbers are meant to be constants."""
+        """True if it calls a `seed` method, so its random numbers are meant to be constants."""
         self._avoided = avoided
         self._is_sure = True
         self._visited: set[tuple[Any, ...]] = set()
@@ -226,7 +228,7 @@ class ReachableValues:
         self.writes += [ValueAccess(place, scope.code, node) for node, place in scope.changed()]
 
     def _take_whole(self, access: ValueAccess, matters: bool, depth: int = 0) -> None:
-        """A value that goes to code which is not the user's, where any part of it may be used."""
+        """Record a value passed to code that is not the user's, which may use any part of it."""
         place = access.place
         self._note(access, matters)
         if self._follow(place, CallArguments(), matters) or depth > _DEEPEST:
@@ -251,20 +253,20 @@ class ReachableValues:
 
 
 def _argument(value: Any, is_static: bool) -> list[NamedValue]:
-    """A library such as Equinox makes static whatever is neither an array nor a pytree."""
+    """Wrap an argument. Libraries such as Equinox make any opaque, non-array leaf static."""
     is_opaque = not isinstance(value, (*ARRAYS, *SCALARS, np.generic)) and all_leaves([value])
     return [NamedValue("", value, (), not (is_static or is_opaque))]
 
 
 def _likeness(place: NamedValue) -> Any:
-    """The same for two arguments with which a function reads the same."""
+    """Return a key that is equal for two arguments that make a function read the same values."""
     if type(place.value) in (bool, str):
         return place.value, place.is_traced or place.path
     return type(place.value) if place.is_traced else id(place.value)
 
 
 def _usable_parts(place: NamedValue) -> Iterable[NamedValue]:
-    """All of a container. Of an object, its arrays, and its switches if it is a layer."""
+    """Return a container's items, or an object's arrays, and its flags too if it is a layer."""
     if isinstance(place.value, dict | list | tuple):
         is_private = "._" in place.path
         return (x for x in children(place) if not (is_private and isinstance(x.value, SCALARS)))
@@ -284,7 +286,7 @@ def is_user_function(function: Any) -> bool:
 
 
 def bound_arguments(layers: list[Any], callee: NamedValue, given: CallArguments) -> CallArguments:
-    """The arguments with those that partials and bound methods add."""
+    """Add the arguments that partials and bound methods supply."""
     args, named = given.args, given.named
     for layer in layers:
         path = callee.path if layer is callee.value else ""
@@ -304,7 +306,7 @@ def call_of(cls: type) -> Any:
 
 
 def cache_of(callee: NamedValue, layers: list[Any]) -> NamedValue | None:
-    """Where a function under `lru_cache` or `cached_property` keeps its results."""
+    """Return where a function under `lru_cache` or `cached_property` stores its results."""
     if cache := next((x for x in layers if isinstance(x, MEMOISED)), None):
         return NamedValue(layers[-1].__name__, cache)
     if callee.links and isinstance(callee.links[-1][1], cached_property):
@@ -313,5 +315,5 @@ def cache_of(callee: NamedValue, layers: list[Any]) -> NamedValue | None:
 
 
 def _is_instance(layer: Any) -> bool:
-    """Whether this layer of a callable is an object whose `__call__` is the next layer."""
+    """True if this layer of a callable is an object whose `__call__` is the next layer."""
     return isinstance(call_of(type(layer)), FunctionType) and peek(layer, "__wrapped__") is None

@@ -26,12 +26,12 @@ def _parsed(source: str) -> ast.Module:
 
 
 def tree_of(filename: str) -> ast.Module:
-    """Empty when the source is not at hand."""
+    """Parse a file. The module is empty if its source is unavailable."""
     return _parsed("".join(linecache.getlines(filename)))
 
 
 def _around(node: ast.AST, line: int) -> Iterator[ast.AST]:
-    """The nodes that span a line, each before those inside it."""
+    """Yield the nodes that span a line, each before those inside it."""
     for child in ast.iter_child_nodes(node):
         if _first_line(child, line) <= line <= getattr(child, "end_lineno", line):
             yield child
@@ -72,7 +72,7 @@ def function_of(code: CodeType) -> FunctionNode | None:
 
 
 def scope_at(filename: str, line: int) -> ast.AST:
-    """The innermost `def` around a line, else the whole file."""
+    """Return the innermost `def` around a line, or else the whole file."""
     tree = tree_of(filename)
     return [tree, *(x for x in _around(tree, line) if isinstance(x, ast.FunctionDef))][-1]
 
@@ -83,7 +83,7 @@ def _enclosing(site: Site) -> list[ast.AST]:
 
 
 def expression_at(site: Site) -> ast.AST | None:
-    """What was being evaluated. For a statement with a body, that is only its heading."""
+    """Return what was being evaluated. For a compound statement, that is only its header."""
     match nodes := _enclosing(site):
         case []:
             return None
@@ -101,7 +101,7 @@ def text_at(site: Site) -> str:
 
 
 def loops_around(site: Site) -> list[LoopNode]:
-    """The loops of the site's own function that repeat it, outermost first."""
+    """Return the loops in the site's own function that repeat it, outermost first."""
     loops: list[LoopNode] = []
     for node in _enclosing(site):
         if isinstance(node, FunctionNode):
@@ -118,7 +118,7 @@ def iterable_of(loop: LoopNode) -> ast.expr | None:
 
 
 def receiver_of(node: ast.AST) -> ast.expr | None:
-    """What `node` looks something up in, as in `a.b`, `a[b]`, `a.get(b)` and `len(a)`."""
+    """Return `a` for `a.b`, `a[b]`, `a.get(b)`, `getattr(a, b)` and `len(a)`."""
     match node:
         case ast.Attribute(value=holder) | ast.Subscript(value=holder):
             return holder
@@ -130,14 +130,14 @@ def receiver_of(node: ast.AST) -> ast.expr | None:
 
 
 def root_of(node: ast.AST) -> str | None:
-    """The variable that a chain of lookups starts from. None for any other expression."""
+    """Return the variable that a chain of lookups starts from. None for any other expression."""
     while (holder := receiver_of(node)) is not None:
         node = holder
     return node.id if isinstance(node, ast.Name) else None
 
 
 def chain_of(node: ast.AST) -> tuple[str, ...]:
-    """A chain as far as it is spelled out, so that two overlap if one starts with the other."""
+    """Return the constant prefix of a chain of lookups: `("a", "b")` for `a.b[i].c`."""
     steps: list[str] = []
     while (holder := receiver_of(node)) is not None:
         match node:
@@ -150,6 +150,7 @@ def chain_of(node: ast.AST) -> tuple[str, ...]:
 
 
 def callees_of(call: ast.Call) -> Iterator[tuple[ast.AST, ast.Call]]:
+    """Yield each function that a call gives arguments to, through `grad(f)(x)` and `partial`."""
     yield call.func, call
     match call:
         case ast.Call(func=ast.Call(args=[function, *_]) as inner) if not _is_partial(inner):
@@ -172,7 +173,7 @@ def bound_name(node: ast.AST) -> str | None:
 
 
 def pairs_of(target: ast.expr, value: ast.expr) -> list[tuple[ast.expr, ast.expr]]:
-    """What an assignment gives to each of its targets."""
+    """Pair each target of an assignment with its value, unpacking tuples."""
     match target, value:
         case ast.Tuple(elts=targets), ast.Tuple(elts=values) if len(targets) == len(values):
             return [x for pair in zip(targets, values, strict=True) for x in pairs_of(*pair)]
@@ -180,7 +181,7 @@ def pairs_of(target: ast.expr, value: ast.expr) -> list[tuple[ast.expr, ast.expr
 
 
 def item_of(source: ast.expr) -> ast.expr:
-    """An expression for any one item that a loop over `source` gets."""
+    """Return an expression that stands for any item of a loop over `source`."""
     unknown = ast.Slice()
     match source:
         case ast.Call(func=ast.Name(id="zip"), args=parts):

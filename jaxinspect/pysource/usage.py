@@ -1,4 +1,4 @@
-"""Follows the value of a line through its function's source, for what no jaxpr shows."""
+"""Follows the value of a line through its function's source, for uses that no jaxpr shows."""
 
 import ast
 import math
@@ -11,25 +11,25 @@ from .syntax import MUTATORS, Comprehension, chain_of, root_of, scope_at
 _METADATA = ("shape", "dtype", "ndim", "size")
 _EQUALITIES = ("allclose", "isclose", "array_equal", "tree_equal")
 _IDENTITIES = ("block_until_ready", "device_get", "asarray", "array", "float")
-"""Called only to wait for a value, where their result is dropped."""
+"""Functions that only wait for a value, when their result is dropped."""
 _MAPS = ("map", "tree_map")
 
 
 @dataclass
 class ValueUsage:
-    """What becomes of a value, or of anything that is computed from it."""
+    """How Python code uses a value, or anything computed from it."""
 
     checks: set[ast.AST] = field(default_factory=set)
-    """The assertions and the tests of equality that it reaches."""
+    """The assertions and the equality tests that it reaches."""
     is_branched_on: bool = False
     is_kept: bool = False
-    """Whether it is added up, put into a container, or handed to a function for its effect."""
+    """True if it is accumulated, stored in a container, or passed on for a side effect."""
     is_used: bool = False
-    """Whether anything comes of it. Not so if it is only waited for, dropped or overwritten."""
+    """False if it is only waited for, dropped or overwritten."""
 
 
 def usage_of(lines: Iterable[Location]) -> ValueUsage:
-    """`lines` run outward, and the last says whether it is used. Without source, it is."""
+    """Follow a value through `lines`, innermost first. Without source it counts as used."""
     usage = ValueUsage()
     for at in lines:
         usage.is_used = not at.text
@@ -45,7 +45,7 @@ class _UsageFinder:
         self._followed: set[ast.AST] = set()
 
     def start(self, line: int) -> None:
-        """From the innermost calls and operators of a line, since all else is made of those."""
+        """Follow the innermost calls and operators of a line, from which the rest is built."""
         work = {x for x in self._nodes if isinstance(x, ast.Call | ast.BinOp) and x.lineno == line}
         for node in work:
             if sum(x in work for x in ast.walk(node)) == 1:
@@ -92,7 +92,7 @@ class _UsageFinder:
             self._follow(parent)
 
     def _is_dropped(self, call: ast.AST) -> bool:
-        """Unlike a container's, the `add` or `update` of JAX or Optax is called for its result."""
+        """True if a call's result is unused, as for a set's `add` but not for `jnp.add`."""
         return isinstance(self._parents[call], ast.Expr)
 
     def _assign(self, target: ast.expr) -> None:
@@ -102,7 +102,7 @@ class _UsageFinder:
             self._follow_variable(part)
 
     def _follow_variable(self, written: ast.expr) -> None:
-        """To where it is read: further down, or in the next turn of a loop."""
+        """Follow a variable to its reads: further down, or in a loop's next iteration."""
         name, first = root_of(written), written.lineno
         outer: ast.AST = written
         while outer in self._parents:
@@ -117,7 +117,7 @@ class _UsageFinder:
                     self._follow(node)
 
     def _overwritten_at(self, written: ast.expr, name: str | None) -> float:
-        """The last line of the next statement of the same block that assigns to the variable."""
+        """Return the last line of the block's next statement that assigns to the variable."""
         statement = self._parents[written]
         block = getattr(self._parents.get(statement), "body", [])
         if not (isinstance(written, ast.Name) and isinstance(block, list) and statement in block):

@@ -27,7 +27,7 @@ from .intent import is_accident
 from .uses import KeyData, KeyUse, KeyUseReader, diverging_lines, is_key_like, is_random
 
 _JUDGED = 3
-"""After so many repeats at one pair of lines were on purpose, the others are taken to be so too."""
+"""After this many deliberate repeats at one pair of lines, the rest are assumed deliberate."""
 
 
 class KeyReuse(Check):
@@ -99,7 +99,7 @@ class KeyReuse(Check):
 def _repeats(
     uses: KeyUseReader, history: OperationLog, progress: Progress
 ) -> Iterator[tuple[KeyUse, KeyUse]]:
-    """Each use with the last one of the same key. Keys from a repeated split repeat too, unsaid."""
+    """Pair each use with the previous one of its key, except for keys from a repeated split."""
     latest: dict[KeyData, KeyUse] = {}
     echoes: set[int] = set()
     for number, (entry, operation) in enumerate(history):
@@ -121,7 +121,7 @@ def _repeats(
 
 
 def _order(use: KeyUse) -> list[int]:
-    """That of execution, in which a loop's step comes before the positions in its body."""
+    """A sort key for execution order: a loop's step comes before the position in its body."""
     steps = iter(use.steps)
     order = []
     for path_step in use.eqn_path:

@@ -1,4 +1,4 @@
-"""Whether a second use of a key is an accident. Programs also repeat randomness on purpose."""
+"""Tells accidental key reuse from randomness that a program repeats on purpose."""
 
 import ast
 from collections.abc import Callable
@@ -20,6 +20,7 @@ from .uses import KeyUse, diverging_lines, is_key_like
 
 
 def is_accident(first: KeyUse, second: KeyUse, interact: Callable[[], Interaction]) -> bool:
+    """True if the second use of a key is a mistake. `interact` is costly, so it is lazy."""
     if not (first.lines and second.lines) or _is_not_the_users(first, second):
         return False
     if _is_handed_out_by_library(first, second) or _are_shuffled_alike(first, second):
@@ -44,13 +45,13 @@ def is_accident(first: KeyUse, second: KeyUse, interact: Callable[[], Interactio
 
 
 def _is_dropped(first: KeyUse, second: KeyUse, interaction: Interaction) -> bool:
-    """Whether nothing comes of the first call's result, as of a warm-up or a benchmark."""
+    """True if the first call's result is never used, as in a warm-up or a benchmark."""
     is_unread = first.entry.is_call and first.number != second.number and not interaction.is_read
     return is_unread and not _usage_of(first, second).is_used
 
 
 def _is_repeat_an_accident(first: KeyUse, second: KeyUse, interaction: Interaction) -> bool:
-    """One line ran twice: in a loop, or in a function that was called twice."""
+    """Judge one line that ran twice, in a loop or in a function that was called twice."""
     is_reseeded, is_loop = first.seeds.isdisjoint(second.seeds), first.lines == second.lines
     if _is_differentiated(first) != _is_differentiated(second) or (is_reseeded and not is_loop):
         return False
@@ -75,7 +76,7 @@ def _is_repeat_an_accident(first: KeyUse, second: KeyUse, interaction: Interacti
 
 
 def _usage_of(use: KeyUse, other: KeyUse) -> ValueUsage:
-    """Of what it gave, as far out as the line where the key was handed over again."""
+    """Follow a draw's result in the source, out to the line that passed the key again."""
     if use.entry.is_call and use.entry is not other.entry:
         return usage_of(use.lines[-1:])
     if use.lines != other.lines:
@@ -85,7 +86,7 @@ def _usage_of(use: KeyUse, other: KeyUse) -> ValueUsage:
 
 
 def _are_gradients_of_one_loss(first: KeyUse, second: KeyUse) -> bool:
-    """Two lines each take the gradient of one noisy loss, as a look-ahead optimiser's do."""
+    """True if two lines each differentiate one noisy loss, as a look-ahead optimiser does."""
     ours, theirs = diverging_lines(first, second)
     return ours != theirs and (_line_of_grad(first), _line_of_grad(second)) == (ours, theirs)
 
@@ -100,7 +101,7 @@ def _line_of_grad(use: KeyUse) -> Location | None:
 
 
 def _are_shuffled_alike(first: KeyUse, second: KeyUse) -> bool:
-    """One key puts several arrays, such as inputs and labels, into the same order."""
+    """True if one key permutes several arrays in the same way, such as inputs and labels."""
     if {first.action, second.action} != {"permutation"} or first.shape[:1] != second.shape[:1]:
         return False
     if first.steps != second.steps or not (first.stack.user and second.stack.user):
@@ -117,7 +118,7 @@ def _are_shuffled_alike(first: KeyUse, second: KeyUse) -> bool:
 
 
 def _may_be_in_branch(use: KeyUse) -> bool:
-    """Under `vmap`, a `cond` copies its operands to each lane, and selects among them."""
+    """True if a select precedes the use, as when `vmap` turns a `cond` into one."""
     loose = [x for x in use.entry.operations if x.primitive.name == "select_n"]
     selected = [x.results[0] for x in loose]
     for holder, path_step in pairwise(use.eqn_path):
@@ -129,7 +130,7 @@ def _may_be_in_branch(use: KeyUse) -> bool:
 
 
 def _is_not_the_users(first: KeyUse, second: KeyUse) -> bool:
-    """Whether both lie within one call of a library, or of `jax.random`."""
+    """True if both uses lie within one call of a library or of `jax.random`."""
     ours, theirs = first.stack, second.stack
     if ours.user != theirs.user or first.lines != second.lines:
         return False
@@ -147,7 +148,7 @@ def _is_not_the_users(first: KeyUse, second: KeyUse) -> bool:
 
 
 def _is_handed_out_by_library(first: KeyUse, second: KeyUse) -> bool:
-    """Whether the ways to the two part in a library, beneath one line of the user's."""
+    """True if the two call stacks diverge inside library code."""
     for own, other in ((first, second), (second, first)):
         if own.stack.library and not own.stack.user and own.lines[0] in other.lines[1:]:
             return True  # The library's use is in a function that it has jitted.
@@ -160,7 +161,7 @@ def _is_handed_out_by_library(first: KeyUse, second: KeyUse) -> bool:
 
 
 def _is_in_counting_loop(use: KeyUse) -> bool:
-    """Whether the draw itself stands in a loop that only repeats, and sweeps no setting."""
+    """True if the draw is directly in a `while` or a `range` loop, which sweeps no setting."""
     loops = loops_around(use.stack.user[0]) if use.stack.user and not use.entry.is_call else []
     if not loops:
         return False
@@ -175,7 +176,7 @@ def _is_differentiated(use: KeyUse) -> bool:
 
 
 def _has_other_settings(first: KeyUse, second: KeyUse) -> bool:
-    """Whether two calls differ in a scalar argument or a static one, as those of a sweep do."""
+    """True if two calls differ in a scalar or a static argument, as in a sweep."""
     if not (first.entry.is_call and second.entry.is_call):
         return False
     if first.entry.trace is not second.entry.trace:

@@ -1,4 +1,4 @@
-"""Every use of a random key in a recording, by the key's value."""
+"""Finds every use of a random key in a recording, with the key's value."""
 
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
@@ -26,21 +26,23 @@ KeyData = tuple[int, ...]
 _CONSUMERS = {"random_bits": "bits", "random_split": "split", "random_gamma": "gamma"}
 _MAKERS = ("random_seed", "random_fold_in", "random_clone")
 _MOST_USES = 512
-"""Of one equation in one call."""
+"""The limit for one equation in one call."""
 
 
 @dataclass(eq=False)
 class KeyUse:
+    """One consumption of one key: by one equation, at one loop step and batch element."""
+
     key: KeyData
     number: int
-    """That of its operation, counting through the recording."""
+    """The index of its operation in the recording."""
     entry: Entry
     operation: Operation
     eqn_path: EqnPath
     steps: tuple[int, ...]
     batch_index: int
     seeds: frozenset[Hashable]
-    """The seedings that the key may come from."""
+    """The seeding calls that the key may derive from."""
     sites: Sites
 
     @cached_property
@@ -77,13 +79,13 @@ class KeyUse:
 
 
 def diverging_lines(first: KeyUse, second: KeyUse) -> tuple[Location, Location]:
-    """The outermost lines that differ, which is where the key was handed over twice."""
+    """Return the outermost lines at which two uses differ, where the key was passed twice."""
     pairs = zip(reversed(first.lines), reversed(second.lines), strict=False)
     return next(((x, y) for x, y in pairs if x != y), (first.lines[0], second.lines[0]))
 
 
 def is_random(eqn: Any) -> bool:
-    """A call into `jax.random` is one use, whatever it does inside."""
+    """True for an equation that makes or consumes a key. A jitted `jax.random` call is one."""
     if eqn.primitive.name != "jit":
         return eqn.primitive.name in _CONSUMERS or eqn.primitive.name in _MAKERS
     jaxpr = eqn.params["jaxpr"]
@@ -100,7 +102,7 @@ def _is_in_random(file: str) -> bool:
 
 
 class KeyUseReader:
-    """Takes the operations in order."""
+    """Reads the keys that each operation consumes. Give it the operations in order."""
 
     def __init__(self, taps: Taps, sites: Sites) -> None:
         self.taps, self._sites = taps, sites
@@ -160,7 +162,7 @@ def _tap(eqn_path: EqnPath) -> Tap:
 
 
 def _made_key(eqn: Equation, xp: Any, *operands: Any) -> Any:
-    """Each key that it makes, followed by the one that it was folded from."""
+    """Return the data of each key that `eqn` makes, then of the key that it was folded from."""
     keys = [
         x for x in (*side_effects.apply_without_effects(eqn, operands), operands[0]) if is_key(x)
     ]

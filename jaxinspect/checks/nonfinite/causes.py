@@ -121,7 +121,7 @@ _GROWING = {
 
 
 def in_derivative(op: str, part: str, numbers: Sequence[Any], result: Any) -> NonfiniteCause:
-    """`part` is the operation within the derivative of `op` that gave `result` from `numbers`."""
+    """Explain a bad derivative of `op`. `part` is the primitive in its rule that gave `result`."""
     is_pole = any(x == 0 for x in numbers)
     is_power = part.endswith("pow") and op.endswith("pow") and bool(numbers) and abs(numbers[0]) > 1
     is_scaled = part == "div" and bool(numbers) and not is_pole and op != "div"
@@ -134,7 +134,7 @@ def in_derivative(op: str, part: str, numbers: Sequence[Any], result: Any) -> No
 
 
 def of_operation(op: str, numbers: Sequence[Any]) -> NonfiniteCause:
-    """`numbers` are the operands of one element, where the operation works element by element."""
+    """Explain a bad result of `op`. `numbers` are one element's operands, if it is elementwise."""
     first, last = (np.real(numbers[0]), np.real(numbers[-1])) if numbers else (1, 1)
     if op in _OF_OPERATION:
         return _OF_OPERATION[op]

@@ -17,7 +17,7 @@ from ...recorder.entries import SMALL_BYTES, is_inexact, is_on_host
 ElementIndex = tuple[int, ...]
 Region = tuple[int | slice, ...]
 ElementTest = Callable[[Any], Any]
-"""Says of each element of a NumPy array whether it is sought."""
+"""An elementwise predicate on NumPy arrays, such as `np.isnan`."""
 
 _ALL = slice(None)
 _MOST_NUMBERED = 2**24  # What float32 counts exactly.
@@ -31,7 +31,7 @@ MIXES = {
     *("reduce_sum", "reduce_prod", "dot_general", "conv_general_dilated", "cumsum", "cumprod"),
     *("reduce_window_sum", "custom_linear_solve", *_WHOLE - {"sort", "shard_map"}),
 }
-"""Through these, one bad element spoils results that are mostly made of good ones."""
+"""The primitives that combine many elements, so that one bad element spoils good ones."""
 
 
 def is_finite(array: Any) -> bool:
@@ -52,7 +52,7 @@ def first_index(mask: Any) -> ElementIndex | None:
 
 
 def find(array: Any, region: Region, test: ElementTest) -> ElementIndex | None:
-    """The first element of a region that passes."""
+    """Return the index of the first element in `region` that passes `test`."""
     found = first_index(np.asarray(test(np.asarray(array)[region])))
     if found is None:
         return None
@@ -63,7 +63,7 @@ def find(array: Any, region: Region, test: ElementTest) -> ElementIndex | None:
 def regions(
     eqn: Equation, operands: Sequence[Any], output: int, index: ElementIndex
 ) -> Iterator[tuple[int, Region]]:
-    """The floating-point operands that matter, by position, each with the part that does."""
+    """Yield the position of each float operand that feeds one output element, with its region."""
     name, params, shape = eqn.primitive.name, eqn.params, eqn.outvars[output].aval.shape
     floats = [number for number, x in enumerate(operands) if is_inexact(x.dtype)]
     if name == "select_n":
@@ -101,7 +101,7 @@ def _broadcasts(small: Sequence[int], large: Sequence[int]) -> bool:
 def _moved(
     eqn: Equation, operands: Sequence[Any], floats: list[int], output: int, index: ElementIndex
 ) -> Iterator[tuple[int, Region]]:
-    """Move each element's serial number instead of its value, and see which one arrives."""
+    """Run a data-movement primitive on element numbers, to see which element lands at `index`."""
     numbered, starts, start = list(operands), {}, 1
     for number in floats:
         shape, starts[number] = operands[number].shape, start

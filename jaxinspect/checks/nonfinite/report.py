@@ -1,4 +1,4 @@
-"""Judges the source of a bad element, and says it as a finding."""
+"""Decides whether the root cause of a bad element is a fault, and words the finding."""
 
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -40,15 +40,15 @@ _SYMBOLS = {"div": "/", "mul": "*", "sub": "-", "add": "+", "add_any": "+", "pow
 
 @dataclass(frozen=True)
 class Provenance:
-    """From a source to the result that it spoils."""
+    """The chain of elements from a root cause to the result that it spoils."""
 
     source: RootCause
     result: ResultName
     is_backward: bool
-    """Whether the forward pass of a gradient was finite, and only its backward pass was not."""
+    """True if the forward pass of a gradient was finite, and only its backward pass not."""
     batch_sizes: BatchSizes
     calls: int
-    """How often the function ran in which the source lies."""
+    """How often the function that holds the root cause ran."""
 
     @property
     def refs(self) -> list[ElementRef]:
@@ -56,7 +56,7 @@ class Provenance:
 
 
 def judge(provenance: Provenance, bad_calls: int) -> Finding | None:
-    """None for a value that someone meant."""
+    """Return the finding for a provenance, or None if the value is intended."""
     source, refs = provenance.source, provenance.refs
     if source.kind == "returned":
         return _returned(provenance)
@@ -87,7 +87,7 @@ def _is_padding(ref: ElementRef) -> bool:
 
 
 def _is_impossible_event(ref: ElementRef) -> bool:
-    """The log of a probability that was written as 0, or a `logsumexp` of nothing but those."""
+    """True for the log of a constant probability of 0, or a `logsumexp` of only those."""
     if not (ref.node and ref.node.op == "log" and np.isfinite(ref.array).any()):
         return False
     return operation_of(ref).endswith("logsumexp") or ref.value in written_logs(ref.run)
@@ -103,7 +103,7 @@ def _is_argument(ref: ElementRef) -> bool:
 
 
 def _is_jaxs_own(ref: ElementRef) -> bool:
-    """Such as the NaN that `jnp.var` gives for too few elements."""
+    """True for a NaN constant in one of JAX's functions, as `jnp.var` has for too few elements."""
     outer, node, _ = next(holders(ref.frame), (None, None, None))
     if not (outer and node):
         return False
@@ -146,6 +146,7 @@ def _finding(provenance: Provenance, ref: ElementRef, sentences: list[str], reme
 
 
 def _made(provenance: Provenance, ref: ElementRef) -> Finding:
+    """Report a bad value that an operation computed."""
     node, source = ref.node, provenance.source.ref
     assert node
     numbers = _operands_at(ref, node)
@@ -197,7 +198,7 @@ def _made(provenance: Provenance, ref: ElementRef) -> Finding:
 
 
 def _is_part_of_derivative(ref: ElementRef, node: Node, op: str) -> bool:
-    """A backward pass also runs forward operations again, whose NaN is then their own."""
+    """False for a forward operation that the backward pass merely recomputes."""
     is_own_nan = op == node.op and op not in ("mul", "div") and np.isnan(ref.number)
     return not is_own_nan and (node.phase == "backward" or node.role == "residual" or op != node.op)
 
@@ -213,7 +214,7 @@ def _hiding(mask: Node) -> str:
 
 
 def _masked_too_late(provenance: Provenance, entry: ElementRef | None, mask: Node) -> Finding:
-    """Data with gaps, of which only the result is masked."""
+    """Report data with NaNs whose result is masked, but whose gradient is not."""
     source = entry or provenance.source.ref
     ref = next(x for x in source.onward() if x.node)
     name = f"the argument `{source.value.name}`" if source.value.name else "data"
@@ -246,7 +247,7 @@ def _origin_text(source: ElementRef) -> str:
 
 
 def _operands_at(ref: ElementRef, node: Node) -> list[Any]:
-    """The operands of this one element. Empty for an operation that mixes elements."""
+    """Return the operands of this one element. Empty for an operation that mixes elements."""
     operands = [ref.frame.value(value) for value in node.inputs]
     found = elements.regions(
         ref.frame.equation(node), operands, node.outputs.index(ref.value), ref.index
@@ -280,7 +281,7 @@ def _operand_details(ref: ElementRef, node: Node) -> dict[str, str]:
 
 
 def _mask_of(refs: list[ElementRef], may_branch: bool = True) -> Node | None:
-    """The `where` whose zero cotangent met the bad value."""
+    """Find the `where` whose zero cotangent was multiplied by the bad value."""
     for ref in refs:
         node = ref.node
         if not (node and node.phase == "backward" and node.op in ("mul", "div")):
@@ -305,6 +306,7 @@ def _mask_of(refs: list[ElementRef], may_branch: bool = True) -> Node | None:
 
 
 def _refused(provenance: Provenance, ref: ElementRef) -> Finding:
+    """Report a NaN that one of JAX's functions returns for invalid inputs."""
     name = operation_of(ref) or "a JAX function"
     sentences = [f"`{name}` gave NaN{count_of(ref)}, as it does for inputs outside its domain."]
     remedy = "Check its inputs: too few elements for its ddof, or an invalid parameter, gives NaN."
@@ -312,7 +314,7 @@ def _refused(provenance: Provenance, ref: ElementRef) -> Finding:
 
 
 def _unsupported(provenance: Provenance, is_candidate: bool) -> Finding:
-    """Among candidates, some of which score a finite number, -inf only rules one out."""
+    """Report a log-density of -inf. Among candidates with finite scores, it is only a note."""
     ref = next(x for x in provenance.refs if x.node)
     sentences = [
         f"`{operation_of(ref)}` gave -inf{count_of(ref)}: the value lies outside the "
@@ -324,6 +326,7 @@ def _unsupported(provenance: Provenance, is_candidate: bool) -> Finding:
 
 
 def _passed_in(provenance: Provenance, ref: ElementRef, severity: Severity) -> Finding:
+    """Report a bad value that was already in an argument."""
     name = f"the argument `{ref.value.name}`" if ref.value.name else "an array that it reads"
     sentences = [
         f"The {noun_of(ref.number)} was not made in `{ref.run.name}`: it came in with {name}, "
@@ -337,6 +340,7 @@ def _passed_in(provenance: Provenance, ref: ElementRef, severity: Severity) -> F
 
 
 def _written(provenance: Provenance) -> Finding:
+    """Report a bad constant that a sum or a product spread."""
     source = provenance.source.ref
     ref = next(x for x in source.onward() if x.node)
     sentences = [
@@ -348,6 +352,7 @@ def _written(provenance: Provenance) -> Finding:
 
 
 def _returned(provenance: Provenance) -> Finding:
+    """Report a bad value that a callback returned."""
     ref = provenance.source.ref
     returned = f"{number_text(ref.number)}{count_of(ref)}"
     sentences = [f"For finite arguments, {provenance.source.cause} returned {returned}."]
@@ -372,7 +377,7 @@ def index_text(index: ElementIndex) -> str:
 
 
 def extent(array: Any, index: ElementIndex) -> str:
-    """Where the first bad element is, and how many are like it. Empty for a scalar."""
+    """Say where the first bad element is, and how many are like it. Empty for a scalar."""
     if not index:
         return ""
     count = int(np.count_nonzero(is_like(array[index])(array)))

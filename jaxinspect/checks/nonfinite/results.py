@@ -1,4 +1,4 @@
-"""Finds the results of a recording that are not finite, without a replay."""
+"""Finds the results that are not finite, and those that the program handles, without a replay."""
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
@@ -22,11 +22,11 @@ _CLASSES = (np.isnan, np.isposinf, np.isneginf)
 _ABSORBING = ("exp", "max", "reduce_max", "argmax", "top_k")
 """Minus infinity is an ordinary input to these."""
 _MOST_SKIPPED = 50
-"""In a row. Halving a scale so often takes any float32 gradient back into range."""
+"""Consecutive skipped steps. Halving a scale this often brings any float32 gradient in range."""
 _NEAR = 4
-"""How many calls after a gradient's the update may come."""
+"""How many calls after a gradient its update may come."""
 _MOST_TRIALS = 64
-"""In a row, before one is finite."""
+"""How many consecutive bad points a search may try before a finite one."""
 
 
 @dataclass(frozen=True)
@@ -61,18 +61,20 @@ class ResultName:
 
 @dataclass(frozen=True)
 class BadResult:
+    """One element of one run's output that is not finite."""
+
     entry: Entry
     run: Run
     position: int
-    """Among the outputs of the run."""
+    """The index among the outputs of the run."""
     index: ElementIndex
     number: Any
     is_handled: bool
-    """Whether later code masked it, or rejected the point and tried another."""
+    """True if later code masked it, or rejected the point and tried another."""
 
     @property
     def is_always_read(self) -> bool:
-        """Whether this result was looked at in every run of its function."""
+        """True if this result was checked in every run of its function."""
         function = self.entry.function
         return bool(
             function and (not self.entry.is_call or self.position in function.scalars.to_read)
@@ -106,7 +108,7 @@ def _same_tail(argument: str, result: str) -> bool:
 
 
 def bad_results(runs: Runs, kept: Sequence[Entry]) -> Iterator[list[BadResult]]:
-    """For each run that has any, in order: a NaN and an infinity of each sign from each output."""
+    """For each bad run in order, yield the first NaN, +inf and -inf of each of its outputs."""
     entries = [entry for entry in kept if entry.operations]
     readers = {id(x): y for y in reversed(entries) for op in y.operations for x in op.args}
     for entry in entries:
@@ -137,7 +139,7 @@ def bad_results(runs: Runs, kept: Sequence[Entry]) -> Iterator[list[BadResult]]:
 
 
 def _ends_a_line(run: Run, value: Value) -> bool:
-    """What a library computes and drops on its way is no result."""
+    """False for an intermediate that a library computes and drops within one line."""
     nodes = run.graph.body.nodes
     node = run.graph.nodes[value.producer or 0]
     following = next((x for x in nodes if x.id > node.id), None)
@@ -145,6 +147,7 @@ def _ends_a_line(run: Run, value: Value) -> bool:
 
 
 def _masks(run: Run, array: Any) -> bool:
+    """True if a run takes `array` into a select or an absorbing operation, and stays finite."""
     if not all(is_finite(x) for _, x in readable(run.outputs)):
         return False
     marked = {value for value in run.values.values() if run.input_for(value) is array}
@@ -157,7 +160,7 @@ def _masks(run: Run, array: Any) -> bool:
 
 
 def may_be_given(result: BadResult) -> bool:
-    """Whether an input or a constant that is bad in the same way can flow into it."""
+    """True if an input or a constant with the same bad value can flow into the result."""
     run, test = result.run, np.isnan if np.isnan(result.number) else np.isinf
     jaxpr = jaxprs.open_jaxpr(run.jaxpr)
     given = [*zip(jaxpr.invars, run.inputs, strict=True)]
@@ -171,7 +174,7 @@ def may_be_given(result: BadResult) -> bool:
 
 
 def written_logs(run: Run) -> set[Value]:
-    """The logarithms of arrays that are written in a jitted function, and depend on no argument."""
+    """Return the logs of constant arrays in a jitted function, which depend on no argument."""
     if run.names is not None or not run.graph.inputs:
         return set()
     varying = set(run.graph.inputs)
@@ -220,7 +223,7 @@ class _FlagSet(set[Value]):
 
 
 def is_guarded(graph: Graph, suspects: Iterable[Value] = ()) -> bool:
-    """Whether a test for finiteness decides what becomes of its gradients, or of `suspects`."""
+    """True if a finiteness test selects what happens to the gradients, or to `suspects`."""
     flags = _FlagSet()
     for node in graph.nodes:
         if node.op == "is_finite" or (node.op in ("ne", "eq") and len({*node.inputs}) == 1):
@@ -239,7 +242,7 @@ def is_guarded(graph: Graph, suspects: Iterable[Value] = ()) -> bool:
 
 
 def is_skipped(entry: Entry, entries: list[Entry], runs: Runs) -> bool:
-    """Whether a guard kept this run's bad values out of the state, and training went on."""
+    """True if a guard kept this run's bad values out of the state, as loss scaling does."""
     series = entry.series
     if series.last_good < entry.number and series.count - 1 - series.last_good > _MOST_SKIPPED:
         return False
@@ -257,7 +260,7 @@ def is_skipped(entry: Entry, entries: list[Entry], runs: Runs) -> bool:
 
 
 def _taken_from(entry: Entry, later: Entry, runs: Runs) -> list[int]:
-    """The positions of the arguments of a later call that come of a run."""
+    """Return the positions of the arguments of `later` that derive from `entry`."""
     if entry.index is None or later.index is None:
         return []
     try:
@@ -269,7 +272,7 @@ def _taken_from(entry: Entry, later: Entry, runs: Runs) -> list[int]:
 
 
 def is_rejected_call(entry: Entry, entries: Sequence[Entry]) -> bool:
-    """Whether Python branched on its result, or stepped back from it, and then got a finite one."""
+    """True for a trial point that Python branched on or backtracked from, as in a line search."""
     calls = [x for x in entries if x.series is entry.series]
     position = calls.index(entry)
     after = next(filter(_is_good, calls[position + 1 : position + _MOST_TRIALS]), None)
@@ -282,7 +285,7 @@ def is_rejected_call(entry: Entry, entries: Sequence[Entry]) -> bool:
 
 
 def is_rejected_line(run: Run, value: Value) -> bool:
-    """The same for loose operations, which no function holds."""
+    """Like `is_rejected_call`, for operations outside any transformation."""
     node = run.graph.nodes[value.producer or 0]
     seen = {run.values[var]: array for var, array in run.seen.items()}
     repeats = (x for x in run.graph.nodes[node.id :] if x.location == node.location)
@@ -303,7 +306,7 @@ def _is_good(entry: Entry) -> bool:
 
 
 def _point_of(entry: Entry) -> np.ndarray:
-    """Its small floating-point arguments, as one vector."""
+    """Concatenate a run's small floating-point arguments into one vector."""
     given = entry.operations[0].args if entry.is_call else entry.names.values()
     arrays = [np.float64(x) if type(x) is float else strong(x) for x in given]
     parts = [np.ravel(x) for _, x in readable(arrays) if nbytes(x) <= SMALL_BYTES]
@@ -311,7 +314,7 @@ def _point_of(entry: Entry) -> np.ndarray:
 
 
 def _lies_between(start: np.ndarray, middle: np.ndarray, end: np.ndarray) -> bool:
-    """On a line, any three points may. So at least two numbers must have moved."""
+    """True if `middle` is on the segment from `start` to `end`, in two dimensions or more."""
     if not start.shape == middle.shape == end.shape or np.count_nonzero(end - start) < 2:
         return False
     whole, part = end - start, middle - start

@@ -1,4 +1,4 @@
-"""Hunts a bad result through its own run, and through the earlier ones that fed it."""
+"""Follows a bad result back through its own run, and through the earlier runs that fed it."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -21,11 +21,11 @@ from .results import BadResult
 from .search import BatchSizes, ElementRef, RootCause, holders, is_like, is_nonfinite, trace_back
 
 _MOST_REPLAYED = 64
-"""The runs that one hunt may pass through, of those that were not kept."""
+"""How many runs that were not kept one search may replay."""
 
 
 class RunSearch:
-    """The runs that a hunt can pass through."""
+    """Searches for root causes, opening each run that a search passes through once."""
 
     def __init__(self, runs: Runs, kept: Sequence[Entry], progress: Progress) -> None:
         self._runs, self._steps, self._progress = runs, runs.steps, progress
@@ -43,7 +43,7 @@ class RunSearch:
         return self._frames[key]
 
     def provenance_of(self, result: BadResult, batch_sizes: BatchSizes) -> Provenance:
-        """It raises `NotReplayableError`."""
+        """Trace a bad result to its root cause. Raises `NotReplayableError`."""
         self._crossed.clear()
         entry = result.entry
         if entry.is_call and entry.number and not result.is_always_read:
@@ -62,7 +62,7 @@ class RunSearch:
         return Provenance(source, result.name, is_backward, batch_sizes, calls)
 
     def _beginning(self, entry: Entry, position: int, index: ElementIndex, number: Any) -> Entry:
-        """The call since which this element of a result has been bad."""
+        """Return the first call of the streak in which this element of a result has been bad."""
         test = is_like(number)
         with suppress(OutOfReachError):
             return self._steps.first_of_streak(
@@ -71,7 +71,7 @@ class RunSearch:
         return entry
 
     def _source_of(self, start: ElementRef) -> tuple[RootCause, bool]:
-        """A bad gradient is the forward pass's fault whenever the loss is bad too."""
+        """Return the root cause, and whether it is backward. A bad loss blames the forward pass."""
         source = self._trace_back(start)
         backward = (
             x for x in source.ref.onward() if x.node and x.node.phase == "backward" and not x.holder
@@ -84,7 +84,7 @@ class RunSearch:
         return source, source.kind != "argument"
 
     def _trace_back(self, start: ElementRef) -> RootCause:
-        """A NaN in the user's function stalls a solver, which then makes one of its own."""
+        """Prefer a NaN that stalled a solver to the NaN that the solver then made itself."""
         source = trace_back(start, self._earlier)
         for stalled in _stalled_before(source.ref) if source.kind == "made" else ():
             with suppress(UnavailableError):
@@ -94,6 +94,7 @@ class RunSearch:
         return source
 
     def _earlier(self, ref: ElementRef, array: Any) -> ElementRef | None:
+        """Find the element of an earlier run that produced an input of this one."""
         try:
             value = self._steps.value_of(self._entries[ref.run], ref.run.inputs, array)
             made = None if value is None else self._steps.maker_of(value, self._progress)
@@ -135,7 +136,7 @@ def _line_of(ref: ElementRef) -> Location | None:
 
 
 def _stalled_before(ref: ElementRef) -> Iterator[ElementRef]:
-    """The NaNs left by earlier while loops of the same call into JAX or a library."""
+    """Yield the NaNs left by earlier while loops of the same call into JAX or a library."""
     frame, node = ref.frame, ref.node
     assert node
     for loop in frame.body.nodes[: frame.body.nodes.index(node)]:
@@ -150,7 +151,7 @@ def _stalled_before(ref: ElementRef) -> Iterator[ElementRef]:
 
 
 def _loss_before(ref: ElementRef) -> ElementRef | None:
-    """The result of the forward pass that goes with a spot of a backward one."""
+    """Return the forward result that belongs to an element of a backward pass."""
     frame, node = ref.frame, ref.node
     assert node
     for outer, holder, _ in holders(frame):

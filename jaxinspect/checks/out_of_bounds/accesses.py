@@ -1,4 +1,4 @@
-"""The indexing operations, their limits, and which of them are the user's to answer for."""
+"""The indexing primitives and their bounds, and the wording for an index that exceeds them."""
 
 import re
 from collections.abc import Sequence
@@ -26,9 +26,9 @@ _WRAPPING = {
     "dynamic_slice", "dynamic_slice_in_dim", "dynamic_index_in_dim", "dynamic_update_slice",
     "dynamic_update_slice_in_dim", "dynamic_update_index_in_dim",
 }  # fmt: skip
-"""JAX's functions for which a negative index counts from the end."""
+"""JAX's functions in which a negative index counts from the end."""
 _PADDING = {"segment_sum", "segment_prod", "segment_max", "segment_min", "one_hot", "_one_hot"}
-"""Those for which a negative index is the usual way to say "none"."""
+"""JAX's functions in which a negative index is the usual way to say "none"."""
 _PLAIN = {"gather", "scatter", "scatter_add", "bincount"}
 _EXPLICIT = re.compile(r"\b(mode|fill_value|wrap_negative_indices)\s*=[^=]|\*\*\w+\s*\)$")
 _LOOKUPS = re.compile("embed|cross_entropy", re.IGNORECASE)
@@ -42,14 +42,14 @@ def is_access(eqn: Any) -> bool:
 
 @dataclass(frozen=True)
 class IndexingOp:
-    """An index has one component for each of `axes`."""
+    """A gather, scatter, dynamic slice or `one_hot`. Indices have one component per `axes`."""
 
     eqn: Equation
     operands: Sequence[int]
     axes: Sequence[int]
     shape: Sequence[int]
     windows: Sequence[int]
-    """How many elements it covers along each of `axes`."""
+    """How many elements one index covers along each of `axes`."""
 
     @classmethod
     def of(cls, eqn: Equation) -> "IndexingOp":
@@ -88,13 +88,13 @@ class IndexingOp:
         return np.array([self.shape[axis] for axis in self.axes]) - self.windows
 
     def indices(self, xp: Any, *operands: Any) -> Any:
-        """With the components along the last axis."""
+        """Return the indices, with their components along the last axis."""
         arrays = [xp.asarray(x) for x in operands]
         is_packed = self.eqn.primitive.name.startswith(("gather", "scatter"))
         return arrays[0] if is_packed else xp.stack(arrays, -1)
 
     def tap(self, eqn_path: EqnPath) -> Tap | None:
-        """It reads the least and the greatest of each component."""
+        """Return a tap that reads the minimum and the maximum of each component."""
         if not (self.axes and all(self.eqn.invars[x].aval.size for x in self.operands)):
             return None
         return Tap(eqn_path, self.operands, partial(_extremes, self))
@@ -107,7 +107,7 @@ def _extremes(access: IndexingOp, xp: Any, *operands: Any) -> Any:
 
 @dataclass(frozen=True)
 class IndexingCall:
-    """The function by which the user asked for an access."""
+    """The JAX function that the user called to index, such as `take`."""
 
     name: str
 
@@ -121,7 +121,7 @@ class IndexingCall:
 
     @classmethod
     def of(cls, eqn_path: EqnPath, stack: EqnFrames) -> "IndexingCall | None":
-        """None for JAX's or a library's own indexing, and where the user chose what happens."""
+        """Return None for JAX's or a library's own indexing, and where the user passed a `mode`."""
         names = [x.co_name for x in stack.jax if _is_numerical(x)]
         jitted = [x.eqn.params["name"] for x in eqn_path if _is_jitted_by_jax(x.eqn)]
         if jitted and not (stack.jax and _is_numerical(stack.jax[-1])):
@@ -139,7 +139,7 @@ class IndexingCall:
 
 
 def _is_passing_on(library: Sequence[Site]) -> bool:
-    """Whether a library indexes with what the user gave it, as a wrapper of an array does."""
+    """True if a library indexes with the user's indices, as an array wrapper or embedding does."""
     is_subscript = library[-1].code.co_name in ("__getitem__", "__setitem__")
     return is_subscript or any(_LOOKUPS.search(x.code.co_qualname) for x in library[:4])
 
@@ -157,7 +157,7 @@ def _is_jitted_by_jax(eqn: Equation) -> bool:
 
 
 def _is_numerical(code: CodeType) -> bool:
-    """Whether this function of JAX's computes something, rather than passing a call on."""
+    """True if this function of JAX's computes something, rather than forwarding a call."""
     path = PurePath(code.co_filename)
     is_part = path.parent.name in ("numpy", "ops", "nn", "lax", "scipy", "random", "image", "stats")
     is_operator = code.co_name in ("op", "meth") or code.co_name.startswith("_operator")
@@ -172,17 +172,17 @@ class OutOfBoundsIndex:
     request: IndexingCall
     component: int
     index: int
-    """As the operation got it."""
+    """The value that the primitive received."""
     steps: tuple[int, ...] = ()
     position: tuple[int, ...] = ()
-    """Where it lies in the array of indices."""
+    """Its position in the array of indices."""
     count: int = 1
     total: int = 1
     array: str = ""
     is_mapped: bool = False
 
     def point_at(self, indices: Any, is_outside: Any) -> None:
-        """Make it the first of these. Both have the components along their last axis."""
+        """Select the first index in `is_outside`. Components are along the last axis."""
         if is_outside.any():
             *position, self.component = np.argwhere(is_outside)[0].tolist()
             self.index = int(indices[(*position, self.component)])
@@ -197,7 +197,7 @@ class OutOfBoundsIndex:
 
     @property
     def given(self) -> int:
-        """JAX has added the size to a negative index."""
+        """The value that the user passed, before JAX added the size to a negative index."""
         return self.index - self.size if self.index < 0 and self.request.wraps else self.index
 
 

@@ -1,4 +1,4 @@
-"""Whether an index is out of bounds on purpose, or to no effect."""
+"""Tells whether an index is out of bounds on purpose, or without effect."""
 
 from typing import Any
 
@@ -18,7 +18,7 @@ _SENTINEL_DEPTH = 16
 
 
 def is_sentinel(frame: Frame, node: Node, access: IndexingOp, index: int) -> bool:
-    """Whether a `where` put this very number there, as in `x.at[where(keep, i, len(x))]`."""
+    """True if a `where` put this number there, as in `x.at[where(keep, i, len(x))]`."""
     values = [node.inputs[x] for x in access.operands]
     for _ in range(_SENTINEL_DEPTH):
         producers = [x for x in dict.fromkeys(map(frame.producer, values)) if x]
@@ -33,7 +33,7 @@ def is_sentinel(frame: Frame, node: Node, access: IndexingOp, index: int) -> boo
 
 
 def may_be_masked(entry: Entry, operation: Operation) -> bool:
-    """Without a replay, anything around a loose operation that could be a mask counts as one."""
+    """Without a replay, assume a mask if any nearby operation could be one."""
     position = next(i for i, x in enumerate(entry.operations) if x is operation)
     names = [x.params.get("name", x.primitive.name) for x in entry.operations]
     if names[position] == "scatter-add" and not np.all(np.asarray(operation.args[2])):
@@ -43,7 +43,7 @@ def may_be_masked(entry: Entry, operation: Operation) -> bool:
 
 
 def is_masked(frame: Frame, node: Node, access: IndexingOp, is_bad: Any) -> bool | None:
-    """Change what these indices gave, and see whether a mask hides that. None if unknown."""
+    """Perturb what the bad indices gave, and test whether a mask hides that. None if unknown."""
     operands = [frame.value(x) for x in node.inputs]
     result = frame.value(node.outputs[0])
     if node.op == "scatter-add" and _adds_nothing(np.asarray(operands[2]), is_bad):
@@ -58,7 +58,7 @@ def is_masked(frame: Frame, node: Node, access: IndexingOp, is_bad: Any) -> bool
 
 
 def _affected(access: IndexingOp, operands: list[Any], is_bad: Any) -> Any | None:
-    """Which elements of the result these indices answer for."""
+    """Return a mask of the result's elements that the bad indices produce."""
     eqn = access.eqn
     if eqn.primitive.name == "gather":
         options = {"mode": jax.lax.GatherScatterMode.FILL_OR_DROP, "fill_value": False}
@@ -87,7 +87,7 @@ def _adds_nothing(updates: Any, is_bad: Any) -> bool:
 
 
 def may_be_unselected(frame: Frame, node: Node) -> bool:
-    """Whether it counts only if it is selected, as a branch of a `cond` under `vmap` does."""
+    """True if the node feeds only a select, as a branch of a `cond` under `vmap` does."""
     if node in guarded_nodes(frame.body):
         return True
     return bool(frame.parent and frame.node and may_be_unselected(frame.parent, frame.node))

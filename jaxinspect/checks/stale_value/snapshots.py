@@ -38,17 +38,19 @@ _GENERATORS = (np.random.RandomState, np.random.Generator, random.Random)
 _QUICK_LINKS, _QUICK_BYTES = 32, 4096
 _FIRST_HITS = 16
 _PATIENCE = 200
-"""A costly test waits this many times its own duration before it runs again."""
+"""A slow test waits this many times its own duration before it runs again."""
 _MOST_EQUATIONS = 5000
 
 
 @dataclass(frozen=True, slots=True)
 class ValueDigest:
+    """A small summary of a value, which keeps nothing alive. Equal tokens mean no change."""
+
     token: Hashable
     text: str = field(compare=False)
-    """The value for a reader. Empty where it is too much to show."""
+    """The value for display. Empty where it is too large to show."""
     array: weakref.ref[Any] | None = field(default=None, compare=False)
-    """A JAX array, whose numbers cannot be read without waiting for its device."""
+    """A JAX array, whose contents cannot be read without waiting for its device."""
 
     def differs_from(self, other: "ValueDigest") -> bool:
         return self != other or bool(
@@ -79,14 +81,14 @@ def digest_of(value: Any) -> ValueDigest | None:
 
 
 def checksum(array: np.ndarray[Any, Any]) -> int:
-    """Of a large array, only a sample is read."""
+    """Return a CRC of the array, or of a sample of it if it is large."""
     if array.nbytes > _MOST_BYTES:
         array = array.flat[:: (array.size // _SAMPLED) | 1]
     return zlib.crc32(array.tobytes())
 
 
 def _behaviour(value: Any, depth: int) -> Hashable:
-    """The same for a function that is defined again alike, as when a cell is run twice."""
+    """Return a key that is equal for a function redefined unchanged, as when a cell runs twice."""
     if isinstance(value, _SCALARS):
         return str(value)
     if isinstance(value, tuple):
@@ -112,13 +114,15 @@ def _instructions(code: CodeType) -> Hashable:
 
 @dataclass(frozen=True, slots=True)
 class ReadSnapshot:
+    """The values that a function reads, at one moment."""
+
     digests: dict[ReadKey, ValueDigest]
     once: dict[ReadKey, str]
-    """What Python would give anew on each call: a `draw`, as of `np.random`, or a `counter`."""
+    """The reads that Python would evaluate again on each call: a `draw` or a `counter`."""
 
 
 def reads_of(reach: ReachableValues) -> dict[ReadKey, ValueAccess]:
-    """What a function changes itself is its own bookkeeping, such as a counter or a memo."""
+    """Return a function's reads, except of what it writes itself, such as a counter or a memo."""
     own = {x.place.path for x in reach.writes}
     inside = tuple(path + step for path in own for step in ".[")
     return {
@@ -154,12 +158,12 @@ def _is_draw(access: ValueAccess) -> bool:
 
 
 def is_settled(reach: ReachableValues) -> bool:
-    """Whether its values may be held for a while: none is a tracer."""
+    """True if none of the values is a tracer, so that they may be held for a while."""
     return not any(isinstance(x.place.value, jax.core.Tracer) for x in reach.reads.values())
 
 
 def unchanged_test(reach: ReachableValues) -> Callable[[], bool] | None:
-    """A test that nothing was assigned or changed in place. None where nothing can be."""
+    """Return a quick test that nothing was reassigned or mutated. None if nothing can be."""
     places = [access.place for access in reads_of(reach).values()]
     links = {_identity(link[0]): link for place in places for link in place.links}
     looks = [*links.values()]
@@ -185,12 +189,13 @@ def unchanged_test(reach: ReachableValues) -> Callable[[], bool] | None:
 
 
 def _identity(look: Any) -> Hashable:
-    """The same for two ways to repeat one lookup."""
+    """Return a key that is equal for two callables that repeat the same lookup."""
     function = getattr(look, "func", look)
     return id(getattr(function, "__self__", function)), *map(id, getattr(look, "args", ()))
 
 
 def _paced(test: Callable[[], bool]) -> Callable[[], bool]:
+    """Wrap a slow test so that it takes a small share of the time, and passes in between."""
     hits, due = 0, 0.0
 
     def is_intact() -> bool:
@@ -206,9 +211,10 @@ def _paced(test: Callable[[], bool]) -> Callable[[], bool]:
 
 
 def frozen_in(jaxpr: Any, reach: ReachableValues, sites: Sites) -> dict[ReadKey, ValueDigest]:
-    """The old value of each number or JAX array that is a direct operand of an operator.
+    """Read the trace-time values from the jaxpr of a function traced before any recording.
 
-    It is the only constant that the operator's equations have, so there is no doubt about it.
+    Only a number or a JAX array that is a direct operand of an operator is read, since it is then
+    the only constant of that operator's equations.
     """
     operands = {
         name: (access, parent)

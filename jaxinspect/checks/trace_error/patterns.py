@@ -1,4 +1,4 @@
-"""The ways in which JAX refuses to trace, each in plain words and with its remedy."""
+"""The errors that JAX raises while tracing, each with a plain title and a remedy."""
 
 import re
 from dataclasses import dataclass
@@ -14,15 +14,15 @@ _NOT_JAXS = "JAX did not raise this error. Correct {}, as the error's own text s
 class ErrorPattern:
     cause: str
     regex: str
-    """Looked for in the exception's type and text."""
+    """Searched for in the exception's type and message."""
     title: str
     remedy: str
     need: str = ""
-    """Why a concrete value was needed. Empty where JAX's own text says what is wrong."""
+    """Why a concrete value was needed. Empty where JAX's own message says what is wrong."""
     is_jaxs_alone: bool = True
-    """False where Python or a library words the error. No one else's text is searched for it."""
+    """True if only errors raised by JAX are matched, and not Python's or a library's."""
     primitive: str = ""
-    """That of the equation at fault, where JAX refuses it only after its line has run."""
+    """The primitive at fault, where JAX rejects an equation only after its line has run."""
 
 
 _PATTERNS = (
@@ -219,7 +219,7 @@ _PATTERNS = (
 
 
 def pattern_of(failure: Failure) -> ErrorPattern:
-    """Only JAX's own texts are known well enough to be read."""
+    """Return the first matching pattern. The user's own messages are never matched."""
     name = type(failure.error).__name__
     for pattern in () if failure.is_raise_statement else _PATTERNS:
         may_apply = failure.raiser is Owner.JAX or not pattern.is_jaxs_alone

@@ -1,4 +1,4 @@
-"""Tells a rule that differs from its function on purpose, and a transcript that has holes."""
+"""Recognises surrogate gradients, and rules that did work which the recording could not see."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,7 @@ from .programs import OperandValues, Subprogram
 from .slopes import Slope, SlopeComparison, is_real
 
 _EPSILON = 2e-3
-"""A constant below this size, in the rule alone, is there to keep a slope finite."""
+"""A constant below this size that only the rule has is there to keep a slope finite."""
 _ROUNDING = {"round", "floor", "ceil", "reduce_precision"}
 _LIMITING = {"max", "min", "clamp"}
 _COMPARING = {"lt", "le", "gt", "ge"}
@@ -25,6 +25,7 @@ _CURVES = {"logistic", "tanh", "exp", "erf", "atan"}
 def is_surrogate(
     rule: Rule, comparison: SlopeComparison, point: OperandValues, slopes: Sequence[Slope]
 ) -> bool:
+    """True if the rule differs on purpose: straight-through, clipped, smoothed or damped."""
     function, derivative = comparison.function, comparison.derivative
     varied = [rule.operands[i] for i in comparison.varied]
     ops = function.ops(after=varied)
@@ -56,13 +57,13 @@ def is_surrogate(
 
 
 def _is_smoothed(function: set[str], derivative: set[str]) -> bool:
-    """A function of straight pieces, whose rule is a curve: no slip of the pen adds one."""
+    """True for a piecewise linear function whose rule is a smooth curve, which no typo gives."""
     is_kinked = bool(function & _KINKS) and function <= _KINKS | _STRAIGHT
     return is_kinked and bool(derivative & _CURVES)
 
 
 def _is_identity(function: Subprogram, varied: Sequence[object], point: OperandValues) -> bool:
-    """Then the rule is all that the function is for: to clip, scale or reverse a gradient."""
+    """True if the function returns its input, and exists only to alter a gradient."""
     arrays = [np.asarray(point[var], np.float64) for var in varied]
     is_computed = function.ops() - {"jit", "convert_element_type", "copy", "add", "mul", "sub"}
     return not is_computed and all(
@@ -72,7 +73,7 @@ def _is_identity(function: Subprogram, varied: Sequence[object], point: OperandV
 
 
 def has_host_work(rule: Rule, program: Subprogram) -> bool:
-    """Whether Python or NumPy may have computed a part of it from real arrays, unheard."""
+    """True if Python or NumPy may have computed a part of the program, which was not recorded."""
     given = [x.array for x in rule.sources.values() if x.array is not None and not x.lane_axes]
     if has_host_operands(rule):
         written = _written_numbers(program)
@@ -88,7 +89,7 @@ def has_host_operands(rule: Rule) -> bool:
 
 
 def has_host_branches(rule: Rule) -> bool:
-    """Whether Python took many decisions on its values, as in a search that is written out."""
+    """True if Python branched on many of its values, as in a hand-written search."""
     eqns = rule.transcript.eqns
     read = {var for eqn in eqns for var in eqn.invars}
     return sum(x.aval.dtype == bool and x not in read for eqn in eqns for x in eqn.outvars) > 3

@@ -39,9 +39,14 @@ class NoFormulaError(ValueError):
 
 @dataclass(frozen=True)
 class Formula:
+    """The source of a function that is plain arithmetic, which can be evaluated on tracers.
+
+    Outside jit, a Python number stays one inside a rule, so its arithmetic never reaches JAX.
+    """
+
     statements: Sequence[ast.stmt]
     outer: Mapping[str, Any]
-    """The numbers and modules that it names."""
+    """The numbers and modules that it refers to."""
 
     @classmethod
     def of(cls, function: Any) -> "Formula | None":
@@ -98,7 +103,7 @@ def _value(node: ast.expr, known: Mapping[str, Any]) -> Any:
 
 
 class Subprogram:
-    """The equations that some results depend on."""
+    """The recorded equations that some results depend on, as a callable."""
 
     def __init__(self, rule: Rule, results: Sequence[Var]) -> None:
         self.results = list(results)
@@ -112,7 +117,7 @@ class Subprogram:
         return next(filter(None, map(side_effects.obstacle_of, self.eqns)), None)
 
     def ops(self, after: Sequence[Var] | None = None) -> set[str]:
-        """Its operations, nested ones too. With `after`, only those that depend on these."""
+        """Return its primitives, nested ones too. With `after`, only those that depend on it."""
         analysis = _OpsReached()
         analysis.propagate(self.eqns, dict.fromkeys(self.inputs if after is None else after, True))
         return analysis.ops
@@ -133,7 +138,7 @@ class Subprogram:
 
 
 def restated(rule: Rule, formula: Formula, names: Sequence[str]) -> Rule:
-    """The rule with a formula in place of its function, if that gives the same results."""
+    """Replace the rule's function by a formula, if that gives the same results."""
     point = {var: source.array for var, source in rule.sources.items()}
     if any(point.get(var) is None for var in rule.operands):
         return rule

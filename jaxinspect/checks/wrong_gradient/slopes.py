@@ -25,11 +25,11 @@ _TOLERANCE = 0.03
 _ELEMENTS = 10
 _STEPS = (1.0, 0.4, 0.15)
 _SHARES = (0.0, 1.0, 0.5)
-"""How far along the runs, a loop's steps and the lanes each point lies."""
+"""The fraction of the way through the runs, loop steps and batch at which each point lies."""
 
 
 class Slope(NamedTuple):
-    """Of the weighted sum of the results, along one element of one operand."""
+    """The derivative of the weighted sum of the results along one element of one operand."""
 
     operand: int
     element: tuple[int, ...]
@@ -38,11 +38,11 @@ class Slope(NamedTuple):
     true: float
     noise: float
     weight: float
-    """That of the result's element with the same index, where the shapes are equal."""
+    """The weight of the result's element with the same index, where the shapes are equal."""
 
     @property
     def is_wrong(self) -> bool:
-        """Where the function is flat, any other slope is a surrogate, and there on purpose."""
+        """False where the function is flat: any other slope there is a deliberate surrogate."""
         allowed = _TOLERANCE * max(abs(self.ruled), abs(self.true)) + self.noise
         return abs(self.true) > 10 * self.noise and abs(self.ruled - self.true) > allowed
 
@@ -64,7 +64,7 @@ class SlopeComparison:
         self.derivative = Subprogram(rule, [*self._derivatives.values()])
 
     def random_weights(self) -> dict[int, Any]:
-        """Neither 0 nor 1, so that a rule which drops its cotangent or reads it wrongly shows."""
+        """Return weights other than 0 and 1, to expose a rule that drops or misreads its seed."""
         random = np.random.default_rng(0)
         shapes = {i: self._rule.results[i].aval.shape for i in self.outputs}
         return {i: random.uniform(0.3, 0.8, shape) for i, shape in shapes.items()}
@@ -100,7 +100,7 @@ class SlopeComparison:
         centre: list[Any],
         weights: dict[int, Any],
     ) -> tuple[float, float] | None:
-        """The slope and how far it may be off. None where the function is not smooth."""
+        """Return the finite difference and its error, or None where the function is not smooth."""
         var = self._rule.operands[operand]
         array = np.asarray(point[var], np.float64)
         eps = max(float(jnp.finfo(x.aval.dtype).eps) for x in (var, *self.function.results))
@@ -127,14 +127,14 @@ class SlopeComparison:
 
 
 def _telling_elements(array: Any) -> list[tuple[int, ...]]:
-    """Spread over the range of its values, since a rule may be wrong for one sign only."""
+    """Pick elements across the range of values, since a rule may be wrong for one sign only."""
     order = np.argsort(array, axis=None)
     ranks = np.unique(np.linspace(0, array.size - 1, min(_ELEMENTS, array.size)).astype(int))
     return [tuple(map(int, np.unravel_index(order[rank], array.shape))) for rank in ranks]
 
 
 def _direction(array: Any, index: tuple[int, ...]) -> Any:
-    """A rule for symmetric matrices need only be right along directions that keep them so."""
+    """Return a unit perturbation, made symmetric for a symmetric matrix as its rule may assume."""
     direction = np.zeros(array.shape)
     direction[index] = 1
     is_square = array.ndim > 1 and array.shape[-1] == array.shape[-2]
@@ -144,7 +144,7 @@ def _direction(array: Any, index: tuple[int, ...]) -> Any:
 
 
 def real_points(sources: dict[Var, Source], runs: Sequence[Run]) -> Iterator[OperandValues]:
-    """A point lacks the operands that cannot be had."""
+    """Yield recorded operand values. A point omits the operands that are no longer available."""
     staged = {var: source for var, source in sources.items() if source.var is not None}
     holders = _holders(staged, runs) if staged else []
     has_lanes = any(source.lane_axes for source in sources.values())
@@ -162,7 +162,7 @@ def real_points(sources: dict[Var, Source], runs: Sequence[Run]) -> Iterator[Ope
 
 
 def trial_points(variables: Sequence[Var], known: OperandValues) -> Iterator[OperandValues]:
-    """Made-up values for the operands that are not known: positive ones, then of both signs."""
+    """Yield random values for the unknown operands: positive ones, then of both signs."""
     random = np.random.default_rng(0)
 
     def fill(aval: Any, low: float, high: float) -> Any:

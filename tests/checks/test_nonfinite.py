@@ -19,6 +19,22 @@ import jaxinspect as ji
 both_ways = pytest.mark.parametrize("wrap", [jax.jit, lambda f: f], ids=["jit", "eager"])
 
 
+@pytest.mark.parametrize(("rate", "severity"), [(0.1, "error"), (0.0, "warning")])
+def test_an_infinite_loss_is_an_error_if_training_then_ends_in_nan(rate, severity):
+    @jax.jit
+    def step(w, scale):
+        loss, gradient = jax.value_and_grad(lambda w: (w**2).sum() * jnp.log(scale))(w)
+        return (w - rate * gradient if rate else w), loss
+
+    w = jnp.ones(3)
+    with ji.record() as recording:
+        for number in range(20):
+            w, loss = step(w, 0.0 if number == 10 else 2.0)
+    assert np.isnan(loss) == bool(rate)
+    for findings in (recording.findings, recording.diagnose()):
+        assert [(x.severity, x.step) for x in findings] == [(severity, 10)]
+
+
 @both_ways
 def test_the_log_of_a_probability_of_zero(wrap):
     def cross_entropy(logits, labels):

@@ -40,6 +40,8 @@ class _BadRunCount(NamedTuple):
 
     least: int
     is_exact: bool
+    ends_in_nan: bool = False
+    """Whether none was finite again, and the last that was kept has a NaN."""
 
 
 class Nonfinite(Check):
@@ -124,6 +126,7 @@ class Nonfinite(Check):
         found = list(bad_results(self.runs, entries))
         whole = Counter(x.series for x in entries if _has_results(x))
         counts = Counter(results[0].entry.series for results in found)
+        latest = {results[0].entry.series: results for results in found}
         self._bad = set(counts)
         ways: dict[Hashable, set[Hashable]] = {}
         failed: set[Series] = set()
@@ -140,7 +143,10 @@ class Nonfinite(Check):
                 is_exact = whole[series] == series.count or (
                     results[0].is_always_read and not series.unread
                 )
-                count = _BadRunCount(max(counts[series], series.bad_runs), is_exact)
+                ends_in_nan = series.last_good < entry.number and any(
+                    np.isnan(x.number) and not x.is_handled for x in latest[series]
+                )
+                count = _BadRunCount(max(counts[series], series.bad_runs), is_exact, ends_in_nan)
                 before = len(spoiled)
                 yield (
                     results,
@@ -185,6 +191,7 @@ class Nonfinite(Check):
                 return
             if finding := judge(provenance, count.least):
                 finding.count, finding.is_lower_bound = count.least, not count.is_exact
+                _raise_if_nan_follows(finding, result, count)
                 if result.is_handled:
                     finding.severity, finding.message = "note", joined(finding.message, _HANDLED)
                 origin = provenance.source.ref.outermost
@@ -223,7 +230,7 @@ def _seen(result: BadResult, count: _BadRunCount, is_certain: bool) -> Finding:
         message += f". {_HANDLED}"
     else:
         message += "." if is_certain else ". It may be intended: an input or a constant has one."
-    return Finding(
+    finding = Finding(
         Nonfinite.kind,
         "note" if not is_certain else "error" if np.isnan(result.number) else "warning",
         run.location or (node.location if node else None),
@@ -240,6 +247,15 @@ def _seen(result: BadResult, count: _BadRunCount, is_certain: bool) -> Finding:
         cause=cause_of(result.number),
         subject=result.name.subject,
     )
+    _raise_if_nan_follows(finding, result, count)
+    return finding
+
+
+def _raise_if_nan_follows(finding: Finding, result: BadResult, count: _BadRunCount) -> None:
+    """An infinity is a warning. It is an error if the run goes on into NaN and stays there."""
+    if finding.severity == "warning" and count.ends_in_nan and np.isinf(result.number):
+        finding.severity = "error"
+        finding.message = joined(finding.message, "Later steps give NaN.")
 
 
 def _only_read(series: Series, step: int, has_nan: bool) -> Finding:

@@ -27,7 +27,7 @@ from .sentences import joined
 _MANY_BYTES = 8 * 10**6
 MANY_ITERATIONS = 100
 MANY_IN_ALL = 300
-"""For loops within loops, none of which is long by itself."""
+"""The limit for nested loops, none of which is long by itself."""
 _ITERATIONS_PER_INPUT = 8
 
 
@@ -35,34 +35,35 @@ _ITERATIONS_PER_INPUT = 8
 class _Constant:
     type: Tensor
     readers: tuple[Any, ...]
-    """The first equation to read it, behind those that enclose that one."""
+    """The first equation that reads it, preceded by the equations that enclose that one."""
 
 
 @dataclass
 class UnrolledLoop:
-    """One loop, as reached through one chain of calls."""
+    """One Python loop, as reached through one chain of calls."""
 
     loop: LoopNode
     location: Location
     counts: Counter[int] = field(default_factory=Counter)
-    """For the operations directly in it, how many ran how often."""
+    """A histogram: how many of the operations directly in the loop ran how often."""
     equations: int = 0
     inputs: set[Any] = field(default_factory=set)
     inner: dict[Hashable, "UnrolledLoop"] = field(default_factory=dict)
     iterations: int = 0
     is_exact: bool = True
-    """If not, `iterations` counts the turns of the loops inside it too."""
+    """If False, `iterations` includes the iterations of the loops inside it."""
 
     def passes(self) -> int:
-        """How often its body ran in all. 0 if it holds nothing but other loops."""
+        """Return how often its body ran in total. 0 if it contains only other loops."""
         return max(self.counts, key=lambda count: (self.counts[count], -count), default=0)
 
     def deepest(self) -> int:
+        """Return how often the busiest body ran, among its own and those nested in it."""
         return max([self.passes(), *(x.deepest() for x in self.inner.values())])
 
 
 class Bloat(Check):
-    """Looks at each program as it is compiled, which takes far longer than the look."""
+    """Inspects each jaxpr as it is compiled, which costs little beside the compilation."""
 
     kind = "bloat"
 
@@ -144,7 +145,7 @@ def _constants_of(body: Any) -> Iterator[_Constant]:
 
 
 def _readers(eqn: Any, index: int) -> tuple[Any, ...]:
-    """A loop or a cond only passes on what its body closes over."""
+    """Follow an operand into loops and conds, to the first equation that really reads it."""
     for link in links_of(eqn):
         body = jaxprs.open_jaxpr(link.body)
         var = body.invars[link.feeds.index(index)] if index in link.feeds else None
@@ -157,7 +158,7 @@ def _readers(eqn: Any, index: int) -> tuple[Any, ...]:
 
 
 def _name_of(tensor: Tensor) -> str | None:
-    """What the function that is being compiled calls an array of this size."""
+    """Guess the variable that holds a constant of this shape, in the function being compiled."""
     origin = origins.of_running_jit(sys._getframe())
     reads = ReachableValues(origin.call).reads.values() if origin and origin.call else ()
     arrays = [x.place for x in reads if isinstance(x.place.value, ARRAYS)]
@@ -167,7 +168,7 @@ def _name_of(tensor: Tensor) -> str | None:
 
 
 def unrolled_in(jaxpr: Any) -> Iterator[UnrolledLoop]:
-    """Among the equations of this jaxpr alone, not those nested in it."""
+    """Yield the long Python loops among a jaxpr's own equations, found from their tracebacks."""
     jaxpr, stacks = jaxprs.open_jaxpr(jaxpr), Stacks()
     repeats = Counter(eqn.source_info.traceback for eqn in jaxpr.eqns)
     if (
@@ -202,7 +203,7 @@ def _loops_of(stack: Stack) -> Iterator[tuple[Hashable, LoopNode, Location]]:
 
 
 def _too_long(found: UnrolledLoop, entries: int) -> Iterator[UnrolledLoop]:
-    """`entries` is how often the loop was started."""
+    """Yield `found`, or loops inside it, if too long. `entries` is how often it was started."""
     deepest = found.deepest()
     found.iterations = found.passes() // entries or _literal_length(found) or 0
     if not found.iterations and found.inner:
@@ -227,7 +228,7 @@ def _too_long(found: UnrolledLoop, entries: int) -> Iterator[UnrolledLoop]:
 
 
 def _literal_length(found: UnrolledLoop) -> int | None:
-    """The length of a loop whose source gives it, as a number or as a name for one."""
+    """Return a loop's length if its source gives it, as a literal or a constant's name."""
     match iterable_of(found.loop):
         case ast.List(elts=items) | ast.Tuple(elts=items):
             return len(items)

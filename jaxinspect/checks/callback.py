@@ -1,4 +1,8 @@
-"""A callback fails, returns the wrong type, or cannot be transformed."""
+"""A callback raises, returns the wrong type, or cannot be transformed.
+
+A library's runtime check, such as `eqx.error_if`, raises from a callback too. There the checked
+value is at fault and not the callback, so it gets a kind of its own.
+"""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -71,9 +75,9 @@ class CallbackFaults(ErrorCheck):
     def __init__(self, evidence: Evidence) -> None:
         super().__init__(evidence)
         self._surfaced: dict[Callback, Location] = {}
-        """Those whose failure the program has met as an exception, and on which line."""
+        """The callbacks whose failure reached the program as an exception, and on which line."""
         self._checks: set[str] = set()
-        """The names of the callbacks that a library has bound to test a value."""
+        """The names of the callbacks that are a library's runtime checks."""
 
     @handles(callback_ran)
     def on_callback_ran(
@@ -150,7 +154,7 @@ class CallbackFaults(ErrorCheck):
         return lambda: finding
 
     def _refused(self, failure: Failure) -> Callback | None:
-        """JAX's frames hold the equation's parameters, unless only an effect was refused."""
+        """Find the callback that JAX rejected: by line, or else from the frames of the error."""
         assert failure.site
         candidates = self.log.callbacks[::-1]
         if here := [x for x in candidates if x.location == failure.site.location]:
@@ -173,7 +177,7 @@ class CallbackFaults(ErrorCheck):
 
 
 def _is_check(function: Any, error: Exception) -> bool:
-    """Whether a library's closure raised by itself. A function that the user passed is no check."""
+    """True if a library's own closure raised directly, and not a function that the user passed."""
     code, link = code_of(function), error.__traceback__
     while link and link.tb_next:
         link = link.tb_next
@@ -183,7 +187,7 @@ def _is_check(function: Any, error: Exception) -> bool:
 
 
 def _written_name(site: Site) -> str | None:
-    """That of the function in a call which JAX refused before it had bound anything."""
+    """Read the callback's name from the source, for a call that JAX rejected before binding it."""
     found = re.match(r"[\w.]*callback\(\s*([\w.]+)\s*,", site.text)
     return found[1] if found else None
 
@@ -191,7 +195,7 @@ def _written_name(site: Site) -> str | None:
 def _failed_check(
     callback: Callback, sample: Sample, traces: Sequence[Trace], raised_at: Location | None
 ) -> Finding:
-    """`raised_at` is the user's line where the program met the exception, if it did."""
+    """Report a library's runtime check. `raised_at` is where the user's code got the exception."""
     assert sample.error and sample.failure
     said = clipped(sample.failure.text, 300).rstrip(".")
     nodes = _nodes_of(callback, traces)

@@ -1,4 +1,4 @@
-"""What every kind of finding is built on."""
+"""The interface that every check implements."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -15,7 +15,7 @@ from ..recorder.traces import Traces
 
 @dataclass(frozen=True)
 class Evidence:
-    """What one recording has gathered."""
+    """What one recording has gathered. Checks read it, and never write to it."""
 
     ledger: Ledger
     traces: Traces

@@ -43,22 +43,22 @@ _FITS: tuple[Callable[[Tensor], Hashable], ...] = (lambda x: (x.shape, x.dtype),
 
 @dataclass(slots=True)
 class DonatingFunction:
-    """A jitted function that donates, at one signature."""
+    """A jitted function that donates arguments, at one signature."""
 
     name: str
     mask: Sequence[bool]
     paths: list[str]
-    """Of the donated arrays."""
+    """The pytree paths of the donated arrays."""
 
 
 DonationRecord = tuple[DonatingFunction, list[weakref.ref[Any]], CodeType, int]
 """One call: what it took, and the user's code and offset that made it."""
 _records: list[DonationRecord] = []
-"""Shared by all recordings, since one cell may donate what a later one uses."""
+"""Shared by all recordings, since one cell may donate an array that a later cell uses."""
 
 
 def record_donation(donor: DonatingFunction, leaves: Sequence[Any]) -> None:
-    """This runs on every call that donates."""
+    """Remember which line donated these arrays. It runs on every donating call."""
     try:
         arrays = [*map(weakref.ref, compress(leaves, donor.mask))]
     except TypeError:  # A scalar, which has no buffer to lose.
@@ -74,7 +74,7 @@ def record_donation(donor: DonatingFunction, leaves: Sequence[Any]) -> None:
 
 
 def _thin_out() -> None:
-    """Keep each function's first calls, whose arguments may still have a name, and the last."""
+    """Keep each function's first records, whose arrays may still have a name, and the latest."""
     held = [x for x in _records if any(ref() is not None for ref in x[1])]
     seen, latest = Counter[int](), _MOST_RECORDS // 8
     firsts = []
@@ -91,9 +91,9 @@ def _is_deleted(value: Any) -> bool:
 
 
 def find_donation(suspects: Sequence[Any]) -> tuple[DonationRecord, str, Any] | None:
-    """The call that took one of these arrays, the path by which it took it, and the array.
+    """Return the call that donated one of `suspects`, the argument's path, and the array.
 
-    With no suspects, it is the latest call to have deleted an array that is still held.
+    With no suspects, return the latest call that deleted an array which is still referenced.
     """
     taken = [
         (record, path, array)
@@ -113,7 +113,7 @@ class Donations(ErrorCheck):
         self._donors = IdentityMap[dict[Any, DonatingFunction]]()
         self._wasted: list[Finding] = []
         self._doubled: list[str] = []
-        """The parameters to which the latest donating call gave one array."""
+        """The donated parameters whose array the latest donating call passed more than once."""
 
     def findings(self) -> Iterator[Finding]:
         if fatal := self.fatal():
@@ -255,7 +255,10 @@ def _unused_donation(
     at: Location | None,
     is_chosen: bool,
 ) -> Finding | None:
-    """A library may donate all that it gets. Then only a donation that is all waste is a fault."""
+    """Report the donated buffers that no result can reuse.
+
+    If a library chose what to donate (`is_chosen` is False), partial waste is only a note.
+    """
     spare, unserved = [x for x in given if x[1].nbytes], [*results]
     for fit in _FITS:
         offers, needs = Counter(fit(x) for _, x in spare), Counter(map(fit, unserved))

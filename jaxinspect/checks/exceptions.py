@@ -46,12 +46,12 @@ _BOILERPLATE = re.compile(
     r"|This concrete value|This \w+Tracer with|The problem arose with)"
 )
 LazyFinding = Callable[[], Finding]
-"""It holds plain data only, and may build a graph."""
+"""Builds a finding on demand. It holds only plain data, and may build a graph."""
 _MOST_KEPT = 64
 
 
 class Failure:
-    """It holds frames, and so tracers. It must not outlive the event that it is made for."""
+    """An exception with its frames and their values. It holds tracers, so it must not be kept."""
 
     def __init__(self, error: BaseException, sites: Sites) -> None:
         self.error = error
@@ -68,13 +68,13 @@ class Failure:
 
     @property
     def identity(self) -> tuple[Any, ...]:
-        """The same each time that one exception is seen. Most take no weak reference."""
+        """A key for recognising the same exception again. Most take no weak reference."""
         frame, _, line = self._frames[self._depth] if self._depth is not None else (None, 0, 0)
         return id(self.error), type(self.error), frame and frame.f_code, line
 
     @cached_property
     def site(self) -> Site | None:
-        """The innermost of the user's expressions."""
+        """The innermost user expression in the traceback."""
         if self._depth is None:
             return None
         frame, offset, _ = self._frames[self._depth]
@@ -82,7 +82,7 @@ class Failure:
 
     @cached_property
     def kind(self) -> str | None:
-        """The kind of finding that explains it, if it proves to come from JAX or from a trace."""
+        """The kind of finding that should explain it, provided that it came from JAX or a trace."""
         error, text = self.error, str(self.error)
         if self.site is None or not isinstance(error, Exception):
             return None
@@ -107,12 +107,12 @@ class Failure:
 
     @property
     def is_from_dispatcher(self) -> bool:
-        """Whether it comes from JAX's C++ code, which leaves no frame in the traceback."""
+        """True if JAX's C++ dispatcher raised it, which leaves no frame in the traceback."""
         return not self.is_raise_statement and bool(_DISPATCHER.match(str(self.error)))
 
     @cached_property
     def is_raise_statement(self) -> bool:
-        """Whether a `raise` or an `assert` of the user's made it, so that its text is theirs."""
+        """True if the user's own `raise` or `assert` raised it, so its text is theirs."""
         if self._depth != 0:
             return False
         frame, offset, _ = self._frames[0]
@@ -120,20 +120,20 @@ class Failure:
 
     @cached_property
     def raiser(self) -> Owner:
-        """Whose code raised it. Python's own library and NumPy count as libraries."""
+        """Whose code raised it. The standard library and NumPy count as libraries."""
         if self.is_from_dispatcher or type(self.error).__module__.startswith("jax."):
             return Owner.JAX
         return owner_of(self._frames[0][0].f_code.co_filename) if self._frames else Owner.USER
 
     @cached_property
     def library_sites(self) -> list[Site]:
-        """The lines of libraries beneath the user's expression, innermost first."""
+        """The library lines called by the user's expression, innermost first."""
         beneath = (x for x in self._frames[: self._depth] if not is_jax(x[0]))
         return [self._sites.at(frame.f_code, offset) for frame, offset, _ in beneath]
 
     @cached_property
     def module(self) -> str:
-        """The path of the innermost layer that was running, from a variable of the user's."""
+        """The path of the innermost running layer, starting from a variable of the user's."""
         variables = [(x, locals_of(x)) for x, *_ in self._frames if not is_jax(x)]
         layers = [found["self"] for _, found in variables if callable(found.get("self"))]
         models = Arguments(Invocation(None))
@@ -146,7 +146,7 @@ class Failure:
         return next((path for path in paths if path and path != "self"), "")
 
     def line_of_refused(self, *primitives: str) -> Location | None:
-        """The user's line of an equation that JAX was transforming, which has long returned."""
+        """Return the user's line of the equation that JAX was transforming when it raised."""
         held = (x for frame in self.beneath for x in locals_of(frame).values())
         eqns = [*dict.fromkeys(x for x in held if type(x) is Equation)]
         start = next((i for i, x in enumerate(eqns) if x.primitive.name in primitives), len(eqns))
@@ -155,7 +155,7 @@ class Failure:
 
     @cached_property
     def text(self) -> str:
-        """What the exception says about this case, on one line."""
+        """The exception's message on one line, without JAX's boilerplate and links."""
         lines = (line.strip() for line in str(self.error).splitlines())
         text = " ".join(line for line in lines if line and not _BOILERPLATE.match(line))
         text = re.sub(r"(?<=[ (])/\S*/(?=\S+:\d+)|\(?(See )?https?://\S+", "", text)
@@ -163,12 +163,12 @@ class Failure:
 
     @cached_property
     def beneath(self) -> list[FrameType]:
-        """The frames that the user's expression led to, innermost first."""
+        """The frames called by the user's expression, innermost first."""
         return [frame for frame, *_ in self._frames[: self._depth]]
 
     @cached_property
     def offenders(self) -> list[Any]:
-        """The tracers that JAX refused: the innermost ones, of a type that its text names."""
+        """The tracers that JAX rejected: the innermost ones whose type its message names."""
         given = [*map(_arrays_given, self.beneath), [x.value for x in self.variables]]
         given = [[x for x in arrays if tracers.is_tracer(x)] for arrays in given]
         named = [[x for x in found if spelled(x) in str(self.error)] for found in given]
@@ -176,7 +176,7 @@ class Failure:
 
     @cached_property
     def escaped(self) -> list[Any]:
-        """The tracers in play whose trace has ended: outside any trace, all of the user's."""
+        """The tracers involved whose trace has ended. Outside any trace, that is all of them."""
         held = [
             y.value for x in self.variables for y in values_within(x) if tracers.is_tracer(y.value)
         ]
@@ -187,13 +187,13 @@ class Failure:
 
     @cached_property
     def operands(self) -> list[Any]:
-        """The arrays that JAX was handed, by the user or by a library."""
+        """The arrays passed to JAX, by the user or by a library."""
         given = map(_arrays_given, reversed([*takewhile(is_jax, self.beneath)]))
         return next(filter(None, given), [])
 
     @cached_property
     def variables(self) -> list[NamedValue]:
-        """The variables of the user's expression, as it spells them."""
+        """The variables in the user's expression, with their values."""
         if self._depth is None or self.site is None:
             return []
         frame = self._frames[self._depth][0]
@@ -206,13 +206,14 @@ class Failure:
         return [x for chain in _chains(expression) for x in _nearest(chain, lookup)]
 
     def name_of(self, value: Any) -> str | None:
-        """What the user's expression calls a value, which may be inside one of its variables."""
+        """Return the expression for a value in the user's variables, such as `params['w']`."""
         direct = (x.path for x in self.variables if x.value is value)
         nested = (y.path for x in self.variables for y in values_within(x) if y.value is value)
         return next(direct, None) or next(nested, None)
 
 
 def _chains(node: ast.AST | None) -> Iterator[ast.AST]:
+    """Yield each chain of lookups, such as `a.b[c]`, in an expression."""
     if node is None:
         return
     if not root_of(node):
@@ -226,7 +227,7 @@ def _chains(node: ast.AST | None) -> Iterator[ast.AST]:
 
 
 def _nearest(chain: ast.AST | None, lookup: Any) -> list[NamedValue]:
-    """For `x.shape[0]` it is `x` that says most, and for a method its object."""
+    """Resolve a chain up to its array or its method's object: `x` for `x.shape[0]`."""
     holder = chain and receiver_of(chain)
     inner = _nearest(holder, lookup) if holder else []
     if chain is None or any(isinstance(x.value, ARRAYS) for x in inner):
@@ -257,7 +258,7 @@ def _arrays_in(value: Any, depth: int = 4) -> Iterator[Any]:
 
 
 class ErrorCheck(Check):
-    """Explains an exception while its frames are whole, and learns later whether it was caught."""
+    """Explains an exception while its frames are alive, and learns later whether it was caught."""
 
     def __init__(self, evidence: Evidence) -> None:
         super().__init__(evidence)
@@ -265,10 +266,10 @@ class ErrorCheck(Check):
         self._fatal: LazyFinding | None = None
         self._earlier_error = id(getattr(sys, "last_value", None))
         self.has_failed = False
-        """Whether the recording ended in an exception, of any kind."""
+        """True if the recording ended in an exception of any kind."""
 
     def explain(self, failure: Failure, active: ActiveTrace | None) -> LazyFinding | None:
-        """`active` is the innermost of the user's that the exception has left, if any."""
+        """Explain a failure. `scope` is the innermost user trace that it has unwound, if any."""
         raise NotImplementedError
 
     @handles(trace_closed)
@@ -305,11 +306,11 @@ class ErrorCheck(Check):
         return self._explained.get(failure.identity)
 
     def fatal(self) -> Finding | None:
-        """What ended the recording, if that is of this kind."""
+        """Return the finding for the exception that ended the recording, if it is of this kind."""
         return self._fatal() if self._fatal else None
 
     def caught(self) -> Iterator[Finding]:
-        """A note for each exception of this kind that the program got past."""
+        """Yield a note for each exception of this kind that the program caught."""
         for explanation in list(self._explained.values()):
             if explanation and explanation is not self._fatal:
                 finding = explanation()
@@ -317,7 +318,7 @@ class ErrorCheck(Check):
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    """An exception, and those that it was raised in place of."""
+    """Yield an exception, then those that it was raised from or that it quotes."""
     seen: list[BaseException] = []
     while error is not None and not any(error is x for x in seen):
         seen.append(error)

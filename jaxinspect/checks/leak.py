@@ -33,7 +33,7 @@ from .exceptions import ErrorCheck, Failure, LazyFinding
 from .sentences import joined
 
 _LOOKS = 3
-"""How many traces of one function, from one line, are searched."""
+"""How many traces of one function, from one line, are searched for leaks."""
 _REMEDY = (
     "Return the value from the function (with `has_aux=True` under grad, as the carry or an "
     "output under scan), and store it outside. Build a cached constant before the trace, with "
@@ -53,11 +53,13 @@ _OWN_TRANSFORMATIONS = {
 
 @dataclass
 class _Escape:
+    """A tracer that was stored outside its trace."""
+
     finding: Finding
     tracer: int
-    """Its `id`."""
+    """The tracer's `id`."""
     is_held: Callable[[], bool]
-    """Whether the holder has a tracer still. A program may well put a real value back."""
+    """Tests whether the holder still has a tracer. A program may put a concrete value back."""
 
 
 class Leaks(ErrorCheck):
@@ -67,11 +69,11 @@ class Leaks(ErrorCheck):
         super().__init__(evidence)
         self._calls = weakref.WeakKeyDictionary[ActiveTrace, Invocation]()
         self._innocent = weakref.WeakKeyDictionary[ActiveTrace, CodeType | None]()
-        """A function that was seen to write nothing, by the scope around that search."""
+        """For a scope, the function just searched inside it and found to write nothing."""
         self._looks: Counter[Hashable] = Counter()
         self._escapes: list[_Escape] = []
         self._holders: dict[str, dict[int, str]] = {}
-        """Those among a library's objects, by the name of the traced function."""
+        """Where library objects hold tracers, by the name of the traced function."""
 
     def findings(self) -> Iterator[Finding]:
         if fatal := self.fatal():
@@ -102,7 +104,7 @@ class Leaks(ErrorCheck):
         super().on_trace_closed(active, error)
 
     def _writes(self, call: Invocation, active: ActiveTrace) -> Iterable[ValueAccess]:
-        """`jit(grad(f))` is two scopes around one call of `f`, which is searched once."""
+        """Return what a call assigns to. `jit(grad(f))` is two scopes, but searches `f` once."""
         code = code_of(call.function)
         is_innocent = code is not None and self._innocent.get(active) is code
         writes = [] if is_innocent else ReachableValues(call).writes
@@ -205,7 +207,7 @@ class Leaks(ErrorCheck):
 
 
 def _holder_test(place: NamedValue) -> Callable[[], bool]:
-    """It repeats the last lookup, so that it notices a variable that was assigned to since."""
+    """Return a test for whether a variable still holds a tracer, by repeating its lookup."""
     look = place.links[-1][0] if place.links and tracers.is_tracer(place.value) else None
     holder = None if look else place.value
 
@@ -222,7 +224,7 @@ def _holder_test(place: NamedValue) -> Callable[[], bool]:
 
 
 def library_that_made(tracer: Any) -> str:
-    """The module of the library that the user's line called to make it. Empty if there is none."""
+    """Return the library module that the user's line called to make a tracer, or ""."""
     files = (code.co_filename for code, _ in frames_of(tracers.birth_of(tracer)))
     beneath = takewhile(lambda file: owner_of(file) is not Owner.USER, files)
     modules = [installed_module(file) for file in beneath if owner_of(file) is Owner.LIBRARY]
@@ -230,9 +232,10 @@ def library_that_made(tracer: Any) -> str:
 
 
 def holders_around(active: ActiveTrace) -> dict[int, str]:
-    """By a tracer's `id`, where the objects whose methods led to a scope keep its tracers.
+    """Find the scope's tracers in the objects whose methods are on the stack, by `id`.
 
-    By the time that JAX objects to such a tracer, those methods may have returned.
+    NumPyro's handlers keep a key in this way, and Linen its parameters. By the time that JAX
+    complains of such a tracer, those methods may have returned.
     """
     frames = [x for x in outward(sys._getframe()) if not is_jax(x)]
     owners = [owner_of(x.f_code.co_filename) for x in frames]
@@ -251,6 +254,7 @@ def holders_around(active: ActiveTrace) -> dict[int, str]:
 
 
 def remedy_for(module: str, transformation: str) -> str:
+    """Suggest the library's own version of a transformation, such as `nn.scan`."""
     package = module.partition(".")[0]
     known = {} if module.startswith("flax.nnx") else _OWN_TRANSFORMATIONS.get(package, {})
     own = next((name for kind, name in known.items() if transformation.startswith(kind)), None)

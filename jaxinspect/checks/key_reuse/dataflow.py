@@ -35,18 +35,21 @@ _MOST_GRADIENTS = 4
 
 @dataclass
 class Interaction:
+    """How the results of two draws from one key first come together."""
+
     how: InteractionKind = "never"
     are_scores: bool = False
-    """Whether each had been reduced to one number by then."""
+    """True if each had been reduced to a scalar by then."""
     is_copy: bool = False
-    """Whether what was collected, or else the last thing that came of each, is equal."""
+    """True if the collected values are equal, or else the last values derived from each."""
     is_read: bool = False
-    """Whether any operation read what the first gave."""
+    """True if any operation read the first draw's result."""
     is_experiment: bool = False
-    """Whether the first led to a result of its own, or both look at one state as it evolves."""
+    """True if the first has a result of its own, or both evaluate one evolving state."""
 
 
 def interaction_of(first: KeyUse, second: KeyUse, history: OperationLog) -> Interaction:
+    """Follow the results of two draws through the later operations, until they meet."""
     if first.number == second.number:
         how, are_scores = _how_within(first, second)
         return Interaction(how, are_scores, is_read=True)
@@ -86,7 +89,7 @@ def interaction_of(first: KeyUse, second: KeyUse, history: OperationLog) -> Inte
 
 
 def _how(operation: Any, is_first_drawn: bool) -> InteractionKind:
-    """Of an operation or an equation that takes both. A selection's first operand is its test."""
+    """Classify an operation that takes both draws. A select's first operand is its predicate."""
     name = operation.params.get("name", operation.primitive.name)
     if name in _SELECTING and not is_first_drawn:
         return "selected"
@@ -96,7 +99,7 @@ def _how(operation: Any, is_first_drawn: bool) -> InteractionKind:
 
 
 def _how_within(first: KeyUse, second: KeyUse) -> tuple[InteractionKind, bool]:
-    """Two draws of one program belong together, unless it compares them or takes only one."""
+    """Classify two draws in one program. They are combined unless compared or selected."""
     pairs = zip(first.eqn_path, second.eqn_path, strict=False)
     depth = next((n for n, (x, y) in enumerate(pairs) if x[1:] != y[1:]), 0)
     if not depth or any(x != y for x, y in zip(first.steps, second.steps, strict=False)):
@@ -116,7 +119,7 @@ def _how_within(first: KeyUse, second: KeyUse) -> tuple[InteractionKind, bool]:
 
 
 def _has_evolved(first: KeyUse, second: KeyUse, history: OperationLog) -> bool:
-    """Whether other calls made the second's arguments from the first's, as training does."""
+    """True if other calls made the second's arguments from the first's, as in training."""
     given = _ids([x for x in first.operation.args if not is_key_like(strong(x))])
     evolved: set[int] = set()
     for _, operation in history[first.number + 1 : second.number]:
@@ -135,6 +138,7 @@ def _is_equal(ours: Any, theirs: Any) -> bool:
 
 
 def drawn_by(use: KeyUse, run: Run) -> Value | None:
+    """Return the graph value of a draw, if its run's graph is complete."""
     eqn_path = eqn_path_within(run, use.entry, use.eqn_path)
     if eqn_path is None or run.graph.dropped:
         return None
@@ -164,9 +168,10 @@ def bodies_within(body: Body, holder: Node | None = None) -> Iterator[tuple[Body
 
 
 def are_paired(first: KeyUse, second: KeyUse, run: Run) -> bool:
-    """Whether equal draws only flip, crop or index unrelated arrays with one leading axis.
+    """True if equal draws only flip, crop or index two arrays such as an image and its labels.
 
-    Arrays of one type are more likely two samples, each of which should have had its own choice.
+    The arrays must share a leading axis and differ in type. Arrays of one type are more likely two
+    samples, each of which needed its own draw.
     """
     if (first.action, first.shape, first.steps) != (second.action, second.shape, second.steps):
         return False
@@ -181,7 +186,7 @@ def are_paired(first: KeyUse, second: KeyUse, run: Run) -> bool:
 
 
 def _steered(drawn: Value, marked: set[Value], graph: Graph) -> Value | None:
-    """The first larger array that the draw meets, if it meets it as a test or an index."""
+    """Return the first larger array that the draw meets, if it acts as a predicate or an index."""
     for node in graph.nodes:
         if marked.isdisjoint(node.inputs) or (node.bodies and node.op != "cond"):
             continue
@@ -199,7 +204,7 @@ def _size(value: Value) -> int:
 
 
 def is_unmapped(use: KeyUse) -> bool:
-    """Whether it draws from a single key, inside a `vmap` that the user called."""
+    """True if the use draws from one unbatched key inside a `vmap` that the user called."""
     if use.is_split or use.key_shape or not any(is_batched(x.eqn) for x in use.eqn_path):
         return False
     codes = [
@@ -214,9 +219,9 @@ def is_unmapped(use: KeyUse) -> bool:
 
 
 def batch_size_sharing(use: KeyUse, run: Run) -> int:
-    """How many lanes of data it is the noise or the mask of. 0 where that looks meant.
+    """Return the size of the batch that one draw is the noise or mask of, or 0 if intended.
 
-    Lanes that differ in a setting, or that each end in a score, compare under equal luck.
+    Elements that differ in a setting, or that each end in a score, use common random numbers.
     """
     drawn = drawn_by(use, run)
     if drawn is None:
@@ -239,7 +244,7 @@ def batch_size_sharing(use: KeyUse, run: Run) -> int:
 
 
 def _are_ranked(marked: set[Value], graph: Graph, batch_size: int) -> bool:
-    """Whether each lane ends in a score that is returned, ranked or used as a weight."""
+    """True if each batch element ends in a score that is returned, ranked or used as a weight."""
     scores = {x for x in marked if x.shape == (batch_size,) and x.type.is_inexact}
     rankers = (x for x in graph.nodes if x.op in _RANKING and x.phase == "forward")
     is_ranked = any(not scores.isdisjoint(x.inputs) for x in rankers)
@@ -248,7 +253,7 @@ def _are_ranked(marked: set[Value], graph: Graph, batch_size: int) -> bool:
 
 
 def _are_data(values: list[Value], top: Body, batch_size: int) -> bool:
-    """Whether their lanes began as rows of an array, and none as a number of its own."""
+    """True if the batch elements of `values` began as rows of an array, not as scalars."""
     wanted, ranks = set(values), set[int]()
 
     def is_batched(value: Value) -> bool:
@@ -268,7 +273,7 @@ def _are_data(values: list[Value], top: Body, batch_size: int) -> bool:
 
 
 def is_one_trained(first: KeyUse, second: KeyUse, history: OperationLog, runs: Runs) -> bool:
-    """Whether a later gradient is taken with respect to what came of just one of two draws."""
+    """True if a later gradient covers just one of two draws, as with a target network."""
     sides = [_given_by(use, runs) for use in (first, second)]
     trained: set[int] = set()
     seen: list[Entry] = []
@@ -287,7 +292,7 @@ def is_one_trained(first: KeyUse, second: KeyUse, history: OperationLog, runs: R
 
 
 def _given_by(use: KeyUse, runs: Runs) -> set[int]:
-    """The results of the use's operation that depend on its draw."""
+    """Return the ids of the operation's results that depend on the draw."""
     if not use.entry.is_call:
         return _ids(use.operation.results)
     run = runs.run_of(use.entry)
@@ -298,6 +303,7 @@ def _given_by(use: KeyUse, runs: Runs) -> set[int]:
 
 
 def _differentiated(entry: Entry) -> set[int]:
+    """Return the ids of the arrays that a run takes a gradient with respect to."""
     graph = entry.trace.graph if entry.trace else None
     values = [x for x in graph.inputs if x.has_gradient] if graph else []
     if not (graph and values):

@@ -1,6 +1,6 @@
-"""Follows one element of a result back to where it was made.
+"""Follows one element of a result back to where it was made, and says where that is.
 
-Going backward, by element, never meets a value that is masked on the way to the result.
+A backward search by element never visits a value that is masked on the way to the result.
 """
 
 import math
@@ -29,7 +29,7 @@ from .elements import ElementIndex, ElementTest
 
 _MOST_STEPS = 50_000
 _PATIENCE = 300
-"""The further steps spent on seeking one that was made, once one that was given has been found."""
+"""After finding a bad input or constant, search this many more steps for a computed one."""
 _MOST_ELEMENTS = 64
 _EXACT: dict[str, Callable[[list[int], Any], int]] = {
     "add": lambda numbers, _: sum(numbers),
@@ -41,12 +41,12 @@ _EXACT: dict[str, Callable[[list[int], Any], int]] = {
     "convert_element_type": lambda numbers, _: numbers[0],
 }
 BatchSizes = Mapping[CodeType | None, int]
-"""The size of the axis over which each function was mapped."""
+"""The size of the mapped axis of each function under `vmap`, by its code."""
 
 
 @dataclass(frozen=True)
 class ElementRef:
-    """One element of one value, and the spot that it flows into."""
+    """One element of one value in a replay. `after` is the element that it flows into."""
 
     run: Run
     frame: Frame
@@ -54,11 +54,11 @@ class ElementRef:
     index: ElementIndex
     after: "ElementRef | None" = None
     holder: "ElementRef | None" = None
-    """In a run that stands for a `shard_map` or a kernel, the result of that equation."""
+    """Inside the expansion of a `shard_map` or a kernel, the result of that equation."""
 
     @property
     def outermost(self) -> "ElementRef":
-        """Itself, or the spot of a real run that holds it."""
+        """The element of the recorded run that encloses this one, or else this one."""
         return self.holder.outermost if self.holder else self
 
     @property
@@ -74,6 +74,7 @@ class ElementRef:
         return self.array[self.index]
 
     def onward(self) -> Iterator["ElementRef"]:
+        """Yield this element, then each that it flows into, up to the result."""
         ref: ElementRef | None = self
         while ref:
             yield ref
@@ -88,16 +89,16 @@ class ElementRef:
 
 @dataclass(frozen=True)
 class RootCause:
-    """Where a trail ends."""
+    """Where the backward search ends."""
 
     ref: ElementRef
     kind: Literal["made", "written", "argument", "returned"]
-    """By an operation, as a constant, in an input that no kept run made, or by a callback."""
+    """Made by an operation, a constant, an input from no kept run, or a callback's result."""
     cause: str = ""
 
 
 EarlierLookup = Callable[[ElementRef, Any], ElementRef | None]
-"""Finds the place in an earlier run where an input of this one was made."""
+"""Finds the element of an earlier run that produced an input of this one."""
 
 
 def is_nonfinite(array: Any) -> Any:
@@ -111,9 +112,9 @@ def is_like(number: Any) -> ElementTest:
 def trace_back(
     start: ElementRef, earlier: EarlierLookup, tests: tuple[ElementTest, ...] = (np.isnan, np.isinf)
 ) -> RootCause:
-    """The source of an element. Of several, one that was made is preferred.
+    """Find the root cause of an element, preferring a computed one to an input or a constant.
 
-    It raises `UnavailableError` where a replay cannot follow.
+    Raises `UnavailableError` where a replay cannot follow.
     """
     pending, seen = [start], set()
     given: RootCause | None = None
@@ -138,6 +139,7 @@ def trace_back(
 def step_back(
     ref: ElementRef, earlier: EarlierLookup, tests: tuple[ElementTest, ...]
 ) -> list[ElementRef] | RootCause:
+    """Return the operand elements that pass one of `tests`, or the root cause if none does."""
     frame, node = ref.frame, ref.node
     if node is None:
         if frame.parent is None:
@@ -207,7 +209,7 @@ def _into_loop(ref: ElementRef, node: Node, output: int) -> list[ElementRef]:
 def _through_carry(
     ref: ElementRef, frame: Frame, node: Node, carried: int, stop: int
 ) -> list[ElementRef]:
-    """Jump to the step that gave this element of a carry what it holds as step `stop` begins."""
+    """Jump to the loop step that gave this carry element the value that it has at step `stop`."""
     loop: Loop = frame.loop(node)
     test = is_like(ref.number)
 
@@ -226,12 +228,14 @@ def _through_carry(
 
 
 class IntegerOverflow(NamedTuple):
+    """An integer that wrapped around, and the value that it should have had."""
+
     ref: ElementRef
     exact: int
 
 
 def overflow_before(start: ElementRef) -> IntegerOverflow | None:
-    """A signed integer behind this element that should be positive, and is not."""
+    """Find a signed integer behind this element that should be positive, but wrapped around."""
     if not any(x.dtype.startswith("int") for node in start.run.graph.nodes for x in node.outputs):
         return None
     pending = deque([start])
@@ -263,7 +267,7 @@ def _operands(ref: ElementRef) -> Iterator[ElementRef]:
 
 
 def _regions(ref: ElementRef) -> list[tuple[int, elements.Region]]:
-    """`regions` follows only floats, so the integers of elementwise operations pass for those."""
+    """Like `elements.regions`, which follows only floats, but for integer arithmetic too."""
     node = ref.node
     assert node
     operands = [ref.frame.value(value) for value in node.inputs]
@@ -274,6 +278,7 @@ def _regions(ref: ElementRef) -> list[tuple[int, elements.Region]]:
 
 
 def _exact(ref: ElementRef) -> int | None:
+    """Recompute an integer element with Python's unbounded integers."""
     node = ref.node
     if not (node and node.op in _EXACT):
         return None
@@ -285,7 +290,7 @@ def _exact(ref: ElementRef) -> int | None:
 
 
 def holders(frame: Frame) -> Iterator[tuple[Frame, Node, Frame]]:
-    """Each enclosing node, innermost first, between its own frame and the one inside it."""
+    """Yield each enclosing node, innermost first, as (outer frame, node, inner frame)."""
     while frame.parent and frame.node:
         yield frame.parent, frame.node, frame
         frame = frame.parent
@@ -297,7 +302,7 @@ def equations_around(ref: ElementRef) -> list[Equation]:
 
 
 def operation_of(ref: ElementRef) -> str:
-    """What the user called, such as `jnp.linalg.norm`. Empty where that is the primitive itself."""
+    """Return the function that the user called, such as `jnp.linalg.norm`, or else ""."""
     nodes = [ref.node, *(node for _, node, _ in holders(ref.frame))]
     name = ""
     for node in nodes:
@@ -310,7 +315,7 @@ def operation_of(ref: ElementRef) -> str:
 
 
 def differentiated_op(ref: ElementRef) -> str | None:
-    """The forward primitive whose derivative rule wrote this equation."""
+    """Return the forward primitive whose derivative rule emitted this equation."""
     node = ref.node
     assert node
     marks = tags.marks_of(ref.frame.equation(node).source_info.name_stack)
@@ -320,14 +325,14 @@ def differentiated_op(ref: ElementRef) -> str | None:
 
 
 def owner_of_code(ref: ElementRef) -> Owner:
-    """Whose code, JAX's aside, is nearest to the operation."""
+    """Return the owner of the innermost frame outside JAX."""
     frames = (x for eqn in equations_around(ref) for x in frames_of(eqn.source_info.traceback))
     owners = (owner_of(code.co_filename) for code, _ in frames)
     return next((owner for owner in owners if owner is not Owner.JAX), Owner.JAX)
 
 
 def steps_of(ref: ElementRef) -> list[str]:
-    """Outermost first. A backward loop runs in reverse, and is counted as its forward one is."""
+    """Describe the step of each enclosing loop, outermost first, counting as the forward pass."""
     steps = []
     loops = [x for x in holders(ref.frame) if x[1].op in LOOPS]
     for number, (outer, node, inner) in enumerate(loops):
@@ -342,20 +347,20 @@ def steps_of(ref: ElementRef) -> list[str]:
 
 
 def _counts_for_library(loop: Node, around: Sequence[Node]) -> bool:
-    """Of a solver's loops, only the outermost counts its steps, and only in the forward pass."""
+    """True for a solver's inner or backward while loop, whose step means nothing to the user."""
     if loop.op != "while" or not loop.library_lines:
         return False
     return loop.phase == "backward" or any(x.location == loop.location for x in around)
 
 
 def _is_users_loop(node: Node) -> bool:
-    """JAX's own functions have loops inside, whose equations all stand on the calling line."""
+    """False for a loop inside one of JAX's functions, whose equations share the calling line."""
     inner = node.bodies[-1].nodes
     return any(x.location != node.location or x.call.parent for x in inner) or not node.title
 
 
 def batch_element_of(ref: ElementRef, sizes: BatchSizes) -> list[str]:
-    """JAX does not say which axis is the mapped one, so each axis of that size may be."""
+    """Describe the `vmap` batch element. Any axis of the batch's size may be the mapped one."""
     equations = equations_around(ref)
     if not any(map(is_batched, equations)):
         return []

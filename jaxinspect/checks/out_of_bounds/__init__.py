@@ -31,7 +31,7 @@ from .accesses import IndexingCall, IndexingOp, OutOfBoundsIndex, describe, is_a
 from .intent import is_masked, is_sentinel, may_be_masked, may_be_unselected
 
 _EXAMINED = 3
-"""After so many of a line's slips were harmless, its others are taken to be so too."""
+"""After this many harmless bad indices on one line, the rest are assumed harmless."""
 _CANDIDATES = 8
 
 
@@ -81,7 +81,7 @@ class OutOfBounds(Check):
         return [*found.values()]
 
     def _taps(self, eqn_paths: list[EqnPath]) -> list[Tap]:
-        """A loose operation is quicker to read than to attribute."""
+        """Tap the user's indexing. Outside jit tap all of it, which is cheaper than choosing."""
         eqn_paths = [
             x
             for x in eqn_paths
@@ -92,7 +92,7 @@ class OutOfBounds(Check):
         ]
 
     def _bad_indices(self, reading: Reading) -> list[OutOfBoundsIndex]:
-        """At the first and the last loop step that has any."""
+        """Return a bad index from the first and the last loop step that has any."""
         eqn_path = reading.tap.eqn_path
         access = IndexingOp.of(eqn_path[-1].eqn)
         least, greatest = reading.values[..., 0, :], reading.values[..., 1, :]
@@ -117,6 +117,7 @@ class OutOfBounds(Check):
         at: Location,
         may_replay: bool,
     ) -> Finding | None:
+        """Replay up to a bad index, and report it unless it is harmless."""
         if not may_replay and may_be_masked(entry, operation):
             return None
         run = self.runs.run_of(entry)
@@ -148,7 +149,7 @@ class OutOfBounds(Check):
 
 
 def _frame_of(run: Run) -> Frame:
-    """The indices did not need what was donated, so anything may stand in for it."""
+    """Open a run with zeros for its lost inputs, on which the indices do not depend."""
     avals = [var.aval for var in jaxprs.open_jaxpr(run.jaxpr).invars]
     inputs = [
         jnp.zeros(aval.shape, aval.dtype) if x is None or is_deleted(x) else x
@@ -158,7 +159,7 @@ def _frame_of(run: Run) -> Frame:
 
 
 def _judge(bad: OutOfBoundsIndex, frame: Frame, node: Node, may_replay: bool) -> bool:
-    """Whether it is harmless. It also adds what only the indices tell."""
+    """Return True if a bad index is harmless. Also fill in its position and counts."""
     access = bad.access
     indices = access.indices(np, *[frame.value(node.inputs[x]) for x in access.operands])
     is_outside = (indices > access.limits) | ((indices < 0) & (not bad.request.pads))
@@ -185,11 +186,13 @@ def _judge(bad: OutOfBoundsIndex, frame: Frame, node: Node, may_replay: bool) ->
 
 @dataclass(eq=False, kw_only=True)
 class Unsharded(Entry):
+    """A call with its `shard_map`s rewritten for one device, so that they can be replayed."""
+
     original: Entry
 
 
 def without_shards(entries: Iterable[Entry]) -> Iterator[Entry]:
-    """The same entries, with each such call replaced."""
+    """Replace each call that indexes inside a `shard_map` by an `Unsharded` one."""
     known: dict[int, dict[str, Any] | None] = {}
     for entry in entries:
         if not (entry.is_call and entry.operations):
@@ -212,7 +215,7 @@ def without_shards(entries: Iterable[Entry]) -> Iterator[Entry]:
 
 
 def _is_expandable(jaxpr: Jaxpr) -> bool:
-    """A callback's results would turn into zeros, and pass for real."""
+    """True if a `shard_map` indexes, and no callback's result would have to be faked."""
     maps = (x[-1] for x in walk(jaxpr) if x[-1].primitive.name == "shard_map")
     has_access = any(is_access(x[-1]) for eqn in maps for x in walk(eqn.params["jaxpr"]))
     return has_access and not any(map(side_effects.obstacle_of, jaxprs.open_jaxpr(jaxpr).eqns))

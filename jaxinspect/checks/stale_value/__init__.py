@@ -43,29 +43,32 @@ _ONCE = {
     "counter": ("was updated", "Take the state as an argument, and return its new value."),
 }
 _MOST_SEARCHES = 8
-"""How often one cache entry is searched for changes that turn out to be some."""
+"""Stop watching a cache entry after this many searches have found changes."""
 _CONTROL_FLOW = ("scan", "while", "cond")
 _frozen = IdentityMap[ReadSnapshot]()
-"""By jaxpr. Shared by all recordings, since one cell may trace what a later one calls."""
+"""The values at trace time, by jaxpr. Global, since a later cell may call what one traced."""
 _bodies: dict[str, tuple[weakref.ref[Any], ReadSnapshot]] = {}
-"""The latest trace of each function that a loop or a cond was given outside jit."""
+"""The same for the latest trace of each loop body or branch outside jit."""
 _hosts = weakref.WeakSet[CodeType]()
-"""The functions of callbacks, which read their values anew on each call."""
+"""The code of callbacks, which read their values again on each call."""
 
 
 @dataclass
 class ValueChange:
+    """A value that differs from the one that a function was traced with."""
+
     path: str
     read: Location
     role: str
     old: str = ""
     new: str = ""
     arrays: tuple[Any, Any] | None = None
-    """Two JAX arrays, which may yet prove equal."""
+    """The old and the new JAX array, which may still prove equal."""
     is_sure: bool = True
     """As in `ValueAccess`."""
 
     def is_real(self) -> bool:
+        """Compare the arrays, which waits for their device and so is put off until now."""
         if self.arrays and not any(x.is_deleted() for x in self.arrays):
             old, new = (np.asarray(numbers_of(x)) for x in self.arrays)
             if old.tobytes() == new.tobytes():
@@ -146,7 +149,7 @@ def finding_of(
 
 
 def _lines_of(trace: Trace | None) -> set[tuple[str, int]]:
-    """The lines that made an operation of the trace, or that called a function which did."""
+    """Return the lines that made an operation of the trace, or called a function that did."""
     lines = set()
     for node in trace.graph.nodes if trace and trace.graph else ():
         call: Call | None = node.call
@@ -159,10 +162,10 @@ def _lines_of(trace: Trace | None) -> set[tuple[str, int]]:
 
 @dataclass(eq=False, slots=True, weakref_slot=True)
 class _EntryMonitor:
-    """One cache entry, within one recording."""
+    """Watches the Python values behind one cache entry, within one recording."""
 
     is_intact: Callable[[], bool] | None = lambda: False
-    """None once there is nothing to look for."""
+    """A quick test that nothing has changed. None once there is nothing to watch."""
     searches: int = 0
     active: int | None = None
     """The `id` of the trace within which it was last searched."""

@@ -1,4 +1,4 @@
-"""JAX refuses to trace a function."""
+"""Tracing a function raises an error."""
 
 import re
 from collections.abc import Iterator
@@ -32,18 +32,21 @@ class ArgumentSource:
     trace: Trace
     paths: list[str]
     is_direct: bool
-    """Whether the value is that one argument itself."""
+    """True if the value is that one argument itself."""
 
 
 @dataclass
 class Lineage:
+    """Where a tracer comes from, through all the open traces."""
+
     sources: list[ArgumentSource] = field(default_factory=list)
     """The innermost trace first."""
     steps: list[int] = field(default_factory=list)
-    """The positions of the equations that lead to the value, in the innermost trace."""
+    """The indices of the equations that compute the value, in the innermost trace."""
 
 
 def lineage_of(value: Any, innermost: ActiveTrace | None, traces: Traces) -> Lineage:
+    """Follow a tracer back through the open traces to the arguments that it depends on."""
     lineage, is_direct = Lineage(), True
     wanted = {innermost.variable_of(value)} - {None} if innermost else set()
     active = innermost
@@ -151,12 +154,12 @@ class TraceErrors(ErrorCheck):
         )
 
     def _latest_trace_at(self, location: Location) -> Trace | None:
-        """A loop or a cond looks at the types only when its functions have been traced."""
+        """A loop or a cond checks types only after the traces of its functions have closed."""
         return next((x for x in reversed(self.log.traces) if x.location == location), None)
 
 
 def _operands(failure: Failure) -> list[Any]:
-    """The arrays that the failing expression names, or else that reached JAX through a library."""
+    """Return the arrays that the failing expression names, or that a library passed to JAX."""
     named = [x.value for x in failure.variables if isinstance(x.value, ARRAYS)]
     values = [*{id(x): x for x in (*failure.operands, *named)}.values()]
     if len(values) > _MOST_VALUES or not values:  # Of a whole pytree, those that the text is about.
@@ -169,7 +172,7 @@ def _operands(failure: Failure) -> list[Any]:
 
 
 def _static_arguments(failure: Failure) -> str:
-    """The dispatcher refuses a static argument without naming it."""
+    """Name the static arguments, which the dispatcher's error does not."""
     jitted = [x for x in failure.variables if fastpath.is_decorated(x.value)]
     if not (jitted and failure.is_from_dispatcher):
         return ""
@@ -178,7 +181,7 @@ def _static_arguments(failure: Failure) -> str:
 
 
 def _integer_leaves(failure: Failure) -> str:
-    """`grad` refuses a leaf without naming it."""
+    """Name the integer leaf that `grad` rejected, which its error does not."""
     if "requires real- or complex-valued inputs" not in failure.text:
         return ""
     checked = [x for frame in failure.beneath[:1] for x in locals_of(frame).values()]
@@ -206,7 +209,7 @@ def _arguments(source: ArgumentSource) -> str:
 
 
 def _origin(sources: list[ArgumentSource], name: str | None) -> str:
-    """In the words of the outermost function, which are those of whoever made the arrays."""
+    """Say which arguments of the outermost function a value comes from."""
     if not sources or sources[-1].paths == [name]:
         return ""
     source = sources[-1]
@@ -216,6 +219,7 @@ def _origin(sources: list[ArgumentSource], name: str | None) -> str:
 
 
 def _with_path(finding: Finding, steps: list[int]) -> Finding:
+    """Add the graph nodes of the equations at `steps` to a finding."""
     graph = finding.trace.graph if finding.trace and steps else None
     nodes = graph.body.nodes if graph else []
     path = tuple(nodes[index].id for index in steps if index < len(nodes))

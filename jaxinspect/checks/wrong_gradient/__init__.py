@@ -30,7 +30,7 @@ from .programs import Formula, OperandValues, restated
 from .slopes import Slope, SlopeComparison, real_points, trial_points
 
 _CALLS_KEPT = 2
-"""Of those with one function, line and types."""
+"""How many calls with one function, line and signature are checked."""
 _MOST_KEPT = 64
 _MOST_ELEMENTS = 2**22
 _WRAPPER_FRAMES = 5
@@ -38,6 +38,8 @@ _WRAPPER_FRAMES = 5
 
 @dataclass
 class RecordedRule:
+    """One call of a function with a custom derivative rule."""
+
     rule: Rule
     name: str
     operands: Sequence[str]
@@ -48,6 +50,7 @@ class RecordedRule:
 
 
 def judge(case: RecordedRule, runs: Sequence[Run]) -> Finding | None:
+    """Compare a rule with finite differences of its function, and report it if it is wrong."""
     rule, comparison = case.rule, SlopeComparison(case.rule)
     if cause := comparison.function.obstacle or comparison.derivative.obstacle:
         return _skipped(case, cause)
@@ -95,7 +98,7 @@ def judge(case: RecordedRule, runs: Sequence[Run]) -> Finding | None:
 
 
 def _weights(rule: Rule, comparison: SlopeComparison) -> dict[int, Any] | None:
-    """What NumPy computed from a real seed is right for that seed alone."""
+    """Choose the output weights. What NumPy computed from a seed holds only for that seed."""
     seeds = {var: rule.sources[var] for var in rule.seeds if var}
     real = [x.array for x in seeds.values() if x.array is not None and not x.lane_axes]
     is_on_host = any(not isinstance(x, jax.Array) for x in real)
@@ -189,7 +192,7 @@ class WrongGradients(Check):
 
 
 def _is_wrapper(stack: EqnFrames, owners: set[Owner]) -> bool:
-    """Whether the user called a decorator such as `eqx.filter_custom_vjp` or `custom_gradient`."""
+    """True if the user called a decorator such as `eqx.filter_custom_vjp` or `custom_gradient`."""
     names = [x.code.co_qualname.replace("_", "").lower() for x in stack.library]
     is_named = any("customvjp" in x or "customjvp" in x for x in names)
     return (is_named and len(names) <= _WRAPPER_FRAMES) or (owners == {Owner.JAX} and not names)
@@ -198,7 +201,7 @@ def _is_wrapper(stack: EqnFrames, owners: set[Owner]) -> bool:
 def describe(
     name: str, operand: str, is_reverse: bool, slopes: Sequence[Slope], is_recorded: bool
 ) -> str:
-    """`slopes` are those along one operand."""
+    """Word the worst disagreement. `slopes` are those along one operand."""
     wrong = [x for x in slopes if x.is_wrong]
     worst = max(wrong, key=lambda x: abs(x.ruled - x.true))
     name, operand = shorten(name, 50), shorten(operand, 50)

@@ -27,7 +27,7 @@ from ..sentences import quoted
 from .flows import Blocker, GradientObserver, InputUsage
 
 _WATCHED = 3
-"""Of the gradients with one function, line and types."""
+"""How many gradients with one function, line and signature are checked."""
 _KIND = "zero-gradient"
 _THROUGH = (
     "To train through it, use a straight-through estimator, "
@@ -37,18 +37,20 @@ _SIGNS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!=", 
 
 
 class InputLeaf(NamedTuple):
+    """One differentiated input, by its pytree path."""
+
     path: str
     shape: tuple[int, ...]
     layer: str | None = None
-    """The path of the library's layer that holds it."""
+    """The path of the library layer that holds it."""
     is_state: bool = False
-    """Whether it lies beside the parameters in a collection of variables, as in Flax."""
+    """True if it is in a collection other than `params`, as Flax's batch statistics are."""
 
 
 def leaves_of(
     gradient: Gradient, call: Invocation, positions: Sequence[int] | None
 ) -> list[InputLeaf]:
-    """One for each input. A library may have filtered or reordered the user's arguments."""
+    """Name each input of a gradient. A library may have filtered or reordered the arguments."""
     arguments = list(named_arguments(call))
     chosen = [arguments[x] for x in positions] if positions else arguments
     free = [x for name, value, _ in chosen for x in _leaves_in(name, value)]
@@ -65,7 +67,7 @@ def leaves_of(
 
 
 def skipped_floats(gradient: Gradient) -> list[str]:
-    """The Python floats in the user's model, which a library's filtered gradient leaves out."""
+    """Return the paths of the Python floats that a library's filtered gradient leaves out."""
     found = gradient.call()
     if gradient.is_asked_by_user() or not (found and found[0].args):
         return []
@@ -104,7 +106,7 @@ def _walk(value: Any, leaf: InputLeaf) -> Iterator[tuple[Any, InputLeaf]]:
 
 
 def definition_of(function: Any, sites: Sites) -> Location | None:
-    """The line of the `def`. A lambda that only hands its argument on stands for its callee."""
+    """Return the line of a function's `def`. A lambda that forwards its argument is skipped."""
     code = code_of(function)
     if code is None or owner_of(code.co_filename) is not Owner.USER:
         return None
@@ -182,6 +184,7 @@ class ZeroGradients(Check):
                         yield replace(finding, severity="note")
 
     def _unexplained(self, case: _GradientRecord, indices: Sequence[int]) -> list[InputLeaf]:
+        """Drop the unused inputs that are state, or that another gradient trains."""
         working = {case.leaves[x].layer for x in case.usage.live} - {None}
         others = [x for x in self._cases if x is not case and case.usage.live]
         trained = {_within_argument(x.leaves[i]) for x in others for i in x.usage.live}
@@ -194,7 +197,7 @@ class ZeroGradients(Check):
         ]
 
     def _healthy_leaves(self) -> Iterator[InputLeaf]:
-        """Those of each first argument, since no case was kept that would say which was meant."""
+        """Yield the first argument's leaves for each healthy gradient, as it kept no record."""
         faulty = Counter(_key_of(x.trace) for x in self._cases)
         for key, trace in {_key_of(x): x for x in self.log.traces if x.kind == "grad"}.items():
             if min(self._seen[key], _WATCHED) > faulty[key]:
@@ -213,7 +216,7 @@ def _argument_of(path: str) -> str:
 
 
 def _within_argument(leaf: InputLeaf) -> Hashable:
-    """The same for one parameter in two functions that name their arguments differently."""
+    """Return a key that is equal for one parameter under two different argument names."""
     return leaf.path.removeprefix(_argument_of(leaf.path)) or leaf.path, leaf.shape
 
 

@@ -162,7 +162,7 @@ def _is_discrete(dtype: Any) -> bool:
 
 
 class InputUsage(NamedTuple):
-    """Inputs are given by their position."""
+    """What became of each input of a gradient, by position."""
 
     live: list[int]
     blocked: dict[Blocker, list[int]]
@@ -172,6 +172,8 @@ class InputUsage(NamedTuple):
 
 
 class GradientObserver:
+    """Follows one gradient's inputs through its function, as that is traced."""
+
     def __init__(self, gradient: Gradient, report: Callable[[Gradient, InputUsage], None]) -> None:
         self._trace, self._report = gradient.trace_id, report
         self._flows = Flows()
@@ -239,7 +241,7 @@ class GradientObserver:
         self._report(gradient, InputUsage(_members(result.live), blocked, unread, discarded))
 
     def _is_plainly_healthy(self, outputs: Sequence[Any], inputs: Sequence[Any]) -> bool:
-        """Whether the waiting operations alone show a way from every input to the result."""
+        """True if the queued operations alone show a path from every input to the result."""
         needed = {*map(id, outputs)}
         for _, args, _, results, source in reversed(self._waiting):
             if len(results) == 1 and id(results[0]) in needed:
@@ -251,7 +253,7 @@ class GradientObserver:
         return needed.issuperset(map(id, inputs))
 
     def _state_in(self, aux: Sequence[Any], inputs: Sequence[Any]) -> int:
-        """The inputs that come back updated beside the result, as running averages do."""
+        """Return the inputs that come back updated in `aux`, as running averages do."""
         state = 0
         for value in aux:
             live = self._flow_of(value).live
@@ -280,7 +282,7 @@ class GradientObserver:
 
 
 def _passes_on(op: str, params: Any, operands: int) -> bool:
-    """Whether a result that has a derivative at all has it from every operand, as most do."""
+    """True if a result with any derivative has one from every operand, as with most primitives."""
     if op != "jit":
         return op in _PLAIN
     return operands == 1 or (params["name"] in _ARITHMETIC and is_jaxs_own(params["jaxpr"]))

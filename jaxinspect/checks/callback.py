@@ -74,9 +74,9 @@ class CallbackFaults(ErrorCheck):
 
     def __init__(self, evidence: Evidence) -> None:
         super().__init__(evidence)
-        self._surfaced: dict[Callback, Location] = {}
+        self._raised_at: dict[Callback, Location] = {}
         """The callbacks whose failure reached the program as an exception, and on which line."""
-        self._checks: set[str] = set()
+        self._runtime_checks: set[str] = set()
         """The names of the callbacks that are a library's runtime checks."""
 
     @handles(callback_ran)
@@ -84,25 +84,25 @@ class CallbackFaults(ErrorCheck):
         self, primitive: str, params: dict[str, Any], _seconds: float, _args: Any, outcome: Any
     ) -> None:
         host = host_of(primitive, params) if isinstance(outcome, Exception) else None
-        if host and _is_check(host.function, outcome):
-            self._checks.add(host.name)
+        if host and _is_runtime_check(host.function, outcome):
+            self._runtime_checks.add(host.name)
 
     def findings(self) -> Iterator[Finding]:
         failed = [x for x in self.log.callbacks if x.errors]
         for callback in failed:
-            finding = self._of_call(callback, next(x for x in callback.samples if x.error))
-            if callback in self._surfaced and not self.has_failed:
+            finding = self._failed_call(callback, next(x for x in callback.samples if x.error))
+            if callback in self._raised_at and not self.has_failed:
                 finding = replace(finding, severity="note", title=f"Caught: {finding.title}")
             yield finding
         if fatal := self.fatal():
             yield fatal
         yield from self.caught()
 
-    def _of_call(self, callback: Callback, sample: Sample) -> Finding:
+    def _failed_call(self, callback: Callback, sample: Sample) -> Finding:
         assert sample.error and sample.failure
         failure = sample.failure
-        if callback.name in self._checks:
-            raised_at = self._surfaced.get(callback)
+        if callback.name in self._runtime_checks:
+            raised_at = self._raised_at.get(callback)
             return _failed_check(callback, sample, self.log.traces, raised_at)
         subject = f"The callback `{callback.name}` ({callback.kind})"
         given = listed([f"{path} = {text}" for path, text in sample.arguments.items()], 2)
@@ -133,13 +133,13 @@ class CallbackFaults(ErrorCheck):
     def explain(self, failure: Failure, active: ActiveTrace | None) -> LazyFinding | None:
         assert failure.site
         text = str(failure.error)
-        if failed := {x for x in self.log.callbacks if x.errors} - self._surfaced.keys():
-            self._surfaced |= dict.fromkeys(failed, failure.site.location)
+        if failed := {x for x in self.log.callbacks if x.errors} - self._raised_at.keys():
+            self._raised_at |= dict.fromkeys(failed, failure.site.location)
             return None
-        if self._surfaced and re.search(r"CpuCallback|calling callback|Traceback", text):
+        if self._raised_at and re.search(r"CpuCallback|calling callback|Traceback", text):
             return None
         rejection = next(x for x in _REJECTIONS if re.search(x.regex, text))
-        callback = self._refused(failure)
+        callback = self._rejected_callback(failure)
         known = callback.name if callback else _written_name(failure.site)
         name = f" `{known}`" if known else ""
         subject = f"The callback{name}" + (f" ({callback.kind})" if callback else "")
@@ -153,18 +153,18 @@ class CallbackFaults(ErrorCheck):
             finding.related["raised"] = failure.site.location
         return lambda: finding
 
-    def _refused(self, failure: Failure) -> Callback | None:
+    def _rejected_callback(self, failure: Failure) -> Callback | None:
         """Find the callback that JAX rejected: by line, or else from the frames of the error."""
         assert failure.site
         candidates = self.log.callbacks[::-1]
         if here := [x for x in candidates if x.location == failure.site.location]:
             return here[0]
-        line = failure.line_of_refused(*JAX_KINDS)
+        line = failure.line_of_rejected(*JAX_KINDS)
         if there := [x for x in candidates if line and x.location == line]:
             return there[0]
         if failure.site.callee.endswith(("callback", "debug.print")):
             return None  # It was refused before it was bound.
-        for variables in map(locals_of, failure.beneath):
+        for variables in map(locals_of, failure.inner_frames):
             params = variables.get("params")
             if isinstance(params, dict) and "callback" in params:
                 names = {
@@ -176,7 +176,7 @@ class CallbackFaults(ErrorCheck):
         return next((x for x in candidates if x.kind != "pure_callback"), None)
 
 
-def _is_check(function: Any, error: Exception) -> bool:
+def _is_runtime_check(function: Any, error: Exception) -> bool:
     """True if a library's own closure raised directly, and not a function that the user passed."""
     code, link = code_of(function), error.__traceback__
     while link and link.tb_next:

@@ -36,6 +36,18 @@ Outcome = Finding | Unchecked
 class Check:
     """Looks for one kind of fault in one recording.
 
+    To add a kind, subclass this in a module of its own and list it in `diagnosis.CHECKS`:
+
+        class DeepNesting(Check):
+            kind = "deep-nesting"
+
+            def findings(self):
+                for trace in self.log.traces:
+                    if trace.depth == 10:
+                        words = "Deep nesting", "Ten traces enclose this one.", "Flatten them."
+                        yield Finding(self.kind, "note", trace.location, *words, cause="too-deep")
+
+    A check reads the log and the runs, keeps whatever state it needs, and changes nothing else.
     A method that is marked with `events.handles` is called for that event, after the recorder's.
     """
 

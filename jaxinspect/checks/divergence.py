@@ -29,8 +29,8 @@ _REMEDY = (
     "Lower the learning rate or warm it up, clip the gradients (optax.clip_by_global_norm), or "
     "bring the inputs and targets to a scale near 1."
 )
-_UNCHECKED = (OutOfReachError, NotReplayableError, UnavailableError)
-_BLAME = 3
+_NOT_REPLAYABLE = (OutOfReachError, NotReplayableError, UnavailableError)
+_BLAME_FACTOR = 3
 """The updates are at fault if the earlier parameters give a loss this many times lower."""
 _MOST_SUSPECTS = 12
 
@@ -108,7 +108,7 @@ class Divergence(Check):
     def findings(self) -> Iterator[Finding]:
         """Yield notes only, since it takes a replay to tell whether the updates are to blame."""
         for function in self._functions():
-            with suppress(*_UNCHECKED):
+            with suppress(*_NOT_REPLAYABLE):
                 found = (
                     self._recorded(function, silent) if function.kernel else self._eager(function)
                 )
@@ -123,13 +123,13 @@ class Divergence(Check):
                 ):
                     reported.add(function.series)
                     yield found
-            except _UNCHECKED:
+            except _NOT_REPLAYABLE:
                 missed += len(self.runs.steps.rows(function).steps)
         last_calls = {x.series: x for x in self.runs.steps.kept if x.is_call}
         for entry in last_calls.values():
             try:
                 yield from self._in_scans(entry, progress)
-            except _UNCHECKED:
+            except _NOT_REPLAYABLE:
                 missed += 1
         yield Unchecked("the growth of the loss in", missed)
 
@@ -295,8 +295,8 @@ def _confirmed_finding(trainer: Trainer, curve: RisingLoss, progress: Progress) 
         inputs = [parameters.get(n, x) for n, x in enumerate(later.inputs)]
         return loss_at(trainer, Step(late, inputs), curve.loss)
 
-    calm, risen = loss_with(earlier), float(curve.values[curve.late])
-    if not (descends and risen > _BLAME * abs(calm)):
+    earlier_loss, risen = loss_with(earlier), float(curve.values[curve.late])
+    if not (descends and risen > _BLAME_FACTOR * abs(earlier_loss)):
         return None
     layers = {
         layer: positions
@@ -308,7 +308,7 @@ def _confirmed_finding(trainer: Trainer, curve: RisingLoss, progress: Progress) 
     evidence = (
         f"It grew first in `{units.shorten(first, 100)}`. The updates are the cause: "
         f"on the inputs of step {late:,}, the parameters of step {start:,} give "
-        f"{calm:.3g}, not {risen:.3g}."
+        f"{earlier_loss:.3g}, not {risen:.3g}."
     )
     finding = finding_of(curve, at, evidence)
     finding.trace, finding.node, finding.module = trainer.trace, node.id if node else None, first

@@ -259,22 +259,22 @@ def _unused_donation(
 
     If a library chose what to donate (`is_chosen` is False), partial waste is only a note.
     """
-    spare, unserved = [x for x in given if x[1].nbytes], [*results]
+    unmatched, free_results = [x for x in given if x[1].nbytes], [*results]
     for fit in _FITS:
-        offers, needs = Counter(fit(x) for _, x in spare), Counter(map(fit, unserved))
-        spare = [x for x in spare if not _take(needs, fit(x[1]))]
-        unserved = [x for x in unserved if not _take(offers, fit(x))]
-    if not spare:
+        offers, needs = Counter(fit(x) for _, x in unmatched), Counter(map(fit, free_results))
+        unmatched = [x for x in unmatched if not _take(needs, fit(x[1]))]
+        free_results = [x for x in free_results if not _take(offers, fit(x))]
+    if not unmatched:
         return None
-    arrays = listed([f"`{path}` ({spelled(tensor)})" for path, tensor in spare])
-    returned = listed([*dict.fromkeys(map(spelled, unserved or results))], 4) or "nothing"
+    arrays = listed([f"`{path}` ({spelled(tensor)})" for path, tensor in unmatched])
+    returned = listed([*dict.fromkeys(map(spelled, free_results or results))], 4) or "nothing"
     message = joined(
         f"The call donates {arrays} to `{name}`, but no output of that shape and dtype is left to "
         "reuse the buffer.",
         f"It returns {returned}.",
-        f"The donation of {size(sum(x.nbytes for _, x in spare))} is wasted.",
+        f"The donation of {size(sum(x.nbytes for _, x in unmatched))} is wasted.",
     )
-    is_fault = is_chosen or len(spare) == len(given)
+    is_fault = is_chosen or len(unmatched) == len(given)
     title = "A donation is wasted"
     return Finding(
         "donation",
@@ -287,6 +287,6 @@ def _unused_donation(
     )
 
 
-def _take(stock: Counter[Hashable], key: Hashable) -> bool:
-    stock[key] -= 1
-    return stock[key] >= 0
+def _take(counts: Counter[Hashable], key: Hashable) -> bool:
+    counts[key] -= 1
+    return counts[key] >= 0

@@ -87,16 +87,16 @@ class Failure:
         if self.site is None or not isinstance(error, Exception):
             return None
         is_runtime = isinstance(error, jax.errors.JaxRuntimeError)
-        files = {frame.f_code.co_filename for frame in self.beneath if is_jax(frame)}
-        is_jax_speaking = is_runtime or self.raiser is not Owner.USER
-        if is_jax_speaking and _DONATION.search(text):
+        files = {frame.f_code.co_filename for frame in self.inner_frames if is_jax(frame)}
+        is_library_message = is_runtime or self.raiser is not Owner.USER
+        if is_library_message and _DONATION.search(text):
             return "donation"
         is_binding = any(x.endswith(("callback.py", "debugging.py")) for x in files)
         is_in_callback = any(x.f_code.co_name.endswith("_callback_impl") for x, *_ in self._frames)
-        if is_binding or is_in_callback or (is_jax_speaking and _CALLBACK.search(text)):
+        if is_binding or is_in_callback or (is_library_message and _CALLBACK.search(text)):
             return "callback"
         needs_value = _NEEDS_VALUE.search(type(error).__name__)
-        if (is_jax_speaking and _LEAK.search(text)) or (self.escaped and needs_value):
+        if (is_library_message and _LEAK.search(text)) or (self.escaped and needs_value):
             return "leak"
         is_checked = type(error).__module__.endswith("checkify")
         return (
@@ -128,8 +128,8 @@ class Failure:
     @cached_property
     def library_sites(self) -> list[Site]:
         """The library lines called by the user's expression, innermost first."""
-        beneath = (x for x in self._frames[: self._depth] if not is_jax(x[0]))
-        return [self._sites.at(frame.f_code, offset) for frame, offset, _ in beneath]
+        inner_frames = (x for x in self._frames[: self._depth] if not is_jax(x[0]))
+        return [self._sites.at(frame.f_code, offset) for frame, offset, _ in inner_frames]
 
     @cached_property
     def module(self) -> str:
@@ -145,9 +145,9 @@ class Failure:
         paths = (models.layer_paths.get(id(x), "") for x in layers)
         return next((path for path in paths if path and path != "self"), "")
 
-    def line_of_refused(self, *primitives: str) -> Location | None:
+    def line_of_rejected(self, *primitives: str) -> Location | None:
         """Return the user's line of the equation that JAX was transforming when it raised."""
-        held = (x for frame in self.beneath for x in locals_of(frame).values())
+        held = (x for frame in self.inner_frames for x in locals_of(frame).values())
         eqns = [*dict.fromkeys(x for x in held if type(x) is Equation)]
         start = next((i for i, x in enumerate(eqns) if x.primitive.name in primitives), len(eqns))
         tracebacks = (eqn.source_info.traceback for eqn in eqns[start:])
@@ -162,14 +162,14 @@ class Failure:
         return " ".join(text.split()).rstrip(".: ")
 
     @cached_property
-    def beneath(self) -> list[FrameType]:
+    def inner_frames(self) -> list[FrameType]:
         """The frames called by the user's expression, innermost first."""
         return [frame for frame, *_ in self._frames[: self._depth]]
 
     @cached_property
-    def offenders(self) -> list[Any]:
+    def rejected_tracers(self) -> list[Any]:
         """The tracers that JAX rejected: the innermost ones whose type its message names."""
-        given = [*map(_arrays_given, self.beneath), [x.value for x in self.variables]]
+        given = [*map(_arrays_given, self.inner_frames), [x.value for x in self.variables]]
         given = [[x for x in arrays if tracers.is_tracer(x)] for arrays in given]
         named = [[x for x in found if spelled(x) in str(self.error)] for found in given]
         return next(filter(None, named + given), [])
@@ -180,7 +180,7 @@ class Failure:
         held = [
             y.value for x in self.variables for y in values_within(x) if tracers.is_tracer(y.value)
         ]
-        given = [x for frame in self.beneath for x in _arrays_given(frame)]
+        given = [x for frame in self.inner_frames for x in _arrays_given(frame)]
         found = [x for x in given + held if tracers.has_escaped(x)]
         outer = (frame for frame, *_ in self._frames[self._depth :])
         return found or ([] if any(map(_opens_trace, outer)) else held)
@@ -188,7 +188,7 @@ class Failure:
     @cached_property
     def operands(self) -> list[Any]:
         """The arrays passed to JAX, by the user or by a library."""
-        given = map(_arrays_given, reversed([*takewhile(is_jax, self.beneath)]))
+        given = map(_arrays_given, reversed([*takewhile(is_jax, self.inner_frames)]))
         return next(filter(None, given), [])
 
     @cached_property
@@ -275,11 +275,11 @@ class ErrorCheck(Check):
     @handles(trace_closed)
     def on_trace_closed(self, active: ActiveTrace, error: BaseException | None) -> None:
         if error is not None and self.traces.is_users(active):
-            self._see(error, active)
+            self._explain_once(error, active)
 
     @handles(raised)
     def on_raised(self, error: BaseException) -> None:
-        self._see(error, None)
+        self._explain_once(error, None)
 
     @handles(recording_ended)
     def on_recording_ended(self, error: BaseException | None) -> None:
@@ -288,11 +288,11 @@ class ErrorCheck(Check):
             error = last
         self.has_failed = error is not None
         for link in _causes(error):
-            self._fatal = self._see(link, None, is_from_jax=False)
+            self._fatal = self._explain_once(link, None, is_from_jax=False)
             if self._fatal:
                 break
 
-    def _see(
+    def _explain_once(
         self, error: BaseException, active: ActiveTrace | None, is_from_jax: bool = True
     ) -> LazyFinding | None:
         failure = Failure(error, self.sites)

@@ -32,7 +32,7 @@ from .check import Evidence
 from .exceptions import ErrorCheck, Failure, LazyFinding
 from .sentences import joined
 
-_LOOKS = 3
+_MOST_SEARCHES = 3
 """How many traces of one function, from one line, are searched for leaks."""
 _REMEDY = (
     "Return the value from the function (with `has_aux=True` under grad, as the carry or an "
@@ -52,7 +52,7 @@ _OWN_TRANSFORMATIONS = {
 
 
 @dataclass
-class _Escape:
+class _EscapedTracer:
     """A tracer that was stored outside its trace."""
 
     finding: Finding
@@ -68,10 +68,10 @@ class Leaks(ErrorCheck):
     def __init__(self, evidence: Evidence) -> None:
         super().__init__(evidence)
         self._calls = weakref.WeakKeyDictionary[ActiveTrace, Invocation]()
-        self._innocent = weakref.WeakKeyDictionary[ActiveTrace, CodeType | None]()
+        self._writes_nothing = weakref.WeakKeyDictionary[ActiveTrace, CodeType | None]()
         """For a scope, the function just searched inside it and found to write nothing."""
-        self._looks: Counter[Hashable] = Counter()
-        self._escapes: list[_Escape] = []
+        self._searches: Counter[Hashable] = Counter()
+        self._escapes: list[_EscapedTracer] = []
         self._holders: dict[str, dict[int, str]] = {}
         """Where library objects hold tracers, by the name of the traced function."""
 
@@ -85,8 +85,8 @@ class Leaks(ErrorCheck):
     @handles(trace_opened)
     def on_trace_opened(self, active: ActiveTrace, origin: Origin) -> None:
         if origin.is_users and (trace := self.traces.of(active)):
-            self._looks[key := (trace.name, trace.kind, trace.location)] += 1
-            if self._looks[key] <= _LOOKS and active.exit_token is not None:
+            self._searches[key := (trace.name, trace.kind, trace.location)] += 1
+            if self._searches[key] <= _MOST_SEARCHES and active.exit_token is not None:
                 self._calls[active] = origin.call or Invocation(origin.function)
 
     @handles(trace_closed)
@@ -106,11 +106,11 @@ class Leaks(ErrorCheck):
     def _writes(self, call: Invocation, active: ActiveTrace) -> Iterable[ValueAccess]:
         """Return what a call assigns to. `jit(grad(f))` is two scopes, but searches `f` once."""
         code = code_of(call.function)
-        is_innocent = code is not None and self._innocent.get(active) is code
-        writes = [] if is_innocent else ReachableValues(call).writes
+        is_searched = code is not None and self._writes_nothing.get(active) is code
+        writes = [] if is_searched else ReachableValues(call).writes
         if active.parent:
-            is_first = active.parent not in self._innocent
-            self._innocent[active.parent] = code if is_first and not writes else None
+            is_first = active.parent not in self._writes_nothing
+            self._writes_nothing[active.parent] = code if is_first and not writes else None
         return {x.place.path: x for x in writes}.values()
 
     @handles(recording_ended)
@@ -120,18 +120,18 @@ class Leaks(ErrorCheck):
 
     def _escaped(
         self, held: list[NamedValue], write: ValueAccess, active: ActiveTrace, trace: Trace
-    ) -> Iterator[_Escape]:
+    ) -> Iterator[_EscapedTracer]:
         at = self.sites.at(write.code, 0).location
         stored = replace(at, line=write.node.lineno)
         is_held = (lambda: False) if jaxprs.is_checking_leaks() else _holder_test(write.place)
         for index, place in enumerate(held[:16]):
-            made = self._birthplace(place.value, active) or stored
+            made = self._creation_line(place.value, active) or stored
             owner = f"`{trace.name}`, traced by {trace.kind}"
             finding = self._finding(place.value, made, owner, place.path, stored)
             finding.trace = trace
-            yield _Escape(finding, id(place.value), is_held if index == 0 else lambda: False)
+            yield _EscapedTracer(finding, id(place.value), is_held if index == 0 else lambda: False)
 
-    def _birthplace(self, tracer: Any, active: ActiveTrace | None) -> Location | None:
+    def _creation_line(self, tracer: Any, active: ActiveTrace | None) -> Location | None:
         traceback = tracers.birth_of(tracer)
         if active and active.tape and (variable := active.variable_of(tracer)):
             made = (x.source_info.traceback for x in active.tape.eqns if variable in x.outvars)
@@ -165,16 +165,16 @@ class Leaks(ErrorCheck):
     def explain(self, failure: Failure, active: ActiveTrace | None) -> LazyFinding:
         assert failure.site
         used = failure.site.location
-        tracer = next(iter(failure.escaped or failure.offenders), None)
+        tracer = next(iter(failure.escaped or failure.rejected_tracers), None)
         known = [x for x in self._escapes if tracer is None or x.tracer == id(tracer)]
-        if not known and self._birthplace(tracer, None) is None:  # From a trace not searched.
+        if not known and self._creation_line(tracer, None) is None:  # From a trace not searched.
             known = [x for x in self._escapes if x.is_held()]
         if known:
             finding = known[-1].finding
         elif tracer is not None:
             kind, name = tracers.traced_function_of(tracer) or ("", "")
             owner = f"`{name}`, traced by {kind}" if name else "a transformed function"
-            made = self._birthplace(tracer, None) or used
+            made = self._creation_line(tracer, None) or used
             library = library_that_made(tracer)
             holder = failure.name_of(tracer)
             # If the user's own expression spells the tracer, then the user has stored it.
@@ -261,5 +261,5 @@ def remedy_for(module: str, transformation: str) -> str:
     return (
         f"JAX's own {transformation or 'transformation'} cannot carry the state that `{package}` "
         f"keeps between calls. Use {f'`{own}`' if own else 'its version, if it has one,'} in its "
-        "place. Or make that call outside the function, and pass in its result."
+        "place. Or make that call before the function, and pass in what it gives."
     )

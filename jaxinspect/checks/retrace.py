@@ -3,19 +3,24 @@
 import ast
 import math
 import re
+import sys
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Literal, TypeVar
 
-from ..model import CacheEntry, Finding, Tensor
+from .._jax import frames
+from ..hooks.events import handles
+from ..hooks.jit_caches import Compilation, compiled
+from ..model import CacheEntry, Finding, Location, Tensor
 from ..model.causes import MissKind
 from ..model.findings import Severity
+from ..pysource.frames import is_jax, outward
 from ..pysource.syntax import LoopNode, iterable_of, scope_at
 from ..recorder.samples import spelled
 from ..render.units import duration
-from .check import Check
+from .check import Check, Evidence
 from .sentences import clipped, joined
 
 T = TypeVar("T")
@@ -23,16 +28,16 @@ _SHOWN = 3
 _WEAK = " (weak type, as from a Python scalar)"
 _PASSES = 3
 """One gradient compiles at most this many programs for one loop."""
-_Kind = Literal[
+_RetraceKind = Literal[
     "function", "shape", "dtype", "static", "sizing", "identity", "structure", "keyword",
     "remainder", "transformed", "other",
 ]  # fmt: skip
-_OF_MISSES: dict[MissKind, _Kind] = {
+_OF_MISSES: dict[MissKind, _RetraceKind] = {
     MissKind.STRUCTURE: "structure",
     MissKind.KEYWORD: "keyword",
     MissKind.CONFIG: "other",
 }
-REMEDIES: dict[_Kind, str] = {
+REMEDIES: dict[_RetraceKind, str] = {
     "function": "Define the function, and apply `jax.jit`, once and outside the loop, and pass "
     "what it closes over as arguments. Around a `scan` or `cond`, jit the function that calls it.",
     "shape": "Pad to one fixed shape, or to a few bucket sizes, and mask the padding.",
@@ -50,9 +55,9 @@ REMEDIES: dict[_Kind, str] = {
     "transformed": "Apply `jax.jit`, once, to the function that takes the gradient.",
     "other": "Keep the devices, shardings and JAX options the same from call to call.",
 }
-_OFTEN = 5
+_MANY_PROGRAMS = 5
 """This many programs are a fault if each is hardly reused."""
-_ALWAYS = 10
+_TOO_MANY_PROGRAMS = 10
 """This many are a fault however often they are reused, unless their shapes differ."""
 _WORTH_A_NOTE = ("dtype", "transformed", "keyword", "remainder")
 
@@ -61,35 +66,35 @@ _WORTH_A_NOTE = ("dtype", "transformed", "keyword", "remainder")
 class RetraceCause:
     """One reason why a function was compiled several times. Only `kind` is compared."""
 
-    kind: _Kind
+    kind: _RetraceKind
     text: str
 
 
 def causes_of(entries: Sequence[CacheEntry]) -> list[RetraceCause]:
     """Return what differs among one function's programs, the most common cause first."""
     keys = [x.key for x in entries]
-    weighed: list[tuple[int, RetraceCause]] = []
+    weighted: list[tuple[int, RetraceCause]] = []
     if fresh := len(_missed_for(MissKind.NEW_FUNCTION, entries[1:])):
         kind = entries[-1].trace.kind if entries[-1].trace else "jit"
         text = (
             f"Each time, {kind} got a new function object with the same code: a closure, lambda "
             "or partial that is created again is a different function to JAX's cache."
         )
-        weighed.append((fresh + 1, RetraceCause("function", text)))
+        weighted.append((fresh + 1, RetraceCause("function", text)))
     transformed = _missed_for(MissKind.TRANSFORMED, entries[1:])
     if len(transformed) > _PASSES * len({(*x.arguments.values(),) for x in keys}):
         text = "Under a gradient outside jit, JAX compiles a loop again at every call."
-        weighed.append((len(entries), RetraceCause("transformed", text)))
+        weighted.append((len(entries), RetraceCause("transformed", text)))
     for path, values in _varying([x.arguments for x in keys]):
-        weighed.append((len(values), _of_array(path, values)))
+        weighted.append((len(values), _of_array(path, values)))
     for path, texts in _varying([x.static for x in keys]):
         cause = _of_static(path, texts)
         if cause.kind == "static" and _differ_in_form(entries[0], entries[-1]):
             cause.kind = "sizing"
-        weighed.append((len(texts), cause))
-    weighed += _of_others(entries)
+        weighted.append((len(texts), cause))
+    weighted += _of_others(entries)
     by_kind: dict[str, RetraceCause] = {}
-    for _, cause in sorted(weighed, key=lambda pair: -pair[0]):
+    for _, cause in sorted(weighted, key=lambda pair: -pair[0]):
         by_kind.setdefault(cause.kind, cause)
     return [*by_kind.values()]
 
@@ -189,10 +194,24 @@ def _of_others(entries: Sequence[CacheEntry]) -> Iterator[tuple[int, RetraceCaus
 class Retraces(Check):
     kind = "retrace"
 
+    def __init__(self, evidence: Evidence) -> None:
+        super().__init__(evidence)
+        self._per_leaf: set[Location | None] = set()
+        """The lines that compiled under a `tree.map`, whose leaves bound the shapes."""
+
+    @handles(compiled)
+    def on_compiled(self, _: Compilation) -> None:
+        if any(
+            x.f_code.co_name in frames.MAPS_OVER_LEAVES
+            for x in outward(sys._getframe())
+            if is_jax(x)
+        ):
+            self._per_leaf.add(self.sites.here())
+
     def findings(self) -> Iterator[Finding]:
         for entries in self._programs():
             if len(entries) > 1 and (causes := causes_of(entries)):
-                is_fault = _is_fault(entries, causes[0])
+                is_fault = _is_fault(entries, causes[0], entries[-1].location in self._per_leaf)
                 if not is_fault and causes[0].kind == "shape" and (short := remainder_of(entries)):
                     causes = [short]
                 if is_fault and _is_sweep(entries, causes[0]):
@@ -203,15 +222,15 @@ class Retraces(Check):
     def _programs(self) -> list[list[CacheEntry]]:
         """Group the compiled programs by function. The passes of one gradient count as one."""
         entries = [x for x in list(self.log.cache_entries) if x.trace and not x.warm]
-        compiled = [x for x in entries if x.cache == "compile"]
-        per_trace = Counter(x.trace for x in compiled)
+        compiles = [x for x in entries if x.cache == "compile"]
+        per_trace = Counter(x.trace for x in compiles)
         traced = {x.trace: x.key for x in entries if x.cache == "trace"}
         first: dict[CacheEntry, CacheEntry] = {}
         programs: dict[Hashable, list[CacheEntry]] = defaultdict(list)
-        for entry in compiled:
+        for entry in compiles:
             first[entry] = first.get(entry.previous, entry) if entry.previous else entry
             # A scan's body is traced once, whatever its length, and then compiled for each.
-            is_loop = entry.trace not in traced and per_trace[entry.trace] > _OFTEN
+            is_loop = entry.trace not in traced and per_trace[entry.trace] > _MANY_PROGRAMS
             if is_loop or not _missed_for(MissKind.TRANSFORMED, [entry]):
                 # A gradient's inputs have no names, but those of the trace behind it have.
                 is_named = (
@@ -243,19 +262,18 @@ class Retraces(Check):
         return finding
 
 
-def _is_fault(entries: Sequence[CacheEntry], cause: RetraceCause) -> bool:
+def _is_fault(entries: Sequence[CacheEntry], cause: RetraceCause, is_per_leaf: bool) -> bool:
     from_one_line = Counter(x.location for x in entries).most_common(1)[0][1]
-    count = len(entries) if len(entries) >= _ALWAYS else from_one_line
+    count = len(entries) if len(entries) >= _TOO_MANY_PROGRAMS else from_one_line
     reused = sum(x.hits > 1 for x in entries)
     if cause.kind == "shape":
-        at = entries[-1].location
-        is_bounded = _are_buckets(entries) or bool(at and re.search(r"tree[._]map", at.text))
-        return count > _OFTEN and 2 * reused < count and not is_bounded
+        is_bounded = is_per_leaf or _are_buckets(entries)
+        return count > _MANY_PROGRAMS and 2 * reused < count and not is_bounded
     if cause.kind == "transformed":  # That is how JAX works, not a mistake.
         return False
     if cause.kind == "identity":
-        return count >= _OFTEN - 1
-    return count >= _ALWAYS or (count >= _OFTEN and 2 * reused < count)
+        return count >= _MANY_PROGRAMS - 1
+    return count >= _TOO_MANY_PROGRAMS or (count >= _MANY_PROGRAMS and 2 * reused < count)
 
 
 def _is_sweep(entries: Sequence[CacheEntry], cause: RetraceCause) -> bool:

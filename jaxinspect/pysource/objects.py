@@ -25,7 +25,7 @@ _PRIVATE_VALUES = ("_raw_value", "raw_value")
 """The attributes in which an NNX variable keeps its array. Paths leave them out."""
 _KEYS = (str, int, float, type(None))
 
-Link = tuple[Callable[[], Any], Any]
+RepeatableLookup = tuple[Callable[[], Any], Any]
 """A callable that repeats one lookup quickly, and the value that the lookup gave."""
 
 
@@ -35,11 +35,11 @@ class NamedValue:
 
     path: str
     value: Any
-    links: tuple[Link, ...] = ()
+    links: tuple[RepeatableLookup, ...] = ()
     is_traced: bool = False
     """True if it is part of an argument that JAX reads again on each call."""
 
-    def step(self, text: str, value: Any, *links: Link) -> "NamedValue":
+    def step(self, text: str, value: Any, *links: RepeatableLookup) -> "NamedValue":
         return NamedValue(self.path + text, value, self.links + links, self.is_traced)
 
 
@@ -190,7 +190,7 @@ def _step(holder: NamedValue, node: ast.AST, variables: VariableLookup) -> list[
         case ast.Call(func=ast.Name(id="len")):
             if type(value) in (list, tuple, dict):
                 # Links are compared by identity, and a length over 256 is a new object each time.
-                link: Link = partial(_has_length, value, len(value)), True
+                link: RepeatableLookup = partial(_has_length, value, len(value)), True
                 links = (*holder.links, link)
                 return [NamedValue(f"len({holder.path})", len(value), links, holder.is_traced)]
             return [attribute(holder, "shape")]

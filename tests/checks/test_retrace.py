@@ -6,7 +6,7 @@ import equinox as eqx
 import jax
 import numpy as np
 import optax
-from diagnosing import recorded
+from diagnosing import found, recorded
 from faults import faulty, healthy
 from flax import nnx
 from jax import lax
@@ -168,6 +168,26 @@ def test_one_function_over_the_leaves_of_a_tree():
     shrink = jax.jit(lambda x: x / 2)
     jax.jit(lambda params: [shrink(x) for x in params])(params)
     jax.tree.map(shrink, params)
+
+
+@healthy
+def test_a_helper_that_is_mapped_over_the_leaves_of_a_tree():
+    shrink = jax.jit(lambda x: x / 2)
+
+    def update(leaf):
+        return shrink(leaf)
+
+    jax.tree.map(update, [np.ones(size) for size in range(3, 12)])
+
+
+def test_the_words_tree_map_in_a_line_excuse_nothing():
+    tree_map = jax.jit(lambda x: x / 2)
+
+    def main():
+        for size in range(3, 12):
+            tree_map(np.ones(size))  # <- here
+
+    found(main, "retrace", "shape")
 
 
 @healthy

@@ -26,7 +26,7 @@ from .dataflow import (
 from .intent import is_accident
 from .uses import KeyData, KeyUse, KeyUseReader, diverging_lines, is_key_like, is_random
 
-_JUDGED = 3
+_MOST_JUDGED = 3
 """After this many deliberate repeats at one pair of lines, the rest are assumed deliberate."""
 
 
@@ -76,13 +76,13 @@ class KeyReuse(Check):
                 lines = *first.lines, *second.lines
                 if place in found:
                     found[place].count += 1
-                elif deliberate[lines] >= _JUDGED:
+                elif deliberate[lines] >= _MOST_JUDGED:
                     continue
                 elif self._is_accident(first, second, history):
                     is_copy = first.stack.user[:1] == second.stack.user[:1]
                     is_copy = is_copy and first.lines != second.lines
-                    is_follower = is_copy and is_one_trained(first, second, history, self.runs)
-                    found[place] = (finding_of_follower if is_follower else finding_of)(
+                    is_same_start = is_copy and is_one_trained(first, second, history, self.runs)
+                    found[place] = (finding_of_same_start if is_same_start else finding_of)(
                         first, second
                     )
                 else:
@@ -101,23 +101,23 @@ def _repeats(
 ) -> Iterator[tuple[KeyUse, KeyUse]]:
     """Pair each use with the previous one of its key, except for keys from a repeated split."""
     latest: dict[KeyData, KeyUse] = {}
-    echoes: set[int] = set()
+    repeated_keys: set[int] = set()
     for number, (entry, operation) in enumerate(history):
         if not number % 64:
             progress("Checking random keys", number / len(history))
         keys = [identity_of(x) for x in map(strong, operation.args) if is_key_like(x)]
-        is_echo = bool(keys) and echoes.issuperset(keys)
+        is_consequence = bool(keys) and repeated_keys.issuperset(keys)
         for use in sorted(uses.of(number, entry, operation), key=_order):
             first, latest[use.key] = latest.get(use.key), use
-            if first is None or is_echo or use.key in uses.cloned:
+            if first is None or is_consequence or use.key in uses.cloned:
                 continue
             # Folding a number in gives one of the keys that a split gives, which is JAX's doing.
             parent = latest.get(uses.folded_from.get(use.key, ()))
             if not (parent and parent.is_split and first.lines[:1] != use.lines[:1]):
                 yield first, use
-            is_echo = use.is_split and first.is_split
-        if is_echo:
-            echoes.update(identity_of(x) for x in operation.results if is_key_like(x))
+            is_consequence = use.is_split and first.is_split
+        if is_consequence:
+            repeated_keys.update(identity_of(x) for x in operation.results if is_key_like(x))
 
 
 def _order(use: KeyUse) -> list[int]:
@@ -157,7 +157,7 @@ def finding_of(first: KeyUse, second: KeyUse) -> Finding:
     return finding
 
 
-def finding_of_follower(first: KeyUse, second: KeyUse) -> Finding:
+def finding_of_same_start(first: KeyUse, second: KeyUse) -> Finding:
     finding = finding_of(first, second)
     finding.severity, finding.title = "note", "Two arrays start from one random key"
     finding.cause = "same-initialisation"

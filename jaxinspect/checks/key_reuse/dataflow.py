@@ -38,7 +38,7 @@ class Interaction:
     """How the results of two draws from one key first come together."""
 
     how: InteractionKind = "never"
-    are_scores: bool = False
+    are_scalars: bool = False
     """True if each had been reduced to a scalar by then."""
     is_copy: bool = False
     """True if the collected values are equal, or else the last values derived from each."""
@@ -51,8 +51,8 @@ class Interaction:
 def interaction_of(first: KeyUse, second: KeyUse, history: OperationLog) -> Interaction:
     """Follow the results of two draws through the later operations, until they meet."""
     if first.number == second.number:
-        how, are_scores = _how_within(first, second)
-        return Interaction(how, are_scores, is_read=True)
+        how, are_scalars = _how_within(first, second)
+        return Interaction(how, are_scalars, is_read=True)
     ours, theirs = _ids(first.operation.results), set[int]()
     ends = [first.operation, second.operation]
     is_array = bool(first.shape) or first.entry.is_call
@@ -68,8 +68,8 @@ def interaction_of(first: KeyUse, second: KeyUse, history: OperationLog) -> Inte
         if mine and others:
             interaction.how = _how(operation, identity_of(args[0]) in ours | theirs)
             sizes = {getattr(x, "size", 1) for x in (*mine, *others)}
-            interaction.are_scores = is_array and sizes == {1}
-            if interaction.how == "combined" and interaction.are_scores:
+            interaction.are_scalars = is_array and sizes == {1}
+            if interaction.how == "combined" and interaction.are_scalars:
                 interaction.how = "collected"
             interaction.is_copy = interaction.how == "collected" and _is_equal(mine[0], others[0])
             break
@@ -111,8 +111,8 @@ def _how_within(first: KeyUse, second: KeyUse) -> tuple[InteractionKind, bool]:
         sides = [x for x in (ours, theirs) if not x.isdisjoint(map(id, eqn.invars))]
         if len(sides) > 1:
             how = _how(eqn, id(eqn.invars[0]) in ours | theirs)
-            are_scores = bool(first.shape) and not any(x.aval.shape for x in eqn.invars)
-            return "combined" if how == "collected" else how, are_scores
+            are_scalars = bool(first.shape) and not any(x.aval.shape for x in eqn.invars)
+            return "combined" if how == "collected" else how, are_scalars
         for side in sides:
             side.update(map(id, eqn.outvars))
     return "combined", False
@@ -179,13 +179,16 @@ def are_paired(first: KeyUse, second: KeyUse, run: Run) -> bool:
     if ours is None or theirs is None:
         return False
     earlier, later = (made_from(x, run.graph.body) for x in (ours, theirs))
-    one, other = _steered(ours, earlier, run.graph), _steered(theirs, later, run.graph)
+    one, other = (
+        _array_steered_by(ours, earlier, run.graph),
+        _array_steered_by(theirs, later, run.graph),
+    )
     if one is None or other is None or other in earlier:
         return False
     return one.shape[0] == other.shape[0] and (one.shape, one.dtype) != (other.shape, other.dtype)
 
 
-def _steered(drawn: Value, marked: set[Value], graph: Graph) -> Value | None:
+def _array_steered_by(drawn: Value, marked: set[Value], graph: Graph) -> Value | None:
     """Return the first larger array that the draw meets, if it acts as a predicate or an index."""
     for node in graph.nodes:
         if marked.isdisjoint(node.inputs) or (node.bodies and node.op != "cond"):

@@ -21,9 +21,9 @@ from .uses import KeyUse, diverging_lines, is_key_like
 
 def is_accident(first: KeyUse, second: KeyUse, interact: Callable[[], Interaction]) -> bool:
     """True if the second use of a key is a mistake. `interact` is costly, so it is lazy."""
-    if not (first.lines and second.lines) or _is_not_the_users(first, second):
+    if not (first.lines and second.lines) or _are_in_one_library_call(first, second):
         return False
-    if _is_handed_out_by_library(first, second) or _are_shuffled_alike(first, second):
+    if _diverge_in_library(first, second) or _are_shuffled_alike(first, second):
         return False
     if interact().how == "selected" or (
         first.batch_index != second.batch_index and _may_be_in_branch(second)
@@ -58,7 +58,7 @@ def _is_repeat_an_accident(first: KeyUse, second: KeyUse, interaction: Interacti
     if interaction.how == "subtracted":  # A finite difference, unless each turn subtracts its draw.
         is_across_calls = first.entry.is_call and first.entry is not second.entry
         return first.stack.user == second.stack.user and not (
-            is_across_calls or interaction.are_scores
+            is_across_calls or interaction.are_scalars
         )
     if interaction.how in ("combined", "compared"):
         return interaction.how == "combined"
@@ -119,8 +119,8 @@ def _are_shuffled_alike(first: KeyUse, second: KeyUse) -> bool:
 
 def _may_be_in_branch(use: KeyUse) -> bool:
     """True if a select precedes the use, as when `vmap` turns a `cond` into one."""
-    loose = [x for x in use.entry.operations if x.primitive.name == "select_n"]
-    selected = [x.results[0] for x in loose]
+    selects = [x for x in use.entry.operations if x.primitive.name == "select_n"]
+    selected = [x.results[0] for x in selects]
     for holder, path_step in pairwise(use.eqn_path):
         eqns = jaxprs.open_jaxpr(bodies_of(holder.eqn)[holder.body or 0][1]).eqns
         selected += [
@@ -129,7 +129,7 @@ def _may_be_in_branch(use: KeyUse) -> bool:
     return any(map(is_key_like, selected))
 
 
-def _is_not_the_users(first: KeyUse, second: KeyUse) -> bool:
+def _are_in_one_library_call(first: KeyUse, second: KeyUse) -> bool:
     """True if both uses lie within one call of a library or of `jax.random`."""
     ours, theirs = first.stack, second.stack
     if ours.user != theirs.user or first.lines != second.lines:
@@ -147,7 +147,7 @@ def _is_not_the_users(first: KeyUse, second: KeyUse) -> bool:
     return bool(ours.library) and is_one_call
 
 
-def _is_handed_out_by_library(first: KeyUse, second: KeyUse) -> bool:
+def _diverge_in_library(first: KeyUse, second: KeyUse) -> bool:
     """True if the two call stacks diverge inside library code."""
     for own, other in ((first, second), (second, first)):
         if own.stack.library and not own.stack.user and own.lines[0] in other.lines[1:]:

@@ -59,19 +59,19 @@ def judge(provenance: Provenance, bad_calls: int) -> Finding | None:
     """Return the finding for a provenance, or None if the value is intended."""
     source, refs = provenance.source, provenance.refs
     if source.kind == "returned":
-        return _returned(provenance)
+        return _from_callback(provenance)
     is_mixed = any(x.node and x.node.op in elements.MIXES for x in refs[1:])
     if source.kind == "made":
         is_in_array = refs[-1].value.shape and not (is_mixed or np.isnan(refs[-1].number))
         if is_in_array and (_is_padding(source.ref) or _is_impossible_event(source.ref)):
             return None
-        return _made(provenance, source.ref)
-    if not np.isnan(source.ref.number) and (maker := _maker_of_nan(refs)):
-        return _made(provenance, maker)
+        return _computed(provenance, source.ref)
+    if not np.isnan(source.ref.number) and (first_nan := _first_nan(refs)):
+        return _computed(provenance, first_nan)
     if source.kind == "written" and np.isnan(source.ref.number) and _is_jaxs_own(source.ref):
-        return _refused(provenance, next(x for x in refs if x.node))
+        return _invalid_input(provenance, next(x for x in refs if x.node))
     if source.kind == "written" and is_mixed and _is_outside_support(refs):
-        return _unsupported(
+        return _outside_support(
             provenance, is_candidate=bad_calls < provenance.calls and refs[-1].number < 0
         )
     entry = next((x for x in reversed(refs) if _is_argument(x)), None)
@@ -79,7 +79,7 @@ def judge(provenance: Provenance, bad_calls: int) -> Finding | None:
         return _masked_too_late(replace(provenance, is_backward=True), entry, mask)
     if entry:
         return _passed_in(provenance, entry, "warning" if is_mixed else "note")
-    return _written(provenance) if is_mixed else None
+    return _constant(provenance) if is_mixed else None
 
 
 def _is_padding(ref: ElementRef) -> bool:
@@ -93,7 +93,7 @@ def _is_impossible_event(ref: ElementRef) -> bool:
     return operation_of(ref).endswith("logsumexp") or ref.value in written_logs(ref.run)
 
 
-def _maker_of_nan(refs: list[ElementRef]) -> ElementRef | None:
+def _first_nan(refs: list[ElementRef]) -> ElementRef | None:
     return next((x for x in refs if x.node and np.isnan(x.number)), None)
 
 
@@ -145,12 +145,12 @@ def _finding(provenance: Provenance, ref: ElementRef, sentences: list[str], reme
     return finding
 
 
-def _made(provenance: Provenance, ref: ElementRef) -> Finding:
+def _computed(provenance: Provenance, ref: ElementRef) -> Finding:
     """Report a bad value that an operation computed."""
     node, source = ref.node, provenance.source.ref
     assert node
     numbers = _operands_at(ref, node)
-    evaluation = f"{_formula(node, numbers)} gave {number_text(ref.number)}{count_of(ref)}"
+    evaluation = f"{_formula(node, numbers)} gave {number_text(ref.number)}{extent_of(ref)}"
     op = (provenance.is_backward and differentiated_op(ref)) or node.op
     called = operation_of(ref)
     if op in CUSTOM_CALLS and called:  # A rule that differentiates the user's function itself.
@@ -179,18 +179,18 @@ def _made(provenance: Provenance, ref: ElementRef) -> Finding:
         )
         remedy, related["wrapped"] = causes.WRAPPED, at
     elif provenance.is_backward and (mask := _mask_of(provenance.refs)):
-        sentences.append(_hiding(mask))
+        sentences.append(_describe_mask(mask))
         remedy = causes.DISCARDED if mask.library_lines else causes.UNSELECTED
         related["the where"] = mask.location
     elif (
         not provenance.is_backward
-        and (maker := _maker_of_nan(provenance.refs))
-        and maker is not ref
-        and maker.node
+        and (first_nan := _first_nan(provenance.refs))
+        and first_nan is not ref
+        and first_nan.node
     ):
-        formula = _formula(maker.node, _operands_at(maker, maker.node))
-        sentences.append(f"At {maker.node.location}, {formula} then turned it into NaN.")
-        related["became NaN"] = maker.node.location
+        formula = _formula(first_nan.node, _operands_at(first_nan, first_nan.node))
+        sentences.append(f"At {first_nan.node.location}, {formula} then turned it into NaN.")
+        related["became NaN"] = first_nan.node.location
     finding = _finding(provenance, ref, sentences, remedy)
     finding.details = _operand_details(ref, node)
     finding.related = {label: at for label, at in related.items() if at}
@@ -203,7 +203,7 @@ def _is_part_of_derivative(ref: ElementRef, node: Node, op: str) -> bool:
     return not is_own_nan and (node.phase == "backward" or node.role == "residual" or op != node.op)
 
 
-def _hiding(mask: Node) -> str:
+def _describe_mask(mask: Node) -> str:
     how = f"That is the unselected side of the `where` at {mask.location}"
     if mask.library_lines:
         how = f"The library that is called at {mask.location} drops it (a rejected step, perhaps)"
@@ -220,8 +220,8 @@ def _masked_too_late(provenance: Provenance, entry: ElementRef | None, mask: Nod
     name = f"the argument `{source.value.name}`" if source.value.name else "data"
     sentences = [
         f"This line computes with {name}, which already held {number_text(source.number)}"
-        f"{count_of(source)}.",
-        _hiding(mask),
+        f"{extent_of(source)}.",
+        _describe_mask(mask),
     ]
     remedy = (
         "Replace the bad values before they are used, `safe = jnp.where(jnp.isfinite(x), x, 0.0)`, "
@@ -305,19 +305,19 @@ def _mask_of(refs: list[ElementRef], may_branch: bool = True) -> Node | None:
     return None
 
 
-def _refused(provenance: Provenance, ref: ElementRef) -> Finding:
+def _invalid_input(provenance: Provenance, ref: ElementRef) -> Finding:
     """Report a NaN that one of JAX's functions returns for invalid inputs."""
     name = operation_of(ref) or "a JAX function"
-    sentences = [f"`{name}` gave NaN{count_of(ref)}, as it does for inputs outside its domain."]
+    sentences = [f"`{name}` gave NaN{extent_of(ref)}, as it does for inputs outside its domain."]
     remedy = "Check its inputs: too few elements for its ddof, or an invalid parameter, gives NaN."
     return _finding(provenance, ref, sentences, remedy)
 
 
-def _unsupported(provenance: Provenance, is_candidate: bool) -> Finding:
+def _outside_support(provenance: Provenance, is_candidate: bool) -> Finding:
     """Report a log-density of -inf. Among candidates with finite scores, it is only a note."""
     ref = next(x for x in provenance.refs if x.node)
     sentences = [
-        f"`{operation_of(ref)}` gave -inf{count_of(ref)}: the value lies outside the "
+        f"`{operation_of(ref)}` gave -inf{extent_of(ref)}: the value lies outside the "
         "support of the distribution, where its probability is zero."
     ]
     remedy = "Keep the data and the parameters within the support, or mask those points."
@@ -330,7 +330,7 @@ def _passed_in(provenance: Provenance, ref: ElementRef, severity: Severity) -> F
     name = f"the argument `{ref.value.name}`" if ref.value.name else "an array that it reads"
     sentences = [
         f"The {noun_of(ref.number)} was not made in `{ref.run.name}`: it came in with {name}, "
-        f"an input that already held it{count_of(ref)}."
+        f"an input that already held it{extent_of(ref)}."
     ]
     remedy = (
         "Clean the data before the call (jnp.nan_to_num, or drop those rows), or mask it with "
@@ -339,22 +339,22 @@ def _passed_in(provenance: Provenance, ref: ElementRef, severity: Severity) -> F
     return replace(_finding(provenance, ref, sentences, remedy), severity=severity)
 
 
-def _written(provenance: Provenance) -> Finding:
+def _constant(provenance: Provenance) -> Finding:
     """Report a bad constant that a sum or a product spread."""
     source = provenance.source.ref
     ref = next(x for x in source.onward() if x.node)
     sentences = [
         f"No operation made this {noun_of(source.number)}: it is a constant or data that this line "
-        f"reads{count_of(source)}, and a sum or product later spread it."
+        f"reads{extent_of(source)}, and a sum or product later spread it."
     ]
     remedy = "Mask it with jnp.where before the sum, or use a finite value in its place."
     return replace(_finding(provenance, ref, sentences, remedy), severity="warning")
 
 
-def _returned(provenance: Provenance) -> Finding:
+def _from_callback(provenance: Provenance) -> Finding:
     """Report a bad value that a callback returned."""
     ref = provenance.source.ref
-    returned = f"{number_text(ref.number)}{count_of(ref)}"
+    returned = f"{number_text(ref.number)}{extent_of(ref)}"
     sentences = [f"For finite arguments, {provenance.source.cause} returned {returned}."]
     return _finding(provenance, ref, sentences, "Debug that function on those arguments.")
 
@@ -384,5 +384,5 @@ def extent(array: Any, index: ElementIndex) -> str:
     return f" at {index_text(index)} ({count:,} of {units.count(array.size, 'element')})"
 
 
-def count_of(ref: ElementRef) -> str:
+def extent_of(ref: ElementRef) -> str:
     return extent(ref.array, ref.index)

@@ -31,10 +31,17 @@ from ...recorder.samples import brief
 from ...runtime.keys import numbers_of
 from ..check import Check, Evidence
 from ..sentences import joined, quoted
-from .snapshots import ReadSnapshot, digest_of, frozen_in, is_settled, snapshot_of, unchanged_test
+from .snapshots import (
+    ReadSnapshot,
+    digest_of,
+    frozen_in,
+    has_no_tracers,
+    snapshot_of,
+    unchanged_test,
+)
 
 _MOST_COMPARED_BYTES = 2**24
-_PASS_IT = (
+_PASS_AS_ARGUMENT = (
     "Pass it to the function as an argument (for an object, register its class as a pytree or "
     "hash it by value). After a redefinition, apply `jax.jit` to a new function."
 )
@@ -49,7 +56,7 @@ _frozen = IdentityMap[ReadSnapshot]()
 """The values at trace time, by jaxpr. Global, since a later cell may call what one traced."""
 _bodies: dict[str, tuple[weakref.ref[Any], ReadSnapshot]] = {}
 """The same for the latest trace of each loop body or branch outside jit."""
-_hosts = weakref.WeakSet[CodeType]()
+_callback_codes = weakref.WeakSet[CodeType]()
 """The code of callbacks, which read their values again on each call."""
 
 
@@ -138,7 +145,7 @@ def finding_of(
         )
     message = joined(what, outcome, f"The same goes for {quoted(others)}." if others else "")
     title = f"`{name}` {'uses' if sure else 'may use'} a stale `{first.path}`"
-    remedy = _ONCE[first.role][1] if first.role in _ONCE else _PASS_IT
+    remedy = _ONCE[first.role][1] if first.role in _ONCE else _PASS_AS_ARGUMENT
     related = {"read": first.read}
     finding = Finding(
         "stale-value", "error", at, title, message, remedy, trace=trace, related=related
@@ -171,7 +178,7 @@ class _EntryMonitor:
     """The `id` of the trace within which it was last searched."""
 
 
-_armed = weakref.WeakSet[_EntryMonitor]()
+_monitors = weakref.WeakSet[_EntryMonitor]()
 
 
 def _disarm_in_full_collections(undo: ExitStack) -> None:
@@ -179,8 +186,8 @@ def _disarm_in_full_collections(undo: ExitStack) -> None:
 
     def disarm(phase: str, info: dict[str, int]) -> None:
         if phase == "start" and info["generation"] == 2:
-            for watch in [*_armed]:
-                watch.is_intact = watch.is_intact and (lambda: False)
+            for monitor in [*_monitors]:
+                monitor.is_intact = monitor.is_intact and (lambda: False)
 
     gc.callbacks.append(disarm)
     undo.callback(gc.callbacks.remove, disarm)
@@ -191,7 +198,7 @@ class StaleValues(Check):
 
     def __init__(self, evidence: Evidence) -> None:
         super().__init__(evidence)
-        self._watches = IdentityMap[_EntryMonitor]()
+        self._monitors_by_jaxpr = IdentityMap[_EntryMonitor]()
         self._thread = threading.local()
         self._loops = weakref.WeakKeyDictionary[ActiveTrace, weakref.ref[Any]]()
         self._hits: dict[Any, list[ValueChange]] = {}
@@ -212,7 +219,7 @@ class StaleValues(Check):
     @handles(callback_bound)
     def on_callback_bound(self, binding: Binding) -> None:
         if binding.host.kind != "accelerate" and (code := code_of(binding.host.function)):
-            _hosts.add(code)
+            _callback_codes.add(code)
 
     @handles(trace_opened)
     def on_trace_opened(self, active: ActiveTrace, origin: Origin) -> None:
@@ -227,26 +234,26 @@ class StaleValues(Check):
         if (reference := self._loops.pop(active, None)) and (function := reference()):
             _bodies[jaxprs.origin_of(jaxpr)] = (
                 reference,
-                snapshot_of(ReachableValues(Invocation(function), _hosts)),
+                snapshot_of(ReachableValues(Invocation(function), _callback_codes)),
             )
 
     @handles(looked_up)
     def on_looked_up(
         self, function: Any, jit_info: Any, args: Any, kwargs: Any, jaxpr: Any
     ) -> None:
-        traced, is_theirs = vars(self._thread).pop("traced", (None, False))
-        watch = self._watches.setdefault(jaxprs.open_jaxpr(jaxpr), _EntryMonitor)
+        traced, is_users = vars(self._thread).pop("traced", (None, False))
+        monitor = self._monitors_by_jaxpr.setdefault(jaxprs.open_jaxpr(jaxpr), _EntryMonitor)
         if traced != id(function):
-            if watch.is_intact and not watch.is_intact():
-                self._hit(watch, origins.jit_invocation(function, jit_info, args, kwargs), jaxpr)
-        elif is_theirs:
+            if monitor.is_intact and not monitor.is_intact():
+                self._hit(monitor, origins.jit_invocation(function, jit_info, args, kwargs), jaxpr)
+        elif is_users:
             call = origins.jit_invocation(function, jit_info, args, kwargs)
             origin = origins.of_jit(call, sys._getframe())
             _frozen[jaxprs.open_jaxpr(jaxpr)] = snapshot_of(
-                ReachableValues(origin.call or call, _hosts)
+                ReachableValues(origin.call or call, _callback_codes)
             )
         else:
-            watch.is_intact = None
+            monitor.is_intact = None
 
     @handles(resolved)
     def on_resolved(self, callee: Callee) -> None:
@@ -256,17 +263,17 @@ class StaleValues(Check):
             for eqn in jaxprs.open_jaxpr(callee.params["jaxpr"]).eqns:
                 self._watch_loop(callee, eqn)
             return
-        jitted, watch = weakref.ref(callee.jitted), _EntryMonitor()
+        jitted, monitor = weakref.ref(callee.jitted), _EntryMonitor()
 
         def check(args: Any, kwargs: Any, _: Any) -> None:
-            if watch.is_intact and not watch.is_intact():
+            if monitor.is_intact and not monitor.is_intact():
                 # The jaxpr is looked up again, since the user may have cleared the cache.
                 found = jit_caches.cached_lookup(jitted(), args, kwargs)
                 call = origins.jit_invocation(*fastpath.parts_of(jitted()), args, kwargs)
-                self._hit(watch, call, found and found[0]["jaxpr"])
+                self._hit(monitor, call, found and found[0]["jaxpr"])
 
         check(callee.args, callee.kwargs, None)
-        if watch.is_intact:
+        if monitor.is_intact:
             callee.watchers.append(check)
 
     def _watch_loop(self, callee: Callee, eqn: Any) -> None:
@@ -276,7 +283,9 @@ class StaleValues(Check):
             for reference, snapshot in filter(None, map(_bodies.get, names)):
                 if function := reference():
                     self._compare(
-                        function.__name__, snapshot, ReachableValues(Invocation(function), _hosts)
+                        function.__name__,
+                        snapshot,
+                        ReachableValues(Invocation(function), _callback_codes),
                     )
 
         if any(name in _bodies for name in names):
@@ -284,28 +293,28 @@ class StaleValues(Check):
 
     @handles(recording_ended)
     def on_recording_ended(self, _: BaseException | None) -> None:
-        self._watches.clear()
+        self._monitors_by_jaxpr.clear()
 
-    def _hit(self, watch: _EntryMonitor, call: Invocation, jaxpr: Any) -> None:
+    def _hit(self, monitor: _EntryMonitor, call: Invocation, jaxpr: Any) -> None:
         is_staging = active_traces.is_staging()
-        if is_staging and watch.active == id(active_traces.current()):
+        if is_staging and monitor.active == id(active_traces.current()):
             return
         origin = origins.of_jit(call, sys._getframe())
         if not (origin.is_users and origin.kind == "jit" and jaxpr is not None):
-            watch.is_intact = watch.is_intact if origin.is_users else None
+            monitor.is_intact = monitor.is_intact if origin.is_users else None
             return
-        reach, key = ReachableValues(origin.call or call, _hosts), jaxprs.open_jaxpr(jaxpr)
+        reach, key = ReachableValues(origin.call or call, _callback_codes), jaxprs.open_jaxpr(jaxpr)
         if (snapshot := _frozen.get(key)) is None:
             snapshot = _frozen[key] = snapshot_of(reach)
             snapshot.digests.update(frozen_in(jaxpr, reach, self.sites))
-        watch.searches += self._compare(origin.name, snapshot, reach)
-        if watch.searches >= _MOST_SEARCHES:
-            watch.is_intact = None
-        elif is_staging or jaxprs.is_checking_leaks() or not is_settled(reach):
-            watch.active = id(active_traces.current())
+        monitor.searches += self._compare(origin.name, snapshot, reach)
+        if monitor.searches >= _MOST_SEARCHES:
+            monitor.is_intact = None
+        elif is_staging or jaxprs.is_checking_leaks() or not has_no_tracers(reach):
+            monitor.active = id(active_traces.current())
         else:
-            watch.is_intact = unchanged_test(reach)
-            _armed.add(watch)
+            monitor.is_intact = unchanged_test(reach)
+            _monitors.add(monitor)
 
     def _compare(self, name: str, snapshot: ReadSnapshot, reach: ReachableValues) -> bool:
         changes = [*changes_since(snapshot, reach, self.sites)]

@@ -157,7 +157,7 @@ def _is_draw(access: ValueAccess) -> bool:
     return any(value is clock for clock in _CLOCKS) or isinstance(holder, _GENERATORS)
 
 
-def is_settled(reach: ReachableValues) -> bool:
+def has_no_tracers(reach: ReachableValues) -> bool:
     """True if none of the values is a tracer, so that they may be held for a while."""
     return not any(isinstance(x.place.value, jax.core.Tracer) for x in reach.reads.values())
 
@@ -184,7 +184,7 @@ def unchanged_test(reach: ReachableValues) -> Callable[[], bool] | None:
         return not arrays or all(checksum(array) == total for array, total in arrays)
 
     if len(looks) > _QUICK_LINKS or sum(x.nbytes for x, _ in arrays) > _QUICK_BYTES:
-        return _paced(is_intact)
+        return _rate_limited(is_intact)
     return is_intact if looks or sized or arrays else None
 
 
@@ -194,7 +194,7 @@ def _identity(look: Any) -> Hashable:
     return id(getattr(function, "__self__", function)), *map(id, getattr(look, "args", ()))
 
 
-def _paced(test: Callable[[], bool]) -> Callable[[], bool]:
+def _rate_limited(test: Callable[[], bool]) -> Callable[[], bool]:
     """Wrap a slow test so that it takes a small share of the time, and passes in between."""
     hits, due = 0, 0.0
 

@@ -88,8 +88,8 @@ class TraceErrors(ErrorCheck):
     def explain(self, failure: Failure, active: ActiveTrace | None) -> LazyFinding:
         assert failure.site
         location, pattern = failure.site.location, pattern_of(failure)
-        values = (failure.offenders if pattern.need else []) or _operands(failure)
-        loop = failure.line_of_refused(pattern.primitive) if pattern.primitive else None
+        values = (failure.rejected_tracers if pattern.need else []) or _operands(failure)
+        loop = failure.line_of_rejected(pattern.primitive) if pattern.primitive else None
         values = [] if loop else values
         lineages = [lineage_of(value, active, self.traces) for value in values[:_MOST_VALUES]]
         described = [
@@ -184,7 +184,7 @@ def _integer_leaves(failure: Failure) -> str:
     """Name the integer leaf that `grad` rejected, which its error does not."""
     if "requires real- or complex-valued inputs" not in failure.text:
         return ""
-    checked = [x for frame in failure.beneath[:1] for x in locals_of(frame).values()]
+    checked = [x for frame in failure.inner_frames[:1] for x in locals_of(frame).values()]
     name = next((failure.name_of(x) for x in checked if _is_integer(x)), None)
     return f"The integer is `{name}`." if name else ""
 

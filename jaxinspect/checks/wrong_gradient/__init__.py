@@ -116,8 +116,8 @@ def _is_linear(
     slopes: Sequence[Slope],
 ) -> bool:
     doubled = comparison.slopes(point, {index: 2 * x for index, x in weights.items()})
-    ruled = {(x.operand, x.element): x.ruled for x in doubled}
-    return all(np.isclose(ruled.get(x[:2], 2 * x.ruled), 2 * x.ruled, 1e-2) for x in slopes)
+    by_rule = {(x.operand, x.element): x.by_rule for x in doubled}
+    return all(np.isclose(by_rule.get(x[:2], 2 * x.by_rule), 2 * x.by_rule, 1e-2) for x in slopes)
 
 
 def _skipped(case: RecordedRule, cause: str) -> Finding:
@@ -203,7 +203,7 @@ def describe(
 ) -> str:
     """Word the worst disagreement. `slopes` are those along one operand."""
     wrong = [x for x in slopes if x.is_wrong]
-    worst = max(wrong, key=lambda x: abs(x.ruled - x.true))
+    worst = max(wrong, key=lambda x: abs(x.by_rule - x.true))
     name, operand = shorten(name, 50), shorten(operand, 50)
     element = operand + (str(list(worst.element)) if worst.element else "")
     rule = "custom_vjp backward rule" if is_reverse else "custom_jvp rule"
@@ -212,13 +212,13 @@ def describe(
     return (
         f"The {rule} of `{name}` gives a wrong gradient for `{operand}`: it disagrees with the "
         f"function's own derivative. At {'' if is_recorded else 'the random input '}{element} = "
-        f"{worst.at:.4g} the rule gives {worst.ruled / unit:.4g}, and finite differences give "
+        f"{worst.at:.4g} the rule gives {worst.by_rule / unit:.4g}, and finite differences give "
         f"{worst.true / unit:.4g}. {len(wrong)} of {len(slopes)} elements tried differ."
     )
 
 
 def likely_cause(slopes: Sequence[Slope], is_reverse: bool, is_linear: bool) -> str:
-    ratios = np.array([x.ruled / x.true for x in slopes if x.is_wrong])
+    ratios = np.array([x.by_rule / x.true for x in slopes if x.is_wrong])
     if not ratios.any():
         return "The rule returns zero or None there, so that term is missing."
     if not is_linear:

@@ -15,10 +15,10 @@ _EPSILON = 2e-3
 _ROUNDING = {"round", "floor", "ceil", "reduce_precision"}
 _LIMITING = {"max", "min", "clamp"}
 _COMPARING = {"lt", "le", "gt", "ge"}
-_SURGERY = _LIMITING | _COMPARING | {"sign", "abs", "sqrt", "rsqrt", "is_finite", "ne"} | _ROUNDING
+_CLIPPING = _LIMITING | _COMPARING | {"sign", "abs", "sqrt", "rsqrt", "is_finite", "ne"} | _ROUNDING
 _KINKS = _LIMITING | _COMPARING | {"abs"}
-_STRAIGHT = {"jit", "custom_jvp_call", "convert_element_type", "broadcast_in_dim", "select_n"}
-_STRAIGHT |= {"add", "sub", "neg", "mul"}
+_LINEAR = {"jit", "custom_jvp_call", "convert_element_type", "broadcast_in_dim", "select_n"}
+_LINEAR |= {"add", "sub", "neg", "mul"}
 _CURVES = {"logistic", "tanh", "exp", "erf", "atan"}
 
 
@@ -31,20 +31,20 @@ def is_surrogate(
     ops = function.ops(after=varied)
     if ops & _ROUNDING or _is_identity(function, varied, point):
         return True
-    if derivative.ops(after=[x for x in rule.seeds if x]) & _SURGERY:  # It clips the cotangent.
+    if derivative.ops(after=[x for x in rule.seeds if x]) & _CLIPPING:  # It clips the cotangent.
         return True
     if _is_smoothed(ops, derivative.ops(after=varied)):
         return True
     wrong = [x for x in slopes if x.is_wrong]
     same = [x for x in slopes if x.operand in {y.operand for y in wrong}]
-    passes = [bool(np.isclose(x.ruled, x.weight)) for x in same]
+    passes = [bool(np.isclose(x.by_rule, x.weight)) for x in same]
     if all(passes) and ops & (_COMPARING | _LIMITING):  # Straight through a clip or a threshold.
         return True
     if "sign" in ops and all(
-        is_passed or not x.ruled for x, is_passed in zip(same, passes, strict=True)
+        is_passed or not x.by_rule for x, is_passed in zip(same, passes, strict=True)
     ):
         return True
-    ratios = np.array([x.ruled / x.true for x in wrong])
+    ratios = np.array([x.by_rule / x.true for x in wrong])
     limits = derivative.ops(after=varied) & _LIMITING
     is_capped = bool(limits) and not ops & (_LIMITING | _COMPARING)
     is_constant = len(ratios) > 1 and np.allclose(ratios, ratios[0], 0.02)
@@ -58,7 +58,7 @@ def is_surrogate(
 
 def _is_smoothed(function: set[str], derivative: set[str]) -> bool:
     """True for a piecewise linear function whose rule is a smooth curve, which no typo gives."""
-    is_kinked = bool(function & _KINKS) and function <= _KINKS | _STRAIGHT
+    is_kinked = bool(function & _KINKS) and function <= _KINKS | _LINEAR
     return is_kinked and bool(derivative & _CURVES)
 
 

@@ -34,7 +34,7 @@ class Slope(NamedTuple):
     operand: int
     element: tuple[int, ...]
     at: float
-    ruled: float
+    by_rule: float
     true: float
     noise: float
     weight: float
@@ -43,8 +43,8 @@ class Slope(NamedTuple):
     @property
     def is_wrong(self) -> bool:
         """False where the function is flat: any other slope there is a deliberate surrogate."""
-        allowed = _TOLERANCE * max(abs(self.ruled), abs(self.true)) + self.noise
-        return abs(self.true) > 10 * self.noise and abs(self.ruled - self.true) > allowed
+        allowed = _TOLERANCE * max(abs(self.by_rule), abs(self.true)) + self.noise
+        return abs(self.true) > 10 * self.noise and abs(self.by_rule - self.true) > allowed
 
 
 def is_real(var: Var | None) -> bool:
@@ -55,8 +55,8 @@ class SlopeComparison:
     def __init__(self, rule: Rule) -> None:
         assert rule.derivatives is not None
         self._rule = rule
-        mates = rule.seeds if rule.is_reverse else [True] * len(rule.results)
-        self.outputs = [i for i, x in enumerate(rule.results) if is_real(x) and mates[i]]
+        has_seed = rule.seeds if rule.is_reverse else [True] * len(rule.results)
+        self.outputs = [i for i, x in enumerate(rule.results) if is_real(x) and has_seed[i]]
         self.varied = [i for i in rule.varied if is_real(rule.operands[i])]
         chosen = self.varied if rule.is_reverse else self.outputs
         self._derivatives = {i: rule.derivatives[i] for i in chosen if is_real(rule.derivatives[i])}
@@ -71,23 +71,27 @@ class SlopeComparison:
 
     def slopes(self, point: OperandValues, weights: dict[int, Any]) -> Iterator[Slope]:
         rule, centre = self._rule, self.function(point)
-        still = {var: np.zeros(var.aval.shape) for var in rule.seeds if var}
+        zero_seeds = {var: np.zeros(var.aval.shape) for var in rule.seeds if var}
         if rule.is_reverse:
-            pulled = self._derive({**point, **still} | {rule.seeds[i]: weights[i] for i in weights})
+            pulled = self._derive(
+                {**point, **zero_seeds} | {rule.seeds[i]: weights[i] for i in weights}
+            )
         for operand in self.varied:
             array = np.asarray(point[rule.operands[operand]], np.float64)
-            for index in _telling_elements(array):
+            for index in _sample_elements(array):
                 direction = _direction(array, index)
                 if rule.is_reverse:
-                    ruled = np.sum(pulled.get(operand, 0.0) * direction)
+                    by_rule = np.sum(pulled.get(operand, 0.0) * direction)
                 else:
-                    pushed = self._derive({**point, **still, rule.seeds[operand]: 0.6 * direction})
-                    ruled = sum(np.sum(weights[i] * x) for i, x in pushed.items()) / 0.6
+                    pushed = self._derive(
+                        {**point, **zero_seeds, rule.seeds[operand]: 0.6 * direction}
+                    )
+                    by_rule = sum(np.sum(weights[i] * x) for i, x in pushed.items()) / 0.6
                 found = self._difference(point, operand, index, centre, weights)
-                if found and np.isfinite(ruled):
+                if found and np.isfinite(by_rule):
                     own = [x[index] for x in weights.values() if np.shape(x) == array.shape]
                     at, weight = float(array[index]), float(own[0]) if own else 0.0
-                    yield Slope(operand, index, at, float(ruled), *found, weight)
+                    yield Slope(operand, index, at, float(by_rule), *found, weight)
 
     def _derive(self, point: OperandValues) -> dict[int, Any]:
         return dict(zip(self._derivatives, self.derivative(point), strict=True))
@@ -126,7 +130,7 @@ class SlopeComparison:
         return None
 
 
-def _telling_elements(array: Any) -> list[tuple[int, ...]]:
+def _sample_elements(array: Any) -> list[tuple[int, ...]]:
     """Pick elements across the range of values, since a rule may be wrong for one sign only."""
     order = np.argsort(array, axis=None)
     ranks = np.unique(np.linspace(0, array.size - 1, min(_ELEMENTS, array.size)).astype(int))

@@ -1,4 +1,9 @@
-"""NaN and infinity in results: seen at no cost, and traced to their line by a replay."""
+"""NaN or infinity in a result: seen without a replay, and traced to its line by one.
+
+`results` finds the bad results. `search` follows one element back through a run, by way of
+`elements`, and `runs` carries that search into earlier runs. `report` turns the root cause into a
+finding, with the wording of `causes`.
+"""
 
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator
@@ -29,14 +34,14 @@ from .results import BadResult, bad_results, is_guarded, may_be_given
 from .runs import RunSearch
 
 _MOST_SEARCHES = 6
-"""In one run. Its other bad results mostly share a source with these."""
+"""The limit for one run, whose other bad results mostly share a root cause with these."""
 _HANDLED = "The program masks it, or skips that step."
 _MOST_RUNS = 3
-"""Of one function, each with other bad results than those before."""
+"""The limit for one function. Each run must have other bad results than the earlier ones."""
 
 
 class _BadRunCount(NamedTuple):
-    """Of the bad runs of one function."""
+    """How many runs of one function had a bad result."""
 
     least: int
     is_exact: bool
@@ -51,7 +56,7 @@ class Nonfinite(Check):
         super().__init__(evidence)
         self._batch_sizes: dict[CodeType | None, int] = {}
         self._bad: set[Series] = set()
-        """The functions that have a bad run among those at hand."""
+        """The functions that have a bad run among those that were kept."""
         self._replayed: set[Series] = set()
         """The functions whose last results a replay has shown to be finite."""
 
@@ -90,13 +95,13 @@ class Nonfinite(Check):
         yield from self._unchecked(entries)
 
     def _without_runs(self) -> Iterator[Finding]:
-        """Functions that were seen to go bad, though none of those runs could be kept."""
+        """Report the functions that returned a bad value in runs too large to keep."""
         for series in [*self.runs.journal.functions.series.values()]:
             if series.first_bad and series.functions and series not in self._bad:
                 yield _only_read(series, *series.first_bad)
 
     def _with_lost_results(self, progress: Progress) -> list[Entry]:
-        """The kept runs. A replay gives the large results of each function's last call again."""
+        """Return the kept runs, replaying each function's last call if its results were dropped."""
         steps = self.runs.steps
         entries = [*steps.kept]
         for series in self.runs.journal.functions.series.values():
@@ -119,9 +124,9 @@ class Nonfinite(Check):
     def _distinct(
         self, entries: list[Entry], spoiled: set[int]
     ) -> Iterator[tuple[list[BadResult], _BadRunCount]]:
-        """The first run of a function to go bad in each way, and how many of its runs were bad.
+        """Yield the first run of a function to fail in each way, with its count of bad runs.
 
-        One that takes an array in `spoiled` has only caught what is reported already.
+        A run that takes an array in `spoiled` is skipped: it only inherits a reported fault.
         """
         found = list(bad_results(self.runs, entries))
         whole = Counter(x.series for x in entries if _has_results(x))
@@ -156,7 +161,7 @@ class Nonfinite(Check):
                     failed.add(series)
 
     def _comes_of_bad_run(self, entry: Entry, failed: Series) -> bool:
-        """Whether a run takes what the latest run of a function gave, which never recovered."""
+        """True if a run takes a result of `failed` from after that function's last good run."""
         steps = self.runs.steps
         numbers, indices = steps.indices(failed)
         latest = -1 if entry.index is None else int(indices.searchsorted(entry.index)) - 1
@@ -210,7 +215,7 @@ def _identities(arrays: Iterable[object]) -> set[int]:
 
 
 def _has_results(entry: Entry) -> bool:
-    """Whether all that could hold a NaN is at hand."""
+    """True if every result that could hold a NaN is still available."""
     if not (entry.is_call and entry.function):
         return not entry.is_too_large
     results = entry.results()
@@ -220,6 +225,7 @@ def _has_results(entry: Entry) -> bool:
 
 
 def _seen(result: BadResult, count: _BadRunCount, is_certain: bool) -> Finding:
+    """Report a bad result without its root cause."""
     run, noun, value = result.run, noun_of(result.number), result.value
     node = None if value.producer is None else run.graph.nodes[value.producer]
     message = f"There is {'a' if np.isnan(result.number) else 'an'} {noun} in {result.name}"
@@ -259,6 +265,7 @@ def _raise_if_nan_follows(finding: Finding, result: BadResult, count: _BadRunCou
 
 
 def _only_read(series: Series, step: int, has_nan: bool) -> Finding:
+    """Report a function whose bad result was seen, but whose run was not kept."""
     function, noun = series.functions[0], "NaN" if has_nan else "infinity"
     trace, has_recovered = function.trace, series.last_good > series.last_bad
     title = f"{noun[0].upper()}{noun[1:]} in a result of `{trace.name}`"
@@ -281,7 +288,7 @@ def _only_read(series: Series, step: int, has_nan: bool) -> Finding:
 
 
 def _first_bad_row(result: BadResult) -> dict[int, int]:
-    """What a scan has stacked tells the step of the loop, with no replay."""
+    """Read the first bad step of a scan from its stacked output, without a replay."""
     producer, graph = result.value.producer, result.run.graph
     loop = None if producer is None else graph.nodes[producer]
     if not (loop and loop.op == "scan" and result.index and result.value in loop.outputs):

@@ -82,14 +82,12 @@ class Expectation:
         if grave:
             heading = f"Expected no {severity} or worse, but saw {count(len(grave), 'finding')}:"
             yield f"{heading}\n\n{findings_text(grave)}"
-        if kinds:
-            shown = set(map(str, grave))
-            yield from (
-                str(x) for x in recording.findings if x.kind in kinds and str(x) not in shown
-            )
+        for finding in recording.findings if kinds else ():
+            if finding.kind in kinds and not (severity and finding.is_at_least(severity)):
+                yield str(finding)
 
     def __repr__(self) -> str:
-        given = [*self._limits.items(), *[("fail_on", self._fail_on)] * bool(self._fail_on)]
+        given = [*self._limits.items(), *([("fail_on", self._fail_on)] if self._fail_on else [])]
         return f"expect({', '.join(f'{name}={value!r}' for name, value in given)})"
 
 

@@ -58,6 +58,7 @@ class _EscapedTracer:
     finding: Finding
     tracer: int
     """The tracer's `id`."""
+    holder: str
     is_held: Callable[[], bool]
     """Tests whether the holder still has a tracer. A program may put a concrete value back."""
 
@@ -129,7 +130,9 @@ class Leaks(ErrorCheck):
             owner = f"`{trace.name}`, traced by {trace.kind}"
             finding = self._finding(place.value, made, owner, place.path, stored)
             finding.trace = trace
-            yield _EscapedTracer(finding, id(place.value), is_held if index == 0 else lambda: False)
+            yield _EscapedTracer(
+                finding, id(place.value), place.path, is_held if index == 0 else lambda: False
+            )
 
     def _creation_line(self, tracer: Any, active: ActiveTrace | None) -> Location | None:
         traceback = tracers.birth_of(tracer)
@@ -169,8 +172,9 @@ class Leaks(ErrorCheck):
         known = [x for x in self._escapes if tracer is None or x.tracer == id(tracer)]
         if not known and self._creation_line(tracer, None) is None:  # From a trace not searched.
             known = [x for x in self._escapes if x.is_held()]
+        holder: str | None = None
         if known:
-            finding = known[-1].finding
+            finding, holder = known[-1].finding, known[-1].holder
         elif tracer is not None:
             kind, name = tracers.traced_function_of(tracer) or ("", "")
             owner = f"`{name}`, traced by {kind}" if name else "a transformed function"
@@ -198,7 +202,7 @@ class Leaks(ErrorCheck):
                 cause="escaped",
             )
         alias = None if tracer is None else failure.name_of(tracer)
-        how = f" as `{alias}`" if alias and alias not in finding.message else ""
+        how = f" as `{alias}`" if alias and alias != holder else ""
         message = joined(finding.message, f"JAX raised when it was used{how} at {used}.")
         finding = replace(
             finding, severity="error", message=message, related=finding.related | {"used": used}

@@ -36,6 +36,8 @@ class Watch:
     is_line: bool
     skips_masked: bool
     """Whether it passes over a bad number that a mask hides."""
+    library_line: Location | None
+    """The line that it is set on, if that is in an installed package."""
 
     def holds(self, results: Sequence[Any]) -> Any:
         """Under a trace, the answer is a tracer."""
@@ -67,7 +69,7 @@ def watch_at(
     outline: Outline, node: Node | None, line: int | str | Location | None, when: Condition | None
 ) -> Watch:
     what, test = _condition(when)
-    is_line = False
+    is_line, found = False, None
     if node:
         where, depths = f"node {node.id}", {node: len(outline.levels[node]) - 1}
     elif line is not None:
@@ -85,7 +87,7 @@ def watch_at(
     around = {holder for x in depths for holder in outline.holders(outline.holder[x])}
     text = f"{what} at {where}" if what and where else what or where
     skips_masked = isinstance(when, str) and not where
-    return Watch(text, depths, around, test, is_line, skips_masked)
+    return Watch(text, depths, around, test, is_line, skips_masked, found)
 
 
 def is_condition(text: str) -> bool:

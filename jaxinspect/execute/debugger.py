@@ -193,7 +193,7 @@ class Debugger:
         if bookmark.number == self._replay.run.number:
             self._place, self._history = place or self._start, bookmark.history
         elif place and self._replay.reaches(place):
-            self._go(place._replace(reason=""))
+            self._go(place._replace(reason="", library_line=None))
 
     def _set_watches(self, watches: dict[Breakpoint, Watch]) -> None:
         self._watches, self._search = watches, Search(self._replay, [*watches.values()])

@@ -5,7 +5,7 @@ from functools import cached_property
 from itertools import islice
 from typing import Any, NamedTuple
 
-from ..model import Node, Value
+from ..model import Location, Node, Value
 from ..model.primitives import BRANCHES, LOOPS
 from .frames import Frame, UnavailableError, is_call
 from .mismatches import Mismatch, first_changed, real_results, worst_element
@@ -34,6 +34,8 @@ class Place(NamedTuple):
     """Whether only the node is in view, rather than the rest of its line."""
     reason: str = ""
     """The breakpoint that stopped the run here."""
+    library_line: Location | None = None
+    """That breakpoint's line, if it is in an installed package."""
 
 
 END = Place((), None)

@@ -64,7 +64,9 @@ class Search:
             watch = next((x for x in watching if self._is_met(trail, node, x)), None)
         if watch is None:
             return None
-        return Place(trail, node, watch.depths[node], not watch.is_line, watch.text)
+        return Place(
+            trail, node, watch.depths[node], not watch.is_line, watch.text, watch.library_line
+        )
 
     def _is_met(self, trail: Trail, node: Node, watch: Watch) -> bool:
         self._progress(f"Looking for {watch.text}", node.id / len(self._outline.graph.nodes))

@@ -41,9 +41,11 @@ class Stop:
     def location(self) -> Location | None:
         if self.node is None:
             return None
-        # A breakpoint inside an installed package stops on that package's line.
-        named = (x for x in self.node.library_lines if self.reason.endswith(str(x)))
-        return next(named, self._outline.levels[self.node][self._place.depth].line)
+        if at := self._place.library_line:
+            for line in self.node.library_lines:
+                if (line.file, line.line) == (at.file, at.line):
+                    return line
+        return self._outline.levels[self.node][self._place.depth].line
 
     @property
     def phase(self) -> Phase | None:

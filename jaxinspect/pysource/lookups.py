@@ -179,7 +179,7 @@ class _ReadCollector:
                 parts = [(test, guards), (body, (*guards, (test, True)))]
                 parts.append((other, (*guards, (test, False))))
             case ast.Call(func=ast.Attribute(attr=name) | ast.Name(id=name) as callee):
-                if name.endswith("callback") and node.args:  # It runs anew on each call.
+                if name.endswith("callback") and node.args:  # It runs again on each call.
                     parts.remove((node.args[0], guards))
                 if name.endswith("_like") and node.args:  # Only its type is read.
                     parts.remove((node.args[0], guards))

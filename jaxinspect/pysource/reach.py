@@ -178,7 +178,7 @@ class ReachableValues:
     def _follow(self, callee: NamedValue, given: CallArguments, matters: bool) -> bool:
         """Visit the user's function behind `callee`. False if there is none."""
         layers = layers_of(callee.value) if callable(callee.value) else []
-        # Our own `pure_callback` runs its function anew on each call.
+        # Our own `pure_callback` runs its function again on each call.
         if not layers or any(type(x).__module__.startswith("jaxinspect.") for x in layers):
             return False
         function, given = layers[-1], bound_arguments(layers, callee, given)

@@ -55,7 +55,7 @@ def _is_repeat_an_accident(first: KeyUse, second: KeyUse, interaction: Interacti
     is_reseeded, is_loop = first.seeds.isdisjoint(second.seeds), first.lines == second.lines
     if _is_differentiated(first) != _is_differentiated(second) or (is_reseeded and not is_loop):
         return False
-    if interaction.how == "subtracted":  # A finite difference, unless each turn subtracts its draw.
+    if interaction.how == "subtracted":  # A finite difference, unless each step subtracts its draw.
         is_across_calls = first.entry.is_call and first.entry is not second.entry
         return first.stack.user == second.stack.user and not (
             is_across_calls or interaction.are_scalars
@@ -140,7 +140,7 @@ def _are_in_one_library_call(first: KeyUse, second: KeyUse) -> bool:
         loops = [i for i, x in enumerate(first.eqn_path[:-1]) if x.eqn.primitive.name in LOOPS]
         pairs = zip(loops, first.steps, second.steps, strict=True)
         depth = next((i for i, x, y in pairs if x != y), None)
-        if depth is None:  # Lanes of a `vmap`, over which a loop may have spread one key.
+        if depth is None:  # One `vmap`, over whose batch a loop may have broadcast a key.
             return bool(loops or ours.library)
         return bool(EqnFrames.along(first.eqn_path[: depth + 1], first.sites).library)
     is_one_call = first.entry is second.entry and not any(site.loops for site in ours.user)

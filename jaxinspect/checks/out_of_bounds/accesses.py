@@ -8,6 +8,7 @@ from pathlib import PurePath
 from types import CodeType
 from typing import Any
 
+import jax
 import numpy as np
 
 from ...execute.tapping import Tap
@@ -29,6 +30,7 @@ _WRAPPING = {
 """JAX's functions in which a negative index counts from the end."""
 _PADDING = {"segment_sum", "segment_prod", "segment_max", "segment_min", "one_hot", "_one_hot"}
 """JAX's functions in which a negative index is the usual way to say "none"."""
+_FILL = jax.lax.GatherScatterMode.FILL_OR_DROP
 _PLAIN = {"gather", "scatter", "scatter_add", "bincount"}
 _EXPLICIT = re.compile(r"\b(mode|fill_value|wrap_negative_indices)\s*=[^=]|\*\*\w+\s*\)$")
 _LOOKUPS = re.compile("embed|cross_entropy", re.IGNORECASE)
@@ -80,7 +82,7 @@ class IndexingOp:
 
     @property
     def is_clamped(self) -> bool:
-        return self.eqn.primitive.name != "jit" and "FILL" not in str(self.eqn.params.get("mode"))
+        return self.eqn.primitive.name != "jit" and self.eqn.params.get("mode") != _FILL
 
     @property
     def limits(self) -> Any:
@@ -131,9 +133,7 @@ class IndexingCall:
             return None
         if stack.library and not _is_passing_on(stack.library):
             return None
-        if name in ("take", "_take") and "FILL" not in str(
-            eqn_path[-1].eqn.params.get("mode", "FILL")
-        ):
+        if name in ("take", "_take") and eqn_path[-1].eqn.params.get("mode", _FILL) != _FILL:
             return None
         return None if stack.user and not stack.library and _is_explicit(stack) else cls(name)
 

@@ -75,11 +75,11 @@ def _affected(access: IndexingOp, operands: list[Any], is_bad: Any) -> Any | Non
     axes = numbers.scatter_indices_batching_dims
     if not axes:
         return None
-    # Under vmap, each lane writes to an array of its own.
-    lanes = np.moveaxis(is_bad, axes, range(len(axes)))
-    lanes = lanes.any(tuple(range(len(axes), lanes.ndim)))
-    lanes = lanes.reshape(lanes.shape + (1,) * (len(access.shape) - len(axes)))
-    return np.moveaxis(lanes, range(len(axes)), numbers.operand_batching_dims)
+    # Under vmap, each batch element writes to an array of its own.
+    per_element = np.moveaxis(is_bad, axes, range(len(axes)))
+    per_element = per_element.any(tuple(range(len(axes), per_element.ndim)))
+    per_element = per_element.reshape(per_element.shape + (1,) * (len(access.shape) - len(axes)))
+    return np.moveaxis(per_element, range(len(axes)), numbers.operand_batching_dims)
 
 
 def _adds_nothing(updates: Any, is_bad: Any) -> bool:

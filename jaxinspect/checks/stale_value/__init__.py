@@ -67,6 +67,9 @@ class ValueChange:
     path: str
     read: Location
     role: str
+    """What to call it, such as "global variable"."""
+    once: str | None
+    """As in `ReadSnapshot`."""
     old: str = ""
     new: str = ""
     arrays: tuple[Any, Any] | None = None
@@ -96,7 +99,7 @@ def changes_since(
         if not (once or (old and new and old.differs_from(new))):
             continue
         read = replace(sites.at(access.code, 0).location, line=access.node.lineno)
-        change = ValueChange(access.place.path, read, once or _role(access), is_sure=access.is_sure)
+        change = ValueChange(access.place.path, read, _role(access), once, is_sure=access.is_sure)
         if old and new and old.text != new.text:
             change.old, change.new = old.text, new.text
         if old and old == new and old.array and (before := old.array()) is not None:
@@ -125,9 +128,9 @@ def finding_of(
     changes = sure or changes
     first = changes[0]
     others = [path for path in dict.fromkeys(x.path for x in changes) if path != first.path]
-    if first.role in _ONCE:
+    if first.once:
         what = (
-            f"`{first.path}` {_ONCE[first.role][0]} only once, when `{name}` was traced, and that "
+            f"`{first.path}` {_ONCE[first.once][0]} only once, when `{name}` was traced, and that "
             f"value was frozen as a constant at {first.read}."
         )
         outcome = "This call hit the cache, and so got the same stale value, not a new one."
@@ -145,12 +148,12 @@ def finding_of(
         )
     message = joined(what, outcome, f"The same goes for {quoted(others)}." if others else "")
     title = f"`{name}` {'uses' if sure else 'may use'} a stale `{first.path}`"
-    remedy = _ONCE[first.role][1] if first.role in _ONCE else _PASS_AS_ARGUMENT
+    remedy = _ONCE[first.once][1] if first.once else _PASS_AS_ARGUMENT
     related = {"read": first.read}
     finding = Finding(
         "stale-value", "error", at, title, message, remedy, trace=trace, related=related
     )
-    finding.cause = "evaluated-once" if first.role in _ONCE else "changed"
+    finding.cause = "evaluated-once" if first.once else "changed"
     finding.subject = f"{name}:{first.path}"
     return finding if sure else replace(finding, severity="note")
 

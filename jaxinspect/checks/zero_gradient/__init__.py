@@ -230,7 +230,9 @@ def blocked_finding(
     stack = EqnFrames.of(blocker.tracebacks, sites)
     what, why, remedy = _explain(blocker)
     callee = stack.user[0].callee if stack.user else ""
-    if callee.replace(".", "").isidentifier() and f"`{callee.rpartition('.')[2]}`" not in what:
+    is_cast = blocker.op == "convert_element_type" and blocker.dtype != "bool"
+    is_named = callee.rpartition(".")[2] == ("astype" if is_cast else blocker.op)
+    if callee.replace(".", "").isidentifier() and not is_named:
         what += f" in `{shorten(callee.lstrip('.'), 40)}`"
     elif callee == "//":
         what += " in the floor division `//`"

@@ -60,48 +60,6 @@ class RisingLoss:
         return self.growth.end + 1 < len(self.values)
 
 
-def rising_loss(name: str, steps: Any, values: Any, loss: Any = None) -> RisingLoss | None:
-    growth = None if np.iscomplexobj(values) else growth_of(values, FACTOR)
-    return growth and RisingLoss(name, steps, np.asarray(values, float), growth, loss)
-
-
-def loss_name(function: str, path: str) -> str:
-    return f"The loss{'' if path == 'result' else f' `{units.shorten(path, 60)}`'} of `{function}`"
-
-
-def _describe_growth(curve: RisingLoss) -> str:
-    start, end = curve.growth.start, curve.growth.end
-    story = (
-        f"{curve.name} began to grow after step {curve.step(start):,}: from "
-        f"{curve.values[start]:.3g} to {curve.values[end]:.3g} at step {curve.step(end):,}"
-    )
-    return story + (", and then past any finite number." if curve.overflows else ".")
-
-
-def note_of(curve: RisingLoss, function: Function) -> Finding:
-    remedy = "Press Diagnose, or call diagnose() on the recording, to see why."
-    at = function.location or function.trace.location
-    note = Finding(KIND, "note", at, "The loss grows", _describe_growth(curve), remedy)
-    note.cause = "growing-loss"
-    note.trace, note.step = function.trace, curve.step(curve.growth.start)
-    return note
-
-
-def finding_of(curve: RisingLoss, at: Location | None, evidence: str) -> Finding:
-    step = curve.step(curve.growth.start)
-    return Finding(
-        KIND,
-        "error" if curve.overflows else "warning",
-        at,
-        f"The loss diverges from step {step:,}",
-        joined(_describe_growth(curve), evidence),
-        _REMEDY,
-        step=step,
-        cause="unstable-updates",
-        subject=str(step),
-    )
-
-
 class Divergence(Check):
     kind = KIND
 
@@ -112,7 +70,7 @@ class Divergence(Check):
                 found = (
                     self._recorded(function, silent) if function.kernel else self._eager(function)
                 )
-                yield from [note_of(found[0], function)] if found else ()
+                yield from [_note_of(found[0], function)] if found else ()
 
     def diagnose(self, progress: Progress) -> Iterator[Outcome]:
         missed, reported = 0, set()
@@ -150,7 +108,7 @@ class Divergence(Check):
         rows = self.runs.steps.rows(function)
         inexact = (n for n in function.scalars.inexact if n in rows.values)
         rising = {
-            n: rising_loss("", rows.steps[rows.is_read], rows.values[n][rows.is_read])
+            n: _rising_loss("", rows.steps[rows.is_read], rows.values[n][rows.is_read])
             for n in inexact
         }
         if not any(rising.values()):
@@ -158,7 +116,7 @@ class Divergence(Check):
         trainer, paths = RecordedTrainer(self.runs, function, progress), scalar_paths(function)
         for position in trainer.training.returned_losses if trainer.training.trained else ():
             if curve := rising.get(position):
-                name = loss_name(function.trace.name, paths.get(position, "result"))
+                name = _loss_name(function.trace.name, paths.get(position, "result"))
                 loss = (), trainer.training.body.outputs[position]
                 return replace(curve, name=name, loss=loss), trainer
         return None
@@ -193,11 +151,11 @@ class Divergence(Check):
         back = np.r_[np.arange(8), np.geomspace(8, max(end, 8), 16).astype(int)]
         chosen = numbers[np.unique(np.clip(end - back, 0, None))].tolist()
         loss = training.losses[0]
-        values = [loss_at(trainer, step, loss) for step in trainer.steps(chosen)]
+        values = [_loss_at(trainer, step, loss) for step in trainer.steps(chosen)]
         if not np.isfinite(size):
             chosen, values = [*chosen, chosen[-1] + 1], [*values, np.nan]
-        curve = rising_loss(
-            loss_name(function.trace.name, "result"), np.array(chosen), values, loss
+        curve = _rising_loss(
+            _loss_name(function.trace.name, "result"), np.array(chosen), values, loss
         )
         return (curve, trainer) if curve else None
 
@@ -208,8 +166,8 @@ class Divergence(Check):
         if function.trace.kind != "grad" or 0 not in rows.values:
             return None
         if not (
-            curve := rising_loss(
-                loss_name(function.trace.name, "result"), rows.steps, rows.values[0]
+            curve := _rising_loss(
+                _loss_name(function.trace.name, "result"), rows.steps, rows.values[0]
             )
         ):
             return None
@@ -234,13 +192,13 @@ class Divergence(Check):
             alike = next((x for x in gradients if x.shape == np.shape(old) == np.shape(new)), None)
             if alike is not None and not np.array_equal(old, new):
                 gradients = [x for x in gradients if x is not alike]
-                slope += inner_product(np.asarray(alike), np.asarray(new) - np.asarray(old))
+                slope += _inner_product(np.asarray(alike), np.asarray(new) - np.asarray(old))
         if not (
             slope < 0 and (curve.overflows or curve.values[-1] > FACTOR**2 * abs(curve.values[0]))
         ):
             return None
         at = site_of_value(self.runs, trained[0], progress) or function.trace.location
-        finding = finding_of(curve, at, "")
+        finding = _finding_of(curve, at, "")
         finding.trace = function.trace
         return finding
 
@@ -250,7 +208,7 @@ class Divergence(Check):
         rising = {
             n: x
             for n, array in stacked
-            if (x := rising_loss("", np.arange(len(array)), np.asarray(array)))
+            if (x := _rising_loss("", np.arange(len(array)), np.asarray(array)))
         }
         run = self.runs.run_of(entry) if rising else None
         for position, curve in rising.items():
@@ -269,6 +227,48 @@ class Divergence(Check):
                 if finding := _confirmed_finding(trainer, curve, progress):
                     finding.loop_steps, finding.step = {loop.id: finding.step or 0}, entry.number
                     yield finding
+
+
+def _rising_loss(name: str, steps: Any, values: Any, loss: Any = None) -> RisingLoss | None:
+    growth = None if np.iscomplexobj(values) else growth_of(values, FACTOR)
+    return growth and RisingLoss(name, steps, np.asarray(values, float), growth, loss)
+
+
+def _loss_name(function: str, path: str) -> str:
+    return f"The loss{'' if path == 'result' else f' `{units.shorten(path, 60)}`'} of `{function}`"
+
+
+def _describe_growth(curve: RisingLoss) -> str:
+    start, end = curve.growth.start, curve.growth.end
+    story = (
+        f"{curve.name} began to grow after step {curve.step(start):,}: from "
+        f"{curve.values[start]:.3g} to {curve.values[end]:.3g} at step {curve.step(end):,}"
+    )
+    return story + (", and then past any finite number." if curve.overflows else ".")
+
+
+def _note_of(curve: RisingLoss, function: Function) -> Finding:
+    remedy = "Press Diagnose, or call diagnose() on the recording, to see why."
+    at = function.location or function.trace.location
+    note = Finding(KIND, "note", at, "The loss grows", _describe_growth(curve), remedy)
+    note.cause = "growing-loss"
+    note.trace, note.step = function.trace, curve.step(curve.growth.start)
+    return note
+
+
+def _finding_of(curve: RisingLoss, at: Location | None, evidence: str) -> Finding:
+    step = curve.step(curve.growth.start)
+    return Finding(
+        KIND,
+        "error" if curve.overflows else "warning",
+        at,
+        f"The loss diverges from step {step:,}",
+        joined(_describe_growth(curve), evidence),
+        _REMEDY,
+        step=step,
+        cause="unstable-updates",
+        subject=str(step),
+    )
 
 
 def _confirmed_finding(trainer: Trainer, curve: RisingLoss, progress: Progress) -> Finding | None:
@@ -293,7 +293,7 @@ def _confirmed_finding(trainer: Trainer, curve: RisingLoss, progress: Progress) 
     def loss_with(parameters: Mapping[int, Any]) -> float:
         assert curve.loss
         inputs = [parameters.get(n, x) for n, x in enumerate(later.inputs)]
-        return loss_at(trainer, Step(late, inputs), curve.loss)
+        return _loss_at(trainer, Step(late, inputs), curve.loss)
 
     earlier_loss, risen = loss_with(earlier), float(curve.values[curve.late])
     if not (descends and risen > _BLAME_FACTOR * abs(earlier_loss)):
@@ -310,7 +310,7 @@ def _confirmed_finding(trainer: Trainer, curve: RisingLoss, progress: Progress) 
         f"on the inputs of step {late:,}, the parameters of step {start:,} give "
         f"{earlier_loss:.3g}, not {risen:.3g}."
     )
-    finding = finding_of(curve, at, evidence)
+    finding = _finding_of(curve, at, evidence)
     finding.trace, finding.node, finding.module = trainer.trace, node.id if node else None, first
     return finding
 
@@ -345,12 +345,14 @@ def _descends(trainer: Trainer, step: Step) -> bool:
     gradients = {x.position: gradient_at(trainer, frame, x, updates) for x in parameters}
     changes = changes_in(trainer, step, frame)
     slopes = [
-        inner_product(x, changes[n]) for n, x in gradients.items() if x is not None and n in changes
+        _inner_product(x, changes[n])
+        for n, x in gradients.items()
+        if x is not None and n in changes
     ]
     return sum(slopes) < 0 or (bool(changes) and not slopes)
 
 
-def inner_product(a: np.ndarray, b: np.ndarray) -> float:
+def _inner_product(a: np.ndarray, b: np.ndarray) -> float:
     with np.errstate(all="ignore"):
         return float(np.sum(a.astype(np.complex128 if a.dtype.kind == "c" else float) * b).real)
 
@@ -360,7 +362,7 @@ def _copy(array: Any) -> Any:
         return array.copy() if hasattr(array, "is_deleted") else array
 
 
-def loss_at(trainer: Trainer, step: Step, loss: tuple[Sequence[Node], Value]) -> float:
+def _loss_at(trainer: Trainer, step: Step, loss: tuple[Sequence[Node], Value]) -> float:
     if (found := value_in(trainer.frame(step), *loss)) is None:
         raise UnavailableError("a part of the step that a replay cannot enter")
     return float(found)

@@ -51,58 +51,18 @@ class DonatingFunction:
     """The pytree paths of the donated arrays."""
 
 
-DonationRecord = tuple[DonatingFunction, list[weakref.ref[Any]], CodeType, int]
-"""One call: what it took, and the user's code and offset that made it."""
+@dataclass(slots=True)
+class DonationRecord:
+    """One donating call: the arrays that it took, and the user's code and offset that made it."""
+
+    donor: DonatingFunction
+    arrays: list[weakref.ref[Any]]
+    code: CodeType
+    offset: int
+
+
 _records: list[DonationRecord] = []
 """Shared by all recordings, since one cell may donate an array that a later cell uses."""
-
-
-def record_donation(donor: DonatingFunction, leaves: Sequence[Any]) -> None:
-    """Remember which line donated these arrays. It runs on every donating call."""
-    try:
-        arrays = [*map(weakref.ref, compress(leaves, donor.mask))]
-    except TypeError:  # A scalar, which has no buffer to lose.
-        given = compress(leaves, donor.mask)
-        arrays = [weakref.ref(x if isinstance(x, jax.Array) else DonatingFunction) for x in given]
-    frame: FrameType | None = sys._getframe(4)
-    while frame and owner_of(frame.f_code.co_filename) is not Owner.USER:
-        frame = frame.f_back
-    if frame:
-        _records.append((donor, arrays, frame.f_code, frame.f_lasti))
-    if len(_records) > _MOST_RECORDS:
-        _thin_out()
-
-
-def _thin_out() -> None:
-    """Keep each function's first records, whose arrays may still have a name, and the latest."""
-    held = [x for x in _records if any(ref() is not None for ref in x[1])]
-    seen, latest = Counter[int](), _MOST_RECORDS // 8
-    firsts = []
-    for record in held[:-latest]:
-        seen[id(record[0])] += 1
-        if seen[id(record[0])] <= _FIRST_RECORDS:
-            firsts.append(record)
-    _records[:] = firsts[-_MOST_RECORDS // 2 :] + held[-latest:]
-
-
-def _is_deleted(value: Any) -> bool:
-    is_array = isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer)
-    return is_array and bool(value.is_deleted())
-
-
-def find_donation(suspects: Sequence[Any]) -> tuple[DonationRecord, str, Any] | None:
-    """Return the call that donated one of `suspects`, the argument's path, and the array.
-
-    With no suspects, return the latest call that deleted an array which is still referenced.
-    """
-    taken = [
-        (record, path, array)
-        for record in reversed(_records)
-        for path, ref in zip(record[0].paths, record[1], strict=False)
-        if _is_deleted(array := ref())
-    ]
-    matches = (x for suspect in suspects for x in taken if x[2] is suspect)
-    return next(matches if suspects else iter(taken), None)
 
 
 class Donations(ErrorCheck):
@@ -133,7 +93,7 @@ class Donations(ErrorCheck):
             donor = self._donor(call, params)
             self._doubled = _doubled(donor, leaves)
             if not any(map(_is_deleted, leaves)):
-                record_donation(donor, leaves)
+                _record_donation(donor, leaves)
 
     @handles(resolved)
     def on_resolved(self, callee: Callee) -> None:
@@ -145,7 +105,7 @@ class Donations(ErrorCheck):
         leaves_of = calls.flattener(callee.jitted, callee.args, callee.kwargs)
 
         def note_call(args: Any, kwargs: Any, _: Any) -> None:
-            record_donation(donor, leaves_of(args, kwargs) if leaves_of else args)
+            _record_donation(donor, leaves_of(args, kwargs) if leaves_of else args)
 
         callee.watchers.append(note_call)
 
@@ -179,7 +139,7 @@ class Donations(ErrorCheck):
         deleted = [x for x in (*failure.operands, *(x.value for x in places)) if _is_deleted(x)]
         if "deleted" not in str(failure.error):
             finding = self._donated_twice(failure, used)
-        elif found := find_donation(deleted):
+        elif found := _find_donation(deleted):
             finding = self._used_again(*found, failure)
         else:
             finding = self._used_unknown(failure, deleted)
@@ -189,8 +149,7 @@ class Donations(ErrorCheck):
         self, record: DonationRecord, path: str, array: Any, failure: Failure
     ) -> Finding:
         assert failure.site
-        donor, _, code, offset = record
-        site = self.sites.at(code, offset)
+        donor, site = record.donor, self.sites.at(record.code, record.offset)
         used, name = failure.site.location, failure.name_of(array)
         message = joined(
             f"The call `{clipped(text_at(site), 80)}` donated `{path}` ({spelled(array)}) to "
@@ -226,6 +185,54 @@ class Donations(ErrorCheck):
         remedy = "Give each argument a buffer of its own, with `jnp.copy` where it is first made."
         title = "A donated array is passed twice"
         return Finding(self.kind, "error", used, title, message, remedy, cause="passed-twice")
+
+
+def _record_donation(donor: DonatingFunction, leaves: Sequence[Any]) -> None:
+    """Remember which line donated these arrays. It runs on every donating call."""
+    try:
+        arrays = [*map(weakref.ref, compress(leaves, donor.mask))]
+    except TypeError:  # A scalar, which has no buffer to lose.
+        given = compress(leaves, donor.mask)
+        arrays = [weakref.ref(x if isinstance(x, jax.Array) else DonatingFunction) for x in given]
+    frame: FrameType | None = sys._getframe(4)
+    while frame and owner_of(frame.f_code.co_filename) is not Owner.USER:
+        frame = frame.f_back
+    if frame:
+        _records.append(DonationRecord(donor, arrays, frame.f_code, frame.f_lasti))
+    if len(_records) > _MOST_RECORDS:
+        _thin_out()
+
+
+def _thin_out() -> None:
+    """Keep each function's first records, whose arrays may still have a name, and the latest."""
+    held = [x for x in _records if any(ref() is not None for ref in x.arrays)]
+    seen, latest = Counter[int](), _MOST_RECORDS // 8
+    firsts = []
+    for record in held[:-latest]:
+        seen[id(record.donor)] += 1
+        if seen[id(record.donor)] <= _FIRST_RECORDS:
+            firsts.append(record)
+    _records[:] = firsts[-_MOST_RECORDS // 2 :] + held[-latest:]
+
+
+def _is_deleted(value: Any) -> bool:
+    is_array = isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer)
+    return is_array and bool(value.is_deleted())
+
+
+def _find_donation(suspects: Sequence[Any]) -> tuple[DonationRecord, str, Any] | None:
+    """Return the call that donated one of `suspects`, the argument's path, and the array.
+
+    With no suspects, return the latest call that deleted an array which is still referenced.
+    """
+    taken = [
+        (record, path, array)
+        for record in reversed(_records)
+        for path, ref in zip(record.donor.paths, record.arrays, strict=False)
+        if _is_deleted(array := ref())
+    ]
+    matches = (x for suspect in suspects for x in taken if x[2] is suspect)
+    return next(matches if suspects else iter(taken), None)
 
 
 def _use_after_donation(at: Location, message: str) -> Finding:

@@ -100,7 +100,7 @@ class Leaks(ErrorCheck):
                 ]
                 if held:
                     self._escapes += self._escaped(held, write, active, trace)
-            if active.owns_jaxpr and (holders := holders_around(active)):
+            if active.owns_jaxpr and (holders := _holders_around(active)):
                 self._holders[trace.name] = holders
         super().on_trace_closed(active, error)
 
@@ -179,7 +179,7 @@ class Leaks(ErrorCheck):
             kind, name = tracers.traced_function_of(tracer) or ("", "")
             owner = f"`{name}`, traced by {kind}" if name else "a transformed function"
             made = self._creation_line(tracer, None) or used
-            library = library_that_made(tracer)
+            library = _library_that_made(tracer)
             holder = failure.name_of(tracer)
             # If the user's own expression spells the tracer, then the user has stored it.
             if library and not any(x.value is tracer for x in failure.variables):
@@ -188,7 +188,7 @@ class Leaks(ErrorCheck):
                 finding = self._finding(tracer, made, owner, holder, None)
                 package = library.partition(".")[0]
                 finding.message += f" `{package}` made it and kept it, when this line called it."
-                finding.remedy = remedy_for(library, kind)
+                finding.remedy = _remedy_for(library, kind)
             else:
                 finding = self._finding(tracer, made, owner, holder, None)
         else:
@@ -227,7 +227,7 @@ def _holder_test(place: NamedValue) -> Callable[[], bool]:
     return is_held
 
 
-def library_that_made(tracer: Any) -> str:
+def _library_that_made(tracer: Any) -> str:
     """Return the library module that the user's line called to make a tracer, or ""."""
     files = (code.co_filename for code, _ in frames_of(tracers.birth_of(tracer)))
     beneath = takewhile(lambda file: owner_of(file) is not Owner.USER, files)
@@ -235,7 +235,7 @@ def library_that_made(tracer: Any) -> str:
     return next(filter(None, reversed(modules)), "")
 
 
-def holders_around(active: ActiveTrace) -> dict[int, str]:
+def _holders_around(active: ActiveTrace) -> dict[int, str]:
     """Find the scope's tracers in the objects whose methods are on the stack, by `id`.
 
     NumPyro's handlers keep a key in this way, and Linen its parameters. By the time that JAX
@@ -257,7 +257,7 @@ def holders_around(active: ActiveTrace) -> dict[int, str]:
     return holders
 
 
-def remedy_for(module: str, transformation: str) -> str:
+def _remedy_for(module: str, transformation: str) -> str:
     """Suggest the library's own version of a transformation, such as `nn.scan`."""
     package = module.partition(".")[0]
     known = {} if module.startswith("flax.nnx") else _OWN_TRANSFORMATIONS.get(package, {})

@@ -70,7 +70,78 @@ class RetraceCause:
     text: str
 
 
-def causes_of(entries: Sequence[CacheEntry]) -> list[RetraceCause]:
+class Retraces(Check):
+    kind = "retrace"
+
+    def __init__(self, evidence: Evidence) -> None:
+        super().__init__(evidence)
+        self._per_leaf: set[Location | None] = set()
+        """The lines that compiled under a `tree.map`, whose leaves bound the shapes."""
+
+    @handles(compiled)
+    def on_compiled(self, _: Compilation) -> None:
+        if any(
+            x.f_code.co_name in frames.MAPS_OVER_LEAVES
+            for x in outward(sys._getframe())
+            if is_jax(x)
+        ):
+            self._per_leaf.add(self.sites.here())
+
+    def findings(self) -> Iterator[Finding]:
+        for entries in self._programs():
+            if len(entries) > 1 and (causes := _causes_of(entries)):
+                is_fault = _is_fault(entries, causes[0], entries[-1].location in self._per_leaf)
+                if not is_fault and causes[0].kind == "shape" and (short := _remainder_of(entries)):
+                    causes = [short]
+                if is_fault and _is_sweep(entries, causes[0]):
+                    yield self._finding(entries, causes, is_fault=False)
+                elif is_fault or causes[0].kind in _WORTH_A_NOTE:
+                    yield self._finding(entries, causes, is_fault)
+
+    def _programs(self) -> list[list[CacheEntry]]:
+        """Group the compiled programs by function. The passes of one gradient count as one."""
+        entries = [x for x in list(self.log.cache_entries) if x.trace and not x.warm]
+        compiles = [x for x in entries if x.cache == "compile"]
+        per_trace = Counter(x.trace for x in compiles)
+        traced = {x.trace: x.key for x in entries if x.cache == "trace"}
+        first: dict[CacheEntry, CacheEntry] = {}
+        programs: dict[Hashable, list[CacheEntry]] = defaultdict(list)
+        for entry in compiles:
+            first[entry] = first.get(entry.previous, entry) if entry.previous else entry
+            # A scan's body is traced once, whatever its length, and then compiled for each.
+            is_loop = entry.trace not in traced and per_trace[entry.trace] > _MANY_PROGRAMS
+            if is_loop or not _missed_for(MissKind.TRANSFORMED, [entry]):
+                # A gradient's inputs have no names, but those of the trace behind it have.
+                is_named = (
+                    entry.trace not in traced
+                    or traced[entry.trace].arguments.keys() == entry.key.arguments.keys()
+                )
+                named = entry if is_named else replace(entry, key=traced[entry.trace])
+                programs[entry.name, first[entry].location].append(named)
+        return [*programs.values()]
+
+    def _finding(
+        self, entries: list[CacheEntry], causes: list[RetraceCause], is_fault: bool
+    ) -> Finding:
+        at = Counter(x.location for x in entries[1:]).most_common(1)[0][0]
+        name, calls = entries[0].name, sum(x.hits + 1 for x in entries)
+        message = joined(
+            f"`{name}` was traced and compiled {len(entries)} times in {calls:,} calls: it "
+            "misses the cache, retraces and recompiles.",
+            *(cause.text for cause in causes[:2]),
+        )
+        title = f"`{name}` is compiled {'again and again' if is_fault else 'again'}"
+        severity: Severity = "warning" if is_fault else "note"
+        finding = Finding(self.kind, severity, at, title, message, REMEDIES[causes[0].kind])
+        finding.trace, finding.cause, finding.subject = entries[-1].trace, causes[0].kind, name
+        finding.details = {
+            "time lost": duration(sum(x.seconds for x in entries[1:])),
+            "last miss": entries[-1].miss_reason or "",
+        }
+        return finding
+
+
+def _causes_of(entries: Sequence[CacheEntry]) -> list[RetraceCause]:
     """Return what differs among one function's programs, the most common cause first."""
     keys = [x.key for x in entries]
     weighted: list[tuple[int, RetraceCause]] = []
@@ -99,7 +170,7 @@ def causes_of(entries: Sequence[CacheEntry]) -> list[RetraceCause]:
     return [*by_kind.values()]
 
 
-def remainder_of(entries: Sequence[CacheEntry]) -> RetraceCause | None:
+def _remainder_of(entries: Sequence[CacheEntry]) -> RetraceCause | None:
     """Recognise a loop whose batches have one size, except for a few shorter ones."""
     usual, *others = sorted(entries, key=lambda x: -x.hits)
     if 2 * sum(x.hits + 1 for x in others) > usual.hits + 1:
@@ -189,77 +260,6 @@ def _of_others(entries: Sequence[CacheEntry]) -> Iterator[tuple[int, RetraceCaus
         text = f"The static (aux) data of the pytree `{path}` is different each time."
         static = entries[-1].key.static.get(path)
         yield count, _of_identity(path, static) if static else RetraceCause("static", text)
-
-
-class Retraces(Check):
-    kind = "retrace"
-
-    def __init__(self, evidence: Evidence) -> None:
-        super().__init__(evidence)
-        self._per_leaf: set[Location | None] = set()
-        """The lines that compiled under a `tree.map`, whose leaves bound the shapes."""
-
-    @handles(compiled)
-    def on_compiled(self, _: Compilation) -> None:
-        if any(
-            x.f_code.co_name in frames.MAPS_OVER_LEAVES
-            for x in outward(sys._getframe())
-            if is_jax(x)
-        ):
-            self._per_leaf.add(self.sites.here())
-
-    def findings(self) -> Iterator[Finding]:
-        for entries in self._programs():
-            if len(entries) > 1 and (causes := causes_of(entries)):
-                is_fault = _is_fault(entries, causes[0], entries[-1].location in self._per_leaf)
-                if not is_fault and causes[0].kind == "shape" and (short := remainder_of(entries)):
-                    causes = [short]
-                if is_fault and _is_sweep(entries, causes[0]):
-                    yield self._finding(entries, causes, is_fault=False)
-                elif is_fault or causes[0].kind in _WORTH_A_NOTE:
-                    yield self._finding(entries, causes, is_fault)
-
-    def _programs(self) -> list[list[CacheEntry]]:
-        """Group the compiled programs by function. The passes of one gradient count as one."""
-        entries = [x for x in list(self.log.cache_entries) if x.trace and not x.warm]
-        compiles = [x for x in entries if x.cache == "compile"]
-        per_trace = Counter(x.trace for x in compiles)
-        traced = {x.trace: x.key for x in entries if x.cache == "trace"}
-        first: dict[CacheEntry, CacheEntry] = {}
-        programs: dict[Hashable, list[CacheEntry]] = defaultdict(list)
-        for entry in compiles:
-            first[entry] = first.get(entry.previous, entry) if entry.previous else entry
-            # A scan's body is traced once, whatever its length, and then compiled for each.
-            is_loop = entry.trace not in traced and per_trace[entry.trace] > _MANY_PROGRAMS
-            if is_loop or not _missed_for(MissKind.TRANSFORMED, [entry]):
-                # A gradient's inputs have no names, but those of the trace behind it have.
-                is_named = (
-                    entry.trace not in traced
-                    or traced[entry.trace].arguments.keys() == entry.key.arguments.keys()
-                )
-                named = entry if is_named else replace(entry, key=traced[entry.trace])
-                programs[entry.name, first[entry].location].append(named)
-        return [*programs.values()]
-
-    def _finding(
-        self, entries: list[CacheEntry], causes: list[RetraceCause], is_fault: bool
-    ) -> Finding:
-        at = Counter(x.location for x in entries[1:]).most_common(1)[0][0]
-        name, calls = entries[0].name, sum(x.hits + 1 for x in entries)
-        message = joined(
-            f"`{name}` was traced and compiled {len(entries)} times in {calls:,} calls: it "
-            "misses the cache, retraces and recompiles.",
-            *(cause.text for cause in causes[:2]),
-        )
-        title = f"`{name}` is compiled {'again and again' if is_fault else 'again'}"
-        severity: Severity = "warning" if is_fault else "note"
-        finding = Finding(self.kind, severity, at, title, message, REMEDIES[causes[0].kind])
-        finding.trace, finding.cause, finding.subject = entries[-1].trace, causes[0].kind, name
-        finding.details = {
-            "time lost": duration(sum(x.seconds for x in entries[1:])),
-            "last miss": entries[-1].miss_reason or "",
-        }
-        return finding
 
 
 def _is_fault(entries: Sequence[CacheEntry], cause: RetraceCause, is_per_leaf: bool) -> bool:

@@ -10,7 +10,9 @@ import numpy as np
 import pytest
 from diagnosing import recorded
 
+import jaxinspect as ji
 from jaxinspect.checks import diagnosis
+from jaxinspect.checks.check import Check, Unchecked
 from jaxinspect.model import Finding, causes
 from jaxinspect.model.findings import ranked
 from jaxinspect.recording import log_in
@@ -108,3 +110,22 @@ def test_a_static_value_that_reads_like_a_cause_is_not_taken_for_one():
     [finding] = recorded(main).findings
     assert finding.cause == "static"
     assert "number of leaves" not in finding.message
+
+
+def test_a_new_kind_of_finding_is_one_class_in_a_list(monkeypatch, tmp_path):
+    class Traced(Check):
+        kind = "traced"
+
+        def findings(self):
+            for trace in self.log.traces:
+                words = f"Trace {trace.id}", "It was traced.", "Nothing."
+                yield Finding(self.kind, "note", trace.location, *words, cause="any-trace")
+            yield Unchecked("the colours of", 3)
+
+    monkeypatch.setattr(diagnosis, "CHECKS", (*diagnosis.CHECKS, Traced))
+    recording = recorded(lambda: [jax.jit(lambda x: x + 1)(1.0) for _ in range(2)])
+    for source in (True, False):
+        recording.save(path := tmp_path / f"{source}.jir", source=source)
+        loaded = ji.load(path)
+        assert [(x.kind, x.cause, x.count) for x in loaded.findings] == [("traced", "any-trace", 2)]
+        assert loaded.unchecked == {"the colours of": 3}

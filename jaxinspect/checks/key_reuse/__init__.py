@@ -58,7 +58,7 @@ class KeyReuse(Check):
                 and (batch_size := batch_size_sharing(use, self.runs.run_of(use.entry)))
             ):
                 reported.add(use.lines[0])
-                yield finding_of_batch(use, batch_size)
+                yield _finding_of_batch(use, batch_size)
 
     def _search(self, uses: KeyUseReader, progress: Progress) -> list[Finding]:
         taps = uses.taps
@@ -82,7 +82,7 @@ class KeyReuse(Check):
                     is_copy = first.stack.user[:1] == second.stack.user[:1]
                     is_copy = is_copy and first.lines != second.lines
                     is_same_start = is_copy and is_one_trained(first, second, history, self.runs)
-                    found[place] = (finding_of_same_start if is_same_start else finding_of)(
+                    found[place] = (_finding_of_same_start if is_same_start else _finding_of)(
                         first, second
                     )
                 else:
@@ -132,7 +132,7 @@ def _order(use: KeyUse) -> list[int]:
     return order
 
 
-def finding_of(first: KeyUse, second: KeyUse) -> Finding:
+def _finding_of(first: KeyUse, second: KeyUse) -> Finding:
     at = second.lines[0]
     calls = diverging_lines(first, second)
     effect = (
@@ -157,8 +157,8 @@ def finding_of(first: KeyUse, second: KeyUse) -> Finding:
     return finding
 
 
-def finding_of_same_start(first: KeyUse, second: KeyUse) -> Finding:
-    finding = finding_of(first, second)
+def _finding_of_same_start(first: KeyUse, second: KeyUse) -> Finding:
+    finding = _finding_of(first, second)
     finding.severity, finding.title = "note", "Two arrays start from one random key"
     finding.cause = "same-initialisation"
     finding.message = joined(
@@ -170,7 +170,7 @@ def finding_of_same_start(first: KeyUse, second: KeyUse) -> Finding:
     return finding
 
 
-def finding_of_batch(use: KeyUse, batch_size: int) -> Finding:
+def _finding_of_batch(use: KeyUse, batch_size: int) -> Finding:
     message = (
         f"A random key is reused across a vmap: the key of `{use.action}` is not mapped, so all "
         f"{batch_size:,} batch elements get the same key, and the same numbers are applied to each."

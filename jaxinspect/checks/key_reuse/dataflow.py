@@ -137,7 +137,7 @@ def _is_equal(ours: Any, theirs: Any) -> bool:
     return is_plain and np.array_equal(ours, theirs)
 
 
-def drawn_by(use: KeyUse, run: Run) -> Value | None:
+def _drawn_by(use: KeyUse, run: Run) -> Value | None:
     """Return the graph value of a draw, if its run's graph is complete."""
     eqn_path = eqn_path_within(run, use.entry, use.eqn_path)
     if eqn_path is None or run.graph.dropped:
@@ -148,10 +148,10 @@ def drawn_by(use: KeyUse, run: Run) -> Value | None:
     return body.nodes[eqn_path[-1].position].outputs[0]
 
 
-def made_from(value: Value, top: Body) -> set[Value]:
+def _made_from(value: Value, top: Body) -> set[Value]:
     """`mark_dependents` enters only bodies that take a marked value, so start inside each."""
     marked = {value}
-    for body, holder in bodies_within(top):
+    for body, holder in _bodies_within(top):
         mark_dependents(body, marked)
         if holder:
             pairs = zip(body.outputs, holder.outputs, strict=False)
@@ -159,11 +159,11 @@ def made_from(value: Value, top: Body) -> set[Value]:
     return marked
 
 
-def bodies_within(body: Body, holder: Node | None = None) -> Iterator[tuple[Body, Node | None]]:
+def _bodies_within(body: Body, holder: Node | None = None) -> Iterator[tuple[Body, Node | None]]:
     """Each with its holder, the inner ones first."""
     for node in body.nodes:
         for inner in node.bodies:
-            yield from bodies_within(inner, node)
+            yield from _bodies_within(inner, node)
     yield body, holder
 
 
@@ -175,10 +175,10 @@ def are_paired(first: KeyUse, second: KeyUse, run: Run) -> bool:
     """
     if (first.action, first.shape, first.steps) != (second.action, second.shape, second.steps):
         return False
-    ours, theirs = drawn_by(first, run), drawn_by(second, run)
+    ours, theirs = _drawn_by(first, run), _drawn_by(second, run)
     if ours is None or theirs is None:
         return False
-    earlier, later = (made_from(x, run.graph.body) for x in (ours, theirs))
+    earlier, later = (_made_from(x, run.graph.body) for x in (ours, theirs))
     one, other = (
         _array_steered_by(ours, earlier, run.graph),
         _array_steered_by(theirs, later, run.graph),
@@ -226,10 +226,10 @@ def batch_size_sharing(use: KeyUse, run: Run) -> int:
 
     Elements that differ in a setting, or that each end in a score, use common random numbers.
     """
-    drawn = drawn_by(use, run)
+    drawn = _drawn_by(use, run)
     if drawn is None:
         return 0
-    marked = made_from(drawn, run.graph.body)
+    marked = _made_from(drawn, run.graph.body)
     for node in run.graph.nodes:
         if node.bodies or marked.isdisjoint(node.inputs) or node.op == "broadcast_in_dim":
             continue
@@ -262,7 +262,7 @@ def _are_data(values: list[Value], top: Body, batch_size: int) -> bool:
     def is_batched(value: Value) -> bool:
         return value.shape[:1] == (batch_size,)
 
-    for body, holder in bodies_within(top):
+    for body, holder in _bodies_within(top):
         for node in reversed(body.nodes):
             made = wanted.intersection(node.outputs)
             wanted.update(node.inputs if made else ())
@@ -299,8 +299,8 @@ def _given_by(use: KeyUse, runs: Runs) -> set[int]:
     if not use.entry.is_call:
         return _ids(use.operation.results)
     run = runs.run_of(use.entry)
-    drawn = drawn_by(use, run)
-    marked = made_from(drawn, run.graph.body) if drawn else set()
+    drawn = _drawn_by(use, run)
+    marked = _made_from(drawn, run.graph.body) if drawn else set()
     pairs = zip(run.graph.outputs, use.operation.results, strict=False)
     return _ids(array for value, array in pairs if value in marked)
 

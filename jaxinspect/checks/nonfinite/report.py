@@ -150,7 +150,7 @@ def _computed(provenance: Provenance, ref: ElementRef) -> Finding:
     node, source = ref.node, provenance.source.ref
     assert node
     numbers = _operands_at(ref, node)
-    evaluation = f"{_formula(node, numbers)} gave {number_text(ref.number)}{extent_of(ref)}"
+    evaluation = f"{_formula(node, numbers)} gave {_number_text(ref.number)}{_extent_of(ref)}"
     op = (provenance.is_backward and differentiated_op(ref)) or node.op
     called = operation_of(ref)
     if op in CUSTOM_CALLS and called:  # A rule that differentiates the user's function itself.
@@ -159,7 +159,9 @@ def _computed(provenance: Provenance, ref: ElementRef) -> Finding:
     related = {}
     if ref is not source:
         origin, remedy = _origin_text(source), causes.FROM_INFINITY
-        first = f"{name} made a NaN out of the {number_text(source.number)} {origin}: {evaluation}."
+        first = (
+            f"{name} made a NaN out of the {_number_text(source.number)} {origin}: {evaluation}."
+        )
     elif provenance.is_backward and _is_part_of_derivative(ref, node, op):
         cause = causes.in_derivative(op, node.op, numbers, ref.number)
         first = (
@@ -219,8 +221,8 @@ def _masked_too_late(provenance: Provenance, entry: ElementRef | None, mask: Nod
     ref = next(x for x in source.onward() if x.node)
     name = f"the argument `{source.value.name}`" if source.value.name else "data"
     sentences = [
-        f"This line computes with {name}, which already held {number_text(source.number)}"
-        f"{extent_of(source)}.",
+        f"This line computes with {name}, which already held {_number_text(source.number)}"
+        f"{_extent_of(source)}.",
         _describe_mask(mask),
     ]
     remedy = (
@@ -236,7 +238,7 @@ def _reason(cause: causes.NonfiniteCause, ref: ElementRef) -> str:
     if not cause.is_overflow:
         return cause.reason
     dtype = ref.array.dtype
-    return f"{cause.reason} ({dtype} ends at {number_text(jnp.finfo(dtype).max)})"
+    return f"{cause.reason} ({dtype} ends at {_number_text(jnp.finfo(dtype).max)})"
 
 
 def _origin_text(source: ElementRef) -> str:
@@ -257,7 +259,7 @@ def _operands_at(ref: ElementRef, node: Node) -> list[Any]:
 
 
 def _formula(node: Node, numbers: list[Any]) -> str:
-    words = [*map(number_text, numbers)] or [str(value.type) for value in node.inputs[:3]]
+    words = [*map(_number_text, numbers)] or [str(value.type) for value in node.inputs[:3]]
     if node.op in _SYMBOLS and len(words) == 2:
         return f"{words[0]} {_SYMBOLS[node.op]} {words[1]}"
     if node.op == "integer_pow":
@@ -271,12 +273,12 @@ def _operand_details(ref: ElementRef, node: Node) -> dict[str, str]:
         array = ref.frame.value(value)
         if value.type.is_inexact and array.size and array.dtype.kind != "c":
             values = np.asarray(array, np.float64)
-            low, high = number_text(np.nanmin(values)), number_text(np.nanmax(values))
+            low, high = _number_text(np.nanmin(values)), _number_text(np.nanmax(values))
             span = low if low == high else f"from {low} to {high}"
             details[f"operand {number}"] = " ".join(
                 filter(None, (value.name, f"{value.type},", span))
             )
-    where = f", first bad at {index_text(ref.index)}" if ref.index else ""
+    where = f", first bad at {_index_text(ref.index)}" if ref.index else ""
     return details | {"result": f"{ref.value.type}{where}"}
 
 
@@ -308,7 +310,7 @@ def _mask_of(refs: list[ElementRef], may_branch: bool = True) -> Node | None:
 def _invalid_input(provenance: Provenance, ref: ElementRef) -> Finding:
     """Report a NaN that one of JAX's functions returns for invalid inputs."""
     name = operation_of(ref) or "a JAX function"
-    sentences = [f"`{name}` gave NaN{extent_of(ref)}, as it does for inputs outside its domain."]
+    sentences = [f"`{name}` gave NaN{_extent_of(ref)}, as it does for inputs outside its domain."]
     remedy = "Check its inputs: too few elements for its ddof, or an invalid parameter, gives NaN."
     return _finding(provenance, ref, sentences, remedy)
 
@@ -317,7 +319,7 @@ def _outside_support(provenance: Provenance, is_candidate: bool) -> Finding:
     """Report a log-density of -inf. Among candidates with finite scores, it is only a note."""
     ref = next(x for x in provenance.refs if x.node)
     sentences = [
-        f"`{operation_of(ref)}` gave -inf{extent_of(ref)}: the value lies outside the "
+        f"`{operation_of(ref)}` gave -inf{_extent_of(ref)}: the value lies outside the "
         "support of the distribution, where its probability is zero."
     ]
     remedy = "Keep the data and the parameters within the support, or mask those points."
@@ -330,7 +332,7 @@ def _passed_in(provenance: Provenance, ref: ElementRef, severity: Severity) -> F
     name = f"the argument `{ref.value.name}`" if ref.value.name else "an array that it reads"
     sentences = [
         f"The {noun_of(ref.number)} was not made in `{ref.run.name}`: it came in with {name}, "
-        f"an input that already held it{extent_of(ref)}."
+        f"an input that already held it{_extent_of(ref)}."
     ]
     remedy = (
         "Clean the data before the call (jnp.nan_to_num, or drop those rows), or mask it with "
@@ -345,7 +347,7 @@ def _constant(provenance: Provenance) -> Finding:
     ref = next(x for x in source.onward() if x.node)
     sentences = [
         f"No operation made this {noun_of(source.number)}: it is a constant or data that this line "
-        f"reads{extent_of(source)}, and a sum or product later spread it."
+        f"reads{_extent_of(source)}, and a sum or product later spread it."
     ]
     remedy = "Mask it with jnp.where before the sum, or use a finite value in its place."
     return replace(_finding(provenance, ref, sentences, remedy), severity="warning")
@@ -354,7 +356,7 @@ def _constant(provenance: Provenance) -> Finding:
 def _from_callback(provenance: Provenance) -> Finding:
     """Report a bad value that a callback returned."""
     ref = provenance.source.ref
-    returned = f"{number_text(ref.number)}{extent_of(ref)}"
+    returned = f"{_number_text(ref.number)}{_extent_of(ref)}"
     sentences = [f"For finite arguments, {provenance.source.cause} returned {returned}."]
     return _finding(provenance, ref, sentences, "Debug that function on those arguments.")
 
@@ -367,12 +369,12 @@ def noun_of(number: Any) -> str:
     return "NaN" if np.isnan(number) else "infinity"
 
 
-def number_text(number: Any) -> str:
+def _number_text(number: Any) -> str:
     value = np.asarray(number).item()
     return "NaN" if value != value else f"{value + 0.0:.4g}"
 
 
-def index_text(index: ElementIndex) -> str:
+def _index_text(index: ElementIndex) -> str:
     return f"[{', '.join(map(str, index))}]"
 
 
@@ -381,8 +383,8 @@ def extent(array: Any, index: ElementIndex) -> str:
     if not index:
         return ""
     count = int(np.count_nonzero(is_like(array[index])(array)))
-    return f" at {index_text(index)} ({count:,} of {units.count(array.size, 'element')})"
+    return f" at {_index_text(index)} ({count:,} of {units.count(array.size, 'element')})"
 
 
-def extent_of(ref: ElementRef) -> str:
+def _extent_of(ref: ElementRef) -> str:
     return extent(ref.array, ref.index)

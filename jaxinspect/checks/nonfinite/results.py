@@ -119,7 +119,7 @@ def bad_results(runs: Runs, kept: Sequence[Entry]) -> Iterator[list[BadResult]]:
             continue
         run, found = runs.run_of(entry), []
         is_trial = entry.trace is not None and (
-            is_rejected_call(entry, entries) or is_skipped(entry, entries, runs)
+            _is_rejected_call(entry, entries) or _is_skipped(entry, entries, runs)
         )
         for position, array in enumerate(run.outputs):
             if id(array) not in bad:
@@ -129,7 +129,7 @@ def bad_results(runs: Runs, kept: Sequence[Entry]) -> Iterator[list[BadResult]]:
                 reader and reader is not entry and _masks(runs.run_of(reader), array)
             )
             if entry.trace is None and (value := run.value_of(array)):
-                is_handled = is_rejected_line(run, value)
+                is_handled = _is_rejected_line(run, value)
             values = np.asarray(array)
             for test in _CLASSES if values.dtype.kind != "c" else (np.isnan, np.isinf):
                 if (index := elements.first_index(np.asarray(test(values)))) is not None:
@@ -241,7 +241,7 @@ def is_guarded(graph: Graph, suspects: Iterable[Value] = ()) -> bool:
     )
 
 
-def is_skipped(entry: Entry, entries: list[Entry], runs: Runs) -> bool:
+def _is_skipped(entry: Entry, entries: list[Entry], runs: Runs) -> bool:
     """True if a guard kept this run's bad values out of the state, as loss scaling does."""
     series = entry.series
     if series.last_good < entry.number and series.count - 1 - series.last_good > _MOST_SKIPPED:
@@ -271,7 +271,7 @@ def _taken_from(entry: Entry, later: Entry, runs: Runs) -> list[int]:
         return []
 
 
-def is_rejected_call(entry: Entry, entries: Sequence[Entry]) -> bool:
+def _is_rejected_call(entry: Entry, entries: Sequence[Entry]) -> bool:
     """True for a trial point that Python branched on or backtracked from, as in a line search."""
     calls = [x for x in entries if x.series is entry.series]
     position = calls.index(entry)
@@ -284,8 +284,8 @@ def is_rejected_call(entry: Entry, entries: Sequence[Entry]) -> bool:
     return before is not None and _lies_between(*map(_point_of, (before, after, entry)))
 
 
-def is_rejected_line(run: Run, value: Value) -> bool:
-    """Like `is_rejected_call`, for operations outside any transformation."""
+def _is_rejected_line(run: Run, value: Value) -> bool:
+    """Like `_is_rejected_call`, for operations outside any transformation."""
     node = run.graph.nodes[value.producer or 0]
     seen = {run.values[var]: array for var, array in run.seen.items()}
     repeats = (x for x in run.graph.nodes[node.id :] if x.location == node.location)

@@ -124,7 +124,7 @@ def trace_back(
         if (key := (ref.run, ref.frame.place, ref.value, ref.index)) in seen:
             continue
         seen.add(key)
-        found = step_back(ref, earlier, tests)
+        found = _step_back(ref, earlier, tests)
         if isinstance(found, list):
             pending += reversed(found)
         elif found.kind in ("made", "returned"):
@@ -136,7 +136,7 @@ def trace_back(
     return given
 
 
-def step_back(
+def _step_back(
     ref: ElementRef, earlier: EarlierLookup, tests: tuple[ElementTest, ...]
 ) -> list[ElementRef] | RootCause:
     """Return the operand elements that pass one of `tests`, or the root cause if none does."""
@@ -257,7 +257,7 @@ def _is_not_positive(ref: ElementRef) -> bool:
 def _operands(ref: ElementRef) -> Iterator[ElementRef]:
     node = ref.node
     if node is None or node.bodies:
-        found = step_back(ref, lambda *_: None, ())
+        found = _step_back(ref, lambda *_: None, ())
         yield from found if isinstance(found, list) else ()
         return
     for number, region in _regions(ref):
@@ -296,7 +296,7 @@ def holders(frame: Frame) -> Iterator[tuple[Frame, Node, Frame]]:
         frame = frame.parent
 
 
-def equations_around(ref: ElementRef) -> list[Equation]:
+def _equations_around(ref: ElementRef) -> list[Equation]:
     own = [ref.frame.equation(ref.node)] if ref.node else []
     return own + [outer.equation(node) for outer, node, _ in holders(ref.frame)]
 
@@ -326,7 +326,7 @@ def differentiated_op(ref: ElementRef) -> str | None:
 
 def owner_of_code(ref: ElementRef) -> Owner:
     """Return the owner of the innermost frame outside JAX."""
-    frames = (x for eqn in equations_around(ref) for x in frames_of(eqn.source_info.traceback))
+    frames = (x for eqn in _equations_around(ref) for x in frames_of(eqn.source_info.traceback))
     owners = (owner_of(code.co_filename) for code, _ in frames)
     return next((owner for owner in owners if owner is not Owner.JAX), Owner.JAX)
 
@@ -361,7 +361,7 @@ def _is_users_loop(node: Node) -> bool:
 
 def batch_element_of(ref: ElementRef, sizes: BatchSizes) -> list[str]:
     """Describe the `vmap` batch element. Any axis of the batch's size may be the mapped one."""
-    equations = equations_around(ref)
+    equations = _equations_around(ref)
     if not any(map(is_batched, equations)):
         return []
     codes = [code for eqn in equations for code, _ in frames_of(eqn.source_info.traceback)]

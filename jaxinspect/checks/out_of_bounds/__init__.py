@@ -57,7 +57,7 @@ class OutOfBounds(Check):
         entries = (
             self.runs.with_small_inputs(taps, progress) if may_replay else self.runs.steps.kept
         )
-        for number, entry in enumerate(without_shards(entries) if may_replay else entries):
+        for number, entry in enumerate(_without_shards(entries) if may_replay else entries):
             progress("Checking indices", number / len(entries))
             for operation in entry.operations:
                 key = id(operation.params), id(operation.source)
@@ -191,7 +191,7 @@ class Unsharded(Entry):
     original: Entry
 
 
-def without_shards(entries: Iterable[Entry]) -> Iterator[Entry]:
+def _without_shards(entries: Iterable[Entry]) -> Iterator[Entry]:
     """Replace each call that indexes inside a `shard_map` by an `Unsharded` one."""
     known: dict[int, dict[str, Any] | None] = {}
     for entry in entries:

@@ -89,87 +89,6 @@ class ValueChange:
         return True
 
 
-def changes_since(
-    snapshot: ReadSnapshot, reach: ReachableValues, sites: Sites
-) -> Iterator[ValueChange]:
-    for name, access in reach.reads.items():
-        old = snapshot.digests.get(name)
-        new = old and digest_of(access.place.value)
-        once = snapshot.once.get(name)
-        if not (once or (old and new and old.differs_from(new))):
-            continue
-        read = replace(sites.at(access.code, 0).location, line=access.node.lineno)
-        change = ValueChange(access.place.path, read, _role(access), once, is_sure=access.is_sure)
-        if old and new and old.text != new.text:
-            change.old, change.new = old.text, new.text
-        if old and old == new and old.array and (before := old.array()) is not None:
-            change.arrays = (
-                (before, access.place.value) if before.nbytes <= _MOST_COMPARED_BYTES else None
-            )
-        yield change
-
-
-def _role(access: ValueAccess) -> str:
-    path, code, root = access.place.path, access.code, root_of(access.node)
-    if isinstance(access.place.value, np.ndarray):
-        return "NumPy array"
-    if callable(access.place.value):
-        return "function"
-    if path != root:
-        return "entry" if path.endswith("]") else "attribute" if "." in path else "value"
-    return "closed-over variable" if root in code.co_freevars else "global variable"
-
-
-def finding_of(
-    name: str, at: Location | None, changes: Sequence[ValueChange], trace: Trace | None
-) -> Finding:
-    ran = _lines_of(trace) if not all(x.is_sure for x in changes) else set()
-    sure = [x for x in changes if x.is_sure or (x.read.file, x.read.line) in ran]
-    changes = sure or changes
-    first = changes[0]
-    others = [path for path in dict.fromkeys(x.path for x in changes) if path != first.path]
-    if first.once:
-        what = (
-            f"`{first.path}` {_ONCE[first.once][0]} only once, when `{name}` was traced, and that "
-            f"value was frozen as a constant at {first.read}."
-        )
-        outcome = "This call hit the cache, and so got the same stale value, not a new one."
-    else:
-        values = f" from {first.old} to {first.new}" if first.old and first.new else ""
-        what = f"The {first.role} `{first.path}` changed{values} after `{name}` was traced."
-        outcome = (
-            "This call hit the cache, and so still computed with the stale value that was frozen "
-            f"as a constant at {first.read}."
-        )
-    if not sure:
-        outcome = (
-            f"It is read at {first.read}, in a branch that left no operation of its own. If that "
-            "branch was taken, this call hit the cache and computed with the stale value."
-        )
-    message = joined(what, outcome, f"The same goes for {quoted(others)}." if others else "")
-    title = f"`{name}` {'uses' if sure else 'may use'} a stale `{first.path}`"
-    remedy = _ONCE[first.once][1] if first.once else _PASS_AS_ARGUMENT
-    related = {"read": first.read}
-    finding = Finding(
-        "stale-value", "error", at, title, message, remedy, trace=trace, related=related
-    )
-    finding.cause = "evaluated-once" if first.once else "changed"
-    finding.subject = f"{name}:{first.path}"
-    return finding if sure else replace(finding, severity="note")
-
-
-def _lines_of(trace: Trace | None) -> set[tuple[str, int]]:
-    """Return the lines that made an operation of the trace, or called a function that did."""
-    lines = set()
-    for node in trace.graph.nodes if trace and trace.graph else ():
-        call: Call | None = node.call
-        while call:
-            if call.location:
-                lines.add((call.location.file, call.location.line))
-            call = call.parent
-    return lines
-
-
 @dataclass(eq=False, slots=True, weakref_slot=True)
 class _EntryMonitor:
     """Watches the Python values behind one cache entry, within one recording."""
@@ -182,18 +101,6 @@ class _EntryMonitor:
 
 
 _monitors = weakref.WeakSet[_EntryMonitor]()
-
-
-def _disarm_in_full_collections(undo: ExitStack) -> None:
-    """A quick test holds the values that it watches, which would keep a dropped model alive."""
-
-    def disarm(phase: str, info: dict[str, int]) -> None:
-        if phase == "start" and info["generation"] == 2:
-            for monitor in [*_monitors]:
-                monitor.is_intact = monitor.is_intact and (lambda: False)
-
-    gc.callbacks.append(disarm)
-    undo.callback(gc.callbacks.remove, disarm)
 
 
 class StaleValues(Check):
@@ -213,7 +120,7 @@ class StaleValues(Check):
             reported.update((name, x.path) for x in fresh)
             if fresh:
                 trace = next((x for x in reversed(self.log.traces) if x.name == name), None)
-                yield finding_of(name, at, fresh, trace)
+                yield _finding_of(name, at, fresh, trace)
 
     @handles(recording_started)
     def on_recording_started(self, undo: ExitStack) -> None:
@@ -320,8 +227,101 @@ class StaleValues(Check):
             _monitors.add(monitor)
 
     def _compare(self, name: str, snapshot: ReadSnapshot, reach: ReachableValues) -> bool:
-        changes = [*changes_since(snapshot, reach, self.sites)]
+        changes = [*_changes_since(snapshot, reach, self.sites)]
         if changes and len(self._hits) < 1000:
             known = self._hits.setdefault((name, self.sites.here()), [])
             known += changes[:_MOST_SEARCHES] if len(known) < 64 else []
         return bool(changes)
+
+
+def _changes_since(
+    snapshot: ReadSnapshot, reach: ReachableValues, sites: Sites
+) -> Iterator[ValueChange]:
+    for name, access in reach.reads.items():
+        old = snapshot.digests.get(name)
+        new = old and digest_of(access.place.value)
+        once = snapshot.once.get(name)
+        if not (once or (old and new and old.differs_from(new))):
+            continue
+        read = replace(sites.at(access.code, 0).location, line=access.node.lineno)
+        change = ValueChange(access.place.path, read, _role(access), once, is_sure=access.is_sure)
+        if old and new and old.text != new.text:
+            change.old, change.new = old.text, new.text
+        if old and old == new and old.array and (before := old.array()) is not None:
+            change.arrays = (
+                (before, access.place.value) if before.nbytes <= _MOST_COMPARED_BYTES else None
+            )
+        yield change
+
+
+def _role(access: ValueAccess) -> str:
+    path, code, root = access.place.path, access.code, root_of(access.node)
+    if isinstance(access.place.value, np.ndarray):
+        return "NumPy array"
+    if callable(access.place.value):
+        return "function"
+    if path != root:
+        return "entry" if path.endswith("]") else "attribute" if "." in path else "value"
+    return "closed-over variable" if root in code.co_freevars else "global variable"
+
+
+def _finding_of(
+    name: str, at: Location | None, changes: Sequence[ValueChange], trace: Trace | None
+) -> Finding:
+    ran = _lines_of(trace) if not all(x.is_sure for x in changes) else set()
+    sure = [x for x in changes if x.is_sure or (x.read.file, x.read.line) in ran]
+    changes = sure or changes
+    first = changes[0]
+    others = [path for path in dict.fromkeys(x.path for x in changes) if path != first.path]
+    if first.once:
+        what = (
+            f"`{first.path}` {_ONCE[first.once][0]} only once, when `{name}` was traced, and that "
+            f"value was frozen as a constant at {first.read}."
+        )
+        outcome = "This call hit the cache, and so got the same stale value, not a new one."
+    else:
+        values = f" from {first.old} to {first.new}" if first.old and first.new else ""
+        what = f"The {first.role} `{first.path}` changed{values} after `{name}` was traced."
+        outcome = (
+            "This call hit the cache, and so still computed with the stale value that was frozen "
+            f"as a constant at {first.read}."
+        )
+    if not sure:
+        outcome = (
+            f"It is read at {first.read}, in a branch that left no operation of its own. If that "
+            "branch was taken, this call hit the cache and computed with the stale value."
+        )
+    message = joined(what, outcome, f"The same goes for {quoted(others)}." if others else "")
+    title = f"`{name}` {'uses' if sure else 'may use'} a stale `{first.path}`"
+    remedy = _ONCE[first.once][1] if first.once else _PASS_AS_ARGUMENT
+    related = {"read": first.read}
+    finding = Finding(
+        "stale-value", "error", at, title, message, remedy, trace=trace, related=related
+    )
+    finding.cause = "evaluated-once" if first.once else "changed"
+    finding.subject = f"{name}:{first.path}"
+    return finding if sure else replace(finding, severity="note")
+
+
+def _lines_of(trace: Trace | None) -> set[tuple[str, int]]:
+    """Return the lines that made an operation of the trace, or called a function that did."""
+    lines = set()
+    for node in trace.graph.nodes if trace and trace.graph else ():
+        call: Call | None = node.call
+        while call:
+            if call.location:
+                lines.add((call.location.file, call.location.line))
+            call = call.parent
+    return lines
+
+
+def _disarm_in_full_collections(undo: ExitStack) -> None:
+    """A quick test holds the values that it watches, which would keep a dropped model alive."""
+
+    def disarm(phase: str, info: dict[str, int]) -> None:
+        if phase == "start" and info["generation"] == 2:
+            for monitor in [*_monitors]:
+                monitor.is_intact = monitor.is_intact and (lambda: False)
+
+    gc.callbacks.append(disarm)
+    undo.callback(gc.callbacks.remove, disarm)

@@ -68,7 +68,7 @@ def digest_of(value: Any) -> ValueDigest | None:
         return ValueDigest(spelled(value), "", weakref.ref(value))
     if isinstance(value, np.ndarray):
         is_small = value.size <= 4 and value.dtype.kind in "biufc"
-        return ValueDigest((spelled(value), checksum(value)), brief(value) if is_small else "")
+        return ValueDigest((spelled(value), _checksum(value)), brief(value) if is_small else "")
     if type(value) in (list, tuple, dict):
         is_flat = type(value) is not dict and all(isinstance(x, _SCALARS) for x in value[:9])
         text = repr(value) if is_flat and len(value) < 9 else count(len(value), "item")
@@ -80,7 +80,7 @@ def digest_of(value: Any) -> ValueDigest | None:
     return ValueDigest(type(value).__qualname__, f"a {type(value).__name__}")
 
 
-def checksum(array: np.ndarray[Any, Any]) -> int:
+def _checksum(array: np.ndarray[Any, Any]) -> int:
     """Return a CRC of the array, or of a sample of it if it is large."""
     if array.nbytes > _MOST_BYTES:
         array = array.flat[:: (array.size // _SAMPLED) | 1]
@@ -121,7 +121,7 @@ class ReadSnapshot:
     """The reads that Python would evaluate again on each call: a `draw` or a `counter`."""
 
 
-def reads_of(reach: ReachableValues) -> dict[ReadKey, ValueAccess]:
+def _reads_of(reach: ReachableValues) -> dict[ReadKey, ValueAccess]:
     """Return a function's reads, except of what it writes itself, such as a counter or a memo."""
     own = {x.place.path for x in reach.writes}
     inside = tuple(path + step for path in own for step in ".[")
@@ -133,7 +133,7 @@ def reads_of(reach: ReachableValues) -> dict[ReadKey, ValueAccess]:
 
 
 def snapshot_of(reach: ReachableValues) -> ReadSnapshot:
-    reads = reads_of(reach)
+    reads = _reads_of(reach)
     digests = {name: x for name, access in reads.items() if (x := digest_of(access.place.value))}
     once = {name: "counter" for name, access in reach.reads.items() if _is_counter(access)}
     if not reach.reseeds:
@@ -164,11 +164,11 @@ def has_no_tracers(reach: ReachableValues) -> bool:
 
 def unchanged_test(reach: ReachableValues) -> Callable[[], bool] | None:
     """Return a quick test that nothing was reassigned or mutated. None if nothing can be."""
-    places = [access.place for access in reads_of(reach).values()]
+    places = [access.place for access in _reads_of(reach).values()]
     links = {_identity(link[0]): link for place in places for link in place.links}
     looks = [*links.values()]
     sized = [(x.value, len(x.value)) for x in places if type(x.value) in (list, dict, set)]
-    arrays = [(x.value, checksum(x.value)) for x in places if isinstance(x.value, np.ndarray)]
+    arrays = [(x.value, _checksum(x.value)) for x in places if isinstance(x.value, np.ndarray)]
 
     def is_intact() -> bool:
         """Plain loops, as this runs on every jitted call."""
@@ -181,7 +181,7 @@ def unchanged_test(reach: ReachableValues) -> Callable[[], bool] | None:
         for container, length in sized:
             if len(container) != length:
                 return False
-        return not arrays or all(checksum(array) == total for array, total in arrays)
+        return not arrays or all(_checksum(array) == total for array, total in arrays)
 
     if len(looks) > _QUICK_LINKS or sum(x.nbytes for x, _ in arrays) > _QUICK_BYTES:
         return _rate_limited(is_intact)
@@ -218,7 +218,7 @@ def frozen_in(jaxpr: Any, reach: ReachableValues, sites: Sites) -> dict[ReadKey,
     """
     operands = {
         name: (access, parent)
-        for name, access in reads_of(reach).items()
+        for name, access in _reads_of(reach).items()
         if access.use and isinstance(parent := access.use.parent, ast.BinOp | ast.Compare)
         if type(access.place.value) in (int, float) or _is_array(access.place.value)
         if not _is_reassigned(access)

@@ -45,38 +45,6 @@ class Lineage:
     """The indices of the equations that compute the value, in the innermost trace."""
 
 
-def lineage_of(value: Any, innermost: ActiveTrace | None, traces: Traces) -> Lineage:
-    """Follow a tracer back through the open traces to the arguments that it depends on."""
-    lineage, is_direct = Lineage(), True
-    wanted = {innermost.variable_of(value)} - {None} if innermost else set()
-    active = innermost
-    while active is not None and wanted:
-        traced = traces.traced(active)
-        if traced and traced.trace and traced.is_users and (equations := active.equations()):
-            steps, inputs = backward_slice(equations.eqns, wanted, looks_inside=True)
-            wanted = set(inputs)
-            is_direct &= all(_only_moves(equations.eqns[index]) for index in steps)
-            if active is innermost:
-                lineage.steps = steps
-            names = equations.names
-            if active.owns_jaxpr:
-                names = dict(zip(equations.invars, traced.input_names or (), strict=False))
-            if paths := [path for variable, path in names.items() if variable in wanted]:
-                lineage.sources.append(
-                    ArgumentSource(traced.trace, paths, is_direct and len(paths) == 1)
-                )
-            if active.owns_jaxpr:
-                outer = [x for var, x in active.closed_over().items() if var in wanted]
-                wanted |= {*map(tracers.variable_of, outer), *map(traced.passed.get, paths)}
-                wanted.discard(None)
-        active = active.parent
-    return lineage
-
-
-def _only_moves(eqn: Any) -> bool:
-    return eqn.primitive.name in ("copy", "device_put", "pvary")
-
-
 class TraceErrors(ErrorCheck):
     kind = "trace-error"
 
@@ -91,7 +59,7 @@ class TraceErrors(ErrorCheck):
         values = (failure.rejected_tracers if pattern.need else []) or _operands(failure)
         loop = failure.line_of_rejected(pattern.primitive) if pattern.primitive else None
         values = [] if loop else values
-        lineages = [lineage_of(value, active, self.traces) for value in values[:_MOST_VALUES]]
+        lineages = [_lineage_of(value, active, self.traces) for value in values[:_MOST_VALUES]]
         described = [
             self._describe(value, failure, lineage, active, is_needed=bool(pattern.need))
             for value, lineage in zip(values, lineages, strict=False)
@@ -156,6 +124,38 @@ class TraceErrors(ErrorCheck):
     def _latest_trace_at(self, location: Location) -> Trace | None:
         """A loop or a cond checks types only after the traces of its functions have closed."""
         return next((x for x in reversed(self.log.traces) if x.location == location), None)
+
+
+def _lineage_of(value: Any, innermost: ActiveTrace | None, traces: Traces) -> Lineage:
+    """Follow a tracer back through the open traces to the arguments that it depends on."""
+    lineage, is_direct = Lineage(), True
+    wanted = {innermost.variable_of(value)} - {None} if innermost else set()
+    active = innermost
+    while active is not None and wanted:
+        traced = traces.traced(active)
+        if traced and traced.trace and traced.is_users and (equations := active.equations()):
+            steps, inputs = backward_slice(equations.eqns, wanted, looks_inside=True)
+            wanted = set(inputs)
+            is_direct &= all(_only_moves(equations.eqns[index]) for index in steps)
+            if active is innermost:
+                lineage.steps = steps
+            names = equations.names
+            if active.owns_jaxpr:
+                names = dict(zip(equations.invars, traced.input_names or (), strict=False))
+            if paths := [path for variable, path in names.items() if variable in wanted]:
+                lineage.sources.append(
+                    ArgumentSource(traced.trace, paths, is_direct and len(paths) == 1)
+                )
+            if active.owns_jaxpr:
+                outer = [x for var, x in active.closed_over().items() if var in wanted]
+                wanted |= {*map(tracers.variable_of, outer), *map(traced.passed.get, paths)}
+                wanted.discard(None)
+        active = active.parent
+    return lineage
+
+
+def _only_moves(eqn: Any) -> bool:
+    return eqn.primitive.name in ("copy", "device_put", "pvary")
 
 
 def _operands(failure: Failure) -> list[Any]:

@@ -49,7 +49,62 @@ class RecordedRule:
     formula: Formula | None = None
 
 
-def judge(case: RecordedRule, runs: Sequence[Run]) -> Finding | None:
+class WrongGradients(Check):
+    kind = "wrong-gradient"
+
+    def __init__(self, evidence: Evidence) -> None:
+        super().__init__(evidence)
+        self._seen: Counter[Hashable] = Counter()
+        self._cases: list[RecordedRule] = []
+
+    @handles(rule_called)
+    def on_rule_called(self, call: RuleCall) -> None:
+        owners = {owner_of(x.func_filename or __file__) for x in (call.function, call.rule)}
+        name = call.function.func_name
+        is_jax_own = owners == {Owner.JAX} and not call.is_custom_gradient
+        # A transcript's jaxprs can refer to tracers, which the leak checker would report.
+        if is_jax_own or len(self._cases) >= _MOST_KEPT or jaxprs.is_checking_leaks():
+            return
+        stack = EqnFrames.of([tape.current_source().traceback], self.sites)
+        if not stack.location or not (Owner.USER in owners or _is_wrapper(stack, owners)):
+            return
+        shapes = tuple(getattr(x, "shape", ()) for x in call.operands)
+        key = call.function.func_src_info, stack.location, shapes, *call.varied
+        self._seen[key] += 1
+        if self._seen[key] > _CALLS_KEPT or sum(map(math.prod, shapes)) > _MOST_ELEMENTS:
+            return
+        names = call.function.arg_names or ()
+        if owner_of(call.function.func_filename or __file__) is not Owner.USER:
+            name, names = stack.user[0].callee or name, ()
+        if len(names) != len(shapes) or not all(names):
+            names = [f"args[{index}]" for index in range(len(shapes))]
+        if not patches.install_on_demand(Feature.RULE_TRANSCRIPTS):
+            return
+        case = RecordedRule(call.keep(), name, names, stack.location, self.traces.current())
+        case.x64 = jaxprs.is_x64()
+        if not all(isinstance(call.operands[x], jax.Array) for x in call.varied):
+            case.formula = Formula.of(layers_of(call.body)[-1])
+        self._cases.append(case)
+
+    def diagnose(self, progress: Progress) -> Iterator[Finding]:
+        cases = [x for x in self._cases if x.rule.derivatives and x.rule.transcript.is_whole]
+        is_staged = any(x.var for case in cases for x in case.rule.sources.values())
+        runs = list(self.runs) if is_staged else []
+        blamed, notes = set(), []
+        for number, case in enumerate(cases):
+            if (case.name, case.location) not in blamed:
+                progress(f"Checking the rule of {case.name}", number / len(cases))
+                with replaying(case.x64):
+                    finding = _judge(case, runs)
+                if finding and finding.severity == "note":
+                    notes.append(finding)
+                elif finding:
+                    blamed.add((case.name, case.location))
+                    yield finding
+        yield from notes[:1]
+
+
+def _judge(case: RecordedRule, runs: Sequence[Run]) -> Finding | None:
     """Compare a rule with finite differences of its function, and report it if it is wrong."""
     rule, comparison = case.rule, SlopeComparison(case.rule)
     if cause := comparison.function.obstacle or comparison.derivative.obstacle:
@@ -81,8 +136,8 @@ def judge(case: RecordedRule, runs: Sequence[Run]) -> Finding | None:
         return None
     operand = next(x.operand for x in slopes if x.is_wrong)
     slopes = [x for x in slopes if x.operand == operand]
-    message = describe(case.name, case.operands[operand], rule.is_reverse, slopes, bool(whole))
-    cause = likely_cause(slopes, rule.is_reverse, _is_linear(comparison, point, weights, slopes))
+    message = _describe(case.name, case.operands[operand], rule.is_reverse, slopes, bool(whole))
+    cause = _likely_cause(slopes, rule.is_reverse, _is_linear(comparison, point, weights, slopes))
     remedy = (
         "Correct the rule, and test it with `jax.test_util.check_grads`. Each term must be the "
         f"derivative times the incoming {'cotangent' if rule.is_reverse else 'tangent'}."
@@ -136,61 +191,6 @@ def _skipped(case: RecordedRule, cause: str) -> Finding:
     )
 
 
-class WrongGradients(Check):
-    kind = "wrong-gradient"
-
-    def __init__(self, evidence: Evidence) -> None:
-        super().__init__(evidence)
-        self._seen: Counter[Hashable] = Counter()
-        self._cases: list[RecordedRule] = []
-
-    @handles(rule_called)
-    def on_rule_called(self, call: RuleCall) -> None:
-        owners = {owner_of(x.func_filename or __file__) for x in (call.function, call.rule)}
-        name = call.function.func_name
-        is_jax_own = owners == {Owner.JAX} and not call.is_custom_gradient
-        # A transcript's jaxprs can refer to tracers, which the leak checker would report.
-        if is_jax_own or len(self._cases) >= _MOST_KEPT or jaxprs.is_checking_leaks():
-            return
-        stack = EqnFrames.of([tape.current_source().traceback], self.sites)
-        if not stack.location or not (Owner.USER in owners or _is_wrapper(stack, owners)):
-            return
-        shapes = tuple(getattr(x, "shape", ()) for x in call.operands)
-        key = call.function.func_src_info, stack.location, shapes, *call.varied
-        self._seen[key] += 1
-        if self._seen[key] > _CALLS_KEPT or sum(map(math.prod, shapes)) > _MOST_ELEMENTS:
-            return
-        names = call.function.arg_names or ()
-        if owner_of(call.function.func_filename or __file__) is not Owner.USER:
-            name, names = stack.user[0].callee or name, ()
-        if len(names) != len(shapes) or not all(names):
-            names = [f"args[{index}]" for index in range(len(shapes))]
-        if not patches.install_on_demand(Feature.RULE_TRANSCRIPTS):
-            return
-        case = RecordedRule(call.keep(), name, names, stack.location, self.traces.current())
-        case.x64 = jaxprs.is_x64()
-        if not all(isinstance(call.operands[x], jax.Array) for x in call.varied):
-            case.formula = Formula.of(layers_of(call.body)[-1])
-        self._cases.append(case)
-
-    def diagnose(self, progress: Progress) -> Iterator[Finding]:
-        cases = [x for x in self._cases if x.rule.derivatives and x.rule.transcript.is_whole]
-        is_staged = any(x.var for case in cases for x in case.rule.sources.values())
-        runs = list(self.runs) if is_staged else []
-        blamed, notes = set(), []
-        for number, case in enumerate(cases):
-            if (case.name, case.location) not in blamed:
-                progress(f"Checking the rule of {case.name}", number / len(cases))
-                with replaying(case.x64):
-                    finding = judge(case, runs)
-                if finding and finding.severity == "note":
-                    notes.append(finding)
-                elif finding:
-                    blamed.add((case.name, case.location))
-                    yield finding
-        yield from notes[:1]
-
-
 def _is_wrapper(stack: EqnFrames, owners: set[Owner]) -> bool:
     """True if the user called a decorator such as `eqx.filter_custom_vjp` or `custom_gradient`."""
     names = [x.code.co_qualname.replace("_", "").lower() for x in stack.library]
@@ -198,7 +198,7 @@ def _is_wrapper(stack: EqnFrames, owners: set[Owner]) -> bool:
     return (is_named and len(names) <= _WRAPPER_FRAMES) or (owners == {Owner.JAX} and not names)
 
 
-def describe(
+def _describe(
     name: str, operand: str, is_reverse: bool, slopes: Sequence[Slope], is_recorded: bool
 ) -> str:
     """Word the worst disagreement. `slopes` are those along one operand."""
@@ -217,7 +217,7 @@ def describe(
     )
 
 
-def likely_cause(slopes: Sequence[Slope], is_reverse: bool, is_linear: bool) -> str:
+def _likely_cause(slopes: Sequence[Slope], is_reverse: bool, is_linear: bool) -> str:
     ratios = np.array([x.by_rule / x.true for x in slopes if x.is_wrong])
     if not ratios.any():
         return "The rule returns zero or None there, so that term is missing."

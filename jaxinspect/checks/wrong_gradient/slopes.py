@@ -151,15 +151,15 @@ def real_points(sources: dict[Var, Source], runs: Sequence[Run]) -> Iterator[Ope
     """Yield recorded operand values. A point omits the operands that are no longer available."""
     staged = {var: source for var, source in sources.items() if source.var is not None}
     holders = _holders(staged, runs) if staged else []
-    has_lanes = any(source.lane_axes for source in sources.values())
-    for share in _SHARES if holders or has_lanes else _SHARES[:1]:
+    is_batched = any(source.lane_axes for source in sources.values())
+    for share in _SHARES if holders or is_batched else _SHARES[:1]:
         arrays = {var: x.array for var, x in sources.items() if x.array is not None}
         if holders:
             run, eqn_paths = holders[round(share * (len(holders) - 1))]
             with suppress(NotReplayableError, UnavailableError):
                 arrays |= _replayed(run, eqn_paths, staged, share)
         yield {
-            var: _lane(array, sources[var].lane_axes, share)
+            var: _batch_element(array, sources[var].lane_axes, share)
             for var, array in arrays.items()
             if not is_deleted(array)
         }
@@ -208,7 +208,7 @@ def _replayed(
     return point
 
 
-def _lane(array: Any, axes: Sequence[int], share: float) -> Any:
+def _batch_element(array: Any, axes: Sequence[int], share: float) -> Any:
     array = array if is_key(array) else np.asarray(array)
     for axis in reversed(axes):
         array = array[(slice(None),) * axis + (round(share * (array.shape[axis] - 1)),)]

@@ -47,7 +47,90 @@ class InputLeaf(NamedTuple):
     """True if it is in a collection other than `params`, as Flax's batch statistics are."""
 
 
-def leaves_of(
+@dataclass
+class _GradientRecord:
+    trace: Trace
+    definition: Location | None
+    leaves: list[InputLeaf]
+    usage: InputUsage
+
+
+class ZeroGradients(Check):
+    kind = "zero-gradient"
+
+    def __init__(self, evidence: Evidence) -> None:
+        super().__init__(evidence)
+        self._seen: Counter[Hashable] = Counter()
+        self._cases: list[_GradientRecord] = []
+        self._skipped: list[Finding] = []
+
+    @handles(differentiating)
+    def on_differentiating(self, gradient: Gradient) -> None:
+        trace = self.traces.of(gradient.active)
+        if not (trace and self.traces.is_users(gradient.active)) or _is_in_rule(gradient.active):
+            return
+        key = _key_of(trace)
+        self._seen[key] += 1
+        if self._seen[key] <= _WATCHED and (trace.kind == "grad" or gradient.is_asked_by_user()):
+            gradient.observers.append(GradientObserver(gradient, partial(self._keep, trace)))
+            if self._seen[key] == 1 and (paths := _skipped_floats(gradient)):
+                self._skipped.append(_skipped_finding(trace, paths))
+
+    def _keep(self, trace: Trace, gradient: Gradient, usage: InputUsage) -> None:
+        is_healthy = not (usage.blocked or usage.unread or usage.discarded)
+        if not is_healthy and (call := gradient.call()):
+            definition = _definition_of(call[0].function, self.sites)
+            self._cases.append(
+                _GradientRecord(trace, definition, _leaves_of(gradient, *call), usage)
+            )
+
+    def findings(self) -> Iterator[Finding]:
+        yield from self._skipped
+        for case in self._cases:
+            trace, usage = case.trace, case.usage
+            for blocker, indices in usage.blocked.items():
+                if blocker.op == "stop_gradient" and trace.kind != "grad":
+                    continue
+                if leaves := [case.leaves[x] for x in indices if not case.leaves[x].is_state]:
+                    finding = _blocked_finding(trace, blocker, leaves, self.sites)
+                    finding.node = node_at(trace, finding.location, blocker.op)
+                    finding.module = module_at(trace, finding.location)
+                    yield finding
+            # One block of a Jacobian is often empty, and one loss may train only a part of a model.
+            if case.definition and (trace.kind == "grad" or not usage.live):
+                for indices, is_read in ((usage.unread, False), (usage.discarded, True)):
+                    leaves = self._unexplained(case, indices)
+                    if named := [x for x in leaves if not x.path.startswith("_")]:
+                        yield _unused_finding(trace, case.definition, named, is_read)
+                    elif leaves:  # The underscore suggests intent, but a name proves nothing.
+                        finding = _unused_finding(trace, case.definition, leaves, is_read)
+                        yield replace(finding, severity="note")
+
+    def _unexplained(self, case: _GradientRecord, indices: Sequence[int]) -> list[InputLeaf]:
+        """Drop the unused inputs that are state, or that another gradient trains."""
+        working = {case.leaves[x].layer for x in case.usage.live} - {None}
+        others = [x for x in self._cases if x is not case and case.usage.live]
+        trained = {_within_argument(x.leaves[i]) for x in others for i in x.usage.live}
+        trained.update(map(_within_argument, self._healthy_leaves() if case.usage.live else ()))
+        return [
+            leaf
+            for leaf in (case.leaves[x] for x in indices)
+            if not (leaf.is_state or leaf.layer in working)
+            and _within_argument(leaf) not in trained
+        ]
+
+    def _healthy_leaves(self) -> Iterator[InputLeaf]:
+        """Yield the first argument's leaves for each healthy gradient, as it kept no record."""
+        faulty = Counter(_key_of(x.trace) for x in self._cases)
+        for key, trace in {_key_of(x): x for x in self.log.traces if x.kind == "grad"}.items():
+            if min(self._seen[key], _WATCHED) > faulty[key]:
+                names = [_argument_of(path) for path in trace.arguments]
+                for name, (path, tensor) in zip(names, trace.arguments.items(), strict=True):
+                    if name == names[0] != path:
+                        yield InputLeaf(path, tuple(map(int, tensor.shape)))
+
+
+def _leaves_of(
     gradient: Gradient, call: Invocation, positions: Sequence[int] | None
 ) -> list[InputLeaf]:
     """Name each input of a gradient. A library may have filtered or reordered the arguments."""
@@ -66,7 +149,7 @@ def leaves_of(
     return leaves
 
 
-def skipped_floats(gradient: Gradient) -> list[str]:
+def _skipped_floats(gradient: Gradient) -> list[str]:
     """Return the paths of the Python floats that a library's filtered gradient leaves out."""
     found = gradient.call()
     if gradient.is_asked_by_user() or not (found and found[0].args):
@@ -105,7 +188,7 @@ def _walk(value: Any, leaf: InputLeaf) -> Iterator[tuple[Any, InputLeaf]]:
         yield from _walk(child, leaf._replace(path=leaf.path + step, is_state=is_state))
 
 
-def definition_of(function: Any, sites: Sites) -> Location | None:
+def _definition_of(function: Any, sites: Sites) -> Location | None:
     """Return the line of a function's `def`. A lambda that forwards its argument is skipped."""
     code = code_of(function)
     if code is None or owner_of(code.co_filename) is not Owner.USER:
@@ -119,92 +202,9 @@ def definition_of(function: Any, sites: Sites) -> Location | None:
         inner = layers_of(function)[-1]
         callee = (inner.__globals__ | closure_of(inner)).get(call[2])
         is_named = inspect.isfunction(target := layers_of(callee)[-1]) and target is not inner
-        if is_named and (found := definition_of(callee, sites)):
+        if is_named and (found := _definition_of(callee, sites)):
             return found
     return Location(at.file, first, code.co_name, at.cell, at.lines)
-
-
-@dataclass
-class _GradientRecord:
-    trace: Trace
-    definition: Location | None
-    leaves: list[InputLeaf]
-    usage: InputUsage
-
-
-class ZeroGradients(Check):
-    kind = "zero-gradient"
-
-    def __init__(self, evidence: Evidence) -> None:
-        super().__init__(evidence)
-        self._seen: Counter[Hashable] = Counter()
-        self._cases: list[_GradientRecord] = []
-        self._skipped: list[Finding] = []
-
-    @handles(differentiating)
-    def on_differentiating(self, gradient: Gradient) -> None:
-        trace = self.traces.of(gradient.active)
-        if not (trace and self.traces.is_users(gradient.active)) or _is_in_rule(gradient.active):
-            return
-        key = _key_of(trace)
-        self._seen[key] += 1
-        if self._seen[key] <= _WATCHED and (trace.kind == "grad" or gradient.is_asked_by_user()):
-            gradient.observers.append(GradientObserver(gradient, partial(self._keep, trace)))
-            if self._seen[key] == 1 and (paths := skipped_floats(gradient)):
-                self._skipped.append(skipped_finding(trace, paths))
-
-    def _keep(self, trace: Trace, gradient: Gradient, usage: InputUsage) -> None:
-        is_healthy = not (usage.blocked or usage.unread or usage.discarded)
-        if not is_healthy and (call := gradient.call()):
-            definition = definition_of(call[0].function, self.sites)
-            self._cases.append(
-                _GradientRecord(trace, definition, leaves_of(gradient, *call), usage)
-            )
-
-    def findings(self) -> Iterator[Finding]:
-        yield from self._skipped
-        for case in self._cases:
-            trace, usage = case.trace, case.usage
-            for blocker, indices in usage.blocked.items():
-                if blocker.op == "stop_gradient" and trace.kind != "grad":
-                    continue
-                if leaves := [case.leaves[x] for x in indices if not case.leaves[x].is_state]:
-                    finding = blocked_finding(trace, blocker, leaves, self.sites)
-                    finding.node = node_at(trace, finding.location, blocker.op)
-                    finding.module = module_at(trace, finding.location)
-                    yield finding
-            # One block of a Jacobian is often empty, and one loss may train only a part of a model.
-            if case.definition and (trace.kind == "grad" or not usage.live):
-                for indices, is_read in ((usage.unread, False), (usage.discarded, True)):
-                    leaves = self._unexplained(case, indices)
-                    if named := [x for x in leaves if not x.path.startswith("_")]:
-                        yield unused_finding(trace, case.definition, named, is_read)
-                    elif leaves:  # The underscore suggests intent, but a name proves nothing.
-                        finding = unused_finding(trace, case.definition, leaves, is_read)
-                        yield replace(finding, severity="note")
-
-    def _unexplained(self, case: _GradientRecord, indices: Sequence[int]) -> list[InputLeaf]:
-        """Drop the unused inputs that are state, or that another gradient trains."""
-        working = {case.leaves[x].layer for x in case.usage.live} - {None}
-        others = [x for x in self._cases if x is not case and case.usage.live]
-        trained = {_within_argument(x.leaves[i]) for x in others for i in x.usage.live}
-        trained.update(map(_within_argument, self._healthy_leaves() if case.usage.live else ()))
-        return [
-            leaf
-            for leaf in (case.leaves[x] for x in indices)
-            if not (leaf.is_state or leaf.layer in working)
-            and _within_argument(leaf) not in trained
-        ]
-
-    def _healthy_leaves(self) -> Iterator[InputLeaf]:
-        """Yield the first argument's leaves for each healthy gradient, as it kept no record."""
-        faulty = Counter(_key_of(x.trace) for x in self._cases)
-        for key, trace in {_key_of(x): x for x in self.log.traces if x.kind == "grad"}.items():
-            if min(self._seen[key], _WATCHED) > faulty[key]:
-                names = [_argument_of(path) for path in trace.arguments]
-                for name, (path, tensor) in zip(names, trace.arguments.items(), strict=True):
-                    if name == names[0] != path:
-                        yield InputLeaf(path, tuple(map(int, tensor.shape)))
 
 
 def _key_of(trace: Trace) -> Hashable:
@@ -224,7 +224,7 @@ def _is_in_rule(active: ActiveTrace | None) -> bool:
     return active is not None and (active.kind.startswith("custom_") or _is_in_rule(active.parent))
 
 
-def blocked_finding(
+def _blocked_finding(
     trace: Trace, blocker: Blocker, leaves: Sequence[InputLeaf], sites: Sites
 ) -> Finding:
     stack = EqnFrames.of(blocker.tracebacks, sites)
@@ -247,7 +247,7 @@ def blocked_finding(
     return _finding("blocked", trace, stack.location or trace.location, leaves, message, remedy)
 
 
-def unused_finding(
+def _unused_finding(
     trace: Trace, at: Location, leaves: Sequence[InputLeaf], is_read: bool
 ) -> Finding:
     how = "whatever is computed from it is never used there" if is_read else "it is never read"
@@ -279,7 +279,7 @@ def _finding(
     return finding
 
 
-def skipped_finding(trace: Trace, paths: Sequence[str]) -> Finding:
+def _skipped_finding(trace: Trace, paths: Sequence[str]) -> Finding:
     names = [shorten(path, 60) for path in paths]
     message = (
         f"{quoted(names, 4)} {'is a Python float' if len(names) == 1 else 'are Python floats'}. "

@@ -58,7 +58,7 @@ class Flow(NamedTuple):
 NONE = Flow()
 
 
-def merged(flows: Sequence[Flow]) -> Flow:
+def _merged(flows: Sequence[Flow]) -> Flow:
     if len(flows) == 1:
         return flows[0]
     live = stopped = sources = 0
@@ -104,7 +104,7 @@ class Flows(Forward[Flow]):
         self._callers: tuple[Any, ...] = ()
 
     def join(self, facts: Sequence[Flow]) -> Flow:
-        return merged(facts)
+        return _merged(facts)
 
     def is_same(self, before: Flow, after: Flow) -> bool:
         return (before.live, before.reached) == (after.live, after.reached)
@@ -132,7 +132,7 @@ class Flows(Forward[Flow]):
                 return self.enter(op, links, flows)
             finally:
                 self._callers = outer
-        flow = merged(flows)
+        flow = _merged(flows)
         self.read |= flow.live
         if op == "stop_gradient":
             self.excused |= flow.live if self.own.get(flow.live) is flow else 0
@@ -207,7 +207,7 @@ class GradientObserver:
             if flows.count(NONE) == len(flows):
                 continue
             if source is None:
-                self._name(results[0], flow := merged(flows))
+                self._name(results[0], flow := _merged(flows))
                 self._flows.read |= flow.live
                 continue
             avals = [getattr(x, "aval", x) for x in results]
@@ -219,7 +219,7 @@ class GradientObserver:
         if self._is_plainly_healthy(results, gradient.inputs):
             return self._waiting.clear()
         self._catch_up()
-        result, flows = merged([self._flow_of(x) for x in results]), self._flows
+        result, flows = _merged([self._flow_of(x) for x in results]), self._flows
         dead = self._all & ~result.live & ~flows.excused & ~self._state_in(aux, gradient.inputs)
         if not result.live:  # A `stop_gradient` is meant, unless it leaves no gradient at all.
             only_stopped = result.stopped & ~Flow(blocked=result.blocked).reached
@@ -229,7 +229,7 @@ class GradientObserver:
         if gradient.has_inner or flows.has_inner_derivative:
             dead &= ~flows.read  # A higher derivative is often zero by rights.
         blocked: dict[Blocker, list[int]] = defaultdict(list)
-        for flow in (result, merged([*self._loose_ends.values()])):
+        for flow in (result, _merged([*self._loose_ends.values()])):
             for blocker in sorted(flow.blocked, key=lambda x: -x.order):
                 if mask := flow.blocked[blocker] & dead:
                     blocked[blocker] += _members(mask)

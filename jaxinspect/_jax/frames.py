@@ -34,13 +34,15 @@ _LOOPS, _CONDITIONALS = "lax.control_flow.loops", "lax.control_flow.conditionals
 # Functions that open a trace.
 
 STAGERS = {
-    _function(_PE, "trace_to_jaxpr", "fun"),
-    _function(_PE, "trace_to_jaxpr_nocache", "fun"),
+    _function(_PE, "trace_to_jaxpr", "fun", since="0.8.3", until="0.10.2"),
+    _function(_PE, "trace_to_jaxpr_nocache", "fun", since="0.11.2"),
     _function(_PE, "trace_to_jaxpr_dynamic", "fun"),
 }
 """These build a jaxpr of their own."""
-LINEARIZE = _function(_AD, "linearize", "out_primals")
-DIRECT_LINEARIZE = _function(_AD, "direct_linearize", "ans")
+STARTS_STAGING = STAGERS | {_function(_PE, "trace_to_jaxpr_dynamic2", until="0.7.2")}
+LINEARIZE = _function(_AD, "linearize")
+_function(_AD, "linearize", "out_primals", since="0.10.2")
+DIRECT_LINEARIZE = _function(_AD, "direct_linearize", "ans", until="0.9.2")
 BATCH = _function("interpreters.batching", "_batch_inner", "trace", "axis_data", "outs")
 RUN_SHARD_MAP = _function("shard_map", "_run_shmap", "f", "in_tracers")
 INTERPRETERS = {
@@ -49,7 +51,7 @@ INTERPRETERS = {
     BATCH,
     RUN_SHARD_MAP,
     _function(_AD, "jvp"),
-    _function(_AD, "jvp_subtrace", "ans"),
+    _function(_AD, "jvp_subtrace", "ans", until="0.10.2"),
 }
 """These pass each operation on to the enclosing trace."""
 RESULT_VARIABLES = ("ans", "out_primals", "aux", "auxs", "outs", "out_tracers")
@@ -66,7 +68,7 @@ VJP = _function("api", "vjp", "fun", "primals")
 KINDS_IN_API = {
     VALUE_AND_GRAD: "grad",
     VJP: "vjp",
-    _function("api", "_vjp", "fun", "primals"): "vjp",
+    _function("api", "_vjp", "fun", "primals", until="0.9.2"): "vjp",
     _function("api", "linearize", "fun", "primals"): "linearize",
     _function("api", "jvp", "fun", "primals"): "jvp",
     _function("api", "_jvp", "fun", "primals"): "jvp",
@@ -82,7 +84,7 @@ KINDS_BY_CALLER = {
     _function(_LOOPS, "scan"): "scan",
     _function(_LOOPS, "while_loop"): "while",
     _function(_CONDITIONALS, "cond"): "cond",
-    _function(_CONDITIONALS, "_cond"): "cond",
+    _function(_CONDITIONALS, "_cond", until="0.7.2"): "cond",
     _function(_CONDITIONALS, "switch"): "cond",
     _function("ad_checkpoint", "fun_remat"): "remat",
 }
@@ -101,14 +103,24 @@ KINDS_OF_RULES = {
     _function("custom_derivatives", "_flatten_fwd"): "custom_vjp",
     BACKWARD_RULE: "custom_vjp",
 }
+TREE_MAP = _function("tree_util", "tree_map")
 MAPS_OVER_LEAVES = {
-    _function("tree_util", "tree_map"),
+    TREE_MAP,
     _function("tree_util", "tree_map_with_path"),
 }
 REDUCES_LEAVES = {
     _function("tree_util", "tree_reduce"),
     _function("tree_util", "tree_reduce_associative"),
 }
+OPERATOR_METHODS = {
+    _function("numpy.array_methods", "op"),
+    _function("numpy.array_methods", "meth"),
+}
+OPERATOR_PREFIX = _function("numpy.array_methods", "_operator_eq", since="0.9.2").removesuffix(
+    "_eq"
+)
+"""These forward an array's operators and methods to `jnp`."""
+NUMERICAL_PACKAGES = ("numpy", "ops", "nn", "lax", "scipy", "random", "image", "stats")
 
 # Dispatch.
 
@@ -126,7 +138,7 @@ CACHE_WRAPPER = _function("util", "wrapper")
 THIN_WRAPPERS = {
     _function("traceback_util", "reraise_with_filtered_traceback"),
     _function("api", "grad_f"),
-    _function("pjit", "_python_pjit_helper"),
+    _function("pjit", "_python_pjit_helper", until="0.8.3"),
     CACHE_MISS,
 }
 """A call that passes through only these comes straight from its caller."""
@@ -157,7 +169,7 @@ REWRITERS = (
 """Prefixes."""
 PROCESS_PRIMITIVE = _function("core", "process_primitive").removesuffix("primitive")
 """The prefix of a trace's methods."""
-TANGENT_BUILDERS = {_function(_AD, "tangent_fun"), _function(_AD, "linearized")}
+TANGENT_BUILDERS = {_function("pjit", "tangent_fun"), _function(_AD, "linearized")}
 """These write the linear program of a gradient."""
 
 # Callbacks.
@@ -168,8 +180,8 @@ CALLBACK_BINDERS = {
     _function("callback", "io_callback"),
     _function("debugging", "debug_callback"),
     _function("debugging", "debug_print"),
-    _function("debugging", "_debug_callback"),
-    _function("debugging", "_debug_print"),
+    _function("debugging", "_debug_callback", since="0.10.2"),
+    _function("debugging", "_debug_print", since="0.10.2"),
 }
 CALLBACK_IMPLS = {
     _function("callback", "pure_callback_impl"),

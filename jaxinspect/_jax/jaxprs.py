@@ -4,7 +4,9 @@ import inspect
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from . import callback, core
+from jax.interpreters import mlir
+
+from . import core
 
 if TYPE_CHECKING:
     from jax._src.core import JaxprEqn as Equation
@@ -17,7 +19,7 @@ Jaxpr = Any
 ClosedJaxpr: Any = getattr(core, "ClosedJaxpr", core.Jaxpr)
 JAXPR_TYPES = (core.Jaxpr, ClosedJaxpr)
 TOKENLESS = dict.fromkeys(
-    {"returns_token"} & {*inspect.signature(callback.emit_python_callback).parameters}, False
+    {"returns_token"} & {*inspect.signature(mlir.emit_python_callback).parameters}, False
 )
 """The keywords that make `emit_python_callback` return no token."""
 

@@ -11,7 +11,7 @@ MODULES = {
     "ad": "interpreters.ad",
     "api": "api",
     "api_util": "api_util",
-    "array": "array",
+    "array_lib": "array",
     "batching": "interpreters.batching",
     "callback": "callback",
     "compiler": "compiler",
@@ -19,22 +19,24 @@ MODULES = {
     "core": "core",
     "debugging": "debugging",
     "dispatch": "dispatch",
-    "dtypes": "dtypes",
     "effects": "effects",
+    "hlo_interpreter": "pallas.hlo_interpreter",
     "jax_jit": "lib:jax_jit",
     "linear_util": "linear_util",
     "mesh_lib": "mesh",
-    "mlir": "interpreters.mlir",
     "pe": "interpreters.partial_eval",
     "pjit": "pjit",
     "prng": "random.prng or prng",
+    "profiler": "profiler",
     "pxla": "interpreters.pxla",
     "shard_map": "shard_map",
+    "sharding_impls": "sharding_impls",
     "source_info_util": "source_info_util",
     "stages": "stages",
     "traceback_util": "traceback_util",
     "tree_util": "tree_util",
     "xla_client": "lib:xla_client",
+    "xla_profiler": "lib:_profiler",
 }
 """Where each is under `jax._src`. There is also `jitted`, for what `jax.jit` returns."""
 
@@ -53,6 +55,7 @@ class InReleases(NamedTuple):
 class Feature(Enum):
     """What is lost when one of its names is missing. The value is how messages say it."""
 
+    ESSENTIAL = "all its work"
     TRACES = "traces"
     GRAPHS = "graphs"
     EAGER_OPERATIONS = "operations outside jit"
@@ -69,9 +72,43 @@ class Feature(Enum):
     CALLBACK_BINDINGS = "callback bindings"
     CALLBACK_CALLS = "callback calls"
     EXCEPTIONS = "exceptions"
+    LEAKS = "the origin of leaked tracers"
+    CHECKPOINTS = "checkpoints"
+    REWRITING = "rewriting jaxprs"
+    PALLAS = "the inside of Pallas kernels"
+    SUBCALLS = "running on another device"
+    PROFILING = "timing and profiling"
 
 
 NAMES: dict[Feature, list[str | InReleases]] = {
+    Feature.ESSENTIAL: [
+        "array_lib.ArrayImpl._committed",
+        "config.trace_context",
+        "core.DebugInfo",
+        "core.Jaxpr",
+        "core.JaxprEqn",
+        "core.Literal",
+        "core.Primitive",
+        "core.Tracer._trace",
+        "core.Var",
+        "core.new_jaxpr_eqn",
+        "core.trace_ctx.trace",
+        "jax_jit.parse_arguments",
+        "jitted._fun",
+        "jitted._jit_info",
+        "linear_util.WrappedFun",
+        "pe.DynamicJaxprTrace",
+        "pjit.jit_p",
+        "prng.PRNGKeyArray._base_array",
+        "sharding_impls.UnspecifiedValue",
+        "source_info_util.Scope",
+        "source_info_util.Transform",
+        "source_info_util.current",
+        "source_info_util.register_exclusion",
+        "traceback_util.register_exclusion",
+        "tree_util.flatten_one_level_with_keys",
+        InReleases("core.ClosedJaxpr", until="0.11.2"),
+    ],
     Feature.TRACES: [
         "core.SetCurrentTraceContextManager.__init__",
         "core.SetCurrentTraceContextManager.trace",
@@ -83,6 +120,7 @@ NAMES: dict[Feature, list[str | InReleases]] = {
     ],
     Feature.GRAPHS: [
         "pe.JaxprStackFrame.to_jaxpr",
+        "pe.TracingEqn.in_tracers",
     ],
     Feature.EAGER_OPERATIONS: [
         "core.EvalTrace.process_primitive",
@@ -94,7 +132,6 @@ NAMES: dict[Feature, list[str | InReleases]] = {
         "ad.JVPTrace.process_custom_vjp_call",
         "ad.JVPTrace.process_primitive",
         "ad.JVPTrace.process_shard_map",
-        "ad.JVPTracer",
         "ad.LinearizeTrace.process_custom_jvp_call",
         "ad.LinearizeTrace.process_custom_vjp_call",
         "ad.LinearizeTrace.process_primitive",
@@ -135,7 +172,7 @@ NAMES: dict[Feature, list[str | InReleases]] = {
         "pjit._infer_params",
         "pjit._infer_params_cached.cache_keys",
         InReleases("config.trace_context_names", since="0.10.2"),
-        InReleases("config.config_ext.Config", until="0.10.1"),
+        InReleases("config.config_ext.Config", until="0.9.2"),
     ],
     Feature.COMPILE_CACHE: [
         "compiler.compile_or_get_cached",
@@ -143,8 +180,8 @@ NAMES: dict[Feature, list[str | InReleases]] = {
         "pxla.MeshComputation.compile",
         "stages.Lowered._lowering",
         "stages.Traced.lower",
-        InReleases("stages.Traced._meta_tys_flat", since="0.10.2"),
-        InReleases("stages.Traced._params", since="0.10.2"),
+        InReleases("stages.Traced._meta_tys_flat", since="0.8.3"),
+        InReleases("stages.Traced._params", since="0.8.3"),
     ],
     Feature.FAST_PATH: [
         "config.debug_infs._update_global_hook",
@@ -153,9 +190,9 @@ NAMES: dict[Feature, list[str | InReleases]] = {
         "config.debug_nans._update_thread_local_hook",
         "jitted._cache_size",
         "pjit._infer_params",
-        InReleases("api._post_hook_state.get_global", since="0.10.2"),
-        InReleases("jax_jit.global_state", until="0.7.1"),
-        InReleases("jax_jit.thread_local_state", until="0.7.1"),
+        InReleases("api._post_hook_state.get_global", since="0.8.3"),
+        InReleases("jax_jit.global_state", until="0.7.2"),
+        InReleases("jax_jit.thread_local_state", until="0.7.2"),
     ],
     Feature.DONATIONS: [
         "jitted._cache_size",
@@ -178,8 +215,9 @@ NAMES: dict[Feature, list[str | InReleases]] = {
     Feature.CALLBACK_BINDINGS: [
         "callback.io_callback_p.bind",
         "callback.pure_callback_p.bind",
+        "debugging._format_print_callback",
         "debugging.debug_callback_p.bind",
-        InReleases("debugging.debug_print_p.bind", since="0.10.2"),
+        InReleases("debugging.debug_print_p.bind", since="0.7.2"),
     ],
     Feature.CALLBACK_CALLS: [
         "callback.io_callback_impl",
@@ -191,5 +229,57 @@ NAMES: dict[Feature, list[str | InReleases]] = {
     ],
     Feature.EXCEPTIONS: [
         "traceback_util._is_under_reraiser",
+    ],
+    Feature.LEAKS: [
+        "core.Tracer._line_info",
+        "pe.DynamicJaxprTracer._debug_info",
+    ],
+    Feature.CHECKPOINTS: [
+        "array_lib.ArrayImpl._arrays",
+        "config.config._value_holders",
+        "config.enable_x64",
+        "mesh_lib.get_concrete_mesh",
+        "mesh_lib.thread_resources",
+        "prng.PRNGKeyArray._impl",
+        "pxla.batched_device_put",
+        "pxla.get_default_device",
+        "sharding_impls.NamedSharding._internal_device_list",
+        "xla_client.ArrayCopySemantics",
+        "xla_client.batched_copy_array_to_devices_with_sharding",
+    ],
+    Feature.REWRITING: [
+        "api_util.save_wrapped_fun_debug_info",
+        "core.NamedAxisEffect",
+        "pe.convert_constvars_jaxpr",
+        "pe.make_jaxpr_effects",
+        "source_info_util.current_name_stack",
+        "source_info_util.new_source_info",
+        "source_info_util.user_context",
+    ],
+    Feature.PALLAS: [
+        "hlo_interpreter.pallas_call_hlo_interpret",
+    ],
+    Feature.SUBCALLS: [
+        "callback._callback_op_sharding",
+        "core.physical_aval",
+        "dispatch.prim_requires_devices_during_lowering",
+        "mesh_lib.empty_abstract_mesh",
+        "mesh_lib.empty_concrete_mesh",
+        "prng.KeyTy._impl",
+        "xla_client.make_cpu_client",
+        InReleases("config.abstract_mesh_context_manager", until="0.10.2"),
+        InReleases("config.device_context", until="0.10.2"),
+        InReleases("mesh_lib.abstract_mesh_context_manager", since="0.11.2"),
+        InReleases("mesh_lib.device_context", since="0.11.2"),
+    ],
+    Feature.PROFILING: [
+        "callback._callback_op_sharding",
+        "callback.pure_callback_impl",
+        "config.compilation_cache_include_metadata_in_key",
+        "core.InternalMutableArrayEffect",
+        "effects.JaxprInputEffect",
+        "profiler._profile_state.lock",
+        "source_info_util.new_name_stack",
+        "xla_profiler.ProfilerSession",
     ],
 }

@@ -56,8 +56,8 @@ key_impl_of = attrgetter("_impl")
 is_array_committed = attrgetter("_committed")
 shard_arrays_of = attrgetter("_arrays")
 device_list_of = attrgetter("_internal_device_list")
-single_device_sharding = getattr(
-    jax.sharding, "make_single_device_sharding", jax.sharding.SingleDeviceSharding
+single_device_sharding = getattr(jax.sharding, "make_single_device_sharding", None) or (
+    jax.sharding.SingleDeviceSharding
 )
 
 
@@ -133,6 +133,14 @@ def trace_context_names(count: int) -> list[str]:
                 option.set_local(before)
             names = [name if x is marker else old for old, x in zip(names, values, strict=False)]
     return names
+
+
+def is_profiling(state: Any) -> bool:
+    """Whether `profiler._profile_state` has a session, under either of that field's names."""
+    return bool(getattr(state, "session", None) or getattr(state, "profile_session", None))
+
+
+# The fast path.
 
 
 class PostHookSlot(NamedTuple):

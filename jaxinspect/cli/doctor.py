@@ -121,19 +121,26 @@ def _devices() -> Iterator[_Row]:
 
 
 def _private_names() -> Iterator[_Row]:
+    """Look for each of JAX's private names that jaxinspect uses, and try each patch."""
     from .._jax import Feature, UnsupportedJaxError, lookup
     from ..hooks import patches
 
+    def lacking(name: str, missing: list[str]) -> _Row:
+        return _Row("broken", name, f"JAX lacks {', '.join(missing)}", _UPGRADE)
+
     for feature in Feature:
+        name = "the essentials" if feature is Feature.ESSENTIAL else feature.value
         try:
             lookup.require(feature)
             if feature in patches.PATCHES:
                 with ExitStack() as undo:
                     patches.install(feature, undo)
         except UnsupportedJaxError as error:
-            yield _Row("broken", feature.value, f"JAX lacks {', '.join(error.names)}", _UPGRADE)
+            yield lacking(name, error.names)
         else:
-            yield _Row("ok", feature.value)
+            yield _Row("ok", name)
+    missing, name = lookup.missing_functions(), "functions recognised by name"
+    yield lacking(name, missing) if missing else _Row("ok", name)
 
 
 def _trial() -> Iterator[_Row]:

@@ -11,7 +11,10 @@ from dataclasses import dataclass, replace
 from itertools import filterfalse
 from typing import Any
 
-from .._jax import AbstractRef, callback, core, effects, mlir, source_info_util
+from jax.interpreters import mlir
+from jax.ref import AbstractRef
+
+from .._jax import callback, core, effects, source_info_util
 from .._jax.jaxprs import TOKENLESS, is_callback_effect
 from ..hooks import events
 from ..jaxpr.jaxprs import Equation, Jaxpr, open_jaxpr
@@ -100,7 +103,7 @@ def _lower_unheard(ctx: Any, *args: Any, sharding: Any, **params: Any) -> Any:
 
     place = callback._callback_op_sharding(ctx.module_context.axis_context, sharding, ctx.avals_out)
     options: dict[str, Any] = {"has_side_effect": False, "sharding": place, **TOKENLESS}
-    return callback.emit_python_callback(
+    return mlir.emit_python_callback(
         ctx, call, None, list(args), ctx.avals_in, ctx.avals_out, **options
     )[0]
 

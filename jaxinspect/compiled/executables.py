@@ -7,7 +7,8 @@ from typing import Any
 
 import jax
 
-from ..runtime.devices import label_of, on_plain_arrays, plain_avals, sharding_on, struct_on
+from .._jax.shims import single_device_sharding
+from ..runtime.devices import label_of, on_plain_arrays, plain_avals, struct_on
 from .hlo import Module
 from .profiler import timing_options
 from .work import Work
@@ -21,7 +22,7 @@ class Executable:
     """Work as XLA compiles it for a device. By default that is where its arguments are."""
 
     def __init__(self, work: Work, device: Any = None) -> None:
-        there = device and sharding_on(device)
+        there = device and single_device_sharding(device)
         avals = plain_avals(work.jaxpr.in_avals)
         types = [struct_on(x, there or y) for x, y in zip(avals, work.shardings, strict=True)]
         function = on_plain_arrays(work.jaxpr, "jaxinspect_timed")

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from .._jax import _profiler, config, profiler
+from .._jax import config, profiler, shims, xla_profiler
 from ..hooks.replaying import replaying
 from ..runtime.devices import no_mesh
 
@@ -24,9 +24,9 @@ def profiled(work: Callable[[], object]) -> Any:
     options.enable_hlo_proto = False
     state = profiler._profile_state
     with state.lock:
-        if getattr(state, "session", None) or getattr(state, "profile_session", None):
+        if shims.is_profiling(state):
             raise ProfilerBusyError
-        session = _profiler.ProfilerSession(options)
+        session = xla_profiler.ProfilerSession(options)
         try:
             work()
         finally:

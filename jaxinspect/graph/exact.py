@@ -13,6 +13,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from .._jax import core
 from ..jaxpr.digests import digest_of
 from ..jaxpr.jaxprs import JAXPR_TYPES, Literal, open_jaxpr
 from ..pysource.frames import Owner, owner_of
@@ -34,7 +35,7 @@ def exact_param(value: Any, depth: int = _DEEPEST) -> object:
         return digest_of(value)
     if isinstance(value, _SCALARS):
         return str(value)
-    if not depth or type(value).__name__ == "DebugInfo":
+    if not depth or isinstance(value, core.DebugInfo):
         return None
     inner = partial(exact_param, depth=depth - 1)
     if isinstance(value, tuple | list):

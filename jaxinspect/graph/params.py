@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._jax import sharding_impls
 from ..jaxpr.digests import short_hash
 from ..jaxpr.host_callbacks import Declared, host_of
 from ..jaxpr.jaxprs import JAXPR_TYPES
@@ -113,5 +114,5 @@ def _describe(value: Any) -> str:
 
 
 def _is_silent(value: Any) -> bool:
-    is_unspecified = type(value).__name__ == "UnspecifiedValue"
+    is_unspecified = isinstance(value, sharding_impls.UnspecifiedValue)
     return value is None or value is False or is_unspecified or isinstance(value, JAXPR_TYPES)

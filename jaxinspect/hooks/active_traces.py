@@ -11,6 +11,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import jax
+
 from .._jax import core, pe, shims
 from ..jaxpr.jaxprs import Equations, Jaxpr, Var
 from ..jaxpr.staged import Staged
@@ -84,7 +86,7 @@ class ActiveTrace:
 
     def owns(self, value: Any) -> bool:
         """Whether this is one of this trace's own tracers."""
-        is_tracer = isinstance(value, core.Tracer) and self.exit_token is not None
+        is_tracer = isinstance(value, jax.core.Tracer) and self.exit_token is not None
         return is_tracer and shims.trace_of(value) is self._trace()
 
     def equations(self) -> Equations | None:

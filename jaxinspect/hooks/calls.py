@@ -8,21 +8,23 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.ref import AbstractRef
 
-from .._jax import AbstractRef, config, core, frames, pjit, shims, tree_util
+from .._jax import frames, pjit, shims
 from .._jax.frames import INTERPRETERS
 from ..pysource.frames import is_jax, locals_of, outward
 from ..pysource.peeking import peek
 from . import active_traces, events
+from .tracing import run_backward
 
-flatten = tree_util.default_registry.flatten
+flatten = jax.tree_util.default_registry.flatten
 
 
 def flattener(jitted: Any, args: Any, kwargs: Any) -> Callable[[Any, Any], Sequence[Any]] | None:
     """A function from `(args, kwargs)` to the traced leaves. None if `args` are flat already."""
     info = shims.jit_info(jitted)
     numbers, names = info.static_argnums, info.static_argnames
-    if not (kwargs or numbers) and tree_util.all_leaves(args):
+    if not (kwargs or numbers) and jax.tree_util.all_leaves(args):
         return None
 
     def leaves(args: Any, kwargs: Any) -> Sequence[Any]:
@@ -69,14 +71,16 @@ def is_bare_primitive(jitted: Any) -> bool:
 def returned_by_closing_trace() -> list[Any]:
     """The arrays under the tracers that a function has just returned to `grad`, `vmap` or `jvp`."""
     callers = outward(sys._getframe(1))
-    opener = next((x for x in callers if x.f_code.co_name in (*INTERPRETERS, "run_backward")), None)
+    opener = next(
+        (x for x in callers if x.f_code.co_name in (*INTERPRETERS, run_backward.__name__)), None
+    )
     found = dict(locals_of(opener)) if opener else {}
     if any(x.f_code.co_name in frames.GRAD for x in takewhile(is_jax, outward(opener))):
         found.pop("out_primals", None)  # Unlike `value_and_grad`, `grad` drops the value.
     pending, arrays = [found[name] for name in frames.RESULT_VARIABLES if name in found], []
     while pending:
         value = pending.pop()
-        if isinstance(value, core.Tracer):
+        if isinstance(value, jax.core.Tracer):
             pending += [getattr(value, x) for x in ("primal", "tangent", "val") if x in dir(value)]
         elif isinstance(value, list | tuple):
             pending += value
@@ -99,7 +103,7 @@ def host_view(array: Any) -> Any | None:
     try:
         if getattr(array, "platform", str)() in ("cpu", ""):
             return np.asarray(array)
-        with config.transfer_guard("allow"):
+        with jax.transfer_guard("allow"):
             return np.asarray(array)
     except RuntimeError:
         return None

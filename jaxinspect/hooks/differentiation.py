@@ -177,8 +177,10 @@ def wrap_process_custom_call(original: Any) -> Any:
         # The operations of a rule are not those of the function that is being observed.
         gradients, _thread.gradients = _thread.gradients, ()
         try:
-            rest = events.guarded(rules.announce, trace, function, rest, options) or rest
-            results = _tagged_call(original, trace, primitive, function, *rest, **options)
+            intercepted = events.guarded(rules.announce, trace, function, rest, options)
+            results = _tagged_call(
+                original, trace, primitive, function, *(intercepted or rest), **options
+            )
         finally:
             _thread.gradients = gradients
         operands = next(x for x in rest if isinstance(x, tuple | list))

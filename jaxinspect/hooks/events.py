@@ -17,6 +17,8 @@ from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
+from .._jax import Feature, UnsupportedJaxError
+
 P = ParamSpec("P")
 T = TypeVar("T")
 
@@ -80,6 +82,8 @@ class Listener:
         """
         self.first_error: str | None = None
         """The traceback of the first error in a hook or a handler."""
+        self.unsupported: dict[Feature, list[str]] = {}
+        """What this JAX rules out, each with the private names that it lacks."""
         self._handlers: dict[Event[...], list[Callable[..., None]]] = {}
 
     def subscribe(self, subscriber: object) -> None:
@@ -100,7 +104,10 @@ class Listener:
         return lambda *args, **kwargs: self.dispatch(event, *args, **kwargs)
 
     def report(self, error: Exception) -> None:
-        self.first_error = self.first_error or "".join(traceback.format_exception(error)).rstrip()
+        if isinstance(error, UnsupportedJaxError):
+            self.unsupported.setdefault(error.feature, error.names)
+        elif self.first_error is None:
+            self.first_error = "".join(traceback.format_exception(error)).rstrip()
 
 
 class _ThreadState(threading.local):

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
+from jax.api_util import shaped_abstractify
 
 from .._jax import core, frames, pjit, shims
 from ..jaxpr.jaxprs import Jaxpr, closed_over, open_jaxpr, with_debug_info
@@ -175,7 +176,7 @@ def name_of(compiled: Any) -> str:
 
 def opaque_jaxpr(name: str, args: Sequence[Any], results: Sequence[Any], info: Any) -> Jaxpr:
     """One equation with an executable's types."""
-    ins, outs = ([core.Var(core.shaped_abstractify(x)) for x in xs] for xs in (args, results))
+    ins, outs = ([core.Var(shaped_abstractify(x)) for x in xs] for xs in (args, results))
     eqn = core.new_jaxpr_eqn(ins, outs, OPAQUE, {}, set(), tape.current_source())
     closed = closed_over(name, ins, [eqn], outs)
     own = open_jaxpr(closed).debug_info._replace(func_src_info=name)

@@ -11,7 +11,7 @@ from typing import Any
 
 import jax
 
-from .._jax import ArrayImpl, config, frames, pjit, shims, tree_util
+from .._jax import array_lib, config, frames, pjit, shims
 from .._jax.shims import PostHookSlot
 from ..jaxpr.jaxprs import aval_of
 from ..pysource.frames import is_jax, locals_of, outward
@@ -20,8 +20,9 @@ from . import events, jit_caches, tape
 
 context = config.trace_context
 """The configuration in force. It is quick to compare, but slow to hash."""
+_ARRAY = array_lib.ArrayImpl
 _is_committed = shims.is_array_committed
-_flatten = tree_util.default_registry.flatten
+_flatten = jax.tree_util.default_registry.flatten
 _slots: list[PostHookSlot] = []
 """While recording, that of the process and then that of the current thread."""
 
@@ -104,7 +105,7 @@ def signature_of(jitted: Any, args: Any, kwargs: Any) -> Hashable:
         leaves, structure = _flatten(args)
     key = [structure]
     for leaf in leaves:
-        if type(leaf) is ArrayImpl:
+        if type(leaf) is _ARRAY:
             key += leaf.aval, _is_committed(leaf) and leaf.sharding
         else:
             key.append(aval_of(leaf))

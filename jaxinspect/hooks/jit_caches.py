@@ -13,7 +13,7 @@ from typing import Any
 
 import jax
 
-from .._jax import config, frames, jax_jit, pjit, shims, tree_util
+from .._jax import config, frames, jax_jit, pjit, shims
 from ..jaxpr.jaxprs import Jaxpr, open_jaxpr
 from ..pysource.frames import Owner, outward, owner_of
 from ..pysource.functions import is_jitted_by_jax
@@ -194,7 +194,7 @@ def parse_arguments(args: Any, kwargs: Any, numbers: Any, names: Any) -> tuple[A
     """JAX's hashable summary of a call's structure and static values, and the traced leaves."""
     keywords = tuple(kwargs.values()), tuple(kwargs)
     signature, leaves = jax_jit.parse_arguments(
-        args, *keywords, numbers, names, tree_util.default_registry
+        args, *keywords, numbers, names, jax.tree_util.default_registry
     )
     return signature, leaves
 

@@ -141,7 +141,7 @@ _lock = threading.RLock()
 _users = Counter[Feature | None]()
 """How many want each feature in place. Under None, how many recordings are running."""
 _undo: dict[Feature | None, ExitStack] = {}
-_unsupported: dict[Feature, str] = {}
+_unsupported: dict[Feature, list[str]] = {}
 _demanded: set[Feature] = set()
 
 
@@ -153,8 +153,8 @@ def install(feature: Feature, undo: ExitStack) -> None:
     _share(feature, lambda stack: _patch_feature(feature, stack), undo)
 
 
-def install_all(undo: ExitStack) -> dict[Feature, str]:
-    """Patch for a recording. Returns the features that this JAX rules out, each with the reason."""
+def install_all(undo: ExitStack) -> dict[Feature, list[str]]:
+    """Patch for a recording. Returns the features that this JAX rules out, with what it lacks."""
     with _lock:
         _share(None, _patch_everything, undo)
         return dict(_unsupported)
@@ -190,6 +190,11 @@ def _share(key: Feature | None, apply: Callable[[ExitStack], None], undo: ExitSt
 
 def _patch_everything(undo: ExitStack) -> None:
     _unsupported.clear()
+    try:
+        lookup.require(Feature.ESSENTIAL)
+    except UnsupportedJaxError as error:
+        _unsupported.update(dict.fromkeys(PATCHES, error.names))
+        return
     for feature in PATCHES:
         try:
             if feature in _ON_DEMAND:
@@ -197,7 +202,7 @@ def _patch_everything(undo: ExitStack) -> None:
             else:
                 install(feature, undo)
         except UnsupportedJaxError as error:
-            _unsupported[feature] = ", ".join(error.names)
+            _unsupported[feature] = error.names
     _watch_libraries(undo)
 
 

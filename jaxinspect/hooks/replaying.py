@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 import jax
 import numpy as np
 
-from .._jax import config, core
+from .._jax import config
 from . import events
 
 
@@ -15,10 +15,10 @@ def replaying(x64: bool = False) -> Iterator[None]:
     """Compute outside any trace, unrecorded, and with JAX's debug checks turned off."""
     with ExitStack() as stack:
         stack.enter_context(events.unrecorded())
-        stack.enter_context(core.eval_context())
+        stack.enter_context(jax.core.eval_context())
         stack.enter_context(jax.transfer_guard("allow"))
         stack.enter_context(np.errstate(all="ignore"))
-        for option in (config.debug_nans, config.debug_infs, config.debug_key_reuse):
+        for option in (jax.debug_nans, jax.debug_infs, jax.debug_key_reuse):
             if option.value:
                 stack.enter_context(option(False))
         if x64:

@@ -4,7 +4,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from .._jax import ad, batching, core, frames, linear_util, pe, shims
+import jax
+from jax.interpreters.ad import Zero
+from jax.interpreters.partial_eval import DynamicJaxprTracer
+
+from .._jax import batching, core, frames, linear_util, shims
 from ..jaxpr.jaxprs import Equation, Var
 from ..jaxpr.staged import Staged
 from ..runtime.tracers import primal_of
@@ -107,7 +111,7 @@ def announce(trace: Any, function: Any, rest: Any, options: Any) -> tuple[Any, .
     *rules, tracers = rest
     primals = [primal_of(x, id(trace)) for x in tracers]
     varied = [i for i, x in enumerate(primals) if x is not None]
-    varied = [i for i in varied if type(tracers[i].tangent) is not ad.Zero]
+    varied = [i for i in varied if type(tracers[i].tangent) is not Zero]
     if not (varied and events.listeners()):
         return None
     operands = [x if primal is None else primal for x, primal in zip(tracers, primals, strict=True)]
@@ -188,12 +192,12 @@ def _unbatched(value: Any) -> tuple[Any, tuple[int, ...]]:
 
 def _frame(value: Any) -> Any | None:
     value = _unbatched(value)[0]
-    return shims.trace_of(value).frame if isinstance(value, pe.DynamicJaxprTracer) else None
+    return shims.trace_of(value).frame if isinstance(value, DynamicJaxprTracer) else None
 
 
 def _source_of(value: Any, starts: dict[int, int]) -> Source:
     value, axes = _unbatched(value)
-    if not isinstance(value, core.Tracer):
+    if not isinstance(value, jax.core.Tracer):
         return Source(value, lane_axes=axes)
     if (frame := _frame(value)) is None:
         return Source()

@@ -12,6 +12,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.api_util import shaped_abstractify
 
 from .._jax import core, pjit, shims, source_info_util
 from ..jaxpr.digests import digest_of
@@ -62,8 +63,8 @@ class Tape:
         known = self._vars.get(id(value))
         if known and known[0]() is value:
             return known[1]
-        aval = core.shaped_abstractify(value)
-        is_on_host = not (isinstance(value, core.Tracer) or hasattr(value, "sharding"))
+        aval = shaped_abstractify(value)
+        is_on_host = not (isinstance(value, jax.core.Tracer) or hasattr(value, "sharding"))
         if is_on_host and getattr(aval, "shape", None) == ():
             return core.Literal(value, aval)
         return self._name(value, core.Var(aval))
@@ -96,7 +97,7 @@ class Tape:
         if primitive is JIT and shims.is_inlined(params["inline"]):
             outputs = self._inline(open_jaxpr(params["jaxpr"]), inputs, source)
         else:
-            outputs = [core.Var(core.shaped_abstractify(result)) for result in results]
+            outputs = [core.Var(shaped_abstractify(result)) for result in results]
             self._append(primitive, inputs, outputs, params, source)
         for result, var in zip(results, outputs, strict=True):
             self._name(result, var)

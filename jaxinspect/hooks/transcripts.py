@@ -8,6 +8,9 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
+from jax.interpreters.partial_eval import DynamicJaxprTracer, JaxprTracer
+
 from .._jax import batching, core, linear_util, pe, shims
 from ..jaxpr.jaxprs import Equation, Var, aval_of
 from . import events, tape
@@ -59,23 +62,23 @@ class Transcript:
         if (plain := _known_value(value)) is not None:
             return self._atom(plain)
         if var := variable_for(value):
-            (self.captured if isinstance(value, core.Tracer) else self.constants)[var] = value
+            (self.captured if isinstance(value, jax.core.Tracer) else self.constants)[var] = value
             self._name([value], [var])
         return var
 
 
 def variable_for(value: Any) -> Var | None:
     """A new variable of the value's type. None if it is no array, such as a symbolic zero."""
-    is_array = isinstance(value, core.Tracer | bool | int | float | complex)
+    is_array = isinstance(value, jax.core.Tracer | bool | int | float | complex)
     aval = aval_of(value) if is_array or hasattr(value, "__array__") else None
     return None if aval is None else core.Var(aval)
 
 
 def _known_value(value: Any) -> Any | None:
     """The constant that a tracer wraps, if it wraps one."""
-    if isinstance(value, pe.JaxprTracer):
+    if isinstance(value, JaxprTracer):
         return value.pval.get_known()
-    if isinstance(value, pe.DynamicJaxprTracer) and (const := value.get_const()) is not value:
+    if isinstance(value, DynamicJaxprTracer) and (const := value.get_const()) is not value:
         return const
     return None
 

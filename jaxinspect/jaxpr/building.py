@@ -3,6 +3,9 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from jax.api_util import shaped_abstractify
+from jax.interpreters.partial_eval import dce_jaxpr
+
 from .._jax import core, pe, source_info_util
 from .bodies import bodies_in, bodies_of
 from .jaxprs import ClosedJaxpr, Equation, Jaxpr, Literal, Var, evaluate, open_jaxpr, replace_jaxpr
@@ -75,7 +78,7 @@ def of_equation(
     like: Jaxpr,
 ) -> Jaxpr:
     """A closed jaxpr of one equation, which passes for the function that `like` was traced from."""
-    ins, outs = [*map(core.Var, types)], [core.Var(core.shaped_abstractify(x)) for x in results]
+    ins, outs = [*map(core.Var, types)], [core.Var(shaped_abstractify(x)) for x in results]
     effects = {x for _, body in bodies_in(params) for x in body.effects}
     closed = closed_over(
         "", ins, [core.new_jaxpr_eqn(ins, outs, primitive, params, effects, source)], outs
@@ -106,6 +109,6 @@ def equation_of(
 def pruned(closed: Jaxpr, wanted: Sequence[bool]) -> tuple[Jaxpr, list[Any], list[bool]]:
     """A jaxpr of the wanted results, the constants that it takes first, and the inputs used."""
     consts = list(closed.consts)
-    jaxpr, used = pe.dce_jaxpr(pe.convert_constvars_jaxpr(open_jaxpr(closed)), list(wanted))
+    jaxpr, used = dce_jaxpr(pe.convert_constvars_jaxpr(open_jaxpr(closed)), list(wanted))
     kept = [x for x, is_used in zip(consts, used, strict=False) if is_used]
     return ClosedJaxpr(jaxpr, []), kept, list(used[len(consts) :])

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from .._jax.shims import data_of
 from .jaxprs import Var
 
 _MOST_NOTED = 20_000
@@ -31,9 +32,8 @@ def digest_of(array: Any) -> str:
     if key not in _of_jax_arrays:
         if not hasattr(array, "is_deleted") or array.is_deleted() or not array.is_fully_addressable:
             return ""
-        is_key = jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
         with jax.transfer_guard("allow"):
-            digest = _hash_bytes(array._base_array if is_key else array)  # type: ignore[attr-defined]
+            digest = _hash_bytes(data_of(array))
         _of_jax_arrays[key] = weakref.ref(array, lambda _: _of_jax_arrays.pop(key, None)), digest
     return _of_jax_arrays[key][1]
 

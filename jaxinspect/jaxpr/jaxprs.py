@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import jax
+from jax.api_util import shaped_abstractify
 
 from .._jax import core, sharding_impls, source_info_util
 from .._jax.jaxprs import JAXPR_TYPES as JAXPR_TYPES
@@ -59,12 +60,12 @@ def equations_of(jaxpr: Jaxpr, names: Sequence[str] | None = None) -> Equations:
 
 
 def evaluate(closed: Jaxpr, arrays: Sequence[Any]) -> list[Any]:
-    return list(core.eval_jaxpr(open_jaxpr(closed), closed.consts, *arrays))
+    return list(jax.core.eval_jaxpr(open_jaxpr(closed), closed.consts, *arrays))
 
 
 def variables_of(values: Sequence[Any]) -> frozenset[Var]:
     """What these tracers stand for in the jaxpr that is being built."""
-    atoms = (getattr(value, "val", None) for value in values if isinstance(value, core.Tracer))
+    atoms = (getattr(value, "val", None) for value in values if isinstance(value, jax.core.Tracer))
     return frozenset(atom for atom in atoms if isinstance(atom, core.Var))
 
 
@@ -95,17 +96,17 @@ def origin_of(jaxpr: Jaxpr) -> str:
 def aval_of(value: Any) -> Any | None:
     """The abstract value of an array, a tracer or a scalar. None for anything else."""
     try:
-        return core.shaped_abstractify(value)
+        return shaped_abstractify(value)
     except (TypeError, ValueError, OverflowError):
         return None
 
 
 def is_checking_leaks() -> bool:
-    return bool(core.config.check_tracer_leaks.value)
+    return bool(jax.check_tracer_leaks.value)
 
 
 def is_x64() -> bool:
-    return bool(core.config.enable_x64.value)
+    return bool(jax.config.jax_enable_x64)  # type: ignore[attr-defined]
 
 
 def constants_of(jaxpr: Jaxpr) -> dict[Var, Any]:

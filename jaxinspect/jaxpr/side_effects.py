@@ -5,8 +5,9 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.ref import AbstractRef
 
-from .._jax import AbstractRef, core
+from .._jax import core
 from .._jax.jaxprs import is_callback_effect
 from ..model.primitives import BRANCHES
 from ..pysource.frames import Owner

@@ -6,6 +6,8 @@ from itertools import chain, islice
 from operator import attrgetter
 from typing import Any
 
+from jax.interpreters.partial_eval import DynamicJaxprTracer
+
 from .._jax import core, pe
 from .jaxprs import Equation
 
@@ -22,7 +24,7 @@ class Staged(Sequence[Equation]):
     def __init__(self, frame: Any, start: int) -> None:
         held = [x() if callable(x) else x for x in frame.tracing_eqns[start:]]
         eqns = [*filter(None, held)]
-        tracing, tracer = pe.TracingEqn, pe.DynamicJaxprTracer
+        tracing, tracer = pe.TracingEqn, DynamicJaxprTracer
         inputs = [x.in_tracers if type(x) is tracing else x.invars for x in eqns]
         self._atoms = [x.val if type(x) is tracer else x for x in chain.from_iterable(inputs)]
         self._counts = [*map(len, inputs)]

@@ -112,4 +112,4 @@ def frames_of(traceback: Any) -> list[tuple[CodeType, int]]:
 
 def starts_staging(code: CodeType) -> bool:
     """Whether this is a function of JAX's that opens a new jaxpr."""
-    return code.co_name in frames.STAGERS
+    return code.co_name in frames.STARTS_STAGING

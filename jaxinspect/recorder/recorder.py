@@ -2,6 +2,7 @@
 
 import warnings
 from contextlib import ExitStack
+from itertools import chain
 
 import jax
 
@@ -30,7 +31,6 @@ class Recorder:
         self.ledger = ledger = Ledger(log, limits)
         self.listener = listener = events.Listener()
         self._undo = ExitStack()
-        self._unsupported: dict[Feature, str] = {}
         keys = Keys()
         self.traces = traces = Traces(ledger, keys)
         callbacks = Callbacks(ledger, keys, traces)
@@ -55,9 +55,9 @@ class Recorder:
     def start(self) -> None:
         try:
             events.add_listener(self.listener, self._undo)
-            self._unsupported = patches.install_all(self._undo)
+            self.listener.unsupported |= patches.install_all(self._undo)
             fastpath.chain()
-            if self.journal.budget and Feature.DONATIONS not in self._unsupported:
+            if self.journal.budget and Feature.DONATIONS not in self.listener.unsupported:
                 events.guarded(executables.expose_first_donations)
             self.listener.dispatch(events.recording_started, self._undo)
         except BaseException:
@@ -81,13 +81,13 @@ class Recorder:
 
     def _warnings(self) -> list[str]:
         messages = []
-        if self._unsupported:
-            features = ", ".join(x.value for x in self._unsupported)
-            names = ", ".join(dict.fromkeys(self._unsupported.values()))
+        if unsupported := self.listener.unsupported:
+            features = ", ".join(x.value for x in unsupported)
+            names = ", ".join(dict.fromkeys(chain(*unsupported.values())))
             messages.append(
                 f"jaxinspect could not record {features}, since JAX {jax.__version__} lacks "
-                f"{names}. The rest was recorded. Upgrade jaxinspect, or use a JAX that it "
-                "supports."
+                f"{names}. Your program was not affected. Upgrade jaxinspect, or use a JAX that "
+                "it supports."
             )
         if self.listener.first_error:
             messages.append(

@@ -4,13 +4,15 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
+from jax.api_util import shaped_abstractify
 
-from .._jax import ArrayImpl, config, core, prng, pxla, xla_client
-from .devices import sharding_on
+from .._jax import array_lib, config, prng, pxla, shims, xla_client
+from .._jax.shims import data_of
 
 Index = tuple[slice, ...]
-DEVICE_ARRAYS = frozenset([ArrayImpl, prng.PRNGKeyArray])
+DEVICE_ARRAYS = frozenset([array_lib.ArrayImpl, prng.PRNGKeyArray])
 
 
 class ArrayType(NamedTuple):
@@ -49,11 +51,6 @@ class Shards:
 shards_of = lru_cache(maxsize=4096)(Shards)
 
 
-def data_of(array: Any) -> Any:
-    """A typed key's integers, with no operation on it. Any other array as it is."""
-    return getattr(array, "_base_array", array)
-
-
 def is_device_array(value: Any) -> bool:
     return type(value) in DEVICE_ARRAYS
 
@@ -65,11 +62,11 @@ def is_on_cpu(array: Any) -> bool:
 def type_of(array: Any) -> ArrayType:
     """A scalar or a NumPy array gets the type that JAX would give it on the default device."""
     if not is_device_array(array):
-        sharding = sharding_on(pxla.get_default_device())
-        return ArrayType(core.shaped_abstractify(array), sharding, False)
+        sharding = shims.single_device_sharding(pxla.get_default_device())
+        return ArrayType(shaped_abstractify(array), sharding, False)
     data = data_of(array)
-    impl = None if data is array else array._impl
-    return ArrayType(data.aval, data.sharding, data._committed, impl)
+    impl = None if data is array else shims.key_impl_of(array)
+    return ArrayType(data.aval, data.sharding, shims.is_array_committed(data), impl)
 
 
 def host_blocks(array: Any) -> Iterator[np.ndarray]:
@@ -83,14 +80,14 @@ def host_blocks(array: Any) -> Iterator[np.ndarray]:
         if is_on_cpu(shard):
             yield np.asarray(shard)
         else:  # JAX caches a host copy on the array that is read, so a passing one is read.
-            with config.transfer_guard("allow"):
+            with jax.transfer_guard("allow"):
                 block = np.asarray(device_copies([shard])[0])
             yield block
 
 
 def _distinct_shards(data: Any) -> list[Any]:
     numbers = shards_of(type_of(data)).by_device
-    shards = {numbers[shard.device]: shard for shard in data._arrays}
+    shards = {numbers[shard.device]: shard for shard in shims.shard_arrays_of(data)}
     return [shards[number] for number in sorted(shards)]
 
 
@@ -107,7 +104,7 @@ def from_blocks(type_: ArrayType, blocks: Sequence[np.ndarray]) -> Any:
 def device_copies(arrays: Sequence[Any]) -> list[Any]:
     """Copies that outlive a donation. It neither waits for the arrays nor compiles."""
     shardings = [array.sharding for array in arrays]
-    devices = [sharding._internal_device_list for sharding in shardings]
+    devices = [*map(shims.device_list_of, shardings)]
     semantics = [xla_client.ArrayCopySemantics.ALWAYS_COPY] * len(arrays)
     copy = xla_client.batched_copy_array_to_devices_with_sharding
     return list(copy(arrays, devices, shardings, semantics))
@@ -115,5 +112,5 @@ def device_copies(arrays: Sequence[Any]) -> list[Any]:
 
 def start_host_copy(array: Any) -> None:
     """Have an accelerator send the array once it is computed, so that no read need wait."""
-    with config.transfer_guard("allow"):
+    with jax.transfer_guard("allow"):
         data_of(array).copy_to_host_async()

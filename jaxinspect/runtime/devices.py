@@ -7,13 +7,9 @@ from typing import Any
 
 import jax
 
-from .._jax import config, core, dtypes, mesh_lib, xla_client
+from .._jax import config, core, mesh_lib, shims, xla_client
 from ..jaxpr.jaxprs import Jaxpr, evaluate
 
-_MESHES: Any = config if hasattr(config, "device_context") else mesh_lib
-sharding_on = getattr(jax.sharding, "make_single_device_sharding", None) or (
-    jax.sharding.SingleDeviceSharding
-)
 _cpu_clients: list[Any] = []
 _adding_client = threading.Lock()
 
@@ -25,7 +21,7 @@ def label_of(device: Any) -> str:
 
 def default_device() -> Any:
     """Where JAX computes when no argument is committed to a device."""
-    chosen = config.default_device.value
+    chosen = jax.default_device.value
     return jax.local_devices(backend=chosen)[0] if isinstance(chosen, str | None) else chosen
 
 
@@ -38,13 +34,14 @@ def options_key() -> Hashable:
 @contextmanager
 def no_mesh() -> Iterator[None]:
     """A subcall has one device, whatever mesh its caller has set."""
-    abstract = _MESHES.abstract_mesh_context_manager.swap_local(mesh_lib.empty_abstract_mesh)
-    concrete = _MESHES.device_context.swap_local(mesh_lib.empty_concrete_mesh)
+    abstract_state, concrete_state = shims.mesh_states()
+    abstract = abstract_state.swap_local(mesh_lib.empty_abstract_mesh)
+    concrete = concrete_state.swap_local(mesh_lib.empty_concrete_mesh)
     try:
         yield
     finally:
-        _MESHES.device_context.set_local(concrete)
-        _MESHES.abstract_mesh_context_manager.set_local(abstract)
+        concrete_state.set_local(concrete)
+        abstract_state.set_local(abstract)
 
 
 def explicit_mesh_of(arrays: Iterable[Any]) -> Any | None:
@@ -83,7 +80,7 @@ def struct_on(aval: Any, sharding: Any = None) -> Any:
 
 
 def _is_key(aval: Any) -> bool:
-    return isinstance(aval.dtype, dtypes.ExtendedDType)
+    return bool(jax.dtypes.issubdtype(aval.dtype, jax.dtypes.extended))
 
 
 def plain_avals(avals: Sequence[Any]) -> list[Any]:
@@ -98,16 +95,17 @@ def to_plain(values: Sequence[Any], avals: Sequence[Any]) -> list[Any]:
 
 def from_plain(values: Sequence[Any], avals: Sequence[Any]) -> list[Any]:
     return [
-        jax.random.wrap_key_data(x, impl=aval.dtype._impl) if _is_key(aval) else x
+        jax.random.wrap_key_data(x, impl=shims.key_impl_of(aval.dtype)) if _is_key(aval) else x
         for x, aval in zip(values, avals, strict=True)
     ]
 
 
 def needs_no_care(jaxpr: Jaxpr, device: Any) -> bool:
     """Whether a call on `device` has nothing to move, convert or switch off just now."""
-    has_mesh = not mesh_lib.get_abstract_mesh().empty
+    has_mesh = not jax.sharding.get_abstract_mesh().empty
+    is_jit_off = jax.config.jax_disable_jit  # type: ignore[attr-defined]
     has_keys = any(map(_is_key, [*jaxpr.in_avals, *jaxpr.out_avals]))
-    return device == default_device() and not (has_mesh or has_keys or config.disable_jit.value)
+    return device == default_device() and not (has_mesh or has_keys or is_jit_off)
 
 
 def on_plain_arrays(jaxpr: Jaxpr, name: str) -> Callable[..., list[Any]]:
@@ -120,7 +118,7 @@ def on_plain_arrays(jaxpr: Jaxpr, name: str) -> Callable[..., list[Any]]:
 
 def compile_for(device: Any, jaxpr: Jaxpr, name: str) -> Any:
     """An executable on plain arrays. With no device, it commits its results to none."""
-    there = device and sharding_on(device)
+    there = device and shims.single_device_sharding(device)
     types = [struct_on(aval, there) for aval in plain_avals(jaxpr.in_avals)]
-    with core.eval_context(), no_mesh():
+    with jax.core.eval_context(), no_mesh():
         return jax.jit(on_plain_arrays(jaxpr, name), out_shardings=there).lower(*types).compile()

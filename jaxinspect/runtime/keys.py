@@ -4,6 +4,8 @@ from typing import Any
 
 import jax
 
+from .._jax.shims import data_of
+
 
 def is_key(array: Any) -> bool:
     """Whether an array, or the type of one, holds typed keys."""
@@ -17,4 +19,4 @@ def numbers_of(array: Any) -> Any:
 
 def identity_of(array: Any) -> int:
     """JAX unpacks a typed key and wraps its parts anew, with no operation on the key itself."""
-    return id(getattr(array, "_base_array", array))
+    return id(data_of(array))

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from .._jax import mesh_lib
+from .._jax import mesh_lib, shims
 
 # These choose among this machine's hardware. A worker has its own.
 _OF_THIS_MACHINE = ("_default_device", "_visible_devices", "_platforms", "_platform_name")
@@ -31,7 +31,7 @@ def applied_to_thread(settings: Mapping[str, Any]) -> Iterator[None]:
     with ExitStack() as undo:
         for name, value in _differing(settings).items():
             # An option that is no context manager is the same on every thread.
-            if callable(option := jax.config._value_holders[name]):
+            if callable(option := shims.config_option(name)):
                 undo.enter_context(option(value))
         yield
 

@@ -4,6 +4,9 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
+import jax
+from jax.interpreters.ad import JVPTracer
+
 from .._jax import ad, core, shims
 from ..jaxpr.jaxprs import Var
 
@@ -12,20 +15,20 @@ finished: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def is_tracer(value: Any) -> bool:
-    return isinstance(value, core.Tracer)
+    return isinstance(value, jax.core.Tracer)
 
 
 def unwrapped(value: Any) -> Iterator[Any]:
     """`value`, the value that it differentiates or batches, and so on."""
     yield value
-    while isinstance(value, core.Tracer):
+    while isinstance(value, jax.core.Tracer):
         value = getattr(value, "primal" if hasattr(type(value), "primal") else "val", None)
         yield value
 
 
 def primal_of(value: Any, trace_id: int) -> Any | None:
     """The primal of a tracer of the differentiating trace with this `id`. Else None."""
-    is_differentiated = isinstance(value, (ad.LinearizeTracer, ad.JVPTracer))
+    is_differentiated = isinstance(value, (ad.LinearizeTracer, JVPTracer))
     return value.primal if is_differentiated and id(shims.trace_of(value)) == trace_id else None
 
 
@@ -36,7 +39,7 @@ def variable_of(value: Any) -> Var | None:
 
 def has_escaped(value: Any) -> bool:
     """Whether this is a tracer of a trace that a recording saw end."""
-    return isinstance(value, core.Tracer) and shims.trace_of(value) in finished
+    return isinstance(value, jax.core.Tracer) and shims.trace_of(value) in finished
 
 
 def birth_of(tracer: Any) -> Any:

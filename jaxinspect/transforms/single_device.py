@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from .._jax import api_util, pallas_interpreter, source_info_util
+from .._jax import api_util, source_info_util
 from .._jax.jaxprs import manual_axes
 from ..hooks.replaying import replaying
 from ..jaxpr.interpreter import REBUILDABLE, WithAux, interpret, rebuild_control_flow
@@ -41,7 +41,7 @@ def _staged(function: Callable[..., Any], inputs: Sequence[Any]) -> Jaxpr | None
 
 
 def over_grid(eqn: Equation) -> Callable[..., Any]:
-    hlo_interpreter = pallas_interpreter()
+    from .._jax import hlo_interpreter  # Importing Pallas is slow.
 
     params = {name: value for name, value in eqn.params.items() if name != "interpret"}
     return partial(hlo_interpreter.pallas_call_hlo_interpret, **params)

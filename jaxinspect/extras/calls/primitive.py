@@ -18,8 +18,9 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.interpreters import ad, batching, mlir
 
-from ..._jax import ad, batching, callback, core, dispatch, mlir
+from ..._jax import callback, core, dispatch
 from ..._jax.jaxprs import TOKENLESS
 from ...hooks import events
 from ...hooks.callbacks import SubcallRun, subcall_inlined, subcall_ran
@@ -103,7 +104,7 @@ def _execute(
 def _call_from_python(*args: Any, jaxpr: Jaxpr, subcall: Subcall, site: SubcallSite) -> list[Any]:
     """The eager implementation. Results go to the arguments' device, as with `jax.jit`."""
     committed_to = {x for arg in args if getattr(arg, "committed", False) for x in arg.devices()}
-    with core.eval_context(), no_mesh(), jax.disable_jit(False):
+    with jax.core.eval_context(), no_mesh(), jax.disable_jit(False):
         plain = to_plain(args, jaxpr.in_avals)
         if (committed_to or {default_device()}) == {subcall.device}:
             results = _execute(
@@ -136,7 +137,7 @@ def _lower(ctx: Any, *args: Any, jaxpr: Jaxpr, subcall: Subcall, site: SubcallSi
         return tuple(map(np.asarray, results))
 
     avals_in, avals_out = plain_avals(ctx.avals_in), plain_avals(ctx.avals_out)
-    results, _, _ = callback.emit_python_callback(
+    results, _, _ = mlir.emit_python_callback(
         ctx.replace(avals_in=avals_in, avals_out=avals_out),
         call_from_program,
         None,
@@ -211,13 +212,13 @@ def _inexact(avals: Sequence[Any]) -> list[bool]:
 def hoist_tracers(jaxpr: Jaxpr) -> tuple[Jaxpr, list[Any]]:
     """Turn the tracers that a jaxpr closes over into leading inputs, and return them too."""
     consts = list(jaxpr.consts)
-    is_traced = [isinstance(x, core.Tracer) for x in consts]
+    is_traced = [isinstance(x, jax.core.Tracer) for x in consts]
     if not any(is_traced):
         return jaxpr, []
     tracers, concrete = _pick(is_traced, consts), _pick(is_traced, consts, False)
 
     def run(hoisted: list[Any], *args: Any) -> Any:
-        return core.eval_jaxpr(jaxpr.jaxpr, _merge(is_traced, hoisted, concrete), *args)
+        return jax.core.eval_jaxpr(jaxpr.jaxpr, _merge(is_traced, hoisted, concrete), *args)
 
     types = [struct_on(x.aval) for x in tracers]
     return jax.make_jaxpr(run)(types, *map(struct_on, jaxpr.in_avals)), tracers

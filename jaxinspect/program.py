@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 
-from .codegen.source import Source, python_source
-from .execute.recalling import RecordedCall, recall, shapes_of
+from .codegen.source import GeneratedModule, python_source
+from .execute.recorded_programs import RecordedCall, shapes_of, stage_recorded
 from .execute.runs import Run, Runs
 from .graph.arguments import describe_static
 from .jaxpr.jaxprs import is_x64, struct_of
@@ -31,10 +31,9 @@ from .render.rows import Rows
 from .render.subject import Subject
 from .storage.redaction import redacted
 from .transforms.decompose import Opened, decompose
-from .transforms.derivatives import adjoint_of, linearization_of, tangent_of
+from .transforms.derivatives import Wrt, adjoint_of, linearization_of, tangent_of, target_of
 from .transforms.programs import graph_of, residuals_of_gradient, unfold
 from .transforms.staging import Staged, stage
-from .transforms.targets import Wrt, target_of
 
 if TYPE_CHECKING:
     from .execute.debugger import Debugger
@@ -147,7 +146,7 @@ class Program:
         return self._source.text
 
     @cached_property
-    def _source(self) -> Source:
+    def _source(self) -> GeneratedModule:
         return python_source(self._staged, self.graph)
 
     @property
@@ -228,7 +227,7 @@ class Program:
         else:
             arrays = list(self._examples())
         run = Run(self.name, staged.jaxpr, arrays + seeds, location=self._location, x64=is_x64())
-        run.drawn, run.log, run.trace = self.graph, self._log, self._trace
+        run.known_graph, run.log, run.trace = self.graph, self._log, self._trace
         if self._call:
             run.answers = self._call.answers
         if self._call and not (args or kwargs):
@@ -360,7 +359,7 @@ def _examples(
 
 def recorded_program(log: Log, runs: Runs | None, name: Trace | str, step: int | None) -> Program:
     with runs.frozen() if runs else nullcontext():
-        staged, entry, trace = recall(log, runs, name, step)
+        staged, entry, trace = stage_recorded(log, runs, name, step)
     if not (runs and entry):
         return Program(staged, partial(shapes_of, staged))
     call = RecordedCall(runs, entry, staged)

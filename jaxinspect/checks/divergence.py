@@ -11,7 +11,14 @@ from ..capture.growth import Growth, growth_of
 from ..execute.frames import UnavailableError
 from ..execute.layers import changes_in, gradient_at, rms
 from ..execute.runs import NotReplayableError
-from ..execute.trainers import RecordedTrainer, ScanTrainer, Step, Trainer, site_of_value, value_in
+from ..execute.trainers import (
+    RecordedTrainer,
+    ScanTrainer,
+    Trainer,
+    TrainingStep,
+    site_of_value,
+    value_in,
+)
 from ..hooks.replaying import replaying
 from ..model import Finding, Location, Node, Value
 from ..model.progress import Progress, silent
@@ -286,14 +293,14 @@ def _confirmed_finding(trainer: Trainer, curve: RisingLoss, progress: Progress) 
         if step.number == start:
             earlier = {n: _copy(step.inputs[n]) for n in trained}
         if step.number == late:
-            later = Step(late, [*map(_copy, step.inputs)])
+            later = TrainingStep(late, [*map(_copy, step.inputs)])
         descends = descends or _descends(trainer, step)
     assert later
 
     def loss_with(parameters: Mapping[int, Any]) -> float:
         assert curve.loss
         inputs = [parameters.get(n, x) for n, x in enumerate(later.inputs)]
-        return _loss_at(trainer, Step(late, inputs), curve.loss)
+        return _loss_at(trainer, TrainingStep(late, inputs), curve.loss)
 
     earlier_loss, risen = loss_with(earlier), float(curve.values[curve.late])
     if not (descends and risen > _BLAME_FACTOR * abs(earlier_loss)):
@@ -318,7 +325,7 @@ def _confirmed_finding(trainer: Trainer, curve: RisingLoss, progress: Progress) 
 def _first_layer(
     layers: Mapping[str, Sequence[int]],
     earlier: Mapping[int, Any],
-    later: Step,
+    later: TrainingStep,
     loss_with: Callable[[Mapping[int, Any]], float],
 ) -> str:
     """Of the layers that changed most, return the one whose change alone raises the loss most."""
@@ -338,7 +345,7 @@ def _first_layer(
     return max(suspects, key=loss_with_only) if len(suspects) > 1 else suspects[0]
 
 
-def _descends(trainer: Trainer, step: Step) -> bool:
+def _descends(trainer: Trainer, step: TrainingStep) -> bool:
     """True if the step's update points against its gradient, or if the gradient is unknown."""
     frame, updates = trainer.frame(step), trainer.updates()
     parameters = trainer.training.parameters
@@ -362,7 +369,7 @@ def _copy(array: Any) -> Any:
         return array.copy() if hasattr(array, "is_deleted") else array
 
 
-def _loss_at(trainer: Trainer, step: Step, loss: tuple[Sequence[Node], Value]) -> float:
+def _loss_at(trainer: Trainer, step: TrainingStep, loss: tuple[Sequence[Node], Value]) -> float:
     if (found := value_in(trainer.frame(step), *loss)) is None:
         raise UnavailableError("a part of the step that a replay cannot enter")
     return float(found)

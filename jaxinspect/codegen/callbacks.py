@@ -17,7 +17,7 @@ from .standalone import NotPortableError, Standalone
 
 
 @dataclass
-class Table:
+class CallbackTable:
     """The distinct calls of one callback."""
 
     name: str
@@ -55,11 +55,13 @@ def _distances(known: Any, operand: Any) -> Any:
     return gaps.astype(jnp.float32).reshape(len(known), -1).sum(1)
 
 
-class _Gatherer(Standalone):
+class _CallbackCollector(Standalone):
+    """Replays a call, and collects the arguments and results of its callbacks."""
+
     def __init__(self, run: Run) -> None:
         super().__init__({})
         self._run = run
-        self.tables: dict[int, Table] = {}
+        self.tables: dict[int, CallbackTable] = {}
         self.failure: Exception | None = None
 
     def results_of_callback(self, eqn: Equation, operands: Sequence[Any]) -> Sequence[Any]:
@@ -69,7 +71,7 @@ class _Gatherer(Standalone):
 
     def _answer(self, eqn: Equation, place: str, types: Sequence[Any], *operands: Any) -> list[Any]:
         arguments = [np.array(x) for x in operands]
-        table = self.tables.setdefault(id(eqn), Table(f"callback_{len(self.tables)}"))
+        table = self.tables.setdefault(id(eqn), CallbackTable(f"callback_{len(self.tables)}"))
         key = b"".join(x.tobytes() for x in arguments)
         try:
             if key not in table.calls and self.failure is None:
@@ -92,12 +94,12 @@ class _Gatherer(Standalone):
         )
 
 
-def callback_tables(run: Run) -> dict[int, Table]:
-    """By the `id` of each callback's equation. It replays the call, if it has such callbacks."""
+def callback_tables(run: Run) -> dict[int, CallbackTable]:
+    """A table for each callback that has results, by its equation's `id`. It replays the call."""
     equations = (path[-1] for path in walk(run.jaxpr))
     if not any(x.outvars and host_of(x.primitive.name, x.params) for x in equations):
         return {}
-    gatherer = _Gatherer(run)
+    gatherer = _CallbackCollector(run)
     inputs = [jax.device_put(x, jax.local_devices()[0]) for x in run.inputs]
     jax.block_until_ready(jax.jit(partial(gatherer.evaluate, run.jaxpr))(*inputs))
     if gatherer.failure:

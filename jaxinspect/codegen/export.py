@@ -22,17 +22,59 @@ from ..runtime.devices import no_mesh
 from ..runtime.keys import is_key
 from ..transforms.programs import graph_of
 from ..transforms.staging import stage
-from .callbacks import Table, callback_tables
-from .script import ARRAYS, SCRIPT, script_text
+from .callbacks import CallbackTable, callback_tables
 from .source import python_source
+from .source.text import comment
 from .standalone import NotPortableError, Standalone, constants_in
 
 Typed = tuple[Any, Any]
 """An array, or a Python number, with its abstract value."""
+SCRIPT, ARRAYS = "repeat.py", "arrays.npz"
+
+_HEADER = f"""\
+# Run it with `python {SCRIPT}`. It needs JAX, NumPy, and {ARRAYS} beside it.
+# JAX_DEBUG_NANS=1 stops at the first NaN. JAX_DISABLE_JIT=1 lets a print in here see numbers.
+"""
+_RUNNER = f'''
+
+def load():
+    """The inputs of `main`, by path."""
+    inputs = {{}}
+    with np.load(Path(__file__).with_name({ARRAYS!r})) as file:
+        for path in file.files:
+            array = file[path]
+            if path in KEY_IMPLS:
+                array = jax.random.wrap_key_data(array, impl=KEY_IMPLS[path])
+            elif path in DTYPES:
+                array = array.view(jnp.dtype(DTYPES[path]))
+            inputs[path] = jnp.asarray(array)
+    return inputs
+
+
+def report(results):
+    """Print each result in one line, and last those that are not finite."""
+    bad = []
+    for path, array in results.items():
+        line = f'{{path}}: {{array.dtype}}{{list(array.shape)}}'
+        if array.size <= 8 and jnp.issubdtype(array.dtype, jnp.number):
+            line += f' = {{np.asarray(array).tolist()}}'
+        if jnp.issubdtype(array.dtype, jnp.inexact) and not jnp.isfinite(array).all():
+            counts = {{'NaN': int(jnp.isnan(array).sum()), 'inf': int(jnp.isinf(array).sum())}}
+            found = ', '.join(f'{{count:,}} {{word}}' for word, count in counts.items() if count)
+            bad.append(f'{{line}}, with {{found}}')
+        else:
+            print(line)
+    summary = f'Not finite: {{len(bad)}} of {{len(results)}} results.'
+    print(*bad, summary if bad else 'All results are finite.', sep='\\n')
+
+
+if __name__ == '__main__':
+    report(jax.jit(main)(load()))
+'''
 
 
 def export(run: Run, folder: str | os.PathLike[str]) -> Path:
-    """Returns the path of the script. Both files appear, or neither."""
+    """Write the script and its arrays, both or neither. Returns the path of the script."""
     if not isinstance(folder, str | os.PathLike):
         raise TypeError(f"{at_user()}folder is {folder!r:.80}. Pass the path of a folder.")
     if reason := run.obstacle:
@@ -88,7 +130,10 @@ def _script(run: Run) -> tuple[dict[str, Typed], str]:
 
 class _Exported(Standalone):
     def __init__(
-        self, constants: Mapping[int, Any], tables: Mapping[int, Table], inputs: dict[str, Any]
+        self,
+        constants: Mapping[int, Any],
+        tables: Mapping[int, CallbackTable],
+        inputs: dict[str, Any],
     ) -> None:
         super().__init__(constants)
         self._tables, self._inputs = tables, inputs
@@ -119,7 +164,7 @@ def _key_impl(path: str, key: Any) -> str:
 
 
 def _is_beyond_numpy(dtype: Any) -> bool:
-    """Such as bfloat16, which NumPy would read back as raw bytes, if at all."""
+    """Whether NumPy cannot save a dtype, such as bfloat16."""
     return isinstance(dtype, np.dtype) and dtype.type.__module__ != "numpy"
 
 
@@ -149,3 +194,37 @@ def _write_arrays(file: IO[bytes], inputs: Mapping[str, Typed]) -> None:
             with archive.open(f"{path}.npy", "w", force_zip64=True) as entry:
                 np.lib.format.write_array(entry, array, allow_pickle=False)
     file.flush()
+
+
+def script_text(
+    name: str, module: str, dtypes: Mapping[str, str], key_impls: Mapping[str, str], x64: bool
+) -> str:
+    """Wrap a generated module in a script that loads its inputs and runs it.
+
+    `dtypes` are those that NumPy cannot save, whose arrays are stored as unsigned integers.
+    """
+    options = {
+        "jax_enable_x64": x64,
+        "jax_threefry_partitionable": bool(jax.config.values["jax_threefry_partitionable"]),
+    }
+    imports = ["import jax", "import jax.numpy as jnp", "import numpy as np"]
+    own = [line for line in module.split("\n")[1:] if line not in imports]
+    return "\n".join(
+        [
+            comment(f"One call of {name}, written by jaxinspect with JAX {jax.__version__}."),
+            _HEADER,
+            "from pathlib import Path\n",
+            *imports,
+            "",
+            *(f"jax.config.update({option!r}, {value})" for option, value in options.items()),
+            *own,
+            _table("DTYPES", dtypes),
+            _table("KEY_IMPLS", key_impls),
+            _RUNNER,
+        ]
+    )
+
+
+def _table(name: str, entries: Mapping[str, str]) -> str:
+    rows = "".join(f"\n    {path!a}: {value!a}," for path, value in entries.items())
+    return f"{name} = {{{rows}\n}}" if rows else f"{name} = {{}}"

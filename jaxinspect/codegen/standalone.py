@@ -22,11 +22,11 @@ from .source.import_paths import home_of
 
 
 class NotPortableError(ValueError):
-    """Says what cannot be written with JAX alone."""
+    """Part of a program cannot be written with JAX alone. The message names it."""
 
 
 def constants_in(closed: Jaxpr) -> dict[int, tuple[Any, Any]]:
-    """Each array that it captures, at any depth, with its type, by `id`."""
+    """Each array that a jaxpr captures, at any depth, with its type, by `id`."""
     found = {}
     bodies = [closed, *(body for path in walk(closed) for _, body in bodies_of(path[-1]))]
     for body in bodies:
@@ -39,7 +39,7 @@ def constants_in(closed: Jaxpr) -> dict[int, tuple[Any, Any]]:
 
 
 class Standalone(OneDevice):
-    """A subclass says what stands for a callback that has results."""
+    """Evaluates a jaxpr with only JAX's own primitives. A subclass replaces the callbacks."""
 
     def __init__(self, constants: Mapping[int, Any]) -> None:
         super().__init__(constants)
@@ -88,7 +88,7 @@ class Standalone(OneDevice):
         return super().apply(eqn, operands)
 
     def _traced(self, eqn: Equation, function: Any, operands: Sequence[Any]) -> Sequence[Any]:
-        """An equation by way of an implementation that is written in JAX."""
+        """Evaluate an equation through `function`, an implementation that is written in JAX."""
         refusal = NotPortableError(f"the primitive `{eqn.primitive.name}`{self.place()}")
         try:
             closed = jax.make_jaxpr(function)(*operands)
@@ -100,6 +100,6 @@ class Standalone(OneDevice):
 
 
 def _is_same(inner: Equation, outer: Equation) -> bool:
-    """The default implementation only binds the primitive again."""
+    """Whether an implementation only binds its primitive again, as the default one does."""
     pairs = zip(inner.params.values(), outer.params.values(), strict=False)
     return inner.primitive is outer.primitive and all(x is y for x, y in pairs)

@@ -1,1 +1,1 @@
-"""Runs recorded programs again: replay, values, stepping, timing and sweeps."""
+"""Evaluates recorded programs again: any value of a run, the debugger, and training steps."""

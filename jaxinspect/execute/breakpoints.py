@@ -24,23 +24,23 @@ _LINE = re.compile(r"(?:(.*):)?(\d+)")
 
 
 @dataclass(eq=False)
-class Watch:
+class Watchpoint:
     """A line, a node, a condition, or a condition at one of those."""
 
     text: str
     depths: dict[Node, int]
-    """The nodes that it watches, each with the level to stop at."""
+    """The nodes that it watches, each with the stack depth to stop at."""
     around: set[Node]
-    """The nodes that hold those."""
+    """The calls, branches and loops that enclose the watched nodes."""
     test: Callable[[Any], Any] | None
     is_line: bool
     skips_masked: bool
-    """Whether it passes over a bad number that a mask hides."""
+    """Whether it ignores a NaN or an infinity that a mask keeps from the results."""
     library_line: Location | None
     """The line that it is set on, if that is in an installed package."""
 
     def holds(self, results: Sequence[Any]) -> Any:
-        """Under a trace, the answer is a tracer."""
+        """Whether the condition is true of any result. Under a trace, the answer is a tracer."""
         if self.test is None:
             return True
         found: Any = False
@@ -52,7 +52,7 @@ class Watch:
 class Breakpoint:
     """What `break_at` returns, and `clear` takes."""
 
-    def __init__(self, watch: Watch) -> None:
+    def __init__(self, watch: Watchpoint) -> None:
         self.text = watch.text
         """Where or at what it stops, in words."""
         self._depths, self._test = watch.depths, watch.test  # The panel marks those nodes.
@@ -67,7 +67,8 @@ class Breakpoint:
 
 def watch_at(
     outline: Outline, node: Node | None, line: int | str | Location | None, when: Condition | None
-) -> Watch:
+) -> Watchpoint:
+    """Resolve the arguments of `Debugger.break_at` to the nodes to watch."""
     what, test = _condition(when)
     is_line, found = False, None
     if node:
@@ -87,7 +88,7 @@ def watch_at(
     around = {holder for x in depths for holder in outline.holders(outline.holder[x])}
     text = f"{what} at {where}" if what and where else what or where
     skips_masked = isinstance(when, str) and not where
-    return Watch(text, depths, around, test, is_line, skips_masked, found)
+    return Watchpoint(text, depths, around, test, is_line, skips_masked, found)
 
 
 def is_condition(text: str) -> bool:
@@ -109,7 +110,7 @@ def _condition(when: Condition | None) -> tuple[str, Callable[[Any], Any] | None
 
 
 def _everywhere(outline: Outline) -> dict[Node, int]:
-    """A `jnp` function counts as one operation: some keep a NaN or an infinity to themselves."""
+    """Every node, except those inside JAX's own functions, which may use a NaN internally."""
     depths: dict[Node, int] = {}
     for node in outline.graph.nodes:
         holder = outline.holder[node]
@@ -141,7 +142,7 @@ def _on_line(
 
 
 def _library_line(outline: Outline, wanted: int | str | Location) -> Location | None:
-    """A line of an installed package. It takes a file's name, and the user's own files win."""
+    """The line of an installed package that `wanted` names, unless a file of the user's matches."""
     if not isinstance(wanted, Location) and ":" not in str(wanted):
         return None
     nodes = outline.graph.nodes

@@ -14,7 +14,7 @@ from .runs import Run
 
 
 def contents_of(runs: Iterable[Run]) -> list[Contents]:
-    """An array that was donated, or is spread over other hosts, is left out."""
+    """Copy the kept runs' arrays, except those that were donated or are on other hosts."""
     copies: dict[int, tuple[Any, Any]] = {}  # One run's result is often the next one's argument.
 
     def by_path(paths: Sequence[str], arrays: Sequence[Any], noun: str) -> dict[str, Any]:

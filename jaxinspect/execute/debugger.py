@@ -11,12 +11,11 @@ from ..model.progress import Progress
 from ..pysource.sites import at_user
 from ..render import units
 from ..render.progress import shown_progress
-from .breakpoints import Breakpoint, Condition, Watch, is_condition, watch_at
+from .breakpoint_search import Search
+from .breakpoints import Breakpoint, Condition, Watchpoint, is_condition, watch_at
 from .mismatches import Mismatch
-from .places import Place, Replay, StepOf, Trail
-from .resuming import Search
+from .places import FramePath, Place, Replay, StepOf, Stepper
 from .runs import Run
-from .stepping import Stepper
 from .stops import Stop
 from .summaries import Summary, summarise
 
@@ -32,7 +31,7 @@ class Bookmark(NamedTuple):
 
     graph: Graph
     number: int
-    watches: dict[Breakpoint, Watch]
+    watches: dict[Breakpoint, Watchpoint]
     place: Place | None
     """None before the first move."""
     history: deque[Place]
@@ -54,7 +53,7 @@ class Debugger:
         self._origin = stepper.start()
         self._place = self._start = stepper.settle(self._origin)
         self._history: deque[Place] = deque(maxlen=HISTORY)
-        self._watches: dict[Breakpoint, Watch] = {}
+        self._watches: dict[Breakpoint, Watchpoint] = {}
         self._search = Search(self._replay, ())
 
     @property
@@ -95,17 +94,17 @@ class Debugger:
 
     def go_to_step(self, step: int) -> Stop:
         """To the start of any step of the innermost loop around it, earlier or later."""
-        trail = self._place.trail
-        while trail and trail[-1][0].op not in LOOPS:
-            trail = trail[:-1]
-        if not trail:
+        frame_path = self._place.frame_path
+        while frame_path and frame_path[-1][0].op not in LOOPS:
+            frame_path = frame_path[:-1]
+        if not frame_path:
             raise ValueError(
                 f"{at_user()}The debugger is in no loop. Use step_into() on one first."
             )
-        loop = trail[-1][0]
-        step = _checked_step(step, loop, self._replay.frame(trail[:-1]).steps(loop))
+        loop = frame_path[-1][0]
+        step = _checked_step(step, loop, self._replay.frame(frame_path[:-1]).steps(loop))
         stepper = Stepper(self._replay, self._place.is_equation)
-        return self._go(stepper.settle(stepper.start((*trail[:-1], (loop, step)))))
+        return self._go(stepper.settle(stepper.start((*frame_path[:-1], (loop, step)))))
 
     def resume(self) -> Stop:
         """To the next breakpoint, else to the end."""
@@ -185,7 +184,7 @@ class Debugger:
         return Bookmark(self.graph, self._replay.run.number, self._watches, place, self._history)
 
     def _go_on_from(self, bookmark: Bookmark) -> None:
-        """In another call of the function it keeps its place only if that call comes there too."""
+        """Restore a bookmark. In another call, its place is kept only if that call reaches it."""
         if bookmark.graph is not self.graph:
             return
         self._set_watches(bookmark.watches)
@@ -195,17 +194,17 @@ class Debugger:
         elif place and self._replay.reaches(place):
             self._go(place._replace(reason="", library_line=None))
 
-    def _set_watches(self, watches: dict[Breakpoint, Watch]) -> None:
+    def _set_watches(self, watches: dict[Breakpoint, Watchpoint]) -> None:
         self._watches, self._search = watches, Search(self._replay, [*watches.values()])
 
-    def _move(self, move: Callable[[Stepper, Trail, Node, int], Place], by: By) -> Stop:
+    def _move(self, move: Callable[[Stepper, FramePath, Node, int], Place], by: By) -> Stop:
         if by not in ("line", "equation"):
             raise ValueError(f"{at_user()}by is {by!r:.80}. Pass 'line' or 'equation'.")
-        trail, node, depth = self._place[:3]
+        frame_path, node, depth = self._place[:3]
         if node is None:
             return self.where
         stepper = Stepper(self._replay, by == "equation")
-        return self._go(stepper.settle(move(stepper, trail, node, depth)))
+        return self._go(stepper.settle(move(stepper, frame_path, node, depth)))
 
     def _go(self, place: Place) -> Stop:
         if place != self._place:
@@ -238,7 +237,7 @@ class Debugger:
             if loop in chosen:
                 return _checked_step(chosen[loop], loop, count)
             is_past = here.node is None or here.node.id > loop.id
-            return min(dict(here.trail).get(loop, count if is_past else 0), count - 1)
+            return min(dict(here.frame_path).get(loop, count if is_past else 0), count - 1)
 
         return step_of
 

@@ -1,4 +1,4 @@
-"""The one evaluator: any value of a run, computed when it is asked for, with no side effect."""
+"""The lazy evaluator: any value of a run, computed when it is asked for, with no side effect."""
 
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Mapping, Sequence
@@ -19,7 +19,7 @@ from .loops import Loop
 from .shortcuts import shortcut
 
 BUDGET = 512 * 2**20
-"""The bytes that the frames of one run remember. Anything else is computed again."""
+"""The bytes of results that the frames of one run cache. Anything else is computed again."""
 _LEAST_BYTES = 1024
 
 
@@ -32,7 +32,7 @@ class UnavailableError(LookupError):
 
 
 class _Memory:
-    """What the frames of one run share."""
+    """The LRU cache of results, and the settings, that the frames of one run share."""
 
     def __init__(self, x64: bool, answers: Answers | None, budget: int, mesh: Any) -> None:
         self.mesh = mesh
@@ -104,11 +104,11 @@ class Frame:
         return side_effects.obstacle_of(self.equation(node))
 
     def value(self, value: Value) -> Any:
-        """It is a JAX or a NumPy array. Only what it depends on is computed."""
+        """Compute a value, and only what it depends on. The result is a JAX or a NumPy array."""
         return _available(self._get([value])[0])
 
     def steps(self, node: Node) -> int:
-        """How often the body of `node` runs. 0 too for one that cannot be entered."""
+        """How often the body of `node` runs, or 0 if it cannot be entered."""
         try:
             if node.op in LOOPS:
                 return self.loop(node).length
@@ -123,6 +123,7 @@ class Frame:
         return self._loop(node, None)
 
     def enter(self, node: Node, step: int = 0) -> "Frame":
+        """The frame of a call's body, of the branch taken, or of one step of a loop."""
         if not 0 <= step < self.steps(node):
             raise IndexError(f"Node {node.id} has {self.steps(node)} steps, so no step {step}.")
         return self._enter(node, step, None)
@@ -218,7 +219,7 @@ class Frame:
         return dict(zip(node.outputs, results, strict=True))
 
     def _answer(self, node: Node, operands: list[Any], cause: str) -> list[Any]:
-        """What a callback gave in the real run."""
+        """The results that a callback gave in the recorded run."""
         answers = self._memory.answers
         results = answers and answers(self.equation(node), [*map(_available, operands)])
         if not results:
@@ -254,6 +255,7 @@ def apply(eqn: Equation, operands: Sequence[Any]) -> list[Any]:
 
 
 def is_call(node: Node) -> bool:
+    """Whether a node runs its one body once, on its own operands."""
     is_plain = len(node.bodies) == 1 and len(node.bodies[0].inputs) == len(node.inputs)
     return is_plain and node.op in CALLS
 

@@ -14,15 +14,15 @@ from ..replay.plans import OutOfReachError
 from ..replay.steps import Steps
 from .frames import Frame
 from .runs import NotReplayableError, Runs
-from .trainers import RecordedTrainer, Step, Trainer, value_in
+from .trainers import RecordedTrainer, Trainer, TrainingStep, value_in
 from .training import Parameter
 
-_SPREAD = 16
+_SAMPLED = 16
 _AROUND = 4
 
 
 class MeasuredLayers:
-    """Each step is measured once."""
+    """Measures the layers of a training step, and caches the rows of each step."""
 
     def __init__(self, runs: Runs) -> None:
         self._runs = runs
@@ -34,7 +34,7 @@ class MeasuredLayers:
     def at(
         self, trace: Trace, numbers: Sequence[int] | None, marked: Sequence[int], progress: Progress
     ) -> list[Layer]:
-        """By default, steps spread over the run, and those around the `marked` ones."""
+        """The rows of these steps. By default, of a sample and of those around `marked`."""
         runs, series = self._runs, self._runs.series_of(trace)
         if not (series and all(function.kernel for function in series.functions)):
             reason = "it ran outside jit, so only its Python knows what each step computed"
@@ -43,7 +43,7 @@ class MeasuredLayers:
         with runs.frozen() as steps:
             if numbers is None:
                 numbers = [
-                    x for x in _spread(steps, series, marked) if steps.is_in_reach(series, x)
+                    x for x in _sample_steps(steps, series, marked) if steps.is_in_reach(series, x)
                 ]
             for function in series.functions:
                 own = set(steps.rows(function).steps.tolist())
@@ -70,11 +70,11 @@ class MeasuredLayers:
             ) from None
 
 
-def _spread(steps: Steps, series: Series, marked: Sequence[int]) -> list[int]:
-    """In a long run these are the steps at the checkpoints, which take no replay to reach."""
+def _sample_steps(steps: Steps, series: Series, marked: Sequence[int]) -> list[int]:
+    """A sample of steps. In a long run, those at checkpoints, which need no replay."""
     chosen = [first for first, _ in steps.stretches(series)]
-    if len(chosen) < _SPREAD // 2:
-        chosen = np.linspace(0, series.count - 1, _SPREAD).astype(int).tolist()
+    if len(chosen) < _SAMPLED // 2:
+        chosen = np.linspace(0, series.count - 1, _SAMPLED).astype(int).tolist()
     around = (step + offset for step in marked for offset in range(-_AROUND, _AROUND + 1))
     return sorted({*chosen, *(x for x in around if 0 <= x < series.count)})
 
@@ -108,7 +108,7 @@ def gradient_at(
     return value_in(frame, *found) if found else None
 
 
-def changes_in(trainer: Trainer, step: Step, frame: Frame) -> dict[int, np.ndarray]:
+def changes_in(trainer: Trainer, step: TrainingStep, frame: Frame) -> dict[int, np.ndarray]:
     """By position, what a step adds to each parameter. The step's arrays may be gone afterwards."""
     with replaying():
         before = {x.position: _wide(step.inputs[x.position]) for x in trainer.training.parameters}
@@ -118,13 +118,13 @@ def changes_in(trainer: Trainer, step: Step, frame: Frame) -> dict[int, np.ndarr
 
 
 def _wide(array: Any) -> np.ndarray:
-    """A copy, of at least 32 bits."""
+    """Copy an array to the host, with at least 32 bits for each element."""
     values = np.asarray(array)
     return values.astype(values.dtype if values.dtype.itemsize >= 4 else np.float32)
 
 
 def rms(arrays: Iterable[np.ndarray | None]) -> float | None:
-    """Over all their elements. None if any of them is unknown."""
+    """The root mean square over all elements of all arrays. None if any array is unknown."""
     total, count = 0.0, 0
     for array in arrays:
         if array is None:

@@ -46,7 +46,7 @@ class Loop:
         return [*self._whole[1], *self._whole[2]]
 
     def row_of(self, step: int) -> int:
-        """The row of a scan's stacked arrays that a step takes and gives, and the other way."""
+        """The row of a scan's `xs` and `ys` for a step. It is its own inverse."""
         return self.length - 1 - step if self._eqn.params.get("reverse") else step
 
     def operand_of(self, index: int) -> int:

@@ -17,7 +17,7 @@ Magnitude = tuple[Node, float | None, str]
 def magnitudes(
     frame: Frame, outline: Outline, step_of: StepOf, progress: Progress
 ) -> Iterator[Magnitude]:
-    """For each node with a floating-point result, in the order that they finish."""
+    """The magnitude of each node with a floating-point result, in order of completion."""
     for node in frame.body.nodes:
         progress("Measuring each result", node.id / len(outline.graph.nodes))
         if steps := frame.steps(node):

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..hooks.replaying import replaying
-from ..jaxpr.dataflow import GRAPH, Backward
+from ..jaxpr.dataflow import GRAPH, BackwardAnalysis
 from ..model import Body, Node, Value
 from ..model.primitives import LOOPS
 from ..runtime.keys import numbers_of
@@ -29,7 +29,7 @@ def is_hidden(frame: Frame, node: Node, changed: dict[Value, Any]) -> bool | Non
 _UNUSED, _SELECTED, _EXPOSED = range(3)
 
 
-class _Exposure(Backward[int]):
+class _Exposure(BackwardAnalysis[int]):
     """Whether a value reaches the results of its body directly, or only through a selection."""
 
     bottom, ir, entered, visits_unreached = _UNUSED, GRAPH, frozenset(), True
@@ -44,7 +44,7 @@ class _Exposure(Backward[int]):
 
 
 def guarded_nodes(body: Body) -> set[Node]:
-    """Those that reach the results of their body only by way of a selection."""
+    """The nodes that reach the results of their body only through a selection."""
     analysis, facts = _Exposure(), dict.fromkeys(body.outputs, _EXPOSED)
     analysis.propagate(body.nodes, facts)
     return {

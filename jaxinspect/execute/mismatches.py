@@ -73,7 +73,7 @@ def real_results(run: Run) -> dict[Value, Any]:
 
 
 def _run_again(run: Run) -> Sequence[Any]:
-    """Empty if nothing in it is compiled, or if it needs a callback's answer."""
+    """Run the compiled program again. Empty if nothing is jitted, or it needs a callback."""
     is_jitted = run.trace is not None and run.trace.kind == "jit"
     if not (is_jitted or any(node.op == "jit" for node in run.graph.body.nodes)):
         return ()
@@ -117,7 +117,10 @@ def _excess(a: Any, b: Any) -> Any:
 
 
 def first_changed(frame: Frame, value: Value) -> Node | None:
-    """Bisects over what `value` depends on. Each trial compiles a part of the program."""
+    """The first node behind `value` whose result changes when it is compiled.
+
+    It bisects, and each trial compiles a part of the program.
+    """
     node = frame.producer(value)
     if node is None or not _is_changed(frame, node):
         return None
@@ -137,7 +140,7 @@ def first_changed(frame: Frame, value: Value) -> Node | None:
 
 
 def _needed_for(frame: Frame, last: Node) -> list[Node]:
-    """In order, with `last` itself. What a callback gave counts as an input."""
+    """The nodes that `last` depends on, then `last`. A callback's result counts as an input."""
     nodes = [x for x in frame.body.nodes if x.id < last.id and not frame.obstacle(x)]
     return [*(nodes[x] for x in backward_slice(nodes, last.inputs, ir=GRAPH).positions), last]
 

@@ -13,8 +13,8 @@ from ..render.backward import backward_of
 _ASSIGNMENT = re.compile(r"(\w+)\s*(?::[^=]+|[-+*/])?=(?!=)")
 
 
-class Level(NamedTuple):
-    """One of the user's functions on a node's Python stack, and the line that it stood on."""
+class StackLevel(NamedTuple):
+    """One frame of a node's Python stack: a function of the user's, and its current line."""
 
     call: Call | None
     """None for work that a library does on its own."""
@@ -22,17 +22,19 @@ class Level(NamedTuple):
 
 
 class Outline:
+    """Indexes a graph by Python function and line, and names its values."""
+
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.holder: dict[Node, Node | None] = {}
         self.body: dict[Node, Body] = {}
         self.index: dict[Node, int] = {}
-        self.levels: dict[Node, tuple[Level, ...]] = {}
-        """Outermost first, from where the node's own body begins."""
+        self.levels: dict[Node, tuple[StackLevel, ...]] = {}
+        """Each node's stack within its own body, outermost first."""
         self.with_lines: set[Node] = set()
         """The nodes that hold the user's lines."""
         self.with_python: set[Node] = set()
-        """Those that hold anyone's but JAX's."""
+        """The nodes that hold Python lines of the user's or of a library's."""
         self.owner: dict[Value, tuple[Body, Node | None]] = {}
         """Each value's body, and the node that holds that."""
         self._readers: dict[Value, list[Node]] = defaultdict(list)
@@ -44,7 +46,7 @@ class Outline:
 
     def _add(self, body: Body, holder: Node | None) -> None:
         self.owner.update(dict.fromkeys((*body.inputs, *body.constants), (body, holder)))
-        previous: tuple[Level, ...] = ()
+        previous: tuple[StackLevel, ...] = ()
         for index, node in enumerate(body.nodes):
             self.holder[node], self.body[node], self.index[node] = holder, body, index
             self.owner.update(dict.fromkeys(node.outputs, (body, holder)))
@@ -61,21 +63,21 @@ class Outline:
             line = node.call.location or node.location
             lines = [*(call.location for call in own[1:]), line]
             if own:
-                previous = tuple(map(Level, own, lines))
+                previous = tuple(map(StackLevel, own, lines))
             elif calls:  # Only what JAX adds belongs to the line before.
                 previous = ()
-            self.levels[node] = previous or (Level(None, line),)
+            self.levels[node] = previous or (StackLevel(None, line),)
             if holder and (own or node in self.with_lines):
                 self.with_lines.add(holder)
             if holder and (calls or node in self.with_python):
                 self.with_python.add(holder)
 
     def is_on_a_line(self, node: Node) -> bool:
-        """In a program that has none of the user's lines, a library's will do."""
+        """Whether a node is on a line of the user's, or the program has no such lines at all."""
         return self.levels[node][0].call is not None or not self._has_lines
 
     def holders(self, node: Node | None) -> list[Node]:
-        """From the outermost down to `node` itself."""
+        """The nodes that enclose `node`, outermost first, then `node` itself."""
         return [*self.holders(self.holder[node]), node] if node else []
 
     def after(self, node: Node) -> Node | None:
@@ -95,14 +97,14 @@ class Outline:
         return earlier[depth : depth + 1] != (self.levels[node][depth],)
 
     def reads(self, nodes: Sequence[Node]) -> list[Value]:
-        """What these nodes take from others."""
+        """The values that these nodes read but do not compute."""
         outer = self._outermost(nodes)
         made = {value for node in outer for value in node.outputs}
         taken = (x for node in outer for x in node.inputs if x not in made and x.literal is None)
         return list(dict.fromkeys(taken))
 
     def gives(self, nodes: Sequence[Node], last: int | None = None) -> list[Value]:
-        """What others take from these nodes, the last first, without what is only saved.
+        """The results of these nodes that others read, last first, without mere residuals.
 
         In a backward pass their own contributions come first, then any sum that includes others'.
         `last` is the last forward node that they stand for.
@@ -140,7 +142,7 @@ class Outline:
         return [node for node in nodes if self.holder[node] not in inside]
 
     def name_of(self, value: Value) -> str:
-        """Its pytree path, else the variable that it is assigned to, else its operation."""
+        """A value's pytree path, else the variable that it is assigned to, else its operation."""
         if value.producer is None:
             return self._input_name(value)
         node = self.graph.nodes[value.producer]
@@ -152,7 +154,7 @@ class Outline:
         return self._operation_name(value, node) + (result if is_derivative else "")
 
     def _operation_name(self, value: Value, node: Node) -> str:
-        """Only an operation's own result bears its plain name."""
+        """Name a value after its operation, and say so if it is only an intermediate."""
         name = node.call.name
         if node.role == "recomputed":
             return f"recomputed for ∂ {name} ({node.op})"
@@ -194,7 +196,7 @@ class Outline:
         return self._result_nodes[call]
 
     def is_extra_result(self, value: Value, node: Node) -> bool:
-        """Differentiating a jit, a loop or a branch appends its residuals to its results."""
+        """Whether it is a residual, which differentiation appends to the results of a body."""
         if value is node.outputs[0] or not node.bodies or node.phase != "forward":
             return False
         readers = self._readers[value]

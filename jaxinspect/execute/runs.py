@@ -70,7 +70,7 @@ class Run:
     arguments: Mapping[str, Any] = field(default_factory=dict)
     """Outside jit, the arguments by path."""
     answers: Answers | None = None
-    drawn: Graph | None = None
+    known_graph: Graph | None = None
     """A graph that may be of this same jaxpr."""
     caveat: str = ""
     """Says so if the replay that made its inputs gave other results than the program had."""
@@ -78,7 +78,7 @@ class Run:
     @cached_property
     def graph(self) -> Graph:
         jaxpr, trace = jaxprs.open_jaxpr(self.jaxpr), self.trace
-        known = self.drawn or (trace.graph if trace else None)
+        known = self.known_graph or (trace.graph if trace else None)
         if known and [x.op for x in known.body.nodes] == [x.primitive.name for x in jaxpr.eqns]:
             return known
         if self.names is None:

@@ -25,7 +25,7 @@ def _slice(params: Any, x: Any) -> Any:
 
 
 def _flushed(x: Any) -> Any:
-    """XLA on a CPU takes a subnormal number for zero."""
+    """Flush subnormal numbers to zero, as XLA does on a CPU."""
     return np.where(np.abs(x) < np.finfo(x.dtype).tiny, x * 0, x) if x.dtype in _FLOATS else x
 
 
@@ -54,14 +54,14 @@ _RULES: dict[str, Callable[..., Any]] = {
 
 
 def is_on_one_cpu(array: Any) -> bool:
-    """Whether NumPy can view it as it is."""
+    """Whether NumPy can view an array without a copy."""
     if not isinstance(array, jax.Array):
         return True
     return isinstance(array.dtype, np.dtype) and [x.platform for x in array.devices()] == ["cpu"]
 
 
 def shortcut(eqn: Equation, operands: Sequence[Any]) -> Any | None:
-    """None where XLA must compute it."""
+    """The equation's result, computed by NumPy. None where XLA must compute it."""
     rule = _RULES.get(eqn.primitive.name)
     if rule is None or jax.default_backend() != "cpu" or not all(map(is_on_one_cpu, operands)):
         return None

@@ -15,7 +15,7 @@ from .summaries import summarise
 _MOST_ROWS = 4
 
 
-class Row(NamedTuple):
+class ValueRow(NamedTuple):
     role: str
     name: str
     node: int | None
@@ -59,7 +59,9 @@ class Stop:
     @property
     def stack(self) -> list[Location]:
         """The lines that led here, outermost first, and then its own."""
-        levels = [x for node, _ in self._place.trail for x in self._outline.levels[node] if x.call]
+        levels = [
+            x for node, _ in self._place.frame_path for x in self._outline.levels[node] if x.call
+        ]
         levels += self._outline.levels[self.node][: self._place.depth + 1] if self.node else ()
         return list(dict.fromkeys(level.line for level in levels if level.line))
 
@@ -71,14 +73,14 @@ class Stop:
         return self._outline.statement(self.node, self._place.depth)
 
     def _loops(self) -> list[tuple[Node, int, int]]:
-        trail = self._place.trail
+        frame_path = self._place.frame_path
         return [
-            (node, step, self._replay.frame(trail[:depth]).steps(node))
-            for depth, (node, step) in enumerate(trail)
+            (node, step, self._replay.frame(frame_path[:depth]).steps(node))
+            for depth, (node, step) in enumerate(frame_path)
             if node.op in LOOPS
         ]
 
-    def _rows(self) -> list[Row]:
+    def _rows(self) -> list[ValueRow]:
         body = self._outline.graph.body
         if self.node is None:
             names = body.output_names or [""] * len(body.outputs)
@@ -91,17 +93,19 @@ class Stop:
         given = self._outline.gives(self.nodes) if self.node else self._outline.graph.outputs
         return self._replay.notes_on(given)
 
-    def _listing(self, role: str, values: Sequence[Value], names: Sequence[str] = ()) -> list[Row]:
+    def _listing(
+        self, role: str, values: Sequence[Value], names: Sequence[str] = ()
+    ) -> list[ValueRow]:
         rows = []
         for value, name in zip(values[:_MOST_ROWS], names or [""] * _MOST_ROWS, strict=False):
             try:
-                text = summarise(self._replay.value_at(self._place.trail, value))._brief
+                text = summarise(self._replay.value_at(self._place.frame_path, value))._brief
             except UnavailableError as error:
                 text = f"unknown: it depends on {error.cause}"
             name = name or value.literal or self._outline.name_of(value)
-            rows.append(Row(role, name, value.producer, str(value.type), text))
+            rows.append(ValueRow(role, name, value.producer, str(value.type), text))
         if omitted := len(values[_MOST_ROWS:]):
-            rows.append(Row(role, f"{omitted:,} more", None, "", ""))
+            rows.append(ValueRow(role, f"{omitted:,} more", None, "", ""))
         return rows
 
     def _heading(self) -> str:

@@ -19,7 +19,7 @@ from ..runtime.keys import is_key
 
 BINS = 24
 MOST_CELLS = 48
-"""Along each side of a plane."""
+"""The most cells along each side of a heat map."""
 _SMALL = 2**16
 """Up to so many elements, NumPy is done long before XLA has compiled."""
 _MOST_LISTED = 6
@@ -83,7 +83,7 @@ class Summary:
 
 
 def is_numeric(array: Any) -> bool:
-    """Keys, tokens and the tangents of integers are not."""
+    """Whether an array holds numbers. Keys, tokens and `float0` do not."""
     dtype = getattr(array, "dtype", jax.dtypes.float0)
     return any(jax.dtypes.issubdtype(dtype, kind) for kind in (jnp.number, jnp.bool_))
 

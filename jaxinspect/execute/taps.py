@@ -5,30 +5,106 @@ what they depend on, which serves every call of that jaxpr.
 """
 
 import time
-from collections.abc import Callable, Hashable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from enum import Enum
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from ..hooks import tags
 from ..hooks.replaying import replaying
-from ..jaxpr import building, jaxprs
+from ..jaxpr import building, jaxprs, side_effects
 from ..jaxpr.bodies import bodies_of
-from ..jaxpr.jaxprs import Equation
+from ..jaxpr.dataflow import backward_slice
+from ..jaxpr.interpreter import WithAux, interpret, rebuild_control_flow, zeros_like_results
+from ..jaxpr.jaxprs import Equation, Jaxpr
 from ..jaxpr.paths import EqnPath, eqn_paths_to
 from ..model.primitives import LOOPS
 from ..recorder.entries import Operation, is_deleted, nbytes, strong
-from .tapping import Tap, Tapping
 
 _OUTER_ROWS, _INNER_ROWS, _MORE_ROWS = 256, 8, 16
 """How many steps of a while loop are read at first, and the factor by which that grows."""
 _MOST_BYTES = 32 * 2**20
-"""Of the readings of one call."""
+"""The limit on the readings of one call."""
 _MOST_PROGRAMS = 48
 _SECONDS = 2.0
 """After running for so long, one program leaves the remaining calls unread."""
+
+
+class Tap(NamedTuple):
+    """A request to read some operands of one equation, each time that it runs."""
+
+    eqn_path: EqnPath
+    operands: Sequence[int]
+    """The positions of the operands that it reads."""
+    read: Callable[..., Any]
+    """Takes `numpy` or `jax.numpy`, then those operands. Gives one array."""
+
+
+_NumberedTaps = Sequence[tuple[int, Tap]]
+"""A tap's auxiliary output, under its number, is its array and whether it ran."""
+
+
+class _TapInterpreter:
+    """Evaluates a jaxpr under a trace, with the readings of taps as auxiliary outputs."""
+
+    def __init__(self, unknown: Any, rows: Mapping[int, int]) -> None:
+        """`rows` has, by the `id` of each while loop, how many of its steps to keep.
+
+        Callbacks' results are made from the scalar `unknown`, so that dead code elimination shows
+        which readings depend on a callback.
+        """
+        self._unknown, self._rows = unknown, rows
+
+    def body(
+        self, closed: Jaxpr, inputs: Sequence[Any], taps: _NumberedTaps, has_results: bool = True
+    ) -> WithAux:
+        """Evaluate only what the taps need, and with `has_results`, what the outputs need."""
+        jaxpr = jaxprs.open_jaxpr(closed)
+        by_position = defaultdict(list)
+        wanted = [*jaxpr.outvars] if has_results else []
+        for number, tap in taps:
+            first = tap.eqn_path[0]
+            by_position[first.position].append((number, tap))
+            invars = jaxpr.eqns[first.position].invars
+            wanted += invars if len(tap.eqn_path) > 1 else [invars[x] for x in tap.operands]
+        needed = set(backward_slice(jaxpr.eqns, wanted).positions)
+
+        def rule(position: int, eqn: Equation, operands: list[Any]) -> WithAux:
+            here = by_position.get(position, [])
+            if here and len(here[0][1].eqn_path) > 1:
+                return self._enter(eqn, operands, here, position in needed)
+            aux = {
+                number: (tap.read(jnp, *[operands[x] for x in tap.operands]), jnp.array(True))
+                for number, tap in here
+            }
+            return self._apply(eqn, operands) if position in needed else [], aux
+
+        results, aux = interpret(closed, inputs, rule, only=needed.union(by_position))
+        return results if has_results else [], aux
+
+    def _apply(self, eqn: Equation, operands: list[Any]) -> list[Any]:
+        if not side_effects.obstacle_of(eqn):
+            return side_effects.apply_without_effects(eqn, operands)
+        return [jax.lax.select(self._unknown, x, x) for x in zeros_like_results(eqn)]
+
+    def _enter(
+        self, eqn: Equation, operands: list[Any], taps: _NumberedTaps, has_results: bool
+    ) -> WithAux:
+        has_results |= eqn.primitive.name in LOOPS
+
+        def evaluate_body(index: int, body: Jaxpr, inputs: Sequence[Any]) -> WithAux:
+            inside = [
+                (n, x._replace(eqn_path=x.eqn_path[1:]))
+                for n, x in taps
+                if x.eqn_path[0].body == index
+            ]
+            return self.body(body, inputs, inside, has_results)
+
+        return rebuild_control_flow(eqn, evaluate_body, operands, self._rows.get(id(eqn)))
 
 
 class Unread(Enum):
@@ -41,6 +117,8 @@ class Unread(Enum):
 
 
 class Reading(NamedTuple):
+    """What one tap read during one operation."""
+
     tap: Tap
     values: Any
     ran: Any
@@ -48,6 +126,8 @@ class Reading(NamedTuple):
 
 
 class Taps:
+    """Finds the wanted equations in recorded operations, and reads their operands."""
+
     def __init__(self, is_wanted: Callable[[Any], bool], may_compile: bool) -> None:
         """`is_wanted` takes an equation or an operation."""
         self._is_wanted, self.may_compile = is_wanted, may_compile
@@ -60,7 +140,7 @@ class Taps:
         """By `id`, the operations whose arguments were lacking for some of it."""
 
     def eqn_paths(self, operation: Operation) -> list[EqnPath]:
-        """To the wanted equations of the forward pass. Each starts at the operation itself."""
+        """The paths to the wanted forward equations. Each starts at the operation itself."""
         if not (self._is_wanted(operation) or self._holds_any(operation)):
             return []
         if operation.primitive.name == "jit":
@@ -118,6 +198,8 @@ class _Reader(NamedTuple):
 
 
 class _Program:
+    """The compiled readers of one equation's taps. It grows until every loop step fits."""
+
     def __init__(self, eqn: Equation, taps: Sequence[Tap]) -> None:
         self._eqn, self._taps = eqn, [*enumerate(taps)]
         self._readers: dict[Hashable, _Reader] = {}
@@ -167,7 +249,7 @@ class _Program:
         whole = building.closed_over("operation", self._eqn.invars, [self._eqn], [])
 
         def read_all(unknown: Any, *inputs: Any) -> Any:
-            return Tapping(unknown, rows).body(whole, inputs, self._taps)[1]
+            return _TapInterpreter(unknown, rows).body(whole, inputs, self._taps)[1]
 
         closed = jax.make_jaxpr(read_all)(
             False, *[jaxprs.struct_of(x.aval) for x in whole.jaxpr.invars]
@@ -212,7 +294,7 @@ def _full_loops(eqn_path: EqnPath, ran: Any) -> list[int]:
 
 
 def _is_readable(eqn_path: EqnPath) -> bool:
-    """Under `vmap`, a while loop goes on computing the lanes that have finished."""
+    """False in a backward pass, and in a batched while loop, which computes finished elements."""
     for eqn, *_ in eqn_path:
         if tags.marks_of(eqn.source_info.name_stack).is_backward:
             return False

@@ -15,25 +15,27 @@ from ..recorder.entries import Function
 from ..replay.plans import Logged, OutOfReachError
 from .frames import Frame, UnavailableError
 from .runs import Run, Runs
-from .training import Training
+from .training import TrainingGraph
 
 
-class Step(NamedTuple):
+class TrainingStep(NamedTuple):
     number: int
     inputs: Sequence[Any]
 
 
 class Trainer(Protocol):
-    training: Training
+    """A training step that can be evaluated at any step number."""
+
+    training: TrainingGraph
     trace: Trace | None
 
-    def steps(self, numbers: Sequence[int]) -> Iterator[Step]:
-        """In order. A step's arrays may be deleted once the next is asked for."""
+    def steps(self, numbers: Sequence[int]) -> Iterator[TrainingStep]:
+        """The inputs of these steps, in order. A step's arrays may be deleted by the next."""
 
-    def parameters_after(self, step: Step, frame: Frame) -> Mapping[int, Any]:
-        """By position, those that the next step takes. It comes last, as it may delete the rest."""
+    def parameters_after(self, step: TrainingStep, frame: Frame) -> Mapping[int, Any]:
+        """The next step's parameters, by position. Call it last: it may delete the inputs."""
 
-    def frame(self, step: Step) -> Frame: ...
+    def frame(self, step: TrainingStep) -> Frame: ...
 
     def updates(self) -> Mapping[int, int]:
         """For each input that the step itself replaces, the position of the result that does."""
@@ -43,6 +45,8 @@ class Trainer(Protocol):
 
 
 class RecordedTrainer:
+    """A jitted step that a Python loop called, replayed from the recording."""
+
     def __init__(self, runs: Runs, function: Function, progress: Progress) -> None:
         """It raises `OutOfReachError`."""
         self._runs, self._steps, self._progress = runs, runs.steps, progress
@@ -56,7 +60,7 @@ class RecordedTrainer:
         pair = self._pair()
         is_fed = self._steps.log.fed_by(pair[1].index, pair[0].index) if pair else ()
         fed_back = [n for n, x in enumerate(is_fed) if x]
-        self.training = Training(self._run.graph, self._run.graph.body, fed_back)
+        self.training = TrainingGraph(self._run.graph, self._run.graph.body, fed_back)
         self.trace: Trace | None = function.trace
         self._later: Iterator[list[Any]] = iter(())
         self._positions = [x.position for x in self.training.parameters]
@@ -67,7 +71,7 @@ class RecordedTrainer:
     def _logged(self, step: int) -> Logged:
         return self._steps.log.operation(self._indices[step])
 
-    def steps(self, numbers: Sequence[int]) -> Iterator[Step]:
+    def steps(self, numbers: Sequence[int]) -> Iterator[TrainingStep]:
         wanted = []
         for number in numbers:
             logged = self._logged(number)
@@ -76,15 +80,19 @@ class RecordedTrainer:
         for number in numbers:
             inputs = next(found)
             self._later = islice(found, 1)
-            yield Step(number, inputs)
+            yield TrainingStep(number, inputs)
             del inputs
             next(self._later, None)  # In case nobody asked for the parameters after it.
 
-    def parameters_after(self, step: Step, frame: Frame) -> Mapping[int, Any]:
+    def parameters_after(self, step: TrainingStep, frame: Frame) -> Mapping[int, Any]:
         return dict(zip(self._positions, next(self._later), strict=False))
 
     def _next_parameters(self, step: int) -> tuple[int, list[int]]:
-        """The last step has no next one. Its updates lie in the log as those before it did."""
+        """Where the log has the parameters after a step.
+
+        The last step has no successor, so its updates are taken to be at the same offsets as those
+        of the step before.
+        """
         now = self._logged(step)
         with suppress(OutOfReachError):
             if self._has(step + 1):
@@ -106,10 +114,10 @@ class RecordedTrainer:
                     return max([now.index, *(x.index for x in again if x)]), moved
         return now.index, []
 
-    def frame(self, step: Step) -> Frame:
+    def frame(self, step: TrainingStep) -> Frame:
         index = self._indices[step.number]
         answers = self._runs.journal.callback_results.during(index, index)
-        run = replace(self._run, inputs=step.inputs, answers=answers, drawn=self._run.graph)
+        run = replace(self._run, inputs=step.inputs, answers=answers, known_graph=self._run.graph)
         return run.frame()
 
     def _pair(self) -> tuple[Logged, Logged] | None:
@@ -136,21 +144,23 @@ class RecordedTrainer:
 
 
 class ScanTrainer:
+    """A step that is the body of a scan."""
+
     def __init__(self, run: Run, loop: Node) -> None:
         self._run, self._node, self._outer = run, loop, run.frame()
         self._loop = self._outer.loop(loop)
-        self.training = Training(run.graph, loop.bodies[0], self.updates())
+        self.training = TrainingGraph(run.graph, loop.bodies[0], self.updates())
         self.trace = run.trace
 
-    def steps(self, numbers: Sequence[int]) -> Iterator[Step]:
-        return (Step(number, self._loop.inputs_at(number)) for number in numbers)
+    def steps(self, numbers: Sequence[int]) -> Iterator[TrainingStep]:
+        return (TrainingStep(number, self._loop.inputs_at(number)) for number in numbers)
 
-    def parameters_after(self, step: Step, frame: Frame) -> Mapping[int, Any]:
+    def parameters_after(self, step: TrainingStep, frame: Frame) -> Mapping[int, Any]:
         outputs, updates = self.training.body.outputs, self.updates()
         positions = (x.position for x in self.training.parameters)
         return {n: frame.value(outputs[updates[n]]) for n in positions if n in updates}
 
-    def frame(self, step: Step) -> Frame:
+    def frame(self, step: TrainingStep) -> Frame:
         body = bodies_of(self._outer.equation(self._node))[0][1]
         return Frame.of(self.training.body, body, step.inputs, {}, self._run.x64)
 
@@ -199,7 +209,7 @@ def site_of_value(runs: Runs, value: int, progress: Progress) -> Location | None
 
 
 def value_in(frame: Frame, holders: Sequence[Node], value: Value) -> np.ndarray | None:
-    """A loop around it is entered at its last step. None where a replay cannot get there."""
+    """A value inside `holders`, with loops at their last step. None if it cannot be computed."""
     for node in holders:
         count = frame.steps(node)
         if not count or (frame := frame.enter(node, count - 1)).body is not node.bodies[-1]:

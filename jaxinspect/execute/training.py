@@ -23,12 +23,12 @@ class Parameter:
     holders: tuple[Node, ...]
     """The calls and loops that it is passed into before the gradient is taken."""
     inner: Value
-    """What it is there."""
+    """The value that it becomes inside the holders."""
     layer: str
 
 
-class Training:
-    """`body` is one step: that of a jitted function, or of a loop inside one."""
+class TrainingGraph:
+    """Finds the parameters, layers, gradients and losses in `body`, which is one training step."""
 
     def __init__(self, graph: Graph, body: Body, fed_back: Container[int]) -> None:
         """`fed_back` has the positions of the inputs that come of the step before."""
@@ -67,7 +67,7 @@ class Training:
 
     @cached_property
     def layers(self) -> dict[str, list[Parameter]]:
-        """In the order in which the forward pass uses them."""
+        """The parameters of each layer, in the order in which the forward pass uses them."""
         found: dict[str, list[Parameter]] = defaultdict(list)
         for parameter in sorted(self.parameters, key=lambda x: self._first_use(x.inner)):
             found[parameter.layer].append(parameter)
@@ -80,7 +80,7 @@ class Training:
         return parameter.holders[-1].bodies[-1] if parameter.holders else self.body
 
     def activation_of(self, layer: str) -> Value | None:
-        """What its module returns, or else the first result that mixes its parameter with data."""
+        """A layer's output, or else the first result that mixes its parameter with data."""
         first = self.layers[layer][0]
         own = [x for x in self._body_of(first).nodes if x.module and is_within(x.module, layer)]
         if made := [value for node in own for value in _differentiable(node)]:
@@ -99,7 +99,10 @@ class Training:
     def gradient_of(
         self, parameter: Parameter, update: int | None
     ) -> tuple[Sequence[Node], Value] | None:
-        """With the nodes around it. `update` is the position of the result that replaces it."""
+        """A parameter's gradient, after the nodes that enclose it.
+
+        `update` is the position of the result that replaces the parameter.
+        """
         inner = self._cotangents.of(parameter.inner)
         if inner and not any(inner in x.outputs for x in self._body_of(parameter).nodes):
             inner = None
@@ -112,7 +115,7 @@ class Training:
         return ((), whole) if whole else (parameter.holders, inner) if inner else None
 
     def _gradient_behind(self, updated: Value) -> Value | None:
-        """The nearest backward result that reaches it through arrays of its own shape.
+        """The backward result that reaches `updated` through arrays of its own shape.
 
         None if several are equally near.
         """
@@ -143,7 +146,7 @@ class Training:
 
     @cached_property
     def _returned_gradients(self) -> dict[Parameter, Value]:
-        """A function that returns its gradients returns them in the order of its parameters."""
+        """The gradients that the step returns, if they match the parameters in order and shape."""
         made = [x for x in self.body.outputs if x.producer is not None]
         returned = [x for x in made if self.graph.nodes[x.producer or 0].phase == "backward"]
         if [x.shape for x in returned] != [x.value.shape for x in self.parameters]:
@@ -164,7 +167,7 @@ class Training:
 
     @cached_property
     def returned_losses(self) -> list[int]:
-        """Where among the results a loss is: scaled or averaged, but no mere term of it."""
+        """The positions of the results that are a loss, perhaps scaled, and not one term of it."""
         marked = set()
         for _, value in self.losses:
             marked.add(value)

@@ -1,1 +1,1 @@
-"""From jaxprs to the plain model."""
+"""Builds a `Graph` from a jaxpr: its call tree, forward and backward pairs, and residuals."""

@@ -20,14 +20,12 @@ from ..model.primitives import Link
 from ..pysource.frames import Owner, owner_of
 from ..pysource.sites import library_lines
 from ..pysource.stacks import Stack, Stacks
-from .calls import CallSites, CallTracker
-from .filing import Place, file_equations
+from .calls import Attribution, CallSites, CallTracker, attribute_equations
 from .flow import mark_flow
 from .instances import name_instances
-from .pairing import Clues, pair
+from .pairing import PairingInfo, pair
 from .params import Params, describe_params
-from .residuals import find_residuals
-from .roles import mark_accumulations, mark_residual_work
+from .residuals import find_residuals, mark_accumulations, mark_residual_work
 from .tensors import tensor_of
 from .titles import body_name, title_of
 
@@ -66,7 +64,9 @@ def build_graph(
     seeds: int = 0,
     limit: int = MAX_EQUATIONS,
 ) -> Graph:
-    """`arguments` say where the inputs lived, and `outer` is the code that led to the equations.
+    """Build the graph of some equations.
+
+    `arguments` have the placement of the inputs, and `outer` is the code that led to the equations.
 
     For a derivative, `wrt` are the differentiated inputs, and the last `seeds` inputs are its seed.
     """
@@ -74,21 +74,21 @@ def build_graph(
     body = builder.body(name, equations, _Context())
     graph = Graph(name, body, builder.nodes, builder.dropped, partial, has_digests=True)
     if any(node.phase == "backward" for node in graph.nodes):
-        _explain_gradient(graph, builder.clues, wrt, seeds)
+        _explain_gradient(graph, builder.info, wrt, seeds)
     name_instances(graph, builder.sites, equations.classes, builder.captured)
     return graph
 
 
 def _explain_gradient(
-    graph: Graph, clues: list[Clues], wrt: Sequence[int] | None, seeds: int
+    graph: Graph, info: list[PairingInfo], wrt: Sequence[int] | None, seeds: int
 ) -> None:
     body, nodes = graph.body, graph.nodes
-    differentiated = {node.id for node in nodes if clues[node.id].is_differentiated}
+    differentiated = {node.id for node in nodes if info[node.id].is_differentiated}
     mark_residual_work(body)
-    graph.inferred = pair(body, nodes, clues)
+    graph.inferred = pair(body, nodes, info)
     mark_flow(body, nodes, differentiated, None if wrt is None else {body.inputs[i] for i in wrt})
     mark_accumulations(body, nodes)
-    in_rules = {x.id for x in nodes for tag in clues[x.id].path if tag.op == "custom_vjp_call"}
+    in_rules = {x.id for x in nodes for tag in info[x.id].path if tag.op == "custom_vjp_call"}
     seed_values = set(body.inputs[len(body.inputs) - seeds :])
     graph.residuals = find_residuals(body, nodes, differentiated, seed_values, in_rules)
 
@@ -96,7 +96,7 @@ def _explain_gradient(
 class _Builder:
     def __init__(self, stacks: Stacks, arguments: dict[str, Tensor], limit: int) -> None:
         self.nodes: list[Node] = []
-        self.clues: list[Clues] = []
+        self.info: list[PairingInfo] = []
         self.sites: dict[Call, CallSites] = {}
         self.captured: dict[Value, str] = {}
         self.dropped = 0
@@ -129,8 +129,10 @@ class _Builder:
 
         nodes: list[Node] = []
         tracker = CallTracker(self.sites)
-        places = file_equations(equations.eqns, self._stacks, context.stack, context.phase)
-        for eqn, place in zip(equations.eqns, places, strict=True):
+        attributions = attribute_equations(
+            equations.eqns, self._stacks, context.stack, context.phase
+        )
+        for eqn, attribution in zip(equations.eqns, attributions, strict=True):
             if len(self.nodes) >= self._limit:
                 self.dropped += len(equations.eqns) - len(nodes)
                 break
@@ -140,7 +142,7 @@ class _Builder:
                     next(self._ids), self._tensor(var.aval), "", None, number
                 )
                 results.append(value)
-            nodes.append(self._node(eqn, operands, tuple(results), tracker, place, context))
+            nodes.append(self._node(eqn, operands, tuple(results), tracker, attribution, context))
 
         if equations.outvars is None or len(nodes) < len(equations.eqns):
             return Body(name, inputs, tuple(constants), nodes, _unconsumed(nodes))
@@ -153,7 +155,7 @@ class _Builder:
         return Value(next(self._ids), given if given and is_given else tensor, name)
 
     def _tensor(self, aval: Any) -> Tensor:
-        """By identity, as abstract values are mostly shared, and slow to hash."""
+        """The type of an abstract value. Cached by identity, since those are slow to hash."""
         known = self._tensors.get(id(aval))
         if known is None:
             known = self._tensors[id(aval)] = tensor_of(aval), aval
@@ -165,15 +167,15 @@ class _Builder:
         inputs: tuple[Value, ...],
         outputs: tuple[Value, ...],
         tracker: CallTracker,
-        place: Place,
+        attribution: Attribution,
         context: _Context,
     ) -> Node:
-        number, op, stack = len(self.nodes), eqn.primitive.name, place.own_stack
-        phase, marks = place.phase, place.marks
+        number, op, stack = len(self.nodes), eqn.primitive.name, attribution.own_stack
+        phase, marks = attribution.phase, attribution.marks
         scopes = marks.scopes
         (params, safe_params, digest), title, bodies = self._operation(eqn)
         is_reversed = phase == "backward" and "rematted_computation" not in scopes
-        call = tracker.advance(place, eqn, title or op, is_reversed)
+        call = tracker.advance(attribution, eqn, title or op, is_reversed)
         location = _nearer_to_user(stack.location, context.location)
         node = Node(number, op, inputs, outputs, params, location, call, scopes, phase, None, title)
         node.safe_params, node.digest = safe_params, digest
@@ -184,7 +186,7 @@ class _Builder:
         self.nodes.append(node)
         is_differentiated = context.is_differentiated or marks.is_differentiated
         path = context.tags + marks.tags
-        self.clues.append(Clues(marks.tags, path, stack, context.holder, is_differentiated))
+        self.info.append(PairingInfo(marks.tags, path, stack, context.holder, is_differentiated))
         if phase == "backward" and (context.is_recomputed or not is_reversed):
             node.role = "recomputed"
         if bodies:
@@ -219,7 +221,7 @@ def _operation_of(eqn: Equation) -> _Operation:
 
 
 def _spell_literal(atom: Var) -> tuple[str, str]:
-    """Its text, and what tells it from others with that text."""
+    """A literal's text, and a digest that tells it from others with that text."""
     value = atom.val
     if getattr(value, "shape", ()) != ():
         return f"{tensor_of(atom.aval)}(…)", digest_of(value)

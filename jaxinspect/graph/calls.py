@@ -5,24 +5,101 @@ the same one. A new invocation shows as a step backwards in a function's bytecod
 own loops explains. A backward pass visits the same places in reverse.
 """
 
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any
+from types import CodeType
+from typing import Any, Literal
 
+from ..hooks.tags import Marks, Tag, marks_of
 from ..jaxpr.jaxprs import Equation, derivatives_around
 from ..model import Call
-from ..pysource.frames import Owner
+from ..model.graph import Phase
+from ..model.primitives import LOOPS
+from ..pysource.frames import Owner, owner_of
 from ..pysource.sites import Site, loops_around
-from ..pysource.stacks import Passage, Stack, Stacks
-from .call_names import call_at, module_of, operation_name
-from .filing import Place
+from ..pysource.stacks import Passage, Stack, Stacks, is_public
 
-__all__ = ["CallTracker", "Stack", "Stacks"]
-
+_MOST_ADDED = 24
+"""JAX adds a few equations to a call. A library that evaluates a jaxpr again can add hundreds."""
 CallSites = tuple[Site | None, Site | None]
 """Where a call was made, and a place inside the function. An operation has only the first."""
 _REDUCERS = ("sum", "reduce", "functools.reduce", "math.prod")
-"""Their loops are in C, and so in no traceback."""
+"""Functions that loop in C, so that their loops are in no traceback."""
+_UNNAMED = ("<module>", "<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
+
+
+@dataclass(slots=True)
+class Attribution:
+    """The stack and the phase that an equation is attributed to."""
+
+    own_stack: Stack
+    stack: Stack
+    traceback: Any
+    """Like `stack`: the equation's own, or that of the equation that it is attributed to."""
+    phase: Phase
+    marks: Marks
+    is_detached: bool = False
+    """Whether it is in a run without tracebacks that is too long to be part of the last call."""
+
+
+def attribute_equations(
+    eqns: Sequence[Equation], stacks: Stacks, holder: Stack | None, inherited: Phase
+) -> list[Attribution]:
+    """Attribute each equation to a stack and a phase, correcting for what JAX moved or added."""
+    attributions: list[Attribution] = []
+    loop: Attribution | None = None
+    untraced = 0
+    for eqn in reversed(eqns):
+        traceback, marks = eqn.source_info.traceback, marks_of(eqn.source_info.name_stack)
+        own = stacks.of(traceback)
+        stack = _with_checkpoints(own, marks.tags, eqn, stacks)
+        stack = _below(stack, holder) if holder else stack
+        attribution = Attribution(
+            own, stack, traceback, "backward" if marks.is_backward else inherited, marks
+        )
+        is_unmarked_setup = stack.is_linear and not marks.is_backward
+        if loop and _is_hoisted(attribution, loop):
+            attribution = _attributed_to(loop, own, loop.marks.tags + marks.tags)
+        elif is_unmarked_setup and attributions and attributions[-1].phase == "backward":
+            # A backward pass first computes its constants, which JAX does not call transposed.
+            attribution = _attributed_to(attributions[-1], own, ())
+        else:
+            loop = attribution if eqn.primitive.name in LOOPS else None
+        untraced = 0 if attribution.stack.sites or attribution.phase == "backward" else untraced + 1
+        attribution.is_detached = untraced > _MOST_ADDED
+        attributions.append(attribution)
+    return attributions[::-1]
+
+
+def _attributed_to(other: Attribution, own: Stack, tags: tuple[Tag, ...]) -> Attribution:
+    return Attribution(
+        own, other.stack, other.traceback, other.phase, other.marks._replace(tags=tags)
+    )
+
+
+def _is_hoisted(attribution: Attribution, loop: Attribution) -> bool:
+    """Whether differentiation moved this equation out of the loop that follows it."""
+    if attribution.marks.is_differentiated or not loop.marks.is_differentiated:
+        return False
+    ours, its = attribution.stack.sites, loop.stack.sites
+    return not (ours and its and ours[0].code is its[0].code)
+
+
+def _with_checkpoints(stack: Stack, marks: tuple[Tag, ...], eqn: Equation, stacks: Stacks) -> Stack:
+    """Put back the calls that led to each checkpoint from which this equation was inlined."""
+    for tag in reversed(marks):
+        if tag.traceback is not None and eqn.primitive.name != tag.op:
+            stack = stacks.joined(stacks.of(tag.traceback), stack)
+    return stack
+
+
+def _below(stack: Stack, holder: Stack) -> Stack:
+    """Drop the holder's frames, which JAX gives to equations that it adds inside a body."""
+    depth = len(holder.sites)
+    if not depth or stack.sites[:depth] != holder.sites:
+        return stack
+    return Stack(stack.sites[depth:], stack.passages[depth:], (), "", stack.location)
 
 
 class CallTracker:
@@ -41,12 +118,14 @@ class CallTracker:
         self._shared_frames, self._call_at = cache(_shared_frames), cache(call_at)
         self._operation_name, self._loops_inside = cache(operation_name), cache(_loops_inside)
 
-    def advance(self, place: Place, eqn: Equation, name: str, is_reversed: bool) -> Call:
+    def advance(
+        self, attribution: Attribution, eqn: Equation, name: str, is_reversed: bool
+    ) -> Call:
         """The call into JAX that made the next equation. `name` is its name as a last resort."""
-        previous, stack, traceback = self._stack, place.stack, place.traceback
+        previous, stack, traceback = self._stack, attribution.stack, attribution.traceback
         if is_reversed and not self._reversed:
             self._outside_pass = _outside_pass(stack, eqn)
-        if previous is None or place.is_astray:
+        if previous is None or attribution.is_detached:
             shared = 0
         elif is_reversed != self._reversed:
             shared = min(_common_frames(previous, stack), self._outside_pass)
@@ -97,7 +176,7 @@ class CallTracker:
 
 
 def _caller_of(stack: Stack, depth: int) -> Site | None:
-    """Past the wrappers that a library puts around a method."""
+    """The call site of a frame, skipping the wrappers that a library puts around a method."""
     for site in reversed(stack.sites[:depth]):
         if site.owner is Owner.USER or module_of(site.code):
             return site
@@ -136,7 +215,7 @@ def _shared_frames(previous: Stack, stack: Stack, is_reversed: bool) -> int:
 
 
 def _repeating_frame(stack: Stack, depth: int) -> int:
-    """How many frames survive when the innermost loop above `depth` takes another turn."""
+    """How many frames stay open when the innermost loop above `depth` iterates again."""
     for index in reversed(range(depth)):
         if stack.sites[index].loops or stack.passages[index] is not Passage.DIRECT:
             return index + 1
@@ -153,3 +232,81 @@ def _loops_inside(previous: Stack, stack: Stack) -> bool:
         if before != now:
             break
     return False
+
+
+def call_at(stack: Stack, depth: int) -> Call | None:
+    """The call for one frame. None if it is not worth a box of its own.
+
+    It has no parent, unless it is a lambda that `tree.map` calls for each leaf.
+    """
+    site, caller = stack.sites[depth], stack.sites[depth - 1] if depth else None
+    passage = stack.passages[depth - 1] if depth else Passage.JAX
+    kind: Literal["function", "module"] = "function"
+    if module := module_of(site.code):
+        kind, name = "module", module
+    elif site.owner is Owner.USER:
+        if site.code.co_name in _UNNAMED:
+            return None
+        name = function_name(site.code)
+    elif caller and caller.owner is Owner.USER and caller.callee and passage is Passage.DIRECT:
+        name = caller.callee.removeprefix("self").removeprefix(".")
+    else:
+        name = _library_name(stack.sites[depth:])
+        if not name:
+            return None
+    callers = [x for x in stack.sites[:depth] or [site] if x.owner is Owner.USER]
+    location = callers[-1].location if callers else None
+    is_mapped = name == "lambda" and passage.is_per_leaf
+    walk = Call(passage.value, "function", location, None, True) if is_mapped else None
+    return Call(name, kind, location, walk, site.owner is not Owner.USER)
+
+
+def _library_name(sites: Sequence[Site]) -> str:
+    """The public name of a library function, or empty if it has none.
+
+    A closure is named after the function that made it, and a wrapper after what it wraps.
+    """
+    *holders, name = sites[0].code.co_qualname.split(".")
+    if "<locals>" not in holders:
+        is_of_class = holders and is_public(holders[-1].lower())
+        return (f"{holders[-1]}.{name}" if is_of_class else name) if is_public(name) else ""
+    if not is_public(holders[0]):
+        return ""
+    wraps = "wrap" in name and len(sites) > 1 and sites[1].owner is Owner.LIBRARY
+    return (wraps and _library_name(sites[1:])) or holders[0]
+
+
+def module_of(code: CodeType) -> str:
+    """The class of the model or layer that this is the `__call__` of, if it is one's."""
+    holder, _, name = code.co_qualname.rpartition(".")
+    holder = holder.rpartition(".")[2]
+    if name != "__call__" or holder == "<locals>":
+        return ""
+    if owner_of(code.co_filename) is Owner.USER:
+        return holder
+    # A metaclass only constructs, and a class in lower case is a decorator.
+    is_layer = code.co_varnames[:1] != ("cls",) and not holder.islower()
+    name = holder.removeprefix("_")  # Linen's `Conv` has its `__call__` from `_Conv`.
+    return name if is_layer and is_public(name.lower()) else ""
+
+
+def function_name(code: CodeType) -> str:
+    """A function's name, with its class if it is a method."""
+    *holders, name = code.co_qualname.split(".")
+    is_method = bool(holders) and holders[-1] != "<locals>"
+    return f"{holders[-1]}.{name}" if is_method else name.replace("<lambda>", "lambda")
+
+
+def operation_name(stack: Stack, fallback: str) -> str:
+    if not stack.sites:
+        return fallback
+    is_called_directly = stack.entry_point.removeprefix("tree_").startswith(("map", "reduce"))
+    if stack.passages[-1].is_per_leaf and is_called_directly:
+        return stack.passages[-1].value
+    callee = stack.sites[-1].callee
+    if "." in callee and not callee.startswith("self."):
+        return callee.rpartition(".")[2]
+    if (callee and not callee.replace(".", "").isidentifier()) or callee in ("index", "negate"):
+        return callee
+    # A plain variable says less than the function that it holds.
+    return stack.entry_point or fallback

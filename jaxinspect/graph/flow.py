@@ -13,7 +13,7 @@ _PASSING = {"add", "add_any", "sub", "convert_element_type", "copy", "name", "re
 def mark_flow(
     root: Body, nodes: list[Node], differentiated: set[int], wrt: set[Value] | None
 ) -> None:
-    """Set `has_gradient`. Where `wrt`, the differentiated inputs, is unknown, it is read off."""
+    """Set `has_gradient`. If `wrt`, the differentiated inputs, is None, they are inferred."""
     derivatives: dict[int | None, list[Node]] = defaultdict(list)
     for node in nodes:
         if node.phase == "backward" and node.role != "recomputed":
@@ -68,7 +68,7 @@ def mark_flow(
 
 
 def _gradient_shapes(root: Body, nodes: list[Node]) -> set[Hashable]:
-    """Those of the values that a backward pass ends in: it returns them, or others use them."""
+    """The shapes of the backward results that are returned, or read by forward nodes."""
     made = {x for node in nodes if node.phase == "backward" for x in node.outputs}
     inner = {x for node in nodes if node.phase == "backward" for x in node.inputs}
     used = {x for node in nodes if node.phase != "backward" for x in node.inputs}
@@ -77,7 +77,7 @@ def _gradient_shapes(root: Body, nodes: list[Node]) -> set[Hashable]:
 
 
 def _match_results(root: Body, nodes: list[Node]) -> None:
-    """A custom rule hides where its gradient goes. One that is returned has its argument's type."""
+    """Mark an input of a custom rule if a returned gradient has its type, and no other's."""
     made = [(x, nodes[x.producer]) for x in root.outputs if x.producer is not None]
     gradients = {_type_of(value) for value, node in made if node.phase == "backward"}
     opaque = {

@@ -98,7 +98,7 @@ def infer_pairs(
 def _ends_of_checkpoints(
     node: Node, by_line: dict[Hashable, list[int]], line_of: Callable[[Node], Hashable]
 ) -> list[int]:
-    """A checkpoint's forward pass is inlined, and ends on the line where its backward begins."""
+    """Where each checkpoint's inlined forward pass ends: on the line where its backward begins."""
     inner = [x for x in node.bodies[0].nodes if x.role != "recomputed"]
     while inner and inner[0].op == node.op:
         inner = [x for x in inner[0].bodies[0].nodes if x.role != "recomputed"]

@@ -20,7 +20,7 @@ from .calls import CallSites
 
 @dataclass(eq=False, slots=True)
 class _Scope:
-    """A call, or one turn of a Python loop."""
+    """A call, or one iteration of a Python loop."""
 
     call: Call | None = None
     code: Hashable = None
@@ -33,12 +33,12 @@ class _Scope:
     """The paths of the arguments that it reads, or that its children do."""
     holds_users_code: bool = False
     path: Steps = ()
-    turn: "_Scope | None" = None
-    """The turn of a loop that its latest child was in."""
+    iteration: "_Scope | None" = None
+    """The loop iteration that its latest child was in."""
 
     @property
     def is_module(self) -> bool:
-        """A library's callable that runs the user's code only wraps it, as `nnx.grad` does."""
+        """Whether it calls a layer. A library callable that wraps the user's code is none."""
         if self.call is None or self.call.kind != "module":
             return False
         return not (self.call.is_library and self.holds_users_code)
@@ -125,7 +125,7 @@ class _ScopeTree:
             return outer
         if call not in self._scopes:
             caller, own = self._sites.get(call, (None, None))
-            scope = _turn_of(self._scope_of(call.parent, outer), caller)
+            scope = _iteration_of(self._scope_of(call.parent, outer), caller)
             if own:
                 class_name = ["", *own.code.co_qualname.split(".")][-2]
                 is_per_leaf = call.parent is not None and call.parent not in self._sites  # tree.map
@@ -136,19 +136,24 @@ class _ScopeTree:
         return self._scopes[call]
 
 
-def _turn_of(scope: _Scope, site: Site | None) -> _Scope:
-    """The turn of a loop in `scope` that a call from `site` belongs to, else `scope` itself."""
+def _iteration_of(scope: _Scope, site: Site | None) -> _Scope:
+    """The loop iteration in `scope` that a call from `site` belongs to, else `scope` itself."""
     if site is None:
-        return scope.turn or scope
+        return scope.iteration or scope
     if not site.loops or site.owner is not Owner.USER:
-        scope.turn = None
+        scope.iteration = None
         return scope
-    turn, loop = scope.turn, (site.code, max(site.loops))
-    if not (turn and turn.code == loop and turn.caller and turn.caller.offset < site.offset):
-        turn = scope.turn = _Scope(code=loop)
-        scope.children.append(turn)
-    turn.caller = site
-    return turn
+    iteration, loop = scope.iteration, (site.code, max(site.loops))
+    if not (
+        iteration
+        and iteration.code == loop
+        and iteration.caller
+        and iteration.caller.offset < site.offset
+    ):
+        iteration = scope.iteration = _Scope(code=loop)
+        scope.children.append(iteration)
+    iteration.caller = site
+    return iteration
 
 
 def _gather_reads(scope: _Scope) -> None:
@@ -172,11 +177,11 @@ class _Namer:
             self._containers[scope.code].add(self._common_container(scope.reads))
 
     def name_children(self, scope: _Scope, path: Steps, holder: _Scope, in_module: bool) -> None:
-        """`holder` is the innermost scope with a path, which is `path`."""
+        """Name the scopes under `scope`. `holder` is the innermost one with a path, `path`."""
         text = "".join(path)
         for node in scope.nodes:
             node.module = text
-        if scope.call or scope is holder:  # A layer's position counts over all turns of a loop.
+        if scope.call or scope is holder:  # A layer's position counts over all steps of a loop.
             siblings = [y for x in scope.children for y in ([x] if x.call else x.children)]
             for child in siblings:
                 child.path = self._path_of(child, path, holder, in_module)
@@ -224,7 +229,7 @@ class _Namer:
         return _common_prefix(paths[0], paths[-1])
 
     def _container_of(self, scope: _Scope, outer: Steps, holder: _Scope) -> Steps:
-        """For parameters in plain containers, whose types say nothing."""
+        """The path of a layer whose parameters are in plain containers, such as dicts."""
         common = self._common_container({x for x in scope.reads if x[: len(outer)] == outer})
         if len(common) <= len(outer) or (len(common) == 1 and common in scope.reads):
             return ()
@@ -236,7 +241,7 @@ class _Namer:
         return common[:length]
 
     def _name_by_position(self, siblings: Sequence[_Scope]) -> None:
-        """Layers without parameters, in a loop that is seen to take a list in order."""
+        """Name layers without parameters by position, where a loop takes a list in order."""
         loops = defaultdict(list)
         for scope in siblings:
             if scope.is_module:
@@ -256,7 +261,7 @@ class _Namer:
 
 
 def _read_most(scope: _Scope, outer: Steps, instances: Mapping[Steps, None]) -> Steps:
-    """The instance that it reads the most parameters of. It may be handed another's too."""
+    """The instance whose parameters a scope reads most. It may be passed another's too."""
     inside: Counter[Steps] = Counter()
     elsewhere: Counter[Steps] = Counter()
     for path in scope.reads:
@@ -280,7 +285,7 @@ def _named_by_caller(scope: _Scope, outer: Steps, instances: Mapping[Steps, None
 
 
 def _by_scope(scope: _Scope, outer: Steps, holder: _Scope) -> Steps:
-    """A layer without parameters has no key, but Linen opens a named scope with that key."""
+    """The path of a Linen layer without parameters, from the named scope that it opens."""
     if not (outer and holder.is_module):
         return ()
     own, around = _named_scopes(scope), _named_scopes(holder)

@@ -16,34 +16,34 @@ from .inference import infer_pairs
 
 Path = tuple[Tag, ...]
 _REACH = 5000
-"""How far back the inlined forward pass of an untagged checkpoint is looked for."""
+"""How many nodes back to look for the inlined forward pass of an untagged checkpoint."""
 
 
 @dataclass(slots=True)
-class Clues:
-    """What is known of a node beyond the model."""
+class PairingInfo:
+    """What pairing needs to know about a node, and the model does not keep."""
 
     own_tags: Path
     path: Path
-    """Its tags, behind those of the equations that hold it."""
+    """The tags of the equations that enclose it, then its own."""
     stack: Stack
     holder: Node | None
     is_differentiated: bool
 
 
-def pair(root: Body, nodes: list[Node], clues: list[Clues]) -> int:
+def pair(root: Body, nodes: list[Node], info: list[PairingInfo]) -> int:
     """Set `primal` on each backward node. Returns how many of those were inferred."""
-    pairing = _Pairing(nodes, clues)
+    pairing = _Pairing(nodes, info)
     pairing.pair_body(root, None)
     return len(pairing.inferred)
 
 
 class _Pairing:
-    def __init__(self, nodes: list[Node], clues: list[Clues]) -> None:
+    def __init__(self, nodes: list[Node], info: list[PairingInfo]) -> None:
         self.inferred: set[int] = set()
-        self._nodes, self._clues = nodes, clues
+        self._nodes, self._info = nodes, info
         self._under: dict[Path, list[Node]] = defaultdict(list)
-        """The forward nodes whose path starts so."""
+        """The forward nodes, by each prefix of their path."""
         self._own: dict[Path, list[Node]] = defaultdict(list)
         """The tagged operation's own equation, by its whole path and by its last tag alone."""
         self._readers: dict[Value, list[Node]] = defaultdict(list)
@@ -62,13 +62,13 @@ class _Pairing:
                     self.pair_body(inner, node)
 
     def _index(self, node: Node) -> None:
-        clues = self._clues[node.id]
+        info = self._info[node.id]
         for value in node.inputs:
             self._readers[value].append(node)
-        for end in range(1, len(clues.path) + 1):
-            self._under[clues.path[:end]].append(node)
-        if clues.own_tags and clues.path[-1].op == node.op and node.role != "residual":
-            for key in {clues.path, clues.path[-1:]}:
+        for end in range(1, len(info.path) + 1):
+            self._under[info.path[:end]].append(node)
+        if info.own_tags and info.path[-1].op == node.op and node.role != "residual":
+            for key in {info.path, info.path[-1:]}:
                 same = self._own[key]
                 # A derivative rule may use the operation again. The first is the function's own.
                 if not (same and same[-1].call is node.call):
@@ -84,15 +84,15 @@ class _Pairing:
             hoisted = takewhile(lambda x: twin.op == "scan" and x.call is twin.call, earlier)
             return [*reversed(list(hoisted)), *twin.bodies[holder.bodies.index(body)].nodes]
         # A checkpoint's forward pass was inlined.
-        level = self._clues[twin.id].holder
-        found = self._under.get(self._clues[holder.id].path)
+        level = self._info[twin.id].holder
+        found = self._under.get(self._info[holder.id].path)
         found = found or self._nodes[max(twin.id - _REACH, 0) : twin.id + 1]
-        return [x for x in found if x.phase != "backward" and self._clues[x.id].holder is level]
+        return [x for x in found if x.phase != "backward" and self._info[x.id].holder is level]
 
     def _pair_run(self, run: list[Node], forward: list[Node], holder: Node | None) -> None:
         if not all(map(self._is_certain, run)):
             self._infer(run, forward)
-        groups = groupby(run, lambda node: (self._clues[node.id].own_tags, node.primal))
+        groups = groupby(run, lambda node: (self._info[node.id].own_tags, node.primal))
         for nodes in [list(group) for (own_tags, _), group in groups if own_tags]:
             self._pair_by_tag(nodes, forward)
         for node in run:
@@ -100,17 +100,17 @@ class _Pairing:
                 node.primal = holder.primal
 
     def _is_certain(self, node: Node) -> bool:
-        """A tag that JAX cached along with a derivative is shared by every use of it."""
-        clues = self._clues[node.id]
+        """Whether a node's tags name one forward node. A cached derivative shares its tags."""
+        info = self._info[node.id]
         return (
-            bool(clues.own_tags)
-            and len(self._own.get(clues.path, ())) <= 1
-            and clues.path in self._under
+            bool(info.own_tags)
+            and len(self._own.get(info.path, ())) <= 1
+            and info.path in self._under
         )
 
     def _pair_by_tag(self, nodes: list[Node], forward: list[Node]) -> None:
         """Where several forward nodes have the tag, the one nearest the inferred primal wins."""
-        path, guess = self._clues[nodes[0].id].path, nodes[0].primal
+        path, guess = self._info[nodes[0].id].path, nodes[0].primal
         own = self._own.get(path) or (path not in self._under and self._own.get(path[-1:]))
         if own:
             self._settle(nodes, _nearest(own, guess), is_exact=len(own) == 1)
@@ -118,14 +118,14 @@ class _Pairing:
         prefix = next((path[:n] for n in range(len(path), 0, -1) if path[:n] in self._under), None)
         if prefix is None:
             # A custom rule that computes nothing forwards goes with the operation before it.
-            tagged = [x for x in forward if self._clues[x.id].own_tags and x.role != "residual"]
+            tagged = [x for x in forward if self._info[x.id].own_tags and x.role != "residual"]
             index = bisect(tagged, self._serial(nodes[0]), key=self._serial)
             if tagged:
                 self._settle(nodes, tagged[max(index - 1, 0)], is_exact=True)
             return
         under = self._under[prefix]
-        level = self._clues[under[0].id].holder
-        candidates = [node for node in under if self._clues[node.id].holder is level]
+        level = self._info[under[0].id].holder
+        candidates = [node for node in under if self._info[node.id].holder is level]
         if len({node.call for node in candidates}) > 1 and prefix[-1].traceback is None:
             call = _nearest(under, guess).call
             candidates = [node for node in under if node.call is call]
@@ -136,10 +136,10 @@ class _Pairing:
             self._settle(nodes, self._result_among(candidates), is_exact=True)
 
     def _serial(self, node: Node) -> int:
-        return self._clues[node.id].own_tags[0].serial
+        return self._info[node.id].own_tags[0].serial
 
     def _result_among(self, candidates: list[Node]) -> Node:
-        """A rule or a checkpoint leaves many equations. Its derivative goes with its result."""
+        """The node that gives the result of an inlined custom rule or checkpoint."""
         inside = set(candidates)
         results = [node for node in candidates if node.role != "residual"] or candidates
         passed_on = (
@@ -157,8 +157,8 @@ class _Pairing:
                 self.inferred.discard(node.id)
 
     def _infer(self, nodes: list[Node], forward: list[Node]) -> None:
-        differentiated = [node for node in forward if self._clues[node.id].is_differentiated]
-        self.inferred |= infer_pairs(nodes, differentiated, lambda node: self._clues[node.id].stack)
+        differentiated = [node for node in forward if self._info[node.id].is_differentiated]
+        self.inferred |= infer_pairs(nodes, differentiated, lambda node: self._info[node.id].stack)
 
 
 def _nearest(nodes: list[Node], number: int | None) -> Node:

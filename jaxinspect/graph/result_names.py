@@ -22,7 +22,7 @@ _POSITIONS = {
 
 
 class ResultNames:
-    """It keeps no arrays, so it may outlive the call."""
+    """Renames the results of one call. It keeps no arrays, so it may outlive the call."""
 
     def __init__(self, arguments: Arguments, repacked: Invocation | None) -> None:
         """`repacked` is the call as a library's wrapper passed it to `jax.jit`."""
@@ -40,7 +40,7 @@ class ResultNames:
                     self._by_argument[f"[{part}]", f"[{key!r}]"] = [*filter(None, paths)]
 
     def rename(self, jax_paths: Sequence[str], types: Sequence[Tensor]) -> list[str]:
-        """State that is updated in place has its argument's path. Bookkeeping has no name."""
+        """The user's path for each result. Updated state takes its argument's, bookkeeping none."""
         names = [""] * len(jax_paths)
         state: dict[Steps, list[int]] = defaultdict(list)
         for index, path in enumerate(jax_paths):

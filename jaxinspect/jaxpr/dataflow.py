@@ -78,7 +78,7 @@ class Analysis(ABC, Generic[Fact]):
         return all(fact is self.bottom for fact in facts)
 
 
-class Forward(Analysis[Fact]):
+class ForwardAnalysis(Analysis[Fact]):
     """Carries facts from operands to results."""
 
     def environment(self) -> dict[Any, Fact]:
@@ -139,7 +139,7 @@ class Forward(Analysis[Fact]):
         return [self.join([fact, *control]) for fact in results]
 
 
-class Backward(Analysis[Fact]):
+class BackwardAnalysis(Analysis[Fact]):
     """Carries facts from results to operands."""
 
     def run(self, body: Any, outputs: Sequence[Fact]) -> list[Fact]:
@@ -203,7 +203,7 @@ class Reachability(Analysis[bool]):
         return any(facts)
 
 
-class _Dependence(Reachability, Forward[bool]):
+class _Dependence(Reachability, ForwardAnalysis[bool]):
     ir = GRAPH
     entered = TRANSPARENT - CUSTOM_CALLS  # A custom derivative may read what the body does not.
 
@@ -241,7 +241,7 @@ def mark_dependents(
     marked.update(analysis.marked)
 
 
-class _Liveness(Reachability, Backward[bool]):
+class _Liveness(Reachability, BackwardAnalysis[bool]):
     def __init__(self, ir: IR, entered: frozenset[str]) -> None:
         self.ir, self.entered = ir, entered
 

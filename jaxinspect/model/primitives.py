@@ -1,7 +1,8 @@
 """The table of higher-order primitives: those that hold jaxprs in their parameters.
 
 It is plain data, so it serves a jaxpr and a loaded graph alike. A primitive that it lacks, such as
-one that a library defines, is opaque.
+one that a library defines, is opaque. The table covers every supported release of JAX, so no one
+release has all of these.
 """
 
 from collections.abc import Callable, Sequence
@@ -80,7 +81,7 @@ def _linear_solve(operands: int, bodies: Sequence[Arity]) -> list[Feeds]:
 class HigherOrder(NamedTuple):
     kind: Kind
     params: tuple[str, ...] = ("jaxpr",)
-    """The parameters that hold its jaxprs, in the order of its bodies."""
+    """The parameters that hold its jaxprs, in the order of its bodies, in any release."""
     feeds: FeedRule = _trailing
 
 
@@ -95,12 +96,13 @@ HIGHER_ORDER: dict[str, HigherOrder] = {
     "custom_jvp_call": HigherOrder(Kind.CUSTOM_CALL, ("call_jaxpr",)),
     "custom_vjp_call": HigherOrder(Kind.CUSTOM_CALL, ("call_jaxpr",)),
     "remat2": HigherOrder(Kind.REMAT),
-    "composite": HigherOrder(Kind.ANNOTATED_CALL),
+    "composite": HigherOrder(Kind.ANNOTATED_CALL, ("jaxpr", "call_jaxpr")),
     "compute_on": HigherOrder(Kind.ANNOTATED_CALL),
     "custom_partitioning": HigherOrder(Kind.ANNOTATED_CALL, ("call",)),
     "custom_vmap_call": HigherOrder(Kind.ANNOTATED_CALL, ("call",)),
     "cudnn_fusion": HigherOrder(Kind.ANNOTATED_CALL),
     "fused_call": HigherOrder(Kind.ANNOTATED_CALL),
+    "program_order": HigherOrder(Kind.ANNOTATED_CALL, ("call_jaxpr",)),
     "scheduling_group": HigherOrder(Kind.ANNOTATED_CALL, ("call_jaxpr",)),
     "xla_metadata_call": HigherOrder(Kind.ANNOTATED_CALL),
     # Our own. A saved graph may name it where the module that defines it was never imported.
@@ -139,6 +141,11 @@ HIGHER_ORDER: dict[str, HigherOrder] = {
     "pipeline_body": HigherOrder(Kind.OPAQUE, feeds=_unrelated),
     "fusible": HigherOrder(Kind.OPAQUE),
     "custom_fusion": HigherOrder(Kind.OPAQUE, ("jaxpr", "pallas_jaxpr"), _unrelated),
+    "thunky.async_start": HigherOrder(Kind.OPAQUE, ("body_jaxpr",), _unrelated),
+    "thunky.call_thunky_nested": HigherOrder(Kind.OPAQUE, feeds=_unrelated),
+    "thunky.collective_group": HigherOrder(Kind.OPAQUE, ("body_jaxpr",), _unrelated),
+    "thunky.cond": HigherOrder(Kind.OPAQUE, ("branches", "branch_jaxprs"), _unrelated),
+    "thunky.while": HigherOrder(Kind.OPAQUE, ("cond_jaxpr", "body_jaxpr"), _unrelated),
 }
 
 

@@ -7,7 +7,7 @@ from itertools import takewhile
 from types import CodeType
 from typing import NamedTuple
 
-from ..graph.call_names import function_name, module_of
+from ..graph.calls import function_name, module_of
 from ..hooks.active_traces import ActiveTrace
 from ..jaxpr import jaxprs
 from ..jaxpr.bodies import walk

@@ -14,7 +14,7 @@ from ..pysource.functions import Invocation, closure_of, layers_of
 
 
 def captured_models(function: Any) -> Arguments:
-    """Taken apart like arguments, each under the name of its variable."""
+    """Flatten the models that a function captures, each under the name of its variable."""
     arguments = Arguments(Invocation(None))
     for name, value in _reachable(function):
         if callable(value):

@@ -14,9 +14,8 @@ from ..jaxpr.dataflow import mark_dependents
 from ..jaxpr.jaxprs import Jaxpr, Var
 from ..model import Call, Graph, Residual, Value
 from .captured import captured_models, captured_paths
-from .decompose import Opened
+from .decompose import Opened, calls_around
 from .derivatives import full_adjoint_of
-from .selection import calls_around
 from .staging import Staged
 
 
@@ -46,7 +45,7 @@ def _mark_tangents(graph: Graph, seeds: set[Value]) -> None:
 
 
 def _keep_only_saved(graph: Graph, jaxpr: Jaxpr, variables: frozenset[Var]) -> None:
-    """Replace what was read off the graph with JAX's own list, where that is at hand."""
+    """Replace the residuals that were inferred from the graph with those that JAX saved."""
     made = {
         var: x
         for eqn, node in zip(jaxpr.eqns, graph.body.nodes, strict=False)
@@ -66,7 +65,7 @@ def _keep_only_saved(graph: Graph, jaxpr: Jaxpr, variables: frozenset[Var]) -> N
 
 
 def unfold(graph: Graph, opened: Sequence[Opened]) -> Graph:
-    """A call that JAX traced through has no equation to open, so its box is taken away instead."""
+    """Remove the boxes of the opened Python calls, which have no equation to inline."""
     inline = {(call.name, call.location) for call in opened if call.kind == "inline"}
     for node in graph.nodes if inline else ():
         found = [x for x in calls_around(node) if (x.name, x.location or node.location) in inline]

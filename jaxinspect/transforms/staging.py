@@ -81,7 +81,7 @@ class Signature:
         return tuple(map(unbox, args)), {name: unbox(value) for name, value in kwargs.items()}
 
     def users_arguments(self, arrays: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """As the user passed them, which is before any wrapper of a library took them apart."""
+        """The arguments as the user passed them, before a library's wrapper repacked them."""
         return self.rebuild(arrays)
 
     def flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:

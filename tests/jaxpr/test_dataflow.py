@@ -8,7 +8,7 @@ from jax import lax
 import jaxinspect as ji
 from jaxinspect.jaxpr.dataflow import (
     GRAPH,
-    Forward,
+    ForwardAnalysis,
     Reachability,
     backward_slice,
     mark_dependents,
@@ -54,7 +54,7 @@ PROGRAMS = {
 }
 
 
-class Reached(Reachability, Forward):
+class Reached(Reachability, ForwardAnalysis):
     pass
 
 

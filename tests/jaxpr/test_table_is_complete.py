@@ -109,7 +109,7 @@ def test_the_table_has_every_primitive_and_parameter(installed):
 @pytest.mark.parametrize(
     "name",
     [
-        *("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", "scan", "while"),
+        *("jit", "custom_jvp_call", "custom_vjp_call", "remat2", "scan", "while"),
         *("cond", "shard_map", "custom_linear_solve", "custom_vmap_call", "scatter-add", "reduce"),
         *("pallas_call", "run_state"),
     ],

@@ -10,8 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ...execute.tapping import Tap
-from ...execute.taps import Reading, Taps
+from ...execute.taps import Reading, Tap, Taps
 from ...jaxpr import jaxprs, side_effects
 from ...jaxpr.jaxprs import Equation
 from ...jaxpr.paths import EqnPath

@@ -12,8 +12,7 @@ import numpy as np
 
 from ...execute.frames import Frame, UnavailableError, descend
 from ...execute.runs import NotReplayableError, Run
-from ...execute.tapping import Tap
-from ...execute.taps import Reading, Taps
+from ...execute.taps import Reading, Tap, Taps
 from ...hooks import calls as calls
 from ...hooks.replaying import replaying
 from ...hooks.tags import is_batched

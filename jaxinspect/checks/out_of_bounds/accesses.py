@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ...execute.tapping import Tap
+from ...execute.taps import Tap
 from ...jaxpr import jaxprs
 from ...jaxpr.jaxprs import Equation
 from ...jaxpr.paths import EqnPath

@@ -17,7 +17,7 @@ import numpy as np
 from ...hooks.rules import Rule
 from ...jaxpr import jaxprs, side_effects
 from ...jaxpr.building import closed_over
-from ...jaxpr.dataflow import Forward, Reachability, backward_slice
+from ...jaxpr.dataflow import ForwardAnalysis, Reachability, backward_slice
 from ...jaxpr.interpreter import WithAux, interpret
 from ...jaxpr.jaxprs import Equation, Var
 from ...pysource.frames import Owner
@@ -162,7 +162,7 @@ def _typed(value: Any, aval: Any) -> Any:
     return value if is_key(aval) else np.asarray(value).astype(aval.dtype)
 
 
-class _OpsReached(Reachability, Forward[bool]):
+class _OpsReached(Reachability, ForwardAnalysis[bool]):
     def __init__(self) -> None:
         self.ops: set[str] = set()
 

@@ -18,7 +18,7 @@ from ...hooks import tags
 from ...hooks.differentiation import Gradient, is_jaxs_own
 from ...hooks.tape import current_source
 from ...jaxpr.bodies import links_in
-from ...jaxpr.dataflow import Forward
+from ...jaxpr.dataflow import ForwardAnalysis
 from ...jaxpr.jaxprs import Equation, is_checking_leaks
 from ...model.primitives import CUSTOM_CALLS, TRANSPARENT
 from ...runtime.tracers import primal_of
@@ -84,7 +84,7 @@ def _merged(flows: Sequence[Flow]) -> Flow:
     return Flow(live, stopped, blocked)
 
 
-class Flows(Forward[Flow]):
+class Flows(ForwardAnalysis[Flow]):
     """Carries flows through operations, and through the jaxprs inside them."""
 
     bottom = NONE

@@ -4,6 +4,6 @@
 what those calls pass and save, `naming` finds the user's names, and `printing` writes the text.
 """
 
-from .module import Source, python_source
+from .module import GeneratedModule, python_source
 
-__all__ = ["Source", "python_source"]
+__all__ = ["GeneratedModule", "python_source"]

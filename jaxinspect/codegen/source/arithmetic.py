@@ -8,7 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from .literals import NoText, dtype_text
-from .operation import RULES, Operation, Rule, require, spells
+from .operation import RULES, EqnContext, Rule, require, spells
 
 _OPERATORS = {
     "add": "+", "add_any": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^",
@@ -43,30 +43,30 @@ RULES["integer_pow"] = lambda op, y: f"{op.args[0]} ** ({int(y)})"
 
 
 @spells(*_OPERATORS)
-def _operator(op: Operation) -> str:
+def _operator(op: EqnContext) -> str:
     require(op.dtype(0) == op.dtype(1) and op.is_kind(jnp.number, jnp.bool_))
     return f" {_OPERATORS[op.eqn.primitive.name]} ".join(op.loose())
 
 
 @spells("div")
-def _divide(op: Operation) -> str:
+def _divide(op: EqnContext) -> str:
     # Integers round towards zero, which no Python operator does.
     return " / ".join(op.loose()) if op.is_kind(jnp.inexact) else f"lax.div({', '.join(op.args)})"
 
 
 @spells("pow")
-def _power(op: Operation) -> str:
+def _power(op: EqnContext) -> str:
     is_plain = op.dtype(0) == op.dtype(1)
     return " ** ".join(op.loose()) if is_plain else f"lax.pow({', '.join(op.args)})"
 
 
 @spells("max", "min")
-def _extreme(op: Operation) -> str:
+def _extreme(op: EqnContext) -> str:
     return f"jnp.{op.eqn.primitive.name}imum({', '.join(op.loose())})"
 
 
 @spells("select_n")
-def _select(op: Operation) -> str:
+def _select(op: EqnContext) -> str:
     if op.dtype() != jnp.bool_ or len(op.args) != 3:
         return f"lax.select_n({', '.join(op.args)})"
     otherwise, then = op.loose(1)
@@ -74,7 +74,7 @@ def _select(op: Operation) -> str:
 
 
 @spells("convert_element_type")
-def _convert(op: Operation, new_dtype: Any, weak_type: bool) -> str:
+def _convert(op: EqnContext, new_dtype: Any, weak_type: bool) -> str:
     dtype = dtype_text(new_dtype)
     require(op.is_kind(jnp.number, jnp.bool_))
     if op.dtype() == new_dtype and op.args != op.bare:
@@ -86,12 +86,12 @@ def _convert(op: Operation, new_dtype: Any, weak_type: bool) -> str:
 
 
 @spells("bitcast_convert_type")
-def _bitcast(op: Operation, new_dtype: Any) -> str:
+def _bitcast(op: EqnContext, new_dtype: Any) -> str:
     return f"lax.bitcast_convert_type({op.args[0]}, {dtype_text(new_dtype)})"
 
 
 @spells(*[f"reduce_{name}" for name in _REDUCTIONS])
-def _reduce(op: Operation, axes: tuple[int, ...]) -> str:
+def _reduce(op: EqnContext, axes: tuple[int, ...]) -> str:
     name = _REDUCTIONS[op.eqn.primitive.name.removeprefix("reduce_")]
     require(name not in ("all", "any") or op.dtype() == jnp.bool_)
     axis = op.keywords(axis=axes[0] if len(axes) == 1 else tuple(axes))
@@ -102,24 +102,26 @@ def _reduce(op: Operation, axes: tuple[int, ...]) -> str:
 
 
 @spells("argmax", "argmin")
-def _position(op: Operation, axes: tuple[int], index_dtype: Any) -> str:
+def _position(op: EqnContext, axes: tuple[int], index_dtype: Any) -> str:
     return f"lax.{op.eqn.primitive.name}({op.args[0]}, {int(axes[0])}, {dtype_text(index_dtype)})"
 
 
 @spells("cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp")
-def _cumulative(op: Operation, axis: int, reverse: bool) -> str:
+def _cumulative(op: EqnContext, axis: int, reverse: bool) -> str:
     return f"lax.{op.eqn.primitive.name}({op.args[0]}{op.keywords(axis=axis, reverse=reverse)})"
 
 
 @spells("dot_general")
-def _dot(op: Operation, dimension_numbers: Any, precision: Any, preferred_element_type: Any) -> str:
+def _dot(
+    op: EqnContext, dimension_numbers: Any, precision: Any, preferred_element_type: Any
+) -> str:
     with suppress(NoText):
         return product(op, range(op.result.ndim))
     options = op.keywords(precision=precision, preferred_element_type=preferred_element_type)
     return f"lax.dot_general({', '.join(op.args)}, {op.text(dimension_numbers)}{options})"
 
 
-def product(op: Operation, order: Sequence[int]) -> str:
+def product(op: EqnContext, order: Sequence[int]) -> str:
     """A `dot_general` as `@` or an einsum, with the axes of its result in `order`."""
     summed, batched = op.eqn.params["dimension_numbers"]
     (a, b), m, n = op.args, len(op.shape(0)), len(op.shape(1))

@@ -11,7 +11,7 @@ from ...jaxpr.jaxprs import Jaxpr
 from ...model import Body
 from .ir import Function, Operand, Statement, Symbol, tuple_of
 from .literals import NoText
-from .operation import Operation, require
+from .operation import EqnContext, require
 
 MAX_PYTHON_STEPS = 256
 
@@ -19,7 +19,7 @@ Lower = Callable[[str, str], list[Function]]
 
 
 def write(
-    lower_body: Callable[[Jaxpr, Body, str], Function], op: Operation, statement: Statement
+    lower_body: Callable[[Jaxpr, Body, str], Function], op: EqnContext, statement: Statement
 ) -> bool:
     """Fills in the statement, if its equation is one of those that have a form here."""
     node = statement.node
@@ -50,7 +50,7 @@ def passing(statement: Statement, operands: list[Operand], body: Function) -> No
     statement.passed += [(x, parameter) for x, parameter in pairs if isinstance(x, Symbol)]
 
 
-def _scan(op: Operation, statement: Statement, lower: Lower) -> str:
+def _scan(op: EqnContext, statement: Statement, lower: Lower) -> str:
     length, reverse = op.eqn.params["length"], bool(op.eqn.params["reverse"])
     require(isinstance(length, int))
     _, constants, start, rows = LoopLayout.of(op.eqn).split(op.args)
@@ -80,7 +80,7 @@ def _scan(op: Operation, statement: Statement, lower: Lower) -> str:
     )
 
 
-def _while(op: Operation, statement: Statement, lower: Lower) -> str:
+def _while(op: EqnContext, statement: Statement, lower: Lower) -> str:
     layout = LoopLayout.of(op.eqn)
     (step,), (test,) = lower("body_jaxpr", "step"), lower("cond_jaxpr", "test")
     test_consts, consts, carry, _ = layout.split(op.operands)
@@ -98,7 +98,7 @@ def _while(op: Operation, statement: Statement, lower: Lower) -> str:
     return assigning(statement, f"{loop}(lambda state: {testing}, {stepping}, {initial})")
 
 
-def _cond(op: Operation, statement: Statement, lower: Lower) -> str:
+def _cond(op: EqnContext, statement: Statement, lower: Lower) -> str:
     branches = lower("branches", "branch")
     for branch in branches:
         passing(statement, op.operands[1:], branch)
@@ -107,7 +107,7 @@ def _cond(op: Operation, statement: Statement, lower: Lower) -> str:
     return assigning(statement, f"{op.namespace.helper('switch')}({arguments})")
 
 
-def _shard_map(op: Operation, statement: Statement, lower: Lower) -> str:
+def _shard_map(op: EqnContext, statement: Statement, lower: Lower) -> str:
     params, mesh = op.eqn.params, op.eqn.params["mesh"]
     out_specs = tuple(params["out_specs"])
     require(out_specs)
@@ -123,7 +123,7 @@ def _shard_map(op: Operation, statement: Statement, lower: Lower) -> str:
     return assigning(statement, f"{mapped}({', '.join(op.args)})")
 
 
-def _linear_solve(op: Operation, statement: Statement, lower: Lower) -> str:
+def _linear_solve(op: EqnContext, statement: Statement, lower: Lower) -> str:
     lengths, parts = op.eqn.params["const_lengths"], op.eqn.params["jaxprs"]
     require(all(part is not None for part in parts))
     matvec, _, solve, transposed = lower("jaxprs", "solve")

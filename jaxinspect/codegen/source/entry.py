@@ -1,6 +1,9 @@
-"""The function `main`, which takes and returns what the Program does."""
+"""The function `main`, which checks its arguments, and takes and returns what the Program does."""
 
+import re
+from collections import defaultdict
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import jax
@@ -12,17 +15,17 @@ from ...model import Graph
 from ...transforms.custom_rules import WithoutRules
 from ...transforms.seeds import Seed
 from ...transforms.staging import Staged
-from .checks import has_static_part, static_text, type_text, types_in
+from .helpers import HELPERS
 from .ir import Function, Statement, Symbol
 from .literals import dtype_text
 from .lowering import Lowering
 from .namespace import RESERVED, Namespace
 from .nesting import Nest
+from .text import identifier, unused
 from .trees import Packer, stand_ins, take_apart
-from .words import identifier, unused
 
 
-class Entry:
+class MainFunction:
     def __init__(self, staged: Staged, namespace: Namespace) -> None:
         self.function = Function("main")
         self._staged, self._namespace = staged, namespace
@@ -150,3 +153,38 @@ def _ones(shape: tuple[int, ...], dtype: Any) -> str:
     if dtype == jax.dtypes.float0 or jnp.issubdtype(dtype, jax.dtypes.prng_key):
         return f"np.zeros({shape}, jax.dtypes.float0)"
     return f"jnp.ones({shape}, {dtype_text(dtype)})"
+
+
+def type_text(leaf: Any) -> str:
+    return f"{leaf.dtype}{list(leaf.shape)}"
+
+
+def types_in(tree: Any) -> dict[str, str]:
+    """The type of each leaf by path. Leaves that differ only in a number share a path with `#`."""
+    groups: dict[str, dict[str, str]] = defaultdict(dict)
+    for steps, leaf in jax.tree.leaves_with_path(tree):
+        path = jax.tree_util.keystr(steps)
+        groups[re.sub(r"\d+", "#", path)][path] = type_text(leaf)
+    table: dict[str, str] = {}
+    for pattern, types in groups.items():
+        is_uniform = len(types) > 1 and len(set(types.values())) == 1
+        table |= {pattern: next(iter(types.values()))} if is_uniform else types
+    return table
+
+
+def has_static_part(tree: Any) -> bool:
+    """Whether it holds functions, or containers that may have settings of their own."""
+    leaves, structure = jax.tree.flatten(tree)
+    return any(map(callable, leaves)) or "CustomNode" in str(structure)
+
+
+def static_text(value: Any) -> str:
+    """What the module's own `describe` will make of it."""
+    return str(_helpers()["describe"](value))
+
+
+@cache
+def _helpers() -> dict[str, Any]:
+    scope: dict[str, Any] = {}
+    exec(f"import re, zlib, jax\n{HELPERS['describe']}", scope)
+    return scope

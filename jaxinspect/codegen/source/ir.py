@@ -10,7 +10,7 @@ from ...pysource.frames import Owner, owner_of
 from ...pysource.sites import Site
 
 RETURNED = "<result>"
-"""In a name, it stands for the word that its function has for what it returns."""
+"""A placeholder in a name, for the word that its function uses for its result."""
 
 
 @dataclass(eq=False)
@@ -25,7 +25,7 @@ class Symbol:
     step: str = ""
     """The code that takes it out of `parent`, such as `['w']`."""
     parts: dict[str | int, "Symbol"] = field(default_factory=dict, repr=False)
-    """What has it as `parent`, by key."""
+    """The symbols that have it as `parent`, by key."""
     key: str = ""
     """Its key in the program's result, if it is a part of that."""
     copy_of: "Symbol | None" = None
@@ -41,7 +41,7 @@ class Symbol:
     """Whether only a backward pass reads it."""
 
     def lineage(self) -> Iterator["Symbol"]:
-        """Itself, its container, and so on."""
+        """The symbol, then each container that it is a part of."""
         symbol: Symbol | None = self
         while symbol:
             yield symbol
@@ -49,14 +49,14 @@ class Symbol:
 
 
 @dataclass(frozen=True)
-class Scalar:
+class Constant:
     """A literal operand, as a Python number and as an array of its dtype."""
 
     bare: str
     typed: str
 
 
-Operand = Symbol | Scalar
+Operand = Symbol | Constant
 
 
 @dataclass(eq=False)
@@ -111,7 +111,7 @@ class Function:
     is_headed: bool = True
     """Whether it needs `Grad of` comments. A library's function has its caller's."""
     is_optional: bool = False
-    """Whether its statements may as well go in its caller, when they are few."""
+    """Whether it may be inlined into its caller, if it has few statements."""
     forward: "Function | None" = None
     """The call that it is the adjoint of."""
     rule: "tuple[str, Function] | None" = None
@@ -135,7 +135,7 @@ class Function:
         return (x.functions[0] for x in self.statements if x.kind == "call")
 
     def needs(self) -> list[Symbol]:
-        """What it reads but does not make."""
+        """The symbols that it reads but does not assign."""
         statements = list(self.walk())
         made = {symbol for x in statements for symbol in x.targets}
         return list(
@@ -152,13 +152,13 @@ class Function:
 
 
 class Slots:
-    """Hands out the placeholders of one template."""
+    """Allocates the placeholders of one template."""
 
     def __init__(self) -> None:
         self.operands: list[Symbol] = []
 
     def __call__(self, operand: Operand) -> str:
-        if isinstance(operand, Scalar):
+        if isinstance(operand, Constant):
             return operand.typed
         self.operands.append(operand)
         return f"_{len(self.operands) - 1}"

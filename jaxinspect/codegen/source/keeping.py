@@ -10,7 +10,7 @@ _TOKENS: dict[int, str] = {}
 
 
 def keep(value: Any, identity: Any) -> str:
-    """A token for `value`. Asking again with the same `identity` keeps nothing more."""
+    """Register `value`, and return its token. The same `identity` gives the same token."""
     token = _TOKENS.get(id(identity))
     if token is None:
         token = _TOKENS[id(identity)] = uuid.uuid4().hex[:12]

@@ -3,19 +3,19 @@
 import ast
 import heapq
 import re
+from collections import Counter
 from dataclasses import dataclass, field
 
 from .ir import RETURNED, Function, Statement, Symbol
-from .joining import hosts_in, is_loop, root_of
 from .namespace import UNSHADOWED
-from .words import comment, identifier, unused
-from .wrapping import wrap
+from .text import comment, identifier, unused, wrap
 
 _PLACEHOLDER = re.compile(r"_([ft]?)(\d+)")
+_MAX_PARTS, _MAX_LENGTH = 10, 80
 
 
 @dataclass
-class Layout:
+class BodyText:
     parameters: list[str]
     lines: list[str] = field(default_factory=list)
     places: dict[int, int] = field(default_factory=dict)
@@ -31,17 +31,17 @@ def heading_of(statement: Statement, function: Function) -> str:
     return f"{opening}: {location.text or location}"
 
 
-def lay_out(function: Function, callees: list[list[str]], avoided: set[str]) -> Layout:
-    """`callees` has the names of each statement's functions. No variable may hide a global."""
+def lay_out(function: Function, callees: list[list[str]], avoided: set[str]) -> BodyText:
+    """Write a function's body. `callees` has the names of each statement's functions."""
     statements = function.statements
-    hosts = hosts_in(function)
+    hosts = inlined_into(function)
     rooted = [root_of(hosts, index) for index in range(len(statements))]
     last_read = dict.fromkeys(function.results, len(statements))
     for index, statement in enumerate(statements):
         for symbol in (x for operand in statement.operands for x in operand.lineage()):
             last_read[symbol] = max(last_read.get(symbol, 0), rooted[index])
-    scope = _Scope(function, avoided | UNSHADOWED, last_read)
-    layout = Layout([scope.bind(symbol) for symbol in function.parameters])
+    scope = _Variables(function, avoided | UNSHADOWED, last_read)
+    layout = BodyText([scope.bind(symbol) for symbol in function.parameters])
     heading = ""
     for index, statement in enumerate(statements):
         is_block = statement.kind == "block"
@@ -78,7 +78,7 @@ def lay_out(function: Function, callees: list[list[str]], avoided: set[str]) -> 
 
 
 def _is_returned(function: Function) -> bool:
-    """Whether the last statement can be the `return`. An adjoint's result is worth its name."""
+    """Whether the last statement can be the `return`. An adjoint's result keeps its name."""
     if not function.statements or not function.results:
         return False
     last = function.statements[-1]
@@ -86,7 +86,7 @@ def _is_returned(function: Function) -> bool:
     return last.targets == function.results and (is_plain or last.kind == "pack")
 
 
-class _Scope:
+class _Variables:
     """The variables of one function. A name is free again once its value is no longer read."""
 
     def __init__(self, function: Function, avoided: set[str], last_read: dict[Symbol, int]) -> None:
@@ -121,7 +121,7 @@ class _Scope:
     def fill(
         self, statement: Statement, callees: list[str], targets: list[str] | None = None
     ) -> ast.AST:
-        """A template's syntax tree, filled in. Working on the tree gets the brackets right."""
+        """Substitute into a template's syntax tree, so that brackets come out right."""
         scope = self
 
         class Filler(ast.NodeTransformer):
@@ -139,3 +139,55 @@ class _Scope:
             tree = ast.parse(statement.template)
         filled: ast.AST = Filler().visit(tree)
         return filled
+
+
+def inlined_into(function: Function) -> dict[int, int]:
+    """The statements to inline into others, each with the position of that other."""
+    statements = function.statements
+    reads = Counter(function.results)
+    for statement in statements:
+        repeats = Counter(re.findall(r"\b_(\d+)\b", statement.template))
+        for number, operand in enumerate(statement.operands):
+            reads.update(dict.fromkeys(operand.lineage(), max(repeats[str(number)], 1)))
+    makers = {x.targets[0]: index for index, x in enumerate(statements) if len(x.targets) == 1}
+    hosts, parts, lengths = {}, [1] * len(statements), [len(x.template) for x in statements]
+    for index, host in enumerate(statements):
+        for operand in host.operands[host.kind == "accumulation" :]:
+            at = makers.get(operand)
+            if at is None or reads[operand] != 1 or not _may_join(statements[at], host):
+                continue
+            if host.kind == "block" or (
+                parts[index] + parts[at] <= _MAX_PARTS
+                and lengths[index] + lengths[at] <= _MAX_LENGTH
+            ):
+                hosts[at] = index
+                parts[index] += parts[at]
+                lengths[index] += lengths[at]
+    return hosts
+
+
+def _may_join(part: Statement, host: Statement) -> bool:
+    (symbol,) = part.targets
+    if part.has_effects or part.kind not in ("expression", "call") or symbol.is_assigned:
+        return False
+    if host.kind == "pack":
+        return part.node is None and part.kind != "call" and not host.targets[0].is_saved
+    if is_loop(host) or "lambda" in host.template:
+        # Only a loop's starting values are worked out once.
+        slot = host.operands.index(symbol)
+        if not re.search(rf"^_t\d+ = _{slot}$", host.template, re.MULTILINE):
+            return False
+    is_same_line = (
+        part.location == host.location or not part.operands
+    ) and part.is_backward == host.is_backward
+    return is_same_line and symbol.prefix in ("", *[x.prefix for x in host.targets[:1]])
+
+
+def is_loop(statement: Statement) -> bool:
+    return statement.kind == "block" and "for i in " in statement.template
+
+
+def root_of(hosts: dict[int, int], index: int) -> int:
+    while index in hosts:
+        index = hosts[index]
+    return index

@@ -10,14 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from ...graph.tensors import tensor_of
-from .ir import Scalar, tuple_of
+from .ir import Constant, tuple_of
 from .namespace import Namespace
 
 MAX_LISTED, MAX_ENCODED_BYTES = 256, 64 * 1024
 
 
 class NoText(Exception):
-    """Something has no spelling of the kind that was tried."""
+    """Raised when a value or an equation cannot be written in the form that was tried."""
 
 
 def dtype_text(dtype: Any) -> str:
@@ -43,29 +43,29 @@ def number_text(value: Any) -> str:
         return repr(next((x for x in rounded if value.dtype.type(x) == value), exact))
 
 
-def constant(value: Any, aval: Any, namespace: Namespace) -> Scalar:
+def constant(value: Any, aval: Any, namespace: Namespace) -> Constant:
     """A literal or a captured array, as an operand."""
     try:
         if isinstance(value, jax.core.Tracer) or not isinstance(aval, jax.core.ShapedArray):
             raise NoText
         if aval.dtype == jax.dtypes.float0:
             code = f"np.zeros({aval.shape}, jax.dtypes.float0)"
-            return Scalar(code, code)
+            return Constant(code, code)
         if aval.shape == () and isinstance(aval.dtype, np.dtype):
             return _scalar(np.asarray(value).astype(aval.dtype)[()])
         name = namespace.define("CONSTANT", _array_text(value, aval.dtype, namespace))
     except NoText:
         name = namespace.keep("CONSTANT", value, f"A captured {tensor_of(aval)}")
         name = f"jnp.asarray({name})" if isinstance(value, np.ndarray) else name
-    return Scalar(name, name)
+    return Constant(name, name)
 
 
-def _scalar(value: Any) -> Scalar:
+def _scalar(value: Any) -> Constant:
     bare = number_text(value)
     typed = f"{dtype_text(value.dtype)}({bare})"
     # JAX reads a Python integer as an int32 before it looks at the other operand.
     is_wide = jnp.issubdtype(value.dtype, jnp.integer) and not -(2**31) <= int(value) < 2**31
-    return Scalar(typed if is_wide else f"({bare})", typed)
+    return Constant(typed if is_wide else f"({bare})", typed)
 
 
 def _array_text(value: Any, dtype: Any, namespace: Namespace) -> str:

@@ -11,20 +11,22 @@ from ...model import Body, Node, Value
 from ...model.primitives import CUSTOM_CALLS, PLAIN_CALLS, REMATS
 from ...pysource.stacks import Stacks
 from . import control, rules
-from .ir import Function, Operand, Scalar, Statement, Symbol
+from .ir import Constant, Function, Operand, Statement, Symbol
 from .literals import constant
 from .namespace import Namespace
-from .nesting import Frame, Nest, frames_of, own_call
-from .operation import Operation
+from .nesting import CallFrame, Nest, frames_of, own_call
+from .operation import EqnContext
 from .shortcuts import Written, shortcut
 from .spelling import spell
-from .words import noun_for
+from .text import noun_for
 
 _INLINED = PLAIN_CALLS | REMATS
 _DOCS = dict.fromkeys(REMATS, "Under jax.checkpoint in the program.")
 
 
 class Lowering:
+    """Turns equations into statements, each under the Python calls that made it."""
+
     def __init__(
         self, namespace: Namespace, max_python_steps: int, within: tuple[str, ...] = ()
     ) -> None:
@@ -35,10 +37,10 @@ class Lowering:
         self.operands: dict[Value, Operand] = {}
         """What stands for each value of the graph."""
         self._written: dict[Operand, Written] = {}
-        self._constants: dict[tuple[Any, ...], tuple[Scalar, Any]] = {}
+        self._constants: dict[tuple[Any, ...], tuple[Constant, Any]] = {}
 
     def function(self, jaxpr: Jaxpr, body: Body, name: str) -> Function:
-        """A jaxpr that is called with exactly its own inputs, such as the body of a loop."""
+        """Lower a jaxpr that is called with exactly its own inputs, such as the body of a loop."""
         parameters = [Symbol(aval=var.aval) for var in jaxprs.open_jaxpr(jaxpr).invars]
         function = Function(name, parameters=parameters)
         nest = Nest(function)
@@ -52,7 +54,7 @@ class Lowering:
         body: Body,
         operands: Sequence[Operand],
         nest: Nest,
-        outer: tuple[Frame, ...] = (),
+        outer: tuple[CallFrame, ...] = (),
         holder: Function | None = None,
     ) -> list[Operand]:
         """Adds a jaxpr's statements. `holder` is the function that stands for the jaxpr itself."""
@@ -83,9 +85,9 @@ class Lowering:
         node: Node,
         inputs: list[Operand],
         nest: Nest,
-        frames: tuple[Frame, ...],
+        frames: tuple[CallFrame, ...],
     ) -> list[Operand]:
-        op = Operation(eqn, inputs, self.namespace, self._max_python_steps)
+        op = EqnContext(eqn, inputs, self.namespace, self._max_python_steps)
         targets = [Symbol(noun_for(node.op), var.aval) for var in eqn.outvars]
         statement = Statement("", op.slots.operands, targets, node, frames[-1].site, node.location)
         statement.has_effects = bool(eqn.effects)
@@ -101,7 +103,7 @@ class Lowering:
         nest.add(statement, frames)
         return list(statement.targets[: len(eqn.outvars)])
 
-    def _spell(self, op: Operation, statement: Statement, node: Node) -> None:
+    def _spell(self, op: EqnContext, statement: Statement, node: Node) -> None:
         first = self._written.get(op.operands[0]) if op.operands else None
         is_near = first and first.statement.node and first.statement.node.call is node.call
         if first and is_near and (code := shortcut(first, op)):
@@ -119,24 +121,24 @@ class Lowering:
         node: Node,
         inputs: list[Operand],
         nest: Nest,
-        outer: tuple[Frame, ...],
-        operation: Frame,
+        outer: tuple[CallFrame, ...],
+        operation: CallFrame,
     ) -> list[Operand]:
-        """A jit is filed like any Python call, so it takes pytrees and saves values like one."""
+        """Lower a jit like any Python call, so that it takes pytrees and saves values like one."""
         ((_, jaxpr),) = bodies_of(eqn)
         function = Function(node.title or operation.name, doc=_DOCS.get(node.op, ""))
         function.nodes, function.is_optional = [node.id], node.op in PLAIN_CALLS
-        frame = Frame(function, function.name, operation.site, node.location, function=function)
+        frame = CallFrame(function, function.name, operation.site, node.location, function=function)
         frames = (*outer, operation, frame)
         return self.run(jaxpr, node.bodies[0], inputs, nest, frames, function)
 
     def for_rule(self, name: str, outer: Sequence[CodeType]) -> "Lowering":
-        """For the rule of the function that the module calls `name`."""
+        """A new lowering, for the derivative rule of the function that the module calls `name`."""
         lowering = Lowering(self.namespace, self._max_python_steps, (*self.within, name))
         lowering.stacks = Stacks(outer)
         return lowering
 
-    def _constant(self, value: Any, aval: Any) -> Scalar:
+    def _constant(self, value: Any, aval: Any) -> Constant:
         key = id(value), aval
         if key not in self._constants:
             self._constants[key] = constant(value, aval, self.namespace), value

@@ -8,7 +8,7 @@ from ...pysource.sites import at_user
 from ...transforms.staging import Staged
 from .control import MAX_PYTHON_STEPS
 from .derivatives import link_derivatives
-from .entry import Entry
+from .entry import MainFunction
 from .helpers import HELPERS
 from .interfaces import connect, pair_adjoints
 from .ir import Function
@@ -20,8 +20,7 @@ from .printing import Definition, Printer
 from .returns import find_returns
 from .shortcuts import drop_unread
 from .syntax import Syntax
-from .words import comment
-from .wrapping import wrap
+from .text import comment, wrap
 
 _IMPORTS = {
     "jax": "import jax",
@@ -32,7 +31,7 @@ _IMPORTS = {
 
 
 @dataclass(frozen=True)
-class Source:
+class GeneratedModule:
     text: str
     lines: dict[int, int]
     """For each node's id, the line of the statement that computes it, counted from 1."""
@@ -41,15 +40,15 @@ class Source:
         return f"<Source: {len(self.text.splitlines()):,} lines>"
 
 
-def python_source(staged: Staged, graph: Graph, compiles_loops: bool = False) -> Source:
-    """With `compiles_loops`, every scan is a `lax.scan`, and none a Python loop."""
+def python_source(staged: Staged, graph: Graph, compiles_loops: bool = False) -> GeneratedModule:
+    """Generate the module. With `compiles_loops`, every scan is a `lax.scan`."""
     _check(staged, graph)
     return _write(staged, graph, compiles_loops)
 
 
-def _write(staged: Staged, graph: Graph, compiles_loops: bool) -> Source:
+def _write(staged: Staged, graph: Graph, compiles_loops: bool) -> GeneratedModule:
     namespace = Namespace()
-    entry = Entry(staged, namespace)
+    entry = MainFunction(staged, namespace)
     lowering = Lowering(namespace, 0 if compiles_loops else MAX_PYTHON_STEPS)
     entry.lower(graph, lowering)
     main = entry.function
@@ -92,7 +91,7 @@ def _scopes(function: Function) -> list[Function]:
     return [function, *[scope for body in inner for scope in _scopes(body)]]
 
 
-def _assemble(graph: Graph, namespace: Namespace, definitions: list[Definition]) -> Source:
+def _assemble(graph: Graph, namespace: Namespace, definitions: list[Definition]) -> GeneratedModule:
     helpers = [HELPERS[name].strip().split("\n") for name in sorted(namespace.helpers)]
     constants = [y for x in namespace.definitions for y in ([x] if "  # " in x else wrap(x))]
     blocks = [constants, *helpers] if constants else helpers
@@ -107,11 +106,11 @@ def _assemble(graph: Graph, namespace: Namespace, definitions: list[Definition])
         lines += ["", ""]
         places.update({node: len(lines) + 1 + at for node, at in definition.nodes.items()})
         lines += definition.lines
-    return Source("\n".join(lines) + "\n", _with_every_node(graph, places, len(lines)))
+    return GeneratedModule("\n".join(lines) + "\n", _with_every_node(graph, places, len(lines)))
 
 
 def _with_every_node(graph: Graph, places: dict[int, int], last: int) -> dict[int, int]:
-    """A node with no statement of its own goes with the one that holds it, or else the next."""
+    """Give a node with no statement the line of its holder, or else of the next node."""
     for node in graph.nodes:
         if node.id in places:
             inner = [x for body in node.bodies for x in body.nodes]

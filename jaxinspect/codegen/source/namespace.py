@@ -6,11 +6,11 @@ from typing import Any
 from .helpers import HELPERS, NEEDS
 from .import_paths import home_of
 from .keeping import keep
-from .words import comment, identifier, unused
+from .text import comment, identifier, unused
 
 MODULES = frozenset({"jax", "jnp", "lax", "np", "base64"})
 UNSHADOWED = MODULES | {"print", "breakpoint", "range", "reversed", "complex", "frozenset"}
-"""What no variable may be called, for the sake of the module or of what a user adds to it."""
+"""The names that no variable may take, since the module or the user's additions need them."""
 RESERVED = frozenset({*UNSHADOWED, *HELPERS, "main", "kept", "keywords", "i", "state"})
 
 
@@ -23,7 +23,7 @@ class Namespace:
         self.helpers: set[str] = set()
         self.definitions: list[str] = []
         self.equations: dict[Any, Any] = {}
-        """The equations that are kept, by what makes them equal."""
+        """The equations that are kept as objects, by a key that equal ones share."""
         self._defined: dict[str, str] = {}
         self._imported: dict[tuple[str, str], str] = {}
 

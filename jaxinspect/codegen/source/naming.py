@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from ...graph.tensors import tensor_of
 from ...pysource.sites import Site
 from .ir import RETURNED, Function, Statement, Symbol
-from .readings import assigned_names, operand_names
 from .syntax import Syntax, parameters_of
 
 _RESHAPING = ("broadcast_in_dim", "reshape", "convert_element_type")
+_MAX_RUN = 50
 
 
 class Namer:
@@ -21,7 +21,7 @@ class Namer:
         """The user's name for each value, in the latest function that has one for it."""
 
     def name(self, function: Function, callers: frozenset[Site | None] = frozenset()) -> None:
-        """`callers` are the expressions that led here. Their names belong to other functions."""
+        """Name a function's variables. `callers` are the call sites that led to it."""
         runs = [list(run) for _, run in itertools.groupby(function.statements, _expression)]
         for run in runs:
             for symbol, name in operand_names(run, function, self._syntax).items():
@@ -90,7 +90,7 @@ class Namer:
         return self._fallback(function, symbol)
 
     def _incoming(self, function: Function, symbol: Symbol) -> str:
-        """An adjoint is given those of its results, and sums so far that it is to add to."""
+        """Name an adjoint's parameter: the cotangent of a result, or a running sum."""
         if (forward := function.forward) is None:
             return self._derivative(function, symbol, RETURNED)
         is_sum = all(x.kind == "accumulation" for x in function.walk() if symbol in x.operands)
@@ -160,7 +160,7 @@ class Namer:
         return self._given.get(symbol, stem)
 
     def _derivative(self, function: Function, symbol: Symbol, otherwise: str) -> str:
-        """After the best-named of the values that it is the adjoint or the tangent of."""
+        """Name a derivative after the best-named value that it is the adjoint or tangent of."""
         scope, values = function.forward or function, symbol.derivative_of
         near = [x for x in values if x in scope.names]
         choices = [
@@ -179,7 +179,7 @@ def _outside(callee: Function, result: Symbol) -> str:
 
 
 def _expression(statement: Statement) -> object:
-    """What the statements of one expression of the user's have in common."""
+    """A key that the statements of one expression of the user's share."""
     if statement.kind in ("call", "block") or statement.site is None:
         return statement
     return statement.site, statement.is_backward
@@ -190,3 +190,52 @@ def _own_reads(run: list[Statement]) -> list[Symbol]:
     own = [x for x in run if not (x.is_backward or x.is_residual)]
     is_derived = [all(y.is_saved or y.prefix for y in x.targets) for x in own]
     return [y for x, skip in zip(own, is_derived, strict=True) if not skip for y in x.operands]
+
+
+def operand_names(run: list[Statement], function: Function, syntax: Syntax) -> dict[Symbol, str]:
+    """Name parameters after the variables in their positions in the user's expression."""
+    site = run[0].site
+    plain = [x for x in run if x.kind == "expression" and not any(y.prefix for y in x.targets)]
+    if not (site and site.code is function.code and 0 < len(plain) <= _MAX_RUN):
+        return {}
+    makers = {x: statement for statement in plain for x in statement.targets}
+
+    def sources(statement: Statement, seen: set[Symbol]) -> list[Symbol]:
+        found = []
+        for operand in statement.operands:
+            if operand not in seen:
+                seen.add(operand)
+                found += sources(makers[operand], seen) if operand in makers else [operand]
+        return found
+
+    names, symbols = syntax.operands(site), max((sources(x, set()) for x in plain), key=len)
+    if len(names) != len(symbols) and not (len(symbols) == 1 == len(set(names))):
+        return {}
+    pairs = zip(symbols, names, strict=False)
+    return {symbol: name for symbol, name in pairs if name and symbol in function.parameters}
+
+
+def assigned_names(run: list[Statement], read: set[Symbol], syntax: Syntax) -> dict[Symbol, str]:
+    """Name an expression's results and their tangents. `read` is what later code reads."""
+    first = run[0]
+    names = syntax.targets(first.site) if first.site and not first.is_backward else []
+    if not names:
+        return {}
+    items = {x for statement in run for x in statement.stacked.values()}
+    made = [x for s in run if not s.is_residual for x in s.targets if x not in items]
+    values = [x for x in made if not (x.prefix or x.is_saved)]
+    if first.kind == "call":
+        returned = [x for x in values if first.functions[0].names.get(x) == RETURNED]
+        values = returned if len(returned) == len(names) else values
+    # Work that is done again has only what the backward pass needs, so nothing is last by right.
+    results = [x for x in values if x in read] or ([] if first.is_recomputed else values[-1:])
+    if len(run) > 1 and len(names) == 1 and not first.is_recomputed:
+        # What is only saved can be read or made later than the result, but has no adjoint.
+        results = [x for x in values if x.is_primal][-1:] or results
+    if len(run) == 1 or len(names) == 1:
+        results = results[: len(names)]  # A forward pass returns what it saves after the rest.
+    found = dict(zip(results, names, strict=True)) if len(results) == len(names) else {}
+    tangents = [x for x in made if x.prefix == "d"][-len(names) :]
+    if len(tangents) == len(names):
+        found |= {x: name and f"d{name}" for x, name in zip(tangents, names, strict=True)}
+    return {symbol: name for symbol, name in found.items() if name}

@@ -1,4 +1,4 @@
-"""Files statements under the Python calls that made them."""
+"""Groups statements under the Python calls that made them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,15 +8,15 @@ from typing import Any
 from ...model import Body, Call, Location, Node
 from ...pysource.frames import Owner
 from ...pysource.sites import Site
-from ...transforms.selection import calls_around
-from .ir import Function, Operand, Scalar, Statement, Symbol
+from ...transforms.decompose import calls_around
+from .ir import Constant, Function, Operand, Statement, Symbol
 
 _FEW = 5
 """A call into JAX or a library that has no more statements than this gets no function."""
 
 
 @dataclass(frozen=True)
-class Frame:
+class CallFrame:
     """One call around a statement."""
 
     key: Any
@@ -29,7 +29,7 @@ class Frame:
     """The function that stands for it, where that is made already."""
 
 
-def frames_of(node: Node, sites: Sequence[Site]) -> list[Frame]:
+def frames_of(node: Node, sites: Sequence[Site]) -> list[CallFrame]:
     """A node's calls, outermost first, each lined up with its place in the traceback."""
     frames, start = [], 0
     last = next((x for x in reversed(sites) if x.owner is Owner.USER), sites[-1] if sites else None)
@@ -38,12 +38,12 @@ def frames_of(node: Node, sites: Sequence[Site]) -> list[Frame]:
         if found is None:
             is_operation = call.kind == "operation" and bool(sites)
             site = sites[-1] if is_operation else sites[start - 1] if start else last
-            frames.append(Frame(call, call.name, site, call.location or node.location))
+            frames.append(CallFrame(call, call.name, site, call.location or node.location))
         else:
             site = sites[(start or found) - 1] if found else None
             location = call.location if site else None
             location = site.location if site and site.owner is Owner.USER else location
-            frames.append(Frame(call, call.name, site, location, sites[found].code))
+            frames.append(CallFrame(call, call.name, site, location, sites[found].code))
             start = found + 1
     return frames
 
@@ -69,7 +69,7 @@ class Nest:
         self.root = root
         self._open: list[tuple[Any, Function]] = []
 
-    def add(self, statement: Statement, frames: Sequence[Frame] = ()) -> None:
+    def add(self, statement: Statement, frames: Sequence[CallFrame] = ()) -> None:
         depth = 0
         while depth < min(len(frames), len(self._open)):
             if self._open[depth][0] is not frames[depth].key:
@@ -84,7 +84,7 @@ class Nest:
         self._innermost.statements.append(statement)
 
     def symbol_for(self, operand: Operand) -> Symbol:
-        if isinstance(operand, Scalar):
+        if isinstance(operand, Constant):
             self.add(Statement(operand.typed, [], [symbol := Symbol("constant")]))
             return symbol
         return operand
@@ -94,14 +94,14 @@ class Nest:
         return self._open[-1][1] if self._open else self.root
 
 
-def _function_for(frame: Frame) -> Function:
+def _function_for(frame: CallFrame) -> Function:
     call: Call = frame.key
     is_optional = call.kind == "operation" or (call.is_library and call.kind != "module")
     return Function(frame.name, code=frame.code, is_optional=is_optional)
 
 
 def prune(function: Function) -> None:
-    """Dissolves the calls that are not worth a `def`, and tells adjoints from the rest."""
+    """Inline the calls that are too small for a `def`, and mark the adjoints."""
     statements: list[Statement] = []
     for statement in function.statements:
         callee = statement.functions[0] if statement.kind == "call" else None
@@ -129,7 +129,7 @@ def prune(function: Function) -> None:
 
 
 def _absorb_constants(earlier: list[Statement], callee: Function) -> None:
-    """A backward pass may make its zeros first, which then look like a call of their own."""
+    """Merge the zeros that a backward pass makes first, which look like a call of their own."""
     if earlier and earlier[-1].kind == "call" and earlier[-1].is_backward and callee.is_backward:
         (previous,) = earlier[-1].functions
         if previous.name == callee.name and not previous.needs():

@@ -8,12 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from ...jaxpr.jaxprs import Equation
-from .ir import Operand, Scalar, Slots
+from .ir import Constant, Operand, Slots
 from .literals import NoText, parameter_text
 from .namespace import Namespace
 
 
-class Operation:
+class EqnContext:
+    """An equation, with the code of its operands."""
+
     def __init__(
         self, eqn: Equation, operands: list[Operand], namespace: Namespace, max_python_steps: int
     ) -> None:
@@ -26,15 +28,15 @@ class Operation:
 
     @property
     def bare(self) -> list[str]:
-        """The operands, with literals as Python numbers. Those take the dtype of the others."""
+        """The code of the operands, with literals as weakly typed Python numbers."""
         return [
-            x.bare if isinstance(x, Scalar) else text
+            x.bare if isinstance(x, Constant) else text
             for x, text in zip(self.operands, self.args, strict=True)
         ]
 
     def loose(self, first: int = 0) -> list[str]:
-        """Operands of one dtype, from `first` on, bare unless that would leave no array."""
-        if all(isinstance(x, Scalar) for x in self.operands[first:]):
+        """As `bare` for the operands from `first` on, unless that would leave no array."""
+        if all(isinstance(x, Constant) for x in self.operands[first:]):
             return [self.args[first], *self.bare[first + 1 :]]
         return self.bare[first:]
 

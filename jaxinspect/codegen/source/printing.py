@@ -8,7 +8,7 @@ from .ir import Function, Symbol
 from .layout import heading_of, lay_out
 from .namespace import Namespace
 from .syntax import parameters_of
-from .wrapping import wrap
+from .text import wrap
 
 
 @dataclass(eq=False)
@@ -28,7 +28,7 @@ class Printer:
         self._known: dict[Any, Definition] = {}
 
     def define(self, function: Function, signature: str | None = None) -> Definition:
-        """`signature` is given for `main` alone."""
+        """Write a function's `def`, unless an equal one exists. Only `main` has a `signature`."""
         callees = []
         for statement in function.statements:
             if statement.kind == "call":
@@ -77,7 +77,7 @@ class Printer:
 
 
 def _name_of(function: Function) -> str:
-    """The user's name only for what takes and returns what the user's function does."""
+    """A function's name. It is the user's only if it takes and returns the same things."""
     stem = function.name.strip("_<>").removeprefix("nn.")
     if function.is_backward:
         return f"b{stem}"
@@ -101,14 +101,14 @@ def _own(function: Function, signature: str | None) -> set[str]:
 
 
 def _order_parameters(function: Function) -> None:
-    """As the user declared them. The list is the call's operands too."""
+    """Put the parameters, and so the call's operands, in the order that the user declared."""
     declared = ["saved", *parameters_of(function.code)]
     order = {name: index for index, name in enumerate(declared)}
     function.parameters.sort(key=lambda x: order.get(function.names[x], len(order)))
 
 
 def _structure(function: Function, callees: list[list[str]]) -> Any:
-    """What is the same for two calls that one `def` can serve, whatever their variables' names."""
+    """A key that two calls share if one `def` can serve both."""
     numbers = {symbol: index for index, symbol in enumerate(function.parameters)}
 
     def place(symbol: Symbol) -> tuple[int, str]:

@@ -94,7 +94,7 @@ class _Finder:
         return None
 
     def _is_seeded(self, symbol: Symbol) -> bool:
-        """The value of a loss leads to nothing, but its gradient starts there."""
+        """Whether a gradient starts at this value, as at a loss that nothing else reads."""
         later = (x for reader in self._readers[symbol] for x in reader.targets)
         return symbol in self._with_gradient and self._with_gradient.isdisjoint(later)
 

@@ -24,10 +24,10 @@ from ...transforms.custom_rules import (
 from .control import assigning, passing
 from .ir import Function, Statement, Symbol, tuple_of
 from .namespace import Namespace
-from .operation import Operation
+from .operation import EqnContext
 
 _DEEPEST = 3
-"""Of rules that call functions with other rules. Some such chains never end."""
+"""The limit on rules that call functions with other rules. Some such chains never end."""
 _NO_RULE = "Has a custom rule in the program, but not here, so it refuses a derivative."
 
 
@@ -43,7 +43,7 @@ class Lowerer(Protocol):
     def for_rule(self, name: str, outer: Sequence[CodeType]) -> "Lowerer": ...
 
 
-def write(lowering: Lowerer, op: Operation, statement: Statement) -> bool:
+def write(lowering: Lowerer, op: EqnContext, statement: Statement) -> bool:
     """Fills in the statement of a custom call, unless it has nothing to differentiate."""
     eqn, node = op.eqn, statement.node
     if node is None or not differentiable_operands(eqn) or not eqn.outvars:
@@ -87,7 +87,7 @@ def _add_rule(lowering: Lowerer, function: Function, eqn: Equation, traced: Any)
 
 
 def _exactly(jaxpr: Any) -> Hashable:
-    """A jaxpr's text leaves out the contents of its constants."""
+    """A key for a jaxpr: its text, and the contents of its constants."""
     bodies = [jaxpr, *(x for path in walk(jaxpr) for _, x in bodies_of(path[-1]))]
     consts = [x for body in bodies for x in jaxprs.consts_of(body)]
     return ADDRESS.sub("", str(jaxpr)), *(digest_of(x) or id(x) for x in consts)

@@ -5,9 +5,9 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from .ir import Scalar, tuple_of
+from .ir import Constant, tuple_of
 from .literals import dtype_text
-from .operation import RULES, Operation, require, spells
+from .operation import RULES, EqnContext, require, spells
 
 _MODES = {"PROMISE_IN_BOUNDS": "promise_in_bounds", "CLIP": "clip", "FILL_OR_DROP": "drop"}
 
@@ -18,7 +18,7 @@ RULES["rev"] = lambda op, dimensions: f"jnp.flip({op.args[0]}, {_axes(op, dimens
 RULES["stack"] = lambda op, axis: f"jnp.stack([{', '.join(op.args)}], axis={int(axis)})"
 
 
-def _axes(op: Operation, axes: Sequence[int]) -> str:
+def _axes(op: EqnContext, axes: Sequence[int]) -> str:
     return op.text(axes[0] if len(axes) == 1 else tuple(axes))
 
 
@@ -36,10 +36,10 @@ def _expanded(array: str, rank: int, kept: Sequence[int]) -> str:
 
 
 @spells("broadcast_in_dim")
-def _broadcast(op: Operation, shape: tuple[int, ...], broadcast_dimensions: Sequence[int]) -> str:
+def _broadcast(op: EqnContext, shape: tuple[int, ...], broadcast_dimensions: Sequence[int]) -> str:
     require(len(op.args) == 1 and list(broadcast_dimensions) == sorted(broadcast_dimensions))
     kept, size = list(broadcast_dimensions), op.text(tuple(shape))
-    if isinstance(op.operands[0], Scalar) and not kept and op.is_kind(jnp.number, jnp.bool_):
+    if isinstance(op.operands[0], Constant) and not kept and op.is_kind(jnp.number, jnp.bool_):
         maker = {"(0.0)": "zeros", "(0)": "zeros", "(1.0)": "ones", "(1)": "ones"}.get(op.bare[0])
         fill = "" if maker else f"{op.bare[0]}, "
         return f"jnp.{maker or 'full'}({size}, {fill}{dtype_text(op.dtype())})"
@@ -52,7 +52,7 @@ def _broadcast(op: Operation, shape: tuple[int, ...], broadcast_dimensions: Sequ
 
 
 @spells("reshape")
-def _reshape(op: Operation, new_sizes: tuple[int, ...]) -> str:
+def _reshape(op: EqnContext, new_sizes: tuple[int, ...]) -> str:
     require(len(op.args) == 1)
     kept = [axis for axis, size in enumerate(new_sizes) if size != 1]
     if tuple(new_sizes[axis] for axis in kept) == op.shape():
@@ -61,19 +61,19 @@ def _reshape(op: Operation, new_sizes: tuple[int, ...]) -> str:
 
 
 @spells("transpose")
-def _transpose(op: Operation, permutation: Sequence[int]) -> str:
+def _transpose(op: EqnContext, permutation: Sequence[int]) -> str:
     if tuple(permutation) == (1, 0):
         return f"{op.args[0]}.T"
     return f"jnp.transpose({op.args[0]}, {op.text(tuple(permutation))})"
 
 
 @spells("slice")
-def _slice(op: Operation, start_indices: Any, limit_indices: Any, strides: Any) -> str:
+def _slice(op: EqnContext, start_indices: Any, limit_indices: Any, strides: Any) -> str:
     return indexed(op.args[0], slices(op, start_indices, limit_indices, strides))
 
 
 def slices(
-    op: Operation, start_indices: Any, limit_indices: Any, strides: Any, **_: Any
+    op: EqnContext, start_indices: Any, limit_indices: Any, strides: Any, **_: Any
 ) -> list[str]:
     steps = strides or [1] * len(start_indices)
     return [
@@ -85,63 +85,65 @@ def slices(
 
 
 @spells("concatenate")
-def _concatenate(op: Operation, dimension: int) -> str:
+def _concatenate(op: EqnContext, dimension: int) -> str:
     return f"jnp.concatenate([{', '.join(op.args)}], axis={int(dimension)})"
 
 
 @spells("split")
-def _split(op: Operation, sizes: Sequence[int], axis: int) -> str:
+def _split(op: EqnContext, sizes: Sequence[int], axis: int) -> str:
     return f"lax.split({op.args[0]}, {op.text(tuple(sizes))}, axis={int(axis)})"
 
 
 @spells("unstack")
-def _unstack(op: Operation, axis: int) -> str:
+def _unstack(op: EqnContext, axis: int) -> str:
     return f"jnp.unstack({op.args[0]}, axis={int(axis)})"
 
 
 @spells("pad")
-def _pad(op: Operation, padding_config: Any) -> str:
+def _pad(op: EqnContext, padding_config: Any) -> str:
     return f"lax.pad({', '.join(op.args)}, {op.text(padding_config)})"
 
 
 @spells("empty2")
-def _empty(op: Operation, dtype: Any, memory_space: Any) -> str:
-    """A place for what the other branch of a cond saves."""
+def _empty(op: EqnContext, dtype: Any, memory_space: Any) -> str:
+    """Spell the placeholder for a residual that only the other branch of a cond saves."""
     return f"jnp.zeros((), {dtype_text(dtype)})"
 
 
 @spells("iota")
-def _iota(op: Operation, dtype: Any, shape: tuple[int, ...], dimension: int) -> str:
+def _iota(op: EqnContext, dtype: Any, shape: tuple[int, ...], dimension: int) -> str:
     if len(shape) == 1:
         return f"jnp.arange({op.text(shape[0])}, dtype={dtype_text(dtype)})"
     return f"lax.broadcasted_iota({dtype_text(dtype)}, {op.text(shape)}, {int(dimension)})"
 
 
 @spells("dynamic_slice")
-def _dynamic_slice(op: Operation, slice_sizes: tuple[int, ...]) -> str:
+def _dynamic_slice(op: EqnContext, slice_sizes: tuple[int, ...]) -> str:
     starts = tuple_of(op.args[1:])
     return f"lax.dynamic_slice({op.args[0]}, {starts}, {op.text(slice_sizes)}{_clamped(op)})"
 
 
 @spells("dynamic_update_slice")
-def _dynamic_update(op: Operation) -> str:
+def _dynamic_update(op: EqnContext) -> str:
     starts = tuple_of(op.args[2:])
     return f"lax.dynamic_update_slice({op.args[0]}, {op.args[1]}, {starts}{_clamped(op)})"
 
 
-def _clamped(op: Operation) -> str:
+def _clamped(op: EqnContext) -> str:
     # The primitive clamps a negative start, where the function would count it from the end.
     return ", allow_negative_indices=False" if op.shape() else ""
 
 
-def _numbers(op: Operation, numbers: Any) -> str:
+def _numbers(op: EqnContext, numbers: Any) -> str:
     """Dimension numbers, without the optional fields that are empty."""
     optional = numbers._field_defaults
     fields = [f"{k}={op.text(x)}" for k, x in numbers._asdict().items() if x or k not in optional]
     return f"lax.{type(numbers).__name__}({', '.join(fields)})"
 
 
-def _rows(op: Operation, numbers: Any, moved: tuple[int, ...], mode: Any) -> tuple[str, str] | None:
+def _rows(
+    op: EqnContext, numbers: Any, moved: tuple[int, ...], mode: Any
+) -> tuple[str, str] | None:
     """`x.at[rows]` and its options, if a gather or a scatter moves whole rows, of shape `moved`."""
     window, dropped, mapped, *batching = numbers
     depth = len(op.shape(1)) - 1
@@ -156,7 +158,7 @@ def _rows(op: Operation, numbers: Any, moved: tuple[int, ...], mode: Any) -> tup
 
 @spells("gather")
 def _gather(
-    op: Operation,
+    op: EqnContext,
     dimension_numbers: Any,
     slice_sizes: tuple[int, ...],
     mode: Any,
@@ -176,7 +178,7 @@ def _gather(
 @spells("scatter", "scatter-add", "scatter-sub", "scatter-mul", "scatter-min", "scatter-max")
 @spells("scatter_add", "scatter_sub", "scatter_mul", "scatter_min", "scatter_max")
 def _scatter(
-    op: Operation,
+    op: EqnContext,
     dimension_numbers: Any,
     mode: Any,
     update_jaxpr: Any,

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from .arithmetic import product
 from .ir import Function, Statement, Symbol
 from .literals import NoText
-from .operation import Operation, is_unset, require
+from .operation import EqnContext, is_unset, require
 from .shaping import indexed, slices
 
 _FILLERS = ("broadcast_in_dim", "empty", "empty2")
@@ -14,12 +14,12 @@ _FILLERS = ("broadcast_in_dim", "empty", "empty2")
 
 @dataclass(frozen=True)
 class Written:
-    op: Operation
+    op: EqnContext
     statement: Statement
 
 
-def shortcut(first: Written, second: Operation) -> str | None:
-    """The code for `second` of `first`, on the operands of `first`."""
+def shortcut(first: Written, second: EqnContext) -> str | None:
+    """One expression for `second` applied to the result of `first`, if there is one."""
     rule = _PAIRS.get((first.op.eqn.primitive.name, second.eqn.primitive.name))
     if rule and ".bind(" not in first.statement.template:
         with suppress(NoText):
@@ -27,21 +27,21 @@ def shortcut(first: Written, second: Operation) -> str | None:
     return None
 
 
-def _index(first: Operation, second: Operation) -> str:
+def _index(first: EqnContext, second: EqnContext) -> str:
     indices, starts = slices(first, **first.eqn.params), first.eqn.params["start_indices"]
     for axis in second.eqn.params["dimensions"]:
         indices[axis] = str(int(starts[axis]))
     return indexed(first.args[0], indices)
 
 
-def _unbroadcast(first: Operation, second: Operation) -> str:
-    """Transposing a broadcast leaves `x[None].sum(0)` behind."""
+def _unbroadcast(first: EqnContext, second: EqnContext) -> str:
+    """Simplify `x[None].sum(0)`, which the transpose of a broadcast leaves."""
     require(first.shape() == second.result.shape and is_unset(first.eqn.params["dimensions"]))
     require(all(second.shape()[axis] == 1 for axis in second.eqn.params["axes"]))
     return first.args[0]
 
 
-def _transposed_product(first: Operation, second: Operation) -> str:
+def _transposed_product(first: EqnContext, second: EqnContext) -> str:
     return product(first, second.eqn.params["permutation"])
 
 

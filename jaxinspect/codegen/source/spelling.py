@@ -11,10 +11,10 @@ from ...jaxpr.jaxprs import Equation
 from . import arithmetic, shaping  # noqa: F401  They fill the table of rules.
 from .import_paths import home_of
 from .literals import NoText
-from .operation import RULES, Operation, Rule, is_unset, require
+from .operation import RULES, EqnContext, Rule, is_unset, require
 
 
-def spell(op: Operation, title: str) -> tuple[str, bool]:
+def spell(op: EqnContext, title: str) -> tuple[str, bool]:
     """An expression, and whether it gives a sequence of results."""
     for attempt in (_neat, _printed, _bound):
         with suppress(NoText):
@@ -28,8 +28,8 @@ def spell(op: Operation, title: str) -> tuple[str, bool]:
     return f"{name}({', '.join(op.args)}){'' if is_many else '[0]'}", is_many
 
 
-def _first_like(op: Operation) -> Equation:
-    """Equal equations share one kept object, and so the functions around them can be equal."""
+def _first_like(op: EqnContext) -> Equation:
+    """The first equation equal to this one, so that functions around them can be equal too."""
     eqn = op.eqn
     key = eqn.primitive, tuple(eqn.params.items()), tuple(x.aval for x in eqn.invars)
     try:
@@ -43,7 +43,7 @@ def _parameters(rule: Rule) -> list[str]:
     return list(inspect.signature(rule).parameters)[1:]
 
 
-def _neat(op: Operation) -> str:
+def _neat(op: EqnContext) -> str:
     primitive, params = op.eqn.primitive, op.eqn.params
     rule = RULES.get(primitive.name)
     if rule is None or home_of(primitive) is None:  # A library's may share its name.
@@ -54,7 +54,7 @@ def _neat(op: Operation) -> str:
     return rule(op, *[params[name] for name in known])
 
 
-def _printed(op: Operation) -> str:
+def _printed(op: EqnContext) -> str:
     host = host_of(op.eqn.primitive.name, op.eqn.params)
     if host is None or host.kind != "debug.print":
         raise NoText
@@ -67,7 +67,7 @@ def _printed(op: Operation) -> str:
     return f"jax.debug.print({', '.join(parts)}{op.keywords(ordered=op.eqn.params.get('ordered'))})"
 
 
-def _bound(op: Operation) -> str:
+def _bound(op: EqnContext) -> str:
     require(not bodies_of(op.eqn) and home_of(op.eqn.primitive))
     params = [f"{name}={op.text(value)}" for name, value in op.eqn.params.items()]
     return f"{op.namespace.imported(op.eqn.primitive)}.bind({', '.join([*op.args, *params])})"

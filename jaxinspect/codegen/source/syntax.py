@@ -49,7 +49,7 @@ class _File:
 
 
 class Syntax:
-    """Parses each file once."""
+    """Looks up expressions in the user's source. It parses each file once."""
 
     def __init__(self) -> None:
         self._files: dict[str, _File] = {}

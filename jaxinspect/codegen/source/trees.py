@@ -8,7 +8,7 @@ import jax
 from .import_paths import home_of
 from .ir import Function, Slots, Statement, Symbol, tuple_of
 from .namespace import Namespace
-from .words import identifier
+from .text import identifier
 
 
 class _Leaf:
@@ -23,7 +23,7 @@ def stand_ins(count: int) -> list[Any]:
 
 
 def take_apart(root: Symbol, tree: Any, function: Function) -> dict[int, Symbol]:
-    """A symbol for each stand-in of `tree`, by its number. `root` is the variable that has it."""
+    """A symbol for each leaf of `tree`, by its number. `root` is the variable that holds it."""
     found = {}
     for position, (path, leaf) in enumerate(jax.tree.leaves_with_path(tree)):
         steps = _steps(tree, path, leaf)

@@ -1,4 +1,4 @@
-"""The only ways in which the user's text gets into the module: as a name, or in a comment."""
+"""Names, comments and line breaks. The user's text gets into the module only through these."""
 
 import keyword
 import re
@@ -19,6 +19,7 @@ _NOUNS = {
     "one_minus_square": "slope", "iota": "indices", "conv_general_dilated": "convolved",
     **dict.fromkeys(("eq", "ne", "lt", "le", "gt", "ge", "and", "or", "not"), "mask"),
 }  # fmt: skip
+WIDTH = 100
 
 
 def noun_for(primitive: str) -> str:
@@ -37,7 +38,7 @@ def identifier(text: str, fallback: str = "value") -> str:
 
 
 def unused(name: str, taken: Container[str]) -> str:
-    """`name`, or it with a number. Doubling the steps keeps thousands of one name cheap."""
+    """`name`, with a number if it is taken. A doubling search keeps this cheap for thousands."""
     stem, low, high = name.rstrip("_"), 1, 2
     if name not in taken:
         return name
@@ -54,3 +55,25 @@ def comment(text: str) -> str:
     text = text if len(text) <= _MAX_COMMENT else f"{text[: _MAX_COMMENT - 1]}…"
     # IPython joins a line that ends in a backslash to the next.
     return "# " + re.sub(r"[\s\\]+$", "", text)
+
+
+def wrap(line: str, width: int = WIDTH - 4) -> list[str]:
+    """Breaks a long line after commas that are within brackets, the outermost that will do."""
+    if len(line) <= width:
+        return [line]
+    line = re.sub(r"^( *)((?:\w+, ){3,}\w+) = ", r"\1(\2) = ", line)
+    breaks, depth = [], 0
+    for token in re.finditer(r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|[()\[\]{}]|, """, line):
+        depth += (token[0] in "([{") - (token[0] in ")]}")
+        if token[0] == ", " and depth:
+            breaks.append((token.end(), depth))
+    indent = " " * (len(line) - len(line.lstrip()) + 4)
+    lines, start, margin = [], 0, ""
+    while len(margin) + len(line) - start > width and (
+        later := [x for x in breaks if x[0] > start]
+    ):
+        fitting = [x for x in later if len(margin) + x[0] - start <= width] or later[:1]
+        end = min(fitting, key=lambda x: (x[1], -x[0]))[0]
+        lines.append(margin + line[start:end].rstrip())
+        start, margin = end, indent
+    return [*lines, margin + line[start:]]

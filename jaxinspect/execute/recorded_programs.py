@@ -1,4 +1,4 @@
-"""Turns a recorded function back into a staged one."""
+"""Turns a recorded function back into a `Staged` one, for `Recording.program`."""
 
 import numbers
 import warnings
@@ -23,8 +23,11 @@ from .runs import NotReplayableError, Run, Runs
 
 
 @dataclass(frozen=True)
-class _Recorded(Signature):
-    """A library's jit takes the user's arguments apart, so only their arrays can be matched."""
+class _RecordedSignature(Signature):
+    """The signature of a recorded call.
+
+    A library's jit repacks the user's arguments, so only their arrays can be matched.
+    """
 
     repacking: Repacking | None = None
 
@@ -54,20 +57,20 @@ def traces_named(log: Log, wanted: Trace | str) -> list[Trace]:
 
 
 def main_runs(runs: Runs, named: Sequence[Trace]) -> tuple[Trace, Series] | None:
-    """Of several functions with one name, the one that ran most."""
+    """Among functions with one name, the trace and calls of the one that ran most."""
     found = [(trace, series) for trace in reversed(named) if (series := runs.series_of(trace))]
     return max(found, key=lambda x: x[1].count, default=None)
 
 
-def recall(
+def stage_recorded(
     log: Log, runs: Runs | None, wanted: Trace | str, step: int | None
 ) -> tuple[Staged, Entry | None, Trace]:
-    """The function, the call if it is in reach, and its trace."""
+    """The staged function, its call if that can be replayed, and its trace."""
     named = traces_named(log, wanted)
     if runs is None:
         raise NotReplayableError(named[0].name, "this recording was loaded from a file")
     if step is not None:
-        return _recall_step(runs, named, step)
+        return _stage_step(runs, named, step)
     at_fault = [x.trace for x in log.findings if x.trace in named and x.step is not None]
     known = sorted(named, key=lambda x: (x not in at_fault[:1], x.depth, -x.id))
     for trace in (x for x in known if x in runs.templates or runs.series_of(x)):
@@ -80,7 +83,7 @@ def recall(
     raise _no_program(named[-1])
 
 
-def _recall_step(runs: Runs, named: Sequence[Trace], step: int) -> tuple[Staged, Entry, Trace]:
+def _stage_step(runs: Runs, named: Sequence[Trace], step: int) -> tuple[Staged, Entry, Trace]:
     if isinstance(step, bool) or not isinstance(step, numbers.Integral):
         raise TypeError(f"{at_user()}step is {step!r:.80}. Pass the number of a call, from 0.")
     if (found := main_runs(runs, named)) is None:
@@ -113,10 +116,10 @@ def _staged_for(runs: Runs, trace: Trace, entry: Entry | None) -> Staged | None:
 
 
 def _flat(trace: Trace, jaxpr: Any) -> Staged:
-    """A loop outside jit takes and gives its arrays one by one."""
+    """Stage a loop that ran outside jit, whose arguments and results are flat arrays."""
     shapes = tuple(map(jaxprs.struct_of, jaxpr.in_avals))
     signature, _ = signature_of(Invocation(stand_in(trace.name, None)), shapes, {})
-    recorded = _Recorded(signature.call, signature.tree, signature.leaves)
+    recorded = _RecordedSignature(signature.call, signature.tree, signature.leaves)
     return Staged(trace.name, jaxpr, recorded, jax.tree.structure((0,) * len(jaxpr.out_avals)))
 
 
@@ -129,7 +132,7 @@ def _staged(trace: Trace, template: Template, jaxpr: Any) -> Staged | None:
     signature, arrays = signature_of(template.call, args, kwargs)
     if len(arrays) != len(jaxprs.open_jaxpr(subject).invars):  # It closes over tracers.
         return None
-    recorded = _Recorded(
+    recorded = _RecordedSignature(
         signature.call, signature.tree, signature.leaves, signature.classes, template.repacking
     )
     return Staged(trace.name, subject, recorded, template.out_tree)

@@ -6,12 +6,11 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from .compare.alignment import LEAST_LIKENESS
-from .compare.changes import Change, Kind
+from .compare.changes import Change, Kind, likeness
 from .compare.comparison import Comparison
 from .compare.figures import Measures, figures_of, graph_measures, log_measures
 from .compare.outlines import stem_of
 from .compare.result import Diff
-from .compare.wording import likeness
 from .model import Finding, Graph, Trace
 from .model.text import printable
 from .recording import Recording, graph_in, log_in, without_source

@@ -12,7 +12,7 @@ from .model.findings import SEVERITIES, Severity
 from .pysource.sites import at_user
 from .recording import Recording, diagnose_silently, log_in, record
 from .render import overruns
-from .render.findings import findings_text
+from .render.rows import findings_text
 from .render.units import count, shorten
 
 Function = TypeVar("Function", bound=Callable[..., Any])

@@ -10,10 +10,9 @@ from .model import Finding, Log, Trace
 from .model.history import Curves, Layer
 from .model.progress import Progress
 from .model.text import for_stdout, printable
-from .render import history as text
 from .render import units
 from .render.progress import shown_progress
-from .render.rows import Rows
+from .render.rows import Rows, curves_text, layers_text
 
 if TYPE_CHECKING:
     from .live import Live
@@ -64,11 +63,11 @@ class History:
         has only the steps that were computed before it was saved.
         """
         with shown_progress() as progress:
-            return Rows(layers_of(self, steps, progress), text.layers_text)
+            return Rows(layers_of(self, steps, progress), layers_text)
 
     @for_stdout
     def __str__(self) -> str:
-        return text.curves_text(self.name, len(self), self.results)
+        return curves_text(self.name, len(self), self.results)
 
     def __repr__(self) -> str:
         counts = units.count(len(self), "step"), units.count(len(self._curves.results), "curve")

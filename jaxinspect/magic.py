@@ -23,7 +23,7 @@ from .packages import checked_packages
 from .program import Program, inspect
 from .pysource.frames import counted_as_users
 from .recording import Recording, record
-from .render.findings import findings_text
+from .render.rows import findings_text
 
 _USAGE = (
     "Use `%%jaxinspect [-o NAME]` above a cell, "

@@ -24,10 +24,8 @@ from .pysource.sites import Sites, at_user
 from .recorder.entries import frozen, is_deleted, nbytes, strong, weakened
 from .recorder.ledger import Limits
 from .render import picture, units
-from .render.findings import findings_text
 from .render.progress import shown_progress
-from .render.residuals import residuals_text, saved_summary
-from .render.rows import Rows
+from .render.rows import Rows, findings_text, residuals_text, saved_summary
 from .render.subject import Subject
 from .storage.redaction import redacted
 from .transforms.decompose import Opened, decompose
@@ -283,7 +281,9 @@ class Program:
         if "before" not in self._earlier:
             return []
         counts = Counter(call.name for call in self.opened)
-        names = ", ".join(name + f" ×{count}" * (count > 1) for name, count in counts.items())
+        names = ", ".join(
+            name + (f" ×{count}" if count > 1 else "") for name, count in counts.items()
+        )
         return [f"Opened {names or 'nothing'}.", *self.notes]
 
     def _summary(self) -> str:

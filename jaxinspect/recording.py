@@ -19,9 +19,8 @@ from .model.text import for_stdout, printable
 from .model.timings import Profile, Timing
 from .packages import checked_packages
 from .render import picture, tables
-from .render.findings import findings_text
 from .render.progress import shown_progress
-from .render.rows import Rows
+from .render.rows import Rows, findings_text
 from .render.subject import Subject
 from .storage import files
 from .storage.redaction import redacted

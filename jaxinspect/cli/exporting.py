@@ -11,7 +11,7 @@ from .terminal import RefusalError
 
 
 def destination(options: Namespace) -> Destination | None:
-    """A folder that will not do is refused before the script starts, not hours later."""
+    """Check the folder before the script starts, so that a bad one is not refused hours later."""
     if (name := options.export) is None:
         return None
     if options.no_source:
@@ -28,7 +28,7 @@ def destination(options: Namespace) -> Destination | None:
 
 
 def export_first_failure(recording: Recording, folder: Destination) -> str | None:
-    """Says what was written. None if no error or warning is about a step."""
+    """Export the first step with an error or a warning, if any, and say what was written."""
     failures = [x for x in recording.findings if x.is_at_least("warning") and x.step is not None]
     # The step at which a divergence begins is still healthy, so the NaN that follows comes first.
     order = lambda x: (x.kind == "divergence", SEVERITIES.index(x.severity), x.step)  # noqa: E731

@@ -47,7 +47,10 @@ def prepare(target: Sequence[str]) -> Callable[[], object]:
 
 
 def _run(main: ModuleType, path: str, source: bytes) -> None:
-    """Given bytes, the compiler itself heeds a BOM, a coding line and any line ending."""
+    """Compile and run a script's bytes.
+
+    Given bytes, the compiler itself heeds a BOM, a coding line and any line ending.
+    """
     is_compiled = path.endswith(".pyc")
     loader = (SourcelessFileLoader if is_compiled else SourceFileLoader)("__main__", path)
     vars(main).update(__file__=path, __cached__=None, __loader__=loader)
@@ -92,6 +95,9 @@ def status_of(error: BaseException | None) -> int:
 
 
 def end_as_interrupted() -> NoReturn:
-    """Python then runs the exit handlers, and dies of SIGINT. No traceback of ours is printed."""
+    """End the process as an uncaught Ctrl+C would.
+
+    Python then runs the exit handlers, and dies of SIGINT. No traceback of ours is printed.
+    """
     sys.excepthook = lambda *_: None
     raise KeyboardInterrupt

@@ -58,7 +58,7 @@ class Destination:
 
 
 def _destination(name: str | None, *others: str | None) -> Destination | None:
-    """`others` are the files that it must not replace."""
+    """Check that a path is writable, and is none of `others`."""
     if name is None:
         return None
     found = Destination(name, os.path.join(os.getcwd(), name))
@@ -70,7 +70,10 @@ def _destination(name: str | None, *others: str | None) -> Destination | None:
 
 
 def page_destination(name: str | None, *others: str | None) -> Destination | None:
-    """A host with only JAX and NumPy can record and print, but not draw."""
+    """Check that a page can be drawn and written.
+
+    A host with only JAX and NumPy can record and print, but not draw.
+    """
     if name is not None and (missing := [x for x in _FOR_PAGES if not find_spec(x)]):
         raise RefusalError(
             f"cannot write {name} without more packages. Run `pip install {' '.join(missing)}`, "

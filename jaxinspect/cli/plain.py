@@ -49,7 +49,10 @@ def diff_data(diff: Diff) -> Json:
 
 
 def _history(curves: Curves) -> Json:
-    """JSON has no NaN or infinity, so those are text. A step that lacks a result has null."""
+    """A function's curves and layers as JSON.
+
+    JSON has no NaN or infinity, so those are text. A step that lacks a result has null.
+    """
     results = {path: [*map(_finite, curve.tolist())] for path, curve in curves.results.items()}
     for path, steps in curves.gaps.items():
         for step in steps.tolist():

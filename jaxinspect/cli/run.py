@@ -11,7 +11,7 @@ from ..recording import Recording, log_in
 from ..render import tables
 from . import exporting, launch, outputs
 from .terminal import CANNOT, RefusalError, complain, say
-from .watch import Watch
+from .watch import ScriptRecorder
 
 SUMMARY = "run a script as Python would, and report what JAX did"
 EXAMPLES = """\
@@ -70,7 +70,9 @@ def main(options: Namespace) -> int:
         packages = checked_packages([x for names in given for x in names.split(",")])
     except ValueError as refusal:
         raise RefusalError(f"--packages: {refusal}") from None
-    watch = Watch(ending.save_meanwhile if options.output else None, ending.report, packages)
+    watch = ScriptRecorder(
+        ending.save_meanwhile if options.output else None, ending.report, packages
+    )
     watch.start()
     error = launch.execute(start)
     status = launch.status_of(error)
@@ -88,7 +90,10 @@ def main(options: Namespace) -> int:
 
 
 class _Ending:
-    """Whatever fails here, the rest is still written, and the script's own status stands."""
+    """Writes the results once the script has ended.
+
+    Whatever fails here, the rest is still written, and the script's own status stands.
+    """
 
     def __init__(self, wanted: outputs.Outputs, folder: outputs.Destination | None) -> None:
         self._wanted, self._folder = wanted, folder
@@ -98,7 +103,10 @@ class _Ending:
         self.save_meanwhile = partial(wanted.save, may_read_arrays=False)
 
     def diagnose(self, recording: Recording) -> None:
-        """A replay can be long or run out of memory, so the file is written before it too."""
+        """Save the recording, then diagnose it.
+
+        A replay can be long or run out of memory, so the file is written before it too.
+        """
         with suppress(KeyboardInterrupt):
             with suppress(Exception):
                 self.save_meanwhile(recording)
@@ -134,14 +142,14 @@ class _Ending:
 
 
 def _text(recording: Recording, written: Sequence[str]) -> str:
-    """The findings come last, where the terminal stops."""
+    """The report for the terminal, with the findings last."""
     log, findings = log_in(recording), recording.findings
     if log.is_empty and not findings:
         parts = [tables.NO_JAX]
     else:
         outermost = [trace for trace in log.traces if trace.parent is None]
         parts = [f"jaxinspect: {tables.summary(log)}"]
-        parts += [tables.traces_text(outermost)] * (0 < len(outermost) <= _MOST_TRACES)
+        parts += [tables.traces_text(outermost)] if 0 < len(outermost) <= _MOST_TRACES else []
         parts.append(str(findings))
-        parts += ["The checks that need a replay did not all run."] * (not log.is_diagnosed)
-    return "\n\n".join(parts + [f"Wrote {' and '.join(written)}."] * bool(written))
+        parts += ["The checks that need a replay did not all run."] if not log.is_diagnosed else []
+    return "\n\n".join(parts + ([f"Wrote {' and '.join(written)}."] if written else []))

@@ -28,7 +28,10 @@ _PATIENCE_S = 60.0
 
 
 class FatalSignals:
-    """As without it, no `finally` block and no exit handler of the script's runs."""
+    """Saves the recording before a signal kills the script.
+
+    As without it, no `finally` block and no exit handler of the script's runs.
+    """
 
     def __init__(self, last_words: Callable[[], object]) -> None:
         self._last_words = last_words
@@ -86,7 +89,10 @@ class FatalSignals:
                 self._hand_over(number, signal.SIG_DFL)
 
     def _spare_forks(self) -> None:
-        """A child shares the pipes, so its signals must wait until it has let go of them."""
+        """Keep a forked child's signals from reaching this process.
+
+        A child shares the pipes, so its signals must wait until it has let go of them.
+        """
         masks = []
 
         def block() -> None:

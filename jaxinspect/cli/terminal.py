@@ -32,7 +32,7 @@ class RefusalError(Exception):
 
 
 def say(text: str, stream: TextIO) -> None:
-    """Whatever a recording holds, it is only text here."""
+    """Print text, with any control characters in it escaped."""
     text = "\n".join(map(printable, text.split("\n")))
     if _takes_colour(stream):
         text = _LEADER.sub(lambda x: f"{x[1]}\x1b[{_COLOURS[x[2]]}m{x[2]}\x1b[0m", text)

@@ -17,8 +17,11 @@ _WAIT_PER_SAVE = 50
 """So that saving takes at most 2% of the time."""
 
 
-class Watch:
-    """`save` is called now and then on a thread, and `last_words` before a signal kills."""
+class ScriptRecorder:
+    """Records a script from the moment that it imports JAX.
+
+    `save` is called now and then on a thread, and `last_words` before a signal kills.
+    """
 
     def __init__(
         self,

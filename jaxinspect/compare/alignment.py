@@ -11,9 +11,9 @@ from typing import Literal
 from ..model import Graph, Node
 from ..render.box import Box
 from ..render.scene import describe
-from .outlines import ADJUSTMENTS, Outline, is_opaque
+from .changes import likeness
+from .outlines import ADJUSTMENTS, BoxedGraph, is_opaque
 from .sequences import Pair, align, gaps
-from .wording import likeness
 
 Members = Sequence[tuple[Box, str]]
 
@@ -39,7 +39,7 @@ class Alignment:
 
     def __init__(self, before: Graph, after: Graph) -> None:
         with_digests = before.has_digests and after.has_digests
-        self.before, self.after = Outline(before, with_digests), Outline(after, with_digests)
+        self.before, self.after = BoxedGraph(before, with_digests), BoxedGraph(after, with_digests)
         self._matches: dict[tuple[Box, Box], list[Match]] = {}
 
     @cached_property
@@ -64,7 +64,7 @@ class Alignment:
         return self._matches[old, new]
 
     def places_in_operation(self, old: Box, new: Box) -> list[Pair] | None:
-        """Pairs the nodes of two boxes such as `softmax`, by their indices in `Outline.nodes`.
+        """Pairs the nodes of two boxes such as `softmax`, by their indices in `BoxedGraph.nodes`.
 
         None if they do other operations, beyond the conversions that other types call for.
         """

@@ -3,17 +3,20 @@
 from collections.abc import Collection, Mapping
 
 from ..model import Node
-from .outlines import ADJUSTMENTS, Outline
+from .changes import ops_text
+from .outlines import ADJUSTMENTS, BoxedGraph
 from .settings import Retyping, settings_of
-from .wording import ops_text
 
 _OF_BROADCASTING = {*ADJUSTMENTS, "reduce_sum", "reshape", "squeeze"}
 
 
 def backward_edit(
-    before: Outline, after: Outline, edited: Collection[int], rewired: Mapping[int, str]
+    before: BoxedGraph, after: BoxedGraph, edited: Collection[int], rewired: Mapping[int, str]
 ) -> str:
-    """A changed derivative rule or checkpoint policy. `edited` are forward nodes that changed."""
+    """Describe a change that is in the backward pass alone.
+
+    A changed derivative rule or checkpoint policy. `edited` are forward nodes that changed.
+    """
     old, new = before.graph.nodes, after.graph.nodes
     if len(old) == len(before.nodes) and len(new) == len(after.nodes):
         return ""

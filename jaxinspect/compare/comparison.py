@@ -9,18 +9,17 @@ from ..render.box import Box
 from ..render.scene import describe
 from .alignment import Alignment, has_other_inputs, has_other_result
 from .backward import backward_edit
-from .changes import Change, Kind, folded
-from .outlines import ADJUSTMENTS, Outline, is_opaque, stem_of
+from .changes import Change, Kind, folded, names_text, ops_text
+from .outlines import ADJUSTMENTS, BoxedGraph, is_opaque, stem_of
 from .ports import PortChange, arguments_of, compare_ports, results_of
 from .settings import Retyping
 from .wiring import RESULTS, REWIRED, Wiring
-from .wording import names_text, ops_text
 
 _MOST_DETAILS = 3
 
 
 @dataclass(frozen=True)
-class Level:
+class BoxPair:
     """Two boxes that correspond."""
 
     before: Box
@@ -29,17 +28,20 @@ class Level:
 
 
 class Comparison:
-    """`changes` are causes. What merely follows from them is in `effects` and `retyped`."""
+    """The differences between two graphs.
+
+    `changes` are causes. What merely follows from them is in `effects` and `retyped`.
+    """
 
     def __init__(self, before: Graph, after: Graph) -> None:
         self._alignment = alignment = Alignment(before, after)
         old, new = alignment.before, alignment.after
-        self.before, self.after, self.top = old, new, Level(old.root, new.root, ())
+        self.before, self.after, self.top = old, new, BoxPair(old.root, new.root, ())
         is_same_count = len(before.inputs) == len(after.inputs)
         self._arguments = Retyping(before.inputs, after.inputs) if is_same_count else Retyping()
         is_same = old.flow.computes_as(new.flow)
         self.marks: dict[Box | Value, Kind] = {}
-        self.levels: dict[Level, list[Box]] = {}
+        self.levels: dict[BoxPair, list[Box]] = {}
         """Where each change was first met, and its boxes there."""
         self.retyped = 0
         self._rewired = {} if is_same else Wiring(old, new, alignment.pairs).found
@@ -72,7 +74,7 @@ class Comparison:
         self.effects = folded(effects)
 
     def _first_difference(self) -> Change:
-        """For graphs that compute other things, though no box can be blamed."""
+        """The change to report when the graphs differ, though no box can be blamed."""
         if node := self.after.flow.first_not_in(self.before.flow):
             name = "backward pass" if node.phase == "backward" else node.call.name
             return Change("changed", name, "it computes something else", location=node.location)
@@ -89,7 +91,7 @@ class Comparison:
             found.append((stem_of(port.change.name), port.change))
         return found
 
-    def _compare_members(self, level: Level) -> None:
+    def _compare_members(self, level: BoxPair) -> None:
         for match in self._alignment.matches_inside(level.before, level.after):
             old, new = match.before, match.after
             if match.kind == "unrelated":
@@ -101,20 +103,20 @@ class Comparison:
             elif match.kind == "similar" or self._rewirings(self.after.span(*new)):
                 self._compare_boxes(level, old[0], new[0], match.name)
 
-    def _note_run(self, level: Level, kind: Kind, outline: Outline, run: list[Box]) -> None:
+    def _note_run(self, level: BoxPair, kind: Kind, outline: BoxedGraph, run: list[Box]) -> None:
         if run:
             size = units.count(sum(map(outline.size, run)), "op")
             result = f" → {describe(run[-1].outputs)}" if run[-1].outputs else ""
             self._note(level, kind, run, names_text(run), size + result)
 
-    def _compare_boxes(self, level: Level, old: Box, new: Box, name: str) -> None:
+    def _compare_boxes(self, level: BoxPair, old: Box, new: Box, name: str) -> None:
         a, b = self.before.span(old), self.after.span(new)
         if not (is_opaque(old) or is_opaque(new)):
             if old.node and new.node:
                 edits = self._edits(old, new, [(a.start, b.start)], Retyping())
                 if detail := _joined(edits + self._rewirings(slice(b.start, b.start + 1))):
                     self._note(level, "changed", [old, new], new.label, detail)
-            self._compare_members(Level(old, new, (*level.path, name)))
+            self._compare_members(BoxPair(old, new, (*level.path, name)))
         elif detail := self._difference(old, new):
             self._note(level, "changed", [old, new], new.label, detail)
         else:
@@ -122,7 +124,7 @@ class Comparison:
             self.marks |= {old: "changed", new: "changed"}
 
     def _difference(self, old: Box, new: Box) -> str:
-        """Of two operations. Empty if they only work on other types."""
+        """Describe how two operations differ. Empty if they only work on other types."""
         before, after = self.before, self.after
         a, b = before.span(old), after.span(new)
         details, retyping = [], Retyping(old.inputs, new.inputs)
@@ -155,7 +157,7 @@ class Comparison:
                 edits += retyping.edits(before.settings[i], after.settings[j], is_users)
         return edits
 
-    def _note(self, level: Level, kind: Kind, boxes: list[Box], name: str, detail: str) -> None:
+    def _note(self, level: BoxPair, kind: Kind, boxes: list[Box], name: str, detail: str) -> None:
         location = boxes[-1 if kind == "changed" else 0].location
         found = self._updates if self._is_more_updating(level, kind, boxes) else self._found
         found.append((stem_of(name), Change(kind, name, detail, "", level.path, location)))
@@ -168,7 +170,7 @@ class Comparison:
             self._seen.add(key)
             self.levels.setdefault(level, []).extend(boxes)
 
-    def _is_more_updating(self, level: Level, kind: Kind, boxes: list[Box]) -> bool:
+    def _is_more_updating(self, level: BoxPair, kind: Kind, boxes: list[Box]) -> bool:
         """Whether an optimiser only does more, or less, of what it did before."""
         before, after = self.before, self.after
         if not (before if kind == "removed" else after).is_update(boxes[-1]):

@@ -12,7 +12,10 @@ _EFFECTS = ("io_callback", "debug_callback", "debug_print", "get", "swap", "addu
 
 
 class Dataflow:
-    """A call takes what it closes over in the order of first use, so its operands say little."""
+    """What each node of a graph reads, followed through calls.
+
+    A call takes what it closes over in the order of first use, so its operands say little.
+    """
 
     def __init__(self, graph: Graph, with_digests: bool) -> None:
         self.graph, self._with_digests = graph, with_digests
@@ -90,7 +93,7 @@ def _is_open(node: Node) -> bool:
 
 
 def _operands(node: Node) -> Sequence[Value]:
-    """Those that do not simply pass into a body: a branch's index, or where a loop starts."""
+    """The operands that do not simply pass into a body: a branch's index, or a loop's start."""
     if not _is_open(node):
         return node.inputs
     if node.op in BRANCHES:

@@ -60,14 +60,20 @@ def _cells(figure: Figure) -> tuple[str, str, str, str]:
 
 
 def figures_of(before: Measures, after: Measures) -> list[Figure]:
-    """One function's own counts are given only where they moved."""
+    """Pair the measures of two sides.
+
+    One function's own counts are given only where they moved.
+    """
     figures = [Figure(x[0], before.get(x, 0), after.get(x, 0), x[1]) for x in before | after]
     shown = [x for x in figures if x.before != x.after or (x.before and " of " not in x.name)]
     return sorted(shown, key=lambda x: (x.unit == "seconds", x.unit == "bytes"))
 
 
 def graph_measures(graphs: Sequence[Graph]) -> Measures:
-    """Each function counts once, by its largest graph."""
+    """Measure the graphs of one side.
+
+    Each function counts once, by its largest graph.
+    """
     sizes: dict[str, int] = defaultdict(int)
     saved: dict[str, int] = defaultdict(int)
     for graph in graphs:

@@ -18,12 +18,18 @@ _NUMBER = re.compile(r"\d+")
 
 
 def stem_of(name: str) -> str:
-    """Inserting `Dense_1` or `blocks[1]` renumbers those after it."""
+    """The name without its numbers.
+
+    Inserting `Dense_1` or `blocks[1]` renumbers those after it.
+    """
     return _NUMBER.sub("#", name)
 
 
-class Outline:
-    """A backward pass follows from its forward pass, so it is left out, with what it saves."""
+class BoxedGraph:
+    """A graph's boxes and forward nodes, in the form that alignment needs.
+
+    A backward pass follows from its forward pass, so it is left out, with what it saves.
+    """
 
     def __init__(self, graph: Graph, with_digests: bool) -> None:
         self.graph, self.root, self.with_digests = graph, group(graph), with_digests
@@ -71,7 +77,10 @@ class Outline:
 
 
 def types_of(node: Node) -> Hashable:
-    """A call's own types are left out: they vary with what it saves, and its body has the rest."""
+    """The shapes and dtypes of a node's operands and results.
+
+    A call's own types are left out: they vary with what it saves, and its body has the rest.
+    """
     values = () if node.bodies else (*node.inputs, *node.outputs)
     return tuple([(value.type.shape, value.type.dtype) for value in values])
 
@@ -96,4 +105,4 @@ def _unfolded(box: Box, suffix: str) -> Iterator[tuple[Box, str]]:
         if child.kind in ("repeat", "part"):
             yield from _unfolded(child, own)
         else:
-            yield child, child.label + own * (not is_opaque(child))
+            yield child, child.label + ("" if is_opaque(child) else own)

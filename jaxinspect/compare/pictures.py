@@ -16,8 +16,8 @@ from ..render.geometry import problem_of
 from ..render.layout import lay_out
 from ..render.scene import Item, Scene, scene_of
 from .changes import Kind
-from .comparison import Comparison, Level
-from .outlines import Outline
+from .comparison import BoxPair, Comparison
+from .outlines import BoxedGraph
 
 _SIGNS = {"added": "+", "removed": "−", "changed": "~"}
 _MOST_LEVELS = 6
@@ -33,7 +33,10 @@ def _stylesheet() -> str:
 
 @cache
 def _dark_colours() -> str:
-    """An image cannot inherit the panel's colours, but it does learn its page's colour scheme."""
+    """A style element with the dark theme's colours.
+
+    An image cannot inherit the panel's colours, but it does learn its page's colour scheme.
+    """
     colours = re.findall(r"(--ji-[\w-]+): light-dark\(#\w+, (#\w+)\)", svg.theme())
     variables = "".join(f"{name}:{colour};" for name, colour in colours)
     return f"<style>@media (prefers-color-scheme: dark) {{.ji-drawing {{{variables}}}}}</style>"
@@ -64,7 +67,7 @@ def draw(comparisons: Sequence[Comparison]) -> Drawing:
             parts.append(f'<g class="compared" transform="{shift}">{drawing.markup}</g>')
         top += _HEADING + max(drawing.height for drawing in pair) + 24
     legend = "   ".join(f"{sign} {kind}" for kind, sign in _SIGNS.items())
-    legend = "More levels differ.   " * (next(views, None) is not None) + legend
+    legend = ("More levels differ.   " if next(views, None) is not None else "") + legend
     parts.append(f'<text class="legend" x="0" y="{top:.0f}">{legend}</text>')
     return Drawing("".join(parts), 2 * column + _GAP, top + 4)
 
@@ -77,7 +80,7 @@ def _views(comparison: Comparison) -> Iterator[tuple[str, Scene, Scene]]:
     """The top level, then each level with a change that is not yet in sight."""
     markers = _Marker(comparison, comparison.before), _Marker(comparison, comparison.after)
     seen: set[Box] = set()
-    levels: dict[Level, list[Box]] = {comparison.top: []} | comparison.levels
+    levels: dict[BoxPair, list[Box]] = {comparison.top: []} | comparison.levels
     for level, boxes in levels.items():
         if level is comparison.top or not seen.issuperset(boxes):
             before, after = markers[0].scene(level.before), markers[1].scene(level.after)
@@ -93,7 +96,7 @@ def _instances(box: Box | None) -> Iterator[Box]:
 
 
 class _Marker:
-    def __init__(self, comparison: Comparison, outline: Outline) -> None:
+    def __init__(self, comparison: Comparison, outline: BoxedGraph) -> None:
         self._marks = dict(comparison.marks)
         for box in _walk(outline.root):  # What is inside an added box is added too.
             if self._marks.get(box, "changed") != "changed":
@@ -128,7 +131,10 @@ class _Marker:
         return "changed"
 
     def _mark_turn(self, turn: Box) -> Kind | None:
-        """A turn of several boxes may begin in the middle of what was inserted."""
+        """Mark one repetition of a folded box.
+
+        A turn of several boxes may begin in the middle of what was inserted.
+        """
         return self._marks.get(turn.children[0] if turn.kind == "part" else turn)
 
 

@@ -34,7 +34,10 @@ def paired(before: Sequence[Port], after: Sequence[Port]) -> list[Pair]:
 
 
 def _keys(port: Port) -> Keys:
-    """A path counts only with its type: after an insertion it is another array's."""
+    """The keys by which arguments and results are aligned.
+
+    A path counts only with its type: after an insertion it is another array's.
+    """
     path, kind = port[0], _text(port[1].type)
     return stem_of(path), (stem_of(path), kind), (path, kind), kind
 
@@ -43,7 +46,9 @@ def compare_ports(before: Sequence[Port], after: Sequence[Port]) -> Iterator[Por
     pairs = paired(before, after)
     for i, j in pairs:
         (old_path, old), (path, new) = before[i], after[j]
-        notes = [f"{_text(old.type)} → {_text(new.type)}"] * (_text(old.type) != _text(new.type))
+        notes = (
+            [f"{_text(old.type)} → {_text(new.type)}"] if _text(old.type) != _text(new.type) else []
+        )
         is_renumbered = len(before) != len(after) and stem_of(old_path) == stem_of(path)
         if old_path != path and not is_renumbered:
             notes.append(f"was {old_path}")
@@ -57,6 +62,6 @@ def compare_ports(before: Sequence[Port], after: Sequence[Port]) -> Iterator[Por
 
 
 def _text(tensor: Tensor) -> str:
-    """Which device an array is on differs between machines. How it is cut up does not."""
+    """An array's type and partitioning as text, without the device, which varies by machine."""
     sharding = f" {tensor.sharding}" if tensor.sharding and tensor.sharding.parts else ""
-    return f"{tensor}{' weak' * tensor.weak}{sharding}"
+    return f"{tensor}{' weak' if tensor.weak else ''}{sharding}"

@@ -1,18 +1,18 @@
-"""The `Diff` that a user holds, and its text."""
+"""The `Diff` that a user holds, as text and as HTML."""
 
+import base64
 import re
 from collections.abc import Sequence
+from html import escape
 from typing import Any
 
 from ..model import Finding
 from ..model.text import for_stdout, printable
 from ..render import units
-from ..render.findings import findings_text
-from ..render.rows import Rows
+from ..render.rows import Rows, findings_text
 from .changes import Change
 from .comparison import Comparison
 from .figures import Figure, figures_text
-from .pages import fragment, page
 
 _MOST_CHANGES = 30
 _MOST_EFFECTS = 3
@@ -83,9 +83,9 @@ class Diff:
         return {"text/plain": str(self), "text/html": self._html()}
 
     def _summary(self) -> str:
-        parts = [units.count(len(self.changes), "change")] * bool(self.changes)
-        parts += [units.count(len(self.new_findings), "new finding")] * bool(self.new_findings)
-        parts += [f"{len(self.resolved_findings):,} resolved"] * bool(self.resolved_findings)
+        parts = [units.count(len(self.changes), "change")] if self.changes else []
+        parts += [units.count(len(self.new_findings), "new finding")] if self.new_findings else []
+        parts += [f"{len(self.resolved_findings):,} resolved"] if self.resolved_findings else []
         if parts or self._moved:
             return " · ".join(parts) or "Only counts differ"
         return (
@@ -116,7 +116,10 @@ class Diff:
 
 
 def _identity(change: Change) -> object:
-    """Shapes are left out, as they differ from trace to trace."""
+    """A key that is equal for the same change in two traces of a function.
+
+    Shapes are left out, as they differ from trace to trace.
+    """
     detail = re.sub(r"\[[\d,]*\]", "", change.detail)
     return change.function, change.kind, change.name, change.location, detail
 
@@ -138,6 +141,43 @@ def effects_text(comparison: Comparison) -> list[str]:
 def _comparison_text(comparison: Comparison) -> str:
     changes, effects = comparison.changes, effects_text(comparison)
     lines = [printable(comparison.after.graph.name), *map(str, changes[:_MOST_CHANGES])]
-    lines += [f"… and {len(changes) - _MOST_CHANGES:,} more"] * (len(changes) > _MOST_CHANGES)
-    lines += ["\n    ".join(["As a result:", *effects])] * bool(effects)
+    lines += (
+        [f"… and {len(changes) - _MOST_CHANGES:,} more"] if len(changes) > _MOST_CHANGES else []
+    )
+    lines += ["\n    ".join(["As a result:", *effects])] if effects else []
     return "\n  ".join(lines)
+
+
+_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
+_SCHEMES = (
+    ".ji-diff {color-scheme: light} .ji-page .ji-diff {color-scheme: light dark} "
+    ':is([data-jp-theme-light="false"], .vscode-dark, [theme="dark"]) .ji-diff {color-scheme: dark}'
+)
+
+
+def fragment(text: str, picture: str | None) -> str:
+    """The text and the picture as HTML.
+
+    The picture is an image, which notebook viewers keep where they would strip inline SVG.
+    """
+    parts = [f'<pre style="white-space:pre-wrap">{escape(text)}</pre>']
+    if picture:
+        source = f"data:image/svg+xml;base64,{base64.b64encode(picture.encode()).decode()}"
+        description = "The graphs before and after"
+        parts.append(
+            f'<style>{_SCHEMES}</style><img class="ji-diff" src="{source}" alt="{description}" '
+            'style="max-width:100%;margin-top:1em">'
+        )
+    return f"<div>{''.join(parts)}</div>"
+
+
+def page(title: str, body: str) -> str:
+    return (
+        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
+        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">'
+        '<meta name="color-scheme" content="light dark"><link rel="icon" href="data:,">'
+        f"<title>{escape(title)} · jaxinspect</title></head>\n"
+        f'<body class="ji-page" style="margin:24px">{body}'
+        "</body></html>\n"
+    )

@@ -34,7 +34,7 @@ _MOST_AXES = 6
 
 
 def literals_of(node: Node) -> list[Value]:
-    """Those that it reads, and those that its bodies return."""
+    """The literals that a node reads, and those that its bodies return."""
     returned = [value for body in node.bodies for value in body.outputs]
     return [value for value in (*node.inputs, *returned) if value.literal]
 

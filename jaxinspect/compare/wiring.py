@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 from ..model import Node, Value
 from .dataflow import Dataflow, made_by
-from .outlines import ADJUSTMENTS, Outline
+from .outlines import ADJUSTMENTS, BoxedGraph
 from .ports import arguments_of, paired
 from .settings import literal_text, literals_of
 
@@ -15,13 +15,17 @@ RESULTS = -1
 
 
 class Wiring:
-    """`found` says how each node of the later graph differs in what it reads, by its id.
+    """Finds the nodes whose operands come from other nodes than before.
+
+    `found` says how each node of the later graph differs in what it reads, by its id.
 
     `pairs` are the nodes that correspond. A value that only one side has proves nothing, since
     whatever made it is a change already.
     """
 
-    def __init__(self, before: Outline, after: Outline, pairs: Sequence[tuple[Node, Node]]) -> None:
+    def __init__(
+        self, before: BoxedGraph, after: BoxedGraph, pairs: Sequence[tuple[Node, Node]]
+    ) -> None:
         self._before, self._after = before, after
         self._paired = {node for pair in pairs for node in pair}
         self._twins = dict(_twins(before, after, pairs))
@@ -66,7 +70,7 @@ class Wiring:
         return value
 
     def _compare_constants(self, old: Value, new: Value, reader: int) -> None:
-        """A captured array is told of once, where it is first read."""
+        """Report a changed captured array once, where it is first read."""
         if not (self._after.with_digests and old.digest and new.digest):
             return
         is_shifted = not self._has_same_ports and old.digest in self._digests
@@ -78,7 +82,7 @@ class Wiring:
 
 
 def _twins(
-    before: Outline, after: Outline, pairs: Iterable[tuple[Node, Node]]
+    before: BoxedGraph, after: BoxedGraph, pairs: Iterable[tuple[Node, Node]]
 ) -> Iterator[tuple[Value, Value]]:
     old_ports, new_ports = arguments_of(before.graph), arguments_of(after.graph)
     for i, j in paired(old_ports, new_ports):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from ..model import Graph
 from ..model.timings import Operation
 from . import costs
-from .events import Event
+from .events import ProfilerEvent
 from .hlo import CONTROL, Module
 from .rewritten import restore_nodes
 
@@ -16,15 +16,15 @@ from .rewritten import restore_nodes
 class Measured:
     operation: Operation
     seconds_by_node: dict[int, float]
-    last_run: list[Event]
+    last_run: list[ProfilerEvent]
 
 
 def measure(
-    events: list[Event], runs: int, module: Module, graph: Graph, *, is_nested: bool
+    events: list[ProfilerEvent], runs: int, module: Module, graph: Graph, *, is_nested: bool
 ) -> list[Measured]:
     """Each operation, slowest first. `is_nested` says that a loop's event spans its body's."""
     restore_nodes(module, graph)
-    by_name: dict[str, list[Event]] = defaultdict(list)
+    by_name: dict[str, list[ProfilerEvent]] = defaultdict(list)
     for event in events:
         by_name[event.operation].append(event)
     totals = {name: _typical_seconds(found, runs) for name, found in by_name.items()}
@@ -52,7 +52,7 @@ def measure(
     return sorted(measured, key=lambda x: -x.operation.seconds)
 
 
-def _typical_seconds(events: list[Event], runs: int) -> float:
+def _typical_seconds(events: list[ProfilerEvent], runs: int) -> float:
     """The median over runs, so that one run that the system interrupted does not count."""
     durations = [event.duration_ns / 1e9 for event in events]
     length, odd = divmod(len(durations), runs)

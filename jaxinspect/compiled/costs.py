@@ -69,7 +69,7 @@ def _needed(members: list[Instruction]) -> dict[str, int]:
 
 
 def _cost(module: Module, member: Instruction, elements: int) -> int:
-    """Roughly, in elementwise steps. It only divides a measured time."""
+    """Estimate an instruction's cost in elementwise steps. It only divides a measured time."""
     shapes = [
         module.instructions[x].dimensions for x in member.operands if x in module.instructions
     ]

@@ -13,7 +13,7 @@ _END = "end: "
 _NEW_TASK = "ThreadpoolListener::StartRegion"
 
 
-class Event(NamedTuple):
+class ProfilerEvent(NamedTuple):
     operation: str
     """The name of an HLO instruction, else of a kernel or a transfer."""
     track: str
@@ -21,19 +21,22 @@ class Event(NamedTuple):
     duration_ns: float
 
 
-def events_of(data: Any, module: Module, platform: str) -> list[Event]:
+def events_of(data: Any, module: Module, platform: str) -> list[ProfilerEvent]:
     """The events in a `ProfileData`, in order of their starts."""
     with reading_events():
         found = _on_cpu(data, module) if platform == "cpu" else _on_gpu(data, module)
         return sorted(found, key=lambda event: event.start_ns)
 
 
-def _on_cpu(data: Any, module: Module) -> Iterator[Event]:
-    """Work that is spread over threads outlasts its event, and a later one marks its end."""
-    begun: list[tuple[int | None, Event]] = []
-    marks: dict[int | None, tuple[float, list[Event]]] = {}
+def _on_cpu(data: Any, module: Module) -> Iterator[ProfilerEvent]:
+    """The module's events on the CPU.
+
+    Work that is spread over threads outlasts its event, and a later one marks its end.
+    """
+    begun: list[tuple[int | None, ProfilerEvent]] = []
+    marks: dict[int | None, tuple[float, list[ProfilerEvent]]] = {}
     for line in (line for plane in data.planes for line in plane.lines):
-        task: list[Event] = []
+        task: list[ProfilerEvent] = []
         for event in sorted(line.events, key=lambda event: event.start_ns):
             name = event.name
             if name == _NEW_TASK:
@@ -41,7 +44,7 @@ def _on_cpu(data: Any, module: Module) -> Iterator[Event]:
             elif name in module.instructions:
                 stats = dict(event.stats)
                 if stats.get("hlo_module") == module.name:
-                    task.append(Event(name, line.name, event.start_ns, event.duration_ns))
+                    task.append(ProfilerEvent(name, line.name, event.start_ns, event.duration_ns))
                     begun.append((stats.get("_p"), task[-1]))
             elif name.startswith(_END) and (link := dict(event.stats).get("_c")) is not None:
                 marks[link] = event.start_ns, task
@@ -49,8 +52,12 @@ def _on_cpu(data: Any, module: Module) -> Iterator[Event]:
         yield _extended(found, *marks[link], module) if link in marks else found
 
 
-def _extended(event: Event, mark_ns: float, task: list[Event], module: Module) -> Event:
-    """The thread that finishes an operation may run what waited for it before it leaves the mark.
+def _extended(
+    event: ProfilerEvent, mark_ns: float, task: list[ProfilerEvent], module: Module
+) -> ProfilerEvent:
+    """Lengthen an event to the time when its operation really ended.
+
+    The thread that finishes an operation may run what waited for it before it leaves the mark.
 
     So the operation ended when that thread's task first turned to something else.
     """
@@ -63,8 +70,11 @@ def _extended(event: Event, mark_ns: float, task: list[Event], module: Module) -
     return event._replace(duration_ns=min(turn_ns, mark_ns) - event.start_ns)
 
 
-def _on_gpu(data: Any, module: Module) -> Iterator[Event]:
-    """Each kernel and copy is an event on its stream. Other lines only sum those up again."""
+def _on_gpu(data: Any, module: Module) -> Iterator[ProfilerEvent]:
+    """The module's events on each GPU.
+
+    Each kernel and copy is an event on its stream. Other lines only sum those up again.
+    """
     kernels = {re.sub(r"[.-]", "_", name): name for name in module.instructions}
     for plane in (plane for plane in data.planes if plane.name.startswith(_GPU_PLANE)):
         events, is_ours = [], False
@@ -80,5 +90,5 @@ def _on_gpu(data: Any, module: Module) -> Iterator[Event]:
                 if operation not in module.instructions or operation.startswith("command_buffer"):
                     operation = kernels.get(event.name, event.name)
                 is_ours |= "hlo_module" in stats or operation in module.instructions
-                events.append(Event(operation, track, event.start_ns, event.duration_ns))
+                events.append(ProfilerEvent(operation, track, event.start_ns, event.duration_ns))
         yield from events if is_ours else ()

@@ -25,7 +25,10 @@ class Part:
 
 
 def part_of(run: Run, numbers: Sequence[int]) -> Part:
-    """The nodes are taken from the innermost body that has them all."""
+    """Cut nodes out of a run, as a jaxpr with the values that reached them.
+
+    The nodes are taken from the innermost body that has them all.
+    """
     wanted, body, jaxpr = set(numbers), run.graph.body, jaxprs.open_jaxpr(run.jaxpr)
     if not all(0 <= number < len(run.graph.nodes) for number in wanted):
         raise IndexError(f"{run.name} has nodes 0 to {len(run.graph.nodes) - 1} only.")

@@ -13,7 +13,7 @@ from ..runtime.devices import no_mesh
 
 
 class ProfilerBusyError(RuntimeError):
-    """A process has one profiler."""
+    """JAX's profiler is already running, and a process has only one."""
 
 
 def profiled(work: Callable[[], object]) -> Any:
@@ -35,7 +35,10 @@ def profiled(work: Callable[[], object]) -> Any:
 
 
 def _stop(session: Any) -> bytes:
-    """A session that another one kept from starting says so only now."""
+    """Stop a profiler session, and return its data.
+
+    A session that another one kept from starting says so only now.
+    """
     try:
         return bytes(session.stop())
     except RuntimeError as error:
@@ -46,7 +49,7 @@ def _stop(session: Any) -> bytes:
 
 @contextmanager
 def reading_events() -> Iterator[None]:
-    """The profiler's iterators warn about their own types when first used."""
+    """Silence the warning that the profiler's iterators give when first used."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "builtin type .* has no __module__", DeprecationWarning)
         yield
@@ -54,7 +57,10 @@ def reading_events() -> Iterator[None]:
 
 @contextmanager
 def timing_options(x64: bool, mesh: Any) -> Iterator[None]:
-    """The same on any thread, whatever the caller has switched on, and unheard by a recording."""
+    """Set the options under which work is compiled and timed.
+
+    The same on any thread, whatever the caller has switched on, and unheard by a recording.
+    """
     with (
         replaying(x64),
         jax.disable_jit(False),

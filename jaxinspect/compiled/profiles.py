@@ -11,11 +11,11 @@ from ..runtime.device_choice import find_device
 from . import shares
 from .attribution import measure
 from .costs import count_events
-from .events import Event, events_of
+from .events import ProfilerEvent, events_of
 from .hlo import Module
 from .profiler import ProfilerBusyError, profiled
-from .runner import BUDGET_S, Runner, on_device
-from .spans import spans_of
+from .runner import BUDGET_S, TimedRunner, on_device
+from .shares import spans_of
 from .timing_inputs import NotTimeableError, TimingInputs, timing_inputs
 from .work import Work, work_of
 
@@ -33,7 +33,7 @@ def profile(
     name: str = "",
     progress: Progress = silent,
 ) -> Profile:
-    """With no device, it is profiled where it ran. `nodes` choose a part of the run."""
+    """Profile a run on a device, by default where it ran. `nodes` choose a part of the run."""
     device = None if device is None else find_device(device, f"profile({run.name})")
     with replaying(run.x64):
         progress("Gathering the arguments", None)
@@ -47,7 +47,7 @@ def profile(
 
 
 def _profile_on(device: Any, work: Work, inputs: TimingInputs, progress: Progress) -> Profile:
-    runner = Runner(work, inputs, device, progress)
+    runner = TimedRunner(work, inputs, device, progress)
     executable = runner.executable
     module, platform = executable.hlo, executable.devices[0].platform
     if platform not in ("cpu", "gpu"):
@@ -86,7 +86,7 @@ def _profile_on(device: Any, work: Work, inputs: TimingInputs, progress: Progres
 
 
 def _add_costs(found: Profile, compiled: Any) -> None:
-    """XLA's own counts. Those of work take a loop's body once."""
+    """Add XLA's own counts of FLOPs and bytes. They take a loop's body once."""
     costs, memory = compiled.cost_analysis() or {}, compiled.memory_analysis()
     found.flops, found.bytes_accessed = (
         costs[key] if costs.get(key, -1) >= 0 else None for key in ("flops", "bytes accessed")
@@ -96,7 +96,9 @@ def _add_costs(found: Profile, compiled: Any) -> None:
         found.peak_bytes = held + memory.temp_size_in_bytes - memory.alias_size_in_bytes
 
 
-def add_events(found: Profile, events: list[Event], runs: int, module: Module, run: Run) -> None:
+def add_events(
+    found: Profile, events: list[ProfilerEvent], runs: int, module: Module, run: Run
+) -> None:
     graph, is_on_cpu = run.graph, found.device.startswith("cpu")
     measured = measure(events, runs, module, graph, is_nested=is_on_cpu)
     found.operations = [x.operation for x in measured]

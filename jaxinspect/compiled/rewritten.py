@@ -51,7 +51,7 @@ def restore_nodes(module: Module, graph: Graph) -> None:
     }
     before, after = _nearest_marks(order, operands), _nearest_marks(order[::-1], users)
 
-    search, rewritten = _Search(graph, order), set()
+    search, rewritten = _NodeSearch(graph, order), set()
     stages = {x.name: first for x in order if (first := _earlier_stage(x, operands))}
     for instruction in reversed(order):
         if not (instruction.nodes or instruction.name in stages) and instruction.opcode in _SOURCES:
@@ -106,7 +106,10 @@ def dataflow(module: Module) -> tuple[list[Instruction], dict[str, list[Instruct
 
 
 def _restore_products(module: Module, graph: Graph) -> None:
-    """XLA folds a transpose into the product before it, and names the whole after the transpose."""
+    """Move a product's instruction back from a transpose to its `dot_general`.
+
+    XLA folds a transpose into the product before it, and names the whole after the transpose.
+    """
 
     def product_behind(number: int) -> int:
         is_transpose = number < len(graph.nodes) and graph.nodes[number].op == "transpose"
@@ -121,7 +124,10 @@ def _restore_products(module: Module, graph: Graph) -> None:
 def _earlier_stage(
     window: Instruction, operands: Mapping[str, list[Instruction]]
 ) -> Instruction | None:
-    """XLA computes a running sum in blocks, then the running sum of the blocks' last elements."""
+    """The earlier stage of the same running sum, if there is one.
+
+    XLA computes a running sum in blocks, then the running sum of the blocks' last elements.
+    """
     if window.opcode != "reduce-window" or "stride=" in window.text:
         return None
     source, is_sliced = window, False
@@ -156,7 +162,7 @@ def _spread(
             known.add(instruction.name)
 
 
-class _Search:
+class _NodeSearch:
     def __init__(self, graph: Graph, instructions: list[Instruction]) -> None:
         self._graph = graph
         self._marked = {node for x in instructions for node in x.nodes}
@@ -197,7 +203,10 @@ class _Search:
         return [node.id]
 
     def _distances(self, starts: list[int], edges: Edges) -> dict[int, int]:
-        """A distance counts only the nodes on the way that have instructions of their own."""
+        """The distance from `starts` to each node nearby.
+
+        A distance counts only the nodes on the way that have instructions of their own.
+        """
         distances: dict[int, int] = {}
         pending = deque((start, 0) for start in starts)
         while pending and len(distances) < _MOST_VISITED:

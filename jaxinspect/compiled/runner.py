@@ -26,7 +26,7 @@ _SLOW_S = 5.0
 _OUT_OF_MEMORY = re.compile(r"RESOURCE_EXHAUSTED|out of memory", re.IGNORECASE)
 
 
-class Runner:
+class TimedRunner:
     """Work that is compiled for a device, with the arguments to run it on."""
 
     def __init__(self, work: Work, inputs: TimingInputs, device: Any, progress: Progress) -> None:

@@ -1,11 +1,13 @@
-"""Sums the time of operations by node, phase, line and box."""
+"""Sums the time of operations by node, phase, line and box, and lays out the last run in time."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
+from dataclasses import replace
 from typing import TypeVar
 
 from ..model import Graph, Location, Node
-from ..model.timings import Share
+from ..model.timings import Share, Span
 from ..render.box import Box
 from ..render.calls import CONTROL_FLOW
 from ..render.grouping import group
@@ -43,7 +45,7 @@ def _shares(
 
 
 def by_node(measured: list[Measured]) -> dict[int, float]:
-    """Slowest first."""
+    """The time of each node, slowest first."""
     totals: dict[int, float] = defaultdict(float)
     for each in measured:
         for node, seconds in each.seconds_by_node.items():
@@ -61,7 +63,10 @@ def by_line(measured: list[Measured], graph: Graph) -> list[Share]:
 
 
 def by_box(measured: list[Measured], graph: Graph) -> list[Share]:
-    """A box takes in the boxes inside it, its repeats, and the backward pass of all those."""
+    """The time of each box.
+
+    A box takes in the boxes inside it, its repeats, and the backward pass of all those.
+    """
     names: dict[int, tuple[str, ...]] = {}
     locations: dict[str, Location | None] = {}
 
@@ -83,3 +88,38 @@ def by_box(measured: list[Measured], graph: Graph) -> list[Share]:
 
     visit(group(graph), ())
     return _shares(measured, graph, keys_of, lambda name: (name, locations[name]))
+
+
+def spans_of(measured: list[Measured], graph: Graph) -> list[Span]:
+    """The last run's events as spans, each named after its slowest node."""
+    origin = min((event.start_ns for x in measured for event in x.last_run), default=0.0)
+    spans = []
+    for each in measured:
+        nodes = [graph.nodes[node] for node in each.operation.nodes[:1]]
+        label = "".join(f"{node.op} at {node.location or 'no line'}" for node in nodes)
+        spans += [
+            Span(x.operation, x.track, (x.start_ns - origin) / 1e9, x.duration_ns / 1e9, label)
+            for x in each.last_run
+        ]
+    return _nested(sorted(spans, key=lambda span: (span.start, -span.seconds)))
+
+
+def _nested(spans: list[Span]) -> list[Span]:
+    """Put the spans on lanes where they nest.
+
+    A viewer needs a track's spans to nest. One that would straddle another gets a new lane.
+    """
+    open_ends: dict[str, list[float]] = defaultdict(list)
+    placed = []
+    for span in spans:
+        end = span.start + span.seconds
+        for lane in itertools.count(1):
+            track = span.track if lane == 1 else f"{span.track}, lane {lane}"
+            ends = open_ends[track]
+            while ends and ends[-1] <= span.start:
+                ends.pop()
+            if not ends or end <= ends[-1]:
+                break
+        ends.append(end)
+        placed.append(replace(span, track=track))
+    return placed

@@ -12,10 +12,9 @@ from ..hooks.replaying import replaying
 from ..model.progress import Progress, silent
 from ..model.timings import Timing
 from ..pysource.sites import at_user
-from ..render.rows import Rows
-from ..render.timings import timings_text
+from ..render.rows import Rows, timings_text
 from ..runtime.device_choice import find_device
-from .runner import Runner, clocked, on_device, repeated
+from .runner import TimedRunner, clocked, on_device, repeated
 from .timing_inputs import NotTimeableError, TimingInputs, timing_inputs
 from .work import Work, work_of
 
@@ -76,7 +75,7 @@ def _devices_of(devices: Any, asker: str) -> list[Any]:
 def _time_on(
     device: Any, work: Work, inputs: TimingInputs, progress: Progress
 ) -> tuple[Timing, list[Array]]:
-    runner = Runner(work, inputs, device, progress)
+    runner = TimedRunner(work, inputs, device, progress)
     executable = runner.executable
     label, copy_in = executable.label, partial(clocked, runner.transfer_in)
     transfer_in = repeated(copy_in, f"Copying to {label}", progress, is_brief=True)
@@ -85,7 +84,10 @@ def _time_on(
     results: list[Array] = []
 
     def copy_out() -> float:
-        """An array remembers its copy on the host, so each sample needs a run of its own."""
+        """Time one copy of the results to the host.
+
+        An array remembers its copy on the host, so each sample needs a run of its own.
+        """
         results.clear()
         fresh = runner.run(arrays)
         return clocked(lambda: results.extend(jax.device_get(fresh)))
@@ -109,7 +111,10 @@ def _time_on(
 
 
 def _difference(a: Array, b: Array) -> float:
-    """The largest one. Two NaNs agree, and a NaN is infinitely far from a number."""
+    """The largest difference of two arrays.
+
+    Two NaNs agree, and a NaN is infinitely far from a number.
+    """
     if not a.nbytes:
         return 0.0
     differs = (a != b) & ((a == a) | (b == b))

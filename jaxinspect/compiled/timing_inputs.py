@@ -21,7 +21,7 @@ _MOST_NAMES = 3
 
 
 class NotTimeableError(RuntimeError):
-    """Says why, and what to time instead."""
+    """Work cannot be timed. The message says why, and what to time instead."""
 
     def __init__(self, name: str, reason: str) -> None:
         super().__init__(f"{at_user()}`{name}` cannot be timed: {reason}")
@@ -86,7 +86,10 @@ def _listed(nodes: list[Node]) -> str:
 
 
 def _refuse_too_much(name: str, avals: list[Any]) -> None:
-    """Shapes can describe far more than the machine has, and the system would end the process."""
+    """Raise if the arguments would not fit in the host's memory.
+
+    Shapes can describe far more than the machine has, and the system would end the process.
+    """
     if not hasattr(os, "sysconf"):
         return
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
@@ -119,7 +122,10 @@ def _on_host(array: Any, aval: Any) -> np.ndarray[Any, Any] | None:
 
 
 def _random_input(aval: Any, random: np.random.Generator) -> np.ndarray[Any, Any]:
-    """Zero is a valid index. Small positive numbers keep sums finite and roots real."""
+    """A harmless array of this type.
+
+    Zero is a valid index. Small positive numbers keep sums finite and roots real.
+    """
     if jax.numpy.issubdtype(aval.dtype, np.inexact):
         return np.asarray(0.01 + 0.1 * random.random(aval.shape, np.float32)).astype(aval.dtype)
     return np.zeros(aval.shape, aval.dtype)

@@ -34,7 +34,7 @@ class Work:
 
 
 def work_of(run: Run, nodes: Sequence[int] = (), name: str = "") -> Work:
-    """With `nodes`, only those, on the values that reached them in `run`."""
+    """The work of a whole run, or of some of its nodes on the values that reached them."""
     graph = run.graph
     if nodes:
         part = part_of(run, nodes)

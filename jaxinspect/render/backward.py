@@ -20,8 +20,11 @@ class Derivative(NamedTuple):
     has_flow: bool
 
 
-class Backward:
-    """A box covers a range of node ids, so each answer is a difference of running totals."""
+class BackwardIndex:
+    """Answers what the backward side of any box holds.
+
+    A box covers a range of node ids, so each answer is a difference of running totals.
+    """
 
     def __init__(self, graph: Graph) -> None:
         columns = [[0] * len(graph.nodes) for _ in range(5)]
@@ -85,10 +88,10 @@ def _sums_up_to(nodes: list[Node]) -> dict[int, int]:
     return found
 
 
-_known: "weakref.WeakKeyDictionary[Graph, Backward]" = weakref.WeakKeyDictionary()
+_known: "weakref.WeakKeyDictionary[Graph, BackwardIndex]" = weakref.WeakKeyDictionary()
 
 
-def backward_of(graph: Graph) -> Backward:
+def backward_of(graph: Graph) -> BackwardIndex:
     if graph not in _known:
-        _known[graph] = Backward(graph)
+        _known[graph] = BackwardIndex(graph)
     return _known[graph]

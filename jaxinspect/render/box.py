@@ -14,7 +14,10 @@ Kind = Literal[
 
 @dataclass(eq=False, slots=True)
 class Box:
-    """It covers the nodes `first` to `last`, nested ones included."""
+    """A function, scope or operation in the picture.
+
+    It covers the nodes `first` to `last`, nested ones included.
+    """
 
     label: str
     kind: Kind

@@ -39,7 +39,10 @@ def callback_in(node: Node) -> Node | None:
 
 
 def is_circuit(body: Body) -> bool:
-    """Catalyst writes a circuit's equations after its function returns, so no call is theirs."""
+    """Whether a node is a Catalyst circuit.
+
+    Catalyst writes a circuit's equations after its function returns, so no call is theirs.
+    """
     return any(node.op in ("qalloc", "qinst") for node in body.nodes)
 
 

@@ -16,7 +16,10 @@ _BEND = 8
 
 
 def draw(saved: Mapping[int, str], layout: Layout, width: float) -> list[str]:
-    """`saved` has a size for each item that saves something. `width` is that of both sides."""
+    """Draw the lines that carry saved values from the forward side to the backward side.
+
+    `saved` has a size for each item that saves something. `width` is that of both sides.
+    """
     starts: dict[int, list[Point]] = {}
     # The boxes nearest to the gap take the nearest lanes, so that lines need not cross.
     for index in sorted(saved, key=lambda x: -layout.items[x].x - layout.items[x].width):

@@ -52,7 +52,10 @@ def _add_members(graph: graphviz.Digraph, scene: Scene, frame: int | None) -> No
 
 
 def _label(*lines: str) -> str:
-    """Graphviz reads backslashes, entities and `<...>` in a label. None of the user's may count."""
+    """Escape text for a DOT label.
+
+    Graphviz reads backslashes, entities and `<...>` in a label. None of the user's may count.
+    """
     literal = (graphviz.escape(printable(line).replace("&", "&amp;")) for line in lines if line)
     label: str = graphviz.nohtml("\\n".join(literal))
     return label

@@ -70,7 +70,10 @@ def _width(text: str, advance: float) -> int:
 
 
 def _size_of(item: Item, twin: Twin | None) -> tuple[int, int]:
-    """An item's twin has the same size, and a box's has a `∂` before its label."""
+    """The width and height of an item.
+
+    An item's twin has the same size, and a box's has a `∂` before its label.
+    """
     caption = max(item.caption, twin.caption if twin else "", key=len)
     text = max(
         _width(item.label, LABEL_ADVANCE) + 14 * bool(twin and item.box),

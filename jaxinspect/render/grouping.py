@@ -90,7 +90,10 @@ class _Grouper:
         return self._arrange(boxes, 0)
 
     def _note_uses(self, body: Body) -> None:
-        """A value that only the backward pass reads is no result of its forward box."""
+        """Record the last forward node that reads each value.
+
+        A value that only the backward pass reads is no result of its forward box.
+        """
         last_use = self._last_use
         pass_start = None
         for node in body.nodes:
@@ -215,7 +218,7 @@ def _is_control(box: Box) -> bool:
 
 
 def _name_after_scope(box: Box, depth: int) -> None:
-    """A scope around one call names that call, as Flax's `Dense_0` names a `Dense`."""
+    """Name a call after the scope around it, as Flax's `Dense_0` names a `Dense`."""
     if box.kind == "module" and box.holds_users_code:  # Any further scope is its only layer's.
         box.scopes = box.scopes[: depth + 1]
     scope = box.scopes[-1]

@@ -31,7 +31,7 @@ def without_helpers(call: Call, children: list[Box]) -> list[Box]:
 
 
 def around_users_code(boxes: list[Box], last_use: dict[Value, int]) -> list[Box]:
-    """Where a library calls the user's code, each stretch of its own work is one box."""
+    """Fold each stretch of a library's own work around the user's code into one box."""
     if not any(box.holds_users_code for box in boxes):
         return boxes
     shown = []
@@ -45,7 +45,7 @@ def around_users_code(boxes: list[Box], last_use: dict[Value, int]) -> list[Box]
 
 
 def loop_label(loop: Box) -> str:
-    """Where a library wrote a loop's body, it goes by the layer or function that is most of it."""
+    """Name a library's loop after the layer or function that is most of its body."""
     call = next((x.call for x in loop.body.nodes if x.call.parent), None) if loop.body else None
     while call and call.parent:
         call = call.parent

@@ -9,7 +9,7 @@ from functools import lru_cache
 from operator import attrgetter
 
 from . import crossings, svg, units
-from .backward import Backward, Derivative
+from .backward import BackwardIndex, Derivative
 from .box import Box
 from .calls import backward_caption
 from .geometry import Layout, Point, Rect, Route
@@ -20,7 +20,7 @@ HEADING = 24
 _NBYTES = attrgetter("type.nbytes")
 
 
-def view_of(box: Box, backward: Backward) -> Scene:
+def view_of(box: Box, backward: BackwardIndex) -> Scene:
     """The scene of a box, mirrored if it has a backward side."""
     is_mirrored = backward.is_mirrored(box)
     scene = scene_of(box, is_compact=is_mirrored)
@@ -29,7 +29,7 @@ def view_of(box: Box, backward: Backward) -> Scene:
     return scene
 
 
-def _add_twins(scene: Scene, backward: Backward) -> None:
+def _add_twins(scene: Scene, backward: BackwardIndex) -> None:
     dimmed = set()
     for index, item in enumerate(scene.items):
         if box := item.box:
@@ -46,7 +46,7 @@ def _add_twins(scene: Scene, backward: Backward) -> None:
             scene.edges[index] = Edge(tail, head, label, f"{style} flowing", True)
 
 
-def _port_twin(item: Item, backward: Backward) -> Twin:
+def _port_twin(item: Item, backward: BackwardIndex) -> Twin:
     given = backward.given.intersection(item.values) if item.style == "input" else ()
     return _twin_of_port(item.style, flows(item.values), sum(map(_NBYTES, given)))
 

@@ -9,7 +9,10 @@ _FLOAT64_DIGITS = 17
 
 
 def distinct_texts(numbers: Sequence[Any], digits: int = 4) -> list[str]:
-    """Different numbers get different texts. Floats have at least `digits` significant digits."""
+    """Format numbers so that different ones get different texts.
+
+    Different numbers get different texts. Floats have at least `digits` significant digits.
+    """
     parts = [y for x in numbers if isinstance(x, float | complex) for y in _parts(x)]
     ordered = sorted({x for x in parts if math.isfinite(x)})
     texts = {
@@ -27,7 +30,7 @@ def distinct_texts(numbers: Sequence[Any], digits: int = 4) -> list[str]:
 
 
 def json_number(number: float) -> float | str:
-    """JSON has no word for what is not finite. These are JavaScript's."""
+    """A number for JSON, with JavaScript's word for one that is not finite."""
     if math.isfinite(number):
         return number
     return "NaN" if math.isnan(number) else "Infinity" if number > 0 else "-Infinity"

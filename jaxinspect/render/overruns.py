@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from ..model import CacheEntry, Location, Log, Trace
 from ..model.text import printable
 from . import tables, units
-from .residuals import residuals_text
+from .rows import residuals_text
 
 _MOST_CAUSES = 10
 
@@ -53,5 +53,5 @@ def _overrun(seen: int, limit: int, noun: str, causes: Sequence[Sequence[str]]) 
         return ""
     lines = [f"Expected at most {units.count(limit, noun)}, but saw {seen:,}:"]
     lines += [line for cause in causes[:_MOST_CAUSES] for line in cause]
-    lines += [f"  … and {len(causes) - _MOST_CAUSES:,} more"] * (len(causes) > _MOST_CAUSES)
+    lines += [f"  … and {len(causes) - _MOST_CAUSES:,} more"] if len(causes) > _MOST_CAUSES else []
     return "\n".join(map(printable, lines))

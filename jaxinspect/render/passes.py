@@ -24,7 +24,7 @@ def _is_paired(nodes: list[Node]) -> bool:
 
 
 def _is_seed(node: Node) -> bool:
-    """On a mesh, the 1 that a backward pass starts from takes an equation to place."""
+    """Whether a node only places the 1 that a backward pass starts from on a mesh."""
     return [x.literal for x in node.inputs] == ["1.0"] and not node.outputs[0].shape
 
 
@@ -39,7 +39,7 @@ def pass_box(nodes: list[Node], last_use: dict[Value, int]) -> Box:
 
 
 def _primals(nodes: list[Node]) -> tuple[int, ...]:
-    """A sample is enough to tell which forward box a pass belongs to."""
+    """A sample of the forward nodes that a backward pass belongs to."""
     primals = [node.primal for node in nodes if node.primal is not None]
     return tuple(primals[:: len(primals) // 32 + 1])
 

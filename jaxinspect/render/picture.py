@@ -5,7 +5,7 @@ from collections import deque
 from ..model import Graph
 from ..model.text import printable
 from . import units
-from .backward import Backward, backward_of
+from .backward import BackwardIndex, backward_of
 from .box import Box
 from .grouping import group
 from .mirror import view_of
@@ -89,17 +89,17 @@ def _is_worth_opening(box: Box) -> bool:
     return bool(inner.children) and not is_jnp
 
 
-def _backward_note(box: Box, backward: Backward) -> str:
+def _backward_note(box: Box, backward: BackwardIndex) -> str:
     if not backward.is_mirrored(box):
         return ""
     derivative = backward.of(box)
     notes = [f"∂ {units.count(derivative.equations, 'op')}"]
-    notes += [f"{derivative.recomputed:,} recomputed"] * bool(derivative.recomputed)
-    notes += [f"saves {units.size(derivative.saved)}"] * bool(derivative.saved)
+    notes += [f"{derivative.recomputed:,} recomputed"] if derivative.recomputed else []
+    notes += [f"saves {units.size(derivative.saved)}"] if derivative.saved else []
     return f" ⇄ {', '.join(notes)}"
 
 
-def _rows(box: Box, opened: set[Box], indent: str, backward: Backward) -> list[str]:
+def _rows(box: Box, opened: set[Box], indent: str, backward: BackwardIndex) -> list[str]:
     rows, children = [], _shown_inside(box)
     for child in children:
         is_last = child is children[-1]

@@ -41,7 +41,7 @@ class Edge(NamedTuple):
 
 
 @dataclass(eq=False, slots=True)
-class Frame:
+class OpenBox:
     """A box that is drawn open, around its children."""
 
     box: Box
@@ -61,13 +61,16 @@ class Scene:
     box: Box
     items: list[Item] = field(default_factory=list)
     edges: list[Edge] = field(default_factory=list)
-    frames: list[Frame] = field(default_factory=list)
+    frames: list[OpenBox] = field(default_factory=list)
     twins: list[Twin] = field(default_factory=list)
     """In the mirrored view, what stands opposite each item."""
 
 
 def scene_of(box: Box, is_compact: bool = False) -> Scene:
-    """A compact scene has shorter words, to leave room for its mirror image."""
+    """The inside of a box.
+
+    A compact scene has shorter words, to leave room for its mirror image.
+    """
     scene = Scene(box)
     placed = _open_dominant(scene)
     scene.items = [item_of(child, frame) for child, frame in placed]
@@ -103,11 +106,11 @@ def flows(values: Sequence[Value]) -> bool:
 
 
 def _open_dominant(scene: Scene) -> list[tuple[Box, int | None]]:
-    """Some children are drawn open, so that no level is a mere wrapper."""
+    """Draw some children open, so that no level is a mere wrapper."""
     placed: list[tuple[Box, int | None]] = [(child, None) for child in scene.box.children]
     while (index := _dominant([child for child, _ in placed], scene.box.size)) is not None:
         child, frame = placed[index]
-        scene.frames.append(Frame(child, frame))
+        scene.frames.append(OpenBox(child, frame))
         placed[index : index + 1] = [(inner, len(scene.frames) - 1) for inner in child.children]
     return placed
 

@@ -18,7 +18,7 @@ class PythonSource(Protocol):
         """The line that computes each node."""
 
 
-class Kernel(Protocol):
+class PanelKernel(Protocol):
     """What only the process that made a recording or a program can do for its panel."""
 
     def diagnose(self, progress: Progress) -> list[Finding]: ...
@@ -28,7 +28,7 @@ class Kernel(Protocol):
 
 
 @runtime_checkable
-class RecordingKernel(Kernel, Protocol):
+class RecordingKernel(PanelKernel, Protocol):
     """That of a recording, which has every step. A program has only one run for each stage."""
 
     runs: Any
@@ -51,7 +51,7 @@ class Subject:
     """The trace to show first."""
     source_of: Callable[[int], PythonSource] | None = None
     """For a program, whose traces are its stages: the Python of the trace with this id."""
-    kernel: Kernel | None = None
+    kernel: PanelKernel | None = None
     debugger: Any = None
     """The `Debugger` that is being shown, which the panel's buttons then move."""
     has_stages: bool = False

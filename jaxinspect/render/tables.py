@@ -38,7 +38,10 @@ def summary(log: Log) -> str:
 
 
 def _executables_in(log: Log) -> list[CacheEntry]:
-    """A user's own cache may be called "compile" too."""
+    """The entries of JAX's compile cache.
+
+    A user's own cache may be called "compile" too.
+    """
     return [x for x in log.cache_entries if x.cache == "compile" and not x.reuse]
 
 
@@ -89,7 +92,7 @@ def signature(arguments: Mapping[str, Tensor]) -> str:
         else f"{name}: {len(paths)} arrays"
         for name, paths in by_argument.items()
     ]
-    return ", ".join(parts[:6] + ["…"] * (len(parts) > 6))
+    return ", ".join(parts[:6] + (["…"] if len(parts) > 6 else []))
 
 
 def callback_signature(callback: Callback) -> str:
@@ -110,11 +113,14 @@ def callback_facts(callback: Callback) -> list[str]:
     if callback.bytes_in or callback.bytes_out:
         facts.append(f"{units.size(callback.bytes_in)} in, {units.size(callback.bytes_out)} out")
     facts += [f"{which} {name}" for which, name in callback.rules.items()]
-    return facts + [f"{callback.errors:,} raised"] * (callback.errors > 0)
+    return facts + ([f"{callback.errors:,} raised"] if callback.errors > 0 else [])
 
 
 def calls_of(callback: Callback) -> str:
-    """Calls that were inlined cannot be counted."""
+    """A callback's number of calls as text.
+
+    Calls that were inlined cannot be counted.
+    """
     return "-" if callback.inlined and not callback.calls else f"{callback.calls:,}"
 
 
@@ -122,7 +128,7 @@ def reason_of(entry: CacheEntry) -> str:
     reason = entry.miss_reason or (
         "filled before the recording" if entry.warm else "first use in this recording"
     )
-    reason += f" ({entry.misses:,} times)" * (entry.misses > 1)
+    reason += f" ({entry.misses:,} times)" if entry.misses > 1 else ""
     return f"{reason}. {entry.note}" if entry.note else reason
 
 
@@ -243,4 +249,6 @@ def table(heading: Sequence[str], rows: Sequence[Sequence[str]], when_empty: str
         ).rstrip()
         for row in cells
     ]
-    return "\n".join(lines + [f"… and {len(rows) - _MOST_ROWS:,} more"] * (len(rows) > _MOST_ROWS))
+    return "\n".join(
+        lines + ([f"… and {len(rows) - _MOST_ROWS:,} more"] if len(rows) > _MOST_ROWS else [])
+    )

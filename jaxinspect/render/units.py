@@ -22,7 +22,7 @@ def duration(seconds: float) -> str:
 
 
 def shorten(text: str, length: int) -> str:
-    """Cut from the middle: both ends of a pytree path matter."""
+    """Shorten text by cutting its middle, since both ends of a pytree path matter."""
     text = printable(text)
     if len(text) <= length:
         return text

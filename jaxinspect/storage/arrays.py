@@ -38,7 +38,10 @@ def arrays_in(data: bytes, rows: Sequence[Stored]) -> Iterator[Any]:
 
 
 def _dtype_named(name: str) -> Any:
-    """Only numbers: an array of objects would be an array of addresses."""
+    """The numeric dtype of this name.
+
+    Only numbers: an array of objects would be an array of addresses.
+    """
     import ml_dtypes
     import numpy as np
 

@@ -11,7 +11,7 @@ Column = list[Any]
 
 
 class MisfitError(Exception):
-    """Its text says what a column should have held."""
+    """A column holds the wrong values. The message says what it should have held."""
 
 
 class Links(Protocol):
@@ -32,8 +32,11 @@ def require(column: Iterable[Any], noun: str, *types: type) -> None:
 
 
 @dataclass(frozen=True)
-class Scalar:
-    """Writing converts, since NumPy's numbers pass for Python's in the model but not in JSON."""
+class ScalarColumn:
+    """A column of text, flags or numbers.
+
+    Writing converts, since NumPy's numbers pass for Python's in the model but not in JSON.
+    """
 
     noun: str
     convert: Callable[[Any], Any]
@@ -51,11 +54,13 @@ class Scalar:
         return column
 
 
-TEXT = Scalar("text", str, (str,))
-FLAG = Scalar("true or false", bool, (bool,))
-INTEGER = Scalar("whole numbers", int, (int,))
-NUMBER = Scalar("numbers", float, (int, float))
-DIMENSION = Scalar("whole numbers or text", lambda x: x if type(x) is str else int(x), (int, str))
+TEXT = ScalarColumn("text", str, (str,))
+FLAG = ScalarColumn("true or false", bool, (bool,))
+INTEGER = ScalarColumn("whole numbers", int, (int,))
+NUMBER = ScalarColumn("numbers", float, (int, float))
+DIMENSION = ScalarColumn(
+    "whole numbers or text", lambda x: x if type(x) is str else int(x), (int, str)
+)
 
 
 class Unbounded:

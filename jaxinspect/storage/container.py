@@ -109,12 +109,15 @@ def _header(line: bytes) -> tuple[int, int]:
 
 
 def _brackets(text: bytes) -> bytes:
-    """Those outside strings, all made square."""
+    """The brackets of JSON text that are outside strings, all made square."""
     return _STRING.sub(b"", text).translate(bytes.maketrans(b"{}", b"[]"), _NOT_BRACKETS)
 
 
 def _parse(text: bytes) -> Any:
-    """The brackets are looked at first, as the parser has no limits of its own."""
+    """Parse JSON within the format's limits.
+
+    The brackets are looked at first, as the parser has no limits of its own.
+    """
     brackets = _brackets(text)
     if brackets.count(b"[") > limits.CONTAINERS:
         raise past_limit(f"it has more than {limits.CONTAINERS:,} lists and objects")

@@ -9,7 +9,7 @@ _CONTEXT = 4
 
 @dataclass(eq=False, repr=False)
 class Excerpt(Sequence[str]):
-    """It stands for the whole file, in which the lines that were not kept are blank."""
+    """A source file in which the lines that were not kept are blank."""
 
     length: int
     lines: dict[int, str]

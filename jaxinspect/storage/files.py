@@ -44,7 +44,10 @@ def _read(file: BinaryIO, name: str) -> Log:
 
 
 def write(path: FilePath, data: bytes) -> None:
-    """A reader finds the old file or the whole new one, however this process ends."""
+    """Replace a file atomically.
+
+    A reader finds the old file or the whole new one, however this process ends.
+    """
     if _is_special(path):
         Path(path).write_bytes(data)
         return
@@ -76,7 +79,7 @@ def check_writable(path: FilePath) -> None:
 
 
 def _is_special(path: FilePath) -> bool:
-    """A device or a pipe is written to, and must not be replaced."""
+    """Whether a path is a device or a pipe, which must be written to and not replaced."""
     return Path(path).exists() and not Path(path).is_file()
 
 

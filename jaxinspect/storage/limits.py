@@ -20,7 +20,7 @@ LINES = 10_000_000
 
 
 class UnreadableError(ValueError):
-    """Its text completes a sentence that begins with the file's name."""
+    """A file cannot be read. The message completes a sentence that begins with its name."""
 
 
 def damaged(detail: str) -> UnreadableError:

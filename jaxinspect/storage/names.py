@@ -15,7 +15,7 @@ _LABEL = re.compile(r"(?P<name>[^ :]*)(?::\d+| [#×][\d,]+)?")
 
 
 class Names:
-    """Any other text gets a stand-in such as `<3>`, the same for equal texts.
+    """Keeps the names of code, and replaces any other text with a stand-in such as `<3>`.
 
     `values` are texts that pass for names, but are known to be data.
     """

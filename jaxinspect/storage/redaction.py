@@ -53,7 +53,7 @@ def _left_out(blank: Callable[[], Any]) -> Rule:
 
 
 def _error_type(_: Names, error: str | None) -> str | None:
-    """An error's text begins with the name of its class."""
+    """The name of the exception class with which an error's text begins."""
     found = _ERROR_TYPE.match(error or "")
     return error and (found[0] if found else "An error")
 
@@ -184,7 +184,10 @@ def _kept(rule: Rule | None, names: Names, column: Column) -> Column:
 
 
 def _values_among_names(tables: Tables) -> set[str]:
-    """A `debug.print` goes by its format, and the entry of a `ScopedCache` by its key."""
+    """The names that hold the user's values.
+
+    A `debug.print` goes by its format, and the entry of a `ScopedCache` by its key.
+    """
 
     def rows(table: str, *columns: str) -> "zip[tuple[Any, ...]]":
         return zip(*(tables[table][name] for name in columns), strict=True)

@@ -57,7 +57,11 @@ ATTRIBUTES = {"graph": "_graph"}
 
 _LOCATION, _TRACE = Maybe(Row("locations")), Maybe(Row("traces"))
 _TRACES, _ENTRIES = Many(Row("traces"), list), Many(Row("cache_entries"), list)
-_VALUES, _TENSORS, _NODES = Many(Row("values")), Many(Row("tensors")), Many(Row("nodes"), list)
+_VALUES, _TENSORS, _NODES = (
+    Many(Row("values")),
+    Many(Row("tensors")),
+    Many(Row("nodes"), list),
+)
 _PHASE = OneOf("forward", "backward", "tangent")
 
 # fmt: off

@@ -9,7 +9,7 @@ from .limits import damaged, past_limit
 
 
 def check_rows(rows: Mapping[str, Sequence[Any]]) -> None:
-    """All but the inside of each graph, which is for `check_graph`."""
+    """Check the rows of all tables. The inside of a graph is left to `check_graph`."""
     if len(rows["log"]) != 1:
         raise damaged("it should hold exactly one log")
     _check_depths(rows["traces"], limits.DEPTH, "traces")
@@ -54,7 +54,7 @@ def _walk(body: Body, depth: int) -> Iterator[Node]:
 
 
 def _check_depths(items: Sequence[Any], limit: int, noun: str, start: int = 0) -> None:
-    """Climbs from all at once. Parents that run in a circle count as too deep."""
+    """Check that no chain of parents is too long, or runs in a circle."""
     level = set(items)
     for _ in range(start, limit):
         level = {item.parent for item in level} - {None}

@@ -29,7 +29,10 @@ class Document:
 
 
 def document_of(log: Log) -> Document:
-    """It raises a `ValueError` rather than give what `log_of` would refuse."""
+    """Turn a log into tables.
+
+    It raises a `ValueError` rather than give what `log_of` would refuse.
+    """
     held = {x: first for x, first in first_tables().items() if log.sections.get(_class_of(first))}
     return _Writer(_schema_with(held)).write(log, held.values())
 
@@ -43,7 +46,10 @@ def _schema_with(sections: Container[str]) -> dict[str, Table]:
 
 
 class _Writer:
-    """An object gets a row when something first refers to it, so what is shared stays shared."""
+    """Fills the tables.
+
+    An object gets a row when something first refers to it, so what is shared stays shared.
+    """
 
     def __init__(self, schema: dict[str, Table]) -> None:
         self._schema = schema
@@ -90,7 +96,10 @@ class _Writer:
 
 
 def _with_graph(trace: Trace) -> Trace:
-    """A graph that could not be read again is left out, rather than spoil the whole file."""
+    """A copy of the trace with its graph built.
+
+    A graph that could not be read again is left out, rather than spoil the whole file.
+    """
     try:
         if graph := trace.graph:
             check_graph(graph)
@@ -101,7 +110,10 @@ def _with_graph(trace: Trace) -> Trace:
 
 
 def log_of(document: Document) -> Log:
-    """Only the classes of the schema are made, and none of their code runs."""
+    """Turn tables into a log.
+
+    Only the classes of the schema are made, and none of their code runs.
+    """
     if not isinstance(document.tables, dict):
         raise damaged("its tables should be an object")
     sections = set(map(section_of, document.tables)) - {""}

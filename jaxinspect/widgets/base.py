@@ -12,7 +12,9 @@ from .catalog import Json, pack
 
 
 class LiveWidget(anywidget.AnyWidget):
-    """Its script and styles come compressed in `bundle`, and the browser unpacks them once.
+    """A widget that takes the place of a still output.
+
+    Its script and styles come compressed in `bundle`, and the browser unpacks them once.
 
     As `_esm` and `_css`, each new widget would restyle all the others.
     """
@@ -37,7 +39,10 @@ class LiveWidget(anywidget.AnyWidget):
         super().__init__(bundle=_bundle(entry), marker=marker, **ids, **state)
 
     def get_state(self, key: Any = None, drop_defaults: bool = False) -> Json:
-        """A reloaded page fetches all widgets in one message, so that must be small."""
+        """The widget's state, without its large traits when all of it is asked for.
+
+        A reloaded page fetches all widgets in one message, so that must be small.
+        """
         state: Json = super().get_state(key, drop_defaults)
         if key is not None or self.comm is None:
             return state

@@ -18,7 +18,7 @@ _MOST_PATHS = 64
 
 
 def pack(data: Json) -> str:
-    """Compressed, and in an alphabet that is safe anywhere in a page."""
+    """Encode data as gzipped JSON in Base64, which is safe anywhere in a page."""
     text = json.dumps(data, separators=(",", ":"), check_circular=False, allow_nan=False)
     return base64.b64encode(gzip.compress(text.encode(), compresslevel=3, mtime=0)).decode()
 

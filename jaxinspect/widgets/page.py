@@ -31,7 +31,7 @@ def page_html(subject: Subject) -> str:
 
 
 def _chosen_graphs(subject: Subject) -> list[Trace]:
-    """A page has no kernel to ask, so it carries many graphs: those at fault, then outer ones."""
+    """The traces whose graphs a page carries: those at fault first, then outer ones."""
     log, main = subject.log, subject.main
     at_fault = {finding.trace for finding in log.findings}
     others = [x for x in log.traces if x.has_graph and x is not main]

@@ -24,7 +24,10 @@ _MOST_MEASURED = 12
 
 
 class Panel(LiveWidget):
-    """It comes with the first graph, and asks the kernel for each other one when it is chosen."""
+    """The live panel.
+
+    It comes with the first graph, and asks the kernel for each other one when it is chosen.
+    """
 
     _bulk = ("bundle", "report")
 

@@ -26,7 +26,10 @@ def trace_of(subject: Subject, number: int) -> Trace:
 def replayed(
     handle: Callable[["Debugger", Json, Progress], Json],
 ) -> Callable[[Subject, Json, Progress], Json]:
-    """A request about a `call` of a `trace`. Where there is no such value, the answer says why."""
+    """Make a request handler of a function that takes the debugger of the requested call.
+
+    A request about a `call` of a `trace`. Where there is no such value, the answer says why.
+    """
 
     @wraps(handle)
     def answer(subject: Subject, params: Json, progress: Progress) -> Json:
@@ -45,7 +48,10 @@ def replayed(
 
 
 def run_at(subject: Subject, trace: Trace, call: int | None, progress: Progress) -> "Run":
-    """With no `call`, the one that a finding is about, else the latest."""
+    """The run of a call of a trace.
+
+    With no `call`, the one that a finding is about, else the latest.
+    """
     from ..execute.runs import NotReplayableError
 
     kernel = subject.kernel

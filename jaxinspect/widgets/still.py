@@ -22,7 +22,10 @@ def new_marker() -> str:
 
 
 def still_html(subject: Subject, marker: str) -> str:
-    """The picture is an image, which notebook viewers keep where they would strip inline SVG."""
+    """The summary, findings and picture as HTML that needs no script.
+
+    The picture is an image, which notebook viewers keep where they would strip inline SVG.
+    """
     trace, findings = subject.main, subject.log.findings
     parts = [
         f"<p><b>{escape(printable(trace.name))}</b> " if trace else "<p>",

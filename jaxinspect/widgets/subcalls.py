@@ -40,7 +40,10 @@ def _site(callback: Callback) -> tuple[object, ...]:
 
 
 def _takes(node: Node, callback: Callback) -> bool:
-    """Arrays that the function closes over come before its arguments."""
+    """Whether a node's last operands have the types of a callback's arguments.
+
+    Arrays that the function closes over come before its arguments.
+    """
     operands = node.inputs[len(node.inputs) - len(callback.arguments) :]
     return [(x.shape, x.dtype) for x in operands] == [
         (x.shape, x.dtype) for x in callback.arguments

@@ -27,7 +27,7 @@ def answer_of(work: Callable[[], Json]) -> Json:
 
 
 def listen_for_cancels() -> None:
-    """A widget's own messages wait behind a running cell. ipykernel's control thread does not."""
+    """Receive cancels on ipykernel's control thread, which does not wait for a running cell."""
     kernel = getattr(get_ipython(), "kernel", None)
     getattr(kernel, "control_handlers", {})["jaxinspect_cancel"] = _cancel_on_control_thread
 
@@ -51,7 +51,7 @@ class Worker:
         ).start()
 
     def cancel(self, ticket: str) -> None:
-        """The work stops when it next reports progress."""
+        """Stop a request when it next reports progress."""
         self._wanted.discard(ticket)
 
     def cancel_all(self) -> None:

@@ -9,7 +9,7 @@ from workloads import gpt
 import jaxinspect as ji
 from jaxinspect.compiled import profiles
 from jaxinspect.compiled.hlo import Module
-from jaxinspect.compiled.spans import _nested
+from jaxinspect.compiled.shares import _nested
 from jaxinspect.compiled.timing_inputs import NotTimeableError
 from jaxinspect.model.progress import Cancelled
 from jaxinspect.model.timings import Span

@@ -62,7 +62,7 @@ def _graphs_of(entry: CacheEntry) -> tuple[Graph, Graph] | None:
 
 
 def _is_comparable(entry: CacheEntry) -> bool:
-    """This builds no graph."""
+    """Whether an entry and the one before it both have a graph. It builds neither."""
     before, after = entry.previous and entry.previous.trace, entry.trace
     has_graphs = bool(before and after and before.has_graph and after.has_graph)
     return has_graphs and before is not after and not entry.reuse

@@ -3,7 +3,7 @@
 from ...model import Finding, Log
 from ...model.progress import Progress
 from ...render import tables
-from ...render.findings import unchecked_text
+from ...render.rows import unchecked_text
 from ...render.subject import Subject
 from ..catalog import Catalog, Json
 from . import Report, Tab

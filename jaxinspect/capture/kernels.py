@@ -65,7 +65,7 @@ class Kernels:
         self, primitive: Any, params: Params, counts: tuple[int, int], source: Any = None
     ) -> Kernel | None:
         """`counts` are those of its arguments and results. None for one that is not logged."""
-        if primitive.name in (*host_callbacks.JAX_KINDS, "accelerate"):
+        if primitive.name in (*host_callbacks.JAX_CALLBACKS, "accelerate"):
             return None
         identities = (params if primitive in self._plain else map_bodies(params, id)).values()
         key = primitive, counts, self.context(), source and source.traceback, *identities
@@ -176,7 +176,7 @@ def _loaded(constant: Any) -> Any:
 def _note_effects(kernel: Kernel, jaxpr: Jaxpr, repeats: int | None) -> None:
     for eqn in jaxprs.open_jaxpr(jaxpr).eqns:
         name = eqn.primitive.name
-        if name in host_callbacks.JAX_KINDS:
+        if name in host_callbacks.JAX_CALLBACKS:
             _note_callback(kernel, eqn, repeats)
         elif (bodies := bodies_of(eqn)) and name not in ("pallas_call", "accelerate"):
             for _, body in bodies:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from ..hooks.active_traces import ActiveTrace
 from ..hooks.callbacks import callback_ran
 from ..hooks.events import handles
-from ..jaxpr.host_callbacks import JAX_KINDS, host_of
+from ..jaxpr.host_callbacks import JAX_CALLBACKS, callback_of
 from ..model import Callback, Finding, Location, Node, Sample, Trace
 from ..pysource.frames import Owner, locals_of, owner_of
 from ..pysource.functions import code_of, owner_of_function
@@ -83,7 +83,7 @@ class CallbackFaults(ErrorCheck):
     def on_callback_ran(
         self, primitive: str, params: dict[str, Any], _seconds: float, _args: Any, outcome: Any
     ) -> None:
-        host = host_of(primitive, params) if isinstance(outcome, Exception) else None
+        host = callback_of(primitive, params) if isinstance(outcome, Exception) else None
         if host and _is_runtime_check(host.function, outcome):
             self._runtime_checks.add(host.name)
 
@@ -159,7 +159,7 @@ class CallbackFaults(ErrorCheck):
         candidates = self.log.callbacks[::-1]
         if here := [x for x in candidates if x.location == failure.site.location]:
             return here[0]
-        line = failure.line_of_rejected(*JAX_KINDS)
+        line = failure.line_of_rejected(*JAX_CALLBACKS)
         if there := [x for x in candidates if line and x.location == line]:
             return there[0]
         if failure.site.callee.endswith(("callback", "debug.print")):
@@ -169,8 +169,8 @@ class CallbackFaults(ErrorCheck):
             if isinstance(params, dict) and "callback" in params:
                 names = {
                     host.name
-                    for x in JAX_KINDS
-                    if x != "debug_print" and (host := host_of(x, params))
+                    for x in JAX_CALLBACKS
+                    if x != "debug_print" and (host := callback_of(x, params))
                 }
                 return next((x for x in candidates if x.name in names), None)
         return next((x for x in candidates if x.kind != "pure_callback"), None)

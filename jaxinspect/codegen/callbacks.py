@@ -11,7 +11,7 @@ import numpy as np
 
 from ..execute.runs import Run
 from ..jaxpr.bodies import walk
-from ..jaxpr.host_callbacks import host_of
+from ..jaxpr.host_callbacks import callback_of
 from ..jaxpr.jaxprs import Equation
 from .standalone import NotPortableError, Standalone
 
@@ -83,7 +83,7 @@ class _CallbackCollector(Standalone):
         return [np.zeros(x.shape, x.dtype) for x in types] if self.failure else table.calls[key][1]
 
     def _results(self, eqn: Equation, place: str, operands: Sequence[Any]) -> Sequence[Any]:
-        answers, host = self._run.answers, host_of(eqn.primitive.name, eqn.params)
+        answers, host = self._run.answers, callback_of(eqn.primitive.name, eqn.params)
         assert host
         if answers and (results := answers(eqn, operands)) is not None:
             return results
@@ -97,7 +97,7 @@ class _CallbackCollector(Standalone):
 def callback_tables(run: Run) -> dict[int, CallbackTable]:
     """A table for each callback that has results, by its equation's `id`. It replays the call."""
     equations = (path[-1] for path in walk(run.jaxpr))
-    if not any(x.outvars and host_of(x.primitive.name, x.params) for x in equations):
+    if not any(x.outvars and callback_of(x.primitive.name, x.params) for x in equations):
         return {}
     gatherer = _CallbackCollector(run)
     inputs = [jax.device_put(x, jax.local_devices()[0]) for x in run.inputs]

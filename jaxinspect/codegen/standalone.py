@@ -10,7 +10,7 @@ import jax
 
 from ..jaxpr import jaxprs
 from ..jaxpr.bodies import bodies_of, walk
-from ..jaxpr.host_callbacks import host_of
+from ..jaxpr.host_callbacks import callback_of
 from ..jaxpr.interpreter import REBUILDABLE, zeros_like_results
 from ..jaxpr.jaxprs import Equation, Jaxpr, Literal
 from ..model.primitives import BRANCHES, CALLS
@@ -71,7 +71,7 @@ class Standalone(OneDevice):
             return operands
         if name in CALLS:  # Before the callbacks, which `accelerate` is listed among.
             return super().apply(eqn, operands)
-        if host := host_of(name, eqn.params):
+        if host := callback_of(name, eqn.params):
             if not eqn.outvars:
                 return []
             in_branch = any(x.primitive.name in BRANCHES for x in self._eqn_stack)

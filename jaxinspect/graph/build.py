@@ -24,10 +24,9 @@ from .calls import Attribution, CallSites, CallTracker, attribute_equations
 from .flow import mark_flow
 from .instances import name_instances
 from .pairing import PairingInfo, pair
-from .params import Params, describe_params
+from .params import Params, body_name, describe_params, title_of
 from .residuals import find_residuals, mark_accumulations, mark_residual_work
 from .tensors import tensor_of
-from .titles import body_name, title_of
 
 MAX_EQUATIONS = 1_000_000
 

@@ -1,4 +1,4 @@
-"""An equation's parameters as short text."""
+"""An equation's parameters, and the name of what it calls, as short text."""
 
 import re
 from enum import Enum
@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._jax import sharding_impls
+from ..jaxpr import jaxprs
 from ..jaxpr.digests import short_hash
-from ..jaxpr.host_callbacks import Declared, host_of
-from ..jaxpr.jaxprs import JAXPR_TYPES
+from ..jaxpr.host_callbacks import DeclaredCallback, callback_of
+from ..jaxpr.jaxprs import JAXPR_TYPES, Equation
+from ..model import Node
 from ..pysource.functions import name_of
 from ..runtime.devices import label_of
 from .exact import ADDRESS, exact_function, exact_param
@@ -33,6 +35,8 @@ _NOISE = {
     "compiler_options_kvs",
     "rtd_lib",  # The path of a Catalyst device's runtime.
 }
+# The parameter that names each of Catalyst's equations.
+_QUANTUM = {"quantum_kernel": "qnode", "qinst": "op", "namedobs": "kind"}
 
 
 class Params(NamedTuple):
@@ -44,7 +48,7 @@ class Params(NamedTuple):
 
 
 def describe_params(op: str, params: dict[str, Any], is_call: bool) -> Params:
-    """`is_call` says that the equation's jaxprs are all that it computes."""
+    """Describe an equation's parameters. `is_call` says that it computes only its jaxprs."""
     shown, safe, lost = [], [], []
     for name, value in _in_users_words(params).items():
         if name in _NOISE or not (text := _describe(value)):
@@ -58,7 +62,7 @@ def describe_params(op: str, params: dict[str, Any], is_call: bool) -> Params:
         shown.append(f"{name}={text}")
         is_name = (name in _NAMES or _is_function(value)) and _NAME.fullmatch(text)
         safe.append(shown[-1] if is_name or _is_plain(value) else f"{name}=…")
-    if not is_call and params.get("result_avals") and (host := host_of(op, params)):
+    if not is_call and params.get("result_avals") and (host := callback_of(op, params)):
         lost.append((exact_function(host.function), ADDRESS.sub("", str(host.layout.static))))
     text, safe_text = " ".join(shown), " ".join(safe)
     digest = short_hash(ascii(lost).encode()) if lost else ""
@@ -89,21 +93,21 @@ def _is_plain(value: Any) -> bool:
 
 
 def _in_users_words(params: dict[str, Any]) -> dict[str, Any]:
-    """The function, device and rules of a subcall or a callback, in place of what carries them."""
+    """Replace the internal parameters of a callback with its function, device and rules."""
     if {"subcall", "site"} <= params.keys():
         subcall = params["subcall"]
         return {"name": subcall.name, "device": label_of(subcall.device), "pass": subcall.role}
-    if "custom_grad" in params and (host := host_of("python_callback", params)):
+    if "custom_grad" in params and (host := callback_of("python_callback", params)):
         device = host.device and label_of(host.device)
         return {"callback": host.name, "device": device, **host.rules}
     declared = getattr(params.get("callback"), "callback_func", None)
-    if isinstance(declared, Declared):
+    if isinstance(declared, DeclaredCallback):
         return {**params, "callback": declared.name, **declared.rules}
     return params
 
 
 def _describe(value: Any) -> str:
-    """Empty for a value that says nothing: a default, or a jaxpr, which is shown on its own."""
+    """A parameter's text. Empty for a default, and for a jaxpr, which is shown on its own."""
     if _is_silent(value) or (isinstance(value, tuple) and value and all(map(_is_silent, value))):
         return ""
     if isinstance(value, np.dtype):
@@ -116,3 +120,22 @@ def _describe(value: Any) -> str:
 def _is_silent(value: Any) -> bool:
     is_unspecified = isinstance(value, sharding_impls.UnspecifiedValue)
     return value is None or value is False or is_unspecified or isinstance(value, JAXPR_TYPES)
+
+
+def title_of(eqn: Equation, bodies: list[tuple[str, Any]]) -> str:
+    """The name of the function that an equation calls or calls back, if it has one."""
+    if host := callback_of(eqn.primitive.name, eqn.params):
+        return host.name
+    if (subject := eqn.params.get(_QUANTUM.get(eqn.primitive.name))) is not None:
+        return subject if isinstance(subject, str) else name_of(subject)
+    if bodies and isinstance(eqn.params.get("name"), str):
+        return str(eqn.params["name"])
+    return jaxprs.function_of(bodies[0][1])[0] if len(bodies) == 1 else ""
+
+
+def body_name(node: Node, key: str, index: int) -> str:
+    if key == "branches":
+        return f"branch {index}"
+    if node.op == "while":
+        return "condition" if key == "cond_jaxpr" else "body"
+    return node.title or key

@@ -15,7 +15,7 @@ import jax
 
 from .._jax import core, pe, shims
 from ..jaxpr.jaxprs import Equations, Jaxpr, Var
-from ..jaxpr.staged import Staged
+from ..jaxpr.pending import PendingEquations
 from ..runtime import tracers
 from . import tape
 from .events import event
@@ -97,7 +97,7 @@ class ActiveTrace:
         if (frame := self.frame()) is None:
             return None
         inputs = list(frame.invars if self.owns_jaxpr else self.names)
-        return Equations(Staged(frame, self._start), inputs, names=self.names)
+        return Equations(PendingEquations(frame, self._start), inputs, names=self.names)
 
     def count_equations(self) -> int:
         """About how many `equations` would give, without copying them."""

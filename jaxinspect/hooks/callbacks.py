@@ -11,9 +11,10 @@ from typing import Any
 import jax
 
 from .._jax import dispatch, frames
-from ..jaxpr.host_callbacks import Host, host_of
-from ..jaxpr.jaxprs import Equation, Jaxpr, aval_of, walk
-from ..jaxpr.silencing import RecordedCallback
+from ..jaxpr.bodies import walk
+from ..jaxpr.host_callbacks import CallbackInfo, callback_of
+from ..jaxpr.jaxprs import Equation, Jaxpr, aval_of
+from ..jaxpr.side_effects import RecordedCallback
 from . import events
 from .events import event
 
@@ -22,7 +23,7 @@ _TIMEOUT_S = 5.0
 
 @dataclass
 class Binding:
-    host: Host
+    host: CallbackInfo
     arguments: Sequence[Any]
     results: Sequence[Any]
     eqns: tuple[Equation, ...] = ()
@@ -77,7 +78,7 @@ def subcall_ran(site: Any, run: SubcallRun, /) -> None:
 def bindings_in(jaxpr: Jaxpr) -> Iterator[Binding]:
     for eqns in walk(jaxpr):
         eqn = eqns[-1]
-        if host := host_of(eqn.primitive.name, eqn.params):
+        if host := callback_of(eqn.primitive.name, eqn.params):
             yield Binding(host, [x.aval for x in eqn.invars], [x.aval for x in eqn.outvars], eqns)
 
 
@@ -95,7 +96,7 @@ def announce(
     primitive: str, args: Sequence[Any], params: dict[str, Any], results: Sequence[Any] = ()
 ) -> None:
     """Report a binding. JAX's own primitives have the types of their results in `params`."""
-    if host := host_of(primitive, params):
+    if host := callback_of(primitive, params):
         avals = [aval for aval in map(aval_of, args) if aval is not None]
         callback_bound.emit(Binding(host, avals, params.get("result_avals", results)))
 

@@ -12,7 +12,8 @@ import jax
 from jax.api_util import shaped_abstractify
 
 from .._jax import core, frames, pjit, shims
-from ..jaxpr.jaxprs import Jaxpr, closed_over, open_jaxpr, with_debug_info
+from ..jaxpr.building import closed_over, with_debug_info
+from ..jaxpr.jaxprs import Jaxpr, open_jaxpr
 from ..pysource.frames import is_jax
 from . import jit_caches, tape
 from .calls import flatten

@@ -10,7 +10,7 @@ from jax.interpreters.partial_eval import DynamicJaxprTracer
 
 from .._jax import batching, core, frames, linear_util, shims
 from ..jaxpr.jaxprs import Equation, Var
-from ..jaxpr.staged import Staged
+from ..jaxpr.pending import PendingEquations
 from ..runtime.tracers import primal_of
 from . import events
 from .events import event
@@ -205,7 +205,7 @@ def _source_of(value: Any, starts: dict[int, int]) -> Source:
         return Source(value.val.val, lane_axes=axes)
     readers = [
         (eqn.source_info.traceback, eqn.primitive.name, position)
-        for eqn in Staged(frame, starts.get(id(frame), len(frame.tracing_eqns)))
+        for eqn in PendingEquations(frame, starts.get(id(frame), len(frame.tracing_eqns)))
         for position, atom in enumerate(eqn.invars)
         if atom is value.val
     ]

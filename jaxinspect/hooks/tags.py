@@ -5,13 +5,14 @@ nothing to the stack's text, so compiled programs, their metadata and cache keys
 """
 
 import itertools
-import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from .._jax import source_info_util
-from ..jaxpr.jaxprs import JAXPR_TYPES, Equation, Jaxpr, open_jaxpr, with_equations
+from ..jaxpr.jaxprs import Equation, Jaxpr
+from ..jaxpr.rewriter import Rewriter
+from ..model.primitives import REMATS
 
 current = source_info_util._source_info_context
 """Its attribute `context` is the source info that this thread gives to new equations."""
@@ -31,7 +32,7 @@ class Tag:
         """The `id` of the equation that it was put on, if it was put on one."""
         self.traceback = None
         """For a checkpoint, whose equations JAX inlines without saying where it was called."""
-        if op.startswith("remat"):
+        if op in REMATS:
             self.traceback = source.traceback or source_info_util.current().traceback
 
     def wrap(self, _names: list[str]) -> None:
@@ -91,27 +92,20 @@ def backward_pass() -> Iterator[None]:
         current.context = outer
 
 
-_copies: "weakref.WeakKeyDictionary[Any, Jaxpr]" = weakref.WeakKeyDictionary()
+class _Tagger(Rewriter):
+    def equation(self, eqn: Equation) -> list[Equation]:
+        source = _marked(eqn.source_info, Tag(eqn.primitive.name, eqn.source_info, id(eqn)))
+        # Transposing a solve swaps its jaxprs, which would carry their tags into the backward pass.
+        inner = eqn if eqn.primitive.name == "custom_linear_solve" else self.descend(eqn)
+        return [inner.replace(source_info=source)]
+
+
+_tagger = _Tagger()
 
 
 def tagged(jaxpr: Jaxpr) -> Jaxpr:
     """A copy with a tag on each equation. Being new, it is in none of JAX's caches untagged."""
-    if jaxpr not in _copies:
-        eqns = [_tagged_equation(eqn) for eqn in open_jaxpr(jaxpr).eqns]
-        _copies[jaxpr] = with_equations(jaxpr, eqns)
-    return _copies[jaxpr]
-
-
-def _tagged_equation(eqn: Equation) -> Equation:
-    def copy(value: Any) -> Any:
-        if isinstance(value, tuple) and value and isinstance(value[0], JAXPR_TYPES):
-            return value if hasattr(value, "_fields") else tuple(map(copy, value))
-        return tagged(value) if isinstance(value, JAXPR_TYPES) else value
-
-    params = {name: copy(value) for name, value in eqn.params.items()}
-    is_unchanged = all(params[name] is value for name, value in eqn.params.items())
-    source = _marked(eqn.source_info, Tag(eqn.primitive.name, eqn.source_info, id(eqn)))
-    return eqn.replace(params=eqn.params if is_unchanged else params, source_info=source)
+    return _tagger(jaxpr)
 
 
 def is_batched(eqn: Equation) -> bool:

@@ -16,7 +16,7 @@ def fresh(var: Var) -> Var:
 
 
 def copy_equation(eqn: Equation, renamed: Mapping[Var, Var], **changes: Any) -> Equation:
-    """`eqn` on other variables. `renamed` has its inputs and its outputs."""
+    """A copy of `eqn` on other variables. `renamed` maps its inputs and its outputs."""
 
     def read(atom: Any) -> Any:
         return atom if type(atom) is Literal else renamed[atom]
@@ -77,7 +77,7 @@ def of_equation(
     source: Any,
     like: Jaxpr,
 ) -> Jaxpr:
-    """A closed jaxpr of one equation, which passes for the function that `like` was traced from."""
+    """A closed jaxpr of one equation, with the name and argument names of `like`."""
     ins, outs = [*map(core.Var, types)], [core.Var(shaped_abstractify(x)) for x in results]
     effects = {x for _, body in bodies_in(params) for x in body.effects}
     closed = closed_over(
@@ -100,14 +100,14 @@ def with_debug_info(closed: Jaxpr, info: Any) -> Jaxpr:
 def equation_of(
     primitive: Any, inputs: Sequence[Any], params: Any, outputs: Sequence[Any], source: Any
 ) -> Equation:
-    """`inputs` and `outputs` are abstract values."""
+    """An equation on new variables. `inputs` and `outputs` are abstract values."""
     invars, outvars = [*map(core.Var, inputs)], [*map(core.Var, outputs)]
     source = source or source_info_util.new_source_info()
     return core.new_jaxpr_eqn(invars, outvars, primitive, params, set(), source)
 
 
 def pruned(closed: Jaxpr, wanted: Sequence[bool]) -> tuple[Jaxpr, list[Any], list[bool]]:
-    """A jaxpr of the wanted results, the constants that it takes first, and the inputs used."""
+    """Eliminate dead code. Returns the jaxpr, the constants it takes first, and the inputs used."""
     consts = list(closed.consts)
     jaxpr, used = dce_jaxpr(pe.convert_constvars_jaxpr(open_jaxpr(closed)), list(wanted))
     kept = [x for x, is_used in zip(consts, used, strict=False) if is_used]

@@ -14,7 +14,7 @@ from .jaxprs import Var
 
 _MOST_NOTED = 20_000
 _at_trace_time = OrderedDict[Var, str]()
-"""By variable, since JAX copies a jaxpr but keeps its variables. Those take no weak reference."""
+"""Keyed by variable, which JAX keeps when it copies a jaxpr. Variables take no weak reference."""
 _of_jax_arrays: dict[int, tuple[weakref.ref[Any], str]] = {}
 
 
@@ -23,7 +23,7 @@ def short_hash(data: Any) -> str:
 
 
 def digest_of(array: Any) -> str:
-    """Empty if the contents cannot be read: a tracer, a deleted array, a mutable reference."""
+    """A hash of an array's contents. Empty for a tracer, a deleted array or a reference."""
     if isinstance(array, jax.core.Tracer):
         return ""
     if not isinstance(array, jax.Array):

@@ -9,7 +9,7 @@ from .._jax import debugging
 from ..pysource.functions import closure_of, name_of
 from ..pysource.peeking import peek
 
-JAX_KINDS = {
+JAX_CALLBACKS = {
     "pure_callback": "pure_callback",
     "io_callback": "io_callback",
     "debug_callback": "debug.callback",
@@ -18,30 +18,30 @@ JAX_KINDS = {
 
 
 @dataclass(frozen=True)
-class Layout:
-    """How a call's arguments are laid out, in the user's words."""
+class ArgumentLayout:
+    """The structure and the pytree paths of a callback's arguments and results."""
 
     structure: Any = None
     paths: tuple[str, ...] = ()
-    """Of the arrays. Operands that come before these are tracers that the function closes over."""
+    """Those of the arrays. Operands before these are tracers that the function closes over."""
     containers: dict[str, str] = field(default_factory=dict)
     static: dict[str, str] = field(default_factory=dict)
     result_paths: tuple[str, ...] = ()
 
 
 @dataclass(eq=False)
-class Declared:
-    """What jaxinspect's own calls say about themselves."""
+class DeclaredCallback:
+    """The description that jaxinspect's own `pure_callback` and `accelerate` give of a call."""
 
     function: Any
     name: str
-    layout: Layout
+    layout: ArgumentLayout
     rules: dict[str, str] = field(default_factory=dict)
     """The names of the `fwd` and `bwd` rules."""
 
 
 @dataclass
-class Host:
+class CallbackInfo:
     """The Python side of a callback."""
 
     kind: str
@@ -50,14 +50,14 @@ class Host:
     """The user's function. None for `debug.print`."""
     token: Any
     """An object made anew for each binding, which the compiled program carries to each call."""
-    layout: Layout = field(default_factory=Layout)
+    layout: ArgumentLayout = field(default_factory=ArgumentLayout)
     rules: dict[str, str] = field(default_factory=dict)
     device: Any = None
     """The device that `accelerate` runs it on."""
 
 
 def identity_of(function: Any) -> Hashable:
-    """The same for each lookup of one object's method. Good while `function` is alive."""
+    """A key that is equal for each lookup of one object's method, while `function` is alive."""
     return tuple(id(peek(function, part, function)) for part in ("__self__", "__func__"))
 
 
@@ -68,23 +68,25 @@ def token_of(primitive: str, params: dict[str, Any]) -> Any:
     return closure_of(flat).get("in_tree", flat) if primitive == "debug_callback" else flat
 
 
-def host_of(primitive: str, params: dict[str, Any]) -> Host | None:
+def callback_of(primitive: str, params: dict[str, Any]) -> CallbackInfo | None:
     """The callback that an equation makes, if it makes one."""
     if primitive == "accelerate":
         site, device = params["site"], params["subcall"].device
-        return Host(primitive, site.name, site.function, site, site.layout, device=device)
+        return CallbackInfo(primitive, site.name, site.function, site, site.layout, device=device)
     if primitive == "python_callback":
         return _of_catalyst(params)
-    if primitive not in JAX_KINDS:
+    if primitive not in JAX_CALLBACKS:
         return None
-    kind, token = JAX_KINDS[primitive], token_of(primitive, params)
+    kind, token = JAX_CALLBACKS[primitive], token_of(primitive, params)
     if primitive == "debug_print":
         paths = _paths(params["in_tree"], dict(params["static_args"]))
-        return Host(kind, params["fmt"], None, token, Layout(paths=paths))
+        return CallbackInfo(kind, params["fmt"], None, token, ArgumentLayout(paths=paths))
     flat = params["callback"]
     function = getattr(flat, "callback_func", closure_of(flat).get("callback", flat))
-    if isinstance(function, Declared):
-        return Host(kind, function.name, function.function, token, function.layout, function.rules)
+    if isinstance(function, DeclaredCallback):
+        return CallbackInfo(
+            kind, function.name, function.function, token, function.layout, function.rules
+        )
     closure = closure_of(flat)
     tree = getattr(flat, "in_tree", None)
     paths = _paths(tree or closure.get("in_tree"), closure.get("static_args", ()))
@@ -92,12 +94,14 @@ def host_of(primitive: str, params: dict[str, Any]) -> Host | None:
         isinstance(function, functools.partial)
         and function.func is debugging._format_print_callback
     ):
-        return Host("debug.print", function.args[0], None, token, Layout(paths=paths))
-    return Host(kind, name_of(function), function, token, Layout(tree, paths))
+        return CallbackInfo(
+            "debug.print", function.args[0], None, token, ArgumentLayout(paths=paths)
+        )
+    return CallbackInfo(kind, name_of(function), function, token, ArgumentLayout(tree, paths))
 
 
 def _paths(tree: Any, static: Container[int]) -> tuple[str, ...]:
-    """Of the arrays among `(args, kwargs)`. `static` are the positions of the other leaves."""
+    """The paths of the arrays in `(args, kwargs)`. `static` has the positions of other leaves."""
     if tree is None:
         return ()
     args, kwargs = tree.children()
@@ -107,7 +111,7 @@ def _paths(tree: Any, static: Container[int]) -> tuple[str, ...]:
 
 
 def _leaf_paths(path: str, tree: Any) -> Iterator[str]:
-    """From the structure alone, since rebuilding a container would run the user's code."""
+    """The paths of a treedef's leaves. Rebuilding a container would run the user's code."""
     if tree.node_data() is None:
         yield path
         return
@@ -118,9 +122,11 @@ def _leaf_paths(path: str, tree: Any) -> Iterator[str]:
         yield from _leaf_paths(path + (f".{kind._fields[index]}" if is_named else step), child)
 
 
-def _of_catalyst(params: dict[str, Any]) -> Host:
+def _of_catalyst(params: dict[str, Any]) -> CallbackInfo:
     flat, gradient = params["callback"], params.get("custom_grad")
     device = getattr(flat, "device", None)
     rules = {"fwd": name_of(gradient._fwd), "bwd": name_of(gradient._bwd)} if gradient else {}
     kind = "catalyst.accelerate" if device else "catalyst.pure_callback"
-    return Host(kind, name_of(flat.func), flat.func, flat, Layout(flat.shape), rules, device)
+    return CallbackInfo(
+        kind, name_of(flat.func), flat.func, flat, ArgumentLayout(flat.shape), rules, device
+    )

@@ -22,19 +22,19 @@ from .._jax.jaxprs import replace_jaxpr as replace_jaxpr
 
 @dataclass
 class Equations:
-    """A jaxpr, or a run of equations that never became one."""
+    """A jaxpr, or a sequence of equations that never became one."""
 
     eqns: Sequence[Equation]
     invars: Sequence[Var] = ()
     constvars: Sequence[Var] = ()
     outvars: Sequence[Var] | None = None
-    """None for a mere run, whose results are the values that it does not consume."""
+    """None for a bare sequence, whose results are the values that it does not consume."""
     names: Mapping[Var, str] = field(default_factory=dict)
     output_names: Sequence[str] = ()
     consts: Sequence[Any] = ()
     """The values of the jaxpr's constants, where they are known."""
     digests: Mapping[Var, str] = field(default_factory=dict)
-    """For a mere run, the digest of each array that it reads from outside."""
+    """For a bare sequence, the digest of each array that it reads from outside."""
     classes: Mapping[str, frozenset[str]] = field(default_factory=dict)
     """By path, the class names of each layer among the arguments, with those of its bases."""
     captured: Mapping[Var, str] = field(default_factory=dict)
@@ -42,7 +42,7 @@ class Equations:
 
 
 def equations_of(jaxpr: Jaxpr, names: Sequence[str] | None = None) -> Equations:
-    """`names` are those of the last inputs; JAX's own are the default."""
+    """The equations of a jaxpr. `names` are those of its last inputs, by default JAX's own."""
     jaxpr, consts = open_jaxpr(jaxpr), consts_of(jaxpr)
     info = jaxpr.debug_info
     if names is None:
@@ -82,7 +82,7 @@ def function_of(jaxpr: Jaxpr) -> tuple[str, str | None]:
 
 
 def derivatives_around(eqn: Equation) -> int:
-    """Of an equation of a backward pass, how many derivatives were being taken of that pass."""
+    """For an equation of a backward pass, how many derivatives were being taken of that pass."""
     parts = eqn.source_info.name_stack.stack
     names = [part.name for part in parts if type(part) is source_info_util.Transform]
     return names[: names.index("transpose")].count("jvp") if "transpose" in names else 0
@@ -117,16 +117,3 @@ def places_arrays(eqn: Equation) -> bool:
     """Whether a jit has shardings of its own, which its body alone would not apply."""
     shardings = (*eqn.params.get("in_shardings", ()), *eqn.params.get("out_shardings", ()))
     return not all(isinstance(x, sharding_impls.UnspecifiedValue) for x in shardings)
-
-
-def with_equations(jaxpr: Jaxpr, eqns: Sequence[Equation]) -> Jaxpr:
-    return replace_jaxpr(jaxpr, eqns=eqns)
-
-
-def __getattr__(name: str) -> Any:
-    """The former names, until their last users have moved."""
-    if name not in ("walk", "bodies_of", "closed_over", "with_debug_info"):
-        raise AttributeError(name)
-    from . import bodies, building
-
-    return getattr(bodies, name, None) or getattr(building, name)

@@ -13,7 +13,7 @@ from ..model.primitives import BRANCHES
 from ..pysource.frames import Owner
 from ..pysource.functions import owner_of_function
 from .bodies import bodies_of
-from .host_callbacks import JAX_KINDS, Host, host_of
+from .host_callbacks import JAX_CALLBACKS, CallbackInfo, callback_of
 from .interpreter import bind
 from .jaxprs import Equation, Jaxpr, Var, open_jaxpr
 from .rewriter import Rewriter
@@ -22,7 +22,7 @@ from .rewriter import Rewriter
 def obstacle_of(eqn: Equation, in_branch: bool = False) -> str | None:
     """Why an equation's results cannot be computed again as a whole, or None if they can."""
     name = eqn.primitive.name
-    if host := _callback_of(eqn):
+    if host := _python_callback_of(eqn):
         # A library's runtime check sits in a branch that a run which returned did not take.
         is_check = in_branch and owner_of_function(host.function) is Owner.LIBRARY
         return None if is_check or not eqn.outvars else f"the callback {host.name}"
@@ -39,10 +39,10 @@ def obstacle_of(eqn: Equation, in_branch: bool = False) -> str | None:
     return next(filter(None, (obstacle_of(x, in_branch or name in BRANCHES) for x in inner)), None)
 
 
-def _callback_of(eqn: Equation) -> Host | None:
+def _python_callback_of(eqn: Equation) -> CallbackInfo | None:
     """`accelerate` is listed among the callbacks, but it holds a jaxpr, which can be replayed."""
     name = eqn.primitive.name
-    return None if name == "accelerate" else host_of(name, eqn.params)
+    return None if name == "accelerate" else callback_of(name, eqn.params)
 
 
 def _has_own_effects(eqn: Equation) -> bool:
@@ -58,7 +58,7 @@ class CallbackRewriter(Rewriter):
 
 class _StripEffects(CallbackRewriter):
     def equation(self, eqn: Equation) -> Sequence[Equation]:
-        if _callback_of(eqn):
+        if _python_callback_of(eqn):
             return [zeros for var in eqn.outvars for zeros in _zeros_for(var)]
         return [_without_donation(self.descend(eqn))]
 
@@ -116,7 +116,7 @@ class _ReplaceCallbacks(CallbackRewriter):
         self._stand_in = stand_in
 
     def equation(self, eqn: Equation) -> Sequence[Equation]:
-        if eqn.primitive.name not in JAX_KINDS:
+        if eqn.primitive.name not in JAX_CALLBACKS:
             return [self.descend(eqn)]
         if not eqn.outvars:
             return []

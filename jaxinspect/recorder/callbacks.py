@@ -17,7 +17,7 @@ from ..hooks.callbacks import (
 )
 from ..hooks.events import handles
 from ..jaxpr import host_callbacks
-from ..jaxpr.host_callbacks import Host
+from ..jaxpr.host_callbacks import CallbackInfo
 from ..model import Callback, Location, Trace
 from ..pysource.frames import Owner, frames_of, is_jax, outward, owner_of
 from ..pysource.functions import code_of, owner_of_function
@@ -49,7 +49,7 @@ class Callbacks:
         callback = self._add(binding, self._traces.current(), self._ledger.sites.here(), is_users)
         if callback is None:
             return
-        if active_traces.is_staging() or host.kind not in host_callbacks.JAX_KINDS.values():
+        if active_traces.is_staging() or host.kind not in host_callbacks.JAX_CALLBACKS.values():
             self._by_token[host.token] = callback
         else:
             self._eager[_function_key(host)] = callback
@@ -122,7 +122,7 @@ class Callbacks:
 
     def _unbound(self, primitive: str, params: dict[str, Any]) -> Callback | None:
         """The record for a call whose token no binding has claimed."""
-        host = host_callbacks.host_of(primitive, params)
+        host = host_callbacks.callback_of(primitive, params)
         assert host
         callback = self._eager.get(_function_key(host))
         if callback is None and (callback := self._new(host, self._defined_at(host), None)):
@@ -146,7 +146,7 @@ class Callbacks:
             callback.bindings += 1
         return callback
 
-    def _new(self, host: Host, at: Location | None, trace: Trace | None) -> Callback | None:
+    def _new(self, host: CallbackInfo, at: Location | None, trace: Trace | None) -> Callback | None:
         shelf = self._ledger.log.callbacks
         if not self._ledger.has_room(shelf, "callback bindings and calls"):
             return None
@@ -156,7 +156,7 @@ class Callbacks:
         shelf.append(callback)
         return callback
 
-    def _defined_at(self, host: Host) -> Location | None:
+    def _defined_at(self, host: CallbackInfo) -> Location | None:
         code = code_of(host.function)
         return self._ledger.sites.at(code, 0).location if code else None
 
@@ -173,12 +173,12 @@ def _take_over(callback: Callback, early: Callback) -> None:
         callback.passes[role] = callback.passes.get(role, 0) + count
 
 
-def _is_users(host: Host) -> bool:
+def _is_users(host: CallbackInfo) -> bool:
     """Libraries bind callbacks of their own, as Equinox does for each of its runtime checks."""
     binder = next((x for x in outward(sys._getframe()) if not is_jax(x)), None)
     is_bound_by_user = binder is not None and owner_of(binder.f_code.co_filename) is Owner.USER
     return is_bound_by_user or owner_of_function(host.function) is Owner.USER
 
 
-def _function_key(host: Host) -> Hashable:
+def _function_key(host: CallbackInfo) -> Hashable:
     return host.kind, host.name, code_of(host.function)

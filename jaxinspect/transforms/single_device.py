@@ -19,7 +19,10 @@ _SUMS = ("psum", "psum2", "psum_invariant")
 
 
 def expanded(eqn: Equation) -> Jaxpr | None:
-    """None for any other equation, and for one that uses what only a real mesh or kernel has."""
+    """A `shard_map` or a `pallas_call` as a plain jaxpr.
+
+    None for any other equation, and for one that needs a real mesh or kernel.
+    """
     expand = {"shard_map": OneDevice().over_shards, "pallas_call": over_grid}.get(
         eqn.primitive.name
     )
@@ -27,7 +30,7 @@ def expanded(eqn: Equation) -> Jaxpr | None:
 
 
 def shard_map_to_vmap(closed: Jaxpr) -> Jaxpr | None:
-    """A whole program with each `shard_map` expanded. None where one cannot be."""
+    """The program with each `shard_map` replaced by `vmap`. None if one cannot be."""
     return _staged(OneDevice().named(closed), open_jaxpr(closed).invars)
 
 
@@ -104,7 +107,7 @@ class OneDevice:
         return interpret(closed, inputs, rule, constants=self._constants)[0]
 
     def named(self, closed: Jaxpr) -> Callable[..., list[Any]]:
-        """It passes for the function that was traced, with that one's file and argument names."""
+        """A function that evaluates a jaxpr, with the name, file and arguments of the original."""
 
         def function(*inputs: Any) -> list[Any]:
             return self.evaluate(closed, *inputs)
@@ -115,7 +118,7 @@ class OneDevice:
         return function
 
     def over_shards(self, eqn: Equation) -> Callable[..., Any]:
-        """Each mesh axis becomes a `vmap` of the same name, which serves its collectives too."""
+        """A `shard_map` as one `vmap` for each mesh axis, named so that collectives still work."""
         function: Callable[..., Any] = partial(self.evaluate, eqn.params["jaxpr"])
         inner: dict[str, int] = {}
         for name, size in reversed(eqn.params["mesh"].shape.items()):

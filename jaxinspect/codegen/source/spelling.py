@@ -6,7 +6,7 @@ from functools import cache
 
 from ...jaxpr import building
 from ...jaxpr.bodies import bodies_of
-from ...jaxpr.host_callbacks import host_of
+from ...jaxpr.host_callbacks import callback_of
 from ...jaxpr.jaxprs import Equation
 from . import arithmetic, shaping  # noqa: F401  They fill the table of rules.
 from .import_paths import home_of
@@ -55,7 +55,7 @@ def _neat(op: EqnContext) -> str:
 
 
 def _printed(op: EqnContext) -> str:
-    host = host_of(op.eqn.primitive.name, op.eqn.params)
+    host = callback_of(op.eqn.primitive.name, op.eqn.params)
     if host is None or host.kind != "debug.print":
         raise NoText
     require(getattr(host.token, "num_leaves", None) == len(op.args))

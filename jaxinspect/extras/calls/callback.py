@@ -14,7 +14,7 @@ import numpy as np
 
 from ...hooks import active_traces, callbacks, events
 from ...hooks.callbacks import callback_ran
-from ...jaxpr.host_callbacks import Declared, identity_of
+from ...jaxpr.host_callbacks import DeclaredCallback, identity_of
 from ...jaxpr.jaxprs import is_x64
 from ...pysource.functions import name_of
 from ...pysource.sites import at_user
@@ -26,7 +26,7 @@ AnyCallable = Callable[..., Any]
 RuleT = TypeVar("RuleT", bound=AnyCallable)
 
 
-class HostCall(Declared):
+class HostCall(DeclaredCallback):
     """The callable handed to `jax.pure_callback`. Equal ones share an entry in JAX's caches."""
 
     def __init__(

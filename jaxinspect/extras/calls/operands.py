@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from ...graph.arguments import describe_static, named_arguments
-from ...jaxpr.host_callbacks import Layout
+from ...jaxpr.host_callbacks import ArgumentLayout
 from ...jaxpr.jaxprs import aval_of
 from ...pysource.functions import Invocation
 from ...pysource.pytrees import children_of
@@ -63,7 +63,7 @@ def unbox(tree: Any) -> Any:
     )
 
 
-def layout_of(function: Callable[..., Any], call: ArgsAndKwargs, results: Any) -> Layout:
+def layout_of(function: Callable[..., Any], call: ArgsAndKwargs, results: Any) -> ArgumentLayout:
     """Name the leaves of a boxed call and of its results, by pytree path."""
     paths: list[str] = []
     containers: dict[str, str] = {}
@@ -83,4 +83,4 @@ def layout_of(function: Callable[..., Any], call: ArgsAndKwargs, results: Any) -
         visit(name, value)
     steps = (jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(results))
     result_paths = tuple(f"result{step}" for step in steps)
-    return Layout(jax.tree.structure(call), tuple(paths), containers, static, result_paths)
+    return ArgumentLayout(jax.tree.structure(call), tuple(paths), containers, static, result_paths)

@@ -25,7 +25,7 @@ from ..._jax.jaxprs import TOKENLESS
 from ...hooks import events
 from ...hooks.callbacks import SubcallRun, subcall_inlined, subcall_ran
 from ...jaxpr.bodies import update_params_rules
-from ...jaxpr.host_callbacks import Declared
+from ...jaxpr.host_callbacks import DeclaredCallback
 from ...jaxpr.jaxprs import Jaxpr, evaluate
 from ...runtime.devices import (
     compile_for,
@@ -46,7 +46,7 @@ _MOST_DERIVED = 64
 
 
 @dataclass(eq=False)
-class SubcallSite(Declared):
+class SubcallSite(DeclaredCallback):
     """Identifies one binding of the primitive. Its derivatives and batches share it."""
 
     is_inlined: bool = False

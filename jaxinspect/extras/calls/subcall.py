@@ -12,7 +12,7 @@ from typing import Any, overload
 import jax
 
 from ...hooks import callbacks, events, fastpath
-from ...jaxpr.host_callbacks import Layout
+from ...jaxpr.host_callbacks import ArgumentLayout
 from ...jaxpr.jaxprs import aval_of
 from ...pysource.functions import name_of
 from ...pysource.sites import at_user
@@ -32,7 +32,7 @@ class _StagedSubcall:
 
     subcall: Subcall
     closed_over: list[Any]
-    layout: Layout
+    layout: ArgumentLayout
     results: Any
     """The pytree structure of the results."""
     is_direct: bool = False

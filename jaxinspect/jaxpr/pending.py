@@ -14,8 +14,8 @@ from .jaxprs import Equation
 _FIELDS = [*map(attrgetter, ("outvars", "primitive", "params", "effects", "source_info", "ctx"))]
 
 
-class Staged(Sequence[Equation]):
-    """Those that an open `JaxprStackFrame` has gathered, from `start` on.
+class PendingEquations(Sequence[Equation]):
+    """The equations that an open `JaxprStackFrame` has gathered, from `start` on.
 
     JAX's own hold tracers, and vanish when unused, so they are copied at once. The copy is in
     columns, which is three times as quick as making equations that may never be looked at.

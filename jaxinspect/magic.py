@@ -19,6 +19,7 @@ from IPython.core.magic import (
 )
 from IPython.display import display
 
+from .model.text import internal_error_text
 from .packages import checked_packages
 from .program import Program, inspect
 from .pysource.frames import counted_as_users
@@ -220,7 +221,7 @@ class JaxinspectMagics(Magics):
                 recording.__exit__(error and type(error), error, error and error.__traceback__)
                 show()
             except Exception as error:
-                warnings.warn(f"jaxinspect could not draw the panel: {error!r}", RuntimeWarning, 1)
+                warnings.warn(internal_error_text("drawing the panel", error), RuntimeWarning, 1)
 
         events.register("pre_execute", nested_cell_begins)
         events.register("post_execute", cell_ends)

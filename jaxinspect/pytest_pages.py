@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from .model.text import internal_error_text
 from .recording import Recording, log_in, record
 
 _RECORDING = pytest.StashKey[Recording]()
@@ -47,6 +48,8 @@ class Pages:
         try:
             recording.diagnose()
             path.write_text(recording.to_html(), encoding="utf-8")
-        except Exception as error:  # The test's own failure is the one to report.
+        except OSError as error:  # The test's own failure is the one to report.
             return f"The page could not be saved. {type(error).__name__}: {error}"
+        except Exception as error:
+            return internal_error_text("making the page", error)
         return f"The page of this test is {path}"

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 
+from ..model.text import internal_error_text
 from ..packages import checked_packages
 from ..recording import Recording, log_in
 from ..render import tables
@@ -79,7 +80,8 @@ def main(options: Namespace) -> int:
     if not watch.is_in_fork:
         watch.stop(error)
         if watch.fault:
-            ending.problems.append(f"recording failed: {watch.fault!r}. Run `jaxinspect doctor`.")
+            ending.problems.append("recording failed. Run `jaxinspect doctor`.")
+            ending.tracebacks.append(internal_error_text("starting to record", watch.fault))
         ending.diagnose(watch.recording)
         watch.signals.release()
         own_status = ending.report(watch.recording)
@@ -100,6 +102,7 @@ class _Ending:
         self._exported: list[str] = []
         self._stderr = sys.stderr  # The script may replace it.
         self.problems: list[str] = []
+        self.tracebacks: list[str] = []
         self.save_meanwhile = partial(wanted.save, may_read_arrays=False)
 
     def diagnose(self, recording: Recording) -> None:
@@ -108,7 +111,7 @@ class _Ending:
         A replay can be long or run out of memory, so the file is written before it too.
         """
         with suppress(KeyboardInterrupt):
-            with suppress(Exception):
+            with suppress(Exception):  # The last save reports it, if it fails too.
                 self.save_meanwhile(recording)
             recording.diagnose()
             if self._folder:
@@ -125,6 +128,8 @@ class _Ending:
         with suppress(OSError, ValueError, RuntimeError):
             sys.stdout.flush()
         with suppress(OSError, ValueError, RuntimeError):  # The script may have closed it.
+            for report in self.tracebacks:
+                say(report, self._stderr)
             for problem in self.problems:
                 complain(problem, self._stderr)
             text = wanted.json(recording) or _text(wanted.shown(recording), written)
@@ -134,9 +139,12 @@ class _Ending:
     def _succeeds(self, write: Callable[[Recording], None], recording: Recording) -> bool:
         try:
             write(recording)
+        except RefusalError as refusal:
+            self.problems.append(str(refusal))
+            return False
         except Exception as error:
-            is_refusal = isinstance(error, RefusalError)
-            self.problems.append(str(error) if is_refusal else f"writing failed: {error!r}.")
+            self.problems.append(f"writing failed: {error!r}.")
+            self.tracebacks.append(internal_error_text("writing", error))
             return False
         return True
 

@@ -2,6 +2,7 @@
 
 import re
 import sys
+import traceback
 from collections.abc import Callable
 from functools import wraps
 from typing import TypeVar
@@ -11,6 +12,12 @@ T = TypeVar("T")
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 _ASCII = dict(zip("├└│▁▂▃▄▅▆▇█∂δ−×·", "|`|_.:-=+*#dd-x-", strict=True))
 _ASCII |= {"→": "->", "⇄": "<->", "…": "...", "±": "+-", "µ": "u"}
+
+
+def internal_error_text(doing: str, error: BaseException) -> str:
+    """The report of a fault of ours that must not be raised, with its traceback."""
+    lines = "".join(traceback.format_exception(error)).rstrip()
+    return f"Internal error in jaxinspect while {doing}.\n{lines}"
 
 
 def printable(text: str) -> str:

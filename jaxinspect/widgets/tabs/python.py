@@ -3,6 +3,7 @@
 import ast
 import sys
 
+from ...model.text import internal_error_text
 from ...render import units
 from ...render.highlight import highlight
 from ...render.subject import Subject
@@ -62,7 +63,7 @@ def _python_or_error(subject: Subject, number: int) -> Json:
     try:
         return python_data(subject, number)
     except Exception as error:  # The rest of the page is still worth having.
-        return {"error": f"{type(error).__name__}: {error}"}
+        return {"error": internal_error_text("writing Python", error)}
 
 
 TAB = Tab("Python", 70, _data, lambda _, data: "python" in data)

@@ -59,7 +59,7 @@ def test_a_missing_term_of_the_product_rule(way, mode):
         return ruled(x)  # <- here
 
     finding = found(lambda: way(model)(X), KIND, "swish", f"custom_{mode}", "-1.5")
-    assert "trial" not in finding.message
+    assert "random input" not in finding.message
 
 
 @pytest.mark.parametrize(
@@ -204,13 +204,13 @@ def test_an_equinox_rule():
     found(lambda: eqx.filter_jit(eqx.filter_grad(loss))(X), KIND, "square")
 
 
-def test_a_donated_operand_is_replaced_by_trial_values():
+def test_a_donated_operand_is_replaced_by_random_inputs():
     wave = with_jvp(lambda x: jnp.sin(x), jnp.sin)
 
     def loss(x):
         return wave(x).sum()  # <- here
 
-    found(lambda: jax.jit(jax.grad(loss), donate_argnums=0)(X + 0), KIND, "trial")
+    found(lambda: jax.jit(jax.grad(loss), donate_argnums=0)(X + 0), KIND, "random input")
 
 
 HEALTHY = {

@@ -15,7 +15,6 @@ from harness import Figure, ratio, seconds
 from workloads import trainer
 
 import jaxinspect as ji
-from jaxinspect.hooks import calls
 from jaxinspect.runtime import arrays
 
 _MIB = 2**20
@@ -59,7 +58,7 @@ def _long_run(turns: int = 32) -> Iterator[Figure]:
                 began = time.perf_counter()
                 plain += float(other.stdout.readline())
                 # The wait is no part of the run, so it must not bring the next checkpoint nearer.
-                recording._live.runs.journal.log.due += time.perf_counter() - began
+                recording._live.runs.call_buffer.log.due += time.perf_counter() - began
         other.stdin.close()
     steps = f"{turns * _TURN:,} steps at width 1,024 ({recorded:.0f} s)"
     yield Figure(f"{steps}, recorded ÷ plain", recorded / plain, 1.02)
@@ -109,7 +108,7 @@ def _large_run() -> Iterator[Figure]:
 
 def _reads_between_checkpoints() -> Figure:
     """The CPU stands in for an accelerator, where reading an array that is not ready blocks."""
-    blocking, read = [], calls.host_view
+    blocking, read = [], arrays.host_view
 
     def counted(array: jax.Array) -> object:
         blocking.append(not array.is_ready() or array.nbytes > 256)
@@ -118,12 +117,14 @@ def _reads_between_checkpoints() -> Figure:
     state = trainer.start(512)
     with (
         mock.patch.object(arrays, "is_on_cpu", return_value=False),
-        mock.patch.object(calls, "host_view", counted),
+        mock.patch.object(arrays, "host_view", counted),
         mock.patch.object(arrays, "host_blocks", side_effect=arrays.host_blocks) as copies,
         ji.record() as recording,
     ):
         trainer.run(trainer.train_step, state, 500)
-    in_checkpoints = len(recording._live.runs.journal.log.intervals) * len(jax.tree.leaves(state))
+    in_checkpoints = len(recording._live.runs.call_buffer.log.intervals) * len(
+        jax.tree.leaves(state)
+    )
     count = sum(blocking) + copies.call_count - in_checkpoints
     return Figure(
         "Blocking reads outside checkpoints in 500 steps, on a mock accelerator", count, 0, ""

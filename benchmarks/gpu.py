@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from harness import Figure
 from timing import figures_on
 
-from jaxinspect.runtime.device_choice import local_devices
+from jaxinspect.runtime.devices import local_devices
 
 
 def figures() -> Iterator[Figure]:

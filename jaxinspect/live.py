@@ -13,7 +13,7 @@ from .model import Finding, Log, Trace
 from .model.history import Curves, Layer
 from .model.progress import Progress, silent
 from .pysource.frames import counted_as_users, user_packages
-from .recorder.ledger import Limits
+from .recorder.log_writer import Limits
 from .recorder.recorder import Recorder
 from .replay.curves import curves_of
 
@@ -25,9 +25,9 @@ class Live:
         self._log = log
         self._packages = user_packages()
         self._recorder = recorder = Recorder(log, limits)
-        self.runs = Runs(recorder.journal, log, recorder.templates.by_trace)
+        self.runs = Runs(recorder.call_buffer, log, recorder.templates.by_trace)
         self._layers = MeasuredLayers(self.runs)
-        self._diagnosis = Diagnosis(Evidence(recorder.ledger, recorder.traces, self.runs))
+        self._diagnosis = Diagnosis(Evidence(recorder.writer, recorder.traces, self.runs))
         for check in self._diagnosis.checks:
             recorder.listener.subscribe(check)
         self.is_recording = False
@@ -76,7 +76,7 @@ class Live:
     def curves(self, least_calls: int = 2) -> list[Curves]:
         """Of each function that ran so often, with the layers that have been measured."""
         with self._looking(), self.runs.frozen() as steps:
-            every = [*self.runs.journal.functions.series.values()]
+            every = [*self.runs.call_buffer.functions.series.values()]
             chosen = [x for x in every if x.functions and x.count >= least_calls]
             found = [curves_of(steps, series) for series in chosen]
         for series, curves in zip(chosen, found, strict=True):
@@ -102,5 +102,5 @@ def diagnose_run(run: Run, progress: Progress) -> list[Finding]:
         except UnavailableError:
             outputs.append(None)
     live = Live(Log([run.trace]), Limits())
-    live.runs.journal.add_call_of(run.trace, run.jaxpr, run.inputs, outputs)
+    live.runs.call_buffer.add_call_of(run.trace, run.jaxpr, run.inputs, outputs)
     return live.diagnose(progress)

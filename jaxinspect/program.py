@@ -22,7 +22,7 @@ from .model.progress import Progress, silent
 from .model.text import for_stdout, printable
 from .pysource.sites import Sites, at_user
 from .recorder.entries import frozen, is_deleted, nbytes, strong, weakened
-from .recorder.ledger import Limits
+from .recorder.log_writer import Limits
 from .render import picture, units
 from .render.progress import shown_progress
 from .render.rows import Rows, findings_text, residuals_text, saved_summary

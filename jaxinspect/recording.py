@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from .history import History
     from .live import Live
     from .program import Program
-    from .recorder.ledger import Limits
+    from .recorder.log_writer import Limits
 
 
 class Recording:
@@ -279,7 +279,7 @@ def record(
     The installed `packages` that you name count as your own code.
     """
     from .pysource.sites import at_user
-    from .recorder.ledger import Limits
+    from .recorder.log_writer import Limits
 
     limits = {"max_traces": max_traces, "max_equations": max_equations, "max_bytes": max_bytes}
     limits["max_disk_bytes"] = max_disk_bytes

@@ -26,7 +26,7 @@ def frequent_checkpoints(monkeypatch):
     ticks = itertools.count()
     clock = SimpleNamespace(perf_counter=lambda: next(ticks) / 10)
     monkeypatch.setattr("jaxinspect.capture.call_log.time", clock)
-    monkeypatch.setattr("jaxinspect.recorder.journal.time", clock)
+    monkeypatch.setattr("jaxinspect.recorder.call_buffer.time", clock)
     monkeypatch.setattr("jaxinspect.capture.call_log._INTERVAL_PER_CHECKPOINT", 0)
 
 

@@ -16,13 +16,11 @@ from typing import Any
 
 import numpy as np
 
-from ..hooks import calls
 from ..runtime import arrays
 from ..runtime.arrays import DEVICE_ARRAYS
 from .footprints import nbytes
-from .intervals import MOST_CHECKPOINTS, Interval, Intervals
+from .intervals import MOST_CHECKPOINTS, Interval, Intervals, Page, Saved
 from .kernels import Kernel
-from .pages import Page, Saved
 from .snapshots import Snapshot, snapshot_of
 from .store import Blob, Store
 
@@ -104,7 +102,7 @@ class CallLog:
                 known[id(result)] = weakref.ref(result), number, interval, None
 
     def _settle(self) -> None:
-        """Most results of tiny calls die at once, so only those that are left are noted."""
+        """Register the results of the last batch that are still alive. Most die at once."""
         if self._unsettled:
             (first, refs), self._unsettled = self._unsettled, None
             alive = [*map(operator.call, refs)]
@@ -155,7 +153,7 @@ class CallLog:
             return snapshot
 
     def has_lost(self, donated: Iterable[Any]) -> bool:
-        """Whether one of these arrays, which a call has just deleted, is gone for good."""
+        """Whether a call has donated an array that the log can neither load nor recompute."""
         return any(arrays.is_device_array(x) and not self._entry_of(x) for x in donated)
 
     def snapshot_of(self, array: Any) -> Snapshot | None:
@@ -205,7 +203,7 @@ class CallLog:
         return self.inputs
 
     def _host_snapshot(self, array: Any) -> Snapshot | None:
-        """A large array that is passed again unchanged is not stored again."""
+        """Snapshot a NumPy array. A large one that is passed again unchanged is stored once."""
         earlier = self.snapshot_of(array)
         if earlier and earlier.is_like(array) and earlier.matches(array):
             return earlier
@@ -216,7 +214,7 @@ class CallLog:
         return snapshot
 
     def _save_later(self, array: Any, into: dict[int, Saved], number: int) -> None:
-        """At once if that takes no waiting, since a CPU array may share a NumPy buffer."""
+        """Save an array once it is ready: now if possible, as it may share a NumPy buffer."""
         if array.is_deleted():
             return
         if arrays.is_on_cpu(array) and arrays.data_of(array).is_ready():
@@ -241,7 +239,7 @@ class CallLog:
 
     def _save_now(self, array: Any, into: dict[int, Saved], number: int) -> None:
         was_sent = nbytes(array) <= _MOST_SENT_AHEAD and not arrays.is_on_cpu(array)
-        source = calls.host_view(arrays.data_of(array)) if was_sent else None
+        source = arrays.host_view(arrays.data_of(array)) if was_sent else None
         if (snapshot := self._snapshot(array, source)) is None:
             return
         into[number] = snapshot
@@ -252,11 +250,11 @@ class CallLog:
     def _snapshot(
         self, array: Any, source: Any = None, inspect: Callable[[Any], None] | None = None
     ) -> Snapshot | None:
-        if calls.is_ref(array) or not hasattr(array, "dtype"):
+        if arrays.is_ref(array) or not hasattr(array, "dtype"):
             return None
         try:
             return snapshot_of(array, self.put, source, inspect)
-        except RuntimeError:  # Its computation failed, which the program will meet by itself.
+        except RuntimeError:  # Its computation failed. The program will get this error too.
             return None
 
     def put(self, data: np.ndarray) -> Blob | None:
@@ -354,7 +352,7 @@ class CallLog:
 
 
 def _has_nan(block: np.ndarray) -> bool:
-    if not (block.size and calls.is_inexact(block.dtype)):
+    if not (block.size and arrays.is_inexact(block.dtype)):
         return False
     with np.errstate(all="ignore"):
         # The maximum of the plain floats is NaN if any is, and takes no memory to find.
@@ -363,5 +361,5 @@ def _has_nan(block: np.ndarray) -> bool:
 
 def _wait_for(found: Iterable[Any]) -> None:
     for array in found:
-        with suppress(RuntimeError):  # The program meets a failed computation by itself.
+        with suppress(RuntimeError):  # The program will get this error too.
             array.block_until_ready()

@@ -21,12 +21,12 @@ from .kernels import Kernel
 from .store import Blob
 
 _CHUNK_BYTES = 2**15
-_PATIENCE_S = 5.0
+_LOCK_TIMEOUT_S = 5.0
 _LOOKAHEAD = 64
 """How many runs of a kernel the host may be ahead of its callbacks."""
 
 
-class _Call(NamedTuple):
+class _CallbackCall(NamedTuple):
     args: list[np.ndarray]
     results: list[np.ndarray]
 
@@ -40,7 +40,7 @@ class _Chunk:
     data: bytearray | Blob | None = field(default_factory=bytearray)
     interval: int = -1
 
-    def call(self, number: int) -> _Call | None:
+    def call(self, number: int) -> _CallbackCall | None:
         sizes = [dtype.itemsize * int(np.prod(shape)) for shape, dtype in self.types]
         start, stop, data = number * sum(sizes), (number + 1) * sum(sizes), self.data
         if data is None:
@@ -52,12 +52,12 @@ class _Chunk:
         )
         parts = zip(np.split(row, np.cumsum(sizes[:-1], dtype=int)), self.types, strict=True)
         found = [part.copy().view(dtype).reshape(shape) for part, (shape, dtype) in parts]
-        return _Call(found[: self.argument_count], found[self.argument_count :])
+        return _CallbackCall(found[: self.argument_count], found[self.argument_count :])
 
 
 @dataclass
-class _Calls:
-    """Those of one callback, numbered in the order that they ran."""
+class _CallHistory:
+    """The calls of one callback, numbered in the order that they ran."""
 
     chunks: list[weakref.ref[_Chunk]] = field(default_factory=list)
     starts: list[int] = field(default_factory=list)
@@ -71,7 +71,7 @@ class _Calls:
     """For each of those, its first call, or -1 once the number of calls in a run has varied."""
     expected: int = 0
 
-    def call(self, number: int) -> _Call | None:
+    def call(self, number: int) -> _CallbackCall | None:
         position = bisect.bisect(self.starts, number) - 1
         chunk = self.chunks[position]() if number < len(self.times) else None
         return chunk.call(number - self.starts[position]) if chunk else None
@@ -82,7 +82,7 @@ class CallbackResults:
 
     def __init__(self, log: CallLog) -> None:
         self._log = log
-        self._by_token: dict[int, _Calls] = defaultdict(_Calls)
+        self._by_token: dict[int, _CallHistory] = defaultdict(_CallHistory)
         self._lock = threading.Lock()
 
     def add_operation(self, kernel: Kernel, index: int) -> None:
@@ -121,33 +121,33 @@ class CallbackResults:
             if len(chunk.data) >= _CHUNK_BYTES:
                 self._close(known)
 
-    def _close(self, known: _Calls) -> None:
+    def _close(self, known: _CallHistory) -> None:
         chunk, known.open = known.open, None
         if chunk and isinstance(chunk.data, bytearray):
             data, stored = np.frombuffer(chunk.data, np.uint8), None
             # This is XLA's thread. Whoever holds the log's lock could be waiting for it.
-            if self._log.lock.acquire(timeout=_PATIENCE_S):
+            if self._log.lock.acquire(timeout=_LOCK_TIMEOUT_S):
                 try:
                     stored = self._log.put(data)
                 finally:
                     self._log.lock.release()
             chunk.data = stored
 
-    def during(self, first: int, last: int) -> "Answers":
-        """For the operations with these indices, and those between."""
-        return Answers(self._by_token, first, last)
+    def during(self, first: int, last: int) -> "RecordedResults":
+        """The results for the operations with indices from `first` to `last`."""
+        return RecordedResults(self._by_token, first, last)
 
 
-class Answers:
+class RecordedResults:
     """The results that the callbacks of some operations returned."""
 
-    def __init__(self, by_token: dict[int, _Calls], first: int, last: int) -> None:
+    def __init__(self, by_token: dict[int, _CallHistory], first: int, last: int) -> None:
         self._by_token, self._first, self._last = by_token, first, last
         self._unused: dict[int, list[int]] = {}
 
     def _candidates(self, token: int) -> tuple[range, bool]:
         """The calls that may be theirs, and whether it is certain that these and no others are."""
-        known = self._by_token.get(token) or _Calls()
+        known = self._by_token.get(token) or _CallHistory()
         start = bisect.bisect_left(known.callers, self._first)
         stop = bisect.bisect(known.callers, self._last)
         if start == stop:
@@ -162,7 +162,7 @@ class Answers:
         return range(bisect.bisect_left(times, self._first), bisect.bisect(times, latest)), False
 
     def __call__(self, eqn: Equation, operands: Sequence[Any]) -> list[Any] | None:
-        """In any order. None unless every call with these operands gave the same."""
+        """The results for these operands. None unless every such call returned the same."""
         name = eqn.primitive.name
         if name not in ("pure_callback", "io_callback"):
             return None
@@ -176,7 +176,7 @@ class Answers:
         return matches[0] if is_clear else None
 
     def take(self, token: int, operands: Sequence[Any]) -> list[Any] | None:
-        """In order: the results of the first call with these operands that was not taken yet."""
+        """The results of the first call with these operands that has not been taken yet."""
         if token not in self._unused:
             self._unused[token] = [*reversed(self._candidates(token)[0])]
         unused = self._unused[token]
@@ -189,7 +189,7 @@ class Answers:
 
 
 def _are_close(left: Sequence[Any], right: Sequence[Any]) -> bool:
-    """Up to the rounding in which two compiled programs may differ."""
+    """Whether the arrays are equal, up to the rounding by which two compilations differ."""
     return all(
         a.shape == np.shape(b) and np.allclose(a, np.asarray(b), 1e-5, 0, equal_nan=True)
         for a, b in zip(left, map(data_of, right), strict=True)

@@ -1,4 +1,4 @@
-"""Where a curve turns upward for good."""
+"""Finds where a curve, such as a loss, starts to diverge."""
 
 from typing import NamedTuple
 

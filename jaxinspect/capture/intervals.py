@@ -1,12 +1,80 @@
-"""The stretches of the log between checkpoints, and which of them give way when room runs out."""
+"""How the call log is divided: into pages for storage, and into intervals between checkpoints."""
 
 import bisect
 import operator
+import pickle
+import zlib
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from .pages import Page, Saved
+import numpy as np
+
 from .snapshots import Snapshot
+from .store import Blob
+
+Saved = Snapshot | int | float | complex
+"""A Python scalar is saved as it is."""
+
+
+@dataclass(slots=True)
+class PageContents:
+    """Each result is numbered upward from 0, and each array from outside downward from -1."""
+
+    kernels: list[int] = field(default_factory=list)
+    """For each operation, the number of its kernel."""
+    arguments: list[int] = field(default_factory=list)
+    """The numbers of all their arguments, one operation after another."""
+    inputs: dict[int, Saved] = field(default_factory=dict)
+
+
+class Page:
+    __slots__ = ("_blob", "_large", "_types", "first_operation", "first_value", "open")
+
+    def __init__(self, first_operation: int, first_value: int) -> None:
+        self.first_operation, self.first_value = first_operation, first_value
+        self.open: PageContents | None = PageContents()
+        self._blob: Blob | None = None
+        self._types: list[Any] = []
+        self._large: dict[int, Saved] = {}
+
+    def close(self, put: Callable[[np.ndarray], Blob | None]) -> None:
+        """Move the contents to the store. Where that has no room, they are lost."""
+        assert self.open
+        types: dict[Any, int] = {}
+        small: dict[int, Any] = {}
+        for number, saved in self.open.inputs.items():
+            if not isinstance(saved, Snapshot):
+                small[number] = saved
+            elif saved.is_inline:
+                small[number] = types.setdefault(saved.type, len(types)), saved.blocks
+            else:
+                self._large[number] = saved
+        parts = pack(self.open.kernels), pack(self.open.arguments), small
+        self._blob = put(np.frombuffer(pickle.dumps(parts), np.uint8))
+        self._types, self.open = [*types], None
+
+    def read(self) -> PageContents | None:
+        if self.open or self._blob is None:
+            return self.open
+        kernels, arguments, small = pickle.loads(self._blob.read().data)
+        inputs = {
+            number: Snapshot(self._types[saved[0]], saved[1]) if type(saved) is tuple else saved
+            for number, saved in small.items()
+        }
+        return PageContents(
+            unpack(kernels).tolist(), unpack(arguments).tolist(), inputs | self._large
+        )
+
+
+def pack(numbers: Sequence[int]) -> bytes:
+    """In a loop the differences repeat, so they shrink to almost nothing."""
+    return zlib.compress(np.diff(np.array(numbers, np.int64), prepend=0).data, 1)
+
+
+def unpack(packed: bytes) -> np.ndarray:
+    return np.frombuffer(zlib.decompress(packed), np.int64).cumsum()
+
 
 MOST_CHECKPOINTS = 16
 _FIRST_PROTECTED, _LAST_PROTECTED = 2, 4
@@ -17,11 +85,11 @@ class Interval:
     first_operation: int
     first_value: int
     pages: list[Page] = field(default_factory=list)
-    """Empty once it has been dropped."""
+    """Empty once the interval has been evicted."""
     checkpoint: dict[int, Saved] = field(default_factory=dict)
     """By number, the earlier values that it uses."""
     callback_results: list[Any] = field(default_factory=list)
-    """It keeps these alive, for those who refer to them weakly."""
+    """Kept alive here, since `CallbackResults` refers to them weakly."""
 
     @property
     def checkpoint_bytes(self) -> int:
@@ -34,18 +102,18 @@ class Interval:
 
 
 class Intervals(list[Interval]):
-    """In order. The last two always stay, since a NaN in them may not have been seen yet."""
+    """The intervals in order. The last two are never evicted: they may hold an unseen NaN."""
 
     def __init__(self) -> None:
         super().__init__([Interval(0, 0, [Page(0, 0)])])
         self.protected: list[Interval] = []
 
     def position_of(self, index: int) -> int:
-        """That of the latest interval that begins at or before an operation."""
+        """The position of the interval that holds an operation."""
         return bisect.bisect(self, index, key=operator.attrgetter("first_operation")) - 1
 
     def protect(self, index: int) -> None:
-        """Keep an operation in quick reach, with those that led to it.
+        """Exempt an operation's interval, and the one before it, from merging and eviction.
 
         A run may skip many bad steps on purpose, so only the first and the latest stay protected.
         """
@@ -55,7 +123,7 @@ class Intervals(list[Interval]):
         del self.protected[_FIRST_PROTECTED:-_LAST_PROTECTED]
 
     def merge(self) -> bool:
-        """Give up the checkpoint that is closest to its neighbours. Every step stays in reach."""
+        """Drop the checkpoint that is closest to its neighbours. Every step stays replayable."""
         choices = [
             n
             for n in range(1, len(self) - 2)
@@ -74,7 +142,7 @@ class Intervals(list[Interval]):
         return True
 
     def drop_oldest(self) -> bool:
-        """Its steps go out of reach. It stays, empty, to mark the gap."""
+        """Evict the oldest unprotected interval. It stays, empty, to mark the gap."""
         for n, interval in enumerate(self[:-2]):
             if interval.pages and interval not in self.protected:
                 interval.clear()

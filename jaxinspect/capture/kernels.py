@@ -15,7 +15,7 @@ from ..jaxpr.jaxprs import Equation, Jaxpr
 from ..jaxpr.rewriter import with_constants
 from ..model.primitives import CALLS
 from ..runtime import arrays
-from ..runtime.settings import Context
+from ..runtime.settings import JaxContext
 from .footprints import jaxpr_footprint
 from .snapshots import Snapshot
 
@@ -25,11 +25,13 @@ Params = dict[str, Any]
 
 @dataclass(eq=False, slots=True)
 class Kernel:
+    """A primitive with its parameters: all that the log needs to run an operation again."""
+
     number: int
     primitive: Any
     argument_count: int
     result_count: int
-    context: Context
+    context: JaxContext
     source: Any
     """For an operation outside jit, where it was written."""
     held_params: Callable[[], Params | None] = lambda: None
@@ -49,7 +51,7 @@ class Kernel:
 
 
 class Kernels:
-    """One kernel serves all equal operations. Past the budget, constants go to the store."""
+    """Interns kernels, one for all equal operations. Past the budget, constants are stored."""
 
     def __init__(self, budget: int, save: Callable[[Any], Snapshot | None]) -> None:
         self.all: dict[int, Kernel] = {}
@@ -58,13 +60,13 @@ class Kernels:
         self._by_key: dict[Hashable, tuple[Kernel, list[weakref.ref[Any]]]] = {}
         self._plain: set[Any] = set()
         """The primitives that hold no jaxpr."""
-        self._context: tuple[Any, Context] | None = None
-        self._contexts: dict[Any, Context] = {}
+        self._context: tuple[Any, JaxContext] | None = None
+        self._contexts: dict[Any, JaxContext] = {}
 
     def get(
         self, primitive: Any, params: Params, counts: tuple[int, int], source: Any = None
     ) -> Kernel | None:
-        """`counts` are those of its arguments and results. None for one that is not logged."""
+        """The kernel with `counts` arguments and results. None for one that is not logged."""
         if primitive.name in (*host_callbacks.JAX_CALLBACKS, "accelerate"):
             return None
         identities = (params if primitive in self._plain else map_bodies(params, id)).values()
@@ -95,7 +97,7 @@ class Kernels:
             kernel.held_params, kernel.is_held = lambda: params, True
         else:
             bare = map_bodies(params, lambda x: with_constants(x, self._stored))
-            kernel.held_params = _Weakly(params, bare if self._reserve(bare) else None)
+            kernel.held_params = _WeakParams(params, bare if self._reserve(bare) else None)
         self.all[kernel.number] = kernel
         return kernel
 
@@ -116,11 +118,11 @@ class Kernels:
         is_array = isinstance(array, np.ndarray) or arrays.is_device_array(array)
         return (is_array and self._save(array)) or array
 
-    def context(self) -> Context:
+    def context(self) -> JaxContext:
         key = fastpath.context()
         if self._context is None or self._context[0] != key:
             if key not in self._contexts:
-                self._contexts[key] = Context()
+                self._contexts[key] = JaxContext()
             self._context = key, self._contexts[key]
         return self._context[1]
 
@@ -129,7 +131,7 @@ class Kernels:
         self._contexts.clear()
 
 
-def as_it_ran(jaxpr: Jaxpr, kernel: Kernel) -> Jaxpr:
+def with_original_constants(jaxpr: Jaxpr, kernel: Kernel) -> Jaxpr:
     """The jaxpr, with the former contents of captured NumPy arrays that have been changed since."""
 
     def former(array: Any) -> Any:
@@ -140,15 +142,15 @@ def as_it_ran(jaxpr: Jaxpr, kernel: Kernel) -> Jaxpr:
     return with_constants(jaxpr, former) if kernel.constants else jaxpr
 
 
-class _Body(weakref.ref[Any]):
-    """Tells a jaxpr that is held weakly from a parameter that was a weak reference already."""
+class _WeakJaxpr(weakref.ref[Any]):
+    """A weakly held jaxpr, as opposed to a parameter that was a weak reference already."""
 
 
-class _Weakly:
+class _WeakParams:
     """Gives the user's own jaxprs while they live, and then ones with the saved constants."""
 
     def __init__(self, params: Params, bare: Params | None) -> None:
-        self._weak, self._bare = map_bodies(params, _Body), bare
+        self._weak, self._bare = map_bodies(params, _WeakJaxpr), bare
 
     def __call__(self) -> Params | None:
         try:
@@ -157,14 +159,14 @@ class _Weakly:
             if self._bare is None:
                 return None
         params = map_bodies(self._bare, lambda x: with_constants(x, _loaded))
-        self._weak = map_bodies(params, _Body)
+        self._weak = map_bodies(params, _WeakJaxpr)
         return params
 
 
 def _strong(value: Any) -> Any:
-    if isinstance(value, tuple) and any(type(x) is _Body for x in value):
+    if isinstance(value, tuple) and any(type(x) is _WeakJaxpr for x in value):
         return getattr(value, "_make", tuple)(map(_strong, value))
-    if type(value) is _Body and (value := value()) is None:
+    if type(value) is _WeakJaxpr and (value := value()) is None:
         raise ReferenceError
     return value
 

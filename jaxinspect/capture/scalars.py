@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..hooks import calls
 from ..runtime import arrays
 from .footprints import nbytes
-from .pages import pack, unpack
+from .intervals import pack, unpack
 from .store import Blob
 
 _SMALL_BYTES = 256
@@ -17,11 +16,11 @@ _MOST_SMALL = 16
 """Of the small results that are no scalars, how many are read in each call."""
 _CHUNK_BYTES = 2**17
 
-Pattern = frozenset[tuple[int, bool]]
+NonfinitePattern = frozenset[tuple[int, bool]]
 """The position of each result that is not finite, and whether it holds a NaN."""
 
 
-class Rows(NamedTuple):
+class ScalarRows(NamedTuple):
     steps: np.ndarray
     indices: np.ndarray
     """In the call log."""
@@ -37,9 +36,9 @@ class Scalars:
         """`types` has the shape and dtype of each result."""
         self._types, self._put, self.count = types, put, len(types)
         plain = [n for n, x in enumerate(types) if isinstance(getattr(x, "dtype", None), np.dtype)]
-        plain = [n for n in plain if types[n].dtype.itemsize and not calls.is_ref_type(types[n])]
+        plain = [n for n in plain if types[n].dtype.itemsize and not arrays.is_ref_type(types[n])]
         self.positions = [n for n in plain if types[n].shape == ()]
-        self.inexact = [n for n in plain if calls.is_inexact(types[n].dtype) and nbytes(types[n])]
+        self.inexact = [n for n in plain if arrays.is_inexact(types[n].dtype) and nbytes(types[n])]
         self._row = _row_type(types, self.positions)
         self._steps: list[int] = []
         self._indices: list[int] = []
@@ -68,7 +67,7 @@ class Scalars:
 
     def read(
         self, steps: Sequence[int], indices: Sequence[int], results: Sequence[Sequence[Any]]
-    ) -> tuple[dict[int, Pattern], int]:
+    ) -> tuple[dict[int, NonfinitePattern], int]:
         """Returns what is not finite, by place among these calls, and how many went unread."""
         data, unread = self._bytes_of(results) if self.to_read else (b"", [])
         self._steps += steps
@@ -102,7 +101,7 @@ class Scalars:
         unread = [n for n, row in enumerate(rows) if row is None]
         return b"".join(row or bytes(size) for row in rows), unread
 
-    def rows(self, last_chunks: int | None = None) -> Iterator[Rows]:
+    def rows(self, last_chunks: int | None = None) -> Iterator[ScalarRows]:
         for *packed, stored in self._chunks[-last_chunks:] if last_chunks else self._chunks:
             steps, indices, unread = map(unpack, packed)
             yield self._rows(steps, indices, unread, stored and stored.read())
@@ -111,7 +110,7 @@ class Scalars:
         )
         yield self._rows(steps, indices, unread, bytes(self._data))
 
-    def _rows(self, steps: Any, indices: Any, unread: Any, data: Any) -> Rows:
+    def _rows(self, steps: Any, indices: Any, unread: Any, data: Any) -> ScalarRows:
         if data is None or not self.positions:
             table, is_read = (
                 np.zeros(len(steps), self._row),
@@ -119,13 +118,13 @@ class Scalars:
             )
         else:
             table, is_read = np.frombuffer(data, self._row), ~np.isin(steps, unread)
-        return Rows(steps, indices, is_read, {n: table[str(n)] for n in self.positions})
+        return ScalarRows(steps, indices, is_read, {n: table[str(n)] for n in self.positions})
 
 
-def joined(parts: Sequence[Rows]) -> Rows:
+def joined(parts: Sequence[ScalarRows]) -> ScalarRows:
     steps, indices, is_read = (np.concatenate([part[n] for part in parts]) for n in range(3))
     values = {n: np.concatenate([part.values[n] for part in parts]) for n in parts[0].values}
-    return Rows(steps, indices, is_read, values)
+    return ScalarRows(steps, indices, is_read, values)
 
 
 def _row_type(types: Sequence[Any], positions: Sequence[int]) -> np.dtype[Any]:
@@ -134,7 +133,7 @@ def _row_type(types: Sequence[Any], positions: Sequence[int]) -> np.dtype[Any]:
 
 def _row_bytes(found: Sequence[Any]) -> bytes | None:
     views = [
-        None if x is None or (arrays.is_device_array(x) and x.is_deleted()) else calls.host_view(x)
+        None if x is None or (arrays.is_device_array(x) and x.is_deleted()) else arrays.host_view(x)
         for x in found
     ]
     return None if any(x is None for x in views) else b"".join(x.tobytes() for x in views)  # type: ignore[union-attr]

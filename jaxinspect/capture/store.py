@@ -23,7 +23,7 @@ _BLOB_BYTES = 400
 
 
 class Blob:
-    """Its room is free again once nothing refers to it."""
+    """Bytes in a `Store`. Their space is freed once nothing refers to the blob."""
 
     __slots__ = ("_data", "_offset", "_store", "nbytes")
 
@@ -108,7 +108,7 @@ class Store:
         return offset
 
     def _may_grow_to(self, nbytes: int) -> bool:
-        """The file leaves the disk at least as much room as it takes, and at least 1 GiB."""
+        """Whether the disk would still have as much free as the file takes, and 1 GiB at least."""
         try:
             if self._file is None:
                 self._file = tempfile.TemporaryFile(buffering=0, prefix="jaxinspect-")  # noqa: SIM115

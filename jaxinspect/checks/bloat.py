@@ -178,7 +178,7 @@ def unrolled_in(jaxpr: Any) -> Iterator[UnrolledLoop]:
     by_stack: dict[Hashable, tuple[Stack, list[Any]]] = {}
     for eqn in jaxpr.eqns:
         stack = stacks.of(eqn.source_info.traceback)
-        key = stack.sites, stack.way_in, eqn.primitive, str(eqn.source_info.name_stack)[:9]
+        key = stack.sites, stack.jax_frames, eqn.primitive, str(eqn.source_info.name_stack)[:9]
         by_stack.setdefault(key, (stack, []))[1].append(eqn)
     inputs, outermost = set(jaxpr.invars), dict[Hashable, UnrolledLoop]()
     for stack, eqns in by_stack.values():

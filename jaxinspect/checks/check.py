@@ -9,7 +9,7 @@ from ..execute.runs import Runs
 from ..execute.taps import Taps, Unread
 from ..model import Finding
 from ..model.progress import Progress
-from ..recorder.ledger import Ledger
+from ..recorder.log_writer import LogWriter
 from ..recorder.traces import Traces
 
 
@@ -17,7 +17,7 @@ from ..recorder.traces import Traces
 class Evidence:
     """What one recording has gathered. Checks read it, and never write to it."""
 
-    ledger: Ledger
+    writer: LogWriter
     traces: Traces
     runs: Runs
 
@@ -54,8 +54,8 @@ class Check:
     kind: ClassVar[str]
 
     def __init__(self, evidence: Evidence) -> None:
-        self.log = evidence.ledger.log
-        self.sites = evidence.ledger.sites
+        self.log = evidence.writer.log
+        self.sites = evidence.writer.sites
         self.traces = evidence.traces
         self.runs = evidence.runs
 

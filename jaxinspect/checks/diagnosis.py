@@ -119,7 +119,7 @@ def _internal_error(check: Check, error: Exception) -> Finding:
 
 def _replay_notes(runs: Runs) -> Iterator[Finding]:
     """Yield a note if checkpoints were lost, and one if a replay differed from the run."""
-    if problem := runs.journal.log.store.disk_problem:
+    if problem := runs.call_buffer.log.store.disk_problem:
         yield Finding(
             "replay",
             "note",

@@ -22,7 +22,7 @@ from ..execute.trainers import (
 from ..hooks.replaying import replaying
 from ..model import Finding, Location, Node, Value
 from ..model.progress import Progress, silent
-from ..recorder.entries import Entry, Function, is_deleted, readable
+from ..recorder.entries import RecordedFunction, RunEntry, is_deleted, readable
 from ..render import units
 from ..replay.curves import scalar_paths
 from ..replay.plans import OutOfReachError
@@ -98,18 +98,18 @@ class Divergence(Check):
                 missed += 1
         yield Unchecked("the growth of the loss in", missed)
 
-    def _functions(self) -> Iterator[Function]:
-        for series in [*self.runs.journal.functions.series.values()]:
+    def _functions(self) -> Iterator[RecordedFunction]:
+        for series in [*self.runs.call_buffer.functions.series.values()]:
             yield from (x for x in series.functions if len(self.runs.steps.rows(x).steps) > 3)
 
-    def _of_function(self, function: Function, progress: Progress) -> Finding | None:
+    def _of_function(self, function: RecordedFunction, progress: Progress) -> Finding | None:
         if function.kernel is None:
             return self._of_eager(function, progress)
         found = self._recorded(function, progress) or self._unreturned(function, progress)
         return found and _confirmed_finding(found[1], found[0], progress)
 
     def _recorded(
-        self, function: Function, progress: Progress
+        self, function: RecordedFunction, progress: Progress
     ) -> tuple[RisingLoss, RecordedTrainer] | None:
         """Find a rising loss among the scalars that a jitted step returned."""
         rows = self.runs.steps.rows(function)
@@ -129,7 +129,7 @@ class Divergence(Check):
         return None
 
     def _unreturned(
-        self, function: Function, progress: Progress
+        self, function: RecordedFunction, progress: Progress
     ) -> tuple[RisingLoss, RecordedTrainer] | None:
         """Recompute a loss that the step does not return, if the parameters have blown up."""
         steps, series = self.runs.steps, function.series
@@ -166,7 +166,7 @@ class Divergence(Check):
         )
         return (curve, trainer) if curve else None
 
-    def _eager(self, function: Function) -> tuple[RisingLoss, list[int]] | None:
+    def _eager(self, function: RecordedFunction) -> tuple[RisingLoss, list[int]] | None:
         """Find a rising loss under `grad` outside jit, with the log's ids of its parameters."""
         steps = self.runs.steps
         rows = steps.rows(function)
@@ -185,7 +185,7 @@ class Divergence(Check):
         trained = [value for value, is_fed in values if is_fed]
         return (curve, trained) if trained else None
 
-    def _of_eager(self, function: Function, progress: Progress) -> Finding | None:
+    def _of_eager(self, function: RecordedFunction, progress: Progress) -> Finding | None:
         """Python cannot be replayed, so check only that the first update points downhill."""
         if not (found := self._eager(function)):
             return None
@@ -209,7 +209,7 @@ class Divergence(Check):
         finding.trace = function.trace
         return finding
 
-    def _in_scans(self, entry: Entry, progress: Progress) -> Iterator[Finding]:
+    def _in_scans(self, entry: RunEntry, progress: Progress) -> Iterator[Finding]:
         """Check a training loop written as one `scan`, which returns its losses stacked."""
         stacked = [(n, x) for n, x in readable(entry.results()) if x.ndim == 1 and len(x) > 3]
         rising = {
@@ -254,7 +254,7 @@ def _describe_growth(curve: RisingLoss) -> str:
     return story + (", and then past any finite number." if curve.overflows else ".")
 
 
-def _note_of(curve: RisingLoss, function: Function) -> Finding:
+def _note_of(curve: RisingLoss, function: RecordedFunction) -> Finding:
     remedy = "Press Diagnose, or call diagnose() on the recording, to see why."
     at = function.location or function.trace.location
     note = Finding(KIND, "note", at, "The loss grows", _describe_growth(curve), remedy)

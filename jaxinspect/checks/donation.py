@@ -22,7 +22,7 @@ from ..pysource.frames import Owner, owner_of
 from ..pysource.functions import Invocation
 from ..pysource.objects import values_within
 from ..pysource.syntax import text_at
-from ..recorder.caches import Callee, resolved
+from ..recorder.caches import ResolvedCall, resolved
 from ..recorder.identity import IdentityMap
 from ..recorder.samples import spelled
 from ..recorder.traces import paths_of
@@ -96,7 +96,7 @@ class Donations(ErrorCheck):
                 _record_donation(donor, leaves)
 
     @handles(resolved)
-    def on_resolved(self, callee: Callee) -> None:
+    def on_resolved(self, callee: ResolvedCall) -> None:
         if not (callee.params and any(callee.params["donated_invars"])):
             return
         function, info = fastpath.parts_of(callee.jitted)

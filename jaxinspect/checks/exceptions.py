@@ -15,6 +15,7 @@ from typing import Any
 
 import jax
 
+from .._jax import frames as jax_frames
 from ..graph.arguments import Arguments
 from ..hooks.active_traces import ActiveTrace, trace_closed
 from ..hooks.events import handles, recording_ended
@@ -91,8 +92,10 @@ class Failure:
         is_library_message = is_runtime or self.raiser is not Owner.USER
         if is_library_message and _DONATION.search(text):
             return "donation"
-        is_binding = any(x.endswith(("callback.py", "debugging.py")) for x in files)
-        is_in_callback = any(x.f_code.co_name.endswith("_callback_impl") for x, *_ in self._frames)
+        is_binding = any(x.endswith(jax_frames.CALLBACK_FILES) for x in files)
+        is_in_callback = any(
+            x.f_code.co_name in jax_frames.CALLBACK_IMPLS for x, *_ in self._frames
+        )
         if is_binding or is_in_callback or (is_library_message and _CALLBACK.search(text)):
             return "callback"
         needs_value = _NEEDS_VALUE.search(type(error).__name__)

@@ -135,7 +135,7 @@ class Leaks(ErrorCheck):
             )
 
     def _creation_line(self, tracer: Any, active: ActiveTrace | None) -> Location | None:
-        traceback = tracers.birth_of(tracer)
+        traceback = tracers.traceback_of(tracer)
         if active and active.tape and (variable := active.variable_of(tracer)):
             made = (x.source_info.traceback for x in active.tape.eqns if variable in x.outvars)
             traceback = next(made, traceback)
@@ -229,7 +229,7 @@ def _holder_test(place: NamedValue) -> Callable[[], bool]:
 
 def _library_that_made(tracer: Any) -> str:
     """Return the library module that the user's line called to make a tracer, or ""."""
-    files = (code.co_filename for code, _ in frames_of(tracers.birth_of(tracer)))
+    files = (code.co_filename for code, _ in frames_of(tracers.traceback_of(tracer)))
     beneath = takewhile(lambda file: owner_of(file) is not Owner.USER, files)
     modules = [installed_module(file) for file in beneath if owner_of(file) is Owner.LIBRARY]
     return next(filter(None, reversed(modules)), "")

@@ -12,7 +12,7 @@ from ..model import Finding, Location, Node, Trace
 from ..model.primitives import LOOPS
 from ..pysource.frames import Owner, frames_of, installed_module, owner_of, starts_staging
 from ..pysource.sites import Site, Sites
-from ..recorder.entries import Entry
+from ..recorder.entries import RunEntry
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class EqnFrames:
         return self.user[0].location if self.user else None
 
 
-def eqn_path_within(run: Run, entry: Entry, eqn_path: EqnPath) -> EqnPath | None:
+def eqn_path_within(run: Run, entry: RunEntry, eqn_path: EqnPath) -> EqnPath | None:
     """A path that starts at one of an entry's operations, from the top of its run's jaxpr."""
     if entry.is_call:
         return eqn_path[1:]

@@ -18,8 +18,8 @@ from ..hooks.replaying import replaying
 from ..jaxpr import jaxprs
 from ..jaxpr.jaxprs import Equation
 from ..pysource.sites import at_user
+from ..runtime.arrays import is_key
 from ..runtime.devices import no_mesh
-from ..runtime.keys import is_key
 from ..transforms.programs import graph_of
 from ..transforms.staging import stage
 from .callbacks import CallbackTable, callback_tables

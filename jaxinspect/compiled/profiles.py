@@ -7,7 +7,7 @@ from ..execute.runs import Run
 from ..hooks.replaying import replaying
 from ..model.progress import Progress, silent
 from ..model.timings import Profile, precise
-from ..runtime.device_choice import find_device
+from ..runtime.devices import find_device
 from . import shares
 from .attribution import measure
 from .costs import count_events

@@ -13,7 +13,7 @@ from ..model.progress import Progress, silent
 from ..model.timings import Timing
 from ..pysource.sites import at_user
 from ..render.rows import Rows, timings_text
-from ..runtime.device_choice import find_device
+from ..runtime.devices import find_device
 from .runner import TimedRunner, clocked, on_device, repeated
 from .timing_inputs import NotTimeableError, TimingInputs, timing_inputs
 from .work import Work, work_of

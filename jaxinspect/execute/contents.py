@@ -9,7 +9,7 @@ import numpy as np
 
 from ..hooks import events
 from ..model.contents import Contents
-from ..runtime.keys import numbers_of
+from ..runtime.arrays import numbers_of
 from .runs import Run
 
 

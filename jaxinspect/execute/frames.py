@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..capture.callback_results import Answers
+from ..capture.callback_results import RecordedResults
 from ..hooks.replaying import replaying
 from ..jaxpr import jaxprs, side_effects
 from ..jaxpr.bodies import bodies_of
@@ -34,7 +34,7 @@ class UnavailableError(LookupError):
 class _Memory:
     """The LRU cache of results, and the settings, that the frames of one run share."""
 
-    def __init__(self, x64: bool, answers: Answers | None, budget: int, mesh: Any) -> None:
+    def __init__(self, x64: bool, answers: RecordedResults | None, budget: int, mesh: Any) -> None:
         self.mesh = mesh
         self.x64, self.answers, self._room = x64, answers, budget
         self._held: OrderedDict[Any, tuple[Any, int]] = OrderedDict()
@@ -84,7 +84,7 @@ class Frame:
         inputs: Sequence[Any],
         seen: Mapping[Var, Any],
         x64: bool,
-        answers: Answers | None = None,
+        answers: RecordedResults | None = None,
         budget: int = BUDGET,
     ) -> "Frame":
         """The outermost frame. `seen` are values that the real run left behind."""

@@ -9,7 +9,7 @@ from ..hooks.replaying import replaying
 from ..model import Trace
 from ..model.history import Layer
 from ..model.progress import Progress
-from ..recorder.entries import Function, Series
+from ..recorder.entries import RecordedFunction, Series
 from ..replay.plans import OutOfReachError
 from ..replay.steps import Steps
 from .frames import Frame
@@ -55,7 +55,7 @@ class MeasuredLayers:
 
     def _measure(
         self,
-        function: Function,
+        function: RecordedFunction,
         numbers: list[int],
         known: dict[int, list[Layer]],
         progress: Progress,

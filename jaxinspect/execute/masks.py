@@ -9,7 +9,7 @@ from ..hooks.replaying import replaying
 from ..jaxpr.dataflow import GRAPH, BackwardAnalysis
 from ..model import Body, Node, Value
 from ..model.primitives import LOOPS
-from ..runtime.keys import numbers_of
+from ..runtime.arrays import numbers_of
 from .frames import Frame, apply
 
 _MOST_OPERATIONS = 80

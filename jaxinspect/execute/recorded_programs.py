@@ -13,9 +13,8 @@ from ..jaxpr import jaxprs
 from ..model import Log, Trace
 from ..pysource.functions import Invocation
 from ..pysource.sites import at_user
-from ..recorder.entries import Entry, Series, is_deleted
-from ..recorder.repacking import Repacking
-from ..recorder.templates import Template, stand_in
+from ..recorder.entries import RunEntry, Series, is_deleted
+from ..recorder.templates import Repacking, Template, stand_in
 from ..render import units
 from ..render.progress import shown_progress
 from ..transforms.staging import Signature, Staged, signature_of, stage
@@ -64,7 +63,7 @@ def main_runs(runs: Runs, named: Sequence[Trace]) -> tuple[Trace, Series] | None
 
 def stage_recorded(
     log: Log, runs: Runs | None, wanted: Trace | str, step: int | None
-) -> tuple[Staged, Entry | None, Trace]:
+) -> tuple[Staged, RunEntry | None, Trace]:
     """The staged function, its call if that can be replayed, and its trace."""
     named = traces_named(log, wanted)
     if runs is None:
@@ -83,7 +82,7 @@ def stage_recorded(
     raise _no_program(named[-1])
 
 
-def _stage_step(runs: Runs, named: Sequence[Trace], step: int) -> tuple[Staged, Entry, Trace]:
+def _stage_step(runs: Runs, named: Sequence[Trace], step: int) -> tuple[Staged, RunEntry, Trace]:
     if isinstance(step, bool) or not isinstance(step, numbers.Integral):
         raise TypeError(f"{at_user()}step is {step!r:.80}. Pass the number of a call, from 0.")
     if (found := main_runs(runs, named)) is None:
@@ -109,7 +108,7 @@ def _no_program(trace: Trace) -> NotReplayableError:
     return NotReplayableError(trace.name, whole or f"a {trace.kind} keeps no program of its own")
 
 
-def _staged_for(runs: Runs, trace: Trace, entry: Entry | None) -> Staged | None:
+def _staged_for(runs: Runs, trace: Trace, entry: RunEntry | None) -> Staged | None:
     jaxpr = entry.operations[0].params["jaxpr"] if entry and entry.is_call else None
     template = runs.templates.get(trace)
     return (template and _staged(trace, template, jaxpr)) or (jaxpr and _flat(trace, jaxpr))
@@ -141,7 +140,7 @@ def _staged(trace: Trace, template: Template, jaxpr: Any) -> Staged | None:
 class RecordedCall:
     """The arrays of one call. A replay makes them when they are first needed, and again if lost."""
 
-    def __init__(self, runs: Runs, entry: Entry, staged: Staged) -> None:
+    def __init__(self, runs: Runs, entry: RunEntry, staged: Staged) -> None:
         self._runs, self._entry, self._staged = runs, entry, staged
         self._run: Run | None = None
         self.answers = runs.answers_in(entry)

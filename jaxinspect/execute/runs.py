@@ -10,15 +10,15 @@ from typing import Any
 
 import jax
 
-from ..capture.callback_results import Answers
+from ..capture.callback_results import RecordedResults
 from ..graph.build import build_graph
 from ..hooks.tape import Tape
 from ..jaxpr import building, jaxprs
 from ..jaxpr.jaxprs import Equations, Jaxpr, Literal, Var
 from ..model import Graph, Location, Log, Trace, Value
 from ..model.progress import Progress, silent
-from ..recorder.entries import SMALL_BYTES, Entry, Series, is_deleted, is_inexact, nbytes, strong
-from ..recorder.journal import Journal
+from ..recorder.call_buffer import CallBuffer
+from ..recorder.entries import SMALL_BYTES, RunEntry, Series, is_deleted, is_inexact, nbytes, strong
 from ..recorder.templates import Template
 from ..render import units
 from ..replay.plans import NoRoomError, OutOfReachError
@@ -69,7 +69,7 @@ class Run:
     """Outside jit, the paths of the inputs that were arguments."""
     arguments: Mapping[str, Any] = field(default_factory=dict)
     """Outside jit, the arguments by path."""
-    answers: Answers | None = None
+    answers: RecordedResults | None = None
     known_graph: Graph | None = None
     """A graph that may be of this same jaxpr."""
     caveat: str = ""
@@ -139,17 +139,19 @@ class Run:
 class Runs:
     """The runs of a recording. Iterating gives those that it kept, in order."""
 
-    def __init__(self, journal: Journal, log: Log, templates: Mapping[Trace, Template]) -> None:
-        self.journal, self._log, self.templates = journal, log, templates
-        self.differences: dict[Series, tuple[Entry, str]] = {}
+    def __init__(
+        self, call_buffer: CallBuffer, log: Log, templates: Mapping[Trace, Template]
+    ) -> None:
+        self.call_buffer, self._log, self.templates = call_buffer, log, templates
+        self.differences: dict[Series, tuple[RunEntry, str]] = {}
         """For each function, the first step whose replay gave other results, and what they were."""
         self._steps: Steps | None = None
-        self._eager = weakref.WeakKeyDictionary[Entry, tuple[int, Run]]()
+        self._eager = weakref.WeakKeyDictionary[RunEntry, tuple[int, Run]]()
         self._restored = weakref.WeakValueDictionary[tuple[Series, int], Run]()
 
     @property
     def steps(self) -> Steps:
-        return self._steps or Steps(self.journal, self.differences)
+        return self._steps or Steps(self.call_buffer, self.differences)
 
     @contextmanager
     def frozen(self) -> Iterator[Steps]:
@@ -170,7 +172,7 @@ class Runs:
 
     def series_of(self, trace: Trace) -> Series | None:
         """The runs that a trace is one of, or was made for."""
-        series = self.journal.functions.series
+        series = self.call_buffer.functions.series
         found = (x for x in [*series.values()] if any(y.trace is trace for y in x.functions))
         return next(found, series.get((trace.kind, trace.name, trace.location)))
 
@@ -182,7 +184,7 @@ class Runs:
                 raise NotReplayableError(trace.name, _NO_OPERATIONS)
             return self.restored(entry, progress)
 
-    def entry_of(self, trace: Trace, step: int | None = None) -> Entry:
+    def entry_of(self, trace: Trace, step: int | None = None) -> RunEntry:
         """By default that of the gravest finding about the trace, else its latest run in reach."""
         with self.frozen() as steps:
             series = self.series_of(trace)
@@ -205,16 +207,16 @@ class Runs:
             raise NotReplayableError(
                 trace.name, "it raised an error while it was traced", "Fix that first."
             )
-        if series and self.journal.budget and (logged := self._last_logged(series, trace)):
+        if series and self.call_buffer.budget and (logged := self._last_logged(series, trace)):
             return logged
         raise NotReplayableError(trace.name, "no call of it was kept")
 
-    def _last_logged(self, series: Series, trace: Trace) -> Entry | None:
+    def _last_logged(self, series: Series, trace: Trace) -> RunEntry | None:
         rows = (self.steps.rows(x) for x in series.functions if x.trace is trace)
         last = max((int(x.steps[-1]) for x in rows if len(x.steps)), default=None)
         return None if last is None else self._entry_at(trace.name, series, last)
 
-    def _entry_at(self, name: str, series: Series, step: int) -> Entry:
+    def _entry_at(self, name: str, series: Series, step: int) -> RunEntry:
         steps = self.steps
         try:
             entry = steps.at(series, step)
@@ -236,7 +238,7 @@ class Runs:
             remedy += " To reach more, raise max_disk_bytes in jaxinspect.record()."
         return NotReplayableError(name, f"step {step:,} is out of reach, because {error}", remedy)
 
-    def restored(self, entry: Entry, progress: Progress) -> Run:
+    def restored(self, entry: RunEntry, progress: Progress) -> Run:
         """The run with all its inputs, by a replay if need be. It raises `NotReplayableError`."""
         key = entry.series, entry.number
         if (run := self._restored.get(key)) and not run.obstacle:
@@ -247,14 +249,14 @@ class Runs:
             self._restored[key], run.caveat = run, self.caveat()
         return run
 
-    def whole(self, entry: Entry, progress: Progress) -> Entry:
+    def whole(self, entry: RunEntry, progress: Progress) -> RunEntry:
         try:
             return self.steps.restored(entry, progress)
         except OutOfReachError as error:
             name = entry.trace.name if entry.trace else _LOOSE
             raise self._out_of_reach(name, entry.series, entry.number, error) from None
 
-    def with_small_inputs(self, taps: Taps, progress: Progress) -> list[Entry]:
+    def with_small_inputs(self, taps: Taps, progress: Progress) -> list[RunEntry]:
         """The kept runs. Each function's first calls get back their lost keys and integers."""
         steps, stand_ins = self.steps, dict[int, Any]()
         entries = list(steps.kept)
@@ -285,7 +287,7 @@ class Runs:
             )
         return ""
 
-    def run_of(self, entry: Entry) -> Run:
+    def run_of(self, entry: RunEntry) -> Run:
         """With the arrays that are at hand."""
         if entry.is_call:  # Made anew each time, so that it holds no large array for long.
             [call] = entry.operations
@@ -302,17 +304,19 @@ class Runs:
         run.answers = self.answers_in(entry)
         return run
 
-    def answers_in(self, entry: Entry) -> Answers | None:
+    def answers_in(self, entry: RunEntry) -> RecordedResults | None:
         """What the callbacks of a run returned."""
         indices = [x.index for x in entry.operations if x.index is not None]
-        return self.journal.callback_results.during(indices[0], indices[-1]) if indices else None
+        return (
+            self.call_buffer.callback_results.during(indices[0], indices[-1]) if indices else None
+        )
 
 
 def _is_small(aval: Any) -> bool:
     return nbytes(aval) <= SMALL_BYTES or not is_inexact(aval.dtype)
 
 
-def _eager_run(entry: Entry) -> Run:
+def _eager_run(entry: RunEntry) -> Run:
     tape = Tape()
     tape.room = sys.maxsize
     inputs: dict[Var, Any] = {}

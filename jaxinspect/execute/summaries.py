@@ -15,7 +15,7 @@ from ..model import Tensor
 from ..model.text import for_stdout
 from ..render import units
 from ..render.numbers import distinct_texts
-from ..runtime.keys import is_key
+from ..runtime.arrays import is_key
 
 BINS = 24
 MOST_CELLS = 48

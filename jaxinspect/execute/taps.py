@@ -23,7 +23,7 @@ from ..jaxpr.interpreter import WithAux, interpret, rebuild_control_flow, zeros_
 from ..jaxpr.jaxprs import Equation, Jaxpr
 from ..jaxpr.paths import EqnPath, eqn_paths_to
 from ..model.primitives import LOOPS
-from ..recorder.entries import Operation, is_deleted, nbytes, strong
+from ..recorder.entries import RecordedOperation, is_deleted, nbytes, strong
 
 _OUTER_ROWS, _INNER_ROWS, _MORE_ROWS = 256, 8, 16
 """How many steps of a while loop are read at first, and the factor by which that grows."""
@@ -139,7 +139,7 @@ class Taps:
         self.incomplete: set[int] = set()
         """By `id`, the operations whose arguments were lacking for some of it."""
 
-    def eqn_paths(self, operation: Operation) -> list[EqnPath]:
+    def eqn_paths(self, operation: RecordedOperation) -> list[EqnPath]:
         """The paths to the wanted forward equations. Each starts at the operation itself."""
         if not (self._is_wanted(operation) or self._holds_any(operation)):
             return []
@@ -156,14 +156,14 @@ class Taps:
         whole = building.closed_over("operation", eqn.invars, [eqn], [])
         return [x for x in eqn_paths_to(whole, self._is_wanted, self._inner) if _is_readable(x)]
 
-    def _holds_any(self, operation: Operation) -> bool:
+    def _holds_any(self, operation: RecordedOperation) -> bool:
         bodies = [body for _, body in bodies_of(operation)] if self.may_compile else []
         for body in bodies:
             if id(body) not in self._has_any:
                 self._has_any[id(body)] = any(eqn_paths_to(body, self._is_wanted, self._inner))
         return any(self._has_any[id(body)] for body in bodies)
 
-    def read(self, operation: Operation, taps: Sequence[Tap], x64: bool) -> list[Reading]:
+    def read(self, operation: RecordedOperation, taps: Sequence[Tap], x64: bool) -> list[Reading]:
         args = [*map(strong, operation.args)]
         if not taps:
             return []

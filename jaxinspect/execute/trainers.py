@@ -11,8 +11,8 @@ import numpy as np
 from ..jaxpr.bodies import bodies_of
 from ..model import Location, Node, Trace, Value
 from ..model.progress import Progress
-from ..recorder.entries import Function
-from ..replay.plans import Logged, OutOfReachError
+from ..recorder.entries import RecordedFunction
+from ..replay.plans import LoggedOperation, OutOfReachError
 from .frames import Frame, UnavailableError
 from .runs import Run, Runs
 from .training import TrainingGraph
@@ -47,7 +47,7 @@ class Trainer(Protocol):
 class RecordedTrainer:
     """A jitted step that a Python loop called, replayed from the recording."""
 
-    def __init__(self, runs: Runs, function: Function, progress: Progress) -> None:
+    def __init__(self, runs: Runs, function: RecordedFunction, progress: Progress) -> None:
         """It raises `OutOfReachError`."""
         self._runs, self._steps, self._progress = runs, runs.steps, progress
         series = function.series
@@ -68,7 +68,7 @@ class RecordedTrainer:
     def _has(self, step: int) -> bool:
         return step in self._indices
 
-    def _logged(self, step: int) -> Logged:
+    def _logged(self, step: int) -> LoggedOperation:
         return self._steps.log.operation(self._indices[step])
 
     def steps(self, numbers: Sequence[int]) -> Iterator[TrainingStep]:
@@ -116,11 +116,11 @@ class RecordedTrainer:
 
     def frame(self, step: TrainingStep) -> Frame:
         index = self._indices[step.number]
-        answers = self._runs.journal.callback_results.during(index, index)
+        answers = self._runs.call_buffer.callback_results.during(index, index)
         run = replace(self._run, inputs=step.inputs, answers=answers, known_graph=self._run.graph)
         return run.frame()
 
-    def _pair(self) -> tuple[Logged, Logged] | None:
+    def _pair(self) -> tuple[LoggedOperation, LoggedOperation] | None:
         """Two steps in a row, from the end of the run."""
         for step in (x for x in reversed(self._indices) if self._has(x - 1)):
             return self._logged(step - 1), self._logged(step)
@@ -174,7 +174,7 @@ class ScanTrainer:
         return node.location, node
 
 
-def _arity(function: Function) -> tuple[int, int] | None:
+def _arity(function: RecordedFunction) -> tuple[int, int] | None:
     kernel = function.kernel
     return (kernel.argument_count, kernel.result_count) if kernel else None
 

@@ -11,8 +11,7 @@ import numpy as np
 
 from ..model import Tensor
 from ..pysource.functions import Invocation
-from ..pysource.peeking import parameters_of, peek
-from ..pysource.pytrees import children_of
+from ..pysource.peeking import children_of, parameters_of, peek
 from .tensors import tensor_of_value
 
 _MAX_REPR = 2000

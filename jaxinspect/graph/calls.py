@@ -18,7 +18,7 @@ from ..model.graph import Phase
 from ..model.primitives import LOOPS
 from ..pysource.frames import Owner, owner_of
 from ..pysource.sites import Site, loops_around
-from ..pysource.stacks import Passage, Stack, Stacks, is_public
+from ..pysource.stacks import CalledVia, Stack, Stacks, is_public
 
 _MOST_ADDED = 24
 """JAX adds a few equations to a call. A library that evaluates a jaxpr again can add hundreds."""
@@ -99,7 +99,7 @@ def _below(stack: Stack, holder: Stack) -> Stack:
     depth = len(holder.sites)
     if not depth or stack.sites[:depth] != holder.sites:
         return stack
-    return Stack(stack.sites[depth:], stack.passages[depth:], (), "", stack.location)
+    return Stack(stack.sites[depth:], stack.called_via[depth:], (), "", stack.location)
 
 
 class CallTracker:
@@ -217,16 +217,16 @@ def _shared_frames(previous: Stack, stack: Stack, is_reversed: bool) -> int:
 def _repeating_frame(stack: Stack, depth: int) -> int:
     """How many frames stay open when the innermost loop above `depth` iterates again."""
     for index in reversed(range(depth)):
-        if stack.sites[index].loops or stack.passages[index] is not Passage.DIRECT:
+        if stack.sites[index].loops or stack.called_via[index] is not CalledVia.DIRECT:
             return index + 1
     return 0
 
 
 def _loops_inside(previous: Stack, stack: Stack) -> bool:
     """Whether what the last site called has a loop that leads from one equation to the other."""
-    if stack.passages[-1].is_per_leaf or stack.sites[-1].callee in _REDUCERS:
+    if stack.called_via[-1].is_per_leaf or stack.sites[-1].callee in _REDUCERS:
         return True
-    for before, now in zip(reversed(previous.way_in), reversed(stack.way_in), strict=False):
+    for before, now in zip(reversed(previous.jax_frames), reversed(stack.jax_frames), strict=False):
         if before[0] is now[0] and loops_around(*before) & loops_around(*now):
             return True
         if before != now:
@@ -240,7 +240,7 @@ def call_at(stack: Stack, depth: int) -> Call | None:
     It has no parent, unless it is a lambda that `tree.map` calls for each leaf.
     """
     site, caller = stack.sites[depth], stack.sites[depth - 1] if depth else None
-    passage = stack.passages[depth - 1] if depth else Passage.JAX
+    via = stack.called_via[depth - 1] if depth else CalledVia.JAX
     kind: Literal["function", "module"] = "function"
     if module := module_of(site.code):
         kind, name = "module", module
@@ -248,7 +248,7 @@ def call_at(stack: Stack, depth: int) -> Call | None:
         if site.code.co_name in _UNNAMED:
             return None
         name = function_name(site.code)
-    elif caller and caller.owner is Owner.USER and caller.callee and passage is Passage.DIRECT:
+    elif caller and caller.owner is Owner.USER and caller.callee and via is CalledVia.DIRECT:
         name = caller.callee.removeprefix("self").removeprefix(".")
     else:
         name = _library_name(stack.sites[depth:])
@@ -256,8 +256,8 @@ def call_at(stack: Stack, depth: int) -> Call | None:
             return None
     callers = [x for x in stack.sites[:depth] or [site] if x.owner is Owner.USER]
     location = callers[-1].location if callers else None
-    is_mapped = name == "lambda" and passage.is_per_leaf
-    walk = Call(passage.value, "function", location, None, True) if is_mapped else None
+    is_mapped = name == "lambda" and via.is_per_leaf
+    walk = Call(via.value, "function", location, None, True) if is_mapped else None
     return Call(name, kind, location, walk, site.owner is not Owner.USER)
 
 
@@ -301,8 +301,8 @@ def operation_name(stack: Stack, fallback: str) -> str:
     if not stack.sites:
         return fallback
     is_called_directly = stack.entry_point.removeprefix("tree_").startswith(("map", "reduce"))
-    if stack.passages[-1].is_per_leaf and is_called_directly:
-        return stack.passages[-1].value
+    if stack.called_via[-1].is_per_leaf and is_called_directly:
+        return stack.called_via[-1].value
     callee = stack.sites[-1].callee
     if "." in callee and not callee.startswith("self."):
         return callee.rpartition(".")[2]

@@ -51,7 +51,7 @@ def infer_pairs(
 
     def line_of(node: Node) -> tuple[Hashable, ...]:
         stack = stack_of(node)
-        return stack.sites, stack.way_in
+        return stack.sites, stack.jax_frames
 
     calls = [list(run) for _, run in groupby(forward, lambda node: (node.call, line_of(node)))]
     if not calls:

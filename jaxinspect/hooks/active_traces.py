@@ -151,7 +151,7 @@ def trace_staged(active: ActiveTrace, jaxpr: Jaxpr, consts: Sequence[Any], /) ->
     """JAX has turned a closed trace into a jaxpr."""
 
 
-class _Thread(threading.local):
+class _TraceStack(threading.local):
     active: ActiveTrace | None = None
     unfinished: ActiveTrace | None = None
     """Closed, but still to get its jaxpr."""
@@ -160,7 +160,7 @@ class _Thread(threading.local):
     may_trace = True
 
 
-thread = _Thread()
+thread = _TraceStack()
 
 
 class WouldTraceError(Exception):

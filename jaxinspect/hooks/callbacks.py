@@ -23,7 +23,7 @@ _TIMEOUT_S = 5.0
 
 @dataclass
 class Binding:
-    host: CallbackInfo
+    info: CallbackInfo
     arguments: Sequence[Any]
     results: Sequence[Any]
     eqns: tuple[Equation, ...] = ()
@@ -78,8 +78,8 @@ def subcall_ran(site: Any, run: SubcallRun, /) -> None:
 def bindings_in(jaxpr: Jaxpr) -> Iterator[Binding]:
     for eqns in walk(jaxpr):
         eqn = eqns[-1]
-        if host := callback_of(eqn.primitive.name, eqn.params):
-            yield Binding(host, [x.aval for x in eqn.invars], [x.aval for x in eqn.outvars], eqns)
+        if info := callback_of(eqn.primitive.name, eqn.params):
+            yield Binding(info, [x.aval for x in eqn.invars], [x.aval for x in eqn.outvars], eqns)
 
 
 def wrap_bind(original: Any) -> Any:
@@ -96,9 +96,9 @@ def announce(
     primitive: str, args: Sequence[Any], params: dict[str, Any], results: Sequence[Any] = ()
 ) -> None:
     """Report a binding. JAX's own primitives have the types of their results in `params`."""
-    if host := callback_of(primitive, params):
+    if info := callback_of(primitive, params):
         avals = [aval for aval in map(aval_of, args) if aval is not None]
-        callback_bound.emit(Binding(host, avals, params.get("result_avals", results)))
+        callback_bound.emit(Binding(info, avals, params.get("result_avals", results)))
 
 
 def impl_wrapper(primitive: str) -> Callable[[Any], Any]:

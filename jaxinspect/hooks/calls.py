@@ -1,14 +1,11 @@
-"""The flat arrays that a call takes and gives."""
+"""The flat arguments and results of jitted calls and of eager transformations."""
 
 import sys
 from collections.abc import Callable, Sequence
-from functools import cache
 from itertools import takewhile
 from typing import Any
 
 import jax
-import numpy as np
-from jax.ref import AbstractRef
 
 from .._jax import frames, pjit, shims
 from .._jax.frames import INTERPRETERS
@@ -49,20 +46,6 @@ def result_structure(function: Any, jit_info: Any, args: Any, kwargs: Any) -> An
         return None
 
 
-def is_ref(value: Any) -> bool:
-    """Whether it is a mutable array."""
-    return is_ref_type(peek(value, "aval"))
-
-
-def is_ref_type(aval: Any) -> bool:
-    return isinstance(aval, AbstractRef)
-
-
-@cache
-def is_inexact(dtype: Any) -> bool:
-    return bool(jax.dtypes.issubdtype(dtype, np.inexact))
-
-
 def is_bare_primitive(jitted: Any) -> bool:
     """Whether this is the jit with which JAX runs a single primitive eagerly."""
     return bool(peek(shims.jit_function(jitted), shims.IS_PRIMITIVE_CALL))
@@ -96,14 +79,3 @@ def axis_size_of_opening_vmap() -> int | None:
     opener = next((x for x in outward(sys._getframe(1)) if x.f_code.co_name in INTERPRETERS), None)
     size = getattr(locals_of(opener).get("axis_data"), "size", None) if opener else None
     return size if isinstance(size, int) else None
-
-
-def host_view(array: Any) -> Any | None:
-    """None for an array whose computation failed, or that lies on other hosts too."""
-    try:
-        if getattr(array, "platform", str)() in ("cpu", ""):
-            return np.asarray(array)
-        with jax.transfer_guard("allow"):
-            return np.asarray(array)
-    except RuntimeError:
-        return None

@@ -68,11 +68,11 @@ def differentiating(gradient: Gradient, /) -> None:
     """A function starts under `grad`, `vjp`, `linearize` or `jvp`. Add observers now."""
 
 
-class _Thread(threading.local):
+class _GradientStack(threading.local):
     gradients: tuple[Gradient, ...] = ()
 
 
-_thread = _Thread()
+_thread = _GradientStack()
 
 
 def is_jaxs_own(jaxpr: Jaxpr) -> bool:

@@ -66,17 +66,17 @@ def qjit_used(use: QjitUse, /) -> None:
     """Catalyst has compiled a program, or found it in its cache."""
 
 
-class _Thread(threading.local):
+class _DonationState(threading.local):
     stays_in_python = False
 
 
-_thread = _Thread()
+_thread = _DonationState()
 _searched = weakref.WeakValueDictionary[int, Any]()
 _detached = weakref.WeakSet[Any]()
 """Donating jits whose C++ cache `jax.clear_caches` has made their own."""
 
 
-class Source(NamedTuple):
+class JitSource(NamedTuple):
     """The jitted function behind an executable."""
 
     function: Any
@@ -155,7 +155,7 @@ def _trace_cache_keys() -> Iterator[tuple[Any, ...]]:
             yield function, *rest
 
 
-def source_of(compiled: Any) -> Source | None:
+def source_of(compiled: Any) -> JitSource | None:
     """Find a `Compiled`'s function in JAX's trace cache, by its jaxpr's debug info."""
     if (wanted := shims.debug_info_of(compiled)) is None:
         return None
@@ -166,7 +166,7 @@ def source_of(compiled: Any) -> Source | None:
         found = pjit._infer_params_cached(*key).pjit_params
         if found and open_jaxpr(found.params["jaxpr"]).debug_info is wanted:
             names = signature.static_arg_names
-            return Source(function, info, signature.static_args, names, found.params)
+            return JitSource(function, info, signature.static_args, names, found.params)
     return None
 
 

@@ -113,7 +113,7 @@ def signature_of(jitted: Any, args: Any, kwargs: Any) -> Hashable:
 
 
 def undecorated_request(args: Any) -> Any:
-    """What is being served when `is_decorated` is false: a `Compilation` or an executable."""
+    """What is running when `is_decorated` is false: a `Compilation` or an executable."""
     for frame in outward(sys._getframe(1)):
         if not is_jax(frame):
             break

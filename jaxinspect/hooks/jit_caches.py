@@ -57,13 +57,13 @@ def compiled(request: Compilation, /) -> None:
     """jit has used its compile cache."""
 
 
-class _Thread(threading.local):
+class _CompileCount(threading.local):
     backend_compiles = 0
 
 
 _MAX_UNCOMPILED = 64
 _reading_keys = threading.Lock()
-_thread = _Thread()
+_thread = _CompileCount()
 _lowered: "weakref.WeakKeyDictionary[Any, Compilation]" = weakref.WeakKeyDictionary()
 
 

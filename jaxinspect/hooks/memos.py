@@ -9,8 +9,8 @@ NOT_KEPT = "its value holds a tracer, so it is computed again on each use"
 
 
 @dataclass
-class Use:
-    """One lookup. It holds the key and the value, so it must not outlive the call."""
+class MemoLookup:
+    """One lookup in a cache. It holds the key and the value, so it must not outlive the call."""
 
     cache: str
     owner: Any
@@ -31,5 +31,5 @@ class Use:
 
 
 @event
-def memo_used(use: Use, /) -> None:
+def memo_used(use: MemoLookup, /) -> None:
     """A cache of values has been looked up."""

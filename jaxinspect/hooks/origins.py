@@ -51,7 +51,7 @@ class Origin:
     """The call in the user's terms, where the arguments are known."""
     jit_call: Invocation | None = None
     """The call as `jax.jit` received it. A library's wrapper makes it differ from `call`."""
-    is_hosted: bool = False
+    is_library_function: bool = False
     """Whether the function is a library's, such as a solver, even if the user called it."""
 
 
@@ -172,8 +172,15 @@ def _attribute(kind: str, call: Invocation, entry: FrameType) -> Origin:
         if owner is Owner.LIBRARY or is_same:
             call, is_direct = outer
             owner = owner_of_function(call.function)
-    is_users, is_hosted = is_direct or owner is Owner.USER, owner is Owner.LIBRARY
-    return Origin(kind, name_of(call.function), is_users, function, call, is_hosted=is_hosted)
+    is_users, is_library_function = is_direct or owner is Owner.USER, owner is Owner.LIBRARY
+    return Origin(
+        kind,
+        name_of(call.function),
+        is_users,
+        function,
+        call,
+        is_library_function=is_library_function,
+    )
 
 
 def _jax_callers(frame: FrameType, across_interpreters: bool = False) -> list[FrameType]:

@@ -18,7 +18,7 @@ from .transcripts import Transcript, variable_for
 
 
 @dataclass(eq=False)
-class Source:
+class OperandSource:
     """An operand's concrete value, or its variable in the jaxpr that was being built."""
 
     array: Any = None
@@ -51,7 +51,7 @@ class Rule:
     varied: list[int]
     """The positions of the operands that are being differentiated."""
     transcript: Transcript = field(default_factory=Transcript)
-    sources: dict[Var, Source] = field(default_factory=dict)
+    sources: dict[Var, OperandSource] = field(default_factory=dict)
     results: list[Var] = field(default_factory=list)
     seeds: list[Var | None] = field(default_factory=list)
     """A tangent for each operand, or a cotangent for each result."""
@@ -178,7 +178,7 @@ def _run(rule: Rule, function: Any, args: Sequence[Any], atoms: Sequence[Any]) -
         captured = rule.transcript.captured
         for var, value in (given | captured).items():
             if var not in rule.sources:
-                rule.sources[var] = events.guarded(_source_of, value, starts) or Source()
+                rule.sources[var] = events.guarded(_source_of, value, starts) or OperandSource()
         captured.clear()
 
 
@@ -195,18 +195,18 @@ def _frame(value: Any) -> Any | None:
     return shims.trace_of(value).frame if isinstance(value, DynamicJaxprTracer) else None
 
 
-def _source_of(value: Any, starts: dict[int, int]) -> Source:
+def _source_of(value: Any, starts: dict[int, int]) -> OperandSource:
     value, axes = _unbatched(value)
     if not isinstance(value, jax.core.Tracer):
-        return Source(value, lane_axes=axes)
+        return OperandSource(value, lane_axes=axes)
     if (frame := _frame(value)) is None:
-        return Source()
+        return OperandSource()
     if isinstance(value.val, core.Literal):
-        return Source(value.val.val, lane_axes=axes)
+        return OperandSource(value.val.val, lane_axes=axes)
     readers = [
         (eqn.source_info.traceback, eqn.primitive.name, position)
         for eqn in PendingEquations(frame, starts.get(id(frame), len(frame.tracing_eqns)))
         for position, atom in enumerate(eqn.invars)
         if atom is value.val
     ]
-    return Source(None, value.val, readers, axes)
+    return OperandSource(None, value.val, readers, axes)

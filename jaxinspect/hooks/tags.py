@@ -39,7 +39,7 @@ class Tag:
         """Called when JAX writes the name stack out."""
 
 
-class _Backward:
+class _BackwardMark:
     """Marks all that a backward pass does, even what JAX does not call transposed."""
 
     name = ""
@@ -65,7 +65,7 @@ def marks_of(name_stack: Any) -> Marks:
                 tags.append(part)
         elif kind is source_info_util.Scope:
             scopes.append(part.name)
-        elif kind is _Backward or part.name == "transpose":
+        elif kind is _BackwardMark or part.name == "transpose":
             is_backward = True
         elif part.name == "jvp":
             is_differentiated = True
@@ -85,7 +85,7 @@ def with_tag(source: Any, op: str) -> Any:
 @contextmanager
 def backward_pass() -> Iterator[None]:
     outer = current.context
-    current.context = _marked(outer, _Backward())
+    current.context = _marked(outer, _BackwardMark())
     try:
         yield
     finally:

@@ -1,4 +1,4 @@
-"""Writes down the operations of a transformation that runs outside any jit.
+"""A tape of the operations of a transformation that runs outside any jit.
 
 An eager `jax.grad` or `jax.vmap` makes no jaxpr, and tracing the function again to get one would
 repeat its side effects. So the operations are noted as they run. Arrays are held only weakly.
@@ -43,7 +43,7 @@ class Tape:
         self._on_host: list[tuple[weakref.ref[Any], Var]] = []
 
     def expect_copies(self, argument: Any) -> None:
-        """Each operation on a NumPy argument gets a new copy or view of it from JAX."""
+        """Recognise a NumPy argument by its contents, since JAX copies it for each operation."""
         if isinstance(argument, np.ndarray) and argument.shape:
             self._on_host.append((weakref.ref(argument), self.atom(argument)))
 
@@ -126,7 +126,7 @@ class Tape:
         return var
 
 
-class _Thread(threading.local):
+class _TapeState(threading.local):
     tape: Tape | None = None
     is_inside = False
     """Whether an operation is running, so that any other is only a part of it."""
@@ -134,7 +134,7 @@ class _Thread(threading.local):
     """Also told of each operation that goes on a tape, while a custom rule is transcribed."""
 
 
-thread = _Thread()
+thread = _TapeState()
 
 
 def wrap_process_primitive(original: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Writes down what a custom derivative rule does, the one time that JAX runs it.
+"""Transcribes a custom derivative rule into equations, the one time that JAX runs it.
 
 A rule is the user's Python, so a replay may not call it again, and no jaxpr of JAX's holds it
 apart from its caller. Values are told apart by identity, in whichever trace the rule runs.
@@ -83,11 +83,11 @@ def _known_value(value: Any) -> Any | None:
     return None
 
 
-class _Thread(threading.local):
+class _TranscriptState(threading.local):
     writing: tuple[Transcript, Any] | None = None
 
 
-_thread = _Thread()
+_thread = _TranscriptState()
 
 
 def wrap_process_primitive(original: Any) -> Any:
@@ -108,7 +108,7 @@ def wrap_process_primitive(original: Any) -> Any:
 
 
 def wrap_process_custom_call(original: Any) -> Any:
-    """A rule often calls its own function, whose body is then written in place of the call."""
+    """Transcribe the body of a custom function that a rule calls, in place of the call."""
 
     def process_call(trace: Any, primitive: Any, function: Any, *rest: Any, **options: Any) -> Any:
         writing = _thread.writing

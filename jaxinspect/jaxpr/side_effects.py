@@ -22,10 +22,10 @@ from .rewriter import Rewriter
 def obstacle_of(eqn: Equation, in_branch: bool = False) -> str | None:
     """Why an equation's results cannot be computed again as a whole, or None if they can."""
     name = eqn.primitive.name
-    if host := _python_callback_of(eqn):
+    if info := _python_callback_of(eqn):
         # A library's runtime check sits in a branch that a run which returned did not take.
-        is_check = in_branch and owner_of_function(host.function) is Owner.LIBRARY
-        return None if is_check or not eqn.outvars else f"the callback {host.name}"
+        is_check = in_branch and owner_of_function(info.function) is Owner.LIBRARY
+        return None if is_check or not eqn.outvars else f"the callback {info.name}"
     if any(isinstance(x.aval, AbstractRef) for x in (*eqn.invars, *eqn.outvars)):
         return "a mutable reference"
     if name == "compiled_executable":

@@ -1,4 +1,4 @@
-"""Python frames: whose they are, and what they hold."""
+"""Python frames: whether their code is the user's, a library's or JAX's, and their locals."""
 
 import inspect
 import os
@@ -68,7 +68,7 @@ def user_packages() -> tuple[str, ...]:
 
 @contextmanager
 def counted_as_users(packages: Sequence[str]) -> Iterator[None]:
-    """On all threads, as a recording hears them all. Uses may overlap."""
+    """Count installed packages as the user's code, on all threads. Uses may overlap."""
     if not packages:
         yield
         return

@@ -43,7 +43,7 @@ class Site:
 
     @property
     def text(self) -> str:
-        """The expression's source, or an empty string when that is not at hand."""
+        """The expression's source, or an empty string if there is none."""
         return _segment(self.location.lines, self.span)
 
     @cached_property

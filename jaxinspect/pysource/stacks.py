@@ -12,8 +12,8 @@ from .frames import Owner, frames_of, owner_of, starts_staging
 from .sites import Site, Sites, is_standard
 
 
-class Passage(Enum):
-    """How a site reached the next one, or the last site its operation."""
+class CalledVia(Enum):
+    """How a site called the next one, or how the last site reached its operation."""
 
     DIRECT = "direct"
     JAX = "jax"
@@ -23,12 +23,12 @@ class Passage(Enum):
 
     @property
     def is_per_leaf(self) -> bool:
-        return self in (Passage.TREE_MAP, Passage.TREE_REDUCE)
+        return self in (CalledVia.TREE_MAP, CalledVia.TREE_REDUCE)
 
 
 _PER_LEAF = {
-    **dict.fromkeys(frames.MAPS_OVER_LEAVES, Passage.TREE_MAP),
-    **dict.fromkeys(frames.REDUCES_LEAVES, Passage.TREE_REDUCE),
+    **dict.fromkeys(frames.MAPS_OVER_LEAVES, CalledVia.TREE_MAP),
+    **dict.fromkeys(frames.REDUCES_LEAVES, CalledVia.TREE_REDUCE),
 }
 
 
@@ -37,13 +37,13 @@ class Stack:
     """The frames of a traceback that are the user's or a library's, outermost first."""
 
     sites: tuple[Site, ...]
-    passages: tuple[Passage, ...]
+    called_via: tuple[CalledVia, ...]
     outside_gradients: tuple[int, ...]
     """For each function that is differentiated, outermost first, how many sites are outside it."""
     entry_point: str
     """The function of JAX's that the last site called."""
     location: Location | None
-    way_in: tuple[tuple[CodeType, int], ...] = ()
+    jax_frames: tuple[tuple[CodeType, int], ...] = ()
     """JAX's frames between the last site and the operation, such as the line within `gelu`."""
     is_linear: bool = False
     """Whether it belongs to the linear program that a backward pass transposes."""
@@ -72,7 +72,7 @@ class Stacks:
         if (outer, inner) not in self._known:
             self._known[outer, inner] = Stack(
                 outer.sites + inner.sites,
-                outer.passages + inner.passages,
+                outer.called_via + inner.called_via,
                 outer.outside_gradients,
                 inner.entry_point,
                 inner.location or outer.location,
@@ -81,17 +81,17 @@ class Stacks:
 
     def _read(self, traceback: Any) -> Stack:
         sites: list[Site] = []
-        passages: list[Passage] = []
-        way_in: list[tuple[CodeType, int]] = []
+        called_via: list[CalledVia] = []
+        jax_frames: list[tuple[CodeType, int]] = []
         inside_gradients: dict[int, None] = {}
-        passage, entry_point, is_linear, inside_rule = Passage.DIRECT, "", False, 0
+        via, entry_point, is_linear, inside_rule = CalledVia.DIRECT, "", False, 0
         for code, offset in frames_of(traceback):
             name = code.co_name
             if owner_of(code.co_filename) is not Owner.JAX:
                 if not is_standard(code.co_filename):
                     sites.append(self._sites.at(code, offset))
-                    passages.append(passage)
-                    passage = Passage.DIRECT
+                    called_via.append(via)
+                    via = CalledVia.DIRECT
                 continue
             if starts_staging(code):
                 break
@@ -100,31 +100,31 @@ class Stacks:
             elif name == frames.BACKWARD_RULE:
                 inside_rule = len(sites)
             if name in _PER_LEAF:
-                passage = _PER_LEAF[name]
-            elif sites and passage is Passage.DIRECT:
-                passage = Passage.JAX
+                via = _PER_LEAF[name]
+            elif sites and via is CalledVia.DIRECT:
+                via = CalledVia.JAX
             if sites:
                 continue
-            way_in.append((code, offset))
+            jax_frames.append((code, offset))
             is_linear |= name in frames.TANGENT_BUILDERS
             if name in (frames.BIND, frames.CACHE_MISS):  # All so far was inside JAX's machinery.
-                entry_point, way_in, passage = "", [], Passage.DIRECT
+                entry_point, jax_frames, via = "", [], CalledVia.DIRECT
             elif is_public(name) and len(name) > 2:
                 entry_point = name.removesuffix("_f")
         location = self._sites.locate((site.code, site.offset) for site in sites)
         sites.reverse()
-        passages.reverse()
+        called_via.reverse()
         skip = len(self._outer)
         if [site.code for site in sites[:skip]] != self._outer:
             skip = 0
         outside = [max(len(sites) - inside - skip, 0) for inside in reversed(inside_gradients)]
         return Stack(
             tuple(sites[skip:]),
-            tuple(passages[skip:]),
+            tuple(called_via[skip:]),
             tuple(outside),
             entry_point,
             location,
-            tuple(way_in),
+            tuple(jax_frames),
             is_linear,
             inside_rule,
         )

@@ -1,4 +1,4 @@
-"""Records the entries of jit's trace cache and compile cache, and their hits."""
+"""Records the entries and hits of jit's trace cache and compile cache, and of Catalyst's."""
 
 import sys
 from collections.abc import Callable, Hashable
@@ -8,6 +8,7 @@ from typing import Any
 from ..graph.tensors import placed, tensor_of
 from ..hooks import fastpath, jit_caches, origins
 from ..hooks.events import event, handles
+from ..hooks.executables import QjitUse, qjit_used
 from ..hooks.jit_caches import Compilation, compiled, looked_up, looked_up_jnp
 from ..hooks.origins import Origin
 from ..jaxpr import jaxprs
@@ -18,16 +19,16 @@ from ..pysource.frames import Owner, owner_of
 from .callbacks import Callbacks
 from .identity import IdentityMap
 from .keys import Keys
-from .ledger import Ledger
+from .log_writer import LogWriter
 from .misses import Lookup, Miss, explain
-from .traces import Traced, Traces
+from .traces import Traces, TraceState
 
 Watcher = Callable[[Any, Any, Any], None]
 
 
 @dataclass(slots=True)
-class Callee:
-    """An executable of a jitted function, as the event `resolved` hands it over at its first hit.
+class ResolvedCall:
+    """The first fast-path hit of one executable of a jitted function.
 
     Only `watchers` may be kept. Each is called with the arguments, the keyword arguments and the
     result of that hit and every later one, so it must be quick.
@@ -37,14 +38,14 @@ class Callee:
     args: Any
     kwargs: Any
     params: dict[str, Any] | None
-    """Those of its `jit` equation, unless JAX has let the jaxpr go."""
+    """Those of its `jit` equation. None if JAX has evicted the jaxpr."""
     entries: tuple[CacheEntry, ...]
     """In the trace cache, if it is still there, and then in the compile cache."""
     watchers: list[Watcher] = field(default_factory=list)
 
 
 @event
-def resolved(callee: Callee, /) -> None:
+def resolved(callee: ResolvedCall, /) -> None:
     """An executable has had its first fast-path hit of the recording."""
 
 
@@ -52,10 +53,10 @@ Hit = tuple[tuple[CacheEntry, ...], list[Watcher]]
 
 
 @dataclass
-class _Jaxpr:
+class _JaxprEntries:
     """What is known of one jaxpr that jit has looked up or compiled."""
 
-    owner: Traced | None
+    owner: TraceState | None
     entry: CacheEntry | None = None
     executables: dict[Hashable, CacheEntry] = field(default_factory=dict)
 
@@ -63,15 +64,15 @@ class _Jaxpr:
 class Caches:
     def __init__(
         self,
-        ledger: Ledger,
+        writer: LogWriter,
         keys: Keys,
         traces: Traces,
         callbacks: Callbacks,
-        on_resolved: Callable[[Callee], None],
+        on_resolved: Callable[[ResolvedCall], None],
     ) -> None:
         self._on_resolved = on_resolved
-        self._ledger, self._keys, self._traces, self._callbacks = ledger, keys, traces, callbacks
-        self._jaxprs = IdentityMap[_Jaxpr]()
+        self._writer, self._keys, self._traces, self._callbacks = writer, keys, traces, callbacks
+        self._jaxprs = IdentityMap[_JaxprEntries]()
         self._executables = IdentityMap[CacheEntry]()
         self._by_signature = IdentityMap[dict[Hashable, tuple[Any, Hit]]]()
         self._jits = IdentityMap[set[int]]()
@@ -108,13 +109,13 @@ class Caches:
         entry = self._add_trace_entry(origin, jaxpr, traced)
         entry.hits += entry.warm
 
-    def _add_trace_entry(self, origin: Origin, jaxpr: Any, traced: Traced | None) -> CacheEntry:
+    def _add_trace_entry(self, origin: Origin, jaxpr: Any, traced: TraceState | None) -> CacheEntry:
         is_warm = traced is None
         traced = traced or self._traces.add_warm(origin, jaxpr)
         trace, lookup = traced.trace, traced.lookup
         key = lookup.key if lookup else _plain_key(jaxpr)
         at = trace.location if trace and is_warm else None
-        entry = self._ledger.add_entry("trace", origin.name, key, trace, traced.is_users, at)
+        entry = self._writer.add_entry("trace", origin.name, key, trace, traced.is_users, at)
         entry.warm = is_warm
         if trace:
             entry.start, entry.seconds = trace.start, trace.seconds
@@ -122,7 +123,7 @@ class Caches:
             self._keys.file(lookup, entry, origin)
         if is_warm and owner_of(jaxprs.function_of(jaxpr)[1] or __file__) is not Owner.JAX:
             self._callbacks.find_in(jaxpr, trace if traced.is_users else self._traces.current())
-        self._jaxprs[jaxprs.open_jaxpr(jaxpr)] = _Jaxpr(traced, entry)
+        self._jaxprs[jaxprs.open_jaxpr(jaxpr)] = _JaxprEntries(traced, entry)
         return entry
 
     @handles(compiled)
@@ -149,7 +150,7 @@ class Caches:
             entry = self._compile_entry(request) if is_jaxpr else self._executables.get(request)
             return (entry,) if entry else (), []
         known = self._by_signature.values.get(id(jitted))
-        if known is None or len(known) > self._ledger.limits.traces:
+        if known is None or len(known) > self._writer.limits.traces:
             known = self._by_signature[jitted] = {}
             self._jits.setdefault(fastpath.parts_of(jitted)[0], set).add(id(jitted))
         signature, context = fastpath.signature_of(jitted, args, kwargs), fastpath.context()
@@ -163,19 +164,19 @@ class Caches:
             self._sole_entries[jitted] = hit
         return hit
 
-    def _resolve(self, jitted: Any, args: Any, kwargs: Any) -> Callee:
+    def _resolve(self, jitted: Any, args: Any, kwargs: Any) -> ResolvedCall:
         call = origins.jit_invocation(*fastpath.parts_of(jitted), args, kwargs)
         origin = origins.of_jit(call, sys._getframe())
         found = jit_caches.cached_lookup(jitted, args, kwargs)
         if found is None:  # The executable has outlived its jaxpr.
-            entry = self._ledger.add_entry("compile", origin.name, Key(), None, origin.is_users)
+            entry = self._writer.add_entry("compile", origin.name, Key(), None, origin.is_users)
             entry.warm = True
-            return Callee(jitted, args, kwargs, None, (entry,))
+            return ResolvedCall(jitted, args, kwargs, None, (entry,))
         params, flat = found
         known = self._jaxprs.get(jaxprs.open_jaxpr(params["jaxpr"]))
         entry = (known and known.entry) or self._add_trace_entry(origin, params["jaxpr"], None)
         compiled = self._compile_entry(jit_caches.compilation_of(flat, params))
-        return Callee(jitted, args, kwargs, params, (entry, compiled))
+        return ResolvedCall(jitted, args, kwargs, params, (entry, compiled))
 
     def trace_of(self, jaxpr: Any) -> Trace | None:
         """The user's trace that made a jaxpr which jit has looked up."""
@@ -186,7 +187,7 @@ class Caches:
         """The entry that serves `request`: a new one after a real compile, else the one it hit."""
         known = self._jaxprs.get(request.jaxpr)
         if known is None:
-            known = self._jaxprs[request.jaxpr] = _Jaxpr(None)
+            known = self._jaxprs[request.jaxpr] = _JaxprEntries(None)
         committed = tuple(
             sharding if is_committed else None for sharding, is_committed in request.placements
         )
@@ -196,7 +197,9 @@ class Caches:
         entry = known.executables[placement] = self._add_compile_entry(request, known, committed)
         return entry
 
-    def _add_compile_entry(self, request: Compilation, known: _Jaxpr, shardings: Any) -> CacheEntry:
+    def _add_compile_entry(
+        self, request: Compilation, known: _JaxprEntries, shardings: Any
+    ) -> CacheEntry:
         is_own = known.owner is not None and known.owner.is_users
         owner = known.owner if is_own else self._derived_from(request.jaxpr) or known.owner
         key = known.entry.key if is_own and known.entry else _plain_key(request.jaxpr)
@@ -209,17 +212,17 @@ class Caches:
 
         trace, is_users = owner.trace if owner else None, bool(owner and owner.is_users)
         name = trace.name if trace and is_users else request.name
-        entry = self._ledger.add_entry("compile", name, key, trace, is_users)
+        entry = self._writer.add_entry("compile", name, key, trace, is_users)
         entry.warm = not request.is_miss
         if request.is_miss:
             entry.start, entry.seconds = entry.start - request.seconds, request.seconds
         if owner and is_users:
             self._explain_compile(entry, owner, known)
         else:
-            self._callbacks.callables.compiled(request.name, entry.seconds)
+            self._callbacks.cache.compiled(request.name, entry.seconds)
         return entry
 
-    def _derived_from(self, jaxpr: Any) -> Traced | None:
+    def _derived_from(self, jaxpr: Any) -> TraceState | None:
         """The user's trace behind a jaxpr of JAX's making: a gradient, or a loop outside jit."""
         eqns = jaxprs.open_jaxpr(jaxpr).eqns
         bodies = [body for _, body in bodies_of(eqns[0])] if len(eqns) == 1 else []
@@ -228,7 +231,7 @@ class Caches:
         )
         return next(filter(None, found), None)
 
-    def _explain_compile(self, entry: CacheEntry, owner: Traced, known: _Jaxpr) -> None:
+    def _explain_compile(self, entry: CacheEntry, owner: TraceState, known: _JaxprEntries) -> None:
         traced = owner.lookup
         if traced is None:
             return
@@ -265,3 +268,33 @@ def _plain_key(jaxpr: Any) -> Key:
     return Key(
         {equations.names.get(x) or f"args[{index}]": tensor_of(x.aval) for index, x in inputs}
     )
+
+
+class Qjits:
+    def __init__(self, writer: LogWriter, keys: Keys, traces: Traces, callbacks: Callbacks) -> None:
+        self._writer, self._keys, self._traces, self._callbacks = writer, keys, traces, callbacks
+        self._entries = IdentityMap[CacheEntry]()
+
+    @handles(qjit_used)
+    def on_qjit_used(self, use: QjitUse) -> None:
+        if entry := self._entries.get(use.program):
+            entry.hits += 1
+            return
+        traced = self._traces.take_just_staged(use.origin.function)
+        is_warm = use.compile_seconds is None
+        if is_warm and use.jaxpr is not None:
+            traced = self._traces.add_warm(use.origin, use.jaxpr)
+            self._callbacks.find_in(use.jaxpr, traced.trace)
+        trace, lookup = (traced.trace, traced.lookup) if traced else (None, None)
+        key = lookup.key if lookup else Key()
+        entry = self._writer.add_entry("compile", use.origin.name, key, trace, is_users=True)
+        entry.warm, entry.hits = is_warm, int(is_warm)
+        if use.compile_seconds is not None:
+            entry.seconds = use.compile_seconds - (trace.seconds if trace else 0.0)
+            entry.start -= entry.seconds
+        if lookup:
+            self._keys.file(lookup, entry)
+        self._entries[use.program] = entry
+
+    def clear(self) -> None:
+        self._entries.clear()

@@ -1,4 +1,4 @@
-"""One execution, with those of its arrays that are still at hand."""
+"""The records of runs: functions, their calls and operations, and the arrays still held."""
 
 import weakref
 from collections.abc import Iterator, Sequence
@@ -10,18 +10,18 @@ import numpy as np
 
 from ..capture.footprints import nbytes as nbytes
 from ..capture.kernels import Kernel
-from ..capture.scalars import Pattern, Scalars
+from ..capture.scalars import NonfinitePattern, Scalars
 from ..capture.snapshots import Snapshot
 from ..hooks import tags
-from ..hooks.calls import is_inexact as is_inexact
-from ..hooks.calls import is_ref
 from ..model import Location, Trace
 from ..runtime import arrays
+from ..runtime.arrays import is_inexact as is_inexact
+from ..runtime.arrays import is_ref
 
 SMALL_BYTES = 64 * 2**10
 
 
-class Operation(NamedTuple):
+class RecordedOperation(NamedTuple):
     primitive: Any
     args: Sequence[Any]
     params: dict[str, Any]
@@ -36,9 +36,9 @@ class Series:
     """The runs of one function, over all its executables."""
 
     count: int = 0
-    functions: list["Function"] = field(default_factory=list)
+    functions: list["RecordedFunction"] = field(default_factory=list)
     bad_runs: int = 0
-    """How many were seen to have a result that is not finite."""
+    """How many runs had a result that is not finite."""
     first_bad: tuple[int, bool] | None = None
     """The first of those, and whether it had a NaN."""
     last_bad: int = -2
@@ -54,19 +54,19 @@ class Series:
     partly_read: int = 0
     """How many have only large results that nothing looked at."""
     watched: int = 0
-    """How many runs it had when its curves were last looked at."""
+    """`count` at the last check of its scalar results for divergence."""
 
     def advance(self) -> int:
         """The number of the next run."""
         self.count += 1
         return self.count - 1
 
-    def is_new(self, pattern: Pattern) -> bool:
+    def is_new(self, pattern: NonfinitePattern) -> bool:
         return not pattern <= self.patterns
 
 
 @dataclass(eq=False, slots=True)
-class Function:
+class RecordedFunction:
     """What the runs of one executable, or of one transformation outside jit, have in common."""
 
     series: Series
@@ -87,14 +87,14 @@ class Function:
 
 
 @dataclass(eq=False, slots=True, weakref_slot=True)
-class Entry:
+class RunEntry:
     """A jitted call, a transformation outside jit, or a stretch of loose operations."""
 
     series: Series
     number: int
     trace: Trace | None
     location: Location | None
-    operations: list[Operation]
+    operations: list[RecordedOperation]
     weight: int
     """About how many bytes it keeps alive."""
     is_call: bool = False
@@ -104,20 +104,20 @@ class Entry:
     returned: list[Any] = field(default_factory=list)
     """Outside jit, what the function itself returned."""
     is_too_large: bool = False
-    function: Function | None = None
+    function: RecordedFunction | None = None
     index: int | None = None
     """In the call log, of the operation that takes its arguments."""
     counted: set[int] = field(default_factory=set)
     """The `id` of each array in its weight."""
 
     def give_up(self) -> None:
-        """Let its large arrays go, and with them its operations."""
+        """Drop its operations, and hold its large arrays only weakly."""
         self.series.partly_read += not self.is_too_large
         self.is_too_large, self.weight, self.operations = True, 0, []
         self.names, self.returned = dict.fromkeys(self.names), weakened(self.returned, 256)
 
     def results(self) -> list[Any]:
-        """Outside jit, JAX makes values that nobody wants, so not all that are left over count."""
+        """The arrays that the run produced, without the unused intermediates of eager mode."""
         if self.is_call:
             return [strong(x) for x in self.operations[0].results]
         consumed = {id(x) for operation in self.operations for x in operation.args}
@@ -129,22 +129,23 @@ class Entry:
         return list({id(x): x for x in found}.values())
 
 
-def _is_backward(operation: Operation) -> bool:
+def _is_backward(operation: RecordedOperation) -> bool:
     return tags.marks_of(operation.source.name_stack).is_backward
 
 
 def frozen(array: Any) -> Any:
-    """A NumPy array may be filled again for the next call."""
+    """A copy of a NumPy array, which the caller may overwrite. Any other array as it is."""
     return array.copy() if isinstance(array, np.ndarray) else array
 
 
 def weakened(found: Sequence[Any], largest: int = SMALL_BYTES) -> list[Any]:
-    """The large ones stay at hand only for as long as the user holds them."""
+    """Replace each array of more than `largest` bytes with a weak reference."""
     kinds = jax.Array, np.ndarray
     return [weakref.ref(x) if isinstance(x, kinds) and nbytes(x) > largest else x for x in found]
 
 
 def strong(array: Any) -> Any | None:
+    """Undo `weakened`, or load a snapshot. None if the array is gone."""
     if type(array) is Snapshot:
         return array.load()
     return array() if type(array) is weakref.ref else array

@@ -1,4 +1,4 @@
-"""Finds the `Function` behind a call: jitted, compiled ahead of time, or a loop outside jit."""
+"""Finds the function behind a call: jitted, compiled ahead of time, or a loop outside jit."""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
@@ -14,7 +14,7 @@ from ..hooks.origins import Origin
 from ..jaxpr import building, jaxprs
 from ..model import Trace
 from .caches import Caches
-from .entries import Function, Series
+from .entries import RecordedFunction, Series
 from .identity import IdentityMap
 from .traces import Traces
 
@@ -22,7 +22,7 @@ LEAST_WEIGHT = 32 * 2**10
 """What a call counts for at least, which bounds their number too."""
 
 
-class Functions:
+class RecordedFunctions:
     def __init__(
         self,
         log: CallLog,
@@ -35,13 +35,13 @@ class Functions:
         self._log, self._kernels, self._traces, self._caches = log, kernels, traces, caches
         self._look_up = look_up
         self.series: dict[Hashable, Series] = defaultdict(Series)
-        self._known: dict[Hashable, Function] = {}
-        self._compiled = IdentityMap[Function | None]()
+        self._known: dict[Hashable, RecordedFunction] = {}
+        self._compiled = IdentityMap[RecordedFunction | None]()
         self._donations = IdentityMap[Sequence[bool]]()
         self._loops = set[Trace]()
 
-    def of_jit(self, params: dict[str, Any], trace: Trace | None = None) -> Function | None:
-        """None for a function that is not the user's."""
+    def of_jit(self, params: dict[str, Any], trace: Trace | None = None) -> RecordedFunction | None:
+        """The function that a `jit` equation calls. None if it is not the user's."""
         jaxpr = params["jaxpr"]
         if trace := trace or self._caches.trace_of(jaxpr):
             kernel = self._kernels.get(
@@ -53,8 +53,8 @@ class Functions:
 
     def of_compiled(
         self, compiled: Any, args: Any, kwargs: Any, flat: Any, results: Any
-    ) -> Function | None:
-        """`flat` are the leaves of the arguments."""
+    ) -> RecordedFunction | None:
+        """The function behind a `Compiled`. `flat` are the leaves of the arguments."""
         known = self._compiled.values
         if id(shims.executable_of(compiled)) not in known:
             self._compiled[shims.executable_of(compiled)] = self._new_compiled(
@@ -64,7 +64,7 @@ class Functions:
 
     def _new_compiled(
         self, compiled: Any, args: Any, kwargs: Any, flat: Any, results: Any
-    ) -> Function | None:
+    ) -> RecordedFunction | None:
         source = executables.source_of(compiled)
         if source and len(source.params["jaxpr"].in_avals) == len(flat):
             function = self._of_source(source, args, kwargs)
@@ -76,7 +76,9 @@ class Functions:
             kernel.compiled, kernel.obstacle = compiled, None
         return function
 
-    def _of_source(self, source: executables.Source, args: Any, kwargs: Any) -> Function | None:
+    def _of_source(
+        self, source: executables.JitSource, args: Any, kwargs: Any
+    ) -> RecordedFunction | None:
         jaxpr = source.params["jaxpr"]
         if not self._caches.trace_of(jaxpr):  # It was traced before the recording.
             self._look_up(
@@ -86,13 +88,15 @@ class Functions:
 
     def of_executable(
         self, name: str, args: Any, results: Any, info: Any = None
-    ) -> Function | None:
-        """One whose jaxpr is gone. Its graph is one equation."""
+    ) -> RecordedFunction | None:
+        """A function for an executable whose jaxpr is gone. Its graph is one equation."""
         jaxpr = executables.opaque_jaxpr(name, args, results, info)
         trace = self._traces.add_warm(Origin("jit", name, True, None), jaxpr).trace
         return self._with_own_kernel(trace, {"jaxpr": jaxpr, "name": name})
 
-    def _with_own_kernel(self, trace: Trace | None, params: dict[str, Any]) -> Function | None:
+    def _with_own_kernel(
+        self, trace: Trace | None, params: dict[str, Any]
+    ) -> RecordedFunction | None:
         if trace is None:
             return None
         jaxpr = params["jaxpr"]
@@ -101,7 +105,7 @@ class Functions:
 
     def of_loop(
         self, kernel: Kernel, args: Sequence[Any], results: Sequence[Any]
-    ) -> Function | None:
+    ) -> RecordedFunction | None:
         """A loop of the user's function outside jit, as a program of that one equation."""
         params = kernel.held_params() if kernel.is_held else None
         if params is None:
@@ -121,21 +125,23 @@ class Functions:
 
     def of_transformation(
         self, series: Series, trace: Trace, paths: Any, returned: Any
-    ) -> Function:
+    ) -> RecordedFunction:
         types = tuple(map(jaxprs.aval_of, returned))
         key = series, tuple(paths), types, *trace.arguments.values()
         if key not in self._known:
-            self._known[key] = Function(series, trace, None, Scalars(types, self._log.put))
+            self._known[key] = RecordedFunction(series, trace, None, Scalars(types, self._log.put))
             self._known[key].paths = tuple(paths)
             series.functions.append(self._known[key])
         return self._known[key]
 
-    def add(self, key: Hashable, trace: Trace, kernel: Kernel | None, jaxpr: Any) -> Function:
+    def add(
+        self, key: Hashable, trace: Trace, kernel: Kernel | None, jaxpr: Any
+    ) -> RecordedFunction:
         series = self.series[trace.name, jaxprs.origin_of(jaxpr)]
         weight = max(sum(map(footprint, (*jaxpr.in_avals, *jaxpr.out_avals))), LEAST_WEIGHT)
         scalars = Scalars(jaxpr.out_avals, self._log.put)
         scalars.expect_donations(self._log.donated_types)
-        function = self._known[key] = Function(series, trace, kernel, scalars, weight)
+        function = self._known[key] = RecordedFunction(series, trace, kernel, scalars, weight)
         series.functions.append(function)
         return function
 

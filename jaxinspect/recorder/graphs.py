@@ -15,26 +15,26 @@ from ..jaxpr.digests import note_constants
 from ..jaxpr.jaxprs import Equations
 from ..model import Trace
 from ..pysource.frames import counted_as_users, user_packages
-from .ledger import Ledger
+from .log_writer import LogWriter
 
 
 class Graphs:
-    """Building a graph costs time and holding a jaxpr costs memory, so it waits within limits."""
+    """Builds graphs lazily, unless their jaxprs would hold too much memory meanwhile."""
 
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
+    def __init__(self, writer: LogWriter) -> None:
+        self._writer = writer
         self._equations = 0
         self._constant_bytes = 0
         self._eager_runs: Counter[Hashable] = Counter()
 
     @property
     def room(self) -> int:
-        return max(self._ledger.limits.equations - self._equations, 0)
+        return max(self._writer.limits.equations - self._equations, 0)
 
     def admits_eager(self, trace: Trace) -> bool:
         run = trace.kind, trace.name, trace.location, *trace.arguments.values()
         self._eager_runs[run] += 1
-        kept = self._ledger.limits.eager_graphs
+        kept = self._writer.limits.eager_graphs
         if self._eager_runs[run] > kept:
             trace.note = f"It ran outside jit again. Only the first {kept} such runs keep a graph."
         return not trace.note
@@ -55,7 +55,7 @@ class Graphs:
         trace.size = len(equations.eqns)
         self._equations += trace.size
         if missed := missed + excess:
-            self._ledger.log.dropped["equations"] += missed
+            self._writer.log.dropped["equations"] += missed
         if missed and not equations.eqns:
             trace._graph, trace.note = None, "The recording had reached its limit on equations."
             return
@@ -65,10 +65,10 @@ class Graphs:
             equations.consts = [None if isinstance(x, jax.core.Tracer) else x for x in consts]
         trace._graph = partial(_build, trace, equations, outer, missed, user_packages())
         held = sum(map(_bytes_held, consts))
-        if self._ledger.log.callbacks:
+        if self._writer.log.callbacks:
             held += callback_bytes(equations.eqns)
         self._constant_bytes += held
-        is_over = self._constant_bytes > self._ledger.limits.constant_bytes
+        is_over = self._constant_bytes > self._writer.limits.constant_bytes
         # A jaxpr's derivative rules can refer to tracers, which the leak checker would report.
         if is_over or jaxprs.is_checking_leaks():
             trace._graph = trace._graph()

@@ -95,7 +95,7 @@ def _describe_options(options: dict[str, Any]) -> dict[str, str]:
 def _before_recording(
     now: Lookup, call: Invocation, keys: jit_caches.EarlierKeys
 ) -> Iterator[Lookup]:
-    """The keys that JAX itself still holds for this function, put in the terms of `now`."""
+    """The keys that JAX's own cache holds for this function, with the paths of `now`."""
     signature, _ = jit_caches.parse_arguments(
         call.args, call.kwargs, call.static_numbers, call.static_names
     )
@@ -120,7 +120,7 @@ def _before_recording(
 def _other_structure(
     cached: jit_caches.CachedKey, signature: Any, call: Invocation
 ) -> dict[str, str]:
-    """JAX keeps only the shape of an earlier pytree, not its paths, so the argument is named."""
+    """The arguments whose treedef differed. JAX's key has no paths to say more."""
     paths = [path for path, _, is_static in named_arguments(call) if not is_static]
     pairs = itertools.zip_longest(paths, cached.treedefs, signature.dynamic_arg_treedefs)
     return {

@@ -16,43 +16,45 @@ from ..model import Trace
 from ..pysource.frames import Owner, frames_of, outward, owner_of, starts_staging
 from ..pysource.sites import Sites
 from .graphs import Graphs
-from .ledger import Ledger
+from .log_writer import LogWriter
 
 
-class _Gradient(NamedTuple):
+class _LibraryGradient(NamedTuple):
     trace: Trace
     equations: Equations
     outer: Sequence[CodeType]
 
 
-class Guests:
-    def __init__(self, ledger: Ledger, graphs: Graphs) -> None:
-        self._ledger, self._graphs = ledger, graphs
-        self._gradients = weakref.WeakKeyDictionary[ActiveTrace, _Gradient]()
-        """For a library's outermost scope, the first gradient that it took of the user's code."""
+class LibraryTraces:
+    def __init__(self, writer: LogWriter, graphs: Graphs) -> None:
+        self._writer, self._graphs = writer, graphs
+        self._gradients = weakref.WeakKeyDictionary[ActiveTrace, _LibraryGradient]()
+        """For a library's outermost trace, the first gradient that it took of the user's code."""
 
     def note_gradient(self, active: ActiveTrace, trace: Trace, outer: Sequence[CodeType]) -> None:
-        """A sampler or a fit buries the user's model in its loops. Its gradient shows just that."""
-        host = active
-        while host.parent:
-            host = host.parent
-        known = self._gradients.get(host)  # A gradient closes twice, after each of its passes.
+        """Keep a library's first gradient of the user's code: it shows the model without loops."""
+        outer_call = active
+        while outer_call.parent:
+            outer_call = outer_call.parent
+        known = self._gradients.get(
+            outer_call
+        )  # A gradient closes twice, after each of its passes.
         if (known and known.trace is not trace) or jaxprs.is_checking_leaks():
             return
         if (equations := active.equations()) and _users_function_in(equations.eqns):
-            self._gradients[host] = _Gradient(trace, equations, outer)
+            self._gradients[outer_call] = _LibraryGradient(trace, equations, outer)
 
     def adopt(self, active: ActiveTrace, trace: Trace, jaxpr: Jaxpr) -> bool:
         """Make a trace the user's, unless it holds nothing of theirs, or that is shown already."""
-        ledger, gradient = self._ledger, self._gradients.pop(active, None)
-        if ledger.log.traces and ledger.log.traces[-1].start >= trace.start:
+        writer, gradient = self._writer, self._gradients.pop(active, None)
+        if writer.log.traces and writer.log.traces[-1].start >= trace.start:
             return False
-        name = _guest_of(jaxpr, trace.kind)
-        if not (name and ledger.adopt(trace)):
+        name = _users_name_for(jaxpr, trace.kind)
+        if not (name and writer.adopt(trace)):
             return False
-        host = _host_called(ledger.sites)
-        trace.name, trace.note = f"{name} in {host}" if host else name, ""
-        if gradient and ledger.adopt(model := gradient.trace):
+        outer_call = _library_function_called(writer.sites)
+        trace.name, trace.note = f"{name} in {outer_call}" if outer_call else name, ""
+        if gradient and writer.adopt(model := gradient.trace):
             model.name, model.parent, model.note = name, trace, ""
             self._graphs.attach(model, gradient.equations, outer=gradient.outer)
         return True
@@ -61,14 +63,14 @@ class Guests:
         self._gradients.clear()
 
 
-def _guest_of(jaxpr: Jaxpr, kind: str) -> str | None:
+def _users_name_for(jaxpr: Jaxpr, kind: str) -> str | None:
     """The user's function that ran in a library's jaxpr. For a scan, else the layer it repeats."""
     name, file = jaxprs.function_of(jaxpr)
     if owner_of(file or __file__) is not Owner.LIBRARY:
         return None
     equations = [path[-1] for path in walk(jaxpr)]
-    if (guest := _users_function_in(equations)) or kind != "scan":
-        return guest
+    if (users_name := _users_function_in(equations)) or kind != "scan":
+        return users_name
     return next(filter(None, map(module_of, _codes_in(equations))), name)
 
 
@@ -87,7 +89,7 @@ def _codes_in(equations: Iterable[Equation]) -> Iterator[CodeType]:
         yield from reversed([x for x in inside if owner_of(x.co_filename) is not Owner.JAX])
 
 
-def _host_called(sites: Sites) -> str:
+def _library_function_called(sites: Sites) -> str:
     """What the user's running line calls, such as `mcmc.run`. Empty if it has no name."""
     frames = outward(sys._getframe())
     frame = next((x for x in frames if owner_of(x.f_code.co_filename) is Owner.USER), None)

@@ -10,49 +10,49 @@ from typing import Literal
 from ..hooks import active_traces
 from ..hooks.active_traces import ActiveTrace
 from ..hooks.events import handles
-from ..hooks.memos import Use, memo_used
+from ..hooks.memos import MemoLookup, memo_used
 from ..model import CacheEntry, Key, Trace
 from .identity import IdentityMap
-from .ledger import Ledger
+from .log_writer import LogWriter
 from .short_repr import brief_of
 from .traces import Traces
 
 
 @dataclass
-class _Made:
-    """An entry, and where it was made."""
+class _EarlierEntry:
+    """A cache entry, and the trace that it was made in."""
 
     entry: CacheEntry
     key_hash: int
     active: "weakref.ref[ActiveTrace] | None"
     thread: int
     is_users: bool
-    """Whether that scope is the trace of the entry, and not one of a library's inside it."""
+    """Whether that is the trace of the entry, and not one of a library's inside it."""
 
 
 class Memos:
-    def __init__(self, ledger: Ledger, traces: Traces) -> None:
-        self._ledger, self._traces = ledger, traces
+    def __init__(self, writer: LogWriter, traces: Traces) -> None:
+        self._writer, self._traces = writer, traces
         self._entries = IdentityMap[CacheEntry]()
         self._owners = IdentityMap[int]()
         self._count = itertools.count()
-        self._earlier: dict[Hashable, _Made] = {}
+        self._earlier: dict[Hashable, _EarlierEntry] = {}
         """By cache and key. Tracers differ each time, so also by cache and the text of the key."""
         self._refused: dict[Hashable, CacheEntry] = {}
 
     @handles(memo_used)
-    def on_memo_used(self, use: Use) -> None:
+    def on_memo_used(self, use: MemoLookup) -> None:
         if use.is_hit and (entry := self._entries.get(use.entry)):
             entry.hits += 1
             return
         name, trace = use.name or brief_of(use.key), self._traces.current()
-        refusal = use.cache, name, trace, use.refusal, self._ledger.sites.here()
+        refusal = use.cache, name, trace, use.refusal, self._writer.sites.here()
         if use.refusal and (entry := self._refused.get(refusal)):
             entry.misses += 1
             entry.seconds += use.seconds
             return
         entry = self._add(use, name, trace)
-        if len(self._ledger.log.cache_entries) >= self._ledger.limits.traces:
+        if len(self._writer.log.cache_entries) >= self._writer.limits.traces:
             return
         if use.refusal:
             entry.miss_reason, self._refused[refusal] = use.refusal, entry
@@ -60,9 +60,9 @@ class Memos:
             self._entries[use.entry] = entry
             self._compare(use, entry)
 
-    def _add(self, use: Use, name: str, trace: Trace | None) -> CacheEntry:
+    def _add(self, use: MemoLookup, name: str, trace: Trace | None) -> CacheEntry:
         key = Key(static={} if use.key is None else {"key": brief_of(use.key, 400)})
-        entry = self._ledger.add_entry(use.cache, name, key, trace, is_users=True)
+        entry = self._writer.add_entry(use.cache, name, key, trace, is_users=True)
         entry.reuse, entry.warm, entry.hits = _reuse_of(use), use.is_hit, int(use.is_hit)
         entry.start, entry.seconds = entry.start - use.seconds, use.seconds
         entry.value = "" if use.value is None else brief_of(use.value, 400)
@@ -70,7 +70,7 @@ class Memos:
             entry.trace = None
         return entry
 
-    def _compare(self, use: Use, entry: CacheEntry) -> None:
+    def _compare(self, use: MemoLookup, entry: CacheEntry) -> None:
         owner = self._owners.setdefault(use.owner, self._count.__next__)
         exact, alike = (owner, use.key_hash), (owner, entry.name)
         earlier = self._earlier.get(exact)
@@ -80,7 +80,7 @@ class Memos:
             entry.miss_reason, entry.previous = _why_refused(earlier, use), earlier.entry
         active = active_traces.current()
         reference, is_users = weakref.ref(active) if active else None, self._traces.is_users(active)
-        made = _Made(entry, use.key_hash, reference, threading.get_ident(), is_users)
+        made = _EarlierEntry(entry, use.key_hash, reference, threading.get_ident(), is_users)
         self._earlier[exact] = self._earlier[alike] = made
 
     def clear(self) -> None:
@@ -88,11 +88,11 @@ class Memos:
         self._owners.clear()
 
 
-def _reuse_of(use: Use) -> Literal["anywhere", "trace", "never"]:
+def _reuse_of(use: MemoLookup) -> Literal["anywhere", "trace", "never"]:
     return "never" if use.refusal else "trace" if use.holds_tracer else "anywhere"
 
 
-def _why_refused(earlier: _Made, use: Use) -> str:
+def _why_refused(earlier: _EarlierEntry, use: MemoLookup) -> str:
     active, trace = earlier.active() if earlier.active else None, earlier.entry.trace
     if earlier.entry.reuse == "anywhere" or (active and active is active_traces.current()):
         if earlier.key_hash != use.key_hash:

@@ -13,7 +13,7 @@ _MAX_QUOTE = 60
 
 @dataclass
 class Lookup:
-    """A key, with what tells it from others that print alike."""
+    """A cache key, with the identities that distinguish keys which print alike."""
 
     key: Key
     family: Hashable

@@ -1,4 +1,4 @@
-"""Hears the operations that Python dispatches, and groups those outside jit into runs."""
+"""Records the operations that Python dispatches, and groups those outside jit into runs."""
 
 import weakref
 from collections.abc import Hashable
@@ -20,8 +20,8 @@ from ..model import Trace
 from ..model.primitives import LOOPS
 from ..pysource.sites import Sites
 from ..runtime import arrays
-from .entries import Entry, Operation
-from .journal import Journal
+from .call_buffer import CallBuffer
+from .entries import RecordedOperation, RunEntry
 from .traces import Traces
 
 _OPERATION_WEIGHT = 2 * 2**10
@@ -29,27 +29,27 @@ _LONGEST_STRETCH = 256
 
 
 class Operations:
-    def __init__(self, journal: Journal, traces: Traces, sites: Sites) -> None:
-        self._journal, self._traces, self._sites = journal, traces, sites
-        self._window = journal.window
-        self._open = weakref.WeakKeyDictionary[ActiveTrace, Entry]()
+    def __init__(self, call_buffer: CallBuffer, traces: Traces, sites: Sites) -> None:
+        self._call_buffer, self._traces, self._sites = call_buffer, traces, sites
+        self._window = call_buffer.window
+        self._open = weakref.WeakKeyDictionary[ActiveTrace, RunEntry]()
 
     @handles(trace_opened)
     def on_trace_opened(self, active: ActiveTrace, origin: Origin) -> None:
-        journal, trace = self._journal, self._traces.of(active)
+        call_buffer, trace = self._call_buffer, self._traces.of(active)
         if not (active.is_eager and origin.is_users and trace):
             return
         if active.is_captured or self._entry_of(active.parent):
             return
-        if not journal.budget:
-            journal.ignored += 1
+        if not call_buffer.budget:
+            call_buffer.ignored += 1
             return
         entry = self._begin(trace, (trace.kind, trace.name, trace.location))
         leaves = Arguments(origin.call).leaves if origin.call else {}
         given = {path: leaf for path, leaf in leaves.items() if _is_concrete(leaf)}
-        if kernel := journal.kernels.get(executables.ARGUMENTS, {}, (len(given), 0)):
-            entry.index = journal.add_operation(kernel, [*given.values()], ())
-        entry.names = dict(zip(given, journal.frozen([*given.values()]), strict=True))
+        if kernel := call_buffer.kernels.get(executables.ARGUMENTS, {}, (len(given), 0)):
+            entry.index = call_buffer.add_operation(kernel, [*given.values()], ())
+        entry.names = dict(zip(given, call_buffer.frozen([*given.values()]), strict=True))
         entry.counted = set(map(id, entry.names.values()))
         entry.weight += sum(map(footprint, entry.names.values()))
         self._open[active] = entry
@@ -58,13 +58,13 @@ class Operations:
 
     @handles(trace_closed)
     def on_trace_closed(self, active: ActiveTrace, error: BaseException | None) -> None:
-        """That of `grad` closes twice: after its forward pass, and after its backward pass."""
+        """The trace of `grad` closes twice: after its forward pass, and after its backward pass."""
         if (entry := self._open.get(active)) is None:
             return
         self._window.open.discard(entry)
         entry.returned += calls.returned_by_closing_trace() if error is None else []
         if error is None and entry.trace and not entry.function:
-            entry.function = self._journal.functions.of_transformation(
+            entry.function = self._call_buffer.functions.of_transformation(
                 entry.series, entry.trace, entry.names, entry.returned
             )
         if entry.is_too_large:
@@ -82,39 +82,46 @@ class Operations:
         results: Any,
         kernels: dict[Any, Kernel] | None = None,
     ) -> None:
-        """`kernels` may remember, by traceback, those of one of JAX's own executables."""
-        journal = self._journal
+        """Record an operation. `kernels` caches, by traceback, those of one of JAX's own jits."""
+        call_buffer = self._call_buffer
         if not all(map(_is_concrete, (*args, *results))):
             return
         entry = self._entry_of(active_traces.current())
-        function = journal.functions.of_jit(params) if not entry and primitive is tape.JIT else None
+        function = (
+            call_buffer.functions.of_jit(params) if not entry and primitive is tape.JIT else None
+        )
         source, kernel = tape.current_source(), None
-        if journal.budget and not function:
+        if call_buffer.budget and not function:
             kernel = kernels.get(source.traceback) if kernels else None
-            kernel = kernel or journal.kernels.get(
+            kernel = kernel or call_buffer.kernels.get(
                 primitive, params, (len(args), len(results)), source
             )
             if kernel and kernels is not None:
                 kernels[source.traceback] = kernel
             if kernel and not entry and primitive.name in LOOPS:
-                function = journal.functions.of_loop(kernel, args, results)
+                function = call_buffer.functions.of_loop(kernel, args, results)
         if function:
             function.location = self._sites.here()
-            journal.add_call(function, args, results)
-        elif journal.budget:
-            self._add(entry, Operation(primitive, args, params, results, source), kernel)
+            call_buffer.add_call(function, args, results)
+        elif call_buffer.budget:
+            self._add(entry, RecordedOperation(primitive, args, params, results, source), kernel)
 
-    def _add(self, entry: Entry | None, operation: Operation, kernel: Kernel | None) -> None:
-        journal, (primitive, args, params, results, source, index) = self._journal, operation
+    def _add(
+        self, entry: RunEntry | None, operation: RecordedOperation, kernel: Kernel | None
+    ) -> None:
+        call_buffer, (primitive, args, params, results, source, index) = (
+            self._call_buffer,
+            operation,
+        )
         if primitive.name == "stage" and not arrays.is_device_array(args[0]):  # `jnp.asarray`
-            journal.on_transferred(args, results)
+            call_buffer.on_transferred(args, results)
         elif kernel:
-            index = journal.add_operation(kernel, args, results)
+            index = call_buffer.add_operation(kernel, args, results)
         entry = entry or self._stretch()
         if entry.is_too_large:
             return
-        args = journal.frozen(args)
-        entry.operations.append(Operation(primitive, args, params, results, source, index))
+        args = call_buffer.frozen(args)
+        entry.operations.append(RecordedOperation(primitive, args, params, results, source, index))
         weight = _OPERATION_WEIGHT
         for array in (*args, *results):
             if id(array) not in entry.counted:
@@ -128,19 +135,19 @@ class Operations:
             entry.give_up()
         self._window.spend(weight)
 
-    def _begin(self, trace: Trace | None, key: Hashable) -> Entry:
-        self._journal.flush()
-        series = self._journal.functions.series[key]
+    def _begin(self, trace: Trace | None, key: Hashable) -> RunEntry:
+        self._call_buffer.flush()
+        series = self._call_buffer.functions.series[key]
         location = trace.location if trace else None
-        entry = Entry(series, series.advance(), trace, location, [], _OPERATION_WEIGHT)
+        entry = RunEntry(series, series.advance(), trace, location, [], _OPERATION_WEIGHT)
         entry.x64 = jaxprs.is_x64()
         return entry
 
-    def _stretch(self) -> Entry:
+    def _stretch(self) -> RunEntry:
         """The entry for an operation that belongs to no function."""
         last = self._window.items[-1] if self._window.items else None
         if (
-            isinstance(last, Entry)
+            isinstance(last, RunEntry)
             and not (last.trace or last.is_too_large)
             and len(last.operations) < _LONGEST_STRETCH
             and last.weight <= self._window.weight // 4
@@ -149,7 +156,7 @@ class Operations:
         self._window.add(entry := self._begin(None, None))
         return entry
 
-    def _entry_of(self, active: ActiveTrace | None) -> Entry | None:
+    def _entry_of(self, active: ActiveTrace | None) -> RunEntry | None:
         while active is not None and active not in self._open:
             active = active.parent
         return None if active is None else self._open[active]

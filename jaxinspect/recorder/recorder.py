@@ -11,15 +11,14 @@ from ..hooks import events, executables, fastpath, patches
 from ..hooks.callbacks import wait_for_calls
 from ..hooks.jit_caches import looked_up
 from ..model import Log
-from .caches import Caches, resolved
+from .caches import Caches, Qjits, resolved
+from .call_buffer import CallBuffer
 from .callbacks import Callbacks
 from .compiled_calls import CompiledCalls
-from .journal import Journal
 from .keys import Keys
-from .ledger import Ledger, Limits
+from .log_writer import Limits, LogWriter
 from .memos import Memos
 from .operations import Operations
-from .qjits import Qjits
 from .templates import Templates
 from .traces import Traces
 
@@ -28,27 +27,35 @@ class Recorder:
     """Installs the hooks, and subscribes the parts that write the log to their events."""
 
     def __init__(self, log: Log, limits: Limits) -> None:
-        self.ledger = ledger = Ledger(log, limits)
+        self.writer = writer = LogWriter(log, limits)
         self.listener = listener = events.Listener()
         self._undo = ExitStack()
         keys = Keys()
-        self.traces = traces = Traces(ledger, keys)
-        callbacks = Callbacks(ledger, keys, traces)
-        caches = Caches(ledger, keys, traces, callbacks, listener.emitter(resolved))
-        memos = Memos(ledger, traces)
-        qjits = Qjits(ledger, keys, traces, callbacks)
+        self.traces = traces = Traces(writer, keys)
+        callbacks = Callbacks(writer, keys, traces)
+        caches = Caches(writer, keys, traces, callbacks, listener.emitter(resolved))
+        memos = Memos(writer, traces)
+        qjits = Qjits(writer, keys, traces, callbacks)
         for part in (keys, traces, callbacks, caches, memos, qjits):
             self._undo.callback(part.clear)
 
-        self.journal = journal = Journal(limits, traces, caches, listener.emitter(looked_up))
+        self.call_buffer = call_buffer = CallBuffer(
+            limits, traces, caches, listener.emitter(looked_up)
+        )
         self.templates = Templates(traces, caches)
-        operations = Operations(journal, traces, ledger.sites)
-        compiled_calls = CompiledCalls(journal, operations, ledger.sites)
+        operations = Operations(call_buffer, traces, writer.sites)
+        compiled_calls = CompiledCalls(call_buffer, operations, writer.sites)
         listener.on_fast_path = caches.on_fast_path
         # The later ones read what the earlier ones have made of the same event.
         for subscriber in (
             *(traces, caches, callbacks, qjits, memos),
-            *(operations, compiled_calls, journal, journal.callback_results, self.templates),
+            *(
+                operations,
+                compiled_calls,
+                call_buffer,
+                call_buffer.callback_results,
+                self.templates,
+            ),
         ):
             listener.subscribe(subscriber)
 
@@ -57,7 +64,7 @@ class Recorder:
             events.add_listener(self.listener, self._undo)
             self.listener.unsupported |= patches.install_all(self._undo)
             fastpath.chain()
-            if self.journal.budget and Feature.DONATIONS not in self.listener.unsupported:
+            if self.call_buffer.budget and Feature.DONATIONS not in self.listener.unsupported:
                 events.guarded(executables.expose_first_donations)
             self.listener.dispatch(events.recording_started, self._undo)
         except BaseException:
@@ -66,9 +73,9 @@ class Recorder:
 
     def stop(self, error: BaseException | None) -> None:
         with self._undo:
-            if self.ledger.log.callbacks and not isinstance(error, KeyboardInterrupt):
+            if self.writer.log.callbacks and not isinstance(error, KeyboardInterrupt):
                 events.guarded(wait_for_calls)
-            self.ledger.log.seconds = self.ledger.now()
+            self.writer.log.seconds = self.writer.now()
             with events.unrecorded():
                 self.listener.dispatch(events.recording_ended, error)
         # Only now: where warnings are errors, one raised from a hook would change the program.
@@ -94,7 +101,7 @@ class Recorder:
                 "jaxinspect had an internal error. Your program was not affected, but the "
                 f"recording may be incomplete. Please report this.\n{self.listener.first_error}"
             )
-        if dropped := self.ledger.log.dropped:
+        if dropped := self.writer.log.dropped:
             counts = ", ".join(f"{count:,} {what}" for what, count in dropped.items())
             messages.append(
                 f"jaxinspect reached a limit and did not record {counts}. To keep more, raise "

@@ -1,8 +1,11 @@
-"""Reads the results of runs as they leave the window of recent ones, and keeps a few of the runs.
+"""Which runs keep their arrays.
 
-It keeps the first runs, and those around each new NaN. A replay can reach the others.
+`RecentRuns` holds the latest until the device is done with them. `RetentionPolicy` then reads their
+results, and keeps the first runs and those around each new NaN. A replay can reach the others.
 """
 
+import operator
+import threading
 from collections.abc import Iterator, Sequence
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -11,14 +14,15 @@ import numpy as np
 
 from ..capture.call_log import CallLog
 from ..capture.footprints import footprint
-from ..capture.scalars import Pattern
-from ..hooks.calls import host_view
+from ..capture.scalars import NonfinitePattern
 from ..model import Location
+from ..runtime.arrays import host_view
 from .entries import (
     SMALL_BYTES,
-    Entry,
-    Function,
+    RecordedFunction,
+    RunEntry,
     Series,
+    is_deleted,
     is_on_host,
     is_ready,
     nbytes,
@@ -37,10 +41,10 @@ _MOST_EVIDENCE = 2
 _NUMBER = attrgetter("number")
 
 
-class Call(NamedTuple):
-    """A jitted call stays this light until someone looks at it."""
+class CallEntry(NamedTuple):
+    """A jitted call in a cheap form. `Steps` makes a `RunEntry` of it when needed."""
 
-    function: Function
+    function: RecordedFunction
     weight: int
     number: int
     location: Location | None
@@ -49,11 +53,11 @@ class Call(NamedTuple):
     index: int | None  # type: ignore[assignment]
 
 
-Item = Call | Entry
+Item = CallEntry | RunEntry
 
 
-def lightened(call: Call, largest: int = SMALL_BYTES) -> Call:
-    """The same call, holding large arrays only while the user does. A replay can make the rest."""
+def lightened(call: CallEntry, largest: int = SMALL_BYTES) -> CallEntry:
+    """The same call with weak references to its large arrays, which a replay can remake."""
     wanted = call.function.scalars.to_read
     args, results = weakened(call.args, largest), weakened(call.results, largest)
     for position in wanted:
@@ -62,7 +66,7 @@ def lightened(call: Call, largest: int = SMALL_BYTES) -> Call:
     return call._replace(weight=weight, args=args, results=results)
 
 
-class Retention:
+class RetentionPolicy:
     def __init__(self, budget: int, log: CallLog) -> None:
         self.kept: list[Item] = []
         self.window = min(WINDOW_BYTES, budget // 3)
@@ -79,7 +83,7 @@ class Retention:
         self._after = 0
 
     def read(self, items: Sequence[Item]) -> None:
-        """Look at each one's results once. It waits for those that are not ready."""
+        """Read the results of these runs, and note NaNs and infinities. This waits for them."""
         groups: dict[Any, list[Item]] = {}
         for item in items:
             groups.setdefault(item.function, []).append(item)
@@ -95,9 +99,9 @@ class Retention:
             if function and (last := next(good, None)):
                 function.series.last_good = max(function.series.last_good, last.number)
 
-    def _read(self, function: Function, group: list[Any]) -> dict[int, Pattern]:
+    def _read(self, function: RecordedFunction, group: list[Any]) -> dict[int, NonfinitePattern]:
         scalars, series = function.scalars, function.series
-        results = [x.results if type(x) is Call else x.returned for x in group]
+        results = [x.results if type(x) is CallEntry else x.returned for x in group]
         indices = [-1 if x.index is None else x.index for x in group]
         patterns, unread = scalars.read([x.number for x in group], indices, results)
         series.unread += unread
@@ -111,7 +115,7 @@ class Retention:
             series.partly_read += len(group) - unread
         return patterns
 
-    def _note_bad(self, series: Series, item: Item, pattern: Pattern) -> None:
+    def _note_bad(self, series: Series, item: Item, pattern: NonfinitePattern) -> None:
         is_relapse = item.number > series.last_bad + 1
         if is_relapse or series.is_new(pattern):
             series.relapses += not series.is_new(pattern)
@@ -126,7 +130,7 @@ class Retention:
         series.last_bad = item.number
 
     def take(self, items: Sequence[Item]) -> None:
-        """These have been read, and leave the window."""
+        """Choose which of the runs that leave `RecentRuns` to keep. They have been read."""
         is_early = self._weight < self.window or 0 in map(_NUMBER, items)
         if not (is_early or self._suspects or self._after):
             return
@@ -151,20 +155,20 @@ class Retention:
             self._weight -= sum(x.weight for x in items)
 
     def _keep(self, item: Item, room: int, must: bool = False) -> bool:
-        if must and type(item) is Call and self._weight + item.weight > min(room, self.window):
+        if must and type(item) is CallEntry and self._weight + item.weight > min(room, self.window):
             item = lightened(item)
             item = item if self._weight + item.weight <= room else lightened(item, 0)
         if fits := self._weight + item.weight <= room:
             self.kept.append(item)
             self._weight += item.weight
-        elif must and type(item) is Entry:
+        elif must and type(item) is RunEntry:
             item.series.unread += 1
         return fits
 
 
-def _keep_evidence(series: Series, item: Item, pattern: Pattern) -> None:
-    """A large result may be donated or dropped before anyone asks what was wrong with it."""
-    if isinstance(item, Call) and len(series.evidence) < _MOST_EVIDENCE:
+def _keep_evidence(series: Series, item: Item, pattern: NonfinitePattern) -> None:
+    """Copy a large result that is not finite, since it may be donated before the diagnosis."""
+    if isinstance(item, CallEntry) and len(series.evidence) < _MOST_EVIDENCE:
         position = min(pattern)[0]
         if position not in item.function.scalars.to_read:
             for _, values in _views([strong(item.results[position])], _MOST_SCANNED):
@@ -172,18 +176,18 @@ def _keep_evidence(series: Series, item: Item, pattern: Pattern) -> None:
 
 
 def _series_of(item: Item) -> Series:
-    return item.function.series if isinstance(item, Call) else item.series
+    return item.function.series if isinstance(item, CallEntry) else item.series
 
 
 def _index_of(item: Item) -> int | None:
-    is_loose = isinstance(item, Entry) and item.index is None and item.operations
+    is_loose = isinstance(item, RunEntry) and item.index is None and item.operations
     return item.operations[0].index if is_loose else item.index  # type: ignore[union-attr]
 
 
-def _scan(item: Item, room: int) -> Pattern:
+def _scan(item: Item, room: int) -> NonfinitePattern:
     """Which results hold a NaN, and which only an infinity, of those that fit in `room` bytes."""
-    is_numbered = isinstance(item, Call) or item.trace is not None
-    results = [*map(strong, item.results)] if isinstance(item, Call) else item.results()
+    is_numbered = isinstance(item, CallEntry) or item.trace is not None
+    results = [*map(strong, item.results)] if isinstance(item, CallEntry) else item.results()
     return frozenset(
         (index if is_numbered else 0, bool(np.isnan(values).any()))
         for index, values in _views(results, room)
@@ -199,3 +203,118 @@ def _views(results: Sequence[Any], room: int) -> Iterator[tuple[int, Any]]:
             room -= nbytes(array)
         if is_ready(array) and (values := host_view(array)) is not None:
             yield index, values
+
+
+_LONGEST = 160
+"""More results than this would no longer fit the processor's cache."""
+_WEIGHT = operator.attrgetter("weight")
+
+
+class RecentRuns:
+    def __init__(self, retention: RetentionPolicy, budget: int) -> None:
+        """`budget` is how many bytes the runs that are not ready yet may hold."""
+        self.items: list[Item] = []
+        self._retention, self.budget, self.weight = retention, budget, retention.window
+        self._room, self._longest = retention.window, _LONGEST
+        self._read = 0
+        """How many of the items have been read."""
+        self.open: set[RunEntry] = set()
+        """Those that are still running."""
+        self._lock = threading.RLock()
+
+    def add(self, item: Item) -> None:
+        self.items.append(item)
+        self._room -= item.weight
+        if self._room < 0 or len(self.items) > self._longest:
+            self._trim()
+
+    def extend(self, calls: list[CallEntry], weight: int) -> None:
+        self.items += calls
+        self._room -= weight
+        if self._room < 0 or len(self.items) > self._longest // 2:
+            self._trim()
+
+    def spend(self, weight: int) -> None:
+        self._room -= weight
+        if self._room < 0:
+            self._trim()
+
+    def everything(self) -> list[Item]:
+        with self._lock:
+            return self._retention.kept + self.items
+
+    def read_all(self, *, may_wait: bool = True) -> None:
+        with self._lock:
+            # The last may be a gradient whose backward pass is yet to come.
+            is_growing = not may_wait and self.items and isinstance(self.items[-1], RunEntry)
+            count = self._closed(len(self.items) - bool(is_growing))
+            while not may_wait and count > self._read and not _has_run(self.items[count - 1]):
+                count -= 1
+            self._read_to(count)
+
+    def _read_to(self, count: int) -> None:
+        if count > self._read:
+            fresh, self._read = self.items[self._read : count], count
+            self._retention.read(fresh)
+
+    def _closed(self, count: int) -> int:
+        """How many of the first items have ended."""
+        last = self.items[-1] if count and count == len(self.items) else None
+        if isinstance(last, RunEntry) and last.trace is None:  # More operations may join it.
+            count -= 1
+        if not self.open:
+            return count
+        return next(
+            (n for n, x in enumerate(self.items[:count]) if type(x) is RunEntry and x in self.open),
+            count,
+        )
+
+    def _trim(self) -> None:
+        if not self._lock.acquire(blocking=False):
+            return
+        try:
+            items, window = self.items, self._retention.window
+            for share in (7 / 8, 1 / 2):
+                count = self._closed(int(len(items) * share))
+                if count and _has_run(items[count - 1]):
+                    self._retire(count)
+                    break
+            if (weight := sum(map(_WEIGHT, items))) > self.budget:
+                weight = self._lighten()
+            self._room = max(window - weight, window // 8)
+            self._longest = max(_LONGEST, len(items) + _LONGEST // 8)
+        finally:
+            self._lock.release()
+
+    def _retire(self, count: int) -> None:
+        self._read_to(count)
+        older = self.items[:count]
+        del self.items[:count]
+        self._read -= count
+        self._retention.take(older)
+
+    def _lighten(self) -> int:
+        """Drop the arrays of unread runs, when the host is far ahead of the device."""
+        weight = sum(map(_WEIGHT, self.items))
+        for n in range(self._read, self._closed(len(self.items) - 1)):
+            if weight <= self.budget // 2:
+                break
+            item = self.items[n]
+            weight -= item.weight
+            if isinstance(item, CallEntry):
+                self.items[n] = lightened(item, 0)
+            else:
+                item.give_up()
+            weight += self.items[n].weight
+        return weight
+
+
+def _has_run(item: Item) -> bool:
+    """Whether the device has finished it, judged by its last result that was not donated."""
+    results = (
+        item.results
+        if isinstance(item, CallEntry)
+        else [x for y in item.operations[-1:] for x in y.results]
+    )
+    left = (x for x in map(strong, reversed(results)) if x is not None and not is_deleted(x))
+    return is_ready(next(left, None))

@@ -12,7 +12,7 @@ from ..hooks.callbacks import accepted_dtype
 from ..model import Callback, Sample
 from ..model.causes import CallbackFailure
 from ..pysource.frames import Owner, owner_of
-from .ledger import Ledger
+from .log_writer import LogWriter
 
 SAMPLED_CALLS = frozenset({1, 2, 3, *(10**power for power in range(1, 13))})
 _NOTHING = "nothing, or None"
@@ -24,8 +24,8 @@ _MAX_ERROR = 4000
 
 
 class Samples:
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
+    def __init__(self, writer: LogWriter) -> None:
+        self._writer = writer
         self._taken = 0
 
     def take(
@@ -43,7 +43,7 @@ class Samples:
             callback.errors += 1
             if callback.errors > _MOST_ERRORS:
                 return
-        elif self._taken >= self._ledger.limits.samples:
+        elif self._taken >= self._writer.limits.samples:
             return
         if has_failed:
             facts |= {"error": _traceback_of(outcome), "failure": self._failure_of(outcome)}
@@ -67,7 +67,7 @@ class Samples:
         location = None
         if shown:
             code, line = shown[-1]
-            location = replace(self._ledger.sites.at(code, 0).location, line=line)
+            location = replace(self._writer.sites.at(code, 0).location, line=line)
         text = str(error).partition("\n")[0][:_MAX_ERROR]
         return CallbackFailure(type(error).__name__, text, location)
 

@@ -3,6 +3,7 @@
 import inspect
 import sys
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -10,7 +11,7 @@ from typing import Any
 
 import jax
 
-from ..hooks import calls, fastpath, origins
+from ..hooks import calls, fastpath, jit_caches, origins
 from ..hooks.active_traces import ActiveTrace, trace_opened
 from ..hooks.events import handles
 from ..hooks.jit_caches import looked_up
@@ -19,9 +20,59 @@ from ..jaxpr import jaxprs
 from ..model import Trace
 from ..pysource.functions import Invocation
 from ..pysource.peeking import parameters_of
-from .caches import Caches, Callee, resolved
-from .repacking import Repacking, repacking_of
+from .caches import Caches, ResolvedCall, resolved
 from .traces import Traces
+
+
+@dataclass(frozen=True)
+class Repacking:
+    """Maps the user's arguments to and from the inputs of the jaxpr, where a wrapper such as
+    `nnx.jit` passes other arguments to `jax.jit`. It holds no arrays.
+    """
+
+    tree: Any
+    """That of the user's `(args, kwargs)`."""
+    inputs: dict[int, int]
+    """For each traced leaf of theirs, its position among the inputs of the jaxpr."""
+    static: dict[int, Any]
+
+    def arguments(self, arrays: Sequence[Any]) -> Any:
+        leaves = self.static | {leaf: arrays[position] for leaf, position in self.inputs.items()}
+        return self.tree.unflatten(leaves[index] for index in range(len(leaves)))
+
+    def arrays(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any] | None:
+        """The inputs of the jaxpr. None for arguments with another structure or static value."""
+        leaves, tree = jax.tree.flatten((args, kwargs))
+        pairs = ((leaves[index], value) for index, value in self.static.items())
+        if tree != self.tree or not all(
+            x is y or (type(x) is type(y) and x == y) for x, y in pairs
+        ):
+            return None
+        arrays = {position: leaves[leaf] for leaf, position in self.inputs.items()}
+        return [arrays[position] for position in range(len(arrays))]
+
+
+def repacking_of(origin: Origin) -> Repacking | None:
+    """None for a plain `jax.jit`, and if the two calls do not hold the same arrays."""
+    users, call = origin.call, origin.jit_call
+    if users is None or call is None or users is call:
+        return None
+    statics = call.static_numbers, call.static_names
+    _, traced = jit_caches.parse_arguments(call.args, call.kwargs, *statics)
+    positions = defaultdict(list)
+    for position, array in enumerate(traced):
+        positions[id(array)].append(position)
+    leaves, tree = jax.tree.flatten((users.args, users.kwargs))
+    inputs, static = {}, {}
+    for index, leaf in enumerate(leaves):
+        if found := positions.get(id(leaf)):
+            inputs[index] = found.pop(0) if len(found) > 1 else found[0]  # Layers may share it.
+        else:
+            static[index] = leaf
+    is_whole = len({*inputs.values()}) == len(traced)
+    has_arrays = any(hasattr(type(x), "shape") for x in static.values())
+    return Repacking(tree, inputs, static) if is_whole and not has_arrays else None
+
 
 _OF_WHOLE_ARGUMENTS = ("grad", "vjp", "jvp", "linearize")
 
@@ -65,7 +116,7 @@ class Templates:
                 self.by_trace[trace] = replace(template, repacking=repacking)
 
     @handles(resolved)
-    def on_resolved(self, callee: Callee) -> None:
+    def on_resolved(self, callee: ResolvedCall) -> None:
         if callee.params:
             parts = fastpath.parts_of(callee.jitted)
             self.on_looked_up(*parts, callee.args, callee.kwargs, callee.params["jaxpr"])
@@ -104,7 +155,7 @@ def _template(
 
 
 def stand_in(name: str, function: Any) -> Any:
-    """It names the arguments as the function does, and keeps none of its closure alive."""
+    """An empty function with the same parameters, which keeps no closure alive."""
 
     def named(*args: Any, **kwargs: Any) -> None: ...
 

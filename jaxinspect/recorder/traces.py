@@ -1,4 +1,4 @@
-"""Records scopes as a tree of traces."""
+"""Records the functions that are traced, as a tree of `Trace`s."""
 
 import sys
 import threading
@@ -23,8 +23,8 @@ from ..runtime import tracers
 from ..transforms.captured import captured_models, captured_paths
 from .graphs import Graphs
 from .keys import Keys
-from .ledger import Ledger
-from .library_traces import Guests
+from .library_traces import LibraryTraces
+from .log_writer import LogWriter
 from .misses import Lookup
 
 _MAX_ERROR = 4000
@@ -32,8 +32,8 @@ _MOST_IF_INTERRUPTED = 500
 
 
 @dataclass
-class Traced:
-    """A trace, with what is needed to finish it and to file its cache entries."""
+class TraceState:
+    """A trace, with what is needed to finish it and to add its cache entries."""
 
     trace: Trace | None
     is_users: bool
@@ -42,7 +42,7 @@ class Traced:
     outer: Sequence[CodeType] = field(default_factory=tuple)
     passed: dict[str, Any] = field(default_factory=dict)
     """For a jit within a trace, each argument's variable in the caller's jaxpr."""
-    is_hosted: bool = False
+    is_library_function: bool = False
     """As in `Origin`."""
     result_names: ResultNames | None = None
     classes: dict[str, frozenset[str]] = field(default_factory=dict)
@@ -52,14 +52,14 @@ class Traced:
 
 
 class Traces:
-    def __init__(self, ledger: Ledger, keys: Keys) -> None:
-        self._ledger = ledger
+    def __init__(self, writer: LogWriter, keys: Keys) -> None:
+        self._writer = writer
         self._keys = keys
-        self._graphs = Graphs(ledger)
-        self._guests = Guests(ledger, self._graphs)
-        self._by_active = weakref.WeakKeyDictionary[ActiveTrace, Traced]()
+        self._graphs = Graphs(writer)
+        self._library_traces = LibraryTraces(writer, self._graphs)
+        self._by_active = weakref.WeakKeyDictionary[ActiveTrace, TraceState]()
         self._thread = threading.local()
-        self.by_origin: dict[str, Traced] = {}
+        self.by_origin: dict[str, TraceState] = {}
         """The user's latest trace of each function."""
 
     def current(self) -> Trace | None:
@@ -76,7 +76,7 @@ class Traces:
         traced = self._by_active.get(active)
         return traced.trace if traced else None
 
-    def traced(self, active: ActiveTrace) -> Traced | None:
+    def traced(self, active: ActiveTrace) -> TraceState | None:
         return self._by_active.get(active)
 
     def is_users(self, active: ActiveTrace | None) -> bool:
@@ -105,22 +105,22 @@ class Traces:
             for path, leaf in arguments.leaves.items():
                 active.name_input(leaf, path)
             traced.outer = _code_since_staging()
-        trace.start = self._ledger.now()
+        trace.start = self._writer.now()
 
     @handles(trace_closed)
     def on_trace_closed(self, active: ActiveTrace, error: BaseException | None) -> None:
         traced = self._by_active.get(active)
         if traced is None or (trace := traced.trace) is None:
             return
-        trace.seconds = self._ledger.now() - trace.start
+        trace.seconds = self._writer.now() - trace.start
         if error is not None:
             text = with_cell_names(f"{type(error).__name__}: {error}")
             trace.error = text.removesuffix(": ")[:_MAX_ERROR]
-            trace.error_location = self._ledger.sites.locate(_raised_at(error))
+            trace.error_location = self._writer.sites.locate(_raised_at(error))
             if traced.is_users and not isinstance(error, Exception):
                 self._abandon(trace, active.count_equations())
         elif not traced.is_users and self._is_own_gradient(active):
-            self._guests.note_gradient(active, trace, traced.outer)
+            self._library_traces.note_gradient(active, trace, traced.outer)
         # Should `grad` stop between its passes, the enclosing trace has its equations.
         is_more_coming = active.owns_jaxpr or (active.awaits_backward and not active.is_eager)
         if (
@@ -137,9 +137,9 @@ class Traces:
             self._graphs.attach(trace, equations, outer=traced.outer, missed=active.take_dropped())
 
     def _abandon(self, trace: Trace, equations: int) -> None:
-        """Building the graph of a long trace would keep an interrupt waiting as long again."""
+        """Drop the graphs of a long interrupted trace, since building them would delay the exit."""
         inside = {trace}
-        for other in self._ledger.log.traces:
+        for other in self._writer.log.traces:
             if other.parent in inside:
                 inside.add(other)
         if equations + sum(x.size for x in inside) > _MOST_IF_INTERRUPTED:
@@ -150,28 +150,28 @@ class Traces:
     def on_trace_staged(self, active: ActiveTrace, jaxpr: Any, consts: Sequence[Any]) -> None:
         if traced := self._by_active.get(active):
             if traced.trace and not traced.is_users and self._may_be_adopted(active):
-                traced.is_users = self._guests.adopt(active, traced.trace, jaxpr)
+                traced.is_users = self._library_traces.adopt(active, traced.trace, jaxpr)
             self._finish(traced, jaxpr, consts)
             self._thread.just_staged = traced, active.function_id
 
     def _may_be_adopted(self, active: ActiveTrace) -> bool:
-        """A library's outermost trace may, and a scan that it builds for the user's function."""
+        """True for a library's outermost trace, and for a scan it builds in a user's function."""
         if active.parent is None:
             return active.kind != "eval_shape"
         caller = self._by_active.get(active.parent) if active.kind == "scan" else None
-        return bool(caller and caller.is_users and not caller.is_hosted)
+        return bool(caller and caller.is_users and not caller.is_library_function)
 
     def _is_own_gradient(self, active: ActiveTrace) -> bool:
-        """Whether a library takes it in a trace of its own, with none of the user's around."""
+        """Whether this is a `grad` that a library stages, outside any trace of the user's."""
         return active.kind == "grad" and not active.is_eager and self.current() is None
 
-    def take_just_staged(self, function: Any) -> Traced | None:
+    def take_just_staged(self, function: Any) -> TraceState | None:
         """The trace of `function`, if it was the last thing that this thread traced."""
         traced, staged = vars(self._thread).pop("just_staged", (None, None))
         return traced if staged == id(function) else None
 
-    def add_warm(self, origin: Origin, jaxpr: Any) -> Traced:
-        """A function that JAX traced before the recording began."""
+    def add_warm(self, origin: Origin, jaxpr: Any) -> TraceState:
+        """Add a function that JAX traced before the recording began."""
         traced = self._begin(origin, self.current())
         if trace := traced.trace:
             trace.warm = True
@@ -197,14 +197,14 @@ class Traces:
         self._graphs.attach(trace, jaxprs.equations_of(whole))
         return trace
 
-    def _begin(self, origin: Origin, parent: Trace | None) -> Traced:
-        trace = self._ledger.add_trace(origin.name, origin.kind, parent, origin.is_users)
+    def _begin(self, origin: Origin, parent: Trace | None) -> TraceState:
+        trace = self._writer.add_trace(origin.name, origin.kind, parent, origin.is_users)
         if trace:
             trace.thread = threading.current_thread().name
             trace.note = "" if origin.is_users else "It is part of the graph of its caller."
-        return Traced(trace, origin.is_users, is_hosted=origin.is_hosted)
+        return TraceState(trace, origin.is_users, is_library_function=origin.is_library_function)
 
-    def _finish(self, traced: Traced, jaxpr: Any, consts: Sequence[Any]) -> None:
+    def _finish(self, traced: TraceState, jaxpr: Any, consts: Sequence[Any]) -> None:
         if traced.is_users and traced.trace:
             self.by_origin[jaxprs.origin_of(jaxpr)] = traced
             equations = jaxprs.equations_of(jaxpr, traced.input_names)
@@ -216,7 +216,7 @@ class Traces:
             self._graphs.attach(traced.trace, equations, consts)
 
     def _describe_inputs(
-        self, traced: Traced, trace: Trace, origin: Origin, inputs: list[tuple[str, Any]]
+        self, traced: TraceState, trace: Trace, origin: Origin, inputs: list[tuple[str, Any]]
     ) -> None:
         """Name a jaxpr's inputs by the user's paths, where the call is known, else by JAX's."""
         names = [name or f"args[{index}]" for index, (name, _) in enumerate(inputs)]
@@ -247,7 +247,7 @@ class Traces:
 
     def clear(self) -> None:
         self._by_active.clear()
-        self._guests.clear()
+        self._library_traces.clear()
 
 
 def paths_of(origin: Origin) -> tuple[Arguments, list[str]]:

@@ -3,12 +3,12 @@
 import numpy as np
 
 from ..model.history import Curves
-from ..recorder.entries import Function, Series
+from ..recorder.entries import RecordedFunction, Series
 from .steps import Steps
 
 
 def curves_of(steps: Steps, series: Series) -> Curves:
-    """A function that was traced for several shapes has one curve for each path."""
+    """The scalar results of a function at each step: one curve for each pytree path."""
     main = max(reversed(series.functions), key=lambda x: len(steps.rows(x).steps))
     curves, known = Curves(main.trace, series.count), dict[str, np.ndarray]()
     for function in series.functions:
@@ -28,7 +28,7 @@ def curves_of(steps: Steps, series: Series) -> Curves:
     return curves
 
 
-def scalar_paths(function: Function) -> dict[int, str]:
+def scalar_paths(function: RecordedFunction) -> dict[int, str]:
     """By position. What a library's wrapper returns for its own ends is left out."""
     positions = function.scalars.positions
     graph = function.trace.graph if function.kernel and positions else None

@@ -9,9 +9,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ..capture.call_log import CallLog
-from ..capture.intervals import Interval
+from ..capture.intervals import Interval, Page, Saved
 from ..capture.kernels import Kernel
-from ..capture.pages import Page, Saved
 
 _CACHED_PAGES = 4
 _MOST_BETWEEN = 50_000
@@ -19,14 +18,14 @@ _MOST_BETWEEN = 50_000
 
 
 class OutOfReachError(LookupError):
-    """Its text says what a replay would need, and lacks."""
+    """A step cannot be replayed. The message says what is missing."""
 
 
 class NoRoomError(OutOfReachError):
     """What the replay needs was dropped to stay within `max_disk_bytes`."""
 
 
-class Logged(NamedTuple):
+class LoggedOperation(NamedTuple):
     """An operation. Its arguments and results are the numbers of values."""
 
     index: int  # type: ignore[assignment]
@@ -37,7 +36,7 @@ class Logged(NamedTuple):
 
 @dataclass
 class Plan:
-    operations: list[Logged] = field(default_factory=list)
+    operations: list[LoggedOperation] = field(default_factory=list)
     """In the order that they ran."""
     starts: dict[int, Saved | Page] = field(default_factory=dict)
     """The values that none of them makes. An input is read from its page when its turn comes."""
@@ -46,14 +45,16 @@ class Plan:
 class LogReader:
     def __init__(self, log: CallLog, kernels: Mapping[int, Kernel]) -> None:
         self._log, self._kernels = log, kernels
-        self._cache: OrderedDict[Page, tuple[list[Logged], dict[int, Saved]]] = OrderedDict()
+        self._cache: OrderedDict[Page, tuple[list[LoggedOperation], dict[int, Saved]]] = (
+            OrderedDict()
+        )
 
-    def read(self, page: Page) -> tuple[list[Logged], dict[int, Saved]]:
+    def read(self, page: Page) -> tuple[list[LoggedOperation], dict[int, Saved]]:
         """Its operations and its inputs."""
         if page in self._cache:
             return self._cache[page]
         with self._log.lock:
-            contents, operations, value = page.read(), list[Logged](), page.first_value
+            contents, operations, value = page.read(), list[LoggedOperation](), page.first_value
             if contents is None:
                 raise NoRoomError(_NO_ROOM)
             arguments = iter(contents.arguments)
@@ -61,22 +62,24 @@ class LogReader:
                 kernel = self._kernels[number]
                 taken = [*itertools.islice(arguments, kernel.argument_count)]
                 operations.append(
-                    Logged(index, kernel, taken, range(value, value := value + kernel.result_count))
+                    LoggedOperation(
+                        index, kernel, taken, range(value, value := value + kernel.result_count)
+                    )
                 )
             self._cache[page] = operations, dict(contents.inputs)
         if len(self._cache) > _CACHED_PAGES:
             self._cache.popitem(last=False)
         return self._cache[page]
 
-    def operation(self, index: int) -> Logged:
+    def operation(self, index: int) -> LoggedOperation:
         pages = self._log.intervals[self._log.intervals.position_of(index)].pages
         if index < 0 or not pages:
             raise NoRoomError(_NO_ROOM)
         page = pages[bisect.bisect(pages, index, key=operator.attrgetter("first_operation")) - 1]
         return self.read(page)[0][index - page.first_operation]
 
-    def maker_of(self, value: int) -> Logged | None:
-        """None for a value that came from outside."""
+    def maker_of(self, value: int) -> LoggedOperation | None:
+        """The operation that computed a value. None for a value that came from outside."""
         if value < 0:
             return None
         by_value = operator.attrgetter("first_value")
@@ -90,7 +93,7 @@ class LogReader:
         raise OutOfReachError("the recording ended before it was computed")
 
     def plan(self, wanted: Iterable[tuple[int, Sequence[int]]]) -> Plan:
-        """For values that are wanted once the operation with each index has been reached."""
+        """Plan a replay. `wanted` pairs an operation's index with the values needed there."""
         pending = sorted(wanted, key=operator.itemgetter(0))
         plan, needed = Plan(), set[int]()
         for interval in reversed(
@@ -133,7 +136,7 @@ class LogReader:
             needed.remove(value)
 
     def fed_by(self, later: int, earlier: int) -> list[bool]:
-        """For each argument of one operation, whether it comes of an earlier one's run."""
+        """For each argument of the operation `later`, whether it depends on `earlier`."""
         first = self.operation(earlier)
         # The start of a transformation outside jit has no results. Its operations follow it.
         sources, reached = set(first.results or first.arguments), set(first.results)

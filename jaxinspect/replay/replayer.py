@@ -11,9 +11,9 @@ import jax
 import numpy as np
 
 from ..capture.call_log import CallLog
-from ..capture.callback_results import Answers, CallbackResults
+from ..capture.callback_results import CallbackResults, RecordedResults
+from ..capture.intervals import Page, Saved
 from ..capture.kernels import Kernel
-from ..capture.pages import Page, Saved
 from ..capture.snapshots import Snapshot, snapshot_of
 from ..hooks import executables
 from ..hooks.replaying import replaying
@@ -22,8 +22,8 @@ from ..jaxpr.bodies import map_bodies
 from ..jaxpr.jaxprs import Equation
 from ..model.progress import Progress
 from ..runtime import arrays
-from ..runtime.settings import Context
-from .plans import Logged, LogReader, OutOfReachError, Plan
+from ..runtime.settings import JaxContext
+from .plans import LoggedOperation, LogReader, OutOfReachError, Plan
 
 _BOOKMARK_AFTER_S = 0.25
 _BOOKMARK_CALLS = 3
@@ -43,14 +43,14 @@ class Replayer:
         reader: LogReader,
         callback_results: CallbackResults,
         progress: Progress,
-        check: Callable[[Logged, Sequence[Any]], None],
+        check: Callable[[LoggedOperation, Sequence[Any]], None],
     ) -> None:
         self._log, self._reader, self._callback_results = log, reader, callback_results
         self._progress, self._check = progress, check
         self._programs: dict[Kernel, Callable[[Sequence[Any]], list[Any]]] = {}
-        self._answers: Answers | None = None
+        self._recorded: RecordedResults | None = None
         self._is_unanswered = False
-        self._context: Context | None = None
+        self._context: JaxContext | None = None
         self._in_context = ExitStack()
 
     def values(self, wanted: Sequence[Wanted], doing: str = "Replaying") -> Iterator[list[Any]]:
@@ -91,7 +91,7 @@ class Replayer:
         return saved.load() if isinstance(saved, Snapshot) else saved
 
     def _step(
-        self, operation: Logged, plan: Plan, held: dict[int, Any], uses: Counter[int]
+        self, operation: LoggedOperation, plan: Plan, held: dict[int, Any], uses: Counter[int]
     ) -> None:
         kernel = operation.kernel
         if kernel.context is not self._context:
@@ -106,13 +106,13 @@ class Replayer:
         if not operation.index % _IN_FLIGHT:  # Or progress would run ahead, and memory with it.
             jax.block_until_ready(results[:1])
 
-    def _run(self, operation: Logged, args: Sequence[Any]) -> list[Any]:
+    def _run(self, operation: LoggedOperation, args: Sequence[Any]) -> list[Any]:
         kernel = operation.kernel
         if kernel not in self._programs:
             self._programs[kernel] = self._program(kernel)
         if not kernel.callbacks:
             return self._programs[kernel](args)
-        self._answers = self._callback_results.during(operation.index, operation.index)
+        self._recorded = self._callback_results.during(operation.index, operation.index)
         results: list[Any] = jax.block_until_ready(self._programs[kernel](args))
         if self._is_unanswered:
             raise OutOfReachError("it depends on a callback whose result was not recorded")
@@ -136,7 +136,7 @@ class Replayer:
         types = eqn.params["result_avals"]
 
         def answer(operands: Sequence[Any]) -> Sequence[Any]:
-            results = self._answers and self._answers.take(token, operands)
+            results = self._recorded and self._recorded.take(token, operands)
             self._is_unanswered |= results is None
             return results or [np.zeros(x.shape, x.dtype) for x in types]
 
@@ -153,13 +153,13 @@ def _transfer(sharding: Any, args: Sequence[Any]) -> list[Any]:
     return [jax.device_put(args[0], sharding, may_alias=False)]
 
 
-def _is_due(operation: Logged, index: int, group: Sequence[int]) -> bool:
+def _is_due(operation: LoggedOperation, index: int, group: Sequence[int]) -> bool:
     return operation.index < index or (
         operation.index == index and any(x in operation.results for x in group)
     )
 
 
-def _bookmark_position(operations: Sequence[Logged]) -> int:
+def _bookmark_position(operations: Sequence[LoggedOperation]) -> int:
     """A few jitted calls before the end. Only operations outside jit have a source."""
     calls = [n for n, x in enumerate(operations) if x.kernel.source is None]
     return calls[-_BOOKMARK_CALLS] if len(calls) > 2 * _BOOKMARK_CALLS else -1

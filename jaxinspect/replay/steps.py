@@ -8,43 +8,45 @@ from typing import Any
 
 import numpy as np
 
-from ..capture.kernels import Kernel, as_it_ran
-from ..capture.scalars import Rows, joined
+from ..capture.kernels import Kernel, with_original_constants
+from ..capture.scalars import ScalarRows, joined
 from ..hooks import executables, tape
-from ..hooks.calls import host_view
 from ..model.progress import Progress
-from ..recorder.entries import Entry, Function, Operation, Series, is_deleted
-from ..recorder.journal import Journal
-from ..recorder.retention import Call
+from ..recorder.call_buffer import CallBuffer
+from ..recorder.entries import RecordedFunction, RecordedOperation, RunEntry, Series, is_deleted
+from ..recorder.retention import CallEntry
 from ..runtime import arrays
-from .plans import Logged, LogReader, OutOfReachError
+from ..runtime.arrays import host_view
+from .plans import LoggedOperation, LogReader, OutOfReachError
 from .replayer import Replayer, Wanted
 
 
 class Steps:
-    """A view of the recording as it stands. It remembers much, so make one for each question."""
+    """A view of the recorded runs so far. It caches a lot, so make a new one for each query."""
 
-    def __init__(self, journal: Journal, differences: dict[Series, tuple[Entry, str]]) -> None:
+    def __init__(
+        self, call_buffer: CallBuffer, differences: dict[Series, tuple[RunEntry, str]]
+    ) -> None:
         """`differences` gets, for each function, the first step whose replay gave other results."""
-        journal.flush()
-        journal.log.save_waiting()
-        journal.window.read_all()
-        self._journal, self._differences = journal, differences
-        self.log = LogReader(journal.log, journal.kernels.all)
-        self._rows: dict[Function, Rows] = {}
+        call_buffer.flush()
+        call_buffer.log.save_waiting()
+        call_buffer.window.read_all()
+        self._call_buffer, self._differences = call_buffer, differences
+        self.log = LogReader(call_buffer.log, call_buffer.kernels.all)
+        self._rows: dict[RecordedFunction, ScalarRows] = {}
         self._indices: dict[Series, tuple[np.ndarray, np.ndarray]] = {}
-        self._params: dict[Function, dict[str, Any] | None] = {}
+        self._params: dict[RecordedFunction, dict[str, Any] | None] = {}
         self._originals: dict[int, Any] = {}
-        self._by_kernel: dict[Kernel | None, list[Function]] = {}
-        for series in [*journal.functions.series.values()]:
+        self._by_kernel: dict[Kernel | None, list[RecordedFunction]] = {}
+        for series in [*call_buffer.functions.series.values()]:
             for function in series.functions:
                 self._by_kernel.setdefault(function.kernel, []).append(function)
-        found = (self._entry(item) for item in journal.window.everything())
+        found = (self._entry(item) for item in call_buffer.window.everything())
         self.kept = [x for x in found if x and (x.operations or x.is_too_large)]
         """The first runs, those around each new NaN, and the latest, in order."""
 
-    def _entry(self, item: Call | Entry) -> Entry | None:
-        if isinstance(item, Entry):
+    def _entry(self, item: CallEntry | RunEntry) -> RunEntry | None:
+        if isinstance(item, RunEntry):
             return with_arrays(item, self._as_it_was)
         function = item.function
         if (params := self._params_of(function)) is None:
@@ -55,31 +57,34 @@ class Steps:
         for (step, position), copy in function.series.evidence.items():
             if step == item.number and _is_lost(results[position]):
                 results[position] = copy
-        call = Operation(tape.JIT, args, params, results, None, item.index)
-        entry = Entry(function.series, item.number, function.trace, item.location, [call], 0, True)
+        call = RecordedOperation(tape.JIT, args, params, results, None, item.index)
+        entry = RunEntry(
+            function.series, item.number, function.trace, item.location, [call], 0, True
+        )
         entry.x64, entry.function, entry.index = function.kernel.context.x64, function, item.index
         return entry
 
-    def _params_of(self, function: Function) -> dict[str, Any] | None:
+    def _params_of(self, function: RecordedFunction) -> dict[str, Any] | None:
         if function not in self._params:
             kernel = function.kernel
             params = function.wrapped or (kernel.held_params() if kernel else None)
             if (
                 params
                 and kernel
-                and (jaxpr := as_it_ran(params["jaxpr"], kernel)) is not params["jaxpr"]
+                and (jaxpr := with_original_constants(params["jaxpr"], kernel))
+                is not params["jaxpr"]
             ):
                 params = params | {"jaxpr": jaxpr}
             self._params[function] = params
         return self._params[function]
 
     def _as_it_was(self, held: Any) -> Any:
-        """An array on the CPU may share a NumPy buffer that has been filled again since."""
+        """The array, or its snapshot if it shares a NumPy buffer that was overwritten since."""
         array: Any = held() if type(held) is weakref.ref else held
         if not arrays.is_device_array(array):
             return held
         if id(array) not in self._originals:
-            copy = None if array.is_deleted() else self._journal.log.snapshot_of(array)
+            copy = None if array.is_deleted() else self._call_buffer.log.snapshot_of(array)
             is_changed = (
                 copy and arrays.is_on_cpu(array) and not copy.matches(array, is_thorough=False)
             )
@@ -87,13 +92,13 @@ class Steps:
         original = self._originals[id(array)][1]
         return held if original is None else original
 
-    def rows(self, function: Function) -> Rows:
+    def rows(self, function: RecordedFunction) -> ScalarRows:
         if function not in self._rows:
             self._rows[function] = joined([*function.scalars.rows()])
         return self._rows[function]
 
-    def at(self, series: Series, step: int) -> Entry:
-        """Unless the run was kept, its arrays are None, but for its scalar results."""
+    def at(self, series: Series, step: int) -> RunEntry:
+        """The run at a step. Unless it was kept, it has no arrays but its scalar results."""
         if kept := next((x for x in self.kept if x.series is series and x.number == step), None):
             return kept
         for function in series.functions:
@@ -101,16 +106,16 @@ class Steps:
                 return self._from_row(function, int(row[0]))
         raise OutOfReachError("it was not recorded, or it raised an error")
 
-    def _from_row(self, function: Function, row: int) -> Entry:
+    def _from_row(self, function: RecordedFunction, row: int) -> RunEntry:
         rows, kernel = self.rows(function), function.kernel
         step, index = int(rows.steps[row]), int(rows.indices[row])
         if kernel is None:
             names = dict.fromkeys(function.paths)
-            entry = Entry(function.series, step, function.trace, function.trace.location, [], 0)
+            entry = RunEntry(function.series, step, function.trace, function.trace.location, [], 0)
             return replace(entry, names=names, function=function, index=index)
         read = rows.values if rows.is_read[row] else {}
         results = [read[n][row, ...] if n in read else None for n in range(kernel.result_count)]
-        call = Call(
+        call = CallEntry(
             function, 0, step, function.location, [None] * kernel.argument_count, results, index
         )
         if (found := self._entry(call)) is None:
@@ -121,11 +126,13 @@ class Steps:
         self, wanted: Sequence[Wanted], progress: Progress, doing: str
     ) -> Iterator[list[Any]]:
         """The arrays of each group, in order. The next group's replay may donate them."""
-        journal = self._journal
-        replayer = Replayer(journal.log, self.log, journal.callback_results, progress, self._check)
+        call_buffer = self._call_buffer
+        replayer = Replayer(
+            call_buffer.log, self.log, call_buffer.callback_results, progress, self._check
+        )
         return replayer.values(wanted, doing)
 
-    def _check(self, operation: Logged, results: Sequence[Any]) -> None:
+    def _check(self, operation: LoggedOperation, results: Sequence[Any]) -> None:
         function, row = self._call_of(operation)
         if function is None or function.series in self._differences:
             return
@@ -140,7 +147,7 @@ class Steps:
                 self._differences[function.series] = self._from_row(function, row), text
                 return
 
-    def _call_of(self, operation: Logged) -> tuple[Function | None, int]:
+    def _call_of(self, operation: LoggedOperation) -> tuple[RecordedFunction | None, int]:
         for function in self._by_kernel.get(operation.kernel, ()):
             indices = self.rows(function).indices
             row = int(indices.searchsorted(operation.index))
@@ -148,7 +155,7 @@ class Steps:
                 return function, row
         return None, 0
 
-    def missing(self, entry: Entry) -> dict[tuple[int, int], Wanted]:
+    def missing(self, entry: RunEntry) -> dict[tuple[int, int], Wanted]:
         """The lost inputs of a run, by operation and position. -1 stands for its arguments."""
         found: dict[tuple[int, int], Wanted] = {}
         made: set[int] = set()
@@ -164,8 +171,8 @@ class Steps:
         return found
 
     def restored(
-        self, entry: Entry, progress: Progress, positions: Container[int] | None = None
-    ) -> Entry:
+        self, entry: RunEntry, progress: Progress, positions: Container[int] | None = None
+    ) -> RunEntry:
         """The same run with its inputs, or those in some positions. It raises `OutOfReachError`."""
         missing = {
             place: x
@@ -178,7 +185,7 @@ class Steps:
         found = [array for [array] in self.replay([*missing.values()], progress, doing)]
         return filled(entry, dict(zip(missing, found, strict=True)))
 
-    def with_results(self, entry: Entry, progress: Progress) -> Entry:
+    def with_results(self, entry: RunEntry, progress: Progress) -> RunEntry:
         """The same call with all its results. It raises `OutOfReachError`."""
         [call] = entry.operations
         assert call.index is not None
@@ -198,7 +205,7 @@ class Steps:
         return True
 
     def in_reach(self, series: Series) -> list[range]:
-        """Within an interval of the log, the steps in reach are taken to be its first ones."""
+        """The steps that can be replayed, found by bisection within each interval of the log."""
         steps = {
             x.number for x in self.kept if x.series is series and self.is_in_reach(series, x.number)
         }
@@ -218,7 +225,7 @@ class Steps:
 
     def stretches(self, series: Series) -> list[tuple[int, int]]:
         """The first step after each checkpoint, with the first after the next."""
-        starts = [x.first_operation for x in self._journal.log.intervals]
+        starts = [x.first_operation for x in self._call_buffer.log.intervals]
         steps, indices = self.indices(series)
         firsts = sorted({int(steps[n]) for n in indices.searchsorted(starts) if n < len(steps)})
         return [*zip(firsts, [*firsts[1:], series.count], strict=False)]
@@ -235,7 +242,7 @@ class Steps:
         order = np.argsort(steps)
         return steps[order], indices[order]
 
-    def value_of(self, entry: Entry, inputs: Sequence[Any], array: Any) -> int | None:
+    def value_of(self, entry: RunEntry, inputs: Sequence[Any], array: Any) -> int | None:
         """The log's number for one of a run's inputs."""
         for operation in entry.operations:
             for position, arg in enumerate(inputs if entry.is_call else operation.args):
@@ -243,7 +250,7 @@ class Steps:
                     return self.log.operation(operation.index).arguments[position]
         return None
 
-    def maker_of(self, value: int, progress: Progress) -> tuple[Entry, int, int] | None:
+    def maker_of(self, value: int, progress: Progress) -> tuple[RunEntry, int, int] | None:
         """The run, and the positions of the operation and the result. None for an input."""
         maker = self.log.maker_of(value)
         if maker is None:
@@ -259,20 +266,22 @@ class Steps:
         entry = self._from_row(function, row) if function else self._loose(maker, progress)
         return entry, 0, position
 
-    def _loose(self, logged: Logged, progress: Progress) -> Entry:
+    def _loose(self, logged: LoggedOperation, progress: Progress) -> RunEntry:
         kernel = logged.kernel
         if kernel.donated or (params := kernel.held_params()) is None:
             raise OutOfReachError("it comes from an operation of a library that was not kept")
         wanted = [(logged.index, [*logged.arguments, *logged.results])]
         [found] = self.replay(wanted, progress, "Replaying an operation outside jit")
         args, results = found[: kernel.argument_count], found[kernel.argument_count :]
-        operation = Operation(kernel.primitive, args, params, results, kernel.source, logged.index)
-        return Entry(Series(1), 0, None, None, [operation], 0, x64=kernel.context.x64)
+        operation = RecordedOperation(
+            kernel.primitive, args, params, results, kernel.source, logged.index
+        )
+        return RunEntry(Series(1), 0, None, None, [operation], 0, x64=kernel.context.x64)
 
     def first_of_streak(
-        self, entry: Entry, position: int, test: Callable[[Any], bool], progress: Progress
-    ) -> Entry:
-        """The call since which a result has passed `test`, as it does in `entry`."""
+        self, entry: RunEntry, position: int, test: Callable[[Any], bool], progress: Progress
+    ) -> RunEntry:
+        """The first of the consecutive calls up to `entry` whose result passes `test`."""
         assert entry.function
         rows = self.rows(entry.function)
         stop = int(rows.steps.searchsorted(entry.number))
@@ -288,7 +297,9 @@ class Steps:
             except OutOfReachError:
                 return False
 
-        starts = rows.indices.searchsorted([x.first_operation for x in self._journal.log.intervals])
+        starts = rows.indices.searchsorted(
+            [x.first_operation for x in self._call_buffer.log.intervals]
+        )
         firsts = sorted({int(row) for row in starts if row < stop})
         clean = bisect.bisect(firsts, False, key=passes)
         if not clean:
@@ -305,7 +316,7 @@ def _is_lost(held: Any) -> bool:
     return array is None or is_deleted(array)
 
 
-def filled(entry: Entry, found: dict[tuple[int, int], Any]) -> Entry:
+def filled(entry: RunEntry, found: dict[tuple[int, int], Any]) -> RunEntry:
     """The run with arrays in the places that `Steps.missing` names."""
     if entry.is_call:
         [call] = entry.operations
@@ -317,8 +328,8 @@ def filled(entry: Entry, found: dict[tuple[int, int], Any]) -> Entry:
     return replace(with_arrays(entry, lambda x: by_id.get(id(x), x)), names=names)
 
 
-def with_arrays(entry: Entry, change: Callable[[Any], Any]) -> Entry:
-    """Itself if no array changes."""
+def with_arrays(entry: RunEntry, change: Callable[[Any], Any]) -> RunEntry:
+    """Apply `change` to each array of a run. Returns the same run if none changes."""
     held = [*entry.names.values(), *(x for op in entry.operations for x in (*op.args, *op.results))]
     if all(change(x) is x for x in held):
         return entry

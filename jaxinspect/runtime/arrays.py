@@ -1,15 +1,17 @@
-"""Taking a JAX array apart into host data, and putting it together again with the same type."""
+"""Small questions about arrays, and taking one apart into host data and putting it back."""
 
 from collections.abc import Iterator, Sequence
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.api_util import shaped_abstractify
+from jax.ref import AbstractRef
 
 from .._jax import array_lib, config, prng, pxla, shims, xla_client
 from .._jax.shims import data_of
+from ..pysource.peeking import peek
 
 Index = tuple[slice, ...]
 DEVICE_ARRAYS = frozenset([array_lib.ArrayImpl, prng.PRNGKeyArray])
@@ -114,3 +116,43 @@ def start_host_copy(array: Any) -> None:
     """Have an accelerator send the array once it is computed, so that no read need wait."""
     with jax.transfer_guard("allow"):
         data_of(array).copy_to_host_async()
+
+
+def is_ref(value: Any) -> bool:
+    """Whether it is a mutable array."""
+    return is_ref_type(peek(value, "aval"))
+
+
+def is_ref_type(aval: Any) -> bool:
+    return isinstance(aval, AbstractRef)
+
+
+@cache
+def is_inexact(dtype: Any) -> bool:
+    return bool(jax.dtypes.issubdtype(dtype, np.inexact))
+
+
+def host_view(array: Any) -> Any | None:
+    """None for an array whose computation failed, or that lies on other hosts too."""
+    try:
+        if getattr(array, "platform", str)() in ("cpu", ""):
+            return np.asarray(array)
+        with jax.transfer_guard("allow"):
+            return np.asarray(array)
+    except RuntimeError:
+        return None
+
+
+def is_key(array: Any) -> bool:
+    """Whether an array, or the type of one, holds typed keys."""
+    return hasattr(array, "dtype") and jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+
+
+def numbers_of(array: Any) -> Any:
+    """The data of typed keys, which NumPy cannot read, and any other array as it is."""
+    return jax.random.key_data(array) if is_key(array) else array
+
+
+def identity_of(array: Any) -> int:
+    """JAX unpacks a typed key and wraps its parts anew, with no operation on the key itself."""
+    return id(data_of(array))

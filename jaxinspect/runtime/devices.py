@@ -1,14 +1,16 @@
-"""Compiling a jaxpr for one device, and the form in which its arrays travel there."""
+"""Finding the device that a user names, and compiling a jaxpr to run on it."""
 
+import re
 import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
 import jax
 
 from .._jax import config, core, mesh_lib, shims, xla_client
 from ..jaxpr.jaxprs import Jaxpr, evaluate
+from ..pysource.sites import at_user
 
 _cpu_clients: list[Any] = []
 _adding_client = threading.Lock()
@@ -33,7 +35,7 @@ def options_key() -> Hashable:
 
 @contextmanager
 def no_mesh() -> Iterator[None]:
-    """A subcall has one device, whatever mesh its caller has set."""
+    """Unset the mesh, since a subcall has one device whatever its caller has set."""
     abstract_state, concrete_state = shims.mesh_states()
     abstract = abstract_state.swap_local(mesh_lib.empty_abstract_mesh)
     concrete = concrete_state.swap_local(mesh_lib.empty_concrete_mesh)
@@ -84,7 +86,7 @@ def _is_key(aval: Any) -> bool:
 
 
 def plain_avals(avals: Sequence[Any]) -> list[Any]:
-    """Random keys travel as the integers that they are made of."""
+    """The types with each typed key replaced by its integer data."""
     return [core.physical_aval(aval) for aval in avals]
 
 
@@ -122,3 +124,36 @@ def compile_for(device: Any, jaxpr: Jaxpr, name: str) -> Any:
     types = [struct_on(aval, there) for aval in plain_avals(jaxpr.in_avals)]
     with jax.core.eval_context(), no_mesh():
         return jax.jit(on_plain_arrays(jaxpr, name), out_shardings=there).lower(*types).compile()
+
+
+NO_GPU = (
+    'JAX sees no GPU. For an NVIDIA card, run `pip install -U "jax[cuda12]"` and restart Python.'
+)
+_NAME = re.compile(r"([a-z_]+)(?::(\d+))?")
+
+
+def local_devices() -> list[Any]:
+    """JAX's default devices, then the CPU's, which it leaves out beside an accelerator."""
+    return list(dict.fromkeys(jax.local_devices() + _devices_of("cpu")))
+
+
+def find_device(wanted: Any, asker: str) -> Any:
+    """`wanted` is a device, or a name such as `gpu` or `cpu:1`."""
+    if isinstance(wanted, jax.Device):
+        return wanted
+    if isinstance(wanted, str) and (name := _NAME.fullmatch(wanted.lower())):
+        for device in _devices_of(name[1]):
+            if name[2] is None or device.id == int(name[2]):
+                return device
+    remedy = f"Pass one of those present: {', '.join(map(label_of, local_devices()))}."
+    if isinstance(wanted, str) and wanted.startswith("cpu:"):
+        remedy += " For more CPU devices, set jax_num_cpu_devices before JAX starts."
+    if isinstance(wanted, str) and wanted.startswith(("gpu", "cuda")) and not _devices_of("gpu"):
+        remedy += f" {NO_GPU}"
+    raise ValueError(f"{at_user()}{asker} found no device {wanted!r:.80}. {remedy}")
+
+
+def _devices_of(platform: str) -> list[Any]:
+    with suppress(RuntimeError):
+        return list(jax.local_devices(backend=platform))
+    return []

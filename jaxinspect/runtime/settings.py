@@ -36,7 +36,7 @@ def applied_to_thread(settings: Mapping[str, Any]) -> Iterator[None]:
         yield
 
 
-class Context:
+class JaxContext:
     """The options and meshes in force. JAX reuses an executable only under the same ones."""
 
     def __init__(self) -> None:
@@ -58,7 +58,7 @@ class Context:
 
 @contextmanager
 def restored() -> Iterator[None]:
-    """Undoes any `jax.config.update` within it."""
+    """Undo any `jax.config.update` on leaving the block."""
     before = current()
     try:
         yield

@@ -1,4 +1,4 @@
-"""What a tracer stands for, and where it was made."""
+"""Looking inside tracers: their values, variables and tracebacks."""
 
 import weakref
 from collections.abc import Iterator
@@ -42,7 +42,7 @@ def has_escaped(value: Any) -> bool:
     return isinstance(value, jax.core.Tracer) and shims.trace_of(value) in finished
 
 
-def birth_of(tracer: Any) -> Any:
+def traceback_of(tracer: Any) -> Any:
     """The traceback of the operation that made it, where JAX has kept one."""
     infos = map(shims.source_info_of, unwrapped(tracer))
     return next((info.traceback for info in infos if info), None)

@@ -82,6 +82,17 @@ def test_every_private_field_that_is_read_is_ours_or_listed():
     assert {x for x in read - known if re.match("_[a-z]", x)} == set()
 
 
+def test_only_the_gate_knows_a_function_of_jaxs_by_name():
+    compared = [
+        (path, x.value)
+        for path, node in outside_the_gate(ast.Compare)
+        if getattr(node.left, "attr", None) in ("co_name", "co_qualname")
+        for x in ast.walk(node)
+        if isinstance(x, ast.Constant) and isinstance(x.value, str)
+    ]
+    assert [x for x in compared if not x[1].startswith(("<", "__"))] == []
+
+
 def test_a_name_that_is_taken_away_is_named(monkeypatch):
     monkeypatch.delattr(lookup.resolve("pe.JaxprStackFrame"), "to_jaxpr")
     with pytest.raises(UnsupportedJaxError, match=r"lacks pe\.JaxprStackFrame\.to_jaxpr.* graphs"):

@@ -26,7 +26,6 @@ from workloads import trainer
 import jaxinspect as ji
 from jaxinspect.capture.store import Store
 from jaxinspect.execute.runs import NotReplayableError
-from jaxinspect.hooks import calls
 from jaxinspect.runtime import arrays
 
 MIB = 2**20
@@ -42,7 +41,7 @@ def train(steps, empty_at=None, **limits):
 
 
 def store_of(recording):
-    return recording._live.runs.journal.log.store
+    return recording._live.runs.call_buffer.log.store
 
 
 @given(st.lists(st.tuples(st.integers(1, 3000), st.integers(0, 40)), max_size=60))
@@ -62,7 +61,7 @@ def test_the_store_returns_each_blob_and_reuses_the_room_of_dropped_ones(actions
 
 def test_old_checkpoints_are_thinned_and_every_step_stays_in_reach():
     recording, _ = train(300)
-    assert len(recording._live.runs.journal.log.intervals) == 16
+    assert len(recording._live.runs.call_buffer.log.intervals) == 16
     (state, _), _ = recording.program("train_step", step=101).arguments
     assert_identical(state, trainer.run(trainer.train_step, trainer.start(128), 101)[0])
 
@@ -204,7 +203,7 @@ def test_dropped_models_and_what_their_callbacks_hold_are_let_go(method, max_byt
 
 def test_off_the_cpu_only_checkpoints_read_large_arrays_and_no_scalar_is_waited_for(monkeypatch):
     reads, sent, waited = [], [], []
-    host_blocks, host_view, send = arrays.host_blocks, calls.host_view, arrays.start_host_copy
+    host_blocks, host_view, send = arrays.host_blocks, arrays.host_view, arrays.start_host_copy
 
     def view(array):
         waited.append(not array.is_ready())
@@ -213,7 +212,7 @@ def test_off_the_cpu_only_checkpoints_read_large_arrays_and_no_scalar_is_waited_
     monkeypatch.setattr(arrays, "is_on_cpu", lambda _: False)
     monkeypatch.setattr(arrays, "host_blocks", lambda x: reads.append(x.shape) or host_blocks(x))
     monkeypatch.setattr(arrays, "start_host_copy", lambda x: sent.append(x.shape) or send(x))
-    monkeypatch.setattr(calls, "host_view", view)
+    monkeypatch.setattr(arrays, "host_view", view)
 
     def step(state, batch):
         return trainer.train_step(state, jax.device_put(batch))
@@ -221,7 +220,7 @@ def test_off_the_cpu_only_checkpoints_read_large_arrays_and_no_scalar_is_waited_
     state = trainer.start(16)
     with ji.record() as recording:
         trainer.run(step, state, 100, 70)
-    checkpoints = len(recording._live.runs.journal.log.intervals)
+    checkpoints = len(recording._live.runs.call_buffer.log.intervals)
     assert len(reads) == checkpoints * len(jax.tree.leaves(state)) and checkpoints < 15
     assert sent == [()] * 200 and not any(waited)
     assert recording.diagnose()[0].step == 70

@@ -12,7 +12,7 @@ from workloads import gpt
 
 import jaxinspect as ji
 from jaxinspect.compiled.timing_inputs import NotTimeableError
-from jaxinspect.runtime.device_choice import local_devices
+from jaxinspect.runtime.devices import local_devices
 
 
 def planted(x):

@@ -32,7 +32,7 @@ def on_host(tree):
 
 
 def assert_steps_come_back(recording, name, seen):
-    assert len(recording._live.runs.journal.log.intervals) > 2
+    assert len(recording._live.runs.call_buffer.log.intervals) > 2
     for step in STEPS:
         assert_identical(on_host(recording.program(name, step=step).arguments), seen[step])
 

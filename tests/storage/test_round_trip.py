@@ -20,7 +20,7 @@ from hypothesis import strategies as st
 import jaxinspect as ji
 from jaxinspect.model import Location, Log
 from jaxinspect.model.history import Curves
-from jaxinspect.recorder.ledger import Limits
+from jaxinspect.recorder.log_writer import Limits
 from jaxinspect.storage import limits
 
 from .sample_maker import record_sample

@@ -11,7 +11,7 @@ from ...model.primitives import LOOPS
 from ...model.progress import Progress, silent
 from ...recorder.entries import strong
 from ...render.units import shorten
-from ...runtime.keys import identity_of
+from ...runtime.arrays import identity_of
 from ..check import Check, Outcome
 from ..locations import module_at, node_at
 from ..sentences import joined

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from ..._jax import frames as jax_frames
 from ...execute.runs import Run, Runs
 from ...hooks.tags import is_batched
 from ...jaxpr import jaxprs
@@ -15,12 +16,12 @@ from ...jaxpr.bodies import bodies_of
 from ...jaxpr.dataflow import mark_dependents
 from ...model import Body, Graph, Node, Value
 from ...pysource.frames import Owner, frames_of, owner_of
-from ...recorder.entries import Entry, Operation, is_deleted, strong
-from ...runtime.keys import identity_of
+from ...recorder.entries import RecordedOperation, RunEntry, is_deleted, strong
+from ...runtime.arrays import identity_of
 from ..locations import eqn_path_within
 from .uses import KeyUse, is_key_like
 
-OperationLog = Sequence[tuple[Entry, Operation]]
+OperationLog = Sequence[tuple[RunEntry, RecordedOperation]]
 InteractionKind = Literal["never", "combined", "compared", "subtracted", "selected", "collected"]
 _COMPARING = {"eq", "ne", "equal", "not_equal", "array_equal", "isclose", "allclose", "_isclose"}
 _SUBTRACTING = {
@@ -128,7 +129,7 @@ def _has_evolved(first: KeyUse, second: KeyUse, history: OperationLog) -> bool:
     return not evolved.isdisjoint(_ids(second.operation.args))
 
 
-def _has_score(operation: Operation) -> bool:
+def _has_score(operation: RecordedOperation) -> bool:
     return any(getattr(x, "shape", None) == () and not is_key_like(x) for x in operation.results)
 
 
@@ -215,10 +216,12 @@ def is_unmapped(use: KeyUse) -> bool:
         for path_step in use.eqn_path[::-1]
         for x, _ in frames_of(path_step.eqn.source_info.traceback)
     ]
-    outer = [*dropwhile(lambda x: x.co_name != "vmap_f", codes)]
+    outer = [*dropwhile(lambda x: x.co_name != jax_frames.VMAP, codes)]
     owners = (owner_of(x.co_filename) for x in outer)
     is_librarys = next((x for x in owners if x is not Owner.JAX), None) is Owner.LIBRARY
-    return bool(outer) and not is_librarys and not any(x.co_name == "jacfun" for x in outer)
+    return (
+        bool(outer) and not is_librarys and not any(x.co_name == jax_frames.JACOBIAN for x in outer)
+    )
 
 
 def batch_size_sharing(use: KeyUse, run: Run) -> int:
@@ -279,7 +282,7 @@ def is_one_trained(first: KeyUse, second: KeyUse, history: OperationLog, runs: R
     """True if a later gradient covers just one of two draws, as with a target network."""
     sides = [_given_by(use, runs) for use in (first, second)]
     trained: set[int] = set()
-    seen: list[Entry] = []
+    seen: list[RunEntry] = []
     for number in range(first.number + 1, len(history)):
         entry, operation = history[number]
         if number > second.number and entry.trace and entry not in seen[-1:]:
@@ -305,7 +308,7 @@ def _given_by(use: KeyUse, runs: Runs) -> set[int]:
     return _ids(array for value, array in pairs if value in marked)
 
 
-def _differentiated(entry: Entry) -> set[int]:
+def _differentiated(entry: RunEntry) -> set[int]:
     """Return the ids of the arrays that a run takes a gradient with respect to."""
     graph = entry.trace.graph if entry.trace else None
     values = [x for x in graph.inputs if x.has_gradient] if graph else []

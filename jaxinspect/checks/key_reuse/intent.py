@@ -6,6 +6,7 @@ from itertools import dropwhile, pairwise
 
 import numpy as np
 
+from ..._jax import frames as jax_frames
 from ...hooks import tags
 from ...jaxpr import jaxprs
 from ...jaxpr.bodies import bodies_of
@@ -97,7 +98,9 @@ def _line_of_grad(use: KeyUse) -> Location | None:
         for path_step in use.eqn_path[::-1]
         for x in frames_of(path_step.eqn.source_info.traceback)
     )
-    return use.sites.locate([*dropwhile(lambda x: x[0].co_name != "value_and_grad_f", frames)])
+    return use.sites.locate(
+        [*dropwhile(lambda x: x[0].co_name != jax_frames.VALUE_AND_GRAD, frames)]
+    )
 
 
 def _are_shuffled_alike(first: KeyUse, second: KeyUse) -> bool:
@@ -114,7 +117,7 @@ def _are_shuffled_alike(first: KeyUse, second: KeyUse) -> bool:
     loops = loops_around(second.stack.user[0])
     callers = {x.co_name for x, _ in frames_of(second.eqn_path[-1].eqn.source_info.traceback)}
     is_listed = bool(loops) and isinstance(iterable_of(loops[-1]), ast.Tuple | ast.List)
-    return first.entry is second.entry and (is_listed or "tree_map" in callers)
+    return first.entry is second.entry and (is_listed or jax_frames.TREE_MAP in callers)
 
 
 def _may_be_in_branch(use: KeyUse) -> bool:

@@ -17,8 +17,8 @@ from ...jaxpr.paths import EqnPath
 from ...model import Location
 from ...pysource.frames import Owner, owner_of
 from ...pysource.sites import Sites
-from ...recorder.entries import Entry, Operation, strong
-from ...runtime.keys import identity_of, is_key
+from ...recorder.entries import RecordedOperation, RunEntry, strong
+from ...runtime.arrays import identity_of, is_key
 from ..locations import EqnFrames
 
 KeyData = tuple[int, ...]
@@ -35,8 +35,8 @@ class KeyUse:
     key: KeyData
     number: int
     """The index of its operation in the recording."""
-    entry: Entry
-    operation: Operation
+    entry: RunEntry
+    operation: RecordedOperation
     eqn_path: EqnPath
     steps: tuple[int, ...]
     batch_index: int
@@ -112,7 +112,7 @@ class KeyUseReader:
         """The first use by each equation."""
         self.folded_from: dict[KeyData, KeyData] = {}
 
-    def of(self, number: int, entry: Entry, operation: Operation) -> Iterator[KeyUse]:
+    def of(self, number: int, entry: RunEntry, operation: RecordedOperation) -> Iterator[KeyUse]:
         keys = [x for x in map(strong, operation.args) if is_key_like(x)]
         seeds = frozenset().union(
             *(self._seeds.get(identity_of(x), {("given", identity_of(x))}) for x in keys)

@@ -24,7 +24,7 @@ from ...model import Finding
 from ...model.findings import SEVERITIES
 from ...model.progress import Progress
 from ...pysource.functions import code_of
-from ...recorder.entries import Entry, Series, is_deleted
+from ...recorder.entries import RunEntry, Series, is_deleted
 from ...replay.plans import OutOfReachError
 from ..check import Check, Evidence, Outcome, Unchecked
 from ..locations import loop_steps_of
@@ -96,15 +96,15 @@ class Nonfinite(Check):
 
     def _without_runs(self) -> Iterator[Finding]:
         """Report the functions that returned a bad value in runs too large to keep."""
-        for series in [*self.runs.journal.functions.series.values()]:
+        for series in [*self.runs.call_buffer.functions.series.values()]:
             if series.first_bad and series.functions and series not in self._bad:
                 yield _only_read(series, *series.first_bad)
 
-    def _with_lost_results(self, progress: Progress) -> list[Entry]:
+    def _with_lost_results(self, progress: Progress) -> list[RunEntry]:
         """Return the kept runs, replaying each function's last call if its results were dropped."""
         steps = self.runs.steps
         entries = [*steps.kept]
-        for series in self.runs.journal.functions.series.values():
+        for series in self.runs.call_buffer.functions.series.values():
             with suppress(OutOfReachError):
                 if not (series.count and any(x.kernel for x in series.functions)):
                     continue
@@ -122,7 +122,7 @@ class Nonfinite(Check):
         return entries
 
     def _distinct(
-        self, entries: list[Entry], spoiled: set[int]
+        self, entries: list[RunEntry], spoiled: set[int]
     ) -> Iterator[tuple[list[BadResult], _BadRunCount]]:
         """Yield the first run of a function to fail in each way, with its count of bad runs.
 
@@ -160,7 +160,7 @@ class Nonfinite(Check):
                 if len(spoiled) > before and np.isnan(results[0].number):
                     failed.add(series)
 
-    def _comes_of_bad_run(self, entry: Entry, failed: Series) -> bool:
+    def _comes_of_bad_run(self, entry: RunEntry, failed: Series) -> bool:
         """True if a run takes a result of `failed` from after that function's last good run."""
         steps = self.runs.steps
         numbers, indices = steps.indices(failed)
@@ -171,10 +171,13 @@ class Nonfinite(Check):
             return any(steps.log.fed_by(entry.index, int(indices[latest])))
         return False
 
-    def _unchecked(self, entries: list[Entry]) -> Iterator[Unchecked]:
-        journal, whole = self.runs.journal, Counter(x.series for x in entries if _has_results(x))
-        unread, partly = journal.ignored, 0
-        for series in [*journal.functions.series.values()]:
+    def _unchecked(self, entries: list[RunEntry]) -> Iterator[Unchecked]:
+        call_buffer, whole = (
+            self.runs.call_buffer,
+            Counter(x.series for x in entries if _has_results(x)),
+        )
+        unread, partly = call_buffer.ignored, 0
+        for series in [*call_buffer.functions.series.values()]:
             unread += series.unread
             partly += max(series.partly_read - whole[series] - (series in self._replayed), 0)
         yield Unchecked("the results of", unread)
@@ -214,7 +217,7 @@ def _identities(arrays: Iterable[object]) -> set[int]:
     return {id(x) for x in arrays if x is not None}
 
 
-def _has_results(entry: Entry) -> bool:
+def _has_results(entry: RunEntry) -> bool:
     """True if every result that could hold a NaN is still available."""
     if not (entry.is_call and entry.function):
         return not entry.is_too_large

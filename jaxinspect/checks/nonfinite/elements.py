@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from ...execute.frames import apply
-from ...hooks.calls import host_view
 from ...hooks.replaying import replaying
 from ...jaxpr.jaxprs import Equation
 from ...recorder.entries import SMALL_BYTES, is_inexact, is_on_host
+from ...runtime.arrays import host_view
 
 ElementIndex = tuple[int, ...]
 Region = tuple[int | slice, ...]

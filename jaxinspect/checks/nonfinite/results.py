@@ -12,7 +12,7 @@ from ...jaxpr import jaxprs
 from ...jaxpr.dataflow import mark_dependents
 from ...model import Body, Call, Graph, Location, Node, Value
 from ...pysource.usage import usage_of
-from ...recorder.entries import SMALL_BYTES, Entry, nbytes, readable, strong
+from ...recorder.entries import SMALL_BYTES, RunEntry, nbytes, readable, strong
 from ...render import units
 from ...replay.plans import OutOfReachError
 from . import elements
@@ -63,7 +63,7 @@ class ResultName:
 class BadResult:
     """One element of one run's output that is not finite."""
 
-    entry: Entry
+    entry: RunEntry
     run: Run
     position: int
     """The index among the outputs of the run."""
@@ -107,7 +107,7 @@ def _same_tail(argument: str, result: str) -> bool:
     return start < len(argument) and result.endswith(argument[start:])
 
 
-def bad_results(runs: Runs, kept: Sequence[Entry]) -> Iterator[list[BadResult]]:
+def bad_results(runs: Runs, kept: Sequence[RunEntry]) -> Iterator[list[BadResult]]:
     """For each bad run in order, yield the first NaN, +inf and -inf of each of its outputs."""
     entries = [entry for entry in kept if entry.operations]
     readers = {id(x): y for y in reversed(entries) for op in y.operations for x in op.args}
@@ -241,7 +241,7 @@ def is_guarded(graph: Graph, suspects: Iterable[Value] = ()) -> bool:
     )
 
 
-def _is_skipped(entry: Entry, entries: list[Entry], runs: Runs) -> bool:
+def _is_skipped(entry: RunEntry, entries: list[RunEntry], runs: Runs) -> bool:
     """True if a guard kept this run's bad values out of the state, as loss scaling does."""
     series = entry.series
     if series.last_good < entry.number and series.count - 1 - series.last_good > _MOST_SKIPPED:
@@ -259,7 +259,7 @@ def _is_skipped(entry: Entry, entries: list[Entry], runs: Runs) -> bool:
     return False
 
 
-def _taken_from(entry: Entry, later: Entry, runs: Runs) -> list[int]:
+def _taken_from(entry: RunEntry, later: RunEntry, runs: Runs) -> list[int]:
     """Return the positions of the arguments of `later` that derive from `entry`."""
     if entry.index is None or later.index is None:
         return []
@@ -271,7 +271,7 @@ def _taken_from(entry: Entry, later: Entry, runs: Runs) -> list[int]:
         return []
 
 
-def _is_rejected_call(entry: Entry, entries: Sequence[Entry]) -> bool:
+def _is_rejected_call(entry: RunEntry, entries: Sequence[RunEntry]) -> bool:
     """True for a trial point that Python branched on or backtracked from, as in a line search."""
     calls = [x for x in entries if x.series is entry.series]
     position = calls.index(entry)
@@ -300,12 +300,12 @@ def _lines_to(call: Call | None) -> Iterator[Location]:
         call = call.parent
 
 
-def _is_good(entry: Entry) -> bool:
+def _is_good(entry: RunEntry) -> bool:
     results = [x for _, x in readable(entry.results())]
     return bool(results) and all(map(is_finite, results))
 
 
-def _point_of(entry: Entry) -> np.ndarray:
+def _point_of(entry: RunEntry) -> np.ndarray:
     """Concatenate a run's small floating-point arguments into one vector."""
     given = entry.operations[0].args if entry.is_call else entry.names.values()
     arrays = [np.float64(x) if type(x) is float else strong(x) for x in given]

@@ -12,7 +12,7 @@ from ...execute.frames import Frame, UnavailableError
 from ...execute.runs import NotReplayableError, Run, Runs
 from ...model import Location
 from ...model.progress import Progress
-from ...recorder.entries import Entry, Series
+from ...recorder.entries import RunEntry, Series
 from ...replay.plans import OutOfReachError
 from . import elements
 from .elements import ElementIndex
@@ -27,14 +27,14 @@ _MOST_REPLAYED = 64
 class RunSearch:
     """Searches for root causes, opening each run that a search passes through once."""
 
-    def __init__(self, runs: Runs, kept: Sequence[Entry], progress: Progress) -> None:
+    def __init__(self, runs: Runs, kept: Sequence[RunEntry], progress: Progress) -> None:
         self._runs, self._steps, self._progress = runs, runs.steps, progress
         self._kept = set(kept)
         self._frames: dict[Any, tuple[Run, Frame]] = {}
-        self._entries: dict[Run, Entry] = {}
+        self._entries: dict[Run, RunEntry] = {}
         self._crossed: Counter[tuple[Series, int]] = Counter()
 
-    def _open(self, entry: Entry) -> tuple[Run, Frame]:
+    def _open(self, entry: RunEntry) -> tuple[Run, Frame]:
         key = (entry.series, entry.number) if entry.is_call else entry
         if key not in self._frames:
             whole = self._runs.whole(entry, self._progress)
@@ -61,7 +61,9 @@ class RunSearch:
         calls = entry.series.count if entry.trace else 1
         return Provenance(source, result.name, is_backward, batch_sizes, calls)
 
-    def _beginning(self, entry: Entry, position: int, index: ElementIndex, number: Any) -> Entry:
+    def _beginning(
+        self, entry: RunEntry, position: int, index: ElementIndex, number: Any
+    ) -> RunEntry:
         """Return the first call of the streak in which this element of a result has been bad."""
         test = is_like(number)
         with suppress(OutOfReachError):

@@ -22,7 +22,7 @@ from ...jaxpr.jaxprs import Jaxpr
 from ...jaxpr.paths import EqnPath
 from ...model import Finding, Location, Node
 from ...model.progress import Progress, silent
-from ...recorder.entries import Entry, Operation, is_deleted, strong
+from ...recorder.entries import RecordedOperation, RunEntry, is_deleted, strong
 from ...transforms.single_device import shard_map_to_vmap
 from ..check import Check, Outcome
 from ..locations import EqnFrames, eqn_path_within, locate, loop_steps_of, node_at
@@ -109,8 +109,8 @@ class OutOfBounds(Check):
 
     def _examine(
         self,
-        entry: Entry,
-        operation: Operation,
+        entry: RunEntry,
+        operation: RecordedOperation,
         eqn_path: EqnPath,
         bad_indices: list[OutOfBoundsIndex],
         at: Location,
@@ -184,13 +184,13 @@ def _judge(bad: OutOfBoundsIndex, frame: Frame, node: Node, may_replay: bool) ->
 
 
 @dataclass(eq=False, kw_only=True)
-class Unsharded(Entry):
+class Unsharded(RunEntry):
     """A call with its `shard_map`s rewritten for one device, so that they can be replayed."""
 
-    original: Entry
+    original: RunEntry
 
 
-def _without_shards(entries: Iterable[Entry]) -> Iterator[Entry]:
+def _without_shards(entries: Iterable[RunEntry]) -> Iterator[RunEntry]:
     """Replace each call that indexes inside a `shard_map` by an `Unsharded` one."""
     known: dict[int, dict[str, Any] | None] = {}
     for entry in entries:

@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from ..._jax import frames as jax_frames
 from ...execute.taps import Tap
 from ...jaxpr import jaxprs
 from ...jaxpr.jaxprs import Equation
@@ -159,8 +160,10 @@ def _is_jitted_by_jax(eqn: Equation) -> bool:
 def _is_numerical(code: CodeType) -> bool:
     """True if this function of JAX's computes something, rather than forwarding a call."""
     path = PurePath(code.co_filename)
-    is_part = path.parent.name in ("numpy", "ops", "nn", "lax", "scipy", "random", "image", "stats")
-    is_operator = code.co_name in ("op", "meth") or code.co_name.startswith("_operator")
+    is_part = path.parent.name in jax_frames.NUMERICAL_PACKAGES
+    is_operator = code.co_name in jax_frames.OPERATOR_METHODS or code.co_name.startswith(
+        jax_frames.OPERATOR_PREFIX
+    )
     return (is_part or path.name == "random.py") and not is_operator
 
 

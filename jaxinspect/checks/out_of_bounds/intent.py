@@ -9,8 +9,8 @@ from ...execute.frames import Frame
 from ...execute.masks import guarded_nodes, is_hidden
 from ...jaxpr import side_effects
 from ...model import Node
-from ...recorder.entries import Entry, Operation
-from ...runtime.keys import is_key
+from ...recorder.entries import RecordedOperation, RunEntry
+from ...runtime.arrays import is_key
 from .accesses import IndexingOp
 
 _PASSING = {"squeeze", "reshape", "broadcast_in_dim", "convert_element_type", "add", "subtract"}
@@ -32,7 +32,7 @@ def is_sentinel(frame: Frame, node: Node, access: IndexingOp, index: int) -> boo
     return False
 
 
-def may_be_masked(entry: Entry, operation: Operation) -> bool:
+def may_be_masked(entry: RunEntry, operation: RecordedOperation) -> bool:
     """Without a replay, assume a mask if any nearby operation could be one."""
     position = next(i for i, x in enumerate(entry.operations) if x is operation)
     names = [x.params.get("name", x.primitive.name) for x in entry.operations]

@@ -25,10 +25,10 @@ from ...pysource.functions import Invocation, code_of, layers_of
 from ...pysource.reach import ReachableValues, ValueAccess, is_user_function
 from ...pysource.sites import Sites
 from ...pysource.syntax import root_of
-from ...recorder.caches import Callee, resolved
+from ...recorder.caches import ResolvedCall, resolved
 from ...recorder.identity import IdentityMap
 from ...recorder.samples import brief
-from ...runtime.keys import numbers_of
+from ...runtime.arrays import numbers_of
 from ..check import Check, Evidence
 from ..sentences import joined, quoted
 from .snapshots import (
@@ -128,7 +128,7 @@ class StaleValues(Check):
 
     @handles(callback_bound)
     def on_callback_bound(self, binding: Binding) -> None:
-        if binding.host.kind != "accelerate" and (code := code_of(binding.host.function)):
+        if binding.info.kind != "accelerate" and (code := code_of(binding.info.function)):
             _callback_codes.add(code)
 
     @handles(trace_opened)
@@ -166,7 +166,7 @@ class StaleValues(Check):
             monitor.is_intact = None
 
     @handles(resolved)
-    def on_resolved(self, callee: Callee) -> None:
+    def on_resolved(self, callee: ResolvedCall) -> None:
         if callee.params is None:
             return
         if calls.is_bare_primitive(callee.jitted):
@@ -186,7 +186,7 @@ class StaleValues(Check):
         if monitor.is_intact:
             callee.watchers.append(check)
 
-    def _watch_loop(self, callee: Callee, eqn: Any) -> None:
+    def _watch_loop(self, callee: ResolvedCall, eqn: Any) -> None:
         names = [jaxprs.origin_of(body) for _, body in bodies_of(eqn)]
 
         def check(*_: Any) -> None:

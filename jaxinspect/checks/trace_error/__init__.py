@@ -15,7 +15,7 @@ from ...pysource.objects import ARRAYS, values_within
 from ...recorder.samples import spelled
 from ...recorder.traces import Traces
 from ...runtime import tracers
-from ...runtime.tracers import birth_of, is_tracer
+from ...runtime.tracers import is_tracer, traceback_of
 from ..exceptions import ErrorCheck, Failure, LazyFinding
 from ..locations import by_package
 from ..sentences import clipped, joined, quoted
@@ -111,7 +111,7 @@ class TraceErrors(ErrorCheck):
         if sources:
             links = [f"{_relation(x)} {_arguments(x)} under {x.trace.kind}" for x in sources]
             return f"{subject}: it {', which '.join(links)}."
-        made = self.sites.locate(frames_of(birth_of(value)))
+        made = self.sites.locate(frames_of(traceback_of(value)))
         if active and active.is_eager:  # There, nothing is traced that no argument led to.
             return f"{subject}: it comes from an argument that {active.kind} transforms."
         if not lineage.steps or made is None:

@@ -22,7 +22,7 @@ from ...jaxpr.interpreter import WithAux, interpret
 from ...jaxpr.jaxprs import Equation, Var
 from ...pysource.frames import Owner
 from ...pysource.functions import closure_of, owner_of_function
-from ...runtime.keys import is_key
+from ...runtime.arrays import is_key
 
 _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv,

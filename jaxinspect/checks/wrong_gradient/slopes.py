@@ -14,11 +14,11 @@ import numpy as np
 
 from ...execute.frames import UnavailableError, descend
 from ...execute.runs import NotReplayableError, Run
-from ...hooks.rules import Rule, Source
+from ...hooks.rules import OperandSource, Rule
 from ...jaxpr.jaxprs import Var
 from ...jaxpr.paths import EqnPath, eqn_paths_to
 from ...recorder.entries import is_deleted
-from ...runtime.keys import is_key
+from ...runtime.arrays import is_key
 from .programs import OperandValues, Subprogram
 
 _TOLERANCE = 0.03
@@ -147,7 +147,7 @@ def _direction(array: Any, index: tuple[int, ...]) -> Any:
     return direction
 
 
-def real_points(sources: dict[Var, Source], runs: Sequence[Run]) -> Iterator[OperandValues]:
+def real_points(sources: dict[Var, OperandSource], runs: Sequence[Run]) -> Iterator[OperandValues]:
     """Yield recorded operand values. A point omits the operands that are no longer available."""
     staged = {var: source for var, source in sources.items() if source.var is not None}
     holders = _holders(staged, runs) if staged else []
@@ -179,7 +179,7 @@ def trial_points(variables: Sequence[Var], known: OperandValues) -> Iterator[Ope
 
 
 def _holders(
-    staged: dict[Var, Source], runs: Sequence[Run]
+    staged: dict[Var, OperandSource], runs: Sequence[Run]
 ) -> list[tuple[Run, dict[Var, EqnPath]]]:
     known: dict[int, dict[Var, EqnPath]] = {}
     for run in runs:
@@ -192,12 +192,12 @@ def _holders(
     return [(x, known[id(x.jaxpr)]) for x in runs if known[id(x.jaxpr)] and not x.obstacle]
 
 
-def _reads(source: Source) -> Any:
+def _reads(source: OperandSource) -> Any:
     return lambda eqn: source.position_in(eqn) is not None
 
 
 def _replayed(
-    run: Run, eqn_paths: dict[Var, EqnPath], staged: dict[Var, Source], share: float
+    run: Run, eqn_paths: dict[Var, EqnPath], staged: dict[Var, OperandSource], share: float
 ) -> OperandValues:
     top, point = run.frame(), {}
     for var, eqn_path in eqn_paths.items():

@@ -17,7 +17,7 @@ from ...jaxpr.jaxprs import aval_of
 from ...model import Finding, Location, Trace
 from ...pysource.frames import Owner, owner_of
 from ...pysource.functions import Invocation, closure_of, code_of, layers_of, owner_of_function
-from ...pysource.pytrees import children_of
+from ...pysource.peeking import children_of
 from ...pysource.sites import Sites
 from ...render.units import shorten
 from ...runtime.tracers import primal_of

@@ -22,8 +22,7 @@ import numpy as np
 
 from ...pysource.frames import Owner, owner_of
 from ...pysource.functions import closure_of
-from ...pysource.peeking import peek
-from ...pysource.pytrees import children_of
+from ...pysource.peeking import children_of, peek
 from ...pysource.sites import at_user
 from ...runtime.contents import holds_tracer
 

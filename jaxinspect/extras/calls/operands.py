@@ -10,7 +10,7 @@ from ...graph.arguments import describe_static, named_arguments
 from ...jaxpr.host_callbacks import ArgumentLayout
 from ...jaxpr.jaxprs import aval_of
 from ...pysource.functions import Invocation
-from ...pysource.pytrees import children_of
+from ...pysource.peeking import children_of
 from .fingerprints import state_of
 
 ArgsAndKwargs = tuple[tuple[Any, ...], dict[str, Any]]

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ...pysource.pytrees import children_of
+from ...pysource.peeking import children_of
 from ...pysource.sites import at_user
 
 _EXAMPLES = "float, jax.ShapeDtypeStruct((3,), 'float32'), or a pytree of those"

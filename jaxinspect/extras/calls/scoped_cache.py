@@ -15,7 +15,7 @@ import jax
 import numpy as np
 
 from ...hooks import events
-from ...hooks.memos import NOT_KEPT, Use, memo_used
+from ...hooks.memos import NOT_KEPT, MemoLookup, memo_used
 from ...pysource.functions import name_of
 from ...pysource.sites import at_user
 from ...recorder.short_repr import brief_of
@@ -153,7 +153,9 @@ class ScopedCache:
         self, entry: _CachedValue, key: Any, lookup: Fingerprint, is_hit: bool = False, **facts: Any
     ) -> None:
         if events.listeners():
-            use = Use(self.name, self, entry, is_hit, key, hash(lookup), entry.value, **facts)
+            use = MemoLookup(
+                self.name, self, entry, is_hit, key, hash(lookup), entry.value, **facts
+            )
             use.holds_tracer, use.is_key_traced = entry.holds_tracer, lookup.holds_tracer
             memo_used.emit(use)
 
@@ -236,7 +238,7 @@ class Deferred(Generic[T]):
 
     def _report(self, entry: object, is_hit: bool, value: T, **facts: Any) -> None:
         if events.listeners():
-            use = Use("deferred", self, entry, is_hit, value=value, name=self._name, **facts)
+            use = MemoLookup("deferred", self, entry, is_hit, value=value, name=self._name, **facts)
             memo_used.emit(use)
 
     def __getstate__(self) -> dict[str, Any]:

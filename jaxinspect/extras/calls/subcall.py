@@ -16,8 +16,7 @@ from ...jaxpr.host_callbacks import ArgumentLayout
 from ...jaxpr.jaxprs import aval_of
 from ...pysource.functions import name_of
 from ...pysource.sites import at_user
-from ...runtime.device_choice import find_device
-from ...runtime.devices import label_of, needs_no_care, no_mesh, options_key, struct_on
+from ...runtime.devices import find_device, label_of, needs_no_care, no_mesh, options_key, struct_on
 from .operands import ArgsAndKwargs, StaticLeaf, box, frozen_static, layout_of, unbox
 from .primitive import Subcall, SubcallSite, hoist_tracers
 from .trace_storage import is_tracing

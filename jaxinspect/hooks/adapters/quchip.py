@@ -12,7 +12,7 @@ from ...pysource.frames import locals_of
 from ...pysource.functions import name_of
 from ...runtime.contents import holds_tracer
 from .. import events
-from ..memos import NOT_KEPT, Use, memo_used
+from ..memos import NOT_KEPT, MemoLookup, memo_used
 
 _MOST_KEYS = 10_000
 _TRACED = "refused: it holds a tracer, so quchip goes without its cache here"
@@ -26,13 +26,13 @@ def wrap_value_fingerprint(original: Any) -> Any:
     return _Fingerprints().watch(original)
 
 
-class _Key:
+class _FingerprintToken:
     """Stands for one fingerprint. The fingerprint itself holds the bytes of whole arrays."""
 
 
 class _Fingerprints:
     def __init__(self) -> None:
-        self._keys = OrderedDict[Any, _Key]()
+        self._keys = OrderedDict[Any, _FingerprintToken]()
         self._thread = threading.local()
 
     def watch(self, original: Any) -> Any:
@@ -60,15 +60,17 @@ class _Fingerprints:
         # In CPython -1 and -2 have one hash, so the text counts too.
         mark = name, hash(result), hash(repr(result))
         is_hit = mark in self._keys
-        key = self._keys.setdefault(mark, _Key())
+        key = self._keys.setdefault(mark, _FingerprintToken())
         if len(self._keys) > _MOST_KEYS:
             self._keys.popitem(last=False)
-        use = Use("quchip", self, key, is_hit, value, hash(mark), name=name, seconds=seconds)
+        use = MemoLookup("quchip", self, key, is_hit, value, hash(mark), name=name, seconds=seconds)
         memo_used.emit(use)
 
     def _refused(self, value: Any, error: ValueError, caller: FrameType) -> None:
         is_traced = holds_tracer(value)
-        use = Use("quchip", self, None, False, value, name=_subject(caller), holds_tracer=is_traced)
+        use = MemoLookup(
+            "quchip", self, None, False, value, name=_subject(caller), holds_tracer=is_traced
+        )
         use.refusal = _TRACED if is_traced else f"refused: {error}"
         memo_used.emit(use)
 
@@ -97,7 +99,7 @@ def _report_deferred(deferred: Any, value: Any, is_hit: bool, seconds: float) ->
     name = name_of(deferred.evaluate)
     if name == "<lambda>":
         name = getattr(deferred.evaluate, "__qualname__", name).partition(".<locals>")[0]
-    use = Use("quchip.deferred", deferred, deferred, is_hit, value=value, name=name)
+    use = MemoLookup("quchip.deferred", deferred, deferred, is_hit, value=value, name=name)
     use.seconds = 0.0 if is_hit else seconds
     if deferred._value is None and value is not None:
         use.holds_tracer, use.refusal = True, NOT_KEPT

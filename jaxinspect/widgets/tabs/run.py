@@ -27,7 +27,7 @@ def _data(report: Report) -> Json:
 
 
 def _devices(_subject: Subject, _params: Json, _progress: Progress) -> Json:
-    from ...runtime.device_choice import NO_GPU, local_devices
+    from ...runtime.devices import NO_GPU, local_devices
 
     devices = local_devices()
     has_accelerator = any(device.platform != "cpu" for device in devices)

@@ -1,4 +1,4 @@
-"""The log of one recording, with the limits on its size."""
+"""Appends to the log of one recording, within the limits on its size."""
 
 import itertools
 import time
@@ -28,7 +28,7 @@ class Limits:
         return self.kept_bytes // 16
 
 
-class Ledger:
+class LogWriter:
     def __init__(self, log: Log, limits: Limits) -> None:
         self.log = log
         self.limits = limits
@@ -41,21 +41,21 @@ class Ledger:
     def now(self) -> float:
         return time.perf_counter() - self._began
 
-    def has_room(self, shelf: list[Any], what: str) -> bool:
-        """Whether one more fits. One that does not is counted."""
-        if len(shelf) < self.limits.traces:
+    def has_room(self, items: list[Any], what: str) -> bool:
+        """Whether the list may grow. If not, count one more of `what` as dropped."""
+        if len(items) < self.limits.traces:
             return True
         self.log.dropped[what] += 1
         return False
 
     def add_trace(self, name: str, kind: str, parent: Trace | None, is_users: bool) -> Trace | None:
-        """The user's traces count up from 0. Internal ones count down from -1."""
-        shelf = self.log.traces if is_users else self.log.internal_traces
-        if not self.has_room(shelf, "traces" if is_users else "internal traces"):
+        """Add a trace. The ids of the user's count up from 0, and internal ones down from -1."""
+        items = self.log.traces if is_users else self.log.internal_traces
+        if not self.has_room(items, "traces" if is_users else "internal traces"):
             return None
         number = next(self._ids["trace"][not is_users])
         trace = Trace(number, name, kind, parent, self.sites.here(), start=self.now())
-        shelf.append(trace)
+        items.append(trace)
         return trace
 
     def adopt(self, trace: Trace) -> bool:
@@ -76,12 +76,12 @@ class Ledger:
         is_users: bool,
         at: Location | None = None,
     ) -> CacheEntry:
-        """An entry past the limit is returned all the same, so that its hits are no new misses."""
-        shelf = self.log.cache_entries if is_users else self.log.internal_cache_entries
+        """Add a cache entry. Past the limit it is only returned, so that its hits still count."""
+        items = self.log.cache_entries if is_users else self.log.internal_cache_entries
         number = next(self._ids["entry"][not is_users])
         entry = CacheEntry(
             number, cache, name, key, trace, at or self.sites.here(), start=self.now()
         )
-        if self.has_room(shelf, "cache entries" if is_users else "internal cache entries"):
-            shelf.append(entry)
+        if self.has_room(items, "cache entries" if is_users else "internal cache entries"):
+            items.append(entry)
         return entry

@@ -1,4 +1,4 @@
-"""Puts what ran into the call log, and into the window of recent runs that the checks look at."""
+"""Adds each call to the call log, and to the recent runs that the checks read."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -22,23 +22,22 @@ from ..hooks.executables import transferred
 from ..model import Trace
 from ..runtime import arrays
 from .caches import Caches
-from .entries import Function, is_deleted
-from .functions import LEAST_WEIGHT, Functions
-from .ledger import Limits
-from .retention import Call, Retention, lightened
+from .entries import RecordedFunction, is_deleted
+from .functions import LEAST_WEIGHT, RecordedFunctions
+from .log_writer import Limits
+from .retention import CallEntry, RecentRuns, RetentionPolicy, lightened
 from .traces import Traces
-from .window import Window
 
 BATCH = 128
 _EARLY_GROWTH = 10
 """A curve that has grown this much may be diverging, so the way back to its start is kept."""
 _WATCHED_CURVES = 8
 _KERNEL_NUMBER, _LOCATION = attrgetter("kernel.number"), attrgetter("location")
-_new_call = partial(tuple.__new__, Call)
+_new_call = partial(tuple.__new__, CallEntry)
 
 
-class Journal:
-    """Of `max_bytes`, half is the store's, 3/8 is for whole runs, and 1/8 for jaxprs."""
+class CallBuffer:
+    """Owns what a replay needs. Of `max_bytes`, the store gets 1/2, runs 3/8 and jaxprs 1/8."""
 
     def __init__(
         self, limits: Limits, traces: Traces, caches: Caches, look_up: Callable[..., None]
@@ -46,24 +45,28 @@ class Journal:
         self.budget = budget = limits.kept_bytes
         self.log = CallLog(Store(budget // 2, limits.disk_bytes if budget else 0))
         self.kernels = Kernels(budget // 16, self.log.save_constant)
-        self.functions = Functions(self.log, self.kernels, traces, caches, look_up)
+        self.functions = RecordedFunctions(self.log, self.kernels, traces, caches, look_up)
         self.callback_results = CallbackResults(self.log)
-        self.window = Window(Retention(budget * 3 // 16, self.log), budget * 3 // 16)
-        self.batch: list[tuple[Function, int, Sequence[Any], Sequence[Any]]] = []
+        self.window = RecentRuns(RetentionPolicy(budget * 3 // 16, self.log), budget * 3 // 16)
+        self.batch: list[tuple[RecordedFunction, int, Sequence[Any], Sequence[Any]]] = []
         """Tiny calls that `flush` is yet to log, each with its step, arguments and results."""
         self.ignored = 0
         """The transformations outside jit that there was no budget for."""
 
     def add_call_of(self, trace: Trace, jaxpr: Any, args: Any, results: Any) -> None:
-        """Add a run that was not heard, but computed."""
+        """Add a call that jaxinspect evaluated itself, outside any recording."""
         params = {"jaxpr": jaxpr, "name": trace.name, "donated_invars": (False,) * len(args)}
         kernel = Kernel(-1, tape.JIT, len(args), len(results), self.kernels.context(), None)
         kernel.held_params = lambda: params
         function = self.functions.add(kernel, trace, kernel, jaxpr)
-        call = Call(function, 0, function.series.advance(), trace.location, args, results, None)
+        call = CallEntry(
+            function, 0, function.series.advance(), trace.location, args, results, None
+        )
         self.window.items.append(call)
 
-    def add_call(self, function: Function, args: Sequence[Any], results: Sequence[Any]) -> None:
+    def add_call(
+        self, function: RecordedFunction, args: Sequence[Any], results: Sequence[Any]
+    ) -> None:
         self.flush()
         number, kernel = function.series.advance(), function.kernel
         if kernel is None:
@@ -75,12 +78,12 @@ class Journal:
             args = self.frozen(args)
         if not function.is_plain:
             results = _readable_later(function, kernel, results)
-        call = Call(function, function.weight, number, function.location, args, results, index)
+        call = CallEntry(function, function.weight, number, function.location, args, results, index)
         self.window.add(lightened(call) if function.weight > self.window.weight else call)
         self._checkpoint_if_due()
 
     def add_operation(self, kernel: Kernel, args: Sequence[Any], results: Sequence[Any]) -> int:
-        """One that is no call of the user's function. Returns its index in the log."""
+        """Log an operation that is not a call of the user's function, and return its index."""
         self.flush()
         index = self._append(kernel, args, results)
         self._checkpoint_if_due()
@@ -109,7 +112,7 @@ class Journal:
         self._checkpoint_if_due()
 
     def frozen(self, args: Sequence[Any]) -> list[Any]:
-        """A NumPy array may be filled again. For a large one, the log has just made a copy."""
+        """Copy the NumPy arrays, which may be overwritten. Large ones share the log's copy."""
         return [
             (self.log.snapshot_of(x) if x.nbytes > INLINE_BYTES else x.copy())
             if isinstance(x, np.ndarray)
@@ -156,7 +159,7 @@ class Journal:
             self.log.start_interval(self._protect_beginnings)
 
     def _protect_beginnings(self) -> None:
-        """Find where a NaN or a divergence began, before anything is given up for room."""
+        """Protect the steps where a NaN or a divergence began, before intervals are evicted."""
         self.window.read_all(may_wait=False)
         for series in [*self.functions.series.values()]:
             for function in series.functions[-1:] if series.count > series.watched else ():
@@ -168,7 +171,9 @@ class Journal:
             series.watched = series.count
 
 
-def _readable_later(function: Function, kernel: Kernel, results: Sequence[Any]) -> list[Any]:
+def _readable_later(
+    function: RecordedFunction, kernel: Kernel, results: Sequence[Any]
+) -> list[Any]:
     """Copy the scalars that may be donated, and send the small results to the host."""
     scalars, results = function.scalars, list(results)
     positions = [n for n in scalars.to_copy if arrays.is_device_array(results[n])]

@@ -1,32 +1,76 @@
 """The types of a jaxpr, and the parts of it that differ between releases of JAX."""
 
 import inspect
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Set as AbstractSet
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, cast, final
 
 from jax.interpreters import mlir
 
 from . import core
 
-if TYPE_CHECKING:
-    from jax._src.core import JaxprEqn as Equation
-    from jax._src.core import Literal, Var
-else:
-    Equation, Literal, Var = core.JaxprEqn, core.Literal, core.Var
+JAXPR_TYPES: tuple[Any, Any] = (core.Jaxpr, getattr(core, "ClosedJaxpr", core.Jaxpr))
 
-Atom = Var | Literal
-Jaxpr = Any
-ClosedJaxpr: Any = getattr(core, "ClosedJaxpr", core.Jaxpr)
-JAXPR_TYPES = (core.Jaxpr, ClosedJaxpr)
+if TYPE_CHECKING:
+    from jax._src import source_info_util
+    from jax._src.core import ClosedJaxpr
+
+    # JAX's own annotations give an `aval` no shape, and a `replace` no type. These declare the
+    # parts of its classes that every supported release has.
+    @final
+    class Var:
+        aval: Any
+
+        def __init__(self, aval: Any) -> None: ...
+
+    @final
+    class Literal:
+        val: Any
+        aval: Any
+
+        def __init__(self, val: Any, aval: Any) -> None: ...
+
+    class Equation:
+        invars: Sequence[Var | Literal]
+        outvars: Sequence[Var]
+        primitive: core.Primitive
+        params: dict[str, Any]
+        effects: AbstractSet[Any]
+        source_info: source_info_util.SourceInfo
+        ctx: Any
+
+        def __init__(self, *fields: Any) -> None: ...
+
+        def replace(self, **changes: Any) -> "Equation": ...
+
+    class OpenJaxpr:
+        constvars: Sequence[Var]
+        invars: Sequence[Var]
+        outvars: Sequence[Var | Literal]
+        eqns: Sequence[Equation]
+        effects: AbstractSet[Any]
+        debug_info: core.DebugInfo
+        is_high: bool
+
+        def replace(self, **changes: Any) -> "OpenJaxpr": ...
+
+else:
+    Var, Literal, Equation = core.Var, core.Literal, core.JaxprEqn
+    OpenJaxpr, ClosedJaxpr = JAXPR_TYPES
+
+Atom: TypeAlias = Var | Literal
+Jaxpr: TypeAlias = OpenJaxpr | ClosedJaxpr
+JaxprT = TypeVar("JaxprT", bound=Jaxpr)
+new_equation = cast(Callable[..., Equation], core.new_jaxpr_eqn)
 TOKENLESS = dict.fromkeys(
     {"returns_token"} & {*inspect.signature(mlir.emit_python_callback).parameters}, False
 )
 """The keywords that make `emit_python_callback` return no token."""
 
 
-def open_jaxpr(jaxpr: Jaxpr) -> Jaxpr:
+def open_jaxpr(jaxpr: Jaxpr) -> OpenJaxpr:
     """The jaxpr inside a closed one. From JAX 0.12 the two are one class."""
-    return getattr(jaxpr, "jaxpr", jaxpr)
+    return cast(OpenJaxpr, getattr(jaxpr, "jaxpr", jaxpr))
 
 
 def consts_of(jaxpr: Jaxpr) -> Sequence[Any]:
@@ -34,11 +78,16 @@ def consts_of(jaxpr: Jaxpr) -> Sequence[Any]:
     return getattr(jaxpr, "consts", ())
 
 
-def replace_jaxpr(jaxpr: Jaxpr, **changes: Any) -> Jaxpr:
+def replace_jaxpr(jaxpr: JaxprT, **changes: Any) -> JaxprT:
     """A copy with other equations, effects or debug info, which is closed if the original is."""
     inner = open_jaxpr(jaxpr)
     copy = inner.replace(**changes)
-    return copy if inner is jaxpr else jaxpr.replace(jaxpr=copy)
+    return cast(JaxprT, copy if inner is jaxpr else jaxpr.replace(jaxpr=copy))
+
+
+def new_jaxpr(*fields: Any) -> Any:
+    """JAX's own constructor, which takes constvars, invars, outvars, eqns, effects and so on."""
+    return core.Jaxpr(*fields)
 
 
 def scan_layout(params: Mapping[str, Any]) -> tuple[int, int]:

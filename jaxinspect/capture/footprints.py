@@ -43,7 +43,7 @@ def jaxpr_footprint(jaxpr: Jaxpr) -> int:
 
 def callback_bytes(eqns: Sequence[Equation]) -> int:
     """What their callbacks close over."""
-    whole = SimpleNamespace(eqns=eqns)
+    whole: Any = SimpleNamespace(eqns=eqns)
     found = (host_callbacks.callback_of(eqn.primitive.name, eqn.params) for *_, eqn in walk(whole))
     return _reachable_bytes([host.function for host in found if host])
 

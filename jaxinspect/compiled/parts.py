@@ -9,14 +9,14 @@ from ..execute.frames import Frame, UnavailableError
 from ..execute.runs import NotReplayableError, Run
 from ..jaxpr import building, jaxprs
 from ..jaxpr.bodies import bodies_of
-from ..jaxpr.jaxprs import Jaxpr, Literal
+from ..jaxpr.jaxprs import ClosedJaxpr, Literal
 from ..model import Body, Node, Value
 from ..model.primitives import LOOPS
 
 
 @dataclass(frozen=True)
 class Part:
-    jaxpr: Jaxpr
+    jaxpr: ClosedJaxpr
     nodes: Sequence[Node]
     """One for each equation at its top level."""
     inputs: Sequence[Any]

@@ -10,7 +10,7 @@ from ..capture.callback_results import RecordedResults
 from ..hooks.replaying import replaying
 from ..jaxpr import jaxprs, side_effects
 from ..jaxpr.bodies import bodies_of
-from ..jaxpr.jaxprs import Equation, Jaxpr, Literal, Var
+from ..jaxpr.jaxprs import Atom, Equation, Jaxpr, Literal, Var
 from ..jaxpr.paths import EqnPath
 from ..model import Body, Node, Value
 from ..model.primitives import BRANCHES, CALLS, LOOPS
@@ -38,7 +38,7 @@ class _Memory:
         self.mesh = mesh
         self.x64, self.answers, self._room = x64, answers, budget
         self._held: OrderedDict[Any, tuple[Any, int]] = OrderedDict()
-        self.atoms: dict[Body, dict[Value, Var]] = {}
+        self.atoms: dict[Body, dict[Value, Atom]] = {}
 
     def get(self, key: Any) -> Any | None:
         if key not in self._held:
@@ -152,9 +152,9 @@ class Frame:
                 chosen = int(np.clip(_available(inputs.pop(0)), 0, len(bodies) - 1))
         return Frame(node.bodies[chosen], bodies[chosen][1], inputs, self._memory, self, node, step)
 
-    def _atoms(self) -> dict[Value, Var]:
+    def _atoms(self) -> dict[Value, Atom]:
         # Outside jit the ends of a graph are not those of its jaxpr, and the nodes correct them.
-        atoms = dict(zip(self.body.inputs, self._jaxpr.invars, strict=False))
+        atoms: dict[Value, Atom] = dict(zip(self.body.inputs, self._jaxpr.invars, strict=False))
         atoms.update(zip(self.body.outputs, self._jaxpr.outvars, strict=False))
         for node, eqn in self._equations.items():
             atoms.update(zip(node.inputs, eqn.invars, strict=True))

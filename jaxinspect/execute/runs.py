@@ -14,7 +14,7 @@ from ..capture.callback_results import RecordedResults
 from ..graph.build import build_graph
 from ..hooks.tape import Tape
 from ..jaxpr import building, jaxprs
-from ..jaxpr.jaxprs import Equations, Jaxpr, Literal, Var
+from ..jaxpr.jaxprs import Atom, ClosedJaxpr, Equations, Literal, Var
 from ..model import Graph, Location, Log, Trace, Value
 from ..model.progress import Progress, silent
 from ..recorder.call_buffer import CallBuffer
@@ -53,7 +53,7 @@ class Run:
     """
 
     name: str
-    jaxpr: Jaxpr
+    jaxpr: ClosedJaxpr
     inputs: Sequence[Any]
     outputs: Sequence[Any] = ()
     """What it really gave. Empty for a program that has not run."""
@@ -89,7 +89,9 @@ class Run:
     def values(self) -> dict[Var, Value]:
         """The graph's value for each variable of the jaxpr's top level."""
         body, jaxpr = self.graph.body, jaxprs.open_jaxpr(self.jaxpr)
-        pairs = [] if self.names is not None else [*zip(jaxpr.invars, body.inputs, strict=True)]
+        pairs: list[tuple[Atom, Value]] = []
+        if self.names is None:
+            pairs += zip(jaxpr.invars, body.inputs, strict=True)
         for node, eqn in zip(body.nodes, jaxpr.eqns, strict=True):
             pairs += zip((*eqn.invars, *eqn.outvars), node.inputs + node.outputs, strict=True)
         return {var: value for var, value in pairs if type(var) is not Literal}
@@ -321,7 +323,7 @@ def _eager_run(entry: RunEntry) -> Run:
     tape.room = sys.maxsize
     inputs: dict[Var, Any] = {}
     seen: dict[Var, Any] = {}
-    names = {tape.atom(x): path for path, x in entry.names.items() if isinstance(x, jax.Array)}
+    names = {tape.variable(x): path for path, x in entry.names.items() if isinstance(x, jax.Array)}
     inputs.update({var: entry.names[path] for var, path in names.items()})
     for primitive, held, params, results, source, _ in entry.operations:
         args = [*map(strong, held)]

@@ -8,7 +8,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from enum import Enum
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +20,7 @@ from ..jaxpr import building, jaxprs, side_effects
 from ..jaxpr.bodies import bodies_of
 from ..jaxpr.dataflow import backward_slice
 from ..jaxpr.interpreter import WithAux, interpret, rebuild_control_flow, zeros_like_results
-from ..jaxpr.jaxprs import Equation, Jaxpr
+from ..jaxpr.jaxprs import Equation, Jaxpr, Var
 from ..jaxpr.paths import EqnPath, eqn_paths_to
 from ..model.primitives import LOOPS
 from ..recorder.entries import RecordedOperation, is_deleted, nbytes, strong
@@ -153,7 +153,7 @@ class Taps:
         eqn = building.equation_of(
             operation.primitive, inputs, operation.params, outputs, operation.source
         )
-        whole = building.closed_over("operation", eqn.invars, [eqn], [])
+        whole = _as_jaxpr(eqn)
         return [x for x in eqn_paths_to(whole, self._is_wanted, self._inner) if _is_readable(x)]
 
     def _holds_any(self, operation: RecordedOperation) -> bool:
@@ -246,13 +246,13 @@ class _Program:
             }
 
     def _build(self, rows: dict[int, int], missing: Sequence[bool]) -> _Reader:
-        whole = building.closed_over("operation", self._eqn.invars, [self._eqn], [])
+        whole = _as_jaxpr(self._eqn)
 
         def read_all(unknown: Any, *inputs: Any) -> Any:
             return _TapInterpreter(unknown, rows).body(whole, inputs, self._taps)[1]
 
         closed = jax.make_jaxpr(read_all)(
-            False, *[jaxprs.struct_of(x.aval) for x in whole.jaxpr.invars]
+            False, *[jaxprs.struct_of(x.aval) for x in self._eqn.invars]
         )
 
         def cut(numbers: Sequence[int]) -> tuple[Any, list[Any], list[bool]]:
@@ -277,6 +277,11 @@ class _Program:
             return dict(zip(numbers, zip(flat[::2], flat[1::2], strict=True), strict=True))
 
         return _Reader(run, sum(map(nbytes, jaxprs.open_jaxpr(jaxpr).outvars)), lacks_arguments)
+
+
+def _as_jaxpr(eqn: Equation) -> Jaxpr:
+    """A jaxpr with no results, of one equation whose operands are all variables."""
+    return building.closed_over("operation", cast(Sequence[Var], eqn.invars), [eqn], [])
 
 
 def _is_at_hand(array: Any) -> bool:

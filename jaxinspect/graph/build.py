@@ -13,7 +13,7 @@ from ..hooks.tags import Tag
 from ..jaxpr import jaxprs
 from ..jaxpr.bodies import bodies_of, links_of
 from ..jaxpr.digests import digest_of, digests_of
-from ..jaxpr.jaxprs import Equation, Equations, Jaxpr, Literal, Var
+from ..jaxpr.jaxprs import Atom, Equation, Equations, Jaxpr, Literal, Var
 from ..model import Body, Call, Graph, Location, Node, Tensor, Value
 from ..model.graph import Phase
 from ..model.primitives import Link
@@ -114,7 +114,7 @@ class _Builder:
         if equations.consts:
             digests = digests_of(equations.constvars, equations.consts)
 
-        def read(atom: Var) -> Value:
+        def read(atom: Atom) -> Value:
             if type(atom) is Literal:
                 text, digest = _spell_literal(atom)
                 return Value(next(self._ids), self._tensor(atom.aval), "", text, digest=digest)
@@ -219,7 +219,7 @@ def _operation_of(eqn: Equation) -> _Operation:
     return _Operation(params, title_of(eqn, bodies), bodies)
 
 
-def _spell_literal(atom: Var) -> tuple[str, str]:
+def _spell_literal(atom: Literal) -> tuple[str, str]:
     """A literal's text, and a digest that tells it from others with that text."""
     value = atom.val
     if getattr(value, "shape", ()) != ():

@@ -15,7 +15,7 @@ import numpy as np
 
 from .._jax import core
 from ..jaxpr.digests import digest_of
-from ..jaxpr.jaxprs import JAXPR_TYPES, Literal, open_jaxpr
+from ..jaxpr.jaxprs import JAXPR_TYPES, Atom, Literal, open_jaxpr
 from ..pysource.frames import Owner, owner_of
 from ..pysource.functions import closure_of, layers_of, name_of
 from ..pysource.peeking import peek
@@ -47,7 +47,7 @@ def exact_param(value: Any, depth: int = _DEEPEST) -> object:
     if isinstance(value, JAXPR_TYPES):  # Such as the index map of a Pallas block.
         eqns = open_jaxpr(value).eqns
         atoms = [*(x for eqn in eqns for x in eqn.invars), *open_jaxpr(value).outvars]
-        order = {var: n for n, var in enumerate(open_jaxpr(value).invars)}
+        order: dict[Atom, int] = {var: n for n, var in enumerate(open_jaxpr(value).invars)}
         reads = [str(x.val) if type(x) is Literal else order.get(x) for x in atoms]
         return [eqn.primitive.name for eqn in eqns], reads
     if dataclasses.is_dataclass(value) and not isinstance(value, type):

@@ -126,7 +126,7 @@ def title_of(eqn: Equation, bodies: list[tuple[str, Any]]) -> str:
     """The name of the function that an equation calls or calls back, if it has one."""
     if host := callback_of(eqn.primitive.name, eqn.params):
         return host.name
-    if (subject := eqn.params.get(_QUANTUM.get(eqn.primitive.name))) is not None:
+    if (subject := eqn.params.get(_QUANTUM.get(eqn.primitive.name, ""))) is not None:
         return subject if isinstance(subject, str) else name_of(subject)
     if bodies and isinstance(eqn.params.get("name"), str):
         return str(eqn.params["name"])

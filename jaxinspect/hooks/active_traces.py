@@ -77,7 +77,7 @@ class ActiveTrace:
             *_, value = tracers.unwrapped(value)
         if self.tape is not None and hasattr(value, "shape"):
             value = self.tape.atom(value)
-        return value if isinstance(value, core.Var) else None
+        return value if isinstance(value, Var) else None
 
     def closed_over(self) -> dict[Var, Any]:
         """The value behind each constant of the jaxpr that is being built."""

@@ -13,7 +13,7 @@ from jax.api_util import shaped_abstractify
 
 from .._jax import core, frames, pjit, shims
 from ..jaxpr.building import closed_over, with_debug_info
-from ..jaxpr.jaxprs import Jaxpr, open_jaxpr
+from ..jaxpr.jaxprs import Jaxpr, Var, new_equation, open_jaxpr
 from ..pysource.frames import is_jax
 from . import jit_caches, tape
 from .calls import flatten
@@ -177,8 +177,8 @@ def name_of(compiled: Any) -> str:
 
 def opaque_jaxpr(name: str, args: Sequence[Any], results: Sequence[Any], info: Any) -> Jaxpr:
     """One equation with an executable's types."""
-    ins, outs = ([core.Var(shaped_abstractify(x)) for x in xs] for xs in (args, results))
-    eqn = core.new_jaxpr_eqn(ins, outs, OPAQUE, {}, set(), tape.current_source())
+    ins, outs = ([Var(shaped_abstractify(x)) for x in xs] for xs in (args, results))
+    eqn = new_equation(ins, outs, OPAQUE, {}, set(), tape.current_source())
     closed = closed_over(name, ins, [eqn], outs)
     own = open_jaxpr(closed).debug_info._replace(func_src_info=name)
     return with_debug_info(closed, info or own)

@@ -82,7 +82,7 @@ class RuleCall:
 
     def keep(self) -> Rule:
         """Have the rule transcribed as it runs. This needs `Feature.RULE_TRANSCRIPTS`."""
-        operands = [*map(variable_for, self.operands)]
+        operands: list[Any] = [*map(variable_for, self.operands)]
         self.kept = self.kept or Rule(self.is_reverse, operands, self.varied)
         return self.kept
 
@@ -141,7 +141,7 @@ def _forward_mode(rule: Rule, jvp: Any) -> Callable[..., Any]:
 
 
 def _reverse_mode(rule: Rule, fwd: Any, bwd: Any, trees: Any) -> tuple[Any, Any]:
-    saved: list[Var] = []
+    saved: list[Var | None] = []
 
     def forward(*args: Any) -> Any:  # Each operand is followed by a flag.
         results, atoms = _run(rule, fwd, args, [x for var in rule.operands for x in (var, None)])

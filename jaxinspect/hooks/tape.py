@@ -8,15 +8,15 @@ import threading
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
 from jax.api_util import shaped_abstractify
 
-from .._jax import core, pjit, shims, source_info_util
+from .._jax import pjit, shims, source_info_util
 from ..jaxpr.digests import digest_of
-from ..jaxpr.jaxprs import Equation, Var, open_jaxpr
+from ..jaxpr.jaxprs import Atom, Equation, Literal, Var, new_equation, open_jaxpr
 from . import events
 from .events import event
 
@@ -45,7 +45,7 @@ class Tape:
     def expect_copies(self, argument: Any) -> None:
         """Recognise a NumPy argument by its contents, since JAX copies it for each operation."""
         if isinstance(argument, np.ndarray) and argument.shape:
-            self._on_host.append((weakref.ref(argument), self.atom(argument)))
+            self._on_host.append((weakref.ref(argument), self.variable(argument)))
 
     def _original_of(self, value: Any) -> Var | None:
         if not self._on_host or isinstance(value, jax.Array):
@@ -59,23 +59,31 @@ class Tape:
                 return var
         return None
 
-    def atom(self, value: Any) -> Var:
+    def atom(self, value: Any) -> Atom:
         known = self._vars.get(id(value))
         if known and known[0]() is value:
             return known[1]
         aval = shaped_abstractify(value)
         is_on_host = not (isinstance(value, jax.core.Tracer) or hasattr(value, "sharding"))
         if is_on_host and getattr(aval, "shape", None) == ():
-            return core.Literal(value, aval)
-        return self._name(value, core.Var(aval))
+            return Literal(value, aval)
+        return self._name(value, Var(aval))
 
-    def _operand(self, value: Any) -> Var:
+    def variable(self, array: Any) -> Var:
+        """As `atom`, for an array that is no scalar on the host, and so no literal."""
+        return cast(Var, self.atom(array))
+
+    def _operand(self, value: Any) -> Atom:
         known = self._vars.get(id(value))
         if not (known and known[0]() is value) and (original := self._original_of(value)):
             return original
         atom = self.atom(value)
-        is_new = type(atom) is not core.Literal and not (known and known[1] is atom)
-        if is_new and getattr(value, "nbytes", 0) <= _MOST_HASHED_BYTES:
+        is_known = known is not None and known[1] is atom
+        if (
+            type(atom) is not Literal
+            and not is_known
+            and getattr(value, "nbytes", 0) <= _MOST_HASHED_BYTES
+        ):
             self.digests[atom] = digest_of(value)
         return atom
 
@@ -97,19 +105,19 @@ class Tape:
         if primitive is JIT and shims.is_inlined(params["inline"]):
             outputs = self._inline(open_jaxpr(params["jaxpr"]), inputs, source)
         else:
-            outputs = [core.Var(shaped_abstractify(result)) for result in results]
+            outputs = [Var(shaped_abstractify(result)) for result in results]
             self._append(primitive, inputs, outputs, params, source)
         for result, var in zip(results, outputs, strict=True):
             self._name(result, var)
 
-    def _inline(self, jaxpr: Any, inputs: list[Var], source: Any) -> list[Var]:
+    def _inline(self, jaxpr: Any, inputs: list[Atom], source: Any) -> list[Any]:
         """Open a `jnp` function in place, as JAX does when it stages one."""
         renamed = dict(zip(jaxpr.invars, inputs, strict=True))
 
-        def rename(var: Var) -> Var:
-            if isinstance(var, core.Literal):
+        def rename(var: Atom) -> Atom:
+            if isinstance(var, Literal):
                 return var
-            return renamed.get(var) or renamed.setdefault(var, core.Var(var.aval))
+            return renamed.get(var) or renamed.setdefault(var, Var(var.aval))
 
         for eqn in jaxpr.eqns:
             inner = source.replace(name_stack=source.name_stack + eqn.source_info.name_stack)
@@ -118,7 +126,7 @@ class Tape:
         return [rename(var) for var in jaxpr.outvars]
 
     def _append(self, primitive: Any, inputs: Any, outputs: Any, params: Any, source: Any) -> None:
-        self.eqns.append(core.new_jaxpr_eqn(inputs, outputs, primitive, params, set(), source))
+        self.eqns.append(new_equation(inputs, outputs, primitive, params, set(), source))
 
     def _name(self, value: Any, var: Var) -> Var:
         with suppress(TypeError):  # Python scalars take no weak reference.

@@ -12,7 +12,7 @@ import jax
 from jax.interpreters.partial_eval import DynamicJaxprTracer, JaxprTracer
 
 from .._jax import batching, core, linear_util, pe, shims
-from ..jaxpr.jaxprs import Equation, Var, aval_of
+from ..jaxpr.jaxprs import Equation, Var, aval_of, new_equation
 from . import events, tape
 
 _TRACES = (pe.DynamicJaxprTrace, pe.JaxprTrace, batching.BatchTrace)
@@ -27,7 +27,7 @@ class Transcript:
         self.captured: dict[Var, Any] = {}
         """Tracers that the rule closes over. Whoever runs the rule must take them away."""
         self.is_whole = True
-        self._vars: dict[int, tuple[Any, Var]] = {}
+        self._vars: dict[int, tuple[Any, Var | None]] = {}
 
     def run(self, function: Callable[..., Any], args: Sequence[Any], atoms: Sequence[Any]) -> Any:
         """Call a rule whose arguments stand for `atoms`. Gives its results, and their atoms."""
@@ -50,10 +50,10 @@ class Transcript:
         if self.is_whole:
             inputs, outputs = [*map(self._atom, args)], [*map(variable_for, results)]
             source = tape.current_source()
-            self.eqns.append(core.new_jaxpr_eqn(inputs, outputs, primitive, params, set(), source))
+            self.eqns.append(new_equation(inputs, outputs, primitive, params, set(), source))
             self._name(results, outputs)
 
-    def _name(self, values: Sequence[Any], atoms: Sequence[Var]) -> None:
+    def _name(self, values: Sequence[Any], atoms: Sequence[Var | None]) -> None:
         self._vars.update({id(x): (x, atom) for x, atom in zip(values, atoms, strict=True)})
 
     def _atom(self, value: Any) -> Var | None:
@@ -71,7 +71,7 @@ def variable_for(value: Any) -> Var | None:
     """A new variable of the value's type. None if it is no array, such as a symbolic zero."""
     is_array = isinstance(value, jax.core.Tracer | bool | int | float | complex)
     aval = aval_of(value) if is_array or hasattr(value, "__array__") else None
-    return None if aval is None else core.Var(aval)
+    return None if aval is None else Var(aval)
 
 
 def _known_value(value: Any) -> Any | None:

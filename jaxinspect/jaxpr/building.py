@@ -1,21 +1,30 @@
 """Puts jaxprs together from equations, and cuts one down to some of its results."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 from jax.api_util import shaped_abstractify
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from .._jax import core, pe, source_info_util
+from .._jax.jaxprs import new_jaxpr
 from .bodies import bodies_in, bodies_of
-from .jaxprs import ClosedJaxpr, Equation, Jaxpr, Literal, Var, evaluate, open_jaxpr, replace_jaxpr
+from .jaxprs import (
+    Atom,
+    ClosedJaxpr,
+    Equation,
+    Jaxpr,
+    Literal,
+    OpenJaxpr,
+    Var,
+    evaluate,
+    new_equation,
+    open_jaxpr,
+    replace_jaxpr,
+)
 
 
-def fresh(var: Var) -> Var:
-    return type(var)(var.aval)
-
-
-def copy_equation(eqn: Equation, renamed: Mapping[Var, Var], **changes: Any) -> Equation:
+def copy_equation(eqn: Equation, renamed: Mapping[Var, Atom], **changes: Any) -> Equation:
     """A copy of `eqn` on other variables. `renamed` maps its inputs and its outputs."""
 
     def read(atom: Any) -> Any:
@@ -23,7 +32,7 @@ def copy_equation(eqn: Equation, renamed: Mapping[Var, Var], **changes: Any) -> 
 
     # Later releases name the reference that an effect is on by its variable, not its position.
     effects = {
-        x.replace(read(x.input)) if isinstance(getattr(x, "input", None), core.Var) else x
+        x.replace(read(x.input)) if isinstance(getattr(x, "input", None), Var) else x
         for x in eqn.effects
     }
     invars, outvars = list(map(read, eqn.invars)), list(map(read, eqn.outvars))
@@ -31,28 +40,27 @@ def copy_equation(eqn: Equation, renamed: Mapping[Var, Var], **changes: Any) -> 
 
 
 def rebuild(
-    like: Jaxpr, eqns: Sequence[Equation], outvars: Sequence[Var], constants: Mapping[Var, Any]
+    like: Jaxpr, eqns: Sequence[Equation], outvars: Sequence[Atom], constants: Mapping[Var, Any]
 ) -> Jaxpr:
     """A jaxpr with the inputs of `like`, and closed if that is."""
     inner = open_jaxpr(like)
     effects = pe.make_jaxpr_effects(list(constants), inner.invars, outvars, eqns)
-    jaxpr = core.Jaxpr(
+    jaxpr = new_jaxpr(
         list(constants), inner.invars, outvars, eqns, effects, inner.debug_info, inner.is_high
     )
     if not isinstance(like, ClosedJaxpr):
-        return jaxpr
-    if ClosedJaxpr is core.Jaxpr:
+        return cast(OpenJaxpr, jaxpr)
+    if isinstance(jaxpr, ClosedJaxpr):  # From JAX 0.12, an open jaxpr is of this class too.
         extra: dict[str, Any] = {"consts": list(constants.values())}
-        return jaxpr.replace(
-            constvars=list(constants), invars=inner.invars, debug_info=inner.debug_info, **extra
-        )
+        extra |= {"constvars": [*constants], "invars": inner.invars, "debug_info": inner.debug_info}
+        return cast(ClosedJaxpr, jaxpr.replace(**extra))
     return ClosedJaxpr(jaxpr, list(constants.values()))
 
 
 def as_function(eqn: Equation) -> Callable[..., list[Any]]:
     """A function that applies one equation, custom rules and all, to other operands."""
-    invars = [core.Var(atom.aval) for atom in eqn.invars]
-    outvars = [core.Var(var.aval) for var in eqn.outvars]
+    invars = [Var(atom.aval) for atom in eqn.invars]
+    outvars = [Var(var.aval) for var in eqn.outvars]
     # It keeps its source info: JAX caches a rule with the lines of its first trace.
     alone = eqn.replace(invars=invars, outvars=outvars)
     jaxpr = closed_over(eqn.primitive.name, invars, [alone], outvars)
@@ -60,13 +68,13 @@ def as_function(eqn: Equation) -> Callable[..., list[Any]]:
 
 
 def closed_over(
-    name: str, invars: Sequence[Var], eqns: Sequence[Equation], outvars: Sequence[Var]
-) -> Jaxpr:
+    name: str, invars: Sequence[Var], eqns: Sequence[Equation], outvars: Sequence[Atom]
+) -> ClosedJaxpr:
     """A closed jaxpr with no constants."""
     info = core.DebugInfo("jaxinspect", name, ("",) * len(invars), ("",) * len(outvars))
     effects = frozenset(x for eqn in eqns for _, body in bodies_of(eqn) for x in body.effects)
     effects = effects.union(*(eqn.effects for eqn in eqns))
-    return ClosedJaxpr(core.Jaxpr([], invars, outvars, eqns, effects, info), [])
+    return ClosedJaxpr(new_jaxpr([], invars, outvars, eqns, effects, info), [])
 
 
 def of_equation(
@@ -78,10 +86,10 @@ def of_equation(
     like: Jaxpr,
 ) -> Jaxpr:
     """A closed jaxpr of one equation, with the name and argument names of `like`."""
-    ins, outs = [*map(core.Var, types)], [core.Var(shaped_abstractify(x)) for x in results]
+    ins, outs = [*map(Var, types)], [Var(shaped_abstractify(x)) for x in results]
     effects = {x for _, body in bodies_in(params) for x in body.effects}
     closed = closed_over(
-        "", ins, [core.new_jaxpr_eqn(ins, outs, primitive, params, effects, source)], outs
+        "", ins, [new_equation(ins, outs, primitive, params, effects, source)], outs
     )
     inner = open_jaxpr(like).debug_info
     names = [*(inner.arg_names or ())][-len(ins) :]
@@ -101,14 +109,16 @@ def equation_of(
     primitive: Any, inputs: Sequence[Any], params: Any, outputs: Sequence[Any], source: Any
 ) -> Equation:
     """An equation on new variables. `inputs` and `outputs` are abstract values."""
-    invars, outvars = [*map(core.Var, inputs)], [*map(core.Var, outputs)]
+    invars, outvars = [*map(Var, inputs)], [*map(Var, outputs)]
     source = source or source_info_util.new_source_info()
-    return core.new_jaxpr_eqn(invars, outvars, primitive, params, set(), source)
+    return new_equation(invars, outvars, primitive, params, set(), source)
 
 
-def pruned(closed: Jaxpr, wanted: Sequence[bool]) -> tuple[Jaxpr, list[Any], list[bool]]:
+def pruned(
+    closed: ClosedJaxpr, wanted: Sequence[bool]
+) -> tuple[ClosedJaxpr, list[Any], list[bool]]:
     """Eliminate dead code. Returns the jaxpr, the constants it takes first, and the inputs used."""
-    consts = list(closed.consts)
-    jaxpr, used = dce_jaxpr(pe.convert_constvars_jaxpr(open_jaxpr(closed)), list(wanted))
+    consts, inner = list(closed.consts), closed.jaxpr
+    jaxpr, used = dce_jaxpr(pe.convert_constvars_jaxpr(inner), list(wanted))
     kept = [x for x, is_used in zip(consts, used, strict=False) if is_used]
     return ClosedJaxpr(jaxpr, []), kept, list(used[len(consts) :])

@@ -7,15 +7,18 @@ from typing import Any
 import jax
 from jax.api_util import shaped_abstractify
 
-from .._jax import core, sharding_impls, source_info_util
+from .._jax import sharding_impls, source_info_util
 from .._jax.jaxprs import JAXPR_TYPES as JAXPR_TYPES
 from .._jax.jaxprs import Atom as Atom
 from .._jax.jaxprs import ClosedJaxpr as ClosedJaxpr
 from .._jax.jaxprs import Equation as Equation
 from .._jax.jaxprs import Jaxpr as Jaxpr
+from .._jax.jaxprs import JaxprT as JaxprT
 from .._jax.jaxprs import Literal as Literal
+from .._jax.jaxprs import OpenJaxpr as OpenJaxpr
 from .._jax.jaxprs import Var as Var
 from .._jax.jaxprs import consts_of as consts_of
+from .._jax.jaxprs import new_equation as new_equation
 from .._jax.jaxprs import open_jaxpr as open_jaxpr
 from .._jax.jaxprs import replace_jaxpr as replace_jaxpr
 
@@ -27,7 +30,7 @@ class Equations:
     eqns: Sequence[Equation]
     invars: Sequence[Var] = ()
     constvars: Sequence[Var] = ()
-    outvars: Sequence[Var] | None = None
+    outvars: Sequence[Atom] | None = None
     """None for a bare sequence, whose results are the values that it does not consume."""
     names: Mapping[Var, str] = field(default_factory=dict)
     output_names: Sequence[str] = ()
@@ -60,13 +63,14 @@ def equations_of(jaxpr: Jaxpr, names: Sequence[str] | None = None) -> Equations:
 
 
 def evaluate(closed: Jaxpr, arrays: Sequence[Any]) -> list[Any]:
-    return list(jax.core.eval_jaxpr(open_jaxpr(closed), closed.consts, *arrays))
+    jaxpr: Any = open_jaxpr(closed)
+    return list(jax.core.eval_jaxpr(jaxpr, consts_of(closed), *arrays))
 
 
 def variables_of(values: Sequence[Any]) -> frozenset[Var]:
     """What these tracers stand for in the jaxpr that is being built."""
     atoms = (getattr(value, "val", None) for value in values if isinstance(value, jax.core.Tracer))
-    return frozenset(atom for atom in atoms if isinstance(atom, core.Var))
+    return frozenset(atom for atom in atoms if isinstance(atom, Var))
 
 
 def struct_of(aval: Any) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 
 from jax.interpreters.partial_eval import DynamicJaxprTracer
 
-from .._jax import core, pe
+from .._jax import pe
 from .jaxprs import Equation
 
 _FIELDS = [*map(attrgetter, ("outvars", "primitive", "params", "effects", "source_info", "ctx"))]
@@ -40,4 +40,4 @@ class PendingEquations(Sequence[Equation]):
     def _equations(self) -> list[Equation]:
         atoms = iter(self._atoms)
         inputs = ([*islice(atoms, count)] for count in self._counts)
-        return [*map(core.JaxprEqn, inputs, *self._columns)]
+        return [*map(Equation, inputs, *self._columns)]

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 from .._jax import config, core, mesh_lib, shims, xla_client
-from ..jaxpr.jaxprs import Jaxpr, evaluate
+from ..jaxpr.jaxprs import ClosedJaxpr, evaluate
 from ..pysource.sites import at_user
 
 _cpu_clients: list[Any] = []
@@ -102,7 +102,7 @@ def from_plain(values: Sequence[Any], avals: Sequence[Any]) -> list[Any]:
     ]
 
 
-def needs_no_care(jaxpr: Jaxpr, device: Any) -> bool:
+def needs_no_care(jaxpr: ClosedJaxpr, device: Any) -> bool:
     """Whether a call on `device` has nothing to move, convert or switch off just now."""
     has_mesh = not jax.sharding.get_abstract_mesh().empty
     is_jit_off = jax.config.jax_disable_jit  # type: ignore[attr-defined]
@@ -110,7 +110,7 @@ def needs_no_care(jaxpr: Jaxpr, device: Any) -> bool:
     return device == default_device() and not (has_mesh or has_keys or is_jit_off)
 
 
-def on_plain_arrays(jaxpr: Jaxpr, name: str) -> Callable[..., list[Any]]:
+def on_plain_arrays(jaxpr: ClosedJaxpr, name: str) -> Callable[..., list[Any]]:
     def run(*args: Any) -> list[Any]:
         return to_plain(evaluate(jaxpr, from_plain(args, jaxpr.in_avals)), jaxpr.out_avals)
 
@@ -118,7 +118,7 @@ def on_plain_arrays(jaxpr: Jaxpr, name: str) -> Callable[..., list[Any]]:
     return run
 
 
-def compile_for(device: Any, jaxpr: Jaxpr, name: str) -> Any:
+def compile_for(device: Any, jaxpr: ClosedJaxpr, name: str) -> Any:
     """An executable on plain arrays. With no device, it commits its results to none."""
     there = device and shims.single_device_sharding(device)
     types = [struct_on(aval, there) for aval in plain_avals(jaxpr.in_avals)]

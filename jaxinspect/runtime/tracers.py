@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from jax.interpreters.ad import JVPTracer
 
-from .._jax import ad, core, shims
+from .._jax import ad, shims
 from ..jaxpr.jaxprs import Var
 
 finished: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -34,7 +34,7 @@ def primal_of(value: Any, trace_id: int) -> Any | None:
 
 def variable_of(value: Any) -> Var | None:
     """What a tracer stands for in the jaxpr that is being built, if one is."""
-    return next((x for x in unwrapped(value) if isinstance(x, core.Var)), None)
+    return next((x for x in unwrapped(value) if isinstance(x, Var)), None)
 
 
 def has_escaped(value: Any) -> bool:

@@ -14,7 +14,7 @@ from typing import Any
 from ..graph.arguments import describe_static
 from ..jaxpr import building, jaxprs
 from ..jaxpr.bodies import bodies_of, params_with_bodies
-from ..jaxpr.jaxprs import Equation, Jaxpr, Literal, Var
+from ..jaxpr.jaxprs import Atom, Equation, Jaxpr, Literal, Var
 from ..model import Body, Call, Graph, Location, Node
 from ..model.primitives import CUSTOM_CALLS, PLAIN_CALLS, TRANSPARENT
 from ..model.text import printable
@@ -175,10 +175,10 @@ class _Output:
     constants: dict[Var, Any]
     eqns: list[Equation] = field(default_factory=list)
 
-    def capture(self, var: Var, value: Any) -> Var:
+    def capture(self, var: Var, value: Any) -> Atom:
         if not self.is_top:
             return Literal(value, var.aval)  # The body of a loop or a remat can have no constants.
-        copy = building.fresh(var)
+        copy = Var(var.aval)
         self.constants[copy] = value
         return copy
 
@@ -196,7 +196,9 @@ class _Opener:
     def rewrite(self, jaxpr: Jaxpr, body: Body, is_chosen: bool, is_top: bool = False) -> Jaxpr:
         before = len(self.opened)
         output = _Output(is_top, jaxprs.constants_of(jaxpr))
-        renamed = {var: var for var in (*output.constants, *jaxprs.open_jaxpr(jaxpr).invars)}
+        renamed: dict[Var, Atom] = {
+            var: var for var in (*output.constants, *jaxprs.open_jaxpr(jaxpr).invars)
+        }
         results = self._copy(jaxpr, body, renamed, output, is_chosen, None)
         if all(call.kind == "inline" for call in self.opened[before:]):
             return jaxpr
@@ -206,14 +208,14 @@ class _Opener:
         self,
         jaxpr: Jaxpr,
         body: Body,
-        renamed: dict[Var, Var],
+        renamed: dict[Var, Atom],
         output: _Output,
         is_chosen: bool,
         caller: Any,
-    ) -> list[Var]:
+    ) -> list[Atom]:
         """Appends a jaxpr's equations. `caller` is the source info of the call that it replaces."""
 
-        def read(atom: Var) -> Var:
+        def read(atom: Atom) -> Atom:
             return atom if type(atom) is Literal else renamed[atom]
 
         selection, inner = self._selection, jaxprs.open_jaxpr(jaxpr)
@@ -233,7 +235,7 @@ class _Opener:
                 continue
             is_entered = not is_protected and node.op in TRANSPARENT
             params = self._params(eqn, node, is_wanted) if is_entered else eqn.params
-            renamed.update({var: building.fresh(var) for var in eqn.outvars})
+            renamed.update({var: Var(var.aval) for var in eqn.outvars})
             output.eqns.append(
                 building.copy_equation(eqn, renamed, params=params, source_info=source)
             )

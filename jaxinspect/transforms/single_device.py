@@ -12,13 +12,13 @@ from .._jax import api_util, source_info_util
 from .._jax.jaxprs import manual_axes
 from ..hooks.replaying import replaying
 from ..jaxpr.interpreter import REBUILDABLE, WithAux, interpret, rebuild_control_flow
-from ..jaxpr.jaxprs import Equation, Jaxpr, open_jaxpr
+from ..jaxpr.jaxprs import ClosedJaxpr, Equation, Jaxpr, open_jaxpr
 
 _UNCHANGED = ("pvary", "pbroadcast", "mesh_cast", "reshard", "sharding_constraint")
 _SUMS = ("psum", "psum2", "psum_invariant")
 
 
-def expanded(eqn: Equation) -> Jaxpr | None:
+def expanded(eqn: Equation) -> ClosedJaxpr | None:
     """A `shard_map` or a `pallas_call` as a plain jaxpr.
 
     None for any other equation, and for one that needs a real mesh or kernel.
@@ -29,12 +29,12 @@ def expanded(eqn: Equation) -> Jaxpr | None:
     return _staged(lambda *arrays: expand(eqn)(*arrays), eqn.invars) if expand else None
 
 
-def shard_map_to_vmap(closed: Jaxpr) -> Jaxpr | None:
+def shard_map_to_vmap(closed: Jaxpr) -> ClosedJaxpr | None:
     """The program with each `shard_map` replaced by `vmap`. None if one cannot be."""
     return _staged(OneDevice().named(closed), open_jaxpr(closed).invars)
 
 
-def _staged(function: Callable[..., Any], inputs: Sequence[Any]) -> Jaxpr | None:
+def _staged(function: Callable[..., Any], inputs: Sequence[Any]) -> ClosedJaxpr | None:
     types = [jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in inputs]
     try:
         with replaying():

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -84,7 +84,8 @@ class BadResult:
     def value(self) -> Value:
         if self.run.names is None:
             return self.run.graph.outputs[self.position]
-        return self.run.values[jaxprs.open_jaxpr(self.run.jaxpr).outvars[self.position]]
+        var = jaxprs.open_jaxpr(self.run.jaxpr).outvars[self.position]
+        return self.run.values[cast(jaxprs.Var, var)]  # Outside jit, no result is a literal.
 
     @property
     def array(self) -> Any:

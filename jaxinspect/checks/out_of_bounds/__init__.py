@@ -205,7 +205,7 @@ def _without_shards(entries: Iterable[RunEntry]) -> Iterator[RunEntry]:
                     if _is_expandable(jaxpr)
                     else None
                 )
-                known[key] = plain and {"jaxpr": plain, "name": call.params["name"]}
+                known[key] = {"jaxpr": plain, "name": call.params["name"]} if plain else None
             if params := known[key]:
                 call = call._replace(args=[*map(_on_host, call.args)], params=params)
         parts = {x.name: getattr(entry, x.name) for x in fields(entry)}

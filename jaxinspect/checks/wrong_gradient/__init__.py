@@ -161,7 +161,8 @@ def _weights(rule: Rule, comparison: SlopeComparison) -> dict[int, Any] | None:
         return comparison.random_weights()
     if not rule.is_reverse:
         return None
-    return {i: np.asarray(seeds[rule.seeds[i]].array, np.float64) for i in comparison.outputs}
+    sources = {i: seeds[var] for i in comparison.outputs if (var := rule.seeds[i])}
+    return {i: np.asarray(source.array, np.float64) for i, source in sources.items()}
 
 
 def _is_linear(

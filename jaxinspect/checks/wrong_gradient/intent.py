@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from ...hooks.rules import Rule
+from ...jaxpr.jaxprs import Var
 from ...pysource.frames import Owner, frames_of, owner_of
 from .programs import OperandValues, Subprogram
 from .slopes import Slope, SlopeComparison, is_real
@@ -62,7 +63,7 @@ def _is_smoothed(function: set[str], derivative: set[str]) -> bool:
     return is_kinked and bool(derivative & _CURVES)
 
 
-def _is_identity(function: Subprogram, varied: Sequence[object], point: OperandValues) -> bool:
+def _is_identity(function: Subprogram, varied: Sequence[Var], point: OperandValues) -> bool:
     """True if the function returns its input, and exists only to alter a gradient."""
     arrays = [np.asarray(point[var], np.float64) for var in varied]
     is_computed = function.ops() - {"jit", "convert_element_type", "copy", "add", "mul", "sub"}

@@ -7,7 +7,7 @@ converges to. Three step sizes must agree first, which leaves out kinks, jumps a
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax.numpy as jnp
 import numpy as np
@@ -59,7 +59,7 @@ class SlopeComparison:
         self.outputs = [i for i, x in enumerate(rule.results) if is_real(x) and has_seed[i]]
         self.varied = [i for i in rule.varied if is_real(rule.operands[i])]
         chosen = self.varied if rule.is_reverse else self.outputs
-        self._derivatives = {i: rule.derivatives[i] for i in chosen if is_real(rule.derivatives[i])}
+        self._derivatives = {i: x for i in chosen if (x := rule.derivatives[i]) and is_real(x)}
         self.function = Subprogram(rule, [rule.results[i] for i in self.outputs])
         self.derivative = Subprogram(rule, [*self._derivatives.values()])
 
@@ -71,11 +71,10 @@ class SlopeComparison:
 
     def slopes(self, point: OperandValues, weights: dict[int, Any]) -> Iterator[Slope]:
         rule, centre = self._rule, self.function(point)
-        zero_seeds = {var: np.zeros(var.aval.shape) for var in rule.seeds if var}
+        seeds = {i: var for i, var in enumerate(rule.seeds) if var}
+        zero_seeds = {var: np.zeros(var.aval.shape) for var in seeds.values()}
         if rule.is_reverse:
-            pulled = self._derive(
-                {**point, **zero_seeds} | {rule.seeds[i]: weights[i] for i in weights}
-            )
+            pulled = self._derive({**point, **zero_seeds} | {seeds[i]: weights[i] for i in weights})
         for operand in self.varied:
             array = np.asarray(point[rule.operands[operand]], np.float64)
             for index in _sample_elements(array):
@@ -84,7 +83,7 @@ class SlopeComparison:
                     by_rule = np.sum(pulled.get(operand, 0.0) * direction)
                 else:
                     pushed = self._derive(
-                        {**point, **zero_seeds, rule.seeds[operand]: 0.6 * direction}
+                        {**point, **zero_seeds, cast(Var, rule.seeds[operand]): 0.6 * direction}
                     )
                     by_rule = sum(np.sum(weights[i] * x) for i, x in pushed.items()) / 0.6
                 found = self._difference(point, operand, index, centre, weights)

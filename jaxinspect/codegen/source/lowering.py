@@ -6,7 +6,7 @@ from typing import Any
 
 from ...jaxpr import jaxprs
 from ...jaxpr.bodies import bodies_of
-from ...jaxpr.jaxprs import Equation, Jaxpr, Literal, Var
+from ...jaxpr.jaxprs import Atom, Equation, Jaxpr, Literal, Var
 from ...model import Body, Node, Value
 from ...model.primitives import CUSTOM_CALLS, PLAIN_CALLS, REMATS
 from ...pysource.stacks import Stacks
@@ -63,7 +63,7 @@ class Lowering:
         for var, value in jaxprs.constants_of(jaxpr).items():
             values[var] = self._constant(value, var.aval)
 
-        def read(atom: Var) -> Operand:
+        def read(atom: Atom) -> Operand:
             return self._constant(atom.val, atom.aval) if type(atom) is Literal else values[atom]
 
         own = own_call(body, jaxprs.function_of(jaxpr)[0]) if holder else None

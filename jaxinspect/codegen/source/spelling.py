@@ -33,7 +33,8 @@ def _first_like(op: EqnContext) -> Equation:
     eqn = op.eqn
     key = eqn.primitive, tuple(eqn.params.items()), tuple(x.aval for x in eqn.invars)
     try:
-        return op.namespace.equations.setdefault(key, eqn)
+        first: Equation = op.namespace.equations.setdefault(key, eqn)
+        return first
     except (TypeError, ValueError):  # A parameter need not be hashable or comparable.
         return eqn
 

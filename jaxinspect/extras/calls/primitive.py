@@ -26,7 +26,7 @@ from ...hooks import events
 from ...hooks.callbacks import SubcallRun, subcall_inlined, subcall_ran
 from ...jaxpr.bodies import update_params_rules
 from ...jaxpr.host_callbacks import DeclaredCallback
-from ...jaxpr.jaxprs import Jaxpr, evaluate
+from ...jaxpr.jaxprs import ClosedJaxpr, evaluate
 from ...runtime.devices import (
     compile_for,
     default_device,
@@ -60,7 +60,7 @@ class Subcall:
 
     name: str
     device: Any
-    jaxpr: Jaxpr
+    jaxpr: ClosedJaxpr
     role: str = ""
     """Empty for the function itself, else `forward`, `tangent` or `backward`."""
     compile_seconds: float = 0.0
@@ -101,7 +101,9 @@ def _execute(
         run.error = None  # Its traceback holds this frame.
 
 
-def _call_from_python(*args: Any, jaxpr: Jaxpr, subcall: Subcall, site: SubcallSite) -> list[Any]:
+def _call_from_python(
+    *args: Any, jaxpr: ClosedJaxpr, subcall: Subcall, site: SubcallSite
+) -> list[Any]:
     """The eager implementation. Results go to the arguments' device, as with `jax.jit`."""
     committed_to = {x for arg in args if getattr(arg, "committed", False) for x in arg.devices()}
     with jax.core.eval_context(), no_mesh(), jax.disable_jit(False):
@@ -120,7 +122,7 @@ def _call_from_python(*args: Any, jaxpr: Jaxpr, subcall: Subcall, site: SubcallS
         return from_plain(results, jaxpr.out_avals)
 
 
-def _lower(ctx: Any, *args: Any, jaxpr: Jaxpr, subcall: Subcall, site: SubcallSite) -> Any:
+def _lower(ctx: Any, *args: Any, jaxpr: ClosedJaxpr, subcall: Subcall, site: SubcallSite) -> Any:
     """Inline the jaxpr if the caller runs on the same device, else emit a host callback."""
     axes = ctx.module_context.axis_context
     callers = getattr(axes, "device_assignment", None) or ()
@@ -209,7 +211,7 @@ def _inexact(avals: Sequence[Any]) -> list[bool]:
     return [bool(jnp.issubdtype(aval.dtype, jnp.inexact)) for aval in avals]
 
 
-def hoist_tracers(jaxpr: Jaxpr) -> tuple[Jaxpr, list[Any]]:
+def hoist_tracers(jaxpr: ClosedJaxpr) -> tuple[ClosedJaxpr, list[Any]]:
     """Turn the tracers that a jaxpr closes over into leading inputs, and return them too."""
     consts = list(jaxpr.consts)
     is_traced = [isinstance(x, jax.core.Tracer) for x in consts]
@@ -253,7 +255,9 @@ def _linearise(subcall: Subcall, varies: Sequence[bool]) -> _Linearised:
     return _Linearised(first, _derive(subcall, "tangent", tangent, avals), found["places"])
 
 
-def _jvp(primals: Any, tangents: Any, *, jaxpr: Jaxpr, subcall: Subcall, site: SubcallSite) -> Any:
+def _jvp(
+    primals: Any, tangents: Any, *, jaxpr: ClosedJaxpr, subcall: Subcall, site: SubcallSite
+) -> Any:
     varies = tuple(
         is_inexact and type(x) is not ad.Zero
         for x, is_inexact in zip(tangents, _inexact(jaxpr.in_avals), strict=True)
@@ -270,7 +274,7 @@ def _jvp(primals: Any, tangents: Any, *, jaxpr: Jaxpr, subcall: Subcall, site: S
 
 
 def _transpose(
-    cotangents: Any, *args: Any, jaxpr: Jaxpr, subcall: Subcall, site: SubcallSite
+    cotangents: Any, *args: Any, jaxpr: ClosedJaxpr, subcall: Subcall, site: SubcallSite
 ) -> Any:
     is_linear = tuple(map(ad.is_undefined_primal, args))
     is_given = tuple(type(x) is not ad.Zero for x in cotangents)
@@ -297,7 +301,7 @@ def _transpose(
 
 
 def _batch(
-    axis: Any, args: Any, dims: Any, *, jaxpr: Jaxpr, subcall: Subcall, site: SubcallSite
+    axis: Any, args: Any, dims: Any, *, jaxpr: ClosedJaxpr, subcall: Subcall, site: SubcallSite
 ) -> Any:
     """Batch the jaxpr itself, so that the whole batch is transferred once."""
     uses_axis = any(getattr(effect, "name", None) == axis.name for effect in jaxpr.effects)

@@ -32,7 +32,7 @@ _ITERATIONS_PER_INPUT = 8
 
 
 @dataclass
-class _Constant:
+class _CapturedArray:
     type: Tensor
     readers: tuple[Any, ...]
     """The first equation that reads it, preceded by the equations that enclose that one."""
@@ -112,7 +112,7 @@ class Bloat(Check):
             self.kind, "warning", found.location, title, message, remedy, cause="unrolled-loop"
         )
 
-    def _of_constants(self, constants: list[_Constant]) -> Iterator[Finding]:
+    def _of_constants(self, constants: list[_CapturedArray]) -> Iterator[Finding]:
         largest = max(constants, key=lambda x: x.type.nbytes)
         frames = [x for eqn in largest.readers[::-1] for x in frames_of(eqn.source_info.traceback)]
         at = self.sites.locate(frames)
@@ -133,7 +133,7 @@ class Bloat(Check):
         yield Finding(self.kind, "warning", at, title, message, remedy, cause="large-constant")
 
 
-def _constants_of(body: Any) -> Iterator[_Constant]:
+def _constants_of(body: Any) -> Iterator[_CapturedArray]:
     unread = set(body.constvars)
     for eqn in body.eqns:
         for index, atom in enumerate(eqn.invars):
@@ -141,7 +141,7 @@ def _constants_of(body: Any) -> Iterator[_Constant]:
             if getattr(atom.aval, "shape", ()) and (is_literal or atom in unread):
                 if not is_literal:
                     unread.remove(atom)
-                yield _Constant(tensor_of(atom.aval), _readers(eqn, index))
+                yield _CapturedArray(tensor_of(atom.aval), _readers(eqn, index))
 
 
 def _readers(eqn: Any, index: int) -> tuple[Any, ...]:

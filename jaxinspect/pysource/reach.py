@@ -40,7 +40,7 @@ class CallArguments:
     """True if there are no others, so that the remaining parameters have their defaults."""
 
 
-class Variables:
+class CallVariables:
     """The variables of one call of one function, as far as they can be known."""
 
     def __init__(self, function: Any, given: CallArguments) -> None:
@@ -200,7 +200,7 @@ class ReachableValues:
         return True
 
     def _visit(self, function: Any, given: CallArguments, matters: bool) -> None:
-        scope = Variables(function, given)
+        scope = CallVariables(function, given)
         is_sure = self._is_sure
         key = (
             function,

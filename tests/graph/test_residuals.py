@@ -12,7 +12,7 @@ from workloads import gpt, models
 
 import jaxinspect as ji
 from jaxinspect.render import units
-from jaxinspect.render.backward import Backward
+from jaxinspect.render.backward import BackwardIndex
 from jaxinspect.render.grouping import group
 from jaxinspect.render.picture import find
 
@@ -83,7 +83,7 @@ def test_sums_by_box_add_up_and_a_checkpoint_moves_them():
         )
 
     plain, checkpointed = adjoint(gpt.block), adjoint(jax.checkpoint(gpt.block))
-    sides, root = Backward(plain.graph), group(plain.graph)
+    sides, root = BackwardIndex(plain.graph), group(plain.graph)
     computed = sum(x.nbytes for x in plain.residuals if x.node is not None)
     assert sum(sides.of(box).saved for box in root.children) == computed
     in_mlp = sum(x.nbytes for x in plain.residuals if x.shape == (4, 32, 256)) // 2

@@ -193,7 +193,7 @@ def test_an_unused_plugin_imports_nothing_else(pytester, run_pytest):
 
         def test_it():
             loaded = {x for x in sys.modules if x.startswith(("jax", "numpy"))}
-            assert loaded == {"jaxinspect", "jaxinspect.pytest_plugin"}
+            assert loaded == {"jaxinspect", "jaxinspect._version", "jaxinspect.pytest_plugin"}
         """
     )
     run_pytest().assert_outcomes(passed=1)

@@ -326,3 +326,13 @@ def test_a_tracer_as_a_static_argument():
 def test_an_integer_leaf_under_grad_is_named():
     params = {"w": jnp.ones(2), "steps": 3}
     jax.grad(lambda p: p["w"].sum() * p["steps"])(params)  # <- here
+
+
+def test_an_argument_that_only_passes_through_the_same_loop_is_not_blamed():
+    def decay(weights, limit):
+        weights, limit = lax.fori_loop(0, 3, lambda _, x: (x[0] / 2, x[1] + 1), (weights, limit))
+        return weights if limit > 0 else -weights
+
+    [finding] = recorded(lambda: jax.jit(decay)(jnp.ones(3), 2), Exception).findings
+    assert "`limit`" in finding.message
+    assert "weights" not in finding.message + finding.remedy

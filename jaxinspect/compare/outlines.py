@@ -5,8 +5,8 @@ from collections.abc import Hashable, Iterator, Sequence
 from itertools import accumulate
 
 from ..model import Graph, Node
+from ..model.primitives import CONTROL_FLOW
 from ..render.box import Box
-from ..render.calls import CONTROL_FLOW
 from ..render.grouping import group
 from .dataflow import Dataflow
 from .sequences import Keys

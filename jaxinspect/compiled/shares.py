@@ -7,9 +7,9 @@ from dataclasses import replace
 from typing import TypeVar
 
 from ..model import Graph, Location, Node
+from ..model.primitives import CONTROL_FLOW
 from ..model.timings import Share, Span
 from ..render.box import Box
-from ..render.calls import CONTROL_FLOW
 from ..render.grouping import group
 from .attribution import Measured
 

@@ -4,8 +4,8 @@ import re
 from functools import cache
 
 from ..model import Body, Node
+from ..model.primitives import CONTROL_FLOW
 
-CONTROL_FLOW = ("scan", "while", "cond")
 CATALYST_CALLS = ("python_callback", "quantum_kernel", "grad", "value_and_grad", "func")
 """These say more than the frames of Catalyst's that bind them."""
 _CALLBACKS = ("callback", "debug_print")

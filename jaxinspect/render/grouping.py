@@ -8,9 +8,10 @@ from itertools import groupby, takewhile
 from ..model import Body, Call, Graph, Node, Value
 from ..model.graph import Phase
 from ..model.paths import short_name
+from ..model.primitives import CONTROL_FLOW
 from . import libraries
 from .box import Box, Kind, enclose
-from .calls import CONTROL_FLOW, call_labels, callback_in, is_circuit
+from .calls import call_labels, callback_in, is_circuit
 from .folding import fold
 from .passes import forward_part, name_passes, pass_box, runs_of
 

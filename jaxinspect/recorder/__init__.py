@@ -1,1 +1,1 @@
-"""Turns the events of `compat` into the plain model."""
+"""Turns the events of the hooks into the plain model."""

@@ -60,7 +60,7 @@ def _close_replaced(outcome: Any) -> None:
 def _is_shown_as_panel(outcome: Any) -> bool:
     kind = type(getattr(outcome, "result", None))
     is_ours = kind.__module__.startswith("jaxinspect.")
-    return is_ours and kind.__name__ in ("Recording", "Program", "Debugger")
+    return is_ours and kind.__name__ in ("Recording", "Program", "NotebookDebugger")
 
 
 def _close(shell: Any, output: _Output) -> None:

@@ -1,5 +1,6 @@
 import json
 import re
+from collections import Counter
 
 import jax
 import jax.numpy as jnp
@@ -43,7 +44,7 @@ def test_a_box_takes_in_its_boxes_and_its_backward_pass(gradient):
 
 def test_it_is_the_executable_that_jit_would_make(gradient):
     def opcodes(text):
-        return sorted((x.opcode, x.shape) for x in Module(text).instructions.values())
+        return Counter((x.opcode, x.shape) for x in Module(text).instructions.values())
 
     real = jax.jit(jax.grad(gpt.loss)).lower(gpt.init(1), gpt.batch()).compile()
     assert opcodes(gradient[1].hlo) == opcodes(real.as_text())

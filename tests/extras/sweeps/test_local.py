@@ -103,7 +103,11 @@ def test_a_task_that_times_out_is_stopped_and_the_rest_run():
 
 
 @pytest.mark.parametrize("timeout", [None, 60])
-def test_an_interrupt_keeps_the_results_so_far(timeout, capsys):
+def test_an_interrupt_keeps_the_results_so_far(timeout, capsys, request):
+    # A shell starts a background job with SIGINT ignored.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
+
     def task(index):
         if index == 1:
             os.kill(os.getpid(), signal.SIGINT)

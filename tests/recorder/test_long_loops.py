@@ -19,7 +19,7 @@ def test_a_late_nan_is_traced_to_its_step(failing):
             state = jax.block_until_ready(step(*state))
 
     [finding] = recording.diagnose()
-    assert f"step {failing}," in finding.message
+    assert f"First at step {failing} of" in finding.message
     assert finding.location.text.startswith("return left - 1")
 
 

@@ -5,6 +5,7 @@ It replaces no file, since a released sample stands for the files that users hav
 
 import linecache
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import jax
@@ -143,7 +144,6 @@ def make_up_the_rest(log):
 if __name__ == "__main__":
     import hashlib
     import re
-    from dataclasses import replace
 
     from jaxinspect.storage import container
     from jaxinspect.storage.tables import document_of

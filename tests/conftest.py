@@ -1,5 +1,6 @@
 import itertools
 import os
+from pathlib import Path
 from types import SimpleNamespace
 
 import jax
@@ -13,6 +14,27 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[*HealthCheck]
 )
 settings.load_profile("seeded")
+
+# The quick tier: the files of each layer that take seconds, and the diagnosis cases.
+QUICK = """
+    _jax/test_gate checks/test_cases checks/test_diagnosis checks/test_trace_error cli/test_commands
+    codegen/test_source_reading compare/test_alignment compare/test_differences compiled/test_hlo
+    compiled/test_stopwatch execute/test_debugger extras/calls/test_values hooks/test_patches
+    jaxpr/test_bodies jaxpr/test_dataflow jaxpr/test_interpreter jaxpr/test_rewriter
+    graph/test_instances recorder/test_caches recorder/test_callbacks recorder/test_traces
+    render/test_grouping render/test_pictures replay/test_steps storage/test_formats
+    transforms/test_single_device capture/test_coverage test_interface test_layers test_magic
+    test_panel_steps test_program
+"""
+
+
+@pytest.hookimpl(tryfirst=True)  # Before `-m` selects.
+def pytest_collection_modifyitems(items):
+    quick = {Path(__file__).parent / f"{name}.py" for name in QUICK.split()}
+    assert all(path.exists() for path in quick)
+    for item in items:
+        if item.path in quick:
+            item.add_marker("quick")
 
 
 @pytest.fixture

@@ -94,6 +94,8 @@ class Caches:
             return
         for number in [*(self._jits.get(function) or ())]:  # Its cache may have been cleared.
             self._by_signature.values.pop(number, None)
+        if traced:
+            self._traces.name_results(traced, jaxpr)
         call = origins.jit_invocation(function, jit_info, args, kwargs)
         entry = self._add_trace_entry(origins.of_jit(call, sys._getframe()), jaxpr, traced)
         entry.hits += entry.warm

@@ -16,6 +16,7 @@ from ..hooks.active_traces import ActiveTrace, trace_closed, trace_opened, trace
 from ..hooks.events import handles
 from ..hooks.origins import Origin
 from ..jaxpr import jaxprs
+from ..jaxpr.jaxprs import Equations
 from ..model import Tensor, Trace
 from ..pysource.cells import with_cell_names
 from ..pysource.frames import Owner, is_jax, outward, owner_of, starts_staging
@@ -49,6 +50,15 @@ class TraceState:
     """As in `Arguments`."""
     captured: dict[int, str] = field(default_factory=dict)
     """The path of each array of the models that the function closes over, by its `id`."""
+    unnamed: "weakref.ref[Equations] | None" = None
+    """Its equations, if their results had no paths yet when the trace ended."""
+
+
+def _name_results(traced: TraceState, equations: Equations, paths: Sequence[str]) -> None:
+    types = [x.aval for x in equations.outvars or ()]
+    if paths and len(paths) == len(types):
+        names = traced.result_names
+        equations.output_names = names.rename(paths, [*map(tensor_of, types)]) if names else paths
 
 
 class Traces:
@@ -170,6 +180,11 @@ class Traces:
         traced, staged = vars(self._thread).pop("just_staged", (None, None))
         return traced if staged == id(function) else None
 
+    def name_results(self, traced: TraceState, jaxpr: Any) -> None:
+        """Add the paths of a jit's results, which JAX 0.8 sets only after the trace has ended."""
+        if equations := traced.unnamed and traced.unnamed():
+            _name_results(traced, equations, jaxprs.equations_of(jaxpr).output_names)
+
     def add_warm(self, origin: Origin, jaxpr: Any) -> TraceState:
         """Add a function that JAX traced before the recording began."""
         traced = self._begin(origin, self.current())
@@ -208,9 +223,8 @@ class Traces:
         if traced.is_users and traced.trace:
             self.by_origin[jaxprs.origin_of(jaxpr)] = traced
             equations = jaxprs.equations_of(jaxpr, traced.input_names)
-            if traced.result_names and equations.output_names:
-                types = [tensor_of(x.aval) for x in equations.outvars or ()]
-                equations.output_names = traced.result_names.rename(equations.output_names, types)
+            _name_results(traced, equations, equations.output_names)
+            traced.unnamed = None if equations.output_names else weakref.ref(equations)
             equations.classes = traced.classes
             equations.captured = captured_paths(equations, consts, traced.captured)
             self._graphs.attach(traced.trace, equations, consts)

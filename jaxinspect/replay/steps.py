@@ -83,8 +83,10 @@ class Steps:
         array: Any = held() if type(held) is weakref.ref else held
         if not arrays.is_device_array(array):
             return held
+        if arrays.has_deleted_shard(array):
+            return held if array.is_deleted() else None
         if id(array) not in self._originals:
-            copy = None if array.is_deleted() else self._call_buffer.log.snapshot_of(array)
+            copy = self._call_buffer.log.snapshot_of(array)
             is_changed = (
                 copy and arrays.is_on_cpu(array) and not copy.matches(array, is_thorough=False)
             )

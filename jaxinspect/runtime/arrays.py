@@ -87,6 +87,14 @@ def host_blocks(array: Any) -> Iterator[np.ndarray]:
             yield block
 
 
+def has_deleted_shard(array: Any) -> bool:
+    """Whether any shard is gone. A donation spares a shard that NumPy still has a view of."""
+    data = data_of(array)
+    if data.is_deleted() or len(data.sharding.device_set) == 1:
+        return bool(data.is_deleted())
+    return any(shard.is_deleted() for shard in shims.shard_arrays_of(data))
+
+
 def _distinct_shards(data: Any) -> list[Any]:
     numbers = shards_of(type_of(data)).by_device
     shards = {numbers[shard.device]: shard for shard in shims.shard_arrays_of(data)}

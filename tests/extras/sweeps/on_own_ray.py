@@ -20,6 +20,7 @@ from jaxinspect.extras.sweeps import connection
 
 def test_it_keeps_to_loopback_and_is_stopped_after_an_interrupt(capsys):
     assert_isolated()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     driver, before = os.getpid(), set(Path.home().iterdir())
 
     def task(index):

@@ -30,7 +30,9 @@ class Figure:
     def __str__(self) -> str:
         measured = f"{self.value:,.0f}" if self.value >= 100 else f"{self.value:.3g}"
         limit = "" if self.limit is None else f"{self.limit:g}{self.unit}"
-        return f"| {self.work} | {measured}{self.unit}{' (over)' * self.is_over} | {limit} |"
+        return (
+            f"| {self.work} | {measured}{self.unit}{' (over)' if self.is_over else ''} | {limit} |"
+        )
 
 
 def seconds(work: Callable[[], object]) -> float:

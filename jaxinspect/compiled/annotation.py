@@ -5,7 +5,6 @@ optimises without reading it. So the copy compiles to the same program as the or
 """
 
 import functools
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import filterfalse
@@ -20,7 +19,6 @@ from ..hooks import events
 from ..jaxpr.jaxprs import Equation, Jaxpr, open_jaxpr
 from ..jaxpr.side_effects import CallbackRewriter
 
-_MARK = re.compile(r"(?<![^/])node_(\d+)(?![^/])")
 _EFFECTFUL_CALLBACKS = ("debug_callback", "debug_print", "io_callback")
 _HARMLESS_EFFECTS = (core.NamedAxisEffect, core.InternalMutableArrayEffect)
 
@@ -42,12 +40,6 @@ def annotate_node_ids(jaxpr: Jaxpr, ids: Iterator[int]) -> Annotated:
     annotator = _Annotator(jaxpr, ids)
     copy = annotator(jaxpr)
     return Annotated(copy, annotator.left_out, annotator.pure_callbacks, annotator.effectful)
-
-
-def nodes_named(op_name: str) -> list[int]:
-    """The node ids in an instruction's metadata. Merged instructions have one name each."""
-    found = (_MARK.findall(name) for name in op_name.split(";"))
-    return [int(marks[-1]) for marks in found if marks]
 
 
 class _Annotator(CallbackRewriter):

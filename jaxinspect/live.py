@@ -5,6 +5,8 @@ from contextlib import contextmanager
 
 from .checks.check import Evidence
 from .checks.diagnosis import Diagnosis
+from .compiled.programs import CompiledProgram
+from .compiled.recorded import RecordedPrograms
 from .execute.frames import UnavailableError
 from .execute.layers import MeasuredLayers
 from .execute.runs import Run, Runs
@@ -26,8 +28,10 @@ class Live:
         self._packages = user_packages()
         self._recorder = recorder = Recorder(log, limits)
         self.runs = Runs(recorder.call_buffer, log, recorder.templates.by_trace)
+        self.compiled = RecordedPrograms(log, self.runs, recorder.requests)
         self._layers = MeasuredLayers(self.runs)
-        self._diagnosis = Diagnosis(Evidence(recorder.writer, recorder.traces, self.runs))
+        evidence = Evidence(recorder.writer, recorder.traces, self.runs, self.compiled)
+        self._diagnosis = Diagnosis(evidence)
         for check in self._diagnosis.checks:
             recorder.listener.subscribe(check)
         self.is_recording = False
@@ -73,6 +77,11 @@ class Live:
         with self._looking():
             return self.runs.of(trace, step, progress)
 
+    def compiled_of(self, trace: Trace, step: int | None = None) -> CompiledProgram:
+        """It needs no replay, and raises `NotReplayableError`."""
+        with self._looking():
+            return self.compiled.of(trace, step)
+
     def curves(self, least_calls: int = 2) -> list[Curves]:
         """Of each function that ran so often, with the layers that have been measured."""
         with self._looking(), self.runs.frozen() as steps:
@@ -90,7 +99,9 @@ class Live:
             return self._layers.at(trace, steps, marked[:1], progress)
 
 
-def diagnose_run(run: Run, progress: Progress) -> list[Finding]:
+def diagnose_run(
+    run: Run, progress: Progress, compiled: CompiledProgram | None = None
+) -> list[Finding]:
     """Diagnose a program as a recording that held just this run. It raises `NotReplayableError`."""
     frame = run.frame()
     if run.trace is None:
@@ -103,4 +114,6 @@ def diagnose_run(run: Run, progress: Progress) -> list[Finding]:
             outputs.append(None)
     live = Live(Log([run.trace]), Limits())
     live.runs.call_buffer.add_call_of(run.trace, run.jaxpr, run.inputs, outputs)
+    if compiled:
+        live.compiled.inspected = run.trace, compiled
     return live.diagnose(progress)

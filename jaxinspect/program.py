@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from os import PathLike
@@ -12,11 +11,13 @@ from typing import TYPE_CHECKING, Any
 import jax
 
 from .codegen.source import GeneratedModule, python_source
+from .compiled.programs import CompiledProgram
 from .execute.recorded_programs import RecordedCall, shapes_of, stage_recorded
-from .execute.runs import Run, Runs
+from .execute.runs import Run
 from .graph.arguments import describe_static
+from .hooks.executables import is_opaque
 from .jaxpr.jaxprs import is_x64, struct_of
-from .live import diagnose_run
+from .live import Live, diagnose_run
 from .model import Finding, Graph, Log, Residual, Trace
 from .model.progress import Progress, silent
 from .model.text import for_stdout, printable
@@ -28,6 +29,7 @@ from .render.progress import shown_progress
 from .render.rows import Rows, findings_text, residuals_text, saved_summary
 from .render.subject import Subject
 from .storage.redaction import redacted
+from .transforms.ahead_of_time import stage_ahead_of_time, stage_in
 from .transforms.decompose import Opened, decompose
 from .transforms.derivatives import Wrt, adjoint_of, linearization_of, tangent_of, target_of
 from .transforms.programs import graph_of, residuals_of_gradient, unfold
@@ -65,6 +67,10 @@ class Program:
         """With `_log`, the recording that it came from, where its timings go."""
         self._call: RecordedCall | None = None
         """The recorded call, for a program that is just what ran."""
+        self._given: Any = None
+        """The `Lowered` or `Compiled` that it was made from."""
+        self._compile: Callable[[], CompiledProgram] | None = None
+        """For a recorded function, gives the compilation that the recording shares."""
         self._earlier = dict(earlier or {})
         self._stage_name = stage_name
         self._location = Sites().here()
@@ -83,6 +89,25 @@ class Program:
         """Every equation, nested ones too, with its types and your line."""
         return unfold(graph_of(self._staged), self.opened)
 
+    @cached_property
+    def _compiled(self) -> CompiledProgram:
+        if self._compile:
+            return self._compile()
+        staged = self._staged
+        jaxpr = None if is_opaque(staged.jaxpr) else staged.jaxpr
+        return CompiledProgram(self.name, jaxpr, lambda: self.graph, staged.options, self._given)
+
+    @property
+    def _whole(self) -> Staged:
+        """The staged function, for work that needs its equations."""
+        if self._given is not None and is_opaque(self._staged.jaxpr):
+            raise ValueError(
+                f"{at_user()}JAX no longer has the jaxpr of `{self.name}`, so only what XLA made "
+                "of it can be read. Keep the jitted function in a variable, or pass it with its "
+                "arguments: jaxinspect.inspect(function, *args)."
+            )
+        return self._staged
+
     @property
     def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The positional and keyword arguments that it was made with, or that its call got.
@@ -96,7 +121,7 @@ class Program:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Run it, on arguments of the types that it was traced for."""
-        return self._staged.run(args, kwargs)
+        return self._whole.run(args, kwargs)
 
     def adjoint(self, wrt: Wrt = 0, with_result: bool = False) -> "Program":
         """The reverse-mode derivative with respect to the positional arguments `wrt`.
@@ -104,7 +129,7 @@ class Program:
         It takes the same arguments and returns what `jax.grad` would, or `(result, gradient)` with
         `with_result`. Call it with `cotangent=...`, shaped like the result, in place of all ones.
         """
-        target = target_of(self._staged, self.graph, wrt, "cotangent")
+        target = target_of(self._whole, self.graph, wrt, "cotangent")
         linearized = cache(lambda: Program(linearization_of(self._staged, target), self._examples))
         earlier: Stages = {"primal": lambda: self, "linearized": linearized}
         return Program(
@@ -117,7 +142,7 @@ class Program:
         It takes the same arguments and returns the result's derivative along `tangent=...`, which
         is shaped like those arguments, and is all ones by default.
         """
-        target = target_of(self._staged, self.graph, wrt, "tangent")
+        target = target_of(self._whole, self.graph, wrt, "tangent")
         return Program(
             tangent_of(self._staged, target), self._examples, {"primal": lambda: self}, "tangent"
         )
@@ -134,7 +159,7 @@ class Program:
         `only` and `exclude` name calls, and `exclude` wins. `start` and `stop` bound the top-level
         equations. The result's `opened` and `notes` say what was done.
         """
-        decomposed = decompose(self._staged, self.graph, only, exclude, start, stop)
+        decomposed = decompose(self._whole, self.graph, only, exclude, start, stop)
         program = Program(decomposed.staged, self._examples, {"before": lambda: self}, "after")
         program.opened, program.notes = decomposed.opened, decomposed.notes
         return program
@@ -145,7 +170,7 @@ class Program:
 
     @cached_property
     def _source(self) -> GeneratedModule:
-        return python_source(self._staged, self.graph)
+        return python_source(self._whole, self.graph)
 
     @property
     def stages(self) -> dict[str, "Program"]:
@@ -160,16 +185,15 @@ class Program:
         """
         has_backward = any(node.phase == "backward" for node in self.graph.nodes)
         found = (
-            self.graph.residuals
-            if has_backward
-            else residuals_of_gradient(self._staged, self.graph)
+            self.graph.residuals if has_backward else residuals_of_gradient(self._whole, self.graph)
         )
         return Rows(found, residuals_text)
 
     def diagnose(self, /, *args: Any, **kwargs: Any) -> list[Finding]:
         """The findings that a replay gives, on these arguments or those that it was made with."""
         with shown_progress() as progress:
-            return Rows(diagnose_run(self._run(args, kwargs), progress), findings_text)
+            found = diagnose_run(self._run(args, kwargs), progress, self._compiled)
+        return Rows(found, findings_text)
 
     def debug(self, /, *args: Any, **kwargs: Any) -> "Debugger":
         """Step through it, on these arguments or on those that it was made with.
@@ -217,7 +241,7 @@ class Program:
         return export(self._run((), {}), folder)
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Run:
-        staged = self._staged
+        staged = self._whole
         kwargs = dict(kwargs)
         seeds = staged.seed.flatten(kwargs.pop(staged.seed.name, None)) if staged.seed else []
         if args or kwargs:
@@ -323,17 +347,28 @@ class _StageKernel:
         return run
 
     def diagnose(self, progress: Progress) -> list[Finding]:
-        return diagnose_run(self.run_of(self.traces[-1]), progress)
+        last = self.traces[-1]
+        return diagnose_run(self.run_of(last), progress, self.compiled_of(last))
+
+    def compiled_of(self, trace: Trace, step: int | None = None) -> CompiledProgram:
+        return self.makers[trace.id]()._compiled
 
 
-def inspect(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Program:
+def inspect(fn: Callable[..., Any] | jax.stages.Lowered, /, *args: Any, **kwargs: Any) -> Program:
     """Trace `fn` for these arguments, without running it.
 
         program = jaxinspect.inspect(loss, params, jax.ShapeDtypeStruct((32, 8), "float32"))
         print(program)
 
     A jitted function's static arguments stay static, and so do functions among the arguments.
+    `fn` may also be what `lower()` or `compile()` returned, with no arguments.
     """
+    if (given := stage_in(fn)) is not None:
+        staged, shapes = stage_ahead_of_time(given)
+        examples = _examples(staged, args, kwargs) if args or kwargs else lambda: shapes
+        program = Program(staged, examples)
+        program._given = given
+        return program
     if not callable(fn):
         raise TypeError(
             f"{at_user()}jaxinspect.inspect needs a function, but got {describe_static(fn)[:80]}, "
@@ -357,14 +392,15 @@ def _examples(
     return lambda: [*map(strong, held)]
 
 
-def recorded_program(log: Log, runs: Runs | None, name: Trace | str, step: int | None) -> Program:
-    with runs.frozen() if runs else nullcontext():
-        staged, entry, trace = stage_recorded(log, runs, name, step)
-    if not (runs and entry):
-        return Program(staged, partial(shapes_of, staged))
-    call = RecordedCall(runs, entry, staged)
-    program = Program(staged, call.inputs)
-    if entry.is_call:
-        program.graph, program._log, program._trace = runs.run_of(entry).graph, log, trace
-        program._call = call
+def recorded_program(log: Log, live: Live | None, name: Trace | str, step: int | None) -> Program:
+    runs = live.runs if live else None
+    stage_call = live.compiled.stage if live else partial(stage_recorded, log, None)
+    staged, entry, trace = stage_call(name, step)
+    call = RecordedCall(runs, entry, staged) if runs and entry else None
+    program = Program(staged, call.inputs if call else partial(shapes_of, staged))
+    if runs and entry and entry.is_call:
+        program.graph, program._call = runs.run_of(entry).graph, call
+    if live and (program._call or trace in live.compiled.requests.by_trace):
+        program._log, program._trace = log, trace
+        program._compile = partial(live.compiled.get, trace, staged.jaxpr, staged.options)
     return program

@@ -123,7 +123,7 @@ class Recording:
         if self._live and step is None:
             self._live.findings()
         with self._owning_packages():
-            return recorded_program(self._log, self._live.runs if self._live else None, name, step)
+            return recorded_program(self._log, self._live, name, step)
 
     def history(self, name: Trace | str) -> "History":
         """The scalar results of a function at every step, and the sizes in its layers.

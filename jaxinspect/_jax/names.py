@@ -204,6 +204,7 @@ NAMES: dict[Feature, list[str | InReleases]] = {
     ],
     Feature.COMPILED_CALLS: [
         "pjit._infer_params_cached.cache_keys",
+        "pxla.MeshComputation.compile_args",
         "pxla.MeshExecutable._all_args_info",
         "pxla.MeshExecutable.unsafe_call",
         "stages.Compiled.__call__",

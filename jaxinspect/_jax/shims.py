@@ -32,10 +32,27 @@ def is_inlined(inline: Any) -> bool:
 executable_of = attrgetter("_executable")
 
 
-def debug_info_of(compiled: Any) -> Any | None:
-    """The debug info of a `Compiled`'s jaxpr. None if it was loaded from bytes."""
-    args_info = getattr(compiled._executable, "_all_args_info", None)
+def debug_info_of(stage: Any) -> Any | None:
+    """The debug info of a `Lowered`'s or a `Compiled`'s jaxpr. None if it was loaded from bytes."""
+    if isinstance(stage, jax.stages.Lowered):
+        args_info = _compile_args(stage).get("all_args_info")
+    else:
+        args_info = getattr(stage._executable, "_all_args_info", None)
     return args_info and args_info.debug_info
+
+
+def input_shardings_of(stage: Any) -> list[Any]:
+    """For each flat argument of a `Lowered` or a `Compiled`, its sharding, or None."""
+    if isinstance(stage, jax.stages.Compiled):
+        return list(stage.in_tree.flatten_up_to(stage.input_shardings))
+    args, hoisted = _compile_args(stage), len(getattr(stage._lowering, "const_args", ()))
+    pairs = zip(sorted(args.get("kept_var_idx", ())), args.get("in_shardings", ()), strict=False)
+    known = {n - hoisted: x for n, x in pairs if isinstance(x, jax.sharding.Sharding)}
+    return [*map(known.get, range(stage.in_tree.num_leaves))]
+
+
+def _compile_args(lowered: Any) -> dict[str, Any]:
+    return getattr(lowered._lowering, "compile_args", {})
 
 
 def lowering_of(traced: Any, lowered: Any) -> tuple[Any, Any, dict[str, Any]] | None:

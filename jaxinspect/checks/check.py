@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
+from ..compiled.recorded import RecordedPrograms
 from ..execute.runs import Runs
 from ..execute.taps import Taps, Unread
 from ..model import Finding
@@ -20,6 +21,7 @@ class Evidence:
     writer: LogWriter
     traces: Traces
     runs: Runs
+    compiled: RecordedPrograms
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,7 @@ class Check:
         self.sites = evidence.writer.sites
         self.traces = evidence.traces
         self.runs = evidence.runs
+        self.compiled = evidence.compiled
 
     def findings(self) -> Iterable[Outcome]:
         """Return what can be seen without a replay. Called at any time; runs no JAX program."""

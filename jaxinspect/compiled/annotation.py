@@ -17,6 +17,7 @@ from .._jax import callback, core, effects, source_info_util
 from .._jax.jaxprs import TOKENLESS, is_callback_effect
 from ..hooks import events
 from ..jaxpr.jaxprs import Equation, Jaxpr, open_jaxpr
+from ..jaxpr.rewriter import Rewriter
 from ..jaxpr.side_effects import CallbackRewriter
 
 _EFFECTFUL_CALLBACKS = ("debug_callback", "debug_print", "io_callback")
@@ -70,8 +71,30 @@ class _Annotator(CallbackRewriter):
         elif name == "accelerate":
             site = replace(copy.params["site"], is_unheard=True)
             copy = copy.replace(params=copy.params | {"site": site})
-        name_stack = source_info_util.new_name_stack(f"node_{number}")
-        return [copy.replace(source_info=eqn.source_info.replace(name_stack=name_stack))]
+        return [_named(copy, number)]
+
+
+def with_node_ids(jaxpr: Jaxpr, ids: Iterator[int]) -> Jaxpr:
+    """As `annotate_node_ids`, for a copy that will never run, and so keeps its effects."""
+    return _Namer(ids)(jaxpr)
+
+
+class _Namer(Rewriter):
+    def __init__(self, ids: Iterator[int]) -> None:
+        super().__init__()
+        self._ids = ids
+
+    def __call__(self, jaxpr: Jaxpr) -> Jaxpr:
+        return self.rewrite(jaxpr)
+
+    def equation(self, eqn: Equation) -> list[Equation]:
+        number = next(self._ids)
+        return [_named(self.descend(eqn), number)]
+
+
+def _named(eqn: Equation, number: int) -> Equation:
+    name_stack = source_info_util.new_name_stack(f"node_{number}")
+    return eqn.replace(source_info=eqn.source_info.replace(name_stack=name_stack))
 
 
 def _is_seen_outside(eqn: Equation, jaxpr: Jaxpr) -> bool:

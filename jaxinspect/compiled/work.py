@@ -5,9 +5,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import jax
-
 from ..execute.runs import Run
+from ..jaxpr.jit_options import placement_of
 from ..model import Node
 from ..render.box import last_inside
 from .annotation import annotate_node_ids
@@ -30,7 +29,7 @@ class Work:
     @property
     def shardings(self) -> list[Any]:
         """Where each argument lives, if it is committed there."""
-        return [*map(_sharding_of, self.part.inputs)]
+        return [*map(placement_of, self.part.inputs)]
 
 
 def work_of(run: Run, nodes: Sequence[int] = (), name: str = "") -> Work:
@@ -47,8 +46,3 @@ def work_of(run: Run, nodes: Sequence[int] = (), name: str = "") -> Work:
         for found in (copy.left_out, copy.pure_callbacks, copy.effectful)
     )
     return Work(name or run.name, run, part, copy.jaxpr, left_out, callbacks, effectful)
-
-
-def _sharding_of(array: Any) -> Any:
-    is_placed = isinstance(array, jax.ShapeDtypeStruct) or getattr(array, "committed", False)
-    return array.sharding if is_placed else None

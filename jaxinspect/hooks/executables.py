@@ -156,7 +156,7 @@ def _trace_cache_keys() -> Iterator[tuple[Any, ...]]:
 
 
 def source_of(compiled: Any) -> JitSource | None:
-    """Find a `Compiled`'s function in JAX's trace cache, by its jaxpr's debug info."""
+    """Find the function of a `Lowered` or a `Compiled` in JAX's trace cache, by its debug info."""
     if (wanted := shims.debug_info_of(compiled)) is None:
         return None
     for key in _trace_cache_keys():
@@ -182,6 +182,11 @@ def opaque_jaxpr(name: str, args: Sequence[Any], results: Sequence[Any], info: A
     closed = closed_over(name, ins, [eqn], outs)
     own = open_jaxpr(closed).debug_info._replace(func_src_info=name)
     return with_debug_info(closed, info or own)
+
+
+def is_opaque(jaxpr: Jaxpr) -> bool:
+    """Whether `opaque_jaxpr` made it."""
+    return any(eqn.primitive is OPAQUE for eqn in open_jaxpr(jaxpr).eqns[:1])
 
 
 def has_effects(compiled: Any) -> bool:

@@ -31,8 +31,15 @@ class Compilation:
     """For each input, its sharding and whether it is committed to it."""
     options: dict[str, str]
     seconds: float
+    params: dict[str, Any]
+    """Those of its `jit` equation."""
     executable: Any = None
     is_miss: bool = False
+
+    @property
+    def committed_shardings(self) -> tuple[Any, ...]:
+        """For each input, its sharding, or None if it may be moved."""
+        return tuple(x if is_committed else None for x, is_committed in self.placements)
 
 
 @event
@@ -170,7 +177,8 @@ def compilation_of(
     if params["compiler_options_kvs"]:
         options["compiler_options"] = str(dict(params["compiler_options_kvs"]))
     placements = tuple(map(_placement, args))
-    return Compilation(open_jaxpr(params["jaxpr"]), params["name"], placements, options, seconds)
+    jaxpr = open_jaxpr(params["jaxpr"])
+    return Compilation(jaxpr, params["name"], placements, options, seconds, params)
 
 
 def _placement(arg: Any) -> tuple[Any, bool]:

@@ -15,6 +15,7 @@ from .caches import Caches, Qjits, resolved
 from .call_buffer import CallBuffer
 from .callbacks import Callbacks
 from .compiled_calls import CompiledCalls
+from .jit_requests import JitRequests
 from .keys import Keys
 from .log_writer import Limits, LogWriter
 from .memos import Memos
@@ -43,6 +44,7 @@ class Recorder:
             limits, traces, caches, listener.emitter(looked_up)
         )
         self.templates = Templates(traces, caches)
+        self.requests = JitRequests(caches, call_buffer.functions)
         operations = Operations(call_buffer, traces, writer.sites)
         compiled_calls = CompiledCalls(call_buffer, operations, writer.sites)
         listener.on_fast_path = caches.on_fast_path
@@ -55,6 +57,7 @@ class Recorder:
                 call_buffer,
                 call_buffer.callback_results,
                 self.templates,
+                self.requests,
             ),
         ):
             listener.subscribe(subscriber)

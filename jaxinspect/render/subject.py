@@ -26,6 +26,9 @@ class PanelKernel(Protocol):
     def run_of(self, trace: Trace) -> Any:
         """The `Run` whose values a trace shows. It raises `NotReplayableError`."""
 
+    def compiled_of(self, trace: Trace, step: int | None = None) -> Any:
+        """The `CompiledProgram` of a trace. It raises `NotReplayableError`."""
+
 
 @runtime_checkable
 class RecordingKernel(PanelKernel, Protocol):

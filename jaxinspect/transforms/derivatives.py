@@ -202,6 +202,7 @@ def _derive(
         jaxpr=derived,
         seed=seed,
         saved=None,
+        options=staged.options.for_derivative(),
         wrt=tuple(target.indices),
         out_tree=jax.tree.structure(shapes),
     )

@@ -15,6 +15,7 @@ from ..hooks import fastpath, patches
 from ..hooks.origins import jit_invocation
 from ..jaxpr import jaxprs
 from ..jaxpr.digests import note_constants
+from ..jaxpr.jit_options import JitOptions, options_of_function
 from ..model import Tensor
 from ..pysource.functions import Invocation, name_of
 from ..pysource.sites import at_user
@@ -117,6 +118,7 @@ class Staged:
 
     saved: frozenset[Any] | None = None
     """For an adjoint, the variables that JAX itself kept for the backward pass."""
+    options: JitOptions = field(default_factory=JitOptions)
 
     @property
     def input_paths(self) -> list[str]:
@@ -163,7 +165,8 @@ def stage(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str,
             patches.install(Feature.GRADIENTS, undo)
         jaxpr, shapes = jax.make_jaxpr(flat_function, return_shape=True)(*arrays)
     note_constants(jaxprs.open_jaxpr(jaxpr).constvars, jaxpr.consts)
-    return Staged(name_of(function), jaxpr, signature, jax.tree.structure(shapes))
+    options = options_of_function(jaxpr, arrays)
+    return Staged(name_of(function), jaxpr, signature, jax.tree.structure(shapes), options=options)
 
 
 def signature_of(

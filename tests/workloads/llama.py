@@ -39,7 +39,7 @@ SMALL = Config(layers=3, width=128, heads=4, hidden=352, vocab=512, tokens=128)
 
 def parameter_shapes(config):
     width, hidden = config.width, config.hidden
-    block = {name: (width, width) for name in ("query", "key", "value", "out")}
+    block = dict.fromkeys(("query", "key", "value", "out"), (width, width))
     block |= {"gate": (width, hidden), "up": (width, hidden), "down": (hidden, width)}
     block |= {"attention_norm": (width,), "mlp_norm": (width,)}
     stacked = {name: (config.layers, *shape) for name, shape in block.items()}

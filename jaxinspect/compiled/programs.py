@@ -1,0 +1,220 @@
+"""A whole program as XLA compiles it for its user: with its shardings and its donations.
+
+The reports on memory and on collectives read one of these, so they share one compilation. It needs
+only shapes, and runs nothing.
+"""
+
+import itertools
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import jax
+from jax.ref import AbstractRef
+
+from ..jaxpr import jaxprs
+from ..jaxpr.interpreter import WithAux, interpret
+from ..jaxpr.jaxprs import Jaxpr
+from ..jaxpr.jit_options import JitOptions, sole_jit
+from ..model import Graph, Location, Trace
+from ..model.graph import Phase
+from ..runtime.devices import default_device, label_of, struct_on
+from .annotation import with_node_ids
+from .hlo import Instruction, Module
+from .metadata import SourceLines, phase_in
+from .profiler import timing_options
+from .rewritten import restore_nodes
+
+
+@dataclass(frozen=True, slots=True)
+class Origin:
+    """Where in the user's program an instruction comes from."""
+
+    location: Location | None = None
+    phase: Phase = "forward"
+    node: int | None = None
+    module: str = ""
+
+
+class CompiledProgram:
+    """It compiles when first asked for something that needs the executable.
+
+    Args:
+        jaxpr: None for an executable whose jaxpr is gone. Its instructions then have lines and
+            phases, from XLA's own metadata, and no nodes.
+        given: The `Lowered` or `Compiled` that the user passed, if they passed one.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        jaxpr: Jaxpr | None,
+        graph: Callable[[], Graph],
+        options: JitOptions,
+        given: Any = None,
+        trace: Trace | None = None,
+    ) -> None:
+        self.name, self.jaxpr, self.options, self.trace = name, jaxpr, options, trace
+        self._graph, self._given = graph, given
+        self.on_compiled: Callable[[CompiledProgram], None] = lambda _: None
+        self.reports: dict[type, Any] = {}
+        """What has been read from it, by class, so that each report is made once."""
+
+    @cached_property
+    def graph(self) -> Graph:
+        return self._graph()
+
+    @cached_property
+    def compiled(self) -> Any:
+        """A `jax.stages.Compiled`, which must not be called."""
+        given = self._given
+        if self.jaxpr is None:
+            with self.context():
+                return given if isinstance(given, jax.stages.Compiled) else given.compile()
+        marked = with_node_ids(self.jaxpr, itertools.count())
+        own = self.compile(evaluator_of(marked), self.options)
+        self.on_compiled(self)
+        # `compile()` may have been given options, which an executable does not tell.
+        is_other = isinstance(given, jax.stages.Compiled) and xla_totals(given) != xla_totals(own)
+        return given if is_other else own
+
+    def compile(self, function: Callable[..., Sequence[Any]], options: JitOptions) -> Any:
+        """Compile a function with the flat inputs and outputs of this program."""
+        assert self.jaxpr is not None
+        inner = jaxprs.open_jaxpr(self.jaxpr)
+        types = [_struct(x.aval, options.in_shardings.get(n)) for n, x in enumerate(inner.invars)]
+
+        def jaxinspect_compiled(*inputs: Any) -> list[Any]:
+            return [*function(*inputs)]
+
+        results = [*map(options.out_shardings.get, range(len(inner.outvars)))]
+        with self.context():
+            jitted = jax.jit(
+                jaxinspect_compiled,
+                out_shardings=results if options.out_shardings else None,
+                donate_argnums=sorted(options.donated),
+                keep_unused=options.keep_unused,
+                compiler_options=(_quick_options(options) | dict(options.compiler_options)) or None,
+            )
+            with _quiet_about_donations():
+                return jitted.lower(*types).compile()
+
+    def context(self) -> AbstractContextManager[None]:
+        """The mesh and the options under which it is traced and compiled."""
+        meshes = (getattr(x, "mesh", None) for x in self.options.in_shardings.values())
+        explicit = (x for x in meshes if isinstance(x, jax.sharding.Mesh) and x.explicit_axes)
+        return timing_options(self.options.x64, self.options.mesh or next(explicit, None))
+
+    @property
+    def has_nodes(self) -> bool:
+        """Whether its instructions name the nodes of `graph`."""
+        return self.jaxpr is not None and self.compiled is not self._given
+
+    @cached_property
+    def hlo(self) -> Module:
+        """The optimised, scheduled HLO. Instructions that lost their node have it back."""
+        module = Module(self.compiled.as_text() or "")
+        if self.has_nodes:
+            restore_nodes(module, self.graph)
+        return module
+
+    @cached_property
+    def devices(self) -> list[Any]:
+        return list(self.compiled.runtime_executable().local_devices())
+
+    @property
+    def label(self) -> str:
+        """Such as `cpu:0`, or `8 × cpu`."""
+        first, count = self.devices[0], len(self.devices)
+        return label_of(first) if count == 1 else f"{count} × {first.platform}"
+
+    @cached_property
+    def input_names(self) -> list[str]:
+        """The pytree path of each input."""
+        return [x.name or f"args[{n}]" for n, x in enumerate(self.graph.inputs)]
+
+    @cached_property
+    def output_names(self) -> list[str]:
+        body = self.graph.body
+        names = dict(zip(body.outputs, body.output_names, strict=False))
+        if self.jaxpr is not None and sole_jit(self.jaxpr) and body.nodes:
+            call = body.nodes[0]
+            names |= dict(zip(call.outputs, call.bodies[0].output_names, strict=False))
+        return [names.get(x) or f"result[{n}]" for n, x in enumerate(body.outputs)]
+
+    def input_of(self, parameter: int) -> int | None:
+        """Which input a parameter of the HLO is. None for a token or a hoisted constant."""
+        return self._inputs_by_parameter.get(parameter)
+
+    @cached_property
+    def _inputs_by_parameter(self) -> dict[int, int]:
+        shardings = self.compiled.in_tree.flatten_up_to(self.compiled.input_shardings)
+        used = [n for n, x in enumerate(shardings) if x is not None]
+        count = sum(x.opcode == "parameter" for x in self.hlo.entry.instructions)
+        return dict(enumerate(used, count - len(used)))
+
+    def origin_of(self, instruction: Instruction) -> Origin:
+        """That of the instruction itself or, for a fusion, of the last member that has one."""
+        for member in self._with_members(instruction):
+            if self.has_nodes:
+                if nodes := [x for x in member.nodes if x < len(self.graph.nodes)]:
+                    node = self.graph.nodes[nodes[0]]
+                    return Origin(node.location, node.phase, node.id, node.module)
+            elif location := self._source_lines.of(member):
+                return Origin(location, phase_in(member))
+        return Origin()
+
+    def _with_members(self, instruction: Instruction) -> Iterator[Instruction]:
+        is_fused = instruction.opcode in ("fusion", "async-start")
+        for member in reversed(self.hlo.inside(instruction)) if is_fused else ():
+            yield from self._with_members(member)
+        yield instruction
+
+    @cached_property
+    def _source_lines(self) -> SourceLines:
+        return SourceLines(self.hlo)
+
+
+def xla_totals(compiled: Any) -> int | None:
+    """XLA's own sum of arguments, results and temporaries on one device, if it gives one."""
+    stats = compiled.memory_analysis()
+    if stats is None:
+        return None
+    held = stats.argument_size_in_bytes + stats.output_size_in_bytes - stats.alias_size_in_bytes
+    return int(held + stats.temp_size_in_bytes)
+
+
+def evaluator_of(jaxpr: Jaxpr) -> Callable[..., list[Any]]:
+    """A function that evaluates a jaxpr. One that only calls a jit becomes that jit's body."""
+    sole = sole_jit(jaxpr)
+
+    def unwrapped(_position: int, eqn: jaxprs.Equation, operands: list[Any]) -> WithAux:
+        return jaxprs.evaluate(eqn.params["jaxpr"], operands), {}
+
+    if sole is None:
+        return lambda *inputs: jaxprs.evaluate(jaxpr, inputs)
+    return lambda *inputs: interpret(jaxpr, inputs, unwrapped)[0]
+
+
+def _quick_options(options: JitOptions) -> dict[str, Any]:
+    """On a CPU most of a compile is LLVM's, which comes after buffers are assigned."""
+    placed = (*options.in_shardings.values(), *options.out_shardings.values())
+    devices = [x for sharding in placed[:1] for x in sharding.device_set] or [default_device()]
+    return {"xla_backend_optimization_level": 0} if devices[0].platform == "cpu" else {}
+
+
+def _struct(aval: Any, sharding: Any) -> Any:
+    if isinstance(aval, AbstractRef):
+        return aval
+    return jaxprs.struct_of(aval) if sharding is None else struct_on(aval, sharding)
+
+
+@contextmanager
+def _quiet_about_donations() -> Iterator[None]:
+    """The user's own compile warns of a donation that cannot be used. Ours would repeat that."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Some donated buffers were not usable")
+        yield

@@ -1,0 +1,106 @@
+"""A program is compiled as the user's own jit would compile it, however it was given."""
+
+import gc
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from workloads import trainer
+
+import jaxinspect as ji
+from jaxinspect.compiled.programs import xla_totals
+
+
+def sizes(compiled):
+    stats = compiled.memory_analysis()
+    return [getattr(stats, f"{x}_size_in_bytes") for x in ("argument", "output", "alias", "temp")]
+
+
+def loss(w, x):
+    hidden = jnp.tanh(x @ w)
+    return (hidden @ w).sum()
+
+
+@pytest.fixture(scope="module")
+def sharded():
+    split = NamedSharding(Mesh(jax.devices()[:2], ("i",)), PartitionSpec("i"))
+
+    def train(w, tokens):
+        return w - jax.grad(loss)(w, tokens), tokens.sum()
+
+    step = jax.jit(train, in_shardings=(split, None), out_shardings=(split, None), donate_argnums=0)
+    args = jax.ShapeDtypeStruct((32, 32), "float32"), jax.device_put(np.ones((8, 32), "f"), split)
+    lowered = step.lower(*args)
+    return step, args, lowered, lowered.compile()
+
+
+@pytest.mark.parametrize("given", ["function", "lowered", "compiled"])
+def test_shardings_and_donations_are_those_of_the_users_jit(sharded, given):
+    step, args, lowered, compiled = sharded
+    forms = {"function": (step, *args), "lowered": (lowered,), "compiled": (compiled,)}
+    ours = ji.inspect(*forms[given])._compiled
+    assert sizes(ours.compiled) == sizes(compiled)
+    assert ours.has_nodes
+    assert ours.label == "2 × cpu"
+    assert ours.input_names[-1] == "tokens"
+    assert ours.output_names[-1] == "result[1]"
+
+
+@pytest.mark.parametrize("is_warm", [False, True])
+def test_a_recorded_call_keeps_its_placement_without_a_replay(mesh, is_warm, monkeypatch):
+    split = NamedSharding(mesh, PartitionSpec("i"))
+    step = jax.jit(lambda w, x: w - jax.grad(loss)(w, x), donate_argnums=0)
+    w, x = jax.device_put((jnp.ones((256, 256)), jnp.ones((512, 256))), split)
+    w = step(step(w, x), x) if is_warm else w
+    with ji.record(max_bytes=2**20) as recording:
+        for _ in range(20):
+            w = step(w, x)
+    monkeypatch.setattr("jaxinspect.replay.steps.Steps.replay", None)
+    ours = recording.program("<lambda>", step=10)._compiled
+    assert sizes(ours.compiled) == sizes(step.lower(w, x).compile())
+    assert recording.program("<lambda>", step=11)._compiled is ours
+
+
+def test_the_donations_of_a_librarys_jit_count():
+    step = eqx.filter_jit(lambda model: jax.tree.map(jnp.sin, model), donate="all")
+    ours = ji.inspect(step, eqx.nn.Linear(32, 32, key=jax.random.key(0)))._compiled
+    assert ours.compiled.memory_analysis().alias_size_in_bytes == 4 * 33 * 32
+
+
+def test_a_derivative_donates_nothing():
+    w = jnp.ones((8, 8))
+    adjoint = ji.inspect(jax.jit(loss, donate_argnums=0), w, w + 1).adjoint()
+    assert adjoint._compiled.compiled.memory_analysis().alias_size_in_bytes == 0
+
+
+def test_an_unused_argument_is_no_parameter():
+    ours = ji.inspect(lambda unused, x: x * 2, jnp.ones(3), jnp.ones(4))._compiled
+    assert ours.input_names[ours.input_of(0)] == "x"
+
+
+def test_a_lowered_program_runs_and_keeps_its_static_arguments():
+    scaled = jax.jit(lambda x, n: x * n, static_argnums=1)
+    assert ji.inspect(scaled.lower(jnp.ones(2), 3))(jnp.ones(2), 3).tolist() == [3, 3]
+    program = ji.inspect(trainer.train_step.lower(trainer.start(4), trainer.batch(4, 0)))
+    assert any(node.phase == "backward" for node in program.graph.nodes)
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_lines_come_from_xla_once_the_function_is_gone(is_compiled):
+    lowered = jax.jit(jax.grad(loss)).lower(jnp.ones((8, 8)), jnp.ones((4, 8)))
+    gc.collect()
+    program = ji.inspect(lowered.compile() if is_compiled else lowered)
+    ours = program._compiled
+    origins = [*map(ours.origin_of, ours.hlo.entry.instructions)]
+    found = {(x.location.text, x.phase) for x in origins if x.location}
+    assert not ours.has_nodes
+    assert {("hidden = jnp.tanh(x @ w)", phase) for phase in ("forward", "backward")} <= found
+    assert ours.input_names == ["w", "x"]
+    assert xla_totals(ours.compiled) == xla_totals(lowered.compile())
+    with pytest.raises(
+        ValueError, match=r"test_compiled_programs.*no longer has the jaxpr of `loss`"
+    ):
+        program.adjoint()

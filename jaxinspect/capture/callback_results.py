@@ -15,15 +15,13 @@ from ..hooks.callbacks import callback_ran
 from ..hooks.events import handles
 from ..jaxpr import host_callbacks
 from ..jaxpr.jaxprs import Equation
-from ..runtime.arrays import data_of
+from ..runtime.arrays import data_of, is_device_array, wait_for
 from .call_log import CallLog
 from .kernels import Kernel
 from .store import Blob
 
 _CHUNK_BYTES = 2**15
 _LOCK_TIMEOUT_S = 5.0
-_LOOKAHEAD = 64
-"""How many runs of a kernel the host may be ahead of its callbacks."""
 
 
 class _CallbackCall(NamedTuple):
@@ -63,17 +61,15 @@ class _CallHistory:
     starts: list[int] = field(default_factory=list)
     """The number of each chunk's first call."""
     open: _Chunk | None = None
-    times: "array[int]" = field(default_factory=lambda: array("q"))
-    """How many operations had been logged when each call ran."""
+    count: int = 0
     callers: "array[int]" = field(default_factory=lambda: array("q"))
     """The index of each operation that holds the callback."""
-    firsts: "array[int]" = field(default_factory=lambda: array("q"))
-    """For each of those, its first call, or -1 once the number of calls in a run has varied."""
-    expected: int = 0
+    bounds: "array[int]" = field(default_factory=lambda: array("q", [0]))
+    """The number of the first call of each of those, and then that of the next one's."""
 
     def call(self, number: int) -> _CallbackCall | None:
         position = bisect.bisect(self.starts, number) - 1
-        chunk = self.chunks[position]() if number < len(self.times) else None
+        chunk = self.chunks[position]() if number < self.count else None
         return chunk.call(number - self.starts[position]) if chunk else None
 
 
@@ -85,12 +81,14 @@ class CallbackResults:
         self._by_token: dict[int, _CallHistory] = defaultdict(_CallHistory)
         self._lock = threading.Lock()
 
-    def add_operation(self, kernel: Kernel, index: int) -> None:
+    def add_operation(self, kernel: Kernel, index: int, results: Sequence[Any]) -> None:
+        if None in kernel.callbacks.values():
+            # In a while loop or a branch, only the end of the run tells how many calls it made.
+            wait_for(filter(is_device_array, results))
         for token, count in kernel.callbacks.items():
             known = self._by_token[token]
             known.callers.append(index)
-            known.firsts.append(-1 if count is None else known.expected)
-            known.expected = -1 if count is None or known.expected < 0 else known.expected + count
+            known.bounds.append(known.count if count is None else known.bounds[-1] + count)
 
     @handles(callback_ran)
     def on_callback_ran(
@@ -109,7 +107,7 @@ class CallbackResults:
                 self._close(known)
                 known.open = _Chunk(types, len(args))
                 known.chunks.append(weakref.ref(known.open))
-                known.starts.append(len(known.times))
+                known.starts.append(known.count)
             chunk = known.open
             if chunk.interval != interval.first_operation:
                 chunk.interval = interval.first_operation
@@ -117,7 +115,7 @@ class CallbackResults:
             assert isinstance(chunk.data, bytearray)
             for part in found:
                 chunk.data += part.tobytes()
-            known.times.append(self._log.count)
+            known.count += 1
             if len(chunk.data) >= _CHUNK_BYTES:
                 self._close(known)
 
@@ -145,21 +143,12 @@ class RecordedResults:
         self._by_token, self._first, self._last = by_token, first, last
         self._unused: dict[int, list[int]] = {}
 
-    def _candidates(self, token: int) -> tuple[range, bool]:
-        """The calls that may be theirs, and whether it is certain that these and no others are."""
+    def _numbers(self, token: int) -> range:
+        """The calls of one callback that these operations made."""
         known = self._by_token.get(token) or _CallHistory()
         start = bisect.bisect_left(known.callers, self._first)
         stop = bisect.bisect(known.callers, self._last)
-        if start == stop:
-            return range(0), True
-        end = known.firsts[stop] if stop < len(known.firsts) else known.expected
-        if end >= 0:
-            return range(known.firsts[start], end), True
-        latest = (
-            known.callers[stop + _LOOKAHEAD] if stop + _LOOKAHEAD < len(known.callers) else 2**62
-        )
-        times = known.times
-        return range(bisect.bisect_left(times, self._first), bisect.bisect(times, latest)), False
+        return range(known.bounds[start], known.bounds[stop])
 
     def __call__(self, eqn: Equation, operands: Sequence[Any]) -> list[Any] | None:
         """The results for these operands. None unless every such call returned the same."""
@@ -167,9 +156,9 @@ class RecordedResults:
         if name not in ("pure_callback", "io_callback"):
             return None
         token = id(host_callbacks.token_of(name, eqn.params))
-        numbers, is_certain = self._candidates(token)
+        numbers = self._numbers(token)
         calls = [call for number in numbers if (call := self._by_token[token].call(number))]
-        if is_certain and len(numbers) == len(calls) == 1:
+        if len(numbers) == len(calls) == 1:
             return calls[0].results
         matches = [call.results for call in calls if _are_close(call.args, operands)]
         is_clear = matches and all(_are_close(matches[0], other) for other in matches)
@@ -178,7 +167,7 @@ class RecordedResults:
     def take(self, token: int, operands: Sequence[Any]) -> list[Any] | None:
         """The results of the first call with these operands that has not been taken yet."""
         if token not in self._unused:
-            self._unused[token] = [*reversed(self._candidates(token)[0])]
+            self._unused[token] = [*reversed(self._numbers(token))]
         unused = self._unused[token]
         for position in reversed(range(len(unused))):
             call = self._by_token[token].call(unused[position])

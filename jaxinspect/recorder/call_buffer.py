@@ -92,7 +92,7 @@ class CallBuffer:
     def _append(self, kernel: Kernel, args: Sequence[Any], results: Sequence[Any]) -> int:
         index = self.log.append(kernel, args, results)
         if kernel.callbacks:
-            self.callback_results.add_operation(kernel, index)
+            self.callback_results.add_operation(kernel, index, results)
         return index
 
     def flush(self) -> None:

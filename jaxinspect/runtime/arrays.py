@@ -1,6 +1,7 @@
 """Small questions about arrays, and taking one apart into host data and putting it back."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import cache, cached_property, lru_cache
 from typing import Any, NamedTuple
 
@@ -164,3 +165,9 @@ def numbers_of(array: Any) -> Any:
 def identity_of(array: Any) -> int:
     """JAX unpacks a typed key and wraps its parts anew, with no operation on the key itself."""
     return id(data_of(array))
+
+
+def wait_for(found: Iterable[Any]) -> None:
+    for array in found:
+        with suppress(RuntimeError):  # The program will get this error too.
+            array.block_until_ready()

@@ -11,7 +11,6 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -27,6 +26,8 @@ from .store import Blob, Store
 SHORTEST_INTERVAL_S = 1.0
 _INTERVAL_PER_CHECKPOINT = 150
 """So that checkpoints take under 1% of the run."""
+_COPIED_BYTES_PER_S = 1e9
+"""A guess, for what has not been timed."""
 _PAGE_WEIGHT = 2**20
 _OPERATION_WEIGHT = 32
 _MOST_SENT_AHEAD = 32 * 2**20
@@ -50,6 +51,9 @@ class CallLog:
         self.unsaved = 0
         """How many arrays there was no room for."""
         self.due = time.perf_counter() + SHORTEST_INTERVAL_S
+        """When the next checkpoint is. 0 if it cannot wait."""
+        self._began: float | None = time.perf_counter()
+        """When the log began, until the first checkpoint has been due."""
         self.lock = threading.RLock()
         self._interval, self._page = self.intervals[0], self.intervals[0].pages[0].open
         self.inputs = 0
@@ -131,7 +135,7 @@ class CallLog:
             if arrays.is_device_array(x) and (id(x) in waiting or not self._entry_of(x))
         ]
         fresh = [x for x in fresh if not x.is_deleted()]
-        _wait_for(fresh)  # Outside the lock, which a callback of theirs may need.
+        arrays.wait_for(fresh)  # Outside the lock, which a callback of theirs may need.
         with self.lock:
             self.save_waiting()
             for array in fresh:
@@ -144,7 +148,7 @@ class CallLog:
         if not arrays.is_device_array(array):
             with self.lock:
                 return self._host_snapshot(array)
-        _wait_for([array])
+        arrays.wait_for([array])
         with self.lock:
             if (snapshot := self.snapshot_of(array)) is None:
                 snapshot = self._snapshot(array)
@@ -197,7 +201,7 @@ class CallLog:
         snapshot = saved if isinstance(saved, Snapshot) else None
         if saved is not None:
             self._page.inputs[self.inputs] = saved
-            self._weight += 64 + (snapshot.nbytes if snapshot else 0)
+            self._weight += 64 + (snapshot.nbytes if snapshot and snapshot.is_inline else 0)
         if array is not None:
             self._known[id(array)] = weakref.ref(array), self.inputs, self._interval, snapshot
         return self.inputs
@@ -226,7 +230,7 @@ class CallLog:
             arrays.start_host_copy(array)
 
     def save_waiting(self, *, only_if_ready: bool = False) -> None:
-        _wait_for([] if only_if_ready else [array for array, *_ in self._waiting])
+        arrays.wait_for([] if only_if_ready else [array for array, *_ in self._waiting])
         with self.lock:
             waiting, self._waiting = self._waiting, []
             for array, into, number in waiting:
@@ -299,9 +303,11 @@ class CallLog:
 
         `before` is called once those arrays are ready, and before anything is dropped for room.
         """
-        self.due = time.perf_counter() + SHORTEST_INTERVAL_S
         state = self.donatable()
-        _wait_for(state)
+        if self._postpone_first(state):
+            return
+        self.due = time.perf_counter() + SHORTEST_INTERVAL_S
+        arrays.wait_for(state)
         before()
         with self.lock:
             began = time.perf_counter()
@@ -317,10 +323,18 @@ class CallLog:
             # Only whole intervals can be dropped, so none may fill the store with its inputs.
             earlier = self.intervals[-2].checkpoint_bytes
             self._room = max(self.store.capacity // 6, 4 * earlier) + earlier
-            # The rest costs about as much as it did in the last interval, at 1 GB a second.
+            # The rest costs about as much as it did in the last interval.
             later = earlier - sum(map(nbytes, state))
-            cost = time.perf_counter() - began + max(later, 0) / 1e9
+            cost = time.perf_counter() - began + max(later, 0) / _COPIED_BYTES_PER_S
             self.due = began + max(SHORTEST_INTERVAL_S, _INTERVAL_PER_CHECKPOINT * cost)
+
+    def _postpone_first(self, state: list[Any]) -> bool:
+        """Hold the first checkpoint to its share of the run too, now that its size is known."""
+        began, self._began = self._began, None
+        if began is None or not self.due:
+            return False
+        self.due = began + _INTERVAL_PER_CHECKPOINT * sum(map(nbytes, state)) / _COPIED_BYTES_PER_S
+        return self.due > time.perf_counter()
 
     def _save_state(self, state: list[Any]) -> None:
         has_nan = False
@@ -357,9 +371,3 @@ def _has_nan(block: np.ndarray) -> bool:
     with np.errstate(all="ignore"):
         # The maximum of the plain floats is NaN if any is, and takes no memory to find.
         return bool(np.isnan(block.max() if block.dtype.char in "fd" else block).any())
-
-
-def _wait_for(found: Iterable[Any]) -> None:
-    for array in found:
-        with suppress(RuntimeError):  # The program will get this error too.
-            array.block_until_ready()

@@ -2,6 +2,7 @@
 
 import builtins
 import gc
+import math
 from collections.abc import Iterator, Sequence
 from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
@@ -21,7 +22,8 @@ _TOO_MUCH = 2**62
 
 def nbytes(array: Any) -> int:
     aval = getattr(array, "aval", array)
-    size = getattr(aval, "size", 1) * getattr(getattr(aval, "dtype", None), "itemsize", 8)
+    itemsize = getattr(getattr(aval, "dtype", None), "itemsize", 8)
+    size = math.prod(getattr(aval, "shape", ())) * itemsize
     return size if isinstance(size, int) else 0  # A symbolic shape has no array.
 
 

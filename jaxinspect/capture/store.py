@@ -18,6 +18,8 @@ import numpy as np
 
 _LEAST_FREE_BYTES = 2**30
 _CHUNK_BYTES = 2**26
+_GROWTH_BYTES = 2**24
+"""How much the file may grow between two looks at the disk's free space."""
 _BLOB_BYTES = 400
 """What Python needs to keep track of one blob."""
 
@@ -52,6 +54,7 @@ class Store:
         self._holes: list[tuple[int, int]] = []
         """The offset and size of each unused part of the file, in order."""
         self._file: Any = None
+        self._allowed_bytes = 0
         self._pid = os.getpid()
         self._lock = threading.RLock()
 
@@ -109,6 +112,8 @@ class Store:
 
     def _may_grow_to(self, nbytes: int) -> bool:
         """Whether the disk would still have as much free as the file takes, and 1 GiB at least."""
+        if nbytes <= self._allowed_bytes:
+            return True
         try:
             if self._file is None:
                 self._file = tempfile.TemporaryFile(buffering=0, prefix="jaxinspect-")  # noqa: SIM115
@@ -117,7 +122,9 @@ class Store:
         except OSError as error:
             self._stop_growing(error.strerror or str(error), self.file_bytes)
             return False
-        if free - (nbytes - self.file_bytes) < max(nbytes, _LEAST_FREE_BYTES):
+        spare = free - (nbytes - self.file_bytes) - max(nbytes, _LEAST_FREE_BYTES)
+        self._allowed_bytes = nbytes + min(spare // 2, _GROWTH_BYTES)
+        if spare < 0:
             self._stop_growing("Too little space is left on the device", self.file_bytes)
             return False
         return True

@@ -28,6 +28,12 @@ curve: ContextVar[MutableSequence[float] | None] = ContextVar("curve", default=N
 """Where `train` puts each loss, for the live table."""
 
 
+def warm_up() -> None:
+    """Load the recorder, so that the first task's timeout does not pay for it."""
+    with record():
+        pass
+
+
 class Attempt:
     """One execution of a task. The timeout covers `run`, but not the diagnosis in `result`."""
 

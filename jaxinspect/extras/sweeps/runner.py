@@ -13,7 +13,7 @@ from ...model.progress import Cancelled
 from ...model.text import for_stdout
 from ...render.progress import is_on_terminal, notebook
 from ...runtime import settings
-from .attempt import Attempt
+from .attempt import Attempt, warm_up
 from .results import Result
 from .state import SweepState, TaskSlot
 from .table import table_text
@@ -207,6 +207,7 @@ class LocalEngine:
 
     def run(self, sweep: SweepState) -> None:
         """Run each task on a thread of its own, which can be abandoned at a timeout."""
+        warm_up()
         for slot in sweep.slots:
             if sweep.over.is_set():
                 return

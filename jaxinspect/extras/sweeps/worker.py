@@ -25,11 +25,12 @@ class RayWorker:
         os.environ.update(job.environment)
         sys.path[:0] = [x for x in job.import_path if x not in sys.path]
         from ...runtime import settings
-        from .attempt import Attempt
+        from .attempt import Attempt, warm_up
 
         # Before any array is opened, which would fix its precision and the devices.
         settings.apply_to_process(pickle.loads(job.settings))
         self._new_attempt = partial(Attempt, pickle.loads(job.payload).open())
+        warm_up()
         self._losses: list[float] = []
         self._reset_options = partial(settings.apply_to_process, settings.current())
 

@@ -47,7 +47,7 @@ def test_the_deepest_nesting_that_traces_also_records(transform, small_stack):
 def test_a_limit_that_the_program_sets_is_the_one_that_stays(small_stack):
     with ji.record():
         sys.setrecursionlimit(450)
-        jax.make_jaxpr(jnp.sin)(1.0)
+        jax.make_jaxpr(lambda x: -x)(1.0)  # A new function, which no cache spares its trace.
         assert sys.getrecursionlimit() > 450
     assert sys.getrecursionlimit() == 450
 

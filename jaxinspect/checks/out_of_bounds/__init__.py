@@ -13,7 +13,6 @@ import numpy as np
 from ...execute.frames import Frame, UnavailableError, descend
 from ...execute.runs import NotReplayableError, Run
 from ...execute.taps import Reading, Tap, Taps
-from ...hooks import calls as calls
 from ...hooks.replaying import replaying
 from ...hooks.tags import is_batched
 from ...jaxpr import jaxprs, side_effects

@@ -12,8 +12,6 @@ import numpy as np
 from ..._jax import Feature
 from ...execute.runs import Run
 from ...hooks import patches, tape
-from ...hooks import rules as rules
-from ...hooks import transcripts as transcripts
 from ...hooks.events import handles
 from ...hooks.replaying import replaying
 from ...hooks.rules import Rule, RuleCall, rule_called

@@ -9,7 +9,6 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from ...graph.arguments import Arguments, named_arguments
-from ...hooks import differentiation as differentiation
 from ...hooks.active_traces import ActiveTrace
 from ...hooks.differentiation import Gradient, differentiating
 from ...hooks.events import handles

@@ -103,6 +103,12 @@ def manual_axes(eqn: Equation) -> frozenset[Any]:
     return frozenset(eqn.params.get("newly_manual_axes", eqn.params.get("manual_axes", ())))
 
 
+def varying_axes(aval: Any) -> frozenset[Any]:
+    """The mesh axes along which a value inside `shard_map` may differ."""
+    manual = getattr(aval, "manual_axis_type", None)
+    return frozenset(aval.vma if manual is None else manual.varying)
+
+
 def bind_arguments(primitive: Any, params: dict[str, Any]) -> tuple[Sequence[Any], dict[str, Any]]:
     """What `primitive.bind` takes before the operands, and as keywords, to repeat an equation."""
     bound = primitive.get_bind_params(params)

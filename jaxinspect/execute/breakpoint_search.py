@@ -20,6 +20,7 @@ from ..jaxpr.interpreter import (
 )
 from ..jaxpr.jaxprs import Equation, Jaxpr
 from ..model import Node
+from ..model.primitives import MAPS
 from ..model.progress import Progress, silent
 from .breakpoints import Watchpoint
 from .frames import Frame, UnavailableError
@@ -134,6 +135,8 @@ class Probe:
 
     def first_step(self, frame: Frame, node: Node, start: int) -> int:
         """The first step from `start` on that may meet a breakpoint."""
+        if frame.shard_axes:
+            return start
         loop = frame.loop(node)
         if node not in self._programs:
             self._programs[node] = jax.jit(self._searcher(frame, node))
@@ -187,4 +190,7 @@ class Probe:
             return rebuild_control_flow(eqn, partial(self._enter, node), operands)
         if side_effects.obstacle_of(eqn):  # A library's runtime check, in a branch not taken.
             return zeros_like_results(eqn), {}
-        return side_effects.apply_without_effects(eqn, operands), {}
+        # It cannot look inside a `shard_map`, but a NaN that matters shows in the results.
+        may_be_met = any(node in x.around and not x.skips_masked for x in self._watches)
+        aux = {node.id: jnp.asarray(True)} if may_be_met and node.op in MAPS else {}
+        return side_effects.apply_without_effects(eqn, operands), aux

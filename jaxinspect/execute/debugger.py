@@ -160,6 +160,7 @@ class Debugger:
 
         In a loop it is that of `step`, or of a tuple of steps, outermost first. By default it is
         that of the step where the debugger stands, the last once past the loop, else the first.
+        Inside `shard_map` or `pmap` it has all shards, with a leading axis for each mesh axis.
         """
         node = self._node(node_id)
         step_of = self._steps(node, step)

@@ -92,6 +92,11 @@ class Frame:
         frame._given.update(seen)
         return frame
 
+    @property
+    def shard_axes(self) -> dict[Any, int]:
+        """Inside `shard_map`, the sizes of the mesh axes that lead the axes of each value."""
+        return {}
+
     def equation(self, node: Node) -> Equation:
         return self._equations[node]
 
@@ -105,7 +110,21 @@ class Frame:
 
     def value(self, value: Value) -> Any:
         """Compute a value, and only what it depends on. The result is a JAX or a NumPy array."""
-        return _available(self._get([value])[0])
+        return available(self._get([value])[0])
+
+    def apply(self, node: Node, operands: Sequence[Any]) -> list[Any]:
+        """The results of a node as a whole, on any operands."""
+        return apply(self.equation(node), operands)
+
+    def as_result(self, value: Value, array: Any) -> Any:
+        """What a result of the node around this frame would be, if this frame gave `array`."""
+        assert self.node and self.parent
+        if self.node.op != "scan":
+            return array
+        whole = np.array(self.parent.value(value))
+        row = self.parent.loop(self.node).row_of(self.step)
+        whole[(slice(None),) * len(self.shard_axes) + (row,)] = array
+        return whole
 
     def steps(self, node: Node) -> int:
         """How often the body of `node` runs, or 0 if it cannot be entered."""
@@ -134,9 +153,15 @@ class Frame:
             eqn = self.equation(node)
             if cause := self.obstacle(node):
                 raise UnavailableError(cause)
-            loop = Loop(eqn, [*map(_available, operands or self._get(node.inputs))], self.x64)
+            loop = self._new_loop(eqn, [*map(available, operands or self._get(node.inputs))])
             self._memory.put((self.place, node), loop, _bytes(node.inputs) + _bytes(node.outputs))
         return loop
+
+    def _new_loop(self, eqn: Equation, operands: Sequence[Any]) -> Loop:
+        return Loop(eqn, operands, self.x64)
+
+    def _branch(self, index: Any) -> int:
+        return int(index)
 
     @property
     def x64(self) -> bool:
@@ -149,8 +174,9 @@ class Frame:
         else:
             inputs = list(operands or self._get(node.inputs))
             if node.op in BRANCHES:
-                chosen = int(np.clip(_available(inputs.pop(0)), 0, len(bodies) - 1))
-        return Frame(node.bodies[chosen], bodies[chosen][1], inputs, self._memory, self, node, step)
+                chosen = min(max(self._branch(available(inputs.pop(0))), 0), len(bodies) - 1)
+        body, jaxpr = node.bodies[chosen], bodies[chosen][1]
+        return type(self)(body, jaxpr, inputs, self._memory, self, node, step)
 
     def _atoms(self) -> dict[Value, Atom]:
         # Outside jit the ends of a graph are not those of its jaxpr, and the nodes correct them.
@@ -213,7 +239,7 @@ class Frame:
             elif cause := self.obstacle(node):
                 results = self._answer(node, operands, cause)
             else:
-                results = apply(self.equation(node), [*map(_available, operands)])
+                results = self.apply(node, [*map(available, operands)])
         except UnavailableError as error:
             results = [UnavailableError(error.cause)] * len(node.outputs)
         return dict(zip(node.outputs, results, strict=True))
@@ -221,7 +247,7 @@ class Frame:
     def _answer(self, node: Node, operands: list[Any], cause: str) -> list[Any]:
         """The results that a callback gave in the recorded run."""
         answers = self._memory.answers
-        results = answers and answers(self.equation(node), [*map(_available, operands)])
+        results = answers and answers(self.equation(node), [*map(available, operands)])
         if not results:
             raise UnavailableError(cause)
         return results
@@ -260,7 +286,7 @@ def is_call(node: Node) -> bool:
     return is_plain and node.op in CALLS
 
 
-def _available(value: Any) -> Any:
+def available(value: Any) -> Any:
     if isinstance(value, UnavailableError):
         raise UnavailableError(value.cause)
     return value

@@ -10,7 +10,7 @@ from ..jaxpr.dataflow import GRAPH, BackwardAnalysis
 from ..model import Body, Node, Value
 from ..model.primitives import LOOPS
 from ..runtime.arrays import numbers_of
-from .frames import Frame, apply
+from .frames import Frame
 
 _MOST_OPERATIONS = 80
 _SELECTING = {"select_n", "and", "or"}
@@ -79,7 +79,7 @@ class _Change:
             if self._room < 0 or node.op in LOOPS or frame.obstacle(node):
                 return None
             operands = [changed[x] if x in changed else frame.value(x) for x in node.inputs]
-            results = zip(node.outputs, apply(frame.equation(node), operands), strict=True)
+            results = zip(node.outputs, frame.apply(node, operands), strict=True)
             differing = {x: y for x, y in results if not _is_same(y, frame.value(x))}
             self._has_mask |= not differing and bool(ops & _WEIGHTING)
             changed |= differing
@@ -94,11 +94,7 @@ class _Change:
         if any(end in changed for end, _ in body.carries):
             return None
         pairs = zip(holder.outputs, body.outputs, strict=True)
-        outer = {x: changed[y] for x, y in pairs if y in changed}
-        if holder.op == "scan":
-            for value, row in outer.items():
-                outer[value] = np.array(parent.value(value))
-                outer[value][parent.loop(holder).row_of(frame.step)] = row
+        outer = {x: frame.as_result(x, changed[y]) for x, y in pairs if y in changed}
         return self.is_hidden(parent, holder, outer)
 
 

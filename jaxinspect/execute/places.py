@@ -11,6 +11,7 @@ from .frames import Frame, UnavailableError, is_call
 from .mismatches import Mismatch, first_changed, real_results, worst_element
 from .outline import Outline
 from .runs import Run
+from .shards import DebuggerFrame
 
 _MOST_NODES_TO_LOCATE = 300
 """In a larger graph the search compiles for too long to start unasked."""
@@ -50,7 +51,7 @@ class Replay:
 
     def __init__(self, run: Run) -> None:
         self.run = run
-        self._frames = [run.frame()]
+        self._frames = [run.frame(DebuggerFrame)]
         self.outline = Outline(run.graph)
         self._real: dict[Value, Any] | None = None
         self._first_changed: dict[Value, Node | None] = {}
@@ -60,7 +61,7 @@ class Replay:
         self._frames, self._real = [], None
 
     def frame(self, frame_path: FramePath) -> Frame:
-        frames = self._frames = self._frames or [self.run.frame()]
+        frames = self._frames = self._frames or [self.run.frame(DebuggerFrame)]
         for depth, (node, step) in enumerate(frame_path, 1):
             if depth == len(frames) or (frames[depth].node, frames[depth].step) != (node, step):
                 frames[depth:] = [frames[depth - 1].enter(node, step)]
@@ -159,6 +160,8 @@ class Replay:
         return found
 
     def _why_closed(self, frame: Frame, node: Node) -> str:
+        if frame.shard_axes and node.op in ("while", *BRANCHES) and not frame.obstacle(node):
+            return f"It is in {_named(node)}, which not all shards go through in the same way."
         try:
             if node.op in LOOPS and not frame.loop(node).length:
                 return f"It is in {_named(node)}, which ran no step."

@@ -125,14 +125,14 @@ class Run:
                 return f"{name} {'was donated or deleted' if is_deleted(array) else 'is a shape'}"
         return None
 
-    def frame(self) -> Frame:
+    def frame(self, kind: type[Frame] = Frame) -> Frame:
         """Each call gives a new one, with a memory of its own."""
         if reason := self.obstacle:
             raise NotReplayableError(self.name, reason)
         if self.graph.dropped:
             raise NotReplayableError(self.name, "its graph is past the limit on equations")
         seen = {var: array for var, array in self.seen.items() if not is_deleted(array)}
-        return Frame.of(self.graph.body, self.jaxpr, self.inputs, seen, self.x64, self.answers)
+        return kind.of(self.graph.body, self.jaxpr, self.inputs, seen, self.x64, self.answers)
 
     def __repr__(self) -> str:
         return f"<Run {self.number} of {self.name}>"

@@ -3,16 +3,20 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ..model import Location, Node, Value
 from ..model.graph import Phase
 from ..model.primitives import LOOPS
 from ..model.text import for_stdout, printable
 from ..render import units
+from ..runtime.arrays import numbers_of
 from .frames import UnavailableError
 from .places import Place, Replay
 from .summaries import summarise
 
 _MOST_ROWS = 4
+_MOST_SHARDS = 8
 
 
 class ValueRow(NamedTuple):
@@ -57,6 +61,12 @@ class Stop:
         return tuple(step for _, step, _ in self._loops())
 
     @property
+    def shards(self) -> dict[str, int]:
+        """Inside `shard_map` or `pmap`, the sizes of the mesh axes that lead each value's axes."""
+        axes = self._replay.frame(self._place.frame_path).shard_axes
+        return {name if isinstance(name, str) else "device": x for name, x in axes.items()}
+
+    @property
     def stack(self) -> list[Location]:
         """The lines that led here, outermost first, and then its own."""
         levels = [
@@ -99,14 +109,35 @@ class Stop:
         rows = []
         for value, name in zip(values[:_MOST_ROWS], names or [""] * _MOST_ROWS, strict=False):
             try:
-                text = summarise(self._replay.value_at(self._place.frame_path, value))._brief
+                text, shards = self._texts_of(value)
             except UnavailableError as error:
-                text = f"unknown: it depends on {error.cause}"
+                text, shards = f"unknown: it depends on {error.cause}", {}
             name = name or value.literal or self._outline.name_of(value)
-            rows.append(ValueRow(role, name, value.producer, str(value.type), text))
+            rows.append(ValueRow(role, name, value.producer, value.type.sharded_text, text))
+            rows += [ValueRow("", f"  {shard}", None, "", x) for shard, x in shards.items()]
         if omitted := len(values[_MOST_ROWS:]):
             rows.append(ValueRow(role, f"{omitted:,} more", None, "", ""))
         return rows
+
+    def _texts_of(self, value: Value) -> tuple[str, dict[str, str]]:
+        """A value in brief, and inside `shard_map` each shard's own, if they differ."""
+        array = self._replay.value_at(self._place.frame_path, value)
+        if not self.shards:
+            return summarise(array)._brief, {}
+        stacked = np.asarray(numbers_of(array))
+        parts = {index: stacked[index] for index in np.ndindex(*self.shards.values())}
+        first = next(iter(parts.values()))
+        if all(x.tobytes() == first.tobytes() for x in parts.values()):
+            return f"on every shard: {summarise(first)._brief}", {}
+        summaries = {index: summarise(x) for index, x in parts.items()}
+        bad_first = sorted(parts, key=lambda x: not summaries[x].nan_count + summaries[x].inf_count)
+        texts = {
+            ", ".join(map("{}={}".format, self.shards, index)): summaries[index]._brief
+            for index in sorted(bad_first[:_MOST_SHARDS])
+        }
+        if len(parts) > _MOST_SHARDS:
+            texts[f"{len(parts) - _MOST_SHARDS:,} more"] = ""
+        return f"on each of {len(parts):,} shards:", texts
 
     def _heading(self) -> str:
         if self.node is None:

@@ -1,5 +1,6 @@
 """The real values that the panel shows: one array in detail, or the magnitude of each."""
 
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 from ..model import Value
@@ -48,7 +49,9 @@ def _value(debugger: "Debugger", params: Json, _progress: Progress) -> Json:
         return step
 
     try:
-        array = _array_data(replay.value(value, step_of), params.get("index", []))
+        frame_path = replay.frame_path_to(value, step_of)
+        shards = replay.frame(frame_path).shard_axes
+        array = _shard_data(replay.value_at(frame_path, value), shards, params.get("index", []))
         return answer | array | {"notes": replay.notes_on([value])}
     except (NotReachedError, UnavailableError) as error:  # Another step or choice may have one.
         return answer | {"why": str(error)}
@@ -69,6 +72,22 @@ def _choices(outline: "Outline", params: Json) -> list[tuple[str, Value]]:
         return [(outline.name_of(x), x) for x in values]
     cotangents = Cotangents(outline.graph)
     return [(f"∂ {outline.name_of(x)}", found) for x in values if (found := cotangents.of(x))]
+
+
+def _shard_data(array: Any, axes: dict[Any, int], wanted: list[int]) -> Json:
+    """Inside `shard_map`, the first indices choose a shard, and the figures are of that alone."""
+    from ..hooks.replaying import replaying
+
+    shard = [*map(_within, wanted + [0] * len(axes), axes.values())]
+    with replaying(x64=array.dtype.itemsize >= 8) if axes else nullcontext():
+        own = array[tuple(shard)] if axes else array
+    data = _array_data(own, wanted[len(axes) :])
+    names = [f"shard {x}" if isinstance(x, str) else "shard" for x in axes]
+    return data | {
+        "axisNames": names + [f"axis {axis}" for axis in range(len(data["leading"]))],
+        "leading": [*axes.values(), *data["leading"]],
+        "index": shard + data["index"],
+    }
 
 
 def _array_data(array: Any, wanted: list[int]) -> Json:

@@ -102,7 +102,7 @@ export class ValueView {
   pictures(array) {
     const { size, figures, leading, index, elements, dtype, notes } = array;
     if (!size) return html("p.ji-quiet", {}, "It has no elements.");
-    const axes = leading.map((count, axis) => this.input(`axis ${axis}`).show(`axis ${axis}`, index[axis], count, (x) => this.choose({ ...this.options, index: index.with(axis, x) })));
+    const axes = leading.map((count, axis) => this.input(array.axisNames[axis]).show(array.axisNames[axis], index[axis], count, (x) => this.choose({ ...this.options, index: index.with(axis, x) })));
     const isListed = elements && (size === 1 || !dtype.includes("float"));
     const isSaidAbove = this.store.focus === "stop";
     return [

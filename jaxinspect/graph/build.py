@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 from types import CodeType
 from typing import Any, NamedTuple
@@ -14,9 +14,10 @@ from ..jaxpr import jaxprs
 from ..jaxpr.bodies import bodies_of, links_of
 from ..jaxpr.digests import digest_of, digests_of
 from ..jaxpr.jaxprs import Atom, Equation, Equations, Jaxpr, Literal, Var
-from ..model import Body, Call, Graph, Location, Node, Tensor, Value
+from ..model import Body, Call, Graph, Location, Node, Sharding, Tensor, Value
 from ..model.graph import Phase
-from ..model.primitives import Link
+from ..model.primitives import MAPS, Link
+from ..model.tensor import ONE_SHARD
 from ..pysource.frames import Owner, owner_of
 from ..pysource.sites import library_lines
 from ..pysource.stacks import Stack, Stacks
@@ -105,7 +106,8 @@ class _Builder:
         self._ids = itertools.count()
         self._library_lines = cache(lambda stack: library_lines(reversed(stack.sites)))
         self._operations: dict[Hashable, _Operation] = {}
-        self._tensors: dict[int, tuple[Tensor, Any]] = {}
+        self._tensors: dict[tuple[int, bool], tuple[Tensor, Any]] = {}
+        self._is_in_map = False
 
     def body(self, name: str, equations: Equations, context: _Context) -> Body:
         values = {var: self._input(var, equations.names.get(var, "")) for var in equations.invars}
@@ -155,9 +157,12 @@ class _Builder:
 
     def _tensor(self, aval: Any) -> Tensor:
         """The type of an abstract value. Cached by identity, since those are slow to hash."""
-        known = self._tensors.get(id(aval))
+        known = self._tensors.get(key := (id(aval), self._is_in_map))
         if known is None:
-            known = self._tensors[id(aval)] = tensor_of(aval), aval
+            tensor, mesh = tensor_of(aval), getattr(getattr(aval, "sharding", None), "mesh", None)
+            if self._is_in_map or (mesh is not None and mesh.manual_axes):
+                tensor = replace(tensor, sharding=Sharding(ONE_SHARD))
+            known = self._tensors[key] = tensor, aval
         return known[0]
 
     def _node(
@@ -198,7 +203,9 @@ class _Builder:
         return node
 
     def _inner_body(self, node: Node, name: str, link: Link[Jaxpr], context: _Context) -> Body:
+        was_in_map, self._is_in_map = self._is_in_map, self._is_in_map or node.op in MAPS
         body = self.body(name, _named(node, link), context)
+        self._is_in_map = was_in_map
         carried = body.inputs[link.carry.start : link.carry.stop]
         body.carries = tuple(zip(body.outputs, carried, strict=False))
         return body

@@ -31,7 +31,8 @@ def tensor_of_value(value: Any) -> Tensor | None:
     if (aval := aval_of(value)) is None:
         return None
     tensor = tensor_of(aval)
-    return placed(tensor, value.sharding) if isinstance(value, jax.Array) else tensor
+    is_placed = isinstance(value, jax.Array | jax.ShapeDtypeStruct)
+    return placed(tensor, value.sharding) if is_placed else tensor
 
 
 @lru_cache(maxsize=4096)

@@ -100,7 +100,7 @@ class Node:
     """A hash of what `params` leaves out: long or inexact parameters, and a callback's code."""
 
     def __str__(self) -> str:
-        outputs = " ".join([f"{value}:{value.type}" for value in self.outputs]) or "_"
+        outputs = " ".join([f"{x}:{x.type.sharded_text}" for x in self.outputs]) or "_"
         params = f"[{self.params}]" if self.params else ""
         return printable(" ".join([outputs, "=", self.op + params, *map(str, self.inputs)]))
 
@@ -151,6 +151,11 @@ class Residual:
     def nbytes(self) -> int:
         return self.value.nbytes
 
+    @property
+    def is_global(self) -> bool:
+        """Whether `shape` and `nbytes` are of the whole array, or else of one device's shard."""
+        return self.value.type.is_global
+
     def __repr__(self) -> str:
         return printable(f"<Residual {self.value.type} of {self.name or self.location}>")
 
@@ -185,6 +190,14 @@ class Graph:
     def outputs(self) -> tuple[Value, ...]:
         return self.body.outputs
 
+    @property
+    def _names_a_mesh(self) -> bool:
+        """Whether an argument or an equation places arrays on several devices."""
+        placed = (x.type.sharding for x in self.inputs if x.type.sharding)
+        return any(x.parts or "mesh(" in x.text or "," in x.text for x in placed) or any(
+            x.op in ("shard_map", "xla_pmap") or "Mesh(" in x.params for x in self.nodes
+        )
+
     def __str__(self) -> str:
         return "\n".join(map(printable, [f"{self.name}:", *_listing(self.body, "  ")]))
 
@@ -193,7 +206,7 @@ class Graph:
 
 
 def _listing(body: Body, indent: str) -> list[str]:
-    lines = [f"{indent}in {value}:{value.type}" for value in body.inputs]
+    lines = [f"{indent}in {value}:{value.type.sharded_text}" for value in body.inputs]
     lines += [f"{indent}const {value}:{value.type}" for value in body.constants]
     for node in body.nodes:
         lines.append(f"{indent}{node}" + (f"  # {node.location}" if node.location else ""))

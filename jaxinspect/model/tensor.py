@@ -5,6 +5,10 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 _KINDS = {"float": "f", "bfloat": "bf", "int": "i", "uint": "u", "complex": "c"}
+_SPEC_ENTRY = re.compile(r"\([^()]*\)|'[^']*'|\w+")
+
+ONE_SHARD = "one shard"
+"""The text of the sharding of an array inside `shard_map` or `pmap`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +43,25 @@ class Tensor:
     def is_inexact(self) -> bool:
         """Whether it can have a derivative."""
         return self.dtype.startswith(("float", "bfloat", "complex")) and self.dtype != "float0"
+
+    @property
+    def is_global(self) -> bool:
+        """False inside `shard_map` and `pmap`, where shape and bytes are those of one shard."""
+        return self.sharding is None or self.sharding.text != ONE_SHARD
+
+    @property
+    def sharded_text(self) -> str:
+        """With the mesh axes that split each dimension, as JAX writes them: `f32[4@data,32]`."""
+        if not (self.sharding and self.sharding.parts):
+            return str(self)
+        entries = _SPEC_ENTRY.findall(self.sharding.text.partition(") over mesh(")[0][2:])
+        sizes = [*self.shape]
+        for axis, (_, entry, parts) in enumerate(
+            zip(sizes, entries, self.sharding.parts, strict=False)
+        ):
+            if parts > 1:
+                sizes[axis] = f"{sizes[axis]}@" + re.sub("[' ]", "", entry)
+        return _short_type(self.dtype, tuple(sizes))
 
     def __str__(self) -> str:
         return _short_type(self.dtype, self.shape)

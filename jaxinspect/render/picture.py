@@ -12,6 +12,7 @@ from .mirror import view_of
 from .scene import Scene, caption_of, describe, label_of
 
 _OUTLINE_ROWS = 40
+_MOST_SPLIT = 3
 
 
 def find(root: Box, name: str | None) -> Box:
@@ -65,9 +66,21 @@ def outline(graph: Graph) -> str:
     return "\n".join(
         [
             heading + "".join(f". {x}" for x in graph_notes(graph)),
+            *_split_arguments(graph),
             *_rows(root, opened, "", backward_of(graph)),
         ]
     )
+
+
+def _split_arguments(graph: Graph) -> list[str]:
+    split = [x for x in graph.inputs if x.type.sharding and x.type.sharding.parts]
+    if not split:
+        return []
+    largest = sorted(split, key=lambda x: -x.nbytes)[:_MOST_SPLIT]
+    listed = ", ".join(f"{units.shorten(str(x), 40)}: {x.type.sharded_text}" for x in largest)
+    more = f" and {len(split) - _MOST_SPLIT:,} more" if len(split) > _MOST_SPLIT else ""
+    mesh = str(largest[0].type.sharding).rpartition(" over ")[2]
+    return [printable(f"Split over {mesh}: {listed}{more}")]
 
 
 def graph_notes(graph: Graph) -> list[str]:

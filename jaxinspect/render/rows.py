@@ -73,7 +73,18 @@ def saved_summary(residuals: Sequence[Residual]) -> str:
     return saved + (f", {units.size(given)} of it arguments and constants" if given else "")
 
 
-def residuals_text(residuals: Sequence[Residual]) -> str:
+def _scope_of_sizes(residuals: Sequence[Residual], is_sharded: bool) -> list[str]:
+    of_shards = sum(not x.is_global for x in residuals)
+    if of_shards == len(residuals) > 0:
+        return ["Sizes are of one shard, since the gradient is taken inside a mapped function."]
+    if of_shards:
+        shards = units.count(of_shards, "array")
+        return [f"Sizes are global, except that {shards} in a mapped function count one shard."]
+    is_sharded |= any(x.value.type.sharding and x.value.type.sharding.parts for x in residuals)
+    return ["Sizes are global: of whole arrays, not of one device's part."] if is_sharded else []
+
+
+def residuals_text(residuals: Sequence[Residual], is_sharded: bool = False) -> str:
     by_line: dict[Location | None, list[Residual]] = defaultdict(list)
     for residual in residuals:
         if residual.node is not None:
@@ -90,7 +101,8 @@ def residuals_text(residuals: Sequence[Residual]) -> str:
             printable(f"{units.size(nbytes):>9}  {units.count(count, 'array'):>11}  {source}")
         )
     more = [f"… and {len(sums) - _MOST_LINES} more lines"] if len(sums) > _MOST_LINES else []
-    return "\n".join([f"The forward pass {saved_summary(residuals)}.", *lines, *more])
+    scope = _scope_of_sizes(residuals, is_sharded)
+    return "\n".join([f"The forward pass {saved_summary(residuals)}.", *scope, *lines, *more])
 
 
 def curves_text(name: str, count: int, results: Mapping[str, Any]) -> str:

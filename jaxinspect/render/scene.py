@@ -154,11 +154,11 @@ def caption_of(box: Box) -> str:
 
 def describe(values: Sequence[Value], is_compact: bool = False) -> str:
     if len(values) == 1:
-        return str(values[0].type)
+        return values[0].type.sharded_text
     if is_compact:
         return f"{len(values)} arrays"
     if len(values) == 2:
-        return f"{values[0].type}, {values[1].type}"
+        return f"{values[0].type.sharded_text}, {values[1].type.sharded_text}"
     return f"{len(values)} arrays, {units.size(sum(value.nbytes for value in values))}"
 
 

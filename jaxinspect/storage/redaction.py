@@ -28,7 +28,7 @@ _DIMENSION = re.compile(r"[\w ,()*+^-]+")
 _HASH_OR_NUMBER = re.compile(r"[0-9a-f]{16}|[\d.e+j()-]*|[-(]?(inf|nan)[\w.+()-]*|True|False")
 _WRAPPED_LITERAL = re.compile(r"TypedInt\(-?\d+, dtype=\w+\)|\w+(<\w+>)?\[[\d,]*\](\(…\))?")
 _AXIS = r"(?:'\w+'|None|UNCONSTRAINED|[(), ])"
-_SHARDING = re.compile(rf"P\({_AXIS}*\) over mesh\((\w+=\d+(, )?)*\)|(\w+:\d+(, )?)+")
+_SHARDING = re.compile(rf"P\({_AXIS}*\) over mesh\((\w+=\d+(, )?)*\)|(\w+:\d+(, )?)+|one shard")
 _ERROR_TYPE = re.compile(r"[A-Za-z_]\w*(?=: |\n|$)")
 
 

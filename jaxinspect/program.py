@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from os import PathLike
 from pathlib import Path
@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 
 from .codegen.source import GeneratedModule, python_source
+from .compiled.metadata import definition_of
 from .compiled.programs import CompiledProgram
 from .execute.recorded_programs import RecordedCall, shapes_of, stage_recorded
 from .execute.runs import Run
@@ -19,6 +20,7 @@ from .hooks.executables import is_opaque
 from .jaxpr.jaxprs import is_x64, struct_of
 from .live import Live, diagnose_run
 from .model import Finding, Graph, Log, Residual, Trace
+from .model.memory import Memory
 from .model.progress import Progress, silent
 from .model.text import for_stdout, printable
 from .pysource.sites import Sites, at_user
@@ -95,7 +97,9 @@ class Program:
             return self._compile()
         staged = self._staged
         jaxpr = None if is_opaque(staged.jaxpr) else staged.jaxpr
-        return CompiledProgram(self.name, jaxpr, lambda: self.graph, staged.options, self._given)
+        program = CompiledProgram(self.name, jaxpr, lambda: self.graph, staged.options, self._given)
+        program.definition = definition_of(staged.signature.call.function)
+        return program
 
     @property
     def _whole(self) -> Staged:
@@ -188,6 +192,18 @@ class Program:
             self.graph.residuals if has_backward else residuals_of_gradient(self._whole, self.graph)
         )
         return Rows(found, residuals_text)
+
+    def memory(self) -> Memory:
+        """The peak memory of one call on one device, and the lines that fill it.
+
+            print(jaxinspect.inspect(train_step, state, batch).memory())
+
+        It compiles, with the function's own donations and shardings, and runs nothing. So the
+        arguments may be shapes, and far more than the machine has.
+        """
+        from .compiled.memory.advice import memory_of
+
+        return memory_of(self._compiled)
 
     def diagnose(self, /, *args: Any, **kwargs: Any) -> list[Finding]:
         """The findings that a replay gives, on these arguments or those that it was made with."""
@@ -285,7 +301,7 @@ class Program:
         for trace, (_, make) in zip(traces, makers, strict=True):
             trace._graph = partial(lambda make: make().graph, make)
         return Subject(
-            Log(traces),
+            Log(traces, sections=self._sections(traces[-1])),
             str(self),
             self._summary(),
             traces[-1],
@@ -293,6 +309,11 @@ class Program:
             _StageKernel(traces, [make for _, make in makers]),
             has_stages=True,
         )
+
+    def _sections(self, trace: Trace) -> dict[type, list[Any]]:
+        """The reports that have been asked for, as those of a stage."""
+        reports = self._compiled.reports if "_compiled" in vars(self) else {}
+        return {kind: [replace(x, trace=trace)] for kind, x in reports.items() if kind is Memory}
 
     def _subject_without_source(self) -> Subject:
         log = redacted(self._subject().log)

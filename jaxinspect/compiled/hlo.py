@@ -115,6 +115,8 @@ class Module:
         self.computations: dict[str, Computation] = {}
         self.instructions: dict[str, Instruction] = {}
         self.entry = computation = Computation("")
+        self.unread = 0
+        """How many lines of its computations could not be parsed."""
         self._names_within: dict[str, set[str]] = {}
         for number, line in enumerate(lines, 1):
             if found := _INSTRUCTION.match(line):
@@ -124,6 +126,8 @@ class Module:
             elif found := _COMPUTATION.match(line):
                 computation = self.computations[found[2]] = Computation(found[2])
                 self.entry = computation if found[1] else self.entry
+            elif computation.name and " = " in line:
+                self.unread += 1
 
     def inside(self, instruction: Instruction) -> list[Instruction]:
         """The members of a fusion, or the instructions that a loop, branch or call runs."""

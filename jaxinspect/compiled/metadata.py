@@ -4,11 +4,14 @@ import ast
 import linecache
 import re
 from contextlib import suppress
+from typing import Any
 
 from ..model import Location
 from ..model.graph import Phase
 from ..pysource.cells import cell_number
 from ..pysource.frames import Owner, owner_of
+from ..pysource.functions import layers_of
+from ..pysource.peeking import peek
 from .hlo import Instruction, Module
 
 _QUOTED = r'"((?:[^"\\]|\\.)*)"'
@@ -35,7 +38,7 @@ class SourceLines:
     def of(self, instruction: Instruction) -> Location | None:
         """The user's innermost line or, failing that, a library's."""
         if found := _SOURCE.search(instruction.text):
-            return _location(_unescaped(found[1]), int(found[2]), "")
+            return location_at(_unescaped(found[1]), int(found[2]), "")
         found = _FRAME_ID.search(instruction.text)
         if found and int(found[1]) not in self._frames:
             stack = self._stack(int(found[1]))
@@ -52,7 +55,7 @@ class SourceLines:
                 file = self._tables["FileNames"][place["file_name_id"]]
                 function = self._tables["FunctionNames"][place["function_name_id"]]
                 name = _unescaped(function[1:-1]).rpartition(".")[2]
-                stack.append(_location(_unescaped(file[1:-1]), place["line"], name))
+                stack.append(location_at(_unescaped(file[1:-1]), place["line"], name))
                 # The text gives a parent's id plus one, so the outermost frame has 1.
                 number = min(frame["parent_frame_id"] - 1, number - 1)
         return stack
@@ -69,5 +72,11 @@ def _unescaped(text: str) -> str:
     return text
 
 
-def _location(file: str, line: int, function: str) -> Location:
+def definition_of(function: Any) -> Location | None:
+    """The first line of the innermost function behind some wrappers."""
+    code = peek(layers_of(function)[-1], "__code__") if function else None
+    return code and location_at(code.co_filename, code.co_firstlineno, code.co_name)
+
+
+def location_at(file: str, line: int, function: str) -> Location:
     return Location(file, line, function, cell_number(file), linecache.getlines(file))

@@ -19,7 +19,7 @@ from ..jaxpr import jaxprs
 from ..jaxpr.interpreter import WithAux, interpret
 from ..jaxpr.jaxprs import Jaxpr
 from ..jaxpr.jit_options import JitOptions, sole_jit
-from ..model import Graph, Location, Trace
+from ..model import Graph, Location, Log, Trace
 from ..model.graph import Phase
 from ..runtime.devices import default_device, label_of, struct_on
 from .annotation import with_node_ids
@@ -60,6 +60,10 @@ class CompiledProgram:
         self.name, self.jaxpr, self.options, self.trace = name, jaxpr, options, trace
         self._graph, self._given = graph, given
         self.on_compiled: Callable[[CompiledProgram], None] = lambda _: None
+        self.definition: Location | None = None
+        """The first line of the Python function, where the jaxpr does not say."""
+        self.log: Log | None = None
+        """The recording that keeps its reports."""
         self.reports: dict[type, Any] = {}
         """What has been read from it, by class, so that each report is made once."""
 

@@ -41,7 +41,7 @@ class RecordedPrograms:
             raise NotReplayableError(trace.name, "JAX no longer has its jaxpr", remedy)
         run = Run(trace.name, jaxpr, (), trace=trace)
         program = CompiledProgram(trace.name, own, lambda: run.graph, options, given, trace)
-        program.on_compiled = self._latest.append
+        program.on_compiled, program.log = self._latest.append, self._log
         self._known.add(program)
         return program
 

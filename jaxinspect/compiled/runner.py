@@ -1,7 +1,6 @@
 """Repeats compiled work under a clock."""
 
 import itertools
-import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,6 +13,7 @@ import numpy as np
 from ..model.progress import Progress
 from ..model.timings import Spread
 from ..render import units
+from ..runtime.allocation import is_out_of_memory, requested_bytes
 from ..runtime.devices import label_of
 from .executables import Executable, LoweringError, options_for
 from .timing_inputs import NotTimeableError, TimingInputs
@@ -23,7 +23,6 @@ BUDGET_S = 0.4
 """How long a stage is repeated for, once it has had its fewest repeats."""
 _FEWEST, _FEWEST_IF_SLOW, _MOST = 7, 3, 5000
 _SLOW_S = 5.0
-_OUT_OF_MEMORY = re.compile(r"RESOURCE_EXHAUSTED|out of memory", re.IGNORECASE)
 
 
 class TimedRunner:
@@ -92,7 +91,7 @@ def on_device(work: Work, inputs: TimingInputs, device: Any) -> Iterator[None]:
         with options_for(work, device):
             yield
     except (RuntimeError, ValueError) as error:
-        if not _OUT_OF_MEMORY.search(str(error)):
+        if not is_out_of_memory(error):
             raise
         raise _lack_of_memory(work, inputs, device or jax.local_devices()[0], error) from None
 
@@ -104,8 +103,8 @@ def _lack_of_memory(
     if "bytes_limit" in stats:
         used, limit = units.size(stats["bytes_in_use"]), units.size(stats["bytes_limit"])
         in_use = f", with {used} of {limit} in use"
-    asked = re.search(r"(\d+) bytes", str(error))
-    request = f" when asked for {units.size(int(asked[1]))}" if asked else ""
+    asked = requested_bytes(str(error))
+    request = f" when asked for {units.size(asked)}" if asked else ""
     return NotTimeableError(
         work.name,
         f"{label_of(device)} ran out of memory{request}{in_use}. Timing puts its own copy of the "

@@ -25,6 +25,12 @@ def printable(text: str) -> str:
     return text if text.isprintable() else _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
+def size(nbytes: float) -> str:
+    power = min(max(int(nbytes).bit_length() - 1, 0) // 10, 4)
+    nbytes, unit = nbytes / 1024**power, ("B", "KiB", "MiB", "GiB", "TiB")[power]
+    return f"{nbytes:.0f} {unit}" if nbytes >= 10 or nbytes % 1 == 0 else f"{nbytes:.1f} {unit}"
+
+
 def encodable(text: str, encoding: str | None) -> str:
     """With ASCII for each sign that `encoding` lacks, and an escape for any other such letter."""
     if text.isascii() or not encoding:

@@ -3,16 +3,11 @@
 import unicodedata
 
 from ..model.text import printable
+from ..model.text import size as size
 
 
 def count(number: int, noun: str, plural: str = "") -> str:
     return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
-
-
-def size(nbytes: float) -> str:
-    power = min(max(int(nbytes).bit_length() - 1, 0) // 10, 4)
-    nbytes, unit = nbytes / 1024**power, ("B", "KiB", "MiB", "GiB", "TiB")[power]
-    return f"{nbytes:.0f} {unit}" if nbytes >= 10 or nbytes % 1 == 0 else f"{nbytes:.1f} {unit}"
 
 
 def duration(seconds: float) -> str:

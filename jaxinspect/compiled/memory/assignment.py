@@ -1,0 +1,125 @@
+"""Reads XLA's buffer assignment: which array is at which address of which allocation.
+
+JAX gives it as a serialised `BufferAssignmentProto`, and ships no class to read that. The numbers
+of the fields are those of XLA's `hlo.proto`.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ..hlo import Module
+from .lifetimes import Place
+
+_HOST_COLOUR = 5
+_BYTES, _FIXED_WIDTHS = 2, {1: 8, 5: 4}
+
+
+class Allocation(NamedTuple):
+    number: int
+    nbytes: int
+    is_argument: bool
+    is_constant: bool
+    is_on_device: bool
+    """False for one that is on a thread's stack, or offloaded to the host."""
+
+
+class Slot(NamedTuple):
+    allocation: Allocation
+    offset: int
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class Assignment:
+    allocations: list[Allocation]
+    slots: dict[Place, Slot]
+    unread: int
+    """The buffers whose instruction is not known."""
+
+
+def assignment_of(compiled: Any, module: Module) -> Assignment | None:
+    """None for a back end that gives none."""
+    serialised = getattr(compiled.memory_analysis(), "serialized_buffer_assignment_proto", None)
+    if not serialised:
+        return None
+    [own, *_] = compiled.runtime_executable().hlo_modules()
+    return read_assignment(serialised, own.as_serialized_hlo_module_proto(), module)
+
+
+def read_assignment(serialised: bytes, module_proto: bytes, module: Module) -> Assignment:
+    names, assignment = _instruction_names(module_proto, module), _Message(serialised)
+    places: dict[int, Place | None] = {}
+    for buffer in assignment.messages(1):
+        [where] = buffer.messages(3) or [_Message(b"")]
+        name = where.text(2) or names.get(where.number(4), "")
+        places[buffer.number(1)] = (name, where.numbers(3)) if name in module.instructions else None
+    allocations, slots, unread = [], {}, 0
+    for given in assignment.messages(3):
+        is_on_device = not given.number(3) and given.number(8) != _HOST_COLOUR
+        flags = bool(given.number(5)), bool(given.number(12)), is_on_device
+        allocations.append(allocation := Allocation(given.number(1), given.number(2), *flags))
+        for assigned in given.messages(9):
+            if place := places.get(assigned.number(1)):
+                slots[place] = Slot(allocation, assigned.number(2), assigned.number(3))
+            else:
+                unread += is_on_device
+    return Assignment(allocations, slots, unread)
+
+
+def _instruction_names(module_proto: bytes, module: Module) -> dict[int, str]:
+    """By id. The members of fusions are most of a module, and have no buffers."""
+    fused = {y for x in module.instructions.values() if x.opcode == "fusion" for y in x.callees}
+    computations = (x for x in _Message(module_proto).messages(3) if x.text(1) not in fused)
+    return {x.number(35): x.text(1) for each in computations for x in each.messages(2)}
+
+
+class _Message:
+    """The fields of one protocol buffer, by number."""
+
+    def __init__(self, data: bytes | memoryview) -> None:
+        self._fields: dict[int, list[Any]] = defaultdict(list)
+        view, position = memoryview(data), 0
+        while position < len(view):
+            key, position = _varint(view, position)
+            if key & 7 in _FIXED_WIDTHS:
+                position += _FIXED_WIDTHS[key & 7]
+                continue
+            number, position = _varint(view, position)
+            is_bytes = key & 7 == _BYTES
+            self._fields[key >> 3].append(
+                view[position : position + number] if is_bytes else number
+            )
+            position += number if is_bytes else 0
+
+    def number(self, field: int) -> int:
+        return int(self._fields[field][-1]) if self._fields[field] else 0
+
+    def numbers(self, field: int) -> tuple[int, ...]:
+        return tuple(y for x in self._fields[field] for y in _unpacked(x))
+
+    def text(self, field: int) -> str:
+        return str(self._fields[field][-1], "utf-8") if self._fields[field] else ""
+
+    def messages(self, field: int) -> list["_Message"]:
+        return [*map(_Message, self._fields[field])]
+
+
+def _varint(view: memoryview, position: int) -> tuple[int, int]:
+    number = shift = 0
+    while True:
+        byte, position = view[position], position + 1
+        number, shift = number | (byte & 127) << shift, shift + 7
+        if byte < 128:
+            return number, position
+
+
+def _unpacked(packed: int | memoryview) -> Iterator[int]:
+    if isinstance(packed, int):
+        yield packed
+        return
+    position = 0
+    while position < len(packed):
+        number, position = _varint(packed, position)
+        yield number

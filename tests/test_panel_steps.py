@@ -9,6 +9,7 @@ from helpers import data_in
 import jaxinspect as ji
 from jaxinspect.model.progress import silent
 from jaxinspect.widgets.catalog import pack
+from jaxinspect.widgets.curves import buckets
 from jaxinspect.widgets.tabs import Report, history, request_handlers
 
 
@@ -87,7 +88,7 @@ def test_a_step_with_other_shapes_leads_to_its_own_trace():
 def test_buckets_keep_each_spike_and_nan_of_a_million_steps():
     curve = np.ones(1_000_000, np.float32)
     curve[[123_456, 500_001, 700_007, 900_000]] = 50, np.nan, -np.inf, np.nan
-    found = history.buckets(curve, np.array([900_000]), 2000)
+    found = buckets(curve, np.array([900_000]), 2000)
     assert len(pack(found)) < 2000
     assert [index for index, x in enumerate(found["high"]) if x != 1] == [123_456 // 2000]
     assert [*filter(None, found["bad"])] == [[500_001, "NaN"], [700_007, "-Infinity"]]

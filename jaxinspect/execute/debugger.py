@@ -16,6 +16,7 @@ from .breakpoints import Breakpoint, Condition, Watchpoint, is_condition, watch_
 from .mismatches import Mismatch
 from .places import FramePath, Place, Replay, StepOf, Stepper
 from .runs import Run
+from .series import loop_around, series_of, trip_count
 from .stops import Stop
 from .summaries import Summary, summarise
 
@@ -171,6 +172,32 @@ class Debugger:
         """The range, mean, NaN count and histogram of `value`, worked out on its device."""
         results = self.value(node_id, step)
         return tuple(map(summarise, results)) if isinstance(results, tuple) else summarise(results)
+
+    def series(self, node_id: int | Node, step: Steps = None) -> Any:
+        """A node's result at every step of its innermost loop, along a new first axis.
+
+        It is a NumPy array, masked where the node's branch was not taken, or a tuple of several.
+        `step` chooses among the steps of the loops further out, as for `value`.
+        """
+        node = self._node(node_id)
+        loop = loop_around(self._replay, node)
+        if loop is None:
+            raise ValueError(
+                f"{at_user()}Node {node.id}, at {node.location}, is in no loop. Use value() for it."
+            )
+        step_of = self._steps(loop, step)
+        results = tuple(series_of(self._replay, value, step_of) for value in node.outputs)
+        return results[0] if len(results) == 1 else results
+
+    def trip_count(self, node_id: int | Node, step: Steps = None) -> int:
+        """How many steps a while loop or a scan ran. Under `vmap`, the most of any element."""
+        loop = self._node(node_id)
+        if loop.op not in LOOPS:
+            loops = ", ".join(str(x.id) for x in self.graph.nodes if x.op in LOOPS) or "none"
+            raise ValueError(
+                f"{at_user()}Node {loop.id} is a {loop.op}. Pass the id of a loop: {loops:.200}."
+            )
+        return trip_count(self._replay, loop, self._steps(loop, step))
 
     def mismatches(self) -> list[Mismatch]:
         """The results on which the compiled run and the debugger's own steps disagree.

@@ -279,6 +279,20 @@ class _Program:
         return _Reader(run, sum(map(nbytes, jaxprs.open_jaxpr(jaxpr).outvars)), lacks_arguments)
 
 
+def read_once(tap: Tap, operands: Sequence[Any], rows: int) -> tuple[Any, Any]:
+    """A tap's values and whether it ran, over `rows` steps of the loop that it starts at."""
+    loop = tap.eqn_path[0].eqn
+    types = [[x.aval for x in atoms] for atoms in (loop.invars, loop.outvars)]
+    eqn = building.equation_of(loop.primitive, types[0], loop.params, types[1], loop.source_info)
+
+    def read(*inputs: Any) -> Any:
+        _, aux = _TapInterpreter(False, {id(eqn): rows}).body(_as_jaxpr(eqn), inputs, [(0, tap)])
+        return aux[0]
+
+    values, ran = jax.jit(read)(*operands)
+    return np.asarray(values), np.asarray(ran)
+
+
 def _as_jaxpr(eqn: Equation) -> Jaxpr:
     """A jaxpr with no results, of one equation whose operands are all variables."""
     return building.closed_over("operation", cast(Sequence[Var], eqn.invars), [eqn], [])
@@ -300,9 +314,7 @@ def _full_loops(eqn_path: EqnPath, ran: Any) -> list[int]:
 
 def _is_readable(eqn_path: EqnPath) -> bool:
     """False in a backward pass, and in a batched while loop, which computes finished elements."""
-    for eqn, *_ in eqn_path:
-        if tags.marks_of(eqn.source_info.name_stack).is_backward:
-            return False
-        if eqn.primitive.name == "while" and eqn.params["cond_jaxpr"].out_avals[0].shape:
-            return False
-    return True
+    if any(tags.marks_of(x.eqn.source_info.name_stack).is_backward for x in eqn_path):
+        return False
+    whiles = (x for x in _loops_of(eqn_path) if x.primitive.name == "while")
+    return not any(x.params["cond_jaxpr"].out_avals[0].shape for x in whiles)

@@ -1,22 +1,27 @@
 """The real values that the panel shows: one array in detail, or the magnitude of each."""
 
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from ..model import Value
 from ..model.cotangents import Cotangents
 from ..model.progress import Progress
+from ..render import units
 from ..render.numbers import distinct_texts, json_number
 from .catalog import Json
+from .curves import bucket_width, buckets
 from .sessions import replayed
 
 if TYPE_CHECKING:
     from ..execute.debugger import Debugger
     from ..execute.outline import Outline
-    from ..execute.places import StepOf
+    from ..execute.places import Replay, StepOf
     from ..execute.summaries import Summary
 
 _MOST_CHOICES = 32
+_MOST_LOOPS = 3
 _NO_ARRAY = "It neither reads nor gives an array."
 _NO_GRADIENT = (
     "No array is known to hold just this gradient. The ∂ box at the other end of its arrow shows "
@@ -52,9 +57,45 @@ def _value(debugger: "Debugger", params: Json, _progress: Progress) -> Json:
         frame_path = replay.frame_path_to(value, step_of)
         shards = replay.frame(frame_path).shard_axes
         array = _shard_data(replay.value_at(frame_path, value), shards, params.get("index", []))
-        return answer | array | {"notes": replay.notes_on([value])}
+        return (
+            answer | array | {"notes": replay.notes_on([value])} | _loop_data(replay, params, value)
+        )
     except (NotReachedError, UnavailableError) as error:  # Another step or choice may have one.
         return answer | {"why": str(error)}
+
+
+def _loop_data(replay: "Replay", params: Json, value: Value) -> Json:
+    """The trip counts of the selection's outermost while loops, and whether it has a series."""
+    from ..execute.frames import UnavailableError
+    from ..execute.places import NotReachedError
+    from ..execute.series import trip_count
+
+    nodes, trips = replay.outline.graph.nodes, []
+    loops = [nodes[x] for x in params.get("nodes", ()) if nodes[x].op == "while"]
+    outermost = [x for x in loops if not {*replay.outline.holders(x)[:-1]} & {*loops}]
+    for loop in outermost[:_MOST_LOOPS]:
+        with suppress(NotReachedError, UnavailableError):
+            steps = units.count(trip_count(replay, loop, _step_chooser(params)), "step")
+            at = f" at {loop.location}" if loop.location else ""
+            trips.append(f"The while loop{at} ran {steps}.")
+    return {"trips": trips, "hasSeries": value.producer is not None}
+
+
+def _series(debugger: "Debugger", params: Json, _progress: Progress) -> Json:
+    """The chosen array over its loop. Of one with several elements, the largest magnitude."""
+    import jax.numpy as jnp
+
+    from ..execute.series import series_of
+
+    replay = debugger._replay
+    name, value = _choices(replay.outline, params)[params.get("choice", 0)]
+    is_scalar = all(size == 1 for size in value.shape)
+    reduce = (lambda x: x.ravel()[0]) if is_scalar else lambda x: jnp.abs(x).max(initial=0)
+    found = series_of(replay, value, _step_chooser(params), reduce)
+    width = bucket_width(len(found))
+    curve = buckets(np.ma.getdata(found), np.ma.getmaskarray(found), width)
+    path = name if is_scalar else f"max |{name}|"
+    return {"count": len(found), "bucket": width, "curve": curve | {"path": path}}
 
 
 def _choices(outline: "Outline", params: Json) -> list[tuple[str, Value]]:
@@ -152,4 +193,8 @@ def _within(index: int, size: int) -> int:
     return max(min(int(index), size - 1), 0)
 
 
-REQUESTS = {"value": replayed(_value), "magnitudes": replayed(_magnitudes)}
+REQUESTS = {
+    "value": replayed(_value),
+    "series": replayed(_series),
+    "magnitudes": replayed(_magnitudes),
+}

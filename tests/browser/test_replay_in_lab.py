@@ -254,3 +254,23 @@ def test_a_gradients_own_part_close_numbers_and_a_double_click(lab):
     panel.tab("Traces")
     panel.rows.first.click()
     expect(panel.details.locator(".ji-error")).to_contain_text("<lambda> at In[3]:")
+
+
+def test_a_while_loops_trip_count_and_a_chart_over_its_steps(lab):
+    lab.run(
+        SETUP,
+        "def shrink(x):\n    return jax.lax.while_loop(lambda x: x > 1, lambda x: x / 2, x)\n"
+        "ji.inspect(shrink, jnp.float32(4096))",
+    )
+    panel = lab.panel(1)
+    panel.search("while").first.click()
+    panel.button("Show values").click()
+    expect(panel.details).to_contain_text(re.compile(r"The while loop at In\[2\]:2 ran 12 steps"))
+    panel.search("div").first.click()
+    panel.button("Chart all 12 steps").click()
+    chart = panel.details.locator(".ji-series").get_by_role("slider")
+    expect(chart).to_have_attribute("aria-valuetext", "2048 at step 0")
+    chart.press("End")
+    expect(chart).to_have_attribute("aria-valuetext", "1 at step 11")
+    expect(chart).to_be_focused()
+    expect(panel.details.locator(".ji-value .ji-path").first).to_have_text("1")

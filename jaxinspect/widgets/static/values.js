@@ -4,6 +4,7 @@ import { heatmapChart, heatmapHasWords, histogramChart, numberText } from "./cha
 import { IndexInput, offer } from "./controls.js";
 import { button, fill, html, prose } from "./dom.js";
 import { nodesOf } from "./nodes.js";
+import { SeriesView } from "./series.js";
 import { Task } from "./task.js";
 
 /** @param {Record<string, any>} array */
@@ -22,6 +23,7 @@ export class ValueView {
     this.store = store;
     this.task = new Task(store);
     this.body = html("div");
+    this.series = new SeriesView(store);
     const hint = html("span.ji-quiet", {}, " Replays the call, without its side effects.");
     this.invitation = [button("Show values", "Show values", () => store.set({ showsValues: true })), hint];
     this.arrays = html("select", { "aria-label": "Array", onchange: () => this.choose({ choice: this.arrays.selectedIndex }) });
@@ -70,7 +72,7 @@ export class ValueView {
     if (JSON.stringify(params) === this.asked) return;
     this.asked = JSON.stringify(params);
     const array = await this.task.run("value", params);
-    if (array) fill(this.body, this.controls(array), array.why ? html("p.ji-why", {}, prose(array.why)) : this.pictures(array));
+    if (array) fill(this.body, this.controls(array), array.why ? html("p.ji-why", {}, prose(array.why)) : [this.pictures(array), this.loops(array, params)]);
     else if (this.task.wasCancelled) {
       this.subject = this.asked = null;
       this.store.set({ showsValues: false });
@@ -96,6 +98,14 @@ export class ValueView {
       this.store.series && html("p.ji-quiet", {}, `At step ${call.toLocaleString("en")}, where the first is 0`),
       loops.map(({ node, name, step, count }) => this.input(`loop ${node}`).show(`${name} step`, step, count, (x) => this.store.setSteps({ [node]: x }))),
     ];
+  }
+
+  /**
+   * @param {Record<string, any>} array
+   * @param {object} params
+   */
+  loops({ trips, loops, hasSeries }, params) {
+    return [trips.map((words) => html("p", {}, words)), hasSeries && loops.at(-1)?.count > 1 && this.series.update(params, loops.at(-1))];
   }
 
   /** @param {Record<string, any>} array */

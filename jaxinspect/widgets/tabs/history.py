@@ -1,22 +1,19 @@
 """The History tab's curves and layers, and the steps that the step picker offers."""
 
 from contextlib import suppress
-from typing import Any
-
-import numpy as np
 
 from ...model import Trace
 from ...model.history import Curves, Layer
 from ...model.progress import Progress
-from ...render.numbers import distinct_texts, json_number
+from ...render.numbers import json_number
 from ...render.subject import RecordingKernel, Subject
 from ..catalog import Json
+from ..curves import bucket_width, buckets
 from ..sessions import trace_of
 from . import Report, Tab
 
 _MOST_HISTORIES = 12
 _MOST_CURVES = 32
-_MOST_BUCKETS = 500
 _LARGEST_GRAPH = 20_000
 """No graph above this is built only to link curves to their boxes."""
 
@@ -62,7 +59,7 @@ def _history(curves: Curves, subject: Subject) -> Json:
         nodes = {name: value.producer for name, value in named}
     # Counters and flags come after the losses.
     paths = sorted(curves.results, key=lambda x: curves.results[x].dtype.kind in "iub")
-    width = -(-curves.count // _MOST_BUCKETS)
+    width = bucket_width(curves.count)
     return {
         "trace": trace.id,
         "name": trace.name,
@@ -78,37 +75,6 @@ def _history(curves: Curves, subject: Subject) -> Json:
         ],
         "omitted": len(paths[_MOST_CURVES:]),
         "layers": [*map(_layer, curves.layers)],
-    }
-
-
-def buckets(curve: Any, gaps: Any, width: int) -> Json:
-    """For each `width` steps: the finite extremes, and the first step that is not finite."""
-    is_complex = np.iscomplexobj(curve)
-    with np.errstate(all="ignore"):
-        values = (np.abs(curve) if is_complex else curve).astype(np.float64)
-    is_finite = np.isfinite(values)
-    is_bad = ~is_finite
-    if gaps is not None:
-        is_finite[gaps] = is_bad[gaps] = False
-    starts = np.arange(0, len(values), width)
-    low, high = (
-        x.reduceat(np.where(is_finite, values, np.nan), starts) for x in (np.fmin, np.fmax)
-    )
-    bad = np.minimum.reduceat(np.where(is_bad, np.arange(len(values)), len(values)), starts)
-    number = int if curve.dtype.kind in "iub" else float
-    ends = [None if np.isnan(x) else number(x) for x in (*low, *high)]
-    texts = distinct_texts(ends) if width == 1 else [distinct_texts([x])[0] for x in ends]
-    count = len(starts)
-    return {
-        "low": ends[:count],
-        "high": ends[count:],
-        "texts": [
-            "" if a == "None" else a if a == b else f"{a} to {b}"
-            for a, b in zip(texts[:count], texts[count:], strict=True)
-        ],
-        "bad": [[int(x), json_number(values[x])] if x < len(values) else None for x in bad],
-        "isAbsolute": is_complex,
-        "isCounter": number is int and bool((np.diff(values[is_finite]) >= 0).all()),
     }
 
 

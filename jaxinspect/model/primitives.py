@@ -168,6 +168,14 @@ CONTROL_FLOW = LOOPS | BRANCHES
 MAPS = of_kinds(Kind.MAP)
 TRANSPARENT = CALLS | CONTROL_FLOW | MAPS
 """All whose results are the outputs of their bodies."""
+ELEMENTWISE = frozenset({
+    "abs", "acos", "add", "add_any", "and", "asin", "atan", "atan2", "ceil", "clamp", "cos", "cosh",
+    "digamma", "div", "eq", "erf", "erfc", "exp", "exp2", "expm1", "floor", "ge", "gt",
+    "integer_pow", "is_finite", "le", "lgamma", "log", "log1p", "logistic", "lt", "max", "min",
+    "mul", "ne", "neg", "not", "or", "pow", "rem", "round", "rsqrt", "select_n", "sign", "sin",
+    "sinh", "sqrt", "square", "sub", "tan", "tanh", "xor",
+})  # fmt: skip
+"""The common primitives that compute each element from those in the same place."""
 
 B = TypeVar("B")
 T = TypeVar("T")

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from types import CodeType
 
+from ..model import Location
 from .sites import Site, Span
 
 FunctionNode = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
@@ -75,6 +76,14 @@ def scope_at(filename: str, line: int) -> ast.AST:
     """Return the innermost `def` around a line, or else the whole file."""
     tree = tree_of(filename)
     return [tree, *(x for x in _around(tree, line) if isinstance(x, ast.FunctionDef))][-1]
+
+
+def down_to_statement(location: Location) -> list[ast.AST]:
+    """Return the nodes from the module down to the statement on a line. Empty if there is none."""
+    tree = tree_of(location.file)
+    nodes: list[ast.AST] = [tree, *_around(tree, location.line)]
+    statements = [x for x in nodes if isinstance(x, ast.stmt)]
+    return nodes[: nodes.index(statements[-1]) + 1] if statements else []
 
 
 def _enclosing(site: Site) -> list[ast.AST]:

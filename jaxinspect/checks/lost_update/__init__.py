@@ -1,0 +1,267 @@
+"""A new array or a new state is computed, and thrown away."""
+
+import ast
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from os.path import commonprefix
+from typing import Any
+
+from ...execute.runs import Run
+from ...hooks import tags
+from ...jaxpr.bodies import walk
+from ...jaxpr.jaxprs import open_jaxpr
+from ...model import Finding, Graph, Location, Trace
+from ...pysource.frames import Owner
+from ...pysource.sites import Site
+from ...pysource.syntax import MUTATORS, down_to_statement, expression_at
+from ...recorder.entries import RecordedFunction
+from ...replay.plans import OutOfReachError
+from ..check import Check
+from ..locations import EqnFrames, node_at
+from ..programs import distinct_runs
+from ..sentences import clipped, joined, quoted
+from .fates import CallStatement, Fate
+from .states import Versions
+
+_FEWEST_CALLS = 3
+
+
+class LostUpdates(Check):
+    kind = "lost-update"
+
+    def findings(self) -> Iterator[Finding]:
+        found: dict[Location | None, Finding] = {}
+        for run in distinct_runs(self.runs, _is_indexed_update):
+            found |= {x.location: x for x in self._indexed_updates(run)}
+        yield from found.values()
+        calls = {x.function: x for x in self.runs.steps.kept if x.is_call and x.function}
+        for function, entry in calls.items():
+            if function.series.count >= _FEWEST_CALLS and function is function.series.functions[-1]:
+                with suppress(OutOfReachError):
+                    yield from self._states(function, entry.operations[0].params["jaxpr"])
+
+    def _indexed_updates(self, run: Run) -> Iterator[Finding]:
+        for path in walk(run.jaxpr):
+            if not _is_indexed_update(path[-1].primitive, ()) or any(
+                tags.marks_of(x.source_info.name_stack).is_backward for x in path
+            ):
+                continue
+            frames = EqnFrames.of([x.source_info.traceback for x in reversed(path)], self.sites)
+            if frames.library or not frames.user:
+                continue
+            match expression_at(frames.user[0]):
+                case ast.Call(ast.Attribute(ast.Subscript(ast.Attribute(array, "at")))) as update:
+                    site, statement = _receiver(frames.whole)
+                    if statement and (how := _how_lost(statement)):
+                        yield self._of_array(run.trace, site, statement, update, array, how)
+
+    def _of_array(
+        self,
+        trace: Trace | None,
+        site: Site,
+        statement: CallStatement,
+        update: ast.Call,
+        array: ast.expr,
+        how: str,
+    ) -> Finding:
+        name, text = clipped(ast.unparse(array), 60), clipped(ast.unparse(update), 120)
+        message = f"`{text}` returns a new array, and does not change `{name}` in place. {how}"
+        if statement.call is not update or statement.reads_itself:
+            remedy = "Keep the new array, and use it or return it in place of the old one."
+        else:
+            remedy = f"Keep the new array: `{name} = {text}`."
+        title = f"An update of `{name}` is thrown away"
+        finding = Finding(self.kind, "warning", site.location, title, message, remedy)
+        finding.cause, finding.trace = "unused-array", trace
+        finding.node = node_at(trace, site.location)
+        return finding
+
+    def _states(self, function: RecordedFunction, jaxpr: Any) -> Iterator[Finding]:
+        """Look for a new version of an input that the function, or else its caller, drops."""
+        statement, eqns = _statement_at(function.location), open_jaxpr(jaxpr).eqns
+        if not (statement and statement.loop and _lost_targets(statement)):
+            statement = None
+        has_gradient = any(tags.marks_of(x.source_info.name_stack).is_backward for x in eqns)
+        if not (statement or has_gradient):
+            return
+        versions = Versions(jaxpr, self.sites)
+        returned = {n for version in versions.results for n in version.of}
+        yield from self._not_returned(function, versions, versions.steps.keys() - returned)
+        indices = self.runs.steps.indices(function.series)[1].tolist()
+        if not (statement and returned) or len(indices) < _FEWEST_CALLS:
+            return
+        log = self.runs.steps.log
+        first, before, last = (log.operation(indices[n]) for n in (0, -2, -1))
+        pairs = enumerate(zip(first.arguments, last.arguments, strict=False))
+        fixed = {n for n, (x, y) in pairs if x == y}
+        if fixed & returned and (graph := function.trace.graph):
+            is_stateful = any(log.fed_by(last.index, before.index))
+            yield from self._not_passed_on(function, graph, statement, versions, fixed, is_stateful)
+
+    def _not_passed_on(
+        self,
+        function: RecordedFunction,
+        graph: Graph,
+        statement: CallStatement,
+        versions: Versions,
+        fixed: set[int],
+        is_stateful: bool,
+    ) -> Iterator[Finding]:
+        """`fixed` has the inputs that never change, and `is_stateful` says if others do."""
+        lost: set[int] = set()
+        results = zip(versions.results, graph.outputs, graph.body.output_names, strict=False)
+        for version, result, path in results:
+            old = {n for n in version.of & fixed if graph.inputs[n].dtype == result.dtype}
+            fate = statement.fate(_target_of(statement, path)) if old else Fate.USED
+            # Other results merely look like an input, as a residual does.
+            evolves = version.has_gradient or not (version.whole and result.type.is_inexact)
+            if is_stateful:
+                is_lost = fate is Fate.UNREAD or (evolves and fate is not Fate.USED)
+            else:  # To time a step or to evaluate with it, one also calls it on the same state.
+                is_named = fate in (Fate.UNREAD, Fate.OVERWRITTEN)
+                is_lost = (
+                    (version.has_gradient or fate is Fate.UNREAD)
+                    and (is_named or fate is Fate.DROPPED)
+                    and (statement.has_varying_arguments or (is_named and _is_awaited(statement)))
+                )
+            lost |= old if is_lost else set()
+        if lost:
+            names, name = _argument_names(graph, lost), function.trace.name
+            message = joined(
+                f"`{name}` returns a new {names}, which never goes back into the next call.",
+                f"All its {function.series.count:,} calls start from the same old one, so each "
+                "update is thrown away.",
+            )
+            remedy = "Assign the result to the variable that the next call is given."
+            yield self._of_state(
+                function, function.location, names, message, remedy, "not-passed-on"
+            )
+
+    def _not_returned(
+        self, function: RecordedFunction, versions: Versions, positions: set[int]
+    ) -> Iterator[Finding]:
+        """`positions` are the inputs that take a step, of which no result is a new version."""
+        by_site: dict[Site, set[int]] = {}
+        for position in sorted(positions):
+            for site in versions.frames_of(versions.steps[position]).user[:1]:
+                by_site.setdefault(site, set()).add(position)
+        for site, lost in by_site.items():
+            statement = _statement_of(site)
+            if statement and _lost_targets(statement) and (graph := function.trace.graph):
+                names = _argument_names(graph, lost)
+                message = joined(
+                    f"This line computes a new {names} from the gradient, and it is thrown away.",
+                    f"`{function.trace.name}` does not return it, so the next call starts from "
+                    "the old one.",
+                )
+                remedy = "Keep what this line returns, return it, and pass it to the next call."
+                yield self._of_state(
+                    function, site.location, names, message, remedy, "not-returned"
+                )
+
+    def _of_state(
+        self,
+        function: RecordedFunction,
+        at: Location | None,
+        names: str,
+        message: str,
+        remedy: str,
+        cause: str,
+    ) -> Finding:
+        title = f"The new {names} is thrown away"
+        return Finding(
+            self.kind, "warning", at, title, message, remedy, trace=function.trace, cause=cause
+        )
+
+
+def _is_indexed_update(primitive: Any, _shapes: Sequence[Any]) -> bool:
+    return bool(primitive.name.startswith("scatter") or primitive.name == "dynamic_update_slice")
+
+
+def _statement_of(site: Site) -> CallStatement | None:
+    """The statement of a site, if the site is all that it computes."""
+    nodes = down_to_statement(site.location)
+    statement = CallStatement.of(nodes) if nodes else None
+    return statement if statement and statement.call is expression_at(site) else None
+
+
+def _statement_at(location: Location | None) -> CallStatement | None:
+    nodes = down_to_statement(location) if location else None
+    return CallStatement.of(nodes) if nodes else None
+
+
+def _receiver(sites: Sequence[Site]) -> tuple[Site, CallStatement | None]:
+    """Follow a result through the functions that just return it. `sites` run outward."""
+    site = sites[0]
+    for caller in sites[1:]:
+        last = [None, *down_to_statement(site.location)][-1]
+        is_returned = isinstance(last, ast.Return) and last.value is expression_at(site)
+        is_direct = caller.owner is Owner.USER and caller.callee.endswith(site.code.co_name)
+        if not (is_returned and is_direct):
+            break
+        site = caller
+    return site, _statement_of(site)
+
+
+def _how_lost(statement: CallStatement) -> str:
+    """A sentence on why the statement's result is lost, or an empty string if it may not be."""
+    [target, *others] = statement.targets
+    name = ast.unparse(target) if target else ""
+    match None if others else statement.fate(target):
+        case Fate.DROPPED:
+            return "That array is never used."
+        case Fate.UNREAD:
+            return f"That array is assigned to `{name}`, which is never used afterwards."
+        case Fate.OVERWRITTEN if _always_repeats(statement) and not statement.reads_itself:
+            return f"Each pass overwrites `{name}` unused, so only the last update stays."
+    return ""
+
+
+def _always_repeats(statement: CallStatement) -> bool:
+    """Whether every pass of its loop runs it, and nothing leaves the loop early."""
+    loop = statement.loop
+    if loop is None or statement.statement not in loop.body:
+        return False
+    exits = (x for x in ast.walk(loop) if isinstance(x, ast.Break | ast.Return | ast.Continue))
+    return statement.has_varying_arguments and not any(exits)
+
+
+def _lost_targets(statement: CallStatement) -> bool:
+    """Whether some of the statement's result may go unused."""
+    return any(statement.fate(x) is not Fate.USED for x in statement.targets)
+
+
+def _target_of(statement: CallStatement, path: str) -> ast.expr | None:
+    """The target that gets the result with this pytree path."""
+    targets, index = statement.targets, re.match(r"result\[(\d+)\]", path)
+    if len(targets) < 2:
+        return targets[0]
+    is_plain = index and not any(isinstance(x, ast.Starred) for x in targets)
+    return targets[int(index[1])] if index and is_plain and int(index[1]) < len(targets) else None
+
+
+def _is_awaited(statement: CallStatement) -> bool:
+    """Whether the code goes on as if the calls had changed something, which timing would not.
+
+    It then reads the call's first argument after the loop, or hands on a result in each pass.
+    """
+    assert statement.loop
+    given = [x.id for x in statement.call.args[:1] if isinstance(x, ast.Name)]
+    results = {x.id for x in statement.targets if isinstance(x, ast.Name)}
+    calls = (x for x in ast.walk(statement.loop) if isinstance(x, ast.Call))
+    is_collected = any(
+        getattr(x.func, "attr", "") in MUTATORS
+        and any(getattr(y, "id", "") in results for y in ast.walk(x))
+        for x in calls
+    )
+    return is_collected or any(map(statement.is_read_later, given))
+
+
+def _argument_names(graph: Graph, positions: set[int]) -> str:
+    """The longest path that these inputs share within each argument."""
+    by_argument: dict[str, list[list[str]]] = {}
+    for position in sorted(positions):
+        parts = re.findall(r"^\w+|\.\w+|\[[^]]*\]", graph.inputs[position].name) or ["state"]
+        by_argument.setdefault(parts[0], []).append(parts)
+    return quoted(["".join(commonprefix(paths)) for paths in by_argument.values()])

@@ -1,0 +1,124 @@
+"""What the user's source does with the result of a call."""
+
+import ast
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum
+
+from ...pysource.syntax import FunctionNode
+
+
+class Fate(Enum):
+    DROPPED = "dropped"
+    """The call is a statement by itself."""
+    IGNORED = "ignored"
+    """It is assigned to `_`."""
+    UNREAD = "unread"
+    """It is assigned to a variable that no other statement reads."""
+    OVERWRITTEN = "overwritten"
+    """It is assigned to a variable that is read only after the loop."""
+    USED = "used"
+
+
+@dataclass(frozen=True)
+class CallStatement:
+    """A statement that is a call, or that assigns the result of one."""
+
+    statement: ast.Expr | ast.Assign
+    call: ast.Call
+    scope: ast.AST
+    """The function around it, or else the file or cell."""
+    loop: ast.For | ast.While | None
+    """The innermost one in that scope."""
+
+    @classmethod
+    def of(cls, nodes: Sequence[ast.AST]) -> "CallStatement | None":
+        """`nodes` lead from a module down to the statement. None for any other statement."""
+        *around, statement = nodes
+        if not isinstance(statement, ast.Expr | ast.Assign):
+            return None
+        if not isinstance(statement.value, ast.Call):
+            return None
+        start = max(n for n, x in enumerate(around) if isinstance(x, FunctionNode | ast.Module))
+        loops = [x for x in around[start:] if isinstance(x, ast.For | ast.While)]
+        return cls(statement, statement.value, around[start], loops[-1] if loops else None)
+
+    @property
+    def targets(self) -> Sequence[ast.expr | None]:
+        """What the result is unpacked into. Just one if it is not, and None if it is dropped."""
+        match self.statement:
+            case ast.Assign(targets=[ast.Tuple(elts=parts) | ast.List(elts=parts)]):
+                return parts
+            case ast.Assign(targets=[whole]):
+                return [whole]
+        return [None]
+
+    def fate(self, target: ast.expr | None) -> Fate:
+        """What becomes of one of `targets`."""
+        if isinstance(self.statement, ast.Expr):  # A notebook shows the last value of a cell.
+            is_shown = isinstance(self.scope, ast.Module) and self.scope.body[-1] is self.statement
+            return Fate.USED if is_shown else Fate.DROPPED
+        if not isinstance(target, ast.Name):
+            return Fate.USED
+        if target.id == "_":
+            return Fate.IGNORED
+        if self._escapes(target.id) or (self.loop and self.is_read_in(target.id, self.loop)):
+            return Fate.USED
+        # Another cell may read a global variable.
+        if isinstance(self.scope, ast.Module) or self.is_read_later(target.id):
+            return Fate.OVERWRITTEN if self.loop else Fate.USED
+        is_read_again = any(
+            self.is_read_in(target.id, loop) for loop in self._loops() if loop is not self.loop
+        )
+        return Fate.OVERWRITTEN if is_read_again else Fate.UNREAD
+
+    def is_read_in(self, name: str, part: ast.AST) -> bool:
+        own = set(ast.walk(self.statement))
+        return any(x not in own for x in _reads(name, part))
+
+    def is_read_later(self, name: str) -> bool:
+        end = self.statement.end_lineno or 0, self.statement.end_col_offset or 0
+        return any((x.lineno, x.col_offset) >= end for x in _reads(name, self.scope))
+
+    @property
+    def reads_itself(self) -> bool:
+        """Whether it assigns to a variable that it reads, as `x = f(x)` does."""
+        names = [x.id for x in self.targets if isinstance(x, ast.Name)]
+        return any(_reads(name, self.call) for name in names)
+
+    @property
+    def has_varying_arguments(self) -> bool:
+        """Whether an argument uses a variable that the loop assigns, or calls something."""
+        inside = ast.walk(self.loop) if self.loop else ()
+        assigned = {x.id for x in inside if isinstance(x, ast.Name) and type(x.ctx) is ast.Store}
+        parts = (y for x in (*self.call.args, *self.call.keywords) for y in ast.walk(x))
+        has_call = any(isinstance(x, ast.Call) for x in parts)
+        return has_call or any(_reads(name, self.call) for name in assigned)
+
+    def _loops(self) -> list[ast.AST]:
+        loops = (x for x in ast.walk(self.scope) if isinstance(x, ast.For | ast.While))
+        return [x for x in loops if self.statement in ast.walk(x)]
+
+    def _escapes(self, name: str) -> bool:
+        """Whether another function can read the variable."""
+        for node in ast.walk(self.scope):
+            if isinstance(node, ast.Global | ast.Nonlocal) and name in node.names:
+                return True
+            if isinstance(node, FunctionNode) and node is not self.scope:
+                parameters = {x.arg for x in ast.walk(node.args) if isinstance(x, ast.arg)}
+                is_own = name in parameters or _names(name, node, ast.Store)
+                if not is_own and _reads(name, node):
+                    return True
+        return False
+
+
+def _names(name: str, part: ast.AST, context: type) -> list[ast.Name]:
+    found = (x for x in ast.walk(part) if isinstance(x, ast.Name))
+    return [x for x in found if x.id == name and type(x.ctx) is context]
+
+
+def _reads(name: str, part: ast.AST) -> list[ast.Name]:
+    augmented = (x.target for x in ast.walk(part) if isinstance(x, ast.AugAssign))
+    return _names(name, part, ast.Load) + [
+        x for x in augmented if isinstance(x, ast.Name) and x.id == name
+    ]

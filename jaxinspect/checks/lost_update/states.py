@@ -1,0 +1,81 @@
+"""Which values of a jaxpr are new versions of its inputs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ...hooks import tags
+from ...jaxpr.jaxprs import Equation, Jaxpr, Literal, open_jaxpr
+from ...pysource.sites import Sites
+from ..programs import LocatingAnalysis
+
+_SAME = frozenset(
+    {"convert_element_type", "copy", "stop_gradient", "sharding_constraint", "select_n"}
+    | {"max", "min", "clamp"}
+)
+
+
+@dataclass(frozen=True)
+class Version:
+    """How a value derives from the inputs, each given by its position."""
+
+    whole: frozenset[int] = frozenset()
+    """The inputs that it equals, but for what was added to them."""
+    decayed: frozenset[int] = frozenset()
+    """Likewise, but for a scalar factor too, as in a moving average."""
+    is_changed: bool = False
+    has_gradient: bool = False
+    """Whether it depends on a backward pass."""
+
+    @property
+    def of(self) -> frozenset[int]:
+        """The inputs that it is a new version of."""
+        return (self.whole or self.decayed) if self.is_changed else frozenset()
+
+
+class Versions(LocatingAnalysis[Version]):
+    bottom = Version()
+
+    def __init__(self, jaxpr: Jaxpr, sites: Sites) -> None:
+        super().__init__(sites)
+        self.steps: dict[int, tuple[Equation, ...]] = {}
+        """For each input, the path of the first equation that adds a gradient's step to it."""
+        count = len(open_jaxpr(jaxpr).invars)
+        self.results = self.run(jaxpr, [Version(frozenset([n])) for n in range(count)])
+
+    def join(self, facts: Sequence[Version]) -> Version:
+        return Version(
+            frozenset(n for x in facts for n in x.whole),
+            frozenset(n for x in facts for n in x.decayed),
+            any(x.is_changed for x in facts),
+            any(x.has_gradient for x in facts),
+        )
+
+    def apply(self, eqn: Equation, operands: Sequence[Version]) -> Sequence[Version]:
+        if tags.marks_of(eqn.source_info.name_stack).is_backward:
+            return [Version(has_gradient=True)] * len(eqn.outvars)
+        return super().apply(eqn, operands)
+
+    def transfer(self, eqn: Equation, operands: Sequence[Version]) -> Sequence[Version]:
+        has_gradient = any(x.has_gradient for x in operands)
+        version = replace(self._carried(eqn, operands), has_gradient=has_gradient)
+        if has_gradient and eqn.primitive.name in ("add", "sub"):
+            for position in version.of:
+                self.steps.setdefault(position, tuple(self.path))
+        return [version] * len(eqn.outvars)
+
+    def _carried(self, eqn: Equation, operands: Sequence[Version]) -> Version:
+        op, shapes = eqn.primitive.name, [np.shape(x.aval) for x in eqn.invars]
+        if op in ("add", "sub", "dynamic_update_slice") or op.startswith("scatter"):
+            terms = zip(operands[: 2 if op == "add" else 1], shapes, strict=False)
+            alike = [x for x, shape in terms if shape == np.shape(eqn.outvars[0].aval)]
+            return replace(self.join(alike), is_changed=True)
+        if op == "mul":
+            for scaled, factor in ((0, 1), (1, 0)):
+                if type(eqn.invars[factor]) is Literal or (shapes[scaled] and not shapes[factor]):
+                    given = operands[scaled]
+                    return replace(given, whole=frozenset(), decayed=given.whole or given.decayed)
+        if op in _SAME:
+            return self.join(operands[1:] if op == "select_n" else operands)
+        return self.bottom

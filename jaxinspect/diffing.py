@@ -2,16 +2,17 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from .compare.alignment import LEAST_LIKENESS
 from .compare.changes import Change, Kind, likeness
 from .compare.comparison import Comparison
-from .compare.figures import Measures, figures_of, graph_measures, log_measures
+from .compare.figures import Measures, figures_of, graph_measures, log_measures, peak_measures
 from .compare.outlines import stem_of
 from .compare.result import Diff
 from .model import Finding, Graph, Trace
+from .model.memory import Memory
 from .model.text import printable
 from .recording import Recording, graph_in, log_in, without_source
 from .render import tables, units
@@ -35,6 +36,7 @@ class _Side:
     """The traces whose graph was not kept."""
     has_tape: bool = False
     """Whether a transformation such as `grad` ran outside jit."""
+    memory: Sequence[Memory] = ()
 
 
 def diff(
@@ -51,8 +53,11 @@ def diff(
     if is_whole:
         before, after = _equally_shared(before, after)
     old, new = _side_of(before, "before", is_whole), _side_of(after, "after", is_whole)
+    old, new = _with_memory(old, before, after), _with_memory(new, after, before)
     pairs, unpaired = _pair_graphs(old, new)
     measures = [side.measures | graph_measures(side.graphs) for side in (old, new)]
+    for own, peaks in zip(measures, peak_measures(old.memory, new.memory), strict=True):
+        own |= peaks
     comparisons = [Comparison(*pair) for pair in pairs]
     # An edit under an eager `grad` or `vmap` shows in its graph already.
     is_told = any(x.changes for x in comparisons) and (old.has_tape or new.has_tape)
@@ -67,7 +72,22 @@ def diff(
     )
 
 
+def _with_memory(side: _Side, given: object, other: object) -> _Side:
+    """Two programs are compared by their peaks once `memory()` has been called on either."""
+    if isinstance(given, Recording) and isinstance(other, Recording):
+        return replace(side, memory=given.memory_reports)
+    asked = [getattr(x, "_has_memory", None) for x in (given, other)]
+    program: Any = given
+    return replace(side, memory=[program.memory()]) if any(asked) and None not in asked else side
+
+
 def _caveats(old: _Side, new: _Side) -> Iterator[str]:
+    if {x.name for x in old.memory} != {x.name for x in new.memory} and (
+        len(old.memory) != 1 or len(new.memory) != 1
+    ):
+        yield "The memory of some functions was measured on only one side, and is not compared."
+    if old.memory and new.memory and old.memory[0].backend != new.memory[0].backend:
+        yield "The peaks are of different back ends, which alone can change them."
     if old.is_diagnosed != new.is_diagnosed:
         yield "Only one side was diagnosed, so the other may lack findings that need a replay."
     if old.jax and new.jax and old.jax != new.jax:

@@ -10,7 +10,7 @@ from typing import Any, TypeVar, cast
 from .model import Log
 from .model.findings import SEVERITIES, Severity
 from .pysource.sites import at_user
-from .recording import Recording, diagnose_silently, log_in, record
+from .recording import Recording, diagnose_silently, log_in, measure_memory, record
 from .render import overruns
 from .render.rows import findings_text
 from .render.units import count, shorten
@@ -34,8 +34,9 @@ class Expectation:
         self._open: list[Recording] = []
 
     def __enter__(self) -> Recording:
-        # Only a search for findings replays anything.
-        recording = (record() if self._fail_on else record(max_bytes=0)).__enter__()
+        # Only a search for findings replays anything, and only a compile needs the jaxprs.
+        needs_calls = self._fail_on or "max_peak_bytes" in self._limits
+        recording = (record() if needs_calls else record(max_bytes=0)).__enter__()
         self._open.append(recording)
         return recording
 
@@ -72,8 +73,12 @@ class Expectation:
     def _faults(self, recording: Recording) -> Iterator[str]:
         kinds = set()
         for name, limit in self._limits.items():
-            overrun_of, kind = _LIMITS[name]
-            if overrun := overrun_of(log_in(recording), limit):
+            if name == "max_peak_bytes":
+                overrun, kind = overruns.of_peak_bytes(measure_memory(recording), limit), "memory"
+            else:
+                overrun_of, kind = _LIMITS[name]
+                overrun = overrun_of(log_in(recording), limit)
+            if overrun:
                 kinds.add(kind)
                 yield overrun
         grave = []
@@ -97,6 +102,7 @@ def expect(
     max_compiles: int | None = None,
     max_callback_calls: int | None = None,
     max_residual_bytes: int | None = None,
+    max_peak_bytes: int | None = None,
     fail_on: Severity | None = None,
 ) -> Expectation:
     """Raise an `AssertionError` if a block or a function goes over a limit.
@@ -106,7 +112,8 @@ def expect(
                 state = step(state, batch)
 
     It counts your functions, not JAX's own. What is traced inside a trace is part of that trace.
-    `max_residual_bytes` limits what any one gradient saves for its backward pass. `fail_on` runs
+    `max_residual_bytes` limits what any one gradient saves for its backward pass.
+    `max_peak_bytes` limits what any one jitted function needs on one device. `fail_on` runs
     every check, and fails on a finding of that severity or worse. With no limit, it is "warning".
     """
     limits = {
@@ -114,6 +121,7 @@ def expect(
         "max_compiles": max_compiles,
         "max_callback_calls": max_callback_calls,
         "max_residual_bytes": max_residual_bytes,
+        "max_peak_bytes": max_peak_bytes,
     }
     given = {name: limit for name, limit in limits.items() if limit is not None}
     for name, limit in given.items():

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 from .checks.check import Evidence
 from .checks.diagnosis import Diagnosis
+from .compiled.memory.advice import memory_of
 from .compiled.programs import CompiledProgram
 from .compiled.recorded import RecordedPrograms
 from .execute.frames import UnavailableError
@@ -13,6 +14,7 @@ from .execute.runs import Run, Runs
 from .hooks import events
 from .model import Finding, Log, Trace
 from .model.history import Curves, Layer
+from .model.memory import AliveArrays, Memory
 from .model.progress import Progress, silent
 from .pysource.frames import counted_as_users, user_packages
 from .recorder.log_writer import Limits
@@ -30,10 +32,14 @@ class Live:
         self.runs = Runs(recorder.call_buffer, log, recorder.templates.by_trace)
         self.compiled = RecordedPrograms(log, self.runs, recorder.requests)
         self._layers = MeasuredLayers(self.runs)
-        evidence = Evidence(recorder.writer, recorder.traces, self.runs, self.compiled)
+        evidence = Evidence(
+            recorder.writer, recorder.traces, self.runs, self.compiled, recorder.alive
+        )
         self._diagnosis = Diagnosis(evidence)
         for check in self._diagnosis.checks:
             recorder.listener.subscribe(check)
+        # Its watcher removes itself, which would make a call skip any watcher that came after it.
+        recorder.listener.subscribe(recorder.alive)
         self.is_recording = False
 
     def start(self) -> None:
@@ -81,6 +87,16 @@ class Live:
         """It needs no replay, and raises `NotReplayableError`."""
         with self._looking():
             return self.compiled.of(trace, step)
+
+    def memory_reports(self) -> list[tuple[Trace, Memory | None]]:
+        """Compile each executable of a jitted function. None for one whose jaxpr is gone."""
+        with self._looking():
+            return [(trace, x and memory_of(x)) for trace, x in self.compiled.all()]
+
+    def alive(self) -> list[AliveArrays]:
+        """What stayed alive between calls. Empty after too few calls."""
+        with self._looking():
+            return self._recorder.alive.report()
 
     def curves(self, least_calls: int = 2) -> list[Curves]:
         """Of each function that ran so often, with the layers that have been measured."""

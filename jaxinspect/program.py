@@ -205,6 +205,10 @@ class Program:
 
         return memory_of(self._compiled)
 
+    @property
+    def _has_memory(self) -> bool:
+        return "_compiled" in vars(self) and Memory in self._compiled.reports
+
     def diagnose(self, /, *args: Any, **kwargs: Any) -> list[Finding]:
         """The findings that a replay gives, on these arguments or those that it was made with."""
         with shown_progress() as progress:

@@ -14,6 +14,7 @@ from ._version import __version__
 from .model import CacheEntry, Callback, Finding, Graph, Log, Trace
 from .model.contents import Contents
 from .model.history import Curves
+from .model.memory import AliveArrays, Memory
 from .model.progress import silent
 from .model.text import for_stdout, printable
 from .model.timings import Profile, Timing
@@ -167,6 +168,17 @@ class Recording:
         return list(self._log.profiles)
 
     @property
+    def memory_reports(self) -> list[Memory]:
+        """What `memory()` has returned for its programs."""
+        return list(self._log.sections.get(Memory, ()))
+
+    @property
+    def alive_arrays(self) -> AliveArrays | None:
+        """The arrays that stayed alive between calls, and their growth. None after few calls."""
+        found = self._live.alive() if self._live else self._log.sections.get(AliveArrays, [])
+        return found[0] if found else None
+
+    @property
     def arrays(self) -> list[Contents]:
         """The `inputs` and `outputs` of each kept run, as NumPy arrays by pytree path."""
         if self._live is None:
@@ -216,7 +228,9 @@ class Recording:
 
     def _sections(self) -> dict[type, list[Any]]:
         """A live recording reads its curves from its calls, and only when they are wanted."""
-        return self._log.sections | ({Curves: self._live.curves()} if self._live else {})
+        return self._log.sections | (
+            {Curves: self._live.curves(), AliveArrays: self._live.alive()} if self._live else {}
+        )
 
     def to_html(self, *, source: bool = True) -> str:
         """The panel as one self-contained page. `source=False` is as for `save`."""
@@ -328,6 +342,11 @@ def histories_in(recording: Recording) -> list[Curves]:
 
 def without_source(recording: Recording) -> Recording:
     return Recording(recording._portable(source=False))
+
+
+def measure_memory(recording: Recording) -> list[tuple[Trace, Memory | None]]:
+    """Compile each of its jitted functions. None stands for one that JAX no longer has."""
+    return recording._live.memory_reports() if recording._live else []
 
 
 def diagnose_silently(recording: Recording) -> list[Finding]:

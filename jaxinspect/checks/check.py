@@ -10,6 +10,7 @@ from ..execute.runs import Runs
 from ..execute.taps import Taps, Unread
 from ..model import Finding
 from ..model.progress import Progress
+from ..recorder.alive_arrays import AliveSampler
 from ..recorder.log_writer import LogWriter
 from ..recorder.traces import Traces
 
@@ -22,6 +23,7 @@ class Evidence:
     traces: Traces
     runs: Runs
     compiled: RecordedPrograms
+    alive: AliveSampler
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from .divergence import Divergence
 from .donation import Donations
 from .key_reuse import KeyReuse
 from .leak import Leaks
+from .memory import MemoryFaults
 from .nonfinite import Nonfinite
 from .out_of_bounds import OutOfBounds
 from .retrace import Retraces
@@ -30,6 +31,7 @@ CHECKS: tuple[type[Check], ...] = (
     Leaks,
     CallbackFaults,
     Donations,
+    MemoryFaults,
     Divergence,
     Nonfinite,
     WrongGradients,

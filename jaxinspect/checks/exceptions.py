@@ -29,6 +29,7 @@ from ..pysource.sites import Site, Sites
 from ..pysource.syntax import expression_at, receiver_of, root_of
 from ..recorder.samples import spelled
 from ..runtime import tracers
+from ..runtime.allocation import is_out_of_memory
 from .check import Check, Evidence
 
 _LEAK = re.compile(
@@ -90,6 +91,8 @@ class Failure:
         is_runtime = isinstance(error, jax.errors.JaxRuntimeError)
         files = {frame.f_code.co_filename for frame in self.inner_frames if is_jax(frame)}
         is_library_message = is_runtime or self.raiser is not Owner.USER
+        if is_out_of_memory(error) and (is_runtime or self.is_from_dispatcher):
+            return "memory"
         if is_library_message and _DONATION.search(text):
             return "donation"
         is_binding = any(x.endswith(jax_frames.CALLBACK_FILES) for x in files)

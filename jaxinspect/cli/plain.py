@@ -6,6 +6,7 @@ from typing import Any
 from ..compare.result import Diff
 from ..model import Finding, Location, Trace
 from ..model.history import Curves
+from ..model.memory import AliveArrays, Memory
 from ..recording import Recording, histories_in, log_in
 from ..render import tables
 
@@ -32,6 +33,8 @@ def recording_data(recording: Recording) -> Json:
         "callbacks": [_fields(x, _CALLBACK) for x in log.callbacks],
         "unchecked": log.unchecked,
         "histories": [*map(_history, histories_in(recording))],
+        "memory": [*map(_memory, recording.memory_reports)],
+        "alive_arrays": (alive := recording.alive_arrays) and _alive(alive),
         "dropped": recording.dropped,
         "versions": recording.versions,
     }
@@ -46,6 +49,20 @@ def diff_data(diff: Diff) -> Json:
         "new_findings": _findings(diff.new_findings),
         "resolved_findings": _findings(diff.resolved_findings),
     }
+
+
+def _memory(memory: Memory) -> Json:
+    own = "name trace backend devices peak_bytes by_role by_module flops is_estimate unread notes"
+    return _fields(memory, own) | {
+        "by_line": [_fields(x, "name nbytes role location count module") for x in memory.by_line],
+        "advice": memory.advice
+        and [_fields(x, "location action peak_bytes flops") for x in memory.advice],
+    }
+
+
+def _alive(alive: AliveArrays) -> Json:
+    groups = [{"type": str(x.type)} | _fields(x, "counts growth like") for x in alive.groups]
+    return _fields(alive, "calls nbytes growth") | {"groups": groups}
 
 
 def _history(curves: Curves) -> Json:

@@ -8,7 +8,7 @@ from functools import partial
 
 from ..model.text import internal_error_text
 from ..packages import checked_packages
-from ..recording import Recording, log_in
+from ..recording import Recording, log_in, measure_memory
 from ..render import tables
 from . import exporting, launch, outputs
 from .terminal import CANNOT, RefusalError, complain, say
@@ -33,6 +33,11 @@ def add_arguments(parser: ArgumentParser) -> None:
         action="append",
         metavar="NAMES",
         help="installed packages that count as your own code, separated by commas",
+    )
+    parser.add_argument(
+        "--memory",
+        action="store_true",
+        help="compile each jitted function once more at the end, and report its peak memory",
     )
     parser.add_argument(
         "--export",
@@ -83,6 +88,8 @@ def main(options: Namespace) -> int:
             ending.problems.append("recording failed. Run `jaxinspect doctor`.")
             ending.tracebacks.append(internal_error_text("starting to record", watch.fault))
         ending.diagnose(watch.recording)
+        if options.memory:
+            ending.measure(watch.recording)
         watch.signals.release()
         own_status = ending.report(watch.recording)
         status = status or own_status
@@ -116,6 +123,14 @@ class _Ending:
             recording.diagnose()
             if self._folder:
                 self._succeeds(partial(self._export, self._folder), recording)
+
+    def measure(self, recording: Recording) -> None:
+        def compile_each(recording: Recording) -> None:
+            if lost := [trace.name for trace, x in measure_memory(recording) if x is None]:
+                raise RefusalError(f"--memory: JAX no longer has the jaxpr of {', '.join(lost)}.")
+
+        with suppress(KeyboardInterrupt):
+            self._succeeds(compile_each, recording)
 
     def _export(self, folder: outputs.Destination, recording: Recording) -> None:
         self._exported += filter(None, [exporting.export_first_failure(recording, folder)])
@@ -158,6 +173,7 @@ def _text(recording: Recording, written: Sequence[str]) -> str:
         outermost = [trace for trace in log.traces if trace.parent is None]
         parts = [f"jaxinspect: {tables.summary(log)}"]
         parts += [tables.traces_text(outermost)] if 0 < len(outermost) <= _MOST_TRACES else []
+        parts += map(str, recording.memory_reports)
         parts.append(str(findings))
         parts += ["The checks that need a replay did not all run."] if not log.is_diagnosed else []
     return "\n\n".join(parts + ([f"Wrote {' and '.join(written)}."] if written else []))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ..model import Graph, Log
+from ..model.memory import Memory
 from ..model.text import for_stdout, printable
 from ..model.timings import Profile, Timing, precise
 from ..render import units
@@ -83,6 +84,20 @@ def graph_measures(graphs: Sequence[Graph]) -> Measures:
         ("equations", "count"): sum(sizes.values()),
         ("residual bytes", "bytes"): sum(saved.values()),
     }
+
+
+def peak_measures(before: Sequence[Memory], after: Sequence[Memory]) -> tuple[Measures, Measures]:
+    """The largest peak of each function that was measured on both sides."""
+    if len(before) == len(after) == 1:
+        key: tuple[str, Unit] = "peak bytes", "bytes"
+        return {key: before[0].peak_bytes}, {key: after[0].peak_bytes}
+    shared = {x.name for x in before} & {x.name for x in after}
+
+    def largest(side: Sequence[Memory]) -> Measures:
+        rising = sorted((x for x in side if x.name in shared), key=lambda x: x.peak_bytes)
+        return {(f"peak bytes in {x.name}", "bytes"): x.peak_bytes for x in rising}
+
+    return largest(before), largest(after)
 
 
 def log_measures(log: Log) -> Measures:

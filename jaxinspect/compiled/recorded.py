@@ -72,6 +72,20 @@ class RecordedPrograms:
                     jaxpr = request.jaxpr() or self._held_jaxpr(trace)
                     yield trace, jaxpr and self.get(trace, jaxpr, request.options)
 
+        for trace in self._only_called():
+            try:
+                yield trace, self.of(trace)
+            except NotReplayableError:
+                yield trace, None
+
+    def _only_called(self) -> list[Trace]:
+        """The executables that were compiled ahead of time, and before the recording."""
+        every = [
+            x for y in [*self._runs.call_buffer.functions.series.values()] for x in y.functions
+        ]
+        called = (x.trace for x in every if x.kernel and x.kernel.compiled)
+        return [x for x in dict.fromkeys(called) if x not in self.requests.by_trace]
+
     def _held_jaxpr(self, trace: Trace) -> Jaxpr | None:
         """The call log keeps a copy of a jaxpr whose constants were too large to hold."""
         held = (x.held_params() for x in self._kernels(trace))

@@ -52,6 +52,7 @@ class CallBuffer:
         """Tiny calls that `flush` is yet to log, each with its step, arguments and results."""
         self.ignored = 0
         """The transformations outside jit that there was no budget for."""
+        self.on_checkpoint: Callable[[], None] = lambda: None
 
     def add_call_of(self, trace: Trace, jaxpr: Any, args: Any, results: Any) -> None:
         """Add a call that jaxinspect evaluated itself, outside any recording."""
@@ -157,6 +158,7 @@ class CallBuffer:
     def _checkpoint_if_due(self) -> None:
         if time.perf_counter() > self.log.due:
             self.log.start_interval(self._protect_beginnings)
+            self.on_checkpoint()
 
     def _protect_beginnings(self) -> None:
         """Protect the steps where a NaN or a divergence began, before intervals are evicted."""

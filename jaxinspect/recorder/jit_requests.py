@@ -37,10 +37,16 @@ class JitRequests:
     def __init__(self, caches: Caches, functions: RecordedFunctions) -> None:
         self._caches, self._functions = caches, functions
         self.by_trace: dict[Trace, list[JitRequest]] = {}
+        self._latest: dict[Trace, int] = {}
+        """The `id` of each trace's latest executable."""
 
     @handles(compiled)
     def on_compiled(self, request: Compilation) -> None:
-        self._add(request.params, request.committed_shardings)
+        # A function that never takes the fast path comes here on each call.
+        trace = self._caches.trace_of(request.jaxpr)
+        if trace and (request.is_miss or self._latest.get(trace) != id(request.executable)):
+            self._latest[trace] = id(request.executable)
+            self._add(request.params, request.committed_shardings)
 
     @handles(resolved)
     def on_resolved(self, callee: ResolvedCall) -> None:

@@ -11,6 +11,7 @@ from ..hooks import events, executables, fastpath, patches
 from ..hooks.callbacks import wait_for_calls
 from ..hooks.jit_caches import looked_up
 from ..model import Log
+from .alive_arrays import AliveSampler
 from .caches import Caches, Qjits, resolved
 from .call_buffer import CallBuffer
 from .callbacks import Callbacks
@@ -45,6 +46,9 @@ class Recorder:
         )
         self.templates = Templates(traces, caches)
         self.requests = JitRequests(caches, call_buffer.functions)
+        self.alive = AliveSampler(caches, call_buffer)
+        """Whoever owns the recorder subscribes this, last of all."""
+        call_buffer.on_checkpoint = self.alive.on_checkpoint
         operations = Operations(call_buffer, traces, writer.sites)
         compiled_calls = CompiledCalls(call_buffer, operations, writer.sites)
         listener.on_fast_path = caches.on_fast_path

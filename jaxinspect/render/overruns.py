@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from ..model import CacheEntry, Location, Log, Trace
+from ..model.memory import Memory
 from ..model.text import printable
 from . import tables, units
 from .rows import residuals_text
@@ -41,6 +42,17 @@ def of_residual_bytes(log: Log, limit: int) -> str:
     graph = graphs[totals.index(most)]
     heading = f"Expected at most {limit:,.0f} bytes of residuals, but {graph.name} has {most:,}."
     return f"{printable(heading)}\n{residuals_text(graph.residuals)}"
+
+
+def of_peak_bytes(reports: Sequence[tuple[Trace, Memory | None]], limit: int) -> str:
+    """A function that could not be measured does not pass."""
+    expected = f"Expected a peak of at most {limit:,.0f} bytes, but"
+    worst = max((x for _, x in reports if x), key=lambda x: x.peak_bytes, default=None)
+    if worst and worst.peak_bytes > limit:
+        return printable(f"{expected} {worst.name} needs {worst.peak_bytes:,}.") + f"\n{worst}"
+    lost = ", ".join(dict.fromkeys(trace.name for trace, x in reports if x is None))
+    remedy = "Keep the jitted function in a variable until the block ends."
+    return lost and printable(f"{expected} JAX no longer has the jaxpr of {lost}. {remedy}")
 
 
 def _cause(name: str, at: Location | None, reason: str) -> Sequence[str]:

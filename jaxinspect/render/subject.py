@@ -6,6 +6,7 @@ from typing import Any, Protocol, runtime_checkable
 
 from ..model import Finding, Log, Trace
 from ..model.history import Curves, Layer
+from ..model.memory import AliveArrays
 from ..model.progress import Progress
 
 
@@ -37,6 +38,8 @@ class RecordingKernel(PanelKernel, Protocol):
     runs: Any
 
     def run_of(self, trace: Trace, step: int | None = ..., progress: Progress = ...) -> Any: ...
+
+    def alive(self) -> list[AliveArrays]: ...
 
     def curves(self) -> list[Curves]: ...
 

@@ -77,7 +77,7 @@ def host_blocks(array: Any) -> Iterator[np.ndarray]:
 
     On the CPU these are views, which keep JAX from reusing the buffer for as long as they live.
     """
-    data = data_of(array)
+    _raise_if_failed(data := data_of(array))
     shards = [data] if len(data.sharding.device_set) == 1 else _distinct_shards(data)
     for shard in shards:
         if is_on_cpu(shard):
@@ -86,6 +86,12 @@ def host_blocks(array: Any) -> Iterator[np.ndarray]:
             with jax.transfer_guard("allow"):
                 block = np.asarray(device_copies([shard])[0])
             yield block
+
+
+def _raise_if_failed(array: Any) -> None:
+    """XLA ends the process when NumPy reads an array for which there was no memory."""
+    if is_device_array(array):
+        array.block_until_ready()
 
 
 def has_deleted_shard(array: Any) -> bool:
@@ -144,6 +150,7 @@ def is_inexact(dtype: Any) -> bool:
 def host_view(array: Any) -> Any | None:
     """None for an array whose computation failed, or that lies on other hosts too."""
     try:
+        _raise_if_failed(array)
         if getattr(array, "platform", str)() in ("cpu", ""):
             return np.asarray(array)
         with jax.transfer_guard("allow"):

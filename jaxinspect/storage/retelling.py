@@ -19,6 +19,7 @@ _TITLES = {
     "out-of-bounds": "An index is out of bounds",
     "key-reuse": "A random key is used twice",
     "donation": "A problem with a donated array",
+    "memory": "A program needs much memory",
     "bloat": "A program is needlessly large",
 }
 _MOST_CHANGES = 3

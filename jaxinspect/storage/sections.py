@@ -5,7 +5,8 @@ class. They may refer to each other, and to the tables in `schema.py`. docs/form
 """
 
 from ..model.history import Curves, Layer
-from .columns import INTEGER, TEXT, Keyed, Many, Maybe, Row, Unbounded
+from ..model.memory import ROLES, Advice, AliveArrays, AliveGroup, Memory, MemoryRow
+from .columns import FLAG, INTEGER, NUMBER, TEXT, Keyed, Many, Maybe, Numeral, OneOf, Row, Unbounded
 from .schema import Table
 
 # fmt: off
@@ -17,6 +18,29 @@ SECTION_TABLES = {
     "history.layers": Table(
         Layer, step=INTEGER, path=TEXT, activation=Maybe(Unbounded()), gradient=Maybe(Unbounded()),
         update=Maybe(Unbounded()), node=Maybe(INTEGER),
+    ),
+    "memory.reports": Table(
+        Memory, name=TEXT, backend=TEXT, devices=INTEGER, peak_bytes=INTEGER,
+        by_role=Keyed(INTEGER), by_line=Many(Row("memory.rows"), list), by_module=Keyed(INTEGER),
+        by_node=Keyed(INTEGER, Numeral()), schedule=Keyed(Many(INTEGER, list)), peak_point=INTEGER,
+        peak_location=Maybe(Row("locations")), limit_bytes=Maybe(INTEGER), flops=NUMBER,
+        is_estimate=FLAG, unread=INTEGER, notes=Many(TEXT, list),
+        advice=Maybe(Many(Row("memory.advice"), list)), trace=Maybe(Row("traces")),
+    ),
+    "memory.rows": Table(
+        MemoryRow, name=TEXT, nbytes=INTEGER, role=OneOf(*ROLES), location=Maybe(Row("locations")),
+        count=INTEGER, type=Maybe(Row("tensors")), module=TEXT, node=Maybe(INTEGER),
+    ),
+    "memory.advice": Table(
+        Advice, location=Maybe(Row("locations")), action=TEXT, peak_bytes=INTEGER, flops=NUMBER,
+        node=Maybe(INTEGER),
+    ),
+    "alive.samples": Table(
+        AliveArrays, calls=Many(INTEGER, list), nbytes=Many(INTEGER, list),
+        groups=Many(Row("alive.groups"), list),
+    ),
+    "alive.groups": Table(
+        AliveGroup, type=Row("tensors"), counts=Many(INTEGER, list), growth=NUMBER, like=TEXT,
     ),
 }
 # fmt: on

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from ..model import Body, Graph, Node
+from ..model.memory import ROLES
 from . import limits
 from .limits import damaged, past_limit
 
@@ -20,6 +21,14 @@ def check_rows(rows: Mapping[str, Sequence[Any]]) -> None:
     for curves in rows.get("history.curves", ()):
         if any(x.shape != (curves.count,) for x in curves.results.values()):
             raise damaged("a history should have one value of each result for each call")
+    for memory in rows.get("memory.reports", ()):
+        lengths = {len(memory.schedule.get(role, ())) for role in ROLES}
+        if len(lengths) > 1 or not 0 <= memory.peak_point < lengths.pop():
+            raise damaged("a memory report should have a curve for each role, with its peak")
+    for alive in rows.get("alive.samples", ()):
+        lengths = {len(alive.calls), len(alive.nbytes), *(len(x.counts) for x in alive.groups)}
+        if len(lengths) > 1 or not alive.calls:
+            raise damaged("the arrays that stay alive should be counted in each sample")
     if sum(len(graph.nodes) for graph in rows["graphs"]) != len(rows["nodes"]):
         raise damaged("each node should be in exactly one graph")
     if sum(len(node.bodies) for node in rows["nodes"]) + len(rows["graphs"]) != len(rows["bodies"]):

@@ -11,6 +11,7 @@ from .footprints import nbytes
 from .intervals import pack, unpack
 from .store import Blob
 
+_LARGE_BYTES = 16 * 2**20
 _SMALL_BYTES = 256
 _MOST_SMALL = 16
 """Of the small results that are no scalars, how many are read in each call."""
@@ -40,6 +41,8 @@ class Scalars:
         self.positions = [n for n in plain if types[n].shape == ()]
         self.inexact = [n for n in plain if arrays.is_inexact(types[n].dtype) and nbytes(types[n])]
         self._row = _row_type(types, self.positions)
+        self._may_lack_memory = any(nbytes(x) >= _LARGE_BYTES for x in types)
+        """Where one result could not be allocated, reading another as a buffer never returns."""
         self._steps: list[int] = []
         self._indices: list[int] = []
         self._unread: list[int] = []
@@ -92,7 +95,8 @@ class Scalars:
     def _bytes_of(self, results: Sequence[Sequence[Any]]) -> tuple[bytes, list[int]]:
         size, wanted = self._read_row.itemsize, self.to_read
         try:  # Arrays on one CPU are buffers, which is three times as quick as asking NumPy.
-            data = b"".join([row[n] for row in results for n in wanted])
+            quick = () if self._may_lack_memory else results
+            data = b"".join([row[n] for row in quick for n in wanted])
             if len(data) == size * len(results):
                 return data, []
         except (BufferError, RuntimeError, TypeError, ValueError):

@@ -19,6 +19,7 @@ import jaxinspect as ji
 from jaxinspect import pytest_plugin
 from jaxinspect.cli.main import main, make_parser
 from jaxinspect.execute.mismatches import Mismatch
+from jaxinspect.model.memory import AliveArrays, AliveGroup
 
 ROOT = Path(__file__).parent.parent
 SAMPLE = str(ROOT / "tests/storage/samples/format-1.jir")
@@ -35,6 +36,8 @@ PRIVATE = {
     "Tensor": "is_inexact",
     "Residual": "value",
     "Profile": "spans",
+    "Memory": "heading",
+    "AliveArrays": "heading",
 }
 """What the package's own modules read, and so has no underscore."""
 
@@ -83,7 +86,10 @@ def held():
     handle = ji.sweep(ji.train, 1, wait=False, cost_fn=jnp.sum, factory=lambda: x, skip_opt=True)
     (result,), trace, entry = handle.wait(), loaded.traces[0], loaded.cache_entries[0]
     history = ji.load(SAMPLE.replace("format-1", "format-2")).history("step")
+    memory = ji.inspect(jnp.sin, jnp.ones(64)).memory()
+    alive = AliveArrays([4], [8], [AliveGroup(trace.arguments["x"], [1])])
     objects = [
+        *(memory, memory.by_line[0], memory.advise()[0], alive, alive.groups[0]),
         *(loaded, loaded.findings[0], loaded.arrays[0], trace, trace.location, entry, entry.key),
         *(loaded.callbacks[0], loaded.callbacks[0].samples[0], trace.arguments["x"]),
         *(program, program.residuals[0], program.decompose(only="softmax").opened[0]),

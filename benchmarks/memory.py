@@ -1,0 +1,115 @@
+"""How true the memory report is, how much of it reaches a line, and what it costs.
+
+The model of 7 billion parameters needs eight devices, so the work is done in a process of its own.
+"""
+
+import json
+import os
+import resource
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import astuple, replace
+from functools import partial
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from harness import Figure
+from workloads import llama
+
+import jaxinspect as ji
+from jaxinspect.compiled.programs import xla_totals
+
+
+class ConvNet(nn.Module):
+    @nn.compact
+    def __call__(self, x: Any) -> Any:
+        for features in (32, 64, 128):
+            x = nn.relu(nn.GroupNorm(8)(nn.Conv(features, (3, 3))(x)))
+            x = nn.avg_pool(x, (2, 2), (2, 2))
+        return nn.Dense(10)(x.mean((1, 2)))
+
+
+def convnet() -> tuple[Any, Any]:
+    images = jax.ShapeDtypeStruct((256, 64, 64, 3), jnp.float32)
+    params = jax.eval_shape(ConvNet().init, jax.random.key(0), images)
+    return jax.jit(jax.grad(lambda p, x: (ConvNet().apply(p, x) ** 2).mean())), (params, images)
+
+
+def recurrent(edit: Any = lambda body: body) -> tuple[Any, Any]:
+    cell, state = nn.GRUCell(256), jax.ShapeDtypeStruct((64, 256), jnp.float32)
+    params = jax.eval_shape(cell.init, jax.random.key(0), state, state)
+
+    def loss(params: Any, inputs: Any) -> Any:
+        def advance(state: Any, x: Any) -> Any:
+            return cell.apply(params, state, x)
+
+        return (jax.lax.scan(edit(advance), jnp.zeros(state.shape), inputs)[1] ** 2).mean()
+
+    return jax.jit(jax.grad(loss)), (params, jax.ShapeDtypeStruct((1000, 64, 256), jnp.float32))
+
+
+def off_by(ours: int, theirs: int | None) -> float:
+    assert theirs
+    return 100 * abs(ours / theirs - 1)
+
+
+def truth(name: str, memory: Any, compiled: Any) -> Iterator[Figure]:
+    error = off_by(memory.peak_bytes, xla_totals(compiled))
+    yield Figure(f"Peak of {name}, off XLA's own totals by", error, 10, "%")
+    lost = 100 * memory.unattributed_bytes / memory.peak_bytes
+    yield Figure(f"Bytes at the peak of {name} with no line or argument", lost, 5, "%")
+
+
+def advised(name: str, memory: Any, words: str, edited: tuple[Any, Any]) -> Figure:
+    [peak] = [x.peak_bytes for x in memory.advise() if words in x.action]
+    quick = {"xla_backend_optimization_level": 0}
+    error = off_by(peak, xla_totals(edited[0].lower(*edited[1]).compile(quick)))
+    return Figure(f"Advised peak of {name}, off the edit made by hand by", error, 10, "%")
+
+
+def measured() -> Iterator[Figure]:
+    training = partial(llama.training, devices=jax.devices())
+    for name, config in (
+        ("Llama 7B", llama.SEVEN_BILLION),
+        ("Llama 7B under scan", replace(llama.SEVEN_BILLION, is_scanned=True)),
+    ):
+        step, args = training(config)
+        start = time.perf_counter()
+        program = ji.inspect(step, *args)
+        memory = program.memory()
+        program.collectives()
+        ours = time.perf_counter() - start
+        if not config.is_scanned:
+            most = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+            yield Figure(f"Memory of the process after both reports on {name}", most, 4, " GB")
+        step, args = training(config)
+        start = time.perf_counter()
+        compiled = step.lower(*args).compile()
+        alone = time.perf_counter() - start
+        yield Figure(f"Both reports on {name} ÷ lower().compile()", ours / alone, 1.3)
+        yield from truth(name, memory, compiled)
+    yield advised(
+        name, memory, "body of the loop", training(replace(config, checkpointed=("block",)))
+    )
+    for name, (step, args) in (("a convolutional net", convnet()), ("a GRU", recurrent())):
+        memory = ji.inspect(step, *args).memory()
+        yield from truth(name, memory, step.lower(*args).compile())
+    yield advised(name, memory, "body of the loop", recurrent(jax.checkpoint))
+
+
+def figures() -> Iterator[Figure]:
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "8", "JAX_PLATFORMS": "cpu"}
+    command = [sys.executable, __file__]
+    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as child:
+        yield from (Figure(*json.loads(line)) for line in child.stdout or ())
+    if child.returncode:
+        raise subprocess.CalledProcessError(child.returncode, command)
+
+
+if __name__ == "__main__":
+    for figure in measured():
+        print(json.dumps(astuple(figure)), flush=True)

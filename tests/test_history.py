@@ -6,6 +6,7 @@ import numpy as np
 import optax
 import pytest
 from flax import linen
+from jax.sharding import PartitionSpec as P
 from workloads import trainer
 
 import jaxinspect as ji
@@ -122,6 +123,26 @@ def test_the_layers_of_a_linen_model_whose_gradient_is_summed_over_microbatches(
             (row.gradient, row.update), (expected, expected / 100), rtol=1e-3
         )
     np.testing.assert_allclose(rows[1].activation, rms(model.apply(first, x[-1])), rtol=1e-4)
+
+
+def test_the_layers_of_a_step_inside_shard_map(mesh):
+    x = np.arange(24, dtype="float32").reshape(8, 3) / 10
+
+    def loss(w, x):
+        return (jnp.tanh(x @ w) ** 2).mean()
+
+    @jax.jit
+    @jax.shard_map(mesh=mesh, in_specs=(P(), P("i")), out_specs=P())
+    def step(w, x):
+        return w - 0.1 * jax.grad(lambda w: jax.lax.pmean(loss(w, x), "i"))(w)
+
+    first = jax.device_put(np.eye(3, 2, dtype="float32"), jax.NamedSharding(mesh, P()))
+    with ji.record() as recording:
+        step(step(step(first, x), x), x)
+    [layer] = recording.history("step").layers([0])
+    gradient = jax.grad(loss)(np.asarray(first), x)
+    expected = rms(x[:, :2]), rms(gradient), 0.1 * rms(gradient)
+    assert (layer.activation, layer.gradient, layer.update) == pytest.approx(expected, rel=1e-4)
 
 
 def test_by_default_the_layers_are_spread_and_close_around_the_finding(recording):

@@ -354,7 +354,9 @@ def _descends(trainer: Trainer, step: TrainingStep) -> bool:
     slopes = [
         _inner_product(x, changes[n])
         for n, x in gradients.items()
-        if x is not None and n in changes
+        if x is not None
+        and n in changes
+        and x.shape[x.ndim - changes[n].ndim :] == changes[n].shape
     ]
     return sum(slopes) < 0 or (bool(changes) and not slopes)
 
@@ -372,4 +374,4 @@ def _copy(array: Any) -> Any:
 def _loss_at(trainer: Trainer, step: TrainingStep, loss: tuple[Sequence[Node], Value]) -> float:
     if (found := value_in(trainer.frame(step), *loss)) is None:
         raise UnavailableError("a part of the step that a replay cannot enter")
-    return float(found)
+    return float(found.mean())  # Of the shards, if it has any.

@@ -15,6 +15,7 @@ from ..recorder.entries import RecordedFunction
 from ..replay.plans import LoggedOperation, OutOfReachError
 from .frames import Frame, UnavailableError
 from .runs import Run, Runs
+from .shards import DebuggerFrame
 from .training import TrainingGraph
 
 
@@ -118,7 +119,7 @@ class RecordedTrainer:
         index = self._indices[step.number]
         answers = self._runs.call_buffer.callback_results.during(index, index)
         run = replace(self._run, inputs=step.inputs, answers=answers, known_graph=self._run.graph)
-        return run.frame()
+        return run.frame(DebuggerFrame)
 
     def _pair(self) -> tuple[LoggedOperation, LoggedOperation] | None:
         """Two steps in a row, from the end of the run."""
@@ -162,7 +163,7 @@ class ScanTrainer:
 
     def frame(self, step: TrainingStep) -> Frame:
         body = bodies_of(self._outer.equation(self._node))[0][1]
-        return Frame.of(self.training.body, body, step.inputs, {}, self._run.x64)
+        return DebuggerFrame.of(self.training.body, body, step.inputs, {}, self._run.x64)
 
     def updates(self) -> Mapping[int, int]:
         body = self._node.bodies[0]
@@ -185,6 +186,9 @@ def updating_node(nodes: Sequence[Node], value: Value) -> Node | None:
     while value.producer is not None:
         node = nodes[value.producer]
         body = node.bodies[-1] if node.bodies else None
+        if body is None and node.location is None and len(node.inputs) == 1:
+            value = node.inputs[0]  # JAX's own, such as the axis that pmap puts back.
+            continue
         if body is None or len(body.outputs) != len(node.outputs) or not body.nodes:
             break
         if all(x.location in (node.location, None) for x in body.nodes):
@@ -209,7 +213,10 @@ def site_of_value(runs: Runs, value: int, progress: Progress) -> Location | None
 
 
 def value_in(frame: Frame, holders: Sequence[Node], value: Value) -> np.ndarray | None:
-    """A value inside `holders`, with loops at their last step. None if it cannot be computed."""
+    """A value inside `holders`, with loops at their last step. None if it cannot be computed.
+
+    Inside `shard_map` it has a leading axis for each mapped axis of the mesh.
+    """
     for node in holders:
         count = frame.steps(node)
         if not count or (frame := frame.enter(node, count - 1)).body is not node.bodies[-1]:

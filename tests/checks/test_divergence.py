@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from diagnosing import assert_silent, marked_line, recorded
+from diagnosing import assert_silent, found, marked_line, recorded
 from flax import nnx
 
 KIND = "divergence"
@@ -238,3 +238,17 @@ def test_skipping_every_step_for_good_is_an_error():
     optimizer = optax.apply_if_finite(optax.adam(0.01), 10**6)
     finding = recorded(skipping(optimizer, lambda n: n >= 100)).diagnose()[0]
     assert (finding.severity, finding.step, finding.count) == ("error", 100, 300)
+
+
+@pytest.mark.skipif(jax.__version_info__ < (0, 8), reason="Its calls count as unchecked there")
+def test_a_step_under_pmap():
+    def step(w, x):
+        gradient = jax.grad(lambda w: ((w * x - 1) ** 2).mean())(w)
+        return w - jax.lax.pmean(gradient, "devices")  # <- here
+
+    def main():
+        w, mapped = np.zeros(2, "float32"), jax.pmap(step, "devices")
+        for _ in range(40):
+            w = mapped(w, np.full((2, 4), 9, "float32"))
+
+    found(main, "divergence", "began to grow")

@@ -40,7 +40,10 @@ class ResolvedCall:
     params: dict[str, Any] | None
     """Those of its `jit` equation. None if JAX has evicted the jaxpr."""
     entries: tuple[CacheEntry, ...]
-    """In the trace cache, if it is still there, and then in the compile cache."""
+    """In the trace cache, if it is still there, and then in the compile cache.
+
+    Empty for a call that is not jit's: that of `pmap` before JAX 0.8. Each of those is resolved.
+    """
     watchers: list[Watcher] = field(default_factory=list)
 
 
@@ -148,6 +151,9 @@ class Caches:
     def _hit(self, jitted: Any, args: Any, kwargs: Any) -> Hit:
         if not fastpath.is_decorated(jitted):
             request = fastpath.undecorated_request(args)
+            if request is None:
+                self._on_resolved(ResolvedCall(jitted, args, kwargs, None, ()))
+                return (), []
             is_jaxpr = isinstance(request, Compilation)
             entry = self._compile_entry(request) if is_jaxpr else self._executables.get(request)
             return (entry,) if entry else (), []

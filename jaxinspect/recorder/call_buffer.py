@@ -51,7 +51,7 @@ class CallBuffer:
         self.batch: list[tuple[RecordedFunction, int, Sequence[Any], Sequence[Any]]] = []
         """Tiny calls that `flush` is yet to log, each with its step, arguments and results."""
         self.ignored = 0
-        """The transformations outside jit that there was no budget for."""
+        """The runs that are not logged: for want of a budget, or those of `pmap` before JAX 0.8."""
         self.on_checkpoint: Callable[[], None] = lambda: None
 
     def add_call_of(self, trace: Trace, jaxpr: Any, args: Any, results: Any) -> None:

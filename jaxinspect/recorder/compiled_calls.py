@@ -28,7 +28,9 @@ class CompiledCalls:
 
     @handles(resolved)
     def on_resolved(self, callee: ResolvedCall) -> None:
-        if callee.params and not calls.is_bare_primitive(callee.jitted):
+        if not callee.entries:
+            self._call_buffer.ignored += 1
+        elif callee.params and not calls.is_bare_primitive(callee.jitted):
             callee.watchers.append(self._watcher(callee, callee.params))
         elif callee.params is None and callee.entries[0].id >= 0:
             callee.watchers.append(self._watcher_without_jaxpr(callee))

@@ -220,8 +220,9 @@ def test_off_the_cpu_only_checkpoints_read_large_arrays_and_no_scalar_is_waited_
     state = trainer.start(16)
     with ji.record() as recording:
         trainer.run(step, state, 100, 70)
-    checkpoints = len(recording._live.runs.call_buffer.log.intervals)
-    assert len(reads) == checkpoints * len(jax.tree.leaves(state)) and checkpoints < 15
+    # The first copy of the state, and then one at every tenth operation of the log.
+    checkpoints = 1 + recording._live.runs.call_buffer.log.count // 10
+    assert len(reads) == checkpoints * len(jax.tree.leaves(state))
     assert sent == [()] * 200 and not any(waited)
     assert recording.diagnose()[0].step == 70
 

@@ -132,3 +132,14 @@ def test_a_crashed_check_fails_the_command_line(tmp_path):
     with pytest.warns(RuntimeWarning):
         recording.save(tmp_path / "run.jir")
     assert main(["show", "--fail-on", "error", str(tmp_path / "run.jir")]) == 1
+
+
+def test_the_calls_of_pmap_are_checked_or_counted():
+    log = jax.pmap(lambda x: jnp.log(x))
+    with ji.record() as recording:
+        for number in range(5):
+            log(np.full(2, 3.5 - number))
+    if jax.__version_info__ < (0, 8):  # There it does not go through jit.
+        assert recording.unchecked == {"the results of": 5}
+    else:
+        assert (recording.diagnose()[0].step, recording.unchecked) == (4, {})

@@ -9,6 +9,7 @@ from ..execute.runs import Runs
 from ..model import Finding
 from ..model.findings import ranked
 from ..model.progress import Progress
+from ..runtime.allocation import is_out_of_memory
 from .bloat import Bloat
 from .callback import CallbackFaults
 from .check import Check, Evidence, Outcome, Unchecked
@@ -98,7 +99,8 @@ def _run(check: Check, progress: Progress | None) -> list[Outcome]:
             # Keep what needs no replay. If that crashes too, it is most likely the same crash.
             with suppress(Exception):
                 outcomes.extend(check.findings())
-        outcomes.append(_internal_error(check, error))
+        lacking = Unchecked(f"{check.kind} faults, for lack of memory, in", 1)
+        outcomes.append(lacking if is_out_of_memory(error) else _internal_error(check, error))
     return outcomes
 
 

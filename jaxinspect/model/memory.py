@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, get_args
+from typing import Any, Literal, cast, get_args
 
 from .events import Trace
 from .location import Location
@@ -55,14 +55,8 @@ class Advice:
         return printable(f"<Advice at {self.location}: {self.action}: {size(self.peak_bytes)}>")
 
 
-class _Advisable:
-    """Holds the one part of a `Memory` that is code, and so is no field and is not saved."""
-
-    _adviser: Callable[[float | None], list[Advice]] | None = None
-
-
 @dataclass(eq=False, repr=False)
-class Memory(_Advisable):
+class Memory:
     """The memory of one call on one device, as XLA laid it out.
 
         memory = program.memory()
@@ -98,6 +92,9 @@ class Memory(_Advisable):
     advice: list[Advice] | None = None
     """What `advise` last returned."""
     trace: Trace | None = None
+
+    # Code, so it is no field and is not saved.
+    _adviser = cast(Callable[[float | None], list[Advice]] | None, None)
 
     def advise(self, budget_bytes: float | None = None) -> list[Advice]:
         """Compile each likely change, and return those that lower the peak, the best first.

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from itertools import pairwise
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
 import jax
 
@@ -36,6 +37,11 @@ _KEYS = DEVICE_ARRAYS - {array_lib.ArrayImpl}
 """An array of typed keys holds an array of integers, and JAX lists that one as alive."""
 
 
+_LARGE_BYTES = 16 * 2**20
+_recordings = WeakSet[CallBuffer]()
+"""Earlier recordings keep arrays too."""
+
+
 class _Sample(NamedTuple):
     calls: int
     counts: Counter[Tensor]
@@ -44,6 +50,7 @@ class _Sample(NamedTuple):
 class AliveSampler:
     def __init__(self, caches: Caches, call_buffer: CallBuffer) -> None:
         self._caches, self._call_buffer = caches, call_buffer
+        _recordings.add(call_buffer)
         self._samples: list[_Sample] = []
         self._last: _Sample | None = None
         self._watched: list[list[Watcher]] = []
@@ -95,17 +102,20 @@ class AliveSampler:
         return sum(x.count for x in [*self._call_buffer.functions.series.values()] if x.functions)
 
     def held_now(self) -> Counter[Tensor]:
-        """How many arrays of each type something other than the recording refers to."""
-        buffer = self._call_buffer
-        runs = {id(x): x for x in (*buffer.window.everything(), *buffer.window.open)}
-        ours = _references_from([*runs.values(), buffer.batch, buffer.log._waiting])
+        """How many arrays of each type something other than a recording refers to."""
+        ours = _references_from([x for each in [*_recordings] for x in _holdings(each)])
         arrays = jax.live_arrays()
         counts = _reference_counts(arrays)
         held = [x for x, count in zip(arrays, counts, strict=True) if count > ours[id(x)]]
         sharded = (x for x in arrays if len(x.sharding.device_set) > 1 and not x.is_deleted())
         shards = {id(shard) for x in sharded for shard in shims.shard_arrays_of(x)}
         types = Counter((x.shape, x.dtype) for x in held if id(x) not in shards)
-        return Counter({tensor_of(jax.core.ShapedArray(*x)): n for x, n in types.items()})
+        tensors = {x: tensor_of(jax.core.ShapedArray(*x)) for x in types}
+        if large := {x for x in types if tensors[x].nbytes >= _LARGE_BYTES}:
+            types -= Counter(
+                key for x in held if (key := (x.shape, x.dtype)) in large and _failed(x)
+            )
+        return Counter({tensors[x]: count for x, count in types.items()})
 
     def report(self) -> list[AliveArrays]:
         """Empty if there are too few samples to show a trend."""
@@ -133,6 +143,22 @@ class AliveSampler:
             for value, path in zip(body.outputs, body.output_names, strict=False) if body else ():
                 found.setdefault(str(value.type), f"{path or 'a result'} of {trace.name}")
         return found
+
+
+def _holdings(buffer: CallBuffer) -> list[Any]:
+    """The containers in which a recording keeps arrays."""
+    runs = {id(x): x for x in (*buffer.window.everything(), *buffer.window.open)}
+    return [*runs.values(), buffer.batch, buffer.log._waiting]
+
+
+def _failed(array: Any) -> bool:
+    """Whether its computation raised, as when there was no memory for it."""
+    try:
+        if array.is_ready():
+            array.block_until_ready()
+    except RuntimeError:
+        return True
+    return False
 
 
 def _growth(calls: Sequence[int], counts: Sequence[int]) -> float:

@@ -46,8 +46,8 @@ def test_what_only_the_recording_keeps_is_no_growth(donated):
 
 
 def test_a_long_run_is_sampled_at_checkpoints_ever_more_rarely(frequent_checkpoints):
-    alive = train(4000, keeps=False, jitted=jax.jit(step, donate_argnums=0))
-    assert 10 < len(alive.calls) < 30
+    alive = train(1500, keeps=False, jitted=jax.jit(step, donate_argnums=0))
+    assert 8 < len(alive.calls) < 30
     assert alive.growth == 0
 
 

@@ -8,7 +8,14 @@ from typing import TYPE_CHECKING, Any
 from .compare.alignment import LEAST_LIKENESS
 from .compare.changes import Change, Kind, likeness
 from .compare.comparison import Comparison
-from .compare.figures import Measures, figures_of, graph_measures, log_measures, peak_measures
+from .compare.figures import (
+    Measures,
+    collective_measures,
+    figures_of,
+    graph_measures,
+    log_measures,
+    peak_measures,
+)
 from .compare.outlines import stem_of
 from .compare.result import Diff
 from .model import Finding, Graph, Trace
@@ -16,6 +23,7 @@ from .model.memory import Memory
 from .model.text import printable
 from .recording import Recording, graph_in, log_in, without_source
 from .render import tables, units
+from .render.collectives import Collectives
 
 if TYPE_CHECKING:
     from .program import Program
@@ -37,6 +45,7 @@ class _Side:
     has_tape: bool = False
     """Whether a transformation such as `grad` ran outside jit."""
     memory: Sequence[Memory] = ()
+    collectives: Sequence[Collectives] = ()
 
 
 def diff(
@@ -54,10 +63,15 @@ def diff(
         before, after = _equally_shared(before, after)
     old, new = _side_of(before, "before", is_whole), _side_of(after, "after", is_whole)
     old, new = _with_memory(old, before, after), _with_memory(new, after, before)
+    old, new = _with_collectives(old, before, after), _with_collectives(new, after, before)
     pairs, unpaired = _pair_graphs(old, new)
     measures = [side.measures | graph_measures(side.graphs) for side in (old, new)]
     for own, peaks in zip(measures, peak_measures(old.memory, new.memory), strict=True):
         own |= peaks
+    for own, sent in zip(
+        measures, collective_measures(old.collectives, new.collectives), strict=True
+    ):
+        own |= sent
     comparisons = [Comparison(*pair) for pair in pairs]
     # An edit under an eager `grad` or `vmap` shows in its graph already.
     is_told = any(x.changes for x in comparisons) and (old.has_tape or new.has_tape)
@@ -81,7 +95,19 @@ def _with_memory(side: _Side, given: object, other: object) -> _Side:
     return replace(side, memory=[program.memory()]) if any(asked) and None not in asked else side
 
 
+def _with_collectives(side: _Side, given: Any, other: object) -> _Side:
+    """Likewise, once `collectives()` has been called on either."""
+    if isinstance(given, Recording) and isinstance(other, Recording):
+        return replace(side, collectives=given.collective_reports)
+    asked = [getattr(x, "_has_collectives", None) for x in (given, other)]
+    is_wanted = any(asked) and None not in asked
+    return replace(side, collectives=[given.collectives()]) if is_wanted else side
+
+
 def _caveats(old: _Side, new: _Side) -> Iterator[str]:
+    names = [{x.name for x in side.collectives} for side in (old, new)]
+    if names[0] != names[1] and not len(old.collectives) == len(new.collectives) == 1:
+        yield "The collectives of some functions are known on only one side, and are not compared."
     if {x.name for x in old.memory} != {x.name for x in new.memory} and (
         len(old.memory) != 1 or len(new.memory) != 1
     ):

@@ -10,7 +10,14 @@ from typing import Any, TypeVar, cast
 from .model import Log
 from .model.findings import SEVERITIES, Severity
 from .pysource.sites import at_user
-from .recording import Recording, diagnose_silently, log_in, measure_memory, record
+from .recording import (
+    Recording,
+    diagnose_silently,
+    log_in,
+    measure_collectives,
+    measure_memory,
+    record,
+)
 from .render import overruns
 from .render.rows import findings_text
 from .render.units import count, shorten
@@ -35,7 +42,10 @@ class Expectation:
 
     def __enter__(self) -> Recording:
         # Only a search for findings replays anything, and only a compile needs the jaxprs.
-        needs_calls = self._fail_on or "max_peak_bytes" in self._limits
+        needs_calls = self._fail_on or self._limits.keys() & {
+            "max_peak_bytes",
+            "max_collective_bytes",
+        }
         recording = (record() if needs_calls else record(max_bytes=0)).__enter__()
         self._open.append(recording)
         return recording
@@ -75,6 +85,9 @@ class Expectation:
         for name, limit in self._limits.items():
             if name == "max_peak_bytes":
                 overrun, kind = overruns.of_peak_bytes(measure_memory(recording), limit), "memory"
+            elif name == "max_collective_bytes":
+                reports = measure_collectives(recording)
+                overrun, kind = overruns.of_collective_bytes(reports, limit), "sharding"
             else:
                 overrun_of, kind = _LIMITS[name]
                 overrun = overrun_of(log_in(recording), limit)
@@ -103,6 +116,7 @@ def expect(
     max_callback_calls: int | None = None,
     max_residual_bytes: int | None = None,
     max_peak_bytes: int | None = None,
+    max_collective_bytes: int | None = None,
     fail_on: Severity | None = None,
 ) -> Expectation:
     """Raise an `AssertionError` if a block or a function goes over a limit.
@@ -113,7 +127,8 @@ def expect(
 
     It counts your functions, not JAX's own. What is traced inside a trace is part of that trace.
     `max_residual_bytes` limits what any one gradient saves for its backward pass.
-    `max_peak_bytes` limits what any one jitted function needs on one device. `fail_on` runs
+    `max_peak_bytes` limits what any one jitted function needs on one device, and
+    `max_collective_bytes` what its collectives give that device in one call. `fail_on` runs
     every check, and fails on a finding of that severity or worse. With no limit, it is "warning".
     """
     limits = {
@@ -122,6 +137,7 @@ def expect(
         "max_callback_calls": max_callback_calls,
         "max_residual_bytes": max_residual_bytes,
         "max_peak_bytes": max_peak_bytes,
+        "max_collective_bytes": max_collective_bytes,
     }
     given = {name: limit for name, limit in limits.items() if limit is not None}
     for name, limit in given.items():

@@ -5,7 +5,9 @@ from contextlib import contextmanager
 
 from .checks.check import Evidence
 from .checks.diagnosis import Diagnosis
+from .compiled.collectives import sharding_report
 from .compiled.memory.advice import memory_of
+from .compiled.meshes import spans_devices
 from .compiled.programs import CompiledProgram
 from .compiled.recorded import RecordedPrograms
 from .execute.frames import UnavailableError
@@ -13,6 +15,7 @@ from .execute.layers import MeasuredLayers
 from .execute.runs import Run, Runs
 from .hooks import events
 from .model import Finding, Log, Trace
+from .model.collectives import ShardingReport
 from .model.history import Curves, Layer
 from .model.memory import AliveArrays, Memory
 from .model.progress import Progress, silent
@@ -92,6 +95,15 @@ class Live:
         """Compile each executable of a jitted function. None for one whose jaxpr is gone."""
         with self._looking():
             return [(trace, x and memory_of(x)) for trace, x in self.compiled.all()]
+
+    def sharding_reports(self) -> list[tuple[Trace, ShardingReport | None]]:
+        """As `memory_reports`, for the executables that may be on several devices."""
+        with self._looking():
+            return [
+                (trace, sharding_report(x) if x else None)
+                for trace, x in self.compiled.all()
+                if x is None or x.jaxpr is None or spans_devices(x.jaxpr, x.options)
+            ]
 
     def alive(self) -> list[AliveArrays]:
         """What stayed alive between calls. Empty after too few calls."""

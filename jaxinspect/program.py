@@ -20,6 +20,7 @@ from .hooks.executables import is_opaque
 from .jaxpr.jaxprs import is_x64, struct_of
 from .live import Live, diagnose_run
 from .model import Finding, Graph, Log, Residual, Trace
+from .model.collectives import ShardingReport
 from .model.memory import Memory
 from .model.progress import Progress, silent
 from .model.text import for_stdout, printable
@@ -27,6 +28,7 @@ from .pysource.sites import Sites, at_user
 from .recorder.entries import frozen, is_deleted, nbytes, strong, weakened
 from .recorder.log_writer import Limits
 from .render import picture, units
+from .render.collectives import Collectives
 from .render.progress import shown_progress
 from .render.rows import Rows, findings_text, residuals_text, saved_summary
 from .render.subject import Subject
@@ -191,7 +193,7 @@ class Program:
         found = (
             self.graph.residuals if has_backward else residuals_of_gradient(self._whole, self.graph)
         )
-        return Rows(found, residuals_text)
+        return Rows(found, partial(residuals_text, is_sharded=self.graph._names_a_mesh))
 
     def memory(self) -> Memory:
         """The peak memory of one call on one device, and the lines that fill it.
@@ -208,6 +210,23 @@ class Program:
     @property
     def _has_memory(self) -> bool:
         return "_compiled" in vars(self) and Memory in self._compiled.reports
+
+    def collectives(self) -> Collectives:
+        """What passes between devices in one call: a row for each collective, the largest first.
+
+            for row in jaxinspect.inspect(train_step, state, batch).collectives():
+                print(row.kind, row.axes, row.nbytes, row.count, row.location)
+
+        It has those that XLA inserts and those that you wrote. Like `memory`, with which it shares
+        one compilation, it runs nothing, so the arguments may be shapes with shardings.
+        """
+        from .compiled.collectives import sharding_report
+
+        return Collectives(sharding_report(self._compiled))
+
+    @property
+    def _has_collectives(self) -> bool:
+        return "_compiled" in vars(self) and ShardingReport in self._compiled.reports
 
     def diagnose(self, /, *args: Any, **kwargs: Any) -> list[Finding]:
         """The findings that a replay gives, on these arguments or those that it was made with."""
@@ -317,7 +336,11 @@ class Program:
     def _sections(self, trace: Trace) -> dict[type, list[Any]]:
         """The reports that have been asked for, as those of a stage."""
         reports = self._compiled.reports if "_compiled" in vars(self) else {}
-        return {kind: [replace(x, trace=trace)] for kind, x in reports.items() if kind is Memory}
+        return {
+            kind: [replace(x, trace=trace)]
+            for kind, x in reports.items()
+            if kind in (Memory, ShardingReport)
+        }
 
     def _subject_without_source(self) -> Subject:
         log = redacted(self._subject().log)

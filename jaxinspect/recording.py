@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from ._version import __version__
 from .model import CacheEntry, Callback, Finding, Graph, Log, Trace
+from .model.collectives import ShardingReport
 from .model.contents import Contents
 from .model.history import Curves
 from .model.memory import AliveArrays, Memory
@@ -20,6 +21,7 @@ from .model.text import for_stdout, printable
 from .model.timings import Profile, Timing
 from .packages import checked_packages
 from .render import picture, tables
+from .render.collectives import Collectives
 from .render.progress import shown_progress
 from .render.rows import Rows, findings_text
 from .render.subject import Subject
@@ -171,6 +173,11 @@ class Recording:
     def memory_reports(self) -> list[Memory]:
         """What `memory()` has returned for its programs."""
         return list(self._log.sections.get(Memory, ()))
+
+    @property
+    def collective_reports(self) -> list[Collectives]:
+        """What `collectives()` has returned for its programs, and what `diagnose` compiled."""
+        return [*map(Collectives, self._log.sections.get(ShardingReport, ()))]
 
     @property
     def alive_arrays(self) -> AliveArrays | None:
@@ -347,6 +354,11 @@ def without_source(recording: Recording) -> Recording:
 def measure_memory(recording: Recording) -> list[tuple[Trace, Memory | None]]:
     """Compile each of its jitted functions. None stands for one that JAX no longer has."""
     return recording._live.memory_reports() if recording._live else []
+
+
+def measure_collectives(recording: Recording) -> list[tuple[Trace, ShardingReport | None]]:
+    """As `measure_memory`, for the functions that are on several devices."""
+    return recording._live.sharding_reports() if recording._live else []
 
 
 def diagnose_silently(recording: Recording) -> list[Finding]:

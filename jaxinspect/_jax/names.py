@@ -277,6 +277,7 @@ NAMES: dict[Feature, list[str | InReleases]] = {
         "callback._callback_op_sharding",
         "callback.pure_callback_impl",
         "config.compilation_cache_include_metadata_in_key",
+        "config.persistent_cache_min_compile_time_secs",
         "core.InternalMutableArrayEffect",
         "effects.JaxprInputEffect",
         "profiler._profile_state.lock",

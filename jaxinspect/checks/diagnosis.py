@@ -22,6 +22,7 @@ from .nonfinite import Nonfinite
 from .out_of_bounds import OutOfBounds
 from .retrace import Retraces
 from .sentences import clipped
+from .sharding import Shardings
 from .stale_value import StaleValues
 from .trace_error import TraceErrors
 from .wrong_gradient import WrongGradients
@@ -42,6 +43,7 @@ CHECKS: tuple[type[Check], ...] = (
     KeyReuse,
     Retraces,
     Bloat,
+    Shardings,
 )
 """To add a kind of finding, add its check here. At equal severity, earlier checks rank first."""
 INTERNAL_ERROR = "internal-error"

@@ -1,10 +1,12 @@
 """What `--json` prints."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from ..compare.result import Diff
 from ..model import Finding, Location, Trace
+from ..model.collectives import PlacedArray, ShardingReport, Transfer
 from ..model.history import Curves
 from ..model.memory import AliveArrays, Memory
 from ..recording import Recording, histories_in, log_in
@@ -19,6 +21,7 @@ _FINDING = (
 _TRACE = "id name kind parent location seconds warm error"
 _ENTRY = "cache name hits miss_reason seconds warm location trace"
 _CALLBACK = "name kind calls errors seconds location trace"
+_COLLECTIVE = "kind axes nbytes count is_count_exact is_written location node phase"
 _CHANGE = "kind name detail function path count location"
 
 
@@ -34,6 +37,7 @@ def recording_data(recording: Recording) -> Json:
         "unchecked": log.unchecked,
         "histories": [*map(_history, histories_in(recording))],
         "memory": [*map(_memory, recording.memory_reports)],
+        "collectives": [*map(_sharding, log.sections.get(ShardingReport, ()))],
         "alive_arrays": (alive := recording.alive_arrays) and _alive(alive),
         "dropped": recording.dropped,
         "versions": recording.versions,
@@ -58,6 +62,23 @@ def _memory(memory: Memory) -> Json:
         "advice": memory.advice
         and [_fields(x, "location action peak_bytes flops") for x in memory.advice],
     }
+
+
+def _sharding(report: ShardingReport) -> Json:
+    def arrays(placed: Sequence[PlacedArray]) -> list[Json]:
+        texts = ({"type": str(x.type), "layout": x.layout and x.layout.text} for x in placed)
+        return [_fields(x, "name nbytes") | y for x, y in zip(placed, texts, strict=True)]
+
+    def transfer(x: Transfer) -> Json:
+        sides = {"before": arrays(x.before), "after": arrays(x.after)}
+        return _fields(x, "name nbytes location node phase") | sides
+
+    rows = [
+        _fields(x, _COLLECTIVE) | {"transfers": [*map(transfer, x.transfers)]}
+        for x in report.collectives
+    ]
+    ends = {"arguments": arrays(report.arguments), "results": arrays(report.results)}
+    return _fields(report, "name trace backend mesh total_bytes notes") | ends | {"rows": rows}
 
 
 def _alive(alive: AliveArrays) -> Json:

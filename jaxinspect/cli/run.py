@@ -6,9 +6,10 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 
+from ..model import Trace
 from ..model.text import internal_error_text
 from ..packages import checked_packages
-from ..recording import Recording, log_in, measure_memory
+from ..recording import Recording, log_in, measure_collectives, measure_memory
 from ..render import tables
 from . import exporting, launch, outputs
 from .terminal import CANNOT, RefusalError, complain, say
@@ -23,6 +24,7 @@ EXAMPLES = """\
 The options come before the script. All that follows it is the script's own."""
 _WITH_VALUE = ("-o", "--output", "--html", "--fail-on", "--packages", "--export")
 _MOST_TRACES = 12
+_Measure = Callable[[Recording], Sequence[tuple[Trace, object]]]
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -38,6 +40,11 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--memory",
         action="store_true",
         help="compile each jitted function once more at the end, and report its peak memory",
+    )
+    parser.add_argument(
+        "--collectives",
+        action="store_true",
+        help="likewise, and report what each passes between devices",
     )
     parser.add_argument(
         "--export",
@@ -89,7 +96,9 @@ def main(options: Namespace) -> int:
             ending.tracebacks.append(internal_error_text("starting to record", watch.fault))
         ending.diagnose(watch.recording)
         if options.memory:
-            ending.measure(watch.recording)
+            ending.measure(watch.recording, "--memory", measure_memory)
+        if options.collectives:
+            ending.measure(watch.recording, "--collectives", measure_collectives)
         watch.signals.release()
         own_status = ending.report(watch.recording)
         status = status or own_status
@@ -124,10 +133,10 @@ class _Ending:
             if self._folder:
                 self._succeeds(partial(self._export, self._folder), recording)
 
-    def measure(self, recording: Recording) -> None:
+    def measure(self, recording: Recording, option: str, reports_of: _Measure) -> None:
         def compile_each(recording: Recording) -> None:
-            if lost := [trace.name for trace, x in measure_memory(recording) if x is None]:
-                raise RefusalError(f"--memory: JAX no longer has the jaxpr of {', '.join(lost)}.")
+            if lost := [trace.name for trace, x in reports_of(recording) if x is None]:
+                raise RefusalError(f"{option}: JAX no longer has the jaxpr of {', '.join(lost)}.")
 
         with suppress(KeyboardInterrupt):
             self._succeeds(compile_each, recording)
@@ -174,6 +183,7 @@ def _text(recording: Recording, written: Sequence[str]) -> str:
         parts = [f"jaxinspect: {tables.summary(log)}"]
         parts += [tables.traces_text(outermost)] if 0 < len(outermost) <= _MOST_TRACES else []
         parts += map(str, recording.memory_reports)
+        parts += map(str, recording.collective_reports)
         parts.append(str(findings))
         parts += ["The checks that need a replay did not all run."] if not log.is_diagnosed else []
     return "\n\n".join(parts + ([f"Wrote {' and '.join(written)}."] if written else []))

@@ -10,6 +10,7 @@ from ..model.memory import Memory
 from ..model.text import for_stdout, printable
 from ..model.timings import Profile, Timing, precise
 from ..render import units
+from ..render.collectives import Collectives
 from ..render.tables import compiles_in
 
 Unit = Literal["count", "bytes", "seconds"]
@@ -98,6 +99,28 @@ def peak_measures(before: Sequence[Memory], after: Sequence[Memory]) -> tuple[Me
         return {(f"peak bytes in {x.name}", "bytes"): x.peak_bytes for x in rising}
 
     return largest(before), largest(after)
+
+
+def collective_measures(
+    before: Sequence[Collectives], after: Sequence[Collectives]
+) -> tuple[Measures, Measures]:
+    """The collectives in one call of each function that was compiled on both sides."""
+    is_one = len(before) == len(after) == 1
+    shared = {x.name for x in before} & {x.name for x in after}
+
+    def of_side(side: Sequence[Collectives]) -> Measures:
+        measures: Measures = defaultdict(int)
+        largest = {x.name: x for x in sorted(side, key=lambda x: x.total_bytes)}
+        for name, rows in largest.items():
+            where = "" if is_one else f" in {name}"
+            for x in rows if is_one or name in shared else ():
+                measures[f"collectives{where}", "count"] += x.count
+                measures[f"collective bytes{where}", "bytes"] += x.total_bytes
+                kind = f"{x.kind} over {', '.join(x.axes) or '?'}"
+                measures[f"bytes of {kind}{where}", "bytes"] += x.total_bytes
+        return dict(measures)
+
+    return of_side(before), of_side(after)
 
 
 def log_measures(log: Log) -> Measures:

@@ -8,7 +8,7 @@ import itertools
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -24,8 +24,10 @@ from ..model.graph import Phase
 from ..runtime.devices import default_device, label_of, struct_on
 from .annotation import with_node_ids
 from .hlo import Instruction, Module
+from .meshes import on_real_devices, pmap_as_shard_map, spans_devices
 from .metadata import SourceLines, phase_in
 from .profiler import timing_options
+from .propagated import compile_with_dump
 from .rewritten import restore_nodes
 
 
@@ -64,6 +66,8 @@ class CompiledProgram:
         """The first line of the Python function, where the jaxpr does not say."""
         self.log: Log | None = None
         """The recording that keeps its reports."""
+        self.unpartitioned_hlo = ""
+        """Once it is compiled for several devices, the module with the sharding of every array."""
         self.reports: dict[type, Any] = {}
         """What has been read from it, by class, so that each report is made once."""
 
@@ -79,7 +83,16 @@ class CompiledProgram:
             with self.context():
                 return given if isinstance(given, jax.stages.Compiled) else given.compile()
         marked = with_node_ids(self.jaxpr, itertools.count())
-        own = self.compile(evaluator_of(marked), self.options)
+        self.options = options = on_real_devices(self.name, self.jaxpr, self.options)
+
+        def compile_with(extra: dict[str, Any]) -> Any:
+            chosen = (*options.compiler_options, *extra.items())
+            return self.compile(evaluator_of(marked), replace(options, compiler_options=chosen))
+
+        if spans_devices(self.jaxpr, options):
+            own, self.unpartitioned_hlo = compile_with_dump(compile_with)
+        else:
+            own = compile_with({})
         self.on_compiled(self)
         # `compile()` may have been given options, which an executable does not tell.
         is_other = isinstance(given, jax.stages.Compiled) and xla_totals(given) != xla_totals(own)
@@ -194,6 +207,8 @@ def xla_totals(compiled: Any) -> int | None:
 def evaluator_of(jaxpr: Jaxpr) -> Callable[..., list[Any]]:
     """A function that evaluates a jaxpr. One that only calls a jit becomes that jit's body."""
     sole = sole_jit(jaxpr)
+    if mapped := pmap_as_shard_map(jaxpr):
+        return mapped
 
     def unwrapped(_position: int, eqn: jaxprs.Equation, operands: list[Any]) -> WithAux:
         return jaxprs.evaluate(eqn.params["jaxpr"], operands), {}

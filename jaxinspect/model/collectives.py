@@ -63,6 +63,8 @@ class Transfer:
     before: tuple[PlacedArray, ...]
     """The array as it was. For a sum, the operands of the operation that leaves partial sums."""
     after: tuple[PlacedArray, ...]
+    source: int | None = None
+    """The node that makes the array that moves, where that is known."""
 
     def __repr__(self) -> str:
         return printable(f"<Transfer of {self.nbytes:,} bytes at {self.location or self.name}>")

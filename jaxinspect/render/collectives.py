@@ -21,6 +21,7 @@ class Collectives(Rows[Collective]):
 
     def __init__(self, report: ShardingReport) -> None:
         super().__init__(report.collectives, lambda _: report_text(report))
+        self.name = report.name
         self.mesh = dict(report.mesh)
         """The size of each mesh axis."""
         self.backend = report.backend

@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 
 from ..model import CacheEntry, Location, Log, Trace
+from ..model.collectives import ShardingReport
 from ..model.memory import Memory
 from ..model.text import printable
 from . import tables, units
+from .collectives import report_text
 from .rows import residuals_text
 
 _MOST_CAUSES = 10
@@ -50,6 +52,20 @@ def of_peak_bytes(reports: Sequence[tuple[Trace, Memory | None]], limit: int) ->
     worst = max((x for _, x in reports if x), key=lambda x: x.peak_bytes, default=None)
     if worst and worst.peak_bytes > limit:
         return printable(f"{expected} {worst.name} needs {worst.peak_bytes:,}.") + f"\n{worst}"
+    return _unmeasured(reports, expected)
+
+
+def of_collective_bytes(reports: Sequence[tuple[Trace, ShardingReport | None]], limit: int) -> str:
+    """A function that could not be measured does not pass."""
+    expected = f"Expected at most {limit:,.0f} bytes of collectives in a call, but"
+    worst = max((x for _, x in reports if x), key=lambda x: x.total_bytes, default=None)
+    if worst and worst.total_bytes > limit:
+        heading = printable(f"{expected} {worst.name} has {worst.total_bytes:,}.")
+        return f"{heading}\n{report_text(worst)}"
+    return _unmeasured(reports, expected)
+
+
+def _unmeasured(reports: Sequence[tuple[Trace, object]], expected: str) -> str:
     lost = ", ".join(dict.fromkeys(trace.name for trace, x in reports if x is None))
     remedy = "Keep the jitted function in a variable until the block ends."
     return lost and printable(f"{expected} JAX no longer has the jaxpr of {lost}. {remedy}")

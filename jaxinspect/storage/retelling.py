@@ -20,6 +20,7 @@ _TITLES = {
     "key-reuse": "A random key is used twice",
     "donation": "A problem with a donated array",
     "memory": "A program needs much memory",
+    "sharding": "A large array is not split",
     "bloat": "A program is needlessly large",
 }
 _MOST_CHANGES = 3

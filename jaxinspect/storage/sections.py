@@ -4,6 +4,7 @@ A section's tables are called `SECTION.TABLE`. The first holds what `Log.section
 class. They may refer to each other, and to the tables in `schema.py`. docs/format.md says more.
 """
 
+from ..model.collectives import Collective, Layout, PlacedArray, ShardingReport, Transfer
 from ..model.history import Curves, Layer
 from ..model.memory import ROLES, Advice, AliveArrays, AliveGroup, Memory, MemoryRow
 from .columns import FLAG, INTEGER, NUMBER, TEXT, Keyed, Many, Maybe, Numeral, OneOf, Row, Unbounded
@@ -41,6 +42,28 @@ SECTION_TABLES = {
     ),
     "alive.groups": Table(
         AliveGroup, type=Row("tensors"), counts=Many(INTEGER, list), growth=NUMBER, like=TEXT,
+    ),
+    "sharding.reports": Table(
+        ShardingReport, name=TEXT, backend=TEXT, mesh=Keyed(INTEGER), devices=Many(TEXT),
+        arguments=Many(Row("sharding.arrays"), list), results=Many(Row("sharding.arrays"), list),
+        collectives=Many(Row("sharding.collectives"), list), notes=Many(TEXT, list),
+        trace=Maybe(Row("traces")),
+    ),
+    "sharding.collectives": Table(
+        Collective, kind=TEXT, axes=Many(TEXT), nbytes=INTEGER, count=INTEGER, is_count_exact=FLAG,
+        is_written=FLAG, instruction=TEXT, transfers=Many(Row("sharding.transfers")),
+    ),
+    "sharding.transfers": Table(
+        Transfer, name=TEXT, nbytes=INTEGER, node=Maybe(INTEGER), location=Maybe(Row("locations")),
+        phase=OneOf("forward", "backward", "tangent"), before=Many(Row("sharding.arrays")),
+        after=Many(Row("sharding.arrays")), source=Maybe(INTEGER),
+    ),
+    "sharding.arrays": Table(
+        PlacedArray, name=TEXT, type=Row("tensors"), layout=Maybe(Row("sharding.layouts")),
+        nbytes=INTEGER,
+    ),
+    "sharding.layouts": Table(
+        Layout, text=TEXT, axes=Many(TEXT), parts=Many(INTEGER), blocks=Many(INTEGER),
     ),
 }
 # fmt: on

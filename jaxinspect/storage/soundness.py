@@ -29,6 +29,8 @@ def check_rows(rows: Mapping[str, Sequence[Any]]) -> None:
         lengths = {len(alive.calls), len(alive.nbytes), *(len(x.counts) for x in alive.groups)}
         if len(lengths) > 1 or not alive.calls:
             raise damaged("the arrays that stay alive should be counted in each sample")
+    if not all(x.transfers for x in rows.get("sharding.collectives", ())):
+        raise damaged("a collective should have an array")
     if sum(len(graph.nodes) for graph in rows["graphs"]) != len(rows["nodes"]):
         raise damaged("each node should be in exactly one graph")
     if sum(len(node.bodies) for node in rows["nodes"]) + len(rows["graphs"]) != len(rows["bodies"]):

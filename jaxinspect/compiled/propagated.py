@@ -1,0 +1,87 @@
+"""The sharding that XLA chose for each intermediate array.
+
+The partitioner erases these, so they are read from a dump of the module just before it runs.
+"""
+
+import math
+import re
+import tempfile
+from collections.abc import Callable, Iterator
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, TypeVar
+
+from .._jax import config
+from .hlo import Instruction, arrays_in
+from .replica_groups import parse_groups
+
+T = TypeVar("T")
+Tiling = tuple[tuple[int, ...], tuple[int, ...]]
+"""The `parts` and `blocks` of a `Layout`."""
+
+_PASS = "spmd-partitioning"
+_TILES = re.compile(r"devices=\[([\d,]+)\](<=\[[\d,]+\](?:T\([\d,]+\))?|[\d,]+)")
+_NAMED = re.compile(r"(mesh\[.*?\](?:, device_ids=\(\S+\))?), \[(.*?)\](?:,|$)")
+_ONE_DEVICE = re.compile(r"maximal device=(\d+)|maximal_mesh\[device_id=(\d+)")
+_NOT_TILED = re.compile(r"\b(manual|unreduced|unknown)\b")
+_QUOTED_OR_BRACE = re.compile(r"'[^']*'|[{}]")
+
+
+def compile_with_dump(compile: Callable[[dict[str, Any]], T]) -> tuple[T, str]:
+    """Compile with the extra options given. The text is empty if the back end dumped nothing."""
+    # An executable from the persistent cache would come without its dump.
+    uncached = config.persistent_cache_min_compile_time_secs(math.inf)
+    with tempfile.TemporaryDirectory(prefix="jaxinspect-") as folder, uncached:
+        options = {"xla_dump_to": folder, "xla_dump_hlo_pass_re": f"{_PASS}$"}
+        compiled = compile(options | {"xla_dump_hlo_as_text": True})
+        dumps = sorted(Path(folder).glob(f"*.before_*{_PASS}.txt"))
+        return compiled, dumps[0].read_text("utf-8", "replace") if dumps else ""
+
+
+def tilings_of(instruction: Instruction, devices: int) -> list[Tiling | None]:
+    """One for each array that it gives. None for one that is manual, or that cannot be read."""
+    ranks = [len(x.dimensions) for x in arrays_in(instruction.shape)]
+    _, is_given, rest = instruction.text.partition(", metadata={")[0].partition(", sharding=")
+    text = next(_braced(rest), "") if is_given else "replicated"
+    texts = [*_braced(text)] if text.startswith("{") else [text] * len(ranks)
+    if len(texts) != len(ranks):
+        return [None] * len(ranks)
+    return [parse_tiling(x, rank, devices) for x, rank in zip(texts, ranks, strict=True)]
+
+
+def _braced(text: str) -> Iterator[str]:
+    """What is inside each outermost pair of braces."""
+    depth = start = 0
+    for found in _QUOTED_OR_BRACE.finditer(text):
+        if found[0] == "{":
+            start, depth = start if depth else found.end(), depth + 1
+        elif found[0] == "}":
+            depth -= 1
+            if not depth:
+                yield text[start : found.start()]
+
+
+@lru_cache(maxsize=1024)
+def parse_tiling(text: str, rank: int, devices: int) -> Tiling | None:
+    """Parse an HLO sharding, without its braces."""
+    words = re.sub(r"'[^']*'", "", text)
+    if _NOT_TILED.search(words):
+        return None
+    if found := _ONE_DEVICE.search(words):
+        holder = int(found[1] or found[2])
+        return (1,) * rank, tuple(0 if x == holder else -1 for x in range(devices))
+    if found := _TILES.match(text):
+        sizes = tuple(map(int, found[1].split(",")))
+        is_iota = found[2].startswith("<=")
+        [order] = parse_groups(f"[1,{devices}]{found[2]}" if is_iota else f"{{{{{found[2]}}}}}")
+        parts, copies = sizes[:rank], math.prod(sizes[rank:])
+        blocks = {device: place // copies for place, device in enumerate(order)}
+    elif (found := _NAMED.match(text)) and "'" in found[2]:
+        splits = [*_braced(found[2])]
+        parts = tuple(len(parse_groups(f"{found[1]} {{{x}}}")[0]) for x in splits)
+        groups = parse_groups(f"{found[1]} {{{','.join(splits)}}}")
+        blocks = {device: place for group in groups for place, device in enumerate(group)}
+    else:
+        return ((1,) * rank, (0,) * devices) if found or words.endswith("replicated") else None
+    is_sound = len(parts) == rank and blocks.keys() == set(range(devices))
+    return (parts, tuple(blocks[x] for x in range(devices))) if is_sound else None

@@ -1,0 +1,323 @@
+"""Which array each collective moves, and which operation needs it moved.
+
+XLA names a collective after the operation that reads the array, or from JAX 0.12 after the one that
+makes it, or not at all. So its neighbours in the HLO, and the layouts in the graph, decide.
+"""
+
+import math
+import re
+from collections import defaultdict, deque
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from ..model import Node, Tensor, Value
+from ..model.collectives import Layout, PlacedArray, Transfer
+from ..model.primitives import MAPS, TRANSPARENT
+from ..render.box import last_inside
+from .collective_ops import CollectiveOp, kind_of
+from .hlo import ArrayShape, Instruction, arrays_in, nodes_of_line
+from .layouts import CONSTRAINTS, ELEMENTWISE, PRODUCTS, VIEWS, Layouts, local_shape, placed
+from .programs import CompiledProgram
+from .rewritten import dataflow
+
+WRITTEN = re.compile(
+    r"(unreduced_)?(psum|pmax|pmin|ppermute|pbroadcast|psend|precv|pgather|all_gather|"
+    r"(ragged_)?all_to_all|reduce_scatter)\w*"
+)
+"""The primitives by which a program asks for a collective."""
+_SUMS = ("all-reduce", "reduce-scatter")
+_MOVES = {"slice", "bitcast", "reshape", "copy", "transpose", "pad", "convert", "tuple"}
+_MOVES |= {"concatenate", "get-tuple-element", "dynamic-slice", "select"}
+_DTYPES = {"f": "float", "bf": "bfloat", "s": "int", "u": "uint", "c": "complex"}
+_MOST_VISITED = 64
+_MOST_OPERANDS = 3
+
+
+@dataclass(frozen=True)
+class Movement:
+    transfer: Transfer
+    node: Node | None
+    value: Value | None
+    """The array that moves, where that is known."""
+    is_result: bool = False
+    """Whether it moves only to be returned."""
+
+
+class Movements:
+    def __init__(self, program: CompiledProgram, layouts: Layouts) -> None:
+        self._program, self._layouts, self._flow = program, layouts, layouts.flow
+        self._nodes = program.graph.nodes if program.has_nodes else []
+        order, self._operands = dataflow(program.hlo)
+        self._users: dict[str, list[Instruction]] = defaultdict(list)
+        for instruction in order:
+            for operand in self._operands[instruction.name]:
+                self._users[operand.name].append(instruction)
+        self._parameters = {
+            x.name: program.input_of(int(x.text.partition(")")[0]))
+            for x in program.hlo.entry.instructions
+            if x.opcode == "parameter"
+        }
+
+    def of(self, op: CollectiveOp, axes: tuple[str, ...]) -> list[Movement]:
+        """One for each array. The pieces of an `all-to-all` are one array."""
+        operands = self._operands.get(op.instruction.name, [])
+        if op.kind != "all-to-all" and len(operands) == len(op.results) > 1:
+            pairs = zip(operands, op.results, strict=True)
+            return [self._one(op, axes, [x], [y], is_merged=True) for x, y in pairs]
+        return [self._one(op, axes, operands, op.results, is_merged=False)]
+
+    def _one(
+        self,
+        op: CollectiveOp,
+        axes: tuple[str, ...],
+        operands: list[Instruction],
+        results: list[ArrayShape],
+        is_merged: bool,
+    ) -> Movement:
+        instruction, value = op.instruction, None
+        node: Node | None
+        own = self._marked(instruction)
+        maker, argument = self._upstream(operands[:1])
+        given = [y for x in operands for y in [*arrays_in(x.shape)][:1]]
+        if own and WRITTEN.fullmatch(own.op):
+            node = (is_merged and self._written_after(maker, argument, own)) or own
+        elif op.kind in _SUMS:
+            node = (maker if is_merged else own) or maker or own
+            if is_merged and node and not all(x.type.is_global for x in node.outputs):
+                node = self._written_after(maker, argument, None) or node
+            node = node and self._summing(node)
+        else:
+            reader = self._downstream(instruction)
+            size = sum(x.size for x in given)
+            own = None if is_merged else own
+            value, node = self._moved(size, axes, own, maker, argument, reader)
+            if value and node and op.kind == "all-gather":
+                node = self._constraint_on(node, value, axes) or node
+        origin = self._program.origin_of(operands[0] if is_merged else instruction)
+        node = node or (None if origin.node is None else self._nodes[origin.node])
+        is_result = bool(value and node and self._flow.producer(value) is node)
+        is_result = is_result and value in self._flow.results
+        name = self._name(value or argument, is_result)
+        location, phase = (node.location, node.phase) if node else (origin.location, origin.phase)
+        if not (location or name):
+            location = self._program.origin_of(instruction).location
+            name = "" if location else self._nearest_argument(operands)
+        before, after = self._sides(op.kind, axes, node, value, is_result, results) or (
+            tuple(map(_on_each_device, _joined(given))),
+            tuple(map(_on_each_device, _joined(results))),
+        )
+        nbytes, number = sum(x.nbytes for x in results), node.id if node else None
+        source = value.producer if value else None
+        transfer = Transfer(name, nbytes, number, location, phase, before, after, source)
+        return Movement(transfer, node, value, is_result)
+
+    def _name(self, value: Value | None, is_result: bool) -> str:
+        if value and is_result:
+            return self._program.output_names[self._flow.results[value]]
+        return self._layouts.name_of(value) if value else ""
+
+    def _marked(self, instruction: Instruction) -> Node | None:
+        """The node that XLA itself names, and not one that was restored."""
+        numbers = [x for x in nodes_of_line(instruction.text) if x < len(self._nodes)]
+        return self._nodes[numbers[0]] if numbers else None
+
+    def _at_work(self, instruction: Instruction) -> Node | None:
+        if kind_of(instruction) or instruction.opcode.endswith("-done"):
+            return None
+        restored = [] if instruction.opcode in _MOVES else instruction.nodes
+        known = (self._nodes[x] for x in restored if x < len(self._nodes))
+        return self._marked(instruction) or next(known, None)
+
+    def _upstream(self, starts: list[Instruction]) -> tuple[Node | None, Value | None]:
+        """The nearest node that makes an operand, or else the argument that it is."""
+        for instruction in _nearest_first(starts, self._operands):
+            if (position := self._parameters.get(instruction.name)) is not None:
+                return None, self._flow.graph.inputs[position]
+            if instruction.opcode != "constant" and (node := self._at_work(instruction)):
+                return node, None
+        return None, None
+
+    def _downstream(self, start: Instruction) -> Node | None:
+        found = map(self._at_work, _nearest_first(self._users[start.name], self._users))
+        return next(filter(None, found), None)
+
+    def _nearest_argument(self, starts: list[Instruction]) -> str:
+        found = (self._parameters.get(x.name) for x in _nearest_first(starts, self._operands))
+        return next((self._program.input_names[x] for x in found if x is not None), "")
+
+    def _written_after(
+        self, maker: Node | None, argument: Value | None, like: Node | None
+    ) -> Node | None:
+        """Among merged collectives that the user wrote, the one that reads this array."""
+        pending = deque(maker.outputs if maker else [argument] if argument else [])
+        for _ in range(_MOST_VISITED):
+            for node in self._flow.readers(pending.popleft()) if pending else ():
+                if WRITTEN.fullmatch(node.op) and (like is None or node.op == like.op):
+                    return node
+                pending.extend(node.outputs if node.op in VIEWS else ())
+        return None
+
+    def _summing(self, node: Node) -> Node:
+        """XLA names a product after the transpose or the cast that it has folded in."""
+        if node.op in VIEWS and node.inputs:
+            behind = self._flow.producer(self._flow.behind_views(node.inputs[0]))
+            if behind and behind.op.startswith(("dot_", "conv_", "reduce_", "scatter")):
+                return behind
+        return node
+
+    def _moved(
+        self,
+        size: int,
+        axes: tuple[str, ...],
+        own: Node | None,
+        maker: Node | None,
+        argument: Value | None,
+        reader: Node | None,
+    ) -> tuple[Value | None, Node | None]:
+        """The array that is split along `axes` into blocks of `size`, and who needs it."""
+        for is_exact in (True, False):
+            for values, node in self._candidates(own, maker, argument, reader):
+                found = [
+                    self._flow.source(x) for x in values if self._fits(x, size, axes, is_exact)
+                ]
+                found.sort(key=lambda x: not self._comes_from(x, maker, argument))
+                if found:
+                    value = found[0]
+                    return value, node or self._reader_of(value, reader) or self._flow.producer(
+                        value
+                    )
+        return None, own or reader
+
+    def _candidates(
+        self, own: Node | None, maker: Node | None, argument: Value | None, reader: Node | None
+    ) -> Iterator[tuple[Sequence[Value], Node | None]]:
+        """The likeliest first, each with the node that reads it, if that follows."""
+        if own and reader and own.id < reader.id <= last_inside(own):  # A row in a scan.
+            yield reader.inputs, reader
+        if own:
+            may_be_maker = own is maker or own.op in VIEWS | TRANSPARENT
+            if may_be_maker and (reader is not own or own.op in ELEMENTWISE | VIEWS):
+                yield own.outputs, None
+            yield own.inputs, own
+            yield own.outputs, None
+        yield [argument] if argument else maker.outputs if maker else (), None
+        if reader:
+            yield reader.inputs, reader
+        elif not own:
+            yield self._flow.graph.outputs, None
+
+    def _fits(self, value: Value, size: int, axes: tuple[str, ...], is_exact: bool) -> bool:
+        """A second gather, along another axis, takes a larger block than the array had."""
+        layout = self._layouts.of(value)
+        if layout is None or set(axes).isdisjoint(layout.axes):
+            return False
+        block, whole = math.prod(local_shape(value, layout)), math.prod(map(int, value.shape))
+        return block == size if is_exact else block < size < whole and whole % size == 0
+
+    def _constraint_on(self, node: Node, value: Value, axes: tuple[str, ...]) -> Node | None:
+        """XLA applies a constraint to the operation before it, whose operand is then gathered."""
+        if node.op in TRANSPARENT | CONSTRAINTS or len(node.outputs) != 1:
+            return None
+        [result], before = node.outputs, self._layouts.of(value)
+        after = self._layouts.of(result)
+        keeps_rows = before and before.parts[0] > 1 and result.shape[:1] == value.shape[:1]
+        is_first = self._flow.source(node.inputs[0]) is value
+        is_pointwise = result.shape == value.shape and node.op in ELEMENTWISE
+        if not (after and set(axes).isdisjoint(after.axes)):
+            return None
+        if not (
+            is_pointwise or node.op in VIEWS or (node.op in PRODUCTS and keeps_rows and is_first)
+        ):
+            return None
+        for _ in range(_MOST_VISITED):
+            readers = [x for x in self._flow.readers(result) if x.phase == node.phase]
+            if found := next((x for x in readers if x.op in CONSTRAINTS | MAPS), None):
+                return found
+            if not (onward := [x for x in readers if x.op in ELEMENTWISE | VIEWS]):
+                break
+            result = onward[0].outputs[0]
+            if not ((layout := self._layouts.of(result)) and set(axes).isdisjoint(layout.axes)):
+                break
+        return None
+
+    def _comes_from(self, value: Value, maker: Node | None, argument: Value | None) -> bool:
+        origin = self._flow.behind_views(value)
+        if maker is None:
+            return origin is argument
+        if maker.op in TRANSPARENT:  # A row of what a scan goes through.
+            return origin.producer is None and bool(origin.name)
+        return any(self._flow.behind_views(x) is origin for x in maker.outputs)
+
+    def _reader_of(self, value: Value, nearest: Node | None) -> Node | None:
+        """The graph's reader of a value that leads to `nearest`, its first reader in the HLO."""
+        readers = self._flow.readers(value)
+        if nearest is None or nearest is self._flow.producer(value):
+            return None if value in self._flow.results else next(iter(readers), None)
+        earlier = [x for x in readers if x.id <= nearest.id]
+        return earlier[-1] if earlier else next(iter(readers), nearest)
+
+    def _sides(
+        self,
+        kind: str,
+        axes: tuple[str, ...],
+        node: Node | None,
+        value: Value | None,
+        is_result: bool,
+        results: list[ArrayShape],
+    ) -> tuple[tuple[PlacedArray, ...], tuple[PlacedArray, ...]] | None:
+        """None unless the layouts on both sides are known."""
+        layouts = self._layouts
+        if value and (layout := layouts.of(value)) and (kind == "all-gather" or is_result):
+            after: Layout | None
+            if kind == "all-gather":
+                before, after = self._gathered(value, layout, axes, sum(x.size for x in results))
+            else:
+                before, after = layout, layouts.results[self._flow.results[value]].layout
+            return ((placed(value, before),), (placed(value, after),)) if after else None
+        if node is None or node.op in TRANSPARENT:
+            return None
+        read = [value] if value else [x for x in node.inputs if x.shape][:_MOST_OPERANDS]
+        sides = [[(x, layouts.of(x)) for x in values] for values in (read, node.outputs[:1])]
+        if not all(side and all(layout for _, layout in side) for side in sides):
+            return None
+        operands, outputs = (tuple(placed(*x) for x in side) for side in sides)
+        return operands, outputs
+
+    def _gathered(
+        self, value: Value, layout: Layout, axes: tuple[str, ...], size: int
+    ) -> tuple[Layout, Layout | None]:
+        """The layouts around a gather of `size` elements, which may be the last of several."""
+        geometry, others = self._layouts.geometry, [x for x in layout.axes if x not in axes]
+        for before in (layout, geometry.without(layout, others)):
+            after = before and geometry.without(before, axes)
+            if before and after:
+                blocks = math.prod(before.parts) // math.prod(after.parts)
+                if math.prod(local_shape(value, before)) * blocks == size:
+                    return before, after
+        return layout, None
+
+
+def _nearest_first(
+    starts: list[Instruction], neighbours: Mapping[str, list[Instruction]]
+) -> Iterator[Instruction]:
+    pending, seen = deque(starts), {x.name for x in starts}
+    for _ in range(_MOST_VISITED):
+        if not pending:
+            return
+        yield (instruction := pending.popleft())
+        near = [x for x in neighbours.get(instruction.name, ()) if x.name not in seen]
+        seen.update(x.name for x in near)
+        pending.extend(near[:1] if instruction.opcode.startswith("dynamic-") else near)
+
+
+def _joined(shapes: list[ArrayShape]) -> list[ArrayShape]:
+    """The equal pieces of an `all-to-all`, as one array with a leading axis."""
+    if len(shapes) > 1 and len(set(shapes)) == 1:
+        return [ArrayShape(shapes[0].dtype, (len(shapes), *shapes[0].dimensions))]
+    return shapes[:_MOST_OPERANDS]
+
+
+def _on_each_device(shape: ArrayShape) -> PlacedArray:
+    dtype = re.sub(r"^[a-z]+(?=\d)", lambda x: _DTYPES.get(x[0], x[0]), shape.dtype)
+    tensor = Tensor(shape.dimensions, "bool" if dtype == "pred" else dtype, shape.nbytes)
+    return PlacedArray("", tensor, None, shape.nbytes)

@@ -4,6 +4,7 @@ import { paintColouring } from "./colouring.js";
 import { lineage } from "./data.js";
 import { button, fill, html, svg } from "./dom.js";
 import { paintFinding, paintStop } from "./path.js";
+import { paintCollectives } from "./sharding-marks.js";
 import { Viewport } from "./viewport.js";
 
 /** @typedef {{element: SVGElement, box: import("./data.js").Box, side: string}} Drawn */
@@ -100,7 +101,8 @@ export class Canvas {
     const colouring = (colourings.get(colourBy)?.call ?? call) === call ? colourings.get(colourBy) : undefined;
     const finding = this.store.finding?.trace === trace ? this.store.finding : null;
     const stop = this.store.stop?.trace === trace ? this.store.stop : null;
-    const sources = [opened, colouring, finding, stop];
+    const marks = this.store.report.sharding[trace.id]?.marks;
+    const sources = [opened, colouring, finding, stop, marks];
     if (sources.every((x, index) => x === this.painted[index])) return;
     this.painted = sources;
     const all = (selector) => [...this.viewport.content.querySelectorAll(selector)];
@@ -110,7 +112,7 @@ export class Canvas {
     const drawn = [...this.targets]
       .filter(([element, target]) => element.dataset.item && target.children)
       .map(([element, box]) => ({ element, box, side: sideOfElement(element) }));
-    fill(this.legend, colouring && paintColouring(graph, colouring, drawn));
+    fill(this.legend, colouring && paintColouring(graph, colouring, drawn), marks && paintCollectives(graph, graph.itemsOf(opened), marks, drawn, all(".edge")));
     if (finding) paintFinding(graph, finding, drawn, all(".edge"));
     if (stop) paintStop(graph, stop, drawn);
   }

@@ -4,8 +4,9 @@ XLA fuses operations and rounds differently. Cancellation can make that differen
 """
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import jax
@@ -116,26 +117,40 @@ def _excess(a: Any, b: Any) -> Any:
     return np.where(is_same, 0, np.where(np.isnan(excess), np.inf, excess))
 
 
-def first_changed(frame: Frame, value: Value) -> Node | None:
+def first_changed(
+    frame: Frame, value: Value, differs: Callable[[Any, Any], object] = worst_element
+) -> Node | None:
     """The first node behind `value` whose result changes when it is compiled.
 
-    It bisects, and each trial compiles a part of the program.
+    It bisects, and each trial compiles a part of the program. `differs` takes a compiled result
+    and the frame's own.
     """
+
+    @cache
+    def is_changed(node: Node) -> bool:
+        if frame.obstacle(node):
+            return False
+        try:
+            return any(map(differs, fused_results(frame, node), map(frame.value, node.outputs)))
+        except UnavailableError:
+            return False
+
     node = frame.producer(value)
-    if node is None or not _is_changed(frame, node):
+    if node is None or not is_changed(node):
         return None
     while True:
         earlier = _needed_for(frame, node)
-        node = earlier[bisect_left(earlier[:-1], True, key=lambda x: _is_changed(frame, x))]
+        node = earlier[bisect_left(earlier[:-1], True, key=is_changed)]
         # Bisection can land after the first change, since unrelated branches lie between.
         makers = filter(None, map(frame.producer, node.inputs))
-        changed = next((x for x in makers if _is_changed(frame, x)), None)
+        changed = next(filter(is_changed, makers), None)
         if changed is None:
             break
         node = changed
     if is_call(node) or node.op in BRANCHES:
         inner = frame.enter(node)
-        return next(filter(None, (first_changed(inner, x) for x in inner.body.outputs)), node)
+        inside = (first_changed(inner, x, differs) for x in inner.body.outputs)
+        return next(filter(None, inside), node)
     return node
 
 
@@ -145,18 +160,13 @@ def _needed_for(frame: Frame, last: Node) -> list[Node]:
     return [*(nodes[x] for x in backward_slice(nodes, last.inputs, ir=GRAPH).positions), last]
 
 
-def _is_changed(frame: Frame, last: Node) -> bool:
-    if frame.obstacle(last):
-        return False
+def fused_results(frame: Frame, last: Node) -> list[Any]:
+    """The results of a node, compiled as one program with all that it depends on in its frame."""
     nodes = _needed_for(frame, last)
     made = {value for node in nodes for value in node.outputs}
     taken = dict.fromkeys(x for node in nodes for x in node.inputs if x not in made)
-    try:
-        literals = {x: frame.value(x) for x in taken if x.literal is not None}
-        arguments = {x: frame.value(x) for x in taken if x.literal is None}
-        stepped = [*map(frame.value, last.outputs)]
-    except UnavailableError:
-        return False
+    literals = {x: frame.value(x) for x in taken if x.literal is not None}
+    arguments = {x: frame.value(x) for x in taken if x.literal is None}
 
     def fused(*arrays: Any) -> list[Any]:
         known = literals | dict(zip(arguments, arrays, strict=True))
@@ -168,5 +178,4 @@ def _is_changed(frame: Frame, last: Node) -> bool:
         return [known[x] for x in last.outputs]
 
     with replaying(frame.x64):
-        compiled = jax.jit(fused)(*arguments.values())
-    return any(map(worst_element, compiled, stepped))
+        return [*jax.jit(fused)(*arguments.values())]

@@ -1,0 +1,73 @@
+"""Tells what kind of other side a user has named, and compares a run with it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from ..execute.runs import Run
+from ..graph.arguments import describe_static
+from ..model.progress import Progress
+from ..pysource.sites import at_user
+from ..runtime.devices import default_device, find_device, label_of
+from ..transforms.staging import Staged
+from .functions import FunctionComparer
+from .outcomes import Outcome, Candidate
+from .references import against_references
+from .same_graph import against_device, against_eager, against_float64
+from .unbatched import against_unbatched
+
+_CHOICES = (
+    'Pass "float64", "eager", "one-device", "unbatched", a device, a function, a Program, or a '
+    "dict of reference arrays."
+)
+_PLATFORMS = ("cpu", "gpu", "cuda", "rocm", "tpu")
+
+
+def candidate_of(run: Run, staged: Staged) -> Candidate:
+    """It raises `NotReplayableError` if the run lacks its arguments."""
+    run.frame()
+    values = (x for node in run.graph.nodes for x in (*node.inputs, *node.outputs))
+    run.x64 = run.x64 or any(x.dtype in ("float64", "int64", "complex128") for x in values)
+    leaves = staged.out_tree.unflatten(range(staged.out_tree.num_leaves))
+    paths = jax.tree_util.tree_leaves_with_path(leaves)
+    names = [f"result{jax.tree_util.keystr(path)}" for path, _ in paths]
+    return Candidate(run, names if len(names) == len(run.graph.outputs) else ())
+
+
+@np.errstate(all="ignore")
+def compare(candidate: Candidate, staged: Staged, against: Any, progress: Progress) -> Outcome:
+    """`against` is what `Program.compare` takes, with a `Candidate` for a function or a Program."""
+    if isinstance(against, Candidate):
+        return FunctionComparer(candidate, against, f"`{against.run.name}`", progress).outcome()
+    if isinstance(against, Mapping):
+        return against_references(candidate, against, progress)
+    if isinstance(against, str):
+        if against == "float64":
+            return against_float64(candidate, progress)
+        if against == "eager":
+            return against_eager(candidate, progress)
+        if against == "unbatched":
+            return against_unbatched(candidate, staged, progress)
+        if against == "one-device":
+            if not _is_sharded(candidate.original):
+                candidate.notes.append("The program is on one device already.")
+            return against_device(candidate, default_device(), against, progress)
+        if against.partition(":")[0].lower() not in _PLATFORMS:
+            raise ValueError(f"{at_user()}against is {against!r:.80}. {_CHOICES}")
+    elif not isinstance(against, jax.Device):
+        raise TypeError(
+            f"{at_user()}against is {describe_static(against)[:80]}, of type "
+            f"{type(against).__name__}. {_CHOICES}"
+        )
+    device = find_device(against, "compare")
+    return against_device(candidate, device, label_of(device), progress)
+
+
+def _is_sharded(run: Run) -> bool:
+    arrays = (x for x in (*run.inputs, *run.outputs) if isinstance(x, jax.Array))
+    placing = ("shard_map", "sharding_constraint", "reshard", "device_put")
+    return any(len(x.devices()) > 1 for x in arrays) or any(
+        node.op in placing for node in run.graph.nodes
+    )

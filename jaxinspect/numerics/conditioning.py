@@ -1,0 +1,77 @@
+"""How much a program's true results change when its inputs change by one rounding.
+
+An error of that size is the problem's own: no formula does better with inputs of this precision.
+It is what a converged residual, a chaotic orbit and a tie have in common.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..jaxpr.jaxprs import Equation, Literal
+from ..model import Value
+from ..runtime.arrays import is_inexact
+from .errors import eps_of, error_of, on_host
+from .float64 import Float64
+from .sides import SideFrame
+
+TRIALS = 4
+MARGIN = 4
+"""An error must be this many times what any trial gives, to be the formula's."""
+_ROUND_BITS = 8
+
+
+class Nudged(Float64):
+    """The float64 side, with each input and each rounded constant off by up to half a spacing."""
+
+    def __init__(self, exact: Float64, eps: float, seed: int) -> None:
+        super().__init__(exact.run, exact.most_stepped)
+        self._eps = eps
+        self._rng = np.random.default_rng(seed)
+        self._factors: dict[tuple[int, int], float] = {}
+        self.known = {var: self._nudged(x) for var, x in exact.known.items()}
+        self.share_programs(exact)
+
+    def _nudged(self, array: Any) -> Any:
+        if not is_inexact(getattr(array, "dtype", bool)):
+            return array
+        shares = self._rng.uniform(0.25, 0.5, array.shape) * self._rng.choice([-1, 1], array.shape)
+        return np.asarray(on_host(array) * (1 + max(self._eps, eps_of(array.dtype)) * shares))
+
+    def argument(self, array: Any, aval: Any) -> Any:
+        return self._nudged(super().argument(array, aval))
+
+    def apply(self, eqn: Equation, operands: Sequence[Any]) -> list[Any]:
+        operands = list(operands)
+        for position, atom in enumerate(eqn.invars):
+            if type(atom) is Literal and is_inexact(atom.aval.dtype) and _was_rounded(atom.val):
+                share = self._factors.setdefault((id(eqn), position), self._rng.choice([-0.5, 0.5]))
+                nudge = 1 + eps_of(atom.aval.dtype) * share
+                operands[position] = np.asarray(on_host(operands[position]) * nudge)
+        return super().apply(eqn, operands)
+
+
+def _was_rounded(number: Any) -> bool:
+    """True of 0.1, and not of 0.25 or 1e8."""
+    x = on_host(number)
+    if x.ndim or x.dtype.kind == "c" or not np.isfinite(x):
+        return False
+    return bool(x % 1 and np.frexp(x)[0] * 2**_ROUND_BITS % 1)
+
+
+def nudged_frames(exact: Float64, eps: float) -> Iterator[SideFrame]:
+    return (Nudged(exact, eps, seed).frame(0) for seed in range(TRIALS))
+
+
+def unexplained(
+    exact: Float64, results: Mapping[Value, tuple[Any, float]], eps: float
+) -> list[Value]:
+    """Of results with their true array and their error, those that no nudge changes as much."""
+    left = list(results)
+    for frame in nudged_frames(exact, eps) if left else ():
+        pairs = zip(left, frame.values(left), strict=True)
+        left = [x for x, y in pairs if MARGIN * error_of(y, results[x][0]) < results[x][1]]
+        if not left:
+            break
+    return left

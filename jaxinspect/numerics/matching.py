@@ -1,0 +1,235 @@
+"""For two different graphs: the first value of one that the other never computes.
+
+Values are matched by their contents, so names, order, loops and helper functions do not matter.
+Only a value that leads to a differing result, with no matched value on the way, can be blamed.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..model import Location, Node
+from .errors import Sketch, sketch_of
+from .sweeps import Observation, Sweep, ancestors
+
+IN_ORDER, SORTED = 0, 1
+NEAR = 0.5
+"""A value that is further than this from all of the other side's has no counterpart."""
+_NEIGHBOURS = 24
+_EXACT = 1e-11
+_INHERITED = 30
+"""An operand accounts for an error of up to this many times its own."""
+
+
+def both_sketches(array: Any) -> tuple[Sketch, ...]:
+    """In order, then sorted. A sketcher may give more such pairs, for parts of the array."""
+    return sketch_of(array), sketch_of(array, is_sorted=True)
+
+
+class Match(NamedTuple):
+    distance: float
+    other: Observation | None
+
+
+class _Shelf:
+    """Sketches of one size and kind, sorted by one projection, so that near ones lie together."""
+
+    def __init__(self, entries: Sequence[tuple[Sketch, Observation]]) -> None:
+        self._axis = np.linspace(1, 2, len(entries[0][0].sums))
+        sums = np.array([x.sums for x, _ in entries])
+        order = np.argsort(sums @ self._axis, kind="stable")
+        self._sums, self._keys = sums[order], (sums @ self._axis)[order]
+        self._norms = np.array([x.norm for x, _ in entries])[order]
+        self._owners = [entries[n][1] for n in order]
+
+    def nearest(self, sketch: Sketch) -> Match:
+        middle = int(self._keys.searchsorted(sketch.sums @ self._axis))
+        near = slice(max(middle - _NEIGHBOURS, 0), middle + _NEIGHBOURS)
+        gaps = np.linalg.norm(self._sums[near] - sketch.sums, axis=1)
+        distances = gaps / np.maximum(self._norms[near], max(sketch.norm, 1e-300))
+        best = int(np.argmin(distances))
+        return Match(float(distances[best]), self._owners[near.start + best])
+
+
+class Catalogue:
+    """The values of one side, to be looked up by their contents."""
+
+    def __init__(self, observations: Sequence[Observation]) -> None:
+        self._observations = observations
+        groups: dict[Any, list[tuple[Sketch, Observation]]] = defaultdict(list)
+        for at in observations:
+            for number, sketch in enumerate(at.sketches):
+                groups[number % 2, sketch.size, sketch.holes].append((sketch, at))
+        self._shelves = {key: _Shelf(entries) for key, entries in groups.items()}
+
+    def nearest(self, sketches: Sequence[Sketch], kind: int, guess: int | None = None) -> Match:
+        """`guess` is the number of an observation that may be the counterpart."""
+        found = [Match(math.inf, None)]
+        for sketch in sketches[kind::2]:
+            for at in self._observations[guess : guess + 2] if guess is not None else ():
+                found += [Match(sketch.distance(x), at) for x in at.sketches[kind::2]]
+            if shelf := self._shelves.get((kind, sketch.size, sketch.holes)):
+                found.append(shelf.nearest(sketch))
+        return min(found, key=lambda x: x.distance)
+
+
+class Matches:
+    """For each value of one side, the nearest of the other's."""
+
+    def __init__(self, ours: Sweep, theirs: Sweep, tolerance: float) -> None:
+        self._catalogue, self.tolerance = Catalogue(theirs.observations), tolerance
+        self._found: dict[tuple[Observation, int], Match] = {}
+        guess = 0
+        for at in ours.observations:
+            match = self._found[at, IN_ORDER] = self._catalogue.nearest(at.sketches, IN_ORDER, guess)
+            is_next = match.other is not None and match.distance < NEAR and not at.is_constant
+            guess = match.other.number + 1 if is_next and match.other else guess + 1
+
+    def of(self, at: Observation, kind: int = IN_ORDER) -> Match:
+        if (at, kind) not in self._found:
+            self._found[at, kind] = self._catalogue.nearest(at.sketches, kind)
+        return self._found[at, kind]
+
+    def distance(self, at: Observation, kind: int) -> float:
+        in_order = self.of(at).distance
+        return in_order if in_order <= _EXACT else min(in_order, self.of(at, kind).distance)
+
+    def unmatched(self, results: Iterable[Observation], kind: int) -> list[Observation]:
+        """The results, and the values without a match that they come of."""
+
+        def has_parted(source: Observation, reader: Observation) -> bool:
+            passed_on = max(self.distance(reader, kind) / _INHERITED, _EXACT)
+            return self.distance(source, kind) > min(self.tolerance, passed_on)
+
+        return ancestors(results, has_parted)
+
+
+@dataclass
+class Fork:
+    """Where two programs part."""
+
+    ours: Observation
+    theirs: Observation | None
+    location: Location | None
+    """Of our side. If the other does one thing more, the line that lacks it."""
+    is_missing: bool = False
+    """Whether the other side does an operation on `ours` that this one does not."""
+    is_reordered: bool = False
+    """Whether the other side has the same elements in another order."""
+
+
+def fork_of(
+    ours: Matches, theirs: Matches, results: Sequence[Observation], others: Sequence[Observation]
+) -> Fork:
+    """`results` and `others` are the results that differ, on each side."""
+    mine, yours = ours.unmatched(results, SORTED), theirs.unmatched(others, SORTED)
+    first = _first_computed(mine)
+    twin = _twin_of(first, ours, yours, set(mine))
+    # A layout matters only once an operation gives other numbers for it.
+    if ours.distance(first, SORTED) <= ours.tolerance or _is_misfed(first, twin, ours):
+        moved = [x for x in first.sources if _is_reordered(x, ours)] or [first]
+        chain = ancestors(moved, lambda x, _: _is_reordered(x, ours))
+        if _is_reordered(start := _first_computed(chain), ours):
+            other = ours.of(start, SORTED).other
+            return Fork(start, other, _location(start), is_reordered=True)
+    if missing := _missing_before(first, twin, ours, yours):
+        return missing
+    if twin and _op(twin) == _op(first):
+        # The same operation on an argument or a constant that differs.
+        given = set(mine)
+        behind = [x for x in ancestors([first], lambda x, _: x in given) if x is not first]
+        if behind:
+            first = next((x for x in behind if x.node), behind[0])
+            twin = ours.of(first).other if ours.of(first).distance < NEAR else twin
+    return Fork(first, twin, _location(first))
+
+
+def _op(at: Observation) -> str:
+    return at.node.op if at.node else ""
+
+
+def _location(at: Observation) -> Location | None:
+    return at.node.location if at.node else None
+
+
+def _first_computed(found: Sequence[Observation]) -> Observation:
+    """The first that comes of an argument. Constants and weights can be laid out in any way."""
+    computed = (x for x in found if x.node and not x.is_constant and not _is_row(x))
+    return next(computed, next((x for x in found if x.node), found[0]))
+
+
+def _is_row(at: Observation) -> bool:
+    return at.node is not None and at.value not in at.node.outputs
+
+
+def _are_equal(one: Observation, other: Observation, tolerance: float, kind: int = SORTED) -> bool:
+    pairs = ((x, y) for x in one.sketches[kind::2] for y in other.sketches[kind::2])
+    return any(x.distance(y) <= tolerance for x, y in pairs)
+
+
+def _twin_of(
+    first: Observation, matches: Matches, yours: Sequence[Observation], mine: set[Observation]
+) -> Observation | None:
+    """The other side's first unmatched operation on the same operands, or else its first."""
+    shared = [x for x in first.sources if x not in mine and not x.is_constant]
+    computed = [x for x in yours if x.node and not x.is_constant and not _is_row(x)]
+    for other in computed[:200]:
+        if any(_are_equal(x, y, matches.tolerance) for x in shared for y in other.sources):
+            return other
+    return next(iter(computed or yours), None)
+
+
+def _is_reordered(at: Observation, matches: Matches) -> bool:
+    return matches.distance(at, SORTED) <= matches.tolerance < matches.of(at).distance
+
+
+def _is_misfed(first: Observation, twin: Observation | None, matches: Matches) -> bool:
+    """Whether both do one operation, on the same elements in different orders."""
+    if not (twin and first.node and twin.node) or _signature(first.node) != _signature(twin.node):
+        return False
+    pairs = [*zip(first.sources, twin.sources, strict=False)]
+    return all(_are_equal(x, y, matches.tolerance) for x, y in pairs) and not all(
+        _are_equal(x, y, matches.tolerance, IN_ORDER) for x, y in pairs
+    )
+
+
+def _signature(node: Node) -> tuple[Any, ...]:
+    return node.op, node.params, [x.literal or x.shape for x in node.inputs]
+
+
+def _missing_before(
+    first: Observation, twin: Observation | None, matches: Matches, yours: Sequence[Observation]
+) -> Fork | None:
+    """If the other side does something more, and only then what we do: the line that lacks it."""
+    if not (twin and twin.node and first.node) or _signature(first.node) == _signature(twin.node):
+        return None
+    after = {twin}
+    for other in yours:
+        if other is twin or after.isdisjoint(other.sources) or other.node is None:
+            continue
+        if other.node.location == twin.node.location:
+            after.add(other)
+        elif _signature(other.node) == _signature(first.node):
+            break
+    else:
+        return None
+    for theirs in twin.sources:
+        for ours in first.sources:
+            if ours.node and theirs.node and _are_equal(ours, theirs, matches.tolerance):
+                pairs = zip(_stack_of(theirs.node), _stack_of(ours.node), strict=False)
+                if line := next((y for x, y in pairs if x == twin.node.location), None):
+                    return Fork(ours, twin, line, is_missing=True)
+    return None
+
+
+def _stack_of(node: Node) -> list[Location | None]:
+    """Its line, then the lines that called its function."""
+    lines, call = [node.location], node.call
+    while call.parent:
+        lines.append(call.location)
+        call = call.parent
+    return [*dict.fromkeys(lines)]

@@ -50,14 +50,19 @@ class Parting:
         """That of the outermost loop around it."""
         return next(iter(self.loop_steps.values()), None)
 
-    @for_stdout
-    def __str__(self) -> str:
+    @property
+    def where(self) -> str:
+        """Its line, function, module, loop steps and pass, in words."""
         at = self.location
         place = [f"{at}, in {at.function}" if at else "", self.path and f"of {self.path}"]
         place += [f"loop step {step:,}" for step in self.loop_steps.values()]
         place += ["backward pass"] if self.phase == "backward" else []
-        where = ", ".join(filter(None, place))
-        lines = [f"They part at {where}"] if where else []
+        return ", ".join(filter(None, place))
+
+    @for_stdout
+    def __str__(self) -> str:
+        at = self.location
+        lines = [f"They part at {self.where}"] if self.where else []
         lines += [f"    {at.text}"] if at and at.text else []
         lines += [self.message]
         width = max((len(x.name) for x in self.operands), default=0)
@@ -87,7 +92,7 @@ class ComparedResult:
         return printable(f"<ComparedResult {self.name}: error {self.error:.2g}>")
 
 
-@dataclass(eq=False, slots=True, weakref_slot=True)
+@dataclass(eq=False, slots=True)
 class ComparedRun:
     """The part of a `Comparison` that is saved."""
 

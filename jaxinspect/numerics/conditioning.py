@@ -4,7 +4,7 @@ An error of that size is the problem's own: no formula does better with inputs o
 It is what a converged residual, a chaotic orbit and a tie have in common.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -65,13 +65,13 @@ def nudged_frames(exact: Float64, eps: float) -> Iterator[SideFrame]:
 
 
 def unexplained(
-    exact: Float64, results: Mapping[Value, tuple[Any, float]], eps: float
+    exact: Float64, results: Mapping[Value, tuple[Any, float]], eps: float, measure: Callable[[Any, Any], float] = error_of,
 ) -> list[Value]:
     """Of results with their true array and their error, those that no nudge changes as much."""
     left = list(results)
     for frame in nudged_frames(exact, eps) if left else ():
         pairs = zip(left, frame.values(left), strict=True)
-        left = [x for x, y in pairs if MARGIN * error_of(y, results[x][0]) < results[x][1]]
+        left = [x for x, y in pairs if MARGIN * measure(y, results[x][0]) < results[x][1]]
         if not left:
             break
     return left

@@ -58,6 +58,12 @@ def _differences(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return np.where(is_same, 0, np.where(np.isnan(gaps), np.inf, gaps))
 
 
+@np.errstate(all="ignore")
+def difference(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Zero where both have the same infinity, or both a NaN."""
+    return np.where(_differences(a, b) == 0, 0, a - b)
+
+
 def _square(x: np.ndarray) -> float:
     """Not by BLAS, whose threads take longer to wake than this takes."""
     return float(np.einsum("i,i", x.ravel(), x.ravel()))

@@ -26,9 +26,9 @@ _ON_BITS = frozenset({
 })  # fmt: skip
 """What these give depends on the width of their operands."""
 _KERNELS = frozenset({"pallas_call", "ffi_call", "custom_call", "xla_pmap"})
-_UNCHANGED = frozenset({"reduce_precision", "device_put", "stop_gradient", "copy", "copy_p"})
+_UNCHANGED = frozenset({"reduce_precision", "device_put", "stop_gradient", "copy", "stage"})
 _DTYPE_PARAMS = ("new_dtype", "dtype", "preferred_element_type", "index_dtype", "out_dtype")
-_LEAST_HASH_FACTOR = 31
+LEAST_HASH_FACTOR = 31
 _MOST_ON_HOST = 2**22, 2**16
 """How many elements NumPy takes on, where XLA has a CPU and where it has an accelerator."""
 
@@ -61,7 +61,7 @@ def is_hash_step(eqn: Equation) -> bool:
     if eqn.primitive.name != "mul" or is_inexact(eqn.outvars[0].aval.dtype):
         return False
     factors = (abs(int(x.val)) for x in eqn.invars if type(x) is Literal and not np.ndim(x.val))
-    return any(x >= _LEAST_HASH_FACTOR and x % 2 for x in factors)
+    return any(x >= LEAST_HASH_FACTOR and x % 2 for x in factors)
 
 
 def _keeps_its_width(eqn: Equation) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 
 from .._jax import config
 from ..execute import frames
-from ..execute.frames import Frame, UnavailableError
+from ..execute.frames import Frame, UnavailableError, available
 from ..execute.loops import Carry, Loop
 from ..execute.runs import Run
 from ..hooks.replaying import replaying
@@ -203,7 +203,7 @@ class SideFrame(Frame):
             return self.child(node, -1, step, self.loop(node).inputs_at(step))
         inputs, index = list(operands or self._get(node.inputs)), 0
         if len(inputs) > len(node.bodies[0].inputs):
-            index = int(np.clip(_required(inputs.pop(0)), 0, len(node.bodies) - 1))
+            index = int(np.clip(available(inputs.pop(0)), 0, len(node.bodies) - 1))
         return self.child(node, index, step, inputs)
 
     def _loop(self, node: Node, operands: Sequence[Any] | None) -> Loop:
@@ -215,7 +215,7 @@ class SideFrame(Frame):
                 if cause := self.obstacle(node):
                     raise UnavailableError(cause)
                 self._compiled |= {node}
-                loop = self.side.compiled_loop(self.equation(node), [*map(_required, given)])
+                loop = self.side.compiled_loop(self.equation(node), [*map(available, given)])
             size = sum(x.nbytes for x in (*node.inputs, *node.outputs))
             self._memory.put((self.place, node), loop, size)
         return loop
@@ -249,12 +249,6 @@ class SideFrame(Frame):
             return operands
         pairs = zip(operands, self.equation(node).invars, strict=True)
         return [x.astype(y.aval.dtype) if type(x) is np.ndarray else x for x, y in pairs]
-
-
-def _required(array: Any) -> Any:
-    if isinstance(array, UnavailableError):
-        raise UnavailableError(array.cause)
-    return array
 
 
 def _cost(frame: SideFrame, node: Node) -> int:
@@ -316,7 +310,7 @@ class SteppedLoop(Loop):
             rows.append(results[len(carry) :])
             results = results[: len(carry)]
             if np.ndim(is_running):
-                results = [*map(_required, results)]
+                results = [*map(available, results)]
             carry = where_running(is_running, results, carry)
         rows = rows[::-1] if self._eqn.params.get("reverse") else rows
         return stop, carry, [*map(_stacked, zip(*rows, strict=True))]

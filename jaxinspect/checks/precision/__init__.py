@@ -1,0 +1,105 @@
+"""A result that is finite or not, but materially wrong for want of digits.
+
+A few runs of each function are evaluated again in float64. `results` searches those that differ,
+`updates` looks for a state that stands still, `arguments` for 64-bit arrays that JAX narrowed, and
+`promotion` for a 16-bit model that runs in float32.
+"""
+
+from collections.abc import Iterator
+from contextlib import suppress
+
+import numpy as np
+
+from ...execute.runs import NotReplayableError
+from ...model import Finding
+from ...model.progress import Progress
+from ...recorder.entries import RunEntry, Series
+from ...replay.plans import OutOfReachError
+from ..check import Check, Outcome, Unchecked
+from . import arguments, promotion, results, updates
+from .trials import Trial, fits, is_16_bit
+
+_MOST_FUNCTIONS = 32
+_MOST_STRETCHES = 16
+"""Of operations outside jit, which differ from one stretch to the next."""
+
+
+class Precision(Check):
+    kind = "precision"
+
+    def diagnose(self, progress: Progress) -> Iterator[Outcome]:
+        kept: dict[Series, list[RunEntry]] = {}
+        for entry in self.runs.steps.kept:
+            if entry.operations:
+                kept.setdefault(entry.series, []).append(entry)
+        found: list[Finding] = []
+        checked = 0
+        with np.errstate(all="ignore"):
+            for number, (series, entries) in enumerate([*kept.items()][:_MOST_FUNCTIONS]):
+                progress("Comparing with float64", number / len(kept))
+                check = self._function if entries[0].trace else self._stretches
+                count, findings = check(series, entries, progress)
+                checked += count
+                found += findings
+            found += updates.outside_jit(self.runs.steps.kept, self.sites)
+        yield from {(x.location, x.cause): x for x in reversed(found)}.values()
+        every = [*self.runs.call_buffer.functions.series.values()]
+        yield Unchecked("the precision of", max(sum(x.count for x in every) - checked, 0))
+
+    def _stretches(
+        self, _series: Series, entries: list[RunEntry], progress: Progress
+    ) -> tuple[int, list[Finding]]:
+        half = _MOST_STRETCHES // 2
+        count, found = 0, []
+        for entry in dict.fromkeys([*entries[:half], *entries[-half:]]):
+            if trial := self._trial(entry, progress):
+                count += 1
+                found += _findings_of(trial, None, progress)
+        return count, found
+
+    def _function(
+        self, series: Series, entries: list[RunEntry], progress: Progress
+    ) -> tuple[int, list[Finding]]:
+        """Look at its first call, its last, and the first that gave a NaN or an infinity."""
+        if (first := self._trial(entries[0], progress)) is None:
+            return 0, []
+        found = [*_findings_of(first, None, progress), *promotion.notes(first.run)]
+        carried = updates.carried(self.runs.steps, series, first)
+        early = late = updates.measured(first, carried)
+        sizes, is_worth_a_replay = first.sizes(), is_16_bit(first.run.graph)
+        is_worth_a_replay |= any(x.is_stalled for x in early.values())
+        numbers = {entries[0].number}
+        del first
+        bad = (x for x in entries if series.first_bad and x.number == series.first_bad[0])
+        for entry in (*bad, entries[-1]):
+            may_replay = is_worth_a_replay or entry is not entries[-1]
+            if entry.number in numbers:
+                continue
+            late = {}
+            if trial := self._trial(entry, progress, may_replay):
+                numbers.add(entry.number)
+                found += _findings_of(trial, sizes, progress)
+                is_alike = entry.function is entries[0].function
+                late = updates.measured(trial, carried) if is_alike else {}
+        return len(numbers), [*found, *updates.findings(early, late)]
+
+    def _trial(self, entry: RunEntry, progress: Progress, may_replay: bool = True) -> Trial | None:
+        """None if the run is out of reach, or too large to evaluate within `max_bytes`."""
+        runs = self.runs
+        with suppress(NotReplayableError, OutOfReachError):
+            run = runs.run_of(entry)
+            if not fits(run, runs.call_buffer.budget) or (run.obstacle and not may_replay):
+                return None
+            outputs = run.outputs
+            if entry.is_call and entry.index is not None and not Trial.are_at_hand(outputs):
+                outputs = runs.steps.with_results(entry, progress).results()
+            run = runs.run_of(runs.whole(entry, progress))
+            run.outputs = outputs if entry.is_call else run.outputs
+            trial = Trial(run)
+            return None if trial.is_blind else trial
+        return None
+
+
+def _findings_of(trial: Trial, sizes: dict[str, float] | None, progress: Progress) -> list[Finding]:
+    """`sizes` are those of the results of an earlier call."""
+    return [*arguments.findings(trial), *results.findings(trial, sizes, progress)]

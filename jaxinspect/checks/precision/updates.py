@@ -1,0 +1,187 @@
+"""A state that stands still, because each update is too small for its dtype."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from ...execute.frames import is_call
+from ...model import Finding, Graph, Location, Node, Value
+from ...numerics import conditioning, errors
+from ...numerics.errors import on_host
+from ...numerics.origins import ADDITIONS
+from ...pysource.sites import Sites
+from ...recorder.entries import RecordedOperation, RunEntry, Series, strong
+from ...render.numbers import distinct_texts
+from ...replay.steps import Steps
+from ..locations import EqnFrames
+from ..sentences import joined
+from .trials import KIND, Trial, finding_at
+
+_TITLE = "Updates round away"
+_UNDIMINISHED = 0.3
+_LEAST_CHAIN = 4
+_STEADY = 0.25
+"""An update that changes by more than this when the state is nudged has converged."""
+_EAGER_ADDITIONS = frozenset({"add", "sub", "subtract"})
+
+
+@dataclass
+class Updates:
+    """The updates that one line makes in one call, by their sums of squares."""
+
+    dtype: str
+    total: float = 0.0
+    lost: float = 0.0
+    example: tuple[float, float] = (0.0, 0.0)
+    """An element that stood still, and its update."""
+    names: list[str] = field(default_factory=list)
+    finding: Finding | None = None
+    is_steady: bool = True
+
+    def add(self, name: str, old: np.ndarray, new: np.ndarray, update: np.ndarray) -> None:
+        size, spacing = np.abs(update), errors.eps_of(self.dtype) * np.abs(old)
+        is_lost = (new == old) & (size <= spacing) & (size > spacing / 1000)
+        self.total += float(np.square(size).sum())
+        self.lost += float(np.square(size[is_lost]).sum())
+        if is_lost.any():
+            self.names.append(name)
+            index = np.unravel_index(np.argmax(np.where(is_lost, size, 0)), size.shape)
+            self.example = max(self.example, (old[index].real, size[index]), key=lambda x: x[1])
+
+    @property
+    def is_stalled(self) -> bool:
+        share = 0.5 if errors.eps_of(self.dtype) > errors.EPS32 else 0.99
+        return self.is_steady and self.lost > share * self.total > 0
+
+    def words(self) -> tuple[str, str, str]:
+        old, update = (distinct_texts([float(x)])[0] for x in self.example)
+        half = errors.eps_of(self.dtype) * 2 ** np.floor(np.log2(abs(self.example[0]))) / 2
+        more = f" and {len(self.names) - 1:,} more" if len(self.names) > 1 else ""
+        message = joined(
+            f"{self.names[0]}{more}, kept in {self.dtype}, stays unchanged: "
+            f"{self.lost / self.total:.0%} of the update is too small for that dtype, and rounds away.",
+            f"An element of {old} gets an update of {update}, and needs about {half:.2g} to move.",
+        )
+        remedy = "Keep this state in float32, and convert a copy where 16 bits are wanted."
+        if errors.eps_of(self.dtype) <= errors.EPS32:
+            remedy = "Keep the change apart from its large offset, or count the steps in an integer."
+        return _TITLE, message, remedy
+
+
+def carried(steps: Steps, series: Series, trial: Trial) -> dict[int, int]:
+    """For each result that the next call takes, the position of that argument.
+
+    With only one call, a gradient step's results are paired with arguments that they equal.
+    """
+    run = trial.run
+    if run.names is not None:
+        return {}
+    indices = steps.indices(series)[1]
+    if series.count > 1 and len(indices) > 1:
+        earlier, later = (steps.log.operation(int(x)) for x in indices[-2:])
+        return {earlier.results.index(x): n for n, x in enumerate(later.arguments) if x in earlier.results}
+    found = {}
+    has_gradient = any(x.phase == "backward" for x in run.graph.nodes)
+    for result in trial.results if has_gradient else ():
+        if errors.eps_of(result.real.dtype) > errors.EPS32 and _addition(run.graph, result.value):
+            for position, (value, array) in enumerate(zip(run.graph.inputs, run.inputs, strict=True)):
+                if (value.shape, value.dtype) == (result.value.shape, result.value.dtype):
+                    if np.mean(on_host(array) == on_host(result.real)) > 0.5:
+                        found[result.position] = position
+    return found
+
+
+def _addition(graph: Graph, value: Value) -> Node | None:
+    """The sum that a value is, beneath any calls, conversions and selections."""
+    if value.producer is None:
+        return None
+    node = graph.nodes[value.producer]
+    if node.op in ADDITIONS:
+        return node
+    inside = [x.outputs[node.outputs.index(value)] for x in node.bodies if is_call(node) or node.op == "cond"]
+    passes = inside or node.op in ("convert_element_type", "select_n", "sharding_constraint")
+    sources = [*inside, *(x for x in node.inputs if x.shape == value.shape)] if passes else []
+    return next(filter(None, (_addition(graph, x) for x in sources if x.type.is_inexact)), None)
+
+
+def measured(trial: Trial, pairs: Mapping[int, int]) -> dict[Any, Updates]:
+    """By line and dtype, what became of the updates of one call."""
+    run, found = trial.run, dict[Any, Updates]()
+    members: dict[Any, list[tuple[Value, Value, np.ndarray]]] = {}
+    nodes: dict[Any, Node] = {}
+    for result in trial.results:
+        if result.position not in pairs or not result.value.type.is_inexact:
+            continue
+        given, node = run.graph.inputs[pairs[result.position]], _addition(run.graph, result.value)
+        if node is None or (given.shape, given.dtype) != (result.value.shape, result.value.dtype):
+            continue
+        old = on_host(run.inputs[pairs[result.position]])
+        key, update = (node.location, given.dtype), on_host(result.exact) - old
+        updates = found.setdefault(key, Updates(given.dtype))
+        updates.add(f"`{given.name or result.name}`", old, on_host(result.real), update)
+        members.setdefault(key, []).append((given, result.value, result.exact))
+        nodes.setdefault(key, node)
+    for key, updates in found.items():
+        if updates.is_stalled:
+            updates.is_steady = _is_steady(trial, members[key], updates)
+            updates.finding = finding_at(run, nodes[key], "update", *updates.words())
+    return found
+
+
+def _is_steady(
+    trial: Trial, members: Sequence[tuple[Value, Value, np.ndarray]], updates: Updates
+) -> bool:
+    nudged = next(conditioning.nudged_frames(trial.wide, 0.0))
+    plain = trial.wide.frame(0)
+    olds, news = nudged.values([x[0] for x in members]), nudged.values([x[1] for x in members])
+    change = 0.0
+    for (given, _, exact), old, new in zip(members, olds, news, strict=True):
+        before = on_host(exact) - on_host(plain.value(given))
+        change += float(np.square(np.abs(on_host(new) - on_host(old) - before)).sum())
+    return change < _STEADY**2 * updates.total
+
+
+def _is_lasting(early: Updates | None, late: Updates) -> bool:
+    """Whether it stands still at the end, and not because its updates have died down."""
+    if not (late.is_stalled and early):
+        return False
+    return early.is_stalled or late.total >= _UNDIMINISHED**2 * early.total > 0
+
+
+def findings(early: Mapping[Any, Updates], late: Mapping[Any, Updates]) -> Iterator[Finding]:
+    """From a function's first call and its last."""
+    for key, updates in late.items():
+        if _is_lasting(early.get(key), updates) and updates.finding:
+            yield updates.finding
+
+
+def outside_jit(entries: Sequence[RunEntry], sites: Sites) -> Iterator[Finding]:
+    """Follow each chain of sums in which one line adds to its own last result."""
+    chains: dict[int, tuple[RecordedOperation, RecordedOperation, int]] = {}
+    for entry in entries:
+        for operation in () if entry.is_call else entry.operations:
+            name = operation.params.get("name", operation.primitive.name)
+            if name in _EAGER_ADDITIONS and len(operation.args) == 2 and len(operation.results) == 1:
+                first, _, length = chains.pop(id(operation.args[0]), (operation, None, 0))
+                chains[id(operation.results[0])] = first, operation, length + 1
+    for first, last, length in chains.values():
+        early, late = (_of_operation(x) if length >= _LEAST_CHAIN else None for x in (first, last))
+        if late and _is_lasting(early, late):
+            lines = [_line_of(x, sites) for x in (first, last)]
+            if lines[1] and lines[0] == lines[1]:
+                yield Finding(KIND, "warning", lines[1], *late.words(), cause="update")
+
+
+def _line_of(operation: RecordedOperation, sites: Sites) -> Location | None:
+    return EqnFrames.of([operation.source.traceback], sites).location
+
+
+def _of_operation(operation: RecordedOperation) -> Updates | None:
+    old, update, new = arrays = [*map(strong, (*operation.args, *operation.results))]
+    if not Trial.are_at_hand(arrays) or not errors.eps_of(new.dtype) or np.shape(old) != new.shape:
+        return None
+    updates = Updates(str(new.dtype))
+    updates.add("The sum", on_host(old), on_host(new), np.broadcast_to(on_host(update), new.shape))
+    return updates

@@ -1,9 +1,11 @@
 """The `Comparison` that `Program.compare` gives."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
-from .model.partings import ComparedResult, Parting
+from .model import Log
+from .model.partings import ComparedResult, ComparedRun, Parting
 from .model.text import for_stdout, printable
 from .numerics.outcomes import Outcome
 from .render.partings import comparison_text, verdict
@@ -20,8 +22,17 @@ class Comparison:
     It prints as a report, and in a notebook it displays as the panel's Compare tab.
     """
 
-    def __init__(self, outcome: Outcome, subject: Callable[[], Subject]) -> None:
-        self._outcome, self._data, self._subject = outcome, outcome.data, subject
+    def __init__(self, outcome: Outcome, program: Callable[[], Subject], log: Log | None) -> None:
+        """`log` is that of the program's recording, which keeps the comparison."""
+        self._outcome, self._data, self._program = outcome, outcome.data, program
+        if log:
+            log.section(ComparedRun).append(self._data)
+
+    def _subject(self) -> Subject:
+        shown = self._program()
+        sections = shown.log.sections | {ComparedRun: [replace(self._data, trace=shown.main)]}
+        log = replace(shown.log, sections=sections)
+        return replace(shown, log=log, text_twin=str(self), comparison=self._outcome)
 
     @property
     def first(self) -> Parting | None:

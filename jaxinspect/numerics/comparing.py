@@ -1,6 +1,6 @@
 """Tells what kind of other side a user has named, and compares a run with it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -8,6 +8,7 @@ import numpy as np
 
 from ..execute.runs import Run
 from ..graph.arguments import describe_static
+from ..hooks import fastpath
 from ..model.progress import Progress
 from ..pysource.sites import at_user
 from ..runtime.devices import default_device, find_device, label_of
@@ -34,6 +35,16 @@ def candidate_of(run: Run, staged: Staged) -> Candidate:
     paths = jax.tree_util.tree_leaves_with_path(leaves)
     names = [f"result{jax.tree_util.keystr(path)}" for path, _ in paths]
     return Candidate(run, names if len(names) == len(run.graph.outputs) else ())
+
+
+def with_static_like(function: Callable[..., Any], staged: Staged) -> Callable[..., Any]:
+    """The function, with the arguments static that are static in `staged`."""
+    call = staged.signature.call
+    if fastpath.is_decorated(function) or not (call.static_numbers or call.static_names):
+        return function
+    return jax.jit(
+        function, static_argnums=tuple(call.static_numbers), static_argnames=tuple(call.static_names)
+    )
 
 
 @np.errstate(all="ignore")

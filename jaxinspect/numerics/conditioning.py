@@ -9,10 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from ..jaxpr.bodies import walk
 from ..jaxpr.jaxprs import Equation, Literal
 from ..model import Value
+from ..model.primitives import LOOPS
 from ..runtime.arrays import is_inexact
-from .errors import eps_of, error_of, on_host
+from .errors import EPS32, eps_of, error_of, on_host
 from .float64 import Float64
 from .sides import SideFrame
 
@@ -25,19 +27,21 @@ _ROUND_BITS = 8
 class Nudged(Float64):
     """The float64 side, with each input and each rounded constant off by up to half a spacing."""
 
-    def __init__(self, exact: Float64, eps: float, seed: int) -> None:
+    def __init__(self, exact: Float64, seed: int) -> None:
         super().__init__(exact.run, exact.most_stepped)
-        self._eps = eps
+        # A compiled loop cannot be nudged inside, so its conversions are made up for at the inputs.
+        loops = (x for x in walk(exact.run.jaxpr) if any(y.primitive.name in LOOPS for y in x))
+        self._eps = max((_narrowing(x[-1]) for x in loops), default=0.0)
         self._rng = np.random.default_rng(seed)
         self._factors: dict[tuple[int, int], float] = {}
         self.known = {var: self._nudged(x) for var, x in exact.known.items()}
         self.share_programs(exact)
 
-    def _nudged(self, array: Any) -> Any:
+    def _nudged(self, array: Any, eps: float = 0.0) -> Any:
         if not is_inexact(getattr(array, "dtype", bool)):
             return array
         shares = self._rng.uniform(0.25, 0.5, array.shape) * self._rng.choice([-1, 1], array.shape)
-        return np.asarray(on_host(array) * (1 + max(self._eps, eps_of(array.dtype)) * shares))
+        return np.asarray(on_host(array) * (1 + max(eps, self._eps, eps_of(array.dtype)) * shares))
 
     def argument(self, array: Any, aval: Any) -> Any:
         return self._nudged(super().argument(array, aval))
@@ -49,7 +53,18 @@ class Nudged(Float64):
                 share = self._factors.setdefault((id(eqn), position), self._rng.choice([-0.5, 0.5]))
                 nudge = 1 + eps_of(atom.aval.dtype) * share
                 operands[position] = np.asarray(on_host(operands[position]) * nudge)
+        if eps := _narrowing(eqn):
+            x = on_host(operands[0])
+            return [np.where(x % 1 == 0, x, self._nudged(x, eps))]
         return super().apply(eqn, operands)
+
+
+def _narrowing(eqn: Equation) -> float:
+    """The spacing of its result, if it converts floats to fewer than 32 bits. Otherwise 0."""
+    if eqn.primitive.name != "convert_element_type":
+        return 0.0
+    before, after = (eps_of(x[0].aval.dtype) for x in (eqn.invars, eqn.outvars))
+    return after if after > max(before, EPS32) and before else 0.0
 
 
 def _was_rounded(number: Any) -> bool:
@@ -60,16 +75,16 @@ def _was_rounded(number: Any) -> bool:
     return bool(x % 1 and np.frexp(x)[0] * 2**_ROUND_BITS % 1)
 
 
-def nudged_frames(exact: Float64, eps: float) -> Iterator[SideFrame]:
-    return (Nudged(exact, eps, seed).frame(0) for seed in range(TRIALS))
+def nudged_frames(exact: Float64) -> Iterator[SideFrame]:
+    return (Nudged(exact, seed).frame(0) for seed in range(TRIALS))
 
 
 def unexplained(
-    exact: Float64, results: Mapping[Value, tuple[Any, float]], eps: float, measure: Callable[[Any, Any], float] = error_of,
+    exact: Float64, results: Mapping[Value, tuple[Any, float]], measure: Callable[[Any, Any], float] = error_of,
 ) -> list[Value]:
     """Of results with their true array and their error, those that no nudge changes as much."""
     left = list(results)
-    for frame in nudged_frames(exact, eps) if left else ():
+    for frame in nudged_frames(exact) if left else ():
         pairs = zip(left, frame.values(left), strict=True)
         left = [x for x, y in pairs if MARGIN * measure(y, results[x][0]) < results[x][1]]
         if not left:

@@ -290,7 +290,7 @@ class FunctionComparer:
         if pair.row.error < min(100 * tolerance_for(at.eps), 0.5) and at.value.type.is_inexact:
             position = side.rounding.ours.results.index(at)
             true = {graph.outputs[position]: (side.sweep.arrays[position], pair.row.error)}
-            if not conditioning.unexplained(side.wide, true, at.eps):
+            if not conditioning.unexplained(side.wide, true):
                 return None
         return reports.parting_of(graph, origin, f"{equal} {reports.explanation(origin)}")
 

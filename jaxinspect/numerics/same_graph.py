@@ -113,7 +113,7 @@ class _Comparer:
         true = {
             outputs[x.position]: (self.exact.theirs.arrays[x.position], x.row.error) for x in small
         }
-        left = conditioning.unexplained(wide, true, max(x.at.eps for x in small))
+        left = conditioning.unexplained(wide, true)
         return {x.at.value for x in small if outputs[x.position] not in left}
 
     def is_noise(self, difference: Difference, is_quick: bool = False) -> bool:

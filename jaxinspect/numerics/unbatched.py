@@ -41,9 +41,10 @@ def _vmap_in(staged: Staged) -> _Vmap:
         cells = closure_of(function)
         if cells.keys() >= _VMAP_CELLS and function.__code__.co_name == "vmap_f":
             return _Vmap(cells["fun"], cells["in_axes"], cells["out_axes"])
-        is_boundary = "fun" in cells and function.__code__.co_name.startswith("reraise_with")
-        is_wrapper = is_boundary or fastpath.is_decorated(function)
-        function = getattr(function, "__wrapped__", None) if is_wrapper else None
+        if "fun" in cells and function.__code__.co_name.startswith("reraise_with"):
+            function = cells["fun"]  # JAX's wrapper, which filters tracebacks.
+        else:
+            function = fastpath.parts_of(function)[0] if fastpath.is_decorated(function) else None
     raise ValueError(
         f'{at_user()}compare("unbatched") needs the function that `jax.vmap` gave, and '
         f"`{staged.name}` is not that, or was recorded without it. Pass it yourself, with or "

@@ -136,7 +136,7 @@ def findings(
         return
     chosen = {trial.results[n].value: (trial.results[n], error) for n, error in found.items()}
     true = {value: (x.exact, error) for value, (x, error) in chosen.items()}
-    wanted = conditioning.unexplained(trial.wide, true, eps, errors.norm_error)[:_MOST_SEARCHES]
+    wanted = conditioning.unexplained(trial.wide, true, errors.norm_error)[:_MOST_SEARCHES]
     if not wanted:
         return
     pair = Pair(trial.own, trial.wide, wanted, progress)

@@ -22,6 +22,8 @@ from .trials import KIND, Trial, finding_at
 _TITLE = "Updates round away"
 _UNDIMINISHED = 0.3
 _LEAST_CHAIN = 4
+_NEGLIGIBLE = 1e-10
+"""An update of this share of a value would not move it in any number of steps."""
 _STEADY = 0.25
 """An update that changes by more than this when the state is nudged has converged."""
 _EAGER_ADDITIONS = frozenset({"add", "sub", "subtract"})
@@ -42,7 +44,7 @@ class Updates:
 
     def add(self, name: str, old: np.ndarray, new: np.ndarray, update: np.ndarray) -> None:
         size, spacing = np.abs(update), errors.eps_of(self.dtype) * np.abs(old)
-        is_lost = (new == old) & (size <= spacing) & (size > spacing / 1000)
+        is_lost = (new == old) & (size <= spacing) & (size > _NEGLIGIBLE * np.abs(old))
         self.total += float(np.square(size).sum())
         self.lost += float(np.square(size[is_lost]).sum())
         if is_lost.any():
@@ -133,7 +135,7 @@ def measured(trial: Trial, pairs: Mapping[int, int]) -> dict[Any, Updates]:
 def _is_steady(
     trial: Trial, members: Sequence[tuple[Value, Value, np.ndarray]], updates: Updates
 ) -> bool:
-    nudged = next(conditioning.nudged_frames(trial.wide, 0.0))
+    nudged = next(conditioning.nudged_frames(trial.wide))
     plain = trial.wide.frame(0)
     olds, news = nudged.values([x[0] for x in members]), nudged.values([x[1] for x in members])
     change = 0.0
@@ -164,14 +166,16 @@ def outside_jit(entries: Sequence[RunEntry], sites: Sites) -> Iterator[Finding]:
         for operation in () if entry.is_call else entry.operations:
             name = operation.params.get("name", operation.primitive.name)
             if name in _EAGER_ADDITIONS and len(operation.args) == 2 and len(operation.results) == 1:
-                first, _, length = chains.pop(id(operation.args[0]), (operation, None, 0))
+                first, last, length = chains.get(id(operation.args[0]), (operation, None, 0))
+                if last and _line_of(last, sites) == _line_of(operation, sites):
+                    del chains[id(operation.args[0])]
+                else:
+                    first, length = operation, 0
                 chains[id(operation.results[0])] = first, operation, length + 1
     for first, last, length in chains.values():
         early, late = (_of_operation(x) if length >= _LEAST_CHAIN else None for x in (first, last))
-        if late and _is_lasting(early, late):
-            lines = [_line_of(x, sites) for x in (first, last)]
-            if lines[1] and lines[0] == lines[1]:
-                yield Finding(KIND, "warning", lines[1], *late.words(), cause="update")
+        if late and _is_lasting(early, late) and (line := _line_of(last, sites)):
+            yield Finding(KIND, "warning", line, *late.words(), cause="update")
 
 
 def _line_of(operation: RecordedOperation, sites: Sites) -> Location | None:

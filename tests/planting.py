@@ -12,6 +12,7 @@ def program(v0, w):
     def step(carry, row):
         mixed = jnp.tanh(carry * 0.9 + row)
         return mixed, mixed * 0.5
+    v0 = v0 + jax.lax.scan(step, v0[0], v0)[1]
 """
 # Each line of a generated program, with the same thing written in another way.
 LINES = [

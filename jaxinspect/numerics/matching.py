@@ -82,6 +82,7 @@ class Matches:
 
     def __init__(self, ours: Sweep, theirs: Sweep, tolerance: float) -> None:
         self._catalogue, self.tolerance = Catalogue(theirs.observations), tolerance
+        self._observations = ours.observations
         self._found: dict[tuple[Observation, int], Match] = {}
         guess = 0
         for at in ours.observations:
@@ -107,6 +108,23 @@ class Matches:
 
         return ancestors(results, has_parted)
 
+    def suspects(
+        self, unmatched: Sequence[Observation], results: Sequence[Observation]
+    ) -> list[Observation]:
+        """Those of the unmatched values that can be the first to differ.
+
+        A backward pass reads values from all over the forward pass, among them those of lines that
+        are only written in another way. So a forward value must lead to an unmatched end of its
+        own pass.
+        """
+        if all(map(_is_forward, unmatched)):
+            return list(unmatched)
+        read = {x for at in self._observations if _is_forward(at) for x in at.sources}
+        ends = [x for x in unmatched if _is_forward(x) and (x in results or x not in read)]
+        within = set(unmatched)
+        forward = ancestors(ends, lambda x, _: x in within)
+        return [*forward, *(x for x in unmatched if x.node and x.node.phase == "backward")] or [*unmatched]
+
 
 @dataclass
 class Fork:
@@ -127,25 +145,31 @@ def fork_of(
 ) -> Fork:
     """`results` and `others` are the results that differ, on each side."""
     mine, yours = ours.unmatched(results, SORTED), theirs.unmatched(others, SORTED)
-    first = _first_computed(mine)
-    twin = _twin_of(first, ours, yours, set(mine))
+    first = _first_computed(ours.suspects(mine, results))
+    twin = _twin_of(first, ours, theirs.suspects(yours, others), set(mine))
     # A layout matters only once an operation gives other numbers for it.
-    if ours.distance(first, SORTED) <= ours.tolerance or _is_misfed(first, twin, ours):
-        moved = [x for x in first.sources if _is_reordered(x, ours)] or [first]
-        chain = ancestors(moved, lambda x, _: _is_reordered(x, ours))
-        if _is_reordered(start := _first_computed(chain), ours):
-            other = ours.of(start, SORTED).other
+    moved = _misfed(first, twin, ours)
+    if moved or (ours.distance(first, SORTED) <= ours.tolerance and _is_reordered(first, ours)):
+        chain = ancestors(moved or [first], lambda x, _: _is_reordered(x, ours))
+        start = _first_computed(chain)
+        if start.node:
+            other = ours.of(start, SORTED).other if _is_reordered(start, ours) else twin
             return Fork(start, other, _location(start), is_reordered=True)
-    if missing := _missing_before(first, twin, ours, yours):
+    if missing := _missing_before(first, twin, theirs, yours):
         return missing
-    if twin and _op(twin) == _op(first):
-        # The same operation on an argument or a constant that differs.
-        given = set(mine)
-        behind = [x for x in ancestors([first], lambda x, _: x in given) if x is not first]
-        if behind:
-            first = next((x for x in behind if x.node), behind[0])
-            twin = ours.of(first).other if ours.of(first).distance < NEAR else twin
+    unmatched = set(mine)
+    # The same operation on both sides passes the blame to the constant or argument that differs.
+    while twin and first.node and _op(twin) == _op(first):
+        pairs = zip(first.operands, twin.operands, strict=False)
+        behind = next(((x, y) for x, y in pairs if x in unmatched and y), None)
+        if behind is None or behind[0] is None:
+            break
+        first, twin = behind[0], behind[1]
     return Fork(first, twin, _location(first))
+
+
+def _is_forward(at: Observation) -> bool:
+    return at.node is None or (at.node.phase == "forward" and at.node.role != "residual")
 
 
 def _op(at: Observation) -> str:
@@ -187,14 +211,14 @@ def _is_reordered(at: Observation, matches: Matches) -> bool:
     return matches.distance(at, SORTED) <= matches.tolerance < matches.of(at).distance
 
 
-def _is_misfed(first: Observation, twin: Observation | None, matches: Matches) -> bool:
-    """Whether both do one operation, on the same elements in different orders."""
+def _misfed(first: Observation, twin: Observation | None, matches: Matches) -> list[Observation]:
+    """If both do one operation on the same elements, the operands that are in another order."""
     if not (twin and first.node and twin.node) or _signature(first.node) != _signature(twin.node):
-        return False
+        return []
     pairs = [*zip(first.sources, twin.sources, strict=False)]
-    return all(_are_equal(x, y, matches.tolerance) for x, y in pairs) and not all(
-        _are_equal(x, y, matches.tolerance, IN_ORDER) for x, y in pairs
-    )
+    if not all(_are_equal(x, y, matches.tolerance) for x, y in pairs):
+        return []
+    return [x for x, y in pairs if not _are_equal(x, y, matches.tolerance, IN_ORDER)]
 
 
 def _signature(node: Node) -> tuple[Any, ...]:
@@ -202,28 +226,36 @@ def _signature(node: Node) -> tuple[Any, ...]:
 
 
 def _missing_before(
-    first: Observation, twin: Observation | None, matches: Matches, yours: Sequence[Observation]
+    first: Observation, twin: Observation | None, back: Matches, yours: Sequence[Observation]
 ) -> Fork | None:
-    """If the other side does something more, and only then what we do: the line that lacks it."""
-    if not (twin and twin.node and first.node) or _signature(first.node) == _signature(twin.node):
+    """If the other side does something more to a value that both have: the line that lacks it."""
+    if not (twin and twin.node and first.node):
         return None
+    for theirs in twin.sources:
+        distance, ours = back.of(theirs)
+        if not (ours and ours.node and theirs.node) or distance > back.tolerance:
+            continue
+        pairs = zip(_stack_of(theirs.node), _stack_of(ours.node), strict=False)
+        line = next((y for x, y in pairs if x == twin.node.location), None)
+        # What it gives is more like that value than like our next one.
+        gaps = [min(map(twin.sketches[IN_ORDER].distance, x.sketches[::2])) for x in (ours, first)]
+        if line and (gaps[0] < min(gaps[1], NEAR) or _comes_later(first.node, twin, yours)):
+            return Fork(ours, twin, line, is_missing=True)
+    return None
+
+
+def _comes_later(node: Node, twin: Observation, yours: Sequence[Observation]) -> bool:
+    """Whether the other side does our operation on the result of the twin's line."""
+    assert twin.node
     after = {twin}
-    for other in yours:
+    for other in yours if _signature(node) != _signature(twin.node) else ():
         if other is twin or after.isdisjoint(other.sources) or other.node is None:
             continue
         if other.node.location == twin.node.location:
             after.add(other)
-        elif _signature(other.node) == _signature(first.node):
-            break
-    else:
-        return None
-    for theirs in twin.sources:
-        for ours in first.sources:
-            if ours.node and theirs.node and _are_equal(ours, theirs, matches.tolerance):
-                pairs = zip(_stack_of(theirs.node), _stack_of(ours.node), strict=False)
-                if line := next((y for x, y in pairs if x == twin.node.location), None):
-                    return Fork(ours, twin, line, is_missing=True)
-    return None
+        elif _signature(other.node) == _signature(node):
+            return True
+    return False
 
 
 def _stack_of(node: Node) -> list[Location | None]:

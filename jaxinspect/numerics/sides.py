@@ -21,6 +21,7 @@ from ..jaxpr.interpreter import where_running
 from ..jaxpr.jaxprs import Equation, Jaxpr, Var
 from ..model import Body, Node, Value
 from ..model.primitives import LOOPS, PLAIN_CALLS
+from ..runtime.arrays import is_key, numbers_of
 from ..runtime.devices import no_mesh
 from ..transforms.single_device import OneDevice
 
@@ -106,7 +107,10 @@ class OnOneDevice(Side):
         if not isinstance(array, jax.Array) or array.devices() == {self.device}:
             return array
         with self.computing():
-            return jax.device_put(array, self.device)
+            # By way of the host, since a direct copy keeps the mesh in its type.
+            data = jax.device_put(np.asarray(numbers_of(array)), self.device)
+            impl = jax.random.key_impl(array) if is_key(array) else None
+            return data if impl is None else jax.random.wrap_key_data(data, impl=impl)
 
     def apply(self, eqn: Equation, operands: Sequence[Any]) -> list[Any]:
         operands = [*map(self.operand, operands)]

@@ -120,7 +120,7 @@ def measured(trial: Trial, pairs: Mapping[int, int]) -> dict[Any, Updates]:
         if node is None or (given.shape, given.dtype) != (result.value.shape, result.value.dtype):
             continue
         old = on_host(run.inputs[pairs[result.position]])
-        key, update = (node.location, given.dtype), on_host(result.exact) - old
+        key, update = (node.location, node.library_lines[:1], given.dtype), on_host(result.exact) - old
         updates = found.setdefault(key, Updates(given.dtype))
         updates.add(f"`{given.name or result.name}`", old, on_host(result.real), update)
         members.setdefault(key, []).append((given, result.value, result.exact))
@@ -162,18 +162,21 @@ def findings(early: Mapping[Any, Updates], late: Mapping[Any, Updates]) -> Itera
 def outside_jit(entries: Sequence[RunEntry], sites: Sites) -> Iterator[Finding]:
     """Follow each chain of sums in which one line adds to its own last result."""
     chains: dict[int, tuple[RecordedOperation, RecordedOperation, int]] = {}
+    continued: set[int] = set()
     for entry in entries:
         for operation in () if entry.is_call else entry.operations:
             name = operation.params.get("name", operation.primitive.name)
             if name in _EAGER_ADDITIONS and len(operation.args) == 2 and len(operation.results) == 1:
                 first, last, length = chains.get(id(operation.args[0]), (operation, None, 0))
                 if last and _line_of(last, sites) == _line_of(operation, sites):
-                    del chains[id(operation.args[0])]
+                    continued.add(id(last))
                 else:
                     first, length = operation, 0
                 chains[id(operation.results[0])] = first, operation, length + 1
     for first, last, length in chains.values():
-        early, late = (_of_operation(x) if length >= _LEAST_CHAIN else None for x in (first, last))
+        if length < _LEAST_CHAIN or id(last) in continued:
+            continue
+        early, late = _of_operation(first), _of_operation(last)
         if late and _is_lasting(early, late) and (line := _line_of(last, sites)):
             yield Finding(KIND, "warning", line, *late.words(), cause="update")
 

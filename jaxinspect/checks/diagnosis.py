@@ -11,12 +11,15 @@ from ..model.findings import ranked
 from ..model.progress import Progress
 from ..runtime.allocation import is_out_of_memory
 from .bloat import Bloat
+from .broadcast import Broadcasts
 from .callback import CallbackFaults
 from .check import Check, Evidence, Outcome, Unchecked
 from .divergence import Divergence
 from .donation import Donations
 from .key_reuse import KeyReuse
 from .leak import Leaks
+from .loop_caps import LoopCaps
+from .lost_update import LostUpdates
 from .memory import MemoryFaults
 from .nonfinite import Nonfinite
 from .out_of_bounds import OutOfBounds
@@ -36,6 +39,9 @@ CHECKS: tuple[type[Check], ...] = (
     MemoryFaults,
     Divergence,
     Nonfinite,
+    Broadcasts,
+    LostUpdates,
+    LoopCaps,
     WrongGradients,
     ZeroGradients,
     StaleValues,

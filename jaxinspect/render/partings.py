@@ -41,7 +41,9 @@ def differing_results(compared: ComparedRun) -> list[ComparedResult]:
 
 def comparison_text(compared: ComparedRun) -> str:
     rows = differing_results(compared)
-    lines = [printable(" ".join(filter(None, [verdict(compared), "" if rows else extent(compared)])))]
+    lines = [
+        printable(" ".join(filter(None, [verdict(compared), "" if rows else extent(compared)])))
+    ]
     lines += [str(compared.first)] if compared.first else []
     if rows:
         lines.append(f"Relative errors, in {extent(compared)[:-1]}:")

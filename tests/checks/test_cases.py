@@ -12,6 +12,7 @@ CASES = sorted((Path(__file__).parent.parent / "cases").glob("*.py"))
 RAISES = {
     "callback_without_derivative": ValueError,
     "callback_wrong_shape": FROM_XLA,
+    "divergence_stiff_explicit_solver": RuntimeError,
     "donation_used_again": FROM_XLA,
     "leak_into_list": jax.errors.UnexpectedTracerError,
     "leak_into_memo": jax.errors.UnexpectedTracerError,

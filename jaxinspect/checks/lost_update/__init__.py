@@ -21,8 +21,8 @@ from ..check import Check
 from ..locations import EqnFrames, node_at
 from ..programs import distinct_runs
 from ..sentences import clipped, joined, quoted
-from .fates import CallStatement, Fate
 from .states import Versions
+from .uses import CallStatement, Use
 
 _FEWEST_CALLS = 3
 
@@ -113,16 +113,16 @@ class LostUpdates(Check):
         results = zip(versions.results, graph.outputs, graph.body.output_names, strict=False)
         for version, result, path in results:
             old = {n for n in version.of & fixed if graph.inputs[n].dtype == result.dtype}
-            fate = statement.fate(_target_of(statement, path)) if old else Fate.USED
+            use = statement.use_of(_target_of(statement, path)) if old else Use.READ
             # Other results merely look like an input, as a residual does.
             evolves = version.has_gradient or not (version.whole and result.type.is_inexact)
             if is_stateful:
-                is_lost = fate is Fate.UNREAD or (evolves and fate is not Fate.USED)
+                is_lost = use is Use.UNREAD or (evolves and use is not Use.READ)
             else:  # To time a step or to evaluate with it, one also calls it on the same state.
-                is_named = fate in (Fate.UNREAD, Fate.OVERWRITTEN)
+                is_named = use in (Use.UNREAD, Use.OVERWRITTEN)
                 is_lost = (
-                    (version.has_gradient or fate is Fate.UNREAD)
-                    and (is_named or fate is Fate.DROPPED)
+                    (version.has_gradient or use is Use.UNREAD)
+                    and (is_named or use is Use.DROPPED)
                     and (statement.has_varying_arguments or (is_named and _is_awaited(statement)))
                 )
             lost |= old if is_lost else set()
@@ -208,12 +208,12 @@ def _how_lost(statement: CallStatement) -> str:
     """A sentence on why the statement's result is lost, or an empty string if it may not be."""
     [target, *others] = statement.targets
     name = ast.unparse(target) if target else ""
-    match None if others else statement.fate(target):
-        case Fate.DROPPED:
+    match None if others else statement.use_of(target):
+        case Use.DROPPED:
             return "That array is never used."
-        case Fate.UNREAD:
+        case Use.UNREAD:
             return f"That array is assigned to `{name}`, which is never used afterwards."
-        case Fate.OVERWRITTEN if _always_repeats(statement) and not statement.reads_itself:
+        case Use.OVERWRITTEN if _always_repeats(statement) and not statement.reads_itself:
             return f"Each pass overwrites `{name}` unused, so only the last update stays."
     return ""
 
@@ -229,7 +229,7 @@ def _always_repeats(statement: CallStatement) -> bool:
 
 def _lost_targets(statement: CallStatement) -> bool:
     """Whether some of the statement's result may go unused."""
-    return any(statement.fate(x) is not Fate.USED for x in statement.targets)
+    return any(statement.use_of(x) is not Use.READ for x in statement.targets)
 
 
 def _target_of(statement: CallStatement, path: str) -> ast.expr | None:

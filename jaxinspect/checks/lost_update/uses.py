@@ -8,7 +8,7 @@ from enum import Enum
 from ...pysource.syntax import FunctionNode
 
 
-class Fate(Enum):
+class Use(Enum):
     DROPPED = "dropped"
     """The call is a statement by itself."""
     IGNORED = "ignored"
@@ -17,7 +17,7 @@ class Fate(Enum):
     """It is assigned to a variable that no other statement reads."""
     OVERWRITTEN = "overwritten"
     """It is assigned to a variable that is read only after the loop."""
-    USED = "used"
+    READ = "read"
 
 
 @dataclass(frozen=True)
@@ -53,24 +53,24 @@ class CallStatement:
                 return [whole]
         return [None]
 
-    def fate(self, target: ast.expr | None) -> Fate:
+    def use_of(self, target: ast.expr | None) -> Use:
         """What becomes of one of `targets`."""
         if isinstance(self.statement, ast.Expr):  # A notebook shows the last value of a cell.
             is_shown = isinstance(self.scope, ast.Module) and self.scope.body[-1] is self.statement
-            return Fate.USED if is_shown else Fate.DROPPED
+            return Use.READ if is_shown else Use.DROPPED
         if not isinstance(target, ast.Name):
-            return Fate.USED
+            return Use.READ
         if target.id == "_":
-            return Fate.IGNORED
+            return Use.IGNORED
         if self._escapes(target.id) or (self.loop and self.is_read_in(target.id, self.loop)):
-            return Fate.USED
+            return Use.READ
         # Another cell may read a global variable.
         if isinstance(self.scope, ast.Module) or self.is_read_later(target.id):
-            return Fate.OVERWRITTEN if self.loop else Fate.USED
+            return Use.OVERWRITTEN if self.loop else Use.READ
         is_read_again = any(
             self.is_read_in(target.id, loop) for loop in self._loops() if loop is not self.loop
         )
-        return Fate.OVERWRITTEN if is_read_again else Fate.UNREAD
+        return Use.OVERWRITTEN if is_read_again else Use.UNREAD
 
     def is_read_in(self, name: str, part: ast.AST) -> bool:
         own = set(ast.walk(self.statement))

@@ -1,0 +1,76 @@
+"""Loops and solvers that give up, beside those that converge or only count."""
+
+import diffrax
+import jax
+import jax.numpy as jnp
+import optimistix
+import pytest
+from diagnosing import assert_silent, found
+from jax import lax
+
+
+def halve_until_small(start, cap):
+    def goes_on(carry):
+        return (jnp.abs(carry[0]) > 1e-6) & (carry[1] < cap)
+
+    return goes_on, lambda carry: (carry[0] / 2, carry[1] + 1), (start, 0)
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_a_loop_that_ends_at_its_cap(transform):
+    def solve(start):
+        return lax.while_loop(*halve_until_small(start, 7))  # <- here
+
+    finding = found(lambda: transform(solve)(jnp.array(1.0)), "divergence", "7 steps")
+    assert finding.cause == "loop-cap"
+
+
+def test_one_lane_of_a_mapped_loop_that_ends_at_its_cap():
+    def solve(start):
+        return lax.while_loop(*halve_until_small(start, 25))  # <- here
+
+    found(lambda: jax.jit(jax.vmap(solve))(jnp.array([1.0, 1e9])), "divergence", "25 steps")
+
+
+def test_a_higher_cap_mends_it():
+    assert_silent(lambda: lax.while_loop(*halve_until_small(jnp.array(1.0), 50)))
+
+
+def test_a_loop_that_converges_on_its_last_step_gets_no_alarm():
+    assert_silent(lambda: lax.while_loop(*halve_until_small(jnp.array(1.0), 20)))
+
+
+def test_loops_that_count_or_wait_for_an_escape_or_a_token_get_no_alarm():
+    def main():
+        lax.fori_loop(0, jnp.array(9), lambda _, x: x * 0.5, 1.0)
+        lax.while_loop(
+            lambda c: (jnp.abs(c[0]) < 2.0) & (c[1] < 30),
+            lambda c: (c[0] ** 2 - 0.5, c[1] + 1),
+            (jnp.array(0.0), 0),
+        )
+        lax.while_loop(
+            lambda c: (c[0] != 0) & (c[1] < 8),
+            lambda c: (c[0] * 3 % 7, c[1] + 1),
+            (jnp.array(1), 0),
+        )
+
+    assert_silent(main)
+
+
+def test_a_diffrax_solve_that_gives_up_without_throwing():
+    term = diffrax.ODETerm(lambda t, y, _: -y)
+
+    def main():
+        args = term, diffrax.Euler(), 0.0, 1.0, 0.01, jnp.array(1.0)
+        return diffrax.diffeqsolve(*args, max_steps=16, throw=False).stats  # <- here
+
+    found(main, "divergence", "16 steps")
+
+
+def test_an_optimistix_solve_that_gives_up_without_throwing():
+    def solve(steps):
+        args = lambda y, _: jnp.cos(y), optimistix.FixedPointIteration(1e-5, 1e-5), jnp.array(3.0)
+        return optimistix.fixed_point(*args, max_steps=steps, throw=False).value  # <- here
+
+    found(lambda: solve(4), "divergence", "4 steps")
+    assert_silent(lambda: solve(200))

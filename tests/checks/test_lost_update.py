@@ -1,0 +1,149 @@
+"""New arrays and states that are thrown away, beside programs that only look so."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import optax
+from diagnosing import assert_silent, found
+
+BATCHES = [jnp.full((4, 3), n / 4) for n in range(1, 6)]
+ADAM = optax.adam(0.1)
+
+
+def loss(w, x):
+    return jnp.mean((x @ w - 1) ** 2)
+
+
+@jax.jit
+def descend(w, x):
+    value, slope = jax.value_and_grad(loss)(w, x)
+    return w - 0.1 * slope, value
+
+
+@jax.jit
+def adam_step(w, moments, x):
+    updates, moments = ADAM.update(jax.grad(loss)(w, x), moments)
+    return optax.apply_updates(w, updates), moments
+
+
+def test_an_update_under_jit_that_is_dropped_and_its_remedy():
+    @jax.jit
+    def pin(grid):
+        grid.at[0].set(1.0)  # <- here
+        return grid * 2
+
+    finding = found(lambda: pin(jnp.zeros(4)), "lost-update", "in place", replay=False)
+    assert "`grid = grid.at[0].set(1.0)`" in finding.remedy
+
+    @jax.jit
+    def mended(grid):
+        grid = grid.at[0].set(1.0)
+        return grid * 2
+
+    assert_silent(lambda: mended(jnp.zeros(4)))
+
+
+def test_an_update_that_is_assigned_and_never_read():
+    def main():
+        counts = jnp.zeros(4)
+        bumped = counts.at[jnp.array([1, 2])].add(1)  # <- here  # noqa: F841
+        return counts
+
+    found(main, "lost-update", "`bumped`")
+
+
+def test_an_update_that_each_pass_overwrites():
+    def main():
+        empty = jnp.zeros(4)
+        for n in range(4):
+            filled = empty.at[n].set(n + 1.0)  # <- here
+        return filled
+
+    found(main, "lost-update", "only the last")
+
+
+def test_a_helper_whose_result_is_dropped_is_blamed_at_its_call():
+    def put(table, n):
+        return table.at[n].set(1.0)
+
+    def main():
+        table = jnp.zeros(4)
+        put(table, 2)  # <- here
+        return table
+
+    found(main, "lost-update")
+
+
+def test_parameters_that_never_go_back_into_the_step():
+    def main():
+        w = jnp.zeros(3)
+        for x in BATCHES:
+            new_w, value = descend(w, x)  # <- here
+        return new_w, value
+
+    assert found(main, "lost-update", "`w`", "5 calls").cause == "not-passed-on"
+
+
+def test_an_optimisers_state_that_never_goes_back():
+    def main():
+        w = jnp.zeros(3)
+        moments = ADAM.init(w)
+        for x in BATCHES:
+            w, _ = adam_step(w, moments, x)  # <- here
+        return w
+
+    found(main, "lost-update", "`moments")
+
+
+def test_an_equinox_model_that_the_step_updates_and_does_not_return():
+    @eqx.filter_jit
+    def step(model, x):
+        value, slope = eqx.filter_value_and_grad(lambda m: jnp.mean(jax.vmap(m)(x) ** 2))(model)
+        eqx.apply_updates(model, jax.tree.map(lambda g: -0.1 * g, slope))  # <- here
+        return model, value
+
+    def main():
+        model = eqx.nn.Linear(3, 2, key=jax.random.key(0))
+        for x in BATCHES:
+            model, _ = step(model, x)
+
+    assert found(main, "lost-update", "does not return").cause == "not-returned"
+
+
+def test_updates_that_are_kept_get_no_alarm():
+    def main():
+        base = jnp.zeros(4)
+        rows = [base.at[n].set(1.0) for n in range(4)]
+        for n in range(4):
+            nudged = base.at[n].add(1e-3)
+            rows.append(nudged)
+        for n in range(4):
+            base = base.at[n].set(1.0)
+        return rows, jax.grad(lambda x: x[1] * x.at[0].set(0.0).sum())(base)
+
+    assert_silent(main)
+
+
+def test_timing_a_step_or_evaluating_with_it_gets_no_alarm():
+    def main():
+        w = jnp.zeros(3)
+        for _ in range(5):
+            descend(w, BATCHES[0])
+        for _ in range(5):
+            jax.block_until_ready(descend(w, BATCHES[0]))
+        values = []
+        for x in BATCHES:
+            _, value = descend(w, x)
+            values.append(value)
+
+    assert_silent(main)
+
+
+def test_a_step_from_one_start_for_each_task_gets_no_alarm():
+    def main():
+        start, values = jnp.zeros(3), []
+        for x in BATCHES:
+            adapted, _ = descend(start, x)
+            values.append(loss(adapted, x))
+
+    assert_silent(main)

@@ -46,7 +46,9 @@ def planted_figures() -> Iterator[Figure]:
         changed, line = planting.planted(planting.GPT, GPT_FUNCTIONS, seed)
         plain, edited = (planting.loaded(x, "loss") for x in (planting.GPT, changed))
         right.append(trial(edited, plain, (params, gpt.batch()), line, seed))
-    yield Figure(f"Planted lines missed, in {PLANTED_IN_GPT} edits of the GPT", percent(right), 5, "%")
+    yield Figure(
+        f"Planted lines missed, in {PLANTED_IN_GPT} edits of the GPT", percent(right), 5, "%"
+    )
 
 
 def percent(right: list[bool]) -> float:
@@ -83,7 +85,9 @@ def cost_figures() -> Iterator[Figure]:
         against = jax.grad(gpt.loss) if name == "another function" else name
         program = ji.inspect(gradient, *model)
         cost = seconds(lambda p=program, x=against: p.compare(x))  # type: ignore[misc]
-        yield Figure(f"Comparing the 12-layer gradient with {name} ÷ its first call", cost / first, 5)
+        yield Figure(
+            f"Comparing the 12-layer gradient with {name} ÷ its first call", cost / first, 5
+        )
     sizes = gradient.lower(*model).compile().memory_analysis()
     own = sizes.argument_size_in_bytes + sizes.output_size_in_bytes + sizes.temp_size_in_bytes
     program.compare("float64")

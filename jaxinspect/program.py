@@ -16,6 +16,7 @@ from .compiled.programs import CompiledProgram
 from .execute.recorded_programs import RecordedCall, shapes_of, stage_recorded
 from .execute.runs import Run
 from .graph.arguments import describe_static
+from .hooks import events
 from .hooks.executables import is_opaque
 from .jaxpr.jaxprs import is_x64, struct_of
 from .live import Live, diagnose_run
@@ -40,8 +41,10 @@ from .transforms.programs import graph_of, residuals_of_gradient, unfold
 from .transforms.staging import Staged, stage
 
 if TYPE_CHECKING:
+    from .comparison import Comparison
     from .execute.debugger import Debugger
     from .model.timings import Profile, Timing
+    from .numerics.outcomes import Candidate
 
 Stages = Mapping[str, Callable[[], "Program"]]
 
@@ -233,6 +236,34 @@ class Program:
         with shown_progress() as progress:
             found = diagnose_run(self._run(args, kwargs), progress, self._compiled)
         return Rows(found, findings_text)
+
+    def compare(self, against: Any) -> "Comparison":
+        """Run it beside another side, and find the first operation at which they part.
+
+            print(jaxinspect.inspect(loss, params, x).compare("float64"))
+
+        `against` is "float64", "eager", "one-device", "unbatched", a device, a function, a
+        `Program`, or a dict of reference arrays. The result is false if the sides agree.
+        """
+        from .comparison import Comparison
+        from .numerics.comparing import candidate_of, compare
+
+        with shown_progress() as progress, events.unrecorded():
+            candidate = candidate_of(self._run((), {}), self._staged)
+            other = self._candidate_for(against) if callable(against) else against
+            outcome = compare(candidate, self._staged, other, progress)
+        return Comparison(outcome, self._subject, self._log)
+
+    def _candidate_for(self, other: Callable[..., Any]) -> "Candidate":
+        """Another function on these arguments. A `Program` that has arrays keeps its own."""
+        from .numerics.comparing import candidate_of, with_static_like
+
+        args, kwargs = self.arguments
+        if not isinstance(other, Program):
+            other = inspect(with_static_like(other, self._staged), *args, **kwargs)
+        elif not any(isinstance(x, jax.ShapeDtypeStruct) for x in other._examples()):
+            args, kwargs = (), {}
+        return candidate_of(other._run(args, kwargs), other._staged)
 
     def debug(self, /, *args: Any, **kwargs: Any) -> "Debugger":
         """Step through it, on these arguments or on those that it was made with.

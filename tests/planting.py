@@ -26,7 +26,14 @@ LINES = [
     ("jnp.roll({a}, 1, 0) + {b}", "{b} + jnp.concatenate([{a}[-1:], {a}[:-1]])"),
     ("jax.lax.scan(step, {a}[0] * 0.4, {b})[1]", "jax.lax.scan(step, 0.4 * {a}[0], {b})[1]"),
 ]
-SWAPS = {"tanh": "sin", "sin": "tanh", "gelu": "silu", "rsqrt": "sqrt", "mean": "sum", "tril": "triu"}
+SWAPS = {
+    "tanh": "sin",
+    "sin": "tanh",
+    "gelu": "silu",
+    "rsqrt": "sqrt",
+    "mean": "sum",
+    "tril": "triu",
+}
 OPERATORS = {ast.Add: ast.Sub, ast.Sub: ast.Add, ast.Mult: ast.Add}
 
 
@@ -35,7 +42,10 @@ def generated(seed, length=10):
     rng, texts = random.Random(seed), [HEADER, HEADER]
     for number in range(1, length + 1):
         forms, b = rng.choice(LINES), f"v{rng.randrange(number)}"
-        texts = [f"{x}    v{number} = {y.format(a=f'v{number - 1}', b=b)}\n" for x, y in zip(texts, forms, strict=True)]
+        texts = [
+            f"{x}    v{number} = {y.format(a=f'v{number - 1}', b=b)}\n"
+            for x, y in zip(texts, forms, strict=True)
+        ]
     return [f"{x}    return (v{length} ** 2 * jnp.arange(8)).sum()\n" for x in texts]
 
 
@@ -49,8 +59,8 @@ def changes(statement):
         elif isinstance(node, ast.Attribute) and node.attr in SWAPS:
             yield node, f"{ast.unparse(node.value)}.{SWAPS[node.attr]}"
         elif isinstance(node, ast.BinOp) and type(node.op) in OPERATORS:
+            other = ast.BinOp(node.left, OPERATORS[type(node.op)](), node.right)
             if not any(isinstance(x, ast.Constant) for x in (node.left, node.right)):
-                other = ast.BinOp(node.left, OPERATORS[type(node.op)](), node.right)
                 yield node, f"({ast.unparse(other)})"
 
 

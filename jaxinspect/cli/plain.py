@@ -9,6 +9,7 @@ from ..model import Finding, Location, Trace
 from ..model.collectives import PlacedArray, ShardingReport, Transfer
 from ..model.history import Curves
 from ..model.memory import AliveArrays, Memory
+from ..model.partings import ComparedRun
 from ..recording import Recording, histories_in, log_in
 from ..render import tables
 
@@ -38,6 +39,7 @@ def recording_data(recording: Recording) -> Json:
         "histories": [*map(_history, histories_in(recording))],
         "memory": [*map(_memory, recording.memory_reports)],
         "collectives": [*map(_sharding, log.sections.get(ShardingReport, ()))],
+        "comparisons": [*map(_comparison, log.sections.get(ComparedRun, ()))],
         "alive_arrays": (alive := recording.alive_arrays) and _alive(alive),
         "dropped": recording.dropped,
         "versions": recording.versions,
@@ -79,6 +81,20 @@ def _sharding(report: ShardingReport) -> Json:
     ]
     ends = {"arguments": arrays(report.arguments), "results": arrays(report.results)}
     return _fields(report, "name trace backend mesh total_bytes notes") | ends | {"rows": rows}
+
+
+def _comparison(compared: ComparedRun) -> Json:
+    def fields(item: object, names: str) -> Json:
+        return {name: _finite(x) for name, x in _fields(item, names).items()}
+
+    first = None
+    if parting := compared.first:
+        own = "cause message node location path phase step error inherited other_location"
+        operands = [_fields(x, "name ours theirs") for x in parting.operands]
+        first = fields(parting, own) | {"operands": operands, "lines": _plain((*parting.lines,))}
+    results = [fields(x, "name error differs node") for x in compared.results]
+    own = "name trace step against tolerance last_matched notes"
+    return _fields(compared, own) | {"first": first, "results": results}
 
 
 def _alive(alive: AliveArrays) -> Json:

@@ -14,7 +14,7 @@ from ..pysource.sites import at_user
 from ..runtime.devices import default_device, find_device, label_of
 from ..transforms.staging import Staged
 from .functions import FunctionComparer
-from .outcomes import Outcome, Candidate
+from .outcomes import Candidate, Outcome
 from .references import against_references
 from .same_graph import against_device, against_eager, against_float64
 from .unbatched import against_unbatched
@@ -43,7 +43,9 @@ def with_static_like(function: Callable[..., Any], staged: Staged) -> Callable[.
     if fastpath.is_decorated(function) or not (call.static_numbers or call.static_names):
         return function
     return jax.jit(
-        function, static_argnums=tuple(call.static_numbers), static_argnames=tuple(call.static_names)
+        function,
+        static_argnums=tuple(call.static_numbers),
+        static_argnames=tuple(call.static_names),
     )
 
 

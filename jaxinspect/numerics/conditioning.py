@@ -80,7 +80,9 @@ def nudged_frames(exact: Float64) -> Iterator[SideFrame]:
 
 
 def unexplained(
-    exact: Float64, results: Mapping[Value, tuple[Any, float]], measure: Callable[[Any, Any], float] = error_of,
+    exact: Float64,
+    results: Mapping[Value, tuple[Any, float]],
+    measure: Callable[[Any, Any], float] = error_of,
 ) -> list[Value]:
     """Of results with their true array and their error, those that no nudge changes as much."""
     left = list(results)

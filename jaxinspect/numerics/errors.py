@@ -45,7 +45,9 @@ def on_host(array: Any) -> np.ndarray:
         array = np.asarray(numbers_of(array))
     if array.dtype == jax.dtypes.float0:
         return np.zeros(0)
-    found: np.ndarray = array.astype(np.complex128 if array.dtype.kind == "c" else float, copy=False)
+    found: np.ndarray = array.astype(
+        np.complex128 if array.dtype.kind == "c" else float, copy=False
+    )
     return found
 
 
@@ -166,7 +168,7 @@ class Sketch(NamedTuple):
 def _weights() -> np.ndarray:
     rng = np.random.default_rng(0)
     # Unequal sizes keep arrays of a few whole numbers from having equal sums.
-    return rng.choice([-1.0, 1.0], _CHUNK) * rng.uniform(0.8, 1.19, _CHUNK)
+    return np.asarray(rng.choice([-1.0, 1.0], _CHUNK) * rng.uniform(0.8, 1.19, _CHUNK))
 
 
 def sketch_of(array: Any, *, is_sorted: bool = False) -> Sketch:

@@ -102,7 +102,9 @@ class _Widening(OneDevice):
             with suppress(Exception):
                 results = super().apply(eqn.replace(params=self._params(eqn)), operands)
                 pairs = zip(results, eqn.outvars, strict=True)
-                if all(x.dtype == wide_dtype(y.aval.dtype) for x, y in pairs if is_inexact(x.dtype)):
+                if all(
+                    x.dtype == wide_dtype(y.aval.dtype) for x, y in pairs if is_inexact(x.dtype)
+                ):
                     return [*map(widened, results)]
         if any(is_inexact(getattr(x.aval, "dtype", bool)) for x in eqn.outvars):
             self.narrow.setdefault(name, eqn)

@@ -21,7 +21,7 @@ from .errors import on_host, tolerance_for
 from .float64 import Float64
 from .matching import NEAR, Fork, Matches, both_sketches, fork_of
 from .origins import Cause, Pair, Reading
-from .outcomes import BothValues, Outcome, Steps, Candidate, node_of, observed, value_at
+from .outcomes import BothValues, Candidate, Outcome, Steps, node_of, observed, value_at
 from .sides import Side
 from .sweeps import Observation, Place, Sketcher, Sweep, ancestors
 
@@ -90,7 +90,9 @@ class FunctionComparer:
         if mismatch:
             self.candidate.notes.insert(0, mismatch)
             self.data.first = self.data.first or Parting("structure", mismatch, math.nan)
-        counterparts = {x: y for x in ours.sweep.observations if (y := matches.of(x)).distance < NEAR}
+        counterparts = {
+            x: y for x in ours.sweep.observations if (y := matches.of(x)).distance < NEAR
+        }
         self.data.errors = reports.errors_by_node(counterparts, lambda x: counterparts[x].distance)
         if (first := self.data.first) and first.node is not None and first.error == first.error:
             self.data.errors[first.node] = first.error
@@ -178,7 +180,9 @@ class FunctionComparer:
         if len(nodes) < 2 or fork.theirs is None or fork.is_missing:
             return None
         places = fork.ours.place, fork.theirs.place
-        if any(x.value not in y.outputs for x, y in zip((fork.ours, fork.theirs), nodes, strict=True)):
+        if any(
+            x.value not in y.outputs for x, y in zip((fork.ours, fork.theirs), nodes, strict=True)
+        ):
             return None
         with self._ours.wide.computing():
             triples = zip(sides, places, nodes, strict=True)
@@ -192,8 +196,14 @@ class FunctionComparer:
             if not high or has_parted(0):
                 return None
             if not has_parted(high):  # Then only what the steps give out differs.
-                a, b = (value_at(x.wide, *y.key) for x, y in zip(sides, (fork.ours, fork.theirs), strict=True))
-                if fork.ours.value in nodes[0].outputs[: len(loops[0].carried)] or a.shape != b.shape:
+                a, b = (
+                    value_at(x.wide, *y.key)
+                    for x, y in zip(sides, (fork.ours, fork.theirs), strict=True)
+                )
+                if (
+                    fork.ours.value in nodes[0].outputs[: len(loops[0].carried)]
+                    or a.shape != b.shape
+                ):
                     return None
                 rows = np.abs(on_host(a) - on_host(b)).reshape(len(a), -1).max(1)
                 bad = np.flatnonzero(~(rows <= self._closeness * np.abs(on_host(b)).max()))
@@ -213,7 +223,7 @@ class FunctionComparer:
     def _parting(self, fork: Fork, row: ComparedResult) -> Parting:
         graph, at, twin, other = self._ours.run.graph, fork.ours, fork.theirs, self._other.run.name
         ours = on_host(value_at(self._ours.wide, *at.key))
-        theirs = twin and _shaped(on_host(value_at(self._theirs.wide, *twin.key)), ours)
+        theirs = _shaped(on_host(value_at(self._theirs.wide, *twin.key)), ours) if twin else None
         error, gives = math.nan, ""
         if theirs is not None and theirs.shape == ours.shape and ours.size:
             error, index = errors.error_of(ours, theirs), errors.worst_index(ours, theirs)
@@ -229,7 +239,9 @@ class FunctionComparer:
             message = f"{op} gives the elements that `{other}` has, in another order.{gives}"
         elif fork.is_missing and twin and twin.node:
             more = reports.operation(twin.node)
-            message = f"Both compute this {op}, and then only `{other}` applies {more} to it.{gives}"
+            message = (
+                f"Both compute this {op}, and then only `{other}` applies {more} to it.{gives}"
+            )
         elif math.isnan(row.error) and not error:
             cause, message = "shape", f"{op} gives the same numbers in the shape {at.value.shape}."
         parting = reports.parting_at(graph, at.node, at.place, cause, message, error)

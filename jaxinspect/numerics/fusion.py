@@ -4,7 +4,7 @@ Asking a compiled program for a value changes what XLA fuses. So the results are
 the whole program, and whatever is seen by looking inside is checked against them.
 """
 
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import jax
@@ -27,6 +27,8 @@ from .sweeps import Place, Sweep
 
 _MOST_OBSERVED = 48
 _MOST_STEPS = 2_000
+_Changed = tuple[SideFrame, Node, Value, Any, Any]
+"""A node in its frame, and its result both compiled and stepped."""
 
 
 class Search:
@@ -72,9 +74,7 @@ class Search:
         parting.operands = reports.operands_of(graph, readings)
         return parting
 
-    def _first_changed(
-        self, frame: SideFrame, value: Value, error: float
-    ) -> tuple[SideFrame, Node, Value, Any, Any] | None:
+    def _first_changed(self, frame: SideFrame, value: Value, error: float) -> _Changed | None:
         """The first node whose result changes when it is compiled, with that result both ways."""
 
         def differs(compiled: Any, stepped: Any) -> bool:
@@ -94,11 +94,16 @@ class Search:
         changed = next((x for x in triples if differs(*x[1:])), None)
         return changed and (frame, node, *changed)
 
-    def _in_loop(self, frame: SideFrame, node: Node, differs: Any, error: float) -> Any:
+    def _in_loop(
+        self, frame: SideFrame, node: Node, differs: Callable[[Any, Any], bool], error: float
+    ) -> _Changed | None:
         """Search the first step that changes when its body is compiled."""
         if frame.obstacle(node):
             return None
-        body, loop = side_effects.strip_effects(bodies_of(frame.equation(node))[-1][1]), frame.loop(node)
+        body, loop = (
+            side_effects.strip_effects(bodies_of(frame.equation(node))[-1][1]),
+            frame.loop(node),
+        )
         compiled = jax.jit(lambda *arrays: evaluate(body, arrays))
         for step in range(min(loop.length, _MOST_STEPS)):
             inputs = loop.inputs_at(step)
@@ -143,7 +148,9 @@ class Search:
         run = self._run
         inputs = map(self._side.argument, run.inputs, run.jaxpr.in_avals)
         with self._side.computing():
-            found: WithAux = jax.jit(lambda *xs: evaluate_body(run.graph.body, run.jaxpr, xs))(*inputs)
+            found: WithAux = jax.jit(lambda *xs: evaluate_body(run.graph.body, run.jaxpr, xs))(
+                *inputs
+            )
         return found
 
     def errors(self, sweep: Sweep) -> dict[int, float]:

@@ -86,7 +86,9 @@ class Matches:
         self._found: dict[tuple[Observation, int], Match] = {}
         guess = 0
         for at in ours.observations:
-            match = self._found[at, IN_ORDER] = self._catalogue.nearest(at.sketches, IN_ORDER, guess)
+            match = self._found[at, IN_ORDER] = self._catalogue.nearest(
+                at.sketches, IN_ORDER, guess
+            )
             is_next = match.other is not None and match.distance < NEAR and not at.is_constant
             guess = match.other.number + 1 if is_next and match.other else guess + 1
 
@@ -123,7 +125,9 @@ class Matches:
         ends = [x for x in unmatched if _is_forward(x) and (x in results or x not in read)]
         within = set(unmatched)
         forward = ancestors(ends, lambda x, _: x in within)
-        return [*forward, *(x for x in unmatched if x.node and x.node.phase == "backward")] or [*unmatched]
+        return [*forward, *(x for x in unmatched if x.node and x.node.phase == "backward")] or [
+            *unmatched
+        ]
 
 
 @dataclass

@@ -124,7 +124,7 @@ class Pair:
     def error(self, at: Observation) -> float | None:
         """An estimate. None if the other side took another branch, or fewer steps."""
         other = self.theirs.by_key.get(at.key)
-        return other and at.sketches[0].distance(other.sketches[0])
+        return at.sketches[0].distance(other.sketches[0]) if other else None
 
     def _has_parted(self, at: Observation, least: float = 0.0) -> bool:
         error = self.error(at)
@@ -216,7 +216,9 @@ class Pair:
             side, eqn = self.sides[1], self._frames[1].at(at.place).equation(node)
             with side.computing():
                 found = side.apply(eqn, operands)[node.outputs.index(at.value)]
-            return complex(on_host(found)[index]) if np.iscomplexobj(ours) else on_host(found)[index]
+            return (
+                complex(on_host(found)[index]) if np.iscomplexobj(ours) else on_host(found)[index]
+            )
 
         local = theirs_with(differing) if differing else result.theirs
         hop.made = result.ours - local
@@ -227,7 +229,9 @@ class Pair:
         if hop.is_made or not differing:
             hop.inherited = max((errors.norm_error(*numbers[n]) for n in differing), default=0.0)
             return hop, None
-        effects = [gap_between(theirs_with([n]), result.theirs) for n in differing[1:] and differing]
+        effects = [
+            gap_between(theirs_with([n]), result.theirs) for n in differing[1:] and differing
+        ]
         chosen = differing[int(np.argmax(effects)) if effects else 0]
         a, b = numbers[chosen]
         copy = None if a.shape == ours.shape and node.op not in _MOVES else _find(a, b, result)
@@ -243,7 +247,8 @@ class Pair:
         """The element inside a loop or a branch that became this one, or the row's own array."""
         paired = [x for x in at.sources if self.error(x)]
         for source in sorted(paired, key=lambda x: -(self.error(x) or 0))[:_MOST_ORIGINS]:
-            if (index := _find(*map(on_host, self.arrays(*source.key)), result)) is not None:
+            ours, theirs = map(on_host, self.arrays(*source.key))
+            if (index := _find(ours, theirs, result)) is not None:
                 return source, index
         return None
 
@@ -277,9 +282,10 @@ class Pair:
                 lines[hop.at.node.location].append(hop)
         for group in lines.values():
             drift = steps * abs(sum(x.made / x.result.theirs for x in group))
-            if len(group) * steps >= _LEAST_TERMS and drift >= first.result.error / 4:
-                if any(abs(x.made) >= min(abs(y.ours) for y in x.operands) / 100 for x in group):
-                    return self._origin(Cause.ACCUMULATED, group[0], hops, None)
+            is_enough = len(group) * steps >= _LEAST_TERMS and drift >= first.result.error / 4
+            shares = (abs(x.made) >= min(abs(y.ours) for y in x.operands) / 100 for x in group)
+            if is_enough and any(shares):
+                return self._origin(Cause.ACCUMULATED, group[0], hops, None)
         own = next((x for x in hops if x.operands and x.inherited < x.result.error), first)
         return self._origin(Cause.GROWTH if own.at.node else Cause.ARGUMENT, own, hops, None)
 
@@ -383,7 +389,9 @@ def _feeding(node: Node, index: Index, shape: Index, a: np.ndarray, b: np.ndarra
     """The element of an operand that most bears on one of the result."""
     if not a.size:
         return ()
-    is_aligned = a.ndim == len(shape) and all(x in (1, y) for x, y in zip(a.shape, shape, strict=True))
+    is_aligned = a.ndim == len(shape) and all(
+        x in (1, y) for x, y in zip(a.shape, shape, strict=True)
+    )
     if is_aligned and node.op not in SUMS and not node.op.startswith("cum"):
         return tuple(i if size > 1 else 0 for i, size in zip(index, a.shape, strict=True))
     if np.array_equal(a, b, equal_nan=True):

@@ -145,9 +145,10 @@ class Candidate:
         for own, drawn in numbers.items():
             errors[drawn] = max(errors.get(drawn, 0.0), data.errors[own])
         data.errors, back = errors, {y: x for x, y in numbers.items()}
-        for item in (*data.results, *([data.first] if data.first else [])):
-            item.node = None if item.node is None else self.drawn(item.node)
+        for row in data.results:
+            row.node = None if row.node is None else self.drawn(row.node)
         if data.first:
+            data.first.node = None if data.first.node is None else self.drawn(data.first.node)
             steps = data.first.loop_steps.items()
             data.first.loop_steps = {y: n for x, n in steps if (y := self.drawn(x)) is not None}
         return Outcome(data, lambda node, steps: values_of(back[node], steps))

@@ -15,7 +15,7 @@ from . import errors, reports
 from .errors import on_host, tolerance_for
 from .matching import IN_ORDER, NEAR, SORTED, both_sketches
 from .origins import Reading
-from .outcomes import BothValues, Outcome, Steps, Candidate, node_of, observed, value_at
+from .outcomes import BothValues, Candidate, Outcome, Steps, node_of, observed, value_at
 from .sides import Side, SideFrame
 from .sweeps import Observation, Sweep, ancestors
 
@@ -92,7 +92,9 @@ class _Matcher:
         # An array of the right shape that matches only when transposed is the fault being sought.
         is_same_shape = ours.shape == reference.array.shape
         layouts = [reference.array] if is_same_shape else _layouts(reference.array, ours.shape)
-        return min((_Found(at, errors.error_of(ours, x), x) for x in layouts), key=lambda x: x.error)
+        return min(
+            (_Found(at, errors.error_of(ours, x), x) for x in layouts), key=lambda x: x.error
+        )
 
     def match(self, reference: _Reference) -> _Found | None:
         for kind in (IN_ORDER, SORTED):
@@ -117,7 +119,9 @@ class _Matcher:
         return self.compared(shaped[0], reference) if shaped else best
 
 
-def against_references(candidate: Candidate, given: Mapping[Any, Any], progress: Progress) -> Outcome:
+def against_references(
+    candidate: Candidate, given: Mapping[Any, Any], progress: Progress
+) -> Outcome:
     if not (references := _references(given)):
         raise ValueError(f"{at_user()}There are no reference arrays. Pass {{name: array}}.")
     matcher, graph = _Matcher(candidate, progress), candidate.run.graph
@@ -133,8 +137,11 @@ def against_references(candidate: Candidate, given: Mapping[Any, Any], progress:
         found = match or matcher.counterpart(reference, open_)
         later = matches[number + 1 :]
         is_far = found is None or found.error >= NEAR
-        is_absent = match is None and is_far and bool(later) and (
-            all(later) or (found is None and any(later))
+        is_absent = (
+            match is None
+            and is_far
+            and bool(later)
+            and (all(later) or (found is None and any(later)))
         )
         row = ComparedResult(reference.name, math.nan, match is None and not is_absent)
         data.results.append(row)
@@ -173,7 +180,9 @@ def _parting(
     else:
         ends, ours = [found.at], matcher.array(found.at)
         index = errors.worst_index(ours, found.array)
-        texts = reports.texts_of(Reading(found.at.value, ours[index].item(), on_host(found.array)[index].item()))
+        texts = reports.texts_of(
+            Reading(found.at.value, ours[index].item(), on_host(found.array)[index].item())
+        )
         assert found.at.node
         message += (
             f"`{reference.name}` is the first that is not. The likeliest value for it is that of "
@@ -183,7 +192,9 @@ def _parting(
     between = [x for x in ancestors(ends, lambda x, _: x not in verified) if x.node]
     at = found.at if found else next((x for x in between if not x.is_constant), None)
     error = found.error if found else math.nan
-    parting = reports.parting_at(graph, at and at.node, at.place if at else (), "unmatched", message, error)
+    parting = reports.parting_at(
+        graph, at.node if at else None, at.place if at else (), "unmatched", message, error
+    )
     lines = [*dict.fromkeys(x.node.location for x in between if x.node and x.node.location)]
     parting.lines = lines[:_MOST_LINES]
     if lines:

@@ -17,7 +17,6 @@ from .sweeps import Observation, Place
 _MOST_OPERANDS = 4
 
 
-
 def result_names(graph: Graph) -> list[str]:
     names, count = graph.body.output_names, len(graph.outputs)
     if len(names) == count and all(names):
@@ -121,7 +120,9 @@ def explanation(origin: Origin, other: str = "float64") -> str:
 
 def parting_of(graph: Graph, origin: Origin, message: str) -> Parting:
     hop = origin.hop
-    parting = parting_at(graph, hop.at.node, hop.at.place, origin.cause.value, message, origin.error)
+    parting = parting_at(
+        graph, hop.at.node, hop.at.place, origin.cause.value, message, origin.error
+    )
     parting.inherited = hop.inherited if hop.at.node else 0.0
     parting.operands = operands_of(graph, hop.operands)
     if hop.at.node is None and origin.rounded_at:

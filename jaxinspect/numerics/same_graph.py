@@ -17,7 +17,7 @@ from . import conditioning, errors, fusion, reports, shards
 from .errors import tolerance_for
 from .float64 import Float64, narrowed
 from .origins import Cause, Origin, Pair
-from .outcomes import BothValues, Outcome, Steps, Candidate, node_of, observed, value_at
+from .outcomes import BothValues, Candidate, Outcome, Steps, node_of, observed, value_at
 from .sides import OnOneDevice, Side
 from .sweeps import Observation, Sweep
 
@@ -52,8 +52,10 @@ class _Comparer:
     ) -> list[Difference]:
         """Add a row for each result, and give those that differ, in the order of the run."""
         self.candidate.note_gaps(sweep.arrays, sweep)
-        found = []
-        for position, (name, at) in enumerate(zip(self.candidate.names, sweep.results, strict=True)):
+        found: list[Difference] = []
+        for position, (name, at) in enumerate(
+            zip(self.candidate.names, sweep.results, strict=True)
+        ):
             a, b = ours[position], theirs[position]
             if a is None or any(isinstance(x, UnavailableError) for x in (a, b)):
                 continue
@@ -121,9 +123,9 @@ class _Comparer:
         at = self.exact.ours.by_key.get(difference.at.key)
         if at is None or difference.row.error == math.inf or not at.value.type.is_inexact:
             return False
-        if self.data.against != "float64":
-            if not all(errors.on_host(x).any() for x in (difference.ours, difference.theirs)):
-                return False
+        has_zeros = not all(errors.on_host(x).any() for x in (difference.ours, difference.theirs))
+        if has_zeros and self.data.against != "float64":
+            return False
         if self.exact.is_noise(at) and at.node and at.node.phase == "backward":
             return True
         exact = self.exact.theirs.arrays[difference.position]
@@ -178,7 +180,9 @@ class _Comparer:
         last = [x for x in pair.ours.observations if x.node and x not in read]
         for at in [x for x in last if pair.error(x) is not None][:_MOST_SEARCHES]:
             assert at.node
-            yield from self.judged(f"{at.node.op} at {at.node.location}", -1, at, *pair.arrays(*at.key))
+            yield from self.judged(
+                f"{at.node.op} at {at.node.location}", -1, at, *pair.arrays(*at.key)
+            )
 
     @cached_property
     def _fusion(self) -> fusion.Search:

@@ -109,9 +109,9 @@ class Sweep:
         known = self._frames[frame.place]
         inner = self._inner.pop((frame.place, node), [])
         operands = tuple(self._read(frame, x) for x in node.inputs)
-        if node.op in LOOPS and not isinstance(next(iter(results.values())), UnavailableError):
-            if not frame.is_stepped(node):
-                self.compiled_loops[node], inner = None, []
+        is_compiled = node.op in LOOPS and not frame.is_stepped(node)
+        if is_compiled and not isinstance(next(iter(results.values())), UnavailableError):
+            self.compiled_loops[node], inner = None, []
         for value, array in results.items():
             position = node.outputs.index(value)
             is_carried = inner and position < len(inner[-1].body.carries)

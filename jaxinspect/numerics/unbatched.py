@@ -21,7 +21,7 @@ from . import errors
 from .errors import Sketch
 from .functions import FunctionComparer
 from .matching import both_sketches
-from .outcomes import Outcome, Candidate
+from .outcomes import Candidate, Outcome
 from .sides import Side
 
 _MOST_ELEMENTS = 512
@@ -84,6 +84,7 @@ def against_unbatched(candidate: Candidate, staged: Staged, progress: Progress) 
     inputs = [*map(side.argument, run.inputs, run.jaxpr.in_avals)]
     args, kwargs = staged.signature.rebuild(inputs)
     in_axes = tuple(vmap.in_axes) if isinstance(vmap.in_axes, list) else vmap.in_axes
+    tree: Any
     leaves, tree = jax.tree.flatten((args, kwargs))
     axes = _axes((in_axes, 0), (args, kwargs))
     out_axes = _axes(vmap.out_axes, staged.out_tree.unflatten(range(len(candidate.names))))
@@ -118,7 +119,9 @@ def against_unbatched(candidate: Candidate, staged: Staged, progress: Progress) 
     for index in suspects:
         own = replace(candidate, notes=list(candidate.notes))
         own.run, own.real = candidate.run, candidate.real
-        comparer = FunctionComparer(own, Candidate(run_of(index), candidate.names), "unbatched", progress)
+        comparer = FunctionComparer(
+            own, Candidate(run_of(index), candidate.names), "unbatched", progress
+        )
         outcome = comparer.outcome(
             partial(_sketches, size, index),
             lambda position, array, index=index: _element(array, out_axes[position], index),
@@ -146,6 +149,8 @@ def _suspects(
     for row, index in enumerate(chosen):
         progress("Running each element of the batch", row / len(chosen))
         for column, alone in enumerate(single(*run_of(index).inputs)):
-            table[row, column] = errors.error_of(_element(batched[column], out_axes[column], index), alone)
+            table[row, column] = errors.error_of(
+                _element(batched[column], out_axes[column], index), alone
+            )
     columns = np.argsort(-table.max(0, initial=0), kind="stable")[:3]
     return [*dict.fromkeys(chosen[int(table[:, x].argmax())] for x in columns)] or [0]

@@ -62,6 +62,8 @@ class Subject:
     """The `Debugger` that is being shown, which the panel's buttons then move."""
     has_stages: bool = False
     """Whether its traces are the stages of a program, and not what a recording saw."""
+    comparison: Any = None
+    """The `Outcome` of the comparison that is being shown, which computes both sides' values."""
 
     @property
     def is_program(self) -> bool:

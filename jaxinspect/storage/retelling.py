@@ -21,6 +21,7 @@ _TITLES = {
     "donation": "A problem with a donated array",
     "memory": "A program needs much memory",
     "sharding": "A large array is not split",
+    "precision": "A result loses its digits",
     "bloat": "A program is needlessly large",
     "broadcast": "A column and a row broadcast to a table",
     "lost-update": "An update is thrown away",

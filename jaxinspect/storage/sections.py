@@ -7,6 +7,7 @@ class. They may refer to each other, and to the tables in `schema.py`. docs/form
 from ..model.collectives import Collective, Layout, PlacedArray, ShardingReport, Transfer
 from ..model.history import Curves, Layer
 from ..model.memory import ROLES, Advice, AliveArrays, AliveGroup, Memory, MemoryRow
+from ..model.partings import ComparedResult, ComparedRun, Operand, Parting
 from .columns import FLAG, INTEGER, NUMBER, TEXT, Keyed, Many, Maybe, Numeral, OneOf, Row, Unbounded
 from .schema import Table
 
@@ -65,6 +66,23 @@ SECTION_TABLES = {
     "sharding.layouts": Table(
         Layout, text=TEXT, axes=Many(TEXT), parts=Many(INTEGER), blocks=Many(INTEGER),
     ),
+    "comparisons.runs": Table(
+        ComparedRun, name=TEXT, against=TEXT, tolerance=NUMBER,
+        results=Many(Row("comparisons.results"), list), first=Maybe(Row("comparisons.partings")),
+        errors=Keyed(Unbounded(), Numeral()), last_matched=Maybe(TEXT), notes=Many(TEXT, list),
+        trace=Maybe(Row("traces")), step=Maybe(INTEGER),
+    ),
+    "comparisons.results": Table(
+        ComparedResult, name=TEXT, error=Unbounded(), differs=FLAG, node=Maybe(INTEGER),
+    ),
+    "comparisons.partings": Table(
+        Parting, cause=TEXT, message=TEXT, error=Unbounded(), node=Maybe(INTEGER),
+        location=Maybe(Row("locations")), path=TEXT, phase=OneOf("forward", "backward", "tangent"),
+        loop_steps=Keyed(INTEGER, Numeral()), inherited=Unbounded(),
+        operands=Many(Row("comparisons.operands"), list), other_location=Maybe(Row("locations")),
+        lines=Many(Row("locations"), list),
+    ),
+    "comparisons.operands": Table(Operand, name=TEXT, ours=TEXT, theirs=TEXT),
 }
 # fmt: on
 

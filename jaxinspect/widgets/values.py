@@ -122,7 +122,7 @@ def _shard_data(array: Any, axes: dict[Any, int], wanted: list[int]) -> Json:
     shard = [*map(_within, wanted + [0] * len(axes), axes.values())]
     with replaying(x64=array.dtype.itemsize >= 8) if axes else nullcontext():
         own = array[tuple(shard)] if axes else array
-    data = _array_data(own, wanted[len(axes) :])
+    data = array_data(own, wanted[len(axes) :])
     names = [f"shard {x}" if isinstance(x, str) else "shard" for x in axes]
     return data | {
         "axisNames": names + [f"axis {axis}" for axis in range(len(data["leading"]))],
@@ -131,7 +131,7 @@ def _shard_data(array: Any, axes: dict[Any, int], wanted: list[int]) -> Json:
     }
 
 
-def _array_data(array: Any, wanted: list[int]) -> Json:
+def array_data(array: Any, wanted: list[int]) -> Json:
     from ..execute import summaries
 
     summary, leading = summaries.summarise(array), summaries.leading_shape(array)

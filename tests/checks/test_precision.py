@@ -289,7 +289,9 @@ def test_a_descent_that_has_converged_is_no_fault(dtype):
         loss, gradient = jax.value_and_grad(lambda w: ((w - jnp.pi) ** 2).sum())(w)
         return w - 0.05 * gradient, loss
 
-    assert_silent(lambda: functools.reduce(lambda x, _: step(x[0]), range(300), [jnp.ones(4, dtype)]))
+    assert_silent(
+        lambda: functools.reduce(lambda x, _: step(x[0]), range(300), [jnp.ones(4, dtype)])
+    )
 
 
 def test_a_silent_promotion_gets_a_note_and_a_deliberate_one_does_not():
@@ -302,7 +304,9 @@ def test_a_silent_promotion_gets_a_note_and_a_deliberate_one_does_not():
         return ((h @ w) * jnp.ones(8)).sum()
 
     w, x = normal(8, 8, dtype="bfloat16"), normal(4, 8, dtype="bfloat16")
-    note = found(lambda: jax.jit(block)(w, x, np.float32(0.3)), "precision", "bfloat16", is_note=True)
+    note = found(
+        lambda: jax.jit(block)(w, x, np.float32(0.3)), "precision", "bfloat16", is_note=True
+    )
     assert (note.severity, note.cause) == ("note", "promotion")
     assert not of_precision(lambda: (jax.jit(block)(w, x, 0.3), jax.jit(deliberate)(w, x)))
 

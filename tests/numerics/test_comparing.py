@@ -46,7 +46,9 @@ def test_float64_names_where_an_error_is_made_and_not_where_it_is_inherited():
     program = ji.inspect(jax.jit(later), x)
     comparison = program.compare("float64")
     first = parts_at(comparison, variance, "cancellation")
-    assert program.graph.nodes[first.node].op == "sub" and first.inherited < 1e-6 < 0.1 < first.error
+    assert (
+        program.graph.nodes[first.node].op == "sub" and first.inherited < 1e-6 < 0.1 < first.error
+    )
     assert [x.name for x in first.operands] == ["div f32[6]", "integer_pow f32[6]"]
     ours, theirs = comparison.values(first.node)
     np.testing.assert_allclose(theirs, np.asarray(x, float).var(-1), rtol=1e-6)
@@ -70,7 +72,9 @@ def test_the_step_of_a_loop_is_named_however_long_it_is(length):
         return shifted - offset, total  # <- here
 
     offsets = jnp.ones(length).at[length - 3].set(1e7)
-    program = ji.inspect(lambda x, xs: jax.lax.scan(lambda c, x: step(c + 1, x), x, xs), X[0], offsets)
+    program = ji.inspect(
+        lambda x, xs: jax.lax.scan(lambda c, x: step(c + 1, x), x, xs), X[0], offsets
+    )
     assert parts_at(program.compare("float64"), step, "cancellation").step == length - 3
 
 
@@ -106,7 +110,9 @@ def test_a_backward_pass_with_its_module_path():
 def test_random_numbers_are_the_same_and_every_kind_of_operation_has_a_wide_form():
     def varied(key, x):
         keys = jax.random.split(key, 3)
-        noisy = x * jax.random.bernoulli(keys[0], 0.5, x.shape) + jax.random.normal(keys[1], x.shape)
+        noisy = x * jax.random.bernoulli(keys[0], 0.5, x.shape) + jax.random.normal(
+            keys[1], x.shape
+        )
         pooled = jax.lax.reduce_window(noisy, -jnp.inf, jax.lax.max, (2, 2), (1, 1), "VALID")
         rows = jax.random.randint(keys[2], (3,), 0, 6)
         solved = jnp.linalg.solve(W + 9 * jnp.eye(8), noisy[0])
@@ -150,7 +156,10 @@ def test_eager_says_when_the_difference_vanishes_under_observation():
         return product - 1.0  # <- here
 
     a = 1 + abs(X)
-    fused, observed = jax.jit(excess)(a, 1 / a), jax.jit(lambda a, b: (a * b - 1.0, a * b))(a, 1 / a)
+    fused, observed = (
+        jax.jit(excess)(a, 1 / a),
+        jax.jit(lambda a, b: (a * b - 1.0, a * b))(a, 1 / a),
+    )
     comparison = ji.inspect(excess, a, 1 / a).compare("eager")
     # Whether XLA uses a fused multiply-add depends on the processor and the release.
     assert bool(comparison) == (not np.array_equal(fused, excess(a, 1 / a)))
@@ -166,7 +175,9 @@ def test_one_device_and_another_device(mesh):
         return (x**2).sum()  # <- here
 
     def sharded(body):
-        return jax.shard_map(body, mesh=mesh, in_specs=jax.P("i"), out_specs=jax.P(), check_vma=False)
+        return jax.shard_map(
+            body, mesh=mesh, in_specs=jax.P("i"), out_specs=jax.P(), check_vma=False
+        )
 
     first = parts_at(ji.inspect(sharded(local), x).compare("one-device"), local, "not-replicated")
     assert "psum" in first.message
@@ -199,7 +210,9 @@ def test_unbatched_finds_a_batching_rule_that_is_wrong():
     def model(x):
         return jnp.tanh(centred(jnp.sin(x)))
 
-    first = parts_at(ji.inspect(jax.jit(jax.vmap(model)), X).compare("unbatched"), rule, "different")
+    first = parts_at(
+        ji.inspect(jax.jit(jax.vmap(model)), X).compare("unbatched"), rule, "different"
+    )
     assert "of the batch" in first.message
     healthy = jax.vmap(lambda w, x: {"y": jax.nn.softmax(x @ w[:6])}, in_axes=(None, 1), out_axes=1)
     agree(ji.inspect(healthy, W, X).compare("unbatched"))
@@ -209,10 +222,14 @@ def test_unbatched_finds_the_nan_of_a_branch_that_vmap_runs():
     def root(x):
         return jnp.sqrt(x)  # <- here
 
-    slope = jax.grad(lambda x: jax.vmap(lambda x: jax.lax.cond(x > 0, root, lambda x: x, x))(x).sum())
+    slope = jax.grad(
+        lambda x: jax.vmap(lambda x: jax.lax.cond(x > 0, root, lambda x: x, x))(x).sum()
+    )
     with pytest.raises(ValueError, match=r"test_comparing.py:\d+.*jax.vmap\(f\)"):
         ji.inspect(slope, X[0]).compare("unbatched")
-    mapped = jax.grad(lambda x: jax.lax.map(lambda x: jax.lax.cond(x > 0, root, lambda x: x, x), x).sum())
+    mapped = jax.grad(
+        lambda x: jax.lax.map(lambda x: jax.lax.cond(x > 0, root, lambda x: x, x), x).sum()
+    )
     assert bool(ji.inspect(slope, X[0]).compare(mapped)) == bool(np.isnan(slope(X[0])).any())
 
 
@@ -221,7 +238,9 @@ def test_a_planted_change_is_found_and_another_spelling_is_none(seed):
     text, equal = planting.generated(seed, length=6)
     changed, line = planting.planted(text, ["program"], seed)
     transform = jax.grad if seed % 2 else lambda f: f
-    text, equal, changed = (transform(planting.loaded(x, "program")) for x in (text, equal, changed))
+    text, equal, changed = (
+        transform(planting.loaded(x, "program")) for x in (text, equal, changed)
+    )
     agree(ji.inspect(text, X, W).compare(equal))
     for ours, theirs in ((changed, text), (text, changed), (changed, equal)):
         comparison = ji.inspect(ours, X, W).compare(theirs)
@@ -272,7 +291,9 @@ def test_a_reshape_in_place_of_a_transpose():
 def test_functions_that_are_equal_but_for_rounding():
     x = X + 1e4
     ours = parts_at(ji.inspect(variance, x).compare(lambda x: x.var(-1)), variance, "cancellation")
-    theirs = parts_at(ji.inspect(lambda x: x.var(-1), x).compare(variance), variance, "cancellation")
+    theirs = parts_at(
+        ji.inspect(lambda x: x.var(-1), x).compare(variance), variance, "cancellation"
+    )
     assert ours.node is not None and theirs.node is None and "other side" in theirs.message
 
     def coarse(x):
@@ -289,7 +310,11 @@ def test_another_program_runs_on_its_own_arguments_or_else_on_these():
     program = ji.inspect(layer, W, X)
     first = program.compare(ji.inspect(layer, W.at[2, 3].add(1), X)).first
     assert first.cause == "argument" and "`w`" in first.message and "[2, 3]" in first.message
-    agree(program.compare(ji.inspect(lambda w, x: jnp.tanh(w.T @ x.T).T, *jax.eval_shape(lambda: (W, X)))))
+    agree(
+        program.compare(
+            ji.inspect(lambda w, x: jnp.tanh(w.T @ x.T).T, *jax.eval_shape(lambda: (W, X)))
+        )
+    )
 
 
 def test_static_arguments_are_static_in_the_other_function():
@@ -306,7 +331,9 @@ def port(x):
 
 def original(eps):
     hidden = np.asarray(X, float) @ np.asarray(W)
-    normed = (hidden - hidden.mean(-1, keepdims=True)) / np.sqrt(hidden.var(-1, keepdims=True) + eps)
+    normed = (hidden - hidden.mean(-1, keepdims=True)) / np.sqrt(
+        hidden.var(-1, keepdims=True) + eps
+    )
     return {"hidden": hidden.T, "unused": np.ones(77), "normed": normed, "out": np.tanh(normed)}
 
 
@@ -359,7 +386,9 @@ def test_no_callback_runs_twice():
     def step(x):
         def body(total, row):
             jax.debug.callback(calls.append, row)
-            return total + jax.pure_callback(reading, jax.ShapeDtypeStruct((), "float32"), row), None
+            return total + jax.pure_callback(
+                reading, jax.ShapeDtypeStruct((), "float32"), row
+            ), None
 
         return variance(x) * jax.lax.scan(body, 0.0, jnp.arange(3.0))[0]
 
@@ -385,12 +414,17 @@ def test_any_step_of_a_recording_is_compared_and_saved(tmp_path, capsys):
         for _ in range(10):
             x, _ = drift(x)
     agree(recording.program("drift", step=0).compare("float64"))
-    first = parts_at(recording.program("drift", step=8).compare("float64"), variance, "cancellation")
+    first = parts_at(
+        recording.program("drift", step=8).compare("float64"), variance, "cancellation"
+    )
     recording.save(path := tmp_path / "run.jir")
     _, saved = log_in(ji.load(path)).section(ComparedRun)
     assert (saved.step, str(saved.first), saved.trace.name) == (8, str(first), "drift")
     main(["show", str(path), "--json"])
     shown = json.loads(capsys.readouterr().out)["comparisons"]
-    assert [x["first"] and x["first"]["location"]["line"] for x in shown] == [None, first.location.line]
+    assert [x["first"] and x["first"]["location"]["line"] for x in shown] == [
+        None,
+        first.location.line,
+    ]
     recording.save(path, source=False)
     assert not log_in(ji.load(path)).section(ComparedRun)

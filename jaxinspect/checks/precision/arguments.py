@@ -1,6 +1,7 @@
 """A 64-bit NumPy argument that JAX narrows, so that its values can no longer be told apart."""
 
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -48,10 +49,12 @@ def _blurred(inputs: Sequence[Any], avals: Sequence[Any]) -> list[int]:
     found = [n for n in arrays if _blurs(inputs[n], avals[n].dtype)]
     floats = (n for n in narrowed if not np.ndim(inputs[n]) and avals[n].dtype.kind == "f")
     scalars = sorted(floats, key=lambda n: inputs[n])
-    for pair in zip(scalars, scalars[1:], strict=False):
+    for pair in pairwise(scalars):
         if _blurs(np.array([inputs[n] for n in pair]), np.float32):
             found += pair
-    found += [n for n in narrowed if avals[n].dtype.kind == "i" and _wraps(inputs[n], avals[n].dtype)]
+    found += [
+        n for n in narrowed if avals[n].dtype.kind == "i" and _wraps(inputs[n], avals[n].dtype)
+    ]
     return [*dict.fromkeys(found)]
 
 
@@ -91,6 +94,8 @@ def findings(trial: Trial) -> Iterator[Finding]:
         )
         reader = next((x for x in run.graph.body.nodes if value in x.inputs), None)
         title = f"{name} loses its digits on entering JAX"
-        finding = finding_at(run, None if run.trace else reader, "argument", title, message, _REMEDY)
+        finding = finding_at(
+            run, None if run.trace else reader, "argument", title, message, _REMEDY
+        )
         finding.subject = value.name if value else ""
         yield finding

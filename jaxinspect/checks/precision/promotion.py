@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from ...execute.runs import Run
 from ...jaxpr.dataflow import mark_dependents
-from ...model import Finding, Graph, Node, Value
+from ...model import Finding, Graph, Location, Node, Value
 from ...render import units
 from .trials import finding_at
 
@@ -40,7 +40,7 @@ def notes(run: Run) -> Iterator[Finding]:
         if node.op in _PRODUCTS and node.phase == "forward"
         if any(x.dtype in _HALVES or _widening(graph, x) for x in node.inputs)
     ]
-    tried = set()
+    tried: set[Location | None] = set()
     for node, dtype in _promotions(graph) if products else ():
         if node.location in tried or len(tried) >= _MOST_CANDIDATES:
             continue
@@ -55,7 +55,8 @@ def notes(run: Run) -> Iterator[Finding]:
                 f"A {dtype} model is promoted to float32",
                 f"`{node.op}` meets {dtype} with float32, so JAX promotes its result to float32. "
                 f"That reaches {units.count(len(slowed), 'product')} with 16-bit operands, the "
-                f"first at {slowed[0].location}, which then run in float32 and need twice the memory.",
+                f"first at {slowed[0].location}, which then run in float32 "
+                "and need twice the memory.",
                 f"Make the other operand {dtype} too, or a Python number: a NumPy scalar, and an "
                 "array made without a dtype, count as float32. Or convert the result back.",
             )

@@ -162,7 +162,9 @@ def _is_fault(origin: Origin, result: Result, error: float, trial: Trial) -> boo
         return error < math.inf and not is_guarded(trial.run.graph, node.outputs)
     if cause is Cause.INEXACT:
         return node.op in _SOLVERS
-    if cause in (Cause.CANCELLATION, Cause.AMPLIFIED) or (cause is Cause.NOISE and error == math.inf):
+    if cause in (Cause.CANCELLATION, Cause.AMPLIFIED) or (
+        cause is Cause.NOISE and error == math.inf
+    ):
         if errors.eps_of(origin.hop.at.value.dtype) > errors.EPS32:
             return node.phase == "forward" and origin.error >= _MATERIAL_IN_16_BITS
         return _is_users_formula(node) or _gap(result) >= _LEAST_GAP
@@ -181,7 +183,9 @@ def _is_hash(origin: Origin) -> bool:
     hop = origin.hop
     if hop.at.node and hop.at.node.op == "mul":
         pairs = zip(hop.operands, hop.at.operands, strict=True)
-        factors = [abs(x.ours) for x, at in pairs if at is None or (at.is_constant and not x.value.shape)]
+        factors = [
+            abs(x.ours) for x, at in pairs if at is None or (at.is_constant and not x.value.shape)
+        ]
         return any(x >= LEAST_HASH_FACTOR and x % 2 for x in factors)
     products = (x.node for x in hop.at.sources if x.node and x.node.op == "mul")
     literals = (x.literal or "" for node in products for x in node.inputs)

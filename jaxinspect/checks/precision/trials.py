@@ -46,7 +46,7 @@ def fits(run: Run, budget: int) -> bool:
     """Whether its results, what it saves for a backward pass, and a few more arrays fit, wide."""
     graph = run.graph
     largest = max((x.nbytes for node in graph.nodes for x in node.outputs), default=0)
-    held = sum(x.nbytes for x in (*graph.outputs, *graph.residuals))
+    held = sum(x.nbytes for x in graph.outputs) + sum(x.nbytes for x in graph.residuals)
     return (4 if is_16_bit(graph) else 2) * (held + _LIVE_ARRAYS * largest) <= budget
 
 
@@ -67,7 +67,9 @@ class Trial:
             names = ["the result"] * len(values)
         rows = [
             (name, position, value, real)
-            for position, (name, value, real) in enumerate(zip(names, values, run.outputs, strict=False))
+            for position, (name, value, real) in enumerate(
+                zip(names, values, run.outputs, strict=False)
+            )
             if value and self.are_at_hand([real])
         ]
         wanted = [x for x in rows if is_numeric(x[3])]

@@ -63,12 +63,15 @@ class Updates:
         more = f" and {len(self.names) - 1:,} more" if len(self.names) > 1 else ""
         message = joined(
             f"{self.names[0]}{more}, kept in {self.dtype}, stays unchanged: "
-            f"{self.lost / self.total:.0%} of the update is too small for that dtype, and rounds away.",
+            f"{self.lost / self.total:.0%} of the update is too small for that dtype, "
+            "and rounds away.",
             f"An element of {old} gets an update of {update}, and needs about {half:.2g} to move.",
         )
         remedy = "Keep this state in float32, and convert a copy where 16 bits are wanted."
         if errors.eps_of(self.dtype) <= errors.EPS32:
-            remedy = "Keep the change apart from its large offset, or count the steps in an integer."
+            remedy = (
+                "Keep the change apart from its large offset, or count the steps in an integer."
+            )
         return _TITLE, message, remedy
 
 
@@ -83,15 +86,22 @@ def carried(steps: Steps, series: Series, trial: Trial) -> dict[int, int]:
     indices = steps.indices(series)[1]
     if series.count > 1 and len(indices) > 1:
         earlier, later = (steps.log.operation(int(x)) for x in indices[-2:])
-        return {earlier.results.index(x): n for n, x in enumerate(later.arguments) if x in earlier.results}
+        return {
+            earlier.results.index(x): n
+            for n, x in enumerate(later.arguments)
+            if x in earlier.results
+        }
     found = {}
     has_gradient = any(x.phase == "backward" for x in run.graph.nodes)
     for result in trial.results if has_gradient else ():
         if errors.eps_of(result.real.dtype) > errors.EPS32 and _addition(run.graph, result.value):
-            for position, (value, array) in enumerate(zip(run.graph.inputs, run.inputs, strict=True)):
-                if (value.shape, value.dtype) == (result.value.shape, result.value.dtype):
-                    if np.mean(on_host(array) == on_host(result.real)) > 0.5:
-                        found[result.position] = position
+            for position, value in enumerate(run.graph.inputs):
+                is_alike = (value.shape, value.dtype) == (result.value.shape, result.value.dtype)
+                if (
+                    is_alike
+                    and np.mean(on_host(run.inputs[position]) == on_host(result.real)) > 0.5
+                ):
+                    found[result.position] = position
     return found
 
 
@@ -102,7 +112,11 @@ def _addition(graph: Graph, value: Value) -> Node | None:
     node = graph.nodes[value.producer]
     if node.op in ADDITIONS:
         return node
-    inside = [x.outputs[node.outputs.index(value)] for x in node.bodies if is_call(node) or node.op == "cond"]
+    inside = [
+        x.outputs[node.outputs.index(value)]
+        for x in node.bodies
+        if is_call(node) or node.op == "cond"
+    ]
     passes = inside or node.op in ("convert_element_type", "select_n", "sharding_constraint")
     sources = [*inside, *(x for x in node.inputs if x.shape == value.shape)] if passes else []
     return next(filter(None, (_addition(graph, x) for x in sources if x.type.is_inexact)), None)
@@ -120,7 +134,10 @@ def measured(trial: Trial, pairs: Mapping[int, int]) -> dict[Any, Updates]:
         if node is None or (given.shape, given.dtype) != (result.value.shape, result.value.dtype):
             continue
         old = on_host(run.inputs[pairs[result.position]])
-        key, update = (node.location, node.library_lines[:1], given.dtype), on_host(result.exact) - old
+        key, update = (
+            (node.location, node.library_lines[:1], given.dtype),
+            on_host(result.exact) - old,
+        )
         updates = found.setdefault(key, Updates(given.dtype))
         updates.add(f"`{given.name or result.name}`", old, on_host(result.real), update)
         members.setdefault(key, []).append((given, result.value, result.exact))
@@ -166,7 +183,11 @@ def outside_jit(entries: Sequence[RunEntry], sites: Sites) -> Iterator[Finding]:
     for entry in entries:
         for operation in () if entry.is_call else entry.operations:
             name = operation.params.get("name", operation.primitive.name)
-            if name in _EAGER_ADDITIONS and len(operation.args) == 2 and len(operation.results) == 1:
+            if (
+                name in _EAGER_ADDITIONS
+                and len(operation.args) == 2
+                and len(operation.results) == 1
+            ):
                 first, last, length = chains.get(id(operation.args[0]), (operation, None, 0))
                 if last and _line_of(last, sites) == _line_of(operation, sites):
                     continued.add(id(last))
@@ -186,6 +207,7 @@ def _line_of(operation: RecordedOperation, sites: Sites) -> Location | None:
 
 
 def _of_operation(operation: RecordedOperation) -> Updates | None:
+    arrays: list[Any]
     old, update, new = arrays = [*map(strong, (*operation.args, *operation.results))]
     if not Trial.are_at_hand(arrays) or not errors.eps_of(new.dtype) or np.shape(old) != new.shape:
         return None

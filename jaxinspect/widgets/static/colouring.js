@@ -14,6 +14,7 @@ import { nodesOf, rectOf } from "./nodes.js";
  * @property {boolean} [isLog]
  * @property {Record<number, number>} [order] Which node is the last.
  * @property {Record<number, string>} [marks] Words that flag a node, and each box around it.
+ * @property {string} [flagLegend] What a flag means.
  */
 
 const COMBINE = { sum: (a, b) => a + b, max: (a, b) => Math.max(a, b), last: (_, b) => b };
@@ -88,6 +89,6 @@ export function paintColouring(graph, colouring, drawn) {
     if (text) row.element.append(svg("text", { class: "overlay reading", ...place }, text));
   }
   const ramp = html("span.ji-ramp", {}, colouring.format(low), html("span"), colouring.format(high));
-  return [ramp, html("span.ji-quiet", {}, colouring.legend), rows.some((row) => row.mark) && html("span.ji-flag", {}, "⚠ not finite")];
+  return [ramp, html("span.ji-quiet", {}, colouring.legend), rows.some((row) => row.mark) && html("span.ji-flag", {}, colouring.flagLegend ?? "⚠ not finite")];
 }
 

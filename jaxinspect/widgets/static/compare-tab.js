@@ -42,7 +42,7 @@ function colourByError(store, { trace, against, points, first }) {
   const marks = Object.fromEntries(points.filter((point) => Number(point[1]) === Infinity).map((point) => [point[0], "inf"]));
   if (first && first.node !== null) marks[first.node] = "the parting";
   const legend = `Relative error against ${against.replaceAll("`", "")}. A box has its largest.`;
-  store.addColouring(trace, { name: "error", legend, nodes, marks, combine: "max", isLog: true, format: numberText });
+  store.addColouring(trace, { name: "error", legend, nodes, marks, flagLegend: "⚠ they part, or only one is finite", combine: "max", isLog: true, format: numberText });
 }
 
 /**

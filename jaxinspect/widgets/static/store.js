@@ -14,7 +14,7 @@ export class Store {
     /** Whether the kernel has stopped or restarted since. Each request then fails at once. */
     this.isCutOff = false;
     this.listeners = [];
-    this.tab = report.main ? "Graph" : report.callbacks.length ? "Callbacks" : "Caches";
+    this.tab = report.firstTab ?? (report.main ? "Graph" : report.callbacks.length ? "Callbacks" : "Caches");
     this.showsInternal = false;
     this.trace = report.main;
     /** The box whose inside is drawn. */

@@ -94,7 +94,7 @@ class Live:
     def memory_reports(self) -> list[tuple[Trace, Memory | None]]:
         """Compile each executable of a jitted function. None for one whose jaxpr is gone."""
         with self._looking():
-            return [(trace, x and memory_of(x)) for trace, x in self.compiled.all()]
+            return [(trace, memory_of(x) if x else None) for trace, x in self.compiled.all()]
 
     def sharding_reports(self) -> list[tuple[Trace, ShardingReport | None]]:
         """As `memory_reports`, for the executables that may be on several devices."""

@@ -88,7 +88,10 @@ def held():
     history = ji.load(SAMPLE.replace("format-1", "format-2")).history("step")
     memory = ji.inspect(jnp.sin, jnp.ones(64)).memory()
     alive = AliveArrays([4], [8], [AliveGroup(trace.arguments["x"], [1])])
+    rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:2], ("i",)), jax.P("i"))
+    sent = ji.inspect(jnp.sum, jax.device_put(x, rows)).collectives()
     objects = [
+        *(sent, sent[0], sent[0].transfers[0], sent.arguments[0], sent.arguments[0].layout),
         *(memory, memory.by_line[0], memory.advise()[0], alive, alive.groups[0]),
         *(loaded, loaded.findings[0], loaded.arrays[0], trace, trace.location, entry, entry.key),
         *(loaded.callbacks[0], loaded.callbacks[0].samples[0], trace.arguments["x"]),
@@ -105,7 +108,8 @@ def held():
 
 
 def public_names_of(item):
-    return {name for name in dir(item) if not name.startswith("_")}
+    inherited = dir(list) if isinstance(item, list) else ()
+    return {name for name in dir(item) if not name.startswith("_") and name not in inherited}
 
 
 def test_the_reference_lists_exactly_the_names_of_the_package():

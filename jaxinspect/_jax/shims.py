@@ -44,7 +44,8 @@ def debug_info_of(stage: Any) -> Any | None:
 def input_shardings_of(stage: Any) -> list[Any]:
     """For each flat argument of a `Lowered` or a `Compiled`, its sharding, or None."""
     if isinstance(stage, jax.stages.Compiled):
-        return list(stage.in_tree.flatten_up_to(stage.input_shardings))
+        tree: Any = stage.in_tree
+        return list(tree.flatten_up_to(stage.input_shardings))
     args, hoisted = _compile_args(stage), len(getattr(stage._lowering, "const_args", ()))
     pairs = zip(sorted(args.get("kept_var_idx", ())), args.get("in_shardings", ()), strict=False)
     known = {n - hoisted: x for n, x in pairs if isinstance(x, jax.sharding.Sharding)}

@@ -59,10 +59,10 @@ def diff_data(diff: Diff) -> Json:
 
 def _memory(memory: Memory) -> Json:
     own = "name trace backend devices peak_bytes by_role by_module flops is_estimate unread notes"
+    advice = [_fields(x, "location action peak_bytes flops") for x in memory.advice or ()]
     return _fields(memory, own) | {
         "by_line": [_fields(x, "name nbytes role location count module") for x in memory.by_line],
-        "advice": memory.advice
-        and [_fields(x, "location action peak_bytes flops") for x in memory.advice],
+        "advice": None if memory.advice is None else advice,
     }
 
 

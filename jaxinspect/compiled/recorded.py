@@ -9,7 +9,7 @@ from ..capture.kernels import Kernel
 from ..execute.recorded_programs import stage_recorded
 from ..execute.runs import NotReplayableError, Run, Runs
 from ..hooks.executables import is_opaque
-from ..jaxpr.jaxprs import Jaxpr
+from ..jaxpr.jaxprs import ClosedJaxpr
 from ..jaxpr.jit_options import JitOptions
 from ..model import Log, Trace
 from ..recorder.entries import RunEntry
@@ -29,7 +29,7 @@ class RecordedPrograms:
         self.inspected: tuple[Trace, CompiledProgram] | None = None
         """For the diagnosis of a `Program`, which no jit was asked for."""
 
-    def get(self, trace: Trace, jaxpr: Jaxpr, options: JitOptions) -> CompiledProgram:
+    def get(self, trace: Trace, jaxpr: ClosedJaxpr, options: JitOptions) -> CompiledProgram:
         """The one for a jaxpr of this trace. It compiles only when it is read."""
         own = None if is_opaque(jaxpr) else jaxpr
         for known in self._known:
@@ -70,7 +70,7 @@ class RecordedPrograms:
             for number, request in enumerate(requests):
                 if all(x.options != request.options for x in requests[:number]):
                     jaxpr = request.jaxpr() or self._held_jaxpr(trace)
-                    yield trace, jaxpr and self.get(trace, jaxpr, request.options)
+                    yield trace, self.get(trace, jaxpr, request.options) if jaxpr else None
 
         for trace in self._only_called():
             try:
@@ -86,7 +86,7 @@ class RecordedPrograms:
         called = (x.trace for x in every if x.kernel and x.kernel.compiled)
         return [x for x in dict.fromkeys(called) if x not in self.requests.by_trace]
 
-    def _held_jaxpr(self, trace: Trace) -> Jaxpr | None:
+    def _held_jaxpr(self, trace: Trace) -> ClosedJaxpr | None:
         """The call log keeps a copy of a jaxpr whose constants were too large to hold."""
         held = (x.held_params() for x in self._kernels(trace))
         return next((x["jaxpr"] for x in held if x), None)

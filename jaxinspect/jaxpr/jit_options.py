@@ -59,7 +59,8 @@ def options_of_function(jaxpr: Jaxpr, arguments: Sequence[Any]) -> JitOptions:
     inputs = {var: n for n, var in enumerate(inner.invars)}
     atoms = [*(x for eqn in inner.eqns for x in eqn.invars), *inner.outvars]
     uses = Counter(x for x in atoms if isinstance(x, Var))
-    in_shardings, donated, made = _specified([*map(placement_of, arguments)]), set(), {}
+    in_shardings, donated = _specified([*map(placement_of, arguments)]), set()
+    made: dict[Any, Any] = {}
     for eqn in (x for x in inner.eqns if x.primitive.name == "jit"):
         own = options_of_jit(eqn.params, ())
         for n, var in enumerate(eqn.invars):

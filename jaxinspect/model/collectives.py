@@ -35,6 +35,8 @@ class Layout:
 
 @dataclass(frozen=True, slots=True)
 class PlacedArray:
+    """An array, and how it lies on the mesh."""
+
     name: str
     """The pytree path of an argument or a result. Empty for any other array."""
     type: Tensor

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, cast, get_args
+from typing import Any, Literal, get_args
 
 from .events import Trace
 from .location import Location
@@ -93,8 +93,9 @@ class Memory:
     """What `advise` last returned."""
     trace: Trace | None = None
 
-    # Code, so it is no field and is not saved.
-    _adviser = cast(Callable[[float | None], list[Advice]] | None, None)
+    def __post_init__(self) -> None:
+        # Code, so it is no field and is not saved.
+        self._adviser: Callable[[float | None], list[Advice]] | None = None
 
     def advise(self, budget_bytes: float | None = None) -> list[Advice]:
         """Compile each likely change, and return those that lower the peak, the best first.

@@ -108,7 +108,7 @@ class _Checkpointer:
             with eqn.ctx.manager:
                 results = bind(eqn.primitive, [values[x] for x in node.inputs], eqn.params)
             values.update(zip(node.outputs, results, strict=True))
-        return others | {x: values[source] for x, source in plan.residuals.items()}
+        return {**others, **{x: values[source] for x, source in plan.residuals.items()}}
 
     def _enter(self, node: Node, eqn: Equation, operands: list[Any], saved: _Saved) -> list[Any]:
         def run(index: int, jaxpr: Jaxpr, inputs: Sequence[Any]) -> WithAux:
@@ -241,5 +241,5 @@ def _behind_barrier(*groups: Any) -> Any:
         results = bind(eqn.primitive, operands, eqn.params | {"differentiated": True})
         for n, result in zip(traced, results, strict=True):
             leaves[n] = result
-    pairs = zip(groups, tree.unflatten(leaves), strict=True)
+    pairs = zip(groups, jax.tree.unflatten(tree, leaves), strict=True)
     return [dict(zip(x, y, strict=True)) if isinstance(x, dict) else y for x, y in pairs]

@@ -72,7 +72,8 @@ class _Checkpoints:
         for location, loops in by_line.items():
             if (saved := self._saved_in(loops)) < self._least:
                 continue
-            whose = f" that `{loops[0].call.parent.name}` runs" if _in_library(loops[0]) else ""
+            caller = loops[0].call.parent
+            whose = f" that `{caller.name}` runs" if caller and _in_library(loops[0]) else ""
             action = f"wrap the body of the loop{whose} in jax.checkpoint"
             edit = Edit(location, action, loops[0].id, covers=_ids_in(loops), is_of_loop=True)
             yield (
@@ -111,10 +112,10 @@ class _Checkpoints:
         for node in (x for x in self._graph.nodes if x.phase != "backward"):
             if node.op in PLAIN_CALLS and _holds_users_code(node):
                 calls[node].append(node)
-            call = node.call.parent
-            while call and (call.parent or not _is_own_line(call)):
-                calls[call].append(node)
-                call = call.parent
+            caller = node.call.parent
+            while caller and (caller.parent or not _is_own_line(caller)):
+                calls[caller].append(node)
+                caller = caller.parent
         found = defaultdict(list)
         for call, nodes in calls.items():
             name = call.title if isinstance(call, Node) else call.name
@@ -201,5 +202,6 @@ def _definition_of(program: CompiledProgram) -> Location | None:
     found = [program.definition]
     if info.func_filename and info.func_lineno:
         found.append(location_at(info.func_filename, info.func_lineno, info.func_name))
-    found += [program.trace and program.trace.location, *(x.location for x in program.graph.nodes)]
+    found.append(program.trace.location if program.trace else None)
+    found += [x.location for x in program.graph.nodes]
     return next((x for x in found if _is_users(x)), None)

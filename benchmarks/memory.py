@@ -1,4 +1,4 @@
-"""How true the memory report is, how much of it reaches a line, and what it costs.
+"""How true the reports on memory and collectives are, how much reaches a line, and their cost.
 
 The model of 7 billion parameters needs eight devices, so the work is done in a process of its own.
 """
@@ -9,6 +9,7 @@ import resource
 import subprocess
 import sys
 import time
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import astuple, replace
 from functools import partial
@@ -17,8 +18,9 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from harness import Figure
+from harness import Figure, ratio
 from workloads import llama
+from workloads.hlo_collectives import collectives_in
 
 import jaxinspect as ji
 from jaxinspect.compiled.programs import xla_totals
@@ -33,8 +35,13 @@ class ConvNet(nn.Module):
         return nn.Dense(10)(x.mean((1, 2)))
 
 
+def split(shape: tuple[int, ...], *spec: str | None) -> Any:
+    mesh = jax.sharding.Mesh(jax.devices(), ("data",))
+    return jax.ShapeDtypeStruct(shape, jnp.float32, sharding=jax.NamedSharding(mesh, jax.P(*spec)))
+
+
 def convnet() -> tuple[Any, Any]:
-    images = jax.ShapeDtypeStruct((256, 64, 64, 3), jnp.float32)
+    images = split((256, 64, 64, 3), "data")
     params = jax.eval_shape(ConvNet().init, jax.random.key(0), images)
     return jax.jit(jax.grad(lambda p, x: (ConvNet().apply(p, x) ** 2).mean())), (params, images)
 
@@ -49,7 +56,7 @@ def recurrent(edit: Any = lambda body: body) -> tuple[Any, Any]:
 
         return (jax.lax.scan(edit(advance), jnp.zeros(state.shape), inputs)[1] ** 2).mean()
 
-    return jax.jit(jax.grad(loss)), (params, jax.ShapeDtypeStruct((1000, 64, 256), jnp.float32))
+    return jax.jit(jax.grad(loss)), (params, split((1000, 64, 256), None, "data"))
 
 
 def off_by(ours: int, theirs: int | None) -> float:
@@ -57,11 +64,35 @@ def off_by(ours: int, theirs: int | None) -> float:
     return 100 * abs(ours / theirs - 1)
 
 
-def truth(name: str, memory: Any, compiled: Any) -> Iterator[Figure]:
+def both_reports(step: Any, args: Any) -> Any:
+    program = ji.inspect(step, *args)
+    program.memory(), program.collectives()
+    return program
+
+
+def truth(name: str, program: Any, compiled: Any) -> Iterator[Figure]:
+    memory, rows = program.memory(), program.collectives()
     error = off_by(memory.peak_bytes, xla_totals(compiled))
     yield Figure(f"Peak of {name}, off XLA's own totals by", error, 10, "%")
     lost = 100 * memory.unattributed_bytes / memory.peak_bytes
     yield Figure(f"Bytes at the peak of {name} with no line or argument", lost, 5, "%")
+    ours, theirs = Counter((x.kind, x.nbytes) for x in rows), collectives_in(compiled.as_text())
+    assert theirs
+    unequal = (ours - theirs).total() + (theirs - ours).total()
+    yield Figure(
+        f"Of {theirs.total()} collectives of {name}, those unlike the HLO's", unequal, 0, ""
+    )
+    lost = sum(not all(y.location or y.name for y in x.transfers) for x in rows)
+    yield Figure(f"Collectives of {name} with no line or argument", lost, 0, "")
+
+
+def cost(name: str, make: Any) -> Figure:
+    def plain() -> None:
+        step, args = make()
+        step.lower(*args).compile()
+
+    found = ratio(lambda: both_reports(*make()), plain, 3)
+    return Figure(f"Both reports on {name} ÷ lower().compile()", found, 1.3)
 
 
 def advised(name: str, memory: Any, words: str, edited: tuple[Any, Any]) -> Figure:
@@ -79,9 +110,7 @@ def measured() -> Iterator[Figure]:
     ):
         step, args = training(config)
         start = time.perf_counter()
-        program = ji.inspect(step, *args)
-        memory = program.memory()
-        program.collectives()
+        program = both_reports(step, args)
         ours = time.perf_counter() - start
         if not config.is_scanned:
             most = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
@@ -91,14 +120,15 @@ def measured() -> Iterator[Figure]:
         compiled = step.lower(*args).compile()
         alone = time.perf_counter() - start
         yield Figure(f"Both reports on {name} ÷ lower().compile()", ours / alone, 1.3)
-        yield from truth(name, memory, compiled)
-    yield advised(
-        name, memory, "body of the loop", training(replace(config, checkpointed=("block",)))
-    )
-    for name, (step, args) in (("a convolutional net", convnet()), ("a GRU", recurrent())):
-        memory = ji.inspect(step, *args).memory()
-        yield from truth(name, memory, step.lower(*args).compile())
-    yield advised(name, memory, "body of the loop", recurrent(jax.checkpoint))
+        yield from truth(name, program, compiled)
+    edited = training(replace(config, checkpointed=("block",)))
+    yield advised(name, program.memory(), "body of the loop", edited)
+    for name, make in (("a convolutional net", convnet), ("a GRU", recurrent)):
+        yield cost(name, make)
+        step, args = make()
+        program = both_reports(step, args)
+        yield from truth(name, program, step.lower(*args).compile())
+    yield advised(name, program.memory(), "body of the loop", recurrent(jax.checkpoint))
 
 
 def figures() -> Iterator[Figure]:

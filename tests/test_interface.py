@@ -33,7 +33,7 @@ PRIVATE = {
     "Graph": "body has_digests",
     "Node": "bodies call params scopes title safe_params digest",
     "Value": "id type literal has_gradient digest",
-    "Tensor": "is_inexact",
+    "Tensor": "is_inexact is_global sharded_text",
     "Residual": "value",
     "Profile": "spans",
     "Memory": "heading",

@@ -1,9 +1,9 @@
 """What a compiled program keeps on one device, and what a recording saw stay alive."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, get_args
+from typing import Any, Literal, cast, get_args
 
 from .events import Trace
 from .location import Location
@@ -93,9 +93,8 @@ class Memory:
     """What `advise` last returned."""
     trace: Trace | None = None
 
-    def __post_init__(self) -> None:
-        # Code, so it is no field and is not saved.
-        self._adviser: Callable[[float | None], list[Advice]] | None = None
+    # A function of the budget. It is code, so it is no field and is not saved.
+    _adviser = cast(Any, None)
 
     def advise(self, budget_bytes: float | None = None) -> list[Advice]:
         """Compile each likely change, and return those that lower the peak, the best first.
@@ -111,7 +110,8 @@ class Memory:
                 "This report was loaded from a file, which holds no code to compile. Call "
                 "advise() before save(), and read `advice` afterwards."
             )
-        return self._adviser(budget_bytes)
+        advice: list[Advice] = self._adviser(budget_bytes)
+        return advice
 
     @property
     def unattributed_bytes(self) -> int:

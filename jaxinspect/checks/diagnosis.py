@@ -23,6 +23,7 @@ from .lost_update import LostUpdates
 from .memory import MemoryFaults
 from .nonfinite import Nonfinite
 from .out_of_bounds import OutOfBounds
+from .precision import Precision
 from .retrace import Retraces
 from .sentences import clipped
 from .sharding import Shardings
@@ -42,6 +43,7 @@ CHECKS: tuple[type[Check], ...] = (
     Broadcasts,
     LostUpdates,
     LoopCaps,
+    Precision,
     WrongGradients,
     ZeroGradients,
     StaleValues,

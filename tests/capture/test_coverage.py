@@ -21,7 +21,7 @@ def test_single_bad_calls_among_thousands_of_quick_ones_are_counted(shape, dtype
             log(bad if number in range(1500, 2500, 50) else good)
     [finding] = recording.diagnose()
     assert (finding.step, finding.count, finding.is_lower_bound) == (1500, 20, False)
-    assert recording.unchecked == {}
+    assert recording.unchecked == {"the precision of": 2997}
 
 
 def test_scalars_that_the_next_call_donates_are_read():
@@ -142,4 +142,5 @@ def test_the_calls_of_pmap_are_checked_or_counted():
     if jax.__version_info__ < (0, 8):  # There it does not go through jit.
         assert recording.unchecked == {"the results of": 5}
     else:
-        assert (recording.diagnose()[0].step, recording.unchecked) == (4, {})
+        assert recording.diagnose()[0].step == 4
+        assert recording.unchecked == {"the precision of": 3}

@@ -15,7 +15,7 @@ except ImportError as error:
         f"{at_user()}engine='ray' needs Ray. Run: pip install 'jaxinspect[ray]'"
     ) from error
 
-from .connection import connection
+from .connection import connection, most_gpus
 from .payloads import wrap
 from .pool import Pool
 from .results import headline
@@ -40,27 +40,29 @@ class RayEngine:
         if sweep.over.is_set():
             return
         with connection.held(self._cpus) as is_ours:
-            resources = ray.cluster_resources()
-            if self._gpus > resources.get("GPU", 0):
+            most = most_gpus(is_ours)
+            if self._gpus > most:
                 raise ValueError(
-                    f"{self._at}num_gpus is {self._gpus}, but Ray has {resources.get('GPU', 0):g}. "
+                    f"{self._at}num_gpus is {self._gpus}, but Ray has {most:g}. "
                     "Ask for fewer, or connect to a cluster that has them with ray.init()."
                 )
-            at_once = self._cpus or max(int(resources.get("CPU", 0)), 1)
+            at_once = self._cpus or max(int(ray.cluster_resources().get("CPU", 0)), 1)
             share = gpu_share(self._gpus, at_once)
-            pool = Pool(sweep, self._job(is_ours, share), share, self._timeout)
+            pool = Pool(sweep, self._job(is_ours, share), share, self._timeout, self._at)
             pool.run(at_once)
 
     def _job(self, is_ours: bool, share: float) -> Job:
         options, environment = settings.portable(settings.current()), {}
-        if not share:  # Else each worker would take most of a GPU that Ray did not give it.
-            options["jax_platforms"] = "cpu"
-        elif share < 1:
+        if share:
+            # A worker may inherit the caller's choice of platform, and share a GPU with the caller.
+            options |= {"jax_platforms": None, "jax_platform_name": ""}
             environment["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+        else:  # Else each worker would take most of a GPU that Ray did not give it.
+            options["jax_platforms"] = "cpu"
         if is_ours:  # It was started with another home.
             environment |= dict.fromkeys(("HOME", "USERPROFILE"), os.path.expanduser("~"))
         import_path = list(map(os.path.abspath, sys.path)) if is_ours else []
-        return Job(environment, import_path, pickle.dumps(options), self._payload)
+        return Job(environment, import_path, pickle.dumps(options), self._payload, bool(share))
 
 
 def gpu_share(gpus: int, at_once: int) -> float:

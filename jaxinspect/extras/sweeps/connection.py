@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import os
 import secrets
 import site
@@ -15,7 +16,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import ray
-from ray._private import ray_constants
+from ray._private import ray_constants, worker
 
 from ...hooks.patches import patch
 
@@ -64,6 +65,12 @@ class _Connection:
 
 
 connection = _Connection()
+
+
+def most_gpus(is_ours: bool) -> float:
+    """A Ray that this process started cannot grow. Any other may have an autoscaler."""
+    is_fixed = is_ours or worker.global_worker.node.head
+    return float(ray.cluster_resources().get("GPU", 0)) if is_fixed else math.inf
 
 
 @contextmanager

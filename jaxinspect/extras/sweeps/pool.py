@@ -16,10 +16,12 @@ from ray.exceptions import RayError, RayTaskError
 from .payloads import unpack, wrap
 from .results import headline
 from .state import SweepState, TaskSlot
-from .worker import Job, RayWorker
+from .worker import Job, NoGpuError, RayWorker
 
 _POLL_S = 0.05
 _LOSSES_S = 0.5
+_WARN_AFTER_S, _GIVE_UP_AFTER_S = 60.0, 900.0
+"""Without any worker. An autoscaler takes minutes to add a node."""
 
 
 @dataclass(eq=False)
@@ -36,7 +38,11 @@ class WorkerSlot:
 
 
 class Pool:
-    def __init__(self, sweep: SweepState, job: Job, gpus: float, timeout: float | None) -> None:
+    def __init__(
+        self, sweep: SweepState, job: Job, gpus: float, timeout: float | None, at: str
+    ) -> None:
+        self._gpus, self._at = gpus, at
+        self._idle_since, self._has_warned = time.monotonic(), False
         self._sweep, self._job, self._timeout = sweep, ray.put(job), timeout
         self._actors: Any = ray.remote(num_cpus=1, num_gpus=gpus, max_concurrency=2)(RayWorker)  # type: ignore[call-overload]
         self._waiting = deque(sweep.slots)
@@ -56,9 +62,28 @@ class Pool:
                         self._advance(worker)
                     elif worker.slot and worker.stage == "run":
                         self._watch(worker, worker.slot)
+                self._check_scheduling(is_idle=not ready and not any(x.slot for x in self._workers))
         finally:
             for worker in list(self._workers):
                 self._stop_worker(worker)
+
+    def _check_scheduling(self, is_idle: bool) -> None:
+        """Ray waits for ever with an actor that no node can hold."""
+        if not is_idle:
+            self._idle_since = time.monotonic()
+        waited = time.monotonic() - self._idle_since
+        if waited < _WARN_AFTER_S or (self._has_warned and waited < _GIVE_UP_AFTER_S):
+            return
+        free = ray.available_resources()
+        problem = (
+            f"{self._at}Ray has started no worker for {waited:.0f} s. Each needs 1 CPU and "
+            f"{self._gpus:g} GPUs on one node, and {free.get('CPU', 0):g} CPUs and "
+            f"{free.get('GPU', 0):g} GPUs are free in all."
+        )
+        if self._has_warned:
+            raise RuntimeError(f"{problem} Free them, add a node, or ask for fewer GPUs.")
+        self._has_warned = True
+        warnings.warn(f"{problem} The sweep waits up to {_GIVE_UP_AFTER_S:.0f} s.", stacklevel=1)
 
     def _advance(self, worker: WorkerSlot) -> None:
         try:
@@ -115,6 +140,11 @@ class Pool:
 
     def _on_worker_lost(self, worker: WorkerSlot, error: RayError) -> None:
         self._stop_worker(worker)
+        if isinstance(error, RayTaskError) and isinstance(error.cause, NoGpuError):
+            raise RuntimeError(
+                f"{self._at}Ray gave a worker a GPU, but its JAX sees only the CPU. Install JAX "
+                "with GPU support on the workers, or leave out num_gpus."
+            ) from None
         if isinstance(error, RayTaskError):
             cause = RuntimeError(
                 f"A Ray worker could not load the task ({headline(error.cause)}). Workers need "

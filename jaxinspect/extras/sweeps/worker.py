@@ -18,6 +18,11 @@ class Job:
     settings: bytes
     payload: bytes
     """The pickled `Payload` of the `SharedWork`."""
+    needs_gpu: bool
+
+
+class NoGpuError(RuntimeError):
+    """Ray gave a worker a GPU, and its JAX cannot use it."""
 
 
 class RayWorker:
@@ -29,6 +34,8 @@ class RayWorker:
 
         # Before any array is opened, which would fix its precision and the devices.
         settings.apply_to_process(pickle.loads(job.settings))
+        if job.needs_gpu:
+            _require_gpu()
         self._new_attempt = partial(Attempt, pickle.loads(job.payload).open())
         warm_up()
         self._losses: list[float] = []
@@ -52,3 +59,10 @@ class RayWorker:
         del self._attempt
         sys.stdout.flush()
         return pack(attempt.result()), losses, self._warnings
+
+
+def _require_gpu() -> None:
+    import jax
+
+    if jax.default_backend() == "cpu":
+        raise NoGpuError

@@ -18,6 +18,7 @@ from isolating import assert_isolated
 
 import jaxinspect as ji
 from jaxinspect.extras.sweeps.cluster import gpu_share
+from jaxinspect.extras.sweeps.worker import Job
 
 NOTEBOOK = """\
 import jax, jax.numpy as jnp, jaxinspect as ji
@@ -117,11 +118,32 @@ def test_a_handle_shows_live_losses_and_cancels():
     until(lambda: ray.available_resources().get("CPU") == 2)
 
 
-def test_gpus_are_shared_out():
-    def task():
-        return ray.get_runtime_context().get_assigned_resources()["GPU"]
+def test_a_task_that_asked_for_a_gpu_does_not_run_on_the_cpu(tmp_path):
+    with pytest.raises(RuntimeError, match=r"At on_users_ray.py:\d+: .* sees only the CPU"):
+        ji.sweep(lambda: (tmp_path / "ran").touch(), 2, "ray", num_gpus=1)
+    assert not (tmp_path / "ran").exists()
 
-    assert ji.sweep(task, 1, "ray", num_cpus=2, num_gpus=1)[0].value == 0.5
+
+def test_a_cluster_that_may_grow_is_waited_for_but_not_for_ever(monkeypatch):
+    monkeypatch.setattr(ray._private.worker.global_worker.node, "head", False)
+    monkeypatch.setattr("jaxinspect.extras.sweeps.pool._WARN_AFTER_S", 0.2)
+    monkeypatch.setattr("jaxinspect.extras.sweeps.pool._GIVE_UP_AFTER_S", 1)
+    needs = "Each needs 1 CPU and 2 GPUs on one node"
+    with pytest.warns(UserWarning, match=needs), pytest.raises(RuntimeError, match=needs):
+        ji.sweep(print, 1, "ray", num_cpus=1, num_gpus=2)
+
+
+def test_gpus_are_shared_out_whatever_platform_the_caller_chose(monkeypatch):
+    def task():
+        share = ray.get_runtime_context().get_assigned_resources()["GPU"]
+        return share, os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"], jax.config.jax_platforms
+
+    def on_any_device(environment, *rest):
+        return Job(environment | {"JAX_PLATFORMS": "cpu"}, *rest[:-1], needs_gpu=False)
+
+    monkeypatch.setattr("jaxinspect.extras.sweeps.cluster.Job", on_any_device)
+    assert ji.sweep(task, 1, "ray", num_cpus=2, num_gpus=1)[0].value == (0.5, "false", None)
+    assert ji.sweep(task, 1, "ray", num_gpus=1)[0].value == (1, "false", None)
     with pytest.raises(ValueError, match="num_gpus is 2, but Ray has 1"):
         ji.sweep(task, 1, "ray", num_gpus=2)
     shares = [gpu_share(*x) for x in [(0, 4), (8, 3), (4, 4), (2, 3), (1, 3)]]

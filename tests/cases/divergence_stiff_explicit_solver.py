@@ -17,7 +17,6 @@ def conduct(t, rod, _):
 def main():
     control = diffrax.PIDController(rtol=1e-3, atol=1e-5)
     term, solver = diffrax.ODETerm(conduct), diffrax.Tsit5()
-    solution = diffrax.diffeqsolve(
-        term, solver, 0.0, 0.2, None, jnp.ones(300), stepsize_controller=control
-    )  # <- here
+    problem = term, solver, 0.0, 0.2, None, jnp.ones(300)
+    solution = diffrax.diffeqsolve(*problem, stepsize_controller=control)  # <- here
     return solution.ys[0, 150]

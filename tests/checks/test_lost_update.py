@@ -147,3 +147,13 @@ def test_a_step_from_one_start_for_each_task_gets_no_alarm():
             values.append(loss(adapted, x))
 
     assert_silent(main)
+
+
+def test_a_moving_average_of_fixed_weights_gets_no_alarm():
+    def main():
+        blend = jax.jit(lambda average, w: optax.incremental_update(w, average, 0.1))
+        average, w = jnp.zeros(3), jnp.ones(3)
+        for _ in range(5):
+            average = blend(average, w)
+
+    assert_silent(main)

@@ -21,7 +21,7 @@ from ..check import Check
 from ..locations import EqnFrames, node_at
 from ..programs import distinct_runs
 from ..sentences import clipped, joined, quoted
-from .states import Versions
+from .states import Version, Versions
 from .uses import CallStatement, Use
 
 _FEWEST_CALLS = 3
@@ -97,21 +97,28 @@ class LostUpdates(Check):
         fixed = {n for n, (x, y) in pairs if x == y}
         if fixed & returned and (graph := function.trace.graph):
             is_stateful = any(log.fed_by(last.index, before.index))
-            yield from self._not_passed_on(function, graph, statement, versions, fixed, is_stateful)
+            given = set(last.arguments)
+            dropped = {
+                n: x for n, x in enumerate(versions.results) if before.results[n] not in given
+            }
+            yield from self._not_passed_on(function, graph, statement, dropped, fixed, is_stateful)
 
     def _not_passed_on(
         self,
         function: RecordedFunction,
         graph: Graph,
         statement: CallStatement,
-        versions: Versions,
+        results: dict[int, Version],
         fixed: set[int],
         is_stateful: bool,
     ) -> Iterator[Finding]:
-        """`fixed` has the inputs that never change, and `is_stateful` says if others do."""
+        """`results` has those that the next call did not take, by position.
+
+        `fixed` has the inputs that never change, and `is_stateful` says if others do.
+        """
         lost: set[int] = set()
-        results = zip(versions.results, graph.outputs, graph.body.output_names, strict=False)
-        for version, result, path in results:
+        for position, path in enumerate(graph.body.output_names):
+            version, result = results.get(position, Version()), graph.outputs[position]
             old = {n for n in version.of & fixed if graph.inputs[n].dtype == result.dtype}
             use = statement.use_of(_target_of(statement, path)) if old else Use.READ
             # Other results merely look like an input, as a residual does.

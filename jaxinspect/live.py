@@ -72,6 +72,7 @@ class Live:
         """Run the checks and store what they return. They write to nothing themselves."""
         if self.is_recording:
             self._diagnosis.forget()
+            self.refresh_timeline()
         with self._looking():
             findings = run_checks()
             # Only the first few runs outside jit keep a graph. A finding's node needs one too.
@@ -80,6 +81,10 @@ class Live:
                     trace._graph, trace.note = graph, ""
         self._log.findings, self._log.unchecked = findings, self._diagnosis.unchecked()
         return findings
+
+    def refresh_timeline(self) -> None:
+        with self._looking():
+            self._recorder.timeline.refresh()
 
     def run_of(self, trace: Trace, step: int | None = None, progress: Progress = silent) -> Run:
         """By default a finding's run, or the latest. It raises `NotReplayableError`."""

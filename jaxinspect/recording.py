@@ -18,6 +18,7 @@ from .model.history import Curves
 from .model.memory import AliveArrays, Memory
 from .model.progress import silent
 from .model.text import for_stdout, printable
+from .model.timeline import HostTime
 from .model.timings import Profile, Timing
 from .packages import checked_packages
 from .render import picture, tables
@@ -25,6 +26,7 @@ from .render.collectives import Collectives
 from .render.progress import shown_progress
 from .render.rows import Rows, findings_text
 from .render.subject import Subject
+from .render.timeline import Timeline
 from .storage import files
 from .storage.redaction import redacted
 
@@ -158,6 +160,19 @@ class Recording:
     def callbacks(self) -> list[Callback]:
         """The host callbacks that were bound or called."""
         return Rows(self._log.callbacks, tables.callbacks_text)
+
+    @property
+    def timeline(self) -> Timeline | None:
+        """Its wall time, split by kind of work and by your line.
+
+            print(recording.timeline)
+
+        None for a copy without source, and for a file in format 1.
+        """
+        if self._live:
+            self._live.refresh_timeline()
+        found = self._log.sections.get(HostTime)
+        return Timeline(found[0]) if found else None
 
     @property
     def timings(self) -> list[Timing]:

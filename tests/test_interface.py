@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from IPython.core.interactiveshell import InteractiveShell
+from timelines import made_up_timeline
 
 import jaxinspect as ji
 from jaxinspect import pytest_plugin
@@ -90,7 +91,9 @@ def held():
     alive = AliveArrays([4], [8], [AliveGroup(trace.arguments["x"], [1])])
     rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:2], ("i",)), jax.P("i"))
     sent = ji.inspect(jnp.sum, jax.device_put(x, rows)).collectives()
+    timeline = made_up_timeline()
     objects = [
+        *(timeline, timeline.by_line[0], timeline.slowest_step),
         *(sent, sent[0], sent[0].transfers[0], sent.arguments[0], sent.arguments[0].layout),
         *(memory, memory.by_line[0], memory.advise()[0], alive, alive.groups[0]),
         *(loaded, loaded.findings[0], loaded.arrays[0], trace, trace.location, entry, entry.key),

@@ -157,6 +157,41 @@ PLUMBING = (
 )
 """Parts of names that mean nothing to a user."""
 
+# What the timeline tells apart, by qualified name.
+
+COMPILERS = {
+    _function("pjit", "_resolve_and_lower"),
+    _function("stages", "Traced.lower"),
+    _function("interpreters.pxla", "lower_sharding_computation"),
+    _function("interpreters.pxla", "MeshComputation.compile"),
+    _function("compiler", "compile_or_get_cached"),
+}
+BLOCKERS = {_function("api", "block_until_ready"), _function("api", "effects_barrier")}
+READERS = {
+    _function("array", "ArrayImpl._value"),
+    _function("array", "ArrayImpl.__float__"),
+    _function("api", "device_get"),
+    _function("numpy.array_methods", "_item"),
+}
+SENDERS = {
+    _function("api", "device_put"),
+    _function("array", "make_array_from_callback"),
+    _function("array", "make_array_from_process_local_data"),
+    _function("dispatch", "_batched_device_put_impl"),
+    _function("interpreters.pxla", "shard_args"),
+    _function("numpy.array_constructors", "array"),
+}
+HOST_FILES = (
+    "tree.py",
+    "tree_util.py",
+    "config.py",
+    "profiler.py",
+    "traceback_util.py",
+    "xla_bridge.py",
+    "xla_client.py",
+)
+"""Their functions send nothing to a device."""
+
 # Work on jaxprs that JAX already has.
 
 REWRITERS = (

@@ -15,6 +15,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
+from time import perf_counter
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
 from .._jax import Feature, UnsupportedJaxError
@@ -30,8 +31,11 @@ class Event(Generic[P]):
 
     def emit(self, *args: P.args, **kwargs: P.kwargs) -> None:
         """Dispatch the event to each listener of this thread."""
+        spent, began = thread_state.overhead, perf_counter()
+        before = spent[0]  # Within another handler, this time is counted once.
         for listener in listeners():
             listener.dispatch(self, *args, **kwargs)
+        spent[0] = before + perf_counter() - began
 
     def __repr__(self) -> str:
         return f"<event {self.name}>"
@@ -114,24 +118,34 @@ class _ThreadState(threading.local):
     listeners: tuple[Listener, ...] = ()
     is_unrecorded = False
 
+    def __init__(self) -> None:
+        self.overhead = [0.0]
+        """The seconds that the hooks have spent on recording."""
 
-_thread = _ThreadState()
+
+thread_state = _ThreadState()
 _all_listeners: tuple[Listener, ...] = ()
 _lock = threading.RLock()
 
 
 def listeners() -> tuple[Listener, ...]:
     """The listeners that this thread started or, if it started none, those of all threads."""
-    return () if _thread.is_unrecorded else _thread.listeners or _all_listeners
+    return () if thread_state.is_unrecorded else thread_state.listeners or _all_listeners
+
+
+def overhead_clock() -> Callable[[], float]:
+    """A function for any thread, which gives the time that this one has spent on recording."""
+    spent = thread_state.overhead
+    return lambda: spent[0]
 
 
 def add_listener(listener: Listener, undo: ExitStack) -> None:
     """Send events to `listener` until `undo` closes, which any thread may do."""
     global _all_listeners
     with _lock:
-        undo.callback(_remove_listener, listener, vars(_thread))
+        undo.callback(_remove_listener, listener, vars(thread_state))
         _all_listeners += (listener,)
-        _thread.listeners += (listener,)
+        thread_state.listeners += (listener,)
 
 
 def _remove_listener(listener: Listener, thread: dict[str, Any]) -> None:
@@ -143,20 +157,20 @@ def _remove_listener(listener: Listener, thread: dict[str, Any]) -> None:
 
 def isolate_thread() -> Callable[[], None]:
     """Keep this thread out of other threads' recordings, until the result is called."""
-    null_listener, thread = Listener(), vars(_thread)
+    null_listener, thread = Listener(), vars(thread_state)
     with _lock:
-        _thread.listeners += (null_listener,)
+        thread_state.listeners += (null_listener,)
     return lambda: _remove_listener(null_listener, thread)
 
 
 @contextmanager
 def unrecorded() -> Iterator[None]:
     """Emit no events from this thread, so that jaxinspect's own use of JAX is not recorded."""
-    before, _thread.is_unrecorded = _thread.is_unrecorded, True
+    before, thread_state.is_unrecorded = thread_state.is_unrecorded, True
     try:
         yield
     finally:
-        _thread.is_unrecorded = before
+        thread_state.is_unrecorded = before
 
 
 def call_unrecorded(function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
@@ -166,11 +180,15 @@ def call_unrecorded(function: Callable[P, T], /, *args: P.args, **kwargs: P.kwar
 
 def guarded(function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T | None:
     """Call a hook's own code. If it raises, report an internal error and return None."""
+    spent, began = thread_state.overhead, perf_counter()
+    before = spent[0]
     try:
         return function(*args, **kwargs)
     except Exception as error:
         report(error)
         return None
+    finally:
+        spent[0] = before + perf_counter() - began
 
 
 def report(error: Exception) -> None:

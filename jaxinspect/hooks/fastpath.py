@@ -7,6 +7,7 @@ displaced, and goes back in when JAX sets its own.
 import sys
 from collections.abc import Hashable
 from contextlib import ExitStack
+from time import perf_counter
 from typing import Any
 
 import jax
@@ -59,21 +60,28 @@ def wrap_update_hook(original: Any) -> Any:
 
 
 def _make_hook(displaced: Any) -> Any:
-    listeners, thread = events.listeners, tape.thread
+    listeners, state, thread = events.listeners, events.thread_state, tape.thread
 
     def post_hook(jitted: Any, args: Any, kwargs: Any, result: Any) -> None:
-        for listener in listeners():  # `Event.emit`, written out: this runs on every jitted call.
+        # `Event.emit`, written out: this runs on every jitted call.
+        began, spent = perf_counter(), state.overhead
+        before = spent[0]
+        for listener in listeners():
             try:
                 listener.on_fast_path(jitted, args, kwargs, result)
             except Exception as error:
                 listener.report(error)
         if thread.tape is not None:
             events.guarded(_add_to_tape, thread.tape, jitted, args, kwargs, result)
+        spent[0] = before + perf_counter() - began
         if displaced is not None:
             displaced(jitted, args, kwargs, result)
 
     post_hook.displaced = displaced  # type: ignore[attr-defined]
     return post_hook
+
+
+HOOK_CODE = _make_hook(None).__code__
 
 
 def _add_to_tape(onto: tape.Tape, jitted: Any, args: Any, kwargs: Any, result: Any) -> None:

@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Sequence
 from itertools import compress
+from time import perf_counter
 from typing import Any
 
 from ..capture.kernels import Kernel
@@ -80,6 +81,7 @@ class CompiledCalls:
                 series = function.series
                 batch.append((function, series.count, args, results))
                 series.count += 1
+                series.clock.ticks.append(perf_counter())
                 if len(batch) >= BATCH:
                     call_buffer.flush()
                 return

@@ -1,5 +1,6 @@
 """The records of runs: functions, their calls and operations, and the arrays still held."""
 
+import time
 import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -17,6 +18,7 @@ from ..model import Location, Trace
 from ..runtime import arrays
 from ..runtime.arrays import is_inexact as is_inexact
 from ..runtime.arrays import is_ref
+from .step_clock import StepClock
 
 SMALL_BYTES = 64 * 2**10
 
@@ -55,9 +57,11 @@ class Series:
     """How many have only large results that nothing looked at."""
     watched: int = 0
     """`count` at the last check of its scalar results for divergence."""
+    clock: StepClock = field(default_factory=StepClock)
 
     def advance(self) -> int:
         """The number of the next run."""
+        self.clock.ticks.append(time.perf_counter())
         self.count += 1
         return self.count - 1
 

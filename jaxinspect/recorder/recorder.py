@@ -22,6 +22,7 @@ from .log_writer import Limits, LogWriter
 from .memos import Memos
 from .operations import Operations
 from .templates import Templates
+from .timeline import TimelineRecorder
 from .traces import Traces
 
 
@@ -52,9 +53,10 @@ class Recorder:
         operations = Operations(call_buffer, traces, writer.sites)
         compiled_calls = CompiledCalls(call_buffer, operations, writer.sites)
         listener.on_fast_path = caches.on_fast_path
+        self.timeline = TimelineRecorder(writer, call_buffer, listener)
         # The later ones read what the earlier ones have made of the same event.
         for subscriber in (
-            *(traces, caches, callbacks, qjits, memos),
+            *(self.timeline, traces, caches, callbacks, qjits, memos),
             *(
                 operations,
                 compiled_calls,

@@ -6,11 +6,13 @@ from collections.abc import Mapping, Sequence
 from ..model import CacheEntry, Callback, Log, Tensor, Trace
 from ..model.log import NEWER_SECTIONS
 from ..model.text import printable
+from ..model.timeline import HostTime
 from . import units
 
 NO_JAX = "jaxinspect saw no JAX activity: nothing was traced, compiled or called."
 _MOST_ROWS = 60
 _MOST_ARGUMENTS = 3
+_FEWEST_SAMPLES = 5
 
 
 def _dropped_text(what: str, number: int) -> str:
@@ -34,7 +36,16 @@ def summary(log: Log) -> str:
         parts = ["Only JAX's own operations ran, outside any transformation"]
     parts += [faults] if (faults := _faults(log)) else []
     parts += [_dropped_text(what, number) for what, number in log.dropped.items()]
-    return " · ".join(parts)
+    leads = filter(None, map(largest_part, log.sections.get(HostTime, ())))
+    return " · ".join([*leads, *parts])
+
+
+def largest_part(host: HostTime) -> str:
+    """The kind of work that took the program longest. Empty if too few samples were taken."""
+    kind, seconds = max(host.by_kind("program").items(), key=lambda item: item[1])
+    if host.samples < _FEWEST_SAMPLES or not seconds:
+        return ""
+    return f"{kind} {units.percent(seconds, host.seconds)} of {units.duration(host.seconds)}"
 
 
 def _executables_in(log: Log) -> list[CacheEntry]:

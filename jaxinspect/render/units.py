@@ -16,6 +16,10 @@ def duration(seconds: float) -> str:
     return f"{seconds * 1e3:.0f} ms" if seconds >= 0.01 else f"{seconds * 1e3:.1f} ms"
 
 
+def percent(part: float, whole: float) -> str:
+    return f"{part / whole if whole else 0:.0%}"
+
+
 def shorten(text: str, length: int) -> str:
     """Shorten text by cutting its middle, since both ends of a pytree path matter."""
     text = printable(text)

@@ -8,6 +8,7 @@ from ..model.collectives import Collective, Layout, PlacedArray, ShardingReport,
 from ..model.history import Curves, Layer
 from ..model.memory import ROLES, Advice, AliveArrays, AliveGroup, Memory, MemoryRow
 from ..model.partings import ComparedResult, ComparedRun, Operand, Parting
+from ..model.timeline import KINDS, Activity, HostTime, StepTimes
 from .columns import FLAG, INTEGER, NUMBER, TEXT, Keyed, Many, Maybe, Numeral, OneOf, Row, Unbounded
 from .schema import Table
 
@@ -83,6 +84,20 @@ SECTION_TABLES = {
         lines=Many(Row("locations"), list),
     ),
     "comparisons.operands": Table(Operand, name=TEXT, ours=TEXT, theirs=TEXT),
+    "timeline.host": Table(
+        HostTime, samples=INTEGER, activities=Many(Row("timeline.activities"), list),
+        steps=Maybe(Row("timeline.steps")), ends=Many(NUMBER, list),
+        doing=Many(Row("timeline.activities"), list), overheads=Many(NUMBER, list),
+        device=Many(OneOf("busy", "idle", "unknown"), list),
+    ),
+    "timeline.activities": Table(
+        Activity, kind=OneOf(*KINDS), location=Maybe(Row("locations")), seconds=NUMBER,
+        spent_by=OneOf("program", "jaxinspect", "debugger"), loops=Many(Row("locations")),
+    ),
+    "timeline.steps": Table(
+        StepTimes, trace=Row("traces"), count=INTEGER, numbers=Many(INTEGER, list),
+        starts=Many(NUMBER, list), seconds=Many(NUMBER, list),
+    ),
 }
 # fmt: on
 

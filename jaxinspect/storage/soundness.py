@@ -29,6 +29,13 @@ def check_rows(rows: Mapping[str, Sequence[Any]]) -> None:
         lengths = {len(alive.calls), len(alive.nbytes), *(len(x.counts) for x in alive.groups)}
         if len(lengths) > 1 or not alive.calls:
             raise damaged("the arrays that stay alive should be counted in each sample")
+    for host in rows.get("timeline.host", ()):
+        lengths = {len(host.ends), len(host.doing), len(host.overheads), len(host.device)}
+        if len(lengths) > 1 or host.ends != sorted(host.ends):
+            raise damaged("a timeline should describe each of its stretches, in order")
+    for steps in rows.get("timeline.steps", ()):
+        if not len(steps.numbers) == len(steps.starts) == len(steps.seconds) > 0:
+            raise damaged("a timeline should have the start and the time of each listed step")
     if not all(x.transfers for x in rows.get("sharding.collectives", ())):
         raise damaged("a collective should have an array")
     if sum(len(graph.nodes) for graph in rows["graphs"]) != len(rows["nodes"]):

@@ -321,7 +321,7 @@ print(recording)
         env=os.environ,
     )
     assert run.returncode == 0, run.stderr
-    assert run.stdout.startswith("1 trace · 1 compile")
+    assert "1 trace · 1 compile" in run.stdout.splitlines()[0]
 
 
 def test_many_threads_tracing_new_functions_do_not_deadlock():

@@ -44,7 +44,8 @@ def unwrapped(kind):
 
 
 def words_of(kind):
-    return set(unwrapped(kind).words) if isinstance(unwrapped(kind), OneOf) else set()
+    inner = getattr(kind, "inner", kind)
+    return set(inner.words) if isinstance(inner, OneOf) else set()
 
 
 def objects_by_row(tables, log):

@@ -37,6 +37,9 @@ def assert_same(a, b, twins):
                 assert_same(getattr(a, field.name), getattr(b, field.name), twins)
         assert twins[id(a)] is b and type(a) is type(b)
     elif isinstance(a, dict):
+        if all(isinstance(key, type) for key in a):  # Sections have no order.
+            a = type(a)({key: a[key] for key in sorted(a, key=str)})
+            b = type(b)({key: b[key] for key in sorted(b, key=str)})
         assert (type(a), list(a)) == (type(b), list(b))
         assert_same(list(a.values()), list(b.values()), twins)
     elif isinstance(a, list | tuple):

@@ -1,0 +1,240 @@
+"""Samples one thread's stack from another. It uses no tracer, profiler or signal."""
+
+import _thread
+import atexit
+import dis
+import gc
+import math
+import os
+import random
+import sys
+import time
+import weakref
+from collections.abc import Callable
+from functools import lru_cache
+from itertools import accumulate, chain, repeat, takewhile
+from operator import attrgetter, call, methodcaller
+from types import CodeType
+from typing import NamedTuple
+
+Position = tuple[CodeType, int]
+"""A frame's code, and the offset of its current instruction."""
+
+_HURRIED_GAP_S, _SHORTEST_GAP_S, _LONGEST_GAP_S = 0.0003, 0.001, 0.025
+_GAP_PER_ROOT_S = 0.012
+"""The gap grows with the root of the elapsed time, so that a short run still gets many samples."""
+_PROMPT_SWITCH_S = 47e-6
+_STOP_TIMEOUT_S = 2.0
+_POSITION = attrgetter("f_code", "f_lasti")
+_samplers: dict[int, "Sampler"] = {}
+"""Those that are running, by their own thread."""
+
+
+class Sample(NamedTuple):
+    stack: list[Position]
+    """Innermost first."""
+    elapsed: float
+    """The seconds since the sample before."""
+    on_cpu: float | None
+    """For how many of them the thread was running. None where the system does not say."""
+    held_up: float
+    """For how many of them this sample waited for the GIL."""
+    age: float
+    """How long ago the moment was that it stands for."""
+
+
+class Sampler:
+    """Samples the thread that made it at random times. `on_sample` returns True to hurry the next.
+
+    The times are drawn ahead, so native code that holds a sample up gains no weight by that.
+    Its own thread is unknown to `threading`, so a program neither joins it nor traces it.
+    """
+
+    def __init__(
+        self, on_sample: Callable[[Sample], bool], on_error: Callable[[Exception], None]
+    ) -> None:
+        self._cpu_clock = _cpu_clock()
+        self._on_sample, self._on_error = on_sample, on_error
+        self._target, self._process = _thread.get_ident(), os.getpid()
+        self._go_on, self._running = _thread.allocate_lock(), _thread.allocate_lock()
+        self._others: dict[int, Position] = {}
+        self._contention = 0.0
+        """In what share of the latest samples another thread was running Python."""
+
+    def start(self) -> None:
+        self._go_on.acquire()
+        self._running.acquire()
+        _thread.start_new_thread(self._run, ())
+
+    def stop(self) -> None:
+        """No sample is taken after this returns."""
+        if self._go_on.locked() and os.getpid() == self._process:
+            self._go_on.release()
+            if self._running.acquire(timeout=_STOP_TIMEOUT_S):
+                self._running.release()
+
+    def _run(self) -> None:
+        _samplers[_thread.get_ident()] = self
+        try:
+            self._keep_sampling()
+        except Exception as error:
+            self._on_error(error)
+        finally:
+            _switch.restore()
+            del _samplers[_thread.get_ident()]
+            self._running.release()
+
+    def _keep_sampling(self) -> None:
+        began = last = due = time.perf_counter()
+        jitter, last_cpu = random.Random(0), self._cpu_clock()
+        while True:
+            if self._contention < 0.5:
+                _switch.shorten()
+            if self._go_on.acquire(timeout=max(due - time.perf_counter(), _HURRIED_GAP_S)):
+                return
+            _switch.restore()
+            now, cpu, (stack, tops) = (
+                time.perf_counter(),
+                self._cpu_clock(),
+                _read_stacks(self._target),
+            )
+            self._note_others(tops)
+            gap = _GAP_PER_ROOT_S * math.sqrt(now - began)
+            gap = min(max(gap, _SHORTEST_GAP_S), _LONGEST_GAP_S)
+            held_up = now - due
+            moment = due + held_up // gap * gap
+            due = max(moment + gap * jitter.uniform(0.5, 1.5), now)
+            on_cpu = None if cpu is None or last_cpu is None else cpu - last_cpu
+            if self._on_sample(Sample(stack, now - last, on_cpu, held_up, now - moment)):
+                due = now + _HURRIED_GAP_S
+            last, last_cpu = now, cpu
+
+    def _note_others(self, tops: dict[int, Position]) -> None:
+        others = {x: at for x, at in tops.items() if x != self._target and x not in _samplers}
+        is_running = any(
+            self._others.get(thread, at) != at or "BACKWARD" in _opname(*at)
+            for thread, at in others.items()
+        )
+        self._others, self._contention = others, 0.75 * self._contention + 0.25 * is_running
+
+
+def _cpu_clock() -> Callable[[], float | None]:
+    """A function for any thread, which gives the time that this one has run for."""
+    if not hasattr(time, "pthread_getcpuclockid"):
+        return lambda: None
+    clock = time.pthread_getcpuclockid(_thread.get_ident())
+
+    def read() -> float | None:
+        try:
+            return time.clock_gettime(clock)
+        except OSError:  # The thread has ended.
+            return None
+
+    return read
+
+
+class _SwitchInterval:
+    """A thread waits for the GIL for up to 5 ms by default, unless its holder lets go of it sooner.
+
+    Samples would then all fall where JAX lets go, and never on the Python before. So the wait is
+    shortened, but only while no other thread of the program's would notice.
+    """
+
+    def __init__(self) -> None:
+        self._programs = sys.getswitchinterval()
+        self._ours: float | None = None
+
+    def shorten(self) -> None:
+        if (current := sys.getswitchinterval()) > 2 * _PROMPT_SWITCH_S:
+            self._programs = current
+            sys.setswitchinterval(_PROMPT_SWITCH_S)
+            self._ours = sys.getswitchinterval()
+
+    def restore(self) -> None:
+        if sys.getswitchinterval() == self._ours:
+            sys.setswitchinterval(self._programs + 5e-7)  # It is cut to whole microseconds.
+
+
+_switch = _SwitchInterval()
+
+
+def _read_stacks(thread: int) -> tuple[list[Position], dict[int, Position]]:
+    """The stack of one thread, innermost first, and the innermost position of every thread.
+
+    No other thread may run while a frame is held here: it would keep the locals of a finished
+    call alive, and JAX's leak checker would report them. So the frames pass only through
+    iterators written in C. A collection would run Python code, and can deadlock inside
+    `_current_frames` before Python 3.12, so none may start during these microseconds.
+    """
+    tops: dict[int, object] = {}
+    innermost = map(tops.get, [thread])
+    frames = takewhile(bool, accumulate(chain(innermost, repeat("f_back")), getattr))  # type: ignore[arg-type]
+    values = chain.from_iterable(map(methodcaller("values"), [tops]))
+    fill = map(tops.update, map(call, [sys._current_frames]))
+    stack, threads, positions = map(_POSITION, frames), map(list, [tops]), map(_POSITION, values)
+    steps = chain(fill, map(list, [stack, positions]), threads, map(dict.clear, [tops]))
+    was_enabled, _ = map(call, [gc.isenabled, gc.disable])
+    try:
+        _, found, innermosts, idents, _ = steps
+    finally:
+        if was_enabled:
+            gc.enable()
+    return found, dict(zip(idents, innermosts, strict=True))  # type: ignore[arg-type, return-value]
+
+
+def awaiting() -> Callable[[], list[Position]]:
+    """A function that gives the stack of the current asyncio task, whenever that is suspended."""
+    asyncio = sys.modules.get("asyncio")
+    try:
+        task = weakref.ref(asyncio.current_task()) if asyncio else None
+    except (RuntimeError, TypeError):  # No event loop is running, or no task.
+        task = None
+
+    def stack() -> list[Position]:
+        held = task and task()
+        coroutine, found = held and held.get_coro(), []
+        while getattr(coroutine, "cr_suspended", False) and (frame := coroutine.cr_frame):  # type: ignore[union-attr]
+            found.append(_POSITION(frame))
+            coroutine = coroutine.cr_await  # type: ignore[union-attr]
+        return found[::-1]
+
+    return stack
+
+
+def has_begun(code: CodeType, offset: int) -> bool:
+    """False for a frame that has only just been entered."""
+    return offset >= 0 and _opname(code, offset) != "RESUME"
+
+
+def _opname(code: CodeType, offset: int) -> str:
+    return dis.opname[code.co_code[max(offset, 0)]]
+
+
+@lru_cache(maxsize=4096)
+def called_name(code: CodeType, offset: int) -> str:
+    """The last name in what an instruction calls, such as `asarray`. Empty if it calls nothing."""
+    if "CALL" not in _opname(code, offset):
+        return ""
+    earlier = [*takewhile(lambda x: x.offset <= offset, _instructions(code))]
+    start = _start_of(earlier[-1])
+    loads = (x for x in reversed(earlier) if "LOAD" in x.opname and _start_of(x) == start)
+    return next((x.argval for x in loads if isinstance(x.argval, str)), "")
+
+
+@lru_cache(maxsize=64)
+def _instructions(code: CodeType) -> list[dis.Instruction]:
+    return [*dis.get_instructions(code)]
+
+
+def _start_of(instruction: dis.Instruction) -> object:
+    return instruction.positions and (instruction.positions[0], instruction.positions[2])
+
+
+@atexit.register
+def _stop_all() -> None:
+    for sampler in [*_samplers.values()]:
+        sampler.stop()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_switch.restore)

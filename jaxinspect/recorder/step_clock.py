@@ -1,0 +1,76 @@
+"""When each call of a function returned, in bounded memory."""
+
+from array import array
+from typing import NamedTuple
+
+import numpy as np
+
+from ..model import Trace
+from ..model.timeline import StepTimes
+
+_MOST_STEPS = 1024
+_Step = tuple[int, float, float]
+"""Its number, its start and its seconds."""
+
+
+class _Digest(NamedTuple):
+    count: int = 0  # type: ignore[assignment]
+    first: float = 0.0
+    last: float = 0.0
+    stride: int = 1
+    kept: tuple[_Step, ...] = ()
+    """The steps whose number, less one, is a multiple of `stride`."""
+    slowest: _Step = (0, 0.0, 0.0)
+
+    def extended(self, ticks: "array[float]") -> "_Digest":
+        if not ticks:
+            return self
+        times = np.concatenate([[self.last], ticks]) if self.count else np.array(ticks)
+        count, seconds, number = self.count + len(ticks), np.diff(times), self.count or 1
+        stride = self.stride
+        while count > stride * _MOST_STEPS:
+            stride *= 2
+
+        def step(n: int) -> _Step:
+            return number + n, float(times[n]), float(seconds[n])
+
+        kept = [x for x in self.kept if (x[0] - 1) % stride == 0]
+        kept += map(step, range((1 - number) % stride, len(seconds), stride))
+        is_slower = len(seconds) and seconds.max() > self.slowest[2]
+        slowest = step(int(seconds.argmax())) if is_slower else self.slowest
+        first = self.first if self.count else ticks[0]
+        return _Digest(count, first, ticks[-1], stride, tuple(kept), slowest)
+
+
+class StepClock:
+    """The program's thread appends to `ticks`, one other calls `digest`, and any may read."""
+
+    __slots__ = ("_digest", "ticks")
+
+    def __init__(self) -> None:
+        self.ticks = array("d")
+        """Readings of `time.perf_counter` that are yet to be digested."""
+        self._digest = _Digest()
+
+    def digest(self) -> None:
+        if (count := len(self.ticks)) >= _MOST_STEPS:
+            digest = self._digest.extended(self.ticks[:count])
+            self._digest = digest
+            del self.ticks[:count]
+
+    def span(self) -> float:
+        """The seconds from its first call to its last."""
+        digest, ticks = self._digest, self.ticks[:]
+        if not ticks:
+            return digest.last - digest.first
+        return ticks[-1] - (digest.first if digest.count else ticks[0])
+
+    def steps(self, trace: Trace, origin: float) -> StepTimes | None:
+        """With times that count from `origin`. None before the second call."""
+        digest, ticks = self._digest, self.ticks[:]
+        digest = digest.extended(ticks)
+        if not digest.slowest[0]:
+            return None
+        numbers, starts, seconds = zip(*sorted({*digest.kept, digest.slowest}), strict=True)
+        rounded = [round(x - origin, 6) for x in starts], [round(x, 7) for x in seconds]
+        return StepTimes(trace, digest.count, list(numbers), *rounded)

@@ -1,0 +1,153 @@
+"""Reads from a stack what kind of work its thread is doing, and for which of the user's lines."""
+
+import os
+from collections.abc import Callable
+from enum import IntEnum, auto
+from pathlib import Path
+from types import CodeType
+from typing import NamedTuple
+
+from ..._jax import frames
+from ...hooks import events, fastpath
+from ...pysource.frames import Owner, owner_of
+from ...pysource.sampling import Position, called_name, has_begun
+from ...pysource.sites import is_standard
+from ...runtime import arrays
+
+_MOST_LINES = 12
+_PACKAGE = os.path.join(Path(__file__).parents[2], "")
+_PASSING = tuple(_PACKAGE + x for x in ("hooks", "extras", "cli", "expect", "magic", "py", "__"))
+"""Our files whose frames only lead on to the program's own work."""
+_TIMED = {events.Event.emit.__code__, events.guarded.__code__, fastpath.HOOK_CODE}
+_WAITS = {arrays.wait_for.__code__}
+_DEBUGGERS = ("bdb.py", "pdb.py", "pydevd.py")
+_PAUSES = {"interaction", "do_wait_suspend", "_do_wait_suspend"}
+_CONVERSIONS = {"array", "asarray", "asanyarray", "ascontiguousarray", "stack", "concatenate"}
+"""On the CPU, NumPy waits for an array inside these, with no frame of JAX's."""
+
+
+class Work(IntEnum):
+    """Where the frames of a stack disagree, the later of these decides."""
+
+    PYTHON = auto()
+    CONVERTING = auto()
+    EAGER = auto()
+    DISPATCH = auto()
+    SENDING = auto()
+    READING = auto()
+    BLOCKING = auto()
+    TRACING = auto()
+    COMPILING = auto()
+    INSPECTING = auto()
+    """jaxinspect's own work, outside the hooks that time themselves."""
+    RECORDING = auto()
+    PAUSED = auto()
+
+
+_JAX_WORK = {
+    **dict.fromkeys(frames.STARTS_STAGING, Work.TRACING),
+    **dict.fromkeys(frames.COMPILERS, Work.COMPILING),
+    **dict.fromkeys(frames.BLOCKERS, Work.BLOCKING),
+    **dict.fromkeys(frames.READERS, Work.READING),
+    **dict.fromkeys(frames.SENDERS, Work.SENDING),
+    frames.COMPILED_CALL: Work.DISPATCH,
+}
+Key = tuple[int, int]
+"""A `Position` with the `id` of its code, which is much quicker to hash."""
+
+
+class Reading(NamedTuple):
+    work: Work
+    lines: tuple[Key, ...] = ()
+    """The user's frames, innermost first. Only eager operations need more than one."""
+    call: Key | None = None
+    """The instruction that is running, if it may be a call of native code."""
+
+
+class _Role(NamedTuple):
+    code: CodeType
+    owner: Owner | None
+    """None for Python's own library, which only passes calls on."""
+    work: Work
+
+
+class StackReader:
+    def __init__(self) -> None:
+        self._roles: dict[int, _Role] = {}
+
+    def key_of(self, code: CodeType, offset: int) -> Key:
+        self._role_of(code)
+        return id(code), offset
+
+    def position_of(self, key: Key) -> Position:
+        return self._roles[key[0]].code, key[1]
+
+    def _role_of(self, code: CodeType) -> _Role:
+        if id(code) not in self._roles:
+            self._roles[id(code)] = _new_role(code)
+        return self._roles[id(code)]
+
+    def read(self, stack: list[Position], awaited: Callable[[], list[Position]]) -> Reading:
+        """`stack` runs outward. `awaited` gives that of the recorded task, if it is suspended."""
+        if stack and not has_begun(*stack[0]):  # The time went to whatever came before this call.
+            stack = stack[1:]
+        if stack and is_standard(stack[0][0].co_filename) and (suspended := awaited()):
+            stack = suspended
+        known = self._roles.get
+        roles = [known(id(code)) or self._role_of(code) for code, _ in stack]
+        work, depth = _innermost_work(roles)
+        if work is Work.RECORDING and any(code in _WAITS for code, _ in stack[:2]):
+            work = Work.BLOCKING  # The program would have waited for the same results later.
+        elif work >= Work.INSPECTING:
+            return Reading(work)
+        # Everything beneath a trace is charged to the line that started it.
+        for n, role in enumerate(roles):
+            if role.work is Work.PAUSED:
+                return Reading(Work.PAUSED)
+            if role.work is Work.TRACING or role.work is Work.COMPILING:
+                work, depth = max(work, role.work), n
+        call = None
+        if work is Work.PYTHON and stack and roles[0].owner in (Owner.USER, Owner.LIBRARY):
+            name, call = called_name(*stack[0]), (id(stack[0][0]), stack[0][1])
+            if name in frames.BLOCKERS or name in _CONVERSIONS:
+                work = Work.BLOCKING if name in frames.BLOCKERS else Work.CONVERTING
+        users = [n for n in range(depth, len(roles)) if roles[n].owner is Owner.USER]
+        wanted = _MOST_LINES if call or work is Work.EAGER else 1
+        return Reading(work, tuple([(id(stack[n][0]), stack[n][1]) for n in users[:wanted]]), call)
+
+
+def _innermost_work(roles: list[_Role]) -> tuple[Work, int]:
+    """What the frames beneath the user's innermost one are doing, and how many those are."""
+    work, entry, has_left_jax, depth = Work.PYTHON, None, False, 0
+    for code, owner, own_work in roles:
+        if owner is Owner.USER:
+            break
+        depth += 1
+        if owner is Owner.LIBRARY:
+            has_left_jax = entry is not None
+        elif own_work >= Work.INSPECTING:
+            work = max(work, own_work)
+        elif own_work > Work.PYTHON and not has_left_jax:
+            work, entry = max(work, own_work), code
+    # A jitted function that Python serves is entered at `cache_miss`, and `jnp` further out.
+    if work < Work.READING and entry and entry.co_name == frames.CACHE_MISS:
+        work = Work.DISPATCH
+    return work, depth
+
+
+def _new_role(code: CodeType) -> _Role:
+    file = code.co_filename
+    owner = owner_of(file)
+    if owner is Owner.LIBRARY and os.path.basename(file) in _DEBUGGERS:
+        is_paused = code.co_name in _PAUSES
+        return _Role(code, None, Work.PAUSED if is_paused else Work.PYTHON)
+    if file == "<string>" and code.co_name != "<module>":  # Written by `dataclass` or the like.
+        return _Role(code, None, Work.PYTHON)
+    if owner is not Owner.JAX:
+        return _Role(code, None if is_standard(file) else owner, Work.PYTHON)
+    if file.startswith(_PACKAGE):
+        work = Work.PYTHON if file.startswith(_PASSING) else Work.INSPECTING
+        return _Role(code, owner, Work.RECORDING if code in _TIMED else work)
+    if os.path.basename(file) in frames.HOST_FILES:
+        return _Role(code, owner, Work.PYTHON)
+    return _Role(code, owner, _JAX_WORK.get(code.co_qualname, Work.EAGER))

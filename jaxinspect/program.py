@@ -260,7 +260,15 @@ class Program:
 
         args, kwargs = self.arguments
         if not isinstance(other, Program):
-            other = inspect(with_static_like(other, self._staged), *args, **kwargs)
+            try:
+                other = inspect(with_static_like(other, self._staged), *args, **kwargs)
+            except Exception as error:
+                error.add_note(
+                    f"{at_user()}compare traces the other function on the arguments of "
+                    f"`{self.name}`. If it takes others, pass inspect(function, *args). If it is "
+                    "not JAX, pass what it gives as {name: array}."
+                )
+                raise
         elif not any(isinstance(x, jax.ShapeDtypeStruct) for x in other._examples()):
             args, kwargs = (), {}
         return candidate_of(other._run(args, kwargs), other._staged)

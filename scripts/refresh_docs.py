@@ -42,6 +42,10 @@ def show_the_finished_sweep(panel: Panel) -> None:
     panel.root.get_by_text("3 done · 1 failed").wait_for()
 
 
+def show_both_values(panel: Panel) -> None:
+    panel.root.locator(".ji-three").wait_for()
+
+
 # Image: the tutorial, the index of its code cell, and what to do in the panel.
 SCREENSHOTS = {
     "panel.png": ("01-first-look.ipynb", 2, open_the_first_look),
@@ -49,6 +53,7 @@ SCREENSHOTS = {
     "debugger.png": ("05-stepping.ipynb", 7, show_the_stop),
     "values.png": ("05-stepping.ipynb", 11, colour_by_magnitude),
     "sweep.png": ("09-sweeps.ipynb", 2, show_the_finished_sweep),
+    "compare.png": ("14-finite-but-wrong.ipynb", 2, show_both_values),
 }
 
 

@@ -34,7 +34,9 @@ def candidate_of(run: Run, staged: Staged) -> Candidate:
     leaves = staged.out_tree.unflatten(range(staged.out_tree.num_leaves))
     paths = jax.tree_util.tree_leaves_with_path(leaves)
     names = [f"result{jax.tree_util.keystr(path)}" for path, _ in paths]
-    return Candidate(run, names if len(names) == len(run.graph.outputs) else ())
+    if len(own := run.graph.body.output_names) == len(names) and run.trace:
+        names = [x or y for x, y in zip(own, names, strict=True)]  # As those of `nnx.jit` have.
+    return Candidate(run, names if len({*names}) == len(run.graph.outputs) else ())
 
 
 def with_static_like(function: Callable[..., Any], staged: Staged) -> Callable[..., Any]:
@@ -53,7 +55,9 @@ def with_static_like(function: Callable[..., Any], staged: Staged) -> Callable[.
 def compare(candidate: Candidate, staged: Staged, against: Any, progress: Progress) -> Outcome:
     """`against` is what `Program.compare` takes, with a `Candidate` for a function or a Program."""
     if isinstance(against, Candidate):
-        return FunctionComparer(candidate, against, f"`{against.run.name}`", progress).outcome()
+        name = against.run.name
+        label = f"the other `{name}`" if name == candidate.run.name else f"`{name}`"
+        return FunctionComparer(candidate, against, label, progress).outcome()
     if isinstance(against, Mapping):
         return against_references(candidate, against, progress)
     if isinstance(against, str):

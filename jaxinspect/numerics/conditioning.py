@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..jaxpr.bodies import walk
-from ..jaxpr.jaxprs import Equation, Literal
+from ..jaxpr.jaxprs import Equation, Jaxpr, Literal
 from ..model import Value
 from ..model.primitives import LOOPS
 from ..runtime.arrays import is_inexact
@@ -22,6 +22,9 @@ TRIALS = 4
 MARGIN = 4
 """An error must be this many times what any trial gives, to be the formula's."""
 _ROUND_BITS = 8
+_SCALINGS = frozenset({
+    "mul", "div", "convert_element_type", "broadcast_in_dim", "reshape", "concatenate", "transpose",
+})  # fmt: skip
 
 
 class Nudged(Float64):
@@ -32,6 +35,7 @@ class Nudged(Float64):
         # A compiled loop cannot be nudged inside, so its conversions are made up for at the inputs.
         loops = (x for x in walk(exact.run.jaxpr) if any(y.primitive.name in LOOPS for y in x))
         self._eps = max((_narrowing(x[-1]) for x in loops), default=0.0)
+        self._angles = _sources_of_angles(exact.run.jaxpr)
         self._rng = np.random.default_rng(seed)
         self._factors: dict[tuple[int, int], float] = {}
         self.known = {var: self._nudged(x) for var, x in exact.known.items()}
@@ -53,7 +57,7 @@ class Nudged(Float64):
                 share = self._factors.setdefault((id(eqn), position), self._rng.choice([-0.5, 0.5]))
                 nudge = 1 + eps_of(atom.aval.dtype) * share
                 operands[position] = np.asarray(on_host(operands[position]) * nudge)
-        if eps := _narrowing(eqn):
+        if (eps := _narrowing(eqn)) and id(eqn) not in self._angles:
             x = on_host(operands[0])
             return [np.where(x % 1 == 0, x, self._nudged(x, eps))]
         return super().apply(eqn, operands)
@@ -65,6 +69,23 @@ def _narrowing(eqn: Equation) -> float:
         return 0.0
     before, after = (eps_of(x[0].aval.dtype) for x in (eqn.invars, eqn.outvars))
     return after if after > max(before, EPS32) and before else 0.0
+
+
+def _sources_of_angles(jaxpr: Jaxpr) -> set[int]:
+    """The `id` of each equation that scales or arranges the operand of a sine or a cosine.
+
+    Converting activations to 16 bits is ordinary. An angle of many turns loses its phase by it.
+    """
+    eqns = [path[-1] for path in walk(jaxpr)]
+    makers = {x.outvars[0]: x for x in eqns if x.primitive.name in _SCALINGS}
+    found: set[int] = set()
+    pending = [x for x in eqns if x.primitive.name in ("sin", "cos")]
+    while pending:
+        for maker in (makers.get(x) for x in pending.pop().invars if not isinstance(x, Literal)):
+            if maker and id(maker) not in found:
+                found.add(id(maker))
+                pending.append(maker)
+    return found
 
 
 def _was_rounded(number: Any) -> bool:

@@ -117,9 +117,12 @@ class FunctionComparer:
             odd = [f"only this side has `{x}`" for x in mine if x not in positions][:1]
             odd += [f"only the other has `{x}`" for x in yours if x not in mine][:1]
             mismatch = f"The results differ in structure: {', and '.join(odd)}."
-            if not pairs:
-                pairs = [(n, n) for n in range(min(len(mine), len(yours)))]
+            if not pairs and len(mine) == len(yours):
+                pairs = [(n, n) for n in range(len(mine))]
                 mismatch += " They were compared in the order of their leaves."
+            elif not pairs:
+                pairs = _nearest_pairs(self._ours.real, self._theirs.real)
+                mismatch += " Each was compared with the nearest of its shape, if there is one."
         found = []
         for a, b in pairs:
             arrays = self._ours.real[a], self._theirs.real[b]
@@ -221,26 +224,30 @@ class FunctionComparer:
         return fork_of(there, back, mine, yours) if mine else None
 
     def _parting(self, fork: Fork, row: ComparedResult) -> Parting:
-        graph, at, twin, other = self._ours.run.graph, fork.ours, fork.theirs, self._other.run.name
+        graph, at, twin = self._ours.run.graph, fork.ours, fork.theirs
         ours = on_host(value_at(self._ours.wide, *at.key))
         theirs = _shaped(on_host(value_at(self._theirs.wide, *twin.key)), ours) if twin else None
         error, gives = math.nan, ""
         if theirs is not None and theirs.shape == ours.shape and ours.size:
             error, index = errors.error_of(ours, theirs), errors.worst_index(ours, theirs)
             texts = reports.texts_of(Reading(at.value, ours[index].item(), theirs[index].item()))
-            gives = f" It has {texts[0]}{reports.element(index)}, where that has {texts[1]}."
+            its = f"its {reports.operation(twin.node)}" if twin and twin.node else "that"
+            gives = f" Here it is {texts[0]}{reports.element(index)}, where {its} has {texts[1]}."
         op = reports.operation(at.node) if at.node else f"`{at.value.name or 'A captured array'}`"
-        cause, message = "different", f"{op} gives a value that `{other}` never computes.{gives}"
+        cause, message = (
+            "different",
+            f"{op} gives a value that the other side never computes.{gives}",
+        )
         if at.node is None:
-            cause, message = "argument", f"{op} is not among the arrays of `{other}`.{gives}"
+            cause, message = "argument", f"{op} is not among the arrays of the other side.{gives}"
         elif fork.is_reordered and math.isnan(row.error):
             cause, message = "shape", f"{op} gives the shape {at.value.shape}."
         elif fork.is_reordered:
-            message = f"{op} gives the elements that `{other}` has, in another order.{gives}"
+            message = f"{op} gives the elements that the other side has, in another order.{gives}"
         elif fork.is_missing and twin and twin.node:
             more = reports.operation(twin.node)
             message = (
-                f"Both compute this {op}, and then only `{other}` applies {more} to it.{gives}"
+                f"Both compute this {op}, and then only the other side applies {more} to it.{gives}"
             )
         elif math.isnan(row.error) and not error:
             cause, message = "shape", f"{op} gives the same numbers in the shape {at.value.shape}."
@@ -305,6 +312,20 @@ class FunctionComparer:
             if not conditioning.unexplained(side.wide, true):
                 return None
         return reports.parting_of(graph, origin, f"{equal} {reports.explanation(origin)}")
+
+
+def _nearest_pairs(ours: Sequence[Any], theirs: Sequence[Any]) -> list[tuple[int, int]]:
+    """By position, each array of the shorter list with the nearest of its shape in the other."""
+    if len(ours) > len(theirs):
+        return [(a, b) for b, a in _nearest_pairs(theirs, ours)]
+    sketches = [*map(errors.sketch_of, theirs)]
+    pairs = []
+    for position, array in enumerate(ours):
+        sketch = errors.sketch_of(array)
+        alike = [n for n, x in enumerate(theirs) if np.shape(x) == np.shape(array)]
+        if alike:
+            pairs.append((position, min((sketch.distance(sketches[n]), n) for n in alike)[1]))
+    return pairs
 
 
 def _shaped(theirs: Any, ours: Any) -> Any:

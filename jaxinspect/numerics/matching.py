@@ -151,6 +151,7 @@ def fork_of(
     mine, yours = ours.unmatched(results, SORTED), theirs.unmatched(others, SORTED)
     first = _first_computed(ours.suspects(mine, results))
     twin = _twin_of(first, ours, theirs.suspects(yours, others), set(mine))
+    first = _undone_before(first, twin, ours) or first
     # A layout matters only once an operation gives other numbers for it.
     moved = _misfed(first, twin, ours)
     if moved or (ours.distance(first, SORTED) <= ours.tolerance and _is_reordered(first, ours)):
@@ -209,6 +210,21 @@ def _twin_of(
         if any(_are_equal(x, y, matches.tolerance) for x in shared for y in other.sources):
             return other
     return next(iter(computed or yours), None)
+
+
+def _undone_before(
+    first: Observation, twin: Observation | None, matches: Matches
+) -> Observation | None:
+    """An earlier operation on the twin's very operands, whose change a later line undid in part."""
+    theirs = [x for x in twin.sources if not x.is_constant] if twin else []
+    if len(theirs) < 2:
+        return None
+    for at in reversed(ancestors([first], lambda *_: True)):
+        if len(at.sources) == len(theirs) and matches.distance(at, SORTED) > matches.tolerance:
+            pairs = zip(at.sources, theirs, strict=True)
+            if all(_are_equal(x, y, matches.tolerance) for x, y in pairs):
+                return at
+    return None
 
 
 def _is_reordered(at: Observation, matches: Matches) -> bool:

@@ -27,6 +27,7 @@ from .sweeps import Observation, Place, Sweep, ancestors
 
 ADDITIONS = frozenset({"add", "sub", "add_any"})
 SUMS = frozenset({"reduce_sum", "dot_general", "cumsum", "conv_general_dilated", "scatter-add"})
+_PRODUCTS = frozenset({"cumprod", "reduce_prod"})
 _THRESHOLDS = frozenset({
     "lt", "le", "gt", "ge", "eq", "ne", "floor", "ceil", "round", "sign", "argmax", "argmin",
     "sort", "top_k",
@@ -286,6 +287,12 @@ class Pair:
             shares = (abs(x.made) >= min(abs(y.ours) for y in x.operands) / 100 for x in group)
             if is_enough and any(shares):
                 return self._origin(Cause.ACCUMULATED, group[0], hops, None)
+        # A long product multiplies the rounding of its factors by their number.
+        product = next((x.at.node for x in hops if x.at.node and x.at.node.op in _PRODUCTS), None)
+        last = hops[-1]
+        is_rounding = last.at.node and (last.at.node.op in ADDITIONS or _is_narrowing(last))
+        if product and last.is_made and is_rounding and steps == 1:
+            return self._origin(Cause.ROUNDED, last, hops, product)
         own = next((x for x in hops if x.operands and x.inherited < x.result.error), first)
         return self._origin(Cause.GROWTH if own.at.node else Cause.ARGUMENT, own, hops, None)
 
@@ -438,7 +445,8 @@ def _cause_of(hop: Hop) -> Cause:
     limits, local = jnp.finfo(value.dtype), ours - hop.made
     if hop.is_made and not np.isfinite(ours) and not abs(theirs) <= float(limits.max):
         return Cause.OVERFLOW
-    if hop.is_made and 0 < abs(local) < float(limits.tiny):
+    has_flushed_terms = ours == 0 and node.op in SUMS and not hop.is_cancelling
+    if hop.is_made and 0 < abs(local) < float(limits.tiny) * (_JUMP if has_flushed_terms else 1):
         return Cause.UNDERFLOW
     if (node.op in ADDITIONS and not hop.is_made) or hop.is_cancelling:
         is_noise = _is_noise(abs(ours), abs(theirs), hop.at.eps)

@@ -177,6 +177,65 @@ def test_a_factorial_wraps_and_hashes_may():
     assert_silent(lambda: [*main()])
 
 
+def test_a_counter_that_wraps_in_the_middle_of_a_run():
+    @jax.jit
+    def epoch(frames):
+        return frames + 700_000_000  # <- here
+
+    def main(step):
+        return functools.reduce(lambda x, _: step(x), range(9), jnp.int32(1))
+
+    assert found(lambda: main(epoch), "precision", "wrap", "int32").step == 3
+    assert_silent(lambda: main(jax.jit(lambda state: state * 1664525 + 1013904223)))
+
+
+def test_a_small_scalar_with_no_digit_right_gets_a_note():
+    def tail(z):
+        return 1 - jax.scipy.stats.norm.cdf(z)  # <- here
+
+    assert found(lambda: jax.jit(tail)(6.0), "precision", "cancel", is_note=True).severity == "note"
+    assert not of_precision(lambda: jax.jit(tail)(4.9))
+
+
+def test_an_angle_in_bfloat16_loses_its_phase():
+    def rotate(x, dtype):
+        angle = jnp.outer(jnp.arange(2048), 0.3 ** jnp.arange(4)).astype(dtype)  # <- here
+        return x * jnp.cos(angle).astype(x.dtype)
+
+    run, x = jax.jit(rotate, static_argnums=1), normal(2048, 4, dtype="bfloat16")
+    found(lambda: run(x, "bfloat16"), "precision", "bfloat16", "`cos`")
+    assert_silent(lambda: run(x, "float32"))
+
+
+def test_a_long_product_magnifies_the_rounding_of_its_factors():
+    @jax.jit
+    def noise_level(beta):
+        alpha = 1 - beta  # <- here
+        return jnp.sqrt(1 - jnp.cumprod(alpha))
+
+    beta = jnp.linspace(1e-4, 1.5e-3, 200)
+    found(lambda: noise_level(beta.astype("bfloat16")), "precision", "bfloat16", "`cumprod`")
+    assert_silent(lambda: noise_level(beta))
+
+
+def test_a_product_whose_terms_underflow():
+    def step(belief, _):
+        return belief @ jnp.full((3, 3), 1 / 30), None  # <- here
+
+    run = jax.jit(lambda x: jnp.log(jax.lax.scan(step, x, length=50)[0].sum()))
+    found(lambda: run(jnp.ones(3) / 3), "precision", "underflow")
+
+
+def test_an_update_that_is_compensated_is_not_lost():
+    @jax.jit
+    def step(w, rest):
+        update = rest - 1e-4 * (w - 3)
+        return w + update, update - ((w + update) - w)
+
+    w = normal(256, dtype="bfloat16")
+    assert_silent(lambda: functools.reduce(lambda x, _: step(*x), range(10), (w, 0 * w)))
+
+
 def test_times_as_arguments():
     elapsed = jax.jit(lambda start, end: end - start)
 
@@ -346,6 +405,7 @@ HEALTHY = {
     "a value that is zero in truth": (lambda x: (x - x.mean()).sum(), normal(99)),
     "a check of two formulas": (lambda x: jnp.abs(x * 0.1 * 10 - x).max(), normal(99)),
     "saturated functions": (saturated, 0.1 * normal(4, 4)),
+    "a spectrum": (lambda t: jnp.abs(jnp.fft.fft(jnp.sin(t * jnp.pi / 8))), jnp.arange(64)),
     "ties": (lambda x: (jnp.floor(x * 10), x * 3 > 0.9), jnp.arange(100) * jnp.float32(0.1)),
     "eigenvectors": (lambda a: (jnp.linalg.eigh(a + a.T), jnp.linalg.svd(a)), normal(12, 12)),
     "a sigmoid that overflows": (lambda x: 1 / (1 + jnp.exp(-x)), 100 * normal(50)),

@@ -360,6 +360,18 @@ def test_results_of_another_structure_or_shape_are_named_and_the_rest_is_compare
     assert math.isnan(comparison.results[1].error) and not comparison.results[0].differs
 
 
+def test_results_with_no_path_in_common_are_paired_by_their_values():
+    program = ji.inspect(lambda x: (jnp.cos(x), x.sum(), jnp.sin(x)), X)
+    comparison = program.compare(lambda x: jnp.sin(x))
+    assert comparison.first.cause == "structure" and "the other `<lambda>`" in str(comparison)
+    assert [(x.name, x.error) for x in comparison.results] == [("result[2]", 0)]
+
+
+def test_a_function_that_cannot_be_traced_gets_a_remedy():
+    with pytest.raises(TypeError, match=r"test_comparing.py:\d+.*\{name: array\}"):
+        ji.inspect(variance, X).compare(lambda x: np.asarray(x).var(-1))
+
+
 @pytest.mark.parametrize(
     ("against", "kind", "words"),
     [

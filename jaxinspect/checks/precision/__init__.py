@@ -60,7 +60,7 @@ class Precision(Check):
     def _function(
         self, series: Series, entries: list[RunEntry], progress: Progress
     ) -> tuple[int, list[Finding]]:
-        """Look at its first call, its last, and the first that gave a NaN or an infinity."""
+        """Look at its first call, its last, and the first with a NaN, an infinity or a wrap."""
         if (first := self._trial(entries[0], progress)) is None:
             return 0, []
         found = [*_findings_of(first, None, progress), *promotion.notes(first.run)]
@@ -71,7 +71,7 @@ class Precision(Check):
         numbers = {entries[0].number}
         del first
         bad = (x for x in entries if series.first_bad and x.number == series.first_bad[0])
-        for entry in (*bad, entries[-1]):
+        for entry in (*bad, *self._first_wrap(series), entries[-1]):
             may_replay = is_worth_a_replay or entry is not entries[-1]
             if entry.number in numbers:
                 continue
@@ -82,6 +82,18 @@ class Precision(Check):
                 is_alike = entry.function is entries[0].function
                 late = updates.measured(trial, carried) if is_alike else {}
         return len(numbers), [*found, *updates.findings(early, late)]
+
+    def _first_wrap(self, series: Series) -> Iterator[RunEntry]:
+        """The first call at which an integer result jumps by more than half of its range."""
+        steps, jumps = self.runs.steps, []
+        for rows in map(steps.rows, series.functions):
+            for values in (x for x in rows.values.values() if x.dtype.kind in "iu"):
+                changes = np.abs(np.diff(values[rows.is_read].astype(float)))
+                is_jump = changes > 2.0 ** (8 * values.itemsize - 1)
+                jumps += rows.steps[rows.is_read][1:][is_jump][:1].tolist()
+        if jumps:
+            with suppress(OutOfReachError):
+                yield steps.at(series, min(jumps))
 
     def _trial(self, entry: RunEntry, progress: Progress, may_replay: bool = True) -> Trial | None:
         """None if the run is out of reach, or too large to evaluate within `max_bytes`."""

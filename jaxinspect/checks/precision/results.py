@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -23,6 +24,10 @@ _LEAST_WRAP = 16
 """An integer that is off by less has come of a tie, or of one step more in a solver."""
 _LEAST_GAP = 1e-3
 """A library's formula that saturates, as `tanh` does, is not at fault for a smaller error."""
+_SHARE_OF_TIES, _LEAST_WITH_TIES = 0.1, 8
+_ABOUT_ZERO = 1e-4
+"""A scalar this small may be a residual or a divergence, which is only read as "about zero"."""
+_NO_DIGIT_RIGHT = 0.6
 _MODULAR = frozenset({"rem", "xor", "and", "or", "shift_left", "shift_right_logical"})
 _AMBIGUOUS = frozenset({"eig", "eigh", "svd", "qr", "geqrf", "schur", "householder_product"})
 """Their results are right with either sign."""
@@ -41,7 +46,7 @@ _WORDS = {
         + _WIDER,
     ),
     Cause.ROUNDED: (
-        "A conversion loses digits that matter",
+        "One rounding loses digits that matter",
         "Keep these values in a wider dtype, and convert only the result.",
     ),
     Cause.ACCUMULATED: (
@@ -75,8 +80,12 @@ _GRADIENT_UNDERFLOW = (
 )
 
 
-def _error(result: Result, eps: float, keeps_tiny: bool) -> float:
-    """How wrong a result is, leaving aside what is zero in truth or too small to be held."""
+def _error(result: Result, eps: float, keeps_tiny: bool, has_ties: bool) -> float:
+    """How wrong a result is, leaving aside what is zero in truth or too small to be held.
+
+    With `has_ties`, its worst few elements are left aside too: Adam gives a whole step, of either
+    sign, to a gradient that 16 bits cannot tell from zero.
+    """
     real, exact = on_host(result.real), on_host(result.exact)
     if not result.value.type.is_inexact:
         is_wrapped = np.abs(real - exact).max(initial=0) >= _LEAST_WRAP
@@ -87,9 +96,19 @@ def _error(result: Result, eps: float, keeps_tiny: bool) -> float:
         exact = narrowed(exact, result.real.dtype)
     is_noise = np.isfinite(real) & (np.abs(exact) < np.abs(real) * 1000 * errors.EPS64 / eps)
     real = np.where(is_noise, exact, real)
+    if has_ties and real.size >= _LEAST_WITH_TIES and np.isfinite(real).all():
+        gaps = np.abs(real - exact)
+        real = np.where(gaps > np.quantile(gaps, 1 - _SHARE_OF_TIES), exact, real)
     is_lost = np.abs(real - exact) > np.abs(exact) / 2
     is_mostly_lost = eps <= errors.EPS32 and 2 * is_lost.sum() >= max(is_lost.size, 1)
     return max(errors.norm_error(real, exact), 0.5 if is_mostly_lost else 0.0)
+
+
+def _change(nudged: Any, exact: Any) -> float:
+    """As in `_error`, small elements count if most of them change."""
+    a, b = on_host(nudged), on_host(exact)
+    shares = np.nan_to_num(np.abs(a - b) / np.maximum(np.abs(a), np.abs(b)))
+    return max(errors.norm_error(a, b), float(np.median(shares)) if shares.size else 0.0)
 
 
 def _stands_still(result: Result, trial: Trial) -> bool:
@@ -112,13 +131,19 @@ def _suspects(trial: Trial, sizes: Mapping[str, float] | None) -> dict[int, floa
     has_gradient = eps > errors.EPS32 and any(x.phase == "backward" for x in graph.nodes)
     for number, result in enumerate(trial.results):
         is_zero = has_product and not on_host(result.real).any()
-        error = _error(result, eps, keeps_tiny=is_zero or (has_gradient and eps < 2**-7))
+        keeps_tiny = is_zero or (has_gradient and eps < 2**-7)
+        error = _error(result, eps, keeps_tiny, has_ties=has_gradient)
         if error < least and not _stands_still(result, trial):
             continue
         # A loss that has fallen to nearly nothing need not have all its digits.
         if _gap(result) >= MATERIAL * (sizes or {}).get(result.name, 0):
             found[number] = error
     return found
+
+
+def _is_about_zero(result: Result) -> bool:
+    sizes = (np.abs(on_host(x)) for x in (result.real, result.exact))
+    return all(x.size == 1 and x.item() < _ABOUT_ZERO for x in sizes)
 
 
 def _gap(result: Result) -> float:
@@ -136,7 +161,7 @@ def findings(
         return
     chosen = {trial.results[n].value: (trial.results[n], error) for n, error in found.items()}
     true = {value: (x.exact, error) for value, (x, error) in chosen.items()}
-    wanted = conditioning.unexplained(trial.wide, true, errors.norm_error)[:_MOST_SEARCHES]
+    wanted = conditioning.unexplained(trial.wide, true, _change)[:_MOST_SEARCHES]
     if not wanted:
         return
     pair = Pair(trial.own, trial.wide, wanted, progress)
@@ -157,6 +182,8 @@ def _is_fault(origin: Origin, result: Result, error: float, trial: Trial) -> boo
     if cause is Cause.WRAPPED:
         return not (ops & _MODULAR or _is_hash(origin))
     if not result.value.type.is_inexact:
+        return False
+    if cause is Cause.CANCELLATION and _is_about_zero(result) and error < _NO_DIGIT_RIGHT:
         return False
     if cause is Cause.OVERFLOW:  # One that reaches the result is the nonfinite check's.
         return error < math.inf and not is_guarded(trial.run.graph, node.outputs)
@@ -208,8 +235,10 @@ def _finding(origin: Origin, result: Result, error: float, trial: Trial) -> Find
     step = f"That is in step {next(iter(steps.values())):,} of a loop." if steps else ""
     message = joined(reports.explanation(origin), step, effect)
     finding = finding_at(run, node, cause.value, title, message, remedy)
-    if error == math.inf and cause is not Cause.UNDERFLOW:
+    if error == math.inf and not is_gradient:
         finding.severity = "error"
+    if _is_about_zero(result) and cause is Cause.CANCELLATION:
+        finding.severity = "note"
     if finding.node is not None:
         finding.loop_steps, finding.path = steps, (node.id, *(x.id for x in origin.through))
     other = origin.rounded_at and origin.rounded_at.location

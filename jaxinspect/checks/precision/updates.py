@@ -143,10 +143,21 @@ def measured(trial: Trial, pairs: Mapping[int, int]) -> dict[Any, Updates]:
         members.setdefault(key, []).append((given, result.value, result.exact))
         nodes.setdefault(key, node)
     for key, updates in found.items():
+        if updates.is_stalled and _is_compensated(trial, members[key][0][1], pairs):
+            updates.lost = 0.0
         if updates.is_stalled:
             updates.is_steady = _is_steady(trial, members[key], updates)
             updates.finding = finding_at(run, nodes[key], "update", *updates.words())
     return found
+
+
+def _is_compensated(trial: Trial, value: Value, pairs: Mapping[int, int]) -> bool:
+    """Whether another part of the state keeps what rounds away, as in Kahan's summation."""
+    alike = (x for x in trial.results if x.position in pairs and x.value.shape == value.shape)
+    gaps = {x.value: on_host(x.real) - on_host(x.exact) for x in alike}
+    lost = gaps.pop(value)
+    rests = (np.linalg.norm(lost + sign * x) for x in gaps.values() for sign in (1, -1))
+    return any(x < np.linalg.norm(lost) / 4 for x in rests)
 
 
 def _is_steady(

@@ -32,7 +32,10 @@ class Comparison:
         shown = self._program()
         sections = shown.log.sections | {ComparedRun: [replace(self._data, trace=shown.main)]}
         log = replace(shown.log, sections=sections)
-        return replace(shown, log=log, text_twin=str(self), comparison=self._outcome)
+        summary = f"compared with {self._data.against}".replace("`", "")
+        return replace(
+            shown, log=log, text_twin=str(self), summary=summary, comparison=self._outcome
+        )
 
     @property
     def first(self) -> Parting | None:

@@ -92,7 +92,9 @@ def held():
     rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:2], ("i",)), jax.P("i"))
     sent = ji.inspect(jnp.sum, jax.device_put(x, rows)).collectives()
     timeline = made_up_timeline()
+    compared = ji.inspect(lambda x: (x + 1e8) - 1e8, x).compare(lambda x: (x + 1e8) - 2e8)
     objects = [
+        *(compared, compared.first, compared.first.operands[0], compared.results[0]),
         *(timeline, timeline.by_line[0], timeline.slowest_step),
         *(sent, sent[0], sent[0].transfers[0], sent.arguments[0], sent.arguments[0].layout),
         *(memory, memory.by_line[0], memory.advise()[0], alive, alive.groups[0]),

@@ -1,13 +1,17 @@
 """How often `compare` names a planted change, and what it costs on the 12-layer gradient."""
 
 import gc
+import itertools
 import tracemalloc
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 from unittest import mock
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+import optax
 from harness import Figure, gpt, seconds
 
 import jaxinspect as ji
@@ -25,7 +29,7 @@ def trial(ours: Any, theirs: Any, args: tuple[Any, ...], line: int, seed: int) -
     return bool(first and first.location and first.location.line == line)
 
 
-def planted_figures() -> Iterator[Figure]:
+def generated_figures() -> Iterator[Figure]:
     import planting
 
     rng = np.random.default_rng(0)
@@ -39,16 +43,26 @@ def planted_figures() -> Iterator[Figure]:
         alarms.append(bool(ji.inspect(jax.grad(plain), *args).compare(jax.grad(respelt))))
     yield Figure(f"Planted lines missed, in {GENERATED} generated programs", percent(right), 5, "%")
     yield Figure("Differences found where those were only respelt", sum(alarms), 0, "")
+
+
+def gpt_figures() -> Iterator[Figure]:
+    import planting
+
     # A model as it starts has biases of 0 and scales of 1, which hide a changed sign.
+    rng = np.random.default_rng(0)
     params = jax.tree.map(lambda x: x + 0.1 * rng.standard_normal(x.shape, np.float32), gpt.init(2))
-    right = []
-    for seed in range(PLANTED_IN_GPT):
+    args, plain = (params, gpt.batch()), planting.loaded(planting.GPT, "loss")
+    right: list[bool] = []
+    for seed in itertools.count():
         changed, line = planting.planted(planting.GPT, GPT_FUNCTIONS, seed)
-        plain, edited = (planting.loaded(x, "loss") for x in (planting.GPT, changed))
-        right.append(trial(edited, plain, (params, gpt.batch()), line, seed))
-    yield Figure(
-        f"Planted lines missed, in {PLANTED_IN_GPT} edits of the GPT", percent(right), 5, "%"
-    )
+        edited = planting.loaded(changed, "loss")
+        # A factor before a layer norm changes no result, and is no difference.
+        if not np.isclose(edited(*args), plain(*args), rtol=1e-6, atol=0):
+            right.append(trial(edited, plain, args, line, seed))
+        if len(right) == PLANTED_IN_GPT:
+            break
+    work = f"Planted lines missed, in {PLANTED_IN_GPT} edits of the GPT"
+    yield Figure(work, percent(right), 5, "%")
 
 
 def percent(right: list[bool]) -> float:
@@ -81,10 +95,10 @@ def cost_figures() -> Iterator[Figure]:
     for name in ("float64", "eager", "another function"):
         jax.clear_caches()
         gradient = jax.jit(jax.grad(gpt.loss))
-        first = seconds(lambda f=gradient: jax.block_until_ready(f(*model)))  # type: ignore[misc]
+        first = seconds(partial(call, gradient, model))
         against = jax.grad(gpt.loss) if name == "another function" else name
         program = ji.inspect(gradient, *model)
-        cost = seconds(lambda p=program, x=against: p.compare(x))  # type: ignore[misc]
+        cost = seconds(partial(program.compare, against))
         yield Figure(
             f"Comparing the 12-layer gradient with {name} ÷ its first call", cost / first, 5
         )
@@ -95,6 +109,33 @@ def cost_figures() -> Iterator[Figure]:
     yield Figure("The memory of that comparison with float64 ÷ the program's peak", used / own, 3)
 
 
+def diagnosis_figures() -> Iterator[Figure]:
+    optimizer = optax.adam(1e-3)
+    params, tokens = gpt.init(12), gpt.batch()
+    for dtype in ("float32", "bfloat16"):
+
+        def step(params: Any, state: Any, tokens: Any, dtype: str = dtype) -> Any:
+            def loss(params: Any) -> Any:
+                return gpt.loss(jax.tree.map(partial(jnp.asarray, dtype=dtype), params), tokens)
+
+            updates, state = optimizer.update(jax.grad(loss)(params), state)
+            return optax.apply_updates(params, updates), state
+
+        args = params, optimizer.init(params), tokens
+        jax.clear_caches()
+        with ji.record() as recording:
+            first = seconds(partial(call, jax.jit(step), args))
+        work = f"Diagnosing a healthy 12-layer Adam step in {dtype} ÷ its first call"
+        yield Figure(work, seconds(recording.diagnose) / first, 2)
+        assert not [x for x in recording.findings if x.is_at_least("warning")], recording.findings
+
+
+def call(function: Callable[..., Any], args: tuple[Any, ...]) -> None:
+    jax.block_until_ready(function(*args))
+
+
 def figures() -> Iterator[Figure]:
     yield from cost_figures()
-    yield from planted_figures()
+    yield from diagnosis_figures()
+    yield from generated_figures()
+    yield from gpt_figures()

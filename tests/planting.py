@@ -57,7 +57,7 @@ def changes(statement):
         if isinstance(node, ast.Constant) and isinstance(node.value, float) and node.value < 1e6:
             yield node, repr(node.value * 3)
         elif isinstance(node, ast.Attribute) and node.attr in SWAPS:
-            yield node, f"{ast.unparse(node.value)}.{SWAPS[node.attr]}"
+            yield node, f"({ast.unparse(node.value)}).{SWAPS[node.attr]}"
         elif isinstance(node, ast.BinOp) and type(node.op) in OPERATORS:
             other = ast.BinOp(node.left, OPERATORS[type(node.op)](), node.right)
             if not any(isinstance(x, ast.Constant) for x in (node.left, node.right)):

@@ -135,8 +135,9 @@ JIT_IMPL = _function(
 )
 COMPILED_CALL = _function("stages", "Compiled.__call__", "self")
 CACHE_WRAPPER = _function("util", "wrapper")
+FILTERS_TRACEBACK = _function("traceback_util", "reraise_with_filtered_traceback")
 THIN_WRAPPERS = {
-    _function("traceback_util", "reraise_with_filtered_traceback"),
+    FILTERS_TRACEBACK,
     _function("api", "grad_f"),
     _function("pjit", "_python_pjit_helper", until="0.8.3"),
     CACHE_MISS,

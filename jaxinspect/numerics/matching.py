@@ -122,9 +122,15 @@ class Matches:
         if all(map(_is_forward, unmatched)):
             return list(unmatched)
         read = {x for at in self._observations if _is_forward(at) for x in at.sources}
-        ends = [x for x in unmatched if _is_forward(x) and (x in results or x not in read)]
         within = set(unmatched)
-        forward = ancestors(ends, lambda x, _: x in within)
+        # The last values of a loss are ends too, though its gradient does not read them.
+        ends = [
+            x
+            for x in self._observations
+            if _is_forward(x) and (x in results or x not in read)
+            if x in within or self.distance(x, SORTED) > self.tolerance
+        ]
+        forward = [x for x in self.unmatched(ends, SORTED) if x in within]
         return [*forward, *(x for x in unmatched if x.node and x.node.phase == "backward")] or [
             *unmatched
         ]

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from .._jax import frames
 from ..execute.frames import UnavailableError
 from ..execute.runs import Run
 from ..hooks import fastpath
@@ -39,9 +40,9 @@ def _vmap_in(staged: Staged) -> _Vmap:
     function = staged.signature.call.function
     while function is not None and staged.seed is None:
         cells = closure_of(function)
-        if cells.keys() >= _VMAP_CELLS and function.__code__.co_name == "vmap_f":
+        if cells.keys() >= _VMAP_CELLS and function.__code__.co_name == frames.VMAP:
             return _Vmap(cells["fun"], cells["in_axes"], cells["out_axes"])
-        if "fun" in cells and function.__code__.co_name.startswith("reraise_with"):
+        if "fun" in cells and function.__code__.co_name == frames.FILTERS_TRACEBACK:
             function = cells["fun"]  # JAX's wrapper, which filters tracebacks.
         else:
             function = fastpath.parts_of(function)[0] if fastpath.is_decorated(function) else None

@@ -247,6 +247,16 @@ def test_a_planted_change_is_found_and_another_spelling_is_none(seed):
         assert comparison.first.location.line == line, str(comparison)
 
 
+def test_a_gradient_whose_forward_pass_lacks_an_operation():
+    def loss(x, gain):
+        hidden = jnp.sin(x) if gain is None else jnp.sin(x) * gain  # <- here
+        scores = jax.nn.log_softmax(hidden @ W)
+        return jnp.take_along_axis(scores, jnp.arange(6)[:, None], 1).mean()
+
+    plain, scaled = (jax.grad(functools.partial(loss, gain=x)) for x in (None, 1.02))
+    parts_at(ji.inspect(plain, X).compare(scaled), loss, "different")
+
+
 def test_a_scan_is_compared_with_a_python_loop():
     def scanned(x):
         def step(carry, pair):

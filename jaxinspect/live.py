@@ -1,10 +1,14 @@
 """The half of a recording that needs JAX: listening, checking and replaying."""
 
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
+from .checks.afterwards import as_told_afterwards
 from .checks.check import Evidence
 from .checks.diagnosis import Diagnosis
+from .checks.exceptions import shown_afterwards
+from .checks.together import JointDiagnosis, why_not
 from .compiled.collectives import sharding_report
 from .compiled.memory.advice import memory_of
 from .compiled.meshes import spans_devices
@@ -16,13 +20,16 @@ from .execute.runs import Run, Runs
 from .hooks import events
 from .model import Finding, Log, Trace
 from .model.collectives import ShardingReport
+from .model.findings import ranked
 from .model.history import Curves, Layer
 from .model.memory import AliveArrays, Memory
+from .model.processes import Process, State
 from .model.progress import Progress, silent
 from .pysource.frames import counted_as_users, user_packages
 from .recorder.log_writer import Limits
 from .recorder.recorder import Recorder
 from .replay.curves import curves_of
+from .runtime import ranks
 
 
 class Live:
@@ -44,6 +51,9 @@ class Live:
         # Its watcher removes itself, which would make a call skip any watcher that came after it.
         recorder.listener.subscribe(recorder.alive)
         self.is_recording = False
+        self._had_unfinished = False
+        self._joint: list[Finding] = []
+        """What the ranks have found together, or why they could not look."""
 
     def start(self) -> None:
         self._recorder.start()
@@ -68,13 +78,50 @@ class Live:
         self._log.is_diagnosed = not self.is_recording
         return findings
 
+    def diagnose_together(self, progress: Progress) -> None:
+        """Look for the line behind a NaN in a shared call, with the other ranks."""
+        joint, self._joint = JointDiagnosis(self.runs, progress), []
+        try:
+            with self._looking():
+                joint.meet()
+            self._diagnosis.forget()
+            seen = [*filter(self._is_shared_nan, self.findings())]
+            with self._looking():
+                self._joint = joint.explain(seen, lambda run: diagnose_run(run, progress))
+        except ranks.AloneError as error:
+            self._joint = [why_not(x, error) for x in filter(self._is_shared_nan, self.findings())][
+                :1
+            ]
+
+    def _is_shared_nan(self, finding: Finding) -> bool:
+        is_bad = finding.kind == "nonfinite" and finding.is_at_least("warning")
+        series = self.runs.series_of(finding.trace) if is_bad and finding.trace else None
+        return any(x.kernel and x.kernel.is_shared for x in series.functions) if series else False
+
+    def _with_joint(self, findings: list[Finding]) -> list[Finding]:
+        """A root cause replaces the bare sightings of its NaN, and their lack of a replay."""
+        if not self._joint:
+            return findings
+        is_explained = any(x.is_at_least("warning") for x in self._joint)
+        kept = (x for x in findings if not (is_explained and self._is_shared_nan(x)))
+        return ranked([*self._joint, *(x for x in kept if x.cause != "not-replayable")])
+
+    def process(self, state: State | None) -> list[Process]:
+        """Where this process stands. Empty if it is the only one, and has ended."""
+        self.runs.call_buffer.flush()
+        state = state or ("running" if self.is_recording else "ended")
+        status = self.runs.call_buffer.process.status(state)
+        return [status] if status.size > 1 or state != "ended" else []
+
     def _publish(self, run_checks: Callable[[], list[Finding]]) -> list[Finding]:
         """Run the checks and store what they return. They write to nothing themselves."""
         if self.is_recording:
-            self._diagnosis.forget()
             self.refresh_timeline()
+        if self.is_recording or self._had_unfinished:
+            self._diagnosis.forget()
         with self._looking():
-            findings = run_checks()
+            self._had_unfinished = self.runs.call_buffer.window.has_unfinished()
+            findings = self._with_joint(run_checks())
             # Only the first few runs outside jit keep a graph. A finding's node needs one too.
             for trace in (x.trace for x in findings if x.trace and x.node is not None):
                 if not trace.has_graph and (graph := self.runs.graph_of(trace)):
@@ -130,6 +177,16 @@ class Live:
         marked = [x.step for x in self.findings() if x.trace is trace and x.step is not None]
         with self._looking():
             return self._layers.at(trace, steps, marked[:1], progress)
+
+
+def explain_afterwards(error: BaseException) -> list[Finding]:
+    """Findings for the exception of code that was not recorded. Empty unless it met JAX."""
+    live = Live(Log(), Limits())
+    with events.unrecorded():
+        live._recorder.listener.dispatch(shown_afterwards, error)
+    if crash := live._recorder.listener.first_error:
+        warnings.warn(f"jaxinspect had an internal error.\n{crash}", RuntimeWarning, 1)
+    return as_told_afterwards(error, live.findings())
 
 
 def diagnose_run(

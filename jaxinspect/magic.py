@@ -3,6 +3,7 @@
 import ast
 import keyword
 import re
+import sys
 import threading
 import warnings
 from collections.abc import Callable
@@ -23,7 +24,7 @@ from .model.text import internal_error_text
 from .packages import checked_packages
 from .program import Program, inspect
 from .pysource.frames import counted_as_users
-from .recording import Recording, record
+from .recording import Recording, of_exception, record
 from .render.rows import findings_text
 
 _USAGE = (
@@ -73,6 +74,8 @@ class JaxinspectMagics(Magics):
     def __init__(self, shell: Any) -> None:
         super().__init__(shell)
         self._last: Recording | Program | None = None
+        self._old_error: tuple[int, int] | None = None
+        """What `_last_error` gave when `_last` was made."""
         self._is_on = self._is_watching = False
         self._packages: tuple[str, ...] = ()
         """Those of `%jaxinspect on`."""
@@ -86,7 +89,7 @@ class JaxinspectMagics(Magics):
             %%jaxinspect [-o NAME]              the rest of this cell
             %jaxinspect [-o NAME] STATEMENT     one statement
             %jaxinspect [-o NAME] --grad f(x)   f's forward and backward passes, side by side
-            %jaxinspect [-o NAME]               the last recording again
+            %jaxinspect [-o NAME]               the last recording, or a later exception
             %jaxinspect on                      every cell, but only if it has an error or a warning
             %jaxinspect off
 
@@ -102,9 +105,10 @@ class JaxinspectMagics(Magics):
             return self.switch(word == "on")
         if options.is_grad:
             with counted_as_users(options.packages):
-                self._last = self._adjoint(options.statement, local_ns)
+                self._keep(self._adjoint(options.statement, local_ns))
                 return self._show_last(options)
         if cell is None and not options.statement:
+            self._look_at_last_error()
             return self._show_last(options)
         recording = self._begin(options)
         try:
@@ -153,7 +157,7 @@ class JaxinspectMagics(Magics):
                 x for x in recording.findings if x.is_at_least("warning") and repr(x) not in said
             ]
             if not (shown or recording._log.is_empty):
-                self._last = recording
+                self._keep(recording)
             if grave:
                 from .widgets.panel import show
 
@@ -169,7 +173,7 @@ class JaxinspectMagics(Magics):
         return options
 
     def _begin(self, options: _Options) -> Recording:
-        self._last = recording = record(packages=options.packages)
+        self._keep(recording := record(packages=options.packages))
         if options.name:
             self.shell.user_ns[options.name] = recording
         return recording
@@ -189,6 +193,20 @@ class JaxinspectMagics(Magics):
         parts = ast.unparse(ast.Call(gather, [call.func, *call.args], call.keywords))
         args, kwargs = self._execute(parts, local_ns)
         return inspect(*args, **kwargs).adjoint()
+
+    def _keep(self, made: Recording | Program) -> None:
+        self._last, self._old_error = made, _last_error()
+
+    def _look_at_last_error(self) -> None:
+        """As `%debug` does, take up an exception that came after the last recording."""
+        error = getattr(sys, "last_value", None)
+        if error is None or _last_error() == self._old_error or isinstance(error, UsageError):
+            return
+        if (explained := of_exception(error)).findings:
+            self._keep(explained)
+            return
+        below = " Below is the last recording, which is older." if self._last else ""
+        print(f"The last exception, {type(error).__name__}, did not pass through JAX.{below}")
 
     def _show_last(self, options: _Options) -> None:
         if self._last is None:
@@ -219,6 +237,8 @@ class JaxinspectMagics(Magics):
             error = getattr(self.shell.last_execution_result, "error_in_exec", None)
             try:
                 recording.__exit__(error and type(error), error, error and error.__traceback__)
+                if self._last is recording:
+                    self._keep(recording)
                 show()
             except Exception as error:
                 warnings.warn(internal_error_text("drawing the panel", error), RuntimeWarning, 1)
@@ -239,6 +259,11 @@ class JaxinspectMagics(Magics):
             return None
         expression = shell.compile(ast.Expression(last.value), filename, "eval")
         return eval(expression, shell.user_global_ns, local_ns)
+
+
+def _last_error() -> tuple[int, int]:
+    """Tells one exception from the next. To hold it would keep all its frames' arrays alive."""
+    return id(getattr(sys, "last_value", None)), id(getattr(sys, "last_traceback", None))
 
 
 def _running_cell_number(shell: Any) -> int:

@@ -11,11 +11,13 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
 from ._version import __version__
+from .compare.merging import merged
 from .model import CacheEntry, Callback, Finding, Graph, Log, Trace
 from .model.collectives import ShardingReport
 from .model.contents import Contents
 from .model.history import Curves
 from .model.memory import AliveArrays, Memory
+from .model.processes import Process, State
 from .model.progress import silent
 from .model.text import for_stdout, printable
 from .model.timeline import HostTime
@@ -28,6 +30,7 @@ from .render.rows import Rows, findings_text
 from .render.subject import Subject
 from .render.timeline import Timeline
 from .storage import files
+from .storage.ranks import path_for, read_job
 from .storage.redaction import redacted
 
 if TYPE_CHECKING:
@@ -58,6 +61,7 @@ class Recording:
         self._is_loaded = limits is None
         self._live: Live | None = None
         self._began = 0.0
+        self._state: State | None = None
 
     def __enter__(self) -> Self:
         limits, self._limits = self._limits, None
@@ -101,15 +105,18 @@ class Recording:
             self._live.findings()
         return dict(self._log.unchecked)
 
-    def diagnose(self) -> list[Finding]:
+    def diagnose(self, *, all_ranks: bool = False) -> list[Finding]:
         """Replay what was kept, without its side effects, and return every finding.
 
-        A loaded recording cannot replay, so call this before `save`.
+        A loaded recording cannot replay, so call this before `save`. In a job of several processes,
+        a call on their shared arrays is replayed only if every rank passes `all_ranks=True`.
         """
         if not self._log.is_diagnosed:
             self._require_programs("Call diagnose() before save(), or read the findings it has")
         if self._live:
             with shown_progress() as progress:
+                if all_ranks and any(x.size > 1 for x in self.processes):
+                    self._live.diagnose_together(progress)
                 self._live.diagnose(progress)
         return self.findings
 
@@ -220,6 +227,12 @@ class Recording:
         return Rows(self._log.internal_cache_entries, tables.caches_text)
 
     @property
+    def processes(self) -> list[Process]:
+        """Where each rank of a job stood. Empty for a lone process that has ended."""
+        found = self._live.process(self._state) if self._live else self._log.processes
+        return Rows(found, tables.processes_text)
+
+    @property
     def dropped(self) -> dict[str, int]:
         """How much of each kind went unrecorded past a limit. Empty when nothing did."""
         return dict(self._log.dropped)
@@ -233,7 +246,9 @@ class Recording:
         """Write a file that `jaxinspect.load` opens anywhere. It appears whole or not at all.
 
         `source=False` leaves out source text and local paths. `arrays=True` adds `self.arrays`.
+        In a job of several processes, rank 1 writes `run.rank1.jir` for `run.jir`, and so on.
         """
+        path = path_for(path, rank_in(self))
         files.write(path, files.to_bytes(self._portable(source, arrays)))
 
     def __reduce__(self) -> tuple[Callable[[bytes], "Recording"], tuple[Any, ...]]:
@@ -242,6 +257,7 @@ class Recording:
     def _portable(self, source: bool = True, arrays: bool = False) -> Log:
         contents = self.arrays if arrays else []
         log = replace(self._log, findings=list(self.findings), contents=contents)
+        log.processes = list(self.processes)
         if self._live and source:
             log.sections = self._sections()
         if self._live and self._live.is_recording:
@@ -274,9 +290,18 @@ class Recording:
         log, text = self._log, str(self)
         return Subject(log, text, tables.summary(log), tables.main_trace(log), kernel=self._live)
 
+    def _saved_processes(self) -> list[Process]:
+        return Rows(self._log.processes, tables.processes_text)
+
     @for_stdout
     def __str__(self) -> str:
-        lists = self.findings, self.traces, self.cache_entries, self.callbacks
+        lists = (
+            self.findings,
+            self._saved_processes(),
+            self.traces,
+            self.cache_entries,
+            self.callbacks,
+        )
         main = tables.main_trace(self._log)
         parts = [tables.summary(self._log), *(str(rows) for rows in lists if rows)]
         if self._log.unchecked and not lists[0]:
@@ -336,9 +361,9 @@ def load(path: files.FilePath) -> Recording:
 
     It opens the files of every earlier release. It runs no code from the file, and needs neither
     JAX nor the source files. A file that is no readable recording raises a `ValueError` that names
-    the cause, and one that cannot be opened an `OSError`.
+    the cause, and one that cannot be opened an `OSError`. The files of a job's ranks open as one.
     """
-    return Recording(files.read(path))
+    return Recording(merged(read_job(path)))
 
 
 def _from_bytes(data: bytes) -> Recording:
@@ -356,6 +381,23 @@ def _versions() -> dict[str, str]:
 
 def log_in(recording: Recording) -> Log:
     return recording._log
+
+
+def of_exception(error: BaseException) -> Recording:
+    """A recording of nothing, whose findings explain an exception from its traceback."""
+    from .live import explain_afterwards
+
+    return Recording(Log(findings=explain_afterwards(error), is_diagnosed=True))
+
+
+def rank_in(recording: Recording) -> int:
+    """That of this process, for a recording that it made."""
+    return recording.processes[0].rank if recording._live and recording.processes else 0
+
+
+def set_state(recording: Recording, state: State | None) -> None:
+    """Have its saves say what only its owner knows. With None, they say running or ended."""
+    recording._state = state
 
 
 def histories_in(recording: Recording) -> list[Curves]:

@@ -21,6 +21,7 @@ from jaxinspect import pytest_plugin
 from jaxinspect.cli.main import main, make_parser
 from jaxinspect.execute.mismatches import Mismatch
 from jaxinspect.model.memory import AliveArrays, AliveGroup
+from jaxinspect.model.processes import Process
 
 ROOT = Path(__file__).parent.parent
 SAMPLE = str(ROOT / "tests/storage/samples/format-1.jir")
@@ -29,7 +30,8 @@ PRIVATE = {
     "Trace": "depth has_graph size",
     "CacheEntry": "id miss_causes",
     "Sample": "failure",
-    "Finding": "cause subject",
+    "Finding": "cause subject on_ranks",
+    "Process": "began saved shared_calls has_ended is_stalled",
     "Callback": "id argument_paths result_paths",
     "Graph": "body has_digests",
     "Node": "bodies call params scopes title safe_params digest",
@@ -101,7 +103,7 @@ def held():
         *(loaded, loaded.findings[0], loaded.arrays[0], trace, trace.location, entry, entry.key),
         *(loaded.callbacks[0], loaded.callbacks[0].samples[0], trace.arguments["x"]),
         *(program, program.residuals[0], program.decompose(only="softmax").opened[0]),
-        *(history, history.layers()[0]),
+        *(history, history.layers()[0], Process(0, 2, "ended", 0.0, 1.0)),
         *(graph, graph.nodes[0], graph.inputs[0]),
         *(debugger, debugger.where, debugger.break_at("nan"), debugger.summary(0)),
         Mismatch("result", (), 1.0, 0.0, graph.nodes[0]),

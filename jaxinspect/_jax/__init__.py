@@ -28,6 +28,7 @@ if TYPE_CHECKING:
         core,
         debugging,
         dispatch,
+        distributed,
         effects,
         linear_util,
         pjit,
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
         sharding_impls,
         source_info_util,
         tree_util,
+        xla_bridge,
     )
     from jax._src import array as array_lib
     from jax._src import mesh as mesh_lib

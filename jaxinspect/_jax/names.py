@@ -19,6 +19,7 @@ MODULES = {
     "core": "core",
     "debugging": "debugging",
     "dispatch": "dispatch",
+    "distributed": "distributed",
     "effects": "effects",
     "hlo_interpreter": "pallas.hlo_interpreter",
     "jax_jit": "lib:jax_jit",
@@ -35,6 +36,7 @@ MODULES = {
     "stages": "stages",
     "traceback_util": "traceback_util",
     "tree_util": "tree_util",
+    "xla_bridge": "xla_bridge",
     "xla_client": "lib:xla_client",
     "xla_profiler": "lib:_profiler",
 }
@@ -74,6 +76,7 @@ class Feature(Enum):
     EXCEPTIONS = "exceptions"
     LEAKS = "the origin of leaked tracers"
     CHECKPOINTS = "checkpoints"
+    RANKS = "jobs of several processes"
     REWRITING = "rewriting jaxprs"
     PALLAS = "the inside of Pallas kernels"
     SUBCALLS = "running on another device"
@@ -247,6 +250,12 @@ NAMES: dict[Feature, list[str | InReleases]] = {
         "sharding_impls.NamedSharding._internal_device_list",
         "xla_client.ArrayCopySemantics",
         "xla_client.batched_copy_array_to_devices_with_sharding",
+    ],
+    Feature.RANKS: [
+        "distributed.global_state.client",
+        "distributed.global_state.num_processes",
+        "distributed.global_state.process_id",
+        "xla_bridge.backends_are_initialized",
     ],
     Feature.REWRITING: [
         "api_util.save_wrapped_fun_debug_info",

@@ -6,6 +6,7 @@ saved too. Those values are that interval's checkpoint, so a replay never has to
 """
 
 import itertools
+import math
 import operator
 import threading
 import time
@@ -17,6 +18,7 @@ import numpy as np
 
 from ..runtime import arrays
 from ..runtime.arrays import DEVICE_ARRAYS
+from ..runtime.ranks import is_shared
 from .footprints import nbytes
 from .intervals import MOST_CHECKPOINTS, Interval, Intervals, Page, Saved
 from .kernels import Kernel
@@ -54,6 +56,11 @@ class CallLog:
         """When the next checkpoint is. 0 if it cannot wait."""
         self._began: float | None = time.perf_counter()
         """When the log began, until the first checkpoint has been due."""
+        self.is_shared = False
+        """Whether an array may wait for another rank. The log then never waits for an array."""
+        self.shared_count = 0
+        self.awaits_state = False
+        """Whether a checkpoint lacks arrays that the next call would donate."""
         self.lock = threading.RLock()
         self._interval, self._page = self.intervals[0], self.intervals[0].pages[0].open
         self.inputs = 0
@@ -66,6 +73,7 @@ class CallLog:
         self._waiting: list[tuple[Any, dict[int, Saved], int]] = []
         self._had_nan = False
         self._room = store.capacity // 6
+        self._most_copied = min(_MOST_SENT_AHEAD, store.capacity // 4)
         self._most_weight = min(_PAGE_WEIGHT, store.capacity // 16)
 
     def append(self, kernel: Kernel, args: Sequence[Any], results: Sequence[Any]) -> int:
@@ -135,6 +143,11 @@ class CallLog:
             if arrays.is_device_array(x) and (id(x) in waiting or not self._entry_of(x))
         ]
         fresh = [x for x in fresh if not x.is_deleted()]
+        if self.is_shared or any(map(is_shared, fresh)):
+            self.is_shared = True
+            self._save_without_waiting(fresh)
+            self.awaits_state = False
+            return bool(fresh)
         arrays.wait_for(fresh)  # Outside the lock, which a callback of theirs may need.
         with self.lock:
             self.save_waiting()
@@ -142,6 +155,21 @@ class CallLog:
                 if not self._entry_of(array):
                     self._add_input(array, self._snapshot(array))
         return bool(fresh)
+
+    def _save_without_waiting(self, donatable: list[Any]) -> None:
+        """Save those that are ready. The others are copied on the device, if they are small."""
+        with self.lock:
+            for array in donatable:
+                self._number_of(array)
+            self.save_waiting()
+            late = {id(x) for x in donatable} & {id(x) for x, *_ in self._waiting}
+            shards = (y for x in donatable if id(x) in late for y in arrays.own_shards(x))
+            self.awaits_state = sum(map(nbytes, shards)) > self._most_copied
+            if not self.awaits_state:
+                self._waiting = [
+                    (arrays.copy_by_shards(array) if id(array) in late else array, into, number)
+                    for array, into, number in self._waiting
+                ]
 
     def save_constant(self, array: Any) -> Snapshot | None:
         """A copy of an array that a jaxpr captures. Jaxprs that share it share the copy."""
@@ -230,6 +258,7 @@ class CallLog:
             arrays.start_host_copy(array)
 
     def save_waiting(self, *, only_if_ready: bool = False) -> None:
+        only_if_ready |= self.is_shared
         arrays.wait_for([] if only_if_ready else [array for array, *_ in self._waiting])
         with self.lock:
             waiting, self._waiting = self._waiting, []
@@ -307,19 +336,20 @@ class CallLog:
         if self._postpone_first(state):
             return
         self.due = time.perf_counter() + SHORTEST_INTERVAL_S
-        arrays.wait_for(state)
+        arrays.wait_for([] if self.is_shared else state)
         before()
         with self.lock:
             began = time.perf_counter()
             self._settle()
             self._turn_page()
             self._interval = Interval(self.count, self._values, [self._interval.pages.pop()])
+            self._interval.first_shared = self.shared_count
             self.intervals.append(self._interval)
             self._forget_dead()
             while len(self.intervals) > MOST_CHECKPOINTS and self.intervals.merge():
                 pass
             if 2 * sum(map(nbytes, state)) <= self.store.capacity:
-                self._save_state(state)
+                (self._save_without_waiting if self.is_shared else self._save_state)(state)
             # Only whole intervals can be dropped, so none may fill the store with its inputs.
             earlier = self.intervals[-2].checkpoint_bytes
             self._room = max(self.store.capacity // 6, 4 * earlier) + earlier
@@ -327,6 +357,8 @@ class CallLog:
             later = earlier - sum(map(nbytes, state))
             cost = time.perf_counter() - began + max(later, 0) / _COPIED_BYTES_PER_S
             self.due = began + max(SHORTEST_INTERVAL_S, _INTERVAL_PER_CHECKPOINT * cost)
+            if self.is_shared:  # The recorder then counts calls, as all ranks do.
+                self.due = math.inf
 
     def _postpone_first(self, state: list[Any]) -> bool:
         """Hold the first checkpoint to its share of the run too, now that its size is known."""

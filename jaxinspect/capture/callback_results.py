@@ -82,7 +82,7 @@ class CallbackResults:
         self._lock = threading.Lock()
 
     def add_operation(self, kernel: Kernel, index: int, results: Sequence[Any]) -> None:
-        if None in kernel.callbacks.values():
+        if None in kernel.callbacks.values() and not self._log.is_shared:
             # In a while loop or a branch, only the end of the run tells how many calls it made.
             wait_for(filter(is_device_array, results))
         for token, count in kernel.callbacks.items():

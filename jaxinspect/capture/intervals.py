@@ -90,6 +90,8 @@ class Interval:
     """By number, the earlier values that it uses."""
     callback_results: list[Any] = field(default_factory=list)
     """Kept alive here, since `CallbackResults` refers to them weakly."""
+    first_shared: int = 0
+    """How many operations that other ranks share came before it."""
 
     @property
     def checkpoint_bytes(self) -> int:

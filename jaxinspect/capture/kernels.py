@@ -44,6 +44,8 @@ class Kernel:
     callbacks: dict[int, int | None] = field(default_factory=dict)
     """By token, how often one run calls each callback that returns arrays. None where it varies."""
     has_callbacks: bool = False
+    is_shared: bool = False
+    """Whether it has run on the devices of several processes."""
     compiled: Any = None
     """What `lower().compile()` returned."""
     constants: dict[int, tuple[weakref.ref[Any], Snapshot]] = field(default_factory=dict)

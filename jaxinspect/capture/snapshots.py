@@ -77,7 +77,7 @@ def snapshot_of(
     source: Any = None,
     inspect: Callable[[np.ndarray], None] | None = None,
 ) -> Snapshot | None:
-    """None if there is no room, or if the array has no contents on this host.
+    """A copy of the shards that this process holds. None if there is no room.
 
     `source` is the host array that it was transferred from, which is read in its place.
     """
@@ -86,8 +86,6 @@ def snapshot_of(
         type_, blocks = HostType(array.shape, array.dtype), _blocks_of(array)
     else:
         type_ = arrays.type_of(array)
-        if not type_.sharding.is_fully_addressable:
-            return None
         if source is None and arrays.is_device_array(array):
             blocks = arrays.host_blocks(array)
         else:

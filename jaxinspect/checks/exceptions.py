@@ -5,6 +5,7 @@ import dis
 import inspect
 import re
 import sys
+import traceback
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -18,7 +19,7 @@ import jax
 from .._jax import frames as jax_frames
 from ..graph.arguments import Arguments
 from ..hooks.active_traces import ActiveTrace, trace_closed
-from ..hooks.events import handles, recording_ended
+from ..hooks.events import event, handles, recording_ended
 from ..hooks.tracing import raised
 from ..jaxpr.jaxprs import Equation
 from ..model import Finding, Location
@@ -38,8 +39,9 @@ _LEAK = re.compile(
 )
 _DONATION = re.compile(r"has been deleted|deleted or donated|donat\w+ .*buffer|buffer .*donated")
 _CALLBACK = re.compile(r"(Pure|IO|calling) callback|(pure|io)_callback|CpuCallback|IO ?[eE]ffect")
+_XLA_STATUS = re.compile(r"[A-Z]+(_[A-Z]+)*: ")
 _DISPATCHER = re.compile(
-    r"[A-Z]+(_[A-Z]+)*: |Array has been deleted|Non-hashable static|static arg"
+    rf"{_XLA_STATUS.pattern}|Array has been deleted|Non-hashable static|static arg"
 )
 _NEEDS_VALUE = re.compile(r"Tracer|Concret|AttributeError")
 _NOT_OF_TRACING = (Warning, FloatingPointError, MemoryError, jax.errors.KeyReuseError)
@@ -52,11 +54,17 @@ LazyFinding = Callable[[], Finding]
 _MOST_KEPT = 64
 
 
+@event
+def shown_afterwards(error: BaseException, /) -> None:
+    """Code that was not recorded has ended in this exception."""
+
+
 class Failure:
     """An exception with its frames and their values. It holds tracers, so it must not be kept."""
 
-    def __init__(self, error: BaseException, sites: Sites) -> None:
-        self.error = error
+    def __init__(self, error: BaseException, sites: Sites, is_over: bool = False) -> None:
+        """With `is_over`, the traces that it unwound have ended, and their tracers look leaked."""
+        self.error, self._is_over = error, is_over
         self._sites = sites
         self._frames: list[tuple[FrameType, int, int]] = []
         link = error.__traceback__
@@ -88,7 +96,10 @@ class Failure:
         error, text = self.error, str(self.error)
         if self.site is None or not isinstance(error, Exception):
             return None
-        is_runtime = isinstance(error, jax.errors.JaxRuntimeError)
+        # On the fast path, XLA's errors come as a `ValueError`.
+        is_runtime = isinstance(error, jax.errors.JaxRuntimeError) or bool(
+            self.is_from_dispatcher and _XLA_STATUS.match(text)
+        )
         files = {frame.f_code.co_filename for frame in self.inner_frames if is_jax(frame)}
         is_library_message = is_runtime or self.raiser is not Owner.USER
         if is_out_of_memory(error) and (is_runtime or self.is_from_dispatcher):
@@ -110,6 +121,12 @@ class Failure:
             if is_runtime or is_checked or isinstance(error, _NOT_OF_TRACING)
             else "trace-error"
         )
+
+    @property
+    def has_met_jax(self) -> bool:
+        """True if JAX raised it, or if it passed through JAX."""
+        frames = (frame for frame, _ in traceback.walk_tb(self.error.__traceback__))
+        return self.raiser is Owner.JAX or any(map(_opens_trace, frames))
 
     @property
     def is_from_dispatcher(self) -> bool:
@@ -187,7 +204,8 @@ class Failure:
             y.value for x in self.variables for y in values_within(x) if tracers.is_tracer(y.value)
         ]
         given = [x for frame in self.inner_frames for x in _arrays_given(frame)]
-        found = [x for x in given + held if tracers.has_escaped(x)]
+        is_told = not self._is_over or _LEAK.search(str(self.error))
+        found = [x for x in given + held if is_told and tracers.has_escaped(x)]
         outer = (frame for frame, *_ in self._frames[self._depth :])
         return found or ([] if any(map(_opens_trace, outer)) else held)
 
@@ -297,6 +315,14 @@ class ErrorCheck(Check):
             self._fatal = self._explain_once(link, None, is_from_jax=False)
             if self._fatal:
                 break
+
+    @handles(shown_afterwards)
+    def on_shown_afterwards(self, error: BaseException) -> None:
+        failures = (Failure(x, self.sites, is_over=True) for x in _causes(error))
+        failure = next((x for x in failures if x.kind and x.has_met_jax), None)
+        self.has_failed = True
+        if failure and failure.kind == self.kind:
+            self._fatal = self.explain(failure, None)
 
     def _explain_once(
         self, error: BaseException, active: ActiveTrace | None, is_from_jax: bool = True

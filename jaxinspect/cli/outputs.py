@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 
 from ..model.findings import SEVERITIES
-from ..recording import Recording, load, without_source
+from ..recording import Recording, load, rank_in, without_source
 from ..storage import files
+from ..storage.ranks import path_for
 from .plain import recording_data
 from .terminal import FOUND, RefusalError
 
@@ -47,6 +48,10 @@ class Destination:
 
     name: str
     path: str
+
+    def of_rank_in(self, recording: Recording) -> "Destination":
+        rank = rank_in(recording)
+        return Destination(path_for(self.name, rank), path_for(self.path, rank))
 
     @contextmanager
     def writing(self) -> Iterator[str]:
@@ -99,7 +104,7 @@ class Outputs:
     def write_page(self, recording: Recording) -> None:
         if self.page:
             page = recording.to_html(source=not self._options.no_source)
-            with self.page.writing() as path:
+            with self.page.of_rank_in(recording).writing() as path:
                 files.write(path, page.encode())
 
     def shown(self, recording: Recording) -> Recording:

@@ -17,10 +17,11 @@ Json = dict[str, Any]
 
 _FINDING = (
     "kind severity title message remedy phase count is_lower_bound step location trace details "
-    "module library_lines"
+    "module library_lines ranks"
 )
 _TRACE = "id name kind parent location seconds warm error"
 _ENTRY = "cache name hits miss_reason seconds warm location trace"
+_PROCESS = "rank size state calls idle_s location inside"
 _CALLBACK = "name kind calls errors seconds location trace"
 _COLLECTIVE = "kind axes nbytes count is_count_exact is_written location node phase"
 _CHANGE = "kind name detail function path count location"
@@ -41,6 +42,7 @@ def recording_data(recording: Recording) -> Json:
         "collectives": [*map(_sharding, log.sections.get(ShardingReport, ()))],
         "comparisons": [*map(_comparison, log.sections.get(ComparedRun, ()))],
         "alive_arrays": (alive := recording.alive_arrays) and _alive(alive),
+        "processes": [_fields(x, _PROCESS) for x in recording.processes],
         "dropped": recording.dropped,
         "versions": recording.versions,
     }

@@ -9,7 +9,7 @@ from functools import partial
 from ..model import Trace
 from ..model.text import internal_error_text
 from ..packages import checked_packages
-from ..recording import Recording, log_in, measure_collectives, measure_memory
+from ..recording import Recording, log_in, measure_collectives, measure_memory, set_state
 from ..render import tables
 from . import exporting, launch, outputs
 from .terminal import CANNOT, RefusalError, complain, say
@@ -100,6 +100,7 @@ def main(options: Namespace) -> int:
         if options.collectives:
             ending.measure(watch.recording, "--collectives", measure_collectives)
         watch.signals.release()
+        set_state(watch.recording, None)
         own_status = ending.report(watch.recording)
         status = status or own_status
     if isinstance(error, KeyboardInterrupt):
@@ -127,9 +128,10 @@ class _Ending:
         A replay can be long or run out of memory, so the file is written before it too.
         """
         with suppress(KeyboardInterrupt):
+            set_state(recording, "diagnosing")
             with suppress(Exception):  # The last save reports it, if it fails too.
                 self.save_meanwhile(recording)
-            recording.diagnose()
+            recording.diagnose(all_ranks=True)
             if self._folder:
                 self._succeeds(partial(self._export, self._folder), recording)
 
@@ -142,13 +144,15 @@ class _Ending:
             self._succeeds(compile_each, recording)
 
     def _export(self, folder: outputs.Destination, recording: Recording) -> None:
-        self._exported += filter(None, [exporting.export_first_failure(recording, folder)])
+        self._exported += filter(
+            None, [exporting.export_first_failure(recording, folder.of_rank_in(recording))]
+        )
 
     def report(self, recording: Recording) -> int:
         wanted, written = self._wanted, [*self._exported]
         for file, write in ((wanted.file, wanted.save), (wanted.page, wanted.write_page)):
             if file and self._succeeds(write, recording):
-                written.append(file.name)
+                written.append(file.of_rank_in(recording).name)
         with suppress(OSError, ValueError, RuntimeError):
             sys.stdout.flush()
         with suppress(OSError, ValueError, RuntimeError):  # The script may have closed it.

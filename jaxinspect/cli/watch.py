@@ -9,10 +9,10 @@ from contextlib import suppress
 
 from ..model import Log
 from ..pysource.import_watcher import ImportWatcher
-from ..recording import Recording, record
+from ..recording import Recording, record, set_state
 from .signals import FatalSignals
 
-_SHORTEST_WAIT_S = 2.0
+_FIRST_WAIT_S, _SHORTEST_WAIT_S = 0.5, 2.0
 _WAIT_PER_SAVE = 50
 """So that saving takes at most 2% of the time."""
 
@@ -67,8 +67,12 @@ class ScriptRecorder:
             self._saver.start()
 
     def _keep_saving(self) -> None:
-        wait = _SHORTEST_WAIT_S
+        from ..runtime.ranks import is_rank_known
+
+        wait = _FIRST_WAIT_S
         while self._save and not self._ended.wait(wait):
+            if not is_rank_known():  # It might write over the file of rank 0.
+                continue
             began = time.thread_time()
             with suppress(Exception):  # The last save will say what is wrong, if it still is.
                 self._save(self.recording)
@@ -88,4 +92,5 @@ class ScriptRecorder:
 
     def _before_dying(self) -> None:
         self._stop_saving()
+        set_state(self.recording, "killed")
         self._last_words(self.recording)

@@ -18,10 +18,19 @@ from ..jaxpr.jaxprs import Atom, ClosedJaxpr, Equations, Literal, Var
 from ..model import Graph, Location, Log, Trace, Value
 from ..model.progress import Progress, silent
 from ..recorder.call_buffer import CallBuffer
-from ..recorder.entries import SMALL_BYTES, RunEntry, Series, is_deleted, is_inexact, nbytes, strong
+from ..recorder.entries import (
+    SMALL_BYTES,
+    RunEntry,
+    Series,
+    SharedOperation,
+    is_deleted,
+    is_inexact,
+    nbytes,
+    strong,
+)
 from ..recorder.templates import Template
 from ..render import units
-from ..replay.plans import NoRoomError, OutOfReachError
+from ..replay.plans import NoRoomError, OutOfReachError, SharedError
 from ..replay.steps import Steps, with_arrays
 from .frames import Frame
 from .taps import Taps
@@ -29,6 +38,10 @@ from .taps import Taps
 _MOST_RANGES = 6
 _FIRST_CALLS = 3
 _LOOSE = "code outside jit"
+NEEDS_ALL_RANKS = (
+    "To find the line behind a NaN, run every rank under `jaxinspect run`, or call "
+    "`diagnose(all_ranks=True)` on every rank."
+)
 _NO_OPERATIONS = "it ran outside jit, and the operations of that run were not kept"
 
 
@@ -74,6 +87,8 @@ class Run:
     """A graph that may be of this same jaxpr."""
     caveat: str = ""
     """Says so if the replay that made its inputs gave other results than the program had."""
+    is_shared: bool = False
+    """Whether it ran on the devices of several processes."""
 
     @cached_property
     def graph(self) -> Graph:
@@ -115,6 +130,8 @@ class Run:
     @property
     def obstacle(self) -> str | None:
         """Why it cannot be replayed, if it cannot."""
+        if self.is_shared:
+            return str(SharedError())
         for index, array in enumerate(self.inputs):
             if array is None or is_deleted(array) or isinstance(array, jax.ShapeDtypeStruct):
                 value = self.values.get(jaxprs.open_jaxpr(self.jaxpr).invars[index])
@@ -231,6 +248,8 @@ class Runs:
     def _out_of_reach(
         self, name: str, series: Series, step: int, error: Exception
     ) -> NotReplayableError:
+        if isinstance(error, SharedError):
+            return NotReplayableError(name, str(error), NEEDS_ALL_RANKS)
         reach = self.steps.in_reach(series)
         spans = [f"{x[0]:,}" + (f" to {x[-1]:,}" if len(x) > 1 else "") for x in reach]
         if len(spans) > _MOST_RANGES:
@@ -294,6 +313,7 @@ class Runs:
         if entry.is_call:  # Made anew each time, so that it holds no large array for long.
             [call] = entry.operations
             run = Run("", call.params["jaxpr"], [*map(strong, call.args)], entry.results())
+            run.is_shared = isinstance(call, SharedOperation)
         elif (known := self._eager.get(entry)) and known[0] == len(entry.operations):
             return known[1]
         else:

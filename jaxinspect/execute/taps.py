@@ -23,7 +23,7 @@ from ..jaxpr.interpreter import WithAux, interpret, rebuild_control_flow, zeros_
 from ..jaxpr.jaxprs import Equation, Jaxpr, Var
 from ..jaxpr.paths import EqnPath, eqn_paths_to
 from ..model.primitives import LOOPS
-from ..recorder.entries import RecordedOperation, is_deleted, nbytes, strong
+from ..recorder.entries import RecordedOperation, SharedOperation, is_deleted, nbytes, strong
 
 _OUTER_ROWS, _INNER_ROWS, _MORE_ROWS = 256, 8, 16
 """How many steps of a while loop are read at first, and the factor by which that grows."""
@@ -166,6 +166,9 @@ class Taps:
     def read(self, operation: RecordedOperation, taps: Sequence[Tap], x64: bool) -> list[Reading]:
         args = [*map(strong, operation.args)]
         if not taps:
+            return []
+        if isinstance(operation, SharedOperation):
+            self.incomplete.add(id(operation))
             return []
         if len(taps[0].eqn_path) == 1:
             [tap] = taps

@@ -6,6 +6,7 @@ import threading
 import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any, NamedTuple
 
 import jax
@@ -14,7 +15,7 @@ from jax.api_util import shaped_abstractify
 from .._jax import core, frames, pjit, shims
 from ..jaxpr.building import closed_over, with_debug_info
 from ..jaxpr.jaxprs import Jaxpr, Var, new_equation, open_jaxpr
-from ..pysource.frames import is_jax
+from ..pysource.frames import is_jax, locals_of
 from . import jit_caches, tape
 from .calls import flatten
 from .events import event
@@ -118,6 +119,14 @@ def wrap_call_impl(original: Any) -> Any:
         return result
 
     return call
+
+
+def running_in(frame: FrameType) -> tuple[str, Sequence[Any], Sequence[Any]] | None:
+    """The name, arguments and result shardings of the call that `wrap_call_impl` runs there."""
+    if frame.f_code not in wrap_call_impl.__code__.co_consts:
+        return None
+    variables = locals_of(frame)
+    return variables["params"]["name"], variables["args"], variables["params"]["out_shardings"]
 
 
 def wrap_need_to_rebuild(original: Any) -> Any:

@@ -7,6 +7,7 @@ from typing import Literal, get_args
 from .events import Trace
 from .graph import Phase
 from .location import Location
+from .processes import ranks_text
 from .text import for_stdout, printable
 
 Severity = Literal["error", "warning", "note"]
@@ -57,6 +58,8 @@ class Finding:
     """A fixed word for this variant of its kind, such as `unrolled-loop`. Empty in format 1."""
     subject: str = ""
     """What it is about, such as a pytree path, where one line can have several of one cause."""
+    ranks: tuple[int, ...] = ()
+    """In the recording of a job of several processes, those that it is about."""
 
     def is_at_least(self, severity: Severity) -> bool:
         """Whether it is this grave or graver. From the gravest: "error", "warning", "note"."""
@@ -67,7 +70,7 @@ class Finding:
     @for_stdout
     def __str__(self) -> str:
         at = self.location
-        heading = f"{self.severity}: {self.title}" + self._repeats
+        heading = f"{self.severity}: {self.title}{self.on_ranks}{self._repeats}"
         lines = [heading + (f"    {at}, in {at.function}" if at else "")]
         lines[0] += f", of {self.module}" if self.module else ""
         lines += [f"    {at.text}"] if at and at.text else []
@@ -76,6 +79,11 @@ class Finding:
             lines += [f"    {inner.text}"] if inner.text else []
         lines += [*self.message.split("\n"), *f"Fix: {self.remedy}".split("\n")]
         return "\n".join(map(printable, lines))
+
+    @property
+    def on_ranks(self) -> str:
+        """What follows the title. That of a finding about ranks names them itself."""
+        return f", on {ranks_text(self.ranks)}" if self.ranks and self.kind != "ranks" else ""
 
     @property
     def _repeats(self) -> str:
@@ -92,7 +100,7 @@ def ranked(findings: Iterable[Finding]) -> list[Finding]:
     folded: dict[object, Finding] = {}
     for finding in findings:
         fault = finding.kind, finding.cause, finding.subject
-        key = fault, finding.severity, finding.location, finding.phase
+        key = fault, finding.severity, finding.location, finding.phase, finding.ranks
         if key in folded:
             first = folded[key]
             is_lower_bound = first.is_lower_bound or finding.is_lower_bound

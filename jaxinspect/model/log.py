@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from .contents import Contents
 from .events import CacheEntry, Callback, Trace
 from .findings import Finding
+from .processes import Process
 from .timings import Profile, Timing
 
 Item = TypeVar("Item")
@@ -40,6 +41,8 @@ class Log:
     """Of what it was recorded with, such as `{"jax": "0.10.2"}`."""
     has_source: bool = True
     """False for a copy that was made with `source=False`."""
+    processes: list[Process] = field(default_factory=list)
+    """Those of a job of several, by rank, or the only one if it had not ended."""
     sections: dict[type, list[Any]] = field(default_factory=dict)
     """The data of optional views, by its class. `storage/sections.py` says how it is saved."""
 

@@ -20,11 +20,14 @@ from ..hooks import executables, tape
 from ..hooks.events import handles, recording_ended
 from ..hooks.executables import transferred
 from ..model import Trace
+from ..pysource.sites import Sites
 from ..runtime import arrays
+from ..runtime.ranks import is_shared
 from .caches import Caches
 from .entries import RecordedFunction, is_deleted
 from .functions import LEAST_WEIGHT, RecordedFunctions
 from .log_writer import Limits
+from .process import ProcessWatch
 from .retention import CallEntry, RecentRuns, RetentionPolicy, lightened
 from .traces import Traces
 
@@ -40,12 +43,18 @@ class CallBuffer:
     """Owns what a replay needs. Of `max_bytes`, the store gets 1/2, runs 3/8 and jaxprs 1/8."""
 
     def __init__(
-        self, limits: Limits, traces: Traces, caches: Caches, look_up: Callable[..., None]
+        self,
+        limits: Limits,
+        traces: Traces,
+        caches: Caches,
+        look_up: Callable[..., None],
+        sites: Sites,
     ) -> None:
         self.budget = budget = limits.kept_bytes
         self.log = CallLog(Store(budget // 2, limits.disk_bytes if budget else 0))
         self.kernels = Kernels(budget // 16, self.log.save_constant)
         self.functions = RecordedFunctions(self.log, self.kernels, traces, caches, look_up)
+        self.process = ProcessWatch(self.log, sites)
         self.callback_results = CallbackResults(self.log)
         self.window = RecentRuns(RetentionPolicy(budget * 3 // 16, self.log), budget * 3 // 16)
         self.batch: list[tuple[RecordedFunction, int, Sequence[Any], Sequence[Any]]] = []
@@ -91,6 +100,8 @@ class CallBuffer:
         return index
 
     def _append(self, kernel: Kernel, args: Sequence[Any], results: Sequence[Any]) -> int:
+        if (results or args) and is_shared((results or args)[0]):
+            self.process.add_shared_call(kernel, args, results)
         index = self.log.append(kernel, args, results)
         if kernel.callbacks:
             self.callback_results.add_operation(kernel, index, results)
@@ -186,5 +197,7 @@ def _readable_later(
     is_remote = small and not arrays.is_on_cpu(small[0])
     for array in small if is_remote else ():
         arrays.start_host_copy(array)
-    function.is_plain = not (is_remote or positions or kernel.callbacks or kernel.obstacle)
+    function.is_plain = not (
+        is_remote or positions or kernel.callbacks or kernel.obstacle or kernel.is_shared
+    )
     return results

@@ -92,6 +92,8 @@ class CompiledCalls:
                     function.location, unlocated = self._sites.here(), unlocated - 1
                     is_tiny = not (unlocated or donates) and function.weight == LEAST_WEIGHT
                 call_buffer.add_call(function, args, results)
+                if call_buffer.log.awaits_state and donates and (alive := jaxpr() and jitted()):
+                    executables.leave_fast_path(alive)
             elif not tape.thread.is_inside and (held := jaxpr()) is not None:
                 self._operations.add(tape.JIT, args, rest | {"jaxpr": held}, results, kernels)
 

@@ -33,6 +33,10 @@ class RecordedOperation(NamedTuple):
     """In the call log."""
 
 
+class SharedOperation(RecordedOperation):
+    """One that ran on the devices of several processes. No part of it may run on this one alone."""
+
+
 @dataclass(eq=False, slots=True)
 class Series:
     """The runs of one function, over all its executables."""

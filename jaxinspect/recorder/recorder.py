@@ -43,7 +43,7 @@ class Recorder:
             self._undo.callback(part.clear)
 
         self.call_buffer = call_buffer = CallBuffer(
-            limits, traces, caches, listener.emitter(looked_up)
+            limits, traces, caches, listener.emitter(looked_up), writer.sites
         )
         self.templates = Templates(traces, caches)
         self.requests = JitRequests(caches, call_buffer.functions)
@@ -82,7 +82,8 @@ class Recorder:
 
     def stop(self, error: BaseException | None) -> None:
         with self._undo:
-            if self.writer.log.callbacks and not isinstance(error, KeyboardInterrupt):
+            may_wait = not (isinstance(error, KeyboardInterrupt) or self.call_buffer.log.is_shared)
+            if self.writer.log.callbacks and may_wait:
                 events.guarded(wait_for_calls)
             self.writer.log.seconds = self.writer.now()
             with events.unrecorded():

@@ -16,7 +16,8 @@ from ..capture.call_log import CallLog
 from ..capture.footprints import footprint
 from ..capture.scalars import NonfinitePattern
 from ..model import Location
-from ..runtime.arrays import host_view
+from ..runtime.arrays import host_view, wait_for
+from ..runtime.ranks import is_shared
 from .entries import (
     SMALL_BYTES,
     RecordedFunction,
@@ -71,7 +72,7 @@ class RetentionPolicy:
         self.kept: list[Item] = []
         self.window = min(WINDOW_BYTES, budget // 3)
         """The weight of the recent runs, and that of the first ones."""
-        self._budget, self._log = budget, log
+        self._budget, self.log = budget, log
         self._weight = 0
         self._suspects: dict[int, Series | None] = {}
         """By `id`, the bad runs to keep once they leave the window.
@@ -94,7 +95,7 @@ class RetentionPolicy:
                 patterns = self._read(function, group)
             for n in sorted(patterns):
                 if patterns[n]:
-                    self._note_bad(_series_of(group[n]), group[n], patterns[n])
+                    self._note_bad(series_of(group[n]), group[n], patterns[n])
             good = (group[n] for n in reversed(range(len(group))) if not patterns.get(n))
             if function and (last := next(good, None)):
                 function.series.last_good = max(function.series.last_good, last.number)
@@ -124,7 +125,7 @@ class RetentionPolicy:
             _keep_evidence(series, item, pattern)
             self._suspects[id(item)] = series if is_spare else None
             if is_relapse and (index := _index_of(item)) is not None:
-                self._log.protect(index)
+                self.log.protect(index)
         series.first_bad = series.first_bad or (item.number, any(nan for _, nan in pattern))
         series.bad_runs += 1
         series.last_bad = item.number
@@ -170,12 +171,14 @@ def _keep_evidence(series: Series, item: Item, pattern: NonfinitePattern) -> Non
     """Copy a large result that is not finite, since it may be donated before the diagnosis."""
     if isinstance(item, CallEntry) and len(series.evidence) < _MOST_EVIDENCE:
         position = min(pattern)[0]
-        if position not in item.function.scalars.to_read:
+        if position not in item.function.scalars.to_read and not is_shared(
+            strong(item.results[position])
+        ):
             for _, values in _views([strong(item.results[position])], _MOST_SCANNED):
                 series.evidence[item.number, position] = values.copy()
 
 
-def _series_of(item: Item) -> Series:
+def series_of(item: Item) -> Series:
     return item.function.series if isinstance(item, CallEntry) else item.series
 
 
@@ -252,7 +255,23 @@ class RecentRuns:
                 count -= 1
             self._read_to(count)
 
+    def has_unfinished(self) -> bool:
+        """Whether a run may still be waiting for another rank."""
+        return self._retention.log.is_shared and not all(map(is_finished, [*self.items]))
+
+    def wait_for_all(self) -> None:
+        """Wait even for other ranks."""
+        wait_for(
+            x
+            for item in self.everything()
+            for x in _alive_results(item)
+            if hasattr(x, "block_until_ready")
+        )
+
     def _read_to(self, count: int) -> None:
+        if self._retention.log.is_shared:  # A run that waits for another rank may never end.
+            waiting = (n for n in range(self._read, count) if not is_finished(self.items[n]))
+            count = next(waiting, count)
         if count > self._read:
             fresh, self._read = self.items[self._read : count], count
             self._retention.read(fresh)
@@ -288,6 +307,7 @@ class RecentRuns:
 
     def _retire(self, count: int) -> None:
         self._read_to(count)
+        count = min(count, self._read)
         older = self.items[:count]
         del self.items[:count]
         self._read -= count
@@ -318,3 +338,17 @@ def _has_run(item: Item) -> bool:
     )
     left = (x for x in map(strong, reversed(results)) if x is not None and not is_deleted(x))
     return is_ready(next(left, None))
+
+
+def is_finished(item: Item) -> bool:
+    """Whether the device has finished all of it. Slower than `_has_run`, and certain."""
+    return all(map(is_ready, _alive_results(item)))
+
+
+def _alive_results(item: Item) -> Iterator[Any]:
+    held = (
+        item.results
+        if isinstance(item, CallEntry)
+        else (x for y in item.operations for x in y.results)
+    )
+    return (x for x in map(strong, held) if x is not None and not is_deleted(x))

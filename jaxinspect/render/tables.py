@@ -5,9 +5,11 @@ from collections.abc import Mapping, Sequence
 
 from ..model import CacheEntry, Callback, Log, Tensor, Trace
 from ..model.log import NEWER_SECTIONS
+from ..model.processes import Process
 from ..model.text import printable
 from ..model.timeline import HostTime
 from . import units
+from .processes import job_summary, process_rows
 
 NO_JAX = "jaxinspect saw no JAX activity: nothing was traced, compiled or called."
 _MOST_ROWS = 60
@@ -34,6 +36,9 @@ def summary(log: Log) -> str:
         parts.append(units.count(sum(x.calls for x in log.callbacks), "callback call"))
     if not (log.traces or log.cache_entries or log.callbacks):
         parts = ["Only JAX's own operations ran, outside any transformation"]
+    if log.is_empty and any(x.kind == "unrecorded" for x in log.findings):
+        parts = ["The last exception, of a cell that was not recorded"]
+    parts += job_summary(log.processes)
     parts += [faults] if (faults := _faults(log)) else []
     parts += [_dropped_text(what, number) for what, number in log.dropped.items()]
     leads = filter(None, map(largest_part, log.sections.get(HostTime, ())))
@@ -246,6 +251,11 @@ def callbacks_text(callbacks: Sequence[Callback]) -> str:
         rows,
         "No callback was bound.",
     )
+
+
+def processes_text(processes: Sequence[Process]) -> str:
+    heading = "rank", "calls", "with other ranks", "where it stands"
+    return table(heading, process_rows(processes), "It was one process, which has ended.")
 
 
 def table(heading: Sequence[str], rows: Sequence[Sequence[str]], when_empty: str) -> str:

@@ -25,6 +25,11 @@ class NoRoomError(OutOfReachError):
     """What the replay needs was dropped to stay within `max_disk_bytes`."""
 
 
+class SharedError(OutOfReachError):
+    def __init__(self) -> None:
+        super().__init__("its arrays lie on several ranks, and one cannot replay it alone")
+
+
 class LoggedOperation(NamedTuple):
     """An operation. Its arguments and results are the numbers of values."""
 
@@ -40,6 +45,8 @@ class Plan:
     """In the order that they ran."""
     starts: dict[int, Saved | Page] = field(default_factory=dict)
     """The values that none of them makes. An input is read from its page when its turn comes."""
+    first_shared: int = 0
+    """`Interval.first_shared` where its first call that other ranks share is."""
 
 
 class LogReader:
@@ -94,8 +101,21 @@ class LogReader:
 
     def plan(self, wanted: Iterable[tuple[int, Sequence[int]]]) -> Plan:
         """Plan a replay. `wanted` pairs an operation's index with the values needed there."""
+        wanted = [*wanted]
+        if self._log.is_shared and any(self.operation(x).kernel.is_shared for x, _ in wanted):
+            raise SharedError
+        plan = self.plan_together(wanted, None)
+        if self._log.is_shared and any(x.kernel.is_shared for x in plan.operations):
+            raise SharedError
+        return plan
+
+    def plan_together(
+        self, wanted: Iterable[tuple[int, Sequence[int]]], latest: int | None
+    ) -> Plan:
+        """Plan a replay that may need other ranks, from no later `first_shared` than `latest`."""
         pending = sorted(wanted, key=operator.itemgetter(0))
         plan, needed = Plan(), set[int]()
+        last_index = pending[-1][0]
         for interval in reversed(
             self._log.intervals[: self._log.intervals.position_of(pending[-1][0]) + 1]
         ):
@@ -107,12 +127,15 @@ class LogReader:
             is_wanted = pending and pending[-1][0] >= interval.first_operation
             if is_wanted or any(x >= interval.first_value for x in needed):
                 raise NoRoomError(_NO_ROOM)
-            self._start_from(interval, plan, needed)
+            is_too_late = latest is not None and interval.first_shared > latest
+            self._start_from(interval, plan, needed, only_inputs=is_too_late)
             if not (needed or pending):
                 break
         if needed:
             raise NoRoomError(_NO_ROOM) if self._log.unsaved else OutOfReachError(_NOT_SAVED)
         plan.operations.reverse()
+        first = next((x.index for x in plan.operations if x.kernel.is_shared), last_index)
+        plan.first_shared = self._log.intervals[self._log.intervals.position_of(first)].first_shared
         return plan
 
     def _plan_page(self, page: Page, plan: Plan, needed: set[int]) -> None:
@@ -130,10 +153,13 @@ class LogReader:
             plan.starts[value] = page
             needed.remove(value)
 
-    def _start_from(self, interval: Interval, plan: Plan, needed: set[int]) -> None:
+    def _start_from(
+        self, interval: Interval, plan: Plan, needed: set[int], *, only_inputs: bool
+    ) -> None:
         for value in needed.intersection(interval.checkpoint):
-            plan.starts[value] = interval.checkpoint[value]
-            needed.remove(value)
+            if value < 0 or not only_inputs:
+                plan.starts[value] = interval.checkpoint[value]
+                needed.remove(value)
 
     def fed_by(self, later: int, earlier: int) -> list[bool]:
         """For each argument of the operation `later`, whether it depends on `earlier`."""

@@ -53,14 +53,16 @@ class Replayer:
         self._context: JaxContext | None = None
         self._in_context = ExitStack()
 
-    def values(self, wanted: Sequence[Wanted], doing: str = "Replaying") -> Iterator[list[Any]]:
+    def values(
+        self, wanted: Sequence[Wanted], doing: str = "Replaying", plan: Plan | None = None
+    ) -> Iterator[list[Any]]:
         """The arrays of each group, in order. The next group's replay may donate them."""
-        plan = self._reader.plan(wanted)
+        plan = plan or self._reader.plan(wanted)
         uses = Counter(x for operation in plan.operations for x in operation.arguments)
         uses.update(x for _, group in wanted for x in group)
         held: dict[int, Any] = {}
         operations, done, began = plan.operations, 0, time.perf_counter()
-        mark = _bookmark_position(operations)
+        mark = -1 if self._log.is_shared else _bookmark_position(operations)
         for index, group in wanted:
             with self._in_context:
                 self._in_context.callback(setattr, self, "_context", None)

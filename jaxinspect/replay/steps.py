@@ -13,12 +13,25 @@ from ..capture.scalars import ScalarRows, joined
 from ..hooks import executables, tape
 from ..model.progress import Progress
 from ..recorder.call_buffer import CallBuffer
-from ..recorder.entries import RecordedFunction, RecordedOperation, RunEntry, Series, is_deleted
-from ..recorder.retention import CallEntry
+from ..recorder.entries import (
+    SMALL_BYTES,
+    RecordedFunction,
+    RecordedOperation,
+    RunEntry,
+    Series,
+    SharedOperation,
+    is_deleted,
+    strong,
+)
+from ..recorder.retention import CallEntry, is_finished
 from ..runtime import arrays
 from ..runtime.arrays import host_view
+from ..runtime.ranks import is_shared, poll
 from .plans import LoggedOperation, LogReader, OutOfReachError
 from .replayer import Replayer, Wanted
+
+_GRACE_S = 0.5
+"""How long the last call may take to finish, where it may be waiting for another rank."""
 
 
 class Steps:
@@ -29,6 +42,9 @@ class Steps:
     ) -> None:
         """`differences` gets, for each function, the first step whose replay gave other results."""
         call_buffer.flush()
+        items = call_buffer.window.everything
+        if is_job := call_buffer.log.is_shared:
+            poll(lambda: all(map(is_finished, items()[-1:])), _GRACE_S)
         call_buffer.log.save_waiting()
         call_buffer.window.read_all()
         self._call_buffer, self._differences = call_buffer, differences
@@ -41,23 +57,43 @@ class Steps:
         for series in [*call_buffer.functions.series.values()]:
             for function in series.functions:
                 self._by_kernel.setdefault(function.kernel, []).append(function)
-        found = (self._entry(item) for item in call_buffer.window.everything())
+        finished = [x for x in items() if not is_job or is_finished(x)]
+        self.unfinished = len(items()) - len(finished) if is_job else 0
+        """How many runs may still be waiting for another rank."""
+        found = map(self._entry, finished)
         self.kept = [x for x in found if x and (x.operations or x.is_too_large)]
         """The first runs, those around each new NaN, and the latest, in order."""
 
     def _entry(self, item: CallEntry | RunEntry) -> RunEntry | None:
         if isinstance(item, RunEntry):
+            held = (x for y in item.operations for x in (*y.args, *y.results))
+            if self._call_buffer.log.is_shared and any(map(is_shared, held)):
+                names, returned = dict.fromkeys(item.names), [*map(_replica, item.returned)]
+                return replace(
+                    item, operations=[], is_too_large=True, names=names, returned=returned
+                )
             return with_arrays(item, self._as_it_was)
         function = item.function
         if (params := self._params_of(function)) is None:
             return None
         assert function.kernel
-        args = [*map(self._as_it_was, item.args)]
-        results = list(item.results)
+        kind: type[RecordedOperation]
+        if function.kernel.is_shared:  # Whatever computed with its arrays would start a collective.
+            kind, args, results = (
+                SharedOperation,
+                [None] * len(item.args),
+                [*map(_replica, item.results)],
+            )
+        else:
+            kind, args, results = (
+                RecordedOperation,
+                [*map(self._as_it_was, item.args)],
+                [*item.results],
+            )
         for (step, position), copy in function.series.evidence.items():
             if step == item.number and _is_lost(results[position]):
                 results[position] = copy
-        call = RecordedOperation(tape.JIT, args, params, results, None, item.index)
+        call = kind(tape.JIT, args, params, results, None, item.index)
         entry = RunEntry(
             function.series, item.number, function.trace, item.location, [call], 0, True
         )
@@ -128,11 +164,16 @@ class Steps:
         self, wanted: Sequence[Wanted], progress: Progress, doing: str
     ) -> Iterator[list[Any]]:
         """The arrays of each group, in order. The next group's replay may donate them."""
-        call_buffer = self._call_buffer
-        replayer = Replayer(
-            call_buffer.log, self.log, call_buffer.callback_results, progress, self._check
-        )
-        return replayer.values(wanted, doing)
+        return self.replayer(progress).values(wanted, doing)
+
+    def replayer(self, progress: Progress) -> Replayer:
+        log, answers = self._call_buffer.log, self._call_buffer.callback_results
+        return Replayer(log, self.log, answers, progress, self._check)
+
+    def call_at(self, operation: LoggedOperation) -> RunEntry | None:
+        """None unless it is a call of one of the user's functions."""
+        function, row = self._call_of(operation)
+        return self._from_row(function, row) if function else None
 
     def _check(self, operation: LoggedOperation, results: Sequence[Any]) -> None:
         function, row = self._call_of(operation)
@@ -264,9 +305,7 @@ class Steps:
             for number, operation in enumerate(entry.operations):
                 if operation.index == maker.index:
                     return entry, number, position
-        function, row = self._call_of(maker)
-        entry = self._from_row(function, row) if function else self._loose(maker, progress)
-        return entry, 0, position
+        return self.call_at(maker) or self._loose(maker, progress), 0, position
 
     def _loose(self, logged: LoggedOperation, progress: Progress) -> RunEntry:
         kernel = logged.kernel
@@ -311,6 +350,15 @@ class Steps:
         for row, has_passed in zip(between, outcomes(between), strict=True):
             streak = min(streak, row) if has_passed else between.stop
         return self.at(entry.series, int(rows.steps[streak]))
+
+
+def _replica(held: Any) -> Any:
+    """A small result on the host, if this process has all of it. Else None."""
+    array = strong(held)
+    if not arrays.is_device_array(array):
+        return array
+    is_whole = not (array.is_deleted() or arrays.is_key(array)) and array.is_fully_replicated
+    return host_view(array) if is_whole and array.nbytes <= SMALL_BYTES else None
 
 
 def _is_lost(held: Any) -> bool:

@@ -78,8 +78,7 @@ def host_blocks(array: Any) -> Iterator[np.ndarray]:
     On the CPU these are views, which keep JAX from reusing the buffer for as long as they live.
     """
     _raise_if_failed(data := data_of(array))
-    shards = [data] if len(data.sharding.device_set) == 1 else _distinct_shards(data)
-    for shard in shards:
+    for shard in own_shards(data):
         if is_on_cpu(shard):
             yield np.asarray(shard)
         else:  # JAX caches a host copy on the array that is read, so a passing one is read.
@@ -102,7 +101,10 @@ def has_deleted_shard(array: Any) -> bool:
     return any(shard.is_deleted() for shard in shims.shard_arrays_of(data))
 
 
-def _distinct_shards(data: Any) -> list[Any]:
+def own_shards(data: Any) -> list[Any]:
+    """The distinct blocks that this process holds, each as an array on one device."""
+    if not is_device_array(data := data_of(data)) or len(data.sharding.device_set) == 1:
+        return [data]
     numbers = shards_of(type_of(data)).by_device
     shards = {numbers[shard.device]: shard for shard in shims.shard_arrays_of(data)}
     return [shards[number] for number in sorted(shards)]
@@ -121,10 +123,20 @@ def from_blocks(type_: ArrayType, blocks: Sequence[np.ndarray]) -> Any:
 def device_copies(arrays: Sequence[Any]) -> list[Any]:
     """Copies that outlive a donation. It neither waits for the arrays nor compiles."""
     shardings = [array.sharding for array in arrays]
+    if not all(x.is_fully_addressable for x in shardings):
+        return [*map(copy_by_shards, arrays)]
     devices = [*map(shims.device_list_of, shardings)]
     semantics = [xla_client.ArrayCopySemantics.ALWAYS_COPY] * len(arrays)
     copy = xla_client.batched_copy_array_to_devices_with_sharding
     return list(copy(arrays, devices, shardings, semantics))
+
+
+def copy_by_shards(array: Any) -> Any:
+    """Like `device_copies`, for an array that may hold keys, or lie on other processes too."""
+    data = data_of(array)
+    shards = device_copies(shims.shard_arrays_of(data))
+    copy = array_lib.ArrayImpl(data.aval, data.sharding, shards, shims.is_array_committed(data))
+    return copy if data is array else prng.PRNGKeyArray(shims.key_impl_of(array), copy)
 
 
 def start_host_copy(array: Any) -> None:
@@ -148,9 +160,15 @@ def is_inexact(dtype: Any) -> bool:
 
 
 def host_view(array: Any) -> Any | None:
-    """None for an array whose computation failed, or that lies on other hosts too."""
+    """None for an array whose computation failed. The shards of other processes read as zeros."""
     try:
         _raise_if_failed(array)
+        if is_device_array(array) and not (array.is_fully_addressable or array.is_fully_replicated):
+            whole = np.zeros(array.shape, array.dtype)
+            indices = shards_of(type_of(array)).indices
+            for index, block in zip(indices, host_blocks(array), strict=True):
+                whole[index] = block
+            return whole
         if getattr(array, "platform", str)() in ("cpu", ""):
             return np.asarray(array)
         with jax.transfer_guard("allow"):

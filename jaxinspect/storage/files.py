@@ -48,7 +48,7 @@ def write(path: FilePath, data: bytes) -> None:
 
     A reader finds the old file or the whole new one, however this process ends.
     """
-    if _is_special(path):
+    if is_special(path):
         Path(path).write_bytes(data)
         return
     target = Path(os.path.realpath(path))
@@ -72,13 +72,13 @@ def check_writable(path: FilePath) -> None:
     """Raise the `OSError` that `write` would, and leave nothing behind."""
     if os.path.exists(path) and not Path(path).is_fifo():
         Path(path).open("ab").close()
-    if not _is_special(path):
+    if not is_special(path):
         draft = _draft_beside(Path(os.path.realpath(path)))
         draft.touch()
         draft.unlink()
 
 
-def _is_special(path: FilePath) -> bool:
+def is_special(path: FilePath) -> bool:
     """Whether a path is a device or a pipe, which must be written to and not replaced."""
     return Path(path).exists() and not Path(path).is_file()
 

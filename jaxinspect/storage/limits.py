@@ -16,6 +16,7 @@ DEPTH = 250
 CALL_DEPTH = 800
 """Of the Python calls and named scopes around one equation."""
 MAGNITUDE = 10**100
+RANKS = 1_000_000
 LINES = 10_000_000
 
 

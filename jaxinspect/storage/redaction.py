@@ -84,13 +84,17 @@ def _columns(unchanged: str, /, **rules: Rule) -> dict[str, Rule | None]:
 KEPT = {
     "log": _columns(
         "traces cache_entries callbacks internal_traces internal_cache_entries seconds findings "
-        "is_diagnosed timings profiles contents",
+        "is_diagnosed timings profiles contents processes",
         dropped=_keyed(_OURS), versions=_keyed(_OURS, _matching(_VERSION)),
         has_source=_left_out(bool), unchecked=_keyed(_OURS),
     ),
+    "processes": _columns(
+        "rank size state began saved calls idle_s location shared_calls", inside=_NAME,
+    ),
+    "shared_calls": _columns("location arguments ranks count", name=_NAME),
     "findings": _columns(
         "severity location phase trace node path count library_lines is_lower_bound step "
-        "loop_steps",
+        "loop_steps ranks",
         module=_PATH, kind=_OURS, title=_RETOLD, message=_RETOLD, remedy=_RETOLD, details=_NO_KEYS,
         cause=_OURS, subject=_NO_TEXT,
         related=lambda _, lines: {f"related line {n}": x for n, x in enumerate(lines.values(), 1)},

@@ -22,6 +22,8 @@ _TITLES = {
     "memory": "A program needs much memory",
     "sharding": "A large array is not split",
     "precision": "A result loses its digits",
+    "unrecorded": "An exception in code that was not recorded",
+    "ranks": "The ranks of a job disagree",
     "bloat": "A program is needlessly large",
     "broadcast": "A column and a row broadcast to a table",
     "lost-update": "An update is thrown away",

@@ -25,6 +25,7 @@ from ..model import (
 )
 from ..model.causes import CallbackFailure, MissCause
 from ..model.contents import Contents
+from ..model.processes import STATES, Process, SharedCall
 from ..model.timings import Operation, Profile, Share, Span, Spread, Timing
 from .arrays import Stored
 from .columns import (
@@ -73,7 +74,16 @@ TABLES = {
         findings=Many(Row("findings"), list), is_diagnosed=FLAG,
         timings=Many(Row("timings"), list), profiles=Many(Row("profiles"), list),
         contents=Many(Row("contents"), list), versions=Keyed(TEXT), has_source=FLAG,
-        unchecked=Keyed(INTEGER),
+        unchecked=Keyed(INTEGER), processes=Many(Row("processes"), list),
+    ),
+    "processes": Table(
+        Process, rank=INTEGER, size=INTEGER, state=OneOf(*STATES), began=NUMBER, saved=NUMBER,
+        calls=INTEGER, idle_s=NUMBER, location=_LOCATION, inside=TEXT,
+        shared_calls=Many(Row("shared_calls"), list),
+    ),
+    "shared_calls": Table(
+        SharedCall, name=TEXT, location=_LOCATION, arguments=_TENSORS, ranks=Many(INTEGER),
+        count=INTEGER,
     ),
     "findings": Table(
         Finding, kind=TEXT, severity=OneOf("error", "warning", "note"), location=_LOCATION,
@@ -81,7 +91,7 @@ TABLES = {
         node=Maybe(INTEGER), path=Many(INTEGER), details=Keyed(TEXT),
         related=Keyed(Row("locations")), count=INTEGER,
         is_lower_bound=FLAG, step=Maybe(INTEGER), loop_steps=Keyed(INTEGER, Numeral()), module=TEXT,
-        library_lines=Many(Row("locations")), cause=TEXT, subject=TEXT,
+        library_lines=Many(Row("locations")), cause=TEXT, subject=TEXT, ranks=Many(INTEGER),
     ),
     "traces": Table(
         Trace, id=INTEGER, name=TEXT, kind=TEXT, parent=_TRACE, location=_LOCATION,

@@ -18,6 +18,8 @@ def check_rows(rows: Mapping[str, Sequence[Any]]) -> None:
         raise damaged("two traces have one id")
     if not all(0 <= source.length <= limits.LINES for source in rows["sources"]):
         raise past_limit(f"a source file has more than {limits.LINES:,} lines")
+    if not all(0 <= x.rank < x.size <= limits.RANKS for x in rows["processes"]):
+        raise damaged(f"a process should be one of at most {limits.RANKS:,} ranks")
     for curves in rows.get("history.curves", ()):
         if any(x.shape != (curves.count,) for x in curves.results.values()):
             raise damaged("a history should have one value of each result for each call")

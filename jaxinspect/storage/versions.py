@@ -18,16 +18,31 @@ def _add_columns(document: Document, table: str, **defaults: Any) -> None:
 
 
 def _to_format_2(document: Document) -> Document:
-    _add_columns(document, "log", has_source=True, unchecked={})
+    _add_columns(document, "log", has_source=True, unchecked={}, processes=[])
     _add_columns(document, "findings", is_lower_bound=False, step=None, loop_steps={})
     _add_columns(document, "graphs", has_digests=False)
     _add_columns(document, "nodes", digest="", module="", library_lines=[])
     _add_columns(document, "findings", module="", library_lines=[])
-    _add_columns(document, "findings", cause="", subject="")
+    _add_columns(document, "findings", cause="", subject="", ranks=[])
     _add_columns(document, "cache_entries", miss_causes=[])
     _add_columns(document, "samples", failure=None)
     document.tables["miss_causes"] = {x: [] for x in ("kind", "path", "before", "after")}
     document.tables["failures"] = {x: [] for x in ("exception", "text", "location")}
+    of_processes = [
+        "rank",
+        "size",
+        "state",
+        "began",
+        "saved",
+        "calls",
+        "idle_s",
+        "location",
+        "inside",
+        "shared_calls",
+    ]
+    document.tables["processes"] = {x: [] for x in of_processes}
+    of_shared_calls = "name", "location", "arguments", "ranks", "count"
+    document.tables["shared_calls"] = {x: [] for x in of_shared_calls}
     _add_columns(document, "calls", path="")
     _add_columns(document, "values", digest="")
     nodes = document.tables["nodes"]

@@ -16,6 +16,7 @@ from jaxinspect.model import Finding, Location, Sample, Trace
 from jaxinspect.model.causes import CallbackFailure
 from jaxinspect.model.findings import ranked
 from jaxinspect.model.history import Curves, Layer
+from jaxinspect.model.processes import Process, SharedCall
 from jaxinspect.model.timings import Operation, Profile, Share, Span, Spread, Timing
 from jaxinspect.recording import log_in
 from jaxinspect.storage.versions import NEWEST
@@ -128,6 +129,10 @@ def make_up_the_rest(log):
     finding.module = graph.nodes[0].module = graph.nodes[0].call.path = "model.blocks[4]"
     finding.library_lines = graph.nodes[0].library_lines = (cell,)
     finding.is_lower_bound, finding.step, finding.loop_steps = True, 1, {0: 2}
+    types = tuple(step.arguments.values())
+    shared = SharedCall("step", cell, types, (0, 1), 3)
+    log.processes = [Process(1, 2, "killed", 1.5, 9.5, 7, 6.0, cell, "step", [shared])]
+    finding.ranks = (1,)
     log.unchecked = {"the array results of": 3}
     losses = {"result": np.array([0.5, np.nan, 0], "float32")}
     layer = Layer(1, "params['w']", 0.25, np.inf, 0.125, 3)

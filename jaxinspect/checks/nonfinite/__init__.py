@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...execute.runs import NotReplayableError
+from ...execute.runs import NEEDS_ALL_RANKS, NotReplayableError
 from ...hooks import calls
 from ...hooks.active_traces import ActiveTrace, trace_opened
 from ...hooks.events import handles
@@ -32,6 +32,7 @@ from ..sentences import joined
 from .report import cause_of, extent, judge, noun_of
 from .results import BadResult, bad_results, is_guarded, may_be_given
 from .runs import RunSearch
+from .shards import first_nan_in_shards
 
 _MOST_SEARCHES = 6
 """The limit for one run, whose other bad results mostly share a root cause with these."""
@@ -96,8 +97,15 @@ class Nonfinite(Check):
 
     def _without_runs(self) -> Iterator[Finding]:
         """Report the functions that returned a bad value in runs too large to keep."""
+        reported = set(self._bad)
+        if self.runs.call_buffer.log.is_shared and not reported:
+            for finding in first_nan_in_shards(self.runs):
+                reported.update(
+                    filter(None, [finding.trace and self.runs.series_of(finding.trace)])
+                )
+                yield finding
         for series in [*self.runs.call_buffer.functions.series.values()]:
-            if series.first_bad and series.functions and series not in self._bad:
+            if series.first_bad and series.functions and series not in reported:
                 yield _only_read(series, *series.first_bad)
 
     def _with_lost_results(self, progress: Progress) -> list[RunEntry]:
@@ -176,7 +184,7 @@ class Nonfinite(Check):
             self.runs.call_buffer,
             Counter(x.series for x in entries if _has_results(x)),
         )
-        unread, partly = call_buffer.ignored, 0
+        unread, partly = call_buffer.ignored + self.runs.steps.unfinished, 0
         for series in [*call_buffer.functions.series.values()]:
             unread += series.unread
             partly += max(series.partly_read - whole[series] - (series in self._replayed), 0)
@@ -245,7 +253,9 @@ def _seen(result: BadResult, count: _BadRunCount, is_certain: bool) -> Finding:
         run.location or (node.location if node else None),
         f"{noun[0].upper()}{noun[1:]} in {result.name}",
         message,
-        "Press Diagnose, or call diagnose() on the recording, to find the line that made it.",
+        NEEDS_ALL_RANKS
+        if run.is_shared
+        else "Press Diagnose, or call diagnose() on the recording, to find the line that made it.",
         node.phase if node else None,
         run.trace,
         node.id if node else None,
@@ -281,6 +291,9 @@ def _only_read(series: Series, step: int, has_nan: bool) -> Finding:
     remedy = (
         f"Find the line with `{program}.diagnose()`, or raise max_bytes in jaxinspect.record()."
     )
+    if function.kernel and function.kernel.is_shared:
+        message = f"There is {noun} in this rank's shards of a result, first seen at step {step}."
+        remedy = NEEDS_ALL_RANKS
     # One level lower for an infinity, and one lower if later calls were finite again.
     severity = SEVERITIES[(not has_nan) + has_recovered]
     finding = Finding(

@@ -45,7 +45,7 @@ def _finding(finding: Finding, catalog: Catalog) -> Json:
     return {
         "kind": finding.kind,
         "severity": finding.severity,
-        "title": finding.title,
+        "title": finding.title + finding.on_ranks,
         "message": finding.message,
         "remedy": finding.remedy,
         "phase": finding.phase,

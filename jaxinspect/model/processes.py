@@ -1,0 +1,66 @@
+"""Where the processes of a job stand."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import Literal, get_args
+
+from .location import Location
+from .tensor import Tensor
+
+State = Literal["running", "diagnosing", "ended", "killed"]
+STATES: tuple[State, ...] = get_args(State)
+STALLED_AFTER_S = 5.0
+
+
+@dataclass(eq=False, slots=True)
+class SharedCall:
+    """The calls of one executable whose devices belong to several processes."""
+
+    name: str
+    location: Location | None
+    arguments: tuple[Tensor, ...]
+    ranks: tuple[int, ...]
+    """Those that must make each call."""
+    count: int = 0
+    """With one that has not returned."""
+
+
+@dataclass(eq=False, slots=True)
+class Process:
+    """One rank of a job, at the moment that its recording was saved."""
+
+    rank: int
+    size: int
+    """How many ranks the job has."""
+    state: State
+    began: float
+    saved: float
+    """Like `began`, in seconds since 1970 by the process's own clock."""
+    calls: int = 0
+    idle_s: float = 0.0
+    """For at least how long it had made no call."""
+    location: Location | None = None
+    """The line that it was running, unless its script had ended."""
+    inside: str = ""
+    """The function that this line was waiting for, where that is not the user's Python."""
+    shared_calls: list[SharedCall] = field(default_factory=list)
+
+    @property
+    def has_ended(self) -> bool:
+        return self.state in ("diagnosing", "ended")
+
+    @property
+    def is_stalled(self) -> bool:
+        return not self.has_ended and self.idle_s >= STALLED_AFTER_S
+
+    def __repr__(self) -> str:
+        return f"<Process {self.rank} of {self.size}, {self.state}>"
+
+
+def ranks_text(ranks: Iterable[int]) -> str:
+    """Such as `rank 1`, or `ranks 0, 2-7`."""
+    ordered = sorted(ranks)
+    runs = ([x for _, x in run] for _, run in groupby(enumerate(ordered), lambda x: x[1] - x[0]))
+    parts = (f"{x[0]}-{x[-1]}" if len(x) > 2 else ", ".join(map(str, x)) for x in runs)
+    return f"rank{'s' * (len(ordered) > 1)} {', '.join(parts)}"

@@ -1,0 +1,110 @@
+"""Where this process stands: its calls that other ranks share, and the line that it is on."""
+
+import ast
+import sys
+import threading
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from types import FrameType
+from typing import Any
+
+from ..capture.call_log import CallLog
+from ..capture.kernels import Kernel
+from ..graph.tensors import tensor_of_value
+from ..hooks import executables, fastpath
+from ..model import Location
+from ..model.processes import Process, SharedCall, State
+from ..pysource.frames import Owner, frames_of, locals_of, outward, owner_of
+from ..pysource.objects import resolve, variable_in
+from ..pysource.sites import Sites
+from ..pysource.syntax import expression_at
+from ..runtime import ranks
+
+_CHECKPOINT_EVERY = 256
+"""Ranks must start a replay from one step, so they count calls, and do not ask their clocks."""
+
+
+class ProcessWatch:
+    def __init__(self, log: CallLog, sites: Sites) -> None:
+        self._log, self._sites = log, sites
+        self.shared: dict[Kernel, SharedCall] = {}
+        self._jitted_calls = 0
+        self._thread, self._began = threading.get_ident(), time.time()
+        self._last_seen = -1, self._began
+        """A number of calls, and when a look first saw it."""
+        self._unfinished: SharedCall | None = None
+        """One that was seen running since. It still counts if it has raised, as after a timeout."""
+
+    def add_shared_call(self, kernel: Kernel, args: Sequence[Any], results: Sequence[Any]) -> None:
+        """Note an operation on the devices of several processes, before it is logged."""
+        if kernel not in self.shared:
+            name = (kernel.held_params() or {}).get("name", kernel.primitive.name)
+            source = kernel.source and self._sites.locate(frames_of(kernel.source.traceback))
+            self.shared[kernel] = _shared_call(name, source or self._sites.here(), args, results)
+            kernel.is_shared = self._log.is_shared = True
+        self.shared[kernel].count += 1
+        self._log.shared_count += 1
+        if kernel.source is None:
+            self._jitted_calls += 1
+            if not self._jitted_calls % _CHECKPOINT_EVERY:
+                self._log.due = 0.0
+
+    def status(self, state: State) -> Process:
+        """It may be called from any thread, while the program runs."""
+        now, calls = time.time(), self._log.count
+        if calls != self._last_seen[0]:
+            self._last_seen, self._unfinished = (calls, now), None
+        process = Process(*ranks.rank_and_size(), state, self._began, now, calls)
+        process.shared_calls = [replace(x) for x in [*self.shared.values()]]
+        if not process.has_ended and (frame := sys._current_frames().get(self._thread)):
+            process.idle_s = now - self._last_seen[1]
+            process.location = self._sites.here(frame)
+            process.inside, unfinished = self._inside(frame, process)
+            if unfinished and process.idle_s:  # Else it may be the call that was just counted.
+                self._unfinished = unfinished
+        process.shared_calls += filter(None, [self._unfinished])
+        return process
+
+    def _inside(self, frame: FrameType, process: Process) -> tuple[str, SharedCall | None]:
+        """The function that a thread is in, and its call if other ranks share it.
+
+        On the CPU, a call with a collective returns only once all ranks have made it.
+        """
+        if running := next(filter(None, map(executables.running_in, outward(frame))), None):
+            name, args, shardings = running
+            call = _shared_call(name, process.location, args, ())
+            call.ranks, call.count = call.ranks or _ranks_in(shardings), 1
+            return name, call if call.ranks else None
+        if name := self._jitted_callee(frame):
+            known = next((x for x in process.shared_calls if x.name == name), None)
+            return name, known and SharedCall(name, process.location, (), known.ranks, 1)
+        is_users = owner_of(frame.f_code.co_filename) is Owner.USER
+        callees = (x for x in outward(frame) if x.f_back and _is_users(x.f_back))
+        return "" if is_users else next(callees, frame).f_code.co_name, None
+
+    def _jitted_callee(self, frame: FrameType) -> str:
+        """JAX's C++ dispatcher has no frame, so this reads what the innermost one is calling."""
+        call = expression_at(self._sites.at(frame.f_code, frame.f_lasti))
+        if not isinstance(call, ast.Call):
+            return ""
+        names = frame.f_globals | locals_of(frame)
+        callees = resolve(call.func, lambda name: [*filter(None, [variable_in(names, name)])])
+        jitted = (x.value for x in callees if fastpath.is_decorated(x.value))
+        return next((getattr(x, "__name__", "") for x in jitted), "")
+
+
+def _is_users(frame: FrameType) -> bool:
+    return owner_of(frame.f_code.co_filename) is Owner.USER
+
+
+def _ranks_in(shardings: Sequence[Any]) -> tuple[int, ...]:
+    shared = (x for x in shardings if not getattr(x, "is_fully_addressable", True))
+    return tuple(sorted({device.process_index for x in shared for device in x.device_set}))
+
+
+def _shared_call(
+    name: str, location: Location | None, args: Sequence[Any], results: Sequence[Any]
+) -> SharedCall:
+    types = tuple(filter(None, map(tensor_of_value, args)))
+    return SharedCall(name, location, types, ranks.ranks_of((*results, *args)))

@@ -1,0 +1,39 @@
+"""`jaxinspect show --follow`, on a job that is really running."""
+
+import subprocess
+import sys
+import threading
+
+SCRIPT = """\
+import os, time, jax, jax.numpy as jnp
+step = jax.jit(lambda x: (x - 1, jnp.log(x)))
+x = jnp.array(5.0)
+for _ in range(10):
+    x, loss = step(x)
+while not os.path.exists("go"): time.sleep(0.05)  # waits here
+step(x)
+"""
+
+
+def test_it_shows_findings_and_history_then_the_stall_and_ends_with_the_job(tmp_path):
+    (tmp_path / "job.py").write_text(SCRIPT)
+    command, piped = [sys.executable, "-m", "jaxinspect"], {"stdout": subprocess.PIPE, "text": True}
+    show = [*command, "show", "--follow", "--fail-on", "error", "run.jir"]
+    with (
+        subprocess.Popen(show, cwd=tmp_path, stderr=subprocess.STDOUT, **piped) as follower,
+        subprocess.Popen([*command, "run", "-o", "run.jir", "job.py"], cwd=tmp_path) as job,
+    ):
+        watchdog = threading.Timer(300, lambda: (follower.kill(), job.kill()))
+        watchdog.start()
+        early = ""
+        for line in follower.stdout:
+            early += line
+            if "# waits here" in line:
+                break
+        (tmp_path / "go").touch()
+        late = follower.stdout.read()
+        watchdog.cancel()
+    assert "The job has made no call for" in early and "job.py:6" in early
+    assert early.count("error: NaN in") == 1 and "<lambda>: 10 steps" in early
+    assert "<lambda>: 11 steps" in late and "`log`" in late
+    assert (job.returncode, follower.returncode) == (0, 1)

@@ -1,0 +1,220 @@
+"""Jobs of two and four CPU processes. `test_jobs.py` runs this file."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from contextlib import suppress
+
+import pytest
+
+import jaxinspect as ji
+
+START = """\
+import os, sys, time, jax, jax.numpy as jnp, numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec as P
+address, size, rank = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
+jax.distributed.initialize(
+    address, size, rank, coordinator_bind_address=address, cluster_detection_method="deactivate"
+)
+mesh = Mesh(np.array(jax.devices()), ("data",))
+
+def spread(own, spec=P("data")):
+    return jax.make_array_from_process_local_data(NamedSharding(mesh, spec), np.float32(own))
+"""
+TRAINER = """
+import optax
+from flax import nnx
+
+class Model(nnx.Module):
+    def __init__(self, rngs):
+        self.inner, self.outer = nnx.Linear(4, 8, rngs=rngs), nnx.Linear(8, 1, rngs=rngs)
+
+    def __call__(self, x):
+        length = jnp.sqrt(((x * self.inner.kernel[:, 0]) ** 2).sum(-1, keepdims=True))  # <- here
+        return self.outer(jnp.tanh(self.inner(x)) * length)[:, 0]
+
+structure, params = nnx.split(Model(nnx.Rngs(0)))
+adam = optax.adam(1e-3)
+state = jax.jit(lambda x: (x, adam.init(x)), out_shardings=NamedSharding(mesh, P()))(
+    jax.tree.map(np.asarray, params)
+)
+
+def train_step(state, x):
+    params, moments = state
+    error = lambda params: ((nnx.merge(structure, params)(x) - 1) ** 2).mean()
+    loss, slope = jax.value_and_grad(error)(params)
+    updates, moments = adam.update(slope, moments)
+    return (optax.apply_updates(params, updates), moments), loss
+
+step = jax.jit(train_step, donate_argnums=0)
+for n in range(300):
+    x = np.random.default_rng([n, rank]).normal(size=(2, 4))
+    state, loss = step(state, spread(x * (not (n == BAD_STEP and rank == size - 1))))
+print("loss", float(loss).hex())
+"""
+
+
+@pytest.fixture
+def launch(tmp_path):
+    started = []
+
+    def launch(script, size=2, options=("-m", "jaxinspect", "run", "-o", "run.jir")):
+        (tmp_path / "job.py").write_text(START + script)
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            address = f"127.0.0.1:{probe.getsockname()[1]}"
+        ranks = [
+            subprocess.Popen(
+                [sys.executable, *options, "job.py", address, str(size), str(rank)],
+                cwd=tmp_path,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                text=True,
+            )
+            for rank in range(size)
+        ]
+        started.extend(ranks)
+        return ranks
+
+    yield launch
+    for process in started:
+        process.kill()
+        process.communicate()
+
+
+def outputs_of(ranks):
+    outputs = [x.communicate(timeout=300)[0] for x in ranks]
+    assert [x.returncode for x in ranks] == [0] * len(ranks), "\n".join(outputs)
+    assert not any("internal error" in x.lower() for x in outputs), "\n".join(outputs)
+    return outputs
+
+
+def until(path, find):
+    deadline, recording = time.monotonic() + 120, None
+    while time.monotonic() < deadline:
+        with suppress(FileNotFoundError):
+            if found := find(recording := ji.load(path)):
+                return found
+        time.sleep(0.5)
+    pytest.fail(f"It never came:\n{recording}")
+
+
+def test_four_ranks_trace_a_late_nan_of_one_rank_to_its_line(launch, tmp_path):
+    outputs = outputs_of(launch("BAD_STEP = 280" + TRAINER, size=4))
+    assert "Wrote run.jir" in outputs[0] and "Wrote run.rank3.jir" in outputs[3]
+    recording = ji.load(tmp_path / "run.jir")
+    [finding] = [x for x in recording.findings if x.is_at_least("warning")]
+    assert finding.location.text.endswith("# <- here"), recording
+    assert (finding.step, finding.phase, finding.ranks) == (280, "backward", (0, 1, 2, 3))
+    assert finding.trace.graph.nodes[finding.node].location == finding.location
+    assert [x.name for x in recording.traces].count("train_step") == 1
+    assert "4 ranks" in repr(recording)
+    assert [x.rank for x in ji.load(tmp_path / "run.rank2.jir").processes] == [2]
+
+
+def test_a_healthy_job_gives_the_same_bits_and_no_alarm(launch, tmp_path):
+    script = "BAD_STEP = None" + TRAINER
+    plain, recorded = outputs_of(launch(script, options=())), outputs_of(launch(script))
+    losses = {line for x in plain + recorded for line in x.splitlines() if line.startswith("loss")}
+    assert len(losses) == 1
+    recording = ji.load(tmp_path / "run.jir")
+    assert not [x for x in recording.findings if x.is_at_least("warning")], recording
+    assert len(recording.history("train_step").results["result[1]"]) == 300
+
+
+def test_each_rank_sees_its_own_shards_while_the_other_is_idle(launch, tmp_path):
+    script = """
+import jaxinspect as ji
+with ji.record() as recording:
+    out = jax.jit(lambda x: jnp.log(x) * 2)(spread(np.full((600, 600), 1.0 - 2 * rank)))
+    out.block_until_ready()
+for turn in range(size):  # A collective here would wait for ever.
+    while turn and not os.path.exists(f"done{turn - 1}"):
+        time.sleep(0.05)
+    if turn == rank:
+        print("found", [(x.kind, x.severity) for x in recording.diagnose()])
+        recording.save("run.jir", arrays=True)
+        open(f"done{rank}", "w").close()
+while not os.path.exists(f"done{size - 1}"):
+    time.sleep(0.05)
+print("line", recording.diagnose(all_ranks=True)[0].message)
+"""
+    healthy, faulty = outputs_of(launch(script, options=()))
+    assert "found []" in healthy and "found [('nonfinite', 'error')]" in faulty
+    assert "`log`" in healthy and "`log`" in faulty
+    [finding] = ji.load(tmp_path / "run.jir").findings
+    assert finding.ranks == (1,) and ", on rank 1" in str(finding)
+
+
+@pytest.mark.parametrize("is_warm", [False, True])
+def test_the_call_that_one_rank_never_reached(is_warm, launch, tmp_path):
+    script = f"""
+@jax.jit
+def total(x):
+    return x.sum()
+x = spread(np.ones(4))
+for _ in range({3 * is_warm}):
+    total(x).block_until_ready()
+if rank == 0:
+    total(x).block_until_ready()  # <- here
+time.sleep(600)  # <- idle
+"""
+    ranks = launch(script)
+    [finding] = until(
+        tmp_path / "run.jir", lambda x: [y for y in x.findings if y.cause == "unreached-call"]
+    )
+    assert finding.ranks == (1,) and finding.location.text.endswith("# <- here")
+    assert "`total`" in finding.title
+    assert ji.load(tmp_path / "run.jir").processes[1].location.text.endswith("# <- idle")
+    ranks[1].kill()
+    if is_warm:  # The call now raises. Before its first, gloo would take half a minute to give up.
+        until(tmp_path / "run.jir", lambda x: x.processes[0].has_ended)
+    assert [x.kind for x in ji.load(tmp_path / "run.jir").findings if x.is_at_least("warning")] == [
+        "ranks"
+    ]
+
+
+def test_another_shape_and_a_recompile_on_one_rank(launch, tmp_path):
+    script = """
+double, prepare = jax.jit(lambda x: x * 2), jax.jit(lambda x: x + 1)
+double(spread(np.ones(4 + 2 * rank)))  # <- shape
+for n in range(3):
+    prepare(np.ones(3 + (n == 2) * rank))  # <- again
+"""
+    outputs_of(launch(script, options=("-m", "jaxinspect", "run", "--no-source", "-o", "run.jir")))
+    by_cause = {x.cause: x for x in ji.load(tmp_path / "run.jir").findings}
+    assert "f32[12] on rank 1, and f32[8] on rank 0" in by_cause["other-shape"].message
+    assert by_cause["recompile"].ranks == (1,)
+
+
+def test_a_straggler_is_named_with_its_line(launch, tmp_path):
+    script = """
+total, x = jax.jit(jnp.sum), spread(np.ones(4))
+began = time.monotonic()
+total(x).block_until_ready()
+pause = max(time.monotonic() - began, 1.0)  # A large share of the run, on any machine.
+for _ in range(6):
+    time.sleep(rank * pause)  # <- here
+    total(x).block_until_ready()
+"""
+    outputs_of(launch(script))
+    [finding] = [x for x in ji.load(tmp_path / "run.jir").findings if x.kind == "ranks"]
+    assert (finding.cause, finding.ranks) == ("straggler", (1,))
+    assert finding.location.text.endswith("# <- here")
+
+
+def test_ranks_that_have_left_the_job_say_why_they_cannot_replay(launch, tmp_path):
+    script = """
+jax.jit(lambda x: jnp.log(x).sum())(spread(np.full(4, 1.0 - 2 * rank))).block_until_ready()
+jax.distributed.shutdown()
+"""
+    outputs_of(launch(script))
+    error, note = ji.load(tmp_path / "run.jir").findings
+    assert (error.kind, error.severity, error.ranks) == ("nonfinite", "error", (0, 1))
+    assert "has been shut down" in note.message
+    command = [sys.executable, "-m", "jaxinspect", "show", "--json", "run.jir"]
+    shown = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, env=os.environ)
+    assert json.loads(shown.stdout)["findings"][0]["ranks"] == [0, 1]

@@ -48,7 +48,7 @@ def _unreached(name: str, calls: dict[Process, list[SharedCall]]) -> Iterator[Fi
         x
         for x, count in counts.items()
         if x.rank in wanted and count < counts[leader]
-        if x.has_ended or (x.is_stalled and x.saved >= called_by - leader.idle_s / 2)
+        if x.has_ended or (x.is_stalled and x.saved >= called_by)
     ]
     if not behind:
         return

@@ -56,9 +56,9 @@ class ProcessWatch:
         if calls != self._last_seen[0]:
             self._last_seen, self._unfinished = (calls, now), None
         process = Process(*ranks.rank_and_size(), state, self._began, now, calls)
+        process.idle_s = now - self._last_seen[1]
         process.shared_calls = [replace(x) for x in [*self.shared.values()]]
         if not process.has_ended and (frame := sys._current_frames().get(self._thread)):
-            process.idle_s = now - self._last_seen[1]
             process.location = self._sites.here(frame)
             process.inside, unfinished = self._inside(frame, process)
             if unfinished and process.idle_s:  # Else it may be the call that was just counted.

@@ -28,12 +28,12 @@ def test_it_shows_findings_and_history_then_the_stall_and_ends_with_the_job(tmp_
         early = ""
         for line in follower.stdout:
             early += line
-            if "# waits here" in line:
+            if "has made no call" in line:
                 break
         (tmp_path / "go").touch()
         late = follower.stdout.read()
         watchdog.cancel()
-    assert "The job has made no call for" in early and "job.py:6" in early
+    assert early.endswith("and stands at job.py:6.\n")
     assert early.count("error: NaN in") == 1 and "<lambda>: 10 steps" in early
     assert "<lambda>: 11 steps" in late and "`log`" in late
     assert (job.returncode, follower.returncode) == (0, 1)

@@ -16,7 +16,7 @@ from jaxinspect.model import Finding, Location, Sample, Trace
 from jaxinspect.model.causes import CallbackFailure
 from jaxinspect.model.findings import ranked
 from jaxinspect.model.history import Curves, Layer
-from jaxinspect.model.processes import Process, SharedCall
+from jaxinspect.model.processes import STATES, Process, SharedCall
 from jaxinspect.model.timings import Operation, Profile, Share, Span, Spread, Timing
 from jaxinspect.recording import log_in
 from jaxinspect.storage.versions import NEWEST
@@ -131,7 +131,9 @@ def make_up_the_rest(log):
     finding.is_lower_bound, finding.step, finding.loop_steps = True, 1, {0: 2}
     types = tuple(step.arguments.values())
     shared = SharedCall("step", cell, types, (0, 1), 3)
-    log.processes = [Process(1, 2, "killed", 1.5, 9.5, 7, 6.0, cell, "step", [shared])]
+    log.processes = [
+        Process(n, 4, x, 1.5, 9.5, 7, 6.0, cell, "step", [shared]) for n, x in enumerate(STATES)
+    ]
     finding.ranks = (1,)
     log.unchecked = {"the array results of": 3}
     losses = {"result": np.array([0.5, np.nan, 0], "float32")}

@@ -3,6 +3,7 @@
 The model of 7 billion parameters needs eight devices, so the work is done in a process of its own.
 """
 
+import gc
 import json
 import os
 import resource
@@ -61,7 +62,7 @@ def recurrent(edit: Any = lambda body: body) -> tuple[Any, Any]:
 
 def off_by(ours: int, theirs: int | None) -> float:
     assert theirs
-    return 100 * abs(ours / theirs - 1)
+    return round(100 * abs(ours / theirs - 1), 3)
 
 
 def both_reports(step: Any, args: Any) -> Any:
@@ -74,29 +75,36 @@ def truth(name: str, program: Any, compiled: Any) -> Iterator[Figure]:
     memory, rows = program.memory(), program.collectives()
     error = off_by(memory.peak_bytes, xla_totals(compiled))
     yield Figure(f"Peak of {name}, off XLA's own totals by", error, 10, "%")
-    lost = 100 * memory.unattributed_bytes / memory.peak_bytes
+    lost = round(100 * memory.unattributed_bytes / memory.peak_bytes, 3)
     yield Figure(f"Bytes at the peak of {name} with no line or argument", lost, 5, "%")
     ours, theirs = Counter((x.kind, x.nbytes) for x in rows), collectives_in(compiled.as_text())
     assert theirs
     unequal = (ours - theirs).total() + (theirs - ours).total()
-    yield Figure(
-        f"Of {theirs.total()} collectives of {name}, those unlike the HLO's", unequal, 0, ""
-    )
+    yield Figure(f"Collectives of {name} unlike the HLO's, of {theirs.total()}", unequal, 0, "")
     lost = sum(not all(y.location or y.name for y in x.transfers) for x in rows)
     yield Figure(f"Collectives of {name} with no line or argument", lost, 0, "")
 
 
-def cost(name: str, make: Any) -> Figure:
-    def plain() -> None:
-        step, args = make()
-        step.lower(*args).compile()
+def compile_alone(step: Any, args: Any) -> Any:
+    return step.lower(*args).compile()
 
-    found = ratio(lambda: both_reports(*make()), plain, 3)
+
+def timed(work: Any, step: Any, args: Any) -> tuple[float, Any]:
+    jax.clear_caches()
+    gc.collect()
+    start = time.perf_counter()
+    result = work(step, args)
+    return time.perf_counter() - start, result
+
+
+def cost(name: str, make: Any) -> Figure:
+    found = ratio(lambda: both_reports(*make()), lambda: compile_alone(*make()), 3)
     return Figure(f"Both reports on {name} ÷ lower().compile()", found, 1.3)
 
 
-def advised(name: str, memory: Any, words: str, edited: tuple[Any, Any]) -> Figure:
-    [peak] = [x.peak_bytes for x in memory.advise() if words in x.action]
+def advised(name: str, memory: Any, edited: tuple[Any, Any]) -> Figure:
+    """The best single checkpoint, which is around all that the loop's body does."""
+    peak = min(x.peak_bytes for x in memory.advise() if x.action.startswith("wrap"))
     quick = {"xla_backend_optimization_level": 0}
     error = off_by(peak, xla_totals(edited[0].lower(*edited[1]).compile(quick)))
     return Figure(f"Advised peak of {name}, off the edit made by hand by", error, 10, "%")
@@ -104,31 +112,24 @@ def advised(name: str, memory: Any, words: str, edited: tuple[Any, Any]) -> Figu
 
 def measured() -> Iterator[Figure]:
     training = partial(llama.training, devices=jax.devices())
+    both_reports(*training(replace(llama.SMALL, layers=1)))  # Imports, and XLA's start.
     for name, config in (
         ("Llama 7B", llama.SEVEN_BILLION),
         ("Llama 7B under scan", replace(llama.SEVEN_BILLION, is_scanned=True)),
     ):
-        step, args = training(config)
-        start = time.perf_counter()
-        program = both_reports(step, args)
-        ours = time.perf_counter() - start
-        if not config.is_scanned:
-            most = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
-            yield Figure(f"Memory of the process after both reports on {name}", most, 4, " GB")
-        step, args = training(config)
-        start = time.perf_counter()
-        compiled = step.lower(*args).compile()
-        alone = time.perf_counter() - start
+        alone, compiled = timed(compile_alone, *training(config))
+        ours, program = timed(both_reports, *training(config))
         yield Figure(f"Both reports on {name} ÷ lower().compile()", ours / alone, 1.3)
         yield from truth(name, program, compiled)
+    most = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+    yield Figure("Peak memory of the process that did all that", most, 4, " GB")
     edited = training(replace(config, checkpointed=("block",)))
-    yield advised(name, program.memory(), "body of the loop", edited)
+    yield advised(name, program.memory(), edited)
     for name, make in (("a convolutional net", convnet), ("a GRU", recurrent)):
         yield cost(name, make)
-        step, args = make()
-        program = both_reports(step, args)
-        yield from truth(name, program, step.lower(*args).compile())
-    yield advised(name, program.memory(), "body of the loop", recurrent(jax.checkpoint))
+        program = both_reports(*make())
+        yield from truth(name, program, compile_alone(*make()))
+    yield advised(name, program.memory(), recurrent(jax.checkpoint))
 
 
 def figures() -> Iterator[Figure]:

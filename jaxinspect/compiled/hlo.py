@@ -7,6 +7,7 @@ import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 from .replica_groups import Groups, parse_groups
 
@@ -16,8 +17,9 @@ _CALLEES = re.compile(
     r"\b(?:calls|body|condition|to_apply|\w+_computations?)=(\{[^}]*\}|%?[\w.-]+)"
 )
 _NAME = re.compile(r"[\w.-]+")
+_OPERAND = re.compile(r"%([\w.-]+)")
 _SHAPE_PART = re.compile(r"([a-z]\w*)\[([^\]]*)\](?:\{[^}]*\})?|([()])")
-_OP_NAME = re.compile(r'op_name="((?:[^"\\]|\\.)*)"')
+_OP_NAME = re.compile(r'op_name="([^"\\]*(?:\\.[^"\\]*)*)"')
 _NODE_ID = re.compile(r"(?<![^/])node_(\d+)(?![^/])")
 _TRIP_COUNT = re.compile(r'"known_trip_count":\{"n":"(\d+)"')
 _GROUPS = re.compile(r", (?:replica_groups|source_target_pairs)=")
@@ -61,8 +63,8 @@ class Instruction:
     name: str
     opcode: str
     shape: Shape
-    operands: list[str]
-    callees: list[str]
+    operands: tuple[str, ...]
+    callees: tuple[str, ...]
     nodes: list[int]
     """The ids of the graph's nodes that it was made from. XLA merges some, and loses others."""
     is_root: bool
@@ -154,8 +156,8 @@ def _parse_instruction(found: re.Match[str], line: int) -> Instruction:
         name,
         opcode,
         parse_shape(shape),
-        operands=re.findall(r"%([\w.-]+)", rest.partition(")")[0]),
-        callees=[x for names in callees for x in _NAME.findall(names)],
+        operands=tuple(_OPERAND.findall(rest.partition(")")[0])),
+        callees=tuple([x for names in callees for x in _NAME.findall(names)]),
         nodes=nodes_of_line(rest),
         is_root=bool(root),
         line=line,
@@ -168,6 +170,7 @@ def _without_metadata(text: str) -> str:
     return text.partition(", metadata={")[0]
 
 
+@lru_cache(maxsize=4096)
 def parse_shape(text: str) -> Shape:
     open_tuples: list[list[Shape]] = [[]]
     for dtype, dimensions, bracket in _SHAPE_PART.findall(text):

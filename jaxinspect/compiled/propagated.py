@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from .._jax import config
-from .hlo import Instruction, arrays_in
+from .hlo import Instruction, Shape, arrays_in
 from .replica_groups import parse_groups
 
 T = TypeVar("T")
@@ -40,9 +40,13 @@ def compile_with_dump(compile: Callable[[dict[str, Any]], T]) -> tuple[T, str]:
 
 def tilings_of(instruction: Instruction, devices: int) -> list[Tiling | None]:
     """One for each array that it gives. None for one that is manual, or that cannot be read."""
-    ranks = [len(x.dimensions) for x in arrays_in(instruction.shape)]
     _, is_given, rest = instruction.text.partition(", metadata={")[0].partition(", sharding=")
-    text = next(_braced(rest), "") if is_given else "replicated"
+    return _tilings(instruction.shape, rest if is_given else "{replicated}", devices)
+
+
+@lru_cache(maxsize=1024)
+def _tilings(shape: Shape, attributes: str, devices: int) -> list[Tiling | None]:
+    ranks, text = [len(x.dimensions) for x in arrays_in(shape)], next(_braced(attributes), "")
     texts = [*_braced(text)] if text.startswith("{") else [text] * len(ranks)
     if len(texts) != len(ranks):
         return [None] * len(ranks)
@@ -61,7 +65,6 @@ def _braced(text: str) -> Iterator[str]:
                 yield text[start : found.start()]
 
 
-@lru_cache(maxsize=1024)
 def parse_tiling(text: str, rank: int, devices: int) -> Tiling | None:
     """Parse an HLO sharding, without its braces."""
     words = re.sub(r"'[^']*'", "", text)

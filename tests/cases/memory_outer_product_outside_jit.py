@@ -1,11 +1,11 @@
-"""A column minus a row, outside jit, asks for a table of four terabytes."""
+"""A column minus a row, outside jit, asks for a table of 400 terabytes."""
 
 import jax.numpy as jnp
 
-EXPECT = {"kind": "memory", "mentions": [["1000000,1000000"]]}
+EXPECT = {"kind": "memory", "mentions": [["10000000,10000000"]]}
 
 
 def main():
-    predicted, observed = jnp.ones((10**6, 1)), jnp.zeros(10**6)
+    predicted, observed = jnp.ones((10**7, 1)), jnp.zeros(10**7)
     errors = predicted - observed  # <- here
     return errors.block_until_ready()

@@ -1,9 +1,9 @@
-"""A table of all distances among a million points needs terabytes. The error comes lines later."""
+"""A table of all distances among eight million points cannot fit. The error comes lines later."""
 
 import jax
 import jax.numpy as jnp
 
-EXPECT = {"kind": "memory", "mentions": [["1048576,1048576"], ["TiB"]]}
+EXPECT = {"kind": "memory", "mentions": [["8388608,8388608"], ["TiB"]]}
 
 
 @jax.jit
@@ -13,6 +13,6 @@ def mean_nearest(points):
 
 
 def main():
-    result = mean_nearest(jnp.ones((2**20, 2)))
+    result = mean_nearest(jnp.ones((2**23, 2)))
     label = "mean"
     return label, float(result)

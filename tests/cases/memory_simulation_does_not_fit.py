@@ -1,4 +1,4 @@
-"""The gradient of a simulation of four million steps would keep a grid from each of them."""
+"""The gradient of a simulation of 268 million steps would keep a grid from each of them."""
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,7 @@ def final_heat(rate):
     def diffuse(_, grid):
         return grid + rate * jnp.tanh(jnp.roll(grid, 1, 0) - grid)
 
-    grid = jax.lax.fori_loop(0, 2**22, diffuse, jnp.eye(512))  # <- here
+    grid = jax.lax.fori_loop(0, 2**28, diffuse, jnp.eye(512))  # <- here
     return grid[0, 0]
 
 

@@ -1,4 +1,7 @@
-"""Out-of-memory errors are explained, and a loop is noted only where a change would help."""
+"""Out-of-memory errors are explained, and a loop is noted only where a change would help.
+
+Each request that must fail is larger than the address space, so no system can grant it lazily.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -77,25 +80,27 @@ def test_the_program_that_ran_out_is_told_from_later_ones():
         return jnp.outer(x, x)  # <- here
 
     def main():
-        large = table(jnp.ones(2**20))
+        large = table(jnp.ones(2**23))
         jax.jit(lambda x: jnp.outer(x, x + 1))(jnp.ones(2**11 + 8)).block_until_ready()
         large.block_until_ready()
 
-    finding = found(main, "memory", "f32[1048576,1048576]", "4 TiB", replay=False, raises=FROM_XLA)
+    finding = found(
+        main, "memory", "f32[8388608,8388608]", "256 TiB", replay=False, raises=FROM_XLA
+    )
     assert finding.trace.name == "table"
 
 
 def test_the_remedy_of_an_error_leads_to_the_report():
     table = jax.jit(lambda x: jnp.outer(x, x))
-    recording = recorded(lambda: table(jnp.ones(2**20)).block_until_ready(), FROM_XLA)
+    recording = recorded(lambda: table(jnp.ones(2**23)).block_until_ready(), FROM_XLA)
     call = recording.findings[0].remedy.split("`")[3]
-    assert eval(call, {"recording": recording}).by_role["results"] == 2**42
+    assert eval(call, {"recording": recording}).by_role["results"] == 2**48
 
 
 def test_an_error_that_the_program_catches_is_no_alarm():
     def main():
         with pytest.raises(FROM_XLA):
-            jax.block_until_ready(jax.jit(lambda x: jnp.outer(x, x))(jnp.ones(2**20)))
+            jax.block_until_ready(jax.jit(lambda x: jnp.outer(x, x))(jnp.ones(2**23)))
 
     assert not [x for x in recorded(main).diagnose() if x.severity != "note"]
 
@@ -104,13 +109,13 @@ def test_results_that_were_never_allocated_are_passed_on_without_harm():
     step = jax.jit(lambda x: (jnp.outer(x, x), x.sum(), x + 1))  # <- here
 
     def main():
-        x = jnp.ones(2**20)
+        x = jnp.ones(2**23)
         for _ in range(3):
             table, total, x = step(x)
             corner = jax.jit(lambda table: table[0, 0])(table)
         return float(corner + total)
 
-    found(main, "memory", "4 TiB", raises=FROM_XLA)
+    found(main, "memory", "256 TiB", raises=FROM_XLA)
 
 
 def test_arrays_that_pile_up_are_named_when_a_small_request_fails():

@@ -52,7 +52,7 @@ def read_assignment(serialised: bytes, module_proto: bytes, module: Module) -> A
     names, assignment = _instruction_names(module_proto, module), _Message(serialised)
     places: dict[int, Place | None] = {}
     for buffer in assignment.messages(1):
-        [where] = buffer.messages(3) or [_Message(b"")]
+        where = next(buffer.messages(3), _Message(b""))
         name = where.text(2) or names.get(where.number(4), "")
         places[buffer.number(1)] = (name, where.numbers(3)) if name in module.instructions else None
     allocations, slots, unread = [], {}, 0
@@ -102,8 +102,8 @@ class _Message:
     def text(self, field: int) -> str:
         return str(self._fields[field][-1], "utf-8") if self._fields[field] else ""
 
-    def messages(self, field: int) -> list["_Message"]:
-        return [*map(_Message, self._fields[field])]
+    def messages(self, field: int) -> Iterator["_Message"]:
+        return map(_Message, self._fields[field])
 
 
 def _varint(view: memoryview, position: int) -> tuple[int, int]:

@@ -73,7 +73,7 @@ def saved_summary(residuals: Sequence[Residual]) -> str:
     return saved + (f", {units.size(given)} of it arguments and constants" if given else "")
 
 
-def _scope_of_sizes(residuals: Sequence[Residual], is_sharded: bool) -> list[str]:
+def scope_of_sizes(residuals: Sequence[Residual], is_sharded: bool) -> list[str]:
     of_shards = sum(not x.is_global for x in residuals)
     if of_shards == len(residuals) > 0:
         return ["Sizes are of one shard, since the gradient is taken inside a mapped function."]
@@ -101,7 +101,7 @@ def residuals_text(residuals: Sequence[Residual], is_sharded: bool = False) -> s
             printable(f"{units.size(nbytes):>9}  {units.count(count, 'array'):>11}  {source}")
         )
     more = [f"… and {len(sums) - _MOST_LINES} more lines"] if len(sums) > _MOST_LINES else []
-    scope = _scope_of_sizes(residuals, is_sharded)
+    scope = scope_of_sizes(residuals, is_sharded)
     return "\n".join([f"The forward pass {saved_summary(residuals)}.", *scope, *lines, *more])
 
 

@@ -11,6 +11,7 @@ from ..render.drawings import draw_all
 from ..render.grouping import group
 from ..render.mirror import view_of
 from ..render.picture import graph_notes
+from ..render.rows import scope_of_sizes
 from ..render.scene import Item, Scene, caption_of, label_of
 from .catalog import Catalog, Json
 
@@ -75,6 +76,7 @@ class _Encoder:
                 [x.node, x.nbytes, place(x.location), self._listing([x.value], 1)[1]]
                 for x in graph.residuals
             ],
+            "residualScope": scope_of_sizes(graph.residuals, graph._names_a_mesh),
             "inferred": graph.inferred,
         }
 

@@ -85,3 +85,10 @@ def test_the_kernel_compiles_a_recorded_function_on_request(lab):
     expect(panel.rows.first).to_contain_text("256 B")
     panel.button("Show on the graph").click()
     expect(panel.canvas.locator(".collective text")).to_have_text("⇄ 256 B")
+
+
+def test_the_pane_says_that_residuals_are_global(show):
+    rows = NamedSharding(Mesh(jax.devices()[:2], ("i",)), P("i"))
+    x = jax.ShapeDtypeStruct((8, 4), "float32", sharding=rows)
+    panel = show(ji.inspect(jax.grad(lambda x: jnp.sin(x).sum()), x))
+    expect(panel.section("Saved for the backward pass")).to_contain_text("Sizes are global")

@@ -35,6 +35,7 @@ export function savedSection(store, box) {
   const more = lines.length > MOST_LINES && html("p.ji-quiet", {}, `and ${counted(lines.length - MOST_LINES, "more line")}`);
   return section("Saved for the backward pass", [
     html("p", {}, `${sizeText(total(saved))} computed, in ${counted(saved.length, "array")}`),
+    graph.residualScope.map((text) => html("p.ji-quiet", {}, text)),
     lines.length > 1 ? [lines.slice(0, MOST_LINES).map(row), more] : tensorList(arrays),
   ]);
 }

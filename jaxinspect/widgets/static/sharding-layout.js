@@ -9,7 +9,6 @@ import { html, svg } from "./dom.js";
  */
 
 const MOST_DRAWN_DEVICES = 256;
-const DEVICE_WIDTH = 64;
 const GOLDEN_ANGLE = 137.5;
 
 /** @param {number} block */
@@ -78,7 +77,7 @@ export function meshPicture(data, array) {
     const style = layout ? { background: blockColour(block) } : {};
     return html("div.ji-device", { role: "listitem", title: `${device} at ${place}: ${holds}`, style }, html("span", {}, device), html("code", {}, holds));
   });
-  const style = { gridTemplateColumns: `repeat(${columns}, minmax(${DEVICE_WIDTH}px, max-content))` };
+  const style = { gridTemplateColumns: `repeat(${columns}, minmax(min-content, max-content))` };
   const named = data.mesh.filter(([, size]) => size > 1).map(([name]) => name);
   const hidden = data.devices.length - cells.length;
   return html(

@@ -54,7 +54,7 @@ function layoutTable(store, data, rows, choose, chosen) {
   return tableTab(store, {
     rows,
     columns: () => [
-      { heading: "Array", style: "name", cell: (x) => [html("b", { title: x.name }, x.name), html("div", {}, html("code.ji-quiet", {}, x.type))] },
+      { heading: "Array", style: "name", cell: (x) => [html("b", { title: x.name }, x.short), html("div", {}, html("code.ji-quiet", {}, x.type))] },
       { heading: "Layout", style: "wide ji-layout", cell: layoutCell },
       { heading: "Each device", style: "number", cell: (x) => x.size },
       { heading: "Whole", style: "number", cell: (x) => x.whole },

@@ -39,6 +39,7 @@ def sharding_data(report: ShardingReport) -> Json:
         return {
             "id": 0,
             "name": x.name,
+            "short": units.shorten(x.name, 32),
             "type": str(x.type),
             "shape": x.type.shape,
             "layout": x.layout and layouts.setdefault(x.layout, len(layouts)),

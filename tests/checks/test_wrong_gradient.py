@@ -307,3 +307,26 @@ def test_a_callback_is_not_called_again_and_gets_a_note():
 def test_a_smooth_rule_for_a_function_of_straight_pieces():
     floor = with_jvp(lambda x: jnp.maximum(x, 0), lambda x: jax.nn.sigmoid(2 * x))
     assert_silent(lambda: jax.grad(lambda x: floor(x).sum())(X))
+
+
+def test_a_rule_is_judged_without_the_rounding_of_an_accelerators_products(monkeypatch):
+    product = jax.lax.dot_general_p.bind
+
+    def rounding(*operands, precision, **params):
+        if precision is None:
+            operands = [jax.lax.reduce_precision(x, 8, 7) for x in operands]
+        return product(*operands, precision=precision, **params)
+
+    def kinds(factor, seed):
+        x, mixing = jax.random.normal(jax.random.key(seed), (2, 16, 16))
+        layer = jax.custom_vjp(lambda x: jax.lax.dot(x, mixing))
+        layer.defvjp(
+            lambda x: (layer(x), None), lambda _, dy: (factor * jax.lax.dot(dy, mixing.T),)
+        )
+        recording = recorded(lambda: jax.jit(jax.grad(lambda x: layer(x).sum()))(x))
+        with monkeypatch.context() as patch:
+            patch.setattr(jax.lax.dot_general_p, "bind", rounding)
+            return [x.kind for x in recording.diagnose() if x.kind == "wrong-gradient"]
+
+    assert [kinds(1, seed) for seed in range(4)] == [[]] * 4
+    assert [kinds(1.1, seed) for seed in range(4)] == [["wrong-gradient"]] * 4

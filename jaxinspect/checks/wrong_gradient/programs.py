@@ -20,6 +20,7 @@ from ...jaxpr.building import closed_over
 from ...jaxpr.dataflow import ForwardAnalysis, Reachability, backward_slice
 from ...jaxpr.interpreter import WithAux, interpret
 from ...jaxpr.jaxprs import Equation, Var
+from ...jaxpr.rewriter import Rewriter
 from ...pysource.frames import Owner
 from ...pysource.functions import closure_of, owner_of_function
 from ...runtime.arrays import is_key
@@ -129,12 +130,21 @@ class Subprogram:
 
     @cached_property
     def _compiled(self) -> Callable[..., list[Any]]:
-        jaxpr = closed_over("subprogram", self.inputs, self.eqns, self.results)
+        jaxpr = _ExactProducts()(closed_over("subprogram", self.inputs, self.eqns, self.results))
 
         def rule(_position: int, eqn: Equation, operands: list[Any]) -> WithAux:
             return side_effects.apply_without_effects(eqn, operands), {}
 
         return jax.jit(lambda *arrays: interpret(jaxpr, arrays, rule)[0])
+
+
+class _ExactProducts(Rewriter):
+    """An accelerator rounds the operands of a float32 product, which drowns a finite difference."""
+
+    def equation(self, eqn: Equation) -> Sequence[Equation]:
+        if eqn.primitive.name not in ("dot_general", "conv_general_dilated", "ragged_dot_general"):
+            return [self.descend(eqn)]
+        return [eqn.replace(params=eqn.params | {"precision": (jax.lax.Precision.HIGHEST,) * 2})]
 
 
 def restated(rule: Rule, formula: Formula, names: Sequence[str]) -> Rule:

@@ -45,6 +45,11 @@ def figures_on(device: Any) -> Iterator[Figure]:
     is_planted = [bool(x.location and x.location.text.endswith("# planted")) for x in lines]
     rank = is_planted.index(True) + 1 if any(is_planted) else float("inf")
     yield Figure(f"Rank of a slow line planted in it {on}", rank, 1, "")
+    whole, counted = profile.roofline.whole, (profile.flops, profile.bytes_accessed)
+    pairs = zip(("FLOPs", "Bytes"), (whole.flops, whole.nbytes), counted, strict=True)
+    for noun, ours, theirs in pairs:
+        error = 100 * abs(ours / theirs - 1) if theirs else float("inf")
+        yield Figure(f"{noun} in its roofline {on}, off XLA's own count by", error, 10, "%")
 
 
 def figures() -> Iterator[Figure]:

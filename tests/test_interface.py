@@ -39,6 +39,7 @@ PRIVATE = {
     "Tensor": "is_inexact is_global sharded_text",
     "Residual": "value",
     "Profile": "spans",
+    "Roofline": "heading",
     "Memory": "heading",
     "AliveArrays": "heading",
 }
@@ -95,7 +96,9 @@ def held():
     sent = ji.inspect(jnp.sum, jax.device_put(x, rows)).collectives()
     timeline = made_up_timeline()
     compared = ji.inspect(lambda x: (x + 1e8) - 1e8, x).compare(lambda x: (x + 1e8) - 2e8)
+    roofline = program.profile().roofline
     objects = [
+        *(roofline, roofline.whole),
         *(compared, compared.first, compared.first.operands[0], compared.results[0]),
         *(timeline, timeline.by_line[0], timeline.slowest_step),
         *(sent, sent[0], sent[0].transfers[0], sent.arguments[0], sent.arguments[0].layout),

@@ -10,6 +10,7 @@ from ..model.collectives import PlacedArray, ShardingReport, Transfer
 from ..model.history import Curves
 from ..model.memory import AliveArrays, Memory
 from ..model.partings import ComparedRun
+from ..model.roofline import Roofline
 from ..recording import Recording, histories_in, log_in
 from ..render import tables
 
@@ -24,6 +25,7 @@ _ENTRY = "cache name hits miss_reason seconds warm location trace"
 _PROCESS = "rank size state calls idle_s location inside"
 _CALLBACK = "name kind calls errors seconds location trace"
 _COLLECTIVE = "kind axes nbytes count is_count_exact is_written location node phase"
+_THROUGHPUT = "name location seconds flops nbytes flops_per_s bytes_per_s bound of_limit"
 _CHANGE = "kind name detail function path count location"
 
 
@@ -41,6 +43,7 @@ def recording_data(recording: Recording) -> Json:
         "memory": [*map(_memory, recording.memory_reports)],
         "collectives": [*map(_sharding, log.sections.get(ShardingReport, ()))],
         "comparisons": [*map(_comparison, log.sections.get(ComparedRun, ()))],
+        "rooflines": [_roofline(x.roofline) for x in log.profiles if x.roofline],
         "alive_arrays": (alive := recording.alive_arrays) and _alive(alive),
         "processes": [_fields(x, _PROCESS) for x in recording.processes],
         "dropped": recording.dropped,
@@ -97,6 +100,16 @@ def _comparison(compared: ComparedRun) -> Json:
     results = [fields(x, "name error differs node") for x in compared.results]
     own = "name trace step against tolerance last_matched notes"
     return _fields(compared, own) | {"first": first, "results": results}
+
+
+def _roofline(roofline: Roofline) -> Json:
+    return {
+        **_fields(roofline.profile, "name device trace"),
+        **_fields(roofline, "flops_per_s bytes_per_s"),
+        "whole": _fields(roofline.whole, _THROUGHPUT),
+        "by_box": [_fields(x, _THROUGHPUT) for x in roofline.by_box],
+        "by_line": [_fields(x, _THROUGHPUT) for x in roofline.by_line],
+    }
 
 
 def _alive(alive: AliveArrays) -> Json:

@@ -17,6 +17,10 @@ class Measured:
     operation: Operation
     seconds_by_node: dict[int, float]
     last_run: list[ProfilerEvent]
+    portions: dict[int, float]
+    """The fraction of its time that each node is estimated to take."""
+    has_measured_body: bool
+    """Whether it is a loop, branch or call whose operations have events of their own."""
 
 
 def measure(
@@ -31,9 +35,10 @@ def measure(
     measured = []
     for name, found in by_name.items():
         seconds, portions, instruction = totals[name], {}, module.instructions.get(name)
+        has_body = False
         if instruction:
             body = [totals[x.name] for x in module.inside(instruction) if x.name in totals]
-            if body and instruction.opcode in CONTROL:
+            if has_body := bool(body and instruction.opcode in CONTROL):
                 seconds = max(seconds - sum(body), 0) if is_nested else seconds
                 portions = dict.fromkeys(instruction.nodes[:1], 1.0) or costs.portions(
                     module, instruction
@@ -48,7 +53,7 @@ def measure(
         operation = Operation(name, kind, seconds, len(found) / runs, nodes, line)
         by_node = {node: seconds * portion for node, portion in portions.items()}
         last_run = found[len(found) - len(found) // runs :]
-        measured.append(Measured(operation, by_node, last_run))
+        measured.append(Measured(operation, by_node, last_run, portions, has_body))
     return sorted(measured, key=lambda x: -x.operation.seconds)
 
 

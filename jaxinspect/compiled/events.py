@@ -1,11 +1,11 @@
 """Finds one module's operations among the profiler's events, on a CPU or a GPU."""
 
-import re
 from bisect import bisect_left
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from .hlo import Module
+from .kernel_names import KernelNames, Launch
 from .profiler import reading_events
 
 _GPU_PLANE = "/device:GPU:"
@@ -75,20 +75,16 @@ def _on_gpu(data: Any, module: Module) -> Iterator[ProfilerEvent]:
 
     Each kernel and copy is an event on its stream. Other lines only sum those up again.
     """
-    kernels = {re.sub(r"[.-]", "_", name): name for name in module.instructions}
+    names = KernelNames(module)
     for plane in (plane for plane in data.planes if plane.name.startswith(_GPU_PLANE)):
         events, is_ours = [], False
         for line in (line for line in plane.lines if line.name.startswith("Stream #")):
             track = f"GPU {plane.name.removeprefix(_GPU_PLANE)}, {line.name}"
-            for event in line.events:
-                stats = dict(event.stats)
-                if stats.get("hlo_module", module.name) != module.name:
-                    continue
-                # In a CUDA graph, `hlo_op` is the whole command buffer, or is missing. There, a
-                # kernel that XLA wrote still has its instruction's name.
-                operation = stats.get("hlo_op")
-                if operation not in module.instructions or operation.startswith("command_buffer"):
-                    operation = kernels.get(event.name, event.name)
-                is_ours |= "hlo_module" in stats or operation in module.instructions
+            pairs = [(x, dict(x.stats)) for x in sorted(line.events, key=lambda x: x.start_ns)]
+            pairs = [x for x in pairs if x[1].get("hlo_module", module.name) == module.name]
+            launches = [Launch(x.name, y.get("hlo_op", ""), y.get("name", "")) for x, y in pairs]
+            for (event, stats), name in zip(pairs, names.instructions_of(launches), strict=True):
+                is_ours |= "hlo_module" in stats or name is not None
+                operation = name or event.name
                 events.append(ProfilerEvent(operation, track, event.start_ns, event.duration_ns))
         yield from events if is_ours else ()

@@ -13,6 +13,9 @@ from .hlo import Module
 from .profiler import timing_options
 from .work import Work
 
+_NO_CUDA_GRAPHS: dict[str, Any] = {"xla_gpu_enable_command_buffer": ""}
+"""The profiler labels a graph's kernels with the whole graph. Other back ends ignore this."""
+
 
 class LoweringError(RuntimeError):
     """JAX cannot lower the work for the one device that was chosen. The text is JAX's."""
@@ -21,7 +24,7 @@ class LoweringError(RuntimeError):
 class Executable:
     """Work as XLA compiles it for a device. By default that is where its arguments are."""
 
-    def __init__(self, work: Work, device: Any = None) -> None:
+    def __init__(self, work: Work, device: Any = None, is_profiled: bool = False) -> None:
         there = device and single_device_sharding(device)
         avals = plain_avals(work.jaxpr.in_avals)
         types = [struct_on(x, there or y) for x, y in zip(avals, work.shardings, strict=True)]
@@ -35,7 +38,7 @@ class Executable:
                     raise
                 raise LoweringError(str(error).strip().splitlines()[0][:300]) from error
             self.trace_s = time.perf_counter() - start
-            self.compiled = lowered.compile()
+            self.compiled = lowered.compile(_NO_CUDA_GRAPHS if is_profiled else None)
         self.compile_s = time.perf_counter() - start - self.trace_s
         loaded: Any = self.compiled.runtime_executable()
         self.devices = loaded.local_devices()

@@ -25,6 +25,7 @@ _TRIP_COUNT = re.compile(r'"known_trip_count":\{"n":"(\d+)"')
 _GROUPS = re.compile(r", (?:replica_groups|source_target_pairs)=")
 
 CONTROL = ("while", "conditional", "call")
+NO_KERNEL = frozenset({"parameter", "constant", "tuple", "get-tuple-element", "bitcast"})
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,14 +6,17 @@ from typing import Any
 from ..execute.runs import Run
 from ..hooks.replaying import replaying
 from ..model.progress import Progress, silent
+from ..model.roofline import Roofline
 from ..model.timings import Profile, precise
+from ..runtime.allocation import is_out_of_memory
 from ..runtime.devices import find_device
 from . import shares
-from .attribution import measure
+from .attribution import Measured, measure
 from .costs import count_events
 from .events import ProfilerEvent, events_of
 from .hlo import Module
 from .profiler import ProfilerBusyError, profiled
+from .roofline import roofline_of
 from .runner import BUDGET_S, TimedRunner, on_device
 from .shares import spans_of
 from .timing_inputs import NotTimeableError, TimingInputs, timing_inputs
@@ -43,11 +46,12 @@ def profile(
             found = _profile_on(device, work, inputs, progress)
     if run.log:
         run.log.profiles.append(found)
+        run.log.section(Roofline).extend(filter(None, [found.roofline]))
     return found
 
 
 def _profile_on(device: Any, work: Work, inputs: TimingInputs, progress: Progress) -> Profile:
-    runner = TimedRunner(work, inputs, device, progress)
+    runner = TimedRunner(work, inputs, device, progress, is_profiled=True)
     executable = runner.executable
     module, platform = executable.hlo, executable.devices[0].platform
     if platform not in ("cpu", "gpu"):
@@ -81,7 +85,19 @@ def _profile_on(device: Any, work: Work, inputs: TimingInputs, progress: Progres
     found = Profile(work.name, executable.label, executable.compile_s, run_s, {}, 0.0)
     found.hlo, found.notes, found.trace = module.text, [*inputs.notes], work.run.trace
     _add_costs(found, executable.compiled)
-    add_events(found, events_of(data, module, platform), runs, module, work.run)
+    boxes = shares.Boxes(work.run.graph)
+    measured = add_events(found, events_of(data, module, platform), runs, module, work.run, boxes)
+    if platform == "gpu":
+        found.notes.append("CUDA graphs are off, so a run can take longer than `time()` gives.")
+    arrays.clear()
+    progress("Measuring the device's limits", None)
+    try:
+        graph, devices = work.run.graph, executable.devices
+        found._roofline = roofline_of(found, measured, module, graph, boxes.around, devices)
+    except (RuntimeError, ValueError) as error:
+        if not is_out_of_memory(error):
+            raise
+        found.notes.append("The device has no room for the arrays that would measure its limits.")
     return found
 
 
@@ -97,8 +113,13 @@ def _add_costs(found: Profile, compiled: Any) -> None:
 
 
 def add_events(
-    found: Profile, events: list[ProfilerEvent], runs: int, module: Module, run: Run
-) -> None:
+    found: Profile,
+    events: list[ProfilerEvent],
+    runs: int,
+    module: Module,
+    run: Run,
+    boxes: shares.Boxes,
+) -> list[Measured]:
     graph, is_on_cpu = run.graph, found.device.startswith("cpu")
     measured = measure(events, runs, module, graph, is_nested=is_on_cpu)
     found.operations = [x.operation for x in measured]
@@ -106,7 +127,7 @@ def add_events(
     found.by_node = shares.by_node(measured)
     found.shared_by_node = shares.by_node([x for x in measured if len(x.operation.nodes) > 1])
     found.by_line = shares.by_line(measured, graph)
-    found.by_box = shares.by_box(measured, graph)
+    found.by_box = shares.by_box(measured, graph, boxes)
     found.by_phase = shares.by_phase(measured, graph)
     spans = spans_of(measured, graph)
     found.spans = spans[:_MOST_SPANS]
@@ -122,3 +143,4 @@ def add_events(
             f"The operations add up to {precise(found.operations_s)}, more than a run: they "
             "overlap, or are so short that the profiler's own cost shows."
         )
+    return measured

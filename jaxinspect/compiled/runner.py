@@ -28,10 +28,17 @@ _SLOW_S = 5.0
 class TimedRunner:
     """Work that is compiled for a device, with the arguments to run it on."""
 
-    def __init__(self, work: Work, inputs: TimingInputs, device: Any, progress: Progress) -> None:
+    def __init__(
+        self,
+        work: Work,
+        inputs: TimingInputs,
+        device: Any,
+        progress: Progress,
+        is_profiled: bool = False,
+    ) -> None:
         progress(f"Compiling {work.name}" + (f" for {label_of(device)}" if device else ""), None)
         try:
-            self.executable = Executable(work, device)
+            self.executable = Executable(work, device, is_profiled)
         except LoweringError as error:
             raise NotTimeableError(
                 work.name,

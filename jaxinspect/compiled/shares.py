@@ -62,32 +62,33 @@ def by_line(measured: list[Measured], graph: Graph) -> list[Share]:
     return _shares(measured, graph, lambda x: [x.location], lambda x: (str(x or "inside JAX"), x))
 
 
-def by_box(measured: list[Measured], graph: Graph) -> list[Share]:
-    """The time of each box.
+class Boxes:
+    """A box takes in the boxes inside it, its repeats, and the backward pass of all those."""
 
-    A box takes in the boxes inside it, its repeats, and the backward pass of all those.
-    """
-    names: dict[int, tuple[str, ...]] = {}
-    locations: dict[str, Location | None] = {}
+    def __init__(self, graph: Graph) -> None:
+        self._names: dict[int, tuple[str, ...]] = {}
+        self.locations: dict[str, Location | None] = {}
+        self._visit(group(graph), ())
 
-    def visit(box: Box, path: tuple[str, ...]) -> None:
+    def around(self, node: Node) -> tuple[str, ...]:
+        return self._names.get(node.id if node.primal is None else node.primal, ())
+
+    def _visit(self, box: Box, path: tuple[str, ...]) -> None:
         if box.node:
-            names[box.node.id] = path
+            self._names[box.node.id] = path
         for child in box.children:
             is_control = child.node and child.node.op in CONTROL_FLOW
             is_jit = child.node and child.children and child.kind != "operation"
             if child.kind in _NAMED_KINDS or is_control or is_jit:
                 name = " › ".join([*path[-1:], child.stem or child.label])
-                locations.setdefault(name, child.location)
-                visit(child, (*path, name))
+                self.locations.setdefault(name, child.location)
+                self._visit(child, (*path, name))
             else:
-                visit(child, path)
+                self._visit(child, path)
 
-    def keys_of(node: Node) -> tuple[str, ...]:
-        return names.get(node.id if node.primal is None else node.primal, ())
 
-    visit(group(graph), ())
-    return _shares(measured, graph, keys_of, lambda name: (name, locations[name]))
+def by_box(measured: list[Measured], graph: Graph, boxes: Boxes) -> list[Share]:
+    return _shares(measured, graph, boxes.around, lambda name: (name, boxes.locations[name]))
 
 
 def spans_of(measured: list[Measured], graph: Graph) -> list[Span]:

@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from .events import Trace
 from .location import Location
@@ -158,6 +158,14 @@ class Profile:
     spans: list[Span] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     trace: Trace | None = None
+
+    # A `Roofline`. It is saved in a section of its own, so it is no field.
+    _roofline = cast(Any, None)
+
+    @property
+    def roofline(self) -> Any:
+        """A `Roofline`, with each box's rates against the device's limits. None if not measured."""
+        return self._roofline
 
     @property
     def operations_s(self) -> float:

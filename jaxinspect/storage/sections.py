@@ -8,6 +8,7 @@ from ..model.collectives import Collective, Layout, PlacedArray, ShardingReport,
 from ..model.history import Curves, Layer
 from ..model.memory import ROLES, Advice, AliveArrays, AliveGroup, Memory, MemoryRow
 from ..model.partings import ComparedResult, ComparedRun, Operand, Parting
+from ..model.roofline import Roofline, Throughput
 from ..model.timeline import KINDS, Activity, HostTime, StepTimes
 from .columns import FLAG, INTEGER, NUMBER, TEXT, Keyed, Many, Maybe, Numeral, OneOf, Row, Unbounded
 from .schema import Table
@@ -97,6 +98,16 @@ SECTION_TABLES = {
     "timeline.steps": Table(
         StepTimes, trace=Row("traces"), count=INTEGER, numbers=Many(INTEGER, list),
         starts=Many(NUMBER, list), seconds=Many(NUMBER, list),
+    ),
+    "roofline.reports": Table(
+        Roofline, profile=Row("profiles"), flops_per_s=Keyed(NUMBER), bytes_per_s=NUMBER,
+        whole=Row("roofline.rows"), by_box=Many(Row("roofline.rows"), list),
+        by_line=Many(Row("roofline.rows"), list),
+    ),
+    "roofline.rows": Table(
+        Throughput, name=TEXT, location=Maybe(Row("locations")), node=Maybe(INTEGER),
+        seconds=NUMBER, flops=NUMBER, nbytes=NUMBER, compute_s=NUMBER, memory_s=NUMBER,
+        uncounted_s=NUMBER,
     ),
 }
 # fmt: on

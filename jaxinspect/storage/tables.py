@@ -149,6 +149,8 @@ def log_of(document: Document) -> Log:
         check_graph(graph)
     log: Log = rows["log"][0]
     log.sections = {_class_of(x): rows[x] for x in first_tables().values() if x in rows}
+    for roofline in rows.get("roofline.reports", ()):
+        roofline.profile._roofline = roofline
     if unknown:
         log.dropped[NEWER_SECTIONS] = len(unknown)
     return log

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 
 from ..model import Location
+from ..model.roofline import Roofline, Throughput, rate_text
 from ..model.timings import Profile, Share, Timing
 from ..render import units
 from .catalog import Json
@@ -73,6 +74,7 @@ def profile_data(profile: Profile) -> Json:
         "lines": [*map(_share_data, profile.by_line)],
         "boxes": [*map(_share_data, profile.by_box)],
         "operations": [*map(asdict, profile.operations)],
+        "roofline": profile.roofline and _roofline_data(profile.roofline),
         "hlo": hlo,
         "perfetto": profile.to_trace(),
     }
@@ -85,6 +87,24 @@ def _place(location: Location | None) -> Json:
 def _share_data(share: Share) -> Json:
     times = {"seconds": share.seconds, "backward": share.backward_s, "shared": share.shared_s}
     return {"name": share.name, "node": share.node, **times, **_place(share.location)}
+
+
+def _roofline_data(roofline: Roofline) -> Json:
+    def row(x: Throughput, group: str, name: str, detail: str) -> Json:
+        def limit(rate: str, least_s: float) -> Json:
+            return {"rate": rate, "share": least_s / x.seconds if x.seconds else 0}
+
+        limits = {
+            "compute": limit(rate_text(x.flops_per_s, "FLOP"), x.compute_s),
+            "memory": limit(rate_text(x.bytes_per_s, "B"), x.memory_s),
+        }
+        words = {"group": group, "name": name, "detail": detail, "bound": x.bound}
+        return {"id": 0, "node": x.node, "seconds": x.seconds, "limits": limits, **words}
+
+    rows = [row(roofline.whole, "", roofline.whole.name, "the whole run")]
+    rows += [row(x, "Boxes", x.name.rpartition(" › ")[2], x.name) for x in roofline.by_box]
+    rows += [row(x, "Lines", x.name, _place(x.location)["text"]) for x in roofline.by_line]
+    return {"heading": roofline.heading, "rows": rows}
 
 
 def _hlo_lines(hlo: str) -> list[tuple[str, int | None]]:

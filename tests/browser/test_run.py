@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from playwright.sync_api import expect
 
 import jaxinspect as ji
+from jaxinspect.model.roofline import rate_text
 
 SETUP = """\
 import jax, jax.numpy as jnp, jaxinspect as ji, os, time
@@ -122,6 +123,14 @@ def test_a_page_shows_what_was_measured_before_it_was_saved(show, page, tmp_path
     press(panel, "Boxes")
     panel.rows.filter(has_text="rank").first.click()
     expect(panel.details.locator("h3")).to_contain_text("rank")
+    press(panel, "Limits")
+    expect(panel.root.locator(".ji-roofline-heading")).to_have_text(profile.roofline.heading)
+    [line] = [x for x in profile.roofline.by_line if "x @ x" in x.location.text]
+    row = panel.rows.filter(has_text="x @ x")
+    expect(row).to_contain_text(rate_text(line.flops_per_s, "FLOP"))
+    expect(row.locator(".ji-fill")).to_have_count(2)
+    row.click()
+    expect(panel.current_line).to_contain_text("x @ x")
     press(panel, "HLO")
     expect(panel.root.locator(".ji-hlo .current")).to_contain_text(" sort(")
     panel.root.locator(".ji-hlo .current").get_by_role("button", name="← sort").click()

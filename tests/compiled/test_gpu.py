@@ -3,6 +3,7 @@
 The tests that need no GPU in particular also run on a second CPU device, so that they stay sound.
 """
 
+import time
 import unittest
 
 import jax
@@ -11,8 +12,9 @@ import numpy as np
 from workloads import gpt
 
 import jaxinspect as ji
+from jaxinspect.compiled.programs import xla_totals
 from jaxinspect.compiled.timing_inputs import NotTimeableError
-from jaxinspect.runtime.devices import local_devices
+from jaxinspect.runtime.devices import find_device, local_devices
 
 
 def planted(x):
@@ -21,8 +23,121 @@ def planted(x):
     return y * 2
 
 
+def loss(w, batch):
+    errors = (jnp.tanh(batch["x"] @ w) - batch["x"]) ** 2
+    return (errors.mean(1) * batch["labelled"]).sum() / batch["labelled"].sum()  # planted
+
+
+def train_step(w, batch):
+    value, gradient = jax.value_and_grad(loss)(w, batch)
+    return w - 0.1 * gradient, value
+
+
+def batch_of(number, is_empty=False):
+    x = np.random.default_rng(number).standard_normal((32, 256), np.float32)
+    return {"x": x, "labelled": np.full(32, not is_empty)}
+
+
+def recurrent(w, xs, edit=lambda body: body):
+    def advance(state, x):
+        return jnp.sin(jax.nn.gelu((state + x) @ w) @ w.T), None
+
+    return jax.lax.scan(edit(advance), xs[0], xs)[0].mean()
+
+
+def shaped(*shape):
+    return jax.ShapeDtypeStruct(shape, "float32")
+
+
 class OnAnyDevice:
     device: str
+
+    def setUp(self):
+        self.enterContext(jax.default_device(find_device(self.device, "the test")))
+
+    def test_any_step_of_a_donated_run_is_replayed_with_the_same_bits(self):
+        step, w, states = jax.jit(train_step, donate_argnums=0), jnp.eye(256), {}
+        with ji.record() as rec:
+            for number in range(300):
+                if number in (7, 150, 280):
+                    states[number] = np.array(jnp.copy(w))
+                w, _ = step(w, batch_of(number))
+        for number, state in states.items():
+            (replayed, batch), _ = rec.program("train_step", step=number).arguments
+            assert replayed.devices() == w.devices()
+            np.testing.assert_array_equal(replayed, state)
+            np.testing.assert_array_equal(batch["x"], batch_of(number)["x"])
+        assert not [x for x in rec.diagnose() if x.severity != "note"]
+
+    def test_a_late_nan_in_a_donated_run_has_its_step_and_line(self):
+        step, w = jax.jit(train_step, donate_argnums=0), jnp.eye(256)
+        with ji.record() as rec:
+            for number in range(300):
+                w, _ = step(w, batch_of(number, is_empty=number == 170))
+        finding = rec.diagnose()[0]
+        assert (finding.kind, finding.step) == ("nonfinite", 170), finding
+        assert finding.location.text.endswith("# planted"), finding
+
+    def test_the_peak_is_xlas_and_advice_gives_the_peak_of_its_edit(self):
+        args = shaped(64, 512), shaped(97, 256, 64)
+        memory = ji.inspect(jax.grad(recurrent), *args).memory()
+        compiled = jax.jit(jax.grad(recurrent)).lower(*args).compile()
+        assert self.device.startswith(memory.backend) and memory.limit_bytes, memory
+        assert (memory.is_estimate, memory.unread) == (False, 0), memory
+        assert abs(memory.peak_bytes / xla_totals(compiled) - 1) < 0.1, memory
+        assert memory.unattributed_bytes < 0.05 * memory.peak_bytes, memory
+        edited = jax.jit(jax.grad(lambda w, xs: recurrent(w, xs, jax.checkpoint)))
+        by_hand = xla_totals(edited.lower(*args).compile())
+        [advice] = [x for x in memory.advise() if "body of the loop" in x.action]
+        assert abs(advice.peak_bytes / by_hand - 1) < 0.1, advice
+
+    def test_an_out_of_memory_error_has_its_line(self):
+        @jax.jit
+        def table(x):
+            return jnp.outer(x, x)  # planted
+
+        rec = ji.record()
+        with self.assertRaises((RuntimeError, ValueError)), rec:
+            table(jnp.ones(2**23)).block_until_ready()
+        finding = rec.findings[0]
+        assert finding.kind == "memory" and "256 TiB" in finding.message, finding
+        assert finding.location.text.endswith("# planted"), finding
+
+    def test_a_healthy_program_agrees_with_the_cpu(self):
+        with jax.default_matmul_precision("highest"):
+            program = ji.inspect(train_step, jnp.eye(256), jax.device_put(batch_of(0)))
+        comparison = program.compare(jax.devices("cpu")[0])
+        assert not comparison and len(comparison.results) == 2, comparison
+
+    def test_a_wrong_line_parts_from_the_cpus_results(self):
+        def layer(x, scale):
+            hidden = jnp.tanh(x) * scale  # planted
+            return hidden.sum(0)
+
+        x = batch_of(0)["x"]
+        on_cpu = ji.inspect(lambda x: layer(x, 3.0), jax.device_put(x, jax.devices("cpu")[0]))
+        comparison = ji.inspect(lambda x: layer(x, 2.0), jnp.asarray(x)).compare(on_cpu)
+        assert comparison.first.location.text.endswith("# planted"), comparison
+
+    def test_the_timeline_finds_a_loader_and_a_wait(self):
+        step, w = jax.jit(train_step), jnp.eye(256)
+        jax.block_until_ready(step(w, batch_of(0)))
+        start, loading_s = time.perf_counter(), 0.0
+        with ji.record() as rec:
+            for number in range(20):
+                before = time.perf_counter()
+                time.sleep(0.02)
+                loading_s += time.perf_counter() - before
+                w, value = step(w, batch_of(number))
+                float(value)
+        wall_s, by_kind = time.perf_counter() - start, rec.timeline.by_kind
+        assert 0.9 * loading_s <= by_kind["python"] < sum(by_kind.values()) <= wall_s, by_kind
+        assert by_kind["dispatch"] > 0 and by_kind["waiting"] + by_kind["transfer"] > 0, by_kind
+
+    def test_a_product_has_its_flops_and_bytes(self):
+        whole = ji.inspect(jnp.matmul, *[shaped(1024, 1024)] * 2).profile().roofline.whole
+        assert abs(whole.flops / (2 * 1024**3) - 1) < 0.02, whole
+        assert whole.nbytes >= 3 * 4 * 1024**2 and whole.bound, whole
 
     def test_it_is_compared_with_the_cpu(self):
         x = np.linspace(0, 1, 2**16, dtype="float32")
@@ -55,6 +170,7 @@ class OnGpu(OnAnyDevice, unittest.TestCase):
     def setUp(self):
         if not any(device.platform == "gpu" for device in local_devices()):
             self.skipTest("JAX sees no GPU")
+        super().setUp()
 
     def test_the_kernels_of_a_gradient_land_on_nodes(self):
         program = ji.inspect(jax.grad(gpt.loss), gpt.init(2), gpt.batch())
@@ -62,6 +178,11 @@ class OnGpu(OnAnyDevice, unittest.TestCase):
         assert profile.unattributed_s < 0.1 * profile.operations_s, profile
         assert all(span.track.startswith("GPU ") for span in profile.spans)
         assert profile.flops > 0 and profile.peak_bytes > 0
+
+    def test_no_kernel_is_hidden_in_a_cuda_graph(self):
+        profile = ji.inspect(gpt.loss, gpt.init(2), gpt.batch()).profile()
+        assert "command_buffer" not in {x.name.partition(".")[0] for x in profile.operations}
+        assert all(x.line is not None for x in profile.operations if x.kind != "transfer"), profile
 
     def test_its_memory_is_known(self):
         stats = jax.devices("gpu")[0].memory_stats()

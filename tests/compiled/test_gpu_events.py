@@ -1,13 +1,21 @@
-"""Profiles written out here in the layout of XLA's CUPTI collector. They are not from a card."""
+"""Profiles written out here in the layout of XLA's CUPTI collector, and two from real AMD GPUs."""
+
+from collections import Counter
+from pathlib import Path
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
 import pytest
 
 import jaxinspect as ji
+from jaxinspect.compiled.arithmetic import is_counted, product_dtype, steps_of
+from jaxinspect.compiled.bytes_moved import bytes_moved
 from jaxinspect.compiled.events import events_of
 from jaxinspect.compiled.hlo import Module
+from jaxinspect.compiled.profiler import reading_events
 from jaxinspect.compiled.profiles import add_events
+from jaxinspect.compiled.shares import Boxes
 from jaxinspect.model.timings import Profile
 
 HLO = """HloModule jit_f, is_scheduled=true
@@ -28,6 +36,8 @@ metadata={op_name="jit(f)/node_2/abs"}
 }
 """
 GEMM = "sm90_xmma_gemm_f32f32_tf32f32"
+PROFILES = [path for x in Path(__file__).parents if (path := x / "shared/profiles").exists()]
+needs_profiles = pytest.mark.skipif(not PROFILES, reason="The real GPU profiles are not at hand")
 
 
 def plane(name, lines):
@@ -63,7 +73,7 @@ def profile_of(*planes, runs=1):
     run = ji.inspect(lambda x: jax.lax.abs(jax.lax.neg(x @ x)), jnp.ones((8, 8)))._run((), {})
     data, module = jax.profiler.ProfileData.from_text_proto("\n".join(planes)), Module(HLO)
     profile = Profile("f", "gpu:0", 1.0, 1e-4, {}, 0.0)
-    add_events(profile, events_of(data, module, "gpu"), runs, module, run)
+    add_events(profile, events_of(data, module, "gpu"), runs, module, run, Boxes(run.graph))
     return profile
 
 
@@ -108,3 +118,134 @@ def test_in_a_cuda_graph_kernels_are_known_by_name_or_left_unattributed(facts):
 
 def test_a_profile_with_no_kernels_says_what_the_profiler_needs():
     assert "CUPTI" in str(profile_of(plane("/host:CPU", {})))
+
+
+def operations_of(hlo, *kernels):
+    text = plane("/device:GPU:0", {"Stream #13(Compute)": kernels})
+    data = jax.profiler.ProfileData.from_text_proto(text)
+    return [x.operation for x in events_of(data, Module(hlo), "gpu")]
+
+
+WRAPPED = """HloModule jit_f, is_scheduled=true
+
+ENTRY %main (x: f32[8]) -> f32[4] {
+  %x = f32[8]{0} parameter(0)
+  %reduce-scatter-start = ((f32[8]), f32[4]) reduce-scatter-start(%x), metadata={op_name="a"}
+  %reduce-scatter-start.1 = ((f32[8]), f32[4]) reduce-scatter-start(%x), metadata={op_name="b"}
+  %all-reduce-start = f32[8]{0} all-reduce-start(%x)
+  %reduce-scatter-done = f32[4]{0} reduce-scatter-done(%reduce-scatter-start)
+  ROOT %reduce-scatter-done.1 = f32[4]{0} reduce-scatter-done(%reduce-scatter-start.1)
+}
+"""
+
+
+def test_a_wrapped_collective_goes_to_the_instruction_that_starts_it():
+    labels = ["reduce-scatter.12", "reduce-scatter.7", "all-reduce-start"]
+    starts = ["reduce-scatter-start", "reduce-scatter-start.1", "all-reduce-start"]
+    assert operations_of(WRAPPED, *[("nccl", 5, of(x)) for x in labels * 2]) == starts * 2
+    alone = of("reduce-scatter.7")
+    assert operations_of(WRAPPED, ("nccl", 5, alone | {"name": "b"})) == [starts[1]]
+    assert operations_of(WRAPPED, ("nccl", 5, alone)) == ["nccl"]
+
+
+TWINS = """HloModule jit_f, is_scheduled=true
+
+%fused (p: f32[8]) -> f32[8] {
+  %p = f32[8]{0} parameter(0)
+  ROOT %neg = f32[8]{0} negate(%p)
+}
+
+%body (y: f32[8]) -> f32[8] {
+  %y = f32[8]{0} parameter(0)
+  ROOT %inner = f32[8]{0} fusion(%y), kind=kLoop, calls=%fused
+}
+
+ENTRY %main (x: f32[8]) -> f32[8] {
+  %x = f32[8]{0} parameter(0)
+  %outer.1 = f32[8]{0} fusion(%x), kind=kLoop, calls=%fused
+  ROOT %loop = f32[8]{0} while(%outer.1), body=%body
+}
+"""
+
+
+def test_a_kernel_that_a_loop_shares_with_its_caller_is_not_guessed():
+    kernels = [("outer_1", 5, of("command_buffer"))] * 4
+    assert operations_of(TWINS, *kernels) == ["outer_1"] * 4
+
+
+def test_only_a_profile_is_compiled_without_cuda_graphs(monkeypatch, x):
+    given, original = [], jax.stages.Lowered.compile
+    monkeypatch.setattr(
+        jax.stages.Lowered, "compile", lambda x, y: given.append(y) or original(x, y)
+    )
+    program = ji.inspect(jnp.sin, x)
+    program.time(), program.profile()
+    assert given == [None, {"xla_gpu_enable_command_buffer": ""}]
+
+
+def real(name, label=None):
+    """A real profile's module and events. With `label`, as if it had run in a CUDA graph."""
+    module = Module((PROFILES[0] / f"{name}.hlo").read_text())
+    data = jax.profiler.ProfileData.from_file(str(PROFILES[0] / f"{name}.xplane.pb"))
+
+    def copy(x):
+        stats = dict(x.stats)
+        stats |= {"hlo_op": label, "name": ""} if label and "hlo_op" in stats else {}
+        return SimpleNamespace(
+            name=x.name, start_ns=x.start_ns, duration_ns=x.duration_ns, stats=stats
+        )
+
+    def lines(plane):
+        return [SimpleNamespace(name=x.name, events=[*map(copy, x.events)]) for x in plane.lines]
+
+    with reading_events():
+        planes = [SimpleNamespace(name=x.name, lines=lines(x)) for x in data.planes]
+    return module, events_of(SimpleNamespace(planes=planes), module, "gpu")
+
+
+@needs_profiles
+def test_each_kernel_of_a_real_profile_has_its_instruction():
+    module, events = real("fused_attention")
+    counts = Counter(x.operation for x in events)
+    working = [x for x in module.entry.instructions if x.opcode in ("fusion", "custom-call")]
+    assert counts.keys() == {x.name for x in working}
+    assert {counts[x.name] for x in working if x.opcode == "fusion"} == {5}
+
+
+@needs_profiles
+def test_kernels_whose_label_a_real_profiler_dropped_are_found_and_copies_stay_apart():
+    _, events = real("convolution_8_gpus")
+    assert Counter(x.operation for x in events) == {
+        "loop_transpose_fusion": 40,
+        "input_transpose_fusion.1": 40,
+        "cudnn-conv.1": 80,
+        "input_transpose_fusion": 40,
+        "__amd_rocclr_copyBuffer.kd": 35,
+    }
+
+
+@needs_profiles
+@pytest.mark.parametrize(("name", "least"), [("convolution_8_gpus", 1), ("fused_attention", 0.55)])
+def test_in_a_cuda_graph_no_real_kernel_goes_to_the_wrong_instruction(name, least):
+    (module, truth), (_, guessed) = real(name), real(name, "command_buffer_3")
+    pairs = [x for x in zip(truth, guessed, strict=True) if x[0].operation in module.instructions]
+    placed = [(x, y) for x, y in pairs if y.operation in module.instructions]
+    assert all(x == y for x, y in placed)
+    share = sum(x.duration_ns for x, _ in placed) / sum(x.duration_ns for x, _ in pairs)
+    assert share >= least
+
+
+@needs_profiles
+def test_the_work_of_real_library_calls_is_read_from_their_hlo():
+    module, _ = real("fused_attention")
+    gemm = module.instructions["custom-call.1"]
+    assert (steps_of(module, gemm), product_dtype(module, gemm)) == (
+        2 * 4096 * 6144 * 2048,
+        "bfloat16",
+    )
+    assert bytes_moved(module, gemm) == 2 * (4096 * 6144 + 2048 * 6144 + 4096 * 2048)
+    assert not is_counted(module.instructions["te_fused_attn_forward_ffi.10"])
+    module, _ = real("convolution_8_gpus")
+    outputs = 5120 * 34 * 31 * 53
+    assert steps_of(module, module.instructions["cudnn-conv.1"]) == 2 * outputs * 16 * 2 * 2
+    assert bytes_moved(module, module.instructions["input_transpose_fusion"]) == 4 * outputs

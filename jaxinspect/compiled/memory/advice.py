@@ -13,10 +13,10 @@ from ...render.memory import advice_text
 from ...render.progress import shown_progress
 from ...render.rows import Rows
 from ...transforms.checkpointing import with_checkpoints
+from ..arithmetic import flops_of
 from ..hlo import Module
 from ..programs import CompiledProgram, evaluator_of
 from .edits import Edit, edits_for
-from .flops import flops_of
 from .layout import layout_of
 from .report import peak_bytes_of, peak_of, report_of
 

@@ -13,9 +13,9 @@ from ...model import Tensor
 from ...model.memory import ROLES, Memory, MemoryRow, Role, common_path
 from ...model.primitives import TRANSPARENT
 from ...render import units
+from ..arithmetic import flops_of
 from ..hlo import ArrayShape, Instruction
 from ..programs import CompiledProgram, Origin, xla_totals
-from .flops import flops_of
 from .layout import Layout, Placed, Space, layout_of, vacancies
 from .lifetimes import Buffer, parameter_number
 

@@ -3,6 +3,7 @@
 import { button, fill, html, link } from "./dom.js";
 import { boxOfNode, inUsersTerms } from "./nodes.js";
 import { hloView } from "./run-hlo.js";
+import { rooflineView } from "./run-roofline.js";
 import { PROFILE_ROWS, profileTable } from "./run-table.js";
 import { flopCount, percentOf, preciseTime, widthOf } from "./run-units.js";
 
@@ -67,10 +68,11 @@ export function profileView(store, profile) {
       hloLine = row.line ?? profile.operations.find((x) => x.nodes.includes(row.node))?.line ?? hloLine;
       selectNode(row.node, view === "Boxes" && row.name);
     };
-    fill(content, view === "HLO" ? hloView(profile, hloLine, selectNode) : profileTable(profile, view, selectRow));
+    if (view === "Limits") fill(content, rooflineView(store, profile.roofline, selectNode));
+    else fill(content, view === "HLO" ? hloView(profile, hloLine, selectNode) : profileTable(profile, view, selectRow));
     for (const choice of views) choice.setAttribute("aria-pressed", choice.textContent === view);
   };
-  const views = [...Object.keys(PROFILE_ROWS), "HLO"].map((view) => button(view, view, () => show(view)));
+  const views = [...Object.keys(PROFILE_ROWS), ...(profile.roofline ? ["Limits"] : []), "HLO"].map((view) => button(view, view, () => show(view)));
   const showOnGraph = () => {
     colourByTime(store, profile);
     store.selectTrace(trace, { tab: "Graph", item: trace === store.trace ? store.item : null, focus: trace === store.trace ? store.focus : "trace" });

@@ -10,9 +10,10 @@ from .model.text import for_stdout, printable
 from .numerics.outcomes import Outcome
 from .render.partings import comparison_text, verdict
 from .render.subject import Subject
+from .widgets.showing import ShownAsPanel
 
 
-class Comparison:
+class Comparison(ShownAsPanel):
     """Where a program and another side part. It is true if they do, and false if they agree.
 
         comparison = program.compare("float64")
@@ -88,8 +89,3 @@ class Comparison:
     def __repr__(self) -> str:
         at = f" They part at {self.first.location}." if self.first and self.first.location else ""
         return printable(f"<Comparison: {verdict(self._data)}{at}>")
-
-    def _ipython_display_(self) -> None:
-        from .widgets.panel import show
-
-        show(self._subject())

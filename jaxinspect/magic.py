@@ -26,6 +26,7 @@ from .program import Program, inspect
 from .pysource.frames import counted_as_users
 from .recording import Recording, of_exception, record
 from .render.rows import findings_text
+from .widgets.showing import show
 
 _USAGE = (
     "Use `%%jaxinspect [-o NAME]` above a cell, "
@@ -159,8 +160,6 @@ class JaxinspectMagics(Magics):
             if not (shown or recording._log.is_empty):
                 self._keep(recording)
             if grave:
-                from .widgets.panel import show
-
                 show(replace(recording._subject(), text_twin=findings_text(grave)))
 
         self._after_cell(recording, speak)

@@ -39,6 +39,7 @@ from .transforms.decompose import Opened, decompose
 from .transforms.derivatives import Wrt, adjoint_of, linearization_of, tangent_of, target_of
 from .transforms.programs import graph_of, residuals_of_gradient, unfold
 from .transforms.staging import Staged, stage
+from .widgets.showing import ShownAsPanel
 
 if TYPE_CHECKING:
     from .comparison import Comparison
@@ -49,7 +50,7 @@ if TYPE_CHECKING:
 Stages = Mapping[str, Callable[[], "Program"]]
 
 
-class Program:
+class Program(ShownAsPanel):
     """A function traced for certain argument types, to read, transform, replay and time.
 
         program = jaxinspect.inspect(loss, params, x)
@@ -414,11 +415,6 @@ class Program:
 
     def __repr__(self) -> str:
         return f"<Program {printable(self.name)}: {units.count(len(self.graph.nodes), 'equation')}>"
-
-    def _ipython_display_(self) -> None:
-        from .widgets.panel import show
-
-        show(self._subject())
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,7 @@ from .render.timeline import Timeline
 from .storage import files
 from .storage.ranks import path_for, read_job
 from .storage.redaction import redacted
+from .widgets.showing import ShownAsPanel
 
 if TYPE_CHECKING:
     from .history import History
@@ -40,7 +41,7 @@ if TYPE_CHECKING:
     from .recorder.log_writer import Limits
 
 
-class Recording:
+class Recording(ShownAsPanel):
     """What JAX did inside a `with jaxinspect.record()` block, or a `%%jaxinspect` cell.
 
         with jaxinspect.record() as recording:
@@ -312,11 +313,6 @@ class Recording:
     def __repr__(self) -> str:
         is_empty = not self.findings and self._log.is_empty  # The summary counts the findings.
         return printable(f"<Recording: {'empty' if is_empty else tables.summary(self._log)}>")
-
-    def _ipython_display_(self) -> None:
-        from .widgets.panel import show
-
-        show(self._subject())
 
 
 def record(

@@ -61,6 +61,9 @@ def renew(path: Path) -> None:
     notebook = nbformat.read(path, as_version=4)
     NotebookClient(notebook, record_timing=False, store_widget_state=False).execute()
     notebook.metadata.pop("language_info", None)
+    for output in (x for cell in notebook.cells for x in cell.get("outputs", ())):
+        if "application/vnd.jupyter.widget-view+json" in output.get("data", ()):
+            output.data.pop("text/html", None)  # A whole page, where the still picture will do.
     nbformat.write(notebook, path)
 
 

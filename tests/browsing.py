@@ -30,6 +30,23 @@ def chromium(playwright):
     return playwright.chromium.launch(executable_path=shutil.which("chromium"), args=OFFLINE_FLAGS)
 
 
+def chosen_browser(playwright):
+    """`scripts/notebooks` names Firefox, and keeps it to loopback."""
+    if path := os.environ.get("JAXINSPECT_TEST_FIREFOX"):
+        return playwright.firefox.launch(channel="moz-firefox", executable_path=path)
+    return chromium(playwright)
+
+
+def _choose_kernel(home):
+    """`scripts/notebooks` names a Python that has Colab's versions."""
+    if python := os.environ.get("JAXINSPECT_TEST_KERNEL"):
+        folder = home / "JUPYTER_DATA_DIR/kernels/python3"
+        folder.mkdir(parents=True)
+        command = [python, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
+        spec = {"argv": command, "display_name": "Python 3", "language": "python"}
+        (folder / "kernel.json").write_text(json.dumps(spec))
+
+
 @contextmanager
 def lab_server(home):
     """JupyterLab and Notebook 7 on loopback, with all of their state in `home`."""
@@ -37,7 +54,8 @@ def lab_server(home):
     names = ("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR")
     environment = os.environ | {name: str(home / name) for name in names}
     paths = os.pathsep.join([str(ROOT), str(ROOT / "tests")])  # Ahead of any installed copy.
-    environment |= {"JUPYTER_TOKEN": token, "PYTHONPATH": paths}
+    environment |= {"JUPYTER_TOKEN": token, "PYTHONPATH": paths, "JUPYTER_PREFER_ENV_PATH": "0"}
+    _choose_kernel(home)
     command = [sys.executable, "-m", "jupyterlab", f"--config={ROOT / 'scripts/jupyter_config.py'}"]
     command += [
         "--no-browser",

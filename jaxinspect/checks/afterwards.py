@@ -20,7 +20,7 @@ def as_told_afterwards(error: BaseException, explained: list[Finding]) -> list[F
     failure = Failure(error, Sites(), is_over=True)
     if not (explained or (failure.has_met_jax and isinstance(error, Exception))):
         return []
-    at, name = failure.site and failure.site.location, type(error).__name__
+    at, name = failure.site.location if failure.site else None, type(error).__name__
     remedy = "Put `%%jaxinspect` on the cell, and run it again."
     added = _A_RECORDING_ADDS.get(explained[0].kind if explained else "", _IN_GENERAL)
     if not explained:

@@ -155,7 +155,7 @@ def _straggler(logs: Sequence[Log]) -> Iterator[Finding]:
     waited = median(waiting[x] for x in others) - waiting[slowest]
     if min(lag, waited) < max(_LEAST_LAG_S, _LEAST_LAG_SHARE * hosts[slowest].seconds):
         return
-    by_line = Counter[Location | None]()
+    by_line = defaultdict[Location | None, float](float)
     for rank, host in hosts.items():
         for x in merged(host.activities):
             if x.location and x.kind in _OWN_WORK:

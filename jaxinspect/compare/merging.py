@@ -38,7 +38,7 @@ def merged(logs: Sequence[Log]) -> Log:
 
 def _add(whole: Log, log: Log, twins: dict[Trace | None, Trace | None]) -> None:
     """`twins` gets the trace of `whole` that stands for each of `log`'s."""
-    twins.update(_take(whole.traces, log.traces, _trace_key))
+    twins.update(_take(whole.traces, log.traces, _trace_key).items())
     entries = _take(whole.cache_entries, log.cache_entries, _entry_key)
     _take(whole.callbacks, log.callbacks, lambda x: (x.name, x.kind, x.location, x.arguments))
     for trace in log.traces:

@@ -354,7 +354,7 @@ class Steps:
 
 def _replica(held: Any) -> Any:
     """A small result on the host, if this process has all of it. Else None."""
-    array = strong(held)
+    array: Any = strong(held)
     if not arrays.is_device_array(array):
         return array
     is_whole = not (array.is_deleted() or arrays.is_key(array)) and array.is_fully_replicated

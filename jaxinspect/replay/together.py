@@ -76,7 +76,7 @@ def gathered(array: Any) -> Any:
     data = arrays.data_of(array)
     with replaying():
         is_split = is_shared(data) and not data.is_fully_replicated
-        whole = np.asarray(process_allgather(data, tiled=True) if is_split else data)
+        whole: Any = np.asarray(process_allgather(data, tiled=True) if is_split else data)
     return (
         whole if data is array else jax.random.wrap_key_data(whole, impl=jax.random.key_impl(array))
     )

@@ -6,6 +6,7 @@ from importlib import resources
 from importlib.resources.abc import Traversable
 
 from ..render import svg
+from .catalog import pack
 from .tabs import all_tabs
 
 _IMPORT = re.compile(r'^import \{[^}]*\} from "\./([\w-]+\.js)";\n', re.MULTILINE)
@@ -50,3 +51,9 @@ def style() -> str:
     names = sorted(x.name for x in _folder().iterdir() if x.name.endswith(".css"))
     names.sort(key=lambda x: x != "panel.css")  # The general rules, which the others refine.
     return "\n".join([svg.stylesheet(), svg.theme(), *map(_read, names)])
+
+
+@cache
+def bundle(entry: str) -> str:
+    """A script and the styles, compressed."""
+    return pack({"script": script(entry), "style": style()})

@@ -1,14 +1,13 @@
 """What the panel and the sweep's table share as widgets."""
 
 import uuid
-from functools import cache
 from typing import Any, ClassVar
 
 import anywidget
 import traitlets
 
 from . import assets
-from .catalog import Json, pack
+from .catalog import Json
 
 
 class LiveWidget(anywidget.AnyWidget):
@@ -36,7 +35,7 @@ class LiveWidget(anywidget.AnyWidget):
     def __init__(self, entry: str, marker: str, **state: object) -> None:
         own_id = uuid.uuid4().hex
         ids = {"model_id": own_id, "own_id": own_id, "displayed_id": own_id}
-        super().__init__(bundle=_bundle(entry), marker=marker, **ids, **state)
+        super().__init__(bundle=assets.bundle(entry), marker=marker, **ids, **state)
 
     def get_state(self, key: Any = None, drop_defaults: bool = False) -> Json:
         """The widget's state, without its large traits when all of it is asked for.
@@ -56,8 +55,3 @@ class LiveWidget(anywidget.AnyWidget):
         if self.comm is not None:
             self.layout.close()  # A widget too, which ipywidgets would keep.
         super().close()
-
-
-@cache
-def _bundle(entry: str) -> str:
-    return pack({"script": assets.script(entry), "style": assets.style()})

@@ -4,16 +4,15 @@ from ..execute.debugger import Debugger
 from ..model import Log, Trace
 from ..render import units
 from ..render.subject import Subject
+from .showing import ShownAsPanel
 
 
-class NotebookDebugger(Debugger):
+class NotebookDebugger(Debugger, ShownAsPanel):
     """A `Debugger` that displays in a notebook as the panel, whose buttons then move it."""
 
-    def _ipython_display_(self) -> None:
-        from .panel import show
-
+    def _subject(self) -> Subject:
         run, graph = self._replay.run, self.graph
         arguments = {value.name: value.type for value in graph.inputs if value.name}
         trace = Trace(0, run.name, "debug", None, run.location, arguments, _graph=graph)
         summary = units.count(len(graph.nodes), "equation")
-        show(Subject(Log([trace]), str(self), summary, trace, debugger=self))
+        return Subject(Log([trace]), str(self), summary, trace, debugger=self)

@@ -1,5 +1,6 @@
 """The panel as one self-contained HTML page."""
 
+from dataclasses import replace
 from html import escape
 
 from ..model import Trace
@@ -15,18 +16,34 @@ _POLICY = "default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inl
 
 
 def page_html(subject: Subject) -> str:
-    drawn = _chosen_graphs(subject)
+    head = f'<style>{assets.style()}</style></head>\n<body class="ji-page">'
+    return _document(subject, _chosen_graphs(subject), head, assets.script("page.js"))
+
+
+def framed_page(subject: Subject, *, only_main: bool = False) -> str:
+    """The page as an element, for a notebook that cannot run widgets."""
+    subject = replace(subject, kernel=None, debugger=None)
+    drawn = [*filter(None, [subject.main])] if only_main else _chosen_graphs(subject)
+    head = f'</head>\n<body class="ji-page" data-bundle="{assets.bundle("page.js")}">'
+    page = escape(_document(subject, drawn, head, assets.script("framed.js")))
+    return (
+        f'<iframe class="ji-frame" title="jaxinspect" sandbox="allow-scripts allow-downloads" '
+        f'style="width:100%;height:560px;border:1px solid #8884" srcdoc="{page}"></iframe>'
+    )
+
+
+def _document(subject: Subject, drawn: list[Trace], middle: str, script: str) -> str:
+    """`middle` ends the head and begins the body."""
     report = packed_report(Report(subject, drawn, is_live=False))
     title = f"{printable(drawn[0].name)} · jaxinspect" if drawn else "jaxinspect"
     return (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
         f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
-        f'<title>{escape(title)}</title><link rel="icon" href="data:,">'
-        f"<style>{assets.style()}</style></head>\n"
-        f'<body class="ji-page"><div id="jaxinspect" data-report="{report}">'
+        f'<title>{escape(title)}</title><link rel="icon" href="data:,">{middle}'
+        f'<div id="jaxinspect" data-report="{report}">'
         f"<pre>{escape(subject.text_twin)}</pre></div>\n"
-        f'<script type="module">{assets.script("page.js")}</script></body></html>\n'
+        f'<script type="module">{script}</script></body></html>\n'
     )
 
 

@@ -4,17 +4,15 @@ from functools import partial
 from typing import Any
 
 import traitlets
-from IPython import get_ipython
-from IPython.display import display
 
 from ..model.progress import Progress
 from ..render.subject import Subject
-from . import cells
+from . import assets
 from .base import LiveWidget
 from .catalog import Json
+from .page import framed_page
 from .report import packed_report
 from .sessions import trace_of
-from .still import new_marker, still_html
 from .tabs import Report, request_handlers
 from .tabs.graph import drawn_graphs
 from .tabs.python import python_data
@@ -81,18 +79,13 @@ class Panel(LiveWidget):
 
     def _repr_mimebundle_(self, **options: Any) -> Any:
         data, metadata = super()._repr_mimebundle_(**options)  # type: ignore[misc]
-        return data | {"text/plain": repr(self)}, metadata
+        # A front end that cannot run widgets takes the page. It then hides the still output.
+        page = framed_page(self._subject, only_main=True)
+        page += f"<style>:has(.ji-frame) .{self.marker} {{display: none}}</style>"
+        return data | {"text/plain": repr(self), "text/html": page}, metadata
 
 
-def show(subject: Subject) -> None:
-    """Display a still output, which outlives the kernel, then the live panel that hides it."""
-    is_blank = subject.log.is_empty and not subject.log.findings
-    if is_blank or not hasattr(get_ipython(), "kernel"):
-        display({"text/plain": subject.text_twin}, raw=True)
-        return
-    marker = new_marker()
-    html = still_html(subject, marker)
-    display({"text/plain": subject.text_twin, "text/html": html}, raw=True)
-    panel = Panel(subject, marker)
-    cells.close_with_output(panel.close)
-    display(panel)
+class ShadowPanel(Panel):
+    """For marimo, which draws a widget in a shadow DOM that the document's styles do not reach."""
+
+    _css = assets.style()

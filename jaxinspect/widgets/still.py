@@ -45,8 +45,7 @@ def still_html(subject: Subject, marker: str) -> str:
         parts.append(f'<img src="{source}" alt="{description}" style="max-width:100%">')
     # Without its kernel, the widget below leaves only "model not found".
     row = ".jp-OutputArea-child"
-    parts.append(
-        f"<style>{row}:has(.{marker}) + {row}:not(:has(.ji-panel)) {{display: none}}</style>"
-    )
+    failed = f"{row}:has(.{marker}) + {row}:not(:has(.ji-panel, .ji-frame))"
+    parts.append(f"<style>{failed} {{display: none}}</style>")
     parts.append(f"<p><small>{_CAPTION}</small></p>")
     return f'<div class="ji-still {marker}">{"".join(parts)}</div>'

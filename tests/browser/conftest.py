@@ -1,7 +1,7 @@
 """A real Chromium and a real JupyterLab, both kept to loopback."""
 
 import pytest
-from browsing import Lab, Notebook7, Panel, chromium, lab_server
+from browsing import Lab, Notebook7, Panel, chosen_browser, lab_server
 from playwright.sync_api import expect, sync_playwright
 
 PATIENCE_MS = 90_000  # For a busy machine. Only a failure waits this long.
@@ -11,7 +11,7 @@ expect.set_options(timeout=PATIENCE_MS)
 @pytest.fixture(scope="module")  # No longer: Playwright's event loop would block IPython's.
 def browser():
     with sync_playwright() as playwright:
-        yield chromium(playwright)
+        yield chosen_browser(playwright)
 
 
 @pytest.fixture

@@ -17,6 +17,7 @@ from jaxinspect.model.causes import CallbackFailure
 from jaxinspect.model.findings import ranked
 from jaxinspect.model.history import Curves, Layer
 from jaxinspect.model.processes import STATES, Process, SharedCall
+from jaxinspect.model.timeline import HostTime
 from jaxinspect.model.timings import Operation, Profile, Share, Span, Spread, Timing
 from jaxinspect.recording import log_in
 from jaxinspect.storage.versions import NEWEST
@@ -100,6 +101,7 @@ def record_sample():
     with suppress(jax.errors.TracerBoolConversionError), ji.record() as recording:
         module["main"](jax.NamedSharding(mesh, jax.sharding.PartitionSpec("i")))
     recording.diagnose()
+    log_in(recording).sections.pop(HostTime)  # What it holds depends on the clock.
     make_up_the_rest(log_in(recording))
     return recording
 

@@ -100,9 +100,8 @@ class Nonfinite(Check):
         reported = set(self._bad)
         if self.runs.call_buffer.log.is_shared and not reported:
             for finding in first_nan_in_shards(self.runs):
-                reported.update(
-                    filter(None, [finding.trace and self.runs.series_of(finding.trace)])
-                )
+                if finding.trace and (series := self.runs.series_of(finding.trace)):
+                    reported.add(series)
                 yield finding
         for series in [*self.runs.call_buffer.functions.series.values()]:
             if series.first_bad and series.functions and series not in reported:

@@ -69,7 +69,8 @@ connection = _Connection()
 
 def most_gpus(is_ours: bool) -> float:
     """A Ray that this process started cannot grow. Any other may have an autoscaler."""
-    is_fixed = is_ours or worker.global_worker.node.head
+    node = worker.global_worker.node
+    is_fixed = is_ours or (node and node.head)
     return float(ray.cluster_resources().get("GPU", 0)) if is_fixed else math.inf
 
 

@@ -82,7 +82,7 @@ def headline(error: BaseException) -> str:
 class TaskRecording(Recording):
     """A finished task's recording. Its arrays and programs have been released."""
 
-    def diagnose(self) -> list[Finding]:
+    def diagnose(self, *, all_ranks: bool = False) -> list[Finding]:
         """Every finding, if the task was replayed as it ended. It cannot be replayed now."""
         if not self._log.is_diagnosed:
             warnings.warn(

@@ -34,7 +34,7 @@ export class IndexInput {
     input.setAttribute("aria-label", name);
     if (!this.isEdited && input.valueAsNumber !== value) {
       input.value = value;
-      if (document.activeElement === input) input.select(); // Else the next digit would be appended.
+      if (input.getRootNode().activeElement === input) input.select(); // Else the next digit would be appended.
     }
     this.value = value;
     return fill(this.element, `${name} `, input, html("span.ji-quiet", {}, ` of ${count.toLocaleString("en")}`));

@@ -39,11 +39,11 @@ export function keepFocus(panel) {
   const check = () => {
     if (!focused) return;
     if (!canHoldFocus(focused)) {
-      const isElsewhere = ![focused, document.body, null].includes(document.activeElement);
+      const isElsewhere = ![focused, document.body, null].includes(panel.getRootNode().activeElement);
       const heir = isElsewhere ? null : heirOf(focused, around);
       focused = null;
       heir?.focus({ preventScroll: true });
-    } else if (document.activeElement !== focused) focused = null;
+    } else if (panel.getRootNode().activeElement !== focused) focused = null;
   };
   panel.addEventListener("focusin", (event) => {
     const path = event.composedPath();

@@ -15,10 +15,12 @@ from .compare.figures import (
     graph_measures,
     log_measures,
     peak_measures,
+    timeline_measures,
 )
 from .compare.outlines import stem_of
 from .compare.result import Diff
 from .model import Finding, Graph, Trace
+from .model.findings import repeatable
 from .model.memory import Memory
 from .model.text import printable
 from .recording import Recording, graph_in, log_in, without_source
@@ -72,6 +74,9 @@ def diff(
         measures, collective_measures(old.collectives, new.collectives), strict=True
     ):
         own |= sent
+    if isinstance(before, Recording) and isinstance(after, Recording):
+        timed = timeline_measures(before.timeline, after.timeline)
+        measures = [own | times for own, times in zip(measures, timed, strict=True)]
     comparisons = [Comparison(*pair) for pair in pairs]
     # An edit under an eager `grad` or `vmap` shows in its graph already.
     is_told = any(x.changes for x in comparisons) and (old.has_tape or new.has_tape)
@@ -175,7 +180,7 @@ def _side_of(given: object, role: str, is_whole: bool) -> _Side:
         main = tables.main_trace(log)
         shown = main.graph if main else None
         measures, jax = log_measures(log), log.versions.get("jax", "")
-        findings, is_diagnosed = given.findings, log.is_diagnosed
+        findings, is_diagnosed = repeatable(given.findings), log.is_diagnosed
         return _Side(graphs, shown, measures, findings, is_diagnosed, jax, eager, gaps, has_tape)
     if isinstance(given, Trace):
         if given.graph is None:

@@ -8,7 +8,7 @@ from types import TracebackType
 from typing import Any, TypeVar, cast
 
 from .model import Log
-from .model.findings import SEVERITIES, Severity
+from .model.findings import SEVERITIES, Severity, repeatable
 from .pysource.sites import at_user
 from .recording import (
     Recording,
@@ -96,7 +96,7 @@ class Expectation:
                 yield overrun
         grave = []
         if severity := self._fail_on:
-            grave = [x for x in diagnose_silently(recording) if x.is_at_least(severity)]
+            grave = [x for x in repeatable(diagnose_silently(recording)) if x.is_at_least(severity)]
         if grave:
             heading = f"Expected no {severity} or worse, but saw {count(len(grave), 'finding')}:"
             yield f"{heading}\n\n{findings_text(grave)}"

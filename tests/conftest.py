@@ -37,6 +37,19 @@ def pytest_collection_modifyitems(items):
             item.add_marker("quick")
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _no_notes_from_the_clock():
+    """A slow machine must not add a finding to any test. `timed_notes` lets them through."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("jaxinspect.checks.speed.costs.LEAST_SECONDS", float("inf"))
+        yield
+
+
+@pytest.fixture
+def timed_notes(monkeypatch):
+    monkeypatch.setattr("jaxinspect.checks.speed.costs.LEAST_SECONDS", 0.1)
+
+
 @pytest.fixture
 def x():
     return jax.numpy.linspace(0.5, 2.0, 4)

@@ -27,6 +27,9 @@ from .precision import Precision
 from .retrace import Retraces
 from .sentences import clipped
 from .sharding import Shardings
+from .speed.both_branches import BothBranches
+from .speed.eager_loop import EagerLoops
+from .speed.host_sync import HostSyncs
 from .stale_value import StaleValues
 from .trace_error import TraceErrors
 from .wrong_gradient import WrongGradients
@@ -52,6 +55,9 @@ CHECKS: tuple[type[Check], ...] = (
     Retraces,
     Bloat,
     Shardings,
+    HostSyncs,
+    EagerLoops,
+    BothBranches,
 )
 """To add a kind of finding, add its check here. At equal severity, earlier checks rank first."""
 INTERNAL_ERROR = "internal-error"

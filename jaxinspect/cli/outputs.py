@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.util import find_spec
 
-from ..model.findings import SEVERITIES
+from ..model.findings import SEVERITIES, repeatable
 from ..recording import Recording, load, rank_in, without_source
 from ..storage import files
 from ..storage.ranks import path_for
@@ -114,5 +114,5 @@ class Outputs:
         return json.dumps(recording_data(self.shown(recording))) if self._options.json else None
 
     def status(self, recording: Recording) -> int:
-        limit = self._options.fail_on
-        return FOUND if limit and any(x.is_at_least(limit) for x in recording.findings) else 0
+        limit, findings = self._options.fail_on, repeatable(recording.findings)
+        return FOUND if limit and any(x.is_at_least(limit) for x in findings) else 0

@@ -12,10 +12,14 @@ from ..model.timings import Profile, Timing, precise
 from ..render import units
 from ..render.collectives import Collectives
 from ..render.tables import compiles_in
+from ..render.timeline import Timeline
 
 Unit = Literal["count", "bytes", "seconds"]
 Measures = dict[tuple[str, Unit], float]
 
+_SHORTEST_TIMELINE_S = 0.1
+_LEAST_MOVE = 0.1
+_MOST_LINES = 3
 _TEXTS: dict[Unit, Callable[[float], str]] = {
     "count": "{:,.0f}".format,
     "bytes": units.size,
@@ -121,6 +125,28 @@ def collective_measures(
         return dict(measures)
 
     return of_side(before), of_side(after)
+
+
+def timeline_measures(before: Timeline | None, after: Timeline | None) -> list[Measures]:
+    """The time of each kind, of a typical step, and of the lines that moved most."""
+    if not (before and after) or max(before.seconds, after.seconds) < _SHORTEST_TIMELINE_S:
+        return [{}, {}]
+    sides: list[Measures] = [defaultdict(float), defaultdict(float)]
+    lines: list[dict[str, float]] = [defaultdict(float), defaultdict(float)]
+    for timeline, measures, by_line in zip((before, after), sides, lines, strict=True):
+        for kind, seconds in timeline.by_kind.items():
+            measures[f"timeline: {kind}", "seconds"] = seconds
+        if step := timeline.typical_step:
+            measures["timeline: a typical step", "seconds"] = step.seconds
+        for row in timeline.by_line:  # By its text, as an edit above it moves a line.
+            where = units.shorten(row.location.text, 40) or row.location
+            by_line[f"timeline: {row.kind} in `{where}`"] += row.seconds
+    moves = {x: abs(lines[1].get(x, 0) - lines[0].get(x, 0)) for x in lines[0] | lines[1]}
+    least = _LEAST_MOVE * max(before.seconds, after.seconds)
+    for name in sorted(moves, key=lambda x: -moves[x])[:_MOST_LINES]:
+        for measures, by_line in zip(sides, lines, strict=True) if moves[name] >= least else ():
+            measures[name, "seconds"] = by_line[name]
+    return sides
 
 
 def log_measures(log: Log) -> Measures:

@@ -13,6 +13,8 @@ from .text import for_stdout, printable
 Severity = Literal["error", "warning", "note"]
 SEVERITIES: tuple[Severity, ...] = get_args(Severity)
 """The most severe first."""
+TIMED_KINDS = frozenset({"host-sync", "eager-loop", "both-branches"})
+"""Whether these are found depends on the speed of the machine."""
 
 
 @dataclass(eq=False, slots=True)
@@ -93,6 +95,11 @@ class Finding:
 
     def __repr__(self) -> str:
         return printable(f"<Finding {self.severity}, {self.kind} at {self.location}: {self.title}>")
+
+
+def repeatable(findings: Iterable[Finding]) -> list[Finding]:
+    """Those that any machine would find. Guards and diffs read only these."""
+    return [x for x in findings if x.kind not in TIMED_KINDS]
 
 
 def ranked(findings: Iterable[Finding]) -> list[Finding]:

@@ -27,6 +27,8 @@ class Activity:
     """Only the program's own time has a location."""
     loops: tuple[Location, ...] = ()
     """For eager operations, the Python loops around them, outermost first."""
+    is_queued: bool = False
+    """For a wait, whether the host is only held back because it is far ahead of the device."""
 
 
 @dataclass(eq=False, slots=True)

@@ -3,12 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from os import PathLike
+from pathlib import Path
 from typing import Any
 
 from ..model import Location
 from ..model.text import for_stdout, printable
 from ..model.timeline import Activity, HostTime, Kind, StepTimes, merged
+from ..model.timings import precise
 from . import units
+from .perfetto import trace_events
 from .rows import Rows
 from .tables import largest_part, table
 
@@ -92,7 +96,7 @@ class Step(_Breakdown):
         return "\n\n".join([repr(self)[1:-1], *self._tables()])
 
     def __repr__(self) -> str:
-        return printable(f"<Step {self.number:,} of {self.name}: {units.duration(self.seconds)}>")
+        return printable(f"<Step {self.number:,} of {self.name}: {precise(self.seconds)}>")
 
 
 class Timeline(_Breakdown):
@@ -140,6 +144,14 @@ class Timeline(_Breakdown):
             part.seconds *= seconds / total
         return Step(steps.trace.name, steps.numbers[position], seconds, parts)
 
+    def to_trace(self) -> str:
+        """Its lanes as JSON in the Trace Event Format, which Perfetto opens."""
+        return trace_events(self._host)
+
+    def save_trace(self, path: str | PathLike[str]) -> None:
+        """Write `to_trace()` to a file."""
+        Path(path).write_text(self.to_trace(), encoding="utf-8")
+
     @for_stdout
     def __str__(self) -> str:
         heading = f"{units.duration(self.seconds)}, from {units.count(self.samples, 'sample')}."
@@ -147,8 +159,8 @@ class Timeline(_Breakdown):
             heading += f" The device was busy for {units.percent(busy, self.seconds)} of it."
         if (typical := self.typical_step) and (slowest := self.slowest_step):
             heading += printable(
-                f" A step of {typical.name} takes {units.duration(typical.seconds)}, and the "
-                f"slowest, step {slowest.number:,}, took {units.duration(slowest.seconds)}."
+                f" A step of {typical.name} takes {precise(typical.seconds)}, and the "
+                f"slowest, step {slowest.number:,}, took {precise(slowest.seconds)}."
             )
         return "\n\n".join([heading, *self._tables()])
 

@@ -94,6 +94,7 @@ SECTION_TABLES = {
     "timeline.activities": Table(
         Activity, kind=OneOf(*KINDS), location=Maybe(Row("locations")), seconds=NUMBER,
         spent_by=OneOf("program", "jaxinspect", "debugger"), loops=Many(Row("locations")),
+        is_queued=FLAG,
     ),
     "timeline.steps": Table(
         StepTimes, trace=Row("traces"), count=INTEGER, numbers=Many(INTEGER, list),

@@ -168,13 +168,20 @@ class TimelineRecorder:
         # The time since the last sample goes to that sample.
         before = seconds.get(latest, (0.0, 0.0))
         rest = now - sum(map(sum, seconds.values()))
-        seconds[latest] = max(before[0] + rest, 0), before[1]
-        stretches = [x for x in stretches if x[0] < now and x[1] in seconds] + [(now, latest, 0.0)]
+        own = max(min(self._overhead() - self._charged, rest), 0)
+        seconds[latest] = max(before[0] + rest - own, 0), before[1] + own
+        stretches = [x for x in stretches if x[0] < now and x[1] in seconds] + [(now, latest, own)]
 
         known: dict[tuple[Any, ...], Activity] = {}
 
         def add(activity: Activity, amount: float) -> Activity:
-            key = activity.kind, activity.location, activity.spent_by, activity.loops
+            key = (
+                activity.kind,
+                activity.location,
+                activity.spent_by,
+                activity.loops,
+                activity.is_queued,
+            )
             (activity := known.setdefault(key, activity)).seconds += amount
             return activity
 
@@ -199,9 +206,10 @@ class TimelineRecorder:
             work = Work.BLOCKING if self._votes[reading] > 0 else Work.PYTHON
         # A call blocks when the device's queue is full, and a read until its array is ready.
         is_queued = work in (Work.DISPATCH, Work.EAGER) and backlog is Backlog.MORE
+        is_queued |= work is Work.CHECKPOINTING
         if is_queued or (work is Work.READING and not _has_arrived(backlog)):
             work = Work.BLOCKING
-        activity = Activity(_KINDS.get(work, "python"), None)
+        activity = Activity(_KINDS.get(work, "python"), None, is_queued=is_queued)
         if work in (Work.INSPECTING, Work.PAUSED):
             return replace(activity, spent_by="debugger" if work is Work.PAUSED else "jaxinspect")
         lines = [*map(self._reader.position_of, reading.lines)]

@@ -36,6 +36,8 @@ class Work(IntEnum):
     SENDING = auto()
     READING = auto()
     BLOCKING = auto()
+    CHECKPOINTING = auto()
+    """The recorder waits for results, as the program would have done later."""
     TRACING = auto()
     COMPILING = auto()
     INSPECTING = auto()
@@ -96,8 +98,10 @@ class StackReader:
         known = self._roles.get
         roles = [known(id(code)) or self._role_of(code) for code, _ in stack]
         work, depth = _innermost_work(roles)
+        if any(role.work is Work.RECORDING for role in roles):  # It may be in a user's `__repr__`.
+            work = Work.RECORDING
         if work is Work.RECORDING and any(code in _WAITS for code, _ in stack[:2]):
-            work = Work.BLOCKING  # The program would have waited for the same results later.
+            work = Work.CHECKPOINTING
         elif work >= Work.INSPECTING:
             return Reading(work)
         # Everything beneath a trace is charged to the line that started it.

@@ -5,6 +5,7 @@ import { findingDetails } from "./details-finding.js";
 import { itemDetails, stageDetails } from "./details-item.js";
 import { callbackDetails, entryDetails, traceDetails } from "./details-row.js";
 import { fill, html } from "./dom.js";
+import { timeRowDetails } from "./timeline-details.js";
 import { ValueView } from "./values.js";
 
 /**
@@ -14,7 +15,7 @@ import { ValueView } from "./values.js";
 export function detailsPane(store) {
   const element = html("aside.ji-details", { "aria-label": "Selection", tabindex: 0 });
   const trace = store.report.isProgram ? stageDetails : traceDetails;
-  const views = { trace, entry: entryDetails, callback: callbackDetails, item: itemDetails, finding: findingDetails, stop: stopDetails };
+  const views = { trace, entry: entryDetails, callback: callbackDetails, item: itemDetails, finding: findingDetails, stop: stopDetails, timeRow: timeRowDetails };
   const values = new ValueView(store);
   let described;
   store.subscribe(() => {

@@ -24,6 +24,8 @@ export class Store {
     /** The selected box or port, cache entry and callback. `focus` says which was chosen. */
     this.item = this.entry = this.callback = null;
     this.focus = "trace";
+    /** @type {?import("./timeline-data.js").TimeRow} The selected row of the Timeline tab. */
+    this.timeRow = null;
     /** In the mirrored view, the side on which the item was chosen. */
     this.side = "forward";
     /** The finding that is drawn on the graph. It stays while its boxes are explored. */

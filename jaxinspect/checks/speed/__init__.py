@@ -1,0 +1,1 @@
+"""Notes on where a program loses time. No guard fails on them: see `model.findings.TIMED_KINDS`."""

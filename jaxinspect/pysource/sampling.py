@@ -20,12 +20,13 @@ from typing import NamedTuple
 Position = tuple[CodeType, int]
 """A frame's code, and the offset of its current instruction."""
 
-_HURRIED_GAP_S, _SHORTEST_GAP_S, _LONGEST_GAP_S = 0.0003, 0.001, 0.025
-_GAP_PER_ROOT_S = 0.012
-"""The gap grows with the root of the elapsed time, so that a short run still gets many samples."""
+_HURRIED_GAP_S, _SHORTEST_GAP_S, _LONGEST_GAP_S = 0.0003, 0.003, 0.04
+_GAP_PER_ROOT_S = 0.014
+_LEAST_VARIETY = 0.25
 _PROMPT_SWITCH_S = 47e-6
 _STOP_TIMEOUT_S = 2.0
 _POSITION = attrgetter("f_code", "f_lasti")
+_jitter = random.Random(0)
 _samplers: dict[int, "Sampler"] = {}
 """Those that are running, by their own thread."""
 
@@ -85,25 +86,23 @@ class Sampler:
             self._running.release()
 
     def _keep_sampling(self) -> None:
-        began = last = due = time.perf_counter()
-        jitter, last_cpu = random.Random(0), self._cpu_clock()
+        began = last = time.perf_counter()
+        due, last_cpu = began + _SHORTEST_GAP_S, self._cpu_clock()
+        before, variety = None, 1.0
         while True:
             if self._contention < 0.5:
                 _switch.shorten()
             if self._go_on.acquire(timeout=max(due - time.perf_counter(), _HURRIED_GAP_S)):
                 return
             _switch.restore()
-            now, cpu, (stack, tops) = (
-                time.perf_counter(),
-                self._cpu_clock(),
-                _read_stacks(self._target),
-            )
-            self._note_others(tops)
-            gap = _GAP_PER_ROOT_S * math.sqrt(now - began)
-            gap = min(max(gap, _SHORTEST_GAP_S), _LONGEST_GAP_S)
-            held_up = now - due
+            now, cpu = time.perf_counter(), self._cpu_clock()
+            stack, tops = _read_stacks(self._target)
+            if len(tops) > 1 + len(_samplers) or self._contention:
+                self._note_others(tops)
+            before, variety = stack[:1], 0.85 * variety + 0.15 * (stack[:1] != before)
+            gap, held_up = _gap(now - began, variety), now - due
             moment = due + held_up // gap * gap
-            due = max(moment + gap * jitter.uniform(0.5, 1.5), now)
+            due = max(moment + gap * (0.5 + _jitter.random()), now)
             on_cpu = None if cpu is None or last_cpu is None else cpu - last_cpu
             if self._on_sample(Sample(stack, now - last, on_cpu, held_up, now - moment)):
                 due = now + _HURRIED_GAP_S
@@ -116,6 +115,15 @@ class Sampler:
             for thread, at in others.items()
         )
         self._others, self._contention = others, 0.75 * self._contention + 0.25 * is_running
+
+
+def _gap(elapsed: float, variety: float) -> float:
+    """The mean time to the next sample. `variety` is how often one differs from the one before.
+
+    A young recording needs frequent samples. One that keeps doing the same thing needs few.
+    """
+    gap = _GAP_PER_ROOT_S * math.sqrt(elapsed) / min(max(2 * variety, _LEAST_VARIETY), 1)
+    return min(max(gap, _SHORTEST_GAP_S), _LONGEST_GAP_S)
 
 
 def _cpu_clock() -> Callable[[], float | None]:

@@ -15,6 +15,7 @@ from ...pysource.sites import is_standard
 from ...runtime import arrays
 
 _MOST_LINES = 12
+_MOST_STACKS = 256
 _PACKAGE = os.path.join(Path(__file__).parents[2], "")
 _PASSING = tuple(_PACKAGE + x for x in ("hooks", "extras", "cli", "expect", "magic", "py", "__"))
 """Our files whose frames only lead on to the program's own work."""
@@ -76,6 +77,7 @@ class _Role(NamedTuple):
 class StackReader:
     def __init__(self) -> None:
         self._roles: dict[int, _Role] = {}
+        self._readings: dict[tuple[Key, ...], Reading] = {}
 
     def key_of(self, code: CodeType, offset: int) -> Key:
         self._role_of(code)
@@ -95,6 +97,14 @@ class StackReader:
             stack = stack[1:]
         if stack and is_standard(stack[0][0].co_filename) and (suspended := awaited()):
             stack = suspended
+        key = tuple([(id(code), offset) for code, offset in stack])
+        if (reading := self._readings.get(key)) is None:
+            if len(self._readings) >= _MOST_STACKS:
+                self._readings.clear()
+            reading = self._readings[key] = self._read(stack)
+        return reading
+
+    def _read(self, stack: list[Position]) -> Reading:
         known = self._roles.get
         roles = [known(id(code)) or self._role_of(code) for code, _ in stack]
         work, depth = _innermost_work(roles)

@@ -79,7 +79,7 @@ class CallLog:
     def append(self, kernel: Kernel, args: Sequence[Any], results: Sequence[Any]) -> int:
         """Log an operation that has been dispatched, and return its index."""
         with self.lock:
-            first = self._add([kernel.number], [*map(self._number_of, args)], kernel.result_count)
+            first = self._add([kernel.number], self._numbers_of(args), kernel.result_count)
             if not kernel.obstacle:  # Else its results count as coming from outside.
                 self._remember(enumerate(results, first))
             self._turn_full_page()
@@ -120,6 +120,17 @@ class CallLog:
             alive = [*map(operator.call, refs)]
             is_alive = map(operator.is_not, alive, itertools.repeat(None))
             self._remember(itertools.compress(enumerate(alive, first), is_alive))
+
+    def _numbers_of(self, args: Sequence[Any]) -> list[int]:
+        """`_number_of` for each, written out for those that this interval has, as most are."""
+        self._settle()
+        known, interval = self._known.get, self._interval
+        return [
+            entry[1]
+            if (entry := known(id(x))) and entry[2] is interval and entry[0]() is x
+            else self._number_of(x)
+            for x in args
+        ]
 
     def _number_of(self, arg: Any) -> int:
         entry = self._entry_of(arg)

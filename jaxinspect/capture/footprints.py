@@ -12,6 +12,7 @@ import numpy as np
 from ..jaxpr import host_callbacks, jaxprs
 from ..jaxpr.bodies import bodies_of, walk
 from ..jaxpr.jaxprs import Equation, Jaxpr
+from ..runtime.arrays import DEVICE_ARRAYS, data_of
 
 ARRAY_BYTES = 1024
 """What the objects around one array take, however few its elements."""
@@ -21,6 +22,9 @@ _TOO_MUCH = 2**62
 
 
 def nbytes(array: Any) -> int:
+    if type(array) in DEVICE_ARRAYS:  # Typed keys work out their own type anew each time.
+        aval = data_of(array).aval
+        return int(math.prod(aval.shape) * aval.dtype.itemsize)
     aval = getattr(array, "aval", array)
     itemsize = getattr(getattr(aval, "dtype", None), "itemsize", 8)
     size = math.prod(getattr(aval, "shape", ())) * itemsize

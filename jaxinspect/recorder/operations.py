@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Hashable
+from functools import partial
 from typing import Any
 
 import jax
@@ -26,6 +27,9 @@ from .traces import Traces
 
 _OPERATION_WEIGHT = 2 * 2**10
 _LONGEST_STRETCH = 256
+PLAIN_VALUES = arrays.DEVICE_ARRAYS | {int, float, bool}
+"""The types of values that are neither traced nor mutable."""
+_new_operation = partial(tuple.__new__, RecordedOperation)
 
 
 class Operations:
@@ -86,12 +90,12 @@ class Operations:
     ) -> None:
         """Record an operation. `kernels` caches, by traceback, those of one of JAX's own jits."""
         call_buffer = self._call_buffer
-        if not all(map(_is_concrete, (*args, *results))):
+        is_plain = PLAIN_VALUES.issuperset(map(type, operands := (*args, *results)))
+        if not (is_plain or all(map(_is_concrete, operands))):
             return
-        entry = self._entry_of(active_traces.current())
-        function = (
-            call_buffer.functions.of_jit(params) if not entry and primitive is tape.JIT else None
-        )
+        entry = self._entry_of(active) if (active := active_traces.thread.active) else None
+        may_be_users = primitive is tape.JIT and not entry and not (kernels and active is None)
+        function = call_buffer.functions.of_jit(params) if may_be_users else None
         source, kernel = tape.current_source(), None
         if call_buffer.budget and not function:
             kernel = kernels.get(source.traceback) if kernels else None
@@ -106,15 +110,11 @@ class Operations:
             function.location = self._sites.here()
             call_buffer.add_call(function, args, results)
         elif call_buffer.budget:
-            self._add(entry, RecordedOperation(primitive, args, params, results, source), kernel)
+            self._add(entry, kernel, primitive, args, params, results, source)
 
-    def _add(
-        self, entry: RunEntry | None, operation: RecordedOperation, kernel: Kernel | None
-    ) -> None:
-        call_buffer, (primitive, args, params, results, source, index) = (
-            self._call_buffer,
-            operation,
-        )
+    def _add(self, entry: RunEntry | None, kernel: Kernel | None, *operation: Any) -> None:
+        primitive, args, params, results, source = operation
+        call_buffer, index = self._call_buffer, None
         if primitive.name == "stage" and not arrays.is_device_array(args[0]):  # `jnp.asarray`
             call_buffer.on_transferred(args, results)
         elif kernel:
@@ -122,12 +122,12 @@ class Operations:
         entry = entry or self._stretch()
         if entry.is_too_large:
             return
-        args = call_buffer.frozen(args)
-        entry.operations.append(RecordedOperation(primitive, args, params, results, source, index))
-        weight = _OPERATION_WEIGHT
+        args = [*args] if PLAIN_VALUES.issuperset(map(type, args)) else call_buffer.frozen(args)
+        entry.operations.append(_new_operation((primitive, args, params, results, source, index)))
+        weight, counted = _OPERATION_WEIGHT, entry.counted
         for array in (*args, *results):
-            if id(array) not in entry.counted:
-                entry.counted.add(id(array))
+            if id(array) not in counted:
+                counted.add(id(array))
                 weight += footprint(array)
         if not (kernel and kernel.is_held):
             weight += sum(jaxpr_footprint(body) for _, body in bodies_in(params))

@@ -68,9 +68,6 @@ def _tiny_calls() -> Iterator[Figure]:
     assert recording.cache_entries[0].hits == 1_000_000
     yield Figure("Python memory held after a million recorded calls", held / 1e6, 20, " MB")
 
-    tiny(x[:2])
-    yield Figure("Tiny calls of a function with two entries", overhead(calls, 11), 2)
-
 
 def figures() -> Iterator[Figure]:
     yield from _steps()

@@ -1,4 +1,4 @@
-"""Whether the timeline agrees with timers placed by hand, and how much it holds."""
+"""Whether the timeline agrees with timers placed by hand, and what it costs."""
 
 import gc
 import time
@@ -11,12 +11,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from harness import Figure
+from harness import Figure, gpt, overhead
 
 import jaxinspect as ji
 
 Timers = Counter[str]
-_RUN_S = 2.0
+_RUN_S = 5.0
 _MARKER = "# planted"
 
 
@@ -30,6 +30,7 @@ def step(weights: Any, batch: Any) -> tuple[Any, Any]:
 
 
 WEIGHTS, BATCH = jnp.eye(256), jnp.ones((256, 256))
+SMALL = jnp.eye(128), jnp.ones((128, 128))
 
 
 @contextmanager
@@ -49,7 +50,7 @@ def python_loader(timers: Timers, _: int) -> None:
     """It keeps the GIL, for less than Python's usual switch interval."""
     with timed(timers):
         sum(x * x % 7 for x in range(40_000))  # planted
-    step(WEIGHTS[:128, :128], BATCH[:128, :128])[1].block_until_ready()
+    step(*SMALL)[1].block_until_ready()
 
 
 def numpy_loader(timers: Timers, _: int, rows: list[list[float]] = [[1.0] * 256] * 1024) -> None:
@@ -148,6 +149,42 @@ def _million_calls() -> Iterator[Figure]:
     yield Figure("Reading that timeline", 1e3 * (time.perf_counter() - began), unit=" ms")
 
 
+def _real_steps(rounds: int = 15) -> Iterator[Figure]:
+    params, tokens, gradient = gpt.init(2), gpt.batch(), jax.jit(jax.grad(gpt.loss))
+
+    def steps() -> None:
+        for _ in range(500):
+            jax.block_until_ready(gradient(params, tokens))
+
+    yield Figure("500 gradient steps of 2 layers, recorded ÷ plain", overhead(steps, rounds), 1.02)
+
+
+def _small_work(rounds: int = 9) -> Iterator[Figure]:
+    x, two_entries = jnp.ones(4), jax.jit(lambda x: x + 1)
+    two_entries(x[:2])
+
+    def eager() -> None:
+        y = x
+        for _ in range(5000):
+            y = jnp.tanh(y) * 0.5 + 0.1
+
+    def calls() -> None:
+        for _ in range(20_000):
+            two_entries(x)
+
+    yield Figure("A loop of eager operations, recorded ÷ plain", overhead(eager, rounds), 1.5)
+    yield Figure("Tiny calls of a function with two entries", overhead(calls, rounds), 1.5)
+    leaves, first = [x + n for n in range(1000)], jax.jit(lambda leaves: leaves[0] + 1)
+
+    def wide_calls() -> None:
+        for _ in range(1000):
+            first(leaves)
+
+    yield Figure("Tiny calls with 1,000 leaves", overhead(wide_calls, rounds), 1.5)
+
+
 def figures() -> Iterator[Figure]:
     yield from _planted()
+    yield from _real_steps()
+    yield from _small_work()
     yield from _million_calls()

@@ -1,6 +1,7 @@
 """When each call of a function returned, in bounded memory."""
 
 from array import array
+from bisect import bisect_right
 from typing import NamedTuple
 
 import numpy as np
@@ -54,8 +55,7 @@ class StepClock:
 
     def digest(self) -> None:
         if (count := len(self.ticks)) >= _MOST_STEPS:
-            digest = self._digest.extended(self.ticks[:count])
-            self._digest = digest
+            self._digest = self._digest.extended(self.ticks[:count])
             del self.ticks[:count]
 
     def span(self) -> float:
@@ -67,8 +67,9 @@ class StepClock:
 
     def steps(self, trace: Trace, origin: float) -> StepTimes | None:
         """With times that count from `origin`. None before the second call."""
-        digest, ticks = self._digest, self.ticks[:]
-        digest = digest.extended(ticks)
+        ticks, digest = self.ticks[:], self._digest
+        # Another thread may have digested some since they were copied.
+        digest = digest.extended(ticks[bisect_right(ticks, digest.last) :])
         if not digest.slowest[0]:
             return None
         numbers, starts, seconds = zip(*sorted({*digest.kept, digest.slowest}), strict=True)

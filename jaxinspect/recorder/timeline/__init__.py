@@ -64,6 +64,8 @@ class TimelineRecorder:
         self._seconds: dict[_Sample, tuple[float, float]] = {}
         """The time of each distinct sample, and the overhead beside it."""
         self._latest: _Sample = Reading(Work.INSPECTING), Backlog.UNKNOWN
+        self._recorded: Reading | None = None
+        """The work that a hook has been seen to record since `_latest`."""
         self._jit_calls: dict[tuple[int, int], Work] = {}
         """The instructions that have been seen to call the C++ dispatcher."""
         self._votes = Counter[Reading]()
@@ -102,7 +104,8 @@ class TimelineRecorder:
     def _take_sample(self, taken: Sample) -> bool:
         now = max(self._writer.now() - taken.age, self._stretches.end)
         reading = self._reader.read(taken.stack, self._awaited)
-        if reading.work is Work.RECORDING:
+        if reading.is_overhead:  # The hook has yet to say how long it took.
+            self._recorded = reading
             return False
         backlog = backlog_of(self._call_buffer)
         if backlog is Backlog.DONATED and _is_blocked(taken):
@@ -115,9 +118,10 @@ class TimelineRecorder:
         elapsed, spent = now - self._stretches.end, self._overhead()
         overhead = min(max(spent - self._charged, 0), elapsed)
         self._charged = max(self._charged + overhead, spent - taken.age)
-        before = self._seconds.get(sample, (0.0, 0.0))
-        self._seconds[sample] = before[0] + elapsed - overhead, before[1] + overhead
-        self._stretches.add(now, sample, overhead)
+        if self._recorded:
+            self._add(self._stretches.end + overhead, (self._recorded, backlog), 0.0)
+            self._recorded, overhead = None, 0.0
+        self._add(now, sample, overhead)
         self._latest, self._count = sample, self._count + 1
         if now > self._tidied + _TIDY_EVERY_S or self._stretches.is_full:
             self._tidy()
@@ -125,6 +129,12 @@ class TimelineRecorder:
         if reading.work is Work.CONVERTING and taken.held_up > _MOSTLY * taken.elapsed:
             self._votes[reading] += 1 if _is_blocked(taken) else -1
         return self._is_in_doubt(reading)
+
+    def _add(self, end: float, sample: _Sample, overhead: float) -> None:
+        seconds, before = end - self._stretches.end, self._seconds.get(sample, (0.0, 0.0))
+        if seconds > 0:
+            self._seconds[sample] = before[0] + max(seconds - overhead, 0), before[1] + overhead
+            self._stretches.add(end, sample, overhead)
 
     def _is_in_doubt(self, reading: Reading) -> bool:
         """Whether to sample quickly, to learn if a conversion to NumPy waits or computes.
@@ -202,6 +212,8 @@ class TimelineRecorder:
 
     def _activity(self, reading: Reading, backlog: Backlog) -> Activity:
         work = self._jit_calls.get(reading.call, reading.work) if reading.call else reading.work
+        if reading.is_overhead:
+            return Activity(overhead_kind(_KINDS.get(work, "python")), None, spent_by="jaxinspect")
         if work is Work.CONVERTING:
             work = Work.BLOCKING if self._votes[reading] > 0 else Work.PYTHON
         # A call blocks when the device's queue is full, and a read until its array is ready.

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from enum import IntEnum, auto
+from itertools import dropwhile
 from pathlib import Path
 from types import CodeType
 from typing import NamedTuple
@@ -17,7 +18,8 @@ from ...runtime import arrays
 _MOST_LINES = 12
 _MOST_STACKS = 256
 _PACKAGE = os.path.join(Path(__file__).parents[2], "")
-_PASSING = tuple(_PACKAGE + x for x in ("hooks", "extras", "cli", "expect", "magic", "py", "__"))
+_FRONTS = ("cli", "expectations", "extras", "magic", "pytest_", "__main__")
+_PASSING = tuple(_PACKAGE + x for x in ("hooks", "pysource", *_FRONTS))
 """Our files whose frames only lead on to the program's own work."""
 _TIMED = {events.Event.emit.__code__, events.guarded.__code__, fastpath.HOOK_CODE}
 _WAITS = {arrays.wait_for.__code__}
@@ -65,6 +67,8 @@ class Reading(NamedTuple):
     """The user's frames, innermost first. Only eager operations need more than one."""
     call: Key | None = None
     """The instruction that is running, if it may be a call of native code."""
+    is_overhead: bool = False
+    """Whether the thread is recording that work, and not doing it."""
 
 
 class _Role(NamedTuple):
@@ -107,12 +111,13 @@ class StackReader:
     def _read(self, stack: list[Position]) -> Reading:
         known = self._roles.get
         roles = [known(id(code)) or self._role_of(code) for code, _ in stack]
+        if hooks := [n for n, role in enumerate(roles) if role.work is Work.RECORDING]:
+            rest = self._read([*dropwhile(_is_hook, stack[hooks[-1] + 1 :])])
+            if stack[0][0] in _WAITS:
+                return Reading(Work.CHECKPOINTING, rest.lines[:1])
+            return Reading(rest.work, (), rest.call, is_overhead=True)
         work, depth = _innermost_work(roles)
-        if any(role.work is Work.RECORDING for role in roles):  # It may be in a user's `__repr__`.
-            work = Work.RECORDING
-        if work is Work.RECORDING and any(code in _WAITS for code, _ in stack[:2]):
-            work = Work.CHECKPOINTING
-        elif work >= Work.INSPECTING:
+        if work >= Work.INSPECTING:
             return Reading(work)
         # Everything beneath a trace is charged to the line that started it.
         for n, role in enumerate(roles):
@@ -128,6 +133,10 @@ class StackReader:
         users = [n for n in range(depth, len(roles)) if roles[n].owner is Owner.USER]
         wanted = _MOST_LINES if call or work is Work.EAGER else 1
         return Reading(work, tuple([(id(stack[n][0]), stack[n][1]) for n in users[:wanted]]), call)
+
+
+def _is_hook(position: Position) -> bool:
+    return position[0].co_filename.startswith(_PACKAGE)
 
 
 def _innermost_work(roles: list[_Role]) -> tuple[Work, int]:

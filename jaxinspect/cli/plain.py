@@ -13,6 +13,7 @@ from ..model.partings import ComparedRun
 from ..model.roofline import Roofline
 from ..recording import Recording, histories_in, log_in
 from ..render import tables
+from ..render.timeline import Step, Timeline
 
 Json = dict[str, Any]
 
@@ -39,6 +40,7 @@ def recording_data(recording: Recording) -> Json:
         "cache_entries": [_fields(x, _ENTRY) for x in log.cache_entries],
         "callbacks": [_fields(x, _CALLBACK) for x in log.callbacks],
         "unchecked": log.unchecked,
+        "timeline": (timeline := recording.timeline) and _timeline(timeline),
         "histories": [*map(_history, histories_in(recording))],
         "memory": [*map(_memory, recording.memory_reports)],
         "collectives": [*map(_sharding, log.sections.get(ShardingReport, ()))],
@@ -60,6 +62,16 @@ def diff_data(diff: Diff) -> Json:
         "new_findings": _findings(diff.new_findings),
         "resolved_findings": _findings(diff.resolved_findings),
     }
+
+
+def _timeline(timeline: Timeline) -> Json:
+    def breakdown(x: Timeline | Step) -> Json:
+        own = _fields(x, "seconds by_kind overhead_s paused_s unattributed_s")
+        return own | {"by_line": [_fields(row, "location seconds kind") for row in x.by_line]}
+
+    steps = {"typical_step": timeline.typical_step, "slowest_step": timeline.slowest_step}
+    steps_data = {name: x and _fields(x, "name number") | breakdown(x) for name, x in steps.items()}
+    return breakdown(timeline) | _fields(timeline, "samples device_busy_s") | steps_data
 
 
 def _memory(memory: Memory) -> Json:

@@ -68,6 +68,8 @@ class TimelineRecorder:
         """The work that a hook has been seen to record since `_latest`."""
         self._jit_calls: dict[tuple[int, int], Work] = {}
         """The instructions that have been seen to call the C++ dispatcher."""
+        self._lines: dict[tuple[str, int], Location] = {}
+        """One location for each line, though a lambda or a comprehension may share it."""
         self._votes = Counter[Reading]()
         """For each conversion to NumPy, how much more often it was seen blocked than running."""
         self._count, self._hurried, self._tidied = 0, 0, 0.0
@@ -225,7 +227,8 @@ class TimelineRecorder:
         if work in (Work.INSPECTING, Work.PAUSED):
             return replace(activity, spent_by="debugger" if work is Work.PAUSED else "jaxinspect")
         lines = [*map(self._reader.position_of, reading.lines)]
-        activity.location = self._writer.sites.locate(lines)
+        if at := self._writer.sites.locate(lines):
+            activity.location = self._lines.setdefault((at.file, at.line), at)
         if work is Work.EAGER:
             activity.loops = self._loops_around(lines)
         return activity

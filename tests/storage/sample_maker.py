@@ -17,7 +17,7 @@ from jaxinspect.model.causes import CallbackFailure
 from jaxinspect.model.findings import ranked
 from jaxinspect.model.history import Curves, Layer
 from jaxinspect.model.processes import STATES, Process, SharedCall
-from jaxinspect.model.timeline import HostTime
+from jaxinspect.model.timeline import KINDS, Activity, HostTime, StepTimes
 from jaxinspect.model.timings import Operation, Profile, Share, Span, Spread, Timing
 from jaxinspect.recording import log_in
 from jaxinspect.storage.versions import NEWEST
@@ -141,6 +141,11 @@ def make_up_the_rest(log):
     losses = {"result": np.array([0.5, np.nan, 0], "float32")}
     layer = Layer(1, "params['w']", 0.25, np.inf, 0.125, 3)
     log.section(Curves).append(Curves(step, 3, losses, {"result": np.array([2])}, [layer]))
+    doing = [Activity(kind, cell, 0.25, loops=(cell,), is_queued=True) for kind in KINDS]
+    doing += [Activity("python", None, 0.25, payer) for payer in ("jaxinspect", "debugger")]
+    steps, ends = StepTimes(step, 3, [1, 2], [0.5, 1.0], [0.5, 1.0]), [n / 4 for n in range(1, 10)]
+    device = ["busy", "idle", "unknown"] * 3
+    log.section(HostTime).append(HostTime(4, doing, steps, ends, doing, [0.125] * 9, device))
     log.findings = ranked([*log.findings, finding])
     samples = next(x.samples for x in log.callbacks if x.samples)
     samples.append(replace(samples[0], failure=CallbackFailure("ValueError", "Too large.", cell)))

@@ -8,7 +8,7 @@ import sys
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from itertools import compress, pairwise
+from itertools import pairwise
 from typing import Any, NamedTuple
 from weakref import WeakSet
 
@@ -35,7 +35,6 @@ _MOST_GROUPS = 40
 _CONTAINERS = {list, tuple, dict, CallEntry, RunEntry, RecordedOperation}
 _KEYS = DEVICE_ARRAYS - {array_lib.ArrayImpl}
 """An array of typed keys holds an array of integers, and JAX lists that one as alive."""
-_HOLDERS = _CONTAINERS | _KEYS
 
 
 _LARGE_BYTES = 16 * 2**20
@@ -182,8 +181,7 @@ def _references_from(roots: list[Any]) -> Counter[int]:
     level, keys = roots, list[Any]()
     while level:
         found = gc.get_referents(*level)
-        holders = compress(found, map(_HOLDERS.__contains__, map(type, found)))
-        fresh = [*{id(x): x for x in holders if id(x) not in references}.values()]
+        fresh = [*{id(x): x for x in found if id(x) not in references}.values()]
         references.update(map(id, found))
         level = [x for x in fresh if type(x) in _CONTAINERS]
         keys += [x for x in fresh if type(x) in _KEYS]

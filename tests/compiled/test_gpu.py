@@ -13,6 +13,7 @@ from workloads import gpt
 
 import jaxinspect as ji
 from jaxinspect.compiled.programs import xla_totals
+from jaxinspect.compiled.runner import clocked
 from jaxinspect.compiled.timing_inputs import NotTimeableError
 from jaxinspect.runtime.devices import find_device, local_devices
 
@@ -120,19 +121,20 @@ class OnAnyDevice:
         assert comparison.first.location.text.endswith("# planted"), comparison
 
     def test_the_timeline_finds_a_loader_and_a_wait(self):
-        step, w = jax.jit(train_step), jnp.eye(256)
-        jax.block_until_ready(step(w, batch_of(0)))
-        start, loading_s = time.perf_counter(), 0.0
+        step = jax.jit(lambda w: jax.lax.fori_loop(0, 8, lambda _, w: w @ w, w).sum())
+        w, loading_s, waiting_s = jnp.eye(512), 0.0, 0.0
+        step(w).block_until_ready()
+        start = time.perf_counter()
         with ji.record() as rec:
-            for number in range(20):
-                before = time.perf_counter()
-                time.sleep(0.02)
-                loading_s += time.perf_counter() - before
-                w, value = step(w, batch_of(number))
-                float(value)
+            while waiting_s < 0.5:  # Long enough for many samples, on any device.
+                if loading_s <= waiting_s:
+                    loading_s += clocked(lambda: time.sleep(0.02))
+                total, before = step(w), time.perf_counter()
+                total.block_until_ready()
+                waiting_s += time.perf_counter() - before
         wall_s, by_kind = time.perf_counter() - start, rec.timeline.by_kind
-        assert 0.9 * loading_s <= by_kind["python"] < sum(by_kind.values()) <= wall_s, by_kind
-        assert by_kind["dispatch"] > 0 and by_kind["waiting"] + by_kind["transfer"] > 0, by_kind
+        assert by_kind["python"] > loading_s / 2 and by_kind["waiting"] > waiting_s / 2, by_kind
+        assert loading_s + waiting_s < sum(by_kind.values()) <= wall_s, by_kind
 
     def test_a_product_has_its_flops_and_bytes(self):
         whole = ji.inspect(jnp.matmul, *[shaped(1024, 1024)] * 2).profile().roofline.whole

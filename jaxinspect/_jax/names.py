@@ -67,6 +67,7 @@ class Feature(Enum):
     RULE_TRANSCRIPTS = "wrong derivative rules"
     TRACE_CACHE = "the trace cache"
     COMPILE_CACHE = "the compile cache"
+    PERSISTENT_CACHE = "the persistent compilation cache"
     FAST_PATH = "fast-path hits"
     DONATIONS = "donated arguments"
     COMPILED_CALLS = "calls of compiled executables"
@@ -185,6 +186,9 @@ NAMES: dict[Feature, list[str | InReleases]] = {
         "stages.Traced.lower",
         InReleases("stages.Traced._meta_tys_flat", since="0.8.3"),
         InReleases("stages.Traced._params", since="0.8.3"),
+    ],
+    Feature.PERSISTENT_CACHE: [
+        "compiler._cache_read",
     ],
     Feature.FAST_PATH: [
         "config.debug_infs._update_global_hook",

@@ -18,6 +18,7 @@ from .divergence import Divergence
 from .donation import Donations
 from .key_reuse import KeyReuse
 from .leak import Leaks
+from .library_retrace import LibraryRetraces
 from .loop_caps import LoopCaps
 from .lost_update import LostUpdates
 from .memory import MemoryFaults
@@ -53,6 +54,7 @@ CHECKS: tuple[type[Check], ...] = (
     OutOfBounds,
     KeyReuse,
     Retraces,
+    LibraryRetraces,
     Bloat,
     Shardings,
     HostSyncs,

@@ -156,9 +156,9 @@ def _causes_of(entries: Sequence[CacheEntry]) -> list[RetraceCause]:
     if len(transformed) > _PASSES * len({(*x.arguments.values(),) for x in keys}):
         text = "Under a gradient outside jit, JAX compiles a loop again at every call."
         weighted.append((len(entries), RetraceCause("transformed", text)))
-    for path, values in _varying([x.arguments for x in keys]):
-        weighted.append((len(values), _of_array(path, values)))
-    for path, texts in _varying([x.static for x in keys]):
+    for path, values in varying([x.arguments for x in keys]):
+        weighted.append((len(values), cause_of_array(path, values)))
+    for path, texts in varying([x.static for x in keys]):
         cause = _of_static(path, texts)
         if cause.kind == "static" and _differ_in_form(entries[0], entries[-1]):
             cause.kind = "sizing"
@@ -177,7 +177,7 @@ def _remainder_of(entries: Sequence[CacheEntry]) -> RetraceCause | None:
         return None
     if any(x.location != usual.location or x.key.static != usual.key.static for x in others):
         return None
-    for path, types in _varying([x.key.arguments for x in (usual, *others)]):
+    for path, types in varying([x.key.arguments for x in (usual, *others)]):
         full = types[0].shape
         if all(len(x.shape) == len(full) and x.nbytes < types[0].nbytes for x in types[1:]):
             text = (
@@ -195,7 +195,7 @@ def _differ_in_form(one: CacheEntry, other: CacheEntry) -> bool:
     return one.key.arguments == other.key.arguments and len(forms) == 2 and forms[0] != forms[1]
 
 
-def _varying(parts: Sequence[dict[str, T]]) -> Iterator[tuple[str, list[T]]]:
+def varying(parts: Sequence[dict[str, T]]) -> Iterator[tuple[str, list[T]]]:
     """Yield each path that has several values among `parts`, with those values."""
     for path in parts[-1]:
         values = [*dict.fromkeys(part[path] for part in parts if path in part)]
@@ -208,7 +208,7 @@ def _series(texts: Sequence[str]) -> str:
     return ", ".join(clipped(text, 60) for text in shown)
 
 
-def _of_array(path: str, types: list[Tensor]) -> RetraceCause:
+def cause_of_array(path: str, types: list[Tensor]) -> RetraceCause:
     shapes, dtypes = {x.shape for x in types}, {(x.dtype, x.weak) for x in types}
     if len(shapes) >= len(dtypes) > 0 and len(shapes) > 1:
         return RetraceCause(
@@ -267,7 +267,7 @@ def _is_fault(entries: Sequence[CacheEntry], cause: RetraceCause, is_per_leaf: b
     count = len(entries) if len(entries) >= _TOO_MANY_PROGRAMS else from_one_line
     reused = sum(x.hits > 1 for x in entries)
     if cause.kind == "shape":
-        is_bounded = is_per_leaf or _are_buckets(entries)
+        is_bounded = is_per_leaf or are_buckets(entries)
         return count > _MANY_PROGRAMS and 2 * reused < count and not is_bounded
     if cause.kind == "transformed":  # That is how JAX works, not a mistake.
         return False
@@ -287,7 +287,7 @@ def _is_sweep(entries: Sequence[CacheEntry], cause: RetraceCause) -> bool:
     return math.prod(listed) >= len(entries)
 
 
-def _are_buckets(entries: Sequence[CacheEntry]) -> bool:
+def are_buckets(entries: Sequence[CacheEntry]) -> bool:
     """True if each varying size at least doubles the previous one, so that there are few."""
     sizes: dict[Hashable, set[int]] = defaultdict(set)
     for entry in entries:

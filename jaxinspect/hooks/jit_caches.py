@@ -35,6 +35,8 @@ class Compilation:
     """Those of its `jit` equation."""
     executable: Any = None
     is_miss: bool = False
+    was_on_disk: bool | None = None
+    """Whether the persistent cache had it. None if that was not asked."""
 
     @property
     def committed_shardings(self) -> tuple[Any, ...]:
@@ -66,6 +68,7 @@ def compiled(request: Compilation, /) -> None:
 
 class _CompileCount(threading.local):
     backend_compiles = 0
+    was_on_disk: bool | None = None
 
 
 _MAX_UNCOMPILED = 64
@@ -130,11 +133,13 @@ def wrap_traced_lower(original: Any) -> Any:
 def wrap_compile(original: Any) -> Any:
     def compile_computation(computation: Any, *args: Any, **kwargs: Any) -> Any:
         start, before = time.perf_counter(), _thread.backend_compiles
+        _thread.was_on_disk = None
         executable = original(computation, *args, **kwargs)
         if (compilation := _lowered.pop(computation, None)) is not None:
             compilation.seconds += time.perf_counter() - start
             compilation.executable = executable
             compilation.is_miss = _thread.backend_compiles > before
+            compilation.was_on_disk = _thread.was_on_disk
             compiled.emit(compilation)
         return executable
 
@@ -147,6 +152,16 @@ def wrap_backend_compile(original: Any) -> Any:
         return original(*args, **kwargs)
 
     return compile_on_backend
+
+
+def wrap_cache_read(original: Any) -> Any:
+    def read_from_disk(*args: Any, **kwargs: Any) -> Any:
+        found = original(*args, **kwargs)
+        if jax.config.values["jax_compilation_cache_dir"]:  # JAX asks even if there is no cache.
+            _thread.was_on_disk = found[0] is not None
+        return found
+
+    return read_from_disk
 
 
 def set_up(undo: ExitStack) -> None:

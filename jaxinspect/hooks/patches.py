@@ -81,6 +81,9 @@ PATCHES: dict[Feature, dict[str, Wrapper]] = {
         "pxla.MeshComputation.compile": jit_caches.wrap_compile,
         "compiler.compile_or_get_cached": jit_caches.wrap_backend_compile,
     },
+    Feature.PERSISTENT_CACHE: {
+        "compiler._cache_read": jit_caches.wrap_cache_read,
+    },
     Feature.FAST_PATH: {
         "config.debug_nans._update_global_hook": fastpath.wrap_update_hook,
         "config.debug_infs._update_global_hook": fastpath.wrap_update_hook,

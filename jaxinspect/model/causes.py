@@ -20,6 +20,7 @@ class MissKind(StrEnum):
     STATIC_IDENTITY = "static-identity"
     PYTREE_DATA = "pytree-data"
     EVICTED = "evicted"
+    BUILT_IN = "built-in"
 
 
 _MISSES: dict[str, str] = {
@@ -41,6 +42,7 @@ _MISSES: dict[str, str] = {
         "the static argument `{path}` is a new object that prints alike but is not equal"
     ),
     MissKind.PYTREE_DATA: "the static data of the pytree node `{path}` changed",
+    MissKind.BUILT_IN: "a value that is built into it changed, such as a size, an axis or a power",
     MissKind.EVICTED: "its earlier entry is gone, or was made under other jit options",
 }
 

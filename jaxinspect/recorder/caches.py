@@ -19,8 +19,10 @@ from ..pysource.frames import Owner, owner_of
 from .callbacks import Callbacks
 from .identity import IdentityMap
 from .keys import Keys
+from .library_compiles import LibraryCompiles
 from .log_writer import LogWriter
 from .misses import Lookup, Miss, explain
+from .persistent_cache import add_lookup
 from .traces import Traces, TraceState
 
 Watcher = Callable[[Any, Any, Any], None]
@@ -83,6 +85,7 @@ class Caches:
         self._sole_entries = IdentityMap[Hit]()
         """For a jitted function with one executable, whose hits need no signature."""
         self._last_compiled: dict[Hashable, Lookup] = {}
+        self._library_compiles = LibraryCompiles()
 
     @handles(looked_up)
     def on_looked_up(
@@ -228,6 +231,10 @@ class Caches:
             self._explain_compile(entry, owner, known)
         else:
             self._callbacks.cache.compiled(request.name, entry.seconds)
+            if request.is_miss:
+                self._library_compiles.explain(entry, request.jaxpr)
+        if request.was_on_disk is not None:
+            add_lookup(self._writer, entry, request, is_users)
         return entry
 
     def _derived_from(self, jaxpr: Any) -> TraceState | None:

@@ -1,6 +1,7 @@
 """How a recording went over a limit, and at which lines. Empty text where it did not."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 
 from ..model import CacheEntry, Location, Log, Trace
 from ..model.collectives import ShardingReport
@@ -11,6 +12,7 @@ from .collectives import report_text
 from .rows import residuals_text
 
 _MOST_CAUSES = 10
+_MOST_LIBRARY_LINES = 5
 
 
 def of_traces(log: Log, limit: int) -> str:
@@ -27,7 +29,21 @@ def _why_traced(trace: Trace, entry: CacheEntry | None) -> str:
 def of_compiles(log: Log, limit: int) -> str:
     entries = tables.compiles_in(log)
     causes = [_cause(x.name, x.location, tables.reason_of(x)) for x in entries]
-    return _overrun(len(entries), limit, "compile", causes)
+    overrun = _overrun(len(entries), limit, "compile", causes)
+    return overrun and "\n".join([overrun, *map(printable, _library_compiles(log))])
+
+
+def _library_compiles(log: Log) -> Iterator[str]:
+    lines = tables.library_compiles_in(log)
+    if total := sum(map(len, lines.values())):
+        yield f"Not counted in that, JAX and libraries made {units.count(total, 'compile')}:"
+    for at, entries in [*lines.items()][:_MOST_LIBRARY_LINES]:
+        name = Counter(x.name for x in entries).most_common(1)[0][0]
+        names = name + (" and others" if any(x.name != name for x in entries) else "")
+        seconds = units.duration(sum(x.seconds for x in entries))
+        yield from _cause(names, at, f"{units.count(len(entries), 'compile')}, {seconds}")
+    if len(lines) > _MOST_LIBRARY_LINES:
+        yield f"  … and {units.count(len(lines) - _MOST_LIBRARY_LINES, 'more line')}"
 
 
 def of_callback_calls(log: Log, limit: int) -> str:

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from ..model import CacheEntry, Callback, Log, Tensor, Trace
+from ..model import CacheEntry, Callback, Location, Log, Tensor, Trace
 from ..model.log import NEWER_SECTIONS
 from ..model.processes import Process
 from ..model.text import printable
@@ -39,6 +39,7 @@ def summary(log: Log) -> str:
     if log.is_empty and any(x.kind == "unrecorded" for x in log.findings):
         parts = ["The last exception, of a cell that was not recorded"]
     parts += job_summary(log.processes)
+    parts += filter(None, [_library_text(log), _persistent_text(log)])
     parts += [faults] if (faults := _faults(log)) else []
     parts += [_dropped_text(what, number) for what, number in log.dropped.items()]
     leads = filter(None, map(largest_part, log.sections.get(HostTime, ())))
@@ -63,6 +64,32 @@ def _executables_in(log: Log) -> list[CacheEntry]:
 
 def compiles_in(log: Log) -> list[CacheEntry]:
     return [x for x in _executables_in(log) if not x.warm]
+
+
+def library_compiles_in(log: Log) -> dict[Location | None, list[CacheEntry]]:
+    """The compiles of JAX's and libraries' own functions, by the user's line, the slowest first."""
+    lines: dict[Location | None, list[CacheEntry]] = {}
+    for entry in list(log.internal_cache_entries):
+        if entry.cache == "compile" and not (entry.warm or entry.reuse):
+            lines.setdefault(entry.location, []).append(entry)
+    return dict(sorted(lines.items(), key=lambda line: -sum(x.seconds for x in line[1])))
+
+
+def _library_text(log: Log) -> str:
+    if not (lines := library_compiles_in(log)):
+        return ""
+    entries = [x for line in lines.values() for x in line]
+    seconds, slowest = sum(x.seconds for x in entries), next(iter(lines))
+    text = f"{units.count(len(entries), 'library compile')}, {units.duration(seconds)}"
+    return text + (f", {'most ' if len(lines) > 1 else ''}at {slowest}" if slowest else "")
+
+
+def _persistent_text(log: Log) -> str:
+    entries = (*log.cache_entries, *log.internal_cache_entries)
+    found = Counter(x.warm for x in entries if x.cache == "persistent" and not x.reuse)
+    if not found:
+        return ""
+    return f"persistent cache: {found[True]:,} found, {found[False]:,} missed"
 
 
 def _faults(log: Log) -> str:

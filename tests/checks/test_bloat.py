@@ -1,18 +1,35 @@
-from functools import partial
+from functools import partial, wraps
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from diagnosing import assert_right, marked_line, recorded
 from faults import faulty, healthy
 from flax import nnx
 from jax import lax
 from workloads import gpt
 
-from jaxinspect.checks.bloat import unrolled_in
+from jaxinspect.checks.bloat.loops import unrolled_in
+from jaxinspect.checks.bloat.weights import Weights
 
 bloat = partial(faulty, "bloat")
 X = np.ones(3, np.float32)
 STEPS = 120
+
+
+def cheap_loop(*mentions):
+    """The loop is long, but quick to compile, so it gets only a note."""
+
+    def decorate(main):
+        @wraps(main)
+        def test():
+            [note] = recorded(main).findings
+            assert_right([note], "bloat", marked_line(main), mentions, is_note=True)
+            assert note.severity == "note"
+
+        return test
+
+    return decorate
 
 
 @bloat("`table`", "MiB", "float32[4096,1024]")
@@ -51,7 +68,7 @@ def test_a_loop_under_a_gradient():
     jax.jit(jax.grad(loss))(X)
 
 
-@bloat("120 iterations")
+@cheap_loop("120 iterations")
 def test_time_steps_around_a_short_loop_of_layers():
     def model(layers, x):
         for layer in layers:
@@ -67,7 +84,7 @@ def test_time_steps_around_a_short_loop_of_layers():
     rollout([X, X, X], X)
 
 
-@bloat("130")
+@cheap_loop("130")
 def test_a_long_loop_within_a_short_one():
     @jax.jit
     def run(x):
@@ -81,12 +98,12 @@ def test_a_long_loop_within_a_short_one():
     run(X)
 
 
-@bloat("110")
+@cheap_loop("110")
 def test_a_comprehension_over_rows():
     jax.jit(lambda rows: sum([row.sum() for row in rows]))(np.ones((110, 2)))  # <- here
 
 
-@bloat("25", "625")
+@cheap_loop("25", "625")
 def test_a_grid_of_short_loops():
     @jax.jit
     def total(x):
@@ -96,6 +113,58 @@ def test_a_grid_of_short_loops():
         return x
 
     total(X)
+
+
+@bloat("12 iterations", "plain ones")
+def test_a_few_steps_of_a_heavy_model_with_many_parameters():
+    @jax.jit
+    def layer(weight, x):
+        for _ in range(14):
+            x = -x * weight
+        return x
+
+    @jax.jit
+    def rollout(layers, x):
+        for _ in range(12):  # <- here
+            x = -x
+            for weight in layers:
+                x = layer(weight, x)
+        return x
+
+    rollout([X.copy() for _ in range(13)], X)
+
+
+def deep(x):
+    for _ in range(50):
+        x = -jnp.negative(x)
+    return x
+
+
+def test_equal_layers_are_offered_scan_which_shrinks_the_program():
+    def block(weight, x):
+        return deep(x) * weight
+
+    def looped(layers, x):
+        for weight in [w.astype("float16") for w in layers]:
+            x = block(weight, x)  # <- here
+        return jnp.tanh(x).sum()
+
+    def scanned(layers, x):
+        return lax.scan(lambda x, weight: (block(weight, x), None), x, jnp.stack(layers))[0].sum()
+
+    layers = [X.copy() for _ in range(26)]
+    [note] = recorded(lambda: jax.jit(jax.grad(looped, 1))(layers, X)).findings
+    assert_right([note], "bloat", marked_line(looped), ["`block ×26` 9", "equal"], is_note=True)
+    assert (note.severity, note.cause) == ("note", "equal-layers") and "lax.scan" in note.remedy
+    assert not recorded(lambda: jax.jit(jax.grad(scanned, 1))(layers, X)).findings
+
+
+def test_a_loop_that_makes_parameters_is_offered_vmap_and_gets_no_warning():
+    def init(x):
+        return [deep(x + number).astype("float16") for number in range(52)]
+
+    [note] = recorded(lambda: jax.jit(init)(X)).findings
+    assert (note.severity, note.cause) == ("note", "equal-layers") and "vmap" in note.remedy
 
 
 @healthy
@@ -132,4 +201,4 @@ def test_a_scan_outside_jit_takes_what_it_closes_over_as_arguments():
 def test_a_deep_gpt_has_no_loop_to_report():
     params = jax.eval_shape(lambda: gpt.init(1))
     params["blocks"] *= 48
-    assert not [*unrolled_in(jax.make_jaxpr(gpt.loss)(params, gpt.batch()))]
+    assert not [*unrolled_in(jax.make_jaxpr(gpt.loss)(params, gpt.batch()), Weights())]

@@ -13,6 +13,7 @@ from ..model.progress import Progress
 from ..pysource.sites import at_user
 from ..runtime.devices import default_device, find_device, label_of
 from ..transforms.staging import Staged
+from . import products
 from .functions import FunctionComparer
 from .outcomes import Candidate, Outcome
 from .references import against_references
@@ -54,6 +55,8 @@ def with_static_like(function: Callable[..., Any], staged: Staged) -> Callable[.
 @np.errstate(all="ignore")
 def compare(candidate: Candidate, staged: Staged, against: Any, progress: Progress) -> Outcome:
     """`against` is what `Program.compare` takes, with a `Candidate` for a function or a Program."""
+    if products.spacing_on(candidate.original) and products.any_rounded(candidate.original):
+        candidate.notes.append(products.NOTE)
     if isinstance(against, Candidate):
         name = against.run.name
         label = f"the other `{name}`" if name == candidate.run.name else f"`{name}`"

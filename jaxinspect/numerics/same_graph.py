@@ -13,7 +13,7 @@ from ..model.partings import ComparedResult, ComparedRun, Parting
 from ..model.progress import Progress
 from ..render.partings import error_text
 from ..runtime.devices import label_of
-from . import conditioning, errors, fusion, reports, shards
+from . import conditioning, errors, fusion, products, reports, shards
 from .errors import tolerance_for
 from .float64 import Float64, narrowed
 from .origins import Cause, Origin, Pair
@@ -260,6 +260,10 @@ def against_eager(candidate: Candidate, progress: Progress) -> Outcome:
 def against_device(candidate: Candidate, device: Any, against: str, progress: Progress) -> Outcome:
     comparer, candidate.is_jitted = _Comparer(candidate, against, progress), True
     run, label = candidate.run, label_of(device)
+    there = products.SPACINGS.get(device.platform, 0.0)
+    comparer.own.product_spacing = max(comparer.own.product_spacing, there)
+    if there and products.any_rounded(run):
+        candidate.notes.append(products.NOTE)
     pair = Pair(comparer.own, OnOneDevice(run, device), run.graph.outputs, progress)
 
     def words(origin: Origin) -> str:

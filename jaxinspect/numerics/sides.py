@@ -24,6 +24,7 @@ from ..model.primitives import LOOPS, PLAIN_CALLS
 from ..runtime.arrays import is_key, numbers_of
 from ..runtime.devices import no_mesh
 from ..transforms.single_device import OneDevice
+from . import products
 
 STEPPED_OPERATIONS = 40_000
 """A loop that takes more operations than this is compiled, and searched by bisection."""
@@ -47,6 +48,7 @@ class Side:
         self.run, self.most_stepped = run, most_stepped
         self.x64 = run.x64
         self.inputs = list(run.inputs)
+        self.product_spacing = products.spacing_on(run)
         self.known: Mapping[Var, Any] = {}
         """Values of the top level that are taken as given."""
 

@@ -9,6 +9,7 @@ from ..model import Node, Value
 from ..model.primitives import LOOPS, links_of_node
 from ..model.progress import Progress, silent
 from .errors import Sketch, eps_of, sketch_of
+from .products import PRODUCTS, is_rounded
 from .sides import SideFrame
 
 Place = tuple[int, ...]
@@ -145,6 +146,9 @@ class Sweep:
             return None
         sources = [x for x in operands if x]
         own = eps_of(value.dtype) if node and value.type.is_inexact else 0.0
+        spacing = frame.side.product_spacing
+        if spacing and node and node.op in PRODUCTS and is_rounded(frame.equation(node)):
+            own = spacing
         eps = max([own, *(x.eps for x in sources)])
         is_constant = all(x.is_constant for x in sources) and (
             node is not None or value not in self._top.body.inputs

@@ -15,6 +15,7 @@ from diagnosing import marked_line
 import jaxinspect as ji
 from jaxinspect.cli.main import main
 from jaxinspect.model.partings import ComparedRun
+from jaxinspect.numerics import products
 from jaxinspect.recording import log_in
 
 RNG = np.random.default_rng(0)
@@ -187,6 +188,16 @@ def test_one_device_and_another_device(mesh):
     summed = ji.inspect(sharded(lambda x: jax.lax.psum(variance(x).sum(), "i")), x + 1e4)
     first = parts_at(summed.compare("float64"), variance, "cancellation")
     assert summed.graph.nodes[first.node].op == "sub"
+
+
+@pytest.mark.parametrize("against", ["float64", "cpu:1", lambda x: (W.T @ x.T).T])
+def test_an_accelerators_rounded_products_are_ordinary_rounding(against, monkeypatch):
+    monkeypatch.setitem(products.SPACINGS, "cpu", products.SPACINGS["gpu"])
+    text = str(ji.inspect(lambda x: x @ W, X).compare(against))
+    assert "rounding explains 2%" in text and "default_matmul_precision" in text
+    with jax.default_matmul_precision("highest"):
+        text = str(ji.inspect(lambda x: x @ W, X).compare(against))
+    assert "rounding explains 1.0e-04" in text and "default_matmul_precision" not in text
 
 
 def test_explicit_sharding():

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from ...execute.runs import Run
 from ...jaxpr.dataflow import mark_dependents
 from ...model import Finding, Graph, Location, Node, Value
+from ...numerics.products import PRODUCTS
 from ...render import units
 from .trials import finding_at
 
 _HALVES = ("bfloat16", "float16")
 _MIXING = frozenset({"add", "sub", "mul", "div", "max", "min", "pow", "select_n", "concatenate"})
-_PRODUCTS = frozenset({"dot_general", "conv_general_dilated"})
 _MOST_CANDIDATES = 16
 
 
@@ -37,7 +37,7 @@ def notes(run: Run) -> Iterator[Finding]:
     products = [
         node
         for node in graph.nodes
-        if node.op in _PRODUCTS and node.phase == "forward"
+        if node.op in PRODUCTS and node.phase == "forward"
         if any(x.dtype in _HALVES or _widening(graph, x) for x in node.inputs)
     ]
     tried: set[Location | None] = set()

@@ -8,7 +8,7 @@ import numpy as np
 
 from ...model import Finding, Node
 from ...model.progress import Progress
-from ...numerics import conditioning, errors, reports
+from ...numerics import conditioning, errors, products, reports
 from ...numerics.errors import on_host
 from ...numerics.float64 import LEAST_HASH_FACTOR, narrowed
 from ...numerics.origins import Cause, Origin, Pair, Reading
@@ -126,6 +126,8 @@ def _suspects(trial: Trial, sizes: Mapping[str, float] | None) -> dict[int, floa
     """By index in `trial.results`, the errors that are material."""
     graph, found = trial.run.graph, {}
     eps = max(coarsest(graph), errors.EPS32)
+    if trial.own.product_spacing > eps and products.any_rounded(trial.run):
+        eps = trial.own.product_spacing
     least = MATERIAL if eps == errors.EPS32 else _MATERIAL_IN_16_BITS
     has_product = any(x.op in ("reduce_prod", "cumprod") for x in graph.nodes)
     has_gradient = eps > errors.EPS32 and any(x.phase == "backward" for x in graph.nodes)

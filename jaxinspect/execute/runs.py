@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any
 
 import jax
+import numpy as np
 
 from ..capture.callback_results import RecordedResults
 from ..graph.build import build_graph
@@ -338,6 +339,12 @@ def _is_small(aval: Any) -> bool:
     return nbytes(aval) <= SMALL_BYTES or not is_inexact(aval.dtype)
 
 
+def _with_identity(array: Any) -> Any:
+    """JAX 0.7 wraps a NumPy array in an object that takes no weak reference, as a tape needs."""
+    is_wrapped = hasattr(array, "__array__") and not type(array).__weakrefoffset__
+    return np.asarray(array) if is_wrapped and array.shape else array
+
+
 def _eager_run(entry: RunEntry) -> Run:
     tape = Tape()
     tape.room = sys.maxsize
@@ -346,7 +353,7 @@ def _eager_run(entry: RunEntry) -> Run:
     names = {tape.variable(x): path for path, x in entry.names.items() if isinstance(x, jax.Array)}
     inputs.update({var: entry.names[path] for var, path in names.items()})
     for primitive, held, params, results, source, _ in entry.operations:
-        args = [*map(strong, held)]
+        args = [_with_identity(strong(x)) for x in held]
         atoms = [(tape.atom(arg), arg) for arg in args]
         inputs.update({x: arg for x, arg in atoms if type(x) is not Literal and x not in seen})
         tape.add(primitive, args, params, results, source)

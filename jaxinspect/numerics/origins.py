@@ -227,6 +227,7 @@ class Pair:
         if node.op in SUMS and at.value.type.is_inexact:
             terms = theirs_with([], lambda x: abs(x) if eps_of(x.dtype) else x)
             hop.is_cancelling = abs(terms) > _JUMP * abs(result.theirs)
+        hop.is_cancelling |= node.op == "one_minus_square"
         if hop.is_made or not differing:
             hop.inherited = max((errors.norm_error(*numbers[n]) for n in differing), default=0.0)
             return hop, None

@@ -6,6 +6,7 @@ from ..execute.runs import Run
 from ..jaxpr.bodies import walk
 from ..jaxpr.jaxprs import Equation
 from ..runtime.devices import default_device
+from .errors import EPS32, eps_of
 
 PRODUCTS = frozenset({"dot_general", "conv_general_dilated"})
 NOTE = (
@@ -23,10 +24,7 @@ def spacing_on(run: Run) -> float:
 
 
 def is_rounded(eqn: Equation) -> bool:
-    if eqn.primitive.name not in PRODUCTS or eqn.invars[0].aval.dtype not in (
-        "float32",
-        "complex64",
-    ):
+    if eqn.primitive.name not in PRODUCTS or eps_of(eqn.invars[0].aval.dtype) != EPS32:
         return False
     highest = jax.lax.Precision.HIGHEST
     exact = highest, (highest, highest), jax.lax.DotAlgorithmPreset.F32_F32_F32

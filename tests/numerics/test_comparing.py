@@ -79,6 +79,14 @@ def test_the_step_of_a_loop_is_named_however_long_it_is(length):
     assert parts_at(program.compare("float64"), step, "cancellation").step == length - 3
 
 
+@pytest.fixture
+def folding():
+    """The XLA of JAX 0.12 leaves such sums as they are written."""
+    if jax.jit(lambda x: (x + 1e8) - 1e8)(1.0) == 0:
+        pytest.skip("This XLA folds no constants across a sum")
+
+
+@pytest.mark.usefixtures("folding")
 def test_a_branch_inside_a_while_loop():
     def lossy(x):
         return (x + 1e7) - 1e7  # <- here
@@ -139,6 +147,7 @@ def test_an_operation_with_no_float64_form_is_named_and_the_rest_is_compared():
     assert "`pallas_call` at test_comparing.py" in str(comparison)
 
 
+@pytest.mark.usefixtures("folding")
 def test_eager_names_the_operation_that_fusion_changes():
     def absorb(x):
         large = jnp.sin(x) + 1e8

@@ -265,7 +265,10 @@ def _missing_before(
         line = next((y for x, y in pairs if x == twin.node.location), None)
         # What it gives is more like that value than like our next one.
         gaps = [min(map(twin.sketches[IN_ORDER].distance, x.sketches[::2])) for x in (ours, first)]
-        if line and (gaps[0] < min(gaps[1], NEAR) or _comes_later(first.node, twin, yours)):
+        # And our next one is no smaller a change to it, which would make that the extra one.
+        ours_changes = first.sketches[IN_ORDER].distance(ours.sketches[IN_ORDER])
+        is_small = gaps[0] < min(gaps[1], ours_changes, NEAR)
+        if line and (is_small or _comes_later(first.node, twin, yours)):
             return Fork(ours, twin, line, is_missing=True)
     return None
 

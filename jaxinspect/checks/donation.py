@@ -33,6 +33,7 @@ from .sentences import clipped, joined, listed, quoted
 
 _MOST_RECORDS = 512
 _FIRST_RECORDS = 32
+_HARMLESS_BYTES = 4096
 _DONATE_LESS = (
     "Donate only arguments that the function returns an updated copy of, or return the result in "
     "the argument's shape and dtype."
@@ -264,7 +265,7 @@ def _unused_donation(
 ) -> Finding | None:
     """Report the donated buffers that no result can reuse.
 
-    If a library chose what to donate (`is_chosen` is False), partial waste is only a note.
+    A few bytes get only a note, as does partial waste where a library chose (`is_chosen` is False).
     """
     unmatched, free_results = [x for x in given if x[1].nbytes], [*results]
     for fit in _FITS:
@@ -273,15 +274,16 @@ def _unused_donation(
         free_results = [x for x in free_results if not _take(offers, fit(x))]
     if not unmatched:
         return None
+    wasted = sum(x.nbytes for _, x in unmatched)
     arrays = listed([f"`{path}` ({spelled(tensor)})" for path, tensor in unmatched])
     returned = listed([*dict.fromkeys(map(spelled, free_results or results))], 4) or "nothing"
     message = joined(
         f"The call donates {arrays} to `{name}`, but no output of that shape and dtype is left to "
         "reuse the buffer.",
         f"It returns {returned}.",
-        f"The donation of {size(sum(x.nbytes for _, x in unmatched))} is wasted.",
+        f"The donation of {size(wasted)} is wasted.",
     )
-    is_fault = is_chosen or len(unmatched) == len(given)
+    is_fault = (is_chosen or len(unmatched) == len(given)) and wasted > _HARMLESS_BYTES
     title = "A donation is wasted"
     return Finding(
         "donation",

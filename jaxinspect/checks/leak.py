@@ -1,5 +1,6 @@
 """A tracer outlives its trace."""
 
+import re
 import sys
 import weakref
 from collections import Counter
@@ -130,6 +131,9 @@ class Leaks(ErrorCheck):
             owner = f"`{trace.name}`, traced by {trace.kind}"
             finding = self._finding(place.value, made, owner, place.path, stored)
             finding.trace = trace
+            if active.parent and _is_argument(write):
+                # The enclosing trace most likely made that container, and drops it.
+                finding.severity = "note"
             yield _EscapedTracer(
                 finding, id(place.value), place.path, is_held if index == 0 else lambda: False
             )
@@ -208,6 +212,12 @@ class Leaks(ErrorCheck):
             finding, severity="error", message=message, related=finding.related | {"used": used}
         )
         return lambda: finding
+
+
+def _is_argument(write: ValueAccess) -> bool:
+    """Whether a function writes into one of its own arguments."""
+    code, name = write.code, re.split(r"[.\[]", write.place.path)[0]
+    return name != "self" and name in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
 
 
 def _holder_test(place: NamedValue) -> Callable[[], bool]:

@@ -43,8 +43,10 @@ class Rewriter:
     def rewrite(self, jaxpr: Jaxpr) -> Jaxpr:
         inner, consts = open_jaxpr(jaxpr), consts_of(jaxpr)
         eqns = [new for eqn in inner.eqns for new in self.equation(eqn)]
-        if not _are_identical(eqns, inner.eqns):
-            jaxpr = replace_jaxpr(jaxpr, eqns=eqns, effects=self._effects_kept(inner.effects))
+        # JAX can leave an effect on a branch that has no equation with it.
+        effects = self._effects_kept(inner.effects)
+        if not _are_identical(eqns, inner.eqns) or len(effects) < len(inner.effects):
+            jaxpr = replace_jaxpr(jaxpr, eqns=eqns, effects=effects)
         replaced = [*map(self.constant, consts)]
         return jaxpr if _are_identical(replaced, consts) else jaxpr.replace(consts=replaced)
 

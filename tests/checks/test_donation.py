@@ -9,6 +9,8 @@ import pytest
 from diagnosing import recorded
 from faults import FROM_XLA, faulty, healthy
 
+import jaxinspect as ji
+
 fault = partial(faulty, "donation")
 
 
@@ -65,10 +67,17 @@ def test_an_equinox_model():
     return model(jnp.ones(2))
 
 
-@fault("`batch`", "float32[8,4]", "wasted")
+@fault("`batch`", "float32[800,4]", "wasted")
 def test_a_batch_that_is_reduced():
     step = jax.jit(lambda w, batch: w + batch.sum(0), donate_argnums=(0, 1))
-    step(jnp.ones(4), jnp.ones((8, 4)))  # <- here
+    step(jnp.ones(4), jnp.ones((800, 4)))  # <- here
+
+
+@pytest.mark.filterwarnings("ignore:Some donated buffers")
+def test_a_few_wasted_bytes_are_a_note():
+    with ji.record() as recording:
+        jax.jit(lambda x: x.sum(), donate_argnums=0)(jnp.ones(128))
+    assert [(x.cause, x.severity) for x in recording.findings] == [("wasted", "note")]
 
 
 @healthy

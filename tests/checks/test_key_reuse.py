@@ -534,3 +534,13 @@ def test_the_name_of_a_variable_excuses_nothing():
         return source_embedding @ target_embedding
 
     found(main, KIND, "identical")
+
+
+def test_a_key_that_only_seeds_the_next_shuffle_is_a_note():
+    def main():
+        key = random.key(0)
+        for _ in range(3):
+            X[random.permutation(key, 3)].sum()
+            (key,) = random.split(key, 1)  # <- here
+
+    assert found(main, KIND, is_note=True).severity == "note"

@@ -316,3 +316,13 @@ def test_a_wrapper_leaks_though_the_function_that_it_differentiates_does_not(x):
     with ji.record() as recording:
         step(x)
     assert [finding.title for finding in recording.findings] == ["A tracer leaked into `kept`"]
+
+
+def test_a_write_into_an_argument_that_the_outer_jit_made_is_a_note():
+    def loss(rate, settings):
+        settings["rate"] = rate * 2
+        return settings["rate"] ** 2
+
+    with ji.record() as recording:
+        jax.jit(lambda rate, settings: jax.grad(loss)(rate, settings))(1.0, {"rate": 0.0})
+    assert [(x.kind, x.severity) for x in recording.findings] == [("leak", "note")]

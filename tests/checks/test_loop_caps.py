@@ -3,10 +3,14 @@
 import diffrax
 import jax
 import jax.numpy as jnp
+import optax
 import optimistix
 import pytest
 from diagnosing import assert_silent, found
 from jax import lax
+
+from jaxinspect.jaxpr.bodies import bodies_of, walk
+from jaxinspect.jaxpr.side_effects import strip_effects
 
 
 def halve_until_small(start, cap):
@@ -74,3 +78,19 @@ def test_an_optimistix_solve_that_gives_up_without_throwing():
 
     found(lambda: solve(4), "divergence", "4 steps")
     assert_silent(lambda: solve(200))
+
+
+def test_a_line_search_that_prints_in_its_branches_is_checked_without_its_prints():
+    optimiser = optax.lbfgs(linesearch=optax.scale_by_zoom_linesearch(5, verbose=True))
+
+    @jax.jit
+    def step(w):
+        loss = lambda w: (w**2).sum()  # noqa: E731
+        value, slope = jax.value_and_grad(loss)(w)
+        return optimiser.update(
+            slope, optimiser.init(w), w, value=value, grad=slope, value_fn=loss
+        )[0]
+
+    stripped = strip_effects(jax.make_jaxpr(step)(jnp.ones(3)))
+    assert not any(body.effects for *_, eqn in walk(stripped) for _, body in bodies_of(eqn))
+    assert_silent(lambda: step(jnp.ones(3)))

@@ -103,6 +103,7 @@ def record_sample():
     recording.diagnose()
     log_in(recording).sections.pop(HostTime)  # What it holds depends on the clock.
     make_up_the_rest(log_in(recording))
+    recording._live.process = lambda _: log_in(recording).processes
     return recording
 
 

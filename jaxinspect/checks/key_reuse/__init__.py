@@ -152,6 +152,9 @@ def _finding_of(first: KeyUse, second: KeyUse) -> Finding:
         second, "used-twice", "A random key is used twice", message, _remedy(first, second)
     )
     finding.related = {"first use": first.lines[0]}
+    if first.action == "permutation" and second.is_split:
+        # An order of rows shows nothing of the keys that come after it.
+        finding.severity, finding.cause = "note", "shuffled-then-split"
     if calls[1] != at:
         finding.related |= {"first call": calls[0], "second call": calls[1]}
     return finding

@@ -162,7 +162,10 @@ class LostUpdates(Check):
                     f"`{function.trace.name}` does not return it, so the next call starts from "
                     "the old one.",
                 )
-                remedy = "Keep what this line returns, return it, and pass it to the next call."
+                remedy = (
+                    "Return the new values, and pass them to the next call. An object that is "
+                    "changed in place needs its library's own jit, such as `nnx.jit`."
+                )
                 yield self._of_state(
                     function, site.location, names, message, remedy, "not-returned"
                 )
@@ -176,7 +179,7 @@ class LostUpdates(Check):
         remedy: str,
         cause: str,
     ) -> Finding:
-        title = f"The new {names} is thrown away"
+        title = f"The update of {names} is thrown away"
         return Finding(
             self.kind, "warning", at, title, message, remedy, trace=function.trace, cause=cause
         )

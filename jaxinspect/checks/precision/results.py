@@ -148,6 +148,15 @@ def _is_about_zero(result: Result) -> bool:
     return all(x.size == 1 and x.item() < _ABOUT_ZERO for x in sizes)
 
 
+def _has_died_out(result: Result) -> bool:
+    """Whether an iteration has decayed to nothing, where float64's has only nearly.
+
+    A product of probabilities is not such: its true value is too small for the dtype.
+    """
+    largest = np.abs(on_host(result.exact)).max(initial=0)
+    return result.real.dtype.itemsize >= 4 and errors.EPS32**4 < largest < _ABOUT_ZERO
+
+
 def _gap(result: Result) -> float:
     gap = float(np.abs(on_host(result.real) - on_host(result.exact)).max(initial=0))
     return math.inf if math.isnan(gap) else gap
@@ -240,6 +249,8 @@ def _finding(origin: Origin, result: Result, error: float, trial: Trial) -> Find
     if error == math.inf and not is_gradient:
         finding.severity = "error"
     if _is_about_zero(result) and cause is Cause.CANCELLATION:
+        finding.severity = "note"
+    if cause is Cause.UNDERFLOW and steps and _has_died_out(result):
         finding.severity = "note"
     if finding.node is not None:
         finding.loop_steps, finding.path = steps, (node.id, *(x.id for x in origin.through))

@@ -46,6 +46,11 @@ def show_both_values(panel: Panel) -> None:
     panel.root.locator(".ji-three").wait_for()
 
 
+def show_the_slowest_line(panel: Panel) -> None:
+    panel.tab("Timeline")
+    panel.rows.first.click()
+
+
 # Image: the tutorial, the index of its code cell, and what to do in the panel.
 SCREENSHOTS = {
     "panel.png": ("01-first-look.ipynb", 2, open_the_first_look),
@@ -54,6 +59,7 @@ SCREENSHOTS = {
     "values.png": ("05-stepping.ipynb", 11, colour_by_magnitude),
     "sweep.png": ("09-sweeps.ipynb", 2, show_the_finished_sweep),
     "compare.png": ("14-finite-but-wrong.ipynb", 2, show_both_values),
+    "timeline.png": ("15-where-the-time-goes.ipynb", 1, show_the_slowest_line),
 }
 
 

@@ -82,6 +82,13 @@ def test_a_recording_is_explored_by_keys_alone(lab):
     expect(panel.details).to_contain_text("Sampled calls")
 
     keys.next_tab()
+    keys.reach(panel.rows.first)
+    keys.press("Enter")
+    expect(panel.details).to_contain_text("of the recording")
+    keys.next_tab()
+    expect(panel.button("Measure memory")).to_be_visible()
+
+    keys.next_tab()
     keys.reach(panel.root.get_by_label("What to run"))
     keys.push("Profile on")
     keys.reach(panel.rows.first)

@@ -19,6 +19,7 @@ from .sweeps import Observation, Sweep, ancestors
 IN_ORDER, SORTED = 0, 1
 NEAR = 0.5
 """A value that is further than this from all of the other side's has no counterpart."""
+_SLIGHT = 0.1
 _NEIGHBOURS = 24
 _EXACT = 1e-11
 _INHERITED = 30
@@ -168,6 +169,12 @@ def fork_of(
             return Fork(start, other, _location(start), is_reordered=True)
     if missing := _missing_before(first, twin, theirs, yours):
         return missing
+    # An operation that only this side does is measured against the value that it changes a little.
+    distance, nearest = ours.of(first)
+    if twin and _op(twin) != _op(first) and distance < _SLIGHT:
+        is_far = min(map(twin.sketches[IN_ORDER].distance, first.sketches[::2])) > NEAR
+        if is_far:
+            return Fork(first, nearest, _location(first))
     unmatched = set(mine)
     # The same operation on both sides passes the blame to the constant or argument that differs.
     while twin and first.node and _op(twin) == _op(first):

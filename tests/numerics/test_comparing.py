@@ -275,6 +275,8 @@ def test_a_gradient_whose_forward_pass_lacks_an_operation():
 
     plain, scaled = (jax.grad(functools.partial(loss, gain=x)) for x in (None, 1.02))
     parts_at(ji.inspect(plain, X).compare(scaled), loss, "different")
+    extra = parts_at(ji.inspect(scaled, X).compare(plain), loss, "different")
+    assert extra.error == pytest.approx(0.02 / 1.02, rel=0.1)
 
 
 def test_a_scan_is_compared_with_a_python_loop():

@@ -12,8 +12,8 @@ from ..sentences import joined
 
 _MOST_PARTS = 3
 _LEAST_REPEATS = 4
-_NEARLY_ALL, _MUCH, _LITTLE = 0.6, 0.3, 0.02
-"""Shares of the program."""
+_ALL_BUT_A_LITTLE, _MOST, _MUCH, _LITTLE = 0.85, 0.6, 0.3, 0.02
+"""Shares of the equations."""
 
 
 def large_program(entry: CacheEntry, graph: Graph) -> Finding:
@@ -27,11 +27,11 @@ def large_program(entry: CacheEntry, graph: Graph) -> Finding:
     shares = ", ".join(f"`{x.label}` {units.percent(size_of(x), total)}" for x in shown)
     repeats = (x for x in _equal_repeats(root) if size_of(x) >= _MUCH * total)
     repeat = max(repeats, key=size_of, default=None)
-    counting = ", with their derivatives," if backward.of(root).equations else ""
+    counting = ", with derivatives" if any(x.phase == "backward" for x in graph.nodes) else ""
     message = joined(
         f"`{entry.name}` has {units.count(total, 'equation')}, and took "
         f"{units.duration(entry.seconds)} to compile.",
-        f"Its largest parts{counting} are {shares}.",
+        f"By part{counting}: {shares}.",
         f"The {len(repeat.children)} parts of `{repeat.label}` are equal, and each is compiled on "
         "its own."
         if repeat
@@ -49,10 +49,16 @@ def _parts(box: Box, size_of: Callable[[Box], int], total: int) -> Iterator[Box]
     for child in box.children:
         if child.kind == "pass":  # It is counted with the forward boxes.
             continue
-        if child.children and child.kind != "repeat" and size_of(child) >= _NEARLY_ALL * total:
+        if child.children and child.kind != "repeat" and size_of(child) >= _MOST * total:
             yield from _parts(child, size_of, total)
         else:
-            yield child
+            yield _core_of(child, size_of)
+
+
+def _core_of(box: Box, size_of: Callable[[Box], int]) -> Box:
+    """The repeat that a box does little more than hold, or else the box."""
+    repeats = (x for x in _equal_repeats(box) if size_of(x) >= _ALL_BUT_A_LITTLE * size_of(box))
+    return next(repeats, box)
 
 
 def _equal_repeats(box: Box) -> Iterator[Box]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import cache, partial
 
 from ...hooks.active_traces import ActiveTrace
-from ...hooks.events import handles
+from ...hooks.events import handles, recording_ended
 from ...hooks.jit_caches import Compilation, compiled
 from ...model.progress import Progress
 from ..check import Evidence, Outcome, Unchecked
@@ -25,6 +25,7 @@ class MemoryFaults(ErrorCheck):
     def on_compiled(self, request: Compilation) -> None:
         self._large.add(request, self.sites)
 
+    @handles(recording_ended)
     def on_recording_ended(self, error: BaseException | None) -> None:
         super().on_recording_ended(error)
         self._large.clear()

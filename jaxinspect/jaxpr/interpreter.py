@@ -14,6 +14,8 @@ import numpy as np
 
 from .._jax.jaxprs import bind_arguments
 from ..model.primitives import CALLS, CONTROL_FLOW
+from ..pysource.frames import Owner
+from ..pysource.functions import owner_of_function
 from .bodies import LoopLayout, bodies_of
 from .jaxprs import Atom, Equation, Jaxpr, Literal, Var, consts_of, open_jaxpr
 
@@ -66,8 +68,15 @@ def interpret(
 def bind(primitive: Any, operands: Sequence[Any], params: dict[str, Any]) -> list[Any]:
     """Apply a primitive with the parameters of an equation."""
     functions, bound = bind_arguments(primitive, params)
-    results = primitive.bind(*functions, *operands, **bound)
+    results = primitive.bind(*functions, *as_operands(primitive, operands), **bound)
     return list(results) if primitive.multiple_results else [results]
+
+
+def as_operands(primitive: Any, operands: Sequence[Any]) -> Sequence[Any]:
+    """JAX's own primitives take NumPy arrays too. A library's may count on JAX's."""
+    if owner_of_function(primitive.impl) is Owner.JAX:
+        return operands
+    return [jnp.asarray(x) if isinstance(x, np.ndarray | np.generic) else x for x in operands]
 
 
 def zeros_like_results(eqn: Equation) -> list[Any]:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from .._jax import api_util, source_info_util
 from .._jax.jaxprs import manual_axes
 from ..hooks.replaying import replaying
-from ..jaxpr.interpreter import REBUILDABLE, WithAux, interpret, rebuild_control_flow
+from ..jaxpr.interpreter import REBUILDABLE, WithAux, as_operands, interpret, rebuild_control_flow
 from ..jaxpr.jaxprs import ClosedJaxpr, Equation, Jaxpr, open_jaxpr
 
 _UNCHANGED = ("pvary", "pbroadcast", "mesh_cast", "reshard", "sharding_constraint")
@@ -144,5 +144,5 @@ class OneDevice:
                 eqn, lambda _, body, xs: (self.evaluate(body, *xs), {}), operands
             )[0]
         params = {key: None if key.endswith("sharding") else value for key, value in params.items()}
-        results = eqn.primitive.bind(*operands, **params)
+        results = eqn.primitive.bind(*as_operands(eqn.primitive, operands), **params)
         return results if eqn.primitive.multiple_results else [results]

@@ -94,3 +94,11 @@ def test_a_line_search_that_prints_in_its_branches_is_checked_without_its_prints
     stripped = strip_effects(jax.make_jaxpr(step)(jnp.ones(3)))
     assert not any(body.effects for *_, eqn in walk(stripped) for _, body in bodies_of(eqn))
     assert_silent(lambda: step(jnp.ones(3)))
+
+
+def test_a_solve_that_saves_its_steps_is_replayed_with_equinoxs_own_primitives():
+    term, saved = diffrax.ODETerm(lambda t, y, _: -y), diffrax.SaveAt(ts=jnp.linspace(0, 1, 5))
+    solve = jax.jit(
+        lambda y: diffrax.diffeqsolve(term, diffrax.Euler(), 0, 1, 0.25, y, saveat=saved).ys
+    )
+    assert_silent(lambda: solve(1.0))

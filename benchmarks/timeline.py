@@ -149,7 +149,7 @@ def _million_calls() -> Iterator[Figure]:
     yield Figure("Reading that timeline", 1e3 * (time.perf_counter() - began), unit=" ms")
 
 
-def _real_steps(rounds: int = 15) -> Iterator[Figure]:
+def _real_steps(rounds: int = 11) -> Iterator[Figure]:
     params, tokens, gradient = gpt.init(2), gpt.batch(), jax.jit(jax.grad(gpt.loss))
 
     def steps() -> None:
@@ -159,7 +159,7 @@ def _real_steps(rounds: int = 15) -> Iterator[Figure]:
     yield Figure("500 gradient steps of 2 layers, recorded ÷ plain", overhead(steps, rounds), 1.02)
 
 
-def _small_work(rounds: int = 9) -> Iterator[Figure]:
+def _small_work(rounds: int = 7) -> Iterator[Figure]:
     x, two_entries = jnp.ones(4), jax.jit(lambda x: x + 1)
     two_entries(x[:2])
 

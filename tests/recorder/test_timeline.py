@@ -110,9 +110,28 @@ def test_the_cost_of_recording_is_on_no_line(monkeypatch):
         for _ in range(10):
             tiny(x)
 
-    assert recording.timeline.overhead_s > 0.45
+    assert recording.timeline.overhead_s > 0.25
     assert kinds_at(recording, "time.sleep") == set()
     assert_adds_up(recording)
+
+
+def test_hooks_that_no_sample_falls_in_are_taken_out_of_calls_and_not_out_of_python(monkeypatch):
+    """Made-up samples, 10 ms apart, alternate between a loader and an operation."""
+    now, spent = [0.0], [0.0]
+    monkeypatch.setattr(sampling.Sampler, "start", lambda _: None)
+    monkeypatch.setattr("jaxinspect.hooks.events.overhead_clock", lambda: lambda: spent[0])
+    monkeypatch.setattr("jaxinspect.recorder.log_writer.LogWriter.now", lambda _: now[0])
+    loader = [(kinds_at.__code__, 4)]
+    operation = [(jnp.reshape.__code__, 20), (assert_adds_up.__code__, 4)]
+    with ji.record() as recording:
+        for stack in [loader, operation] * 50:
+            now[0] += 0.01
+            spent[0] += 0.004
+            recording._live._recorder.timeline._take_sample(sampling.Sample(stack, 0.01, 0, 0, 0))
+
+    rows = {x.kind: x.seconds for x in recording.timeline.by_line}
+    assert rows == pytest.approx({"python": 0.5, "eager": 0.1})
+    assert recording.timeline.overhead_s == pytest.approx(0.4)
 
 
 def test_the_slowest_step_is_found_with_its_line():

@@ -27,6 +27,8 @@ from .stretches import Stretches
 
 _MOST_READINGS = 8192
 _TIDY_EVERY_S = 0.5
+_MOST_UNSEEN_S = 0.25
+_HOOKED = (Work.EAGER, Work.DISPATCH, Work.SENDING, Work.TRACING, Work.COMPILING)
 _MOST_HURRIED = 200
 _ENOUGH_VOTES = 3
 _MOSTLY = 0.75
@@ -50,10 +52,11 @@ _Sample = tuple[Reading, Backlog]
 
 
 class TimelineRecorder:
-    """A sample stands for the time since the one before, less what the hooks spent recording.
+    """A sample stands for the time since the one before.
 
-    They time that themselves, since samples of a loop of tiny calls would fall only where JAX
-    releases the GIL.
+    The hooks are mostly too brief to be sampled: a sample that is due within one falls on the next
+    call of JAX, which releases the GIL. So they time themselves, and what of that time no sample
+    has seen is taken out of the samples of such calls.
     """
 
     def __init__(self, writer: LogWriter, call_buffer: CallBuffer, listener: Listener) -> None:
@@ -64,8 +67,6 @@ class TimelineRecorder:
         self._seconds: dict[_Sample, tuple[float, float]] = {}
         """The time of each distinct sample, and the overhead beside it."""
         self._latest: _Sample = Reading(Work.INSPECTING), Backlog.UNKNOWN
-        self._recorded: Reading | None = None
-        """The work that a hook has been seen to record since `_latest`."""
         self._jit_calls: dict[tuple[int, int], Work] = {}
         """The instructions that have been seen to call the C++ dispatcher."""
         self._lines: dict[tuple[str, int], Location] = {}
@@ -79,7 +80,8 @@ class TimelineRecorder:
     def on_recording_started(self, undo: ExitStack) -> None:
         self._thread = threading.get_ident()
         self._overhead = events.overhead_clock()
-        self._charged = self._overhead() - self._writer.now()
+        self._charged = self._overhead()
+        self._add(self._writer.now(), self._latest, 0.0)
         self._awaited = awaiting()
         self._outside = [(x.f_code, x.f_lasti) for x in outward(sys._getframe())]
         self._sampler = Sampler(self._take_sample, self._listener.report)
@@ -106,23 +108,19 @@ class TimelineRecorder:
     def _take_sample(self, taken: Sample) -> bool:
         now = max(self._writer.now() - taken.age, self._stretches.end)
         reading = self._reader.read(taken.stack, self._awaited)
-        if reading.is_overhead:  # The hook has yet to say how long it took.
-            self._recorded = reading
-            return False
         backlog = backlog_of(self._call_buffer)
         if backlog is Backlog.DONATED and _is_blocked(taken):
             backlog = Backlog.MORE
-        if reading.work is Work.PYTHON:
+        if reading.call and not reading.is_overhead:
             self._listener.on_fast_path = self._note_caller
         sample = reading, backlog
         if len(self._seconds) >= _MOST_READINGS and sample not in self._seconds:
-            sample = Reading(reading.work), backlog
-        elapsed, spent = now - self._stretches.end, self._overhead()
-        overhead = min(max(spent - self._charged, 0), elapsed)
-        self._charged = max(self._charged + overhead, spent - taken.age)
-        if self._recorded:
-            self._add(self._stretches.end + overhead, (self._recorded, backlog), 0.0)
-            self._recorded, overhead = None, 0.0
+            sample = Reading(reading.work, is_overhead=reading.is_overhead), backlog
+        elapsed = now - self._stretches.end
+        overhead = self._unseen_overhead(reading, elapsed)
+        is_in_hook = reading.is_overhead or reading.work is Work.CHECKPOINTING
+        self._charged += elapsed if is_in_hook else overhead
+        self._charged = max(self._charged, self._overhead() - _MOST_UNSEEN_S)
         self._add(now, sample, overhead)
         self._latest, self._count = sample, self._count + 1
         if now > self._tidied + _TIDY_EVERY_S or self._stretches.is_full:
@@ -131,6 +129,12 @@ class TimelineRecorder:
         if reading.work is Work.CONVERTING and taken.held_up > _MOSTLY * taken.elapsed:
             self._votes[reading] += 1 if _is_blocked(taken) else -1
         return self._is_in_doubt(reading)
+
+    def _unseen_overhead(self, reading: Reading, seconds: float) -> float:
+        """How many of a sample's seconds went to the hooks instead."""
+        if reading.is_overhead or not (reading.work in _HOOKED or reading.call in self._jit_calls):
+            return 0.0
+        return max(min(self._overhead() - self._charged, seconds), 0)
 
     def _add(self, end: float, sample: _Sample, overhead: float) -> None:
         seconds, before = end - self._stretches.end, self._seconds.get(sample, (0.0, 0.0))
@@ -180,7 +184,7 @@ class TimelineRecorder:
         # The time since the last sample goes to that sample.
         before = seconds.get(latest, (0.0, 0.0))
         rest = now - sum(map(sum, seconds.values()))
-        own = max(min(self._overhead() - self._charged, rest), 0)
+        own = self._unseen_overhead(latest[0], rest)
         seconds[latest] = max(before[0] + rest - own, 0), before[1] + own
         stretches = [x for x in stretches if x[0] < now and x[1] in seconds] + [(now, latest, own)]
 

@@ -51,7 +51,9 @@ def largest_part(host: HostTime) -> str:
     kind, seconds = max(host.by_kind("program").items(), key=lambda item: item[1])
     if host.samples < _FEWEST_SAMPLES or not seconds:
         return ""
-    return f"{kind} {units.percent(seconds, host.seconds)} of {units.duration(host.seconds)}"
+    text = f"{kind} {units.percent(seconds, host.seconds)} of {units.duration(host.seconds)}"
+    own = host.seconds_of("jaxinspect")
+    return text + (f" (jaxinspect {units.percent(own, host.seconds)})" if own > seconds / 2 else "")
 
 
 def _executables_in(log: Log) -> list[CacheEntry]:

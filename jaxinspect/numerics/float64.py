@@ -18,7 +18,7 @@ from ..runtime.arrays import is_inexact, is_key
 from ..runtime.devices import default_device
 from ..transforms.single_device import OneDevice
 from . import host_rules
-from .sides import STEPPED_OPERATIONS, OnOneDevice, Side, is_sampler
+from .sides import STEPPED_OPERATIONS, OnOneDevice, Side, as_jax, is_sampler
 
 _ON_BITS = frozenset({
     "and", "or", "xor", "not", "shift_left", "shift_right_logical", "shift_right_arithmetic",
@@ -112,7 +112,7 @@ class _Widening(OneDevice):
 
     def _as_it_is(self, eqn: Equation, operands: Sequence[Any]) -> list[Any]:
         pairs = zip(operands, eqn.invars, strict=True)
-        narrowed = [_cast(x, getattr(y.aval, "dtype", None)) for x, y in pairs]
+        narrowed = [as_jax(_cast(x, getattr(y.aval, "dtype", None))) for x, y in pairs]
         if is_sampler(eqn) and not any(x.aval.sharding.mesh.size > 1 for x in eqn.outvars):
             results = eqn.primitive.bind(*narrowed, **eqn.params)
         else:

@@ -117,7 +117,7 @@ class OnOneDevice(Side):
     def apply(self, eqn: Equation, operands: Sequence[Any]) -> list[Any]:
         operands = [*map(self.operand, operands)]
         if not bodies_of(eqn) or eqn.primitive.name.startswith("scatter"):
-            return [*self.evaluator.apply(eqn, operands)]
+            return [*self.evaluator.apply(eqn, [*map(as_jax, operands)])]
         if id(eqn) not in self._compiled:
             invars = [Var(x.aval) for x in eqn.invars]
             alone = building.closed_over("", invars, [eqn.replace(invars=invars)], eqn.outvars)
@@ -141,6 +141,12 @@ class OnOneDevice(Side):
     def restaged(self, jaxpr: Jaxpr) -> Jaxpr:
         types = [self.type_of(x.aval) for x in jaxprs.open_jaxpr(jaxpr).invars]
         return jax.make_jaxpr(self.evaluator.named(jaxpr))(*types)
+
+
+def as_jax(array: Any) -> Any:
+    """A library's own primitive may use what only JAX's arrays have, such as `.at`."""
+    is_numpy = isinstance(array, np.ndarray) and array.dtype != jax.dtypes.float0
+    return jax.device_put(array) if is_numpy else array
 
 
 class _Unplaced(OneDevice):

@@ -144,8 +144,8 @@ def _too_long(found: UnrolledLoop, entries: int) -> Iterator[UnrolledLoop]:
         inside = (_too_long(x, entries * max(found.iterations, 1)) for x in found.inner.values())
         is_nested = deepest // entries >= MANY_IN_ALL and len(found.ends) < found.iterations
         is_heavy = found.iterations >= _FEW_ITERATIONS and found.is_costly and not is_over_layers
-        inner = [x for loops in inside for x in loops]
-        yield from inner or ([found] if is_nested or is_heavy else [])
+        within = [x for loops in inside for x in loops]
+        yield from within or ([found] if is_nested or is_heavy else [])
 
 
 def _literal_length(found: UnrolledLoop) -> int | None:

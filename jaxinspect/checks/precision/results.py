@@ -153,8 +153,8 @@ def _has_died_out(result: Result) -> bool:
 
     A product of probabilities is not such: its true value is too small for the dtype.
     """
-    largest = np.abs(on_host(result.exact)).max(initial=0)
-    return result.real.dtype.itemsize >= 4 and errors.EPS32**4 < largest < _ABOUT_ZERO
+    largest = float(np.abs(on_host(result.exact)).max(initial=0))
+    return bool(result.real.dtype.itemsize >= 4) and errors.EPS32**4 < largest < _ABOUT_ZERO
 
 
 def _gap(result: Result) -> float:

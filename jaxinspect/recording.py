@@ -312,7 +312,8 @@ class Recording(ShownAsPanel):
 
     def __repr__(self) -> str:
         is_empty = not self.findings and self._log.is_empty  # The summary counts the findings.
-        return printable(f"<Recording: {'empty' if is_empty else tables.summary(self._log)}>")
+        summary = "empty" if is_empty else tables.summary(self._log, is_brief=True)
+        return printable(f"<Recording: {summary}>")
 
 
 def record(

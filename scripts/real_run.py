@@ -4,6 +4,7 @@
 It needs about 8 GB of memory, and takes minutes.
 """
 
+import re
 import shutil
 import sys
 import tempfile
@@ -59,9 +60,9 @@ def photograph_tabs(lab: Lab, panel: Panel, folder: Path) -> None:
         lab.command("apputils:change-theme", theme=f"JupyterLab {theme}")
         expect(lab.page.locator("#jupyterlab-splash")).to_have_count(0)
         for name in panel.root.get_by_role("tab").all_inner_texts():
-            panel.tab(name.split()[0])
+            panel.tab(name := re.split(r"[\d\s]", name)[0])
             lab.page.wait_for_timeout(500)
-            panel.root.screenshot(path=folder / f"{name.split()[0]}-{theme}.png".lower())
+            panel.root.screenshot(path=folder / f"{name}-{theme}.png".lower())
 
 
 def find_the_faults(panel: Panel) -> None:

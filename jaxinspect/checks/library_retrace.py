@@ -55,7 +55,8 @@ class LibraryRetraces(Check):
     @handles(compiled)
     def on_compiled(self, request: Compilation) -> None:
         is_through_library = False
-        stack = [*outward(sys._getframe())] if request.is_miss else []
+        # Without this frame, or the list would keep every frame and its arrays alive in a cycle.
+        stack = [*outward(sys._getframe(1))] if request.is_miss else []
         is_per_leaf = any(is_jax(x) and x.f_code.co_name in frames.MAPS_OVER_LEAVES for x in stack)
         for frame in stack:
             owner = owner_of(frame.f_code.co_filename)

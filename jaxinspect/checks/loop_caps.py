@@ -94,15 +94,16 @@ def _may_give_up(loop: Any) -> bool:
     if owner_of(jaxprs.function_of(test)[1] or __file__) is Owner.JAX:
         return False
     analysis, count = _Tests(), len(open_jaxpr(body).outvars)
-    carry = [_Role.CARRIED] * count
+    counters = _counters(loop)  # A test of these alone, such as `2.0**-depth > tol`, only counts.
+    carry = [analysis.bottom if n in counters else _Role.CARRIED for n in range(count)]
     flags = analysis.run(body, [analysis.bottom] * loop.params["body_nconsts"] + carry)
-    carry = [_Role.CARRIED | (x & (_Role.UNMET | _Role.MET)) for x in flags]
+    carry = [x | (flag & (_Role.UNMET | _Role.MET)) for x, flag in zip(carry, flags, strict=True)]
     [role] = analysis.run(test, [analysis.bottom] * loop.params["cond_nconsts"] + carry)
     if _Role.UNMET not in role:
         return False
     inner = open_jaxpr(test)
     tested = backward_slice(inner.eqns, inner.outvars, looks_inside=True).inputs
-    return any(inner.invars[n - count] in tested for n in _counters(loop))
+    return any(inner.invars[n - count] in tested for n in counters)
 
 
 def _gave_up(loop: Equation, _numpy: Any, *operands: Any) -> Any:

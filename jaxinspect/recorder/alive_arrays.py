@@ -107,8 +107,7 @@ class AliveSampler:
         arrays = jax.live_arrays()
         counts = _reference_counts(arrays)
         held = [x for x, count in zip(arrays, counts, strict=True) if count > ours[id(x)]]
-        sharded = (x for x in arrays if len(x.sharding.device_set) > 1 and not x.is_deleted())
-        shards = {id(shard) for x in sharded for shard in shims.shard_arrays_of(x)}
+        shards = {id(shard) for x in arrays for shard in _parts_of(x)}
         types = Counter((x.shape, x.dtype) for x in held if id(x) not in shards)
         tensors = {x: tensor_of(jax.core.ShapedArray(*x)) for x in types}
         if large := {x for x in types if tensors[x].nbytes >= _LARGE_BYTES}:
@@ -149,6 +148,15 @@ def _holdings(buffer: CallBuffer) -> list[Any]:
     """The containers in which a recording keeps arrays."""
     runs = {id(x): x for x in (*buffer.window.everything(), *buffer.window.open)}
     return [*runs.values(), buffer.batch, buffer.log._waiting]
+
+
+def _parts_of(array: Any) -> list[Any]:
+    """What JAX keeps beside a sharded array: its shards, and a twin of each that is read."""
+    if len(array.sharding.device_set) == 1 or array.is_deleted():
+        return []
+    shards = shims.shard_arrays_of(array)
+    whole = [array] if array.is_fully_replicated else []
+    return [*shards, *(x.addressable_data(0) for x in (*shards, *whole) if not x.is_deleted())]
 
 
 def _failed(array: Any) -> bool:

@@ -23,7 +23,7 @@ def _dropped_text(what: str, number: int) -> str:
     return f"{number:,} {what} not recorded"
 
 
-def summary(log: Log) -> str:
+def summary(log: Log, *, is_brief: bool = False) -> str:
     if log.is_empty and not log.findings:
         return NO_JAX
     traced = sum(not trace.warm for trace in log.traces)
@@ -39,11 +39,11 @@ def summary(log: Log) -> str:
     if log.is_empty and any(x.kind == "unrecorded" for x in log.findings):
         parts = ["The last exception, of a cell that was not recorded"]
     parts += job_summary(log.processes)
-    parts += filter(None, [_library_text(log), _persistent_text(log)])
+    parts += [] if is_brief else filter(None, [_library_text(log), _persistent_text(log)])
     parts += [faults] if (faults := _faults(log)) else []
     parts += [_dropped_text(what, number) for what, number in log.dropped.items()]
     leads = filter(None, map(largest_part, log.sections.get(HostTime, ())))
-    return " · ".join([*leads, *parts])
+    return " · ".join(parts if is_brief else [*leads, *parts])
 
 
 def largest_part(host: HostTime) -> str:

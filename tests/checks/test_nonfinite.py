@@ -602,3 +602,22 @@ def test_a_point_outside_a_distributions_support():
     found(lambda: likelihood(1.0), "nonfinite", "logpdf", "support")
     search = recorded(lambda: max(float(likelihood(x)) for x in (1.0, 2.0, 3.0)))
     assert [x.severity for x in search.diagnose()] == ["note"]
+
+
+def test_a_loss_that_is_nan_for_one_step_is_not_excused_by_its_softmax():
+    def loss(w, mask):
+        losses = jax.nn.logsumexp(jnp.ones((4, 3)) @ w, axis=1)
+        return (losses * mask).sum() / mask.sum()  # <- here
+
+    @jax.jit
+    def step(w, mask):
+        value, slope = jax.value_and_grad(loss)(w, mask)
+        return w - 0.1 * slope, value
+
+    def main():
+        w, evaluate = jnp.ones((3, 2)), jax.jit(loss)
+        for n in range(6):
+            w, _ = step(w, np.full(4, n != 3))
+            evaluate(w, np.full(4, True))
+
+    assert found(main, "nonfinite", "step 3").severity == "error"

@@ -1,5 +1,7 @@
 """A recording tells the arrays that the program keeps from those that it keeps itself."""
 
+import gc
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -14,6 +16,7 @@ def step(state, key):
 
 
 def train(steps, keeps, jitted=None, state=None):
+    gc.collect()  # What earlier tests left is alive too.
     jitted = jitted or jax.jit(step)
     state, key, kept = jnp.ones((34, 18)) if state is None else state, jax.random.key(0), []
     with ji.record() as recording:
@@ -56,6 +59,7 @@ def test_a_sharded_array_counts_once(mesh):
     assert len(state.addressable_shards) == 2
     alive = train(20, keeps=False, state=state)
     assert group(alive, "f32[38,22]")
+    assert alive.growth == 0 and max(group(alive, "f32[7,3]").counts) <= 2
     assert "f32[19,22]" not in str([x.type for x in alive.groups])
 
 

@@ -352,3 +352,15 @@ def test_loading_the_recorder_makes_no_warm_function_compile_again():
         "assert traces == [1]"
     )
     subprocess.run([sys.executable, "-c", script], check=True, timeout=200)
+
+
+def test_the_arguments_of_a_call_that_compiles_die_without_the_garbage_collector():
+    state = jax.numpy.ones(3)
+    first = weakref.ref(state)
+    gc.disable()
+    try:
+        with ji.record(max_bytes=0):
+            state = jax.jit(lambda x: x + 1)(state)
+            assert first() is None
+    finally:
+        gc.enable()

@@ -250,9 +250,13 @@ def _is_skipped(entry: RunEntry, entries: list[RunEntry], runs: Runs) -> bool:
     calls = (x for x in entries[entries.index(entry) :] if x.is_call)
     for update in itertools.islice(calls, _NEAR):
         graph = runs.run_of(update).graph
-        taken = [] if update is entry else _taken_from(entry, update, runs)
+        fed_back = {(x.shape, x.dtype) for x in graph.inputs if x.shape}
+        # The next step, or an evaluation, is no update, whatever its softmax does with infinities.
+        is_update = update.series is not series and any(
+            (x.shape, x.dtype) in fed_back for x in graph.outputs
+        )
+        taken = _taken_from(entry, update, runs) if is_update else []
         if (update is entry or taken) and is_guarded(graph, [graph.inputs[n] for n in taken]):
-            fed_back = {(x.shape, x.dtype) for x in graph.inputs if x.shape}
             state = [
                 x for _, x in readable(update.results()) if (x.shape, str(x.dtype)) in fed_back
             ]

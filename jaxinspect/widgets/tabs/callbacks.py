@@ -60,4 +60,8 @@ def _sample(sample: Sample) -> Json:
     }
 
 
-TAB = Tab("Callbacks", 60, _data, for_recordings)
+def _is_shown(report: Report, data: Json) -> bool:
+    return for_recordings(report, data) and bool(data["callbacks"])
+
+
+TAB = Tab("Callbacks", 60, _data, _is_shown)

@@ -21,7 +21,7 @@ from ..hooks.events import handles, recording_ended
 from ..hooks.executables import called_compiled
 from ..model import Tensor
 from ..model.memory import AliveArrays, AliveGroup
-from ..runtime.arrays import DEVICE_ARRAYS
+from ..runtime.arrays import DEVICE_ARRAYS, lacked_memory
 from .caches import Caches, ResolvedCall, Watcher, resolved
 from .call_buffer import CallBuffer
 from .entries import RecordedOperation, RunEntry
@@ -112,7 +112,9 @@ class AliveSampler:
         tensors = {x: tensor_of(jax.core.ShapedArray(*x)) for x in types}
         if large := {x for x in types if tensors[x].nbytes >= _LARGE_BYTES}:
             types -= Counter(
-                key for x in held if (key := (x.shape, x.dtype)) in large and _failed(x)
+                key
+                for x in held
+                if (key := (x.shape, x.dtype)) in large and x.is_ready() and lacked_memory(x)
             )
         return Counter({tensors[x]: count for x, count in types.items()})
 
@@ -157,16 +159,6 @@ def _parts_of(array: Any) -> list[Any]:
     shards = shims.shard_arrays_of(array)
     whole = [array] if array.is_fully_replicated else []
     return [*shards, *(x.addressable_data(0) for x in (*shards, *whole) if not x.is_deleted())]
-
-
-def _failed(array: Any) -> bool:
-    """Whether its computation raised, as when there was no memory for it."""
-    try:
-        if array.is_ready():
-            array.block_until_ready()
-    except RuntimeError:
-        return True
-    return False
 
 
 def _growth(calls: Sequence[int], counts: Sequence[int]) -> float:

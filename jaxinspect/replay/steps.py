@@ -67,7 +67,9 @@ class Steps:
     def _entry(self, item: CallEntry | RunEntry) -> RunEntry | None:
         if isinstance(item, RunEntry):
             held = (x for y in item.operations for x in (*y.args, *y.results))
-            if self._call_buffer.log.is_shared and any(map(is_shared, held)):
+            last = (x for y in item.operations[-1:] for x in y.results)
+            is_apart = self._call_buffer.log.is_shared and any(map(is_shared, held))
+            if is_apart or any(map(arrays.lacked_memory, last)):
                 names, returned = dict.fromkeys(item.names), [*map(_replica, item.returned)]
                 return replace(
                     item, operations=[], is_too_large=True, names=names, returned=returned
@@ -78,6 +80,8 @@ class Steps:
             return None
         assert function.kernel
         kind: type[RecordedOperation]
+        if any(arrays.lacked_memory(strong(x)) for x in item.results):  # NumPy would hang on them.
+            return None
         if function.kernel.is_shared:  # Whatever computed with its arrays would start a collective.
             kind, args, results = (
                 SharedOperation,

@@ -13,6 +13,7 @@ from jax.ref import AbstractRef
 from .._jax import array_lib, config, prng, pxla, shims, xla_client
 from .._jax.shims import data_of
 from ..pysource.peeking import peek
+from .allocation import is_out_of_memory
 
 Index = tuple[slice, ...]
 DEVICE_ARRAYS = frozenset([array_lib.ArrayImpl, prng.PRNGKeyArray])
@@ -91,6 +92,16 @@ def _raise_if_failed(array: Any) -> None:
     """XLA ends the process when NumPy reads an array for which there was no memory."""
     if is_device_array(array):
         array.block_until_ready()
+
+
+def lacked_memory(array: Any) -> bool:
+    """Whether there was no memory for it, or for what it comes from. It waits for the array."""
+    try:
+        if is_device_array(array) and not array.is_deleted():
+            array.block_until_ready()
+    except RuntimeError as error:
+        return is_out_of_memory(error)
+    return False
 
 
 def has_deleted_shard(array: Any) -> bool:

@@ -3,6 +3,8 @@
 Each request that must fail is larger than the address space, so no system can grant it lazily.
 """
 
+from contextlib import suppress
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -153,3 +155,16 @@ def test_each_back_ends_wording_is_read(text, nbytes):
 def test_a_program_is_diagnosed_like_a_recording():
     [note] = [x for x in ji.inspect(jax.grad(burnt), WINDS).diagnose() if x.kind == "memory"]
     assert "jax.lax.scan" in note.location.text
+
+
+def test_no_check_is_given_a_result_for_which_there_was_no_memory():
+    step = jax.jit(lambda x: (jnp.outer(x, x), x + 1))
+    with ji.record() as recording:
+        x = jnp.ones(2**23)
+        for _ in range(3):
+            with suppress(*FROM_XLA):
+                step(x)
+    given = [
+        x for entry in recording._live.runs.steps.kept if entry.is_call for x in entry.results()
+    ]
+    jax.block_until_ready(given)

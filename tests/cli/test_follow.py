@@ -7,7 +7,7 @@ import threading
 SCRIPT = """\
 import os, time, jax, jax.numpy as jnp
 step = jax.jit(lambda x: (x - 1, jnp.log(x)))
-x = jnp.array(5.0)
+x = jnp.array(4.5)
 for _ in range(10):
     x, loss = step(x)
 while not os.path.exists("go"): time.sleep(0.05)  # waits here

@@ -14,6 +14,7 @@ from ..jaxpr.jaxprs import Atom, Equation, Jaxpr, Literal, Var
 from ..jaxpr.paths import EqnPath
 from ..model import Body, Node, Value
 from ..model.primitives import BRANCHES, CALLS, LOOPS
+from ..runtime.arrays import wait_if_on_several_cpus
 from ..runtime.devices import explicit_mesh_of, on_mesh
 from .loops import Loop
 from .shortcuts import shortcut
@@ -277,7 +278,9 @@ def descend(
 
 def apply(eqn: Equation, operands: Sequence[Any]) -> list[Any]:
     result = shortcut(eqn, operands)
-    return side_effects.apply_without_effects(eqn, operands) if result is None else [result]
+    if result is not None:
+        return [result]
+    return wait_if_on_several_cpus(side_effects.apply_without_effects(eqn, operands))
 
 
 def is_call(node: Node) -> bool:

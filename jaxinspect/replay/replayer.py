@@ -103,7 +103,7 @@ class Replayer:
             self._in_context.enter_context(replaying())
             self._context = kernel.context
         results = self._run(operation, self._take(operation.arguments, plan, held, uses))
-        self._check(operation, results)
+        self._check(operation, arrays.wait_if_on_several_cpus(results))
         held.update((n, x) for n, x in zip(operation.results, results, strict=True) if uses[n])
         if not operation.index % _IN_FLIGHT:  # Or progress would run ahead, and memory with it.
             jax.block_until_ready(results[:1])

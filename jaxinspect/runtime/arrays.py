@@ -207,3 +207,11 @@ def wait_for(found: Iterable[Any]) -> None:
     for array in found:
         with suppress(RuntimeError):  # The program will get this error too.
             array.block_until_ready()
+
+
+def wait_if_on_several_cpus(results: list[Any]) -> list[Any]:
+    """XLA can run out of threads for queued CPU collectives, and then ends the process."""
+    first = results[0] if results else None
+    if is_device_array(first) and len(data_of(first).sharding.device_set) > 1 and is_on_cpu(first):
+        wait_for(results)
+    return results

@@ -106,6 +106,10 @@ class Live:
         kept = (x for x in findings if not (is_explained and self._is_shared_nan(x)))
         return ranked([*self._joint, *(x for x in kept if x.cause != "not-replayable")])
 
+    @property
+    def rank(self) -> int:
+        return ranks.rank_and_size()[0]
+
     def process(self, state: State | None) -> list[Process]:
         """Where this process stands. Empty if it is the only one, and has ended."""
         self.runs.call_buffer.flush()

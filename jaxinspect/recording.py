@@ -389,7 +389,7 @@ def of_exception(error: BaseException) -> Recording:
 
 def rank_in(recording: Recording) -> int:
     """That of this process, for a recording that it made."""
-    return recording.processes[0].rank if recording._live and recording.processes else 0
+    return recording._live.rank if recording._live else 0
 
 
 def set_state(recording: Recording, state: State | None) -> None:

@@ -30,7 +30,7 @@ from ..pysource.sites import Site, Sites
 from ..pysource.syntax import expression_at, receiver_of, root_of
 from ..recorder.samples import spelled
 from ..runtime import tracers
-from ..runtime.allocation import is_out_of_memory
+from ..runtime.allocation import XLA_STATUS, is_out_of_memory
 from .check import Check, Evidence
 
 _LEAK = re.compile(
@@ -39,9 +39,8 @@ _LEAK = re.compile(
 )
 _DONATION = re.compile(r"has been deleted|deleted or donated|donat\w+ .*buffer|buffer .*donated")
 _CALLBACK = re.compile(r"(Pure|IO|calling) callback|(pure|io)_callback|CpuCallback|IO ?[eE]ffect")
-_XLA_STATUS = re.compile(r"[A-Z]+(_[A-Z]+)*: ")
 _DISPATCHER = re.compile(
-    rf"{_XLA_STATUS.pattern}|Array has been deleted|Non-hashable static|static arg"
+    rf"{XLA_STATUS.pattern}|Array has been deleted|Non-hashable static|static arg"
 )
 _NEEDS_VALUE = re.compile(r"Tracer|Concret|AttributeError")
 _NOT_OF_TRACING = (Warning, FloatingPointError, MemoryError, jax.errors.KeyReuseError)
@@ -98,7 +97,7 @@ class Failure:
             return None
         # On the fast path, XLA's errors come as a `ValueError`.
         is_runtime = isinstance(error, jax.errors.JaxRuntimeError) or bool(
-            self.is_from_dispatcher and _XLA_STATUS.match(text)
+            self.is_from_dispatcher and XLA_STATUS.match(text)
         )
         files = {frame.f_code.co_filename for frame in self.inner_frames if is_jax(frame)}
         is_library_message = is_runtime or self.raiser is not Owner.USER

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 
-from ..model.processes import Process, ranks_text
+from ..model.processes import SILENT_AFTER_S, Process, ranks_text
 from ..recording import Recording, histories_in, log_in
 from ..render import tables, units
 from ..render.processes import standing
@@ -15,7 +15,6 @@ from . import outputs
 from .terminal import complain, say
 
 _LOOK_EVERY_S = 0.25
-_SILENT_AFTER_S = 60.0
 
 
 def follow(path: str, wanted: outputs.Outputs) -> Recording:
@@ -26,8 +25,8 @@ def follow(path: str, wanted: outputs.Outputs) -> Recording:
         wanted.write_page(recording)
         say(wanted.json(recording) or _news(wanted.shown(recording), said), sys.stdout)
         if all(x.state in ("ended", "killed") for x in recording.processes):
-            return recording
-    raise AssertionError("The saves have no end.")
+            break
+    return recording
 
 
 def _saves(path: str) -> Iterator[Recording]:
@@ -41,9 +40,9 @@ def _saves(path: str) -> Iterator[Recording]:
                     yield outputs.loaded(path)
                 else:
                     complain(f"waiting for {path}. Ctrl-C stops.")
-        if known and time.monotonic() - since > _SILENT_AFTER_S:
+        if known and time.monotonic() - since > SILENT_AFTER_S:
             complain(
-                f"no save for {units.duration(_SILENT_AFTER_S)}. The job may have been killed."
+                f"no save for {units.duration(SILENT_AFTER_S)}. The job may have been killed."
             )
             since = float("inf")
         time.sleep(_LOOK_EVERY_S)

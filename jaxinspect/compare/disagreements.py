@@ -7,12 +7,11 @@ from statistics import median
 
 from ..model import CacheEntry, Finding, Location, Log
 from ..model.findings import Severity
-from ..model.processes import Process, SharedCall, ranks_text
+from ..model.processes import SILENT_AFTER_S, Process, SharedCall, ranks_text
 from ..model.timeline import HostTime, merged
 from ..render import tables, units
 from ..render.processes import missing_ranks, standing
 
-_SILENT_AFTER_S = 60.0
 _OWN_WORK, _WAITING = ("python", "eager", "transfer"), ("waiting", "dispatch")
 _LEAST_LAG_S, _LEAST_LAG_SHARE = 1.0, 0.2
 
@@ -190,7 +189,7 @@ def _lost_ranks(processes: Sequence[Process]) -> Iterator[Finding]:
     newest = max(x.saved for x in processes)
     is_over = all(x.state != "running" for x in processes if x.saved == newest)
     for process in (x for x in processes if x.state == "running"):
-        if newest - process.saved > (0 if is_over else _SILENT_AFTER_S):
+        if newest - process.saved > (0 if is_over else SILENT_AFTER_S):
             yield _finding(
                 "silent",
                 "note",

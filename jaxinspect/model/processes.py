@@ -11,6 +11,8 @@ from .tensor import Tensor
 State = Literal["running", "diagnosing", "ended", "killed"]
 STATES: tuple[State, ...] = get_args(State)
 STALLED_AFTER_S = 5.0
+SILENT_AFTER_S = 60.0
+"""With no save for this long, a process may be gone."""
 
 
 @dataclass(eq=False, slots=True)

@@ -79,9 +79,8 @@ class ProcessWatch:
         if name := self._jitted_callee(frame):
             known = next((x for x in process.shared_calls if x.name == name), None)
             return name, known and SharedCall(name, process.location, (), known.ranks, 1)
-        is_users = owner_of(frame.f_code.co_filename) is Owner.USER
         callees = (x for x in outward(frame) if x.f_back and _is_users(x.f_back))
-        return "" if is_users else next(callees, frame).f_code.co_name, None
+        return "" if _is_users(frame) else next(callees, frame).f_code.co_name, None
 
     def _jitted_callee(self, frame: FrameType) -> str:
         """JAX's C++ dispatcher has no frame, so this reads what the innermost one is calling."""

@@ -4,7 +4,7 @@ import re
 
 import jax
 
-_STATUS = re.compile(r"[A-Z]+(_[A-Z]+)*: ")
+XLA_STATUS = re.compile(r"[A-Z]+(_[A-Z]+)*: ")
 _EXHAUSTED = re.compile(
     r"^RESOURCE_EXHAUSTED|[Oo]ut of memory (allocating|while trying)|OUT_OF_MEMORY"
 )
@@ -16,7 +16,7 @@ _AMOUNT = re.compile(
 def is_out_of_memory(error: BaseException) -> bool:
     """JAX's C++ dispatcher raises XLA's errors as a `ValueError` that starts with their status."""
     first = str(error).lstrip().partition("\n")[0]
-    is_xlas = isinstance(error, jax.errors.JaxRuntimeError) or bool(_STATUS.match(first))
+    is_xlas = isinstance(error, jax.errors.JaxRuntimeError) or bool(XLA_STATUS.match(first))
     return is_xlas and "callback" not in first.lower() and bool(_EXHAUSTED.search(first))
 
 

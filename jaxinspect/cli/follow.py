@@ -41,9 +41,7 @@ def _saves(path: str) -> Iterator[Recording]:
                 else:
                     complain(f"waiting for {path}. Ctrl-C stops.")
         if known and time.monotonic() - since > SILENT_AFTER_S:
-            complain(
-                f"no save for {units.duration(SILENT_AFTER_S)}. The job may have been killed."
-            )
+            complain(f"no save for {units.duration(SILENT_AFTER_S)}. The job may have been killed.")
             since = float("inf")
         time.sleep(_LOOK_EVERY_S)
 

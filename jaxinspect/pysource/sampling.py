@@ -14,7 +14,7 @@ from collections.abc import Callable
 from functools import lru_cache
 from itertools import accumulate, chain, repeat, takewhile
 from operator import attrgetter, call, methodcaller
-from types import CodeType
+from types import CodeType, FrameType
 from typing import NamedTuple
 
 Position = tuple[CodeType, int]
@@ -188,6 +188,16 @@ def _read_stacks(thread: int) -> tuple[list[Position], dict[int, Position]]:
         if was_enabled:
             gc.enable()
     return found, dict(zip(idents, innermosts, strict=True))  # type: ignore[arg-type, return-value]
+
+
+def frame_of(thread: int) -> FrameType | None:
+    """The innermost frame of a thread. As in `_read_stacks`, no collection may start meanwhile."""
+    was_enabled, _ = map(call, [gc.isenabled, gc.disable])
+    try:
+        return sys._current_frames().get(thread)
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def awaiting() -> Callable[[], list[Position]]:

@@ -1,6 +1,5 @@
 """Hooks on jit's trace cache and compile cache, and readers of their keys."""
 
-import sys
 import threading
 import time
 import weakref
@@ -17,6 +16,7 @@ from .._jax import config, frames, jax_jit, pjit, shims
 from ..jaxpr.jaxprs import Jaxpr, open_jaxpr
 from ..pysource.frames import Owner, outward, owner_of
 from ..pysource.functions import is_jitted_by_jax
+from ..pysource.sampling import current_frames
 from . import active_traces, events
 from .events import event
 
@@ -249,9 +249,7 @@ def all_keys() -> list[Any]:
     if not _reading_keys.acquire(blocking=False):
         return []
     try:
-        others = (
-            top for thread, top in sys._current_frames().items() if thread != threading.get_ident()
-        )
+        others = (x for thread, x in current_frames().items() if thread != threading.get_ident())
         if any(
             x.f_code.co_name.startswith(frames.INFER_PARAMS) for top in others for x in outward(top)
         ):

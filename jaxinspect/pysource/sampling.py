@@ -190,11 +190,11 @@ def _read_stacks(thread: int) -> tuple[list[Position], dict[int, Position]]:
     return found, dict(zip(idents, innermosts, strict=True))  # type: ignore[arg-type, return-value]
 
 
-def frame_of(thread: int) -> FrameType | None:
-    """The innermost frame of a thread. As in `_read_stacks`, no collection may start meanwhile."""
+def current_frames() -> dict[int, FrameType]:
+    """The innermost frame of each thread, read with no collection under way: see `_read_stacks`."""
     was_enabled, _ = map(call, [gc.isenabled, gc.disable])
     try:
-        return sys._current_frames().get(thread)
+        return sys._current_frames()
     finally:
         if was_enabled:
             gc.enable()

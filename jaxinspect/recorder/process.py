@@ -16,7 +16,7 @@ from ..model import Location
 from ..model.processes import Process, SharedCall, State
 from ..pysource.frames import Owner, frames_of, locals_of, outward, owner_of
 from ..pysource.objects import resolve, variable_in
-from ..pysource.sampling import frame_of
+from ..pysource.sampling import current_frames
 from ..pysource.sites import Sites
 from ..pysource.syntax import expression_at
 from ..runtime import ranks
@@ -58,7 +58,7 @@ class ProcessWatch:
         process = Process(*ranks.rank_and_size(), state, self._began, now, calls)
         process.idle_s = now - self._last_seen[1]
         process.shared_calls = [replace(x) for x in [*self.shared.values()]]
-        if not process.has_ended and (frame := frame_of(self._thread)):
+        if not process.has_ended and (frame := current_frames().get(self._thread)):
             process.location = self._sites.here(frame)
             process.inside, unfinished = self._inside(frame, process)
             if unfinished and process.idle_s:  # Else it may be the call that was just counted.

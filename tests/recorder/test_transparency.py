@@ -364,3 +364,26 @@ def test_the_arguments_of_a_call_that_compiles_die_without_the_garbage_collector
             assert first() is None
     finally:
         gc.enable()
+
+
+def test_a_collection_that_lets_the_sampler_run_does_not_deadlock():
+    """Before Python 3.12 a collection can start inside `sys._current_frames`, under its lock."""
+    script = """
+import gc, threading, time, jax, jaxinspect
+def idle():
+    threading.Event().wait()
+def yield_to_the_sampler(phase, _):
+    time.sleep(0.005)
+with jaxinspect.record():
+    for _ in range(8):
+        threading.Thread(target=idle, daemon=True).start()
+    gc.callbacks.append(yield_to_the_sampler)
+    gc.set_threshold(1)
+    jaxinspect.hooks.jit_caches.all_keys()
+    gc.callbacks.clear()
+    gc.set_threshold(700)
+print("ended")
+"""
+    assert (
+        subprocess.check_output([sys.executable, "-c", script], text=True, timeout=120) == "ended\n"
+    )

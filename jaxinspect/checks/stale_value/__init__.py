@@ -5,7 +5,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from types import CodeType
 from typing import Any
@@ -323,5 +323,9 @@ def _disarm_in_full_collections(undo: ExitStack) -> None:
             for monitor in [*_monitors]:
                 monitor.is_intact = monitor.is_intact and (lambda: False)
 
+    def remove() -> None:
+        with suppress(ValueError):  # The program may have cleared the list.
+            gc.callbacks.remove(disarm)
+
     gc.callbacks.append(disarm)
-    undo.callback(gc.callbacks.remove, disarm)
+    undo.callback(remove)

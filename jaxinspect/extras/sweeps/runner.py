@@ -3,8 +3,10 @@
 import atexit
 import contextvars
 import ctypes
+import math
 import sys
 import threading
+import time
 from collections.abc import Callable, Hashable
 from contextlib import ExitStack, nullcontext, suppress
 from typing import TYPE_CHECKING, Any
@@ -155,7 +157,7 @@ class Runner:
 
     def wait(self, timeout: float | None = None) -> None:
         """Wait for the engine. Raise its error if that kept every task from running."""
-        if not self._stopped.wait(timeout) and not self.sweep.over.is_set():
+        if not _wait_for(self._stopped, timeout) and not self.sweep.over.is_set():
             raise TimeoutError(
                 f"After {timeout:g} s the sweep is at {self.sweep.summary()}. "
                 "Call results() for those that have finished."
@@ -169,7 +171,7 @@ class Runner:
 
     def _stop(self) -> None:
         self.sweep.cancel()
-        self._stopped.wait()
+        _wait_for(self._stopped)
 
     def _in_foreground(
         self, work: Callable[[], None], stop: Callable[[], None] = lambda: None
@@ -246,6 +248,15 @@ def start_thread(work: Callable[..., None], *args: Any) -> threading.Thread:
     thread = threading.Thread(target=run, name="jaxinspect sweep", daemon=True)
     thread.start()
     return thread
+
+
+def _wait_for(event: threading.Event, timeout: float | None = None) -> bool:
+    """`event.wait`, in short turns: one long wait can sleep through an interrupt."""
+    end = math.inf if timeout is None else time.monotonic() + timeout
+    while not event.wait(min(end - time.monotonic(), _POLL_S)):
+        if time.monotonic() >= end:
+            return False
+    return True
 
 
 def _cancel(thread: threading.Thread) -> None:

@@ -74,7 +74,8 @@ def test_the_summary_and_a_failed_guard_name_the_line(tmp_path):
     assert f"cbrt at {line}: 3 compiles" in str(failure.value)
     recording.save(tmp_path / "run.jir")
     for shown in (recording, ji.load(tmp_path / "run.jir")):
-        assert "3 library compiles, " in repr(shown) and f"s, at {line}" in repr(shown)
+        summary = str(shown).splitlines()[0]
+        assert "3 library compiles, " in summary and f"s, at {line}" in summary
 
 
 @pytest.fixture
@@ -95,7 +96,7 @@ def test_the_persistent_cache_shows_its_hits_and_why_it_misses(on_disk):
         jax.config.update(on_disk, least_seconds)
         recording = recorded(lambda: jax.jit(lambda x: function(x))(np.ones(3, "float32")))
         [entry] = [x for x in recording.cache_entries if x.cache == "persistent"]
-        return entry, repr(recording)
+        return entry, str(recording).splitlines()[0]
 
     entry, summary = lookup(1e6)
     assert on_disk in entry.miss_reason and "persistent cache: 0 found, 1 missed" in summary

@@ -10,6 +10,12 @@ from jax.sharding import NamedSharding, PartitionSpec
 import jaxinspect as ji
 
 
+@pytest.fixture(autouse=True)
+def _every_group(monkeypatch):
+    """What earlier tests left alive must not crowd a small array out of the report."""
+    monkeypatch.setattr("jaxinspect.recorder.alive_arrays._MOST_GROUPS", None)
+
+
 def step(state, key):
     key, used = jax.random.split(key)
     return state * 0.9 + jax.random.normal(used, state.shape), key, state[:7, :3] + 1

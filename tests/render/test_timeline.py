@@ -17,7 +17,7 @@ def test_the_kinds_and_lines_are_summed_and_the_summary_leads_with_the_largest()
     assert (timeline.overhead_s, timeline.device_busy_s) == pytest.approx((0.1, 0.4))
     assert str(recording).startswith("python 50% of 1.6 s · ")
     assert "train.py:2 python 500 ms 31% batch = load(" in " ".join(str(timeline).split())
-    assert "(jaxinspect 40%)" in repr(made_up_recording(overhead=0.01))
+    assert "(jaxinspect 40%)" in str(made_up_recording(overhead=0.01)).splitlines()[0]
 
 
 def test_a_typical_step_is_not_skewed_by_the_slowest():

@@ -216,6 +216,22 @@ def test_higher_derivatives_and_empty_blocks_of_a_jacobian():
     assert_silent(main)
 
 
+def test_a_rule_that_gives_none_does_not_make_its_operand_unused():
+    @jax.custom_jvp
+    def scaled(x, factor):
+        return x * factor
+
+    scaled.defjvps(lambda tangent, _result, _x, factor: tangent * factor, None)
+
+    def forgetful(x, factor):  # <- here
+        return scaled(x, 2.0)
+
+    with ji.record() as recording:
+        assert jax.grad(scaled, 1)(2.0, 3.0) == 0
+    assert KIND not in [x.kind for x in recording.findings]
+    found(lambda: jax.grad(forgetful, (0, 1))(2.0, 3.0), KIND, "`factor`", "unused", replay=False)
+
+
 def test_two_losses_that_each_train_a_part():
     def main():
         jax.grad(lambda p: p["kernel"].sum())(PARAMS)

@@ -263,8 +263,10 @@ class GradientObserver:
         return state
 
     def _name(self, value: Any, flow: Flow) -> None:
-        if type(value).__weakrefoffset__:  # Python scalars take no weak reference.
+        if type(value).__weakrefoffset__:
             self._known[id(value)] = weakref.ref(value), flow
+        else:  # A Python scalar, as a custom rule can return, cannot be followed.
+            self._flows.excused |= flow.reached
         if (primal := primal_of(value, self._trace)) is not None:
             self._by_primal[id(primal)] = flow
         elif flow.blocked and not isinstance(value, jax.core.Tracer):

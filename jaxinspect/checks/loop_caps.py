@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 from enum import Flag, auto
-from functools import partial
+from functools import partial, reduce
+from operator import or_
 from typing import Any
 
 import jax.numpy as jnp
@@ -10,11 +11,13 @@ import numpy as np
 
 from ..execute.taps import Tap, Taps
 from ..jaxpr import jaxprs, side_effects
-from ..jaxpr.bodies import LoopLayout
+from ..jaxpr.bodies import LoopLayout, bodies_of
 from ..jaxpr.dataflow import ForwardAnalysis, backward_slice
-from ..jaxpr.jaxprs import Equation, Literal, open_jaxpr
+from ..jaxpr.interpreter import WithAux, interpret
+from ..jaxpr.jaxprs import Equation, Jaxpr, Literal, open_jaxpr
 from ..jaxpr.paths import EqnPath
 from ..model import Finding
+from ..model.primitives import PLAIN_CALLS
 from ..model.progress import Progress
 from ..pysource.frames import Owner, owner_of
 from ..recorder.entries import RunEntry
@@ -106,6 +109,42 @@ def _may_give_up(loop: Any) -> bool:
     return any(inner.invars[n - count] in tested for n in counters)
 
 
+class _Source(Flag):
+    """The parts of the carry that a value of the loop's test comes from."""
+
+    COUNTER = auto()
+    STATE = auto()
+
+
+def _without_counting(
+    test: Jaxpr, inputs: Sequence[Any], sources: Sequence[_Source]
+) -> tuple[list[Any], list[_Source]]:
+    """Evaluate a test without its clauses about the counters alone.
+
+    Not all are caps: `(step == 0) | (error > tolerance)` holds at step 0 whatever the error.
+    """
+    known: dict[Any, _Source] = dict(zip(open_jaxpr(test).invars, sources, strict=True))
+
+    def source_of(atom: Any) -> _Source:
+        return _Source(0) if type(atom) is Literal else known.get(atom, _Source(0))
+
+    def rule(_position: int, eqn: Equation, operands: list[Any]) -> WithAux:
+        given = [*map(source_of, eqn.invars)]
+        made = [reduce(or_, given, _Source(0))] * len(eqn.outvars)
+        is_junction = eqn.primitive.name in ("and", "or") and eqn.outvars[0].aval.dtype == bool
+        if eqn.primitive.name in PLAIN_CALLS:
+            results, made = _without_counting(bodies_of(eqn)[0][1], operands, given)
+        elif is_junction and _Source.COUNTER in given and _Source.STATE in made[0]:
+            other = operands[1 - given.index(_Source.COUNTER)]
+            results = [jnp.broadcast_to(other, eqn.outvars[0].aval.shape)]
+        else:
+            results = side_effects.apply_without_effects(eqn, operands)
+        known.update(zip(eqn.outvars, made, strict=True))
+        return results, {}
+
+    return interpret(test, inputs, rule)[0], [*map(source_of, open_jaxpr(test).outvars)]
+
+
 def _gave_up(loop: Equation, _numpy: Any, *operands: Any) -> Any:
     """Run the loop, and give how far a counter got if only that ended it, and else 0."""
     layout, counters = LoopLayout.of(loop), _counters(loop)
@@ -113,7 +152,10 @@ def _gave_up(loop: Equation, _numpy: Any, *operands: Any) -> Any:
     test_consts, _, first, _ = layout.split(operands)
     last = side_effects.apply_without_effects(loop, operands)
     rewound = [first[n] if n in counters else x for n, x in enumerate(last)]
-    [goes_on] = jaxprs.evaluate(side_effects.strip_effects(layout.test), [*test_consts, *rewound])
+    sources = [_Source(0)] * len(test_consts)
+    sources += [_Source.COUNTER if n in counters else _Source.STATE for n in range(len(last))]
+    test = side_effects.strip_effects(layout.test)
+    [goes_on], _ = _without_counting(test, [*test_consts, *rewound], sources)
     steps = jnp.stack([jnp.abs(last[n] - first[n]).max().astype(int) for n in counters]).max()
     return jnp.where(jnp.any(goes_on), steps, 0)
 

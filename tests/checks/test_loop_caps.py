@@ -44,6 +44,22 @@ def test_a_loop_that_converges_on_its_last_step_gets_no_alarm():
     assert_silent(lambda: lax.while_loop(*halve_until_small(jnp.array(1.0), 20)))
 
 
+@pytest.mark.parametrize("least", [1, 3, 30])
+@pytest.mark.parametrize("is_negated", [False, True])
+def test_a_loop_with_a_least_number_of_steps_is_judged_by_its_error(least, is_negated):
+    def solve(start, cap):
+        def goes_on(carry):
+            error, step = jnp.abs(carry[0]), carry[1]
+            if is_negated:
+                return ~jnp.logical_or(step >= cap, (step >= least) & (error <= 1e-6))
+            return (step < least) | ((step < cap) & (error > 1e-6))
+
+        return lax.while_loop(goes_on, lambda c: (c[0] / 2, c[1] + 1), (start, 0))  # <- here
+
+    assert_silent(lambda: solve(jnp.array(1.0), 50))
+    found(lambda: solve(jnp.array(1e9), 35), "divergence", "35 steps")
+
+
 def test_loops_that_count_or_wait_for_an_escape_or_a_token_get_no_alarm():
     def main():
         lax.fori_loop(0, jnp.array(9), lambda _, x: x * 0.5, 1.0)

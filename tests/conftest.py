@@ -45,6 +45,14 @@ def _no_notes_from_the_clock():
         yield
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _no_diagnosis_runs_out_of_time():
+    """Nor must it take one away. The tests of that limit set their own clock."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("jaxinspect.execute.allowance.GRACE_SECONDS", float("inf"))
+        yield
+
+
 @pytest.fixture
 def timed_notes(monkeypatch):
     monkeypatch.setattr("jaxinspect.checks.speed.costs.LEAST_SECONDS", 0.1)

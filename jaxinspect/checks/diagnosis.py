@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import suppress
 
+from ..execute.allowance import Allowance, OutOfTime
 from ..execute.runs import Runs
 from ..model import Finding
 from ..model.findings import ranked
@@ -26,7 +27,7 @@ from .nonfinite import Nonfinite
 from .out_of_bounds import OutOfBounds
 from .precision import Precision
 from .retrace import Retraces
-from .sentences import clipped
+from .sentences import clipped, quoted
 from .sharding import Shardings
 from .speed.both_branches import BothBranches
 from .speed.eager_loop import EagerLoops
@@ -62,6 +63,8 @@ CHECKS: tuple[type[Check], ...] = (
     BothBranches,
 )
 """To add a kind of finding, add its check here. At equal severity, earlier checks rank first."""
+_COSTLIEST = LoopCaps, Precision
+"""They compile whole programs again, so they get the time that the others leave."""
 INTERNAL_ERROR = "internal-error"
 
 
@@ -70,14 +73,16 @@ class Diagnosis:
 
     def __init__(self, evidence: Evidence) -> None:
         self.checks = [make(evidence) for make in CHECKS]
-        self._runs = evidence.runs
+        self._runs, self._log = evidence.runs, evidence.writer.log
         self._outcomes: dict[Check, list[Outcome]] = {}
         self._diagnosed: set[Check] = set()
+        self._cut_short: set[Check] = set()
 
     def forget(self) -> None:
         """Drop the cached outcomes, because more has been recorded."""
         self._outcomes.clear()
         self._diagnosed.clear()
+        self._cut_short.clear()
 
     def findings(self) -> list[Finding]:
         """Return the findings that need no replay, and those of an earlier `diagnose`."""
@@ -86,17 +91,46 @@ class Diagnosis:
                 self._outcomes |= {check: _run(check, None) for check in waiting}
         found = [x for x in self._all_outcomes() if isinstance(x, Finding)]
         found.sort(key=lambda x: x.kind == INTERNAL_ERROR)
-        return ranked([*found, *_replay_notes(self._runs)])
+        return ranked([*found, *_replay_notes(self._runs), *self._time_note()])
 
     def diagnose(self, progress: Progress) -> list[Finding]:
-        """Return all findings. After an interrupt, the checks that finished do not run again."""
+        """Return all findings. The checks that finished in an earlier call do not run again.
+
+        The time is limited by that of the run, unless an earlier call has met that limit, or there
+        is no run to go by, as for a single call that the user has chosen.
+        """
+        is_limited = self._log.seconds and not self._cut_short
+        allowance = Allowance(self._log.seconds) if is_limited else Allowance()
+        checks = sorted(self.checks, key=lambda x: isinstance(x, _COSTLIEST))
         with self._runs.frozen():
-            for number, check in enumerate(self.checks):
+            for number, check in enumerate(checks):
                 if check not in self._diagnosed:
-                    progress(f"Checking for {check.kind}", number / len(self.checks))
-                    self._outcomes[check] = _run(check, progress)
-                    self._diagnosed.add(check)
+                    progress(f"Checking for {check.kind}", number / len(checks))
+                    self._diagnose(check, allowance, progress)
         return self.findings()
+
+    def _diagnose(self, check: Check, allowance: Allowance, progress: Progress) -> None:
+        with allowance.spending():
+            self._outcomes[check] = outcomes = _run(check, progress)
+        # The time that it takes to explain one fault must not hide another.
+        if not any(isinstance(x, Finding) and x.is_at_least("warning") for x in outcomes):
+            allowance.charge()
+        self._cut_short.discard(check)
+        (self._cut_short if allowance.was_short else self._diagnosed).add(check)
+
+    def _time_note(self) -> Iterator[Finding]:
+        if kinds := [*dict.fromkeys(x.kind for x in self.checks if x in self._cut_short)]:
+            yield Finding(
+                "replay",
+                "note",
+                None,
+                "The diagnosis stopped early",
+                f"It had taken longer than the run, so the search for {quoted(kinds, 8)} faults "
+                "left out some calls. They are counted as not checked.",
+                "Call diagnose() on the recording again, which finishes those checks with no limit "
+                "on time.",
+                cause="out-of-time",
+            )
 
     def unchecked(self) -> dict[str, int]:
         return {
@@ -112,6 +146,8 @@ def _run(check: Check, progress: Progress | None) -> list[Outcome]:
     outcomes: list[Outcome] = []
     try:
         outcomes.extend(check.findings() if progress is None else check.diagnose(progress))
+    except OutOfTime:
+        outcomes.append(Unchecked(f"{check.kind} faults, for lack of time, in", 1))
     except Exception as error:
         if progress is not None and not outcomes:
             # Keep what needs no replay. If that crashes too, it is most likely the same crash.

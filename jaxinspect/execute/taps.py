@@ -24,6 +24,7 @@ from ..jaxpr.jaxprs import Equation, Jaxpr, Var
 from ..jaxpr.paths import EqnPath, eqn_paths_to
 from ..model.primitives import LOOPS
 from ..recorder.entries import RecordedOperation, SharedOperation, is_deleted, nbytes, strong
+from . import allowance
 
 _OUTER_ROWS, _INNER_ROWS, _MORE_ROWS = 256, 8, 16
 """How many steps of a while loop are read at first, and the factor by which that grows."""
@@ -137,7 +138,7 @@ class Taps:
         self.unread: Unread | None = None
         """Why some operand could not be read, if so."""
         self.incomplete: set[int] = set()
-        """By `id`, the operations whose arguments were lacking for some of it."""
+        """By `id`, the operations for some of which arguments or time were lacking."""
 
     def eqn_paths(self, operation: RecordedOperation) -> list[EqnPath]:
         """The paths to the wanted forward equations. Each starts at the operation itself."""
@@ -177,6 +178,9 @@ class Taps:
                 self.incomplete.add(id(operation))
                 return []
             return [Reading(tap, np.asarray(tap.read(np, *operands)), np.True_)]
+        if allowance.is_spent():
+            self.incomplete.add(id(operation))
+            return []
         eqn = taps[0].eqn_path[0].eqn
         places = tuple(tuple(path_step[1:] for path_step in tap.eqn_path) for tap in taps)
         bodies = tuple(id(body) for _, body in bodies_of(eqn))
@@ -189,7 +193,7 @@ class Taps:
                 self._programs[key] = _Program(eqn, taps)
             found = self._programs[key].run(args)
         self.unread = self.unread or self._programs[key].unread
-        if self._programs[key].lacks_arguments:
+        if self._programs[key].is_incomplete:
             self.incomplete.add(id(operation))
         return [Reading(taps[number], *arrays) for number, arrays in found.items()]
 
@@ -214,7 +218,8 @@ class _Program:
                 self._rows.setdefault(id(loop), _INNER_ROWS if depth else _OUTER_ROWS)
         self._seconds = 0.0
         self.unread: Unread | None = None
-        self.lacks_arguments = False
+        self.is_incomplete = False
+        """Whether the latest run lacked arguments or time for some of its readings."""
 
     def run(self, args: Sequence[Any]) -> dict[int, Any]:
         missing = tuple(not _is_at_hand(x) for x in args)
@@ -235,7 +240,7 @@ class _Program:
                 rows = {loop: -(-count // 4) for loop, count in rows.items()}
                 continue
             began = time.perf_counter()
-            found, self._rows, self.lacks_arguments = reader.run(args), rows, reader.lacks_arguments
+            found, self._rows, self.is_incomplete = reader.run(args), rows, reader.lacks_arguments
             self._seconds += 0 if is_new else time.perf_counter() - began
             full = {
                 x
@@ -243,6 +248,9 @@ class _Program:
                 for x in _full_loops(self._taps[n][1].eqn_path, ran)
             }
             if not full:
+                return found
+            if allowance.is_spent():
+                self.is_incomplete = True
                 return found
             rows = {
                 loop: count * _MORE_ROWS if loop in full else count for loop, count in rows.items()

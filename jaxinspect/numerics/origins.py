@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
+from ..execute import allowance
 from ..execute.loops import Carry, Loop
 from ..model import Node, Value
 from ..model.primitives import LOOPS
@@ -369,6 +370,7 @@ _MOVES = frozenset({"transpose", "rev", "gather", "sort", "pad", "scatter", "dyn
 
 
 def _carry(side: Side, loop: Loop, step: int) -> Carry:
+    allowance.check()
     with side.computing():
         return loop.carry_at(step)
 

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from .._jax import config
-from ..execute import frames
+from ..execute import allowance, frames
 from ..execute.frames import Frame, UnavailableError, available
 from ..execute.loops import Carry, Loop
 from ..execute.runs import Run
@@ -239,6 +239,7 @@ class SideFrame(Frame):
         return (self.step + 1 if is_repeated else 1) * outer._repeats() if outer else 1
 
     def _apply(self, node: Node, operands: list[Any], wanted: list[Value]) -> dict[Value, Any]:
+        allowance.check()
         eqn = self.equation(node)
         if self.is_entered(node) or self.obstacle(node):
             results = super()._apply(node, self._for_callback(node, operands), wanted)

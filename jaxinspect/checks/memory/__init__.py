@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from functools import cache, partial
 
+from ...execute import allowance
 from ...hooks.active_traces import ActiveTrace
 from ...hooks.events import handles, recording_ended
 from ...hooks.jit_caches import Compilation, compiled
@@ -47,7 +48,10 @@ class MemoryFaults(ErrorCheck):
         for trace, program in self.compiled.all():
             if program is None or program.jaxpr is None:
                 lost += not trace.graph or may_save_much(trace.graph)
-            elif note := loop_note(trace, program, progress):
-                notes.append(note)
+                continue
+            try:
+                notes += filter(None, [loop_note(trace, program, allowance.checking(progress))])
+            except allowance.OutOfTime:
+                lost += 1
         yield from (x for x in notes if x.location not in told)
         yield Unchecked("the memory of", lost)

@@ -10,6 +10,7 @@ from contextlib import suppress
 
 import numpy as np
 
+from ...execute import allowance
 from ...execute.runs import NotReplayableError
 from ...model import Finding
 from ...model.progress import Progress
@@ -38,9 +39,10 @@ class Precision(Check):
             for number, (series, entries) in enumerate([*kept.items()][:_MOST_FUNCTIONS]):
                 progress("Comparing with float64", number / len(kept))
                 check = self._function if entries[0].trace else self._stretches
-                count, findings = check(series, entries, progress)
-                checked += count
-                found += findings
+                with suppress(allowance.OutOfTime):
+                    for count, findings in check(series, entries, allowance.checking(progress)):
+                        checked += count
+                        found += findings
             found += updates.outside_jit(self.runs.steps.kept, self.sites)
         yield from {(x.location, x.cause): x for x in reversed(found)}.values()
         every = [*self.runs.call_buffer.functions.series.values()]
@@ -48,22 +50,19 @@ class Precision(Check):
 
     def _stretches(
         self, _series: Series, entries: list[RunEntry], progress: Progress
-    ) -> tuple[int, list[Finding]]:
+    ) -> Iterator[tuple[int, list[Finding]]]:
         half = _MOST_STRETCHES // 2
-        count, found = 0, []
         for entry in dict.fromkeys([*entries[:half], *entries[-half:]]):
             if trial := self._trial(entry, progress):
-                count += 1
-                found += _findings_of(trial, None, progress)
-        return count, found
+                yield 1, _findings_of(trial, None, progress)
 
     def _function(
         self, series: Series, entries: list[RunEntry], progress: Progress
-    ) -> tuple[int, list[Finding]]:
+    ) -> Iterator[tuple[int, list[Finding]]]:
         """Look at its first call, its last, and the first with a NaN, an infinity or a wrap."""
         if (first := self._trial(entries[0], progress)) is None:
-            return 0, []
-        found = [*_findings_of(first, None, progress), *promotion.notes(first.run)]
+            return
+        yield 1, [*_findings_of(first, None, progress), *promotion.notes(first.run)]
         carried = updates.carried(self.runs.steps, series, first)
         early = late = updates.measured(first, carried)
         sizes, is_worth_a_replay = first.sizes(), is_16_bit(first.run.graph)
@@ -78,10 +77,10 @@ class Precision(Check):
             late = {}
             if trial := self._trial(entry, progress, may_replay):
                 numbers.add(entry.number)
-                found += _findings_of(trial, sizes, progress)
+                yield 1, _findings_of(trial, sizes, progress)
                 is_alike = entry.function is entries[0].function
                 late = updates.measured(trial, carried) if is_alike else {}
-        return len(numbers), [*found, *updates.findings(early, late)]
+        yield 0, [*updates.findings(early, late)]
 
     def _first_wrap(self, series: Series) -> Iterator[RunEntry]:
         """The first call at which an integer result jumps by more than half of its range."""
@@ -97,6 +96,7 @@ class Precision(Check):
 
     def _trial(self, entry: RunEntry, progress: Progress, may_replay: bool = True) -> Trial | None:
         """None if the run is out of reach, or too large to evaluate within `max_bytes`."""
+        allowance.check()
         runs = self.runs
         with suppress(NotReplayableError, OutOfReachError):
             run = runs.run_of(entry)

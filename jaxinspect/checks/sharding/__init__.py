@@ -9,6 +9,7 @@ import jax
 from ...compiled.collectives import traffic_of
 from ...compiled.meshes import spans_devices
 from ...compiled.programs import CompiledProgram
+from ...execute import allowance
 from ...hooks.events import handles
 from ...hooks.executables import transferred
 from ...model import Finding, Location, Trace
@@ -60,7 +61,12 @@ class Shardings(Check):
             elif spans_devices(program.jaxpr, program.options) and _has_large_arrays(program):
                 room -= 1
                 progress(f"Compiling {trace.name} for its shardings", None)
-                if room < 0 or not _compiles(program) or not program.has_nodes:
+                if (
+                    room < 0
+                    or allowance.is_spent()
+                    or not _compiles(program)
+                    or not program.has_nodes
+                ):
                     missed += 1
                     continue
                 yield from self._of_program(trace, program)

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from ..._jax import Feature
+from ...execute import allowance
 from ...execute.runs import Run
 from ...hooks import patches, tape
 from ...hooks.events import handles
@@ -21,7 +22,7 @@ from ...model.progress import Progress
 from ...pysource.frames import Owner, owner_of
 from ...pysource.functions import layers_of
 from ...render.units import shorten
-from ..check import Check, Evidence
+from ..check import Check, Evidence, Outcome, Unchecked
 from ..locations import EqnFrames, node_at
 from .intent import has_host_branches, has_host_operands, has_host_work, is_surrogate
 from .programs import Formula, OperandValues, restated
@@ -84,13 +85,16 @@ class WrongGradients(Check):
             case.formula = Formula.of(layers_of(call.body)[-1])
         self._cases.append(case)
 
-    def diagnose(self, progress: Progress) -> Iterator[Finding]:
+    def diagnose(self, progress: Progress) -> Iterator[Outcome]:
         cases = [x for x in self._cases if x.rule.derivatives and x.rule.transcript.is_whole]
         is_staged = any(x.var for case in cases for x in case.rule.sources.values())
         runs = list(self.runs) if is_staged else []
         blamed, notes = set(), []
         for number, case in enumerate(cases):
             if (case.name, case.location) not in blamed:
+                if allowance.is_spent():
+                    yield Unchecked("the derivative rules of", len(cases) - number)
+                    break
                 progress(f"Checking the rule of {case.name}", number / len(cases))
                 with replaying(case.x64):
                     finding = _judge(case, runs)

@@ -297,3 +297,14 @@ def test_a_part_that_another_gradient_only_reads():
             jax.grad(loss)(PARAMS)
 
     found(main, KIND, "p['bias']")
+
+
+def test_a_python_float_that_a_library_does_differentiate_is_not_called_skipped():
+    def loss(params):
+        return (params["scale"] * params["w"]).sum()
+
+    params = {"scale": 2.0, "w": jnp.ones(3)}
+    with ji.record() as recording:
+        slopes = nnx.grad(loss)(params)
+    assert slopes["scale"] == 3
+    assert "python-float" not in [x.cause for x in recording.diagnose()]

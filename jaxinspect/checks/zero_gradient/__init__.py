@@ -154,12 +154,10 @@ def _skipped_floats(gradient: Gradient) -> list[str]:
     if gradient.is_asked_by_user() or not (found and found[0].args):
         return []
     name, model, _ = next(named_arguments(found[0]))
-    inputs = [primal_of(x, gradient.trace_id) for x in gradient.inputs]
-    return [
-        leaf.path
-        for value, leaf in _leaves_in(name, model)
-        if type(value) is float and leaf.layer is None and not any(x is value for x in inputs)
-    ]
+    leaves = _leaves_in(name, model)
+    floats = [leaf.path for value, leaf in leaves if type(value) is float and leaf.layer is None]
+    taken = {x.path for x in _leaves_of(gradient, *found)} if floats else set()
+    return [path for path in floats if path not in taken]
 
 
 def _leaves_in(name: str, value: Any) -> list[tuple[Any, InputLeaf]]:

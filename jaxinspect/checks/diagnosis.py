@@ -128,7 +128,7 @@ class Diagnosis:
                 f"It had taken longer than the run, so the search for {quoted(kinds, 8)} faults "
                 "left out some calls. They are counted as not checked.",
                 "Call diagnose() on the recording again, which finishes those checks with no limit "
-                "on time.",
+                "on time. For a script, make that recording in it, with `jaxinspect.record()`.",
                 cause="out-of-time",
             )
 

@@ -2,18 +2,28 @@
 
 No such search starts another step once the diagnosis has lasted as long as the run, and some
 seconds more. A step compiles or runs one of the run's own programs, so the one under way ends
-within about another run's time.
+within about another run's time. Each check also has a reserve for small programs, so that a large
+solver beside them does not hide their faults.
 """
 
 import math
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 
+from ..jaxpr.bodies import bodies_of, walk
+from ..jaxpr.jaxprs import Equation
+from ..model.primitives import LOOPS
 from ..model.progress import Progress
+from ..recorder.entries import RecordedOperation, strong
 
 GRACE_SECONDS = 7.0
+RESERVE_SECONDS = 0.75
+"""Of CPU time, for each check."""
+_SMALL_EQUATIONS, _SMALL_ELEMENTS = 200, 2**22
+_WHILE_STEPS = 100
+"""A guess, since they are not known before it runs."""
 
 
 class OutOfTime(BaseException):
@@ -28,16 +38,32 @@ class Allowance:
         self.was_short = False
         """Whether anything was left out in the latest `spending`."""
         self._began = 0.0, 0.0
+        self._reserve = 0.0
+        self._reserve_ends = -math.inf
 
     @contextmanager
     def spending(self) -> Iterator[None]:
         """Within it, `is_spent` asks this allowance. `charge` then deducts the time."""
         self.was_short, self._began = False, (time.perf_counter(), time.process_time())
+        self._reserve = RESERVE_SECONDS
         token = _current.set(self)
         try:
             yield
         finally:
             _current.reset(token)
+
+    @contextmanager
+    def with_reserve(self) -> Iterator[None]:
+        self._reserve_ends = time.process_time() + self._reserve
+        try:
+            yield
+        finally:
+            if max(self.left()) <= 0:
+                self._reserve = self._reserve_ends - time.process_time()
+            self._reserve_ends = -math.inf
+
+    def has_time(self) -> bool:
+        return max(self.left()) > 0 or time.process_time() < self._reserve_ends
 
     def charge(self) -> None:
         self.wall_seconds, self.cpu_seconds = self.left()
@@ -55,10 +81,39 @@ _current = ContextVar[Allowance | None]("allowance", default=None)
 def is_spent() -> bool:
     """Ask only before work that is then left out. Outside a diagnosis it is never true."""
     allowance = _current.get()
-    if allowance is None or max(allowance.left()) > 0:
+    if allowance is None or allowance.has_time():
         return False
     allowance.was_short = True
     return True
+
+
+def working_on(operations: Iterable[RecordedOperation]) -> AbstractContextManager[None]:
+    """Within it, the check's reserve counts too if these recorded operations are small."""
+    allowance = _current.get()
+    return allowance.with_reserve() if allowance and _are_small(operations) else nullcontext()
+
+
+def _are_small(operations: Iterable[RecordedOperation]) -> bool:
+    """Whether they are quick both to compile and to run."""
+    elements = 0
+    for count, size in enumerate(size for x in operations for size in _sizes(x)):
+        elements += size
+        if count >= _SMALL_EQUATIONS or elements > _SMALL_ELEMENTS:
+            return False
+    return True
+
+
+def _sizes(operation: RecordedOperation) -> Iterator[int]:
+    """How many elements an operation takes, and each equation in it handles over all steps."""
+    yield sum(getattr(strong(x), "size", 0) for x in operation.args)
+    for _, body in bodies_of(operation):
+        for *outer, eqn in walk(body, revisit=True):
+            steps = math.prod(map(_steps_of, outer), start=_steps_of(operation))
+            yield steps * sum(getattr(x.aval, "size", 0) for x in (*eqn.invars, *eqn.outvars))
+
+
+def _steps_of(eqn: Equation | RecordedOperation) -> int:
+    return int(eqn.params.get("length", _WHILE_STEPS)) if eqn.primitive.name in LOOPS else 1
 
 
 def check() -> None:

@@ -178,6 +178,12 @@ class Taps:
                 self.incomplete.add(id(operation))
                 return []
             return [Reading(tap, np.asarray(tap.read(np, *operands)), np.True_)]
+        with allowance.working_on([operation]):
+            return self._read_inside(operation, args, taps, x64)
+
+    def _read_inside(
+        self, operation: RecordedOperation, args: Sequence[Any], taps: Sequence[Tap], x64: bool
+    ) -> list[Reading]:
         if allowance.is_spent():
             self.incomplete.add(id(operation))
             return []

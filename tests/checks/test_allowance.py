@@ -23,6 +23,7 @@ def clock(monkeypatch):
     readers = SimpleNamespace(perf_counter=lambda: clock.wall, process_time=lambda: clock.cpu)
     monkeypatch.setattr(allowance, "time", readers)
     monkeypatch.setattr(allowance, "GRACE_SECONDS", 7.0)
+    monkeypatch.setattr(allowance, "RESERVE_SECONDS", 0.0)
     return clock
 
 
@@ -104,6 +105,33 @@ def test_the_time_that_explains_one_fault_hides_no_other(spend_after):
     spend_after(Nonfinite, "diagnose")
     recording = recorded(lambda: (five_faults(), jax.jit(lambda x: jnp.log(x))(-1.0)))
     assert kinds_of(recording.diagnose()) == {"nonfinite", *KINDS}
+
+
+def test_small_programs_are_still_checked_when_the_time_is_up(spend_after, monkeypatch):
+    monkeypatch.setattr(allowance, "RESERVE_SECONDS", 1.0)
+    spend_after(Nonfinite, "diagnose")
+
+    @jax.jit
+    def long(x):
+        return lax.scan(lambda total, _: (total + x[0], None), x, length=2**22)[0]
+
+    recording = recorded(lambda: (long(jnp.zeros(2)), five_faults()))
+    findings = recording.diagnose()
+    assert kinds_of(findings) == KINDS - {"wrong-gradient"}
+    assert findings[-1].cause == "out-of-time"
+    assert recording.unchecked["the precision of"] == 1
+
+
+def test_small_programs_use_up_the_reserve_of_their_check(clock, monkeypatch):
+    monkeypatch.setattr(allowance, "RESERVE_SECONDS", 1.0)
+    given = allowance.Allowance(1.0)
+    with given.spending():
+        clock.wall = clock.cpu = DAY
+        for is_spent in (False, False, True):
+            with allowance.working_on([]):
+                assert allowance.is_spent() is is_spent
+                clock.cpu += 0.6
+            assert allowance.is_spent()
 
 
 def test_a_check_that_is_cut_short_keeps_what_it_has_found(spend_after):

@@ -39,7 +39,7 @@ class Precision(Check):
             for number, (series, entries) in enumerate([*kept.items()][:_MOST_FUNCTIONS]):
                 progress("Comparing with float64", number / len(kept))
                 check = self._function if entries[0].trace else self._stretches
-                with suppress(allowance.OutOfTime):
+                with suppress(allowance.OutOfTime), allowance.working_on(entries[0].operations):
                     for count, findings in check(series, entries, allowance.checking(progress)):
                         checked += count
                         found += findings

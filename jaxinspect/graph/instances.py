@@ -6,6 +6,7 @@ function that was traced before the recording too.
 """
 
 import re
+from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -35,6 +36,7 @@ class _Scope:
     path: Steps = ()
     iteration: "_Scope | None" = None
     """The loop iteration that its latest child was in."""
+    _sorted_reads: list[Steps] | None = None
 
     @property
     def is_module(self) -> bool:
@@ -46,6 +48,14 @@ class _Scope:
     @property
     def makes_floats(self) -> bool:
         return any(y.type.is_inexact for x in self.walk() for n in x.nodes for y in n.outputs)
+
+    def steps_shared_with_others(self, container: Steps) -> int:
+        """The most steps that `container` has in common with a path read from outside it."""
+        reads = self._sorted_reads = self._sorted_reads or sorted(self.reads)
+        start = bisect_left(reads, container)
+        end = bisect_right(reads, container, start, key=lambda path: path[: len(container)])
+        neighbours = reads[max(start - 1, 0) : start] + reads[end : end + 1]
+        return max((len(_common_prefix(container, path)) for path in neighbours), default=0)
 
     def walk(self) -> Iterator["_Scope"]:
         yield self
@@ -173,8 +183,10 @@ class _Namer:
             for name in names:
                 self._instances[name][steps_of(path)] = None
         self._containers: dict[Hashable, set[Steps]] = defaultdict(set)
+        """For each function, the parts of the arguments that its calls work on."""
         for scope in root.walk():
-            self._containers[scope.code].add(self._common_container(scope.reads))
+            if scope.code is not None and len(common := self._common_container(scope.reads)) > 1:
+                self._containers[scope.code].add(common)
 
     def name_children(self, scope: _Scope, path: Steps, holder: _Scope, in_module: bool) -> None:
         """Name the scopes under `scope`. `holder` is the innermost one with a path, `path`."""
@@ -209,11 +221,7 @@ class _Namer:
             is_another_class = any(path[:end] in self._typed for end in range(len(path) + 1))
             return () if is_another_class else path
         # A plain function is a layer if its calls work on different parts of the arguments.
-        if (
-            in_module
-            or scope.code is None
-            or sum(len(x) > 1 for x in self._containers[scope.code]) < 2
-        ):
+        if in_module or len(self._containers[scope.code]) < 2:
             return ()
         if any(x.is_module for x in scope.walk()):
             return ()
@@ -234,8 +242,7 @@ class _Namer:
         if len(common) <= len(outer) or (len(common) == 1 and common in scope.reads):
             return ()
         # A block whose only parameters are one layer's is the outermost container of just those.
-        others = (_common_prefix(common, x) for x in holder.reads if x[: len(common)] != common)
-        length = max([len(outer), *map(len, others)]) + 1
+        length = max(len(outer), holder.steps_shared_with_others(common)) + 1
         while length < len(common) and is_index(common[length]):
             length += 1
         return common[:length]

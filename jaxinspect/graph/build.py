@@ -37,7 +37,6 @@ class _Context:
     """What the equations of a body inherit from the equation that holds it."""
 
     phase: Phase = "forward"
-    location: Location | None = None
     stack: Stack | None = None
     holder: Node | None = None
     tags: tuple[Tag, ...] = ()
@@ -106,7 +105,7 @@ class _Builder:
         self._ids = itertools.count()
         self._library_lines = cache(lambda stack: library_lines(reversed(stack.sites)))
         self._operations: dict[Hashable, _Operation] = {}
-        self._tensors: dict[tuple[int, bool], tuple[Tensor, Any]] = {}
+        self._tensors: dict[bool, dict[int, tuple[Tensor, Any]]] = {False: {}, True: {}}
         self._is_in_map = False
 
     def body(self, name: str, equations: Equations, context: _Context) -> Body:
@@ -157,12 +156,13 @@ class _Builder:
 
     def _tensor(self, aval: Any) -> Tensor:
         """The type of an abstract value. Cached by identity, since those are slow to hash."""
-        known = self._tensors.get(key := (id(aval), self._is_in_map))
+        tensors = self._tensors[self._is_in_map]
+        known = tensors.get(id(aval))
         if known is None:
             tensor, mesh = tensor_of(aval), getattr(getattr(aval, "sharding", None), "mesh", None)
             if self._is_in_map or (mesh is not None and mesh.manual_axes):
                 tensor = replace(tensor, sharding=Sharding(ONE_SHARD))
-            known = self._tensors[key] = tensor, aval
+            known = tensors[id(aval)] = tensor, aval
         return known[0]
 
     def _node(
@@ -175,26 +175,25 @@ class _Builder:
         context: _Context,
     ) -> Node:
         number, op, stack = len(self.nodes), eqn.primitive.name, attribution.own_stack
-        phase, marks = attribution.phase, attribution.marks
-        scopes = marks.scopes
+        phase, scopes, tags = attribution.phase, attribution.scopes, attribution.tags
         (params, safe_params, digest), title, bodies = self._operation(eqn)
         is_reversed = phase == "backward" and "rematted_computation" not in scopes
         call = tracker.advance(attribution, eqn, title or op, is_reversed)
-        location = _nearer_to_user(stack.location, context.location)
+        location, library_lines = stack.location, self._library_lines(stack)
+        if context.holder and not _is_users(location):  # The user's line is further out.
+            if location is None or _is_users(context.holder.location):
+                location = context.holder.location
+            library_lines += context.holder.library_lines
         node = Node(number, op, inputs, outputs, params, location, call, scopes, phase, None, title)
-        node.safe_params, node.digest = safe_params, digest
-        node.library_lines = self._library_lines(stack)
-        is_users = stack.location and owner_of(stack.location.file) is Owner.USER
-        if context.holder and not is_users:  # The user's line is further out.
-            node.library_lines += context.holder.library_lines
+        node.safe_params, node.digest, node.library_lines = safe_params, digest, library_lines
         self.nodes.append(node)
-        is_differentiated = context.is_differentiated or marks.is_differentiated
-        path = context.tags + marks.tags
-        self.info.append(PairingInfo(marks.tags, path, stack, context.holder, is_differentiated))
+        is_differentiated = context.is_differentiated or attribution.is_differentiated
+        path = context.tags + tags
+        self.info.append(PairingInfo(tags, path, stack, context.holder, is_differentiated))
         if phase == "backward" and (context.is_recomputed or not is_reversed):
             node.role = "recomputed"
         if bodies:
-            inner = _Context(phase, location, stack, node, path, is_differentiated, bool(node.role))
+            inner = _Context(phase, stack, node, path, is_differentiated, bool(node.role))
             pairs = enumerate(zip(bodies, links_of(eqn), strict=True))
             node.bodies = tuple(
                 self._inner_body(node, body_name(node, key, index), link, inner)
@@ -255,10 +254,8 @@ def _unconsumed(nodes: list[Node]) -> tuple[Value, ...]:
     return tuple(value for node in nodes for value in node.outputs if value not in consumed)
 
 
-def _nearer_to_user(own: Location | None, inherited: Location | None) -> Location | None:
-    if own is None or inherited is None or owner_of(own.file) is Owner.USER:
-        return own or inherited
-    return inherited if owner_of(inherited.file) is Owner.USER else own
+def _is_users(location: Location | None) -> bool:
+    return location is not None and owner_of(location.file) is Owner.USER
 
 
 def _named(node: Node, link: Link[Jaxpr]) -> Equations:

@@ -5,13 +5,13 @@ the same one. A new invocation shows as a step backwards in a function's bytecod
 own loops explains. A backward pass visits the same places in reverse.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from types import CodeType
 from typing import Any, Literal
 
-from ..hooks.tags import Marks, Tag, marks_of
+from ..hooks.tags import Tag, marks_of
 from ..jaxpr.jaxprs import Equation, derivatives_around
 from ..model import Call
 from ..model.graph import Phase
@@ -31,56 +31,54 @@ _UNNAMED = ("<module>", "<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
 
 @dataclass(slots=True)
 class Attribution:
-    """The stack and the phase that an equation is attributed to."""
+    """The stack, the phase and the marks that an equation is attributed to."""
 
     own_stack: Stack
     stack: Stack
     traceback: Any
     """Like `stack`: the equation's own, or that of the equation that it is attributed to."""
     phase: Phase
-    marks: Marks
+    scopes: tuple[str, ...]
+    tags: tuple[Tag, ...]
+    is_differentiated: bool
     is_detached: bool = False
     """Whether it is in a run without tracebacks that is too long to be part of the last call."""
 
 
 def attribute_equations(
     eqns: Sequence[Equation], stacks: Stacks, holder: Stack | None, inherited: Phase
-) -> list[Attribution]:
+) -> Iterator[Attribution]:
     """Attribute each equation to a stack and a phase, correcting for what JAX moved or added."""
-    attributions: list[Attribution] = []
+    later: list[Attribution] = []
     loop: Attribution | None = None
+    distinct_tags: dict[tuple[Tag, ...], tuple[Tag, ...]] = {}
     untraced = 0
     for eqn in reversed(eqns):
-        traceback, marks = eqn.source_info.traceback, marks_of(eqn.source_info.name_stack)
+        traceback = eqn.source_info.traceback
+        scopes, tags, is_differentiated, is_backward = marks_of(eqn.source_info.name_stack)
+        tags = distinct_tags.setdefault(tags, tags)
         own = stacks.of(traceback)
-        stack = _with_checkpoints(own, marks.tags, eqn, stacks)
+        stack = _with_checkpoints(own, tags, eqn, stacks)
         stack = _below(stack, holder) if holder else stack
-        attribution = Attribution(
-            own, stack, traceback, "backward" if marks.is_backward else inherited, marks
-        )
-        is_unmarked_setup = stack.is_linear and not marks.is_backward
+        phase = "backward" if is_backward else inherited
+        attribution = Attribution(own, stack, traceback, phase, scopes, tags, is_differentiated)
         if loop and _is_hoisted(attribution, loop):
-            attribution = _attributed_to(loop, own, loop.marks.tags + marks.tags)
-        elif is_unmarked_setup and attributions and attributions[-1].phase == "backward":
+            attribution = replace(loop, own_stack=own, tags=loop.tags + tags)
+        elif stack.is_linear and not is_backward and later and later[-1].phase == "backward":
             # A backward pass first computes its constants, which JAX does not call transposed.
-            attribution = _attributed_to(attributions[-1], own, ())
+            attribution = replace(later[-1], own_stack=own, tags=())
         else:
             loop = attribution if eqn.primitive.name in LOOPS else None
         untraced = 0 if attribution.stack.sites or attribution.phase == "backward" else untraced + 1
         attribution.is_detached = untraced > _MOST_ADDED
-        attributions.append(attribution)
-    return attributions[::-1]
-
-
-def _attributed_to(other: Attribution, own: Stack, tags: tuple[Tag, ...]) -> Attribution:
-    return Attribution(
-        own, other.stack, other.traceback, other.phase, other.marks._replace(tags=tags)
-    )
+        later.append(attribution)
+    while later:
+        yield later.pop()
 
 
 def _is_hoisted(attribution: Attribution, loop: Attribution) -> bool:
     """Whether differentiation moved this equation out of the loop that follows it."""
-    if attribution.marks.is_differentiated or not loop.marks.is_differentiated:
+    if attribution.is_differentiated or not loop.is_differentiated:
         return False
     ours, its = attribution.stack.sites, loop.stack.sites
     return not (ours and its and ours[0].code is its[0].code)

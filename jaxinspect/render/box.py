@@ -1,6 +1,7 @@
 """The unit of the picture: a run of equations that the user knows by one name."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Literal
 
 from ..model import Body, Location, Node, Value
@@ -25,7 +26,7 @@ class Box:
     last: int
     location: Location | None
     phase: Phase = "forward"
-    children: list["Box"] = field(default_factory=list)
+    children: Sequence["Box"] = ()
     caption: str = ""
     stem: str = ""
     """The name that its repeats share, where the label is one instance's: `Dense` for `Dense_0`."""
@@ -35,8 +36,8 @@ class Box:
     """The equation, when it is just one."""
     body: Body | None = None
     """The jaxpr that its children make up, when that is not its own."""
-    inputs: list[Value] = field(default_factory=list)
-    outputs: list[Value] = field(default_factory=list)
+    inputs: Sequence[Value] = ()
+    outputs: Sequence[Value] = ()
     constants: tuple[Value, ...] = ()
     scopes: tuple[str, ...] = ()
     """The named scopes that all of it is in."""
@@ -67,24 +68,27 @@ def last_inside(node: Node) -> int:
     return node.id
 
 
-def enclose(label: str, kind: Kind, children: list[Box], last_use: dict[Value, int]) -> Box:
+def enclose(label: str, kind: Kind, children: Sequence[Box], last_use: dict[Value, int]) -> Box:
     """A box around neighbours. `last_use` is the id of the last node that reads each value."""
     head, tail = children[0], children[-1]
     box = Box(label, kind, head.first, tail.last, head.location, head.phase, children)
     first, last, scopes = box.first, box.last, head.scopes
     inputs: dict[Value, None] = {}
+    outputs = []
     for child in children:
         for value in child.inputs:
             if value.producer is None or value.producer < first:
                 inputs[value] = None
-        box.outputs += [value for value in child.outputs if last_use[value] > last]
+        for value in child.outputs:
+            if last_use[value] > last:
+                outputs.append(value)
         box.calls_out |= child.calls_out
         box.holds_users_code |= child.holds_users_code
         if child.phase == "forward":
             box.phase = "forward"
-        while child.scopes[: len(scopes)] != scopes:
+        while scopes and child.scopes[: len(scopes)] != scopes:
             scopes = scopes[:-1]
-    box.inputs, box.scopes = list(inputs), scopes
+    box.inputs, box.outputs, box.scopes = list(inputs), outputs, scopes
     # A first layer saves less than the others, as its input needs no gradient, yet is their equal.
     own = [x for x in children if not (x.node and x.node.role == "residual")] or children
     if kind == "operation" and len(own) == 1:

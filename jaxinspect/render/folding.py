@@ -13,7 +13,7 @@ _LONGEST_PERIOD = 64
 _PERIODS_TRIED = 8
 
 
-def fold(boxes: list[Box], last_use: dict[Value, int]) -> list[Box]:
+def fold(boxes: Sequence[Box], last_use: dict[Value, int]) -> Sequence[Box]:
     if len(boxes) < 2:
         return boxes
     # Where shapes differ, each is worth seeing, unless that takes many more boxes.
@@ -28,7 +28,9 @@ def fold(boxes: list[Box], last_use: dict[Value, int]) -> list[Box]:
     return folded
 
 
-def _fold_repeats(boxes: list[Box], keys: list[int], last_use: dict[Value, int]) -> list[Box]:
+def _fold_repeats(
+    boxes: Sequence[Box], keys: list[int], last_use: dict[Value, int]
+) -> Sequence[Box]:
     if len(set(keys)) == len(keys):
         return boxes
     are_calls = [box.kind not in ("operation", "equation") for box in boxes]
@@ -68,7 +70,7 @@ def _turns(keys: Sequence[int], start: int, period: int) -> int:
     return (end - start) // period
 
 
-def _repeat(run: list[Box], period: int, last_use: dict[Value, int]) -> Box:
+def _repeat(run: Sequence[Box], period: int, last_use: dict[Value, int]) -> Box:
     names = list(dict.fromkeys(box.stem or box.label for box in run[:period]))
     name = ", ".join(names[:3]) + (", …" if len(names) > 3 else "")
     if period > 1:

@@ -3,7 +3,9 @@
 import sys
 import weakref
 from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from itertools import groupby, takewhile
+from operator import attrgetter
 
 from ..model import Body, Call, Graph, Node, Value
 from ..model.graph import Phase
@@ -15,7 +17,10 @@ from .calls import call_labels, callback_in, is_circuit
 from .folding import fold
 from .passes import forward_part, name_passes, pass_box, runs_of
 
+_Row = tuple[tuple[Call, ...], list[Box]]
+"""The calls around some neighbouring boxes, outermost first, and those boxes."""
 _OUTPUT = sys.maxsize
+_SHAPE_AND_DTYPE = attrgetter("type.shape", "type.dtype")
 _JAX_SCOPES = {"rematted_computation", "checkpoint"}
 _grouped: "weakref.WeakKeyDictionary[Graph, Box]" = weakref.WeakKeyDictionary()
 
@@ -57,30 +62,33 @@ class _Grouper:
         phase: Phase = "backward" if {x.phase for x in children} == {"backward"} else "forward"
         location = next((child.location for child in children), None)
         box = Box(label, "body", first, last, location, phase, children, body=body)
-        box.inputs, box.outputs = [*body.inputs, *body.constants], list(body.outputs)
+        box.inputs, box.outputs = body.inputs + body.constants, body.outputs
         box.constants, box.holds_users_code = body.constants, holds_users_code
         box.structure = hash(tuple([child.structure for child in children]))
         box.signature = hash(tuple([child.signature for child in children]))
         return box
 
-    def forward_box(self, children: list[Box], label: str) -> Box:
+    def forward_box(self, children: Sequence[Box], label: str) -> Box:
         return enclose(label, "body", children, self._last_use)
 
     def _calls_in(self, body: Body) -> list[Box]:
         self._note_uses(body)
-        rows: list[tuple[tuple[Call, ...], Box]] = []
+        has_calls = not is_circuit(body)
+        rows: list[_Row] = []
         for is_pass, nodes in runs_of(body):
             if is_pass:
                 # It stands beside its forward box: under the calls that both are in.
                 before = rows[-1][0] if rows else ()
                 shared = takewhile(before.__contains__, _path_of(nodes[0].call.parent))
-                own = Call("pass", "operation", None, None)
-                rows.append(((*shared, own), pass_box(nodes, self._last_use)))
+                rows.append((tuple(shared), [pass_box(nodes, self._last_use)]))
+            elif has_calls:
+                for caller, run in groupby(nodes, attrgetter("call.parent")):
+                    rows.append((_path_of(caller), self._operations_in(run)))
             else:
-                rows += [(_path_of(node.call), self._leaf(node)) for node in nodes]
-        return [box for _, box in rows] if is_circuit(body) else self._nest(rows, 0)
+                rows.append(((), [*map(self._leaf, nodes)]))
+        return self._nest(rows, 0)
 
-    def _children(self, body: Body, boxes: list[Box], label: str) -> list[Box]:
+    def _children(self, body: Body, boxes: Sequence[Box], label: str) -> Sequence[Box]:
         if is_circuit(body):
             return fold(boxes, self._last_use)
         # The function that was traced needs no second box inside its own.
@@ -109,12 +117,10 @@ class _Grouper:
 
     def _leaf(self, node: Node) -> Box:
         box = Box(node.op, "equation", node.id, node.id, node.location, node.phase, node=node)
-        box.inputs = [value for value in node.inputs if value.literal is None]
-        box.outputs = list(node.outputs)
+        box.inputs, box.outputs = _without_literals(node.inputs), node.outputs
         box.scopes = tuple([x for x in node.scopes if x not in _JAX_SCOPES]) if node.scopes else ()
-        types = [(x.type.shape, x.type.dtype) for x in node.inputs + node.outputs]
         box.structure = hash((node.op, node.location))
-        box.signature = hash((box.structure, *types))
+        box.signature = hash((box.structure, *map(_SHAPE_AND_DTYPE, node.inputs + node.outputs)))
         if node.bodies:
             self._add_bodies(box, node.bodies)
         if node.title or node.bodies:
@@ -127,7 +133,7 @@ class _Grouper:
     def _add_bodies(self, box: Box, bodies: tuple[Body, ...]) -> None:
         for body in bodies:
             inner = self.body_box(body, body.name, box.last + 1)
-            box.children.append(inner)
+            box.children = [*box.children, inner]
             box.last = inner.last
             box.holds_users_code |= inner.holds_users_code
             box.structure = hash((box.structure, inner.structure))
@@ -135,28 +141,30 @@ class _Grouper:
         if len(bodies) == 1:
             box.children, box.body, box.constants = inner.children, inner.body, inner.constants
 
-    def _nest(self, rows: list[tuple[tuple[Call, ...], Box]], depth: int) -> list[Box]:
+    def _nest(self, rows: list[_Row], depth: int) -> list[Box]:
         boxes = []
-        for call, run in groupby(rows, lambda row: row[0][depth]):
-            members = list(run)
-            if call.kind == "operation":
-                boxes += self._operations(call, [box for _, box in members])
+        for calls, run in groupby(rows, lambda row: row[0][depth : depth + 1]):
+            if calls:
+                boxes += self._function(calls[0], self._nest(list(run), depth + 1))
             else:
-                boxes += self._function(call, self._nest(members, depth + 1))
+                boxes += [box for _, members in run for box in members]
         return boxes
 
-    def _operations(self, call: Call, leaves: list[Box]) -> list[Box]:
-        """One box for a call into JAX, except that a loop or a branch stands on its own."""
-        runs = [list(run) for _, run in groupby(leaves, lambda x: _is_control(x) and x.first + 1)]
-        name = call.name if len(runs) == 1 else f"for {call.name}"
-        return [self._operation(name, run) for run in runs]
+    def _operations_in(self, nodes: Iterable[Node]) -> list[Box]:
+        """One box for each call into JAX, except that a loop or a branch stands on its own."""
+        boxes = []
+        for call, members in groupby(nodes, attrgetter("call")):
+            runs = [[*map(self._leaf, run)] for _, run in groupby(members, _control_flow)]
+            for leaves in runs:
+                name = call.name if len(runs) == 1 else f"for {call.name}"
+                boxes.append(self._operation(name, leaves))
+        return boxes
 
     def _operation(self, name: str, leaves: list[Box]) -> Box:
         if len(leaves) > 1:
             return enclose(name, "operation", leaves, self._last_use)
         box = leaves[0]
-        if box.node is None:
-            return box
+        assert box.node
         if (not box.node.title and not box.children) or (
             box.node.op == "jit" and box.label.lstrip("_") == name.lstrip("_")
         ):
@@ -179,7 +187,7 @@ class _Grouper:
             box.label, box.stem, box.caption = short_name(call.path), call.name, call.name
         return [box]
 
-    def _arrange(self, boxes: list[Box], depth: int) -> list[Box]:
+    def _arrange(self, boxes: Sequence[Box], depth: int) -> Sequence[Box]:
         """Apply the named scopes below `depth`, then fold, from here all the way down."""
         name_passes(boxes)
         arranged = []
@@ -202,6 +210,11 @@ class _Grouper:
         return fold(arranged, self._last_use)
 
 
+def _without_literals(values: tuple[Value, ...]) -> Sequence[Value]:
+    arrays = [value for value in values if value.literal is None]
+    return arrays if len(arrays) < len(values) else values
+
+
 def _is_named(box: Box, name: str) -> bool:
     return (box.stem or box.label).rpartition(".")[2] == name.replace("<lambda>", "lambda")
 
@@ -214,8 +227,8 @@ def _path_of(call: Call | None) -> tuple[Call, ...]:
     return tuple(reversed(path))
 
 
-def _is_control(box: Box) -> bool:
-    return box.node is not None and box.node.op in CONTROL_FLOW
+def _control_flow(node: Node) -> Node | None:
+    return node if node.op in CONTROL_FLOW else None
 
 
 def _name_after_scope(box: Box, depth: int) -> None:

@@ -23,7 +23,8 @@ def only_passes_on(call: Call, children: list[Box]) -> bool:
 
 def without_helpers(call: Call, children: list[Box]) -> list[Box]:
     """Open a library function's lone helper, and its closures, which all go by its name."""
-    names, shown = (call.name, call.name.rpartition(".")[2]), []
+    names = call.name, call.name.rpartition(".")[2]
+    shown: list[Box] = []
     for box in children:
         is_helper = box.kind == "library" and (len(children) == 1 or box.label in names)
         shown += box.children if is_helper else [box]

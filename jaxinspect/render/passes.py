@@ -60,7 +60,7 @@ def name_passes(boxes: Sequence[Box]) -> None:
                 )
 
 
-def forward_part(root: Box) -> list[Box]:
+def forward_part(root: Box) -> Sequence[Box]:
     """The boxes of the forward pass, when the graph is that and its backward pass, and no more."""
     passes = [index for index, box in enumerate(root.children) if box.kind == "pass"]
     if not passes:

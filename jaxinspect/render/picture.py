@@ -1,6 +1,7 @@
 """One level of a graph, as SVG, DOT or text."""
 
 from collections import deque
+from collections.abc import Sequence
 
 from ..model import Graph
 from ..model.text import printable
@@ -42,7 +43,7 @@ def to_svg(graph: Graph, inside: str | None = None) -> str:
     from . import drawings, svg  # These load Graphviz, which text does not need.
 
     scene = _scene(graph, inside)
-    (drawing,), _ = drawings.draw_all([scene])
+    drawing = drawings.draw(scene)
     return svg.document(drawing.markup, drawing.width, drawing.height, label_of(scene.box))
 
 
@@ -92,7 +93,7 @@ def graph_notes(graph: Graph) -> list[str]:
     return notes
 
 
-def _shown_inside(box: Box) -> list[Box]:
+def _shown_inside(box: Box) -> Sequence[Box]:
     return box.children[0].children if box.kind == "repeat" else box.children
 
 

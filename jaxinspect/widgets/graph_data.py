@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict
+from itertools import repeat
 
 from ..model import Graph, Value
 from ..render.backward import backward_of
 from ..render.box import Box
 from ..render.calls import callback_in
-from ..render.drawings import draw_all
+from ..render.drawings import Drawings
 from ..render.grouping import group
 from ..render.mirror import view_of
 from ..render.picture import graph_notes
@@ -21,11 +22,9 @@ _MOST_IN_PORT = 64
 
 def graphs_data(graphs: Sequence[Graph]) -> tuple[list[Json], list[Json]]:
     """Each graph's data, and the drawings that they share."""
-    encoders = [_Encoder(graph) for graph in graphs]
-    drawings, indices = draw_all([scene for encoder in encoders for scene in encoder.scenes])
-    numbers = iter(indices)
-    data = [encoder.encode([next(numbers) for _ in encoder.scenes]) for encoder in encoders]
-    return data, [asdict(drawing) for drawing in drawings]
+    drawings = Drawings()
+    data = [_Encoder(graph).encode(drawings) for graph in graphs]
+    return data, [asdict(drawing) for drawing in drawings.draw()]
 
 
 class _Encoder:
@@ -39,18 +38,18 @@ class _Encoder:
         while pending:
             box, parent = pending.pop()
             self._parents[box] = parent
-            pending += [(child, box) for child in reversed(box.children)]
+            pending += zip(reversed(box.children), repeat(box))
         self._numbers = {box: number for number, box in enumerate(self._parents)}
-        # Opening a repeat shows one of its instances, so it needs no scene.
-        opening = (x for x, parent in self._parents.items() if parent is None or x.children)
-        self.scenes = [view_of(box, self._backward) for box in opening if box.kind != "repeat"]
 
-    def encode(self, drawings: list[int]) -> Json:
+    def encode(self, drawings: Drawings) -> Json:
         boxes = [self._box(box, parent) for box, parent in self._parents.items()]
-        for scene, drawing in zip(self.scenes, drawings, strict=True):
-            boxes[self._numbers[scene.box]]["view"] = self._view(scene, drawing)
+        for data, (box, parent) in zip(boxes, self._parents.items(), strict=True):
+            # Opening a repeat shows one of its instances, so it needs no scene.
+            if (box.children or parent is None) and box.kind != "repeat":
+                scene = view_of(box, self._backward)
+                data["view"] = self._view(scene, drawings.add(scene))
         gradient = self._gradient()
-        values = [[str(value), self._catalog.type(value.type), value.id] for value in self._values]
+        values = [(str(value), self._catalog.type(value.type), value.id) for value in self._values]
         return {
             "name": self._graph.name,
             "boxes": boxes,
@@ -73,7 +72,7 @@ class _Encoder:
             "sums": {node.id: str(node.accumulates) for node in sums},
             "sumsUpTo": self._backward.sums_up_to,
             "residuals": [
-                [x.node, x.nbytes, place(x.location), self._listing([x.value], 1)[1]]
+                (x.node, x.nbytes, place(x.location), self._listing([x.value], 1)[1])
                 for x in graph.residuals
             ],
             "residualScope": scope_of_sizes(graph.residuals, graph._names_a_mesh),
@@ -104,12 +103,10 @@ class _Encoder:
         return data
 
     def _view(self, scene: Scene, drawing: int) -> Json:
-        frames = [self._numbers[frame.box] for frame in scene.frames]
-        items = list(map(self._item, scene.items))
         return {
             "drawing": drawing,
-            "items": items,
-            "frames": frames,
+            "items": tuple(map(self._item, scene.items)),
+            "frames": tuple([self._numbers[frame.box] for frame in scene.frames]),
             "isMirrored": bool(scene.twins),
         }
 
@@ -119,9 +116,9 @@ class _Encoder:
         values = self._listing(item.values, _MOST_IN_PORT)
         return {"label": item.label, "caption": item.caption, "kind": item.style, "values": values}
 
-    def _listing(self, values: Sequence[Value], most: int) -> list[int]:
+    def _listing(self, values: Sequence[Value], most: int) -> tuple[int, ...]:
         """How many values there are, then the indices of the first few."""
         known, listing = self._values, [len(values)]
         for value in values[:most]:
             listing.append(known.setdefault(value, len(known)))
-        return listing
+        return tuple(listing)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..jaxpr import host_callbacks, jaxprs
-from ..jaxpr.bodies import bodies_of, walk
+from ..jaxpr.bodies import bodies_in
 from ..jaxpr.jaxprs import Equation, Jaxpr
 from ..runtime.arrays import DEVICE_ARRAYS, data_of
 
@@ -37,20 +37,40 @@ def footprint(array: Any) -> int:
 
 def jaxpr_footprint(jaxpr: Jaxpr) -> int:
     """Its equations, its constants and all that its callbacks close over, in nested jaxprs too."""
-    eqns = [eqn for *_, eqn in walk(jaxpr)]
-    bodies = [jaxpr, *(body for eqn in eqns for _, body in bodies_of(eqn))]
-    constants = {id(x): x for body in bodies for x in getattr(body, "consts", ())}
-    return (
-        sum(map(nbytes, constants.values()))
-        + _EQUATION_BYTES * len(eqns)
-        + callback_bytes(jaxprs.open_jaxpr(jaxpr).eqns)
-    )
+    bodies = _with_nested(jaxpr)
+    eqns = [eqn for body in bodies for eqn in jaxprs.open_jaxpr(body).eqns]
+    constants = sum(map(nbytes, _constants_in(bodies)))
+    return constants + _EQUATION_BYTES * len(eqns) + _closure_bytes(eqns)
+
+
+def constants_of(jaxpr: Jaxpr) -> list[Any]:
+    """The arrays that it captures, in nested jaxprs too."""
+    return _constants_in(_with_nested(jaxpr))
 
 
 def callback_bytes(eqns: Sequence[Equation]) -> int:
     """What their callbacks close over."""
-    whole: Any = SimpleNamespace(eqns=eqns)
-    found = (host_callbacks.callback_of(eqn.primitive.name, eqn.params) for *_, eqn in walk(whole))
+    bodies = _with_nested(SimpleNamespace(eqns=eqns))
+    return _closure_bytes([eqn for body in bodies for eqn in jaxprs.open_jaxpr(body).eqns])
+
+
+def _with_nested(jaxpr: Any) -> list[Any]:
+    bodies, seen = [jaxpr], set[int]()
+    for body in bodies:
+        for eqn in jaxprs.open_jaxpr(body).eqns:
+            for _, inner in bodies_in(eqn.params):
+                if id(inner) not in seen:
+                    seen.add(id(inner))
+                    bodies.append(inner)
+    return bodies
+
+
+def _constants_in(bodies: list[Any]) -> list[Any]:
+    return [*{id(x): x for body in bodies for x in getattr(body, "consts", ())}.values()]
+
+
+def _closure_bytes(eqns: list[Equation]) -> int:
+    found = (host_callbacks.callback_of(eqn.primitive.name, eqn.params) for eqn in eqns)
     return _reachable_bytes([host.function for host in found if host])
 
 

@@ -16,7 +16,7 @@ from ..jaxpr.rewriter import with_constants
 from ..model.primitives import CALLS
 from ..runtime import arrays
 from ..runtime.settings import JaxContext
-from .footprints import jaxpr_footprint
+from .footprints import constants_of, jaxpr_footprint
 from .snapshots import Snapshot
 
 _KERNEL_BYTES = 1024
@@ -50,6 +50,11 @@ class Kernel:
     """What `lower().compile()` returned."""
     constants: dict[int, tuple[weakref.ref[Any], Snapshot]] = field(default_factory=dict)
     """By `id`, the NumPy arrays that it captures, and what they held when it first ran."""
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether its runs need nothing but a line in the log."""
+        return self.is_held and not (self.has_callbacks or self.obstacle or self.is_shared)
 
 
 class Kernels:
@@ -94,7 +99,8 @@ class Kernels:
         kernel.donated = [n for n, x in enumerate(params.get("donated_invars", ())) if x]
         for _, body in bodies_in(params):
             _note_effects(kernel, body, _repeats(primitive.name, params, 1))
-            with_constants(body, lambda array: self._note_constant(kernel, array))
+            for array in constants_of(body):
+                self._note_constant(kernel, array)
         if self._reserve(params):
             kernel.held_params, kernel.is_held = lambda: params, True
         else:
@@ -110,11 +116,10 @@ class Kernels:
             self._room -= weight
         return fits
 
-    def _note_constant(self, kernel: Kernel, array: Any) -> Any:
+    def _note_constant(self, kernel: Kernel, array: Any) -> None:
         if isinstance(array, np.ndarray) and (snapshot := self._save(array)):
             self._room -= snapshot.nbytes if snapshot.is_inline else 0
             kernel.constants[id(array)] = weakref.ref(array), snapshot
-        return array
 
     def _stored(self, array: Any) -> Any:
         is_array = isinstance(array, np.ndarray) or arrays.is_device_array(array)

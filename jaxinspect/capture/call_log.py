@@ -11,8 +11,9 @@ import operator
 import threading
 import time
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -34,11 +35,19 @@ _PAGE_WEIGHT = 2**20
 _OPERATION_WEIGHT = 32
 _MOST_SENT_AHEAD = 32 * 2**20
 """Of an array on an accelerator. JAX keeps what it has sent for as long as the array lives."""
+_MOST_UNSETTLED = 4
 _SCALARS = (int, float, bool, complex)
 
 
 _Known = tuple[weakref.ref[Any], int, Interval | None, Snapshot | None]
 """An array, its number, the interval that has it, and its copy if it came from outside."""
+
+
+class _Batch(NamedTuple):
+    first: int
+    numbers: dict[int, int]
+    """By the `id` of a result."""
+    results: list[weakref.ref[Any]]
 
 
 class CallLog:
@@ -67,7 +76,8 @@ class CallLog:
         """The number of the latest value from outside."""
         self._weight = self._values = 0
         self._known: dict[int, _Known] = {}
-        self._unsettled: tuple[int, list[weakref.ref[Any]]] | None = None
+        self._unsettled = deque[_Batch]()
+        """The latest batches. Most of their results die before they would be worth an entry."""
         self._most_known = 4096
         self._host_arrays: dict[int, tuple[weakref.ref[Any], Snapshot]] = {}
         self._waiting: list[tuple[Any, dict[int, Saved], int]] = []
@@ -88,12 +98,13 @@ class CallLog:
     def extend(self, kernels: list[int], args: list[Any], results: list[Any]) -> int:
         """Log many tiny calls at once, from all their arrays in order. Returns the first index."""
         with self.lock:
-            numbers = dict(zip(map(id, results), itertools.count(self._values)))
-            given = dict(zip(map(id, args), args, strict=True))
-            numbers |= {key: self._number_of(given[key]) for key in given.keys() - numbers.keys()}
-            first = self._add(kernels, [*map(numbers.__getitem__, map(id, args))], len(results))
-            self._settle()
-            self._unsettled = first, [*map(weakref.ref, results)]
+            made = dict(zip(map(id, results), itertools.count(self._values)))
+            ids = [*map(id, args)]
+            given = dict(zip(ids, args, strict=True))
+            numbers = made | {x: self._number_of(given[x]) for x in given if x not in made}
+            first = self._add(kernels, [*map(numbers.__getitem__, ids)], len(results))
+            self._unsettled.append(_Batch(first, made, [*map(weakref.ref, results)]))
+            self._settle(_MOST_UNSETTLED)
             self._turn_full_page()
             return self.count - len(kernels)
 
@@ -113,17 +124,17 @@ class CallLog:
             if type(result) in DEVICE_ARRAYS:
                 known[id(result)] = weakref.ref(result), number, interval, None
 
-    def _settle(self) -> None:
-        """Register the results of the last batch that are still alive. Most die at once."""
-        if self._unsettled:
-            (first, refs), self._unsettled = self._unsettled, None
+    def _settle(self, left: int = 0) -> None:
+        """Give an entry to each result that is still alive, in all but the last batches."""
+        while len(self._unsettled) > left:
+            first, _, refs = self._unsettled[0]
             alive = [*map(operator.call, refs)]
             is_alive = map(operator.is_not, alive, itertools.repeat(None))
             self._remember(itertools.compress(enumerate(alive, first), is_alive))
+            self._unsettled.popleft()
 
     def _numbers_of(self, args: Sequence[Any]) -> list[int]:
         """`_number_of` for each, written out for those that this interval has, as most are."""
-        self._settle()
         known, interval = self._known.get, self._interval
         return [
             entry[1]
@@ -197,7 +208,9 @@ class CallLog:
 
     def has_lost(self, donated: Iterable[Any]) -> bool:
         """Whether a call has donated an array that the log can neither load nor recompute."""
-        return any(arrays.is_device_array(x) and not self._entry_of(x) for x in donated)
+        known = self._known.get
+        unknown = [x for x in donated if not ((entry := known(id(x))) and entry[0]() is x)]
+        return any(arrays.is_device_array(x) and not self._entry_of(x) for x in unknown)
 
     def snapshot_of(self, array: Any) -> Snapshot | None:
         """What an array from outside held when first passed. For a NumPy array, when last."""
@@ -208,11 +221,14 @@ class CallLog:
         return entry[3] if entry else None
 
     def _entry_of(self, array: Any) -> _Known | None:
-        if self._unsettled:
-            with self.lock:
-                self._settle()
         entry = self._known.get(id(array))
-        return entry if entry and entry[0]() is array else None
+        if entry and entry[0]() is array:
+            return entry
+        for first, numbers, refs in [*self._unsettled]:
+            number = numbers.get(id(array))
+            if number is not None and refs[number - first]() is array:
+                return refs[number - first], number, self._interval, None
+        return None
 
     def _save(self, arg: Any) -> int:
         """The number of an argument that this interval does not have yet."""

@@ -1,10 +1,12 @@
 """Adds each call to the call log, and to the recent runs that the checks read."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 from functools import partial
-from itertools import chain, count, repeat
+from itertools import chain, count, groupby, repeat
 from operator import attrgetter
+from types import CodeType
 from typing import Any
 
 import numpy as np
@@ -19,24 +21,49 @@ from ..capture.store import Store
 from ..hooks import executables, tape
 from ..hooks.events import handles, recording_ended
 from ..hooks.executables import transferred
-from ..model import Trace
+from ..jaxpr import jaxprs
+from ..model import Location, Trace
 from ..pysource.sites import Sites
 from ..runtime import arrays
 from ..runtime.ranks import is_shared
 from .caches import Caches
-from .entries import RecordedFunction, is_deleted
+from .entries import RecordedFunction, RecordedOperation, RunEntry, is_deleted
 from .functions import LEAST_WEIGHT, RecordedFunctions
 from .log_writer import Limits
 from .process import ProcessWatch
-from .retention import CallEntry, RecentRuns, RetentionPolicy, lightened
+from .retention import CallEntry, RecentRuns, RetentionPolicy
 from .traces import Traces
 
-BATCH = 128
+_FIELDS = 4
+FULL_BATCH = 128 * _FIELDS
 _EARLY_GROWTH = 10
 """A curve that has grown this much may be diverging, so the way back to its start is kept."""
 _WATCHED_CURVES = 8
+OPERATION_WEIGHT = 2 * 2**10
+_LONGEST_STRETCH = 128
 _KERNEL_NUMBER, _LOCATION = attrgetter("kernel.number"), attrgetter("location")
+_FUNCTION, _PARAMS, _WEIGHT = attrgetter("function"), attrgetter("params"), attrgetter("weight")
 _new_call = partial(tuple.__new__, CallEntry)
+new_operation = partial(tuple.__new__, RecordedOperation)
+
+
+@dataclass(frozen=True, slots=True)
+class TinyCall:
+    """A function of the user's on small arrays, as one of their lines calls it."""
+
+    kernel: Kernel
+    function: RecordedFunction
+    code: CodeType
+    location: Location
+
+
+@dataclass(frozen=True, slots=True)
+class TinyOperation:
+    """One of JAX's own jits on small arrays, as one line calls it outside any transformation."""
+
+    kernel: Kernel
+    params: dict[str, Any] | None
+    weight: int
 
 
 class CallBuffer:
@@ -57,8 +84,12 @@ class CallBuffer:
         self.process = ProcessWatch(self.log, sites)
         self.callback_results = CallbackResults(self.log)
         self.window = RecentRuns(RetentionPolicy(budget * 3 // 16, self.log), budget * 3 // 16)
-        self.batch: list[tuple[RecordedFunction, int, Sequence[Any], Sequence[Any]]] = []
-        """Tiny calls that `flush` is yet to log, each with its step, arguments and results."""
+        self.batch: list[Any] = []
+        """Tiny calls that `flush` is yet to log, in one flat list to spare the garbage collector.
+
+        Each has a `TinyCall` and its step, or a `TinyOperation` and its source. Then come the
+        arguments and the results.
+        """
         self.ignored = 0
         """The runs that are not logged: for want of a budget, or those of `pmap` before JAX 0.8."""
         self.on_checkpoint: Callable[[], None] = lambda: None
@@ -75,9 +106,14 @@ class CallBuffer:
         self.window.items.append(call)
 
     def add_call(
-        self, function: RecordedFunction, args: Sequence[Any], results: Sequence[Any]
+        self,
+        function: RecordedFunction,
+        location: Location | None,
+        args: Sequence[Any],
+        results: Sequence[Any],
     ) -> None:
         self.flush()
+        function.location = location
         number, kernel = function.series.advance(), function.kernel
         if kernel is None:
             function.series.unread += 1
@@ -88,8 +124,9 @@ class CallBuffer:
             args = self.frozen(args)
         if not function.is_plain:
             results = _readable_later(function, kernel, results)
-        call = CallEntry(function, function.weight, number, function.location, args, results, index)
-        self.window.add(lightened(call) if function.weight > self.window.weight else call)
+        self.window.add_call(
+            _new_call((function, function.weight, number, location, args, results, index))
+        )
         self._checkpoint_if_due()
 
     def add_operation(self, kernel: Kernel, args: Sequence[Any], results: Sequence[Any]) -> int:
@@ -115,13 +152,62 @@ class CallBuffer:
             if not (batch := self.batch[:]):
                 return
             del self.batch[: len(batch)]
-            functions, numbers, args, results = zip(*batch, strict=True)
+            callees, details, args, results = (batch[n::_FIELDS] for n in range(_FIELDS))
             flat = [*chain.from_iterable(args)], [*chain.from_iterable(results)]
-            indices = count(self.log.extend([*map(_KERNEL_NUMBER, functions)], *flat))
-        weights, locations = repeat(LEAST_WEIGHT), map(_LOCATION, functions)
-        calls = zip(functions, weights, numbers, locations, args, results, indices, strict=False)
-        self.window.extend([*map(_new_call, calls)], LEAST_WEIGHT * len(batch))
+            first = self.log.extend([*map(_KERNEL_NUMBER, callees)], *flat)
+        start = 0
+        for kind, group in groupby(map(type, callees)):
+            part = slice(start, start := start + len([*group]))
+            add = self._add_tiny_operations if kind is TinyOperation else self._add_tiny_calls
+            add(callees[part], details[part], args[part], results[part], count(first + part.start))
         self._checkpoint_if_due()
+
+    def latest_results(self, count: int) -> list[Sequence[Any]]:
+        """Those of the last calls in the batch."""
+        return self.batch[-count * _FIELDS :][_FIELDS - 1 :: _FIELDS]
+
+    def _add_tiny_calls(self, callees: Any, numbers: Any, *rest: Any) -> None:
+        fields = map(_FUNCTION, callees), repeat(LEAST_WEIGHT), numbers, map(_LOCATION, callees)
+        calls = [*map(_new_call, zip(*fields, *rest, strict=False))]
+        callees[-1].function.location = callees[-1].location
+        self.window.extend(calls, LEAST_WEIGHT * len(calls))
+
+    def _add_tiny_operations(
+        self, callees: Any, sources: Any, args: Any, results: Any, indices: Any
+    ) -> None:
+        fields = repeat(tape.JIT), args, map(_PARAMS, callees), results, sources, indices
+        entry = self.stretch(len(callees))
+        entry.operations += map(new_operation, zip(*fields, strict=False))
+        self.add_weight(entry, sum(map(_WEIGHT, callees)))
+        # Thousands of them in the window would make Python's full collections frequent.
+        self.window.spend(self.window.weight * len(callees) // _LONGEST_STRETCH)
+
+    def begin_run(self, trace: Trace | None, key: Hashable) -> RunEntry:
+        """An entry for operations outside jit. `key` says which others it is a repetition of."""
+        series, location = self.functions.series[key], trace.location if trace else None
+        entry = RunEntry(series, series.advance(), trace, location, [], OPERATION_WEIGHT)
+        entry.x64 = jaxprs.is_x64()
+        return entry
+
+    def stretch(self, count: int = 1) -> RunEntry:
+        """The entry for the next operations that belong to no function."""
+        last = self.window.items[-1] if self.window.items else None
+        if (
+            isinstance(last, RunEntry)
+            and not (last.trace or last.is_too_large)
+            and len(last.operations) + count <= _LONGEST_STRETCH
+            and last.weight <= self.window.weight // 4
+        ):
+            return last
+        self.window.add(entry := self.begin_run(None, None))
+        return entry
+
+    def add_weight(self, entry: RunEntry, weight: int) -> None:
+        entry.weight += weight
+        if entry.weight > self.window.budget:
+            weight -= entry.weight
+            entry.give_up()
+        self.window.spend(weight)
 
     def frozen(self, args: Sequence[Any]) -> list[Any]:
         """Copy the NumPy arrays, which may be overwritten. Large ones share the log's copy."""

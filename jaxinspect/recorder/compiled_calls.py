@@ -1,26 +1,60 @@
 """Records the calls that go straight to an executable: on jit's fast path, or ahead of time."""
 
+import sys
 import weakref
 from collections.abc import Sequence
 from itertools import compress
 from time import perf_counter
 from typing import Any
 
+from ..capture.footprints import footprint
 from ..capture.kernels import Kernel
 from ..hooks import active_traces, calls, executables, tape
 from ..hooks.events import handles
 from ..hooks.executables import called_compiled, will_call_compiled, will_donate
+from ..pysource.frames import Owner
 from ..pysource.sites import Sites
 from ..runtime.arrays import DEVICE_ARRAYS
 from .caches import ResolvedCall, Watcher, resolved
-from .call_buffer import BATCH, CallBuffer
+from .call_buffer import FULL_BATCH, OPERATION_WEIGHT, CallBuffer, TinyCall, TinyOperation
 from .entries import RecordedFunction, is_deleted
 from .functions import LEAST_WEIGHT
-from .operations import Operations
+from .operations import PLAIN_VALUES, Operations
 
-_LOCATED_CALLS = 32
-"""Later calls of an executable are taken to come from the same line as this one."""
-_IMMUTABLE = DEVICE_ARRAYS | {int, float, bool}
+_SINGLE_CALLS = 32
+"""So many calls of a function are logged at once, however tiny."""
+_CALLER_DEPTH = 3
+"""From a watcher, past `Caches.on_fast_path` and the post hook."""
+
+
+class _Executable:
+    """One executable of a jitted function. It holds neither that function nor its jaxpr.
+
+    The jaxpr may lead back to the jitted function, and then neither would ever go.
+    """
+
+    def __init__(self, callee: ResolvedCall, params: dict[str, Any], is_logged: bool) -> None:
+        jaxpr = params["jaxpr"]
+        self._jitted, self._jaxpr = weakref.ref(callee.jitted), weakref.ref(jaxpr)
+        self._params = params | {"jaxpr": None}
+        self.leaves_of = calls.flattener(callee.jitted, callee.args, callee.kwargs)
+        self.donated = params["donated_invars"]
+        self.donates = is_logged and any(self.donated)
+        self.weight = sum(map(footprint, (*jaxpr.in_avals, *jaxpr.out_avals)))
+        self.is_tiny = self.weight <= LEAST_WEIGHT and not self.donates
+        self.kernels: dict[Any, Kernel] = {}
+        """Where it runs as an operation, by traceback."""
+
+    def leaves(self, args: Any, kwargs: Any) -> Sequence[Any]:
+        return self.leaves_of(args, kwargs) if self.leaves_of else tuple(args)
+
+    def params(self) -> dict[str, Any] | None:
+        jaxpr = self._jaxpr()
+        return None if jaxpr is None else self._params | {"jaxpr": jaxpr}
+
+    def leave_fast_path(self) -> None:
+        if self._jaxpr() is not None and (jitted := self._jitted()) is not None:
+            executables.leave_fast_path(jitted)
 
 
 class CompiledCalls:
@@ -47,64 +81,97 @@ class CompiledCalls:
             if not known:
                 known.append(self._call_buffer.functions.of_executable(name, args, results))
             if (function := known[0]) and active_traces.current() is None:
-                function.location = function.location or self._sites.here()
                 self._call_buffer.expect_donations_like([x for x in args if is_deleted(x)])
-                self._call_buffer.add_call(function, args, results)
+                self._call_buffer.add_call(function, self._sites.here(), args, results)
 
         return note_call
 
     def _watcher(self, callee: ResolvedCall, params: dict[str, Any]) -> Watcher:
-        call_buffer, thread, flatten = self._call_buffer, active_traces.thread, calls.flatten
-        leaves_of = calls.flattener(callee.jitted, callee.args, callee.kwargs)
-        function: Any = call_buffer.functions.of_jit(params)
-        # The jaxpr may lead back to the jitted function, and then neither would ever go.
-        jitted, jaxpr = weakref.ref(callee.jitted), weakref.ref(params["jaxpr"])
-        rest, flags = params | {"jaxpr": None}, params["donated_invars"]
-        donates = call_buffer.budget and any(flags)
-        if donates:
-            first = leaves_of(callee.args, callee.kwargs) if leaves_of else callee.args
-            call_buffer.expect_donations_like([*compress(first, flags)])
-        batch, unlocated, is_tiny = call_buffer.batch, _LOCATED_CALLS, False
-        kernels: dict[Any, Kernel] = {}
+        executable = _Executable(callee, params, self._call_buffer.budget > 0)
+        if executable.donates:
+            first = executable.leaves(callee.args, callee.kwargs)
+            self._call_buffer.expect_donations_like([*compress(first, executable.donated)])
+        if function := self._call_buffer.functions.of_jit(params):
+            return self._function_watcher(executable, function)
+        return self._operation_watcher(executable)
+
+    def _function_watcher(self, executable: _Executable, function: RecordedFunction) -> Watcher:
+        call_buffer, leaves_of = self._call_buffer, executable.leaves_of
+        batch, series, thread = call_buffer.batch, function.series, active_traces.thread
+        ticks, callers = series.clock.ticks, dict[int, TinyCall]()
 
         def note_call(args: Any, kwargs: Any, result: Any) -> None:
-            nonlocal unlocated, is_tiny
             args = leaves_of(args, kwargs) if leaves_of else args
-            results = (result,) if type(result) in DEVICE_ARRAYS else flatten(result)[0]
-            is_top_level = function and thread.active is None
-            if (
-                is_tiny
-                and is_top_level
+            results = (result,) if type(result) in DEVICE_ARRAYS else calls.flatten(result)[0]
+            if thread.active is not None:
+                self._add_operation(executable, args, results, tape.current_source())
+            elif (
+                callers
+                and (call := callers.get((frame := sys._getframe(_CALLER_DEPTH)).f_lasti))
+                and call.code is frame.f_code
                 and function.is_plain
-                and _IMMUTABLE.issuperset(map(type, args))
+                and PLAIN_VALUES.issuperset(map(type, args))
             ):
-                series = function.series
-                batch.append((function, series.count, args, results))
+                batch.extend((call, series.count, args, results))
                 series.count += 1
-                series.clock.ticks.append(perf_counter())
-                if len(batch) >= BATCH:
+                ticks.append(perf_counter())
+                if len(batch) >= FULL_BATCH:
                     call_buffer.flush()
-                return
-            if donates:
-                self._check_donation([*compress(args, flags)], jaxpr() and jitted())
-            if is_top_level:
-                if unlocated:
-                    function.location, unlocated = self._sites.here(), unlocated - 1
-                    is_tiny = not (unlocated or donates) and function.weight == LEAST_WEIGHT
-                call_buffer.add_call(function, args, results)
-                if call_buffer.log.awaits_state and donates and (alive := jaxpr() and jitted()):
-                    executables.leave_fast_path(alive)
-            elif not tape.thread.is_inside and (held := jaxpr()) is not None:
-                self._operations.add(tape.JIT, args, rest | {"jaxpr": held}, results, kernels)
+            else:
+                self._check_donation(executable, args)
+                call_buffer.add_call(function, at := self._sites.here(), args, results)
+                if executable.donates and call_buffer.log.awaits_state:
+                    executable.leave_fast_path()
+                if executable.is_tiny and at and function.kernel and series.count > _SINGLE_CALLS:
+                    frame = sys._getframe(_CALLER_DEPTH)
+                    if self._sites.at(frame.f_code, frame.f_lasti).owner is Owner.USER:
+                        callers[frame.f_lasti] = TinyCall(
+                            function.kernel, function, frame.f_code, at
+                        )
 
         return note_call
 
-    def _check_donation(self, donated: Sequence[Any], jitted: Any) -> None:
+    def _operation_watcher(self, executable: _Executable) -> Watcher:
+        """For one of JAX's own jits, such as `jnp.tanh`, or a library's."""
+        call_buffer, leaves_of = self._call_buffer, executable.leaves_of
+        batch, thread, tiny = call_buffer.batch, active_traces.thread, dict[Any, TinyOperation]()
+
+        def note_operation(args: Any, kwargs: Any, result: Any) -> None:
+            args = leaves_of(args, kwargs) if leaves_of else args
+            results = (result,) if type(result) in DEVICE_ARRAYS else calls.flatten(result)[0]
+            source = tape.current_source()
+            if (
+                (operation := tiny.get(source.traceback))
+                and thread.active is None
+                and not tape.thread.is_inside
+                and PLAIN_VALUES.issuperset(map(type, args))
+            ):
+                first = operation.kernel.source
+                source = first if first.name_stack is source.name_stack else source
+                batch.extend((operation, source, args, results))
+                if len(batch) >= FULL_BATCH:
+                    call_buffer.flush()
+                return
+            self._add_operation(executable, args, results, source)
+            kernel = executable.kernels.get(source.traceback)
+            if executable.is_tiny and kernel and kernel.is_plain:
+                weight = OPERATION_WEIGHT + executable.weight
+                tiny[source.traceback] = TinyOperation(kernel, kernel.held_params(), weight)
+
+        return note_operation
+
+    def _add_operation(self, executable: _Executable, args: Any, results: Any, source: Any) -> None:
+        self._check_donation(executable, args)
+        if not tape.thread.is_inside and (params := executable.params()):
+            self._operations.add(tape.JIT, args, params, results, source, executable.kernels)
+
+    def _check_donation(self, executable: _Executable, args: Sequence[Any]) -> None:
         """Leave the fast path if it has just donated an array that the log had not saved."""
-        self._call_buffer.flush()
-        if jitted is not None and self._call_buffer.log.has_lost(donated):
-            self._call_buffer.log.due = 0.0  # The next step is in reach only from a checkpoint.
-            executables.leave_fast_path(jitted)
+        if executable.donates:
+            self._call_buffer.flush()
+            if self._call_buffer.log.has_lost([*compress(args, executable.donated)]):
+                self._call_buffer.log.due = 0.0  # The next step is in reach only from a checkpoint.
+                executable.leave_fast_path()
 
     @handles(will_donate)
     def on_will_donate(self, args: Sequence[Any], flags: Sequence[bool]) -> None:
@@ -126,6 +193,4 @@ class CompiledCalls:
         if function := self._call_buffer.functions.of_compiled(
             compiled, args, kwargs, flat, results
         ):
-            if function.series.count < _LOCATED_CALLS or function.location is None:
-                function.location = self._sites.here()
-            self._call_buffer.add_call(function, flat, results)
+            self._call_buffer.add_call(function, self._sites.here(), flat, results)

@@ -84,6 +84,9 @@ class RecordedFunction:
     scalars: Scalars
     weight: int = 0
     """About how many bytes the arguments and results of one run take."""
+    sizes: tuple[Sequence[int], Sequence[int]] = (), ()
+    """The bytes of each argument, and of each result."""
+    result_bytes: int = 0
     location: Location | None = None
     """Of its latest run."""
     wrapped: dict[str, Any] | None = None

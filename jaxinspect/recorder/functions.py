@@ -6,7 +6,7 @@ from typing import Any
 
 from .._jax import shims
 from ..capture.call_log import CallLog
-from ..capture.footprints import footprint
+from ..capture.footprints import footprint, nbytes
 from ..capture.kernels import Kernel, Kernels
 from ..capture.scalars import Scalars
 from ..hooks import executables, tape
@@ -141,7 +141,9 @@ class RecordedFunctions:
         weight = max(sum(map(footprint, (*jaxpr.in_avals, *jaxpr.out_avals))), LEAST_WEIGHT)
         scalars = Scalars(jaxpr.out_avals, self._log.put)
         scalars.expect_donations(self._log.donated_types)
-        function = self._known[key] = RecordedFunction(series, trace, kernel, scalars, weight)
+        sizes = [*map(nbytes, jaxpr.in_avals)], [*map(nbytes, jaxpr.out_avals)]
+        function = RecordedFunction(series, trace, kernel, scalars, weight, sizes, sum(sizes[1]))
+        self._known[key] = function
         series.functions.append(function)
         return function
 

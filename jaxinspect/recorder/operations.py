@@ -1,8 +1,6 @@
 """Records the operations that Python dispatches, and groups those outside jit into runs."""
 
 import weakref
-from collections.abc import Hashable
-from functools import partial
 from typing import Any
 
 import jax
@@ -15,21 +13,16 @@ from ..hooks.active_traces import ActiveTrace, trace_closed, trace_opened
 from ..hooks.events import handles
 from ..hooks.origins import Origin
 from ..hooks.tape import operated
-from ..jaxpr import jaxprs
 from ..jaxpr.bodies import bodies_in
-from ..model import Trace
 from ..model.primitives import LOOPS
 from ..pysource.sites import Sites
 from ..runtime import arrays
-from .call_buffer import CallBuffer
-from .entries import RecordedOperation, RunEntry
+from .call_buffer import OPERATION_WEIGHT, CallBuffer, new_operation
+from .entries import RunEntry
 from .traces import Traces
 
-_OPERATION_WEIGHT = 2 * 2**10
-_LONGEST_STRETCH = 256
 PLAIN_VALUES = arrays.DEVICE_ARRAYS | {int, float, bool}
 """The types of values that are neither traced nor mutable."""
-_new_operation = partial(tuple.__new__, RecordedOperation)
 
 
 class Operations:
@@ -50,7 +43,8 @@ class Operations:
         if not call_buffer.budget:
             call_buffer.ignored += 1
             return
-        entry = self._begin(trace, (trace.kind, trace.name, trace.location))
+        call_buffer.flush()
+        entry = call_buffer.begin_run(trace, (trace.kind, trace.name, trace.location))
         leaves = Arguments(origin.call).leaves if origin.call else {}
         given = {path: leaf for path, leaf in leaves.items() if _is_concrete(leaf)}
         if kernel := call_buffer.kernels.get(executables.ARGUMENTS, {}, (len(given), 0)):
@@ -78,7 +72,7 @@ class Operations:
 
     @handles(operated)
     def on_operated(self, primitive: Any, args: Any, params: Any, results: Any) -> None:
-        self.add(primitive, args, params, results)
+        self.add(primitive, args, params, results, tape.current_source())
 
     def add(
         self,
@@ -86,6 +80,7 @@ class Operations:
         args: Any,
         params: Any,
         results: Any,
+        source: Any,
         kernels: dict[Any, Kernel] | None = None,
     ) -> None:
         """Record an operation. `kernels` caches, by traceback, those of one of JAX's own jits."""
@@ -96,7 +91,7 @@ class Operations:
         entry = self._entry_of(active) if (active := active_traces.thread.active) else None
         may_be_users = primitive is tape.JIT and not entry and not (kernels and active is None)
         function = call_buffer.functions.of_jit(params) if may_be_users else None
-        source, kernel = tape.current_source(), None
+        kernel = None
         if call_buffer.budget and not function:
             kernel = kernels.get(source.traceback) if kernels else None
             kernel = kernel or call_buffer.kernels.get(
@@ -107,8 +102,7 @@ class Operations:
             if kernel and not entry and primitive.name in LOOPS:
                 function = call_buffer.functions.of_loop(kernel, args, results)
         if function:
-            function.location = self._sites.here()
-            call_buffer.add_call(function, args, results)
+            call_buffer.add_call(function, self._sites.here(), args, results)
         elif call_buffer.budget:
             self._add(entry, kernel, primitive, args, params, results, source)
 
@@ -119,44 +113,20 @@ class Operations:
             call_buffer.on_transferred(args, results)
         elif kernel:
             index = call_buffer.add_operation(kernel, args, results)
-        entry = entry or self._stretch()
+        call_buffer.flush()
+        entry = entry or call_buffer.stretch()
         if entry.is_too_large:
             return
         args = [*args] if PLAIN_VALUES.issuperset(map(type, args)) else call_buffer.frozen(args)
-        entry.operations.append(_new_operation((primitive, args, params, results, source, index)))
-        weight, counted = _OPERATION_WEIGHT, entry.counted
+        entry.operations.append(new_operation((primitive, args, params, results, source, index)))
+        weight, counted = OPERATION_WEIGHT, entry.counted
         for array in (*args, *results):
             if id(array) not in counted:
                 counted.add(id(array))
                 weight += footprint(array)
         if not (kernel and kernel.is_held):
             weight += sum(jaxpr_footprint(body) for _, body in bodies_in(params))
-        entry.weight += weight
-        if entry.weight > self._window.budget:
-            weight -= entry.weight
-            entry.give_up()
-        self._window.spend(weight)
-
-    def _begin(self, trace: Trace | None, key: Hashable) -> RunEntry:
-        self._call_buffer.flush()
-        series = self._call_buffer.functions.series[key]
-        location = trace.location if trace else None
-        entry = RunEntry(series, series.advance(), trace, location, [], _OPERATION_WEIGHT)
-        entry.x64 = jaxprs.is_x64()
-        return entry
-
-    def _stretch(self) -> RunEntry:
-        """The entry for an operation that belongs to no function."""
-        last = self._window.items[-1] if self._window.items else None
-        if (
-            isinstance(last, RunEntry)
-            and not (last.trace or last.is_too_large)
-            and len(last.operations) < _LONGEST_STRETCH
-            and last.weight <= self._window.weight // 4
-        ):
-            return last
-        self._window.add(entry := self._begin(None, None))
-        return entry
+        call_buffer.add_weight(entry, weight)
 
     def _entry_of(self, active: ActiveTrace | None) -> RunEntry | None:
         while active is not None and active not in self._open:

@@ -6,6 +6,7 @@ results, and keeps the first runs and those around each new NaN. A replay can re
 
 import operator
 import threading
+import weakref
 from collections.abc import Iterator, Sequence
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -13,10 +14,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..capture.call_log import CallLog
-from ..capture.footprints import footprint
+from ..capture.footprints import ARRAY_BYTES
 from ..capture.scalars import NonfinitePattern
 from ..model import Location
-from ..runtime.arrays import host_view, wait_for
+from ..runtime.arrays import DEVICE_ARRAYS, host_view, wait_for
 from ..runtime.ranks import is_shared
 from .entries import (
     SMALL_BYTES,
@@ -29,7 +30,6 @@ from .entries import (
     nbytes,
     readable,
     strong,
-    weakened,
 )
 
 WINDOW_BYTES = 16 * 2**20
@@ -39,6 +39,8 @@ _CONTEXT = 2
 """How many runs on each side of one with a new NaN are kept with it."""
 _MOST_RELAPSES = 8
 _MOST_EVIDENCE = 2
+_ARRAYS = DEVICE_ARRAYS | {np.ndarray}
+_REFERENCE_BYTES = 128
 _NUMBER = attrgetter("number")
 
 
@@ -59,12 +61,20 @@ Item = CallEntry | RunEntry
 
 def lightened(call: CallEntry, largest: int = SMALL_BYTES) -> CallEntry:
     """The same call with weak references to its large arrays, which a replay can remake."""
-    wanted = call.function.scalars.to_read
-    args, results = weakened(call.args, largest), weakened(call.results, largest)
-    for position in wanted:
+    function = call.function
+    args, results = (
+        [
+            weakref.ref(x) if size > largest and type(x) in _ARRAYS else x
+            for x, size in zip(held, sizes, strict=False)
+        ]
+        for held, sizes in zip((call.args, call.results), function.sizes, strict=True)
+    )
+    for position in function.scalars.to_read:
         results[position] = call.results[position]
-    weight = sum(footprint(x) if hasattr(x, "dtype") else 128 for x in (*args, *results))
-    return call._replace(weight=weight, args=args, results=results)
+    small = [x for sizes in function.sizes for x in sizes if x <= largest]
+    weight = sum(small) + ARRAY_BYTES * (len(small) + len(function.scalars.to_read))
+    weight += _REFERENCE_BYTES * (len(args) + len(results))
+    return CallEntry(function, weight, call.number, call.location, args, results, call.index)
 
 
 class RetentionPolicy:
@@ -109,7 +119,8 @@ class RetentionPolicy:
         if function.kernel and scalars.reads_all:
             return patterns
         # A NaN in a large result mostly stays, so the last run says whether to look at the rest.
-        if series.is_new(_scan(group[-1], _MOST_SCANNED)) or not function.kernel:
+        whole = (x for x in reversed(group) if not _is_released(x))
+        if series.is_new(_scan(next(whole, group[-1]), _MOST_SCANNED)) or not function.kernel:
             for n, item in enumerate(group):
                 patterns[n] = patterns.get(n, frozenset()) | _scan(item, _MOST_SCANNED)
         if function.kernel:
@@ -178,6 +189,10 @@ def _keep_evidence(series: Series, item: Item, pattern: NonfinitePattern) -> Non
                 series.evidence[item.number, position] = values.copy()
 
 
+def _is_released(item: Item) -> bool:
+    return isinstance(item, CallEntry) and item.weight != item.function.weight
+
+
 def series_of(item: Item) -> Series:
     return item.function.series if isinstance(item, CallEntry) else item.series
 
@@ -210,6 +225,11 @@ def _views(results: Sequence[Any], room: int) -> Iterator[tuple[int, Any]]:
 
 _LONGEST = 160
 """More results than this would no longer fit the processor's cache."""
+_WHOLE_EVERY = 64
+"""Of a function with large results, so many first calls stay whole, and then one in so many."""
+_MOST_HELD_RESULTS = 256 * 2**10
+_LARGEST_KEY = 256
+"""Arrays of up to so many bytes stay, for the checks that follow keys and indices."""
 _WEIGHT = operator.attrgetter("weight")
 
 
@@ -230,6 +250,26 @@ class RecentRuns:
         self._room -= item.weight
         if self._room < 0 or len(self.items) > self._longest:
             self._trim()
+
+    def add_call(self, call: CallEntry) -> None:
+        """Add a call, and let go of the large results of the same function's call before."""
+        function = call.function
+        if function.weight > self.weight:
+            call = lightened(call)
+        elif function.result_bytes > _MOST_HELD_RESULTS and call.number > _WHOLE_EVERY:
+            self._release_latest(function)
+        self.add(call)
+
+    def _release_latest(self, function: RecordedFunction) -> None:
+        """While results are held, each call writes its own to memory that is not in the cache."""
+        with self._lock:
+            items = self.items
+            n = next((n for n in range(len(items))[::-1] if items[n].function is function), -1)
+            call, kernel = items[n] if n >= self._read else None, function.kernel
+            is_replayable = kernel and not (kernel.obstacle or kernel.is_shared)
+            if isinstance(call, CallEntry) and call.number % _WHOLE_EVERY and is_replayable:
+                items[n] = lightened(call, _LARGEST_KEY)
+                self._room += call.weight - items[n].weight
 
     def extend(self, calls: list[CallEntry], weight: int) -> None:
         self.items += calls

@@ -18,7 +18,7 @@ import jaxinspect as ji
 from jaxinspect.runtime import arrays
 
 _MIB = 2**20
-_TURN = 250
+_TURN = 100
 """Steps."""
 
 
@@ -41,7 +41,7 @@ def _short_run() -> Figure:
     return Figure("300 steps at width 1,024, recorded ÷ plain", ratio(recorded, plain, 7), 1.05)
 
 
-def _long_run(turns: int = 12) -> Iterator[Figure]:
+def _long_run(turns: int = 90) -> Iterator[Figure]:
     """The machine's speed drifts over minutes, so a plain process takes turns with this one."""
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     state, _ = trainer.run(trainer.train_step, trainer.start(1024), 2)

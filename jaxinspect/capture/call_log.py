@@ -348,6 +348,8 @@ class CallLog:
 
     def donatable(self) -> list[Any]:
         """The results that a later call may donate, after which they cannot be saved."""
+        if not self.donated_types:
+            return []
         with self.lock:
             self._settle()
             alive = (entry[0]() for entry in self._known.values() if entry[1] >= 0)

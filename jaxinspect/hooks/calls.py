@@ -14,7 +14,7 @@ from ..pysource.peeking import peek
 from . import active_traces, events
 from .tracing import run_backward
 
-flatten = jax.tree_util.default_registry.flatten
+flatten: Callable[[Any], tuple[list[Any], Any]] = jax.tree_util.default_registry.flatten
 
 
 def flattener(jitted: Any, args: Any, kwargs: Any) -> Callable[[Any, Any], Sequence[Any]] | None:
@@ -30,7 +30,7 @@ def flattener(jitted: Any, args: Any, kwargs: Any) -> Callable[[Any, Any], Seque
             args = [arg for index, arg in enumerate(args) if index not in static]
         if kwargs:
             args = args, {name: value for name, value in kwargs.items() if name not in names}
-        return list(flatten(args)[0])
+        return flatten(args)[0]
 
     return leaves
 

@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Sequence
 from itertools import compress
 from time import perf_counter
+from types import FrameType
 from typing import Any
 
 from ..capture.footprints import footprint
@@ -12,7 +13,7 @@ from ..capture.kernels import Kernel
 from ..hooks import active_traces, calls, executables, tape
 from ..hooks.events import handles
 from ..hooks.executables import called_compiled, will_call_compiled, will_donate
-from ..pysource.frames import Owner
+from ..pysource.frames import Owner, owner_of
 from ..pysource.sites import Sites
 from ..runtime.arrays import DEVICE_ARRAYS
 from .caches import ResolvedCall, Watcher, resolved
@@ -55,6 +56,11 @@ class _Executable:
     def leave_fast_path(self) -> None:
         if self._jaxpr() is not None and (jitted := self._jitted()) is not None:
             executables.leave_fast_path(jitted)
+
+
+def _is_users(frame: FrameType) -> bool:
+    """A library's line may call a function for any of the user's lines."""
+    return owner_of(frame.f_code.co_filename) is Owner.USER
 
 
 class CompiledCalls:
@@ -119,15 +125,13 @@ class CompiledCalls:
                     call_buffer.flush()
             else:
                 self._check_donation(executable, args)
-                call_buffer.add_call(function, at := self._sites.here(), args, results)
+                at = self._sites.here(frame := sys._getframe(_CALLER_DEPTH))
+                call_buffer.add_call(function, at, args, results)
                 if executable.donates and call_buffer.log.awaits_state:
                     executable.leave_fast_path()
-                if executable.is_tiny and at and function.kernel and series.count > _SINGLE_CALLS:
-                    frame = sys._getframe(_CALLER_DEPTH)
-                    if self._sites.at(frame.f_code, frame.f_lasti).owner is Owner.USER:
-                        callers[frame.f_lasti] = TinyCall(
-                            function.kernel, function, frame.f_code, at
-                        )
+                is_batched = executable.is_tiny and series.count > _SINGLE_CALLS
+                if is_batched and at and function.kernel and _is_users(frame):
+                    callers[frame.f_lasti] = TinyCall(function.kernel, function, frame.f_code, at)
 
         return note_call
 

@@ -11,6 +11,8 @@ from diagnosing import assert_silent, found, recorded
 from flax import nnx
 from jax import lax
 
+import jaxinspect as ji
+
 KIND = "out-of-bounds"
 X = jnp.arange(5.0)
 IDS = jnp.array([1, 7, 2])
@@ -240,3 +242,17 @@ def test_a_subscript_that_a_librarys_wrapper_passes_on(way):
         return table[IDS]  # <- here
 
     found(lambda: way(look_up)(nnx.Param(X)), KIND, "7", "size 5")
+
+
+@pytest.mark.parametrize("first_bad", [3, 9000])
+def test_a_late_bad_index_does_not_claim_to_be_the_first(first_bad):
+    look_up, table = jax.jit(lambda table, index: table[index]), jnp.ones(5)
+    inside, outside = jnp.array(1), jnp.array(7)
+    with ji.record() as recording:
+        for step in range(10_000):
+            look_up(table, inside if step < first_bad else outside)
+
+    [finding] = recording.diagnose()
+    assert finding.step >= first_bad
+    assert ("may have begun sooner" in finding.message) == (finding.step > first_bad)
+    assert (finding.step == first_bad) == (first_bad == 3)

@@ -21,7 +21,7 @@ from ...jaxpr.jaxprs import Jaxpr
 from ...jaxpr.paths import EqnPath
 from ...model import Finding, Location, Node
 from ...model.progress import Progress, silent
-from ...recorder.entries import RecordedOperation, RunEntry, is_deleted, strong
+from ...recorder.entries import RecordedOperation, RunEntry, Series, is_deleted, strong
 from ...transforms.single_device import shard_map_to_vmap
 from ..check import Check, Outcome
 from ..locations import EqnFrames, eqn_path_within, locate, loop_steps_of, node_at
@@ -31,6 +31,7 @@ from .intent import is_masked, is_sentinel, may_be_masked, may_be_unselected
 _EXAMINED = 3
 """After this many harmless bad indices on one line, the rest are assumed harmless."""
 _CANDIDATES = 8
+_MAYBE_SOONER = " Not all earlier calls were checked, so it may have begun sooner."
 
 
 class OutOfBounds(Check):
@@ -51,12 +52,15 @@ class OutOfBounds(Check):
     def _search(self, taps: Taps, progress: Progress, may_replay: bool) -> list[Finding]:
         found: dict[Hashable, Finding] = {}
         harmless: Counter[Hashable] = Counter()
+        checked: Counter[Series] = Counter()
         chosen: dict[Hashable, list[Tap]] = {}
         entries = (
             self.runs.with_small_inputs(taps, progress) if may_replay else self.runs.steps.kept
         )
         for number, entry in enumerate(_without_shards(entries) if may_replay else entries):
             progress("Checking indices", number / len(entries))
+            skipped = entry.number - checked[entry.series] if entry.trace else 0
+            checked[entry.series] += 1
             for operation in entry.operations:
                 key = id(operation.params), id(operation.source)
                 if key not in chosen:
@@ -75,6 +79,7 @@ class OutOfBounds(Check):
                         )
                         if finding:
                             found[place] = finding
+                            finding.message += _MAYBE_SOONER if skipped > 0 else ""
                         harmless[place] += finding is None
         return [*found.values()]
 

@@ -263,4 +263,4 @@ def _circumstances(bad: OutOfBoundsIndex, call: str) -> str:
     elif bad.total > 1:
         parts.append(f"at position {list(position)} of the indices")
     share = f" ({bad.count:,} of {bad.total:,} are out of bounds)" if bad.total > 1 else ""
-    return f"It first happens {', '.join(parts)}{share}." if parts else ""
+    return f"It is first seen {', '.join(parts)}{share}." if parts else ""

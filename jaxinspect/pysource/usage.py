@@ -47,6 +47,7 @@ class _UsageFinder:
     def start(self, line: int) -> None:
         """Follow the innermost calls and operators of a line, from which the rest is built."""
         work = {x for x in self._nodes if isinstance(x, ast.Call | ast.BinOp) and x.lineno == line}
+        work = {x for x in work if _callee_of(x) != "range"}  # A loop may share its body's line.
         for node in work:
             if sum(x in work for x in ast.walk(node)) == 1:
                 self._follow(node)

@@ -336,3 +336,14 @@ def test_an_argument_that_only_passes_through_the_same_loop_is_not_blamed():
     [finding] = recorded(lambda: jax.jit(decay)(jnp.ones(3), 2), Exception).findings
     assert "`limit`" in finding.message
     assert "weights" not in finding.message + finding.remedy
+
+
+@pytest.mark.parametrize("is_traced", [False, True])
+def test_tracing_is_blamed_only_for_an_error_under_a_trace(is_traced):
+    def count(x):
+        return x * jnp.prod((2, 3))
+
+    run = jax.jit(count) if is_traced else count
+    [finding] = alarms(recorded(lambda: run(jnp.ones(2)), TypeError).findings)
+    assert (finding.title, finding.cause) == ("JAX raised TypeError", "other")
+    assert ("traces" in finding.remedy) is is_traced

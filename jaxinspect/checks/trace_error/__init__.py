@@ -55,7 +55,7 @@ class TraceErrors(ErrorCheck):
 
     def explain(self, failure: Failure, active: ActiveTrace | None) -> LazyFinding:
         assert failure.site
-        location, pattern = failure.site.location, pattern_of(failure)
+        location, pattern = failure.site.location, pattern_of(failure, active is not None)
         values = (failure.rejected_tracers if pattern.need else []) or _operands(failure)
         loop = failure.line_of_rejected(pattern.primitive) if pattern.primitive else None
         values = [] if loop else values

@@ -209,22 +209,21 @@ _PATTERNS = (
         "The dtypes do not match",
         "Cast with `.astype`, here or where the array is made.",
     ),
-    ErrorPattern(
-        "other",
-        r"",
-        "The function raised while it was traced",
-        "Correct this line. While JAX traces, arrays have shapes and dtypes, but no values.",
-    ),
 )
 
 
-def pattern_of(failure: Failure) -> ErrorPattern:
+def pattern_of(failure: Failure, is_traced: bool) -> ErrorPattern:
     """Return the first matching pattern. The user's own messages are never matched."""
     name = type(failure.error).__name__
     for pattern in () if failure.is_raise_statement else _PATTERNS:
         may_apply = failure.raiser is Owner.JAX or not pattern.is_jaxs_alone
         if may_apply and re.search(pattern.regex, f"{name}: {failure.error}"):
             return pattern
+    if failure.raiser is Owner.JAX and not failure.is_raise_statement:
+        remedy = "Correct what this line passes to JAX, as the error's own text says."
+        if is_traced:
+            remedy += " While JAX traces, arrays have shapes and dtypes, but no values."
+        return ErrorPattern("other", "", f"JAX raised {name}", remedy)
     if failure.raiser is Owner.USER:
         return ErrorPattern(
             "user-exception", "", f"Your code raised {name}", _NOT_JAXS.format("this line")

@@ -544,3 +544,109 @@ def test_a_key_that_only_seeds_the_next_shuffle_is_a_note():
             (key,) = random.split(key, 1)  # <- here
 
     assert found(main, KIND, is_note=True).severity == "note"
+
+
+def normal(key):
+    return random.normal(key, (3,))
+
+
+def shifted(key, sign):
+    return X + sign * 0.1 * normal(random.split(key)[0])
+
+
+def two_paths(key):
+    up = down = X
+    for step in random.split(key, 5):
+        up = 0.9 * up + 0.1 * normal(step)
+        down = 0.9 * down - 0.1 * normal(step)
+    return up * down
+
+
+def two_scanned_paths(key):
+    def step(pair, key):
+        return (pair[0] + normal(key), pair[1] - normal(key)), None
+
+    return lax.scan(step, (X, X), random.split(key, 5))[0]
+
+
+ANTITHETIC = {
+    "a pair": lambda key: (X + random.normal(key, (3,)), X - random.normal(key, (3,))),
+    "a mean": lambda key: jnp.exp(X + 0.1 * normal(key)) + jnp.exp(X - normal(key) * 0.1),
+    "a computed scale": lambda key: (
+        (jnp.exp(X) * normal(key) + 2 * X) * (2 * X - jnp.exp(X) * normal(key))
+    ),
+    "one function": lambda key: jnp.exp(normal(key)) + jnp.exp(-normal(key)),
+    "concatenated": lambda key: jnp.concatenate([normal(key), -normal(key)]),
+    "uniform": lambda key: jnp.exp(random.uniform(key)) + jnp.exp(1 - random.uniform(key)),
+    "a sign": lambda key: shifted(key, 1) * shifted(key, -1),
+    "a jitted sign": lambda key: jax.jit(shifted)(key, 1.0) * jax.jit(shifted)(key, -1.0),
+    "two paths": two_paths,
+    "two scanned paths": two_scanned_paths,
+}
+NOT_ANTITHETIC = {
+    "one sign": lambda key: (X + normal(key)) * (X + normal(key)),
+    "two arrays": lambda key: (X + normal(key)) * (2 * X - normal(key)),
+    "two scales": lambda key: (X + normal(key)) * (X - 2 * normal(key)),
+    "undone": lambda key: X + random.normal(key, (3,)) - random.normal(key, (3,)),
+    "two distributions": lambda key: (X + normal(key)) * (X - random.uniform(key, (3,))),
+    "a third draw": lambda key: (X + normal(key)) * (X - normal(key)) * (X + normal(key)),
+}
+
+
+def severities(main):
+    return [x.severity for x in recorded(main).diagnose() if x.kind == KIND]
+
+
+@both_ways
+@pytest.mark.parametrize("function", ANTITHETIC.values(), ids=ANTITHETIC)
+def test_antithetic_noise(function, way):
+    assert severities(lambda: way(function)(random.key(0))) == []
+
+
+@both_ways
+@pytest.mark.parametrize("function", NOT_ANTITHETIC.values(), ids=NOT_ANTITHETIC)
+def test_a_minus_sign_alone_excuses_nothing(function, way):
+    assert severities(lambda: way(function)(random.key(0))) == ["warning"]
+
+
+@both_ways
+def test_a_negated_draw_that_goes_elsewhere_is_a_note(way):
+    function = way(lambda key: jnp.exp(normal(key)) * jnp.cos(-normal(key)))
+    assert severities(lambda: function(random.key(0))) == ["note"]
+
+
+@both_ways
+def test_an_antithetic_pair_still_needs_a_new_key_for_each_step(way):
+    @way
+    def step(x, key):
+        up = x + random.normal(key, (3,))
+        down = x - random.normal(key, (3,))
+        return jnp.sin(up) + jnp.sin(down)
+
+    key = random.key(0)
+    assert severities(lambda: step(step(X, key), key)) == ["warning"]
+    assert severities(lambda: step(step(X, key), random.key(1))) == []
+
+
+def until_heads(key):
+    def step(state):
+        key, subkey = random.split(state[0])
+        return key, random.bernoulli(subkey)
+
+    return lax.while_loop(lambda state: ~state[1], step, (key, False))[1]
+
+
+UNREAD = {
+    "a long loop": lambda key: lax.map(random.normal, random.split(key, 600)),
+    "a large batch": lambda key: jax.vmap(random.normal)(random.split(key, 600)),
+    "a batched while": lambda key: jax.vmap(until_heads)(random.split(key)),
+    "a loop's test": lambda key: lax.while_loop(
+        lambda n: random.bernoulli(random.fold_in(key, n)), lambda n: n + 1, 0
+    ),
+}
+
+
+@pytest.mark.parametrize("function", UNREAD.values(), ids=UNREAD)
+def test_keys_that_are_not_read_are_counted(function):
+    recording = assert_silent(lambda: jax.jit(function)(random.key(0)))
+    assert recording.unchecked["the random keys in"] == 1

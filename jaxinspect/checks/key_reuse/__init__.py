@@ -5,16 +5,20 @@ from collections.abc import Hashable, Iterator
 from functools import cache, partial
 
 from ...execute.taps import Taps
+from ...hooks.active_traces import ActiveTrace, trace_opened
+from ...hooks.events import handles
+from ...hooks.origins import Origin
 from ...hooks.replaying import replaying
-from ...model import Finding, Location
+from ...model import Finding, Location, Trace
 from ...model.primitives import LOOPS
 from ...model.progress import Progress, silent
 from ...recorder.entries import strong
 from ...render.units import shorten
 from ...runtime.arrays import identity_of
-from ..check import Check, Outcome
+from ..check import Check, Evidence, Outcome, Unchecked
 from ..locations import module_at, node_at
 from ..sentences import joined
+from .antithetic import pairing_of
 from .dataflow import (
     OperationLog,
     are_paired,
@@ -24,7 +28,17 @@ from .dataflow import (
     is_unmapped,
 )
 from .intent import is_accident
-from .uses import KeyData, KeyUse, KeyUseReader, diverging_lines, is_key_like, is_random
+from .shard_taps import ShardTaps
+from .shards import Sharing, sharing_of
+from .uses import (
+    KeyData,
+    KeyUse,
+    KeyUseReader,
+    consumes_keys,
+    diverging_lines,
+    is_key_like,
+    is_random,
+)
 
 _MOST_JUDGED = 3
 """After this many deliberate repeats at one pair of lines, the rest are assumed deliberate."""
@@ -33,17 +47,38 @@ _MOST_JUDGED = 3
 class KeyReuse(Check):
     kind = "key-reuse"
 
+    def __init__(self, evidence: Evidence) -> None:
+        super().__init__(evidence)
+        self._eager_maps: dict[Hashable, Trace] = {}
+        """The first call of each `shard_map` outside jit, whose operations are not recorded."""
+        self._eager_calls: Counter[Hashable] = Counter()
+
+    @handles(trace_opened)
+    def on_trace_opened(self, active: ActiveTrace, origin: Origin) -> None:
+        if active.kind == "shard_map" and active.is_eager and (trace := self.traces.of(active)):
+            self._eager_maps.setdefault((trace.name, trace.location), trace)
+            self._eager_calls[trace.name, trace.location] += 1
+
+    def _covered(self, taps: Taps, found: list[Finding]) -> Iterator[Outcome]:
+        """As `with_coverage`, with the calls of each `shard_map` outside jit that draws."""
+        maps = [*self._eager_maps.items()]
+        random = (key for key, x in maps if x.graph is None or consumes_keys(x.graph))
+        calls = sum(self._eager_calls[key] for key in random)
+        for x in self.with_coverage("random keys", taps, found):
+            yield Unchecked(x.what, x.calls + calls) if isinstance(x, Unchecked) else x
+
     def findings(self) -> Iterator[Outcome]:
         """Without a replay, only the uses outside jit can be read."""
         uses = KeyUseReader(Taps(is_random, may_compile=False), self.sites)
-        return self.with_coverage("random keys", uses.taps, self._search(uses, silent))
+        return self._covered(uses.taps, self._search(uses, silent))
 
     def diagnose(self, progress: Progress) -> Iterator[Outcome]:
-        uses = KeyUseReader(Taps(is_random, may_compile=True), self.sites)
+        uses = KeyUseReader(ShardTaps(is_random, may_compile=True), self.sites)
         repeated = self._search(uses, progress)
-        yield from self.with_coverage("random keys", uses.taps, repeated)
+        yield from self._covered(uses.taps, repeated)
+        reported = {x.location for x in repeated}
         with replaying():
-            shared = [*self._shared_by_batch(uses, {x.location for x in repeated})]
+            shared = [*self._shared_by_batch(uses, reported), *_shared_by_shards(uses, reported)]
         yield from shared
         yield from self.unread_note("random keys", uses.taps)
 
@@ -70,6 +105,8 @@ class KeyReuse(Check):
         history = [(x, y) for x in entries for y in x.operations]
         found: dict[Hashable, Finding] = {}
         deliberate: Counter[Hashable] = Counter()
+        mirrors: set[KeyUse] = set()
+        antithetic: set[Hashable] = set()
         with replaying():
             for first, second in _repeats(uses, history, progress):
                 place = *first.lines[:1], *second.lines[:1]
@@ -78,22 +115,43 @@ class KeyReuse(Check):
                     found[place].count += 1
                 elif deliberate[lines] >= _MOST_JUDGED:
                     continue
-                elif self._is_accident(first, second, history):
-                    is_copy = first.stack.user[:1] == second.stack.user[:1]
-                    is_copy = is_copy and first.lines != second.lines
-                    is_same_start = is_copy and is_one_trained(first, second, history, self.runs)
-                    found[place] = (_finding_of_same_start if is_same_start else _finding_of)(
-                        first, second
-                    )
-                else:
+                elif not self._is_accident(first, second, history):
                     deliberate[lines] += 1
+                elif first in mirrors:  # A key has only one mirror image.
+                    found[place] = _finding_of(first, second)
+                elif (
+                    lines in antithetic
+                    or (pairing := pairing_of(first, second, history)) == "mirrored"
+                ):
+                    mirrors.add(second)
+                    if first.lines != second.lines:  # Two paths have one start only at first.
+                        antithetic.add(lines)
+                elif pairing == "negated":
+                    found[place] = _finding_of_negated(first, second)
+                else:
+                    found[place] = self._finding_of_accident(first, second, history)
         return [*found.values()]
+
+    def _finding_of_accident(self, first: KeyUse, second: KeyUse, history: OperationLog) -> Finding:
+        is_copy = first.stack.user[:1] == second.stack.user[:1] and first.lines != second.lines
+        if is_copy and is_one_trained(first, second, history, self.runs):
+            return _finding_of_same_start(first, second)
+        return _finding_of(first, second)
 
     def _is_accident(self, first: KeyUse, second: KeyUse, history: OperationLog) -> bool:
         if not is_accident(first, second, cache(partial(interaction_of, first, second, history))):
             return False
         is_one_run = first.entry is second.entry
         return not (is_one_run and are_paired(first, second, self.runs.run_of(first.entry)))
+
+
+def _shared_by_shards(uses: KeyUseReader, reported: set[Location | None]) -> Iterator[Finding]:
+    for use in uses.firsts.values():
+        is_open = use.shared_along and use.lines and use.lines[0] not in reported
+        if is_open and use.key not in uses.cloned and (sharing := sharing_of(use)):
+            if sharing.is_harmful:
+                reported.add(use.lines[0])
+            yield _finding_of_shards(use, sharing)
 
 
 def _repeats(
@@ -170,6 +228,33 @@ def _finding_of_same_start(first: KeyUse, second: KeyUse) -> Finding:
         "network or a moving average does.",
     )
     finding.remedy = f"If so, copy the first. Else: {finding.remedy}"
+    return finding
+
+
+def _finding_of_negated(first: KeyUse, second: KeyUse) -> Finding:
+    finding = _finding_of(first, second)
+    finding.severity, finding.title = "note", "One random draw is used with both signs"
+    finding.cause = "negated"
+    finding.message = joined(finding.message, "One is negated, so they may be an antithetic pair.")
+    finding.remedy = f"If so, draw once and negate the result. Else: {finding.remedy}"
+    return finding
+
+
+def _finding_of_shards(use: KeyUse, sharing: Sharing) -> Finding:
+    # JAX names the axis of a `pmap` that has none, with a private name.
+    is_named = isinstance(sharing.axis, str) and not sharing.axis.startswith("_")
+    axis = repr(sharing.axis) if is_named else "axis_name"
+    message = joined(
+        f"A random key is reused across devices: `{use.action}` gets the same key on the shards"
+        f"{f' along {axis}' if is_named else ''}, so each draws the same numbers.",
+        sharing.effect,
+    )
+    remedy = (
+        f"Give each shard its own key: `jax.random.fold_in(key, jax.lax.axis_index({axis}))`. If "
+        "the shards are meant to share their numbers, pass `jax.random.clone(key)`."
+    )
+    finding = _finding(use, "shared-by-shards", "One random key serves all shards", message, remedy)
+    finding.severity = "warning" if sharing.is_harmful else "note"
     return finding
 
 

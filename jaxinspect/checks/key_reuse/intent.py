@@ -7,7 +7,6 @@ from itertools import dropwhile, pairwise
 import numpy as np
 
 from ..._jax import frames as jax_frames
-from ...hooks import tags
 from ...jaxpr import jaxprs
 from ...jaxpr.bodies import bodies_of
 from ...model import Location
@@ -54,7 +53,7 @@ def _is_dropped(first: KeyUse, second: KeyUse, interaction: Interaction) -> bool
 def _is_repeat_an_accident(first: KeyUse, second: KeyUse, interaction: Interaction) -> bool:
     """Judge one line that ran twice, in a loop or in a function that was called twice."""
     is_reseeded, is_loop = first.seeds.isdisjoint(second.seeds), first.lines == second.lines
-    if _is_differentiated(first) != _is_differentiated(second) or (is_reseeded and not is_loop):
+    if first.is_differentiated != second.is_differentiated or (is_reseeded and not is_loop):
         return False
     if interaction.how == "subtracted":  # A finite difference, unless each step subtracts its draw.
         is_across_calls = first.entry.is_call and first.entry is not second.entry
@@ -172,10 +171,6 @@ def _is_in_counting_loop(use: KeyUse) -> bool:
         case None | ast.Call(func=ast.Name(id="range")):
             return True
     return False
-
-
-def _is_differentiated(use: KeyUse) -> bool:
-    return any(tags.marks_of(x.eqn.source_info.name_stack).is_differentiated for x in use.eqn_path)
 
 
 def _has_other_settings(first: KeyUse, second: KeyUse) -> bool:

@@ -11,21 +11,27 @@ import jax
 import numpy as np
 
 from ...execute.taps import Reading, Tap, Taps
-from ...jaxpr import jaxprs, side_effects
+from ...hooks import tags
+from ...jaxpr import jaxprs
+from ...jaxpr.bodies import Application, bodies_of
+from ...jaxpr.interpreter import REBUILDABLE, bind
 from ...jaxpr.jaxprs import Equation
 from ...jaxpr.paths import EqnPath
-from ...model import Location
+from ...model import Graph, Location
 from ...pysource.frames import Owner, owner_of
 from ...pysource.sites import Sites
 from ...recorder.entries import RecordedOperation, RunEntry, strong
 from ...runtime.arrays import identity_of, is_key
 from ..locations import EqnFrames
+from .shard_taps import axes_along, is_backward, is_batched_while
 
 KeyData = tuple[int, ...]
+_Row = tuple[tuple[int, ...], int]
+"""Loop steps, and a batch element."""
 _CONSUMERS = {"random_bits": "bits", "random_split": "split", "random_gamma": "gamma"}
 _MAKERS = ("random_seed", "random_fold_in", "random_clone")
 _MOST_USES = 512
-"""The limit for one equation in one call."""
+"""The limit for one equation in one call, on one shard."""
 
 
 @dataclass(eq=False)
@@ -43,6 +49,8 @@ class KeyUse:
     seeds: frozenset[Hashable]
     """The seeding calls that the key may derive from."""
     sites: Sites
+    shared_along: tuple[Any, ...] = ()
+    """The mesh axes along which other shards consume the same key at the same point."""
 
     @cached_property
     def stack(self) -> EqnFrames:
@@ -69,6 +77,11 @@ class KeyUse:
         return bool(self.eqn_path[-1].eqn.primitive.name == "random_split")
 
     @property
+    def is_differentiated(self) -> bool:
+        stacks = (x.eqn.source_info.name_stack for x in self.eqn_path)
+        return any(tags.marks_of(x).is_differentiated for x in stacks)
+
+    @property
     def key_shape(self) -> tuple[int, ...]:
         return tuple(next(x.aval.shape for x in self.eqn_path[-1].eqn.invars if is_key(x.aval)))
 
@@ -91,6 +104,10 @@ def is_random(eqn: Any) -> bool:
     return any(map(is_key, jaxpr.in_avals)) and _is_in_random(jaxprs.function_of(jaxpr)[1] or "")
 
 
+def consumes_keys(graph: Graph) -> bool:
+    return any(node.op in _CONSUMERS for node in graph.nodes)
+
+
 def is_key_like(array: Any) -> bool:
     return is_key(array) or getattr(array, "dtype", None) == np.uint32
 
@@ -106,6 +123,7 @@ class KeyUseReader:
     def __init__(self, taps: Taps, sites: Sites) -> None:
         self.taps, self._sites = taps, sites
         self._chosen: dict[Hashable, list[Tap]] = {}
+        self._partly_hidden: set[Hashable] = set()
         self._seeds: dict[int, frozenset[Hashable]] = {}
         self.cloned: set[KeyData] = set()
         self.firsts: dict[Hashable, KeyUse] = {}
@@ -122,13 +140,18 @@ class KeyUseReader:
         known = id(operation.params), id(operation.source)
         if known not in self._chosen:
             self._chosen[known] = [*map(_tap, self.taps.eqn_paths(operation))]
+            if self.taps.may_compile and _hides_a_use(operation, True, set()):
+                self._partly_hidden.add(known)
+        if known in self._partly_hidden:
+            self.taps.incomplete.add(id(operation))
         taps, seeded = self._chosen[known], dict[KeyData, frozenset[Hashable]]()
         if all(x.eqn_path[-1].eqn.primitive.name == "random_seed" for x in taps):
             return
         for reading in self.taps.read(operation, taps, entry.x64):
             eqn_path = reading.tap.eqn_path
             op = eqn_path[-1].eqn.primitive.name
-            for steps, batch_index, key in islice(_keys_in(reading), _MOST_USES):
+            rows = _rows_in(reading)
+            for steps, batch_index, key, shared_along in _keys_in(reading, rows):
                 if op == "random_seed":
                     seeded[key] = frozenset([(number, id(eqn_path))])
                 elif op == "random_fold_in":
@@ -147,9 +170,30 @@ class KeyUseReader:
                         batch_index,
                         own,
                         self._sites,
+                        shared_along,
                     )
                     self.firsts.setdefault(id(eqn_path), use)
                     yield use
+            if op not in _MAKERS and next(rows, None):
+                self.taps.incomplete.add(id(operation))
+
+
+def _hides_a_use(eqn: Application, is_readable: bool, seen: set[Hashable]) -> bool:
+    """True if a key is consumed where no tap reaches: in a kernel, say, or a loop's test."""
+    name = eqn.primitive.name
+    if is_random(eqn):
+        return not (is_readable or name in _MAKERS)
+    is_readable &= name in REBUILDABLE or name == "shard_map"
+    is_readable &= not is_batched_while(eqn)
+    for param, body in bodies_of(eqn):
+        is_reached = is_readable and param != "cond_jaxpr"
+        if (id(body), is_reached) in seen:
+            continue
+        seen.add((id(body), is_reached))
+        for inner in jaxprs.open_jaxpr(body).eqns:
+            if not is_backward(inner) and _hides_a_use(inner, is_reached, seen):
+                return True
+    return False
 
 
 def _tap(eqn_path: EqnPath) -> Tap:
@@ -162,9 +206,7 @@ def _tap(eqn_path: EqnPath) -> Tap:
 
 def _made_key(eqn: Equation, xp: Any, *operands: Any) -> Any:
     """Return the data of each key that `eqn` makes, then of the key that it was folded from."""
-    keys = [
-        x for x in (*side_effects.apply_without_effects(eqn, operands), operands[0]) if is_key(x)
-    ]
+    keys = [x for x in (*bind(eqn.primitive, operands, eqn.params), operands[0]) if is_key(x)]
     data = xp.broadcast_arrays(*[xp.asarray(jax.random.key_data(x)) for x in keys])
     return _rows(xp.concatenate(data, -1))
 
@@ -173,7 +215,26 @@ def _rows(data: Any) -> Any:
     return data.reshape(-1, data.shape[-1])
 
 
-def _keys_in(reading: Reading) -> Iterator[tuple[tuple[int, ...], int, KeyData]]:
-    for steps in map(tuple, np.argwhere(reading.ran)[:_MOST_USES].tolist()):
-        for batch_index, key in enumerate(reading.values[steps][:_MOST_USES].tolist()):
-            yield steps, batch_index, tuple(key)
+def _rows_in(reading: Reading) -> Iterator[_Row]:
+    """Each step and batch element at which the equation ran, on any shard."""
+    ran = np.any(reading.ran, tuple(range(-len(axes_along(reading.tap.eqn_path)), 0)))
+    for steps in map(tuple, np.argwhere(ran)[: _MOST_USES + 1].tolist()):
+        yield from ((steps, x) for x in range(len(reading.values[steps])))
+
+
+def _keys_in(
+    reading: Reading, rows: Iterator[_Row]
+) -> Iterator[tuple[tuple[int, ...], int, KeyData, tuple[Any, ...]]]:
+    """The keys of the first rows. One that several shards have comes once, with their axes."""
+    axes = axes_along(reading.tap.eqn_path)
+    for steps, batch_index in islice(rows, _MOST_USES):
+        data = reading.values[steps][batch_index]
+        if not axes:
+            yield steps, batch_index, tuple(data.tolist()), ()
+            continue
+        holders: dict[KeyData, list[list[int]]] = {}
+        for shard in np.argwhere(reading.ran[steps]).tolist():
+            holders.setdefault(tuple(data[:, *shard].tolist()), []).append(shard)
+        for key, shards in holders.items():
+            along = (x for n, x in enumerate(axes) if len({y[n] for y in shards}) > 1)
+            yield steps, batch_index, key, tuple(along)

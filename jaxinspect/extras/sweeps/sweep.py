@@ -60,8 +60,10 @@ def sweep(
     listed = tasks_of(fn, tasks, shared)
     reject_shared_iterators(listed, shared)
     if engine == "local" and not wait:  # The caller goes on, and may change its arguments.
-        fn, shared = own_copies(fn, shared)
-        listed = [replace(x, arguments=own_copies(fn, x.arguments)[1]) for x in listed]
+        fn, shared = own_copies(fn, shared, is_for_later=True)
+        listed = [
+            replace(x, arguments=own_copies(fn, x.arguments, is_for_later=True)[1]) for x in listed
+        ]
     state = SweepState(name_of(fn), listed, isinstance(tasks, Mapping))
     work = SharedWork(fn, shared, timeout, diagnose, caller_at_user())
     local = LocalEngine(work, wait)

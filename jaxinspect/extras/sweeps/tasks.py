@@ -17,6 +17,7 @@ import numpy as np
 from ...graph.arguments import describe_static
 from ...pysource.sites import Sites, at_user
 from ...render import units
+from ...runtime.allocation import is_out_of_memory
 from ...runtime.contents import reachable
 from ..calls.scoped_cache import ScopedCache
 from ..calls.subcall import Accelerated
@@ -38,8 +39,8 @@ _SHARED_MODULES = {
     "logging",
     "ray",
 }
-_MOST_DEVICE_BYTES = 256 * 2**20
-"""A JAX array cannot be changed. Only donating it needs a copy, and fails loudly without one."""
+_MOST_HELD_BYTES = 256 * 2**20
+"""A larger JAX array is copied only as a task starts, so that there is one copy at a time."""
 
 
 def caller_at_user() -> Caller:
@@ -132,16 +133,27 @@ def named_by(function: Callable[..., Any], given: int = 0) -> dict[str, inspect.
 
 
 def own_copies(
-    fn: Callable[..., Any], arguments: Mapping[str, Any]
+    fn: Callable[..., Any], arguments: Mapping[str, Any], is_for_later: bool = False
 ) -> tuple[Callable[..., Any], dict[str, Any]]:
-    """Deep-copy `arguments`, and those that a `functools.partial` has bound to `fn`."""
+    """Deep-copy `arguments`, and those that a `functools.partial` has bound to `fn`.
+
+    Copies that are for later go to no task, but are copied again for each.
+    """
+
+    def is_kept(value: Any) -> bool:
+        is_large = isinstance(value, jax.Array) and value.nbytes > _MOST_HELD_BYTES
+        return _is_shared(value) or (is_for_later and is_large)
+
     bound = (fn.args, fn.keywords) if type(fn) is partial else ((), {})
     originals = bound, dict(arguments)
-    memo = {id(x): x for x in reachable(originals, _is_shared) if _is_shared(x)}
+    memo = {id(x): x for x in reachable(originals, is_kept) if is_kept(x)}
     try:
         (args, keywords), copies = copy.deepcopy(originals, memo)
-    except (TypeError, copy.Error) as error:
-        raise TypeError(
+    except Exception as error:
+        is_too_large = isinstance(error, MemoryError) or is_out_of_memory(error)
+        if not (is_too_large or isinstance(error, TypeError | copy.Error)):
+            raise
+        raise (MemoryError if is_too_large else TypeError)(
             f"A task's arguments could not be copied ({error}). To share an object among the "
             "tasks, let the task's function close over it."
         ) from error
@@ -156,7 +168,7 @@ def _is_shared(value: Any) -> bool:
     if isinstance(value, _SHARED) or kind is object:
         return True
     if isinstance(value, jax.Array):
-        return value.is_deleted() or value.nbytes > _MOST_DEVICE_BYTES
+        return value.is_deleted()
     if isinstance(value, np.ndarray):
         return not value.flags.writeable
     if any(x.__module__.partition(".")[0] in _SHARED_MODULES for x in kind.__mro__):

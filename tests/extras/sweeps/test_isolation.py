@@ -55,6 +55,23 @@ def test_a_task_may_donate_and_train_in_place():
     assert values(task, params=jnp.zeros(2), model=model, key=key) == [expected] * 2
 
 
+@pytest.mark.parametrize("wait", [True, False])
+def test_a_task_may_donate_a_large_array(wait):
+    step, data = jax.jit(lambda x: x + 1, donate_argnums=0), jnp.zeros(2**26 + 1)
+    results = ji.sweep(lambda index, x: float(step(x)[0]), 2, x=data, wait=wait, progress=False)
+    assert [x.error or x.value for x in (results if wait else results.wait())] == [1, 1]
+    assert data[0] == 0
+
+
+def test_an_argument_with_no_room_for_its_copy_is_refused():
+    class Huge:
+        def __deepcopy__(self, memo):
+            raise MemoryError("no room")
+
+    (error,) = values(lambda index, data: 0, 1, data=Huge())
+    assert isinstance(error, MemoryError) and "close over it" in str(error)
+
+
 @pytest.mark.parametrize("timeout", [None, 60])
 def test_a_tasks_change_to_jaxs_options_ends_with_it(timeout):
     def task(index):

@@ -11,14 +11,16 @@ from typing import Any
 
 import jax
 
+from .._jax import shims
 from ..graph.tensors import tensor_of
-from ..hooks import active_traces, calls, fastpath, jit_caches, origins
+from ..hooks import active_traces, calls, executables, fastpath, jit_caches, origins
 from ..hooks.active_traces import ActiveTrace
 from ..hooks.events import handles, recording_ended
+from ..hooks.executables import called_compiled, transferred
 from ..hooks.jit_caches import donating
 from ..jaxpr import jaxprs
 from ..model import Finding, Location, Tensor
-from ..pysource.frames import Owner, owner_of
+from ..pysource.frames import Owner, outward, owner_of
 from ..pysource.functions import Invocation
 from ..pysource.objects import values_within
 from ..pysource.syntax import text_at
@@ -44,7 +46,7 @@ _FITS: tuple[Callable[[Tensor], Hashable], ...] = (lambda x: (x.shape, x.dtype),
 
 @dataclass(slots=True)
 class DonatingFunction:
-    """A jitted function that donates arguments, at one signature."""
+    """A function or an executable that donates arguments, at one signature."""
 
     name: str
     mask: Sequence[bool]
@@ -72,6 +74,7 @@ class Donations(ErrorCheck):
     def __init__(self, evidence: Evidence) -> None:
         super().__init__(evidence)
         self._donors = IdentityMap[dict[Any, DonatingFunction]]()
+        self._executables = IdentityMap[DonatingFunction]()
         self._wasted: list[Finding] = []
         self._doubled: list[str] = []
         """The donated parameters whose array the latest donating call passed more than once."""
@@ -110,10 +113,40 @@ class Donations(ErrorCheck):
 
         callee.watchers.append(note_call)
 
+    @handles(called_compiled)
+    def on_called_compiled(self, compiled: Any, args: Any, kwargs: Any, result: Any) -> None:
+        executable = shims.executable_of(compiled)
+        is_new = id(executable) not in self._executables.values
+        donor = self._executables.setdefault(executable, lambda: _donor_of_compiled(compiled))
+        if not donor.paths:
+            return
+        leaves = calls.flatten((args, kwargs))[0]
+        _record_donation(donor, leaves, 1)
+        if not is_new:
+            return
+        donated = compress(leaves, donor.mask)
+        given, results = (
+            [tensor_of(jaxprs.aval_of(x)) for x in xs] for xs in (donated, calls.flatten(result)[0])
+        )
+        pairs = [*zip(donor.paths, given, strict=True)]
+        owners = (owner_of(x.f_code.co_filename) for x in outward(sys._getframe()))
+        is_chosen = (
+            next((x for x in owners if x in (Owner.USER, Owner.LIBRARY)), None) is Owner.USER
+        )
+        if finding := _unused_donation(donor.name, pairs, results, self.sites.here(), is_chosen):
+            self._wasted.append(finding)
+
+    @handles(transferred)
+    def on_transferred(self, sources: Sequence[Any], results: Sequence[Any]) -> None:
+        if taken := [*filter(_is_deleted, sources)]:
+            donor = DonatingFunction("device_put", [True] * len(taken), ["x"] * len(taken))
+            _record_donation(donor, taken, 1)
+
     @handles(recording_ended)
     def on_recording_ended(self, error: BaseException | None) -> None:
         super().on_recording_ended(error)
         self._donors.clear()
+        self._executables.clear()
 
     def _donor(self, call: Invocation, params: dict[str, Any]) -> DonatingFunction:
         jaxpr, flags = params["jaxpr"], params["donated_invars"]
@@ -165,8 +198,7 @@ class Donations(ErrorCheck):
         name = failure.name_of(deleted[0]) if deleted else None
         message = (
             f"{f'`{name}`' if name else 'An array'} is used here after it was donated or deleted. "
-            "No recorded call of a jitted function donated it. It may have gone to an executable "
-            "from `compile()`, to `device_put`, or to a call before the recording."
+            "No recorded call donated it. It may have gone to a call outside the recording."
         )
         return _use_after_donation(failure.site.location, message)
 
@@ -188,14 +220,29 @@ class Donations(ErrorCheck):
         return Finding(self.kind, "error", used, title, message, remedy, cause="passed-twice")
 
 
-def _record_donation(donor: DonatingFunction, leaves: Sequence[Any]) -> None:
-    """Remember which line donated these arrays. It runs on every donating call."""
+def _donor_of_compiled(compiled: Any) -> DonatingFunction:
+    mask, info = executables.donations_of(compiled), shims.debug_info_of(compiled)
+    names = (info and info.arg_names) or ()
+    if len(names) != len(mask):
+        leaves = jax.tree.leaves_with_path(compiled.args_info)
+        names = [
+            ("kwargs" if path[0].idx else "args") + jax.tree_util.keystr(path[1:])
+            for path, _ in leaves
+        ]
+    return DonatingFunction(executables.name_of(compiled), mask, [*compress(names, mask)])
+
+
+def _record_donation(donor: DonatingFunction, leaves: Sequence[Any], depth: int = 4) -> None:
+    """Remember which line donated these arrays. It runs on every donating call.
+
+    The user's frame is at least `depth` frames up.
+    """
     try:
         arrays = [*map(weakref.ref, compress(leaves, donor.mask))]
     except TypeError:  # A scalar, which has no buffer to lose.
         given = compress(leaves, donor.mask)
         arrays = [weakref.ref(x if isinstance(x, jax.Array) else DonatingFunction) for x in given]
-    frame: FrameType | None = sys._getframe(4)
+    frame: FrameType | None = sys._getframe(depth)
     while frame and owner_of(frame.f_code.co_filename) is not Owner.USER:
         frame = frame.f_back
     if frame:

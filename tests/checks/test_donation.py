@@ -117,11 +117,65 @@ def test_a_donation_in_an_earlier_recording():
     assert "state + 1" in finding.related["use"].text
 
 
-@fault("`state`", "donated", raises=FROM_XLA)
 def test_a_donation_that_was_not_seen():
     state = jnp.ones(3)
-    donating().lower(state, 1.0).compile()(state, 1.0)
-    return state + 1  # <- here
+    donating()(state, 1.0)
+    (finding,) = recorded(lambda: state + 1, FROM_XLA).findings
+    assert "state + 1" in finding.location.text
+    assert "`state`" in finding.message and "outside the recording" in finding.message
+
+
+@fault("state['w']", "best['w']", raises=FROM_XLA)
+def test_a_donation_to_an_executable():
+    state = {"w": jnp.ones(3)}
+    step = donating().lower(state, 1.0).compile()
+    for _ in range(40):
+        best = state = step(state, 1.0)
+    state = step(state, 1.0)  # <- here
+    return best["w"] + 1
+
+
+@fault("`cache`", raises=FROM_XLA)
+def test_an_executable_that_is_given_what_it_has_deleted():
+    step = jax.jit(lambda size, cache: cache + size, static_argnums=0, donate_argnames="cache")
+    cache = jnp.ones(3)
+    compiled = step.lower(1, cache=cache).compile()
+    compiled(cache=cache)  # <- here
+    compiled(cache=cache)
+
+
+@fault("twice", "`params`", "`average`", raises=FROM_XLA)
+def test_one_array_as_two_arguments_of_an_executable():
+    step = jax.jit(lambda a, b: (a + 1, b + a), donate_argnums=(0, 1))
+    params = average = jnp.ones(3)
+    compiled = step.lower(params, average).compile()
+    compiled(params, average)  # <- here
+
+
+@fault("`batch`", "float32[800,4]", "wasted")
+def test_a_wasted_donation_to_an_executable():
+    step = jax.jit(lambda w, batch: w + batch.sum(0), donate_argnums=(0, 1))
+    arguments = jnp.ones(4), jnp.ones((800, 4))
+    compiled = step.lower(*arguments).compile()
+    compiled(*arguments)  # <- here
+
+
+@fault("device_put", "`state`", raises=FROM_XLA)
+def test_a_donation_to_device_put():
+    rows, reversed_rows = (
+        jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:2][::way], ("i",)), jax.P("i"))
+        for way in (1, -1)
+    )
+    state = jax.device_put(jnp.ones(4), rows)
+    jax.device_put(state, reversed_rows, donate=True)  # <- here
+    return state + 1
+
+
+@pytest.mark.filterwarnings("ignore:Some donated buffers")
+@healthy
+def test_an_executable_of_a_library_that_donates_everything():
+    step = eqx.filter_jit(lambda w, x: w + x.sum(), donate="all")
+    step.lower(jnp.ones(3), jnp.ones(5000)).compile()(jnp.ones(3), jnp.ones(5000))
 
 
 @fault("twice", "`online`", "`target`", raises=FROM_XLA)

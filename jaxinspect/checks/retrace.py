@@ -59,6 +59,8 @@ _MANY_PROGRAMS = 5
 """This many programs are a fault if each is hardly reused."""
 _TOO_MANY_PROGRAMS = 10
 """This many are a fault however often they are reused, unless their shapes differ."""
+_MANY_CALLS = 5
+"""A static value that lasts for this many calls may be one setting of a sweep."""
 _WORTH_A_NOTE = ("dtype", "transformed", "keyword", "remainder")
 
 
@@ -277,9 +279,14 @@ def _is_fault(entries: Sequence[CacheEntry], cause: RetraceCause, is_per_leaf: b
 
 
 def _is_sweep(entries: Sequence[CacheEntry], cause: RetraceCause) -> bool:
-    """True if the call is in a loop over a literal list that accounts for all its programs."""
-    at = entries[-1].location
-    if cause.kind not in ("static", "sizing") or at is None:
+    """True if each static value serves many calls, or a literal list accounts for them all."""
+    if cause.kind not in ("static", "sizing"):
+        return False
+    # Hundreds of values that each last a few calls are a counter, not a choice of settings.
+    needed = max(_MANY_CALLS, len(entries) / _TOO_MANY_PROGRAMS)
+    if 2 * sum(x.hits + 1 >= needed for x in entries) > len(entries):
+        return True
+    if (at := entries[-1].location) is None:
         return False
     loops = (x for x in ast.walk(scope_at(at.file, at.line)) if isinstance(x, LoopNode))
     around = (x for x in loops if x.lineno <= at.line <= (x.end_lineno or 0))

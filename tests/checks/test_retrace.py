@@ -6,6 +6,7 @@ import equinox as eqx
 import jax
 import numpy as np
 import optax
+import pytest
 from diagnosing import found, recorded
 from faults import faulty, healthy
 from flax import nnx
@@ -160,6 +161,33 @@ def test_train_and_eval_and_a_short_sweep():
         step = jax.jit(lambda x, rate=rate: x * rate)
         for train in (True, False) * 3:
             apply(step(X), train)
+
+
+@pytest.mark.parametrize("is_interleaved", [False, True])
+@pytest.mark.parametrize("use", [np.multiply, np.resize], ids=["value", "size"])
+def test_a_sweep_whose_static_values_each_serve_many_calls_is_a_note(use, is_interleaved):
+    apply = jax.jit(lambda x, n: getattr(jax.numpy, use.__name__)(x, n), static_argnums=1)
+    settings = [*range(2, 14)] * 8
+
+    def main():
+        for setting in settings if is_interleaved else sorted(settings):
+            apply(X, setting)
+
+    assert [(x.kind, x.severity) for x in recorded(main).findings] == [("retrace", "note")]
+
+
+@fault("`n`", "static")
+def test_a_static_value_that_lasts_only_a_few_calls():
+    apply = jax.jit(lambda x, n: x * n, static_argnums=1)
+    for step in range(36):
+        apply(X, step // 3)  # <- here
+
+
+@fault("`n`", "static")
+def test_a_static_value_that_changes_at_every_call_of_a_long_warm_up():
+    apply = jax.jit(lambda x, n: x * n, static_argnums=1)
+    for step in range(500):
+        apply(X, min(step, 12))  # <- here
 
 
 @healthy

@@ -30,7 +30,7 @@ PRIVATE = {
     "Trace": "depth has_graph size",
     "CacheEntry": "id miss_causes",
     "Sample": "failure",
-    "Finding": "cause subject on_ranks",
+    "Finding": "subject on_ranks",
     "Process": "began saved shared_calls has_ended is_stalled",
     "Callback": "id argument_paths result_paths",
     "Graph": "body has_digests",

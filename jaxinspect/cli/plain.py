@@ -18,8 +18,8 @@ from ..render.timeline import Step, Timeline
 Json = dict[str, Any]
 
 _FINDING = (
-    "kind severity title message remedy phase count is_lower_bound step location trace details "
-    "module library_lines ranks"
+    "kind cause severity title message remedy phase count is_lower_bound step location trace "
+    "details module library_lines ranks"
 )
 _TRACE = "id name kind parent location seconds warm error"
 _ENTRY = "cache name hits miss_reason seconds warm location trace"

@@ -24,7 +24,7 @@ class Finding:
         for finding in recording.diagnose():
             print(finding)
 
-    A program can rely on `kind`, `severity` and `location`. The wording is for people.
+    A program can rely on `kind`, `cause`, `severity` and `location`. The wording is for people.
     """
 
     kind: str

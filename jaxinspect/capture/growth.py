@@ -37,6 +37,8 @@ def growth_of(curve: np.ndarray, factor: float) -> Growth | None:
         tail = values[-1:] if lasting else values[-3:]
         if not (level and tail.max() > factor * level and tail.min() > np.sqrt(factor) / 3 * level):
             return None
+        if values[-1] <= 2 * level:  # A spike that is over.
+            return None
         start = risen = int(np.flatnonzero(values <= 2 * level)[-1])
         while start and (
             values[start - 1] < values[start] or _stands_out(values[start], values[:start])

@@ -1,13 +1,29 @@
 """What the page of a large program costs."""
 
 import gc
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
 import tracemalloc
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import jax
 from harness import Figure, gpt, ratio
 
 import jaxinspect as ji
+
+_FIRST_USE = """
+import time, jax, gpt
+arguments = jax.block_until_ready((gpt.init(48), gpt.batch()))
+start = time.perf_counter()
+{}
+print(time.perf_counter() - start)
+"""
+_PAGE = "import jaxinspect as ji; ji.inspect(jax.grad(gpt.loss), *arguments).to_html()"
+_PRINTOUT = "str(jax.make_jaxpr(jax.grad(gpt.loss))(*arguments))"
 
 
 def page_maker(layers: int) -> Callable[[], str]:
@@ -25,6 +41,25 @@ def peak_bytes(work: Callable[[], object]) -> int:
         tracemalloc.stop()
 
 
+def first_use_ratio(rounds: int) -> float:
+    """Page ÷ printout, each the first in a process of its own. Importing jaxinspect is counted."""
+    with tempfile.TemporaryDirectory() as bytecode:
+        # An installed package has its bytecode. Here the round that warms up writes it.
+        env = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": bytecode}
+
+        def seconds_of(work: str) -> float:
+            command = [sys.executable, "-c", _FIRST_USE.format(work)]
+            return float(subprocess.check_output(command, cwd=Path(gpt.__file__).parent, env=env))
+
+        seconds_of(_PAGE), seconds_of(_PRINTOUT)
+        ratios = []
+        for index in range(rounds):
+            order = (_PAGE, _PRINTOUT) if index % 2 else (_PRINTOUT, _PAGE)
+            times = {work: seconds_of(work) for work in order}
+            ratios.append(times[_PAGE] / times[_PRINTOUT])
+    return statistics.median(ratios)
+
+
 def figures() -> Iterator[Figure]:
     params, tokens = gpt.init(48), gpt.batch()
     page = page_maker(48)
@@ -33,6 +68,7 @@ def figures() -> Iterator[Figure]:
         return str(jax.make_jaxpr(jax.grad(gpt.loss))(params, tokens))
 
     yield Figure("48-layer gradient, page ÷ printed jaxpr", ratio(page, jaxpr, 11), 1.0)
+    yield Figure("The same, each the first in a fresh process", first_use_ratio(5), 1.0)
     yield Figure("Size of that page", len(page().encode()) / 1e6, 1.5, " MB")
     picture = ji.inspect(jax.grad(gpt.loss), params, tokens).to_svg()
     yield Figure("Boxes at its first view", picture.count('class="item '), 40, "")

@@ -10,16 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 
-from .codegen.source import GeneratedModule, python_source
-from .compiled.metadata import definition_of
-from .compiled.programs import CompiledProgram
-from .execute.recorded_programs import RecordedCall, shapes_of, stage_recorded
-from .execute.runs import Run
 from .graph.arguments import describe_static
 from .hooks import events
 from .hooks.executables import is_opaque
 from .jaxpr.jaxprs import is_x64, struct_of
-from .live import Live, diagnose_run
 from .model import Finding, Graph, Log, Residual, Trace
 from .model.collectives import ShardingReport
 from .model.memory import Memory
@@ -33,7 +27,6 @@ from .render.collectives import Collectives
 from .render.progress import shown_progress
 from .render.rows import Rows, findings_text, residuals_text, saved_summary
 from .render.subject import Subject
-from .storage.redaction import redacted
 from .transforms.ahead_of_time import stage_ahead_of_time, stage_in
 from .transforms.decompose import Opened, decompose
 from .transforms.derivatives import Wrt, adjoint_of, linearization_of, tangent_of, target_of
@@ -41,9 +34,14 @@ from .transforms.programs import graph_of, residuals_of_gradient, unfold
 from .transforms.staging import Staged, stage
 from .widgets.showing import ShownAsPanel
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # These load on first use, since a page or an outline needs none of them.
+    from .codegen.source import GeneratedModule
     from .comparison import Comparison
+    from .compiled.programs import CompiledProgram
     from .execute.debugger import Debugger
+    from .execute.recorded_programs import RecordedCall
+    from .execute.runs import Run
+    from .live import Live
     from .model.timings import Profile, Timing
     from .numerics.outcomes import Candidate
 
@@ -98,7 +96,10 @@ class Program(ShownAsPanel):
         return unfold(graph_of(self._staged), self.opened)
 
     @cached_property
-    def _compiled(self) -> CompiledProgram:
+    def _compiled(self) -> "CompiledProgram":
+        from .compiled.metadata import definition_of
+        from .compiled.programs import CompiledProgram
+
         if self._compile:
             return self._compile()
         staged = self._staged
@@ -179,7 +180,9 @@ class Program(ShownAsPanel):
         return self._source.text
 
     @cached_property
-    def _source(self) -> GeneratedModule:
+    def _source(self) -> "GeneratedModule":
+        from .codegen.source import python_source
+
         return python_source(self._whole, self.graph)
 
     @property
@@ -234,6 +237,8 @@ class Program(ShownAsPanel):
 
     def diagnose(self, /, *args: Any, **kwargs: Any) -> list[Finding]:
         """The findings that a replay gives, on these arguments or those that it was made with."""
+        from .live import diagnose_run
+
         with shown_progress() as progress:
             found = diagnose_run(self._run(args, kwargs), progress, self._compiled)
         return Rows(found, findings_text)
@@ -319,7 +324,9 @@ class Program(ShownAsPanel):
 
         return export(self._run((), {}), folder)
 
-    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Run:
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Run":
+        from .execute.runs import Run
+
         staged = self._whole
         kwargs = dict(kwargs)
         seeds = staged.seed.flatten(kwargs.pop(staged.seed.name, None)) if staged.seed else []
@@ -383,6 +390,8 @@ class Program(ShownAsPanel):
         }
 
     def _subject_without_source(self) -> Subject:
+        from .storage.redaction import redacted
+
         log = redacted(self._subject().log)
         main = log.traces[-1]
         assert main.graph
@@ -424,16 +433,18 @@ class _StageKernel:
     traces: list[Trace]
     makers: list[Callable[[], Program]]
 
-    def run_of(self, trace: Trace, step: int | None = None, progress: Progress = silent) -> Run:
+    def run_of(self, trace: Trace, step: int | None = None, progress: Progress = silent) -> "Run":
         run = self.makers[trace.id]()._run((), {})
         run.trace = trace
         return run
 
     def diagnose(self, progress: Progress) -> list[Finding]:
+        from .live import diagnose_run
+
         last = self.traces[-1]
         return diagnose_run(self.run_of(last), progress, self.compiled_of(last))
 
-    def compiled_of(self, trace: Trace, step: int | None = None) -> CompiledProgram:
+    def compiled_of(self, trace: Trace, step: int | None = None) -> "CompiledProgram":
         return self.makers[trace.id]()._compiled
 
 
@@ -475,7 +486,9 @@ def _examples(
     return lambda: [*map(strong, held)]
 
 
-def recorded_program(log: Log, live: Live | None, name: Trace | str, step: int | None) -> Program:
+def recorded_program(log: Log, live: "Live | None", name: Trace | str, step: int | None) -> Program:
+    from .execute.recorded_programs import RecordedCall, shapes_of, stage_recorded
+
     runs = live.runs if live else None
     stage_call = live.compiled.stage if live else partial(stage_recorded, log, None)
     staged, entry, trace = stage_call(name, step)

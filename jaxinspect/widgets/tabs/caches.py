@@ -3,9 +3,6 @@
 from dataclasses import asdict
 from itertools import islice
 
-from ...compare import pictures
-from ...compare.comparison import Comparison
-from ...compare.result import effects_text
 from ...model import CacheEntry, Graph
 from ...model.progress import Progress
 from ...render import tables, units
@@ -69,6 +66,10 @@ def _is_comparable(entry: CacheEntry) -> bool:
 
 
 def _compare(before: Graph, after: Graph) -> Json:
+    from ...compare import pictures  # Few pages compare graphs, so the others need not load these.
+    from ...compare.comparison import Comparison
+    from ...compare.result import effects_text
+
     comparison = Comparison(before, after)
     changes = comparison.changes
     return {

@@ -17,7 +17,7 @@ from ..jaxpr.interpreter import WithAux, interpret
 from ..jaxpr.jaxprs import Equation, Jaxpr, Literal, open_jaxpr
 from ..jaxpr.paths import EqnPath
 from ..model import Finding
-from ..model.primitives import PLAIN_CALLS
+from ..model.primitives import PLAIN_CALLS, Link
 from ..model.progress import Progress
 from ..pysource.frames import Owner, owner_of
 from ..recorder.entries import RunEntry
@@ -48,6 +48,12 @@ class _Tests(ForwardAnalysis[_Role]):
         for fact in facts:
             joined |= fact
         return joined
+
+    def enter(self, op: str, links: Sequence[Link[Any]], operands: Sequence[_Role]) -> list[_Role]:
+        if op != "while":
+            return super().enter(op, links, operands)
+        # An inner loop's own test would mix into each flag that it returns, and hide its sense.
+        return [x | _Role.COMPUTED for x in super().enter(op, links[-1:], operands)]
 
     def transfer(self, eqn: Equation, operands: Sequence[_Role]) -> Sequence[_Role]:
         op, role = eqn.primitive.name, self.join(operands)

@@ -118,3 +118,18 @@ def test_a_solve_that_saves_its_steps_is_replayed_with_equinoxs_own_primitives()
         lambda y: diffrax.diffeqsolve(term, diffrax.Euler(), 0, 1, 0.25, y, saveat=saved).ys
     )
     assert_silent(lambda: solve(1.0))
+
+
+def test_an_escape_that_an_inner_loop_reports_is_no_test_of_convergence():
+    """A sampler doubles its path like this, until it diverges or is long enough."""
+
+    def double(carry):
+        def leap(inner):
+            energy = inner[0] + 0.01
+            return energy, energy > 1000.0, inner[2] + 1
+
+        goes_on = lambda inner: ~inner[1] & (inner[2] < 2 ** carry[2])  # noqa: E731
+        energy, has_diverged, _ = lax.while_loop(goes_on, leap, (carry[0], False, 0))
+        return energy, has_diverged, carry[2] + 1
+
+    assert_silent(lambda: lax.while_loop(lambda c: ~c[1] & (c[2] < 3), double, (0.0, False, 0)))

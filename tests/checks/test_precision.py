@@ -4,6 +4,7 @@ The programs were written for these tests, and are model-labelled.
 """
 
 import functools
+import runpy
 
 import equinox as eqx
 import jax
@@ -430,3 +431,34 @@ def test_the_calls_that_were_not_compared_are_counted():
     recording = recorded(lambda: halve(large), max_bytes=2**20)
     recording.diagnose()
     assert recording.unchecked["the precision of"] == 1
+
+
+@pytest.fixture
+def library_gradient(tmp_path):
+    """An installed library that differentiates a function of its own, outside jit."""
+    file = tmp_path / "site-packages" / "fitting.py"
+    file.parent.mkdir()
+    file.write_text(
+        "import jax\ndef fit(f, w):\n    return jax.value_and_grad(lambda w: f(w))(w)\n"
+    )
+    return runpy.run_path(str(file))["fit"]
+
+
+def test_what_was_saved_for_a_derivative_that_is_never_needed_is_no_result(library_gradient):
+    x = jnp.linspace(-1, 1, 25)
+
+    def loss(w):
+        kernel = w * jnp.exp(-0.5 * ((x[:, None] - x) / 0.02) ** 2) + 3 * jnp.eye(25)
+        is_positive = jnp.linalg.eigh(kernel)[0][0] > 0  # JAX saves 1 / (gaps of eigenvalues).
+        return jnp.where(is_positive, kernel.sum(), 0)
+
+    assert_silent(lambda: library_gradient(loss, jnp.array(5.1)))
+
+
+def test_the_loss_of_a_librarys_eager_gradient_is_a_result(library_gradient):
+    x = 1e4 + jnp.linspace(0.0, 1.0, 4)
+
+    def loss(w):
+        return (x**2).mean() - x.mean() ** 2 + w  # <- here
+
+    found(lambda: library_gradient(loss, jnp.array(0.5)), "precision", "cancel")

@@ -1,6 +1,7 @@
 """One recorded run, beside what float64 gives for it."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from ...execute.frames import UnavailableError
 from ...execute.runs import Run
 from ...execute.summaries import is_numeric
+from ...hooks import tags
 from ...jaxpr import jaxprs
 from ...model import Finding, Graph, Node, Value
 from ...numerics.errors import EPS32, eps_of, on_host
@@ -50,6 +52,20 @@ def fits(run: Run, budget: int) -> bool:
     return (4 if is_16_bit(graph) else 2) * (held + _LIVE_ARRAYS * largest) <= budget
 
 
+def _left_by_differentiation(jaxpr: Any) -> set[int]:
+    """The positions of the results that a forward pass outside jit made, other than its loss.
+
+    One that nothing reads is no result: JAX saved it for a derivative that was never needed.
+    """
+    marked = [(eqn, tags.marks_of(eqn.source_info.name_stack)) for eqn in jaxpr.eqns]
+    passes = [(eqn, x.is_backward) for eqn, x in marked if x.is_differentiated or x.is_backward]
+    left: set[Any] = set()
+    for (eqn, is_backward), (_, is_next_backward) in pairwise([*passes, (None, False)]):
+        if eqn and not is_backward:
+            left.update(x for x in eqn.outvars if x.aval.shape or not is_next_backward)
+    return {n for n, x in enumerate(jaxpr.outvars) if type(x) is not jaxprs.Literal and x in left}
+
+
 class Trial:
     def __init__(self, run: Run) -> None:
         """It raises `NotReplayableError`."""
@@ -72,7 +88,12 @@ class Trial:
             )
             if value and self.are_at_hand([real])
         ]
-        wanted = [x for x in rows if is_numeric(x[3])]
+        dropped = (
+            _left_by_differentiation(jaxpr)
+            if run.trace is None and run.names is not None
+            else set()
+        )
+        wanted = [x for x in rows if is_numeric(x[3]) and x[1] not in dropped]
         exact = self.wide.frame(0).values([x[2] for x in wanted])
         self.results = [
             Result(*row, array)

@@ -30,6 +30,7 @@ def is_inlined(inline: Any) -> bool:
 # Ahead-of-time compilation.
 
 executable_of = attrgetter("_executable")
+computation_of = attrgetter("_lowering")
 
 
 def debug_info_of(stage: Any) -> Any | None:
@@ -63,7 +64,7 @@ def lowering_of(traced: Any, lowered: Any) -> tuple[Any, Any, dict[str, Any]] | 
     """
     if not hasattr(traced, "_meta_tys_flat"):
         return None
-    return lowered._lowering, traced._meta_tys_flat, traced._params
+    return computation_of(lowered), traced._meta_tys_flat, traced._params
 
 
 # Arrays and tracers.

@@ -35,6 +35,7 @@ class Compilation:
     """Those of its `jit` equation."""
     executable: Any = None
     is_miss: bool = False
+    is_ahead_of_time: bool = False
     was_on_disk: bool | None = None
     """Whether the persistent cache had it. None if that was not asked."""
 
@@ -177,6 +178,8 @@ def _note_lowering(computation: Any, args: Any, params: dict[str, Any], seconds:
 def _note_ahead_of_time(traced: Any, lowered: Any, seconds: float) -> None:
     if (lowering := shims.lowering_of(traced, lowered)) and lowering[0] not in _lowered:
         _note_lowering(*lowering, seconds)
+    if compilation := _lowered.get(shims.computation_of(lowered)):
+        compilation.is_ahead_of_time = True
 
 
 def compilation_of(

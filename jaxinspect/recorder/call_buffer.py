@@ -80,7 +80,9 @@ class CallBuffer:
         self.budget = budget = limits.kept_bytes
         self.log = CallLog(Store(budget // 2, limits.disk_bytes if budget else 0))
         self.kernels = Kernels(budget // 16, self.log.save_constant)
-        self.functions = RecordedFunctions(self.log, self.kernels, traces, caches, look_up)
+        self.functions = RecordedFunctions(
+            self.log, self.kernels, traces, caches, look_up, budget // 16
+        )
         self.process = ProcessWatch(self.log, sites)
         self.callback_results = CallbackResults(self.log)
         self.window = RecentRuns(RetentionPolicy(budget * 3 // 16, self.log), budget * 3 // 16)

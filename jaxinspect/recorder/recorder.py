@@ -62,6 +62,7 @@ class Recorder:
                 compiled_calls,
                 call_buffer,
                 call_buffer.callback_results,
+                call_buffer.functions,
                 self.templates,
                 self.requests,
             ),

@@ -1,7 +1,9 @@
 """Any step of a run comes back with the bits that it had."""
 
 import functools
+import gc
 import warnings
+import weakref
 from contextlib import suppress
 from operator import attrgetter
 
@@ -105,7 +107,31 @@ def test_an_executable_whose_jaxpr_is_gone_still_shows_its_nan():
             x, _ = compiled(x)
     error, note = recording.diagnose()
     assert (error.kind, error.severity, error.step, error.count) == ("nonfinite", "error", 3, 2)
-    assert "no longer has" in note.message
+    assert "no longer has" in note.message and "inside the recording" in note.remedy
+
+
+@pytest.mark.parametrize("is_compiled_later", [False, True])
+def test_an_executable_outlives_the_function_that_it_was_compiled_from(is_compiled_later):
+    def stage(state):
+        def step(state, x):
+            return {"w": state["w"] + jnp.sqrt(x)}, state["w"].sum()  # <- here
+
+        lowered = jax.jit(step, donate_argnums=0).lower(state, 1.0)
+        return weakref.ref(step), lowered if is_compiled_later else lowered.compile()
+
+    state = {"w": jnp.zeros(3)}
+    with ji.record() as recording:
+        function, staged = stage(state)
+        gc.collect()
+        assert function() is None
+        compiled = staged.compile() if is_compiled_later else staged
+        for number in range(100):
+            state, _ = compiled(state, 70.0 - number)
+    [error] = recording.diagnose()
+    assert error.step == 71 and error.location.text.endswith("# <- here")
+    (given, x), _ = recording.program("step", step=1).arguments
+    assert x == 69 and np.allclose(given["w"], 70**0.5)
+    assert [x.name for x in recording.traces] == ["step"]
 
 
 def test_a_warm_function_whose_jaxpr_jax_has_evicted_still_shows_its_nan():

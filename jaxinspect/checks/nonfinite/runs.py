@@ -10,6 +10,7 @@ import numpy as np
 
 from ...execute.frames import Frame, UnavailableError
 from ...execute.runs import NotReplayableError, Run, Runs
+from ...hooks import executables
 from ...model import Location
 from ...model.progress import Progress
 from ...recorder.entries import RunEntry, Series
@@ -22,6 +23,8 @@ from .search import BatchSizes, ElementRef, RootCause, holders, is_like, is_nonf
 
 _MOST_REPLAYED = 64
 """How many runs that were not kept one search may replay."""
+_BY_HAND = "Diagnose the part after it by hand: `jaxinspect.inspect(f, *args).diagnose()`."
+_COMPILE_INSIDE = "Compile it inside the recording, or keep its Python function alive."
 
 
 class RunSearch:
@@ -52,9 +55,7 @@ class RunSearch:
         try:
             source, is_backward = self._source_of(_start(run, frame, result))
         except UnavailableError as error:
-            remedy = (
-                "Diagnose the part after it by hand: `jaxinspect.inspect(f, *args).diagnose()`."
-            )
+            remedy = _COMPILE_INSIDE if executables.is_opaque(run.jaxpr) else _BY_HAND
             reason = f"the result depends on {error.cause}"
             raise NotReplayableError(run.name, reason, remedy) from None
         entry = self._entries[source.ref.outermost.run]

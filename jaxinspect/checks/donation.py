@@ -198,7 +198,8 @@ class Donations(ErrorCheck):
         name = failure.name_of(deleted[0]) if deleted else None
         message = (
             f"{f'`{name}`' if name else 'An array'} is used here after it was donated or deleted. "
-            "No recorded call donated it. It may have gone to a call outside the recording."
+            "No recorded call donated it. It may have gone to a call outside the recording, or "
+            "before JAX 0.7.2, to `device_put`."
         )
         return _use_after_donation(failure.site.location, message)
 

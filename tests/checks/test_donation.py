@@ -160,6 +160,7 @@ def test_a_wasted_donation_to_an_executable():
     compiled(*arguments)  # <- here
 
 
+@pytest.mark.skipif(jax.__version_info__ < (0, 7, 2), reason="No hook sees its device_put.")
 @fault("device_put", "`state`", raises=FROM_XLA)
 def test_a_donation_to_device_put():
     rows, reversed_rows = (

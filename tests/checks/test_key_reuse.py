@@ -628,10 +628,39 @@ def test_an_antithetic_pair_still_needs_a_new_key_for_each_step(way):
     assert severities(lambda: step(step(X, key), random.key(1))) == []
 
 
+@pytest.mark.parametrize("jitted", ["nothing", "parts", "whole"])
+@pytest.mark.parametrize(("seeds", "expected"), [((0, 1), set()), ((0, 0), {"warning"})])
+def test_a_perturbation_that_is_drawn_again_to_be_taken_back(jitted, seeds, expected):
+    def perturb(w, key, scale):
+        return w + scale * random.normal(key, w.shape)
+
+    def loss(w):
+        return (w**2).sum()
+
+    if jitted == "parts":
+        perturb, loss = jax.jit(perturb), jax.jit(loss)
+
+    def step(w, key):
+        w = perturb(w, key, 0.01)
+        up = loss(w)
+        w = perturb(w, key, -0.02)
+        down = loss(w)
+        w = perturb(w, key, 0.01)
+        return perturb(w, key, -0.1 * (up - down))
+
+    def main():
+        w, call = X, jax.jit(step) if jitted == "whole" else step
+        for key in map(keys.get, seeds):
+            w = call(w, key)
+
+    keys = {seed: random.key(seed) for seed in seeds}
+    assert set(severities(main)) == expected
+
+
 def until_heads(key):
     def step(state):
         key, subkey = random.split(state[0])
-        return key, random.bernoulli(subkey)
+        return key, random.bits(subkey) % 2 == 0
 
     return lax.while_loop(lambda state: ~state[1], step, (key, False))[1]
 
@@ -641,7 +670,7 @@ UNREAD = {
     "a large batch": lambda key: jax.vmap(random.normal)(random.split(key, 600)),
     "a batched while": lambda key: jax.vmap(until_heads)(random.split(key)),
     "a loop's test": lambda key: lax.while_loop(
-        lambda n: random.bernoulli(random.fold_in(key, n)), lambda n: n + 1, 0
+        lambda n: random.bits(random.fold_in(key, n)) % 2 == 0, lambda n: n + 1, 0
     ),
 }
 

@@ -18,7 +18,7 @@ from ...runtime.arrays import identity_of
 from ..check import Check, Evidence, Outcome, Unchecked
 from ..locations import module_at, node_at
 from ..sentences import joined
-from .antithetic import pairing_of
+from .antithetic import Pairings
 from .dataflow import (
     OperationLog,
     are_paired,
@@ -105,8 +105,7 @@ class KeyReuse(Check):
         history = [(x, y) for x in entries for y in x.operations]
         found: dict[Hashable, Finding] = {}
         deliberate: Counter[Hashable] = Counter()
-        mirrors: set[KeyUse] = set()
-        antithetic: set[Hashable] = set()
+        pairings = Pairings(history)
         with replaying():
             for first, second in _repeats(uses, history, progress):
                 place = *first.lines[:1], *second.lines[:1]
@@ -117,18 +116,9 @@ class KeyReuse(Check):
                     continue
                 elif not self._is_accident(first, second, history):
                     deliberate[lines] += 1
-                elif first in mirrors:  # A key has only one mirror image.
-                    found[place] = _finding_of(first, second)
-                elif (
-                    lines in antithetic
-                    or (pairing := pairing_of(first, second, history)) == "mirrored"
-                ):
-                    mirrors.add(second)
-                    if first.lines != second.lines:  # Two paths have one start only at first.
-                        antithetic.add(lines)
-                elif pairing == "negated":
+                elif (pairing := pairings.of(first, second)) == "negated":
                     found[place] = _finding_of_negated(first, second)
-                else:
+                elif pairing is None:
                     found[place] = self._finding_of_accident(first, second, history)
         return [*found.values()]
 

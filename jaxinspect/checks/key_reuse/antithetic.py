@@ -1,5 +1,7 @@
 """Recognises two equal draws that are used with opposite signs, as in `x + e` and `x - e`.
 
+That is antithetic sampling, or a perturbation that is drawn again to be taken back.
+
 The operations around the draws are evaluated symbolically, so that equal expressions get equal
 numbers. Each draw is followed through scalings and reshapes to whatever takes it.
 """
@@ -17,8 +19,11 @@ from ...runtime.arrays import identity_of
 from .dataflow import OperationLog
 from .uses import KeyUse, is_key_like, is_random
 
-Pairing = Literal["mirrored", "negated"]
-"""Both go into the same expression, or each into its own."""
+Pairing = Literal["mirrored", "negated", "undone", "continued"]
+"""With opposite signs, the two go into one expression or each into its own; the second takes back
+a perturbation that has been evaluated; or it is only added to the same running sum."""
+_MOST_DRAWS = 4
+"""Of one direction in a step with no gradient: forward, backward, back again, and the update."""
 _LATER_OPERATIONS = 64
 _ODD = {
     "neg", "mul", "div", "dot_general", "broadcast_in_dim", "reshape", "squeeze", "transpose",
@@ -46,15 +51,42 @@ class _Sink(NamedTuple):
     is_sum: bool = False
 
 
-def pairing_of(first: KeyUse, second: KeyUse, history: OperationLog) -> Pairing | None:
+class Pairings:
+    """Judges the repeats of a recording. Give it them in order."""
+
+    def __init__(self, history: OperationLog) -> None:
+        self._history = history
+        self._known: dict[Hashable, Pairing] = {}
+        self._draws: dict[KeyUse, int] = {}
+        """For a deliberate repeat, how many of its key's draws are spent."""
+
+    def of(self, first: KeyUse, second: KeyUse) -> Literal["deliberate", "negated"] | None:
+        lines, spent = (*first.lines, *second.lines), self._draws.get(first, 1)
+        if spent >= _MOST_DRAWS:
+            return None
+        pairing = self._known.get(lines) or _pairing_of(first, second, self._history)
+        if pairing is None or pairing == "negated":
+            return pairing
+        if (pairing == "continued" and spent == 1) or (pairing == "mirrored" and spent > 1):
+            return None
+        if first.lines != second.lines:  # Two paths have the same start only at their first step.
+            self._known[lines] = pairing
+        self._draws[second] = spent + 1 if pairing == "undone" else _MOST_DRAWS
+        return "deliberate"
+
+
+def _pairing_of(first: KeyUse, second: KeyUse, history: OperationLog) -> Pairing | None:
     is_alike = (first.action, first.shape) == (second.action, second.shape)
     if not is_alike or _place_of(first) == _place_of(second):
         return None
     if first.number == second.number and first.steps != second.steps:
         return None
-    ours, theirs = _Evaluator(first, second).sinks_in(history)
+    evaluator = _Evaluator(first, second)
+    ours, theirs = evaluator.sinks_in(history)
     if any(x._replace(sign=-x.sign) in theirs for x in ours):
         return "mirrored"
+    if evaluator.sequel:
+        return evaluator.sequel
     # Adding noise to one array and subtracting it from another is as likely an accident.
     own, other = ({(x.noise, x.sign) for x in side if not x.is_sum} for side in (ours, theirs))
     return "negated" if any((noise, -sign) in other for noise, sign in own) else None
@@ -71,6 +103,12 @@ class _Evaluator:
         self._numbers: dict[Hashable, int] = {}
         self._sinks: tuple[set[_Sink], set[_Sink]] = set(), set()
         self._untaken: set[_Term] = set()
+        self._perturbed: dict[int, int] = {}
+        """For each sum of an array and the first draw, the draw's sign."""
+        self._evaluated: set[int] = set()
+        """Those of them that something else has read."""
+        self.sequel: Pairing | None = None
+        """What the second draw does to one of them, if anything."""
         self._uniform: set[int] = set()
         """The draws between 0 and 1, whose mirror image is `1 - u`."""
 
@@ -85,7 +123,10 @@ class _Evaluator:
             results = [*map(strong, operation.results)]
             terms = self._apply(operation, operands, results, (number,))
             pairs = zip(results, terms, strict=False)
-            known |= {identity_of(x): y for x, y in pairs if x is not None and y.side is not None}
+            for array, term in pairs:
+                is_followed = term.side is not None or term.expression in self._perturbed
+                if is_followed and array is not None:
+                    known[identity_of(array)] = term
         for term in self._untaken:
             self._sinks[term.side or 0].add(_Sink(term.expression, term.sign, None))
         return self._sinks
@@ -141,6 +182,8 @@ class _Evaluator:
             return self._body(link.body, link.inputs(operands, self._given(None)), place)
         noises = [x for x in operands if x.side is not None and not x.is_key]
         self._untaken.difference_update(noises)
+        if not (noises and name in ("add", "sub")):
+            self._evaluated.update(self._perturbed.keys() & {x.expression for x in operands})
         if name in _ODD and len(noises) < 2 and key_side is None:
             return [self._scaled(eqn, operands, noises)]
         if name in ("add", "sub") and len(noises) == 1:
@@ -155,6 +198,12 @@ class _Evaluator:
             base_sign = -base.sign if name == "sub" and sign > 0 else base.sign
             sink = _Sink(noise.expression, sign * noise.sign, (base.expression, base_sign), True)
             self._sinks[noise.side or 0].add(sink)
+            if noise.side == 0:
+                self._perturbed[self._opaque(eqn, operands, results)[0].expression] = sink.sign
+            elif base.expression in self._perturbed and base_sign > 0:
+                is_back = self._perturbed[base.expression] != sink.sign
+                is_undone = is_back and base.expression in self._evaluated
+                self.sequel = "undone" if is_undone else self.sequel or "continued"
         elif name not in ("add", "sub"):
             context = name, *(x for x in operands if x not in noises)
             for noise in noises:

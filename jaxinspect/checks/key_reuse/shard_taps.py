@@ -144,8 +144,7 @@ def _replicated(array: Any) -> Any:
     sharding = jax.typeof(array).sharding
     if not any(sharding.spec):
         return array
-    with jax.sharding.use_abstract_mesh(sharding.mesh):
-        return jax.sharding.reshard(array, jax.sharding.PartitionSpec())
+    return jax.sharding.reshard(array, sharding.update(spec=jax.sharding.PartitionSpec()))
 
 
 def _evaluate(tap: Tap | None, has_results: bool, closed: Jaxpr, inputs: Sequence[Any]) -> WithAux:

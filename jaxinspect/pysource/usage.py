@@ -47,7 +47,7 @@ class _UsageFinder:
     def start(self, line: int) -> None:
         """Follow the innermost calls and operators of a line, from which the rest is built."""
         work = {x for x in self._nodes if isinstance(x, ast.Call | ast.BinOp) and x.lineno == line}
-        work = {x for x in work if _callee_of(x) != "range"}  # A loop may share its body's line.
+        work -= {y for x in self._nodes for y in _counting_in(x, work)}
         for node in work:
             if sum(x in work for x in ast.walk(node)) == 1:
                 self._follow(node)
@@ -129,6 +129,14 @@ class _UsageFinder:
                     case ast.Assign(targets=[ast.Name(id=other)]) if other == name:
                         return node.end_lineno or node.lineno
         return math.inf
+
+
+def _counting_in(node: ast.AST, work: set[ast.Call | ast.BinOp]) -> list[ast.AST]:
+    """The arithmetic in the head of a one-line statement, as in `if step % 10 == 0: f(x)`."""
+    if not isinstance(node, ast.If | ast.For) or work.isdisjoint(ast.walk(node.body[0])):
+        return []
+    head = node.test if isinstance(node, ast.If) else node.iter
+    return [x for x in ast.walk(head) if isinstance(x, ast.BinOp) or _callee_of(x) == "range"]
 
 
 def _callee_of(node: ast.AST) -> str:

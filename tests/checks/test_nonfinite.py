@@ -511,13 +511,18 @@ def test_a_line_search_inside_a_library_is_known_by_its_points():
     assert_silent(lambda: [objective(start + size * direction) for size in (0, 16, 8, 4)])
 
 
-def test_a_branch_on_the_counter_of_a_one_line_loop_excuses_no_nan():
+def test_a_branch_on_the_counter_in_a_one_line_statement_excuses_no_nan():
     loss = jax.jit(lambda x: jnp.log(x))  # <- here
 
-    def main():
+    def loop():
         for step in range(4): loss(-1.0 if step == 2 else 1.0)  # fmt: skip  # noqa: E701
 
-    found(main, "nonfinite", "log(-1)", "step 2")
+    def now_and_then():
+        for step in range(8):
+            if step % 2 == 0: loss(abs(step - 4) - 1.0)  # fmt: skip  # noqa: E701
+
+    found(loop, "nonfinite", "log(-1)", "step 2")
+    found(now_and_then, "nonfinite", "log(-1)", "step 2")
 
 
 def test_a_nan_that_ends_a_loop_is_no_trial():

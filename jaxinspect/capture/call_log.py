@@ -266,6 +266,7 @@ class CallLog:
         earlier = self.snapshot_of(array)
         if earlier and earlier.is_like(array) and earlier.matches(array):
             return earlier
+        self._host_arrays.pop(id(array), None)  # There may be no room for what it holds now.
         snapshot = self._snapshot(array)
         if snapshot and not snapshot.is_inline and isinstance(array, np.ndarray):
             number, table = id(array), self._host_arrays

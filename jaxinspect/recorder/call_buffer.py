@@ -205,11 +205,16 @@ class CallBuffer:
         return entry
 
     def add_weight(self, entry: RunEntry, weight: int) -> None:
-        entry.weight += weight
-        if entry.weight > self.window.budget:
-            weight -= entry.weight
-            entry.give_up()
-        self.window.spend(weight)
+        if entry.weight + weight > self.window.budget:
+            self.give_up(entry)
+        else:
+            entry.weight += weight
+            self.window.spend(weight)
+
+    def give_up(self, entry: RunEntry) -> None:
+        weight = entry.weight
+        entry.give_up()
+        self.window.spend(-weight)
 
     def frozen(self, args: Sequence[Any]) -> list[Any]:
         """Copy the NumPy arrays, which may be overwritten. Large ones share the log's copy."""

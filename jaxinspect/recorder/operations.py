@@ -5,9 +5,10 @@ from typing import Any
 
 import jax
 
-from ..capture.footprints import footprint, jaxpr_footprint
+from ..capture.footprints import footprint, jaxpr_footprint, nbytes
 from ..capture.kernels import Kernel
 from ..graph.arguments import Arguments
+from ..capture.snapshots import INLINE_BYTES
 from ..hooks import active_traces, calls, executables, tape
 from ..hooks.active_traces import ActiveTrace, trace_closed, trace_opened
 from ..hooks.events import handles
@@ -111,6 +112,8 @@ class Operations:
         call_buffer, index = self._call_buffer, None
         if primitive.name == "stage" and not arrays.is_device_array(args[0]):  # `jnp.asarray`
             call_buffer.on_transferred(args, results)
+            if nbytes(args[0]) > INLINE_BYTES:  # The log's one copy is filed under the result.
+                args = [call_buffer.log.snapshot_of(results[0])]
         elif kernel:
             index = call_buffer.add_operation(kernel, args, results)
         call_buffer.flush()
@@ -118,6 +121,9 @@ class Operations:
         if entry.is_too_large:
             return
         args = [*args] if PLAIN_VALUES.issuperset(map(type, args)) else call_buffer.frozen(args)
+        if any(x is None for x in args):  # There was no room for a copy.
+            call_buffer.give_up(entry)
+            return
         entry.operations.append(new_operation((primitive, args, params, results, source, index)))
         weight, counted = OPERATION_WEIGHT, entry.counted
         for array in (*args, *results):

@@ -144,3 +144,39 @@ def test_the_calls_of_pmap_are_checked_or_counted():
     else:
         assert recording.diagnose()[0].step == 4
         assert recording.unchecked == {"the precision of": 3}
+
+
+def from_the_host(put, **limits):
+    buffer = np.empty((300, 300), np.float32)
+    with ji.record(**limits) as recording:
+        for number in range(12):
+            buffer[:] = -1 if number == 8 else number + 1
+            jnp.sqrt(put(buffer)).at[0].set(1).sum().block_until_ready()  # <- here
+    return recording.diagnose()
+
+
+PUTS = [jnp.asarray, jnp.array, jax.device_put, np.asarray, lambda x: jnp.asarray(x.T)]
+
+
+@pytest.mark.parametrize("put", PUTS)
+def test_one_bad_batch_from_a_large_numpy_buffer_in_a_loop_of_one_line(put):
+    [finding] = from_the_host(put)
+    assert "sqrt(-1)" in finding.message and finding.location.text.endswith("# <- here")
+
+
+@pytest.mark.parametrize("put", PUTS)
+@pytest.mark.parametrize("max_bytes", [2**21, 2**22, 2**23])
+def test_a_numpy_batch_that_there_was_no_room_for_is_counted(put, max_bytes):
+    findings = from_the_host(put, max_bytes=max_bytes, max_disk_bytes=0)
+    assert "Not checked" in str(findings)
+    assert all(x.kind == "nonfinite" for x in findings)
+    assert all("sqrt(-1)" in x.message for x in findings if "sqrt(" in x.message)
+
+
+def test_one_bad_result_of_a_single_operation_in_a_loop():
+    numbers = [jnp.float32(-1 if n == 30 else 1) for n in range(60)]
+    with ji.record() as recording:
+        for x in numbers:
+            jnp.log(x)  # <- here
+    [finding] = recording.diagnose()
+    assert "log(-1)" in finding.message and finding.location.text.endswith("# <- here")

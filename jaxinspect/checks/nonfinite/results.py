@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from types import CodeType
 from typing import Any, cast
 
 import numpy as np
@@ -11,12 +12,15 @@ from ...execute.runs import Run, Runs
 from ...jaxpr import jaxprs
 from ...jaxpr.dataflow import mark_dependents
 from ...model import Body, Call, Graph, Location, Node, Value
+from ...pysource.frames import Owner, frames_of, owner_of
 from ...pysource.usage import usage_of
 from ...recorder.entries import SMALL_BYTES, RunEntry, nbytes, readable, strong
 from ...render import units
 from ...replay.plans import OutOfReachError
 from . import elements
 from .elements import ElementIndex, is_finite
+
+Stack = list[tuple[CodeType, int]]
 
 _CLASSES = (np.isnan, np.isposinf, np.isneginf)
 _ABSORBING = ("exp", "max", "reduce_max", "argmax", "top_k")
@@ -135,16 +139,25 @@ def bad_results(runs: Runs, kept: Sequence[RunEntry]) -> Iterator[list[BadResult
             for test in _CLASSES if values.dtype.kind != "c" else (np.isnan, np.isinf):
                 if (index := elements.first_index(np.asarray(test(values)))) is not None:
                     found.append(BadResult(entry, run, position, index, values[index], is_handled))
-        if found := [x for x in found if run.trace or _ends_a_line(run, x.value)]:
+        if found := [x for x in found if run.trace or _ends_a_call(run, x.value)]:
             yield sorted(found, key=lambda x: (bool(x.index), not np.isnan(x.number)))
 
 
-def _ends_a_line(run: Run, value: Value) -> bool:
-    """False for an intermediate that a library computes and drops within one line."""
-    nodes = run.graph.body.nodes
-    node = run.graph.nodes[value.producer or 0]
-    following = next((x for x in nodes if x.id > node.id), None)
-    return following is None or following.location != node.location or node.phase == "backward"
+def _ends_a_call(run: Run, value: Value) -> bool:
+    """False for an intermediate that a library computes and drops within one call of the user's."""
+    nodes, node = run.graph.body.nodes, run.graph.nodes[value.producer or 0]
+    after = next((n for n, x in enumerate(nodes) if x.id > node.id), None)
+    if after is None or nodes[after].location != node.location or node.phase == "backward":
+        return True
+    eqns = jaxprs.open_jaxpr(run.jaxpr).eqns
+    stacks = (frames_of(x.source_info.traceback) for x in eqns[after::-1])
+    following = next(stacks)
+    same_call = [*itertools.takewhile(lambda x: _users(x) == _users(following), stacks)]
+    return not same_call or following in same_call  # A loop may make the same call again.
+
+
+def _users(stack: Stack) -> Stack:
+    return [x for x in stack if owner_of(x[0].co_filename) is Owner.USER]
 
 
 def _masks(run: Run, array: Any) -> bool:

@@ -7,8 +7,8 @@ import jax
 
 from ..capture.footprints import footprint, jaxpr_footprint, nbytes
 from ..capture.kernels import Kernel
-from ..graph.arguments import Arguments
 from ..capture.snapshots import INLINE_BYTES
+from ..graph.arguments import Arguments
 from ..hooks import active_traces, calls, executables, tape
 from ..hooks.active_traces import ActiveTrace, trace_closed, trace_opened
 from ..hooks.events import handles
@@ -116,6 +116,10 @@ class Operations:
                 args = [call_buffer.log.snapshot_of(results[0])]
         elif kernel:
             index = call_buffer.add_operation(kernel, args, results)
+        else:  # A callback is not logged, but the checks read its arguments.
+            for large in (x for x in args if nbytes(x) > INLINE_BYTES):
+                if not arrays.is_device_array(large):
+                    call_buffer.log.save_constant(large)
         call_buffer.flush()
         entry = entry or call_buffer.stretch()
         if entry.is_too_large:

@@ -156,6 +156,7 @@ def from_the_host(put, **limits):
 
 
 PUTS = [jnp.asarray, jnp.array, jax.device_put, np.asarray, lambda x: jnp.asarray(x.T)]
+PUTS += [lambda x: jax.pure_callback(np.copy, jax.ShapeDtypeStruct(x.shape, x.dtype), x)]
 
 
 @pytest.mark.parametrize("put", PUTS)

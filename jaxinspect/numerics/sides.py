@@ -91,6 +91,11 @@ class OnOneDevice(Side):
         self._compiled: dict[int, Any] = {}
         self._loops: dict[int, Equation] = {}
 
+    def frame(self, budget: int = frames.BUDGET) -> "SideFrame":
+        frame = super().frame(budget)
+        frame.leave_mesh()
+        return frame
+
     @contextmanager
     def computing(self) -> Iterator[None]:
         with super().computing(), no_mesh(), jax.default_device(self.device):
@@ -176,6 +181,10 @@ class SideFrame(Frame):
     def is_stepped(self, loop: Node) -> bool:
         """Whether a loop that this frame has run was followed step by step."""
         return loop not in self._compiled
+
+    def leave_mesh(self) -> None:
+        """Compute under no mesh, though arguments that are moved only when read are on one."""
+        self._memory.mesh = None
 
     def release(self) -> None:
         """Let go of the inputs of a frame that is done."""

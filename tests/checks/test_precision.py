@@ -462,3 +462,18 @@ def test_the_loss_of_a_librarys_eager_gradient_is_a_result(library_gradient):
         return (x**2).mean() - x.mean() ** 2 + w  # <- here
 
     found(lambda: library_gradient(loss, jnp.array(0.5)), "precision", "cancel")
+
+
+@pytest.mark.parametrize("axes", ["Auto", "Explicit"])
+def test_a_shard_map_that_draws_random_numbers_is_compared(axes):
+    kinds = (getattr(jax.sharding.AxisType, axes),)
+    mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], ("chain",), axis_types=kinds)
+    keys = jax.random.split(jax.random.key(0))
+    arguments = jax.device_put((keys, jnp.ones(2)), jax.NamedSharding(mesh, jax.P("chain")))
+
+    @jax.jit
+    @jax.shard_map(mesh=mesh, in_specs=jax.P("chain"), out_specs=jax.P("chain"), check_vma=False)
+    def step(keys, x):
+        return x + jax.random.normal(keys[0], (1,))
+
+    assert "the precision of" not in assert_silent(lambda: step(*arguments)).unchecked

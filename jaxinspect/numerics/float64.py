@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import jax
@@ -113,8 +113,8 @@ class _Widening(OneDevice):
     def _as_it_is(self, eqn: Equation, operands: Sequence[Any]) -> list[Any]:
         pairs = zip(operands, eqn.invars, strict=True)
         narrowed = [as_jax(_cast(x, getattr(y.aval, "dtype", None))) for x, y in pairs]
-        if is_sampler(eqn) and not any(x.aval.sharding.mesh.size > 1 for x in eqn.outvars):
-            results = eqn.primitive.bind(*narrowed, **eqn.params)
+        if is_sampler(eqn):
+            results = _compiled_sampler(bodies_of(eqn)[0][1])(*narrowed)
         else:
             results = OneDevice().apply(eqn, narrowed)
         return [*map(widened, results)]
@@ -138,6 +138,12 @@ class _Widening(OneDevice):
             is_closed = isinstance(jaxpr, ClosedJaxpr)
             self._bodies[id(jaxpr)] = jaxpr, closed if is_closed else jaxprs.open_jaxpr(closed)
         return self._bodies[id(jaxpr)][1]
+
+
+@lru_cache(maxsize=256)
+def _compiled_sampler(jaxpr: Jaxpr) -> Any:
+    """Traced again: its types may name a mesh, and JAX 0.7.1 would widen its literals."""
+    return jax.jit(OneDevice().named(jaxpr))
 
 
 def _wide_type(aval: Any) -> Any:

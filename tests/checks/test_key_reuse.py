@@ -660,7 +660,7 @@ def test_a_perturbation_that_is_drawn_again_to_be_taken_back(jitted, seeds, expe
 def until_heads(key):
     def step(state):
         key, subkey = random.split(state[0])
-        return key, random.bits(subkey) % 2 == 0
+        return key, random.bernoulli(subkey)
 
     return lax.while_loop(lambda state: ~state[1], step, (key, False))[1]
 
@@ -670,7 +670,7 @@ UNREAD = {
     "a large batch": lambda key: jax.vmap(random.normal)(random.split(key, 600)),
     "a batched while": lambda key: jax.vmap(until_heads)(random.split(key)),
     "a loop's test": lambda key: lax.while_loop(
-        lambda n: random.bits(random.fold_in(key, n)) % 2 == 0, lambda n: n + 1, 0
+        lambda n: random.bernoulli(random.fold_in(key, n)), lambda n: n + 1, 0
     ),
 }
 

@@ -108,11 +108,7 @@ def test_a_mesh_with_explicit_axes():
 
     def main():
         with jax.set_mesh(mesh):
-            body(
-                *jax.device_put(
-                    (random.split(random.PRNGKey(0)), X), NamedSharding(mesh, P("data"))
-                )
-            )
+            body(*jax.device_put((random.split(random.key(0)), X), NamedSharding(mesh, P("data"))))
 
     found(main, KIND, "normal", "uniform")
 

@@ -10,7 +10,8 @@ import jaxinspect as ji
 
 def figures() -> Iterator[Figure]:
     deep, tokens = gpt.init(12), gpt.batch()
+    gradient = jax.jit(jax.grad(gpt.loss))
     with ji.record() as recording:
-        first_call = seconds(lambda: jax.jit(jax.grad(gpt.loss))(deep, tokens))
+        first_call = seconds(lambda: jax.block_until_ready(gradient(deep, tokens)))
     share = seconds(lambda: recording.findings) / first_call
     yield Figure("Reading the findings ÷ the 12-layer gradient's first call", share, 0.05)

@@ -73,8 +73,10 @@ class Live:
         """Bring the log's findings up to date, without a replay."""
         return self._publish(self._diagnosis.findings)
 
-    def diagnose(self, progress: Progress) -> list[Finding]:
-        findings = self._publish(lambda: self._diagnosis.diagnose(progress))
+    def diagnose(self, progress: Progress, *, may_stop_early: bool = False) -> list[Finding]:
+        findings = self._publish(
+            lambda: self._diagnosis.diagnose(progress, may_stop_early=may_stop_early)
+        )
         self._log.is_diagnosed = not self.is_recording
         return findings
 

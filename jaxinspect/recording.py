@@ -118,7 +118,7 @@ class Recording(ShownAsPanel):
             with shown_progress() as progress:
                 if all_ranks and any(x.size > 1 for x in self.processes):
                     self._live.diagnose_together(progress)
-                self._live.diagnose(progress)
+                self._live.diagnose(progress, may_stop_early=True)
         return self.findings
 
     def program(self, name: Trace | str, step: int | None = None) -> "Program":
@@ -416,7 +416,7 @@ def measure_collectives(recording: Recording) -> list[tuple[Trace, ShardingRepor
 
 
 def diagnose_silently(recording: Recording) -> list[Finding]:
-    """With no progress bar."""
+    """With no progress bar and no limit on time, so that a verdict is the same on any machine."""
     return recording._live.diagnose(silent) if recording._live else recording.findings
 
 

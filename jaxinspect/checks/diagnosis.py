@@ -93,13 +93,13 @@ class Diagnosis:
         found.sort(key=lambda x: x.kind == INTERNAL_ERROR)
         return ranked([*found, *_replay_notes(self._runs), *self._time_note()])
 
-    def diagnose(self, progress: Progress) -> list[Finding]:
+    def diagnose(self, progress: Progress, *, may_stop_early: bool) -> list[Finding]:
         """Return all findings. The checks that finished in an earlier call do not run again.
 
-        The time is limited by that of the run, unless an earlier call has met that limit, or there
-        is no run to go by, as for a single call that the user has chosen.
+        With `may_stop_early`, the time is limited by that of the run, unless an earlier call has
+        met that limit.
         """
-        is_limited = self._log.seconds and not self._cut_short
+        is_limited = may_stop_early and not self._cut_short
         allowance = Allowance(self._log.seconds) if is_limited else Allowance()
         checks = sorted(self.checks, key=lambda x: isinstance(x, _COSTLIEST))
         with self._runs.frozen():
@@ -128,7 +128,7 @@ class Diagnosis:
                 f"It had taken longer than the run, so the search for {quoted(kinds, 8)} faults "
                 "left out some calls. They are counted as not checked.",
                 "Call diagnose() on the recording again, which finishes those checks with no limit "
-                "on time. For a script, make that recording in it, with `jaxinspect.record()`.",
+                "on time. For `jaxinspect run`, pass --fail-on, which does the same.",
                 cause="out-of-time",
             )
 

@@ -113,6 +113,10 @@ class Outputs:
     def json(self, recording: Recording) -> str | None:
         return json.dumps(recording_data(self.shown(recording))) if self._options.json else None
 
+    @property
+    def is_guard(self) -> bool:
+        return self._options.fail_on is not None
+
     def status(self, recording: Recording) -> int:
         limit, findings = self._options.fail_on, repeatable(recording.findings)
         return FOUND if limit and any(x.is_at_least(limit) for x in findings) else 0

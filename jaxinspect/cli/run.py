@@ -9,7 +9,14 @@ from functools import partial
 from ..model import Trace
 from ..model.text import internal_error_text
 from ..packages import checked_packages
-from ..recording import Recording, log_in, measure_collectives, measure_memory, set_state
+from ..recording import (
+    Recording,
+    diagnose_silently,
+    log_in,
+    measure_collectives,
+    measure_memory,
+    set_state,
+)
 from ..render import tables
 from . import exporting, launch, outputs
 from .terminal import CANNOT, RefusalError, complain, say
@@ -132,6 +139,8 @@ class _Ending:
             with suppress(Exception):  # The last save reports it, if it fails too.
                 self.save_meanwhile(recording)
             recording.diagnose(all_ranks=True)
+            if self._wanted.is_guard:
+                diagnose_silently(recording)
             if self._folder:
                 self._succeeds(partial(self._export, self._folder), recording)
 

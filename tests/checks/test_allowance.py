@@ -8,8 +8,10 @@ import pytest
 from diagnosing import alarms, recorded
 from jax import lax
 
+import jaxinspect as ji
 from jaxinspect.checks.nonfinite import Nonfinite
 from jaxinspect.checks.precision import results
+from jaxinspect.cli.main import main
 from jaxinspect.execute import allowance
 
 DAY = 86_400.0
@@ -84,6 +86,22 @@ def test_what_there_was_no_time_for_is_counted_and_a_second_call_finishes_it(spe
     assert kinds_of(findings) == KINDS
     assert "out-of-time" not in [x.cause for x in findings]
     assert not recording.unchecked.keys() & {*lacking}
+
+
+def test_a_guard_is_never_cut_short(spend_after):
+    spend_after(Nonfinite, "diagnose")
+    with (
+        pytest.raises(AssertionError, match="Index 9 is out of bounds"),
+        ji.expect(fail_on="warning"),
+    ):
+        five_faults()
+
+
+def test_nor_is_that_of_the_command_line(spend_after, tmp_path):
+    spend_after(Nonfinite, "diagnose")
+    script = tmp_path / "index.py"
+    script.write_text("import jax\njax.jit(lambda x, i: x[i])(jax.numpy.ones(3), 9)\n")
+    assert main(["run", "--fail-on", "warning", str(script)]) == 1
 
 
 @pytest.mark.parametrize(("wall", "cpu"), [(DAY, 6), (6, DAY)], ids=["busy machine", "many cores"])

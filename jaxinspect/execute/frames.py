@@ -117,6 +117,11 @@ class Frame:
         """The results of a node as a whole, on any operands."""
         return apply(self.equation(node), operands)
 
+    @property
+    def mesh(self) -> Any:
+        """The explicit mesh that `apply` must be called under, or None."""
+        return self._memory.mesh
+
     def as_result(self, value: Value, array: Any) -> Any:
         """What a result of the node around this frame would be, if this frame gave `array`."""
         assert self.node and self.parent

@@ -10,6 +10,7 @@ from ..jaxpr.dataflow import GRAPH, BackwardAnalysis
 from ..model import Body, Node, Value
 from ..model.primitives import LOOPS
 from ..runtime.arrays import numbers_of
+from ..runtime.devices import on_mesh
 from .frames import Frame
 
 _MOST_OPERATIONS = 80
@@ -79,7 +80,8 @@ class _Change:
             if self._room < 0 or node.op in LOOPS or frame.obstacle(node):
                 return None
             operands = [changed[x] if x in changed else frame.value(x) for x in node.inputs]
-            results = zip(node.outputs, frame.apply(node, operands), strict=True)
+            with on_mesh(frame.mesh):
+                results = zip(node.outputs, frame.apply(node, operands), strict=True)
             differing = {x: y for x, y in results if not _is_same(y, frame.value(x))}
             self._has_mask |= not differing and bool(ops & _WEIGHTING)
             changed |= differing

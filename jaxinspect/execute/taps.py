@@ -75,6 +75,11 @@ class _TapInterpreter:
         needed = set(backward_slice(jaxpr.eqns, wanted).positions)
 
         def rule(position: int, eqn: Equation, operands: list[Any]) -> WithAux:
+            # `out_sharding=` makes explicit mesh axes automatic for the equations beneath it.
+            with eqn.ctx.manager:
+                return evaluate(position, eqn, operands)
+
+        def evaluate(position: int, eqn: Equation, operands: list[Any]) -> WithAux:
             here = by_position.get(position, [])
             if here and len(here[0][1].eqn_path) > 1:
                 return self._enter(eqn, operands, here, position in needed)

@@ -256,3 +256,25 @@ def test_a_late_bad_index_does_not_claim_to_be_the_first(first_bad):
     assert finding.step >= first_bad
     assert ("may have begun sooner" in finding.message) == (finding.step > first_bad)
     assert (finding.step == first_bad) == (first_bad == 3)
+
+
+@pytest.mark.parametrize("is_mesh_still_set", [False, True])
+def test_indices_are_read_beneath_out_sharding(is_mesh_still_set):
+    explicit = (jax.sharding.AxisType.Explicit,)
+    mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], ("i",), axis_types=explicit)
+
+    @jax.jit
+    def look_up(table, rows):
+        noise = jax.random.normal(jax.random.key(0), (4,), out_sharding=jax.P("i"))
+        return noise + table.at[rows].get(out_sharding=jax.P("i"))
+
+    def kinds(last):
+        with jax.set_mesh(mesh):
+            with ji.record() as recording:
+                look_up(jnp.arange(4.0), jnp.array([0, 1, 2, last]))
+            if is_mesh_still_set:
+                recording.diagnose()
+        return [x.kind for x in recording.diagnose()]
+
+    assert kinds(3) == []
+    assert kinds(9) == ["out-of-bounds"]

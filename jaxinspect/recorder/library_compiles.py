@@ -9,9 +9,10 @@ from collections.abc import Hashable
 from itertools import islice
 
 from ..jaxpr.bodies import bodies_of, walk
-from ..jaxpr.jaxprs import Jaxpr, open_jaxpr
+from ..jaxpr.jaxprs import Jaxpr, function_of, open_jaxpr
 from ..model import CacheEntry
 from ..model.causes import MissCause, MissKind
+from ..pysource.frames import Owner, owner_of
 from .misses import Lookup, Miss, explain
 
 _COMPARED = 8
@@ -30,11 +31,19 @@ class LibraryCompiles:
         miss = explain(now, [x for x, _ in earlier])
         if alike:
             same = next((x for x, its_form in reversed(alike) if its_form == form), None)
-            kind = MissKind.NEW_FUNCTION if same else MissKind.BUILT_IN
+            again = MissKind.TRANSFORMED if _is_made_once(jaxpr) else MissKind.NEW_FUNCTION
+            kind = again if same else MissKind.BUILT_IN
             miss = Miss([MissCause(kind)], same or alike[-1][0])
         if miss:
             miss.write_to(entry)
         earlier.append((now, form))
+
+
+def _is_made_once(jaxpr: Jaxpr) -> bool:
+    """Whether it is JAX's own and takes no function. Only a transformation repeats such a one."""
+    eqns = (eqn for *_, eqn in islice(walk(jaxpr), _MOST_EQUATIONS))
+    takes_function = any(bodies_of(x) and x.primitive.name != "jit" for x in eqns)
+    return not takes_function and owner_of(function_of(jaxpr)[1] or __file__) is Owner.JAX
 
 
 def _form_of(jaxpr: Jaxpr) -> int:

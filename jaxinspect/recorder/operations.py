@@ -24,6 +24,8 @@ from .traces import Traces
 
 PLAIN_VALUES = arrays.DEVICE_ARRAYS | {int, float, bool}
 """The types of values that are neither traced nor mutable."""
+_TRANSFERS = "stage", "device_put"
+"""`jnp.asarray` binds one of these."""
 
 
 class Operations:
@@ -110,10 +112,12 @@ class Operations:
     def _add(self, entry: RunEntry | None, kernel: Kernel | None, *operation: Any) -> None:
         primitive, args, params, results, source = operation
         call_buffer, index = self._call_buffer, None
-        if primitive.name == "stage" and not arrays.is_device_array(args[0]):  # `jnp.asarray`
+        if primitive.name in _TRANSFERS and not any(map(arrays.is_device_array, args)):
             call_buffer.on_transferred(args, results)
-            if nbytes(args[0]) > INLINE_BYTES:  # The log's one copy is filed under the result.
-                args = [call_buffer.log.snapshot_of(results[0])]
+            args = [  # The log's one copy of a large array is filed under the result.
+                call_buffer.log.snapshot_of(result) if nbytes(x) > INLINE_BYTES else x
+                for x, result in zip(args, results, strict=True)
+            ]
         elif kernel:
             index = call_buffer.add_operation(kernel, args, results)
         else:  # A callback is not logged, but the checks read its arguments.

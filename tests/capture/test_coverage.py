@@ -147,7 +147,9 @@ def test_the_calls_of_pmap_are_checked_or_counted():
 
 
 def from_the_host(put, **limits):
-    buffer = np.empty((300, 300), np.float32)
+    memory = np.empty(300 * 300 + 16, np.float32)
+    start = -memory.ctypes.data % 64 // 4  # On the CPU, JAX shares a buffer that is so aligned.
+    buffer = memory[start : start + 300 * 300].reshape(300, 300)
     with ji.record(**limits) as recording:
         for number in range(12):
             buffer[:] = -1 if number == 8 else number + 1

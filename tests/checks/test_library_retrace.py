@@ -108,3 +108,16 @@ def test_the_persistent_cache_shows_its_hits_and_why_it_misses(on_disk):
 
 def test_without_a_persistent_cache_nothing_is_said_of_it():
     assert "persistent" not in str(recorded(lambda: jax.jit(lambda x: x * 5)(1.0)))
+
+
+def test_one_operation_under_many_transformations_is_no_new_function():
+    def loss(w, b):
+        return jnp.tanh(w * b + w).sum() ** 2
+
+    ones = jnp.ones(7)
+    with ji.record() as recording:
+        for argnums in (0, 1, (0, 1)):
+            for transformation in (jax.grad, jax.jacfwd, jax.hessian):
+                transformation(loss, argnums)(ones, ones)
+
+    assert not [x for x in recording.findings if x.is_at_least("warning")]

@@ -14,7 +14,6 @@ from ..jaxpr.dataflow import mark_dependents
 from ..model import Graph, Node, Value
 from ..pysource.sites import at_user
 from .custom_rules import WithoutRules
-from .repeats import with_repeats_shared
 from .seeds import Seed
 from .staging import Staged
 
@@ -183,7 +182,7 @@ def _derive(
     staged: Staged, target: Target, seed: Seed, rule: Callable[..., Any], name: str
 ) -> Staged:
     staged = staged.with_rules if isinstance(staged, WithoutRules) else staged
-    jaxpr = with_repeats_shared(tags.tagged(staged.jaxpr), target.indices)
+    jaxpr = tags.tagged(staged.jaxpr)
     count = len(staged.signature.arguments)
 
     def derivative(*flat: Any) -> Any:

@@ -46,6 +46,21 @@ def test_a_finding_names_the_line_in_the_package_too(loss):
     assert "net.py:6, in _head\n    return jnp.log(h)" in str(finding)
 
 
+def test_a_package_that_pip_put_beside_the_users_code_is_a_library(tmp_path, monkeypatch):
+    (tmp_path / "vendored-1.0.dist-info").mkdir()
+    (tmp_path / "vendored-1.0.dist-info" / "RECORD").write_text("vendored.py,,\n")
+    (tmp_path / "vendored.py").write_text(MODEL)
+    (tmp_path / "beside.py").write_text("import vendored\nloss = lambda x: vendored.model(x)\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    loss = importlib.import_module("beside").loss
+    del sys.modules["beside"], sys.modules["vendored"]
+    [finding] = ji.inspect(loss, -jnp.ones(3)).diagnose()
+    assert [*map(str, (finding.location, *finding.library_lines))] == [
+        "beside.py:2",
+        "vendored.py:6",
+    ]
+
+
 @pytest.mark.parametrize(("line", "op"), [(3, "tanh"), (4, "log"), (6, "log")])
 def test_a_breakpoint_stops_at_each_run_of_a_line_in_a_package(loss, line, op):
     run = ji.inspect(loss, jnp.ones(3)).debug()

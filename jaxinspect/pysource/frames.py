@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from enum import Enum
 from functools import cache
+from importlib.metadata import PathDistribution
 from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any
@@ -55,10 +56,21 @@ def owner_of(filename: str) -> Owner:
 
 
 def installed_module(filename: str) -> str:
-    """The dotted name of a file in site-packages. Empty for any other file."""
-    parts = Path(filename).parts
-    folders = [index for index, part in enumerate(parts) if part in _PACKAGE_FOLDERS]
-    return ".".join(parts[folders[-1] + 1 :]).removesuffix(".py") if folders else ""
+    """The dotted name of a file that was installed. Empty for any other file."""
+    path = Path(filename)
+    for folder in path.parents:
+        parts = path.relative_to(folder).parts
+        is_searched = str(folder) in sys.path
+        if folder.name in _PACKAGE_FOLDERS or (is_searched and parts[0] in _installed_in(folder)):
+            return ".".join(parts).removesuffix(".py")
+    return ""
+
+
+@cache
+def _installed_in(folder: Path) -> set[str]:
+    """The packages that `pip install --target` has put there, perhaps beside the user's code."""
+    found = map(PathDistribution, folder.glob("*.dist-info"))
+    return {file.parts[0] for x in found for file in x.files or ()}
 
 
 def user_packages() -> tuple[str, ...]:

@@ -679,3 +679,16 @@ UNREAD = {
 def test_keys_that_are_not_read_are_counted(function):
     recording = assert_silent(lambda: jax.jit(function)(random.key(0)))
     assert recording.unchecked["the random keys in"] == 1
+
+
+def test_a_loader_that_starts_again_from_its_key_gets_only_notes():
+    def batches(key):
+        for _ in range(3):
+            yield ROWS[random.permutation(key, len(ROWS))]
+            (key,) = random.split(key, 1)
+
+    def main(key):
+        return [sum(batches(key)) * weight for weight in (1, 2)]
+
+    findings = recorded(lambda: main(random.key(0))).diagnose()
+    assert {(x.kind, x.severity) for x in findings} == {(KIND, "note")}

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Hashable, Iterator
 from functools import cache, partial
+from itertools import permutations
 
 from ...execute.taps import Taps
 from ...hooks.active_traces import ActiveTrace, trace_opened
@@ -200,8 +201,8 @@ def _finding_of(first: KeyUse, second: KeyUse) -> Finding:
         second, "used-twice", "A random key is used twice", message, _remedy(first, second)
     )
     finding.related = {"first use": first.lines[0]}
-    if first.action == "permutation" and second.is_split:
-        # An order of rows shows nothing of the keys that come after it.
+    if any(x.action == "permutation" and y.is_split for x, y in permutations((first, second))):
+        # An order of rows shows nothing of the keys that are split from its own.
         finding.severity, finding.cause = "note", "shuffled-then-split"
     if calls[1] != at:
         finding.related |= {"first call": calls[0], "second call": calls[1]}

@@ -2,7 +2,6 @@
 
 import gc
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -11,7 +10,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import jax
-from harness import Figure, gpt, ratio
+from harness import Figure, gpt, ratio, ratio_of_timers
 
 import jaxinspect as ji
 
@@ -51,13 +50,7 @@ def first_use_ratio(rounds: int) -> float:
             command = [sys.executable, "-c", _FIRST_USE.format(work)]
             return float(subprocess.check_output(command, cwd=Path(gpt.__file__).parent, env=env))
 
-        seconds_of(_PAGE), seconds_of(_PRINTOUT)
-        ratios = []
-        for index in range(rounds):
-            order = (_PAGE, _PRINTOUT) if index % 2 else (_PRINTOUT, _PAGE)
-            times = {work: seconds_of(work) for work in order}
-            ratios.append(times[_PAGE] / times[_PRINTOUT])
-    return statistics.median(ratios)
+        return ratio_of_timers(lambda: seconds_of(_PAGE), lambda: seconds_of(_PRINTOUT), rounds)
 
 
 def figures() -> Iterator[Figure]:

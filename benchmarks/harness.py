@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
@@ -13,7 +14,7 @@ from workloads import gpt
 
 import jaxinspect as ji
 
-__all__ = ["Figure", "gpt", "overhead", "ratio", "seconds"]
+__all__ = ["Figure", "gpt", "overhead", "ratio", "ratio_of_timers", "seconds"]
 
 
 @dataclass(frozen=True)
@@ -43,12 +44,18 @@ def seconds(work: Callable[[], object]) -> float:
 
 
 def ratio(measured: Callable[[], object], baseline: Callable[[], object], rounds: int) -> float:
+    return ratio_of_timers(partial(seconds, measured), partial(seconds, baseline), rounds)
+
+
+def ratio_of_timers(
+    measured: Callable[[], float], baseline: Callable[[], float], rounds: int
+) -> float:
     """The median over rounds that time both, in alternating order, after one round to warm up."""
     measured(), baseline()
     ratios = []
     for index in range(rounds):
         order = (measured, baseline) if index % 2 else (baseline, measured)
-        times = {work: seconds(work) for work in order}
+        times = {timer: timer() for timer in order}
         ratios.append(times[measured] / times[baseline])
     return statistics.median(ratios)
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from ..jaxpr import host_callbacks, jaxprs
-from ..jaxpr.bodies import bodies_in
+from ..jaxpr import host_callbacks
+from ..jaxpr.bodies import bodies_of, walk
 from ..jaxpr.jaxprs import Equation, Jaxpr
 from ..runtime.arrays import DEVICE_ARRAYS, data_of
 
@@ -37,35 +37,27 @@ def footprint(array: Any) -> int:
 
 def jaxpr_footprint(jaxpr: Jaxpr) -> int:
     """Its equations, its constants and all that its callbacks close over, in nested jaxprs too."""
-    bodies = _with_nested(jaxpr)
-    eqns = [eqn for body in bodies for eqn in jaxprs.open_jaxpr(body).eqns]
-    constants = sum(map(nbytes, _constants_in(bodies)))
+    eqns = _equations_in(jaxpr)
+    constants = sum(map(nbytes, _constants_in(jaxpr, eqns)))
     return constants + _EQUATION_BYTES * len(eqns) + _closure_bytes(eqns)
 
 
 def constants_of(jaxpr: Jaxpr) -> list[Any]:
     """The arrays that it captures, in nested jaxprs too."""
-    return _constants_in(_with_nested(jaxpr))
+    return _constants_in(jaxpr, _equations_in(jaxpr))
 
 
 def callback_bytes(eqns: Sequence[Equation]) -> int:
     """What their callbacks close over."""
-    bodies = _with_nested(SimpleNamespace(eqns=eqns))
-    return _closure_bytes([eqn for body in bodies for eqn in jaxprs.open_jaxpr(body).eqns])
+    return _closure_bytes(_equations_in(SimpleNamespace(eqns=eqns)))
 
 
-def _with_nested(jaxpr: Any) -> list[Any]:
-    bodies, seen = [jaxpr], set[int]()
-    for body in bodies:
-        for eqn in jaxprs.open_jaxpr(body).eqns:
-            for _, inner in bodies_in(eqn.params):
-                if id(inner) not in seen:
-                    seen.add(id(inner))
-                    bodies.append(inner)
-    return bodies
+def _equations_in(jaxpr: Any) -> list[Equation]:
+    return [eqn for *_, eqn in walk(jaxpr)]
 
 
-def _constants_in(bodies: list[Any]) -> list[Any]:
+def _constants_in(jaxpr: Jaxpr, eqns: list[Equation]) -> list[Any]:
+    bodies = [jaxpr, *(body for eqn in eqns for _, body in bodies_of(eqn))]
     return [*{id(x): x for body in bodies for x in getattr(body, "consts", ())}.values()]
 
 

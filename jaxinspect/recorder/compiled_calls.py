@@ -46,9 +46,6 @@ class _Executable:
         self.kernels: dict[Any, Kernel] = {}
         """Where it runs as an operation, by traceback."""
 
-    def leaves(self, args: Any, kwargs: Any) -> Sequence[Any]:
-        return self.leaves_of(args, kwargs) if self.leaves_of else tuple(args)
-
     def params(self) -> dict[str, Any] | None:
         jaxpr = self._jaxpr()
         return None if jaxpr is None else self._params | {"jaxpr": jaxpr}
@@ -95,7 +92,8 @@ class CompiledCalls:
     def _watcher(self, callee: ResolvedCall, params: dict[str, Any]) -> Watcher:
         executable = _Executable(callee, params, self._call_buffer.budget > 0)
         if executable.donates:
-            first = executable.leaves(callee.args, callee.kwargs)
+            leaves_of = executable.leaves_of
+            first = leaves_of(callee.args, callee.kwargs) if leaves_of else callee.args
             self._call_buffer.expect_donations_like([*compress(first, executable.donated)])
         if function := self._call_buffer.functions.of_jit(params):
             return self._function_watcher(executable, function)

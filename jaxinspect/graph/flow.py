@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Hashable
 
 from ..model import Body, Node, Value
-from ..model.primitives import LOOPS, passed_into
+from ..model.primitives import CALLS, LOOPS, passed_into
 
 # The cotangent of these passes through unchanged, so they leave no backward equation.
 _PASSING = {"add", "add_any", "sub", "convert_element_type", "copy", "name", "reduce_precision"}
@@ -44,6 +44,8 @@ def mark_flow(
                 passed = passed_into(node, inner)
                 for outer, value in passed:
                     value.has_gradient = outer.has_gradient
+                    if outer in arguments and node.op in CALLS:
+                        arguments.add(value)
                 # A loop's carry can start without a gradient, and gain one.
                 visit(inner, are_sources_known and node.op not in LOOPS)
                 for outer, value in passed if not are_sources_known else ():

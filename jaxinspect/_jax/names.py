@@ -293,6 +293,7 @@ NAMES: dict[Feature, list[str | InReleases]] = {
         "config.persistent_cache_min_compile_time_secs",
         "core.InternalMutableArrayEffect",
         "effects.JaxprInputEffect",
+        "pe.inline_jaxpr_into_trace",
         "profiler._profile_state.lock",
         "source_info_util.new_name_stack",
         "xla_profiler.ProfilerSession",

@@ -5,9 +5,11 @@ The page of a loaded recording reads its profiles with this, so it must not impo
 
 import math
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cached_property, lru_cache
+from typing import NamedTuple
 
 from .replica_groups import Groups, parse_groups
 
@@ -20,10 +22,12 @@ _NAME = re.compile(r"[\w.-]+")
 _OPERAND = re.compile(r"%([\w.-]+)")
 _SHAPE_PART = re.compile(r"([a-z]\w*)\[([^\]]*)\](?:\{[^}]*\})?|([()])")
 _OP_NAME = re.compile(r'op_name="([^"\\]*(?:\\.[^"\\]*)*)"')
-_NODE_ID = re.compile(r"(?<![^/])node_(\d+)(?![^/])")
+# It starts with plain text, which `re` searches for many times faster than for a look-behind.
+_NODE_ID = re.compile(r"node_(?<![^/]node_)(\d+)(?![^/])")
 _TRIP_COUNT = re.compile(r'"known_trip_count":\{"n":"(\d+)"')
 _GROUPS = re.compile(r", (?:replica_groups|source_target_pairs)=")
 
+_OPENED = ("fusion", "call")
 CONTROL = ("while", "conditional", "call")
 NO_KERNEL = frozenset({"parameter", "constant", "tuple", "get-tuple-element", "bitcast"})
 
@@ -59,7 +63,7 @@ def arrays_in(shape: Shape) -> Iterator[ArrayShape]:
             yield from arrays_in(element)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, slots=True)
 class Instruction:
     name: str
     opcode: str
@@ -107,6 +111,14 @@ class Computation:
         return next((x for x in self.instructions if x.is_root), self.instructions[-1])
 
 
+class Dataflow(NamedTuple):
+    """A module with its fusions and calls opened. The keys are the names of instructions."""
+
+    order: list[Instruction]
+    operands: dict[str, list[Instruction]]
+    users: dict[str, list[Instruction]]
+
+
 class Module:
     """An HLO module, from the text that `Compiled.as_text()` gives."""
 
@@ -122,8 +134,7 @@ class Module:
         """How many lines of its computations could not be parsed."""
         self._names_within: dict[str, set[str]] = {}
         for number, line in enumerate(lines, 1):
-            if found := _INSTRUCTION.match(line):
-                instruction = _parse_instruction(found, number)
+            if instruction := parse_instruction(line, number):
                 computation.instructions.append(instruction)
                 self.instructions[instruction.name] = instruction
             elif found := _COMPUTATION.match(line):
@@ -146,24 +157,53 @@ class Module:
             self._names_within[name] = set(inside).union(*map(self.names_within, inside))
         return self._names_within[name]
 
+    @cached_property
+    def dataflow(self) -> Dataflow:
+        flow = Dataflow([], {}, defaultdict(list))
+        values: dict[str, Instruction] = {}
+
+        def visit(members: list[Instruction], given: list[Instruction | None] | None) -> None:
+            for member in members:
+                if member.opcode in _OPENED and (inside := self.inside(member)):
+                    visit(inside, [*map(values.get, member.operands)])
+                    value = values.get(inside[-1].name)
+                elif member.opcode == "parameter" and given is not None:
+                    number = int(member.text.partition(")")[0])
+                    value = given[number] if number < len(given) else None
+                else:
+                    flow.order.append(value := member)
+                    read = [values[x] for x in member.operands if x in values]
+                    flow.operands[member.name] = read
+                    for operand in read:
+                        flow.users[operand.name].append(member)
+                if value:
+                    values[member.name] = value
+
+        fused = {y for x in self.instructions.values() if x.opcode in _OPENED for y in x.callees}
+        for computation in self.computations.values():
+            if computation.name not in fused:
+                visit(computation.instructions, None)
+        return flow
+
     def __repr__(self) -> str:
         return f"<HLO module {self.name}: {len(self.instructions):,} instructions>"
 
 
-def _parse_instruction(found: re.Match[str], line: int) -> Instruction:
+def parse_instruction(text: str, line: int) -> Instruction | None:
+    if not (found := _INSTRUCTION.match(text)):
+        return None
     root, name, shape, opcode, rest = found.groups()
-    callees = _CALLEES.findall(_without_metadata(rest))
+    arguments, _, attributes = _without_metadata(rest).partition(")")
+    operands, callees = tuple(_OPERAND.findall(arguments)), _callees(attributes)
+    nodes = nodes_of_line(rest)
     return Instruction(
-        name,
-        opcode,
-        parse_shape(shape),
-        operands=tuple(_OPERAND.findall(rest.partition(")")[0])),
-        callees=tuple([x for names in callees for x in _NAME.findall(names)]),
-        nodes=nodes_of_line(rest),
-        is_root=bool(root),
-        line=line,
-        text=rest,
+        name, opcode, parse_shape(shape), operands, callees, nodes, bool(root), line, rest
     )
+
+
+@lru_cache(maxsize=256)
+def _callees(attributes: str) -> tuple[str, ...]:
+    return tuple(x for names in _CALLEES.findall(attributes) for x in _NAME.findall(names))
 
 
 def _without_metadata(text: str) -> str:
@@ -189,5 +229,9 @@ def parse_shape(text: str) -> Shape:
 def nodes_of_line(line: str) -> list[int]:
     """The node ids in an instruction's metadata. Merged instructions have one name each."""
     op_name = _OP_NAME.search(line)
-    found = map(_NODE_ID.findall, op_name[1].split(";") if op_name else ())
-    return [int(ids[-1]) for ids in found if ids]
+    return [*_nodes_named(op_name[1])] if op_name else []
+
+
+@lru_cache(maxsize=1024)
+def _nodes_named(op_name: str) -> tuple[int, ...]:
+    return tuple([int(ids[-1]) for ids in map(_NODE_ID.findall, op_name.split(";")) if ids])

@@ -1,8 +1,8 @@
 """The layout of each value of a compiled program's graph, and where each value comes and goes."""
 
 import math
-import re
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -13,10 +13,9 @@ import numpy as np
 from ..model import Graph, Node, Value
 from ..model.collectives import Layout, PlacedArray
 from ..model.primitives import BRANCHES, CALLS, LOOPS, TRANSPARENT, passed_into
-from .hlo import Instruction, Module, arrays_in
 from .meshes import Geometry, axes_of, meshes_of, pmap_axes
 from .programs import CompiledProgram
-from .propagated import tilings_of
+from .propagated import Tiled, Unpartitioned
 
 _VIEWS = (
     "convert_element_type copy copy_p reshape squeeze expand_dims transpose sharding_constraint "
@@ -32,7 +31,6 @@ _ELEMENTWISE = (
 )
 ELEMENTWISE = frozenset(_ELEMENTWISE.split())
 CONSTRAINTS = frozenset({"sharding_constraint", "reshard", "device_put"})
-_OPERAND = re.compile(r"%([\w.-]+)(?:#(\d+))?")
 
 
 class ValueFlow:
@@ -96,6 +94,12 @@ class Layouts:
             [x or given.get(n) for n, x in enumerate(inputs)],
         )
         self.results = self._ends(program.output_names, program.graph.outputs, outputs)
+        self._known = self._by_value(program.graph.inputs, self.arguments)
+        self._returned = self._by_value(program.graph.outputs, self.results)
+
+    def _by_value(self, values: Any, ends: list[PlacedArray]) -> dict[Value, Layout | None]:
+        pairs = zip(values, ends, strict=False)
+        return {self.flow.source(x): y.layout for x, y in pairs if y.layout}
 
     def _ends(self, names: list[str], values: Any, shardings: list[Any]) -> list[PlacedArray]:
         return [
@@ -126,7 +130,13 @@ class Layouts:
         """None inside `shard_map`, and where it is not known."""
         if len(self.devices) == 1:
             return self.geometry.whole(len(value.shape))
-        return self._known.get(self.flow.source(value)) if value.type.is_global else None
+        if not value.type.is_global:
+            return None
+        value = self.flow.source(value)
+        if value not in self._known:
+            layout = self._as_made(value) or self._as_read(value) or self._returned.get(value)
+            self._known[value] = layout
+        return self._known[value]
 
     def name_of(self, value: Value) -> str:
         """The argument that it is a view of, if any."""
@@ -134,42 +144,36 @@ class Layouts:
         return origin.name if origin.producer is None else ""
 
     @cached_property
-    def _known(self) -> dict[Value, Layout]:
-        program, flow = self._program, self.flow
-        made: dict[Value, Layout] = {}
-        read: dict[Value, Layout] = {}
-        has_dump = program.has_nodes and program.unpartitioned_hlo
-        module = Module(program.unpartitioned_hlo) if has_dump else None
-        for instruction in module.instructions.values() if module else ():
-            if not instruction.nodes or instruction.nodes[0] >= len(flow.graph.nodes):
-                continue
-            node = flow.graph.nodes[instruction.nodes[0]]
-            if node.op in TRANSPARENT:
-                continue
-            assert module
-            made |= self._matched(node.outputs, self._arrays(instruction))
-            if len(instruction.operands) == len(node.inputs):
-                given = _OPERAND.findall(instruction.text.partition(")")[0])
-                arrays = [self._arrays(module.instructions[x])[int(n or 0) :][:1] for x, n in given]
-                operands = self._matched(node.inputs, [y for x in arrays for y in x])
-                read |= {x: layout for x, layout in operands.items() if x not in read}
-        ends = zip(flow.graph.inputs, self.arguments, strict=False)
-        results = zip(flow.graph.outputs, self.results, strict=False)
-        known = {flow.source(x): y.layout for x, y in results if y.layout}
-        return known | read | made | {x: y.layout for x, y in ends if y.layout}
+    def _dump(self) -> Unpartitioned:
+        text = self._program.unpartitioned_hlo if self._program.has_nodes else ""
+        return Unpartitioned(text, len(self.devices))
 
-    def _arrays(self, instruction: Instruction) -> list[tuple[tuple[int, ...], Any]]:
-        tilings = tilings_of(instruction, len(self.devices))
-        shapes = (x.dimensions for x in arrays_in(instruction.shape))
-        return [*zip(shapes, tilings, strict=True)]
+    def _as_made(self, value: Value) -> Layout | None:
+        """The layout that the last instruction of its node gives it."""
+        node = self.flow.producer(value)
+        if node is None or node.op in TRANSPARENT:
+            return None
+        results = map(self._dump.results, reversed(self._dump.made_from(node.id)))
+        return next(filter(None, (self._among(value, node.outputs, x) for x in results)), None)
 
-    def _matched(self, values: Any, arrays: list[tuple[Any, Any]]) -> dict[Value, Layout]:
+    def _as_read(self, value: Value) -> Layout | None:
+        """The layout in which the first instruction that reads it finds it."""
+        readers = (x for x in self.flow.readers(value) if x.op not in TRANSPARENT)
+        pairs = [(x, node) for node in readers for x in self._dump.made_from(node.id)]
+        found = (
+            self._among(value, node.inputs, self._dump.operands(instruction))
+            for instruction, node in sorted(pairs, key=lambda x: x[0].line)
+            if len(instruction.operands) == len(node.inputs)
+        )
+        return next(filter(None, found), None)
+
+    def _among(self, wanted: Value, values: Sequence[Value], arrays: list[Tiled]) -> Layout | None:
+        """The layout of one of a node's values, if an instruction has an array for each."""
         pairs = zip(values, arrays, strict=True) if len(values) == len(arrays) else ()
-        return {
-            self.flow.source(value): self.geometry.layout(*tiling)
-            for value, (shape, tiling) in pairs
-            if tiling and shape == value.shape
-        }
+        for value, (shape, tiling) in pairs:
+            if tiling and shape == value.shape and self.flow.source(value) is wanted:
+                return self.geometry.layout(*tiling)
+        return None
 
 
 def layouts_of(program: CompiledProgram) -> Layouts:

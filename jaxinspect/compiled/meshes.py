@@ -86,9 +86,9 @@ def _name(axis: Any, position: int) -> str:
 
 
 def spans_devices(jaxpr: Jaxpr | None, options: JitOptions) -> bool:
-    if meshes_of(jaxpr, options) or math.prod(pmap_axes(jaxpr).values()) > 1:
+    if any(x.num_devices > 1 for x in options.in_shardings.values()):
         return True
-    return any(x.num_devices > 1 for x in options.in_shardings.values())
+    return bool(meshes_of(jaxpr, options)) or math.prod(pmap_axes(jaxpr).values()) > 1
 
 
 def on_real_devices(name: str, jaxpr: Jaxpr, options: JitOptions) -> JitOptions:

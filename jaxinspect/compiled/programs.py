@@ -7,7 +7,7 @@ only shapes, and runs nothing.
 import itertools
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -26,6 +26,7 @@ from .annotation import with_node_ids
 from .hlo import Instruction, Module
 from .meshes import on_real_devices, pmap_as_shard_map, spans_devices
 from .metadata import SourceLines, phase_in
+from .overlap import side_by_side
 from .profiler import timing_options
 from .propagated import compile_with_dump
 from .rewritten import restore_nodes
@@ -87,7 +88,9 @@ class CompiledProgram:
 
         def compile_with(extra: dict[str, Any]) -> Any:
             chosen = (*options.compiler_options, *extra.items())
-            return self.compile(evaluator_of(marked), replace(options, compiler_options=chosen))
+            lowered = self._lower_jaxpr(marked, replace(options, compiler_options=chosen))
+            with self.context():
+                return side_by_side(lowered.compile, lambda: self.graph)[0]
 
         if spans_devices(self.jaxpr, options):
             own, self.unpartitioned_hlo = compile_with_dump(compile_with)
@@ -98,8 +101,18 @@ class CompiledProgram:
         is_other = isinstance(given, jax.stages.Compiled) and xla_totals(given) != xla_totals(own)
         return given if is_other else own
 
+    def _lower_jaxpr(self, jaxpr: Jaxpr, options: JitOptions) -> Any:
+        with suppress(Exception):
+            return self._lower(evaluator_of(jaxpr, jaxprs.inline), options)
+        # Inlined equations have no tracebacks. This way, JAX's error names the user's line.
+        return self._lower(evaluator_of(jaxpr), options)
+
     def compile(self, function: Callable[..., Sequence[Any]], options: JitOptions) -> Any:
         """Compile a function with the flat inputs and outputs of this program."""
+        with self.context():
+            return self._lower(function, options).compile()
+
+    def _lower(self, function: Callable[..., Sequence[Any]], options: JitOptions) -> Any:
         assert self.jaxpr is not None
         inner = jaxprs.open_jaxpr(self.jaxpr)
         types = [_struct(x.aval, options.in_shardings.get(n)) for n, x in enumerate(inner.invars)]
@@ -117,7 +130,7 @@ class CompiledProgram:
                 compiler_options=(_quick_options(options) | dict(options.compiler_options)) or None,
             )
             with _quiet_about_donations():
-                return jitted.lower(*types).compile()
+                return jitted.lower(*types)
 
     def context(self) -> AbstractContextManager[None]:
         """The mesh and the options under which it is traced and compiled."""
@@ -204,17 +217,19 @@ def xla_totals(compiled: Any) -> int | None:
     return int(held + stats.temp_size_in_bytes)
 
 
-def evaluator_of(jaxpr: Jaxpr) -> Callable[..., list[Any]]:
+def evaluator_of(
+    jaxpr: Jaxpr, evaluate: Callable[[Jaxpr, Sequence[Any]], list[Any]] = jaxprs.evaluate
+) -> Callable[..., list[Any]]:
     """A function that evaluates a jaxpr. One that only calls a jit becomes that jit's body."""
     sole = sole_jit(jaxpr)
     if mapped := pmap_as_shard_map(jaxpr):
         return mapped
 
     def unwrapped(_position: int, eqn: jaxprs.Equation, operands: list[Any]) -> WithAux:
-        return jaxprs.evaluate(eqn.params["jaxpr"], operands), {}
+        return evaluate(eqn.params["jaxpr"], operands), {}
 
     if sole is None:
-        return lambda *inputs: jaxprs.evaluate(jaxpr, inputs)
+        return lambda *inputs: evaluate(jaxpr, inputs)
     return lambda *inputs: interpret(jaxpr, inputs, unwrapped)[0]
 
 

@@ -6,20 +6,25 @@ The partitioner erases these, so they are read from a dump of the module just be
 import math
 import re
 import tempfile
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypeVar
 
 from .._jax import config
-from .hlo import Instruction, Shape, arrays_in
+from .hlo import Instruction, Shape, arrays_in, nodes_of_line, parse_instruction
 from .replica_groups import parse_groups
 
 T = TypeVar("T")
 Tiling = tuple[tuple[int, ...], tuple[int, ...]]
 """The `parts` and `blocks` of a `Layout`."""
+Tiled = tuple[tuple[int, ...], Tiling | None]
+"""An array's global shape, and its tiling if that is known."""
 
 _PASS = "spmd-partitioning"
+_DEFINED = re.compile(r"\s+(?:ROOT )?%?([\w.-]+) = ")
+_OPERAND = re.compile(r"%([\w.-]+)(?:#(\d+))?")
 _TILES = re.compile(r"devices=\[([\d,]+)\](<=\[[\d,]+\](?:T\([\d,]+\))?|[\d,]+)")
 _NAMED = re.compile(r"(mesh\[.*?\](?:, device_ids=\(\S+\))?), \[(.*?)\](?:,|$)")
 _ONE_DEVICE = re.compile(r"maximal device=(\d+)|maximal_mesh\[device_id=(\d+)")
@@ -36,6 +41,37 @@ def compile_with_dump(compile: Callable[[dict[str, Any]], T]) -> tuple[T, str]:
         compiled = compile(options | {"xla_dump_hlo_as_text": True})
         dumps = sorted(Path(folder).glob(f"*.before_*{_PASS}.txt"))
         return compiled, dumps[0].read_text("utf-8", "replace") if dumps else ""
+
+
+class Unpartitioned:
+    """The dumped module. A report asks about few of its lines, so each is parsed on demand."""
+
+    def __init__(self, text: str, devices: int) -> None:
+        self._lines, self._devices = text.split("\n"), devices
+        self._by_name: dict[str, int] = {}
+        self._by_node: dict[int, list[int]] = defaultdict(list)
+        for number, line in enumerate(self._lines):
+            if found := _DEFINED.match(line):
+                self._by_name[found[1]] = number
+                for node in nodes_of_line(line)[:1]:
+                    self._by_node[node].append(number)
+
+    def made_from(self, node: int) -> list[Instruction]:
+        found = (parse_instruction(self._lines[x], x) for x in self._by_node.get(node, ()))
+        return [x for x in found if x]
+
+    def results(self, instruction: Instruction) -> list[Tiled]:
+        shapes = (x.dimensions for x in arrays_in(instruction.shape))
+        return [*zip(shapes, tilings_of(instruction, self._devices), strict=True)]
+
+    def operands(self, instruction: Instruction) -> list[Tiled]:
+        """Without those that cannot be read."""
+        found = []
+        for name, element in _OPERAND.findall(instruction.text.partition(")")[0]):
+            line = self._by_name.get(name, 0)
+            if operand := parse_instruction(self._lines[line], line):
+                found += self.results(operand)[int(element or 0) :][:1]
+        return found
 
 
 def tilings_of(instruction: Instruction, devices: int) -> list[Tiling | None]:

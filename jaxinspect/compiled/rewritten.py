@@ -13,7 +13,6 @@ from .hlo import CONTROL, Instruction, Module
 
 Edges = Mapping[int, Iterable[int]]
 
-_OPENED = ("fusion", "call")
 _MOVES = {"slice", "bitcast", "reshape", "copy", "transpose", "pad"}
 _REDUCTIONS = ("reduce_", "argm")
 # The prefixes of the primitives that XLA rewrites into each costly instruction.
@@ -37,11 +36,7 @@ _MOST_NEIGHBOURS = 8
 def restore_nodes(module: Module, graph: Graph) -> None:
     """Fills in the `nodes` of the instructions that have none."""
     _restore_products(module, graph)
-    order, operands = dataflow(module)
-    users: dict[str, list[Instruction]] = defaultdict(list)
-    for instruction in order:
-        for operand in operands[instruction.name]:
-            users[operand.name].append(instruction)
+    order, operands, users = module.dataflow
     # XLA may give such an instruction the name of the call or the loop that it is in.
     holders = {node.id for node in graph.nodes if node.op in TRANSPARENT}
     vague = {
@@ -75,34 +70,6 @@ def restore_nodes(module: Module, graph: Graph) -> None:
     for holder in module.instructions.values():
         for instruction in module.inside(holder) if holder.opcode != "fusion" else ():
             instruction.nodes.extend(() if instruction.nodes else holder.nodes[:1])
-
-
-def dataflow(module: Module) -> tuple[list[Instruction], dict[str, list[Instruction]]]:
-    """The instructions in order, with calls opened, and the operands of each by its name."""
-    order: list[Instruction] = []
-    operands: dict[str, list[Instruction]] = {}
-    values: dict[str, Instruction] = {}
-
-    def visit(members: list[Instruction], given: list[Instruction | None] | None) -> None:
-        for member in members:
-            read = [values.get(name) for name in member.operands]
-            if member.opcode in _OPENED and (inside := module.inside(member)):
-                visit(inside, read)
-                value = values.get(inside[-1].name)
-            elif member.opcode == "parameter" and given is not None:
-                number = int(member.text.partition(")")[0])
-                value = given[number] if number < len(given) else None
-            else:
-                order.append(value := member)
-                operands[member.name] = [x for x in read if x]
-            if value:
-                values[member.name] = value
-
-    fused = {y for x in module.instructions.values() if x.opcode in _OPENED for y in x.callees}
-    for computation in module.computations.values():
-        if computation.name not in fused:
-            visit(computation.instructions, None)
-    return order, operands
 
 
 def _restore_products(module: Module, graph: Graph) -> None:
@@ -169,6 +136,7 @@ class _NodeSearch:
         self._marked -= {node.id for node in graph.nodes if node.bodies}
         self._done = {(node, x.opcode) for x in instructions for node in x.nodes}
         """The nodes whose main instruction is known, with its opcode."""
+        self._results = [x.producer for x in graph.outputs if x.producer is not None]
         self._producers = _producers_of(graph)
         self._readers: dict[int, list[int]] = defaultdict(list)
         for reader, producers in self._producers.items():
@@ -182,8 +150,7 @@ class _NodeSearch:
         after: Mapping[str, list[int]],
     ) -> list[int]:
         graph, opcode, size = self._graph, instruction.opcode, instruction.size
-        results = [x.producer for x in graph.outputs if x.producer is not None]
-        upstream = self._distances(after[instruction.name] or results, self._producers)
+        upstream = self._distances(after[instruction.name] or self._results, self._producers)
         downstream = self._distances(before[instruction.name], self._readers)
         sources = _SOURCES[opcode]
         if opcode == "reduce-window" and "stride=" in instruction.text:

@@ -6,7 +6,7 @@ makes it, or not at all. So its neighbours in the HLO, and the layouts in the gr
 
 import math
 import re
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -18,7 +18,6 @@ from .collective_ops import CollectiveOp, kind_of
 from .hlo import ArrayShape, Instruction, arrays_in, nodes_of_line
 from .layouts import CONSTRAINTS, ELEMENTWISE, PRODUCTS, VIEWS, Layouts, local_shape, placed
 from .programs import CompiledProgram
-from .rewritten import dataflow
 
 WRITTEN = re.compile(
     r"(unreduced_)?(psum|pmax|pmin|ppermute|pbroadcast|psend|precv|pgather|all_gather|"
@@ -47,11 +46,7 @@ class Movements:
     def __init__(self, program: CompiledProgram, layouts: Layouts) -> None:
         self._program, self._layouts, self._flow = program, layouts, layouts.flow
         self._nodes = program.graph.nodes if program.has_nodes else []
-        order, self._operands = dataflow(program.hlo)
-        self._users: dict[str, list[Instruction]] = defaultdict(list)
-        for instruction in order:
-            for operand in self._operands[instruction.name]:
-                self._users[operand.name].append(instruction)
+        _, self._operands, self._users = program.hlo.dataflow
         self._parameters = {
             x.name: program.input_of(int(x.text.partition(")")[0]))
             for x in program.hlo.entry.instructions

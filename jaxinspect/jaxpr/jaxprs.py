@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from jax.api_util import shaped_abstractify
 
-from .._jax import sharding_impls, source_info_util
+from .._jax import core, pe, sharding_impls, source_info_util
 from .._jax.jaxprs import JAXPR_TYPES as JAXPR_TYPES
 from .._jax.jaxprs import Atom as Atom
 from .._jax.jaxprs import ClosedJaxpr as ClosedJaxpr
@@ -65,6 +65,20 @@ def equations_of(jaxpr: Jaxpr, names: Sequence[str] | None = None) -> Equations:
 def evaluate(closed: Jaxpr, arrays: Sequence[Any]) -> list[Any]:
     jaxpr: Any = open_jaxpr(closed)
     return list(jax.core.eval_jaxpr(jaxpr, consts_of(closed), *arrays))
+
+
+def inline(closed: Jaxpr, operands: Sequence[Any]) -> list[Any]:
+    """As `evaluate` under jit, in half the time. The new equations have no tracebacks of their own.
+
+    It copies their types, so operands of other types than the jaxpr's go through `evaluate`.
+    """
+    jaxpr: Any = open_jaxpr(closed)
+    pairs = zip(operands, jaxpr.invars, strict=True)
+    if not all(isinstance(x, jax.core.Tracer) and x.aval == var.aval for x, var in pairs):
+        return evaluate(closed, operands)
+    trace: Any = core.trace_ctx.trace
+    source = source_info_util.current()
+    return [*pe.inline_jaxpr_into_trace(trace, source, jaxpr, consts_of(closed), *operands)]
 
 
 def variables_of(values: Sequence[Any]) -> frozenset[Var]:

@@ -61,7 +61,7 @@ HEALTHY = {
 
 @pytest.mark.parametrize("name", HEALTHY)
 def test_a_loop_is_left_alone_without_a_compile_if(name, monkeypatch):
-    monkeypatch.setattr(CompiledProgram, "compile", None)
+    monkeypatch.setattr(CompiledProgram, "_lower", None)
     recording = recorded(lambda: jax.jit(HEALTHY[name])(WINDS))
     assert not [x for x in recording.diagnose() if x.kind in ("memory", "internal-error")]
 

@@ -1,6 +1,7 @@
 """A program is compiled as the user's own jit would compile it, however it was given."""
 
 import gc
+import traceback
 
 import equinox as eqx
 import jax
@@ -11,6 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from workloads import trainer
 
 import jaxinspect as ji
+from jaxinspect._jax import core
 from jaxinspect.compiled.programs import xla_totals
 
 
@@ -104,3 +106,31 @@ def test_lines_come_from_xla_once_the_function_is_gone(is_compiled):
         ValueError, match=r"test_compiled_programs.*no longer has the jaxpr of `loss`"
     ):
         program.adjoint()
+
+
+def test_an_error_in_lowering_names_the_users_line():
+    unlowerable = core.Primitive("unlowerable")
+    unlowerable.def_abstract_eval(lambda x: x)
+    program = ji.inspect(lambda x: unlowerable.bind(x * 2), jnp.ones(3))
+    with pytest.raises(NotImplementedError, match="unlowerable") as raised:
+        program.memory()
+    assert "unlowerable.bind(x * 2)" in "".join(traceback.format_exception(raised.value))
+
+
+def test_an_error_in_building_the_graph_during_a_compile_reaches_the_caller(monkeypatch):
+    program = ji.inspect(loss, jnp.ones((8, 8)), jnp.ones((4, 8)))
+    with monkeypatch.context() as patch:
+        patch.setattr("jaxinspect.program.graph_of", lambda _: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            program.memory()
+    assert program.memory().by_role["arguments"] == 4 * (64 + 32)
+
+
+def test_the_reports_need_no_thread(monkeypatch):
+    def refuse(_):
+        raise RuntimeError("can't create new thread at interpreter shutdown")
+
+    monkeypatch.setattr("threading.Thread.start", refuse)
+    memory = ji.inspect(loss, jnp.ones((8, 8)), jnp.ones((4, 8))).memory()
+    assert memory.by_role["arguments"] == 4 * (64 + 32)
+    assert not memory.is_estimate

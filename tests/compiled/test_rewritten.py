@@ -11,7 +11,7 @@ from jax import lax
 import jaxinspect as ji
 from jaxinspect.compiled.annotation import annotate_node_ids
 from jaxinspect.compiled.hlo import Module
-from jaxinspect.compiled.rewritten import dataflow, restore_nodes
+from jaxinspect.compiled.rewritten import restore_nodes
 from jaxinspect.jaxpr import jaxprs
 
 X = jax.ShapeDtypeStruct((128, 256), "float32")
@@ -24,7 +24,7 @@ def instructions_of(function):
     module = Module(jax.jit(lambda x: jaxprs.evaluate(copy, [x])).lower(X).compile().as_text())
     restore_nodes(module, program.graph)
     return [
-        (x, program.graph.nodes[x.nodes[0]] if x.nodes else None) for x in dataflow(module)[0]
+        (x, program.graph.nodes[x.nodes[0]] if x.nodes else None) for x in module.dataflow.order
     ], program.graph
 
 

@@ -16,6 +16,7 @@ from ...transforms.checkpointing import with_checkpoints
 from ..arithmetic import flops_of
 from ..hlo import Module
 from ..programs import CompiledProgram, evaluator_of
+from .assignment import protos_of
 from .edits import Edit, edits_for
 from .layout import layout_of
 from .report import peak_bytes_of, peak_of, report_of
@@ -125,7 +126,7 @@ class Adviser:
             self._tried[chosen] = Advice(
                 first.location,
                 first.action + "".join(f"; and at {x.location}, {x.action}" for x in others),
-                peak_bytes_of(compiled, layout_of(compiled, module)),
+                peak_bytes_of(compiled, layout_of(protos_of(compiled), module)),
                 max(flops_of(compiled, module) - self.memory.flops, 0.0),
                 first.node,
             )

@@ -39,17 +39,22 @@ class Assignment:
     """The buffers whose instruction is not known."""
 
 
-def assignment_of(compiled: Any, module: Module) -> Assignment | None:
-    """None for a back end that gives none."""
+class Protos(NamedTuple):
+    assignment: bytes
+    module: bytes
+
+
+def protos_of(compiled: Any) -> Protos | None:
+    """None for a back end that gives no buffer assignment."""
     serialised = getattr(compiled.memory_analysis(), "serialized_buffer_assignment_proto", None)
     if not serialised:
         return None
     [own, *_] = compiled.runtime_executable().hlo_modules()
-    return read_assignment(serialised, own.as_serialized_hlo_module_proto(), module)
+    return Protos(serialised, own.as_serialized_hlo_module_proto())
 
 
-def read_assignment(serialised: bytes, module_proto: bytes, module: Module) -> Assignment:
-    names, assignment = _instruction_names(module_proto, module), _Message(serialised)
+def read_assignment(protos: Protos, module: Module) -> Assignment:
+    names, assignment = _instruction_names(protos.module, module), _Message(protos.assignment)
     places: dict[int, Place | None] = {}
     for buffer in assignment.messages(1):
         where = next(buffer.messages(3), _Message(b""))
@@ -71,51 +76,65 @@ def read_assignment(serialised: bytes, module_proto: bytes, module: Module) -> A
 def _instruction_names(module_proto: bytes, module: Module) -> dict[int, str]:
     """By id. The members of fusions are most of a module, and have no buffers."""
     fused = {y for x in module.instructions.values() if x.opcode == "fusion" for y in x.callees}
-    computations = (x for x in _Message(module_proto).messages(3) if x.text(1) not in fused)
-    return {x.number(35): x.text(1) for each in computations for x in each.messages(2)}
+    computations = (x for field, x in _fields(module_proto) if field == 3)
+    unfused = (x for x in computations if _first(x, 1).decode() not in fused)
+    instructions = (x for each in unfused for field, x in _fields(each) if field == 2)
+    return {_first(x, 35) or 0: _first(x, 1).decode() for x in instructions}
 
 
 class _Message:
     """The fields of one protocol buffer, by number."""
 
-    def __init__(self, data: bytes | memoryview) -> None:
+    def __init__(self, data: bytes) -> None:
         self._fields: dict[int, list[Any]] = defaultdict(list)
-        view, position = memoryview(data), 0
-        while position < len(view):
-            key, position = _varint(view, position)
-            if key & 7 in _FIXED_WIDTHS:
-                position += _FIXED_WIDTHS[key & 7]
-                continue
-            number, position = _varint(view, position)
-            is_bytes = key & 7 == _BYTES
-            self._fields[key >> 3].append(
-                view[position : position + number] if is_bytes else number
-            )
-            position += number if is_bytes else 0
+        for field, value in _fields(data):
+            self._fields[field].append(value)
 
     def number(self, field: int) -> int:
-        return int(self._fields[field][-1]) if self._fields[field] else 0
+        return int(self._fields[field][-1]) if field in self._fields else 0
 
     def numbers(self, field: int) -> tuple[int, ...]:
-        return tuple(y for x in self._fields[field] for y in _unpacked(x))
+        return tuple(y for x in self._fields.get(field, ()) for y in _unpacked(x))
 
     def text(self, field: int) -> str:
-        return str(self._fields[field][-1], "utf-8") if self._fields[field] else ""
+        return str(self._fields[field][-1], "utf-8") if field in self._fields else ""
 
     def messages(self, field: int) -> Iterator["_Message"]:
-        return map(_Message, self._fields[field])
+        return map(_Message, self._fields.get(field, ()))
 
 
-def _varint(view: memoryview, position: int) -> tuple[int, int]:
-    number = shift = 0
-    while True:
-        byte, position = view[position], position + 1
-        number, shift = number | (byte & 127) << shift, shift + 7
-        if byte < 128:
-            return number, position
+def _fields(data: bytes) -> Iterator[tuple[int, Any]]:
+    """Each field's number, with its integer or its bytes. Those of a fixed width are skipped."""
+    position, end = 0, len(data)
+    while position < end:
+        key, position = _varint(data, position)
+        if key & 7 in _FIXED_WIDTHS:
+            position += _FIXED_WIDTHS[key & 7]
+            continue
+        number, position = _varint(data, position)
+        if key & 7 == _BYTES:
+            yield key >> 3, data[position : position + number]
+            position += number
+        else:
+            yield key >> 3, number
 
 
-def _unpacked(packed: int | memoryview) -> Iterator[int]:
+def _first(data: bytes, field: int) -> Any:
+    """One field's value, without reading what follows it."""
+    return next((value for number, value in _fields(data) if number == field), None)
+
+
+def _varint(data: bytes, position: int) -> tuple[int, int]:
+    number, shift = data[position], 7
+    if number < 128:
+        return number, position + 1
+    number -= 128
+    while (byte := data[position := position + 1]) >= 128:
+        number, shift = number | (byte - 128) << shift, shift + 7
+    return number | byte << shift, position + 1
+
+
+def _unpacked(packed: int | bytes) -> Iterator[int]:
     if isinstance(packed, int):
         yield packed
         return

@@ -5,10 +5,9 @@ from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any
 
 from ..hlo import Module
-from .assignment import Assignment, Slot, assignment_of
+from .assignment import Assignment, Protos, Slot, read_assignment
 from .lifetimes import Buffer, Lifetimes, buffers_in, parameter_number
 
 _ALIASED_PARAMETER = re.compile(r"\}: \((\d+), \{")
@@ -46,9 +45,9 @@ class Layout:
     """Buffers of the assignment whose instruction is not in the HLO as it was read."""
 
 
-def layout_of(compiled: Any, module: Module) -> Layout:
-    if (assignment := assignment_of(compiled, module)) is not None:
-        return _assigned_layout(module, assignment)
+def layout_of(protos: Protos | None, module: Module) -> Layout:
+    if protos:
+        return _assigned_layout(module, read_assignment(protos, module))
     return estimated_layout(module)
 
 

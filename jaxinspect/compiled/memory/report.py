@@ -15,7 +15,9 @@ from ...model.primitives import TRANSPARENT
 from ...render import units
 from ..arithmetic import flops_of
 from ..hlo import ArrayShape, Instruction
+from ..overlap import side_by_side
 from ..programs import CompiledProgram, Origin, xla_totals
+from .assignment import protos_of
 from .layout import Layout, Placed, Space, layout_of, vacancies
 from .lifetimes import Buffer, parameter_number
 
@@ -47,7 +49,8 @@ class Peak:
     def __init__(self, program: CompiledProgram) -> None:
         self._program = program
         self._phases: dict[str, bool] = {}
-        self.layout = layout = layout_of(program.compiled, program.hlo)
+        module, protos = side_by_side(lambda: program.hlo, partial(protos_of, program.compiled))
+        self.layout = layout = layout_of(protos, module)
         self._origins = {x.buffer: self._origin_of(x) for x in layout.placed}
         roles = [*map(self._role_of, layout.placed)]
         self.curves = _curves(layout, roles)

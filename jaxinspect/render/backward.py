@@ -27,7 +27,7 @@ class BackwardIndex:
     """
 
     def __init__(self, graph: Graph) -> None:
-        columns = [[0] * len(graph.nodes) for _ in range(5)]
+        columns = self._columns = [[0] * len(graph.nodes) for _ in range(5)]
         equations, recomputed, sums, saved, flowing = columns
         for node in graph.nodes:
             if node.primal is not None:
@@ -61,6 +61,10 @@ class BackwardIndex:
             self._saved[end] - self._saved[start],
             equations > 0 or box.kind == "pass" or self._flowing[end] > self._flowing[start],
         )
+
+    def per_node(self, start: int, end: int) -> tuple[tuple[int, ...], ...]:
+        """The counts that `of` adds up, for each node in a range."""
+        return tuple([tuple(column[start:end]) for column in self._columns])
 
     def is_mirrored(self, box: Box) -> bool:
         """Whether a backward pass outside the box runs through it. It may take gradients itself."""

@@ -30,6 +30,8 @@ class Item:
     box: Box | None = None
     values: Sequence[Value] = ()
     frame: int | None = None
+    input_path: str = ""
+    """For an input port, the path that its label is made from. It begins each value's name."""
 
 
 class Edge(NamedTuple):
@@ -193,7 +195,8 @@ def _add_ports(scene: Scene, side: str, rows: list[Row], is_compact: bool) -> No
         port, has_gradient = len(scene.items), flows(values)
         frames = {scene.items[x].frame for x in neighbours} if scene.frames else set()
         frame = frames.pop() if len(frames) == 1 and side == "input" else None
-        scene.items.append(Item(label, describe(values, is_compact), side, None, values, frame))
+        caption, input_path = describe(values, is_compact), path if side == "input" else ""
+        scene.items.append(Item(label, caption, side, None, values, frame, input_path))
         for other in neighbours:
             tail, head = (port, other) if side == "input" else (other, port)
             scene.edges.append(Edge(tail, head, "", "port", has_gradient))

@@ -4,15 +4,18 @@ import base64
 import gzip
 import json
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from itertools import islice
-from typing import Any
+from typing import Any, TypeVar
 
 from ..model import Location, Tensor
+from ..model.text import printable
 from ..render import units
 from ..render.highlight import highlight
 
 Json = dict[str, Any]
+T = TypeVar("T")
+R = TypeVar("R")
 _CONTEXT = 2
 _MOST_PATHS = 64
 
@@ -20,7 +23,7 @@ _MOST_PATHS = 64
 def pack(data: Json) -> str:
     """Encode data as gzipped JSON in Base64, which is safe anywhere in a page."""
     text = json.dumps(data, separators=(",", ":"), check_circular=False, allow_nan=False)
-    return base64.b64encode(gzip.compress(text.encode(), compresslevel=3, mtime=0)).decode()
+    return base64.b64encode(gzip.compress(text.encode(), compresslevel=1, mtime=0)).decode()
 
 
 class Catalog:
@@ -32,12 +35,18 @@ class Catalog:
     def type(self, tensor: Tensor) -> int:
         return self._index(tensor, self._types)
 
+    def types(self, tensors: Sequence[Tensor]) -> list[int]:
+        return _map_distinct(self.type, tensors)
+
     def types_by_path(self, tensors: Mapping[str, Tensor]) -> Json:
         shown = islice(tensors.items(), _MOST_PATHS)
         return {"count": len(tensors), "shown": [[path, self.type(x)] for path, x in shown]}
 
     def place(self, location: Location | None) -> int | None:
         return None if location is None else self._index(location, self._places)
+
+    def places(self, locations: Sequence[Location | None]) -> list[int | None]:
+        return _map_distinct(self.place, locations)
 
     def _index(self, item: Any, table: dict[Any, int]) -> int:
         index = self._by_id.get(id(item))
@@ -60,9 +69,17 @@ class Catalog:
         return {"types": list(map(_describe, self._types)), "places": places, "sources": sources}
 
 
+def _map_distinct(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+    """`map`, with one call for each object, however often it occurs."""
+    ids = [*map(id, items)]
+    results = {key: function(item) for key, item in dict(zip(ids, items, strict=True)).items()}
+    return [results[key] for key in ids]
+
+
 def _describe(tensor: Tensor) -> Json:
     return {
         "text": str(tensor) + (", weak" if tensor.weak else ""),
+        "shardedText": printable(tensor.sharded_text),
         "shape": tensor.shape,
         "bytes": units.size(tensor.nbytes),
         "sharding": tensor.sharding and tensor.sharding.text,

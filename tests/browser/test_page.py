@@ -63,6 +63,23 @@ def test_a_selected_node_shows_its_source_jaxpr_and_tensors(show, model):
     expect(panel.selected).to_have_text("softmax")
 
 
+def test_equations_read_as_python_prints_them(show):
+    @jax.jit
+    def inner(batch):
+        jax.debug.print("{}", batch["a\n"])
+        return jnp.split(batch["a\n"] * 0.5, 2)
+
+    mesh = jax.make_mesh((2,), ("i",), axis_types=(jax.sharding.AxisType.Explicit,))
+    with jax.set_mesh(mesh):
+        x = jax.device_put(jnp.ones((8, 4)), P(None, "i"))
+        program = ji.inspect(lambda batch: (inner(batch), -batch["a\n"]), {"a\n": x})
+    panel = show(program)
+    panel.select("inner")
+    lines = [str(node) for node in program.graph.nodes[:-1]]
+    assert "f32[4,4@i]" in lines[-1]
+    expect(panel.details.locator(".ji-jaxpr > div")).to_have_text(lines)
+
+
 def test_sharding_is_written_and_drawn(show, mesh):
     x = jax.device_put(jnp.ones((8, 4)), jax.NamedSharding(mesh, P("i")))
     panel = show(ji.inspect(jnp.sin, x))

@@ -61,10 +61,11 @@ def test_there_is_a_picture_with_or_without_dot(program, monkeypatch):
 
 
 def test_equal_boxes_share_one_drawing(program):
-    data = data_in(program.to_html())
-    views = [box["view"] for box in data["graphs"]["0"]["boxes"] if box["label"] == "attention"]
-    assert len(views) == 12
-    assert len({view["drawing"] for view in views}) <= 2
+    graph = data_in(program.to_html())["graphs"]["0"]
+    labels = graph["boxes"]["label"]
+    drawings = [drawing for box, drawing, *_ in graph["views"] if labels[box] == "attention"]
+    assert len(drawings) == 12
+    assert len(set(drawings)) <= 2
 
 
 def test_the_text_twin_has_the_boxes_types_and_lines(program):

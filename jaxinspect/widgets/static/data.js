@@ -1,7 +1,7 @@
 /** What Python sends, with its indices turned into references. */
 
 /**
- * @typedef {{text: string, shape: (number|string)[], bytes: string, sharding: ?string, parts: number[]}} Type
+ * @typedef {{text: string, shardedText: string, shape: (number|string)[], bytes: string, sharding: ?string, parts: number[]}} Type
  * @typedef {{label: string, function: string, line: number, lines: Record<number, string[][]>}} Place
  * @typedef {{count: number, shown: [string, Type][]}} Tensors
  * @typedef {{id: number, name: string, kind: string, parent: ?Trace, at: ?Place} & Record<string, any>} Trace
@@ -21,32 +21,97 @@ export function placesOf(data) {
   return data.places.map((place) => ({ ...place, lines: data.sources[place.file] }));
 }
 
+const MOST_LISTED = 16;
+
+/**
+ * @param {{lengths: number[], ids: number[]}} column
+ * @returns {number[][]} The ids of the values in each row.
+ */
+function listsOf({ lengths, ids }) {
+  let end = 0;
+  return lengths.map((length) => ids.slice(end, (end += length)));
+}
+
+/**
+ * @param {{id: number[], type: number[], names: Record<number, string>}} columns
+ * @returns {Record<number, [string, number]>} By id, each value's name and the index of its type.
+ */
+function valuesOf({ id, type, names }) {
+  return Object.fromEntries(id.map((x, row) => [x, [names[x] ?? `v${x}`, type[row]]]));
+}
+
+/**
+ * @param {any} data
+ * @returns {Box[]} Each comes before those inside it.
+ */
+function boxesOf(data) {
+  const { label, caption, kind, op, path, childCount, at, first, last, twins, callbacks } = data.boxes;
+  const places = placesOf(data);
+  const listing = (ids) => [ids.length, ...ids.slice(0, MOST_LISTED)];
+  const [inputs, outputs] = [data.boxes.inputs, data.boxes.outputs].map((x) => listsOf(x).map(listing));
+  const vacancies = [];
+  const boxes = label.map((_, row) => {
+    const box = {
+      label: label[row],
+      caption: caption[row],
+      kind: kind[row],
+      op: op[row],
+      path: path[row] || null,
+      at: places[at[row]] ?? null,
+      first: first[row],
+      size: last[row] - first[row] + 1,
+      inputs: inputs[row],
+      outputs: outputs[row],
+      parent: vacancies.pop() ?? null,
+      children: [],
+      twin: null,
+    };
+    box.parent?.children.push(box);
+    for (let child = 0; child < childCount[row]; child++) vacancies.push(box);
+    return box;
+  });
+  for (const [row, twin] of twins) boxes[row].twin = boxes[twin] ?? null;
+  for (const [row, callback, operands] of callbacks) Object.assign(boxes[row], { callback, operands });
+  const portOf = ([label, caption, kind, ...values]) => ({ label, caption, kind, values });
+  for (const [row, drawing, isMirrored, inside, frames, ports] of data.views) {
+    boxes[row].view = { drawing, isMirrored, frames, items: [...inside, ...ports.map(portOf)] };
+  }
+  return boxes;
+}
+
 export class Graph {
   /**
    * @param {any} data
    * @param {{markup: string, width: number, height: number}[]} drawings
    */
   constructor(data, drawings) {
-    const places = placesOf(data);
     Object.assign(this, data, { drawings });
-    for (const box of this.boxes) {
-      box.at = places[box.at] ?? null;
-      box.parent = this.boxes[box.parent] ?? null;
-      box.twin = this.boxes[box.twin] ?? null;
-      box.children = [];
-      box.parent?.children.push(box);
-    }
+    this.boxes = boxesOf(data);
+    this.values = valuesOf(data.values);
+    const { operations, operation, inputs, outputs } = data.equations;
+    const [operands, results] = [listsOf(inputs), listsOf(outputs)];
+    this.equations = operation.map((x, node) => ({ operation: operations[x], inputs: operands[node], outputs: results[node] }));
     /** @type {Box} */
     this.root = this.boxes[0];
     this.primalOf = new Map(this.backward.map((node, index) => [node, this.primals[index]]));
   }
 
   /**
-   * @param {number[]} listing A count, then the indices of the first few values.
+   * @param {number} node
+   * @returns {string} As a `Node` prints in Python.
+   */
+  equationText(node) {
+    const { operation, inputs, outputs } = this.equations[node];
+    const typed = (id) => `${this.values[id][0]}:${this.types[this.values[id][1]].shardedText}`;
+    return [outputs.map(typed).join(" ") || "_", "=", operation, ...inputs.map((id) => this.values[id][0])].join(" ");
+  }
+
+  /**
+   * @param {number[]} listing A count, then the ids of the first few values.
    * @returns {Tensors}
    */
-  tensors([count, ...indices]) {
-    const shown = indices.map((index) => [this.values[index][0], this.types[this.values[index][1]]]);
+  tensors([count, ...ids]) {
+    const shown = ids.map((id) => [this.values[id][0], this.types[this.values[id][1]]]);
     return { count, shown };
   }
 

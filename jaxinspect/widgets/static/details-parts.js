@@ -54,7 +54,7 @@ export function linkedSource(store, place) {
  * @param {(node: number) => string | false} [noteOf]
  */
 export function jaxprView(graph, nodes, count = nodes.length, noteOf = () => false) {
-  const line = (node) => html("div", {}, graph.equations[node], noteOf(node) && html("span.ji-note", {}, `  ${noteOf(node)}`));
+  const line = (node) => html("div", {}, graph.equationText(node), noteOf(node) && html("span.ji-note", {}, `  ${noteOf(node)}`));
   const lines = nodes.slice(0, MOST_EQUATIONS).map(line);
   const more = count > lines.length && html("div.ji-quiet", {}, `… ${counted(count - lines.length, "more equation")}`);
   return count > 0 && html("div.ji-jaxpr", {}, lines, more);

@@ -42,7 +42,7 @@ export class ValueView {
     if (focus === "stop") return stop.nodes.length ? { nodes: stop.nodes } : null;
     if (focus === "finding") return finding.trace === trace && finding.node !== null ? { nodes: [finding.node] } : null;
     if (focus !== "item") return null;
-    if (item.values) return { [side === "forward" ? "values" : "gradientsOf"]: item.values.slice(1).map((index) => graph.values[index][2]) };
+    if (item.values) return { [side === "forward" ? "values" : "gradientsOf"]: item.values.slice(1) };
     const nodes = nodesOf(graph, item, side);
     return nodes.length ? { nodes, last: item.first + item.size - 1 } : null;
   }

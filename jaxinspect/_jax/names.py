@@ -63,6 +63,7 @@ class Feature(Enum):
     EAGER_OPERATIONS = "operations outside jit"
     GRADIENTS = "gradients"
     DIFFERENTIATED_FUNCTIONS = "inputs without a gradient"
+    REPEATED_RULES = "fast adjoints of repeated layers"
     RULE_TRACES = "custom derivative rules"
     RULE_TRANSCRIPTS = "wrong derivative rules"
     TRACE_CACHE = "the trace cache"
@@ -151,6 +152,9 @@ NAMES: dict[Feature, list[str | InReleases]] = {
         "ad.jvp",
         "ad.linearize",
         "linear_util.wrap_init",
+    ],
+    Feature.REPEATED_RULES: [
+        "ad.fallback_linearize_rule",
     ],
     Feature.RULE_TRACES: [
         "linear_util.WrappedFun.call_wrapped",

@@ -14,6 +14,7 @@ from ..jaxpr.dataflow import mark_dependents
 from ..model import Graph, Node, Value
 from ..pysource.sites import at_user
 from .custom_rules import WithoutRules
+from .repeats import rules_reused
 from .seeds import Seed
 from .staging import Staged
 
@@ -195,7 +196,8 @@ def _derive(
         return rule(function, [flat[index] for index in target.indices], list(flat[count:]))
 
     types = map(jaxprs.struct_of, (*staged.jaxpr.in_avals[:count], *seed.avals))
-    derived, shapes = jax.make_jaxpr(derivative, return_shape=True)(*types)
+    with rules_reused():
+        derived, shapes = jax.make_jaxpr(derivative, return_shape=True)(*types)
     return replace(
         staged,
         name=name,

@@ -1,22 +1,30 @@
 """A training step that can be evaluated at any step: a recorded function, or a scan inside one."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 from itertools import chain, islice
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from ..jaxpr import jaxprs
 from ..jaxpr.bodies import bodies_of
+from ..jaxpr.jaxprs import Jaxpr
 from ..model import Location, Node, Trace, Value
 from ..model.progress import Progress
 from ..recorder.entries import RecordedFunction
 from ..replay.plans import LoggedOperation, OutOfReachError
 from .frames import Frame, UnavailableError
-from .runs import Run, Runs
+from .runs import Runs
 from .shards import DebuggerFrame
-from .training import TrainingGraph
+from .training import TrainingGraph, carried_by
+
+_MOST_ACCUMULATED = 64
+"""How many calls may lie between two updates."""
+_Pair = tuple[LoggedOperation, LoggedOperation]
 
 
 class TrainingStep(NamedTuple):
@@ -24,11 +32,20 @@ class TrainingStep(NamedTuple):
     inputs: Sequence[Any]
 
 
+class Place(NamedTuple):
+    """Where a training step ran."""
+
+    call: int
+    loop_steps: dict[int, int]
+
+
 class Trainer(Protocol):
     """A training step that can be evaluated at any step number."""
 
     training: TrainingGraph
     trace: Trace | None
+
+    def place(self, number: int) -> Place: ...
 
     def steps(self, numbers: Sequence[int]) -> Iterator[TrainingStep]:
         """The inputs of these steps, in order. A step's arrays may be deleted by the next."""
@@ -58,13 +75,18 @@ class RecordedTrainer:
         pairs = (zip(x.steps.tolist(), x.indices.tolist(), strict=True) for x in alike)
         self._indices = dict(sorted(chain.from_iterable(pairs)))
         self._run = runs.run_of(self._steps.at(series, int(rows.steps[-1])))
-        pair = self._pair()
-        is_fed = self._steps.log.fed_by(pair[1].index, pair[0].index) if pair else ()
-        fed_back = [n for n, x in enumerate(is_fed) if x]
+        self.jaxpr, self.x64 = self._run.jaxpr, self._run.x64
+        same = [x for x in series.functions if x is function or _shapes(x) == _shapes(function)]
+        self.numbers = sorted(n for x in same for n in self._steps.rows(x).steps.tolist())
+        """The steps whose arguments have the shapes of this function's."""
+        fed_back = self._fed_back(self._pair) if self._pair else []
         self.training = TrainingGraph(self._run.graph, self._run.graph.body, fed_back)
         self.trace: Trace | None = function.trace
         self._later: Iterator[list[Any]] = iter(())
         self._positions = [x.position for x in self.training.parameters]
+
+    def place(self, number: int) -> Place:
+        return Place(number, {})
 
     def _has(self, step: int) -> bool:
         return step in self._indices
@@ -121,14 +143,18 @@ class RecordedTrainer:
         run = replace(self._run, inputs=step.inputs, answers=answers, known_graph=self._run.graph)
         return run.frame(DebuggerFrame)
 
-    def _pair(self) -> tuple[LoggedOperation, LoggedOperation] | None:
-        """Two steps in a row, from the end of the run."""
-        for step in (x for x in reversed(self._indices) if self._has(x - 1)):
-            return self._logged(step - 1), self._logged(step)
-        return None
+    @cached_property
+    def _pair(self) -> _Pair | None:
+        """Two late steps in a row, with an update in between if gradients are accumulated."""
+        late = islice((x for x in reversed(self._indices) if self._has(x - 1)), _MOST_ACCUMULATED)
+        pairs = ((self._logged(x - 1), self._logged(x)) for x in late)
+        return max(pairs, key=lambda x: len(self._fed_back(x)), default=None)
+
+    def _fed_back(self, pair: _Pair) -> list[int]:
+        return [n for n, x in enumerate(self._steps.log.fed_by(pair[1].index, pair[0].index)) if x]
 
     def updates(self) -> Mapping[int, int]:
-        before, after = self._pair() or (None, None)
+        before, after = self._pair or (None, None)
         if not (before and after):
             return {}
         return {
@@ -139,22 +165,49 @@ class RecordedTrainer:
         if (result := self.updates().get(position)) is not None:
             node = updating_node(self._run.graph.nodes, self.training.body.outputs[result])
             return node.location if node else self._run.location, node
-        pair = self._pair()
+        pair = self._pair
         assert pair  # Else no parameter would be known to be trained.
         return site_of_value(self._runs, pair[1].arguments[position], self._progress), None
 
 
 class ScanTrainer:
-    """A step that is the body of a scan."""
+    """A step that is the body of a scan. Steps count on through the scans around it, and calls."""
 
-    def __init__(self, run: Run, loop: Node) -> None:
-        self._run, self._node, self._outer = run, loop, run.frame()
-        self._loop = self._outer.loop(loop)
-        self.training = TrainingGraph(run.graph, loop.bodies[0], self.updates())
-        self.trace = run.trace
+    def __init__(self, outer: RecordedTrainer, path: Sequence[Node], calls: Sequence[int]) -> None:
+        """`path` is that of `training_loop`, and `calls` are steps of `outer`."""
+        self._outer, self._path, self._calls, self._node = outer, path, calls, path[-1]
+        self._graph, self.trace = outer.training.graph, outer.trace
+        self.training = TrainingGraph(self._graph, self._node.bodies[0], self.updates())
+        self._lengths: dict[Node, int] = {}
+        self._jaxpr: Jaxpr = outer.jaxpr
+        body = self._graph.body
+        for node in path:
+            eqn = jaxprs.open_jaxpr(self._jaxpr).eqns[body.nodes.index(node)]
+            self._lengths[node] = eqn.params["length"] if node.op == "scan" else 1
+            body, self._jaxpr = node.bodies[0], bodies_of(eqn)[0][1]
+        self.steps_per_call = math.prod(self._lengths.values())
+        self._open: dict[int, Frame] = {}
+        """The frame of the latest call, whose loops remember where they have been."""
+
+    def place(self, number: int) -> Place:
+        call, *steps = np.unravel_index(number, (len(self._calls), *self._lengths.values()))
+        pairs = zip(self._path, steps, strict=True)
+        return Place(
+            self._calls[int(call)], {x.id: int(step) for x, step in pairs if x.op == "scan"}
+        )
 
     def steps(self, numbers: Sequence[int]) -> Iterator[TrainingStep]:
-        return (TrainingStep(number, self._loop.inputs_at(number)) for number in numbers)
+        for number in numbers:
+            call, steps = self.place(number)
+            if call not in self._open:
+                self._open.clear()
+                self._open[call] = self._outer.frame(next(self._outer.steps([call])))
+            frame = self._open[call]
+            for node in self._path[:-1]:
+                if not frame.steps(node):
+                    raise UnavailableError("a loop that a replay cannot enter")
+                frame = frame.enter(node, steps.get(node.id, 0))
+            yield TrainingStep(number, frame.loop(self._node).inputs_at(steps[self._node.id]))
 
     def parameters_after(self, step: TrainingStep, frame: Frame) -> Mapping[int, Any]:
         outputs, updates = self.training.body.outputs, self.updates()
@@ -162,22 +215,25 @@ class ScanTrainer:
         return {n: frame.value(outputs[updates[n]]) for n in positions if n in updates}
 
     def frame(self, step: TrainingStep) -> Frame:
-        body = bodies_of(self._outer.equation(self._node))[0][1]
-        return DebuggerFrame.of(self.training.body, body, step.inputs, {}, self._run.x64)
+        return DebuggerFrame.of(self.training.body, self._jaxpr, step.inputs, {}, self._outer.x64)
 
     def updates(self) -> Mapping[int, int]:
-        body = self._node.bodies[0]
-        return {body.inputs.index(start): n for n, (_, start) in enumerate(body.carries)}
+        return carried_by(self._node)
 
     def update_site(self, position: int) -> tuple[Location | None, Node | None]:
         updated = self.training.body.outputs[self.updates()[position]]
-        node = updating_node(self._run.graph.nodes, updated) or self._node
+        node = updating_node(self._graph.nodes, updated) or self._node
         return node.location, node
 
 
 def _arity(function: RecordedFunction) -> tuple[int, int] | None:
     kernel = function.kernel
     return (kernel.argument_count, kernel.result_count) if kernel else None
+
+
+def _shapes(function: RecordedFunction) -> object:
+    graph = function.trace.graph
+    return [(x.shape, x.dtype) for x in graph.inputs] if graph and function.kernel else function
 
 
 def updating_node(nodes: Sequence[Node], value: Value) -> Node | None:

@@ -9,9 +9,10 @@ from ..jaxpr.dataflow import mark_dependents
 from ..model import Body, Graph, Node, Value
 from ..model.cotangents import Cotangents
 from ..model.paths import is_within
-from ..model.primitives import passed_into
+from ..model.primitives import CALLS, passed_into
 
 _RESCALING = ("mul", "div", "convert_element_type")
+_TOTALLING = ("add", "sub", *_RESCALING)
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class TrainingGraph:
     def __init__(self, graph: Graph, body: Body, fed_back: Container[int]) -> None:
         """`fed_back` has the positions of the inputs that come of the step before."""
         self.graph, self.body = graph, body
+        self._state = {x for n, x in enumerate(body.inputs) if n in fed_back}
         self._readers: dict[Value, list[Node]] = defaultdict(list)
         for node in graph.nodes:
             for value in node.inputs:
@@ -155,15 +157,24 @@ class TrainingGraph:
 
     @cached_property
     def losses(self) -> list[tuple[tuple[Node, ...], Value]]:
-        """The scalars that the backward passes start from, each with the nodes around it."""
+        """The scalars that the backward passes start from, each with the nodes around it.
+
+        Under `vmap`, as in an ensemble, a loss has an element for each member.
+        """
         bodies = {x.holders: self._body_of(x) for x in self.parameters}
-        return [
+        ends = [
             (holders, value)
             for holders, body in bodies.items()
             for node in body.nodes
             for value in _differentiable(node)
-            if not value.shape and not any(map(_differentiable, self._readers[value]))
+            if not any(map(_differentiable, self._readers[value]))
         ]
+        return [x for x in ends if not x[1].shape] or [x for x in ends if self._is_mapped(x[1])]
+
+    def _is_mapped(self, loss: Value) -> bool:
+        return len(loss.shape) == 1 and all(
+            x.inner.shape[:1] == loss.shape for x in self.parameters
+        )
 
     @cached_property
     def returned_losses(self) -> list[int]:
@@ -191,9 +202,42 @@ class TrainingGraph:
             (value not in exact, position)
             for position, value in enumerate(self.body.outputs)
             if value in marked and not value.shape and value.type.is_inexact
-            if value in exact or value not in backward
+            if value in exact or not (value in backward or self._is_running_total(value))
         ]
         return [position for is_derived, position in sorted(found) if is_derived == min(found)[0]]
+
+    def _is_running_total(self, value: Value) -> bool:
+        """True for a sum or an average over steps, as a metric keeps, which lags the loss."""
+        if value in self._state:
+            return True
+        if value.producer is None or value.has_gradient:
+            return False
+        node = self.graph.nodes[value.producer]
+        terms = [x for x in node.inputs if x.type.is_inexact and not x.shape]
+        return node.op in _TOTALLING and any(map(self._is_running_total, terms))
+
+
+def training_loop(graph: Graph) -> list[Node]:
+    """The innermost scan that trains its carry, after the calls and scans around it.
+
+    Empty if there is none, or if a gradient is also taken outside it, as in meta-learning.
+    """
+    path: list[Node] = []
+    found, body = list[Node](), graph.body
+    while len(holders := [*filter(_holds_backward, body.nodes)]) == 1:
+        [node] = holders
+        if node.phase == "backward" or len(node.bodies) != 1 or node.op not in CALLS | {"scan"}:
+            break
+        path, body = [*path, node], node.bodies[0]
+        if node.op == "scan" and TrainingGraph(graph, body, carried_by(node)).trained:
+            found = path
+    return found
+
+
+def carried_by(loop: Node) -> dict[int, int]:
+    """For each input of a scan's body that is carried, the position of its result."""
+    body = loop.bodies[0]
+    return {body.inputs.index(start): n for n, (_, start) in enumerate(body.carries)}
 
 
 def _differentiable(node: Node) -> list[Value]:

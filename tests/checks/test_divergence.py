@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from diagnosing import assert_silent, found, marked_line, recorded
+from diagnosing import alarms, assert_silent, found, marked_line, recorded
 from flax import nnx
 
 KIND = "divergence"
@@ -109,7 +109,7 @@ def test_a_step_that_does_not_return_its_loss():
         for number in range(60):
             params = step(params, *batch(number), rate_at(number))
 
-    assert_diverges(main, marked_line(step), range(20, 33))
+    assert_diverges(main, marked_line(step), range(27, 33))
 
 
 @pytest.mark.parametrize("axis", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
@@ -131,19 +131,133 @@ def test_a_sharded_step_is_diagnosed_after_its_mesh_has_been_left(axis):
 
 
 def test_a_whole_training_in_one_scan():
-    def step(params, inputs):
-        value, slope = jax.value_and_grad(loss)(params, *inputs[:2])
-        return jax.tree.map(lambda w, g: w - inputs[2] * g, params, slope), value  # <- here
-
     def main():
-        x, y = map(np.stack, zip(*map(batch, range(60)), strict=True))
-        rates = np.float32([*map(rate_at, range(60))])
-        jax.jit(lambda params: jax.lax.scan(step, params, (x, y, rates)))(start())
+        jax.jit(lambda params: jax.lax.scan(sgd, params, stacked(range(60))))(start())
 
     finding = recorded(main).diagnose()[0]
-    assert (finding.kind, finding.location.line) == (KIND, marked_line(step))
+    assert (finding.kind, finding.location.line) == (KIND, marked_line(sgd))
     [loop_step] = finding.loop_steps.values()
     assert loop_step in range(27, 33)
+
+
+def sgd(params, inputs):
+    value, slope = jax.value_and_grad(loss)(params, *inputs[:2])
+    return jax.tree.map(lambda w, g: w - inputs[2] * g, params, slope), value  # <- here
+
+
+def stacked(numbers, rate_at=rate_at):
+    return tuple(
+        np.float32(x) for x in zip(*((*batch(n), rate_at(n)) for n in numbers), strict=True)
+    )
+
+
+def in_epochs(summary, rate_at):
+    @jax.jit
+    def epoch(params, inputs):
+        params, values = jax.lax.scan(sgd, params, inputs)
+        return params, summary(values)
+
+    def main():
+        params = start()
+        for first in range(0, 60, 12):
+            params, _ = epoch(params, stacked(range(first, first + 12), rate_at))
+
+    return main
+
+
+@pytest.mark.parametrize("summary", [jnp.mean, jnp.asarray, lambda _: None])
+def test_epochs_that_are_each_a_scan(summary):
+    finding = recorded(in_epochs(summary, rate_at)).diagnose()[0]
+    assert (finding.kind, finding.location.line) == (KIND, marked_line(sgd))
+    [row] = finding.loop_steps.values()
+    assert (finding.step, finding.severity) == (2, "error") and 24 + row in range(27, 33)
+    assert finding.title == f"The loss diverges from step {row} of call 2"
+    assert not assert_silent(in_epochs(summary, lambda _: 0.02)).unchecked.get(
+        "the growth of the loss in"
+    )
+
+
+def test_a_scan_over_epochs_around_a_scan_over_jitted_steps():
+    def main():
+        inputs = [x.reshape(5, 12, *x.shape[1:]) for x in stacked(range(60))]
+        jax.lax.scan(lambda params, x: jax.lax.scan(jax.jit(sgd), params, x), start(), inputs)
+
+    finding = recorded(main).diagnose()[0]
+    assert (finding.kind, finding.location.line) == (KIND, marked_line(sgd))
+    epoch, row = finding.loop_steps.values()
+    assert 12 * epoch + row in range(27, 33) and f"step {row} of outer step 2" in finding.title
+
+
+def test_bad_data_in_an_epoch_is_no_divergence():
+    def main():
+        params, epoch = start(), jax.jit(functools.partial(jax.lax.scan, sgd))
+        for first in range(0, 60, 12):
+            x, y, rates = stacked(range(first, first + 12), lambda _: 0.02)
+            y[5] *= np.nan if first == 36 else 1
+            params, _ = epoch(params, (x, y, rates))
+
+    assert [x.kind for x in alarms(recorded(main).diagnose())] == ["nonfinite"]
+
+
+def test_a_running_total_is_not_taken_for_the_loss():
+    @jax.jit
+    def step(params, total, inputs):
+        params, value = sgd(params, inputs)
+        return params, total + value
+
+    def main():
+        params = start()
+        for number in range(60):
+            if number % 20 == 0:
+                total = jnp.float32(0)
+            params, total = step(params, total, (*batch(number), rate_at(number)))
+
+    assert_diverges(main, marked_line(sgd))
+
+
+def test_an_ensemble_under_vmap():
+    def main():
+        step = jax.jit(jax.vmap(sgd, (0, None)))
+        params = jax.tree.map(lambda x: jnp.stack([x, x / 2]), start())
+        for number in range(60):
+            params, _ = step(params, (*batch(number), rate_at(number)))
+
+    assert_diverges(main, marked_line(sgd))
+
+
+def test_gradients_that_are_summed_over_several_calls():
+    def main():
+        params, slope_of = start(), jax.jit(jax.value_and_grad(loss))
+        for number in range(0, 90, 3):
+            slopes = [slope_of(params, *batch(number + n))[1] for n in range(3)]
+            rate = rate_at(number) / 3
+            params = jax.tree.map(lambda w, *g, r=rate: w - r * sum(g), params, *slopes)  # <- here
+
+    assert_diverges(main, marked_line(main), range(27, 36))
+
+
+def test_an_optimiser_that_updates_at_every_fourth_step():
+    optimizer = optax.MultiSteps(optax.sgd(lambda count: jnp.where(count < 7, 0.02, 30.0)), 4)
+
+    @jax.jit
+    def step(params, state, x, y):
+        value, slope = jax.value_and_grad(loss)(params, x, y)
+        updates, state = optimizer.update(slope, state)
+        return optax.apply_updates(params, updates), state, value  # <- here
+
+    def main():
+        params, state = start(), optimizer.init(start())
+        for number in range(60):
+            params, state, _ = step(params, state, *batch(number))
+
+    assert_diverges(main, marked_line(step))
+
+
+def test_the_digits_of_a_step_that_has_blown_up_are_not_blamed():
+    def main():
+        return jax.jit(lambda x: (x**3, x / jnp.linalg.norm(x)))(jnp.full(3, 1e20))
+
+    assert {x.kind for x in recorded(main).diagnose()} == {"nonfinite"}
 
 
 def descend(objective, inputs_at, sign=-1, rate=0.02, steps=60):

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from ...model import Finding, Node
@@ -157,6 +158,14 @@ def _has_died_out(result: Result) -> bool:
     return bool(result.real.dtype.itemsize >= 4) and errors.EPS32**4 < largest < _ABOUT_ZERO
 
 
+def _is_out_of_range(result: Result) -> bool:
+    """Whether its true value is too large for its dtype, so that digits are not what is wrong."""
+    if not result.value.type.is_inexact:
+        return False
+    sizes = np.abs(on_host(result.exact))
+    return bool((np.isfinite(sizes) & (sizes > float(jnp.finfo(result.real.dtype).max))).any())
+
+
 def _gap(result: Result) -> float:
     gap = float(np.abs(on_host(result.real) - on_host(result.exact)).max(initial=0))
     return math.inf if math.isnan(gap) else gap
@@ -165,7 +174,7 @@ def _gap(result: Result) -> float:
 def findings(
     trial: Trial, sizes: Mapping[str, float] | None, progress: Progress
 ) -> Iterator[Finding]:
-    if not (found := _suspects(trial, sizes)):
+    if not (found := _suspects(trial, sizes)) or any(map(_is_out_of_range, trial.results)):
         return
     eps = coarsest(trial.run.graph)
     if eps == errors.EPS64 and all(trial.results[n].value.type.is_inexact for n in found):

@@ -1,0 +1,234 @@
+"""A loss that the optimiser's updates drive up without bound.
+
+This module finds the training steps whose loss may have risen, `curves` finds where, and `blame`
+decides whether the updates are the cause.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from ...execute.frames import UnavailableError
+from ...execute.layers import rms
+from ...execute.runs import NotReplayableError
+from ...execute.trainers import RecordedTrainer, ScanTrainer, site_of_value
+from ...execute.training import TrainingGraph, training_loop
+from ...model import Finding, Node
+from ...model.progress import Progress, silent
+from ...recorder.entries import RecordedFunction, is_deleted, readable
+from ...render import units
+from ...replay.curves import scalar_paths
+from ...replay.plans import OutOfReachError
+from ..check import Check, Outcome, Unchecked
+from .blame import KIND, confirmed_finding, finding_of, inner_product, note_of
+from .curves import FACTOR, RisingLoss, recomputed, rising_loss
+
+_NOT_REPLAYABLE = (OutOfReachError, NotReplayableError, UnavailableError)
+_FEWEST_STEPS = 4
+_MOST_READ = 4
+"""How many of a step's array results are read for signs of growth."""
+
+
+class Divergence(Check):
+    kind = KIND
+
+    def findings(self) -> Iterator[Finding]:
+        """Yield notes only, since it takes a replay to tell whether the updates are to blame."""
+        for function in filter(self._has_curve, self._functions()):
+            with suppress(*_NOT_REPLAYABLE):
+                found = (
+                    self._recorded(function, silent) if function.kernel else self._eager(function)
+                )
+                yield from [note_of(found[0], function)] if found else ()
+
+    def diagnose(self, progress: Progress) -> Iterator[Outcome]:
+        missed, reported = 0, set()
+        for function in self._functions():
+            try:
+                if function.series not in reported and (
+                    found := self._of_function(function, progress)
+                ):
+                    reported.add(function.series)
+                    yield found
+            except _NOT_REPLAYABLE:
+                missed += len(self.runs.steps.rows(function).steps)
+        yield Unchecked("the growth of the loss in", missed)
+
+    def _functions(self) -> Iterator[RecordedFunction]:
+        for series in [*self.runs.call_buffer.functions.series.values()]:
+            # The executable that ran most comes first, since a function gets one finding.
+            counts = {x: len(self.runs.steps.rows(x).steps) for x in reversed(series.functions)}
+            yield from sorted(filter(counts.get, counts), key=lambda x: -counts[x])
+
+    def _has_curve(self, function: RecordedFunction) -> bool:
+        return len(self.runs.steps.rows(function).steps) >= _FEWEST_STEPS
+
+    def _of_function(self, function: RecordedFunction, progress: Progress) -> Finding | None:
+        if function.kernel is None:
+            return self._of_eager(function, progress) if self._has_curve(function) else None
+        graph = function.trace.graph
+        if not (graph and any(x.phase == "backward" for x in graph.nodes)):
+            return None
+        if path := training_loop(graph):
+            return self._of_scan(function, path, progress)
+        if not self._has_curve(function):
+            return None
+        found = self._recorded(function, progress) or self._unreturned(function, progress)
+        return found and confirmed_finding(found[1], found[0], progress)
+
+    def _rising(self, function: RecordedFunction) -> dict[int, RisingLoss]:
+        """By position, the scalar results that rise from call to call."""
+        rows = self.runs.steps.rows(function)
+        inexact = (n for n in function.scalars.inexact if n in rows.values)
+        steps = rows.steps[rows.is_read]
+        return {
+            n: x for n in inexact if (x := rising_loss("", steps, rows.values[n][rows.is_read]))
+        }
+
+    def _recorded(
+        self, function: RecordedFunction, progress: Progress
+    ) -> tuple[RisingLoss, RecordedTrainer] | None:
+        """Find a rising loss among the scalars that a jitted step returned."""
+        if not (rising := self._rising(function)):
+            return None
+        trainer, paths = RecordedTrainer(self.runs, function, progress), scalar_paths(function)
+        for position in trainer.training.returned_losses if trainer.training.trained else ():
+            if curve := rising.get(position):
+                name = _loss_name(function.trace.name, paths.get(position, "result"))
+                loss = (), trainer.training.body.outputs[position]
+                return replace(curve, name=name, loss=loss), trainer
+        return None
+
+    def _unreturned(
+        self, function: RecordedFunction, progress: Progress
+    ) -> tuple[RisingLoss, RecordedTrainer] | None:
+        """Recompute a loss that the step does not return as such, if there are signs of growth."""
+        trainer = RecordedTrainer(self.runs, function, progress)
+        training, numbers = trainer.training, trainer.numbers
+        if training.returned_losses or not (training.losses and training.trained):
+            return None
+        is_large, overflow = self._blown_up(function, training, progress)
+        if not (is_large or self._rising(function)):
+            return None
+        if overflow is not None:
+            numbers = numbers[: numbers.index(overflow) + 2]
+        since = 0 if overflow is None else max(len(numbers) - 4, 0)
+        curve = recomputed(_loss_name(function.trace.name, "result"), trainer, numbers, since)
+        return (curve, trainer) if curve else None
+
+    def _of_scan(
+        self, function: RecordedFunction, path: Sequence[Node], progress: Progress
+    ) -> Finding | None:
+        """Check a training loop that is a `scan`, which may be called once for each epoch."""
+        outer = RecordedTrainer(self.runs, function, progress)
+        last = int(self.runs.steps.rows(function).steps[-1])
+        trainer = ScanTrainer(outer, path, [last])
+        if not (trainer.training.losses and trainer.steps_per_call):
+            return None
+        is_large, overflow = self._blown_up(function, trainer.training, progress)
+        last = last if overflow is None else overflow
+        # Calls that pass no parameters on are separate trainings, as in a sweep.
+        calls = [x for x in outer.numbers if x <= last + 1] if outer.training.trained else [last]
+        trainer, name = (
+            ScanTrainer(outer, path, calls),
+            f"The loss in the scan at {path[-1].location}",
+        )
+        stacked = self._stacked(function, calls, trainer.steps_per_call)
+        rising = {
+            n: y for n, x in stacked.items() if (y := rising_loss(name, np.arange(len(x)), x))
+        }
+        if not (is_large or rising or self._rising(function)):
+            return None
+        for position, found in rising.items() if len(calls) == 1 else ():
+            value, loop = outer.training.body.outputs[position], path[-1]
+            inner = loop.outputs.index(value) if value in loop.outputs else None
+            if inner is not None and inner in trainer.training.returned_losses:
+                loss = (), trainer.training.body.outputs[inner]
+                return confirmed_finding(trainer, replace(found, loss=loss), progress)
+        numbers = range(len(calls) * trainer.steps_per_call)
+        since = 0 if overflow is None else max(calls.index(last) - 1, 0) * trainer.steps_per_call
+        curve = recomputed(name, trainer, numbers, since)
+        return confirmed_finding(trainer, curve, progress) if curve else None
+
+    def _stacked(
+        self, function: RecordedFunction, calls: Sequence[int], length: int
+    ) -> dict[int, np.ndarray]:
+        """By position, the results with a number for each step, joined over the kept calls."""
+        parts: dict[int, list[np.ndarray]] = {}
+        for entry in self.runs.steps.kept:
+            if entry.function is function and entry.is_call and entry.number in calls:
+                for position, array in readable(entry.results()):
+                    if array.size == length:
+                        parts.setdefault(position, []).append(np.ravel(np.asarray(array)))
+        return {position: np.concatenate(x) for position, x in parts.items()}
+
+    def _blown_up(
+        self, function: RecordedFunction, training: TrainingGraph, progress: Progress
+    ) -> tuple[bool, int | None]:
+        """Whether the last call's parameters or gradients are large, and where they overflowed."""
+        steps, graph = self.runs.steps, training.graph
+        last = steps.at(function.series, int(steps.rows(function).steps[-1]))
+        shapes = {training.body.inputs[n].shape for n in training.trained}
+        alike = (n for n, x in enumerate(graph.outputs) if x.type.is_inexact and x.shape in shapes)
+        positions = [*islice(alike, _MOST_READ)]
+        if any(x is None or is_deleted(x) for x in (last.results()[n] for n in positions)):
+            last = steps.with_results(last, progress)
+        sizes = {n: rms([np.asarray(last.results()[n])]) or 0 for n in positions}
+        for position in (n for n, x in sizes.items() if not np.isfinite(x)):
+            return True, steps.first_of_streak(last, position, _has_nonfinite, progress).number
+        return max(sizes.values(), default=0) >= FACTOR, None
+
+    def _eager(self, function: RecordedFunction) -> tuple[RisingLoss, list[int]] | None:
+        """Find a rising loss under `grad` outside jit, with the log's ids of its parameters."""
+        steps = self.runs.steps
+        rows = steps.rows(function)
+        if function.trace.kind != "grad" or 0 not in rows.values:
+            return None
+        if not (
+            curve := rising_loss(
+                _loss_name(function.trace.name, "result"), rows.steps, rows.values[0]
+            )
+        ):
+            return None
+        before, after = (int(rows.indices[curve.growth.start + n]) for n in (0, 1))
+        values = zip(
+            steps.log.operation(after).arguments, steps.log.fed_by(after, before), strict=True
+        )
+        trained = [value for value, is_fed in values if is_fed]
+        return (curve, trained) if trained else None
+
+    def _of_eager(self, function: RecordedFunction, progress: Progress) -> Finding | None:
+        """Python cannot be replayed, so check only that the first update points downhill."""
+        if not (found := self._eager(function)):
+            return None
+        curve, trained = found
+        steps, series = self.runs.steps, function.series
+        first, second = (self.runs.whole(steps.at(series, n), progress) for n in (0, 1))
+        gradients = [x for _, x in readable(first.results()[len(first.returned) :])]
+        slope = 0.0
+        for path, old in first.names.items():
+            new: Any = second.names.get(path)
+            alike = next((x for x in gradients if x.shape == np.shape(old) == np.shape(new)), None)
+            if alike is not None and not np.array_equal(old, new):
+                gradients = [x for x in gradients if x is not alike]
+                slope += inner_product(np.asarray(alike), np.asarray(new) - np.asarray(old))
+        if not (
+            slope < 0 and (curve.overflows or curve.values[-1] > FACTOR**2 * abs(curve.values[0]))
+        ):
+            return None
+        at = site_of_value(self.runs, trained[0], progress) or function.trace.location
+        finding = finding_of(curve, at)
+        finding.trace = function.trace
+        return finding
+
+
+def _loss_name(function: str, path: str) -> str:
+    return f"The loss{'' if path == 'result' else f' `{units.shorten(path, 60)}`'} of `{function}`"
+
+
+def _has_nonfinite(array: Any) -> bool:
+    return not np.isfinite(np.asarray(array)).all()

@@ -1,0 +1,163 @@
+"""Decides whether the updates are what raised a loss, finds the layer, and words the finding."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ...execute.layers import changes_in, gradient_at, rms
+from ...execute.trainers import Trainer, TrainingStep
+from ...hooks.replaying import replaying
+from ...model import Finding, Location
+from ...model.progress import Progress
+from ...recorder.entries import RecordedFunction
+from ...render import units
+from ..sentences import joined
+from .curves import RisingLoss, loss_at
+
+KIND = "divergence"
+_REMEDY = (
+    "Lower the learning rate or warm it up, clip the gradients (optax.clip_by_global_norm), or "
+    "bring the inputs and targets to a scale near 1."
+)
+_BLAME_FACTOR = 3
+"""The updates are at fault if the earlier parameters give a loss this many times lower."""
+_MOST_SUSPECTS = 12
+
+
+def _step_text(number: int, trainer: Trainer | None = None) -> str:
+    """A step of a scan is named with its call, unless that is the first."""
+    call, loop_steps = trainer.place(number) if trainer else (number, {})
+    steps = [f"step {x:,}" for x in reversed(loop_steps.values())] or [f"step {call:,}"]
+    return " of outer ".join(steps) + (f" of call {call:,}" if call and loop_steps else "")
+
+
+def _describe_growth(curve: RisingLoss, trainer: Trainer | None = None) -> str:
+    start, end = curve.growth.start, curve.growth.end
+    first, last = (_step_text(curve.step(x), trainer) for x in (start, end))
+    story = (
+        f"{curve.name} began to grow after {first}: from "
+        f"{curve.values[start]:.3g} to {curve.values[end]:.3g} at {last}"
+    )
+    return story + (", and then past any finite number." if curve.overflows else ".")
+
+
+def note_of(curve: RisingLoss, function: RecordedFunction) -> Finding:
+    remedy = "Press Diagnose, or call diagnose() on the recording, to see why."
+    at = function.location or function.trace.location
+    note = Finding(KIND, "note", at, "The loss grows", _describe_growth(curve), remedy)
+    note.cause = "growing-loss"
+    note.trace, note.step = function.trace, curve.step(curve.growth.start)
+    return note
+
+
+def finding_of(
+    curve: RisingLoss, at: Location | None, evidence: str = "", trainer: Trainer | None = None
+) -> Finding:
+    step = curve.step(curve.growth.start)
+    return Finding(
+        KIND,
+        "error" if curve.overflows else "warning",
+        at,
+        f"The loss diverges from {_step_text(step, trainer)}",
+        joined(_describe_growth(curve, trainer), evidence),
+        _REMEDY,
+        step=step,
+        cause="unstable-updates",
+        subject=str(step),
+    )
+
+
+def confirmed_finding(trainer: Trainer, curve: RisingLoss, progress: Progress) -> Finding | None:
+    """Return a finding if the updates point downhill and yet are what raised the loss."""
+    assert curve.loss
+    start, late = curve.step(curve.growth.start), curve.step(curve.late)
+    if not (trained := trainer.training.trained):
+        return None
+    # Momentum can carry a single step uphill, and most steps may only accumulate, so ask several.
+    growth = curve.growth
+    samples = max(growth.start - 4, 0), growth.start, growth.risen - 1, growth.risen, curve.late
+    numbers = sorted({*map(curve.step, samples)})
+    descends, earlier, later = False, dict[int, Any](), None
+    for step in trainer.steps(numbers):
+        progress("Finding where the loss began to grow", numbers.index(step.number) / len(numbers))
+        if step.number == start:
+            earlier = {n: _copy(step.inputs[n]) for n in trained}
+        if step.number == late:
+            later = TrainingStep(late, [*map(_copy, step.inputs)])
+        descends = descends or _descends(trainer, step)
+    assert later
+
+    def loss_with(parameters: Mapping[int, Any]) -> float:
+        assert curve.loss
+        inputs = [parameters.get(n, x) for n, x in enumerate(later.inputs)]
+        return loss_at(trainer, TrainingStep(late, inputs), curve.loss)
+
+    earlier_loss, risen = loss_with(earlier), float(curve.values[curve.late])
+    if not (descends and risen > _BLAME_FACTOR * abs(earlier_loss)):
+        return None
+    layers = {
+        layer: positions
+        for layer, parameters in trainer.training.layers.items()
+        if (positions := [x.position for x in parameters if x.position in earlier])
+    }
+    first = _first_layer(layers, earlier, later, loss_with)
+    at, node = trainer.update_site(layers[first][0])
+    evidence = (
+        f"It grew first in `{units.shorten(first, 100)}`. The updates are the cause: "
+        f"on the inputs of {_step_text(late, trainer)}, the parameters of "
+        f"{_step_text(start, trainer)} give {earlier_loss:.3g}, not {risen:.3g}."
+    )
+    finding = finding_of(curve, at, evidence, trainer)
+    finding.step, finding.loop_steps = trainer.place(start)
+    finding.trace, finding.node, finding.module = trainer.trace, node.id if node else None, first
+    return finding
+
+
+def _first_layer(
+    layers: Mapping[str, Sequence[int]],
+    earlier: Mapping[int, Any],
+    later: TrainingStep,
+    loss_with: Callable[[Mapping[int, Any]], float],
+) -> str:
+    """Of the layers that changed most, return the one whose change alone raises the loss most."""
+
+    def moved(layer: str) -> float:
+        old = [np.asarray(earlier[n]) for n in layers[layer]]
+        change = rms(
+            np.asarray(later.inputs[n]) - x for n, x in zip(layers[layer], old, strict=True)
+        )
+        return float(np.nan_to_num((change or 0) / ((rms(old) or 0) + 1e-3), nan=np.inf))
+
+    def loss_with_only(layer: str) -> float:
+        loss = loss_with({n: x for n, x in earlier.items() if n not in layers[layer]})
+        return float(np.nan_to_num(loss, nan=np.inf))
+
+    suspects = sorted(layers, key=moved, reverse=True)[:_MOST_SUSPECTS]
+    return max(suspects, key=loss_with_only) if len(suspects) > 1 else suspects[0]
+
+
+def _descends(trainer: Trainer, step: TrainingStep) -> bool:
+    """True if the step's update points against its gradient, or if the gradient is unknown."""
+    frame, updates = trainer.frame(step), trainer.updates()
+    parameters = trainer.training.parameters
+    gradients = {x.position: gradient_at(trainer, frame, x, updates) for x in parameters}
+    changes = changes_in(trainer, step, frame)
+    slopes = [
+        inner_product(x, changes[n])
+        for n, x in gradients.items()
+        if x is not None
+        and n in changes
+        and x.shape[x.ndim - changes[n].ndim :] == changes[n].shape
+    ]
+    return sum(slopes) < 0 or (bool(changes) and not slopes)
+
+
+def inner_product(a: np.ndarray, b: np.ndarray) -> float:
+    with np.errstate(all="ignore"):
+        return float(np.sum(a.astype(np.complex128 if a.dtype.kind == "c" else float) * b).real)
+
+
+def _copy(array: Any) -> Any:
+    with replaying():
+        return array.copy() if hasattr(array, "is_deleted") else array

@@ -1,0 +1,98 @@
+"""Loss curves that rise: as a program returned them, or as a replay computes them again."""
+
+import bisect
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ...capture.growth import Growth, growth_of
+from ...execute.frames import UnavailableError
+from ...execute.trainers import Trainer, TrainingStep, value_in
+from ...model import Node, Value
+
+FACTOR = 100
+"""The factor by which a loss must rise to be reported."""
+_SAMPLES = 8
+_RECENT = 50
+Loss = tuple[Sequence[Node], Value]
+"""A value of the graph, after the nodes that enclose it."""
+
+
+@dataclass(frozen=True)
+class RisingLoss:
+    """A loss curve with a stretch of growth. `loss` locates its value in the graph."""
+
+    name: str
+    steps: np.ndarray
+    values: np.ndarray
+    growth: Growth
+    loss: Loss | None = None
+
+    def step(self, position: int) -> int:
+        return int(self.steps[position])
+
+    @property
+    def late(self) -> int:
+        """The first position at which the loss has clearly risen."""
+        risen = self.values[self.growth.risen : self.growth.end + 1]
+        is_clear = risen >= min(10 * abs(self.values[self.growth.risen - 1]), np.nanmax(risen))
+        return self.growth.risen + int(np.argmax(is_clear & np.isfinite(risen)))
+
+    @property
+    def overflows(self) -> bool:
+        return self.growth.end + 1 < len(self.values)
+
+
+def rising_loss(name: str, steps: Any, values: Any, loss: Loss | None = None) -> RisingLoss | None:
+    growth = None if np.iscomplexobj(values) else growth_of(values, FACTOR)
+    return growth and RisingLoss(name, steps, np.asarray(values, float), growth, loss)
+
+
+def recomputed(
+    name: str, trainer: Trainer, numbers: Sequence[int], since: int
+) -> RisingLoss | None:
+    """Sample the loss back from the last of these steps, or from where it stops being finite.
+
+    `since` is a position in `numbers` that probably lies just before that.
+    """
+    loss, known = trainer.training.losses[0], dict[int, float]()
+
+    def measure(*positions: int) -> list[float]:
+        new = sorted({*positions} - known.keys())
+        for position, step in zip(new, trainer.steps([numbers[x] for x in new]), strict=True):
+            known[position] = loss_at(trainer, step, loss)
+        return [known[x] for x in positions]
+
+    def is_bad(position: int) -> bool:
+        return not np.isfinite(measure(position)[0])
+
+    def curve_of(positions: list[int]) -> RisingLoss | None:
+        steps = np.array([numbers[x] for x in positions])
+        return rising_loss(name, steps, [known[x] for x in positions], loss)
+
+    end = len(numbers) - 1
+    if is_bad(end):
+        end = bisect.bisect(range(end), False, lo=0 if is_bad(since) else since, key=is_bad) - 1
+    if end < 2:
+        return None
+    *before, last = measure(0, max(end - _RECENT, 0), end)
+    if not last > FACTOR * min(map(abs, before)):  # Most runs end here, and cheaply.
+        return None
+    back = np.r_[np.arange(_SAMPLES), np.geomspace(_SAMPLES, max(end, _SAMPLES), 2 * _SAMPLES)]
+    measure(*np.clip(end - back.astype(int), 0, None).tolist())
+    while curve := curve_of(positions := sorted(x for x in known if x <= end + 1)):
+        # Sample ever more densely around the start, until the steps beside it are known.
+        start, risen = curve.growth.start, curve.growth.risen
+        gaps = [positions[n : n + 2] for n in {start, risen - 1}]
+        if not (wide := [x for x in gaps if x[1] - x[0] > 1]):
+            return curve
+        measure(*(int(n) for low, high in wide for n in np.linspace(low, high, _SAMPLES)))
+    return None
+
+
+def loss_at(trainer: Trainer, step: TrainingStep, loss: Loss) -> float:
+    if (found := value_in(trainer.frame(step), *loss)) is None:
+        raise UnavailableError("a part of the step that a replay cannot enter")
+    return float(found.mean())  # Of the shards or the members of an ensemble, if any.

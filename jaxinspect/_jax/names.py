@@ -81,6 +81,7 @@ class Feature(Enum):
     RANKS = "jobs of several processes"
     REWRITING = "rewriting jaxprs"
     PALLAS = "the inside of Pallas kernels"
+    REFERENCES = "the line of a NaN behind a mutable reference"
     SUBCALLS = "running on another device"
     PROFILING = "timing and profiling"
 
@@ -276,6 +277,9 @@ NAMES: dict[Feature, list[str | InReleases]] = {
     ],
     Feature.PALLAS: [
         "hlo_interpreter.pallas_call_hlo_interpret",
+    ],
+    Feature.REFERENCES: [
+        "pxla._discharge_internal_refs",
     ],
     Feature.SUBCALLS: [
         "callback._callback_op_sharding",

@@ -24,6 +24,7 @@ from ..runtime.ranks import AloneError, Meeting
 from ..transforms.single_device import shard_map_to_vmap
 from .locations import locate
 from .nonfinite.shards import has_nan
+from .sentences import joined
 
 MOST_GATHERED = 4 * 2**30
 _MOST_HOPS = 8
@@ -146,7 +147,9 @@ def _for_recorded_call(finding: Finding, graph: Graph, entry: RunEntry) -> Findi
     assert entry.trace
     moved = replace(finding, trace=entry.trace, node=None, path=(), loop_steps={})
     moved.step = entry.number
-    moved.message = f"At step {entry.number:,} of `{entry.trace.name}`: {finding.message}"
+    moved.message = joined(
+        finding.message, f"That is at step {entry.number:,} of `{entry.trace.name}`."
+    )
     if finding.node is not None and (own := entry.trace.graph):
         node = graph.nodes[finding.node]
         ours, theirs = _alike(node, own), _alike(node, graph)

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax.ref import AbstractRef
 
-from .._jax import core
+from .._jax import core, pxla
 from .._jax.jaxprs import is_callback_effect
 from ..model.primitives import BRANCHES
 from ..pysource.frames import Owner
@@ -15,8 +15,10 @@ from ..pysource.functions import owner_of_function
 from .bodies import bodies_of
 from .host_callbacks import JAX_CALLBACKS, CallbackInfo, callback_of
 from .interpreter import bind
-from .jaxprs import Equation, Jaxpr, Var, open_jaxpr
+from .jaxprs import ClosedJaxpr, Equation, Jaxpr, Var, open_jaxpr
 from .rewriter import Rewriter
+
+REFERENCE = "a mutable reference"
 
 
 def obstacle_of(eqn: Equation, in_branch: bool = False) -> str | None:
@@ -27,7 +29,7 @@ def obstacle_of(eqn: Equation, in_branch: bool = False) -> str | None:
         is_check = in_branch and owner_of_function(info.function) is Owner.LIBRARY
         return None if is_check or not eqn.outvars else f"the callback {info.name}"
     if any(isinstance(x.aval, AbstractRef) for x in (*eqn.invars, *eqn.outvars)):
-        return "a mutable reference"
+        return REFERENCE
     if name == "compiled_executable":
         return "an executable whose jaxpr JAX no longer has"
     if name == "pallas_call":  # A kernel's references are its own.
@@ -37,6 +39,23 @@ def obstacle_of(eqn: Equation, in_branch: bool = False) -> str | None:
         return f"{name}, which may have side effects"
     inner = (x for _, body in bodies for x in open_jaxpr(body).eqns)
     return next(filter(None, (obstacle_of(x, in_branch or name in BRANCHES) for x in inner)), None)
+
+
+def without_references(closed: ClosedJaxpr) -> ClosedJaxpr | None:
+    """The same function with plain arrays for the references that it makes.
+
+    None if it makes none, or takes one, whose earlier contents are gone.
+    """
+    jaxpr = open_jaxpr(closed)
+    if any(isinstance(x.aval, AbstractRef) for x in (*jaxpr.invars, *jaxpr.constvars)):
+        return None
+    if not any(obstacle_of(eqn) == REFERENCE for eqn in jaxpr.eqns):
+        return None
+    try:
+        pure: ClosedJaxpr = pxla._discharge_internal_refs(closed)
+    except Exception:  # JAX has no one error for a primitive that it cannot discharge.
+        return None
+    return pure
 
 
 def _python_callback_of(eqn: Equation) -> CallbackInfo | None:

@@ -552,6 +552,54 @@ def test_a_mutable_array_is_neither_read_nor_written_again(x):
     assert (total[...] == x + 1).all()
 
 
+@pytest.mark.skipif(not hasattr(jax, "new_ref"), reason="this JAX has no mutable arrays")
+def test_a_nan_is_followed_through_a_mutable_array_that_the_function_makes():
+    def shrink(x):
+        total = jax.new_ref(x)
+
+        def step(_, carry):
+            total[...] = jnp.log(total[...])  # <- here
+
+        lax.fori_loop(0, 5, step, None)
+        return total[...].sum()
+
+    found(lambda: jax.jit(shrink)(jnp.full(3, 5.0)), "nonfinite", "negative input", "step 3")
+    seen, note = recorded(lambda: shrink(jnp.full(3, 5.0))).diagnose()[:2]
+    assert (seen.kind, "a mutable reference" in note.message) == ("nonfinite", True)
+
+
+def test_the_step_of_a_scan_over_a_jitted_function_is_named():
+    @jax.jit
+    def step(x, _):
+        return jnp.log(x), None  # <- here
+
+    found(lambda: lax.scan(step, jnp.full(3, 5.0), length=5), "nonfinite", "step 3 of the scan")
+
+
+def test_a_nan_from_an_exported_function_says_why_it_has_no_line_inside(x):
+    exported = jax.export.export(jax.jit(lambda x: jnp.log(-1 - x**2)))(x)
+
+    def main():
+        return exported.call(x)  # <- here
+
+    assert "Python function" in found(main, "nonfinite", "only StableHLO").remedy
+
+
+def test_a_nan_that_one_of_several_loops_carries_on_is_reported_once():
+    step = jax.jit(lambda x: (x / 2 + 1, x.sum()))
+
+    def main():
+        good, bad = jnp.ones(4), jnp.ones(4)
+        for number in range(600):
+            bad = jnp.tanh(step(bad)[0])
+            good = jnp.tanh(step(good)[0])
+            if number == 20:
+                bad = jnp.log(-bad)  # <- here
+
+    [finding] = [x for x in recorded(main).diagnose() if x.kind == "nonfinite"]
+    assert (finding.severity, finding.location.line) == ("error", marked_line(main))
+
+
 def test_the_padding_of_a_diffrax_solution_is_no_alarm():
     def main():
         term, saved = diffrax.ODETerm(lambda t, y, _: -y), diffrax.SaveAt(steps=True)

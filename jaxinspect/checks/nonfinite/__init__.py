@@ -84,9 +84,11 @@ class Nonfinite(Check):
         spoiled: set[int] = set()
         entries = self._with_lost_results(progress)
         replay, reported = RunSearch(self.runs, entries, progress), set()
+        has_nan = False
         for results, count in self._distinct(entries, spoiled):
             progress(f"Following {noun_of(results[0].number)} back from {results[0].name}", None)
-            for finding in self._explain(results, count, replay):
+            for finding in self._explain(results, count, replay, has_nan):
+                has_nan |= (finding.severity, finding.cause) == ("error", "nan")
                 if finding.severity != "note":
                     spoiled.update(_identities(results[0].run.outputs))
                 if (key := (finding.location, finding.severity == "note")) not in reported:
@@ -191,12 +193,15 @@ class Nonfinite(Check):
         yield Unchecked("the array results of", partly)
 
     def _explain(
-        self, results: list[BadResult], count: _BadRunCount, replay: RunSearch
+        self, results: list[BadResult], count: _BadRunCount, replay: RunSearch, has_nan: bool
     ) -> Iterator[Finding]:
+        """`has_nan` says whether a NaN of an earlier run has been reported as an error."""
         for result in results[:_MOST_SEARCHES]:
             try:
                 provenance = replay.provenance_of(result, self._batch_sizes)
             except NotReplayableError as error:
+                if has_nan and replay.takes_nan(result.entry):  # It only carries that NaN on.
+                    return
                 is_certain = not (result.is_handled or may_be_given(result))
                 yield replace(_seen(result, count, is_certain), remedy=error.remedy)
                 title = f"The {noun_of(result.number)} could not be traced to its line"
@@ -215,6 +220,8 @@ class Nonfinite(Check):
                         origin.run.number,
                         loop_steps_of(origin.frame),
                     )
+                if origin.run in replay.rewritten:
+                    finding.node, finding.path, finding.loop_steps = None, (), {}
                 yield finding
                 if finding.severity == "error":
                     return

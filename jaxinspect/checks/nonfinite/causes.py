@@ -74,6 +74,10 @@ _OF_OPERATION = {
     "triangular_solve": _SINGULAR,
     "custom_linear_solve": _SINGULAR,
     "lu": _SINGULAR,
+    "call_exported": NonfiniteCause(
+        "runs an exported function, of which JAX has only StableHLO, so the line inside is unknown",
+        "Call the Python function that was exported in its place, and diagnose again.",
+    ),
     "gather": NonfiniteCause(
         "read at an index that is out of bounds, and filled the result with NaN",
         "Check the indices against the size of the axis, or pass mode='clip' or a fill_value.",

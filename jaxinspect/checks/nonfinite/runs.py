@@ -10,10 +10,14 @@ import numpy as np
 
 from ...execute.frames import Frame, UnavailableError
 from ...execute.runs import NotReplayableError, Run, Runs
+from ...graph.build import build_graph
 from ...hooks import executables
+from ...hooks.replaying import replaying
+from ...jaxpr.jaxprs import equations_of
+from ...jaxpr.side_effects import without_references
 from ...model import Location
 from ...model.progress import Progress
-from ...recorder.entries import RunEntry, Series
+from ...recorder.entries import RunEntry, Series, readable
 from ...replay.plans import OutOfReachError
 from . import elements
 from .elements import ElementIndex
@@ -36,14 +40,26 @@ class RunSearch:
         self._frames: dict[Any, tuple[Run, Frame]] = {}
         self._entries: dict[Run, RunEntry] = {}
         self._crossed: Counter[tuple[Series, int]] = Counter()
+        self.rewritten: set[Run] = set()
+        """The runs whose nodes are not those of their trace's graph."""
 
     def _open(self, entry: RunEntry) -> tuple[Run, Frame]:
         key = (entry.series, entry.number) if entry.is_call else entry
         if key not in self._frames:
             whole = self._runs.whole(entry, self._progress)
-            run = self._runs.run_of(whole)
+            run = self._pure(self._runs.run_of(whole))
             self._frames[key], self._entries[run] = (run, run.frame()), whole
         return self._frames[key]
+
+    def _pure(self, run: Run) -> Run:
+        """A replay cannot follow a reference, so search the program as JAX compiles it."""
+        with replaying(run.x64):
+            jaxpr = without_references(run.jaxpr) if run.names is None else None
+        if jaxpr is None:
+            return run
+        graph = build_graph(run.name, equations_of(jaxpr))
+        self.rewritten.add(pure := replace(run, jaxpr=jaxpr, known_graph=graph))
+        return pure
 
     def provenance_of(self, result: BadResult, batch_sizes: BatchSizes) -> Provenance:
         """Trace a bad result to its root cause. Raises `NotReplayableError`."""
@@ -61,6 +77,13 @@ class RunSearch:
         entry = self._entries[source.ref.outermost.run]
         calls = entry.series.count if entry.trace else 1
         return Provenance(source, result.name, is_backward, batch_sizes, calls)
+
+    def takes_nan(self, entry: RunEntry) -> bool:
+        """False also where the run's inputs are out of reach."""
+        with suppress(NotReplayableError):
+            arrays = (x for _, x in readable(self._open(entry)[0].inputs))
+            return any(np.isnan(np.asarray(x)).any() for x in arrays)
+        return False
 
     def _beginning(
         self, entry: RunEntry, position: int, index: ElementIndex, number: Any

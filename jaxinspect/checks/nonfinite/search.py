@@ -20,7 +20,8 @@ from ...execute.runs import Run
 from ...hooks import tags
 from ...hooks.tags import is_batched
 from ...jaxpr.jaxprs import Equation
-from ...model import Call, Node, Value
+from ...jaxpr.side_effects import REFERENCE
+from ...model import Call, Location, Node, Value
 from ...model.primitives import LOOPS
 from ...pysource.frames import Owner, frames_of, owner_of
 from ...transforms.single_device import expanded
@@ -153,6 +154,8 @@ def _step_back(
     if frame.steps(node):
         inner = frame.enter(node)
         return [ref.before(inner, inner.body.outputs[output], ref.index)]
+    if frame.obstacle(node) == REFERENCE:  # Outside jit it is at hand, but with later contents.
+        raise UnavailableError(REFERENCE)
     operands = [frame.value(value) for value in node.inputs]
     if node.bodies and (jaxpr := expanded(frame.equation(node))):
         run = Run(ref.run.name, jaxpr, jax.device_get(operands), x64=ref.run.x64)
@@ -356,7 +359,13 @@ def _counts_for_library(loop: Node, around: Sequence[Node]) -> bool:
 def _is_users_loop(node: Node) -> bool:
     """False for a loop inside one of JAX's functions, whose equations share the calling line."""
     inner = node.bodies[-1].nodes
-    return any(x.location != node.location or x.call.parent for x in inner) or not node.title
+    return not node.title or any(x.call.parent or _leaves(x, node.location) for x in inner)
+
+
+def _leaves(node: Node, line: Location | None) -> bool:
+    """True if the node, or one inside it, comes from another line."""
+    inside = (x for body in node.bodies for x in body.nodes if x.location)
+    return node.location != line or any(_leaves(x, line) for x in inside)
 
 
 def batch_element_of(ref: ElementRef, sizes: BatchSizes) -> list[str]:

@@ -692,3 +692,15 @@ def test_a_loader_that_starts_again_from_its_key_gets_only_notes():
 
     findings = recorded(lambda: main(random.key(0))).diagnose()
     assert {(x.kind, x.severity) for x in findings} == {(KIND, "note")}
+
+
+@pytest.mark.parametrize(("summary", "severity"), [(jnp.max, "note"), (jnp.mean, "warning")])
+def test_two_samplers_may_share_a_key_if_only_their_largest_gap_is_taken(summary, severity):
+    def main():
+        key = jax.random.key(0)
+        looped = jax.lax.map(jax.random.normal, jax.random.split(key, 8))
+        mapped = jax.vmap(jax.random.normal)(jax.random.split(key, 8))
+        return summary(jnp.abs(looped - mapped))
+
+    [finding] = [x for x in recorded(main).diagnose() if x.kind == "key-reuse"]
+    assert finding.severity == severity

@@ -127,6 +127,8 @@ class KeyReuse(Check):
         is_copy = first.stack.user[:1] == second.stack.user[:1] and first.lines != second.lines
         if is_copy and is_one_trained(first, second, history, self.runs):
             return _finding_of_same_start(first, second)
+        if first.lines != second.lines and interaction_of(first, second, history).is_largest_gap:
+            return _finding_of_compared(first, second)
         return _finding_of(first, second)
 
     def _is_accident(self, first: KeyUse, second: KeyUse, history: OperationLog) -> bool:
@@ -219,6 +221,18 @@ def _finding_of_same_start(first: KeyUse, second: KeyUse) -> Finding:
         "network or a moving average does.",
     )
     finding.remedy = f"If so, copy the first. Else: {finding.remedy}"
+    return finding
+
+
+def _finding_of_compared(first: KeyUse, second: KeyUse) -> Finding:
+    finding = _finding_of(first, second)
+    finding.severity, finding.title = "note", "Two results that are compared share a random key"
+    finding.cause = "compared"
+    finding.message = joined(
+        finding.message,
+        "The program takes the largest difference of the results, so they may be meant to agree.",
+    )
+    finding.remedy = f"If so, pass `jax.random.clone(key)`. Else: {finding.remedy}"
     return finding
 
 

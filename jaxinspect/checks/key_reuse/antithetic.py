@@ -13,6 +13,7 @@ import numpy as np
 
 from ...jaxpr import jaxprs
 from ...jaxpr.bodies import Application, links_in
+from ...jaxpr.interpreter import WithAux, interpret
 from ...model.primitives import CALLS, LOOPS
 from ...recorder.entries import SMALL_BYTES, is_deleted, strong
 from ...runtime.arrays import identity_of
@@ -151,20 +152,15 @@ class _Evaluator:
         return _Term(self._number(values.shape, (sign * values + 0).tobytes()), sign)
 
     def _body(self, closed: Any, inputs: Sequence[_Term], place: _Place) -> list[_Term]:
-        jaxpr = jaxprs.open_jaxpr(closed)
-        env = dict(zip(jaxpr.invars, inputs, strict=True))
-        env.update(zip(jaxpr.constvars, map(self._given, jaxprs.consts_of(closed)), strict=False))
+        def terms(values: Sequence[Any]) -> list[_Term]:
+            return [x if isinstance(x, _Term) else self._given(x) for x in values]
 
-        def read(atom: Any) -> _Term:
-            if isinstance(atom, jaxprs.Literal):
-                return self._given(atom.val)
-            return env.get(atom) or self._given(None)
-
-        for position, eqn in enumerate(jaxpr.eqns):
+        def rule(position: int, eqn: jaxprs.Equation, operands: list[Any]) -> WithAux:
             types = [x.aval for x in eqn.outvars]
-            results = self._apply(eqn, [*map(read, eqn.invars)], types, (*place, position))
-            env.update(zip(eqn.outvars, results, strict=False))
-        return [*map(read, jaxpr.outvars)]
+            return self._apply(eqn, terms(operands), types, (*place, position)), {}
+
+        every = range(len(jaxprs.open_jaxpr(closed).eqns))  # So that what is unknown reads as None.
+        return terms(interpret(closed, inputs, rule, only=every)[0])
 
     def _apply(
         self, eqn: Application, operands: list[_Term], results: Sequence[Any], place: _Place

@@ -27,6 +27,7 @@ _COMPARING = {"eq", "ne", "equal", "not_equal", "array_equal", "isclose", "allcl
 _SUBTRACTING = {
     "sub", "subtract", "lt", "le", "gt", "ge", "less", "less_equal", "greater", "greater_equal",
 }  # fmt: skip
+_LARGEST_GAP = {"abs", "absolute", "fabs"}, {"reduce_max", "_reduce_max"}
 _SELECTING = {"select_n", "_where"}
 _COLLECTING = {"concatenate", "stack", "_stack"}
 _ELEMENTWISE = {"add", "sub", "mul", "div", "select_n"}
@@ -41,6 +42,8 @@ class Interaction:
     how: InteractionKind = "never"
     are_scalars: bool = False
     """True if each had been reduced to a scalar by then."""
+    is_largest_gap: bool = False
+    """True if they were subtracted only to take the largest absolute difference."""
     is_copy: bool = False
     """True if the collected values are equal, or else the last values derived from each."""
     is_read: bool = False
@@ -72,6 +75,8 @@ def interaction_of(first: KeyUse, second: KeyUse, history: OperationLog) -> Inte
             interaction.are_scalars = is_array and sizes == {1}
             if interaction.how == "combined" and interaction.are_scalars:
                 interaction.how = "collected"
+            if interaction.how == "subtracted":
+                interaction.is_largest_gap = _only_goes_through(_LARGEST_GAP, number, history)
             interaction.is_copy = interaction.how == "collected" and _is_equal(mine[0], others[0])
             break
         if number == second.number or others:
@@ -89,9 +94,24 @@ def interaction_of(first: KeyUse, second: KeyUse, history: OperationLog) -> Inte
     return interaction
 
 
+def _name_of(operation: Any) -> str:
+    return str(operation.params.get("name", operation.primitive.name))
+
+
+def _only_goes_through(chain: Sequence[set[str]], number: int, history: OperationLog) -> bool:
+    """True if an operation's result has one reader, and that one's too, with these names."""
+    for names in chain:
+        made = _ids(history[number][1].results)
+        later = enumerate(history[number + 1 :], number + 1)
+        readers = [n for n, (_, x) in later if not made.isdisjoint(_ids(x.args))]
+        if len(readers) != 1 or _name_of(history[number := readers[0]][1]) not in names:
+            return False
+    return True
+
+
 def _how(operation: Any, is_first_drawn: bool) -> InteractionKind:
     """Classify an operation that takes both draws. A select's first operand is its predicate."""
-    name = operation.params.get("name", operation.primitive.name)
+    name = _name_of(operation)
     if name in _SELECTING and not is_first_drawn:
         return "selected"
     if name in _COMPARING | _SUBTRACTING:

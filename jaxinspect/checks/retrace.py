@@ -30,7 +30,7 @@ _PASSES = 3
 """One gradient compiles at most this many programs for one loop."""
 _RetraceKind = Literal[
     "function", "shape", "dtype", "static", "sizing", "identity", "structure", "keyword",
-    "remainder", "transformed", "other",
+    "remainder", "transformed", "distinct", "other",
 ]  # fmt: skip
 _OF_MISSES: dict[MissKind, _RetraceKind] = {
     MissKind.STRUCTURE: "structure",
@@ -53,6 +53,7 @@ REMEDIES: dict[_RetraceKind, str] = {
     "keyword": "Pass each argument in one way at every call: by position, or by keyword.",
     "remainder": "Drop the short batch, or pad it to the usual size and mask the padding.",
     "transformed": "Apply `jax.jit`, once, to the function that takes the gradient.",
+    "distinct": "Nothing, if they are meant to differ: each program has to be compiled once.",
     "other": "Keep the devices, shardings and JAX options the same from call to call.",
 }
 _MANY_PROGRAMS = 5
@@ -70,6 +71,11 @@ class RetraceCause:
 
     kind: _RetraceKind
     text: str
+
+
+_DISTINCT = RetraceCause(
+    "distinct", "It is a new function each time, but its programs differ in operations or shapes."
+)
 
 
 class Retraces(Check):
@@ -95,7 +101,9 @@ class Retraces(Check):
                 is_fault = _is_fault(entries, causes[0], entries[-1].location in self._per_leaf)
                 if not is_fault and causes[0].kind == "shape" and (short := _remainder_of(entries)):
                     causes = [short]
-                if is_fault and _is_sweep(entries, causes[0]):
+                if is_fault and causes[0].kind == "function" and _are_all_needed(entries):
+                    yield self._finding(entries, [_DISTINCT, *causes[1:]], is_fault=False)
+                elif is_fault and _is_sweep(entries, causes[0]):
                     yield self._finding(entries, causes, is_fault=False)
                 elif is_fault or causes[0].kind in _WORTH_A_NOTE:
                     yield self._finding(entries, causes, is_fault)
@@ -276,6 +284,27 @@ def _is_fault(entries: Sequence[CacheEntry], cause: RetraceCause, is_per_leaf: b
     if cause.kind == "identity":
         return count >= _MANY_PROGRAMS - 1
     return count >= _TOO_MANY_PROGRAMS or (count >= _MANY_PROGRAMS and 2 * reused < count)
+
+
+def _are_all_needed(entries: Sequence[CacheEntry]) -> bool:
+    """True for a few different programs, which would compile as often if the function were one.
+
+    Those with the same operations are judged as if only their shapes changed.
+    """
+    groups: dict[Hashable, list[CacheEntry]] = defaultdict(list)
+    forms = set()
+    for count, entry in enumerate(entries, 1):
+        if (graph := entry.trace.graph if entry.trace else None) is None:
+            return False
+        operations = (*(x.op for x in graph.nodes),)
+        groups[operations].append(entry)
+        forms.add((operations, *(x.shape for x in graph.inputs)))
+        if count - len(forms) >= _MANY_PROGRAMS - 1 or len(forms) >= 2 * _TOO_MANY_PROGRAMS:
+            return False
+    is_padding_needed = any(
+        len(x) >= _MANY_PROGRAMS and not are_buckets(x) for x in groups.values()
+    )
+    return len(groups) < _TOO_MANY_PROGRAMS and not is_padding_needed
 
 
 def _is_sweep(entries: Sequence[CacheEntry], cause: RetraceCause) -> bool:

@@ -147,6 +147,28 @@ def test_buckets_and_a_last_batch():
         total(np.ones(length))
 
 
+def solve(function, size):
+    return lax.while_loop(lambda x: x.sum() > 1, lambda x: function(x) / 2, np.ones(size))
+
+
+def test_a_solver_for_a_few_different_problems_gets_only_a_note():
+    def main():
+        for function in (lax.sin, lax.tanh, lax.square, lax.abs):
+            solve(function, 3)
+        for power in range(1, 8):
+            solve(lax.neg, 2**power)
+
+    [finding] = [x for x in recorded(main).findings if x.kind == "retrace"]
+    assert (finding.severity, finding.cause) == ("note", "distinct")
+
+
+@pytest.mark.parametrize("sizes", [[3] * 6, range(3, 9)], ids=["one", "ragged"])
+def test_a_solver_that_compiles_one_problem_again_gets_a_warning(sizes):
+    recording = recorded(lambda: [solve(lax.sin, size) for size in sizes])
+    [finding] = [x for x in recording.findings if x.kind == "retrace"]
+    assert (finding.severity, finding.cause) == ("warning", "function")
+
+
 @healthy
 def test_the_levels_of_a_pyramid():
     halve, x = jax.jit(lambda x: x[::2]), np.ones(128)

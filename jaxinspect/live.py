@@ -67,7 +67,12 @@ class Live:
     @contextmanager
     def _looking(self) -> Iterator[None]:
         with counted_as_users(self._packages), events.unrecorded():
+            self.catch_up()
             yield
+
+    def catch_up(self) -> None:
+        """Count and log the latest tiny calls."""
+        self.runs.call_buffer.flush()
 
     def findings(self) -> list[Finding]:
         """Bring the log's findings up to date, without a replay."""
@@ -114,7 +119,7 @@ class Live:
 
     def process(self, state: State | None) -> list[Process]:
         """Where this process stands. Empty if it is the only one, and has ended."""
-        self.runs.call_buffer.flush()
+        self.catch_up()
         state = state or ("running" if self.is_recording else "ended")
         status = self.runs.call_buffer.process.status(state)
         return [status] if status.size > 1 or state != "ended" else []

@@ -162,6 +162,8 @@ class Recording(ShownAsPanel):
     @property
     def cache_entries(self) -> list[CacheEntry]:
         """The entries that your functions made or hit in the trace, compile and callback caches."""
+        if self._live:
+            self._live.catch_up()
         return Rows(self._log.cache_entries, tables.caches_text)
 
     @property
@@ -225,6 +227,8 @@ class Recording(ShownAsPanel):
     @property
     def internal_cache_entries(self) -> list[CacheEntry]:
         """The cache entries of `jnp` functions, and of the inner workings of libraries."""
+        if self._live:
+            self._live.catch_up()
         return Rows(self._log.internal_cache_entries, tables.caches_text)
 
     @property

@@ -7,16 +7,15 @@ saved too. Those values are that interval's checkpoint, so a replay never has to
 
 import itertools
 import math
-import operator
 import threading
 import time
 import weakref
-from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
+from ..pysource.references import are_referred_to
 from ..runtime import arrays
 from ..runtime.arrays import DEVICE_ARRAYS
 from ..runtime.ranks import is_shared
@@ -35,19 +34,11 @@ _PAGE_WEIGHT = 2**20
 _OPERATION_WEIGHT = 32
 _MOST_SENT_AHEAD = 32 * 2**20
 """Of an array on an accelerator. JAX keeps what it has sent for as long as the array lives."""
-_MOST_UNSETTLED = 4
 _SCALARS = (int, float, bool, complex)
 
 
 _Known = tuple[weakref.ref[Any], int, Interval | None, Snapshot | None]
 """An array, its number, the interval that has it, and its copy if it came from outside."""
-
-
-class _Batch(NamedTuple):
-    first: int
-    numbers: dict[int, int]
-    """By the `id` of a result."""
-    results: list[weakref.ref[Any]]
 
 
 class CallLog:
@@ -76,8 +67,6 @@ class CallLog:
         """The number of the latest value from outside."""
         self._weight = self._values = 0
         self._known: dict[int, _Known] = {}
-        self._unsettled = deque[_Batch]()
-        """The latest batches. Most of their results die before they would be worth an entry."""
         self._most_known = 4096
         self._host_arrays: dict[int, tuple[weakref.ref[Any], Snapshot]] = {}
         self._waiting: list[tuple[Any, dict[int, Saved], int]] = []
@@ -95,18 +84,23 @@ class CallLog:
             self._turn_full_page()
             return self.count - 1
 
-    def extend(self, kernels: list[int], args: list[Any], results: list[Any]) -> int:
-        """Log many tiny calls at once, from all their arrays in order. Returns the first index."""
+    def extend(self, kernels: list[int], args: list[Any], results: list[Any]) -> None:
+        """Log many tiny calls at once, from all their arrays in order. It empties `args`."""
         with self.lock:
-            made = dict(zip(map(id, results), itertools.count(self._values)))
-            ids = [*map(id, args)]
-            given = dict(zip(ids, args, strict=True))
-            numbers = made | {x: self._number_of(given[x]) for x in given if x not in made}
-            first = self._add(kernels, [*map(numbers.__getitem__, ids)], len(results))
-            self._unsettled.append(_Batch(first, made, [*map(weakref.ref, results)]))
-            self._settle(_MOST_UNSETTLED)
+            first = self._add(kernels, self._numbers_among(args, results), len(results))
+            args.clear()
+            # Most results of a loop are dead by now, and so are worth no entry.
+            self._remember(itertools.compress(enumerate(results, first), are_referred_to(results)))
             self._turn_full_page()
-            return self.count - len(kernels)
+
+    def _numbers_among(self, args: list[Any], results: list[Any]) -> list[int]:
+        """The numbers of arguments that may be among the next results to be logged."""
+        numbers = dict(zip(map(id, results), itertools.count(self._values)))
+        ids = [*map(id, args)]
+        given = dict(zip(ids, args, strict=True))
+        for key in itertools.filterfalse(numbers.__contains__, given):
+            numbers[key] = self._number_of(given[key])
+        return [*map(numbers.__getitem__, ids)]
 
     def _add(self, kernels: list[int], arguments: list[int], result_count: int) -> int:
         """Returns the number of the first result."""
@@ -123,15 +117,6 @@ class CallLog:
         for number, result in results:
             if type(result) in DEVICE_ARRAYS:
                 known[id(result)] = weakref.ref(result), number, interval, None
-
-    def _settle(self, left: int = 0) -> None:
-        """Give an entry to each result that is still alive, in all but the last batches."""
-        while len(self._unsettled) > left:
-            first, _, refs = self._unsettled[0]
-            alive = [*map(operator.call, refs)]
-            is_alive = map(operator.is_not, alive, itertools.repeat(None))
-            self._remember(itertools.compress(enumerate(alive, first), is_alive))
-            self._unsettled.popleft()
 
     def _numbers_of(self, args: Sequence[Any]) -> list[int]:
         """`_number_of` for each, written out for those that this interval has, as most are."""
@@ -209,8 +194,8 @@ class CallLog:
     def has_lost(self, donated: Iterable[Any]) -> bool:
         """Whether a call has donated an array that the log can neither load nor recompute."""
         known = self._known.get
-        unknown = [x for x in donated if not ((entry := known(id(x))) and entry[0]() is x)]
-        return any(arrays.is_device_array(x) and not self._entry_of(x) for x in unknown)
+        unknown = (x for x in donated if not ((entry := known(id(x))) and entry[0]() is x))
+        return any(map(arrays.is_device_array, unknown))
 
     def snapshot_of(self, array: Any) -> Snapshot | None:
         """What an array from outside held when first passed. For a NumPy array, when last."""
@@ -222,13 +207,7 @@ class CallLog:
 
     def _entry_of(self, array: Any) -> _Known | None:
         entry = self._known.get(id(array))
-        if entry and entry[0]() is array:
-            return entry
-        for first, numbers, refs in [*self._unsettled]:
-            number = numbers.get(id(array))
-            if number is not None and refs[number - first]() is array:
-                return refs[number - first], number, self._interval, None
-        return None
+        return entry if entry and entry[0]() is array else None
 
     def _save(self, arg: Any) -> int:
         """The number of an argument that this interval does not have yet."""
@@ -352,7 +331,6 @@ class CallLog:
         if not self.donated_types:
             return []
         with self.lock:
-            self._settle()
             alive = (entry[0]() for entry in self._known.values() if entry[1] >= 0)
             found = [x for x in alive if x is not None and arrays.is_device_array(x)]
         return [x for x in found if (x.shape, x.dtype) in self.donated_types and not x.is_deleted()]
@@ -370,7 +348,6 @@ class CallLog:
         before()
         with self.lock:
             began = time.perf_counter()
-            self._settle()
             self._turn_page()
             self._interval = Interval(self.count, self._values, [self._interval.pages.pop()])
             self._interval.first_shared = self.shared_count

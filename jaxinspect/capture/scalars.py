@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -62,41 +63,55 @@ class Scalars:
         self.to_copy[:] = filter(may_go, self.positions)
         self.to_read = [*self.positions, *itertools.islice(small, _MOST_SMALL)]
         self._read_row = _row_type(self._types, self.to_read)
-
-    @property
-    def reads_all(self) -> bool:
+        self._to_check = {*self.to_read} & {*self.inexact}
+        self.reads_all = len(self._to_check) == len(self.inexact)
         """Whether no result that could hold a NaN goes unread."""
-        return set(self.inexact) <= set(self.to_read)
 
     def read(
         self, steps: Sequence[int], indices: Sequence[int], results: Sequence[Sequence[Any]]
     ) -> tuple[dict[int, NonfinitePattern], int]:
         """Returns what is not finite, by place among these calls, and how many went unread."""
-        data, unread = self._bytes_of(results) if self.to_read else (b"", [])
-        self._steps += steps
-        self._indices += indices
-        self._unread += [steps[n] for n in unread]
-        bad: dict[int, set[tuple[int, bool]]] = {}
-        if self.to_read:
-            table = np.frombuffer(data, np.uint8).reshape(len(results), -1)
+        data, unread = self._bytes_of(results)
+        self.add(steps, indices, data, [steps[n] for n in unread])
+        return self._nonfinite_in(data), len(unread)
+
+    def read_if_finite(self, results: Sequence[Sequence[Any]]) -> bytes | None:
+        """What `add` takes, if all of it could be read and is finite."""
+        data, unread = self._bytes_of(results)
+        return None if unread or self._nonfinite_in(data) else data
+
+    def add(
+        self, steps: Sequence[int], indices: Sequence[int], data: bytes, unread: Sequence[int] = ()
+    ) -> None:
+        self._steps.extend(steps)
+        self._indices.extend(indices)
+        self._unread.extend(unread)
+        if self.positions:
+            table = np.frombuffer(data, np.uint8).reshape(len(steps), -1)
             self._data += table[:, : self._row.itemsize].tobytes()
-            rows = np.frombuffer(data, self._read_row)
-            for position in set(self.to_read).intersection(self.inexact):
-                column = rows[str(position)].reshape(len(rows), -1)
-                if not (is_finite := np.isfinite(column)).all():
-                    for n in np.flatnonzero(~is_finite.all(1)).tolist():
-                        bad.setdefault(n, set()).add((position, bool(np.isnan(column[n]).any())))
         if len(self._data) + 16 * len(self._steps) > _CHUNK_BYTES:
             stored = self._put(np.frombuffer(self._data, np.uint8)) if self._data else None
             self._chunks.append((*map(pack, (self._steps, self._indices, self._unread)), stored))  # type: ignore[arg-type]
             self._steps, self._indices, self._unread, self._data = [], [], [], bytearray()
-        return {n: frozenset(found) for n, found in bad.items()}, len(unread)
+
+    def _nonfinite_in(self, data: bytes) -> dict[int, NonfinitePattern]:
+        bad: dict[int, set[tuple[int, bool]]] = {}
+        for position in self._to_check:
+            rows = np.frombuffer(data, self._read_row)
+            column = rows[str(position)].reshape(len(rows), -1)
+            if not (is_finite := np.isfinite(column)).all():
+                for n in np.flatnonzero(~is_finite.all(1)).tolist():
+                    bad.setdefault(n, set()).add((position, bool(np.isnan(column[n]).any())))
+        return {n: frozenset(found) for n, found in bad.items()}
 
     def _bytes_of(self, results: Sequence[Sequence[Any]]) -> tuple[bytes, list[int]]:
         size, wanted = self._read_row.itemsize, self.to_read
+        if not wanted:
+            return b"", []
         try:  # Arrays on one CPU are buffers, which is three times as quick as asking NumPy.
             quick = () if self._may_lack_memory else results
-            data = b"".join([row[n] for row in quick for n in wanted])
+            picked = map(itemgetter(*wanted), quick)
+            data = b"".join(picked if len(wanted) == 1 else itertools.chain.from_iterable(picked))
             if len(data) == size * len(results):
                 return data, []
         except (BufferError, RuntimeError, TypeError, ValueError):

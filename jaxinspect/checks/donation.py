@@ -111,7 +111,7 @@ class Donations(ErrorCheck):
         def note_call(args: Any, kwargs: Any, _: Any) -> None:
             _record_donation(donor, leaves_of(args, kwargs) if leaves_of else args)
 
-        callee.watchers.append(note_call)
+        callee.hit.watchers.append(note_call)
 
     @handles(called_compiled)
     def on_called_compiled(self, compiled: Any, args: Any, kwargs: Any, result: Any) -> None:

@@ -17,7 +17,7 @@ from .._jax import core, pe, shims
 from ..jaxpr.jaxprs import Equations, Jaxpr, Var
 from ..jaxpr.pending import PendingEquations
 from ..runtime import tracers
-from . import tape
+from . import events, tape
 from .events import event
 from .origins import Origin
 
@@ -121,6 +121,7 @@ class ActiveTrace:
         self._outer_tape = tape.thread.tape
         tape.thread.tape = self.tape or self._outer_tape
         thread.active, self.is_open = self, True
+        events.thread_state.shortcuts = {}
 
     def leave(self, error: BaseException | None) -> None:
         thread.active, tape.thread.tape = self.parent, self._outer_tape

@@ -5,9 +5,10 @@ displaced, and goes back in when JAX sets its own.
 """
 
 import sys
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from contextlib import ExitStack
 from time import perf_counter
+from types import FrameType
 from typing import Any
 
 import jax
@@ -17,13 +18,13 @@ from .._jax.shims import PostHookSlot
 from ..jaxpr.jaxprs import aval_of
 from ..pysource.frames import is_jax, locals_of, outward
 from ..pysource.peeking import peek
-from . import events, jit_caches, tape
+from . import active_traces, events, jit_caches, tape
 
 context = config.trace_context
 """The configuration in force. It is quick to compare, but slow to hash."""
 _ARRAY = array_lib.ArrayImpl
 _is_committed = shims.is_array_committed
-_flatten = jax.tree_util.default_registry.flatten
+_NUMBERS = frozenset([bool, int, float, complex])
 _slots: list[PostHookSlot] = []
 """While recording, that of the process and then that of the current thread."""
 
@@ -60,20 +61,15 @@ def wrap_update_hook(original: Any) -> Any:
 
 
 def _make_hook(displaced: Any) -> Any:
-    listeners, state, thread = events.listeners, events.thread_state, tape.thread
+    state, caller = events.thread_state, sys._getframe
 
     def post_hook(jitted: Any, args: Any, kwargs: Any, result: Any) -> None:
-        # `Event.emit`, written out: this runs on every jitted call.
-        began, spent = perf_counter(), state.overhead
-        before = spent[0]
-        for listener in listeners():
-            try:
-                listener.on_fast_path(jitted, args, kwargs, result)
-            except Exception as error:
-                listener.report(error)
-        if thread.tape is not None:
-            events.guarded(_add_to_tape, thread.tape, jitted, args, kwargs, result)
-        spent[0] = before + perf_counter() - began
+        try:
+            shortcut = state.shortcuts.get(id(jitted))
+            if not (shortcut and shortcut(args, kwargs, result, caller(1))):
+                _emit(jitted, args, kwargs, result)
+        except Exception as error:
+            events.report(error)
         if displaced is not None:
             displaced(jitted, args, kwargs, result)
 
@@ -82,6 +78,31 @@ def _make_hook(displaced: Any) -> Any:
 
 
 HOOK_CODE = _make_hook(None).__code__
+
+
+def _emit(jitted: Any, args: Any, kwargs: Any, result: Any) -> None:
+    """`Event.emit`, written out for speed."""
+    state, began = events.thread_state, perf_counter()
+    spent, listeners = state.overhead, events.listeners()
+    before = spent[0]
+    for listener in listeners:
+        try:
+            listener.on_fast_path(jitted, args, kwargs, result)
+        except Exception as error:
+            listener.report(error)
+    if tape.thread.tape is not None:
+        events.guarded(_add_to_tape, tape.thread.tape, jitted, args, kwargs, result)
+    elif len(listeners) == 1 and listeners is state.listeners and not active_traces.thread.active:
+        state.shortcuts = listeners[0].shortcuts
+    spent[0] = before + perf_counter() - began
+
+
+def calling_frame() -> FrameType | None:
+    """For a handler of a fast-path call, the frame that made the call."""
+    frame: FrameType | None = sys._getframe(2)
+    while frame and frame.f_code is not HOOK_CODE:
+        frame = frame.f_back
+    return frame and frame.f_back
 
 
 def _add_to_tape(onto: tape.Tape, jitted: Any, args: Any, kwargs: Any, result: Any) -> None:
@@ -103,21 +124,33 @@ def has_one_entry(jitted: Any) -> bool:
     return bool(shims.jit_cache_size(jitted) == 1)
 
 
-def signature_of(jitted: Any, args: Any, kwargs: Any) -> Hashable:
-    """With `context()`, equal for two calls exactly when they use the same executable."""
+def signer_of(jitted: Any) -> Callable[[Any, Any], Hashable]:
+    """A function of `(args, kwargs)` that, with `context()`, tells which executable a call uses."""
     info = shims.jit_info(jitted)
-    if kwargs or info.static_argnums:
-        statics = info.static_argnums, info.static_argnames
-        structure, leaves = jit_caches.parse_arguments(args, kwargs, *statics)
-    else:
-        leaves, structure = _flatten(args)
-    key = [structure]
-    for leaf in leaves:
-        if type(leaf) is _ARRAY:
-            key += leaf.aval, _is_committed(leaf) and leaf.sharding
-        else:
-            key.append(aval_of(leaf))
-    return tuple(key)
+    numbers, names = info.static_argnums, info.static_argnames
+
+    def signature(args: Any, kwargs: Any) -> Hashable:
+        key: tuple[Any, ...] = ()
+        if not (kwargs or numbers):
+            for arg in args:  # Most tiny calls have only arrays and numbers, in no container.
+                if type(arg) is _ARRAY:
+                    key += arg.aval, _is_committed(arg) and arg.sharding
+                elif type(arg) in _NUMBERS:
+                    key += (type(arg),)
+                else:
+                    break
+            else:
+                return key
+        structure, leaves = jit_caches.parse_arguments(args, kwargs, numbers, names)
+        return structure, *map(_signature_of_leaf, leaves)
+
+    return signature
+
+
+def _signature_of_leaf(leaf: Any) -> Hashable:
+    if type(leaf) is _ARRAY:
+        return leaf.aval, _is_committed(leaf) and leaf.sharding
+    return aval_of(leaf), type(leaf)
 
 
 def undecorated_request(args: Any) -> Any:

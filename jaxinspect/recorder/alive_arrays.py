@@ -4,9 +4,8 @@ A sample is taken by a watcher that then removes itself, so that other calls pay
 """
 
 import gc
-import sys
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -21,6 +20,7 @@ from ..hooks.events import handles, recording_ended
 from ..hooks.executables import called_compiled
 from ..model import Tensor
 from ..model.memory import AliveArrays, AliveGroup
+from ..pysource.references import reference_counts
 from ..runtime.arrays import DEVICE_ARRAYS, lacked_memory
 from .caches import Caches, ResolvedCall, Watcher, resolved
 from .call_buffer import CallBuffer
@@ -61,7 +61,7 @@ class AliveSampler:
     def on_resolved(self, callee: ResolvedCall) -> None:
         if callee.params and self._caches.trace_of(callee.params["jaxpr"]):
             self._stop_watching()
-            self._watched = [*self._watched[1 - _MOST_WATCHED :], callee.watchers]
+            self._watched = [*self._watched[1 - _MOST_WATCHED :], callee.hit.watchers]
             self._start_watching()
 
     @handles(called_compiled)
@@ -99,13 +99,14 @@ class AliveSampler:
             self._stop_watching()
 
     def _calls(self) -> int:
-        return sum(x.count for x in [*self._call_buffer.functions.series.values()] if x.functions)
+        every = [*self._call_buffer.functions.series.values()]
+        return sum(x.count for x in every if x.functions) + self._call_buffer.tiny.pending_calls()
 
     def held_now(self) -> Counter[Tensor]:
         """How many arrays of each type something other than a recording refers to."""
         ours = _references_from([x for each in [*_recordings] for x in _holdings(each)])
         arrays = jax.live_arrays()
-        counts = _reference_counts(arrays)
+        counts = reference_counts(arrays)
         held = [x for x, count in zip(arrays, counts, strict=True) if count > ours[id(x)]]
         shards = {id(shard) for x in arrays for shard in _parts_of(x)}
         types = Counter((x.shape, x.dtype) for x in held if id(x) not in shards)
@@ -149,7 +150,7 @@ class AliveSampler:
 def _holdings(buffer: CallBuffer) -> list[Any]:
     """The containers in which a recording keeps arrays."""
     runs = {id(x): x for x in (*buffer.window.everything(), *buffer.window.open)}
-    return [*runs.values(), buffer.batch, buffer.log._waiting]
+    return [*runs.values(), buffer.tiny.pending, buffer.log._waiting]
 
 
 def _parts_of(array: Any) -> list[Any]:
@@ -169,12 +170,6 @@ def _growth(calls: Sequence[int], counts: Sequence[int]) -> float:
     return (counts[-1] - counts[0]) / (calls[len(counts) - 1] - calls[0])
 
 
-def _reference_counts(objects: Iterable[Any]) -> list[int]:
-    """The references to each object, but for the one from the list that it is in."""
-    [own] = map(sys.getrefcount, [object()])
-    return [count - own for count in map(sys.getrefcount, objects)]
-
-
 def _references_from(roots: list[Any]) -> Counter[int]:
     """By `id`, the references to each object from containers that `roots` lead to."""
     references: Counter[int] = Counter()
@@ -186,6 +181,6 @@ def _references_from(roots: list[Any]) -> Counter[int]:
         level = [x for x in fresh if type(x) in _CONTAINERS]
         keys += [x for x in fresh if type(x) in _KEYS]
     found = fresh = []
-    for key, count in zip(keys, _reference_counts(keys), strict=True):
+    for key, count in zip(keys, reference_counts(keys), strict=True):
         references[id(shims.data_of(key))] += count <= references[id(key)]
     return references

@@ -3,11 +3,12 @@
 import sys
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
+from types import FrameType
 from typing import Any
 
 from ..graph.tensors import placed, tensor_of
 from ..hooks import fastpath, jit_caches, origins
-from ..hooks.events import event, handles
+from ..hooks.events import Listener, Shortcut, event, handles
 from ..hooks.executables import QjitUse, qjit_used
 from ..hooks.jit_caches import Compilation, compiled, looked_up, looked_up_jnp
 from ..hooks.origins import Origin
@@ -29,24 +30,32 @@ Watcher = Callable[[Any, Any, Any], None]
 
 
 @dataclass(slots=True)
-class ResolvedCall:
-    """The first fast-path hit of one executable of a jitted function.
+class Hit:
+    """What is done on each fast-path hit of one executable. It holds no function and no array."""
 
-    Only `watchers` may be kept. Each is called with the arguments, the keyword arguments and the
-    result of that hit and every later one, so it must be quick.
-    """
-
-    jitted: Any
-    args: Any
-    kwargs: Any
-    params: dict[str, Any] | None
-    """Those of its `jit` equation. None if JAX has evicted the jaxpr."""
-    entries: tuple[CacheEntry, ...]
+    entries: tuple[CacheEntry, ...] = ()
     """In the trace cache, if it is still there, and then in the compile cache.
 
     Empty for a call that is not jit's: that of `pmap` before JAX 0.8. Each of those is resolved.
     """
+    log: Watcher | None = None
     watchers: list[Watcher] = field(default_factory=list)
+    """Each is called with the arguments, the keyword arguments and the result, so must be quick."""
+    shortcut: Shortcut | None = None
+    """Does all of that more quickly, for the calls that it accepts."""
+
+
+@dataclass(slots=True)
+class ResolvedCall:
+    """The first fast-path hit of one executable of a jitted function. Only `hit` may be kept."""
+
+    jitted: Any
+    args: Any
+    kwargs: Any
+    result: Any
+    params: dict[str, Any] | None
+    """Those of its `jit` equation. None if JAX has evicted the jaxpr."""
+    hit: Hit
 
 
 @event
@@ -54,7 +63,21 @@ def resolved(callee: ResolvedCall, /) -> None:
     """An executable has had its first fast-path hit of the recording."""
 
 
-Hit = tuple[tuple[CacheEntry, ...], list[Watcher]]
+class _Hits:
+    """Those of one jitted function, by the signature of a call."""
+
+    def __init__(self, jitted: Any) -> None:
+        self.signature = fastpath.signer_of(jitted)
+        self.known: dict[Hashable, tuple[Any, Hit]] = {}
+        """Each with the configuration that it was last seen under."""
+
+    def shortcut(self, args: Any, kwargs: Any, result: Any, caller: FrameType) -> bool:
+        seen_in, hit = self.known.get(self.signature(args, kwargs), _UNKNOWN)
+        shortcut = hit.shortcut if seen_in == fastpath.context() else None
+        return shortcut is not None and shortcut(args, kwargs, result, caller)
+
+
+_UNKNOWN = None, Hit()
 
 
 @dataclass
@@ -73,13 +96,15 @@ class Caches:
         keys: Keys,
         traces: Traces,
         callbacks: Callbacks,
-        on_resolved: Callable[[ResolvedCall], None],
+        listener: Listener,
     ) -> None:
-        self._on_resolved = on_resolved
+        self._on_resolved = listener.emitter(resolved)
+        self._shortcuts = IdentityMap[Shortcut]()
+        listener.on_fast_path, listener.shortcuts = self.on_fast_path, self._shortcuts.values
         self._writer, self._keys, self._traces, self._callbacks = writer, keys, traces, callbacks
         self._jaxprs = IdentityMap[_JaxprEntries]()
         self._executables = IdentityMap[CacheEntry]()
-        self._by_signature = IdentityMap[dict[Hashable, tuple[Any, Hit]]]()
+        self._by_signature = IdentityMap[_Hits]()
         self._jits = IdentityMap[set[int]]()
         """For a Python function, the `id` of each of its keys in `_by_signature`."""
         self._sole_entries = IdentityMap[Hit]()
@@ -100,6 +125,7 @@ class Caches:
             return
         for number in [*(self._jits.get(function) or ())]:  # Its cache may have been cleared.
             self._by_signature.values.pop(number, None)
+            self._shortcuts.values.pop(number, None)
         if traced:
             self._traces.name_results(traced, jaxpr)
         call = origins.jit_invocation(function, jit_info, args, kwargs)
@@ -137,57 +163,63 @@ class Caches:
     @handles(compiled)
     def on_compiled(self, request: Compilation) -> None:
         self._sole_entries.clear()
+        self._shortcuts.clear()
         fastpath.chain()
         entry = self._compile_entry(request)
         entry.hits += not request.is_miss
         self._executables[request.executable] = entry
 
     def on_fast_path(self, jitted: Any, args: Any, kwargs: Any, result: Any) -> None:
-        entries, watchers = self._sole_entries.values.get(id(jitted)) or self._hit(
-            jitted, args, kwargs
-        )
-        for entry in entries:
+        hit = self._sole_entries.values.get(id(jitted)) or self._hit(jitted, args, kwargs, result)
+        for entry in hit.entries:
             entry.hits += 1
-        for watcher in watchers:
+        if hit.log:
+            hit.log(args, kwargs, result)
+        for watcher in hit.watchers:
             watcher(args, kwargs, result)
+        if hit.shortcut and id(jitted) not in self._shortcuts.values:
+            if id(jitted) in self._sole_entries.values:
+                self._shortcuts[jitted] = hit.shortcut
+            elif hits := self._by_signature.get(jitted):
+                self._shortcuts[jitted] = hits.shortcut
 
-    def _hit(self, jitted: Any, args: Any, kwargs: Any) -> Hit:
+    def _hit(self, jitted: Any, args: Any, kwargs: Any, result: Any) -> Hit:
         if not fastpath.is_decorated(jitted):
             request = fastpath.undecorated_request(args)
             if request is None:
-                self._on_resolved(ResolvedCall(jitted, args, kwargs, None, ()))
-                return (), []
+                self._on_resolved(ResolvedCall(jitted, args, kwargs, result, None, Hit()))
+                return Hit()
             is_jaxpr = isinstance(request, Compilation)
             entry = self._compile_entry(request) if is_jaxpr else self._executables.get(request)
-            return (entry,) if entry else (), []
-        known = self._by_signature.values.get(id(jitted))
-        if known is None or len(known) > self._writer.limits.traces:
-            known = self._by_signature[jitted] = {}
+            return Hit((entry,) if entry else ())
+        hits = self._by_signature.values.get(id(jitted))
+        if hits is None or len(hits.known) > self._writer.limits.traces:
+            hits = self._by_signature[jitted] = _Hits(jitted)
+            self._shortcuts.values.pop(id(jitted), None)
             self._jits.setdefault(fastpath.parts_of(jitted)[0], set).add(id(jitted))
-        signature, context = fastpath.signature_of(jitted, args, kwargs), fastpath.context()
-        seen_in, hit = known.get(signature, (None, ((), [])))
+        signature, context = hits.signature(args, kwargs), fastpath.context()
+        seen_in, hit = hits.known.get(signature, _UNKNOWN)
         if seen_in != context:
-            callee = self._resolve(jitted, args, kwargs)
-            self._on_resolved(callee)
-            hit = callee.entries, callee.watchers
-            known[signature] = context, hit
+            params, hit = self._resolve(jitted, args, kwargs)
+            self._on_resolved(ResolvedCall(jitted, args, kwargs, result, params, hit))
+            hits.known[signature] = context, hit
         if fastpath.has_one_entry(jitted):
             self._sole_entries[jitted] = hit
         return hit
 
-    def _resolve(self, jitted: Any, args: Any, kwargs: Any) -> ResolvedCall:
+    def _resolve(self, jitted: Any, args: Any, kwargs: Any) -> tuple[dict[str, Any] | None, Hit]:
         call = origins.jit_invocation(*fastpath.parts_of(jitted), args, kwargs)
         origin = origins.of_jit(call, sys._getframe())
         found = jit_caches.cached_lookup(jitted, args, kwargs)
         if found is None:  # The executable has outlived its jaxpr.
             entry = self._writer.add_entry("compile", origin.name, Key(), None, origin.is_users)
             entry.warm = True
-            return ResolvedCall(jitted, args, kwargs, None, (entry,))
+            return None, Hit((entry,))
         params, flat = found
         known = self._jaxprs.get(jaxprs.open_jaxpr(params["jaxpr"]))
         entry = (known and known.entry) or self._add_trace_entry(origin, params["jaxpr"], None)
         compiled = self._compile_entry(jit_caches.compilation_of(flat, params))
-        return ResolvedCall(jitted, args, kwargs, params, (entry, compiled))
+        return params, Hit((entry, compiled))
 
     def trace_of(self, jaxpr: Any) -> Trace | None:
         """The user's trace that made a jaxpr which jit has looked up."""

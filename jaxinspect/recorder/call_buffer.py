@@ -2,11 +2,9 @@
 
 import time
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
 from functools import partial
-from itertools import chain, count, groupby, repeat
+from itertools import count, groupby, repeat
 from operator import attrgetter
-from types import CodeType
 from typing import Any
 
 import numpy as np
@@ -26,44 +24,25 @@ from ..model import Location, Trace
 from ..pysource.sites import Sites
 from ..runtime import arrays
 from ..runtime.ranks import is_shared
+from .batches import Batch, TinyOperation
 from .caches import Caches
 from .entries import RecordedFunction, RecordedOperation, RunEntry, is_deleted
 from .functions import LEAST_WEIGHT, RecordedFunctions
 from .log_writer import Limits
 from .process import ProcessWatch
 from .retention import CallEntry, RecentRuns, RetentionPolicy
+from .tiny_calls import TinyCalls
 from .traces import Traces
 
-_FIELDS = 4
-FULL_BATCH = 128 * _FIELDS
 _EARLY_GROWTH = 10
 """A curve that has grown this much may be diverging, so the way back to its start is kept."""
 _WATCHED_CURVES = 8
 OPERATION_WEIGHT = 2 * 2**10
 _LONGEST_STRETCH = 128
-_KERNEL_NUMBER, _LOCATION = attrgetter("kernel.number"), attrgetter("location")
+_LOCATION = attrgetter("location")
 _FUNCTION, _PARAMS, _WEIGHT = attrgetter("function"), attrgetter("params"), attrgetter("weight")
 _new_call = partial(tuple.__new__, CallEntry)
 new_operation = partial(tuple.__new__, RecordedOperation)
-
-
-@dataclass(frozen=True, slots=True)
-class TinyCall:
-    """A function of the user's on small arrays, as one of their lines calls it."""
-
-    kernel: Kernel
-    function: RecordedFunction
-    code: CodeType
-    location: Location
-
-
-@dataclass(frozen=True, slots=True)
-class TinyOperation:
-    """One of JAX's own jits on small arrays, as one line calls it outside any transformation."""
-
-    kernel: Kernel
-    params: dict[str, Any] | None
-    weight: int
 
 
 class CallBuffer:
@@ -86,12 +65,7 @@ class CallBuffer:
         self.process = ProcessWatch(self.log, sites)
         self.callback_results = CallbackResults(self.log)
         self.window = RecentRuns(RetentionPolicy(budget * 3 // 16, self.log), budget * 3 // 16)
-        self.batch: list[Any] = []
-        """Tiny calls that `flush` is yet to log, in one flat list to spare the garbage collector.
-
-        Each has a `TinyCall` and its step, or a `TinyOperation` and its source. Then come the
-        arguments and the results.
-        """
+        self.tiny = TinyCalls(self.log, self.window, self._add_batch)
         self.ignored = 0
         """The runs that are not logged: for want of a budget, or those of `pmap` before JAX 0.8."""
         self.on_checkpoint: Callable[[], None] = lambda: None
@@ -147,31 +121,28 @@ class CallBuffer:
         return index
 
     def flush(self) -> None:
-        """Log the batch of tiny calls. One by one, that would take longer than they do."""
-        if not self.batch:
-            return
-        with self.log.lock:
-            if not (batch := self.batch[:]):
-                return
-            del self.batch[: len(batch)]
-            callees, details, args, results = (batch[n::_FIELDS] for n in range(_FIELDS))
-            flat = [*chain.from_iterable(args)], [*chain.from_iterable(results)]
-            first = self.log.extend([*map(_KERNEL_NUMBER, callees)], *flat)
-        start = 0
-        for kind, group in groupby(map(type, callees)):
-            part = slice(start, start := start + len([*group]))
-            add = self._add_tiny_operations if kind is TinyOperation else self._add_tiny_calls
-            add(callees[part], details[part], args[part], results[part], count(first + part.start))
+        """Log the tiny calls that are pending."""
+        if self.tiny.pending:
+            self.tiny.flush()
+            self._checkpoint_if_due()
+
+    def skim(self) -> None:
+        self.tiny.skim()
         self._checkpoint_if_due()
 
-    def latest_results(self, count: int) -> list[Sequence[Any]]:
-        """Those of the last calls in the batch."""
-        return self.batch[-count * _FIELDS :][_FIELDS - 1 :: _FIELDS]
+    def _add_batch(self, batch: Batch, steps: Sequence[int], first: int) -> None:
+        start = 0
+        for kind, group in groupby(map(type, batch.callees)):
+            part = slice(start, start := start + len([*group]))
+            rest = batch.args[part], batch.results[part], count(first + part.start)
+            if kind is TinyOperation:
+                self._add_tiny_operations(batch.callees[part], batch.details[part], *rest)
+            else:
+                self._add_tiny_calls(batch.callees[part], steps[part], *rest)
 
     def _add_tiny_calls(self, callees: Any, numbers: Any, *rest: Any) -> None:
         fields = map(_FUNCTION, callees), repeat(LEAST_WEIGHT), numbers, map(_LOCATION, callees)
         calls = [*map(_new_call, zip(*fields, *rest, strict=False))]
-        callees[-1].function.location = callees[-1].location
         self.window.extend(calls, LEAST_WEIGHT * len(calls))
 
     def _add_tiny_operations(

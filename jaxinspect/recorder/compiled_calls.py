@@ -1,6 +1,5 @@
 """Records the calls that go straight to an executable: on jit's fast path, or ahead of time."""
 
-import sys
 import weakref
 from collections.abc import Sequence
 from itertools import compress
@@ -10,22 +9,21 @@ from typing import Any
 
 from ..capture.footprints import footprint
 from ..capture.kernels import Kernel
-from ..hooks import active_traces, calls, executables, tape
-from ..hooks.events import handles
+from ..hooks import active_traces, calls, events, executables, fastpath, tape
+from ..hooks.events import Shortcut, handles
 from ..hooks.executables import called_compiled, will_call_compiled, will_donate
 from ..pysource.frames import Owner, owner_of
 from ..pysource.sites import Sites
 from ..runtime.arrays import DEVICE_ARRAYS
-from .caches import ResolvedCall, Watcher, resolved
-from .call_buffer import FULL_BATCH, OPERATION_WEIGHT, CallBuffer, TinyCall, TinyOperation
+from .batches import TinyCall, TinyOperation
+from .caches import Hit, ResolvedCall, Watcher, resolved
+from .call_buffer import OPERATION_WEIGHT, CallBuffer
 from .entries import RecordedFunction, is_deleted
 from .functions import LEAST_WEIGHT
 from .operations import PLAIN_VALUES, Operations
 
 _SINGLE_CALLS = 32
 """So many calls of a function are logged at once, however tiny."""
-_CALLER_DEPTH = 3
-"""From a watcher, past `Caches.on_fast_path` and the post hook."""
 
 
 class _Executable:
@@ -42,9 +40,17 @@ class _Executable:
         self.donated = params["donated_invars"]
         self.donates = is_logged and any(self.donated)
         self.weight = sum(map(footprint, (*jaxpr.in_avals, *jaxpr.out_avals)))
-        self.is_tiny = self.weight <= LEAST_WEIGHT and not self.donates
+        self.counts = len(jaxpr.in_avals), len(jaxpr.out_avals)
+        self.returns_tree = type(callee.result) not in DEVICE_ARRAYS
+        # jit has an entry for each kind of argument, so these will never be NumPy arrays.
+        is_plain = PLAIN_VALUES.issuperset(map(type, self.flat(callee.args, callee.kwargs, ())[0]))
+        self.is_tiny = self.weight <= LEAST_WEIGHT and is_plain and not self.donates
         self.kernels: dict[Any, Kernel] = {}
         """Where it runs as an operation, by traceback."""
+
+    def flat(self, args: Any, kwargs: Any, result: Any) -> tuple[Sequence[Any], Sequence[Any]]:
+        leaves = self.leaves_of(args, kwargs) if self.leaves_of else args
+        return leaves, (result,) if type(result) in DEVICE_ARRAYS else calls.flatten(result)[0]
 
     def params(self) -> dict[str, Any] | None:
         jaxpr = self._jaxpr()
@@ -66,17 +72,17 @@ class CompiledCalls:
 
     @handles(resolved)
     def on_resolved(self, callee: ResolvedCall) -> None:
-        if not callee.entries:
+        if not callee.hit.entries:
             self._call_buffer.ignored += 1
         elif callee.params and not calls.is_bare_primitive(callee.jitted):
-            callee.watchers.append(self._watcher(callee, callee.params))
-        elif callee.params is None and callee.entries[0].id >= 0:
-            callee.watchers.append(self._watcher_without_jaxpr(callee))
+            self._watch(callee, callee.params)
+        elif callee.params is None and callee.hit.entries[0].id >= 0:
+            callee.hit.log = self._watcher_without_jaxpr(callee)
 
     def _watcher_without_jaxpr(self, callee: ResolvedCall) -> Watcher:
         """For a function whose jaxpr JAX has evicted: read its results, though it cannot replay."""
         leaves_of = calls.flattener(callee.jitted, callee.args, callee.kwargs)
-        name, known = callee.entries[0].name, list[RecordedFunction | None]()
+        name, known = callee.hit.entries[0].name, list[RecordedFunction | None]()
 
         def note_call(args: Any, kwargs: Any, result: Any) -> None:
             args = leaves_of(args, kwargs) if leaves_of else args
@@ -89,78 +95,109 @@ class CompiledCalls:
 
         return note_call
 
-    def _watcher(self, callee: ResolvedCall, params: dict[str, Any]) -> Watcher:
+    def _watch(self, callee: ResolvedCall, params: dict[str, Any]) -> None:
         executable = _Executable(callee, params, self._call_buffer.budget > 0)
         if executable.donates:
             leaves_of = executable.leaves_of
             first = leaves_of(callee.args, callee.kwargs) if leaves_of else callee.args
             self._call_buffer.expect_donations_like([*compress(first, executable.donated)])
         if function := self._call_buffer.functions.of_jit(params):
-            return self._function_watcher(executable, function)
-        return self._operation_watcher(executable)
+            self._watch_function(callee.hit, executable, function)
+        else:
+            self._watch_operation(callee.hit, executable)
 
-    def _function_watcher(self, executable: _Executable, function: RecordedFunction) -> Watcher:
-        call_buffer, leaves_of = self._call_buffer, executable.leaves_of
-        batch, series, thread = call_buffer.batch, function.series, active_traces.thread
-        ticks, callers = series.clock.ticks, dict[int, TinyCall]()
+    def _watch_function(
+        self, hit: Hit, executable: _Executable, function: RecordedFunction
+    ) -> None:
+        call_buffer, callers = self._call_buffer, dict[int, TinyCall]()
 
         def note_call(args: Any, kwargs: Any, result: Any) -> None:
-            args = leaves_of(args, kwargs) if leaves_of else args
-            results = (result,) if type(result) in DEVICE_ARRAYS else calls.flatten(result)[0]
-            if thread.active is not None:
+            args, results = executable.flat(args, kwargs, result)
+            if active_traces.thread.active is not None:
                 self._add_operation(executable, args, results, tape.current_source())
-            elif (
-                callers
-                and (call := callers.get((frame := sys._getframe(_CALLER_DEPTH)).f_lasti))
-                and call.code is frame.f_code
-                and function.is_plain
-                and PLAIN_VALUES.issuperset(map(type, args))
-            ):
-                batch.extend((call, series.count, args, results))
-                series.count += 1
-                ticks.append(perf_counter())
-                if len(batch) >= FULL_BATCH:
-                    call_buffer.flush()
-            else:
-                self._check_donation(executable, args)
-                at = self._sites.here(frame := sys._getframe(_CALLER_DEPTH))
-                call_buffer.add_call(function, at, args, results)
-                if executable.donates and call_buffer.log.awaits_state:
-                    executable.leave_fast_path()
-                is_batched = executable.is_tiny and series.count > _SINGLE_CALLS
-                if is_batched and at and function.kernel and _is_users(frame):
-                    callers[frame.f_lasti] = TinyCall(function.kernel, function, frame.f_code, at)
+                return
+            self._check_donation(executable, args)
+            at = self._sites.here(frame := fastpath.calling_frame())
+            call_buffer.add_call(function, at, args, results)
+            if executable.donates and call_buffer.log.awaits_state:
+                executable.leave_fast_path()
+            is_batched = executable.is_tiny and function.series.count > _SINGLE_CALLS
+            if is_batched and at and function.kernel and frame and _is_users(frame):
+                call = TinyCall(function.kernel, hit.entries, function, frame.f_code, at)
+                callers[frame.f_lasti] = call
+                hit.shortcut = hit.shortcut or self._call_shortcut(hit, executable, callers)
 
-        return note_call
+        hit.log = note_call
 
-    def _operation_watcher(self, executable: _Executable) -> Watcher:
+    def _call_shortcut(
+        self, hit: Hit, executable: _Executable, callers: dict[int, TinyCall]
+    ) -> Shortcut:
+        tiny, skim = self._call_buffer.tiny, self._call_buffer.skim
+        pending, leaves_of, watchers = tiny.pending, executable.leaves_of, hit.watchers
+        returns_tree = executable.returns_tree
+        tiny.expect(executable.weight)
+
+        def take_call(args: Any, kwargs: Any, result: Any, caller: FrameType) -> bool:
+            call = callers.get(caller.f_lasti)
+            if call is None or call.code is not caller.f_code or not call.function.is_plain:
+                return False
+            leaves = args if leaves_of is None else leaves_of(args, kwargs)
+            results = calls.flatten(result)[0] if returns_tree else (result,)
+            pending.extend((call, perf_counter(), leaves, results))
+            if len(pending) >= tiny.limit:
+                events.guarded(skim)
+            if watchers:
+                for watcher in watchers:
+                    watcher(args, kwargs, result)
+            return True
+
+        return take_call
+
+    def _watch_operation(self, hit: Hit, executable: _Executable) -> None:
         """For one of JAX's own jits, such as `jnp.tanh`, or a library's."""
-        call_buffer, leaves_of = self._call_buffer, executable.leaves_of
-        batch, thread, tiny = call_buffer.batch, active_traces.thread, dict[Any, TinyOperation]()
 
         def note_operation(args: Any, kwargs: Any, result: Any) -> None:
-            args = leaves_of(args, kwargs) if leaves_of else args
-            results = (result,) if type(result) in DEVICE_ARRAYS else calls.flatten(result)[0]
-            source = tape.current_source()
-            if (
-                (operation := tiny.get(source.traceback))
-                and thread.active is None
-                and not tape.thread.is_inside
-                and PLAIN_VALUES.issuperset(map(type, args))
-            ):
-                first = operation.kernel.source
-                source = first if first.name_stack is source.name_stack else source
-                batch.extend((operation, source, args, results))
-                if len(batch) >= FULL_BATCH:
-                    call_buffer.flush()
-                return
-            self._add_operation(executable, args, results, source)
-            kernel = executable.kernels.get(source.traceback)
-            if executable.is_tiny and kernel and kernel.is_plain:
-                weight = OPERATION_WEIGHT + executable.weight
-                tiny[source.traceback] = TinyOperation(kernel, kernel.held_params(), weight)
+            flat = executable.flat(args, kwargs, result)
+            self._add_operation(executable, *flat, tape.current_source())
 
-        return note_operation
+        hit.log = note_operation
+        if executable.is_tiny and self._call_buffer.budget:
+            hit.shortcut = self._operation_shortcut(hit, executable)
+
+    def _operation_shortcut(self, hit: Hit, executable: _Executable) -> Shortcut:
+        known: dict[Any, TinyOperation] = {}
+        tiny, skim = self._call_buffer.tiny, self._call_buffer.skim
+        pending, leaves_of, watchers = tiny.pending, executable.leaves_of, hit.watchers
+        tiny.expect(weight := OPERATION_WEIGHT + executable.weight)
+
+        def learn(source: Any) -> TinyOperation | None:
+            params = executable.params()
+            kernel = params and self._call_buffer.kernels.get(
+                tape.JIT, params, executable.counts, source
+            )
+            if kernel and kernel.is_plain:
+                known[source.traceback] = TinyOperation(kernel, hit.entries, params, weight)
+            return known.get(source.traceback)
+
+        def take_operation(args: Any, kwargs: Any, result: Any, _: FrameType) -> bool:
+            if tape.thread.is_inside:
+                return False
+            source = tape.current_source()
+            operation = known.get(source.traceback) or learn(source)
+            if not operation:
+                return False
+            leaves = leaves_of(args, kwargs) if leaves_of else args
+            first = operation.kernel.source
+            source = first if first.name_stack is source.name_stack else source
+            results = (result,) if type(result) in DEVICE_ARRAYS else calls.flatten(result)[0]
+            pending.extend((operation, source, leaves, results))
+            if len(pending) >= tiny.limit:
+                events.guarded(skim)
+            for watcher in watchers:
+                watcher(args, kwargs, result)
+            return True
+
+        return take_operation
 
     def _add_operation(self, executable: _Executable, args: Any, results: Any, source: Any) -> None:
         self._check_donation(executable, args)

@@ -69,6 +69,12 @@ class Series:
         self.count += 1
         return self.count - 1
 
+    def advance_by(self, times: Sequence[float]) -> int:
+        """The number of the first of several runs, which returned at these times."""
+        self.clock.ticks.fromlist([*times])
+        self.count += len(times)
+        return self.count - len(times)
+
     def is_new(self, pattern: NonfinitePattern) -> bool:
         return not pattern <= self.patterns
 
@@ -95,6 +101,12 @@ class RecordedFunction:
     """Whether a call's results can simply be read later."""
     paths: Sequence[str] = ()
     """Outside jit, those of the arguments that the log has for each run."""
+
+    def add_finite(self, steps: Sequence[int], indices: Sequence[int], data: bytes) -> None:
+        """Note calls that `Scalars.read_if_finite` has passed."""
+        self.scalars.add(steps, indices, data)
+        self.series.last_good = max(self.series.last_good, steps[-1])
+        self.series.partly_read += 0 if self.scalars.reads_all else len(steps)
 
 
 @dataclass(eq=False, slots=True, weakref_slot=True)

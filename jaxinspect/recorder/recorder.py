@@ -12,7 +12,7 @@ from ..hooks.callbacks import wait_for_calls
 from ..hooks.jit_caches import looked_up
 from ..model import Log
 from .alive_arrays import AliveSampler
-from .caches import Caches, Qjits, resolved
+from .caches import Caches, Qjits
 from .call_buffer import CallBuffer
 from .callbacks import Callbacks
 from .compiled_calls import CompiledCalls
@@ -36,7 +36,7 @@ class Recorder:
         keys = Keys()
         self.traces = traces = Traces(writer, keys)
         callbacks = Callbacks(writer, keys, traces)
-        caches = Caches(writer, keys, traces, callbacks, listener.emitter(resolved))
+        caches = Caches(writer, keys, traces, callbacks, listener)
         memos = Memos(writer, traces)
         qjits = Qjits(writer, keys, traces, callbacks)
         for part in (keys, traces, callbacks, caches, memos, qjits):
@@ -52,7 +52,6 @@ class Recorder:
         call_buffer.on_checkpoint = self.alive.on_checkpoint
         operations = Operations(call_buffer, traces, writer.sites)
         compiled_calls = CompiledCalls(call_buffer, operations, writer.sites)
-        listener.on_fast_path = caches.on_fast_path
         self.timeline = TimelineRecorder(writer, call_buffer, listener)
         # The later ones read what the earlier ones have made of the same event.
         for subscriber in (

@@ -141,10 +141,14 @@ class RetentionPolicy:
         series.bad_runs += 1
         series.last_bad = item.number
 
+    @property
+    def is_collecting(self) -> bool:
+        """Whether it may want to keep a run that is healthy."""
+        return bool(self._weight < self.window or self._suspects or self._after)
+
     def take(self, items: Sequence[Item]) -> None:
         """Choose which of the runs that leave `RecentRuns` to keep. They have been read."""
-        is_early = self._weight < self.window or 0 in map(_NUMBER, items)
-        if not (is_early or self._suspects or self._after):
+        if not (self.is_collecting or 0 in map(_NUMBER, items)):
             return
         for n, item in enumerate(items):
             near = [x for x in items[n : n + _CONTEXT + 1] if id(x) in self._suspects]
@@ -211,6 +215,11 @@ def _scan(item: Item, room: int) -> NonfinitePattern:
         for index, values in _views(results, room)
         if not np.isfinite(values).all()
     )
+
+
+def are_finite(results: Sequence[Any]) -> bool:
+    """Whether `_scan` would find nothing in them."""
+    return all(np.isfinite(values).all() for _, values in _views(results, _MOST_SCANNED))
 
 
 def _views(results: Sequence[Any], room: int) -> Iterator[tuple[int, Any]]:
@@ -281,6 +290,22 @@ class RecentRuns:
         self._room -= weight
         if self._room < 0:
             self._trim()
+
+    def may_skip(self, results: Sequence[Any]) -> bool:
+        """Whether the runs up to the one with these results can be read now, and then dropped."""
+        is_needed = self.open or self._retention.is_collecting or self._retention.log.is_shared
+        return not is_needed and _are_ready(results)
+
+    def drain(self) -> bool:
+        """Retire every run, as later ones have finished. False if those may not skip the window."""
+        if self.items and self._lock.acquire(blocking=False):
+            try:
+                if self.items and _has_run(self.items[-1]):
+                    self._retire(len(self.items))
+                    self._room, self._longest = self.weight, _LONGEST
+            finally:
+                self._lock.release()
+        return not (self.items or self._retention.is_collecting)
 
     def everything(self) -> list[Item]:
         with self._lock:
@@ -371,11 +396,12 @@ class RecentRuns:
 
 def _has_run(item: Item) -> bool:
     """Whether the device has finished it, judged by its last result that was not donated."""
-    results = (
-        item.results
-        if isinstance(item, CallEntry)
-        else [x for y in item.operations[-1:] for x in y.results]
-    )
+    if isinstance(item, CallEntry):
+        return _are_ready(item.results)
+    return _are_ready([x for y in item.operations[-1:] for x in y.results])
+
+
+def _are_ready(results: Sequence[Any]) -> bool:
     left = (x for x in map(strong, reversed(results)) if x is not None and not is_deleted(x))
     return is_ready(next(left, None))
 

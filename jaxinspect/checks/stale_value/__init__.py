@@ -184,7 +184,7 @@ class StaleValues(Check):
 
         check(callee.args, callee.kwargs, None)
         if monitor.is_intact:
-            callee.watchers.append(check)
+            callee.hit.watchers.append(check)
 
     def _watch_loop(self, callee: ResolvedCall, eqn: Any) -> None:
         names = [jaxprs.origin_of(body) for _, body in bodies_of(eqn)]
@@ -199,7 +199,7 @@ class StaleValues(Check):
                     )
 
         if any(name in _bodies for name in names):
-            callee.watchers.append(check)
+            callee.hit.watchers.append(check)
 
     @handles(recording_ended)
     def on_recording_ended(self, _: BaseException | None) -> None:

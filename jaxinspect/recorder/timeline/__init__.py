@@ -91,6 +91,7 @@ class TimelineRecorder:
     @handles(recording_ended)
     def on_recording_ended(self, _: BaseException | None) -> None:
         self._stop()
+        self._call_buffer.flush()
         self._publish(self._writer.log.seconds)
 
     def _stop(self) -> None:
@@ -111,8 +112,9 @@ class TimelineRecorder:
         backlog = backlog_of(self._call_buffer)
         if backlog is Backlog.DONATED and _is_blocked(taken):
             backlog = Backlog.MORE
-        if reading.call and not reading.is_overhead:
+        if reading.call and not reading.is_overhead and reading.call not in self._jit_calls:
             self._listener.on_fast_path = self._note_caller
+            self._listener.shortcuts.clear()
         sample = reading, backlog
         if len(self._seconds) >= _MOST_READINGS and sample not in self._seconds:
             sample = Reading(reading.work, is_overhead=reading.is_overhead), backlog
@@ -172,7 +174,7 @@ class TimelineRecorder:
         """
         if threading.get_ident() == self._thread:
             self._listener.on_fast_path = self._on_fast_path
-            if caller := sys._getframe(1).f_back:
+            if caller := fastpath.calling_frame():
                 work = Work.EAGER if _is_jnp(jitted) else Work.DISPATCH
                 self._jit_calls[self._reader.key_of(caller.f_code, caller.f_lasti)] = work
         self._on_fast_path(jitted, args, kwargs, result)

@@ -28,7 +28,7 @@ def backlog_of(call_buffer: CallBuffer) -> Backlog:
     for item in call_buffer.window.items[-2:]:
         is_call = isinstance(item, CallEntry)
         latest += [x.results for x in ([item] if is_call else item.operations[-2:])]  # type: ignore[union-attr, misc]
-    latest += call_buffer.latest_results(2)
+    latest += call_buffer.tiny.latest_results(2)
     backlog = _state_of(latest[-1]) if latest else Backlog.UNKNOWN
     if backlog is Backlog.ONE and len(latest) > 1 and _state_of(latest[-2]) is not Backlog.NONE:
         return Backlog.MORE

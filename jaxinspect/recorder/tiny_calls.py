@@ -1,0 +1,102 @@
+"""Logs in bulk the calls that take less time than it would to log them one by one."""
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+from operator import iadd
+from typing import Any
+
+from ..capture.call_log import CallLog
+from .batches import FIELDS, Batch, TinyCall, at
+from .entries import RecordedFunction
+from .retention import RecentRuns, are_finite
+
+_FEWEST, _MOST = 8, 512
+_LEFT_PENDING = 1 / 8
+"""The device may not have finished the latest calls, and the checks read their arrays."""
+
+
+class TinyCalls:
+    def __init__(
+        self, log: CallLog, window: RecentRuns, keep: Callable[[Batch, Sequence[int], int], None]
+    ) -> None:
+        """`keep` adds a batch to the window, given its steps and its first index in the log."""
+        self._log, self._window, self._keep = log, window, keep
+        self.pending: list[Any] = []
+        """The fields of each call, in one flat list to spare the garbage collector."""
+        self.limit = _MOST * FIELDS
+        """The length at which to call `skim`."""
+        self._batches = 0
+
+    def expect(self, weight: int) -> None:
+        """Make sure that a full batch of calls of this weight fits in half of the window."""
+        self.limit = min(self.limit, max(self._window.weight // (2 * weight), _FEWEST) * FIELDS)
+
+    def pending_calls(self) -> int:
+        """Of the user's functions."""
+        return sum(type(x) is TinyCall for x in self.pending[::FIELDS])
+
+    def latest_results(self, count: int) -> list[Sequence[Any]]:
+        return self.pending[-count * FIELDS :][FIELDS - 1 :: FIELDS]
+
+    def flush(self) -> None:
+        """Log all the pending calls, and add them to the window."""
+        if not self.pending:
+            return
+        with self._log.lock:
+            if not self.pending:
+                return
+            batch, first = Batch(self.pending[:]), self._log.count
+            steps = self._take(batch)
+            self._log.extend(batch.kernel_numbers(), _flat(batch.args), _flat(batch.results))
+        self._keep(batch, steps, first)
+
+    def skim(self) -> None:
+        """Log and read the older calls. If nothing is wrong with them, they skip the window."""
+        before, count = self._batches, int(len(self.pending) // FIELDS * (1 - _LEFT_PENDING))
+        if not (fields := self.pending[: count * FIELDS]):
+            return
+        batch = Batch(fields)
+        del fields
+        # Outside the lock, which a callback that these results wait for may need.
+        rows = self._finite_rows(batch) if self._window.may_skip(batch.results[-1]) else None
+        if rows is None or not self._window.drain():
+            self.flush()
+            return
+        with self._log.lock:
+            if self._batches != before:  # Another thread has logged them meanwhile.
+                return
+            steps, indices = self._take(batch), range(self._log.count, self._log.count + len(batch))
+            places = batch.by_function()
+            kernels, args, results = batch.kernel_numbers(), _flat(batch.args), _flat(batch.results)
+            del batch  # So that the log can tell which results the program still has.
+            self._log.extend(kernels, args, results)
+            for function, data in rows.items():
+                function.add_finite(
+                    at(places[function], steps), at(places[function], indices), data
+                )
+
+    def _take(self, batch: Batch) -> Sequence[int]:
+        del self.pending[: len(batch) * FIELDS]
+        self._batches += 1
+        return batch.count_calls()
+
+    def _finite_rows(self, batch: Batch) -> dict[RecordedFunction, bytes] | None:
+        """The small results of each function. None unless all that the window reads is finite."""
+        rows = {}
+        for function, places in batch.by_function().items():
+            results, scalars = at(places, batch.results), function.scalars
+            data = scalars.read_if_finite(results)
+            if data is None or not (scalars.reads_all or are_finite(results[-1])):
+                return None
+            rows[function] = data
+        if places := batch.operations():
+            consumed = set(map(id, _flat(at(places, batch.args))))
+            if not are_finite(
+                [x for x in _flat(at(places, batch.results)) if id(x) not in consumed]
+            ):
+                return None
+        return rows
+
+
+def _flat(rows: Sequence[Sequence[Any]]) -> list[Any]:
+    return reduce(iadd, rows, [])

@@ -7,6 +7,7 @@ saved too. Those values are that interval's checkpoint, so a replay never has to
 
 import itertools
 import math
+import operator
 import threading
 import time
 import weakref
@@ -22,6 +23,7 @@ from ..runtime.ranks import is_shared
 from .footprints import nbytes
 from .intervals import MOST_CHECKPOINTS, Interval, Intervals, Page, Saved
 from .kernels import Kernel
+from .numbers import Numbers, numbers
 from .snapshots import Snapshot, snapshot_of
 from .store import Blob, Store
 
@@ -34,9 +36,11 @@ _PAGE_WEIGHT = 2**20
 _OPERATION_WEIGHT = 32
 _MOST_SENT_AHEAD = 32 * 2**20
 """Of an array on an accelerator. JAX keeps what it has sent for as long as the array lives."""
+_MANY_ARGUMENTS = 64
 _SCALARS = (int, float, bool, complex)
 
 
+Picker = Callable[[list[Any]], Sequence[Any]]
 _Known = tuple[weakref.ref[Any], int, Interval | None, Snapshot | None]
 """An array, its number, the interval that has it, and its copy if it came from outside."""
 
@@ -68,6 +72,8 @@ class CallLog:
         self._weight = self._values = 0
         self._known: dict[int, _Known] = {}
         self._most_known = 4096
+        self._passed: dict[Kernel, tuple[list[Callable[[], Any]], Numbers | None]] = {}
+        """The last arguments of a kernel that has many, and their numbers in this interval."""
         self._host_arrays: dict[int, tuple[weakref.ref[Any], Snapshot]] = {}
         self._waiting: list[tuple[Any, dict[int, Saved], int]] = []
         self._had_nan = False
@@ -78,31 +84,45 @@ class CallLog:
     def append(self, kernel: Kernel, args: Sequence[Any], results: Sequence[Any]) -> int:
         """Log an operation that has been dispatched, and return its index."""
         with self.lock:
-            first = self._add([kernel.number], self._numbers_of(args), kernel.result_count)
+            kernels, arguments = numbers([kernel.number]), self._arguments_of(kernel, args)
+            first = self._add(kernels, arguments, kernel.result_count)
             if not kernel.obstacle:  # Else its results count as coming from outside.
                 self._remember(enumerate(results, first))
             self._turn_full_page()
             return self.count - 1
 
-    def extend(self, kernels: list[int], args: list[Any], results: list[Any]) -> None:
-        """Log many tiny calls at once, from all their arrays in order. It empties `args`."""
+    def extend(self, kernels: Numbers, made: list[Any], given: list[Any], pick: Picker) -> None:
+        """Log many tiny calls at once. `pick` takes their arguments from `made + given`."""
         with self.lock:
-            first = self._add(kernels, self._numbers_among(args, results), len(results))
-            args.clear()
+            table = [*range(self._values, self._values + len(made)), *self._numbers_of(given)]
+            first = self._add(kernels, numbers(pick(table)), len(made))
             # Most results of a loop are dead by now, and so are worth no entry.
-            self._remember(itertools.compress(enumerate(results, first), are_referred_to(results)))
+            self._remember(itertools.compress(enumerate(made, first), are_referred_to(made)))
             self._turn_full_page()
 
-    def _numbers_among(self, args: list[Any], results: list[Any]) -> list[int]:
-        """The numbers of arguments that may be among the next results to be logged."""
-        numbers = dict(zip(map(id, results), itertools.count(self._values)))
-        ids = [*map(id, args)]
-        given = dict(zip(ids, args, strict=True))
-        for key in itertools.filterfalse(numbers.__contains__, given):
-            numbers[key] = self._number_of(given[key])
-        return [*map(numbers.__getitem__, ids)]
+    def is_new(self, value: Any) -> bool:
+        """Whether it is a JAX array that no logged operation has made or taken."""
+        return arrays.is_device_array(value) and self._entry_of(value) is None
 
-    def _add(self, kernels: list[int], arguments: list[int], result_count: int) -> int:
+    def _arguments_of(self, kernel: Kernel, args: Sequence[Any]) -> Numbers:
+        """A model that is passed again and again is compared with itself, not looked up."""
+        if len(args) < _MANY_ARGUMENTS:
+            return numbers(self._numbers_of(args))
+        refs, found = self._passed.pop(kernel, ([], None))
+        if found is None or not refs:
+            earlier, found, middle = found, numbers(self._numbers_of(args)), len(args) // 2
+            if earlier and earlier[middle] == found[middle]:
+                refs = [*map(_reference_to, args)]
+        else:
+            is_other = map(operator.is_not, args, map(operator.call, refs))
+            changed = [*itertools.compress(range(len(args)), is_other)]
+            for n in changed:
+                refs[n], found[n] = _reference_to(args[n]), self._number_of(args[n])
+            refs = refs if 2 * len(changed) < len(args) else []
+        self._passed[kernel] = refs, found
+        return found
+
+    def _add(self, kernels: Numbers, arguments: Numbers, result_count: int) -> int:
         """Returns the number of the first result."""
         assert self._page
         self._page.kernels += kernels
@@ -353,6 +373,7 @@ class CallLog:
             self._interval.first_shared = self.shared_count
             self.intervals.append(self._interval)
             self._forget_dead()
+            self._passed.clear()
             while len(self.intervals) > MOST_CHECKPOINTS and self.intervals.merge():
                 pass
             if 2 * sum(map(nbytes, state)) <= self.store.capacity:
@@ -402,6 +423,11 @@ class CallLog:
         in_checkpoints = sum(x.checkpoint_bytes for x in self.intervals)
         is_merged = 2 * in_checkpoints > self.store.capacity and self.intervals.merge()
         return is_merged or self.intervals.drop_oldest()
+
+
+def _reference_to(arg: Any) -> Callable[[], Any]:
+    """Anything but a JAX array may change, and so never counts as passed again."""
+    return weakref.ref(arg) if type(arg) in DEVICE_ARRAYS else type(None)
 
 
 def _has_nan(block: np.ndarray) -> bool:

@@ -5,13 +5,13 @@ import gc
 import math
 from collections.abc import Iterator, Sequence
 from types import FunctionType, ModuleType, SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..jaxpr import host_callbacks
-from ..jaxpr.bodies import bodies_of, walk
-from ..jaxpr.jaxprs import Equation, Jaxpr
+from ..jaxpr.bodies import bodies_in
+from ..jaxpr.jaxprs import Equation, Jaxpr, open_jaxpr
 from ..runtime.arrays import DEVICE_ARRAYS, data_of
 
 ARRAY_BYTES = 1024
@@ -35,30 +35,36 @@ def footprint(array: Any) -> int:
     return nbytes(array) + ARRAY_BYTES
 
 
+class Holdings(NamedTuple):
+    """What a jaxpr keeps alive, in nested jaxprs too."""
+
+    eqns: list[Equation]
+    constants: list[Any]
+
+    @classmethod
+    def of(cls, jaxpr: Any) -> "Holdings":
+        bodies, seen, eqns = [jaxpr], set[int](), list[Equation]()
+        for body in bodies:  # It grows.
+            eqns += (own := open_jaxpr(body).eqns)
+            inner = {id(x): x for eqn in own if eqn.params for _, x in bodies_in(eqn.params)}
+            bodies += [x for key, x in inner.items() if key not in seen]
+            seen.update(inner)
+        constants = {id(x): x for body in bodies for x in getattr(body, "consts", ())}
+        return cls(eqns, [*constants.values()])
+
+    def footprint(self) -> int:
+        """Of the equations, the constants, and all that callbacks close over."""
+        constants = sum(map(nbytes, self.constants))
+        return constants + _EQUATION_BYTES * len(self.eqns) + _closure_bytes(self.eqns)
+
+
 def jaxpr_footprint(jaxpr: Jaxpr) -> int:
-    """Its equations, its constants and all that its callbacks close over, in nested jaxprs too."""
-    eqns = _equations_in(jaxpr)
-    constants = sum(map(nbytes, _constants_in(jaxpr, eqns)))
-    return constants + _EQUATION_BYTES * len(eqns) + _closure_bytes(eqns)
-
-
-def constants_of(jaxpr: Jaxpr) -> list[Any]:
-    """The arrays that it captures, in nested jaxprs too."""
-    return _constants_in(jaxpr, _equations_in(jaxpr))
+    return Holdings.of(jaxpr).footprint()
 
 
 def callback_bytes(eqns: Sequence[Equation]) -> int:
     """What their callbacks close over."""
-    return _closure_bytes(_equations_in(SimpleNamespace(eqns=eqns)))
-
-
-def _equations_in(jaxpr: Any) -> list[Equation]:
-    return [eqn for *_, eqn in walk(jaxpr)]
-
-
-def _constants_in(jaxpr: Jaxpr, eqns: list[Equation]) -> list[Any]:
-    bodies = [jaxpr, *(body for eqn in eqns for _, body in bodies_of(eqn))]
-    return [*{id(x): x for body in bodies for x in getattr(body, "consts", ())}.values()]
+    return _closure_bytes(Holdings.of(SimpleNamespace(eqns=eqns)).eqns)
 
 
 def _closure_bytes(eqns: list[Equation]) -> int:

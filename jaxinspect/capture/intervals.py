@@ -3,13 +3,13 @@
 import bisect
 import operator
 import pickle
-import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from .numbers import Numbers, numbers, pack, unpack
 from .snapshots import Snapshot
 from .store import Blob
 
@@ -21,9 +21,9 @@ Saved = Snapshot | int | float | complex
 class PageContents:
     """Each result is numbered upward from 0, and each array from outside downward from -1."""
 
-    kernels: list[int] = field(default_factory=list)
+    kernels: Numbers = field(default_factory=numbers)
     """For each operation, the number of its kernel."""
-    arguments: list[int] = field(default_factory=list)
+    arguments: Numbers = field(default_factory=numbers)
     """The numbers of all their arguments, one operation after another."""
     inputs: dict[int, Saved] = field(default_factory=dict)
 
@@ -62,18 +62,7 @@ class Page:
             number: Snapshot(self._types[saved[0]], saved[1]) if type(saved) is tuple else saved
             for number, saved in small.items()
         }
-        return PageContents(
-            unpack(kernels).tolist(), unpack(arguments).tolist(), inputs | self._large
-        )
-
-
-def pack(numbers: Sequence[int]) -> bytes:
-    """In a loop the differences repeat, so they shrink to almost nothing."""
-    return zlib.compress(np.diff(np.array(numbers, np.int64), prepend=0).data, 1)
-
-
-def unpack(packed: bytes) -> np.ndarray:
-    return np.frombuffer(zlib.decompress(packed), np.int64).cumsum()
+        return PageContents(unpack(kernels), unpack(arguments), inputs | self._large)
 
 
 MOST_CHECKPOINTS = 16

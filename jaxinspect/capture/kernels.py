@@ -16,10 +16,12 @@ from ..jaxpr.rewriter import with_constants
 from ..model.primitives import CALLS
 from ..runtime import arrays
 from ..runtime.settings import JaxContext
-from .footprints import constants_of, jaxpr_footprint
+from .footprints import Holdings, jaxpr_footprint
 from .snapshots import Snapshot
 
 _KERNEL_BYTES = 1024
+_LEAVING = {*host_callbacks.JAX_CALLBACKS, "accelerate", "compiled_executable"}
+"""The primitives that leave the jaxpr, even if they declare no effect."""
 Params = dict[str, Any]
 
 
@@ -97,20 +99,24 @@ class Kernels:
         self._room -= _KERNEL_BYTES
         kernel = Kernel(next(self._numbers), primitive, *counts, self.context(), source)
         kernel.donated = [n for n, x in enumerate(params.get("donated_invars", ())) if x]
+        weight = 0
         for _, body in bodies_in(params):
-            _note_effects(kernel, body, _repeats(primitive.name, params, 1))
-            for array in constants_of(body):
+            held = Holdings.of(body)
+            weight += held.footprint()
+            if any(x.effects or x.primitive.name in _LEAVING for x in held.eqns):
+                _note_effects(kernel, body, _repeats(primitive.name, params, 1))
+            for array in held.constants:
                 self._note_constant(kernel, array)
-        if self._reserve(params):
+        if self._reserve(weight):
             kernel.held_params, kernel.is_held = lambda: params, True
         else:
             bare = map_bodies(params, lambda x: with_constants(x, self._stored))
-            kernel.held_params = _WeakParams(params, bare if self._reserve(bare) else None)
+            weight = sum(jaxpr_footprint(body) for _, body in bodies_in(bare))
+            kernel.held_params = _WeakParams(params, bare if self._reserve(weight) else None)
         self.all[kernel.number] = kernel
         return kernel
 
-    def _reserve(self, params: Params) -> bool:
-        weight = sum(jaxpr_footprint(body) for _, body in bodies_in(params))
+    def _reserve(self, weight: int) -> bool:
         # Half of what is left always stays, for the operations that are yet to come.
         if fits := weight <= self._room // 2:
             self._room -= weight
@@ -190,7 +196,7 @@ def _note_effects(kernel: Kernel, jaxpr: Jaxpr, repeats: int | None) -> None:
         elif (bodies := bodies_of(eqn)) and name not in ("pallas_call", "accelerate"):
             for _, body in bodies:
                 _note_effects(kernel, body, _repeats(name, eqn.params, repeats))
-        elif eqn.effects or name in ("accelerate", "compiled_executable"):
+        elif eqn.effects or name in _LEAVING:
             kernel.obstacle = kernel.obstacle or side_effects.obstacle_of(eqn)
 
 

@@ -1,7 +1,7 @@
 """Reads the small results of every call, many calls at a time, and keeps the scalars among them."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from ..runtime import arrays
 from .footprints import nbytes
-from .intervals import pack, unpack
+from .numbers import Numbers, numbers, pack, unpack
 from .store import Blob
 
 _LARGE_BYTES = 16 * 2**20
@@ -44,9 +44,7 @@ class Scalars:
         self._row = _row_type(types, self.positions)
         self._may_lack_memory = any(nbytes(x) >= _LARGE_BYTES for x in types)
         """Where one result could not be allocated, reading another as a buffer never returns."""
-        self._steps: list[int] = []
-        self._indices: list[int] = []
-        self._unread: list[int] = []
+        self._steps, self._indices, self._unread = numbers(), numbers(), numbers()
         self._data = bytearray()
         self._chunks: list[tuple[bytes, bytes, bytes, Blob | None]] = []
         self.to_copy: list[int] = []
@@ -83,8 +81,8 @@ class Scalars:
     def add(
         self, steps: Sequence[int], indices: Sequence[int], data: bytes, unread: Sequence[int] = ()
     ) -> None:
-        self._steps.extend(steps)
-        self._indices.extend(indices)
+        self._steps += numbers(steps)
+        self._indices += numbers(indices)
         self._unread.extend(unread)
         if self.positions:
             table = np.frombuffer(data, np.uint8).reshape(len(steps), -1)
@@ -92,15 +90,15 @@ class Scalars:
         if len(self._data) + 16 * len(self._steps) > _CHUNK_BYTES:
             stored = self._put(np.frombuffer(self._data, np.uint8)) if self._data else None
             self._chunks.append((*map(pack, (self._steps, self._indices, self._unread)), stored))  # type: ignore[arg-type]
-            self._steps, self._indices, self._unread, self._data = [], [], [], bytearray()
+            self._steps, self._indices, self._unread = numbers(), numbers(), numbers()
+            self._data = bytearray()
 
     def _nonfinite_in(self, data: bytes) -> dict[int, NonfinitePattern]:
         bad: dict[int, set[tuple[int, bool]]] = {}
         for position in self._to_check:
-            rows = np.frombuffer(data, self._read_row)
-            column = rows[str(position)].reshape(len(rows), -1)
+            column = np.frombuffer(data, self._read_row)[str(position)]
             if not (is_finite := np.isfinite(column)).all():
-                for n in np.flatnonzero(~is_finite.all(1)).tolist():
+                for n in np.flatnonzero(~is_finite.reshape(len(column), -1).all(1)).tolist():
                     bad.setdefault(n, set()).add((position, bool(np.isnan(column[n]).any())))
         return {n: frozenset(found) for n, found in bad.items()}
 
@@ -122,14 +120,12 @@ class Scalars:
 
     def rows(self, last_chunks: int | None = None) -> Iterator[ScalarRows]:
         for *packed, stored in self._chunks[-last_chunks:] if last_chunks else self._chunks:
-            steps, indices, unread = map(unpack, packed)
-            yield self._rows(steps, indices, unread, stored and stored.read())
-        steps, indices, unread = (
-            np.array(x, int) for x in (self._steps, self._indices, self._unread)
-        )
-        yield self._rows(steps, indices, unread, bytes(self._data))
+            yield self._rows(map(unpack, packed), stored and stored.read())
+        # A view would keep another thread from appending, so slices are read.
+        yield self._rows((self._steps[:], self._indices[:], self._unread[:]), bytes(self._data))
 
-    def _rows(self, steps: Any, indices: Any, unread: Any, data: Any) -> ScalarRows:
+    def _rows(self, columns: Iterable[Numbers], data: Any) -> ScalarRows:
+        steps, indices, unread = map(np.array, columns)
         if data is None or not self.positions:
             table, is_read = (
                 np.zeros(len(steps), self._row),

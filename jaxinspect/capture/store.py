@@ -20,6 +20,8 @@ _LEAST_FREE_BYTES = 2**30
 _CHUNK_BYTES = 2**26
 _GROWTH_BYTES = 2**24
 """How much the file may grow between two looks at the disk's free space."""
+_CACHED_BYTES = 2**24
+"""Filling the system's file cache would evict the user's data, and fresh pages are slow."""
 _BLOB_BYTES = 400
 """What Python needs to keep track of one blob."""
 
@@ -151,9 +153,13 @@ class Store:
         holes[start:stop] = [(offset, size)]
 
     def _write(self, offset: int, data: np.ndarray) -> None:
-        self._file.seek(offset)
+        end = self._file.seek(offset) + data.nbytes
         while data.size:
             data = data[self._file.write(data[:_CHUNK_BYTES]) :]
+        if end // _CACHED_BYTES > offset // _CACHED_BYTES and hasattr(os, "posix_fadvise"):
+            # This sends the last stretch to the disk, and frees the pages of the one before.
+            start = max(end - 2 * _CACHED_BYTES, 0)
+            os.posix_fadvise(self._file.fileno(), start, end - start, os.POSIX_FADV_DONTNEED)
 
     def read(self, offset: int, nbytes: int) -> np.ndarray:
         data, done = np.empty(nbytes, np.uint8), 0

@@ -24,7 +24,7 @@ from ..pysource.frames import Owner, outward, owner_of
 from ..pysource.functions import Invocation
 from ..pysource.objects import values_within
 from ..pysource.syntax import text_at
-from ..recorder.caches import ResolvedCall, resolved
+from ..recorder.hits import ResolvedCall, resolved
 from ..recorder.identity import IdentityMap
 from ..recorder.samples import spelled
 from ..recorder.traces import paths_of

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Sequence
 from itertools import takewhile
-from typing import Any
+from typing import Any, cast
 
 import jax
 
@@ -15,6 +15,7 @@ from . import active_traces, events
 from .tracing import run_backward
 
 flatten: Callable[[Any], tuple[list[Any], Any]] = jax.tree_util.default_registry.flatten
+_CONTAINERS = {tuple, list, dict, type(None)}
 
 
 def flattener(jitted: Any, args: Any, kwargs: Any) -> Callable[[Any, Any], Sequence[Any]] | None:
@@ -24,15 +25,25 @@ def flattener(jitted: Any, args: Any, kwargs: Any) -> Callable[[Any, Any], Seque
     if not (kwargs or numbers) and jax.tree_util.all_leaves(args):
         return None
 
-    def leaves(args: Any, kwargs: Any) -> Sequence[Any]:
+    def traced(args: Any, kwargs: Any) -> Any:
         if numbers:
             static = {number % len(args) for number in numbers if -len(args) <= number < len(args)}
             args = [arg for index, arg in enumerate(args) if index not in static]
         if kwargs:
             args = args, {name: value for name, value in kwargs.items() if name not in names}
-        return flatten(args)[0]
+        return args
 
-    return leaves
+    leaves_of = leaves_like(traced(args, kwargs))
+    return lambda args, kwargs: leaves_of(traced(args, kwargs))
+
+
+def leaves_like(example: Any) -> Callable[[Any], list[Any]]:
+    """A function that gives the leaves of any tree with the same structure."""
+    others = jax.tree.leaves(example, lambda x: type(x) not in _CONTAINERS)
+    if jax.tree_util.all_leaves(others):
+        # Four times as quick, but it would hold and compare the static data of any other node.
+        return cast("Callable[[Any], list[Any]]", flatten(example)[1].flatten_up_to)
+    return lambda tree: flatten(tree)[0]
 
 
 def result_structure(function: Any, jit_info: Any, args: Any, kwargs: Any) -> Any | None:

@@ -147,7 +147,7 @@ def signer_of(jitted: Any) -> Callable[[Any, Any], Hashable]:
     return signature
 
 
-def _signature_of_leaf(leaf: Any) -> Hashable:
+def _signature_of_leaf(leaf: Any) -> tuple[Any, Any]:
     if type(leaf) is _ARRAY:
         return leaf.aval, _is_committed(leaf) and leaf.sharding
     return aval_of(leaf), type(leaf)

@@ -7,7 +7,7 @@ import gc
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
-from itertools import pairwise
+from itertools import compress, pairwise
 from typing import Any, NamedTuple
 from weakref import WeakSet
 
@@ -22,9 +22,10 @@ from ..model import Tensor
 from ..model.memory import AliveArrays, AliveGroup
 from ..pysource.references import reference_counts
 from ..runtime.arrays import DEVICE_ARRAYS, lacked_memory
-from .caches import Caches, ResolvedCall, Watcher, resolved
+from .caches import Caches
 from .call_buffer import CallBuffer
 from .entries import RecordedOperation, RunEntry
+from .hits import ResolvedCall, Watcher, resolved
 from .retention import CallEntry
 
 _EARLY_CALLS = (4, 8, 16, 32)
@@ -35,7 +36,7 @@ _MOST_GROUPS = 40
 _CONTAINERS = {list, tuple, dict, CallEntry, RunEntry, RecordedOperation}
 _KEYS = DEVICE_ARRAYS - {array_lib.ArrayImpl}
 """An array of typed keys holds an array of integers, and JAX lists that one as alive."""
-
+_FOLLOWED = _CONTAINERS | _KEYS
 
 _LARGE_BYTES = 16 * 2**20
 _recordings = WeakSet[CallBuffer]()
@@ -109,7 +110,9 @@ class AliveSampler:
         counts = reference_counts(arrays)
         held = [x for x, count in zip(arrays, counts, strict=True) if count > ours[id(x)]]
         shards = {id(shard) for x in arrays for shard in _parts_of(x)}
-        types = Counter((x.shape, x.dtype) for x in held if id(x) not in shards)
+        types = Counter[Any]()
+        for aval, count in Counter([x.aval for x in held if id(x) not in shards]).items():
+            types[aval.shape, aval.dtype] += count
         tensors = {x: tensor_of(jax.core.ShapedArray(*x)) for x in types}
         if large := {x for x in types if tensors[x].nbytes >= _LARGE_BYTES}:
             types -= Counter(
@@ -173,14 +176,20 @@ def _growth(calls: Sequence[int], counts: Sequence[int]) -> float:
 def _references_from(roots: list[Any]) -> Counter[int]:
     """By `id`, the references to each object from containers that `roots` lead to."""
     references: Counter[int] = Counter()
-    level, keys = roots, list[Any]()
-    while level:
-        found = gc.get_referents(*level)
-        fresh = [*{id(x): x for x in found if id(x) not in references}.values()]
-        references.update(map(id, found))
-        level = [x for x in fresh if type(x) in _CONTAINERS]
-        keys += [x for x in fresh if type(x) in _KEYS]
-    found = fresh = []
+    keys = _follow(roots, references)
     for key, count in zip(keys, reference_counts(keys), strict=True):
         references[id(shims.data_of(key))] += count <= references[id(key)]
     return references
+
+
+def _follow(level: list[Any], references: Counter[int]) -> list[Any]:
+    """Count the references from these containers and those within. Returns the keys among them."""
+    keys = []
+    while level:
+        found = gc.get_referents(*level)
+        followed = compress(found, map(_FOLLOWED.__contains__, map(type, found)))
+        fresh = {id(x): x for x in followed if id(x) not in references}.values()
+        references.update(map(id, found))
+        level = [x for x in fresh if type(x) in _CONTAINERS]
+        keys += [x for x in fresh if type(x) in _KEYS]
+    return keys

@@ -3,19 +3,22 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import chain, count
-from operator import attrgetter
+from functools import cached_property, partial, reduce
+from itertools import count, islice
+from operator import attrgetter, iadd, is_, itemgetter
 from types import CodeType
 from typing import Any, TypeVar
 
+from ..capture.call_log import Picker
 from ..capture.kernels import Kernel
+from ..capture.numbers import numbers
 from ..model import CacheEntry, Location
-from .entries import RecordedFunction, Series
+from .entries import RecordedFunction
 
 T = TypeVar("T")
+Column = TypeVar("Column", bound=Sequence[Any])
 FIELDS = 4
 """A callee, the time of a call or the source of an operation, its arguments, and its results."""
-Places = Sequence[int]
 _SERIES, _FUNCTION = attrgetter("function.series"), attrgetter("function")
 
 
@@ -40,64 +43,99 @@ class TinyOperation:
     weight: int
 
 
+class Pattern:
+    """Who is called in a batch, and which results they take. A loop repeats it."""
+
+    def __init__(self, callees: list[Any], args: list[Any], made: list[Any]) -> None:
+        """`args` and `made` are all the arguments and all the results, in order."""
+        self.callees, self.places = callees, defaultdict[Any, list[int]](list)
+        for place, callee in enumerate(callees):
+            self.places[callee].append(place)
+        self.by_function, self.by_series = self._calls_by(_FUNCTION), self._calls_by(_SERIES)
+        self.kernels = numbers([x.kernel.number for x in callees])
+
+        self.given: list[int] = []
+        """The place among the arguments where each value from before the batch is first taken."""
+        known = dict(zip(map(id, made), count()))
+        for place, key in enumerate(map(id, args)):
+            if key not in known:
+                known[key] = len(made) + len(self.given)
+                self.given.append(place)
+        self.sources = [known[id(x)] for x in args]
+        """For each argument, its place among the results and then the given values."""
+        self.pick = _picker(self.sources)
+
+    def _calls_by(self, key: Callable[[TinyCall], T]) -> dict[T, list[int]]:
+        groups = defaultdict[T, list[int]](list)
+        for callee, places in self.places.items():
+            if type(callee) is TinyCall:
+                groups[key(callee)] += places
+        return {group: sorted(places) for group, places in groups.items()}
+
+    @cached_property
+    def unconsumed(self) -> list[int]:
+        """The places of those results of operations that no operation takes."""
+        sources, made, left = iter(self.sources), count(), set[int]()
+        for callee in self.callees:
+            taken = [*islice(sources, callee.kernel.argument_count)]
+            results = [*islice(made, callee.kernel.result_count)]
+            if type(callee) is TinyOperation:
+                left.difference_update(taken)
+                left.update(results)
+        return sorted(left)
+
+    def fits(self, args: list[Any], made: list[Any], is_new: Callable[[Any], bool]) -> bool:
+        """Whether other calls of the same callees pass their arrays on in the same way."""
+        values = made + (given := at(self.given, args))
+        # A new array that stands where a given one did may be one of the results.
+        return not any(map(is_new, given)) and all(map(is_, args, self.pick(values)))
+
+
 class Batch:
-    def __init__(self, fields: list[Any]) -> None:
-        self.callees, self.details, self.args, self.results = (
-            fields[n::FIELDS] for n in range(FIELDS)
+    def __init__(
+        self, fields: list[Any], size: int, earlier: Pattern | None, is_new: Callable[[Any], bool]
+    ) -> None:
+        """The first `size` calls in `fields`. They may well repeat the `earlier` pattern."""
+        callees, self.details, self.args, self.results = (
+            fields[n : size * FIELDS : FIELDS] for n in range(FIELDS)
         )
-        self._places = _places_in(self.callees)
+        args, self.made = _flat(self.args), _flat(self.results)
+        if not (earlier and earlier.callees == callees and earlier.fits(args, self.made, is_new)):
+            earlier = Pattern(callees, args, self.made)
+        self.pattern, self.given = earlier, at(earlier.given, args)
 
     def __len__(self) -> int:
-        return len(self.callees)
-
-    def by_function(self) -> dict[RecordedFunction, Places]:
-        return self._calls_by(_FUNCTION)
-
-    def operations(self) -> Places:
-        return _merged([x for callee, x in self._places.items() if type(callee) is TinyOperation])
-
-    def kernel_numbers(self) -> list[int]:
-        if len(self._places) == 1:
-            return [self.callees[0].kernel.number] * len(self)
-        return [*map({x: x.kernel.number for x in self._places}.__getitem__, self.callees)]
+        return len(self.details)
 
     def count_calls(self) -> Sequence[int]:
         """Add them to the hits of their entries and to their series. Returns the step of each."""
-        for callee, places in self._places.items():
+        for callee, places in self.pattern.places.items():
             for entry in callee.entries:
                 entry.hits += len(places)
-        for function, places in self.by_function().items():
-            function.location = self.callees[places[-1]].location
+        for function, places in self.pattern.by_function.items():
+            function.location = self.pattern.callees[places[-1]].location
         steps = [0] * len(self)
-        series: Series
-        for series, places in self._calls_by(_SERIES).items():
-            first = series.advance_by(at(places, self.details))
+        for series, places in self.pattern.by_series.items():
+            first = series.advance_by(among(places, self.details))
             if len(places) == len(self):
                 return range(first, series.count)
             for place, step in zip(places, count(first)):
                 steps[place] = step
         return steps
 
-    def _calls_by(self, key: Callable[[TinyCall], T]) -> dict[T, Places]:
-        groups = defaultdict(list)
-        for callee, places in self._places.items():
-            if type(callee) is TinyCall:
-                groups[key(callee)].append(places)
-        return {group: _merged(parts) for group, parts in groups.items()}
+
+def _flat(rows: list[Sequence[Any]]) -> list[Any]:
+    return reduce(iadd, rows, [])
 
 
-def at(places: Places, column: Sequence[T]) -> Sequence[T]:
-    return column if len(places) == len(column) else [column[n] for n in places]
+def _picker(places: list[int]) -> Picker:
+    return itemgetter(*places) if len(places) > 1 else partial(at, places)
 
 
-def _places_in(callees: list[Any]) -> dict[Any, Places]:
-    if callees.count(callees[0]) == len(callees):
-        return {callees[0]: range(len(callees))}
-    places: dict[Any, Any] = defaultdict(list)
-    for place, callee in enumerate(callees):
-        places[callee].append(place)
-    return places
+def at(places: list[int], values: Sequence[T]) -> list[T]:
+    return [values[n] for n in places]
 
 
-def _merged(parts: list[Places]) -> Places:
-    return parts[0] if len(parts) == 1 else sorted(chain.from_iterable(parts))
+def among(places: list[int], column: Column) -> Column | list[Any]:
+    """As `at`, for places that are distinct and in order. If that is all, nothing is copied."""
+    return column if len(places) == len(column) else at(places, column)

@@ -1,14 +1,13 @@
 """Records the entries and hits of jit's trace cache and compile cache, and of Catalyst's."""
 
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
-from types import FrameType
 from typing import Any
 
 from ..graph.tensors import placed, tensor_of
 from ..hooks import fastpath, jit_caches, origins
-from ..hooks.events import Listener, Shortcut, event, handles
+from ..hooks.events import Listener, Shortcut, handles
 from ..hooks.executables import QjitUse, qjit_used
 from ..hooks.jit_caches import Compilation, compiled, looked_up, looked_up_jnp
 from ..hooks.origins import Origin
@@ -18,6 +17,7 @@ from ..model import CacheEntry, Key, Trace
 from ..model.causes import MissCause, MissKind
 from ..pysource.frames import Owner, owner_of
 from .callbacks import Callbacks
+from .hits import UNKNOWN, Hit, HitsBySignature, ResolvedCall, resolved
 from .identity import IdentityMap
 from .keys import Keys
 from .library_compiles import LibraryCompiles
@@ -25,59 +25,6 @@ from .log_writer import LogWriter
 from .misses import Lookup, Miss, explain
 from .persistent_cache import add_lookup
 from .traces import Traces, TraceState
-
-Watcher = Callable[[Any, Any, Any], None]
-
-
-@dataclass(slots=True)
-class Hit:
-    """What is done on each fast-path hit of one executable. It holds no function and no array."""
-
-    entries: tuple[CacheEntry, ...] = ()
-    """In the trace cache, if it is still there, and then in the compile cache.
-
-    Empty for a call that is not jit's: that of `pmap` before JAX 0.8. Each of those is resolved.
-    """
-    log: Watcher | None = None
-    watchers: list[Watcher] = field(default_factory=list)
-    """Each is called with the arguments, the keyword arguments and the result, so must be quick."""
-    shortcut: Shortcut | None = None
-    """Does all of that more quickly, for the calls that it accepts."""
-
-
-@dataclass(slots=True)
-class ResolvedCall:
-    """The first fast-path hit of one executable of a jitted function. Only `hit` may be kept."""
-
-    jitted: Any
-    args: Any
-    kwargs: Any
-    result: Any
-    params: dict[str, Any] | None
-    """Those of its `jit` equation. None if JAX has evicted the jaxpr."""
-    hit: Hit
-
-
-@event
-def resolved(callee: ResolvedCall, /) -> None:
-    """An executable has had its first fast-path hit of the recording."""
-
-
-class _Hits:
-    """Those of one jitted function, by the signature of a call."""
-
-    def __init__(self, jitted: Any) -> None:
-        self.signature = fastpath.signer_of(jitted)
-        self.known: dict[Hashable, tuple[Any, Hit]] = {}
-        """Each with the configuration that it was last seen under."""
-
-    def shortcut(self, args: Any, kwargs: Any, result: Any, caller: FrameType) -> bool:
-        seen_in, hit = self.known.get(self.signature(args, kwargs), _UNKNOWN)
-        shortcut = hit.shortcut if seen_in == fastpath.context() else None
-        return shortcut is not None and shortcut(args, kwargs, result, caller)
-
-
-_UNKNOWN = None, Hit()
 
 
 @dataclass
@@ -104,7 +51,7 @@ class Caches:
         self._writer, self._keys, self._traces, self._callbacks = writer, keys, traces, callbacks
         self._jaxprs = IdentityMap[_JaxprEntries]()
         self._executables = IdentityMap[CacheEntry]()
-        self._by_signature = IdentityMap[_Hits]()
+        self._by_signature = IdentityMap[HitsBySignature]()
         self._jits = IdentityMap[set[int]]()
         """For a Python function, the `id` of each of its keys in `_by_signature`."""
         self._sole_entries = IdentityMap[Hit]()
@@ -194,11 +141,11 @@ class Caches:
             return Hit((entry,) if entry else ())
         hits = self._by_signature.values.get(id(jitted))
         if hits is None or len(hits.known) > self._writer.limits.traces:
-            hits = self._by_signature[jitted] = _Hits(jitted)
+            hits = self._by_signature[jitted] = HitsBySignature(jitted)
             self._shortcuts.values.pop(id(jitted), None)
             self._jits.setdefault(fastpath.parts_of(jitted)[0], set).add(id(jitted))
         signature, context = hits.signature(args, kwargs), fastpath.context()
-        seen_in, hit = hits.known.get(signature, _UNKNOWN)
+        seen_in, hit = hits.known.get(signature, UNKNOWN)
         if seen_in != context:
             params, hit = self._resolve(jitted, args, kwargs)
             self._on_resolved(ResolvedCall(jitted, args, kwargs, result, params, hit))

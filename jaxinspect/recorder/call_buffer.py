@@ -131,14 +131,14 @@ class CallBuffer:
         self._checkpoint_if_due()
 
     def _add_batch(self, batch: Batch, steps: Sequence[int], first: int) -> None:
-        start = 0
-        for kind, group in groupby(map(type, batch.callees)):
+        start, callees = 0, batch.pattern.callees
+        for kind, group in groupby(map(type, callees)):
             part = slice(start, start := start + len([*group]))
             rest = batch.args[part], batch.results[part], count(first + part.start)
             if kind is TinyOperation:
-                self._add_tiny_operations(batch.callees[part], batch.details[part], *rest)
+                self._add_tiny_operations(callees[part], batch.details[part], *rest)
             else:
-                self._add_tiny_calls(batch.callees[part], steps[part], *rest)
+                self._add_tiny_calls(callees[part], steps[part], *rest)
 
     def _add_tiny_calls(self, callees: Any, numbers: Any, *rest: Any) -> None:
         fields = map(_FUNCTION, callees), repeat(LEAST_WEIGHT), numbers, map(_LOCATION, callees)

@@ -69,9 +69,9 @@ class Series:
         self.count += 1
         return self.count - 1
 
-    def advance_by(self, times: Sequence[float]) -> int:
+    def advance_by(self, times: list[float]) -> int:
         """The number of the first of several runs, which returned at these times."""
-        self.clock.ticks.fromlist([*times])
+        self.clock.ticks.fromlist(times)
         self.count += len(times)
         return self.count - len(times)
 

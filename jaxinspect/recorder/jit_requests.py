@@ -11,9 +11,10 @@ from ..hooks.jit_caches import Compilation, compiled
 from ..jaxpr import jaxprs
 from ..jaxpr.jit_options import JitOptions, options_of_jit, placement_of
 from ..model import Trace
-from .caches import Caches, ResolvedCall, resolved
+from .caches import Caches
 from .entries import RunEntry
 from .functions import RecordedFunctions
+from .hits import ResolvedCall, resolved
 
 _MOST_REQUESTS = 64
 """For one trace. Past it, the latest replaces the one before."""

@@ -80,12 +80,11 @@ def misfit_of(
         got, declared = (", ".join(map(spelled, x)) or _NOTHING for x in (results, avals))
         counts = f"{len(results)} ({got}), not the declared {len(avals)} ({declared})"
         return CallbackFailure(None, f"number of outputs: {counts}")
-    for result, aval, path in zip(
-        results, avals, paths_for(len(avals), paths, "result"), strict=True
-    ):
+    for number, (result, aval) in enumerate(zip(results, avals, strict=True)):
         is_reshaped = result.shape != aval.shape
         if is_reshaped or (result.dtype != aval.dtype and accepted_dtype(result) != aval.dtype):
             what = "shape" if is_reshaped else "dtype"
+            path = paths_for(len(avals), paths, "result")[number]
             what += f" for {path}" if len(avals) > 1 else ""
             text = f"{what}: {spelled(result)}, not the declared {spelled(aval)}"
             return CallbackFailure(None, text)

@@ -20,7 +20,8 @@ from ..jaxpr import jaxprs
 from ..model import Trace
 from ..pysource.functions import Invocation
 from ..pysource.peeking import parameters_of
-from .caches import Caches, ResolvedCall, resolved
+from .caches import Caches
+from .hits import ResolvedCall, resolved
 from .traces import Traces
 
 

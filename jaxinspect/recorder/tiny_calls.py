@@ -1,16 +1,15 @@
 """Logs in bulk the calls that take less time than it would to log them one by one."""
 
 from collections.abc import Callable, Sequence
-from functools import reduce
-from operator import iadd
 from typing import Any
 
 from ..capture.call_log import CallLog
-from .batches import FIELDS, Batch, TinyCall, at
+from .batches import FIELDS, Batch, Pattern, TinyCall, among, at
 from .entries import RecordedFunction
 from .retention import RecentRuns, are_finite
 
-_FEWEST, _MOST = 8, 512
+_FEWEST, _MOST = 8, 640
+"""Calls in a batch. With more than 700 new objects, Python would collect garbage for each."""
 _LEFT_PENDING = 1 / 8
 """The device may not have finished the latest calls, and the checks read their arrays."""
 
@@ -26,6 +25,7 @@ class TinyCalls:
         self.limit = _MOST * FIELDS
         """The length at which to call `skim`."""
         self._batches = 0
+        self._pattern: Pattern | None = None
 
     def expect(self, weight: int) -> None:
         """Make sure that a full batch of calls of this weight fits in half of the window."""
@@ -45,58 +45,56 @@ class TinyCalls:
         with self._log.lock:
             if not self.pending:
                 return
-            batch, first = Batch(self.pending[:]), self._log.count
+            batch, first = self._first(len(self.pending) // FIELDS), self._log.count
             steps = self._take(batch)
-            self._log.extend(batch.kernel_numbers(), _flat(batch.args), _flat(batch.results))
+            self._log.extend(batch.pattern.kernels, batch.made, batch.given, batch.pattern.pick)
         self._keep(batch, steps, first)
 
     def skim(self) -> None:
         """Log and read the older calls. If nothing is wrong with them, they skip the window."""
-        before, count = self._batches, int(len(self.pending) // FIELDS * (1 - _LEFT_PENDING))
-        if not (fields := self.pending[: count * FIELDS]):
-            return
-        batch = Batch(fields)
-        del fields
+        with self._log.lock:
+            if not (size := self._whole_turns()):
+                return
+            batch, before = self._first(size), self._batches
         # Outside the lock, which a callback that these results wait for may need.
-        rows = self._finite_rows(batch) if self._window.may_skip(batch.results[-1]) else None
+        rows = _finite_rows(batch) if self._window.may_skip(batch.results[-1]) else None
         if rows is None or not self._window.drain():
             self.flush()
             return
         with self._log.lock:
             if self._batches != before:  # Another thread has logged them meanwhile.
                 return
-            steps, indices = self._take(batch), range(self._log.count, self._log.count + len(batch))
-            places = batch.by_function()
-            kernels, args, results = batch.kernel_numbers(), _flat(batch.args), _flat(batch.results)
+            steps, indices = self._take(batch), range(self._log.count, self._log.count + size)
+            pattern, made, given = batch.pattern, batch.made, batch.given
             del batch  # So that the log can tell which results the program still has.
-            self._log.extend(kernels, args, results)
-            for function, data in rows.items():
-                function.add_finite(
-                    at(places[function], steps), at(places[function], indices), data
-                )
+            self._log.extend(pattern.kernels, made, given, pattern.pick)
+            for function, places in pattern.by_function.items():
+                function.add_finite(among(places, steps), among(places, indices), rows[function])
+
+    def _whole_turns(self) -> int:
+        """How many calls to skim. The next batch should start at the same point of its loop."""
+        most = int(len(self.pending) // FIELDS * (1 - _LEFT_PENDING))
+        sizes = range(most, most // 2, -1)
+        return next((n for n in sizes if self.pending[n * FIELDS] is self.pending[0]), most)
+
+    def _first(self, size: int) -> Batch:
+        batch = Batch(self.pending, size, self._pattern, self._log.is_new)
+        self._pattern = batch.pattern
+        return batch
 
     def _take(self, batch: Batch) -> Sequence[int]:
         del self.pending[: len(batch) * FIELDS]
         self._batches += 1
         return batch.count_calls()
 
-    def _finite_rows(self, batch: Batch) -> dict[RecordedFunction, bytes] | None:
-        """The small results of each function. None unless all that the window reads is finite."""
-        rows = {}
-        for function, places in batch.by_function().items():
-            results, scalars = at(places, batch.results), function.scalars
-            data = scalars.read_if_finite(results)
-            if data is None or not (scalars.reads_all or are_finite(results[-1])):
-                return None
-            rows[function] = data
-        if places := batch.operations():
-            consumed = set(map(id, _flat(at(places, batch.args))))
-            if not are_finite(
-                [x for x in _flat(at(places, batch.results)) if id(x) not in consumed]
-            ):
-                return None
-        return rows
 
-
-def _flat(rows: Sequence[Sequence[Any]]) -> list[Any]:
-    return reduce(iadd, rows, [])
+def _finite_rows(batch: Batch) -> dict[RecordedFunction, bytes] | None:
+    """The small results of each function. None unless all that the window would read is finite."""
+    rows = {}
+    for function, places in batch.pattern.by_function.items():
+        results, scalars = among(places, batch.results), function.scalars
+        data = scalars.read_if_finite(results)
+        if data is None or not (scalars.reads_all or are_finite(results[-1])):
+            return None
+        rows[function] = data
+    return rows if are_finite(at(batch.pattern.unconsumed, batch.made)) else None

@@ -4,7 +4,7 @@ import gc
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from types import CodeType
@@ -22,22 +22,25 @@ from ...jaxpr import jaxprs
 from ...jaxpr.bodies import bodies_of
 from ...model import Call, Finding, Location, Trace
 from ...pysource.functions import Invocation, code_of, layers_of
+from ...pysource.objects import RepeatableLookup
 from ...pysource.reach import ReachableValues, ValueAccess, is_user_function
 from ...pysource.sites import Sites
 from ...pysource.syntax import root_of
-from ...recorder.caches import ResolvedCall, resolved
+from ...recorder.hits import ResolvedCall, resolved
 from ...recorder.identity import IdentityMap
 from ...recorder.samples import brief
 from ...runtime.arrays import numbers_of
 from ..check import Check, Evidence
 from ..sentences import joined, quoted
 from .snapshots import (
+    LOOKUP_ERRORS,
     ReadSnapshot,
+    are_unchanged,
     digest_of,
     frozen_in,
     has_no_tracers,
+    lookups_to_repeat,
     snapshot_of,
-    unchanged_test,
 )
 
 _MOST_COMPARED_BYTES = 2**24
@@ -52,6 +55,7 @@ _ONCE = {
 _MOST_SEARCHES = 8
 """Stop watching a cache entry after this many searches have found changes."""
 _CONTROL_FLOW = ("scan", "while", "cond")
+_ALWAYS_CHANGED: Sequence[RepeatableLookup] = ((lambda: False, True),)
 _frozen = IdentityMap[ReadSnapshot]()
 """The values at trace time, by jaxpr. Global, since a later cell may call what one traced."""
 _bodies: dict[str, tuple[weakref.ref[Any], ReadSnapshot]] = {}
@@ -93,8 +97,8 @@ class ValueChange:
 class _EntryMonitor:
     """Watches the Python values behind one cache entry, within one recording."""
 
-    is_intact: Callable[[], bool] | None = lambda: False
-    """A quick test that nothing has changed. None once there is nothing to watch."""
+    looks: Sequence[RepeatableLookup] = _ALWAYS_CHANGED
+    """A quick test that nothing has changed. Empty once there is nothing to watch."""
     searches: int = 0
     active: int | None = None
     """The `id` of the trace within which it was last searched."""
@@ -154,7 +158,7 @@ class StaleValues(Check):
         traced, is_users = vars(self._thread).pop("traced", (None, False))
         monitor = self._monitors_by_jaxpr.setdefault(jaxprs.open_jaxpr(jaxpr), _EntryMonitor)
         if traced != id(function):
-            if monitor.is_intact and not monitor.is_intact():
+            if not are_unchanged(monitor.looks):
                 self._hit(monitor, origins.jit_invocation(function, jit_info, args, kwargs), jaxpr)
         elif is_users:
             call = origins.jit_invocation(function, jit_info, args, kwargs)
@@ -163,7 +167,7 @@ class StaleValues(Check):
                 ReachableValues(origin.call or call, _callback_codes)
             )
         else:
-            monitor.is_intact = None
+            monitor.looks = ()
 
     @handles(resolved)
     def on_resolved(self, callee: ResolvedCall) -> None:
@@ -176,14 +180,21 @@ class StaleValues(Check):
         jitted, monitor = weakref.ref(callee.jitted), _EntryMonitor()
 
         def check(args: Any, kwargs: Any, _: Any) -> None:
-            if monitor.is_intact and not monitor.is_intact():
-                # The jaxpr is looked up again, since the user may have cleared the cache.
-                found = jit_caches.cached_lookup(jitted(), args, kwargs)
-                call = origins.jit_invocation(*fastpath.parts_of(jitted()), args, kwargs)
-                self._hit(monitor, call, found and found[0]["jaxpr"])
+            try:  # `are_unchanged`, written out: this runs on every jitted call.
+                for look, seen in monitor.looks:
+                    if look() is not seen:
+                        break
+                else:
+                    return
+            except LOOKUP_ERRORS:
+                pass
+            # The jaxpr is looked up again, since the user may have cleared the cache.
+            found = jit_caches.cached_lookup(jitted(), args, kwargs)
+            call = origins.jit_invocation(*fastpath.parts_of(jitted()), args, kwargs)
+            self._hit(monitor, call, found and found[0]["jaxpr"])
 
         check(callee.args, callee.kwargs, None)
-        if monitor.is_intact:
+        if monitor.looks:
             callee.hit.watchers.append(check)
 
     def _watch_loop(self, callee: ResolvedCall, eqn: Any) -> None:
@@ -211,7 +222,7 @@ class StaleValues(Check):
             return
         origin = origins.of_jit(call, sys._getframe())
         if not (origin.is_users and origin.kind == "jit" and jaxpr is not None):
-            monitor.is_intact = monitor.is_intact if origin.is_users else None
+            monitor.looks = monitor.looks if origin.is_users else ()
             return
         reach, key = ReachableValues(origin.call or call, _callback_codes), jaxprs.open_jaxpr(jaxpr)
         if (snapshot := _frozen.get(key)) is None:
@@ -219,11 +230,11 @@ class StaleValues(Check):
             snapshot.digests.update(frozen_in(jaxpr, reach, self.sites))
         monitor.searches += self._compare(origin.name, snapshot, reach)
         if monitor.searches >= _MOST_SEARCHES:
-            monitor.is_intact = None
+            monitor.looks = ()
         elif is_staging or jaxprs.is_checking_leaks() or not has_no_tracers(reach):
             monitor.active = id(active_traces.current())
         else:
-            monitor.is_intact = unchanged_test(reach)
+            monitor.looks = lookups_to_repeat(reach)
             _monitors.add(monitor)
 
     def _compare(self, name: str, snapshot: ReadSnapshot, reach: ReachableValues) -> bool:
@@ -321,7 +332,7 @@ def _disarm_in_full_collections(undo: ExitStack) -> None:
     def disarm(phase: str, info: dict[str, int]) -> None:
         if phase == "start" and info["generation"] == 2:
             for monitor in [*_monitors]:
-                monitor.is_intact = monitor.is_intact and (lambda: False)
+                monitor.looks = monitor.looks and _ALWAYS_CHANGED
 
     def remove() -> None:
         with suppress(ValueError):  # The program may have cleared the list.

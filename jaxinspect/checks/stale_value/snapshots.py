@@ -7,7 +7,7 @@ import time
 import weakref
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from types import BuiltinMethodType, CodeType, FunctionType, MethodType
@@ -21,6 +21,7 @@ from ...jaxpr.bodies import walk
 from ...pysource.frames import Owner, frames_of, owner_of
 from ...pysource.functions import closure_of, layers_of, name_of
 from ...pysource.lookups import function_reads
+from ...pysource.objects import RepeatableLookup
 from ...pysource.reach import ReachableValues, ValueAccess, is_user_function
 from ...pysource.sites import Sites
 from ...pysource.syntax import chain_of, root_of, span_of
@@ -37,6 +38,7 @@ _CLOCKS = (time.time, time.time_ns, time.perf_counter, time.monotonic)
 _GENERATORS = (np.random.RandomState, np.random.Generator, random.Random)
 _QUICK_LINKS, _QUICK_BYTES = 32, 4096
 _FIRST_HITS = 16
+LOOKUP_ERRORS = AttributeError, LookupError, ValueError
 _PATIENCE = 200
 """A slow test waits this many times its own duration before it runs again."""
 _MOST_EQUATIONS = 5000
@@ -162,30 +164,30 @@ def has_no_tracers(reach: ReachableValues) -> bool:
     return not any(isinstance(x.place.value, jax.core.Tracer) for x in reach.reads.values())
 
 
-def unchanged_test(reach: ReachableValues) -> Callable[[], bool] | None:
-    """Return a quick test that nothing was reassigned or mutated. None if nothing can be."""
+def lookups_to_repeat(reach: ReachableValues) -> list[RepeatableLookup]:
+    """Return lookups that give the very same values while nothing is reassigned or mutated."""
     places = [access.place for access in _reads_of(reach).values()]
-    links = {_identity(link[0]): link for place in places for link in place.links}
-    looks = [*links.values()]
+    looks = [*{_identity(link[0]): link for place in places for link in place.links}.values()]
     sized = [(x.value, len(x.value)) for x in places if type(x.value) in (list, dict, set)]
     arrays = [(x.value, _checksum(x.value)) for x in places if isinstance(x.value, np.ndarray)]
 
-    def is_intact() -> bool:
-        """Plain loops, as this runs on every jitted call."""
-        try:
-            for look, seen in looks:
-                if look() is not seen:
-                    return False
-        except (AttributeError, LookupError, ValueError):
-            return False
+    def has_same_contents() -> bool:
         for container, length in sized:
             if len(container) != length:
                 return False
         return not arrays or all(_checksum(array) == total for array, total in arrays)
 
+    looks += [(has_same_contents, True)] if sized or arrays else []
     if len(looks) > _QUICK_LINKS or sum(x.nbytes for x, _ in arrays) > _QUICK_BYTES:
-        return _rate_limited(is_intact)
-    return is_intact if looks or sized or arrays else None
+        return [(_rate_limited(partial(are_unchanged, looks)), True)]
+    return looks
+
+
+def are_unchanged(looks: Sequence[RepeatableLookup]) -> bool:
+    try:
+        return all(look() is seen for look, seen in looks)
+    except LOOKUP_ERRORS:
+        return False
 
 
 def _identity(look: Any) -> Hashable:

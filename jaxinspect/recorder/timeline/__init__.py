@@ -69,6 +69,7 @@ class TimelineRecorder:
         self._latest: _Sample = Reading(Work.INSPECTING), Backlog.UNKNOWN
         self._jit_calls: dict[tuple[int, int], Work] = {}
         """The instructions that have been seen to call the C++ dispatcher."""
+        self._asked = Counter[tuple[int, int]]()
         self._lines: dict[tuple[str, int], Location] = {}
         """One location for each line, though a lambda or a comprehension may share it."""
         self._votes = Counter[Reading]()
@@ -114,7 +115,9 @@ class TimelineRecorder:
             backlog = Backlog.MORE
         if reading.call and not reading.is_overhead and reading.call not in self._jit_calls:
             self._listener.on_fast_path = self._note_caller
-            self._listener.shortcuts.clear()
+            self._asked[reading.call] += 1
+            if self._asked[reading.call] <= _ENOUGH_VOTES:  # Else it calls something else.
+                self._listener.shortcuts.clear()
         sample = reading, backlog
         if len(self._seconds) >= _MOST_READINGS and sample not in self._seconds:
             sample = Reading(reading.work, is_overhead=reading.is_overhead), backlog

@@ -1,0 +1,70 @@
+"""Takes a tiny call from the post hook, and only queues it.
+
+The call takes a few microseconds, so each line here costs a percent or two of it.
+"""
+
+from time import perf_counter
+from types import FrameType
+from typing import Any
+
+from ..hooks import events, tape
+from ..hooks.events import Shortcut
+from .batches import TinyCall, TinyOperation
+from .call_buffer import OPERATION_WEIGHT, CallBuffer
+from .executable import Executable
+from .hits import Hit
+
+
+def call_shortcut(
+    call_buffer: CallBuffer, hit: Hit, executable: Executable, callers: dict[int, TinyCall]
+) -> Shortcut:
+    """For a function of the user's. It takes the calls of `callers`, by their instruction."""
+    tiny, pending, watchers = call_buffer.tiny, call_buffer.tiny.pending, hit.watchers
+    leaves_of, results_of = executable.leaves_of, executable.results_of
+    tiny.expect(executable.weight)
+
+    def take_call(args: Any, kwargs: Any, result: Any, caller: FrameType) -> bool:
+        call = callers.get(caller.f_lasti)
+        if call is None or call.code is not caller.f_code or not call.function.is_plain:
+            return False
+        leaves = args if leaves_of is None else leaves_of(args, kwargs)
+        results = (result,) if results_of is None else results_of(result)
+        pending.extend((call, perf_counter(), leaves, results))
+        if len(pending) >= tiny.limit:
+            events.guarded(call_buffer.skim)
+        if watchers:
+            for watcher in watchers:
+                watcher(args, kwargs, result)
+        return True
+
+    return take_call
+
+
+def operation_shortcut(call_buffer: CallBuffer, hit: Hit, executable: Executable) -> Shortcut:
+    """For one of JAX's own jits, whose caller is mostly JAX too, and so goes by its traceback."""
+    tiny, known = call_buffer.tiny, dict[Any, TinyOperation]()
+    tiny.expect(weight := OPERATION_WEIGHT + executable.weight)
+
+    def learn(source: Any) -> TinyOperation | None:
+        params = executable.params()
+        kernel = params and call_buffer.kernels.get(tape.JIT, params, executable.counts, source)
+        if kernel and kernel.is_plain:
+            known[source.traceback] = TinyOperation(kernel, hit.entries, params, weight)
+        return known.get(source.traceback)
+
+    def take_operation(args: Any, kwargs: Any, result: Any, _: FrameType) -> bool:
+        if tape.thread.is_inside:
+            return False
+        source = tape.current_source()
+        if not (operation := known.get(source.traceback) or events.guarded(learn, source)):
+            return False
+        first = operation.kernel.source
+        source = first if first.name_stack is source.name_stack else source
+        tiny.pending.extend((operation, source, *executable.flat(args, kwargs, result)))
+        if len(tiny.pending) >= tiny.limit:
+            events.guarded(call_buffer.skim)
+        for watcher in hit.watchers:
+            watcher(args, kwargs, result)
+        return True
+
+    return take_operation

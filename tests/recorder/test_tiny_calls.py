@@ -1,0 +1,234 @@
+"""Tiny calls are logged in bulk, and a recording tells of them what it tells of any other."""
+
+import random
+import threading
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import assert_identical
+
+import jaxinspect as ji
+from jaxinspect.recorder.entries import RecordedFunction
+
+CALLS = 4000
+
+
+@pytest.fixture
+def skimmed(monkeypatch):
+    """How many calls of each batch skipped the window."""
+    counts, add_finite = [], RecordedFunction.add_finite
+
+    def counted(function, steps, *rest):
+        counts.append(len(steps))
+        add_finite(function, steps, *rest)
+
+    # A sample can cut a batch short.
+    monkeypatch.setattr("jaxinspect.pysource.sampling.Sampler.start", lambda _: None)
+    monkeypatch.setattr(RecordedFunction, "add_finite", counted)
+    return counts
+
+
+def hits_of(recording, name):
+    return [x.hits for x in recording.cache_entries if (x.name, x.cache) == (name, "compile")]
+
+
+def assert_calls_come_back(recording, name, seen, steps):
+    for step in steps:
+        args, _ = recording.program(name, step=step).arguments
+        assert_identical([*map(np.asarray, jax.tree.leaves(args))], seen[step])
+
+
+def copies(*args):
+    return [np.array(x) for x in jax.tree.leaves(args)]
+
+
+@pytest.mark.parametrize("irregularity", [0, 0.002, 0.3])
+def test_a_loop_of_calls_and_operations_is_replayed_and_counted(irregularity, skimmed):
+    @jax.jit
+    def move(state, push):
+        return {"x": jnp.sin(state["x"]) + push}, state["x"].sum()
+
+    @jax.jit
+    def mix(a, b):
+        return (a + b) / 2
+
+    rng, seen, totals = random.Random(0), {"move": [], "mix": []}, []
+    short, long, other = {"x": jnp.arange(3.0)}, {"x": jnp.arange(5.0)}, jnp.ones(3)
+    with ji.record() as recording:
+        for _ in range(CALLS // 4):
+            for state in (short, long) if rng.random() >= irregularity else (short,):
+                push = jax.block_until_ready(jnp.cos(state["x"]) * 0.5)
+                seen["move"].append(copies(state, push))
+                moved, total = move(state, push)
+                state.update(moved)
+                totals.append(np.array(total))
+            # The same line takes now a result of this turn, and now an older one.
+            first = short["x"] if rng.random() >= irregularity else other
+            seen["mix"].append(copies(first, other))
+            other = mix(first, other).block_until_ready()
+
+    assert sum(skimmed) > CALLS // 4
+    assert sum(hits_of(recording, "move")) == len(totals) - 2
+    assert hits_of(recording, "mix") == [CALLS // 4 - 1]
+    np.testing.assert_array_equal(recording.history("move").results["result[1]"], totals)
+    for name, calls in seen.items():
+        assert_calls_come_back(recording, name, calls, rng.sample(range(len(calls)), 4))
+    assert not recording.findings
+
+
+def test_a_line_that_turns_from_a_given_array_to_its_own_results(skimmed):
+    add, x, seen = jax.jit(lambda x: x + 1), jnp.zeros(2), []
+    with ji.record() as recording:
+        y = x
+        for number in range(CALLS):
+            seen.append(copies(y if number > 2500 else x))
+            y = add(y if number > 2500 else x).block_until_ready()
+
+    assert sum(skimmed) > CALLS // 2
+    assert_calls_come_back(recording, "<lambda>", seen, (2000, 2500, 2502, 3200, 3999))
+
+
+@pytest.mark.parametrize("failing", [1800, 2345, 3990])
+@pytest.mark.parametrize("size", [(), (3,), (1000,)])
+def test_a_nan_after_many_healthy_batches_is_found(failing, size, skimmed):
+    @jax.jit
+    def step(left):
+        return left - 1 + 0 * jnp.sqrt(left)  # <- here
+
+    left = jnp.full(size, failing - 1.0, jnp.float32)
+    with ji.record() as recording:
+        for _ in range(CALLS):
+            left = jax.block_until_ready(step(left))
+
+    [finding] = recording.diagnose()
+    assert skimmed and finding.step == failing and finding.location.text.endswith("# <- here")
+
+
+def test_one_bad_call_among_healthy_ones_is_found(skimmed):
+    root, good, bad = jax.jit(lambda x: jnp.sqrt(x)), jnp.ones(2), -jnp.ones(2)
+    with ji.record() as recording:
+        for number in range(CALLS):
+            root(bad if number == 2222 else good).block_until_ready()
+
+    [finding] = recording.findings
+    assert skimmed and finding.step == 2222
+
+
+def test_a_bad_operation_whose_result_is_dropped_is_found():
+    good, bad = jnp.ones(2), -jnp.ones(2)
+    with ji.record() as recording:
+        for number in range(2 * CALLS):
+            jnp.sqrt(bad if number == 7000 else good)  # <- here
+
+    assert recording.diagnose()[0].location.text.endswith("# <- here")
+
+
+def test_a_numpy_buffer_on_a_line_that_had_passed_jax_arrays(skimmed):
+    double, x, buffer = jax.jit(lambda x: x * 2), jnp.ones(2), np.zeros(2, "float32")
+    with ji.record() as recording:
+        for number in range(CALLS):
+            buffer[:] = number
+            double(x if number < 3000 else buffer).block_until_ready()
+
+    assert skimmed
+    assert_calls_come_back(recording, "<lambda>", {3500: [np.full(2, 3500, "float32")]}, [3500])
+
+
+def test_a_recording_that_is_read_on_the_way_is_up_to_date():
+    double, x = jax.jit(lambda x: x * 2), jnp.ones(2)
+    with ji.record() as recording:
+        for turn in range(1, 4):
+            for _ in range(100):
+                double(x)
+            assert hits_of(recording, "<lambda>") == [100 * turn - 1]
+
+
+def test_a_line_is_seen_by_an_inner_recording_and_by_a_gradient():
+    double, x = jax.jit(lambda x: x * 2), jnp.ones(2)
+
+    def repeat(count):
+        return [double(x) for _ in range(count)][-1]
+
+    with ji.record() as outer:
+        repeat(100)
+        with ji.record() as inner:
+            repeat(50)
+        repeat(100)
+        jax.grad(lambda w: (repeat(1) * w).sum())(x)
+
+    assert hits_of(inner, "<lambda>") == [50]
+    [gradient] = [trace for trace in outer.traces if trace.kind == "grad"]
+    assert "jit" in [node.op for node in gradient.graph.nodes]
+
+
+def test_a_line_under_another_setting_hits_its_own_entry():
+    square, x = jax.jit(lambda x: x @ x), jnp.ones((2, 2))
+
+    def repeat(count):
+        for _ in range(count):
+            square(x)
+
+    with ji.record() as recording:
+        for count in (100, 200):
+            repeat(count)
+            with jax.default_matmul_precision("highest"):
+                repeat(count // 2)
+
+    assert sum(hits_of(recording, "<lambda>")) == 448
+    assert hits_of(recording, "<lambda>")[0] == 299
+
+
+def test_a_value_that_changes_late_in_a_loop_is_stale():
+    settings, x = {"rate": 0.5}, jnp.ones(2)
+    scale = jax.jit(lambda x: x * settings["rate"])
+    with ji.record() as recording:
+        for number in range(1000):
+            settings["rate"] = 0.25 if number == 999 else settings["rate"]
+            scale(x)
+
+    assert [x.kind for x in recording.findings] == ["stale-value"]
+
+
+def test_no_call_is_lost_while_another_thread_reads():
+    add, y, done = jax.jit(lambda x: x + 1), jnp.zeros((), jnp.float32), threading.Event()
+
+    def read():
+        while not done.wait(0.002):
+            hits_of(recording, "<lambda>")
+
+    with ji.record() as recording:
+        (reader := threading.Thread(target=read)).start()
+        for _ in range(3 * CALLS):
+            y = add(y)
+        done.set()
+        reader.join()
+
+    [curve] = recording.history("<lambda>").results.values()
+    np.testing.assert_array_equal(curve, np.arange(1, 3 * CALLS + 1))
+
+
+def test_pending_calls_stay_within_a_small_budget():
+    double, x = jax.jit(lambda x: x * 2), jnp.ones(3001)
+    with ji.record(max_bytes=2**21):
+        most = 0
+        for _ in range(300):
+            double(x).block_until_ready()
+            most = max(most, sum(y.nbytes for y in jax.live_arrays() if y.shape == x.shape))
+
+    assert most < 2**20
+
+
+@pytest.mark.usefixtures("frequent_checkpoints")
+def test_many_leaves_of_which_a_few_change():
+    total, seen = jax.jit(lambda leaves, scale: sum(leaves) * scale), []
+    leaves = [jnp.full(2, n, jnp.float32) for n in range(100)]
+    with ji.record() as recording:
+        for number in range(60):
+            scale = np.full(2, number, "float32")
+            seen.append(copies(leaves, scale))
+            leaves[number % 7] = total(leaves, scale) / 1e4
+            leaves = leaves[::-1] if number == 40 else leaves
+
+    assert_calls_come_back(recording, "<lambda>", seen, (1, 2, 3, 25, 41, 42, 59))

@@ -1,67 +1,25 @@
 """Which forward values a gradient flows through."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable
+from functools import cached_property
 
 from ..model import Body, Node, Value
-from ..model.primitives import CALLS, LOOPS, passed_into
+from ..model.primitives import LOOPS, passed_into
+from .residuals import nested_bodies
 
 # The cotangent of these passes through unchanged, so they leave no backward equation.
 _PASSING = {"add", "add_any", "sub", "convert_element_type", "copy", "name", "reduce_precision"}
+_Pairs = list[tuple[Value, Value]]
 
 
 def mark_flow(
     root: Body, nodes: list[Node], differentiated: set[int], wrt: set[Value] | None
 ) -> None:
     """Set `has_gradient`. If `wrt`, the differentiated inputs, is None, they are inferred."""
-    derivatives: dict[int | None, list[Node]] = defaultdict(list)
-    for node in nodes:
-        if node.phase == "backward" and node.role != "recomputed":
-            derivatives[node.primal].append(node)
-
-    arguments, wanted = set(root.inputs), _gradient_shapes(root, nodes) if wrt is None else set()
-
-    def visit(body: Body, are_sources_known: bool) -> None:
-        for node in body.nodes:
-            if node.phase == "backward" or not (node.bodies or node.id in differentiated):
-                continue
-            own = derivatives.get(node.id, [])
-            if own and node.role == "residual":
-                node.role = ""
-            for index, value in enumerate(() if node.bodies else node.inputs):
-                if value.has_gradient or value.literal is not None:
-                    continue
-                is_source = (
-                    nodes[value.producer].phase == "backward"  # Of a gradient within the function.
-                    if value.producer is not None and value.producer in differentiated
-                    else not are_sources_known
-                )
-                # Data that is added to an activation would get a cotangent too, if it were wanted.
-                is_data = node.op in _PASSING and value in arguments and value.shape not in wanted
-                if is_source and not is_data and _gets_cotangent(node, index, own):
-                    value.has_gradient = True
-            for inner in node.bodies:
-                passed = passed_into(node, inner)
-                for outer, value in passed:
-                    value.has_gradient = outer.has_gradient
-                    if outer in arguments and node.op in CALLS:
-                        arguments.add(value)
-                # A loop's carry can start without a gradient, and gain one.
-                visit(inner, are_sources_known and node.op not in LOOPS)
-                for outer, value in passed if not are_sources_known else ():
-                    outer.has_gradient |= (
-                        value.has_gradient and outer.producer not in differentiated
-                    )
-            is_passing = node.op in _PASSING and node.role != "residual"
-            if own or ((is_passing or node.bodies) and any(x.has_gradient for x in node.inputs)):
-                for index, value in enumerate(node.outputs):
-                    value.has_gradient = value.type.is_inexact and _varies_inside(
-                        node, index, bool(own)
-                    )
-
     for value in wrt or ():
         value.has_gradient = True
-    visit(root, wrt is not None)
+    _Flow(root, nodes, differentiated, are_sources_known=wrt is not None).visit(root)
     if wrt is None:
         _match_results(root, nodes)
         # Data that is added to a parameter looks like one too. A constant is taken for data.
@@ -69,13 +27,111 @@ def mark_flow(
             value.has_gradient = False
 
 
+class _Flow:
+    def __init__(
+        self, root: Body, nodes: list[Node], differentiated: set[int], are_sources_known: bool
+    ) -> None:
+        self._root, self._nodes, self._differentiated = root, nodes, differentiated
+        self._are_sources_known = are_sources_known
+        self._derivatives: dict[int | None, list[Node]] = defaultdict(list)
+        for node in nodes:
+            if node.phase == "backward" and node.role != "recomputed":
+                self._derivatives[node.primal].append(node)
+        self._data: set[Value] = set()
+        """Inputs for which to be added to an activation is no evidence of a gradient."""
+        if not are_sources_known:
+            wanted = _gradient_shapes(root, nodes)
+            self._data = {value for value in root.inputs if value.shape not in wanted}
+
+    def visit(self, body: Body) -> None:
+        for node in body.nodes:
+            if node.phase == "backward" or not (node.bodies or node.id in self._differentiated):
+                continue
+            own = self._derivatives.get(node.id, [])
+            if own and node.role == "residual":
+                node.role = ""
+            if not node.bodies:
+                self._mark_sources(node, own)
+            for inner in node.bodies:
+                self._enter(node, inner, own)
+            is_passing = node.op in _PASSING and node.role != "residual"
+            if own or ((is_passing or node.bodies) and any(x.has_gradient for x in node.inputs)):
+                for index, value in enumerate(node.outputs):
+                    value.has_gradient = value.type.is_inexact and (
+                        not node.bodies or _varies_inside(node, index, bool(own))
+                    )
+
+    def _mark_sources(self, node: Node, own: list[Node]) -> None:
+        for index, value in enumerate(node.inputs):
+            if value.has_gradient or value.literal is not None:
+                continue
+            is_source = (
+                self._nodes[value.producer].phase == "backward"  # Of a gradient in the function.
+                if value.producer is not None and value.producer in self._differentiated
+                else not self._are_sources_known
+            )
+            is_data = node.op in _PASSING and value in self._data
+            if is_source and not is_data and _gets_cotangent(node, index, own):
+                value.has_gradient = True
+
+    def _enter(self, node: Node, body: Body, own: list[Node]) -> None:
+        passed = passed_into(node, body)
+        for outer, value in passed:
+            value.has_gradient = outer.has_gradient
+        if node.op in LOOPS:
+            passed = self._visit_loop(node, body, passed, [x for x in own if x.op == node.op])
+        else:
+            self._data.update([value for outer, value in passed if outer in self._data])
+            self.visit(body)
+        for outer, value in () if self._are_sources_known else passed:
+            outer.has_gradient |= value.has_gradient and outer.producer not in self._differentiated
+
+    def _visit_loop(self, loop: Node, body: Body, passed: _Pairs, transposes: list[Node]) -> _Pairs:
+        """Returns those of `passed` whose gradient in the body, if any, goes on to the operand.
+
+        The transposed loop has a result for each such operand. Only if it has one to spare can an
+        operand that is merely added, or the first value of a carry, have a gradient.
+        """
+        if self._are_sources_known or not transposes:
+            self._visit_until_stable(body)
+            return passed
+        self._data.update(body.inputs)
+        self._visit_until_stable(body)
+        carried = {value for _, value in body.carries}
+        spare = Counter(_type_of(x) for y in transposes for x in y.outputs if x in self._read)
+        for outer, value in passed:
+            is_hoisted = (
+                outer.producer is not None and self._nodes[outer.producer].call is loop.call
+            )
+            if not is_hoisted and (outer if value in carried else value).has_gradient:
+                spare[_type_of(outer)] -= 1
+        if possible := {value for outer, value in passed if spare[_type_of(outer)] > 0}:
+            self._data -= {x for inner in nested_bodies(body) for x in inner.inputs}
+            self._data.update(set(body.inputs) - possible)
+            self._visit_until_stable(body)
+        return [(outer, x) for outer, x in passed if x in possible or x not in carried]
+
+    def _visit_until_stable(self, body: Body) -> None:
+        """A loop's carry can start without a gradient, and gain one."""
+        self.visit(body)
+        while gained := [x for last, x in body.carries if last.has_gradient and not x.has_gradient]:
+            for value in gained:
+                value.has_gradient = True
+            self.visit(body)
+
+    @cached_property
+    def _read(self) -> set[Value]:
+        read = {value for node in self._nodes for value in node.inputs}
+        return read.union(*[body.outputs for body in nested_bodies(self._root)])
+
+
 def _gradient_shapes(root: Body, nodes: list[Node]) -> set[Hashable]:
     """The shapes of the backward results that are returned, or read by forward nodes."""
-    made = {x for node in nodes if node.phase == "backward" for x in node.outputs}
-    inner = {x for node in nodes if node.phase == "backward" for x in node.inputs}
+    backward = [node for node in nodes if node.phase == "backward"]
+    inner = {x for node in backward for x in node.inputs}
     used = {x for node in nodes if node.phase != "backward" for x in node.inputs}
     used.update(root.outputs, *(body.outputs for node in nodes for body in node.bodies))
-    return {value.shape for value in made if value in used or value not in inner}
+    return {x.shape for node in backward for x in node.outputs if x in used or x not in inner}
 
 
 def _match_results(root: Body, nodes: list[Node]) -> None:
@@ -109,7 +165,7 @@ def _varies_inside(node: Node, index: int, has_derivative: bool) -> bool:
     bodies = [body for body in node.bodies if len(body.outputs) == len(node.outputs)]
     if any(value.has_gradient for body in bodies for value in body.outputs):
         return any(body.outputs[index].has_gradient for body in bodies)
-    return has_derivative or not node.bodies  # A custom rule's derivative is not its body's.
+    return has_derivative  # A custom rule's derivative is not its body's.
 
 
 def _gets_cotangent(node: Node, index: int, derivatives: list[Node]) -> bool:

@@ -96,8 +96,18 @@ class _Pairing:
         for nodes in [list(group) for (own_tags, _), group in groups if own_tags]:
             self._pair_by_tag(nodes, forward)
         for node in run:
+            if node.op == "add_any" and holder and holder.op == "scan":
+                self._pair_sum_over_steps(node)
             if node.primal is None and holder:
                 node.primal = holder.primal
+
+    def _pair_sum_over_steps(self, node: Node) -> None:
+        """JAX 0.7 gives no source to the sum of a constant's cotangents. It goes with its term."""
+        term = node.inputs[1].producer
+        if term is None or self._info[node.id].own_tags or not self._info[term].own_tags:
+            return
+        if (primal := self._nodes[term].primal) is not None:
+            self._settle([node], self._nodes[primal], is_exact=term not in self.inferred)
 
     def _is_certain(self, node: Node) -> bool:
         """Whether a node's tags name one forward node. A cached derivative shares its tags."""

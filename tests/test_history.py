@@ -125,6 +125,44 @@ def test_the_layers_of_a_linen_model_whose_gradient_is_summed_over_microbatches(
     np.testing.assert_allclose(rows[1].activation, rms(model.apply(first, x[-1])), rtol=1e-4)
 
 
+def activations_at_first_step(loss, params, x):
+    @jax.jit
+    def step(params):
+        return jax.tree.map(lambda w, g: w - g / 100, params, jax.grad(loss)(params, x))
+
+    with ji.record() as recording:
+        step(step(params))
+    return {row.path: row.activation for row in recording.history("step").layers(0)}
+
+
+@pytest.mark.parametrize("wrap", [jax.jit, jax.checkpoint, lambda f: f], ids=["jit", "remat", "no"])
+def test_an_activation_is_read_inside_a_jitted_loss_and_a_scan_over_layers(wrap):
+    def block(x, layer):
+        inner = x @ layer["up"]
+        outer = jnp.tanh(inner) @ layer["down"]
+        return x + outer, (inner, outer)
+
+    def loss(params, x):
+        return (jax.lax.scan(lambda *args: (block(*args)[0], None), x, params)[0] ** 2).mean()
+
+    up, down, x = np.random.default_rng(0).standard_normal((3, 3, 4, 4), np.float32)
+    params = {"up": up, "down": down / 10}
+    inner, outer = jax.lax.scan(block, x, params)[1]
+    expected = {"params['up']": rms(inner), "params['down']": rms(outer)}
+    assert activations_at_first_step(wrap(loss), params, x) == pytest.approx(expected, rel=1e-4)
+
+
+def test_a_model_that_is_passed_as_flat_leaves_has_a_row_for_each():
+    model, x = linen.Sequential([linen.Dense(4), linen.tanh, linen.Dense(2)]), jnp.eye(3)
+    params = model.init(jax.random.key(0), x)
+    leaves, tree = jax.tree.flatten(params)
+    found = activations_at_first_step(
+        lambda leaves, x: (model.apply(tree.unflatten(leaves), x) ** 2).sum(), leaves, x
+    )
+    assert sorted(found) == [f"params[{n}]" for n in range(4)]
+    assert found["params[2]"] == pytest.approx(rms(model.apply(params, x)), rel=1e-4)
+
+
 def test_the_layers_of_a_step_inside_shard_map(mesh):
     x = np.arange(24, dtype="float32").reshape(8, 3) / 10
 

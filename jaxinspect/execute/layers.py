@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..hooks.replaying import replaying
-from ..model import Trace
+from ..model import Node, Trace, Value
 from ..model.history import Layer
 from ..model.progress import Progress
 from ..recorder.entries import RecordedFunction, Series
@@ -14,11 +14,12 @@ from ..replay.plans import OutOfReachError
 from ..replay.steps import Steps
 from .frames import Frame
 from .runs import NotReplayableError, Runs
-from .trainers import RecordedTrainer, Trainer, TrainingStep, value_in
+from .trainers import RecordedTrainer, Trainer, TrainingStep, frame_in, value_in
 from .training import Parameter
 
 _SAMPLED = 16
 _AROUND = 4
+_LOOP_STEPS = 8
 
 
 class MeasuredLayers:
@@ -89,16 +90,28 @@ def layers_at(
         progress(f"Measuring the layers at step {step.number:,}", done / len(numbers))
         frame, rows = trainer.frame(step), []
         for layer, parameters in training.layers.items():
-            value = activations[layer]
-            activation = value_in(frame, parameters[0].holders, value) if value else None
+            inside, value = activations[layer] or ((), None)
+            start = frame_in(frame, parameters[0].holders)
+            activation = rms(_over_steps(start, inside, value)) if start and value else None
             gradients = (gradient_at(trainer, frame, x, updates) for x in parameters)
             node = value.producer if value else None
-            rows.append(Layer(step.number, layer, rms([activation]), rms(gradients), None, node))
+            rows.append(Layer(step.number, layer, activation, rms(gradients), None, node))
         changes = changes_in(trainer, step, frame)
         del frame, step
         for row in rows:
             row.update = rms(changes.get(x.position) for x in training.layers[row.path])
         yield rows
+
+
+def _over_steps(frame: Frame, holders: Sequence[Node], value: Value) -> Iterator[np.ndarray | None]:
+    """A value at evenly spread steps of the loops around it, such as a scan over layers."""
+    if not holders:
+        yield value_in(frame, (), value)
+    elif count := frame.steps(holders[0]):
+        for step in np.linspace(0, count - 1, min(count, _LOOP_STEPS)).round():
+            yield from _over_steps(frame.enter(holders[0], int(step)), holders[1:], value)
+    else:
+        yield None
 
 
 def gradient_at(

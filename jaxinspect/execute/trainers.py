@@ -273,11 +273,17 @@ def value_in(frame: Frame, holders: Sequence[Node], value: Value) -> np.ndarray 
 
     Inside `shard_map` it has a leading axis for each mapped axis of the mesh.
     """
+    try:
+        inner = frame_in(frame, holders)
+        return np.asarray(inner.value(value)) if inner else None
+    except UnavailableError:
+        return None
+
+
+def frame_in(frame: Frame, holders: Sequence[Node]) -> Frame | None:
+    """The frame inside `holders`, with loops at their last step. None if it is out of reach."""
     for node in holders:
         count = frame.steps(node)
         if not count or (frame := frame.enter(node, count - 1)).body is not node.bodies[-1]:
             return None
-    try:
-        return np.asarray(frame.value(value))
-    except UnavailableError:
-        return None
+    return frame

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Container, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from ..jaxpr.dataflow import mark_dependents
@@ -13,6 +13,9 @@ from ..model.primitives import CALLS, passed_into
 
 _RESCALING = ("mul", "div", "convert_element_type")
 _TOTALLING = ("add", "sub", *_RESCALING)
+_ENTERED = CALLS | {"scan"}
+Nested = tuple[tuple[Node, ...], Value]
+"""A value, after the calls and loops around it."""
 
 
 @dataclass(frozen=True)
@@ -50,10 +53,11 @@ class TrainingGraph:
         self.trained = [x.position for x in self.parameters if x.position in fed_back]
         if self.trained:
             self.parameters = [x for x in self.parameters if x.position in fed_back]
+        if len(self.parameters) > 2 and len({x.layer for x in self.parameters}) == 1:
+            # A model that is passed as its flat leaves has no paths to tell its layers by.
+            self.parameters = [replace(x, layer=x.value.name) for x in self.parameters]
 
-    def _differentiated(
-        self, value: Value, holders: tuple[Node, ...]
-    ) -> Iterator[tuple[tuple[Node, ...], Value]]:
+    def _differentiated(self, value: Value, holders: tuple[Node, ...]) -> Iterator[Nested]:
         readers = [x for x in self._readers[value] if x.phase == "forward"]
         for node in (x for x in readers if x.bodies and _holds_backward(x)):
             passed = passed_into(node, node.bodies[-1])
@@ -81,17 +85,30 @@ class TrainingGraph:
     def _body_of(self, parameter: Parameter) -> Body:
         return parameter.holders[-1].bodies[-1] if parameter.holders else self.body
 
-    def activation_of(self, layer: str) -> Value | None:
-        """A layer's output, or else the first result that mixes its parameter with data."""
+    def activation_of(self, layer: str) -> Nested | None:
+        """A layer's output, or else the first result that mixes its parameter with data.
+
+        The nodes around it are those inside the parameter's holders.
+        """
         first = self.layers[layer][0]
-        own = [x for x in self._body_of(first).nodes if x.module and is_within(x.module, layer)]
-        if made := [value for node in own for value in _differentiable(node)]:
-            return made[-1]
-        value = first.inner
-        while reader := next((x for x in self._readers[value] if _differentiable(x)), None):
-            value = _differentiable(reader)[0]
+        mixed = self._first_mix(first.inner, ())
+        holders = mixed[0] if mixed else ()
+        for depth, body in enumerate([self._body_of(first), *(x.bodies[-1] for x in holders)]):
+            own = [x for x in body.nodes if x.module and is_within(x.module, layer)]
+            if made := [value for node in own for value in _differentiable(node)]:
+                return holders[:depth], made[-1]
+        return mixed
+
+    def _first_mix(self, value: Value, holders: tuple[Node, ...]) -> Nested | None:
+        for reader in filter(_differentiable, self._readers[value]):
+            passed = passed_into(reader, reader.bodies[0]) if reader.op in _ENTERED else ()
+            for inner in (inner for outer, inner in passed if outer is value):
+                if found := self._first_mix(inner, (*holders, reader)):
+                    return found
+            result = _differentiable(reader)[0]
             if sum(x.literal is None for x in reader.inputs) > 1:
-                return value
+                return holders, result
+            return self._first_mix(result, holders)
         return None
 
     @cached_property
@@ -156,7 +173,7 @@ class TrainingGraph:
         return dict(zip(self.parameters, returned, strict=True))
 
     @cached_property
-    def losses(self) -> list[tuple[tuple[Node, ...], Value]]:
+    def losses(self) -> list[Nested]:
         """The scalars that the backward passes start from, each with the nodes around it.
 
         Under `vmap`, as in an ensemble, a loss has an element for each member.
@@ -226,7 +243,7 @@ def training_loop(graph: Graph) -> list[Node]:
     found, body = list[Node](), graph.body
     while len(holders := [*filter(_holds_backward, body.nodes)]) == 1:
         [node] = holders
-        if node.phase == "backward" or len(node.bodies) != 1 or node.op not in CALLS | {"scan"}:
+        if node.phase == "backward" or len(node.bodies) != 1 or node.op not in _ENTERED:
             break
         path, body = [*path, node], node.bodies[0]
         if node.op == "scan" and TrainingGraph(graph, body, carried_by(node)).trained:

@@ -10,14 +10,12 @@ import numpy as np
 from ...capture.growth import Growth, growth_of
 from ...execute.frames import UnavailableError
 from ...execute.trainers import Trainer, TrainingStep, value_in
-from ...model import Node, Value
+from ...execute.training import Nested
 
 FACTOR = 100
 """The factor by which a loss must rise to be reported."""
 _SAMPLES = 8
 _RECENT = 50
-Loss = tuple[Sequence[Node], Value]
-"""A value of the graph, after the nodes that enclose it."""
 
 
 @dataclass(frozen=True)
@@ -28,7 +26,7 @@ class RisingLoss:
     steps: np.ndarray
     values: np.ndarray
     growth: Growth
-    loss: Loss | None = None
+    loss: Nested | None = None
 
     def step(self, position: int) -> int:
         return int(self.steps[position])
@@ -45,7 +43,9 @@ class RisingLoss:
         return self.growth.end + 1 < len(self.values)
 
 
-def rising_loss(name: str, steps: Any, values: Any, loss: Loss | None = None) -> RisingLoss | None:
+def rising_loss(
+    name: str, steps: Any, values: Any, loss: Nested | None = None
+) -> RisingLoss | None:
     growth = None if np.iscomplexobj(values) else growth_of(values, FACTOR)
     return growth and RisingLoss(name, steps, np.asarray(values, float), growth, loss)
 
@@ -92,7 +92,7 @@ def recomputed(
     return None
 
 
-def loss_at(trainer: Trainer, step: TrainingStep, loss: Loss) -> float:
+def loss_at(trainer: Trainer, step: TrainingStep, loss: Nested) -> float:
     if (found := value_in(trainer.frame(step), *loss)) is None:
         raise UnavailableError("a part of the step that a replay cannot enter")
     return float(found.mean())  # Of the shards or the members of an ensemble, if any.

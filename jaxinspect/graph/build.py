@@ -21,7 +21,7 @@ from ..model.tensor import ONE_SHARD
 from ..pysource.frames import Owner, owner_of
 from ..pysource.sites import library_lines
 from ..pysource.stacks import Stack, Stacks
-from .calls import Attribution, CallSites, CallTracker, attribute_equations
+from .calls import Attribution, CallSites, CallTracker, StackFacts, attribute_equations
 from .flow import mark_flow
 from .instances import name_instances
 from .pairing import PairingInfo, pair
@@ -102,6 +102,7 @@ class _Builder:
         self._arguments = arguments
         self._limit = limit
         self._stacks = stacks
+        self._facts = StackFacts()
         self._ids = itertools.count()
         self._library_lines = cache(lambda stack: library_lines(reversed(stack.sites)))
         self._operations: dict[Hashable, _Operation] = {}
@@ -128,7 +129,7 @@ class _Builder:
             return values[atom]
 
         nodes: list[Node] = []
-        tracker = CallTracker(self.sites)
+        tracker = CallTracker(self.sites, self._facts)
         attributions = attribute_equations(
             equations.eqns, self._stacks, context.stack, context.phase
         )

@@ -100,21 +100,27 @@ def _below(stack: Stack, holder: Stack) -> Stack:
     return Stack(stack.sites[depth:], stack.called_via[depth:], (), "", stack.location)
 
 
+class StackFacts:
+    """What is worked out from stacks, once for a graph. Every layer of a model has the same."""
+
+    def __init__(self) -> None:
+        self.shared_frames, self.loops_inside = cache(_shared_frames), cache(_loops_inside)
+        self.call_at, self.caller_of = cache(call_at), cache(_caller_of)
+        self.operation_name = cache(operation_name)
+
+
 class CallTracker:
     """Follows the equations of one jaxpr, in order."""
 
-    def __init__(self, sites: dict[Call, CallSites]) -> None:
+    def __init__(self, sites: dict[Call, CallSites], facts: StackFacts) -> None:
         """`sites` gets an entry for each call that has a frame or a line of its own."""
-        self._sites = sites
+        self._sites, self._facts = sites, facts
         self._stack: Stack | None = None
         self._reversed = False
         self._outside_pass = 0
         self._calls: list[Call | None] = []
         self._operation: Call | None = None
         self._first_traceback: Any = None
-        # Every layer of a model takes the same steps from one stack to the next.
-        self._shared_frames, self._call_at = cache(_shared_frames), cache(call_at)
-        self._operation_name, self._loops_inside = cache(operation_name), cache(_loops_inside)
 
     def advance(
         self, attribution: Attribution, eqn: Equation, name: str, is_reversed: bool
@@ -132,13 +138,13 @@ class CallTracker:
             return self._begin_operation(stack, traceback, name)
         elif stack.sites == previous.sites:
             is_again = traceback is not self._first_traceback and traceback == self._first_traceback
-            is_again = is_again and not self._loops_inside(previous, stack)
+            is_again = is_again and not self._facts.loops_inside(previous, stack)
             shared = _repeating_frame(stack, len(stack.sites)) if is_again else 0
             if not shared and self._operation:
                 self._stack = stack
                 return self._operation
         else:
-            shared = self._shared_frames(previous, stack, is_reversed)
+            shared = self._facts.shared_frames(previous, stack, is_reversed)
         if shared < len(self._calls) or shared < len(stack.sites):
             self._enter(stack, shared)
         self._stack, self._reversed = stack, is_reversed
@@ -151,13 +157,13 @@ class CallTracker:
         del calls[shared:]
         call = calls[-1] if calls else None
         for depth in range(shared, len(stack.sites)):
-            if like := self._call_at(stack, depth):
+            if like := self._facts.call_at(stack, depth):
                 if like.parent:  # One `tree.map` holds the calls for all its leaves.
                     walk = ended.parent if ended and self._is_same_line(stack, depth) else None
                     is_open = walk and walk.parent is call and walk.name == like.parent.name
                     call = walk if is_open else replace(like.parent, parent=call)
                 call = Call(like.name, like.kind, like.location, call, like.is_library)
-                self._sites[call] = _caller_of(stack, depth), stack.sites[depth]
+                self._sites[call] = self._facts.caller_of(stack, depth), stack.sites[depth]
             calls.append(call)
 
     def _is_same_line(self, stack: Stack, depth: int) -> bool:
@@ -166,7 +172,7 @@ class CallTracker:
     def _begin_operation(self, stack: Stack, traceback: Any, name: str) -> Call:
         self._first_traceback = traceback
         parent = self._calls[-1] if self._calls else None
-        call = Call(self._operation_name(stack, name), "operation", stack.location, parent)
+        call = Call(self._facts.operation_name(stack, name), "operation", stack.location, parent)
         self._operation = call if stack.sites else None
         if stack.sites:
             self._sites[call] = stack.sites[-1], None

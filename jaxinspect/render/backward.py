@@ -45,7 +45,7 @@ class BackwardIndex:
         )
         self.given = {residual.value for residual in graph.residuals if residual.node is None}
         """The arguments and constants that the backward pass reads."""
-        self.sums_up_to = _sums_up_to(graph.nodes)
+        self.sums_up_to = _sums_up_to(graph.nodes, flowing)
         """For each sum of cotangents, the last forward node whose contribution it includes.
 
         It belongs to a box only if the box covers that node too.
@@ -71,12 +71,13 @@ class BackwardIndex:
         return self._equations[box.last + 1] > self._equations[box.first]
 
 
-def _sums_up_to(nodes: list[Node]) -> dict[int, int]:
+def _sums_up_to(nodes: list[Node], flowing: list[int]) -> dict[int, int]:
     sums = [x for x in nodes if x.op == "add_any" and x.primal is not None]
     last_use: dict[Value, int] = {}
     for node in nodes if sums else ():
-        if node.phase == "forward" and any(x.has_gradient for x in node.outputs):
-            last_use.update(dict.fromkeys(node.inputs, node.id))
+        if node.phase == "forward" and flowing[node.id]:
+            for value in node.inputs:
+                last_use[value] = node.id
     found: dict[int, int] = {}
 
     def origin(cotangent: Value) -> int:

@@ -1,5 +1,6 @@
 """Lays out and draws many scenes at once, each distinct one only once."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from operator import attrgetter
 
@@ -43,9 +44,10 @@ class Drawings:
                 self._distinct.append((scene, problem))
         return number
 
-    def draw(self) -> list[Drawing]:
+    def draw(self, meanwhile: Callable[[], object] | None = None) -> list[Drawing]:
+        """`meanwhile` is work that may be done while another process lays them out."""
         problems = list(dict.fromkeys(problem for _, problem in self._distinct))
-        layouts = dict(zip(problems, lay_out(problems), strict=True))
+        layouts = dict(zip(problems, lay_out(problems, meanwhile), strict=True))
         return [
             Drawing(*(mirror if scene.twins else svg).draw(scene, layouts[problem]))
             for scene, problem in self._distinct

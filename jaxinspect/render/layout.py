@@ -1,20 +1,24 @@
 """Chooses a layout engine: Graphviz when its `dot` runs, else one that pip alone provides."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from subprocess import CalledProcessError
 
-import graphviz
-
-from . import layout_dot, layout_layered
+from . import layout_dot
 from .geometry import Layout, Problem
 
 # The last two are output that cannot be read, such as an edge that `dot` gave up on routing.
-_FAILURES = graphviz.ExecutableNotFound, graphviz.CalledProcessError, OSError, ValueError, KeyError
+_FAILURES = CalledProcessError, OSError, ValueError, KeyError
 
 
-def lay_out(problems: Sequence[Problem]) -> list[Layout]:
+def lay_out(
+    problems: Sequence[Problem], meanwhile: Callable[[], object] | None = None
+) -> list[Layout]:
+    """`meanwhile` is called while `dot` runs, if it does."""
     if not problems:
         return []
     try:
-        return layout_dot.lay_out(problems)
+        return layout_dot.lay_out(problems, meanwhile)
     except _FAILURES:
+        from . import layout_layered
+
         return [layout_layered.lay_out(problem) for problem in problems]

@@ -1,24 +1,42 @@
 """Layout by Graphviz. One process takes all the graphs, and sees sizes, never the user's text."""
 
 import json
-from collections.abc import Iterator, Sequence
+import subprocess
+from collections.abc import Callable, Iterator, Sequence
+from tempfile import TemporaryFile
 from typing import Any
-
-import graphviz
 
 from .geometry import EDGE_LABEL_HEIGHT, Layout, Point, Problem, Rect, Route
 
 _PER_INCH = 72
+_NO_CONSOLE = getattr(subprocess, "CREATE_NO_WINDOW", 0)
 _HEADER = (
     "digraph{graph[nodesep=0.17,ranksep=0.2,labeljust=l,newrank=true,nslimit=8,mclimit=0.6];"
     'node[shape=box,fixedsize=true,label=""];edge[arrowsize=0.6];'
 )
 
 
-def lay_out(problems: Sequence[Problem]) -> list[Layout]:
-    source = "\n".join(map(_source, problems))
-    output = graphviz.pipe_string("dot", "json0", source, encoding="utf-8", quiet=True)
-    return [_read(*pair) for pair in zip(_documents(output), problems, strict=True)]
+def lay_out(
+    problems: Sequence[Problem], meanwhile: Callable[[], object] | None = None
+) -> list[Layout]:
+    # Files, since `dot` would wait at a full pipe.
+    with TemporaryFile() as source, TemporaryFile() as output:
+        source.write("\n".join(map(_source, problems)).encode())
+        source.seek(0)
+        with subprocess.Popen(
+            ["dot", "-Tjson0"],
+            stdin=source,
+            stdout=output,
+            stderr=subprocess.DEVNULL,
+            creationflags=_NO_CONSOLE,
+        ) as dot:
+            if meanwhile:
+                meanwhile()
+        if dot.returncode:
+            raise subprocess.CalledProcessError(dot.returncode, dot.args)
+        output.seek(0)
+        documents = _documents(output.read().decode())
+    return [_read(*pair) for pair in zip(documents, problems, strict=True)]
 
 
 def _blank(width: int) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from ..model import Graph
 from ..model.text import printable
-from . import units
+from . import drawings, svg, units
 from .backward import BackwardIndex, backward_of
 from .box import Box
 from .grouping import group
@@ -40,8 +40,6 @@ def _scene(graph: Graph, inside: str | None) -> Scene:
 
 
 def to_svg(graph: Graph, inside: str | None = None) -> str:
-    from . import drawings, svg  # These load Graphviz, which text does not need.
-
     scene = _scene(graph, inside)
     drawing = drawings.draw(scene)
     return svg.document(drawing.markup, drawing.width, drawing.height, label_of(scene.box))

@@ -5,6 +5,7 @@ Boxes, values and equations are tables, stored by column. Values are referred to
 
 from collections.abc import Sequence
 from dataclasses import asdict
+from functools import cache
 from itertools import chain, count
 
 from ..graph.residuals import nested_bodies
@@ -25,8 +26,10 @@ _MOST_IN_PORT = 64
 def graphs_data(graphs: Sequence[Graph]) -> tuple[list[Json], list[Json]]:
     """Each graph's data, and the drawings that they share."""
     drawings = Drawings()
-    data = [_graph_data(graph, Views(graph, drawings)) for graph in graphs]
-    return data, [asdict(drawing) for drawing in drawings.draw()]
+    views = [Views(graph, drawings) for graph in graphs]
+    data = cache(lambda: [*map(_graph_data, graphs, views)])
+    drawn = drawings.draw(meanwhile=data)
+    return data(), [*map(asdict, drawn)]
 
 
 def _graph_data(graph: Graph, views: Views) -> Json:

@@ -60,6 +60,15 @@ def test_there_is_a_picture_with_or_without_dot(program, monkeypatch):
     assert data_in(program.to_html())["drawings"]
 
 
+@pytest.mark.parametrize("script", ["exit 1", "echo '{}'", "true"])
+def test_a_page_is_whole_even_if_dot_fails(program, monkeypatch, tmp_path, script):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    without_dot = data_in(program.to_html())
+    (tmp_path / "dot").write_text(f"#!/bin/sh\n{script}\n")
+    (tmp_path / "dot").chmod(0o700)
+    assert data_in(program.to_html()) == without_dot
+
+
 def test_equal_boxes_share_one_drawing(program):
     graph = data_in(program.to_html())["graphs"]["0"]
     labels = graph["boxes"]["label"]

@@ -1,7 +1,7 @@
 """The parts of a training step in its graph: parameters, layers, gradients and the loss."""
 
 from collections import defaultdict
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -148,6 +148,20 @@ class TrainingGraph:
             seen |= level
         return None
 
+    def has_noise(self, update: int) -> bool:
+        """True if random numbers go into the result at this position other than by a gradient."""
+        updated = self.body.outputs[update]
+        pending, seen = [updated], {updated}
+        while pending:
+            value = pending.pop()
+            node = None if value.producer is None else self.graph.nodes[value.producer]
+            if node and node.op == "random_bits":
+                return True
+            if not (node and _holds_backward(node)):
+                sources = {x for x in self._sources(value) if x.shape == updated.shape} - seen
+                pending, seen = [*pending, *sources], seen | sources
+        return False
+
     def _sources(self, value: Value) -> Sequence[Value]:
         """What it is computed from. A result of a call, branch or loop is followed inside."""
         if value.producer is None:
@@ -178,7 +192,11 @@ class TrainingGraph:
 
         Under `vmap`, as in an ensemble, a loss has an element for each member.
         """
-        bodies = {x.holders: self._body_of(x) for x in self.parameters}
+        inner = self._losses_in({x.holders: self._body_of(x) for x in self.parameters})
+        # In meta-learning, the gradient that counts is taken around the loop of inner steps.
+        return inner or (self._losses_in({(): self.body}) if self.parameters else [])
+
+    def _losses_in(self, bodies: Mapping[tuple[Node, ...], Body]) -> list[Nested]:
         ends = [
             (holders, value)
             for holders, body in bodies.items()

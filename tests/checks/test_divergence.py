@@ -199,6 +199,57 @@ def test_bad_data_in_an_epoch_is_no_divergence():
     assert [x.kind for x in alarms(recorded(main).diagnose())] == ["nonfinite"]
 
 
+def test_the_training_of_a_sweep_that_diverges():
+    @jax.jit
+    def train(params, rate):
+        x, y, _ = stacked(range(40))
+        return jax.lax.scan(sgd, params, (x, y, jnp.full(40, rate)))[1]
+
+    finding = recorded(lambda: [train(start(), x) for x in (0.01, 1.5, 0.02)]).diagnose()[0]
+    assert (finding.kind, finding.step, finding.location.line) == (KIND, 1, marked_line(sgd))
+
+
+def test_a_sweep_of_rates_may_drop_the_trained_parameters():
+    @jax.jit
+    def train(params, rate):
+        x, y, _ = stacked(range(10))
+        return jax.lax.scan(sgd, params, (x, y, jnp.full(10, rate)))
+
+    def main():
+        first, finals = start(), {}
+        for rate in (0.01, 0.02, 0.03):
+            params, values = train(first, rate)  # noqa: RUF059
+            finals[rate] = values[-1]
+
+    assert_silent(main)
+
+
+def test_the_outer_step_of_meta_learning():
+    def adapted_loss(params, x, y):
+        return loss(jax.lax.fori_loop(0, 2, lambda _, p: sgd(p, (x, y, 1e-3))[0], params), x, y)
+
+    @jax.jit
+    def step(params, x, y, rate):
+        value, slope = jax.value_and_grad(adapted_loss)(params, x, y)
+        return jax.tree.map(lambda w, g: w - rate * g, params, slope), value  # <- here
+
+    def main():
+        params = start()
+        for number in range(60):
+            params, _ = step(params, *batch(number), rate_at(number))
+
+    assert_diverges(main, marked_line(step))
+
+
+def test_a_sampler_that_starts_at_the_mode_may_leave_it():
+    def step(point, key):
+        value, slope = jax.value_and_grad(lambda x: ((x - 200) ** 2).sum() / 2 + 1e-4)(point)
+        return point - 0.1 * slope + 0.45 * jax.random.normal(key, point.shape), value
+
+    keys = jax.random.split(jax.random.key(0), 100)
+    assert_silent(lambda: jax.lax.scan(step, jnp.full(30, 200.0), keys))
+
+
 def test_a_running_total_is_not_taken_for_the_loss():
     @jax.jit
     def step(params, total, inputs):

@@ -111,7 +111,8 @@ class Divergence(Check):
         training, numbers = trainer.training, trainer.numbers
         if training.returned_losses or not (training.losses and training.trained):
             return None
-        is_large, overflow = self._blown_up(function, training, progress)
+        last = int(self.runs.steps.rows(function).steps[-1])
+        is_large, overflow = self._blown_up(function, last, training, progress)
         if not (is_large or self._rising(function)):
             return None
         if overflow is not None:
@@ -126,13 +127,17 @@ class Divergence(Check):
         """Check a training loop that is a `scan`, which may be called once for each epoch."""
         outer = RecordedTrainer(self.runs, function, progress)
         last = int(self.runs.steps.rows(function).steps[-1])
+        # Calls that pass no parameters on are separate trainings, as in a sweep.
+        if not (is_chained := bool(outer.training.trained)):
+            kept = (x for x in self.runs.steps.kept if x.function is function)
+            bad = (x for x in kept if any(_has_nonfinite(y) for _, y in readable(x.results())))
+            last = next((x.number for x in bad), last)
         trainer = ScanTrainer(outer, path, [last])
         if not (trainer.training.losses and trainer.steps_per_call):
             return None
-        is_large, overflow = self._blown_up(function, trainer.training, progress)
+        is_large, overflow = self._blown_up(function, last, trainer.training, progress)
         last = last if overflow is None else overflow
-        # Calls that pass no parameters on are separate trainings, as in a sweep.
-        calls = [x for x in outer.numbers if x <= last + 1] if outer.training.trained else [last]
+        calls = [x for x in outer.numbers if x <= last + 1] if is_chained else [last]
         trainer, name = (
             ScanTrainer(outer, path, calls),
             f"The loss in the scan at {path[-1].location}",
@@ -167,11 +172,11 @@ class Divergence(Check):
         return {position: np.concatenate(x) for position, x in parts.items()}
 
     def _blown_up(
-        self, function: RecordedFunction, training: TrainingGraph, progress: Progress
+        self, function: RecordedFunction, call: int, training: TrainingGraph, progress: Progress
     ) -> tuple[bool, int | None]:
-        """Whether the last call's parameters or gradients are large, and where they overflowed."""
+        """Whether a call's parameters or gradients are large, and where they overflowed."""
         steps, graph = self.runs.steps, training.graph
-        last = steps.at(function.series, int(steps.rows(function).steps[-1]))
+        last = steps.at(function.series, call)
         shapes = {training.body.inputs[n].shape for n in training.trained}
         alike = (n for n, x in enumerate(graph.outputs) if x.type.is_inexact and x.shape in shapes)
         positions = [*islice(alike, _MOST_READ)]

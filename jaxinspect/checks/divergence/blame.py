@@ -74,6 +74,9 @@ def confirmed_finding(trainer: Trainer, curve: RisingLoss, progress: Progress) -
     start, late = curve.step(curve.growth.start), curve.step(curve.late)
     if not (trained := trainer.training.trained):
         return None
+    update = trainer.updates().get(trained[0])
+    if not curve.overflows and update is not None and trainer.training.has_noise(update):
+        return None  # A sampler that starts at the mode is meant to leave it.
     # Momentum can carry a single step uphill, and most steps may only accumulate, so ask several.
     growth = curve.growth
     samples = max(growth.start - 4, 0), growth.start, growth.risen - 1, growth.risen, curve.late

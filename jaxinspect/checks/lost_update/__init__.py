@@ -8,6 +8,7 @@ from os.path import commonprefix
 from typing import Any
 
 from ...execute.runs import Run
+from ...execute.training import training_loop
 from ...hooks import tags
 from ...jaxpr.bodies import walk
 from ...jaxpr.jaxprs import open_jaxpr
@@ -95,7 +96,7 @@ class LostUpdates(Check):
         first, before, last = (log.operation(indices[n]) for n in (0, -2, -1))
         pairs = enumerate(zip(first.arguments, last.arguments, strict=False))
         fixed = {n for n, (x, y) in pairs if x == y}
-        if fixed & returned and (graph := function.trace.graph):
+        if fixed & returned and (graph := function.trace.graph) and not _is_sweep(graph, fixed):
             is_stateful = any(log.fed_by(last.index, before.index))
             given = set(last.arguments)
             dropped = {
@@ -183,6 +184,13 @@ class LostUpdates(Check):
         return Finding(
             self.kind, "warning", at, title, message, remedy, trace=function.trace, cause=cause
         )
+
+
+def _is_sweep(graph: Graph, fixed: set[int]) -> bool:
+    """True if each call is a whole training, and the calls differ only in settings, like a rate."""
+    varying = [x for n, x in enumerate(graph.inputs) if n not in fixed]
+    are_settings = all(x.type.is_inexact and not x.shape for x in varying)
+    return bool(varying and are_settings and training_loop(graph))
 
 
 def _is_indexed_update(primitive: Any, _shapes: Sequence[Any]) -> bool:

@@ -12,8 +12,11 @@ def advice_text(memory: Memory, budget: float | None, tried: int, advice: Sequen
     if budget is not None and memory.peak_bytes <= budget:
         return printable(f"{now}, which is within {units.size(budget)}.")
     if not advice:
-        why = f"none of the {units.count(tried, 'change')} that were compiled lowers that"
-        why = why if tried else "it has no large array to checkpoint or donate"
+        reasons = {
+            0: "no large part of it can be checkpointed or donated",
+            1: "the one change that was compiled does not lower that",
+        }
+        why = reasons.get(tried, f"none of the {tried} changes that were compiled lowers that")
         return printable(f"{now}, and {why}. Make its largest arrays smaller, or shard them.")
     lines = [f"{now}. Compiled with each change, it needs:"]
     for x in advice:

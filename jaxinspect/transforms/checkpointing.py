@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from .._jax.jaxprs import manual_axes
+from .._jax.jaxprs import manual_axes, varying_axes
 from ..jaxpr.bodies import LoopLayout, bodies_of
 from ..jaxpr.interpreter import WithAux, bind, interpret, rebuild_control_flow
 from ..jaxpr.jaxprs import Equation, Jaxpr, evaluate
@@ -29,6 +29,8 @@ class _Kept(NamedTuple):
     array: Any
     is_stacked: tuple[bool, ...] = ()
     """For each loop that it has left, the outermost first, whether it has an axis of steps."""
+    placements: tuple[tuple[Any, bool], ...] = ()
+    """For each `shard_map` that it has left, its spec, and whether it got an axis of devices."""
 
 
 _Saved = dict[Hashable, _Kept]
@@ -121,13 +123,57 @@ class _Checkpointer:
             own = options_of_jit({} if eqn is self._outermost else params, ())
             results = self.run(jaxpr, node.bodies[0], _placed(operands, own.in_shardings), saved)
             return _placed(results, own.out_shardings)
-        if node.op != "shard_map":
-            return rebuild_control_flow(eqn, run, operands)[0]
-        options = {name: params[name] for name in ("mesh", "in_specs", "out_specs", "check_vma")}
-        mapped = jax.shard_map(
-            lambda *inputs: tuple(run(0, jaxpr, inputs)[0]), axis_names=manual_axes(eqn), **options
-        )
-        return [*mapped(*operands)]
+        if node.op == "shard_map":
+            return self._shard_map(node, eqn, operands, saved)
+        return rebuild_control_flow(eqn, run, operands)[0]
+
+    def _shard_map(
+        self, node: Node, eqn: Equation, operands: list[Any], saved: _Saved
+    ) -> list[Any]:
+        """One that passes the inputs of regions out of its body, or into it."""
+        params, axes = eqn.params, manual_axes(eqn)
+        entering = {key: saved[key] for key in self._entering[node.id]}
+        leaving: _Saved = {}
+
+        def placement(array: Any) -> tuple[Any, bool]:
+            varying = varying_axes(jax.typeof(array)) & axes if params["check_vma"] else axes
+            return jax.P(tuple(x for x in params["mesh"].axis_names if x in varying) or None), True
+
+        def each(inputs: Sequence[Any], arrays: list[Any]) -> Any:
+            inner = {
+                key: _Kept(array[0] if placements[0][1] else array, is_stacked, placements[1:])
+                for (key, (_, is_stacked, placements)), array in zip(
+                    entering.items(), arrays, strict=True
+                )
+            }
+            results = self.run(params["jaxpr"], node.bodies[0], inputs, inner)
+            positions, made = {id(x): n for n, x in enumerate(inputs)}, []
+            for key in self._leaving[node.id]:
+                array, is_stacked, placements = inner[key]
+                if (n := positions.get(id(array))) is None:
+                    outside, first = None, placement(array)
+                    made.append(jax.lax.expand_dims(array, [0]))
+                else:
+                    outside, first = operands[n], (params["in_specs"][n], False)
+                leaving[key] = _Kept(outside, is_stacked, (first, *placements))
+            return tuple(results), made
+
+        def mapped(function: Any, out_specs: Any) -> Any:
+            in_specs = tuple(params["in_specs"]), [x.placements[0][0] for x in entering.values()]
+            options = {name: params[name] for name in ("mesh", "check_vma")}
+            return jax.shard_map(
+                function, in_specs=in_specs, out_specs=out_specs, axis_names=axes, **options
+            )
+
+        given = tuple(operands), [x.array for x in entering.values()]
+        out_specs = tuple(params["out_specs"])
+        if self._leaving[node.id]:  # Only a trace tells along which axes those arrays vary.
+            jax.eval_shape(lambda: mapped(lambda *xs: each(*xs)[0], out_specs)(*given))
+        specs = {key: x.placements[0][0] for key, x in leaving.items() if x.array is None}
+        results, made = mapped(each, (out_specs, [*specs.values()]))(*given)
+        saved |= leaving
+        saved |= {key: leaving[key]._replace(array=x) for key, x in zip(specs, made, strict=True)}
+        return [*results]
 
     def _scan(self, node: Node, eqn: Equation, operands: list[Any], saved: _Saved) -> list[Any]:
         """A loop that passes the inputs of regions out of its steps, or into them."""
@@ -139,17 +185,21 @@ class _Checkpointer:
         def step(carry: list[Any], given: Any) -> Any:
             x, slices = given
             inner = {
-                key: _Kept(array if kept.is_stacked[0] else kept.array, kept.is_stacked[1:])
+                key: _Kept(
+                    array if kept.is_stacked[0] else kept.array,
+                    kept.is_stacked[1:],
+                    kept.placements,
+                )
                 for (key, kept), array in zip(entering.items(), slices, strict=True)
             }
             results = self.run(layout.body, node.bodies[0], [*consts, *carry, *x], inner)
             scanned = {id(one): whole for one, whole in zip(x, xs, strict=True)}
             stacked = []
             for key in self._leaving[node.id]:
-                array, is_stacked = inner[key]
+                array, is_stacked, placements = inner[key]
                 is_fixed = any(array is y for y in consts) or not isinstance(array, jax.core.Tracer)
                 outside = array if is_fixed else scanned.get(id(array))
-                leaving[key] = _Kept(outside, (not is_fixed, *is_stacked))
+                leaving[key] = _Kept(outside, (not is_fixed, *is_stacked), placements)
                 stacked.append(array if outside is None else None)
             return results[: len(init)], (results[len(init) :], stacked)
 

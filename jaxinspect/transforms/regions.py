@@ -8,9 +8,11 @@ from ..model import Body, Graph, Node, Value
 from ..model.primitives import PLAIN_CALLS, links_of_node
 from ..render.box import last_inside
 
-_CROSSED = PLAIN_CALLS | {"scan"}
+_PAIRED = ("scan", "shard_map")
+"""A value that leaves one of these must enter its twin, to be what it was."""
+_CROSSED = PLAIN_CALLS | {*_PAIRED}
 """A region and its backward pass may each be inside one of these."""
-_SHARED = _CROSSED | {"cond", "while", "shard_map"}
+_SHARED = _CROSSED | {"cond", "while"}
 """Both together may be inside one of these."""
 
 
@@ -40,8 +42,8 @@ class Regions:
         self._places = {x.id: (graph.body, n) for n, x in enumerate(graph.body.nodes)}
         self._holders: dict[Body, Node] = {}
         self._twins: dict[int, list[Node]] = defaultdict(list)
-        self._passed: dict[Value, tuple[Value, int]] = {}
-        """For an input of a body, the operand behind it, and 1 if a loop takes it step by step."""
+        self._passed: dict[Value, tuple[Value, Node]] = {}
+        """For an input of a body, the operand behind it, and the node that takes that."""
         for node in graph.nodes:
             if node.primal is not None and node.role != "accumulation":
                 self._twins[node.primal].append(node)
@@ -50,8 +52,7 @@ class Regions:
                 self._places |= {x.id: (body, n) for n, x in enumerate(body.nodes)}
                 for n, feed in enumerate(feeds if node.op in _CROSSED else ()):
                     if feed is not None and n not in carry:
-                        outer, inner = node.inputs[feed], body.inputs[n]
-                        self._passed[inner] = outer, len(outer.shape) - len(inner.shape)
+                        self._passed[body.inputs[n]] = node.inputs[feed], node
 
     def holders_of(self, node: Node) -> list[Node]:
         """The calls, loops and branches around a node, the outermost first."""
@@ -115,8 +116,8 @@ class Regions:
         around = [x for x, y in zip(ours, its, strict=False) if x is y]
         leaves, enters = ours[len(around) :], its[len(around) :]
         loops = [
-            [x.id for x in leaves if x.op == "scan"],
-            [x.primal for x in enters if x.op == "scan"],
+            [x.id for x in leaves if x.op in _PAIRED],
+            [x.primal for x in enters if x.op in _PAIRED],
         ]
         can_cross = all(x.op in _CROSSED for x in (*leaves, *enters)) and loops[0] == loops[1]
         if not (can_cross and all(x.op in _SHARED for x in around)):
@@ -126,17 +127,19 @@ class Regions:
 
     def _source(self, value: Value, made: Container[Value]) -> Value | None:
         """The one of `made` that a value is, once followed out of calls and loops and into them."""
-        stacked = 0
+        wanted, stacked, mapped = value, 0, 0
         while value not in made:
             holder = None if value.producer is None else self._nodes[value.producer]
             if value in self._passed:
-                value, axes = self._passed[value]
-                stacked += axes
+                outer, taker = self._passed[value]
+                stacked += len(outer.shape) - len(value.shape)
+                value, mapped = outer, mapped + (taker.op == "shard_map")
             elif holder and holder.op in _CROSSED and holder.phase != "backward":
                 body, position = holder.bodies[0], holder.outputs.index(value)
                 if position < len(body.carries):
                     return None
                 value, stacked = body.outputs[position], stacked - (holder.op == "scan")
+                mapped -= holder.op == "shard_map"
             else:
                 return None
-        return None if stacked else value
+        return None if stacked or mapped or value.shape != wanted.shape else value

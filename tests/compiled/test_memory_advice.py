@@ -168,6 +168,47 @@ def test_the_programs_that_are_measured_compute_the_same_gradient(mesh):
         np.testing.assert_allclose(jax.jit(changed)(*args)[0], expected, rtol=1e-4, atol=1e-5)
 
 
+def mapped_layers(mesh, check_vma, edited=""):
+    """A gradient through a scan of `shard_map`s, each of which has a loop and a call of its own."""
+
+    def edit(function):
+        return jax.checkpoint(function) if function.__name__ == edited else function
+
+    def rounds(x, w):
+        return jax.lax.psum(edit(mlp)(w, x), "i") / 8, None
+
+    def layer(w, x):
+        return jnp.tanh(jax.lax.scan(edit(rounds), x, w)[0])
+
+    specs = {"in_specs": (PartitionSpec(None, None, "i"), PartitionSpec())}
+    mapped = jax.shard_map(
+        layer, mesh=mesh, out_specs=PartitionSpec(), check_vma=check_vma, **specs
+    )
+    mapped = jax.checkpoint(mapped) if edited == "layer" else mapped
+
+    def loss(weights, x):
+        return jax.lax.scan(lambda x, w: (jnp.sin(x + mapped(w, x)), None), x, weights)[0].mean()
+
+    return jax.grad(loss)
+
+
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_checkpoints_around_a_shard_map_and_inside_one(mesh, check_vma):
+    random = np.random.default_rng(0)
+    args = [0.1 * random.standard_normal(x, np.float32) for x in ((3, 9, 32, 256), (512, 32))]
+    function = mapped_layers(mesh, check_vma)
+    program = ji.inspect(function, *args)
+    advice = program.memory().advise()
+    for name in ("layer", "mlp"):
+        by_hand = peak_by_hand(mapped_layers(mesh, check_vma, name), *args)
+        assert advised(advice, f"`{name}`").peak_bytes == pytest.approx(by_hand, rel=0.1)
+    assert advised(advice, "3 scans of 3")
+    compiled, expected = program._compiled, jax.jit(function)(*args)
+    for edit in edits_for(compiled, peak_of(compiled)):
+        changed = partial(with_checkpoints, compiled.jaxpr, compiled.graph, edit.plans)
+        np.testing.assert_allclose(jax.jit(changed)(*args)[0], expected, rtol=1e-3, atol=1e-6)
+
+
 @pytest.mark.parametrize("budget", [0, -1, "8GB", True, float("nan")])
 def test_a_bad_budget_is_refused(budget):
     with pytest.raises(ValueError, match=r"test_memory_advice.py:\d+: budget_bytes is"):

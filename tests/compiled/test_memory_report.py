@@ -111,6 +111,20 @@ def test_what_a_loop_stacks_goes_by_the_line_in_its_body(reports):
     assert "jax.lax.scan" in carries.location.text
 
 
+def test_what_nested_loops_stack_goes_by_the_line_in_the_innermost_body():
+    def inner(x, w):
+        wide = jnp.tanh(x @ w)
+        return wide @ w.T, None
+
+    def nested(weights, x):
+        return jax.lax.scan(lambda x, w: jax.lax.scan(inner, x, w), x, weights)[0].sum()
+
+    shapes = (jax.ShapeDtypeStruct(x, "float32") for x in [(3, 5, 8, 256), (512, 8)])
+    largest = ji.inspect(jax.grad(nested), *shapes).memory().by_line[0]
+    assert (largest.role, largest.location.text) == ("saved", "wide = jnp.tanh(x @ w)")
+    assert largest.type.shape == (3, 5, 512, 256)
+
+
 def test_the_flops_of_a_loop_count_at_every_step():
     def power(x):
         return jax.lax.scan(lambda y, _: (y @ x, None), x, length=50)[0]
@@ -126,6 +140,12 @@ def test_sizes_are_those_on_one_device(mesh, reports):
     assert memory.devices == 2
     assert next(x for x in memory.by_line if x.role == "saved").name == "f32[2048,2048]"
     assert memory.peak_bytes < 0.65 * reports["step"].peak_bytes
+
+
+def test_an_argument_that_is_returned_is_named_as_a_result():
+    memory = ji.inspect(lambda x, y: {"new": x * 2, "old": y}, jnp.ones(8), jnp.ones(256)).memory()
+    results = {x.name: x.nbytes for x in memory.by_line if x.role == "results"}
+    assert results["result['old']"] == 1024
 
 
 def test_a_captured_array_is_a_constant():

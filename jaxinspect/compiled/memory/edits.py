@@ -23,6 +23,7 @@ _LEAST_SHARE = 0.02
 _MOST_CHECKPOINTS = 6
 _SHORTEST_CHUNKED = 8
 _MOST_SITES = 3
+_FUNCTIONS = PLAIN_CALLS | {"shard_map"}
 
 
 @dataclass(frozen=True)
@@ -110,7 +111,7 @@ class _Checkpoints:
         """Each call that the user makes of a function or a layer, with its line and its nodes."""
         calls: dict[Call | Node, list[Node]] = defaultdict(list)
         for node in (x for x in self._graph.nodes if x.phase != "backward"):
-            if node.op in PLAIN_CALLS and _holds_users_code(node):
+            if node.op in _FUNCTIONS and _holds_users_code(node):
                 calls[node].append(node)
             caller = node.call.parent
             while caller and (caller.parent or not _is_own_line(caller)):
@@ -167,7 +168,7 @@ def _donations(program: CompiledProgram, peak: Peak) -> Iterator[Edit]:
     graph, given = program.graph, program.options.donated
     spare = Counter(str(x.type) for x in graph.outputs if not _is_gradient(x, graph.nodes))
     spare.subtract(str(graph.inputs[n].type) for n in given)
-    on_device = {x.name: x.nbytes for x in peak.arrays if x.name}
+    on_device = {x.name: x.nbytes for x in peak.arrays if x.role == "arguments"}
     arguments = defaultdict(list)
     for number, path in enumerate(program.input_names):
         if number not in given and path in on_device:

@@ -14,6 +14,7 @@ Place = tuple[str, tuple[int, ...]]
 
 _VIEWS = {"bitcast", "opt-barrier", "add-dependency", "domain", "get-tuple-element", "tuple"}
 _INDEX = re.compile(r"\), index=(\d+)")
+_BODY = re.compile(r"\bbody=%?([\w.-]+)")
 _CONDITION = re.compile(r"\bcondition=%?([\w.-]+)")
 
 
@@ -126,6 +127,17 @@ class Lifetimes:
 
 def parameter_number(parameter: Instruction) -> int:
     return int(parameter.text.partition(")")[0])
+
+
+def result_in_body(module: Module, element: Instruction) -> str | None:
+    """For one of a loop's results, the name of the instruction that gives it in the loop's body."""
+    is_element = element.opcode == "get-tuple-element"
+    loop = module.instructions.get(element.operands[0]) if is_element else None
+    body = _BODY.search(loop.text) if loop and loop.opcode == "while" else None
+    if not (body and body[1] in module.computations and (index := _INDEX.search(element.text))):
+        return None
+    root = module.computations[body[1]].root
+    return root.operands[int(index[1])] if root.opcode == "tuple" else None
 
 
 def _view(instruction: Instruction, operands: list[Held]) -> Held:

@@ -4,7 +4,7 @@ import os
 import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -19,11 +19,12 @@ from ..overlap import side_by_side
 from ..programs import CompiledProgram, Origin, xla_totals
 from .assignment import protos_of
 from .layout import Layout, Placed, Space, layout_of, vacancies
-from .lifetimes import Buffer, parameter_number
+from .lifetimes import Buffer, buffers_in, parameter_number, result_in_body
 
 _REST = "padding and XLA's own buffers"
 _POINTS = 400
 _FURTHEST = 12
+_MOST_STEPS = 48
 _MOVES = {"bitcast", "reshape", "copy", "transpose", "broadcast", "convert", "select"}
 _DTYPES = {"f": "float", "bf": "bfloat", "s": "int", "u": "uint", "c": "complex"}
 _FIXED = (Space.ARGUMENT, Space.CONSTANT, Space.RESULT)
@@ -38,7 +39,7 @@ class PeakArray:
     type: Tensor
     origin: Origin
     name: str = ""
-    """The path of an argument."""
+    """The path of an argument, or of a result that no line makes."""
     is_vacant: bool = False
     """True for room that is kept for an array of another moment."""
 
@@ -72,11 +73,21 @@ class Peak:
             if (nbytes := placed.nbytes - lent[buffer]) > 0:
                 name = self._argument_name(buffer) if role == "arguments" else ""
                 origin = Origin() if name else self._origins[buffer]
+                if role == "results" and not origin.location:  # The copy of an argument.
+                    name = self._result_names.get(buffer, "")
                 found.append(PeakArray(nbytes, role, _tensor_of(buffer.shape), origin, name))
         for placed, nbytes in vacancies(self.layout, self.moment).items():
             tensor, origin = _tensor_of(placed.buffer.shape), self._origins[placed.buffer]
             found.append(PeakArray(nbytes, "temporary", tensor, origin, is_vacant=True))
         return sorted(found, key=lambda x: -x.nbytes)
+
+    @cached_property
+    def _result_names(self) -> dict[Buffer, str]:
+        held = self.layout.lifetimes.results
+        parts = ([*buffers_in(x)] for x in (held if isinstance(held, tuple) else (held,)))
+        arrays = (x for x in parts if not any(y.shape.dtype == "token" for y in x))
+        pairs = zip(arrays, self._program.output_names, strict=False)
+        return {buffer: name for buffers, name in pairs for buffer in buffers}
 
     def _argument_name(self, buffer: Buffer) -> str:
         number = self._input_of(buffer)
@@ -120,7 +131,7 @@ class Peak:
         program, instructions = self._program, self._program.hlo.instructions
         fallback, current, fusions = program.origin_of(writer), writer, list[Instruction]()
         is_stacked = False
-        for _ in range(_FURTHEST):
+        for _ in range(_MOST_STEPS):
             opcode, operands = current.opcode, current.operands
             if opcode == "fusion" and (members := program.hlo.inside(current)):
                 fusions.append(current)
@@ -135,6 +146,8 @@ class Peak:
                 following, is_stacked = operands[1], True
             elif is_stacked and opcode in _MOVES and self._is_of_loop(current):
                 following = operands[opcode == "select"]
+            elif is_stacked and (inner := result_in_body(program.hlo, current)):
+                following, fallback = inner, program.origin_of(instructions[operands[0]])
             else:
                 is_carry = opcode in ("get-tuple-element", "parameter")
                 own = program.origin_of(current)
@@ -250,7 +263,7 @@ def limit_of(device: Any) -> int | None:
 
 
 def _notes(program: CompiledProgram, peak: Peak, unread: int) -> list[str]:
-    notes = []
+    notes = [*program.notes]
     if peak.layout.is_estimate:
         notes.append(
             "An estimate: this back end gives no buffer assignment, so each array is taken to live "

@@ -27,7 +27,7 @@ from .render.collectives import Collectives
 from .render.progress import shown_progress
 from .render.rows import Rows, findings_text, residuals_text, saved_summary
 from .render.subject import Subject
-from .transforms.ahead_of_time import stage_ahead_of_time, stage_in
+from .transforms.ahead_of_time import has_compiler_options, stage_ahead_of_time, stage_in
 from .transforms.decompose import Opened, decompose
 from .transforms.derivatives import Wrt, adjoint_of, linearization_of, tangent_of, target_of
 from .transforms.programs import graph_of, residuals_of_gradient, unfold
@@ -99,12 +99,17 @@ class Program(ShownAsPanel):
     def _compiled(self) -> "CompiledProgram":
         from .compiled.metadata import definition_of
         from .compiled.programs import CompiledProgram
+        from .compiled.whole_jits import with_all_results
 
         if self._compile:
             return self._compile()
         staged = self._staged
-        jaxpr = None if is_opaque(staged.jaxpr) else staged.jaxpr
-        program = CompiledProgram(self.name, jaxpr, lambda: self.graph, staged.options, self._given)
+        jaxpr, graph, options = staged.jaxpr, lambda: self.graph, staged.options
+        if is_opaque(jaxpr):
+            jaxpr = None
+        elif self._given is None and not self._earlier:
+            jaxpr, graph, options = with_all_results(jaxpr, graph, options)
+        program = CompiledProgram(self.name, jaxpr, graph, options, self._given)
         program.definition = definition_of(staged.signature.call.function)
         return program
 
@@ -457,6 +462,8 @@ def inspect(fn: Callable[..., Any] | jax.stages.Lowered, /, *args: Any, **kwargs
     A jitted function's static arguments stay static, and so do functions among the arguments.
     `fn` may also be what `lower()` or `compile()` returned, with no arguments.
     """
+    if has_compiler_options(fn):  # JAX refuses to trace such a jit from inside another.
+        fn = fn.lower(*args, **kwargs)
     if (given := stage_in(fn)) is not None:
         staged, shapes = stage_ahead_of_time(given)
         examples = _examples(staged, args, kwargs) if args or kwargs else lambda: shapes

@@ -218,9 +218,13 @@ NAMES: dict[Feature, list[str | InReleases]] = {
         "pjit._infer_params_cached.cache_keys",
         "pxla.MeshComputation.compile_args",
         "pxla.MeshExecutable._all_args_info",
+        "pxla.MeshExecutable._in_shardings",
+        "pxla.MeshExecutable._kept_var_idx",
+        "pxla.MeshExecutable._out_shardings",
         "pxla.MeshExecutable.unsafe_call",
         "stages.Compiled.__call__",
         "stages.Compiled._executable",
+        "stages.Compiled._params",
     ],
     Feature.TRANSFERS: [
         "dispatch._batched_device_put_impl",

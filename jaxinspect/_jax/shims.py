@@ -45,12 +45,26 @@ def debug_info_of(stage: Any) -> Any | None:
 def input_shardings_of(stage: Any) -> list[Any]:
     """For each flat argument of a `Lowered` or a `Compiled`, its sharding, or None."""
     if isinstance(stage, jax.stages.Compiled):
-        tree: Any = stage.in_tree
-        return list(tree.flatten_up_to(stage.input_shardings))
-    args, hoisted = _compile_args(stage), len(getattr(stage._lowering, "const_args", ()))
-    pairs = zip(sorted(args.get("kept_var_idx", ())), args.get("in_shardings", ()), strict=False)
+        # `input_shardings` fails for a function that captures a reference.
+        executable: Any = stage._executable
+        kept, shardings = executable._kept_var_idx, executable._in_shardings
+        hoisted = len(getattr(stage._params, "const_args", ()))
+    else:
+        args, hoisted = _compile_args(stage), len(getattr(stage._lowering, "const_args", ()))
+        kept, shardings = args.get("kept_var_idx", ()), args.get("in_shardings", ())
+    pairs = zip(sorted(kept), shardings, strict=False)
     known = {n - hoisted: x for n, x in pairs if isinstance(x, jax.sharding.Sharding)}
     return [*map(known.get, range(stage.in_tree.num_leaves))]
+
+
+def output_shardings_of(compiled: Any) -> list[Any]:
+    """For each flat result, its sharding. The executable also returns each reference."""
+    return list(compiled._executable._out_shardings[: compiled.out_tree.num_leaves])
+
+
+def captured_references(compiled: Any) -> int:
+    """How many of an executable's parameters follow the arguments."""
+    return len(compiled._executable._in_shardings) - len(compiled._executable._kept_var_idx)
 
 
 def _compile_args(lowered: Any) -> dict[str, Any]:

@@ -64,7 +64,7 @@ def _traffic(program: CompiledProgram) -> Traffic:
         layouts.arguments,
         layouts.results,
         rows,
-        [*_notes(program, rows)],
+        [*program.notes, *_notes(program, rows)],
         program.trace,
     )
     return Traffic(report, pairs)

@@ -10,7 +10,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..model import Graph, Node, Value
+from .._jax import shims
+from ..model import Body, Graph, Node, Value
 from ..model.collectives import Layout, PlacedArray
 from ..model.primitives import BRANCHES, CALLS, LOOPS, TRANSPARENT, passed_into
 from .meshes import Geometry, axes_of, meshes_of, pmap_axes
@@ -42,8 +43,7 @@ class ValueFlow:
         self._readers: dict[Value, list[Node]] = defaultdict(list)
         for node in graph.nodes:
             for body in node.bodies if node.op in CALLS | LOOPS | BRANCHES else ():
-                carried = {x for _, x in body.carries}
-                pairs = ((x, y) for x, y in passed_into(node, body) if y not in carried)
+                pairs = _unchanged_in(node, body)
                 self._same |= {inner: x for x, inner in pairs if x.shape == inner.shape}
                 if node.op in CALLS:
                     self._same |= dict(zip(node.outputs, body.outputs, strict=False))
@@ -75,12 +75,21 @@ class ValueFlow:
         return self.source(value)
 
 
+def _unchanged_in(node: Node, body: Body) -> list[tuple[Value, Value]]:
+    """The operands that a body takes unchanged. A `while`'s test takes the carry too."""
+    carried = len(node.bodies[-1].carries)
+    if node.op == "while":
+        changing = body.inputs[len(body.inputs) - carried :]
+    else:
+        changing = tuple(x for _, x in body.carries)
+    return [(x, inner) for x, inner in passed_into(node, body) if inner not in changing]
+
+
 class Layouts:
     def __init__(self, program: CompiledProgram) -> None:
         self._program, self.flow = program, ValueFlow(program.graph)
         compiled = program.compiled
-        inputs = compiled.in_tree.flatten_up_to(compiled.input_shardings)
-        outputs = compiled.out_tree.flatten_up_to(compiled.output_shardings)
+        inputs, outputs = shims.input_shardings_of(compiled), shims.output_shardings_of(compiled)
         own = [getattr(x, "mesh", None) for x in (*inputs, *outputs)]
         meshes = meshes_of(program.jaxpr, program.options) or [x for x in {*own} if x is not None]
         self.devices = _devices_of(program, [x for x in (*inputs, *outputs) if x is not None])

@@ -13,8 +13,10 @@ from functools import cached_property
 from typing import Any
 
 import jax
+from jax.experimental.layout import Format
 from jax.ref import AbstractRef
 
+from .._jax import shims
 from ..jaxpr import jaxprs
 from ..jaxpr.interpreter import WithAux, interpret
 from ..jaxpr.jaxprs import Jaxpr
@@ -120,14 +122,25 @@ class CompiledProgram:
         def jaxinspect_compiled(*inputs: Any) -> list[Any]:
             return [*function(*inputs)]
 
-        results = [*map(options.out_shardings.get, range(len(inner.outvars)))]
+        # A type carries no memory layout, and that of a reference carries no sharding.
+        special = {
+            n: _with_layout(x, options.in_layouts.get(n))
+            for n, x in options.in_shardings.items()
+            if n in options.in_layouts or isinstance(types[n], AbstractRef)
+        }
+        placed: Any = {"in_shardings": [*map(special.get, range(len(types)))]} if special else {}
+        results = [
+            _with_layout(options.out_shardings.get(n), options.out_layouts.get(n))
+            for n in range(len(inner.outvars))
+        ]
         with self.context():
             jitted = jax.jit(
                 jaxinspect_compiled,
-                out_shardings=results if options.out_shardings else None,
+                out_shardings=results if any(results) else None,
                 donate_argnums=sorted(options.donated),
                 keep_unused=options.keep_unused,
                 compiler_options=(_quick_options(options) | dict(options.compiler_options)) or None,
+                **placed,
             )
             with _quiet_about_donations():
                 return jitted.lower(*types)
@@ -175,16 +188,30 @@ class CompiledProgram:
             names |= dict(zip(call.outputs, call.bodies[0].output_names, strict=False))
         return [names.get(x) or f"result[{n}]" for n, x in enumerate(body.outputs)]
 
+    @cached_property
+    def notes(self) -> list[str]:
+        """What each report should say of the program as a whole."""
+        nodes = self.graph.nodes if self.has_nodes else []
+        backward = {x.id for x in nodes if x.phase == "backward"}
+        has_work = any(nodes[x].op in ("dot_general", "conv_general_dilated") for x in backward)
+        kept = (node for x in self.hlo.instructions.values() for node in x.nodes)
+        if not has_work or not backward.isdisjoint(kept):
+            return []
+        return [
+            "XLA left out the backward pass, since no result needs it. If the function updates an "
+            "NNX model in place, pass what `nnx.jit` makes of it."
+        ]
+
     def input_of(self, parameter: int) -> int | None:
-        """Which input a parameter of the HLO is. None for a token or a hoisted constant."""
+        """Which input a parameter of the HLO is. None for a token, or for what it captures."""
         return self._inputs_by_parameter.get(parameter)
 
     @cached_property
     def _inputs_by_parameter(self) -> dict[int, int]:
-        shardings = self.compiled.in_tree.flatten_up_to(self.compiled.input_shardings)
+        shardings = shims.input_shardings_of(self.compiled)
         used = [n for n, x in enumerate(shardings) if x is not None]
         count = sum(x.opcode == "parameter" for x in self.hlo.entry.instructions)
-        return dict(enumerate(used, count - len(used)))
+        return dict(enumerate(used, count - shims.captured_references(self.compiled) - len(used)))
 
     def origin_of(self, instruction: Instruction) -> Origin:
         """That of the instruction itself or, for a fusion, of the last member that has one."""
@@ -238,6 +265,10 @@ def _quick_options(options: JitOptions) -> dict[str, Any]:
     placed = (*options.in_shardings.values(), *options.out_shardings.values())
     devices = [x for sharding in placed[:1] for x in sharding.device_set] or [default_device()]
     return {"xla_backend_optimization_level": 0} if devices[0].platform == "cpu" else {}
+
+
+def _with_layout(sharding: Any, layout: Any) -> Any:
+    return sharding if layout is None else Format(layout, sharding)
 
 
 def _struct(aval: Any, sharding: Any) -> Any:

@@ -86,6 +86,8 @@ class Movements:
             size = sum(x.size for x in given)
             own = None if is_merged else own
             value, node = self._moved(size, axes, own, maker, argument, reader)
+            if value and node and op.kind == "all-to-all":
+                value = self._before_exchange(value, node)
             if value and node and op.kind == "all-gather":
                 node = self._constraint_on(node, value, axes) or node
         origin = self._program.origin_of(operands[0] if is_merged else instruction)
@@ -209,6 +211,19 @@ class Movements:
         block, whole = math.prod(local_shape(value, layout)), math.prod(map(int, value.shape))
         return block == size if is_exact else block < size < whole and whole % size == 0
 
+    def _before_exchange(self, value: Value, reader: Node) -> Value:
+        """XLA moves a constraint back through elementwise operations, and exchanges their input."""
+        layout_of, current = self._layouts.of, value
+        wanted = layout_of(reader.outputs[0]) if reader.op in CONSTRAINTS else None
+        while wanted and layout_of(current) == wanted:
+            maker = self._flow.producer(current)
+            inputs = maker.inputs if maker and maker.op in ELEMENTWISE else ()
+            alike = [x for x in inputs if x.shape == value.shape and layout_of(x)]
+            if not alike:
+                return value
+            current = self._flow.source(min(alike, key=lambda x: layout_of(x) == wanted))
+        return current
+
     def _constraint_on(self, node: Node, value: Value, axes: tuple[str, ...]) -> Node | None:
         """XLA applies a constraint to the operation before it, whose operand is then gathered."""
         if node.op in TRANSPARENT | CONSTRAINTS or len(node.outputs) != 1:
@@ -276,7 +291,8 @@ class Movements:
         if not all(side and all(layout for _, layout in side) for side in sides):
             return None
         operands, outputs = (tuple(placed(*x) for x in side) for side in sides)
-        return operands, outputs
+        # A sort, for one, works in another layout and goes back. Neither side shows that.
+        return None if kind == "all-to-all" and operands == outputs else (operands, outputs)
 
     def _gathered(
         self, value: Value, layout: Layout, axes: tuple[str, ...], size: int

@@ -23,10 +23,13 @@ class JitOptions:
     keep_unused: bool = False
     compiler_options: tuple[tuple[str, Any], ...] = ()
     x64: bool = False
+    in_layouts: Mapping[int, Any] = field(default_factory=dict)
+    out_layouts: Mapping[int, Any] = field(default_factory=dict)
+    """The order of an array's axes in memory, where a `Format` gives one."""
 
     def for_derivative(self) -> "JitOptions":
         """A derivative takes the same arguments first, gives other results, and donates nothing."""
-        return replace(self, out_shardings={}, donated=frozenset())
+        return replace(self, out_shardings={}, out_layouts={}, donated=frozenset())
 
 
 def placement_of(array: Any) -> Any | None:
@@ -47,6 +50,8 @@ def options_of_jit(params: Mapping[str, Any], placements: Sequence[Any]) -> JitO
         params.get("keep_unused", False),
         tuple(params.get("compiler_options_kvs", ())),
         is_x64(),
+        _layouts(params.get("in_layouts", ())),
+        _layouts(params.get("out_layouts", ())),
     )
 
 
@@ -60,20 +65,26 @@ def options_of_function(jaxpr: Jaxpr, arguments: Sequence[Any]) -> JitOptions:
     atoms = [*(x for eqn in inner.eqns for x in eqn.invars), *inner.outvars]
     uses = Counter(x for x in atoms if isinstance(x, Var))
     in_shardings, donated = _specified([*map(placement_of, arguments)]), set()
+    in_layouts: dict[int, Any] = {}
     made: dict[Any, Any] = {}
+    laid_out: dict[Any, Any] = {}
     for eqn in (x for x in inner.eqns if x.primitive.name == "jit"):
         own = options_of_jit(eqn.params, ())
         for n, var in enumerate(eqn.invars):
             if isinstance(var, Var) and var in inputs and uses[var] == 1:
                 donated |= {inputs[var]} if n in own.donated else set()
                 in_shardings |= {inputs[var]: own.in_shardings[n]} if n in own.in_shardings else {}
+                in_layouts |= {inputs[var]: own.in_layouts[n]} if n in own.in_layouts else {}
         made |= {eqn.outvars[n]: x for n, x in own.out_shardings.items()}
-    results = [made.get(x) if isinstance(x, Var) else None for x in inner.outvars]
+        laid_out |= {eqn.outvars[n]: x for n, x in own.out_layouts.items()}
+    results = [x if isinstance(x, Var) else None for x in inner.outvars]
     sole = sole_jit(jaxpr)
     return replace(
         options_of_jit(sole.params if sole else {}, ()),
         in_shardings=in_shardings,
-        out_shardings=_specified(results),
+        out_shardings=_specified([*map(made.get, results)]),
+        in_layouts=in_layouts,
+        out_layouts=_layouts([*map(laid_out.get, results)]),
         donated=frozenset(donated),
         mesh=_unless_empty(mesh_lib.get_concrete_mesh()),
     )
@@ -90,6 +101,10 @@ def sole_jit(jaxpr: Jaxpr) -> Equation | None:
 
 def _specified(shardings: Sequence[Any]) -> dict[int, Any]:
     return {n: x for n, x in enumerate(shardings) if isinstance(x, jax.sharding.Sharding)}
+
+
+def _layouts(layouts: Sequence[Any]) -> dict[int, Any]:
+    return {n: x for n, x in enumerate(layouts) if x is not None}
 
 
 def _unless_empty(mesh: Any) -> Any | None:

@@ -1,12 +1,12 @@
 """Stages what `lower()` and `compile()` return."""
 
-from typing import Any
+from typing import Any, TypeGuard
 
 import jax
 
 from .._jax import shims
 from ..graph.tensors import tensor_of_value
-from ..hooks import executables
+from ..hooks import executables, fastpath
 from ..hooks.origins import jit_invocation
 from ..jaxpr.jit_options import options_of_jit
 from ..pysource.functions import Invocation, name_of
@@ -23,6 +23,10 @@ def stage_in(given: Any) -> Any | None:
     held = (given, peek(given, "compiled"), peek(given, "lowered"))
     is_wrapper = type(given).__name__ in ("Lowered", "Compiled")
     return next((x for x in held[: 3 if is_wrapper else 1] if isinstance(x, _STAGES)), None)
+
+
+def has_compiler_options(function: Any) -> TypeGuard[jax.stages.Wrapped]:
+    return fastpath.is_decorated(function) and bool(shims.jit_info(function).compiler_options_kvs)
 
 
 def stage_ahead_of_time(stage: Any) -> tuple[Staged, list[Any]]:

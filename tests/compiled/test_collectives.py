@@ -116,6 +116,37 @@ def test_the_shardings_in_the_hlo_of_eight_gpus():
     assert collective_ops(module) == []
 
 
+def by_rows(mesh):
+    return jax.ShapeDtypeStruct((64, 32), "float32", sharding=jax.NamedSharding(mesh, jax.P("i")))
+
+
+def test_an_all_to_all_has_the_layouts_that_it_changes_between_or_none(mesh):
+    def by_columns(x):
+        return jax.lax.with_sharding_constraint(
+            jnp.sin(x), jax.NamedSharding(mesh, jax.P(None, "i"))
+        )
+
+    [row] = ji.inspect(by_columns, by_rows(mesh)).collectives()
+    assert row.kind == "all-to-all"
+    assert [str(x.layout) for x in row.before + row.after] == ["P('i', None)", "P(None, 'i')"]
+    rows = ji.inspect(lambda x: jnp.sort(x, 0), by_rows(mesh)).collectives()
+    assert rows
+    assert not any(x.before == x.after and x.before[0].layout for x in rows)
+
+
+def test_the_test_of_a_while_loop_reads_the_carry_and_not_the_argument(mesh):
+    def halve(y):
+        return jax.lax.with_sharding_constraint(y / 2, by_rows(mesh).sharding)
+
+    def settle(x):
+        return jax.lax.while_loop(lambda y: y.max() > 1, halve, x)
+
+    whole = jax.ShapeDtypeStruct((64, 32), "float32", sharding=jax.NamedSharding(mesh, jax.P()))
+    [row] = ji.inspect(settle, whole).collectives()
+    assert row.kind == "all-reduce"
+    assert not any(x.layout and x.layout.is_replicated for x in row.before if x.type.shape)
+
+
 def test_one_device_has_no_collectives(x):
     rows = ji.inspect(total, x).collectives()
     assert (rows, rows.mesh) == ([], {})

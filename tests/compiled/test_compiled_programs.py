@@ -7,7 +7,9 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
+from jax.experimental.layout import Format, Layout
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from workloads import trainer
 
@@ -70,6 +72,66 @@ def test_the_donations_of_a_librarys_jit_count():
     step = eqx.filter_jit(lambda model: jax.tree.map(jnp.sin, model), donate="all")
     ours = ji.inspect(step, eqx.nn.Linear(32, 32, key=jax.random.key(0)))._compiled
     assert ours.compiled.memory_analysis().alias_size_in_bytes == 4 * 33 * 32
+
+
+def test_a_jit_computes_the_results_that_its_caller_drops():
+    step = jax.jit(lambda w, x: (w - jax.grad(loss)(w, x), loss(w, x)), donate_argnums=0)
+    args = jnp.ones((32, 32)), jnp.ones((8, 32))
+    ours = ji.inspect(lambda w, x: step(w, x)[1], *args)._compiled
+    assert sizes(ours.compiled) == sizes(step.lower(*args).compile())
+
+
+def test_an_nnx_step_keeps_its_backward_pass_or_says_that_it_is_left_out():
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+    model = nnx.Linear(64, 64, rngs=nnx.Rngs(0))
+    args = model, nnx.Optimizer(model, optax.adam(0.1), wrt=nnx.Param), jnp.ones((8, 64))
+
+    def step(model, optimizer, x):
+        value, gradient = nnx.value_and_grad(lambda model: (model(x) ** 2).mean())(model)
+        optimizer.update(model, gradient)
+        return value
+
+    program = ji.inspect(jitted := nnx.jit(step), *args)
+    theirs = xla_totals(jitted.lower(*args).compile().compiled)
+    assert program.memory().peak_bytes == pytest.approx(theirs, rel=0.01)
+    assert "left out" not in str(program.memory())
+    assert any("donate `optimizer`" in x.action for x in program.memory().advise())
+    assert "XLA left out the backward pass" in str(ji.inspect(step, *args).memory())
+
+
+@pytest.mark.skipif(not hasattr(jax, "new_ref"), reason="This JAX has no public references.")
+@pytest.mark.parametrize("is_captured", [False, True])
+def test_a_reference_keeps_its_sharding(mesh, is_captured):
+    split = NamedSharding(mesh, PartitionSpec("i"))
+    total, x = jax.new_ref(jnp.zeros((64, 64), device=split)), jnp.ones((32, 64), device=split)
+
+    def add(unused, x, total=total):
+        total[...] += x.T @ x
+        return x * 2
+
+    step, args = jax.jit(add), (1.0, x) if is_captured else (1.0, x, total)
+    program = ji.inspect(step, *args)
+    assert sizes(program._compiled.compiled) == sizes(step.lower(*args).compile())
+    arguments = {x.name: x.nbytes for x in program.memory().by_line if x.role == "arguments"}
+    assert arguments == {"x": 4 * 16 * 64} | ({} if is_captured else {"total": 4 * 32 * 64})
+    assert [x.kind for x in program.collectives()] == ["all-reduce"]
+
+
+def test_a_result_in_another_memory_layout_cannot_reuse_its_argument(mesh):
+    split = NamedSharding(mesh, PartitionSpec("i"))
+    step = jax.jit(jnp.sin, out_shardings=Format(Layout((1, 0)), split), donate_argnums=0)
+    x = jax.ShapeDtypeStruct((64, 32), "float32", sharding=split)
+    assert ji.inspect(step, x).memory().peak_bytes == xla_totals(step.lower(x).compile()) > 4096
+
+
+def test_a_jit_with_compiler_options_is_inspected_and_compiled_with_them():
+    options = {"xla_disable_hlo_passes": "fusion"}
+    step, args = jax.jit(loss, compiler_options=options), (jnp.ones((32, 32)), jnp.ones((8, 32)))
+    program = ji.inspect(step, *args)
+    assert program(*args) == pytest.approx(step(*args))
+    assert dict(program._compiled.options.compiler_options) == options
+    assert program._compiled.has_nodes
+    assert sizes(program._compiled.compiled) == sizes(step.lower(*args).compile())
 
 
 def test_a_derivative_donates_nothing():

@@ -133,43 +133,44 @@ class Divergence(Check):
             bad = (x for x in kept if any(_has_nonfinite(y) for _, y in readable(x.results())))
             last = next((x.number for x in bad), last)
         trainer = ScanTrainer(outer, path, [last])
-        if not (trainer.training.losses and trainer.steps_per_call):
+        training, length = trainer.training, trainer.steps_per_call
+        if not (training.losses and length):
             return None
-        is_large, overflow = self._blown_up(function, last, trainer.training, progress)
-        last = last if overflow is None else overflow
-        calls = [x for x in outer.numbers if x <= last + 1] if is_chained else [last]
-        trainer, name = (
-            ScanTrainer(outer, path, calls),
+        name, stacked = (
             f"The loss in the scan at {path[-1].location}",
+            self._stacked(function, length),
         )
-        stacked = self._stacked(function, calls, trainer.steps_per_call)
-        rising = {
-            n: y for n, x in stacked.items() if (y := rising_loss(name, np.arange(len(x)), x))
-        }
-        if not (is_large or rising or self._rising(function)):
+        for inner in training.returned_losses if not is_chained else ():
+            for position, value in enumerate(outer.training.body.outputs):
+                # The call returned the whole curve, so there is nothing to compute again.
+                if value is path[-1].outputs[inner] and last in stacked.get(position, ()):
+                    loss = (), training.body.outputs[inner]
+                    curve = rising_loss(name, np.arange(length), stacked[position][last], loss)
+                    return confirmed_finding(trainer, curve, progress) if curve else None
+        is_large, overflow = self._blown_up(function, last, training, progress)
+        joined = (
+            np.concatenate([*x.values()]) if is_chained else x.get(last, ())
+            for x in stacked.values()
+        )
+        has_risen = any(rising_loss(name, np.arange(len(x)), x) for x in joined)
+        if not (is_large or has_risen or self._rising(function)):
             return None
-        for position, found in rising.items() if len(calls) == 1 else ():
-            value, loop = outer.training.body.outputs[position], path[-1]
-            inner = loop.outputs.index(value) if value in loop.outputs else None
-            if inner is not None and inner in trainer.training.returned_losses:
-                loss = (), trainer.training.body.outputs[inner]
-                return confirmed_finding(trainer, replace(found, loss=loss), progress)
-        numbers = range(len(calls) * trainer.steps_per_call)
-        since = 0 if overflow is None else max(calls.index(last) - 1, 0) * trainer.steps_per_call
+        last = overflow if is_chained and overflow is not None else last
+        calls = [x for x in outer.numbers if x <= last + 1] if is_chained else [last]
+        trainer = ScanTrainer(outer, path, calls)
+        numbers = range(len(calls) * length)
+        since = 0 if overflow is None else max(calls.index(last) - 1, 0) * length
         curve = recomputed(name, trainer, numbers, since)
         return confirmed_finding(trainer, curve, progress) if curve else None
 
-    def _stacked(
-        self, function: RecordedFunction, calls: Sequence[int], length: int
-    ) -> dict[int, np.ndarray]:
-        """By position, the results with a number for each step, joined over the kept calls."""
-        parts: dict[int, list[np.ndarray]] = {}
+    def _stacked(self, function: RecordedFunction, length: int) -> dict[int, dict[int, Any]]:
+        """By position and then by kept call, the results that have a number for each step."""
+        found: dict[int, dict[int, Any]] = {}
         for entry in self.runs.steps.kept:
-            if entry.function is function and entry.is_call and entry.number in calls:
-                for position, array in readable(entry.results()):
-                    if array.size == length:
-                        parts.setdefault(position, []).append(np.ravel(np.asarray(array)))
-        return {position: np.concatenate(x) for position, x in parts.items()}
+            for position, array in readable(entry.results()) if entry.function is function else ():
+                if array.size == length:
+                    found.setdefault(position, {})[entry.number] = np.ravel(np.asarray(array))
+        return found
 
     def _blown_up(
         self, function: RecordedFunction, call: int, training: TrainingGraph, progress: Progress

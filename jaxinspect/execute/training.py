@@ -264,9 +264,15 @@ def training_loop(graph: Graph) -> list[Node]:
         if node.phase == "backward" or len(node.bodies) != 1 or node.op not in _ENTERED:
             break
         path, body = [*path, node], node.bodies[0]
-        if node.op == "scan" and TrainingGraph(graph, body, carried_by(node)).trained:
+        if trains_its_carry(graph, node):
             found = path
     return found
+
+
+def trains_its_carry(graph: Graph, node: Node) -> bool:
+    if node.op != "scan" or node.phase == "backward" or not _holds_backward(node):
+        return False
+    return bool(TrainingGraph(graph, node.bodies[0], carried_by(node)).trained)
 
 
 def carried_by(loop: Node) -> dict[int, int]:

@@ -199,6 +199,17 @@ def test_bad_data_in_an_epoch_is_no_divergence():
     assert [x.kind for x in alarms(recorded(main).diagnose())] == ["nonfinite"]
 
 
+def test_the_second_of_two_scans_in_one_call():
+    @jax.jit
+    def train(params):
+        params, early = jax.lax.scan(sgd, params, stacked(range(20)))
+        return early, jax.lax.scan(sgd, params, stacked(range(20, 60)))
+
+    finding = recorded(lambda: train(start())).diagnose()[0]
+    [row] = finding.loop_steps.values()
+    assert finding.kind == KIND and 20 + row in range(27, 33)
+
+
 def test_the_training_of_a_sweep_that_diverges():
     @jax.jit
     def train(params, rate):

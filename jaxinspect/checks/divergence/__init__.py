@@ -16,7 +16,7 @@ from ...execute.frames import UnavailableError
 from ...execute.layers import rms
 from ...execute.runs import NotReplayableError
 from ...execute.trainers import RecordedTrainer, ScanTrainer, site_of_value
-from ...execute.training import TrainingGraph, training_loop
+from ...execute.training import TrainingGraph, training_loop, trains_its_carry
 from ...model import Finding, Node
 from ...model.progress import Progress, silent
 from ...recorder.entries import RecordedFunction, is_deleted, readable
@@ -75,8 +75,11 @@ class Divergence(Check):
             return None
         if path := training_loop(graph):
             return self._of_scan(function, path, progress)
-        if not self._has_curve(function):
-            return None
+        if not self._has_curve(function):  # One call may train in several phases.
+            phases = (x for x in graph.body.nodes if trains_its_carry(graph, x))
+            return next(
+                filter(None, (self._of_scan(function, [x], progress) for x in phases)), None
+            )
         found = self._recorded(function, progress) or self._unreturned(function, progress)
         return found and confirmed_finding(found[1], found[0], progress)
 

@@ -15,7 +15,7 @@ from ..storage.ranks import path_for
 from .plain import recording_data
 from .terminal import FOUND, RefusalError
 
-_FOR_PAGES = ("graphlay", "graphviz", "pygments")
+_FOR_PAGES = ("graphlay", "pygments")
 
 
 def add_arguments(parser: ArgumentParser, stream: str) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from .._jax import shims
 from ..hooks import calls
 from ..hooks.events import handles
 from ..hooks.jit_caches import Compilation, compiled
@@ -76,9 +77,7 @@ class JitRequests:
         earlier = [x for x in known if x.step <= entry.number] or known
         placements = dict(earlier[-1].options.in_shardings) if earlier else {}
         if kernel and (executable := kernel.compiled):
-            placements = dict(
-                enumerate(executable.in_tree.flatten_up_to(executable.input_shardings))
-            )
+            placements = dict(enumerate(shims.input_shardings_of(executable)))
         else:
             held = (x() if type(x) is weakref.ref else x for x in call.args)
             placements |= {n: placement_of(x) for n, x in enumerate(held) if hasattr(x, "sharding")}

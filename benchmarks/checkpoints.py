@@ -15,7 +15,6 @@ from harness import Figure, ratio, seconds
 from workloads import trainer
 
 import jaxinspect as ji
-from jaxinspect.hooks import events
 from jaxinspect.runtime import arrays
 
 _MIB = 2**20
@@ -43,22 +42,24 @@ def _short_run() -> Figure:
 
 
 def _long_run(turns: int = 90) -> Iterator[Figure]:
-    """The machine's speed drifts over minutes, so a run that is not recorded takes turns."""
-    states = [trainer.run(trainer.train_step, trainer.start(1024), 2)[0] for _ in range(2)]
-
-    def take_turn(which: int, empty_at: int | None = None) -> float:
-        began = time.perf_counter()
-        states[which], _ = trainer.run(trainer.train_step, states[which], _TURN, empty_at)
-        return time.perf_counter() - began
-
+    """The machine's speed drifts over minutes, so a plain process takes turns with this one."""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    state, _ = trainer.run(trainer.train_step, trainer.start(1024), 2)
     recorded = plain = 0.0
-    with ji.record() as recording:
-        for turn in range(turns):
-            recorded += take_turn(0, _TURN - 10 if turn == turns - 1 else None)
-            with events.unrecorded():
-                plain += (taken := take_turn(1))
-            # That turn is no part of the run, so it must not bring the next checkpoint nearer.
-            recording._live.runs.call_buffer.log.due += taken
+    with subprocess.Popen([sys.executable, __file__, "turns"], **pipes) as other:
+        other.stdout.readline()
+        with ji.record() as recording:
+            for turn in range(turns):
+                began = time.perf_counter()
+                empty_at = _TURN - 10 if turn == turns - 1 else None
+                state, _ = trainer.run(trainer.train_step, state, _TURN, empty_at)
+                recorded += time.perf_counter() - began
+                print(file=other.stdin, flush=True)
+                began = time.perf_counter()
+                plain += float(other.stdout.readline())
+                # The wait is no part of the run, so it must not bring the next checkpoint nearer.
+                recording._live.runs.call_buffer.log.due += time.perf_counter() - began
+        other.stdin.close()
     steps = f"{turns * _TURN:,} steps at width 1,024 ({recorded:.0f} s)"
     yield Figure(f"{steps}, recorded ÷ plain", recorded / plain, 1.02)
     diagnosis = seconds(recording.diagnose)
@@ -142,6 +143,15 @@ def figures() -> Iterator[Figure]:
     )
 
 
+def _take_turns() -> None:
+    state, _ = trainer.run(trainer.train_step, trainer.start(1024), 2)
+    print(flush=True)
+    for _ in sys.stdin:
+        began = time.perf_counter()
+        state, _ = trainer.run(trainer.train_step, state, _TURN)
+        print(time.perf_counter() - began, flush=True)
+
+
 def _run_large(is_recorded: bool) -> None:
     state, live = trainer.start(4800), [0]
 
@@ -188,6 +198,8 @@ def _peak_bytes() -> int:
 
 if __name__ == "__main__":
     match sys.argv[1:]:
+        case ["turns"]:
+            _take_turns()
         case ["solve"]:
             _solve()
         case ["large", way]:

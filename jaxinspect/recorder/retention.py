@@ -8,6 +8,7 @@ import operator
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -253,6 +254,8 @@ class RecentRuns:
         self.open: set[RunEntry] = set()
         """Those that are still running."""
         self._lock = threading.RLock()
+        self._untrimmed: set[int] = set()
+        """The threads that are within `trimmed_afterwards`."""
 
     def add(self, item: Item) -> None:
         self.items.append(item)
@@ -282,13 +285,22 @@ class RecentRuns:
 
     def extend(self, calls: list[CallEntry], weight: int) -> None:
         self.items += calls
-        self._room -= weight
-        if self._room < 0 or len(self.items) > self._longest // 2:
-            self._trim()
+        self.spend(weight)
 
     def spend(self, weight: int) -> None:
         self._room -= weight
         if self._room < 0:
+            self._trim()
+
+    @contextmanager
+    def trimmed_afterwards(self) -> Iterator[None]:
+        """For adding runs under a lock. A trim reads results, so it may wait for a callback."""
+        self._untrimmed.add(thread := threading.get_ident())
+        try:
+            yield
+        finally:
+            self._untrimmed.discard(thread)
+        if self._room < 0 or len(self.items) > self._longest:
             self._trim()
 
     def may_skip(self, results: Sequence[Any]) -> bool:
@@ -354,7 +366,7 @@ class RecentRuns:
         )
 
     def _trim(self) -> None:
-        if not self._lock.acquire(blocking=False):
+        if threading.get_ident() in self._untrimmed or not self._lock.acquire(blocking=False):
             return
         try:
             items, window = self.items, self._retention.window

@@ -42,13 +42,14 @@ class TinyCalls:
         """Log all the pending calls, and add them to the window."""
         if not self.pending:
             return
-        with self._log.lock:
+        # Under the log's lock, no other thread's later call can reach the window first.
+        with self._window.trimmed_afterwards(), self._log.lock:
             if not self.pending:
                 return
             batch, first = self._first(len(self.pending) // FIELDS), self._log.count
             steps = self._take(batch)
             self._log.extend(batch.pattern.kernels, batch.made, batch.given, batch.pattern.pick)
-        self._keep(batch, steps, first)
+            self._keep(batch, steps, first)
 
     def skim(self) -> None:
         """Log and read the older calls. If nothing is wrong with them, they skip the window."""
@@ -83,9 +84,10 @@ class TinyCalls:
         return batch
 
     def _take(self, batch: Batch) -> Sequence[int]:
+        steps = batch.count_calls()  # First: a thread that finds none pending takes the next step.
         del self.pending[: len(batch) * FIELDS]
         self._batches += 1
-        return batch.count_calls()
+        return steps
 
 
 def _finite_rows(batch: Batch) -> dict[RecordedFunction, bytes] | None:

@@ -10,6 +10,7 @@ import pytest
 from helpers import assert_identical
 
 import jaxinspect as ji
+from jaxinspect.recorder.call_buffer import CallBuffer
 from jaxinspect.recorder.entries import RecordedFunction
 
 CALLS = 4000
@@ -207,6 +208,32 @@ def test_no_call_is_lost_while_another_thread_reads():
 
     [curve] = recording.history("<lambda>").results.values()
     np.testing.assert_array_equal(curve, np.arange(1, 3 * CALLS + 1))
+
+
+def test_calls_stay_in_order_when_a_reading_thread_is_held_up(monkeypatch):
+    add, y, add_batch = jax.jit(lambda x: x + 1), jnp.zeros(()), CallBuffer._add_batch
+    is_adding, has_called = threading.Event(), threading.Event()
+
+    def held_up(*args):
+        if threading.current_thread() is reader:
+            is_adding.set()
+            has_called.wait(0.5)
+        add_batch(*args)
+
+    monkeypatch.setattr(CallBuffer, "_add_batch", held_up)
+    monkeypatch.setattr("jaxinspect.pysource.sampling.Sampler.start", lambda _: None)
+    reader = threading.Thread(target=lambda: recording.cache_entries)
+    with ji.record() as recording:
+        for _ in range(60):
+            y = add(y)
+        reader.start()
+        assert is_adding.wait(60)
+        y = add(y)
+        has_called.set()
+        reader.join()
+
+    kept = recording._live.runs.call_buffer.window.everything()
+    assert [x.number for x in kept if x.function] == [*range(61)]
 
 
 def test_pending_calls_stay_within_a_small_budget():

@@ -30,7 +30,7 @@ _TIDY_EVERY_S = 0.5
 _MOST_UNSEEN_S = 0.25
 _HOOKED = (Work.EAGER, Work.DISPATCH, Work.SENDING, Work.TRACING, Work.COMPILING)
 _MOST_HURRIED = 200
-_ENOUGH_VOTES = 3
+_ENOUGH_VOTES = _MOST_ASKED = 3
 _MOSTLY = 0.75
 _KINDS: dict[Work, Kind] = {
     Work.TRACING: "tracing",
@@ -70,6 +70,7 @@ class TimelineRecorder:
         self._jit_calls: dict[tuple[int, int], Work] = {}
         """The instructions that have been seen to call the C++ dispatcher."""
         self._asked = Counter[tuple[int, int]]()
+        """For any other, how often the shortcuts were dropped so that its call would be seen."""
         self._lines: dict[tuple[str, int], Location] = {}
         """One location for each line, though a lambda or a comprehension may share it."""
         self._votes = Counter[Reading]()
@@ -116,7 +117,7 @@ class TimelineRecorder:
         if reading.call and not reading.is_overhead and reading.call not in self._jit_calls:
             self._listener.on_fast_path = self._note_caller
             self._asked[reading.call] += 1
-            if self._asked[reading.call] <= _ENOUGH_VOTES:  # Else it calls something else.
+            if self._asked[reading.call] <= _MOST_ASKED:  # Else it is no call of a jit.
                 self._listener.shortcuts.clear()
         sample = reading, backlog
         if len(self._seconds) >= _MOST_READINGS and sample not in self._seconds:

@@ -22,6 +22,7 @@ from . import (
     executables,
     fastpath,
     jit_caches,
+    repeats,
     tape,
     tracing,
     transcripts,
@@ -57,6 +58,9 @@ PATCHES: dict[Feature, dict[str, Wrapper]] = {
     Feature.DIFFERENTIATED_FUNCTIONS: {
         "ad.linearize": differentiation.wrap_differentiate,
         "ad.jvp": differentiation.wrap_differentiate,
+    },
+    Feature.REPEATED_RULES: {
+        "ad.fallback_linearize_rule": repeats.wrap_linearize_rule,
     },
     Feature.RULE_TRACES: {
         "linear_util.WrappedFun.call_wrapped": tracing.wrap_call_wrapped,
@@ -137,8 +141,8 @@ _SETUPS: dict[Feature, Callable[[ExitStack], None]] = {
     Feature.FAST_PATH: fastpath.set_up,
 }
 """What a feature changes besides attributes. Each takes the stack that undoes it."""
-_ON_DEMAND = {Feature.RULE_TRANSCRIPTS}
-"""These would slow every traced operation, so they wait for `install_on_demand`."""
+_ON_DEMAND = {Feature.REPEATED_RULES, Feature.RULE_TRANSCRIPTS}
+"""These would slow every traced operation, so a recording does not start with them."""
 
 _lock = threading.RLock()
 _users = Counter[Feature | None]()

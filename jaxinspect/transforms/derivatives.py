@@ -1,20 +1,22 @@
 """The adjoint and the tangent of a staged function, as staged functions."""
 
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 import numpy as np
 
-from ..hooks import tags
+from .._jax import Feature, UnsupportedJaxError
+from ..hooks import patches, tags
+from ..hooks.repeats import rules_reused
 from ..jaxpr import jaxprs
 from ..jaxpr.bodies import walk
 from ..jaxpr.dataflow import mark_dependents
 from ..model import Graph, Node, Value
 from ..pysource.sites import at_user
 from .custom_rules import WithoutRules
-from .repeats import rules_reused
 from .seeds import Seed
 from .staging import Staged
 
@@ -196,7 +198,9 @@ def _derive(
         return rule(function, [flat[index] for index in target.indices], list(flat[count:]))
 
     types = map(jaxprs.struct_of, (*staged.jaxpr.in_avals[:count], *seed.avals))
-    with rules_reused():
+    with ExitStack() as undo, rules_reused():
+        with suppress(UnsupportedJaxError):  # It only saves time.
+            patches.install(Feature.REPEATED_RULES, undo)
         derived, shapes = jax.make_jaxpr(derivative, return_shape=True)(*types)
     return replace(
         staged,

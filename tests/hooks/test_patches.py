@@ -48,6 +48,7 @@ def test_each_attribute_has_one_wrapper_however_many_want_it():
     before = current()
     with ExitStack() as undo, ji.record(), ji.record():
         patches.install(Feature.GRADIENTS, undo)
+        patches.install(Feature.REPEATED_RULES, undo)
         differentiate_a_custom_rule()
         assert [path for path, x in current().items() if x == before[path]] == []
         assert {wrappers_on(x) for x in current().values()} == {1}

@@ -11,8 +11,8 @@ from workloads import gpt
 
 import jaxinspect as ji
 from jaxinspect import _jax
+from jaxinspect.hooks import repeats
 from jaxinspect.model.primitives import ELEMENTWISE
-from jaxinspect.transforms import repeats
 
 LAYERS = {
     "pointwise": lambda x: jnp.tanh(x) ** 2 / (1 + jnp.exp(-x)) + jnp.sqrt(abs(x)) ** x,

@@ -73,7 +73,7 @@ class Peak:
             if (nbytes := placed.nbytes - lent[buffer]) > 0:
                 name = self._argument_name(buffer) if role == "arguments" else ""
                 origin = Origin() if name else self._origins[buffer]
-                if role == "results" and not origin.location:  # The copy of an argument.
+                if role == "results" and origin.node is None:  # The copy of an argument.
                     name = self._result_names.get(buffer, "")
                 found.append(PeakArray(nbytes, role, _tensor_of(buffer.shape), origin, name))
         for placed, nbytes in vacancies(self.layout, self.moment).items():

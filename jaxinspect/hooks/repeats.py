@@ -6,21 +6,21 @@ rule binds is traced once, and then bound again in the same order, which gives t
 Putting equal equations back in a jit does not: JAX 0.12 transposes an inlined jit as a whole.
 """
 
-import threading
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import Any, cast
 
 import jax
 import numpy as np
 
-from .._jax import Feature, UnsupportedJaxError, ad, config, lookup
-from ..hooks import events, patches
+from .._jax import config
 from ..jaxpr.bodies import bodies_of
 from ..jaxpr.jaxprs import Literal, aval_of, consts_of, open_jaxpr
 from ..model.primitives import ELEMENTWISE
+from . import events
 
 _WORTH_TRACING = 8
 """To trace a rule costs about as much as this many uses of the trace save."""
@@ -29,40 +29,41 @@ _PLAIN = ELEMENTWISE | {
     *("concatenate", "conv_general_dilated", "dot_general", "reduce_max", "reduce_sum", "split"),
 }
 """Primitives whose rules depend only on types and parameters, and do nothing but bind others."""
-_is_patching = threading.Lock()
+
+
+class _Memo:
+    def __init__(self) -> None:
+        self.counts = Counter[Hashable]()
+        self.rules: dict[Hashable, _Rule | None] = {}
+
+
+_memo = ContextVar[_Memo | None]("jaxinspect_repeated_rules", default=None)
 
 
 @contextmanager
 def rules_reused() -> Iterator[None]:
-    """Reuse rules on this thread. While another derivative does, this one takes the long way."""
-    with ExitStack() as undo:
-        if _is_patching.acquire(blocking=False):
-            undo.callback(_is_patching.release)
-            with suppress(UnsupportedJaxError):
-                lookup.require(Feature.REPEATED_RULES)
-                patches.patch(undo, ad, "fallback_linearize_rule", partial(_wrap_rule, undo))
+    """Reuse rules on this thread, if `Feature.REPEATED_RULES` is installed."""
+    token = _memo.set(_Memo())
+    try:
         yield
+    finally:
+        _memo.reset(token)
 
 
-def _wrap_rule(undo: ExitStack, original: Callable[..., Any]) -> Callable[..., Any]:
-    threads = {threading.get_ident()}
-    undo.callback(threads.clear)
-    counts = Counter[Hashable]()
-    rules: dict[Hashable, _Rule | None] = {}
-
+def wrap_linearize_rule(original: Callable[..., Any]) -> Callable[..., Any]:
     def linearize(primitive: Any, /, *args: Any, **params: Any) -> Any:
-        rule = partial(original, primitive, **params)
-        if primitive.name not in _PLAIN or threading.get_ident() not in threads:
+        rule, memo = partial(original, primitive, **params), _memo.get()
+        if memo is None or primitive.name not in _PLAIN:
             return rule(*args)
         try:  # Parameters can be equal and yet print differently, as 1 and np.int64(1) do.
             operation = primitive, repr(params), *params.values()
             key = operation, config.trace_context(), *_types_of(args)
-            counts[key] = count = counts[key] + 1
+            memo.counts[key] = count = memo.counts[key] + 1
         except TypeError:  # An operand is an array, or a parameter cannot be hashed.
             return rule(*args)
         if count == _WORTH_TRACING:
-            rules[key] = _Rule(forward) if _is_exact(forward := _Traced(rule, args)) else None
-        return (rules.get(key) or rule)(*args)
+            memo.rules[key] = _Rule(forward) if _is_exact(forward := _Traced(rule, args)) else None
+        return (memo.rules.get(key) or rule)(*args)
 
     return linearize
 

@@ -69,9 +69,23 @@ def _tiny_calls() -> Iterator[Figure]:
     yield Figure("Python memory held after a million recorded calls", held / 1e6, 20, " MB")
 
 
+def _donatable_scalars() -> Figure:
+    tiny, add = jax.jit(lambda t: t + 1), jax.jit(lambda total, t: total + t, donate_argnums=0)
+
+    def calls() -> None:
+        t, total = jnp.float32(0), jnp.float32(0)
+        for _ in range(10):
+            total = add(total, t)
+            for _ in range(1000):
+                t = tiny(t)
+
+    return Figure("Tiny calls whose scalar is of a type that is donated", overhead(calls, 7), 1.5)
+
+
 def figures() -> Iterator[Figure]:
     yield from _steps()
     yield from _tiny_calls()
+    yield _donatable_scalars()
 
     deep, tokens = gpt.init(12), gpt.batch()
     tracing = overhead(lambda: jax.make_jaxpr(jax.grad(gpt.loss))(deep, tokens), 41)

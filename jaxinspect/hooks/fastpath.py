@@ -130,17 +130,17 @@ def signer_of(jitted: Any) -> Callable[[Any, Any], Hashable]:
     numbers, names = info.static_argnums, info.static_argnames
 
     def signature(args: Any, kwargs: Any) -> Hashable:
-        key: tuple[Any, ...] = ()
+        key: list[Any] = []
         if not (kwargs or numbers):
             for arg in args:  # Most tiny calls have only arrays and numbers, in no container.
                 if type(arg) is _ARRAY:
                     key += arg.aval, _is_committed(arg) and arg.sharding
                 elif type(arg) in _NUMBERS:
-                    key += (type(arg),)
+                    key.append(type(arg))
                 else:
                     break
             else:
-                return key
+                return tuple(key)
         structure, leaves = jit_caches.parse_arguments(args, kwargs, numbers, names)
         return structure, *map(_signature_of_leaf, leaves)
 

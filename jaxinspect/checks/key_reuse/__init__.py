@@ -211,38 +211,43 @@ def _finding_of(first: KeyUse, second: KeyUse) -> Finding:
     return finding
 
 
+def _as_note(finding: Finding, title: str, cause: str, intent: str, remedy: str) -> Finding:
+    """For a reuse that may be meant. `remedy` is how to say so."""
+    finding.severity, finding.title, finding.cause = "note", title, cause
+    finding.message = joined(finding.message, intent)
+    finding.remedy = f"If so, {remedy}. Else: {finding.remedy}"
+    return finding
+
+
 def _finding_of_same_start(first: KeyUse, second: KeyUse) -> Finding:
-    finding = _finding_of(first, second)
-    finding.severity, finding.title = "note", "Two arrays start from one random key"
-    finding.cause = "same-initialisation"
-    finding.message = joined(
-        finding.message,
+    return _as_note(
+        _finding_of(first, second),
+        "Two arrays start from one random key",
+        "same-initialisation",
         "Only one of them is trained, so the other may be meant to start as its copy, as a target "
         "network or a moving average does.",
+        "copy the first",
     )
-    finding.remedy = f"If so, copy the first. Else: {finding.remedy}"
-    return finding
 
 
 def _finding_of_compared(first: KeyUse, second: KeyUse) -> Finding:
-    finding = _finding_of(first, second)
-    finding.severity, finding.title = "note", "Two results that are compared share a random key"
-    finding.cause = "compared"
-    finding.message = joined(
-        finding.message,
+    return _as_note(
+        _finding_of(first, second),
+        "Two results that are compared share a random key",
+        "compared",
         "The program takes the largest difference of the results, so they may be meant to agree.",
+        "pass `jax.random.clone(key)`",
     )
-    finding.remedy = f"If so, pass `jax.random.clone(key)`. Else: {finding.remedy}"
-    return finding
 
 
 def _finding_of_negated(first: KeyUse, second: KeyUse) -> Finding:
-    finding = _finding_of(first, second)
-    finding.severity, finding.title = "note", "One random draw is used with both signs"
-    finding.cause = "negated"
-    finding.message = joined(finding.message, "One is negated, so they may be an antithetic pair.")
-    finding.remedy = f"If so, draw once and negate the result. Else: {finding.remedy}"
-    return finding
+    return _as_note(
+        _finding_of(first, second),
+        "One random draw is used with both signs",
+        "negated",
+        "One is negated, so they may be an antithetic pair.",
+        "draw once and negate the result",
+    )
 
 
 def _finding_of_shards(use: KeyUse, sharing: Sharing) -> Finding:

@@ -14,6 +14,7 @@ from .graph.arguments import describe_static
 from .hooks import events
 from .hooks.executables import is_opaque
 from .jaxpr.jaxprs import is_x64, struct_of
+from .jaxpr.jit_options import sole_jit
 from .model import Finding, Graph, Log, Residual, Trace
 from .model.collectives import ShardingReport
 from .model.memory import Memory
@@ -108,7 +109,11 @@ class Program(ShownAsPanel):
         if is_opaque(jaxpr):
             jaxpr = None
         elif self._given is None and not self._earlier:
-            jaxpr, graph, options = with_all_results(jaxpr, graph, options)
+            if staged.with_updates and not sole_jit(jaxpr):  # As `nnx.jit` would compile it.
+                jaxpr = staged.with_updates
+                graph = partial(graph_of, replace(staged, jaxpr=jaxpr))
+            else:
+                jaxpr, graph, options = with_all_results(jaxpr, graph, options)
         program = CompiledProgram(self.name, jaxpr, graph, options, self._given)
         program.definition = definition_of(staged.signature.call.function)
         return program

@@ -197,10 +197,7 @@ class CompiledProgram:
         kept = (node for x in self.hlo.instructions.values() for node in x.nodes)
         if not has_work or not backward.isdisjoint(kept):
             return []
-        return [
-            "XLA left out the backward pass, since no result needs it. If the function updates an "
-            "NNX model in place, pass what `nnx.jit` makes of it."
-        ]
+        return ["XLA left out the backward pass, since no result needs it."]
 
     def input_of(self, parameter: int) -> int | None:
         """Which input a parameter of the HLO is. None for a token, or for what it captures."""

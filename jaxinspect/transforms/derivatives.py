@@ -206,6 +206,7 @@ def _derive(
         staged,
         name=name,
         jaxpr=derived,
+        with_updates=None,
         seed=seed,
         saved=None,
         options=staged.options.for_derivative(),

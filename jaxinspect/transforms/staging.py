@@ -119,6 +119,8 @@ class Staged:
     saved: frozenset[Any] | None = None
     """For an adjoint, the variables that JAX itself kept for the backward pass."""
     options: JitOptions = field(default_factory=JitOptions)
+    with_updates: Any = None
+    """If it updates a model in place, the jaxpr that returns the new arrays after its results."""
 
     @property
     def input_paths(self) -> list[str]:
@@ -156,17 +158,46 @@ def stage(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str,
     )
     signature, arrays = signature_of(call, args, kwargs)
 
+    has_updates = False
+
     def flat_function(*tracers: Any) -> Any:
+        nonlocal has_updates
         traced_args, traced_kwargs = signature.rebuild(tracers)
-        return function(*traced_args, **traced_kwargs)
+        result = function(*traced_args, **traced_kwargs)
+        updates = _updates_in((traced_args, traced_kwargs), tracers)
+        return (result, updates) if (has_updates := bool(updates)) else result
 
     with ExitStack() as undo:
         with suppress(UnsupportedJaxError):  # Without tags, the pairs of a gradient are inferred.
             patches.install(Feature.GRADIENTS, undo)
         jaxpr, shapes = jax.make_jaxpr(flat_function, return_shape=True)(*arrays)
     note_constants(jaxprs.open_jaxpr(jaxpr).constvars, jaxpr.consts)
-    options = options_of_function(jaxpr, arrays)
-    return Staged(name_of(function), jaxpr, signature, jax.tree.structure(shapes), options=options)
+    whole, shapes = None, shapes[0] if has_updates else shapes
+    if has_updates:
+        whole, jaxpr = _split_results(jaxpr, len(jax.tree.leaves(shapes)))
+    options, tree = options_of_function(jaxpr, arrays), jax.tree.structure(shapes)
+    return Staged(name_of(function), jaxpr, signature, tree, options=options, with_updates=whole)
+
+
+def _updates_in(arguments: Any, given: Sequence[Any]) -> list[Any]:
+    """The new arrays in objects such as NNX modules. A changed dict or list is only scratch."""
+    nodes = jax.tree.leaves(arguments, lambda x: type(x) not in (tuple, list, dict))
+    leaves = jax.tree.leaves([x for x in nodes if not isinstance(x, jax.core.Tracer)])
+    old = set(map(id, given))
+    return [x for x in leaves if isinstance(x, jax.core.Tracer) and id(x) not in old]
+
+
+def _split_results(jaxpr: Any, count: int) -> tuple[Any, Any]:
+    """A jaxpr of `(result, updates)`, and one of the result alone. Both name it as returned."""
+    inner: Any = jaxprs.open_jaxpr(jaxpr)
+    paths = [x.replace("result[0]", "result", 1) for x in inner.debug_info.result_paths[:count]]
+    paths += [f"updated[{n}]" for n in range(len(inner.outvars) - count)]
+
+    def first(count: int) -> Any:
+        info = inner.debug_info._replace(result_paths=tuple(paths[:count]))
+        return jaxprs.replace_jaxpr(jaxpr, outvars=inner.outvars[:count], debug_info=info)
+
+    return first(len(paths)), first(count)
 
 
 def signature_of(

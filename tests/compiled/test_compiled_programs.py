@@ -81,7 +81,7 @@ def test_a_jit_computes_the_results_that_its_caller_drops():
     assert sizes(ours.compiled) == sizes(step.lower(*args).compile())
 
 
-def test_an_nnx_step_keeps_its_backward_pass_or_says_that_it_is_left_out():
+def test_an_nnx_step_keeps_its_backward_pass_jitted_or_not():
     nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
     model = nnx.Linear(64, 64, rngs=nnx.Rngs(0))
     args = model, nnx.Optimizer(model, optax.adam(0.1), wrt=nnx.Param), jnp.ones((8, 64))
@@ -96,7 +96,27 @@ def test_an_nnx_step_keeps_its_backward_pass_or_says_that_it_is_left_out():
     assert program.memory().peak_bytes == pytest.approx(theirs, rel=0.01)
     assert "left out" not in str(program.memory())
     assert any("donate `optimizer`" in x.action for x in program.memory().advise())
-    assert "XLA left out the backward pass" in str(ji.inspect(step, *args).memory())
+    for function in (step, lambda *args: 2 * jitted(*args)):
+        bare = ji.inspect(function, *args)
+        assert bare.memory().peak_bytes == pytest.approx(theirs, rel=0.01)
+        assert "left out" not in str(bare.memory())
+        assert bare.graph.body.output_names == ("result",) and bare(*args).shape == ()
+
+
+def test_a_gradient_that_nothing_takes_is_said_to_be_left_out():
+    args = jnp.ones((32, 32)), jnp.ones((8, 32))
+    program = ji.inspect(lambda w, x: jax.value_and_grad(loss)(w, x)[0], *args)
+    assert "XLA left out the backward pass" in str(program.memory())
+
+
+def test_a_dict_argument_that_is_changed_is_no_result():
+    def total(batch):
+        batch["x"] = jnp.sin(batch["x"])
+        return batch["x"].sum()
+
+    batch = {"x": jnp.ones((64, 64))}
+    theirs = jax.jit(total).lower(batch).compile()
+    assert sizes(ji.inspect(total, batch)._compiled.compiled) == sizes(theirs)
 
 
 @pytest.mark.skipif(not hasattr(jax, "new_ref"), reason="This JAX has no public references.")

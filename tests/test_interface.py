@@ -31,7 +31,7 @@ PRIVATE = {
     "CacheEntry": "id miss_causes",
     "Sample": "failure",
     "Finding": "subject on_ranks",
-    "Process": "began saved shared_calls has_ended is_stalled",
+    "Process": "earlier_recordings launched began saved shared_calls has_ended is_stalled",
     "Callback": "id argument_paths result_paths",
     "Graph": "body has_digests",
     "Node": "bodies call params scopes title safe_params digest",

@@ -47,6 +47,10 @@ class Process:
     inside: str = ""
     """The function that this line was waiting for, where that is not the user's Python."""
     shared_calls: list[SharedCall] = field(default_factory=list)
+    launched: float = 0.0
+    """A time before the process joined its job."""
+    earlier_recordings: int = 0
+    """How many it had begun before this one."""
 
     @property
     def has_ended(self) -> bool:

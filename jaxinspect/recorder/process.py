@@ -1,6 +1,7 @@
 """Where this process stands: its calls that other ranks share, and the line that it is on."""
 
 import ast
+import itertools
 import threading
 import time
 from collections.abc import Sequence
@@ -23,6 +24,7 @@ from ..runtime import ranks
 
 _CHECKPOINT_EVERY = 256
 """Ranks must start a replay from one step, so they count calls, and do not ask their clocks."""
+_recordings = itertools.count()
 
 
 class ProcessWatch:
@@ -31,6 +33,7 @@ class ProcessWatch:
         self.shared: dict[Kernel, SharedCall] = {}
         self._jitted_calls = 0
         self._thread, self._began = threading.get_ident(), time.time()
+        self._earlier_recordings = next(_recordings)
         self._last_seen = -1, self._began
         """A number of calls, and when a look first saw it."""
         self._unfinished: SharedCall | None = None
@@ -56,6 +59,7 @@ class ProcessWatch:
         if calls != self._last_seen[0]:
             self._last_seen, self._unfinished = (calls, now), None
         process = Process(*ranks.rank_and_size(), state, self._began, now, calls)
+        process.launched, process.earlier_recordings = ranks.launched(), self._earlier_recordings
         process.idle_s = now - self._last_seen[1]
         process.shared_calls = [replace(x) for x in [*self.shared.values()]]
         if not process.has_ended and (frame := current_frames().get(self._thread)):

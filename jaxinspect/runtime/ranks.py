@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import logging
 import time
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -31,6 +32,12 @@ def rank_and_size() -> tuple[int, int]:
 def is_rank_known() -> bool:
     """A process can join a job until it first uses a device."""
     return distributed.global_state.num_processes > 1 or xla_bridge.backends_are_initialized()
+
+
+def launched() -> float:
+    """A time before this process joined its job: when `logging` was loaded, which JAX imports."""
+    record = logging.makeLogRecord({})
+    return record.created - record.relativeCreated / 1000
 
 
 def is_shared(array: Any) -> bool:

@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 from ..model import Log
+from ..model.processes import Process
 from . import files
 
 
@@ -33,13 +34,15 @@ def read_job(path: files.FilePath) -> list[Log]:
         return logs
     logs += filter(_is_of_a_rank, map(files.read, others))
     latest = max((x.processes[0] for x in logs), key=lambda x: x.began)
-    # All ranks of one job are alive at once, so an earlier job's files are older than its start.
-    current = {
-        x.rank: log
-        for log in logs
-        if (x := log.processes[0]).size == latest.size and x.saved >= latest.began
-    }
+    current = {x.rank: log for log in logs if _goes_with(x := log.processes[0], latest)}
     return [current[rank] for rank in sorted(current)]
+
+
+def _goes_with(other: Process, latest: Process) -> bool:
+    """All ranks of a job are alive at once, but a quick one may save before a slow one records."""
+    is_counterpart = other.earlier_recordings == latest.earlier_recordings
+    since = latest.launched if is_counterpart else latest.began
+    return other.size == latest.size and other.saved >= since
 
 
 def _is_of_a_rank(log: Log) -> bool:

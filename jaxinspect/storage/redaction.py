@@ -89,7 +89,9 @@ KEPT = {
         has_source=_left_out(bool), unchecked=_keyed(_OURS),
     ),
     "processes": _columns(
-        "rank size state began saved calls idle_s location shared_calls", inside=_NAME,
+        "rank size state began saved launched earlier_recordings "
+        "calls idle_s location shared_calls",
+        inside=_NAME,
     ),
     "shared_calls": _columns("location arguments ranks count", name=_NAME),
     "findings": _columns(

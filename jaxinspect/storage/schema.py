@@ -79,7 +79,7 @@ TABLES = {
     "processes": Table(
         Process, rank=INTEGER, size=INTEGER, state=OneOf(*STATES), began=NUMBER, saved=NUMBER,
         calls=INTEGER, idle_s=NUMBER, location=_LOCATION, inside=TEXT,
-        shared_calls=Many(Row("shared_calls"), list),
+        shared_calls=Many(Row("shared_calls"), list), launched=NUMBER, earlier_recordings=INTEGER,
     ),
     "shared_calls": Table(
         SharedCall, name=TEXT, location=_LOCATION, arguments=_TENSORS, ranks=Many(INTEGER),

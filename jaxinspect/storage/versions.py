@@ -28,18 +28,8 @@ def _to_format_2(document: Document) -> Document:
     _add_columns(document, "samples", failure=None)
     document.tables["miss_causes"] = {x: [] for x in ("kind", "path", "before", "after")}
     document.tables["failures"] = {x: [] for x in ("exception", "text", "location")}
-    of_processes = [
-        "rank",
-        "size",
-        "state",
-        "began",
-        "saved",
-        "calls",
-        "idle_s",
-        "location",
-        "inside",
-        "shared_calls",
-    ]
+    of_processes = ["rank", "size", "state", "began", "saved", "calls", "idle_s", "location"]
+    of_processes += "inside", "shared_calls", "launched", "earlier_recordings"
     document.tables["processes"] = {x: [] for x in of_processes}
     of_shared_calls = "name", "location", "arguments", "ranks", "count"
     document.tables["shared_calls"] = {x: [] for x in of_shared_calls}

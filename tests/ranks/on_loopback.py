@@ -149,6 +149,19 @@ print("line", recording.diagnose(all_ranks=True)[0].message)
     assert finding.ranks == (1,) and ", on rank 1" in str(finding)
 
 
+def test_a_rank_that_saves_before_the_other_begins_is_of_the_same_job(launch, tmp_path):
+    script = """
+while rank and not os.path.exists("run.jir"):
+    time.sleep(0.05)
+import jaxinspect as ji
+with ji.record() as recording:
+    jax.jit(lambda x: jnp.log(x) * 2)(np.float32(-1)).block_until_ready()
+recording.save("run.jir")
+"""
+    outputs_of(launch(script, options=()))
+    assert [x.ranks for x in ji.load(tmp_path / "run.jir").findings] == [(0, 1)]
+
+
 @pytest.mark.parametrize("is_warm", [False, True])
 def test_the_call_that_one_rank_never_reached(is_warm, launch, tmp_path):
     script = f"""

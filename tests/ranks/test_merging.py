@@ -18,7 +18,7 @@ AT = Location("job.py", 7, "main")
 
 @pytest.fixture
 def write(tmp_path):
-    def write(rank, state="ended", *, size=2, calls=10, began=100.0, saved=200.0, idle_s=0.0):
+    def write(rank, state="ended", *, size=2, calls=10, **fields):
         def own(x):
             return x + rank
 
@@ -27,7 +27,8 @@ def write(tmp_path):
             for function in (lambda x: jnp.log(x - 2), own):
                 jax.jit(function)(jnp.ones(2))
         shared = SharedCall("step", AT, (Tensor((8,), "float32", 32),), (*range(size),), calls)
-        process = Process(rank, size, state, began, saved, calls, idle_s, AT, "", [shared])
+        process = Process(rank, size, state, 100.0, 200.0, calls, 0.0, AT, "", [shared], 90.0)
+        process = replace(process, **fields)
         log = replace(log_in(recording), findings=[*recording.findings], processes=[process])
         files.write(path_for(tmp_path / "run.jir", rank), files.to_bytes(log))
 
@@ -51,8 +52,21 @@ def test_what_ranks_share_is_there_once_and_the_rest_is_kept(write, tmp_path):
     assert "of_rank_1" in str(recording) and recording.to_html()
 
 
-def test_the_files_of_an_earlier_job_are_left_out(write, tmp_path):
-    write(1), write(0, began=300.0, saved=400.0)
+@pytest.mark.parametrize("earlier", [0, 3])
+def test_a_rank_that_saved_before_another_began_to_record_is_kept(earlier, write, tmp_path):
+    write(0, earlier_recordings=earlier)
+    write(1, earlier_recordings=earlier, began=300.0, saved=400.0)
+    assert ji.load(tmp_path / "run.jir").findings[0].ranks == (0, 1)
+
+
+def test_ranks_that_recorded_at_once_go_together_whatever_came_before(write, tmp_path):
+    write(0, earlier_recordings=2), write(1, began=150.0)
+    assert ji.load(tmp_path / "run.jir").findings[0].ranks == (0, 1)
+
+
+@pytest.mark.parametrize("later", [{"launched": 290.0}, {"earlier_recordings": 1}], ids=str)
+def test_the_files_of_an_earlier_job_or_recording_are_left_out(later, write, tmp_path):
+    write(1), write(0, began=300.0, saved=400.0, **later)
     assert causes(tmp_path)["no-file"].ranks == (1,)
     assert "rank 0 of 2" in repr(ji.load(tmp_path / "run.jir"))
 

@@ -135,7 +135,8 @@ def make_up_the_rest(log):
     types = tuple(step.arguments.values())
     shared = SharedCall("step", cell, types, (0, 1), 3)
     log.processes = [
-        Process(n, 4, x, 1.5, 9.5, 7, 6.0, cell, "step", [shared]) for n, x in enumerate(STATES)
+        Process(n, 4, x, 1.5, 9.5, 7, 6.0, cell, "step", [shared], 0.5, 1)
+        for n, x in enumerate(STATES)
     ]
     finding.ranks = (1,)
     log.unchecked = {"the array results of": 3}

@@ -7,7 +7,8 @@ import gc
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
-from itertools import compress, pairwise
+from itertools import compress, pairwise, repeat
+from operator import gt
 from typing import Any, NamedTuple
 from weakref import WeakSet
 
@@ -107,9 +108,10 @@ class AliveSampler:
         """How many arrays of each type something other than a recording refers to."""
         ours = _references_from([x for each in [*_recordings] for x in _holdings(each)])
         arrays = jax.live_arrays()
-        counts = reference_counts(arrays)
-        held = [x for x, count in zip(arrays, counts, strict=True) if count > ours[id(x)]]
-        shards = {id(shard) for x in arrays for shard in _parts_of(x)}
+        is_held = map(gt, reference_counts(arrays), map(ours.get, map(id, arrays), repeat(0)))
+        held = [*compress(arrays, is_held)]
+        may_be_sharded = arrays if jax.device_count() > 1 else ()
+        shards = {id(shard) for x in may_be_sharded for shard in _parts_of(x)}
         types = Counter[Any]()
         for aval, count in Counter([x.aval for x in held if id(x) not in shards]).items():
             types[aval.shape, aval.dtype] += count

@@ -2,6 +2,7 @@
 
 from array import array
 from bisect import bisect_right
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -32,13 +33,15 @@ class _Digest(NamedTuple):
         while count > stride * _MOST_STEPS:
             stride *= 2
 
-        def step(n: int) -> _Step:
-            return number + n, float(times[n]), float(seconds[n])
+        def steps(part: slice) -> Iterator[_Step]:
+            numbers = range(number, count)[part]
+            return zip(numbers, times[:-1][part].tolist(), seconds[part].tolist(), strict=True)
 
         kept = [x for x in self.kept if (x[0] - 1) % stride == 0]
-        kept += map(step, range((1 - number) % stride, len(seconds), stride))
-        is_slower = len(seconds) and seconds.max() > self.slowest[2]
-        slowest = step(int(seconds.argmax())) if is_slower else self.slowest
+        kept += steps(slice((1 - number) % stride, None, stride))
+        slowest = self.slowest
+        if len(seconds) and seconds[n := seconds.argmax()] > slowest[2]:
+            [slowest] = steps(slice(n, n + 1))
         first = self.first if self.count else ticks[0]
         return _Digest(count, first, ticks[-1], stride, tuple(kept), slowest)
 
@@ -73,5 +76,5 @@ class StepClock:
         if not digest.slowest[0]:
             return None
         numbers, starts, seconds = zip(*sorted({*digest.kept, digest.slowest}), strict=True)
-        rounded = [round(x - origin, 6) for x in starts], [round(x, 7) for x in seconds]
+        rounded = np.subtract(starts, origin).round(6).tolist(), np.round(seconds, 7).tolist()
         return StepTimes(trace, digest.count, list(numbers), *rounded)

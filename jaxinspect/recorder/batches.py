@@ -43,6 +43,14 @@ class TinyOperation:
     weight: int
 
 
+class CopiedResults(list[Any]):
+    """The results of a tiny call, whose scalars a later call may donate before they are read."""
+
+    __slots__ = ("readable",)
+    readable: list[Any]
+    """The same, with a copy of each such scalar."""
+
+
 class Pattern:
     """Who is called in a batch, and which results they take. A loop repeats it."""
 

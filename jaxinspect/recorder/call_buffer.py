@@ -24,7 +24,7 @@ from ..model import Location, Trace
 from ..pysource.sites import Sites
 from ..runtime import arrays
 from ..runtime.ranks import is_shared
-from .batches import Batch, TinyOperation
+from .batches import Batch, CopiedResults, TinyOperation
 from .caches import Caches
 from .entries import RecordedFunction, RecordedOperation, RunEntry, is_deleted
 from .functions import LEAST_WEIGHT, RecordedFunctions
@@ -98,7 +98,7 @@ class CallBuffer:
         index = self._append(kernel, args, results)
         if self.log.inputs != inputs:  # Only then can there be a NumPy array among them.
             args = self.frozen(args)
-        if not function.is_plain:
+        if function.scalars.to_copy or not function.is_plain:
             results = _readable_later(function, kernel, results)
         self.window.add_call(
             _new_call((function, function.weight, number, location, args, results, index))
@@ -140,9 +140,12 @@ class CallBuffer:
             else:
                 self._add_tiny_calls(callees[part], steps[part], *rest)
 
-    def _add_tiny_calls(self, callees: Any, numbers: Any, *rest: Any) -> None:
+    def _add_tiny_calls(
+        self, callees: Any, numbers: Any, args: Any, results: Any, indices: Any
+    ) -> None:
         fields = map(_FUNCTION, callees), repeat(LEAST_WEIGHT), numbers, map(_LOCATION, callees)
-        calls = [*map(_new_call, zip(*fields, *rest, strict=False))]
+        readable = [x.readable if type(x) is CopiedResults else x for x in results]
+        calls = [*map(_new_call, zip(*fields, args, readable, indices, strict=False))]
         self.window.extend(calls, LEAST_WEIGHT * len(calls))
 
     def _add_tiny_operations(
@@ -261,7 +264,5 @@ def _readable_later(
     is_remote = small and not arrays.is_on_cpu(small[0])
     for array in small if is_remote else ():
         arrays.start_host_copy(array)
-    function.is_plain = not (
-        is_remote or positions or kernel.callbacks or kernel.obstacle or kernel.is_shared
-    )
+    function.is_plain = not (is_remote or kernel.callbacks or kernel.obstacle or kernel.is_shared)
     return results

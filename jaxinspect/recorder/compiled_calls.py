@@ -83,7 +83,9 @@ class CompiledCalls:
             if is_batched and at and function.kernel and frame and _is_users(frame):
                 call = TinyCall(function.kernel, hit.entries, function, frame.f_code, at)
                 callers[frame.f_lasti] = call
-                hit.shortcut = hit.shortcut or call_shortcut(call_buffer, hit, executable, callers)
+                hit.shortcut = hit.shortcut or call_shortcut(
+                    call_buffer, hit, executable, function, callers
+                )
 
         hit.log = note_call
 

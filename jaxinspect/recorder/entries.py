@@ -98,7 +98,7 @@ class RecordedFunction:
     wrapped: dict[str, Any] | None = None
     """For a loop or a branch outside jit, the parameters of a `jit` of just that."""
     is_plain: bool = False
-    """Whether a call's results can simply be read later."""
+    """Whether a call's results can be read later, given a copy of those that may be donated."""
     paths: Sequence[str] = ()
     """Outside jit, those of the arguments that the log has for each run."""
 

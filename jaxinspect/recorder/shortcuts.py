@@ -3,32 +3,42 @@
 The call takes a few microseconds, so each line here costs a percent or two of it.
 """
 
+from collections.abc import Sequence
 from time import perf_counter
 from types import FrameType
 from typing import Any
 
 from ..hooks import events, tape
 from ..hooks.events import Shortcut
-from .batches import TinyCall, TinyOperation
+from ..runtime.arrays import cpu_copy
+from .batches import CopiedResults, TinyCall, TinyOperation
 from .call_buffer import OPERATION_WEIGHT, CallBuffer
+from .entries import RecordedFunction
 from .executable import Executable
 from .hits import Hit
 
 
 def call_shortcut(
-    call_buffer: CallBuffer, hit: Hit, executable: Executable, callers: dict[int, TinyCall]
+    call_buffer: CallBuffer,
+    hit: Hit,
+    executable: Executable,
+    function: RecordedFunction,
+    callers: dict[int, TinyCall],
 ) -> Shortcut:
     """For a function of the user's. It takes the calls of `callers`, by their instruction."""
     tiny, pending, watchers = call_buffer.tiny, call_buffer.tiny.pending, hit.watchers
     leaves_of, results_of = executable.leaves_of, executable.results_of
+    to_copy = function.scalars.to_copy
     tiny.expect(executable.weight)
 
     def take_call(args: Any, kwargs: Any, result: Any, caller: FrameType) -> bool:
         call = callers.get(caller.f_lasti)
-        if call is None or call.code is not caller.f_code or not call.function.is_plain:
+        if call is None or call.code is not caller.f_code or not function.is_plain:
             return False
         leaves = args if leaves_of is None else leaves_of(args, kwargs)
         results = (result,) if results_of is None else results_of(result)
+        if to_copy:
+            results = _with_copies(results, to_copy)
         pending.extend((call, perf_counter(), leaves, results))
         if len(pending) >= tiny.limit:
             events.guarded(call_buffer.skim)
@@ -38,6 +48,14 @@ def call_shortcut(
         return True
 
     return take_call
+
+
+def _with_copies(results: Sequence[Any], positions: list[int]) -> CopiedResults:
+    copied = CopiedResults(results)
+    copied.readable = [*results]
+    for n in positions:
+        copied.readable[n] = cpu_copy(results[n])
+    return copied
 
 
 def operation_shortcut(call_buffer: CallBuffer, hit: Hit, executable: Executable) -> Shortcut:

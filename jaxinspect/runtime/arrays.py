@@ -142,6 +142,14 @@ def device_copies(arrays: Sequence[Any]) -> list[Any]:
     return list(copy(arrays, devices, shardings, semantics))
 
 
+def cpu_copy(array: Any) -> Any:
+    """Like `device_copies`, for one on the CPU. Once it is ready, NumPy is much quicker."""
+    with suppress(RuntimeError):  # Its computation failed, and so will that of the copy.
+        if array.is_ready():
+            return np.array(array)
+    return device_copies([array])[0]
+
+
 def copy_by_shards(array: Any) -> Any:
     """Like `device_copies`, for an array that may hold keys, or lie on other processes too."""
     data = data_of(array)

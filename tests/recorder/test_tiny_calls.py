@@ -117,6 +117,34 @@ def test_one_bad_call_among_healthy_ones_is_found(skimmed):
     assert skimmed and finding.step == 2222
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("is_ready", [True, False])
+def test_scalars_that_are_donated_before_their_batch_is_read(dtype, is_ready, skimmed):
+    @jax.jit
+    def root(x, zero):
+        return jnp.sqrt(x) + zero
+
+    add = jax.jit(lambda xs: [jnp.nan_to_num(x) for x in xs], donate_argnums=0)
+    slow = jax.jit(lambda m: (0 * (m @ m @ m).sum()).astype(dtype))
+    given = np.arange(CALLS) % 7.0
+    given[2999] = -1
+    inputs, latest, matrix = [*jnp.asarray(given, dtype)], [], jnp.ones((500, 500))
+    zero = slow(matrix).block_until_ready()
+    with ji.record() as recording:
+        for n, x in enumerate(inputs):
+            zero = zero if is_ready or n % 1000 != 998 else slow(matrix)
+            latest = [*latest[-2:], root(x, zero)]
+            if n % 1000 == 999:
+                add(latest)
+                assert all(x.is_deleted() for x in latest)
+
+    assert sum(skimmed) > CALLS // 4
+    expected = np.asarray(jnp.sqrt(jnp.asarray(given, dtype)), "float32")
+    np.testing.assert_array_equal(recording.history("root").results["result"], expected)
+    [finding] = [x for x in recording.diagnose() if x.kind == "nonfinite"]
+    assert (finding.step, finding.location.text) == (2999, "return jnp.sqrt(x) + zero")
+
+
 def test_a_bad_operation_whose_result_is_dropped_is_found():
     good, bad = jnp.ones(2), -jnp.ones(2)
     with ji.record() as recording:

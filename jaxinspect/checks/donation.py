@@ -20,6 +20,7 @@ from ..hooks.executables import called_compiled, transferred
 from ..hooks.jit_caches import donating
 from ..jaxpr import jaxprs
 from ..model import Finding, Location, Tensor
+from ..model.paths import steps_of
 from ..pysource.frames import Owner, outward, owner_of
 from ..pysource.functions import Invocation
 from ..pysource.objects import values_within
@@ -36,10 +37,6 @@ from .sentences import clipped, joined, listed, quoted
 _MOST_RECORDS = 512
 _FIRST_RECORDS = 32
 _HARMLESS_BYTES = 4096
-_DONATE_LESS = (
-    "Donate only arguments that the function returns an updated copy of, or return the result in "
-    "the argument's shape and dtype."
-)
 # XLA prefers a result of the same type, and makes do with one of the same size.
 _FITS: tuple[Callable[[Tensor], Hashable], ...] = (lambda x: (x.shape, x.dtype), lambda x: x.nbytes)
 
@@ -324,11 +321,9 @@ def _unused_donation(
         return None
     wasted = sum(x.nbytes for _, x in unmatched)
     arrays = listed([f"`{path}` ({spelled(tensor)})" for path, tensor in unmatched])
-    returned = listed([*dict.fromkeys(map(spelled, free_results or results))], 4) or "nothing"
     message = joined(
         f"The call donates {arrays} to `{name}`, but no output of that shape and dtype is left to "
         "reuse the buffer.",
-        f"It returns {returned}.",
         f"The donation of {size(wasted)} is wasted.",
     )
     is_fault = (is_chosen or len(unmatched) == len(given)) and wasted > _HARMLESS_BYTES
@@ -339,9 +334,50 @@ def _unused_donation(
         at,
         title,
         message,
-        _DONATE_LESS,
+        _remedy_for_waste(given, unmatched, free_results, is_chosen),
         cause="wasted",
     )
+
+
+def _remedy_for_waste(
+    given: Sequence[tuple[str, Tensor]],
+    unmatched: Sequence[tuple[str, Tensor]],
+    free_results: Sequence[Tensor],
+    is_chosen: bool,
+) -> str:
+    """Name the edit: a cast that would let a result fit, or the arguments not to donate."""
+    for path, tensor in unmatched:
+        # Any scalar has the shape of any other, so those say nothing.
+        if tensor.shape and (
+            cast := next((x for x in free_results if x.shape == tensor.shape), None)
+        ):
+            return (
+                f"A result has the shape of `{path}`, but is {cast.dtype}. If it is the updated "
+                f"copy, return it with `.astype({path}.dtype)`. If not, do not donate `{path}`."
+            )
+    lost = {path for path, _ in unmatched}
+    reused = {_argument_of(path) for path, x in given if x.nbytes and path not in lost}
+    arguments = [*dict.fromkeys(_argument_of(path) for path, _ in unmatched)]
+    if not (idle := [x for x in arguments if x not in reused]):
+        return (
+            f"The rest of {quoted(arguments)} is reused. Return these arrays too, or pass them in "
+            "an argument that is not donated."
+        )
+    if not is_chosen:
+        return (
+            f"Do not donate {quoted(idle)}. With `eqx.filter_jit`, put what is only read in the "
+            'first argument, and pass `donate="all-except-first"`. With `nnx.jit`, shorten '
+            "`donate_argnums`."
+        )
+    return (
+        f"Take {quoted(idle)} out of `donate_argnums` or `donate_argnames`. Donate only what the "
+        "function returns an updated copy of."
+    )
+
+
+def _argument_of(path: str) -> str:
+    steps = steps_of(path)
+    return "".join(steps[: 2 if steps[0] in ("args", "kwargs") else 1])
 
 
 def _take(counts: Counter[Hashable], key: Hashable) -> bool:

@@ -80,6 +80,29 @@ def test_a_few_wasted_bytes_are_a_note():
     assert [(x.cause, x.severity) for x in recording.findings] == [("wasted", "note")]
 
 
+def remedy_of(step, *args):
+    [finding] = recorded(lambda: step(*args)).findings
+    assert finding.cause == "wasted" and "int32" not in finding.message
+    return finding.remedy
+
+
+@pytest.mark.filterwarnings("ignore:Some donated buffers")
+def test_the_fix_for_a_wasted_donation_names_the_edit():
+    def remedy(function):
+        state = {"w": jnp.ones(4, jnp.bfloat16), "mask": jnp.ones(7)}
+        return remedy_of(jax.jit(function, donate_argnums=(0, 1)), state, jnp.ones((9, 4)))
+
+    assert remedy(lambda state, batch: (state, batch.argmax())).startswith("Take `batch` out of")
+    assert "`.astype(state['w'].dtype)`" in remedy(
+        lambda state, batch: (state | {"w": state["w"] + batch.sum(0)}, batch + 1)
+    )
+    assert remedy(lambda state, batch: (state["w"] + 1, batch + 1)).startswith(
+        "The rest of `state` is reused"
+    )
+    count = eqx.filter_jit(lambda batch: batch.argmax(), donate="all")
+    assert "Do not donate `batch`" in remedy_of(count, jnp.ones((9, 4)))
+
+
 @healthy
 def test_a_donated_training_state():
     optimiser, params = optax.adam(0.1), {"w": jnp.ones(3)}

@@ -1,11 +1,12 @@
-"""A training step that can be evaluated at any step: a recorded function, or a scan inside one."""
+"""A training step that can be evaluated at any step: a recorded function, or a loop inside one."""
 
 import math
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
-from itertools import chain, islice
+from itertools import accumulate, chain, islice
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -14,6 +15,7 @@ from ..jaxpr import jaxprs
 from ..jaxpr.bodies import bodies_of
 from ..jaxpr.jaxprs import Jaxpr
 from ..model import Location, Node, Trace, Value
+from ..model.primitives import LOOPS
 from ..model.progress import Progress
 from ..recorder.entries import RecordedFunction
 from ..replay.plans import LoggedOperation, OutOfReachError
@@ -170,39 +172,78 @@ class RecordedTrainer:
         return site_of_value(self._runs, pair[1].arguments[position], self._progress), None
 
 
-class ScanTrainer:
-    """A step that is the body of a scan. Steps count on through the scans around it, and calls."""
+class _Stretch(NamedTuple):
+    """Steps in a row, in loops of known lengths."""
+
+    call: int
+    outer_steps: tuple[int, ...]
+    lengths: tuple[int, ...]
+    """Those of the rest of the path."""
+
+
+class LoopTrainer:
+    """A step that is the body of a loop. Steps count on through the loops around it, and calls."""
 
     def __init__(self, outer: RecordedTrainer, path: Sequence[Node], calls: Sequence[int]) -> None:
         """`path` is that of `training_loop`, and `calls` are steps of `outer`."""
         self._outer, self._path, self._calls, self._node = outer, path, calls, path[-1]
         self._graph, self.trace = outer.training.graph, outer.trace
-        self.training = TrainingGraph(self._graph, self._node.bodies[0], self.updates())
-        self._lengths: dict[Node, int] = {}
+        self.training = TrainingGraph(self._graph, self._node.bodies[-1], self.updates())
+        self._lengths: list[int] = []
+        """Those of the nodes of the path that lie inside all of its while loops."""
         self._jaxpr: Jaxpr = outer.jaxpr
         body = self._graph.body
         for node in path:
             eqn = jaxprs.open_jaxpr(self._jaxpr).eqns[body.nodes.index(node)]
-            self._lengths[node] = eqn.params["length"] if node.op == "scan" else 1
-            body, self._jaxpr = node.bodies[0], bodies_of(eqn)[0][1]
-        self.steps_per_call = math.prod(self._lengths.values())
+            length = eqn.params["length"] if node.op == "scan" else 1
+            self._lengths = [] if node.op == "while" else [*self._lengths, length]
+            body, self._jaxpr = node.bodies[-1], bodies_of(eqn)[-1][1]
+        self._varying = path[: len(path) - len(self._lengths)]
+        self.steps_per_call = None if self._varying else math.prod(self._lengths)
+        """None if it takes a replay to count them."""
         self._open: dict[int, Frame] = {}
         """The frame of the latest call, whose loops remember where they have been."""
 
+    @cached_property
+    def _stretches(self) -> list[_Stretch]:
+        if not self._varying:
+            return [_Stretch(call, (), (*self._lengths,)) for call in self._calls]
+        return [x for call in self._calls for x in self._counted(call, self._frame_of(call), ())]
+
+    def _counted(self, call: int, frame: Frame, steps: tuple[int, ...]) -> Iterator[_Stretch]:
+        node = self._varying[len(steps)]
+        count = frame.loop(node).length if node.op in LOOPS else 1
+        if node is self._varying[-1]:
+            yield _Stretch(call, steps, (count, *self._lengths))
+            return
+        for step in range(count):
+            yield from self._counted(call, frame.enter(node, step), (*steps, step))
+
+    @cached_property
+    def _starts(self) -> list[int]:
+        return [0, *accumulate(math.prod(x.lengths) for x in self._stretches)]
+
+    def steps_before(self, call: int) -> int:
+        """How many steps its earlier calls take."""
+        return self._starts[bisect_left(self._stretches, call, key=lambda x: x.call)]
+
     def place(self, number: int) -> Place:
-        call, *steps = np.unravel_index(number, (len(self._calls), *self._lengths.values()))
+        index = bisect_right(self._starts, number) - 1
+        call, outer_steps, lengths = self._stretches[index]
+        steps = *outer_steps, *map(int, np.unravel_index(number - self._starts[index], lengths))
         pairs = zip(self._path, steps, strict=True)
-        return Place(
-            self._calls[int(call)], {x.id: int(step) for x, step in pairs if x.op == "scan"}
-        )
+        return Place(call, {x.id: step for x, step in pairs if x.op in LOOPS})
+
+    def _frame_of(self, call: int) -> Frame:
+        if call not in self._open:
+            self._open.clear()
+            self._open[call] = self._outer.frame(next(self._outer.steps([call])))
+        return self._open[call]
 
     def steps(self, numbers: Sequence[int]) -> Iterator[TrainingStep]:
         for number in numbers:
             call, steps = self.place(number)
-            if call not in self._open:
-                self._open.clear()
-                self._open[call] = self._outer.frame(next(self._outer.steps([call])))
-            frame = self._open[call]
+            frame = self._frame_of(call)
             for node in self._path[:-1]:
                 if not frame.steps(node):
                     raise UnavailableError("a loop that a replay cannot enter")

@@ -9,7 +9,7 @@ from ..jaxpr.dataflow import mark_dependents
 from ..model import Body, Graph, Node, Value
 from ..model.cotangents import Cotangents
 from ..model.paths import is_within
-from ..model.primitives import CALLS, passed_into
+from ..model.primitives import CALLS, LOOPS, passed_into
 
 _RESCALING = ("mul", "div", "convert_element_type")
 _TOTALLING = ("add", "sub", *_RESCALING)
@@ -253,7 +253,7 @@ class TrainingGraph:
 
 
 def training_loop(graph: Graph) -> list[Node]:
-    """The innermost scan that trains its carry, after the calls and scans around it.
+    """The innermost loop that trains its carry, after the calls and loops around it.
 
     Empty if there is none, or if a gradient is also taken outside it, as in meta-learning.
     """
@@ -261,23 +261,25 @@ def training_loop(graph: Graph) -> list[Node]:
     found, body = list[Node](), graph.body
     while len(holders := [*filter(_holds_backward, body.nodes)]) == 1:
         [node] = holders
-        if node.phase == "backward" or len(node.bodies) != 1 or node.op not in _ENTERED:
+        # A while loop inside a training loop is a part of its step, such as a line search.
+        is_entered = not found if node.op == "while" else len(node.bodies) == 1
+        if node.phase == "backward" or not is_entered or node.op not in CALLS | LOOPS:
             break
-        path, body = [*path, node], node.bodies[0]
+        path, body = [*path, node], node.bodies[-1]
         if trains_its_carry(graph, node):
             found = path
     return found
 
 
 def trains_its_carry(graph: Graph, node: Node) -> bool:
-    if node.op != "scan" or node.phase == "backward" or not _holds_backward(node):
+    if node.op not in LOOPS or node.phase == "backward" or not _holds_backward(node):
         return False
-    return bool(TrainingGraph(graph, node.bodies[0], carried_by(node)).trained)
+    return bool(TrainingGraph(graph, node.bodies[-1], carried_by(node)).trained)
 
 
 def carried_by(loop: Node) -> dict[int, int]:
-    """For each input of a scan's body that is carried, the position of its result."""
-    body = loop.bodies[0]
+    """For each input of a loop's body that is carried, the position of its result."""
+    body = loop.bodies[-1]
     return {body.inputs.index(start): n for n, (_, start) in enumerate(body.carries)}
 
 

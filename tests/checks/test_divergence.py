@@ -199,6 +199,68 @@ def test_bad_data_in_an_epoch_is_no_divergence():
     assert [x.kind for x in alarms(recorded(main).diagnose())] == ["nonfinite"]
 
 
+def until_fitted(params, first, count, rate_at=rate_at):
+    """It also stops at a NaN, which is not above the tolerance."""
+    data = [*map(jnp.asarray, stacked(range(90), rate_at))]
+
+    def step(state):
+        number, params, _ = state
+        return number + 1, *sgd(params, [x[number] for x in data])
+
+    start = first, params, jnp.float32(1)
+    return jax.lax.while_loop(lambda x: (x[0] < first + count) & (x[2] > 1e-3), step, start)[1:]
+
+
+def slowly(number):
+    return rate_at(number) / 10 if number < 30 else 1.5
+
+
+@pytest.mark.parametrize("way", [jax.jit, lambda function: function], ids=["jit", "eager"])
+def test_a_whole_training_in_one_while_loop(way):
+    finding = recorded(lambda: way(lambda x: until_fitted(x, 0, 60, slowly))(start())).diagnose()[0]
+    assert (finding.kind, finding.location.line) == (KIND, marked_line(sgd))
+    assert [*finding.loop_steps.values()] in ([29], [30]) and finding.severity == "error"
+    assert_silent(lambda: way(lambda x: until_fitted(x, 0, 90, lambda _: 0.05))(start()))
+
+
+def test_epochs_that_are_while_loops_of_different_lengths():
+    def main():
+        params, epoch = start(), jax.jit(functools.partial(until_fitted, rate_at=slowly))
+        for first, count in [(0, 7), (7, 0), (7, 18), (25, 20), (45, 9)]:
+            params, _ = epoch(params, first, count)
+
+    finding = recorded(main).diagnose()[0]
+    assert (finding.kind, finding.location.line, finding.step) == (KIND, marked_line(sgd), 3)
+    assert [*finding.loop_steps.values()] in ([4], [5])
+
+
+def test_a_while_loop_over_epochs_around_a_scan():
+    def train(params, count):
+        inputs = [jnp.asarray(x).reshape(5, 12, *x.shape[1:]) for x in stacked(range(60))]
+        return jax.lax.fori_loop(
+            0, count, lambda n, x: jax.lax.scan(sgd, x, [y[n] for y in inputs])[0], params
+        )
+
+    finding = recorded(lambda: jax.jit(train)(start(), 5)).diagnose()[0]
+    assert (finding.kind, finding.location.line) == (KIND, marked_line(sgd))
+    epoch, row = finding.loop_steps.values()
+    assert 12 * epoch + row in range(27, 33)
+
+
+def test_a_while_loop_that_logs_a_loss_which_has_not_overflowed():
+    @jax.jit
+    def train(w, count):
+        def step(number, state):
+            value, slope = jax.value_and_grad(lambda w: (w**2).sum())(state[0])
+            return state[0] - 1.1 * slope, state[1].at[number].set(value)  # <- here
+
+        return jax.lax.fori_loop(0, count, step, (w, jnp.zeros(50)))
+
+    finding = recorded(lambda: train(jnp.full(3, 1e-3), 30)).diagnose()[0]
+    assert (finding.kind, finding.location.line) == (KIND, marked_line(train))
+    assert finding.severity == "warning"
+
+
 def test_the_second_of_two_scans_in_one_call():
     @jax.jit
     def train(params):

@@ -15,7 +15,7 @@ import numpy as np
 from ...execute.frames import UnavailableError
 from ...execute.layers import rms
 from ...execute.runs import NotReplayableError
-from ...execute.trainers import RecordedTrainer, ScanTrainer, site_of_value
+from ...execute.trainers import LoopTrainer, RecordedTrainer, site_of_value
 from ...execute.training import TrainingGraph, training_loop, trains_its_carry
 from ...model import Finding, Node
 from ...model.progress import Progress, silent
@@ -74,11 +74,14 @@ class Divergence(Check):
         if not (graph and any(x.phase == "backward" for x in graph.nodes)):
             return None
         if path := training_loop(graph):
-            return self._of_scan(function, path, progress)
+            finding = self._of_loop(function, path, progress)
+            # A while loop may also be only a part of the step, such as an inner solve.
+            if finding or path[-1].op == "scan" or not self._has_curve(function):
+                return finding
         if not self._has_curve(function):  # One call may train in several phases.
             phases = (x for x in graph.body.nodes if trains_its_carry(graph, x))
             return next(
-                filter(None, (self._of_scan(function, [x], progress) for x in phases)), None
+                filter(None, (self._of_loop(function, [x], progress) for x in phases)), None
             )
         found = self._recorded(function, progress) or self._unreturned(function, progress)
         return found and confirmed_finding(found[1], found[0], progress)
@@ -124,10 +127,10 @@ class Divergence(Check):
         curve = recomputed(_loss_name(function.trace.name, "result"), trainer, numbers, since)
         return (curve, trainer) if curve else None
 
-    def _of_scan(
+    def _of_loop(
         self, function: RecordedFunction, path: Sequence[Node], progress: Progress
     ) -> Finding | None:
-        """Check a training loop that is a `scan`, which may be called once for each epoch."""
+        """Check a training loop inside a program, which may be called once for each epoch."""
         outer = RecordedTrainer(self.runs, function, progress)
         last = int(self.runs.steps.rows(function).steps[-1])
         # Calls that pass no parameters on are separate trainings, as in a sweep.
@@ -135,20 +138,20 @@ class Divergence(Check):
             kept = (x for x in self.runs.steps.kept if x.function is function)
             bad = (x for x in kept if any(_has_nonfinite(y) for _, y in readable(x.results())))
             last = next((x.number for x in bad), last)
-        trainer = ScanTrainer(outer, path, [last])
+        trainer = LoopTrainer(outer, path, [last])
         training, length = trainer.training, trainer.steps_per_call
-        if not (training.losses and length):
+        if not training.losses or length == 0:
             return None
-        name, stacked = (
-            f"The loss in the scan at {path[-1].location}",
-            self._stacked(function, length),
+        name = (
+            f"The loss in the {'scan' if path[-1].op == 'scan' else 'loop'} at {path[-1].location}"
         )
-        for inner in training.returned_losses if not is_chained else ():
+        stacked = self._stacked(function, length, training)
+        for inner in training.returned_losses if length and not is_chained else ():
             for position, value in enumerate(outer.training.body.outputs):
                 # The call returned the whole curve, so there is nothing to compute again.
                 if value is path[-1].outputs[inner] and last in stacked.get(position, ()):
-                    loss = (), training.body.outputs[inner]
-                    curve = rising_loss(name, np.arange(length), stacked[position][last], loss)
+                    loss, values = ((), training.body.outputs[inner]), stacked[position][last]
+                    curve = rising_loss(name, np.arange(len(values)), values, loss)
                     return confirmed_finding(trainer, curve, progress) if curve else None
         is_large, overflow = self._blown_up(function, last, training, progress)
         joined = (
@@ -160,19 +163,27 @@ class Divergence(Check):
             return None
         last = overflow if is_chained and overflow is not None else last
         calls = [x for x in outer.numbers if x <= last + 1] if is_chained else [last]
-        trainer = ScanTrainer(outer, path, calls)
-        numbers = range(len(calls) * length)
-        since = 0 if overflow is None else max(calls.index(last) - 1, 0) * length
+        trainer = LoopTrainer(outer, path, calls)
+        numbers = range(trainer.steps_before(calls[-1] + 1))
+        earlier = calls[max(calls.index(last) - 1, 0)]
+        since = 0 if overflow is None else trainer.steps_before(earlier)
         curve = recomputed(name, trainer, numbers, since)
         return confirmed_finding(trainer, curve, progress) if curve else None
 
-    def _stacked(self, function: RecordedFunction, length: int) -> dict[int, dict[int, Any]]:
-        """By position and then by kept call, the results that have a number for each step."""
+    def _stacked(
+        self, function: RecordedFunction, length: int | None, training: TrainingGraph
+    ) -> dict[int, dict[int, Any]]:
+        """By position and then by kept call, the results that may have a number for each step."""
+        shapes = {x.value.shape for x in training.parameters}
         found: dict[int, dict[int, Any]] = {}
         for entry in self.runs.steps.kept:
             for position, array in readable(entry.results()) if entry.function is function else ():
                 if array.size == length:
                     found.setdefault(position, {})[entry.number] = np.ravel(np.asarray(array))
+                elif length is None and array.ndim == 1 and array.shape not in shapes:
+                    # A while loop fills the start of a buffer that has room for all its steps.
+                    filled = np.trim_zeros(np.asarray(array), "b")
+                    found.setdefault(position, {})[entry.number] = filled
         return found
 
     def _blown_up(

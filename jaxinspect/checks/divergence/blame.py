@@ -26,7 +26,7 @@ _MOST_SUSPECTS = 12
 
 
 def _step_text(number: int, trainer: Trainer | None = None) -> str:
-    """A step of a scan is named with its call, unless that is the first."""
+    """A step of a loop is named with its call, unless that is the first."""
     call, loop_steps = trainer.place(number) if trainer else (number, {})
     steps = [f"step {x:,}" for x in reversed(loop_steps.values())] or [f"step {call:,}"]
     return " of outer ".join(steps) + (f" of call {call:,}" if call and loop_steps else "")

@@ -14,7 +14,6 @@ from .graph.arguments import describe_static
 from .hooks import events
 from .hooks.executables import is_opaque
 from .jaxpr.jaxprs import is_x64, struct_of
-from .jaxpr.jit_options import sole_jit
 from .model import Finding, Graph, Log, Residual, Trace
 from .model.collectives import ShardingReport
 from .model.memory import Memory
@@ -100,21 +99,13 @@ class Program(ShownAsPanel):
     def _compiled(self) -> "CompiledProgram":
         from .compiled.metadata import definition_of
         from .compiled.programs import CompiledProgram
-        from .compiled.whole_jits import with_all_results
 
         if self._compile:
             return self._compile()
-        staged = self._staged
-        jaxpr, graph, options = staged.jaxpr, lambda: self.graph, staged.options
-        if is_opaque(jaxpr):
-            jaxpr = None
-        elif self._given is None and not self._earlier:
-            if staged.with_updates and not sole_jit(jaxpr):  # As `nnx.jit` would compile it.
-                jaxpr = staged.with_updates
-                graph = partial(graph_of, replace(staged, jaxpr=jaxpr))
-            else:
-                jaxpr, graph, options = with_all_results(jaxpr, graph, options)
-        program = CompiledProgram(self.name, jaxpr, graph, options, self._given)
+        staged = self._staged.in_full or self._staged
+        graph = partial(graph_of, staged) if self._staged.in_full else lambda: self.graph
+        jaxpr = None if is_opaque(staged.jaxpr) else staged.jaxpr
+        program = CompiledProgram(self.name, jaxpr, graph, staged.options, self._given)
         program.definition = definition_of(staged.signature.call.function)
         return program
 
@@ -464,7 +455,8 @@ def inspect(fn: Callable[..., Any] | jax.stages.Lowered, /, *args: Any, **kwargs
         program = jaxinspect.inspect(loss, params, jax.ShapeDtypeStruct((32, 8), "float32"))
         print(program)
 
-    A jitted function's static arguments stay static, and so do functions among the arguments.
+    A jitted function's static arguments stay static, and so do functions among the arguments,
+    a layer's settings, and whatever `eqx.filter_jit` would not trace.
     `fn` may also be what `lower()` or `compile()` returned, with no arguments.
     """
     if has_compiler_options(fn):  # JAX refuses to trace such a jit from inside another.

@@ -118,6 +118,38 @@ def test_the_arguments_under_a_librarys_jit_are_those_that_the_user_passed(donat
     assert jax.tree.leaves(program(x, given, **kwargs))[-1].tolist() == result.tolist()
 
 
+@pytest.mark.parametrize("way", [eqx.filter_jit, lambda function: function], ids=["jit", "plain"])
+def test_an_equinox_step_keeps_the_functions_and_settings_of_its_model(way):
+    def step(model, x, key):
+        value, slope = eqx.filter_value_and_grad(lambda model: model(x, key=key).sum())(model)
+        return eqx.apply_updates(model, slope), value
+
+    key = jax.random.key(0)
+    layers = eqx.nn.Linear(2, 8, key=key), eqx.nn.Lambda(jax.nn.relu), eqx.nn.Dropout(0.25)
+    args = eqx.nn.Sequential(layers), jnp.ones(2), key
+    program = ji.inspect(way(step), *args)
+    names = "result[0].layers[0].weight", "result[0].layers[0].bias", "result[1]"
+    assert program.graph.body.output_names == names
+    if way is eqx.filter_jit:
+        assert program.graph.nodes[0].bodies[0].output_names[-3:] == names
+    assert eqx.tree_equal(program(*args), step(*args), rtol=1e-6)
+    assert program.adjoint()(*args).layers[2].p is None
+    exec(program.source(), module := {})
+    np.testing.assert_allclose(module["main"](*args)[1], step(*args)[1], rtol=1e-6)
+    for function in (program, module["main"]):
+        with pytest.raises(TypeError, match=r"layers\[2\]\.inference`? is True"):
+            function(eqx.nn.inference_mode(args[0]), *args[1:])
+
+
+def test_what_filter_jit_does_not_trace_is_static():
+    step = eqx.filter_jit(lambda x, count, mode: x[:count] if mode == "head" else x)
+    program = ji.inspect(step, jnp.ones(5), 2, "head")
+    assert [x.name for x in program.graph.inputs] == ["x"]
+    exec(program.source(), module := {})
+    for function in (program, module["main"]):
+        assert function(jnp.arange(5.0), 2, "head").tolist() == [0, 1]
+
+
 def test_the_arguments_of_an_nnx_step_repeat_it():
     @nnx.jit
     def step(model, x):

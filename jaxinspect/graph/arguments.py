@@ -35,6 +35,7 @@ class Arguments:
         """For each container that can be called, such as a layer, its class and its bases."""
         self.layer_paths: dict[int, str] = {}
         """The path of each of those, by its `id`."""
+        self.layer_types: dict[str, type] = {}
         self.jax_paths: dict[str, str] = {}
         """JAX's own path for each leaf, where that is another."""
         self._traced = None if traced is None else set(map(id, traced))
@@ -76,7 +77,7 @@ class Arguments:
         self.structure[path] = "None" if value is None else type(value).__name__
         if callable(value):
             self.classes[path] = frozenset(kind.__name__ for kind in type(value).__mro__)
-            self.layer_paths[id(value)] = path
+            self.layer_paths[id(value)], self.layer_types[path] = path, type(value)
         if static is not None and not isinstance(value, dict | tuple | list):
             self.metadata[path] = static
             steps = {step for step, _ in children}

@@ -154,7 +154,7 @@ def decompose(
     selection = select(graph, only, exclude, start, stop)
     opener = _Opener(selection, opens_rules=True)
     jaxpr = opener.rewrite(staged.jaxpr, graph.body, selection.only is None, is_top=True)
-    after = dataclasses.replace(staged, jaxpr=jaxpr, saved=None, with_updates=None)
+    after = dataclasses.replace(staged, jaxpr=jaxpr, saved=None, in_full=None)
     if opener.has_opened_rules and not isinstance(staged, WithoutRules):
         keeper = _Opener(selection, opens_rules=False)
         kept = keeper.rewrite(staged.jaxpr, graph.body, selection.only is None, is_top=True)

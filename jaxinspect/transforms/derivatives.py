@@ -31,7 +31,7 @@ class Target:
     indices: list[int]
     """Their positions among the graph's inputs."""
     tree: Any
-    """The structure of a gradient. A function among the leaves has None there."""
+    """The structure of a gradient. A static leaf, such as a function, has None there."""
 
     def dependent(self, op: str) -> Node | None:
         """The first node of this primitive that the derivative has to pass through."""
@@ -57,8 +57,8 @@ def target_of(staged: Staged, graph: Graph, wrt: Wrt, seed_name: str) -> Target:
         if staged.seed is None:  # A higher derivative may well be zero.
             _check_dependence(graph, number, *arguments[number])
 
-    examples, _ = staged.signature.rebuild([0] * len(staged.signature.arguments))
-    trees = [jax.tree.map(lambda x: None if callable(x) else x, examples[n]) for n in numbers]
+    examples = staged.signature.trees_of_arrays()
+    trees = [examples[n] for n in numbers]
     indices = [index for number in numbers for index in arguments[number][1]]
     return Target(graph, indices, jax.tree.structure(tuple(trees) if is_several else trees[0]))
 
@@ -206,7 +206,8 @@ def _derive(
         staged,
         name=name,
         jaxpr=derived,
-        with_updates=None,
+        returned=None,
+        in_full=None,
         seed=seed,
         saved=None,
         options=staged.options.for_derivative(),

@@ -16,6 +16,7 @@ from ..model import Call, Graph, Residual, Value
 from .captured import captured_models, captured_paths
 from .decompose import Opened, calls_around
 from .derivatives import full_adjoint_of
+from .results import name_results_of_jits
 from .staging import Staged
 
 
@@ -29,6 +30,8 @@ def graph_of(staged: Staged) -> Graph:
     graph = build_graph(
         staged.name, equations, arguments=staged.signature.arguments, wrt=staged.wrt, seeds=seeds
     )
+    if staged.returned:
+        name_results_of_jits(graph, (staged.in_full or staged).jaxpr)
     if staged.saved is not None:
         _keep_only_saved(graph, jaxprs.open_jaxpr(staged.jaxpr), staged.saved)
     if staged.seed and staged.seed.name == "tangent":

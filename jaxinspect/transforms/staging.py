@@ -3,8 +3,9 @@
 import itertools
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, Literal
 
 import jax
 
@@ -19,7 +20,11 @@ from ..jaxpr.jit_options import JitOptions, options_of_function
 from ..model import Tensor
 from ..pysource.functions import Invocation, name_of
 from ..pysource.sites import at_user
+from .results import as_it_runs, drops_work, updates_in, with_first_results
 from .seeds import Seed
+
+Settings = Literal["none", "of layers", "all"]
+"""Which Python numbers and strings among the leaves are static. For `eqx.filter_jit`, all are."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +55,7 @@ class Signature:
     leaves: tuple[Leaf, ...]
     classes: dict[str, frozenset[str]] = field(default_factory=dict)
     """As in `Arguments`."""
+    settings: Settings = field(default="none", kw_only=True)
 
     @property
     def arguments(self) -> dict[str, Tensor]:
@@ -81,13 +87,18 @@ class Signature:
         unbox = _Static.unbox
         return tuple(map(unbox, args)), {name: unbox(value) for name, value in kwargs.items()}
 
+    def trees_of_arrays(self) -> tuple[Any, ...]:
+        """The positional arguments, with 0 for each traced leaf and None for the others."""
+        args: tuple[Any, ...] = self.tree.unflatten([0 if x.type else None for x in self.leaves])[0]
+        return args
+
     def users_arguments(self, arrays: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The arguments as the user passed them, before a library's wrapper repacked them."""
         return self.rebuild(arrays)
 
     def flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         """The traced leaves of arguments that fit. Otherwise, an error says what does not."""
-        given, arrays = signature_of(self.call, args, kwargs)
+        given, arrays = signature_of(self.call, args, kwargs, self.settings)
         name = name_of(self.call.function)
 
         def refuse(problem: str) -> TypeError:
@@ -105,6 +116,24 @@ class Signature:
 
 
 @dataclass(frozen=True)
+class Returned:
+    """The structure of a result, which may hold a model with its functions and settings."""
+
+    tree: Any
+    static: tuple[Any, ...]
+    """Its leaves, with None for each array."""
+
+    def tree_of_arrays(self) -> Any:
+        return jax.tree.structure(
+            self.tree.unflatten([0 if x is None else None for x in self.static])
+        )
+
+    def rebuild(self, arrays: Sequence[Any]) -> Any:
+        given = iter(arrays)
+        return self.tree.unflatten([next(given) if x is None else x for x in self.static])
+
+
+@dataclass(frozen=True)
 class Staged:
     """A function as a closed jaxpr, with what it takes and returns."""
 
@@ -119,8 +148,10 @@ class Staged:
     saved: frozenset[Any] | None = None
     """For an adjoint, the variables that JAX itself kept for the backward pass."""
     options: JitOptions = field(default_factory=JitOptions)
-    with_updates: Any = None
-    """If it updates a model in place, the jaxpr that returns the new arrays after its results."""
+    returned: Returned | None = None
+    """What `out_tree` leaves out, where the user's function was traced here."""
+    in_full: "Staged | None" = None
+    """What to compile, if a call computes more than it returns. Its nodes have the same ids."""
 
     @property
     def input_paths(self) -> list[str]:
@@ -135,7 +166,8 @@ class Staged:
                 raise TypeError(
                     f"{at_user()}`{path}` is only a shape. Pass an array to run {self.name}."
                 )
-        return self.out_tree.unflatten(jaxprs.evaluate(self.jaxpr, arrays + seeds))
+        results = jaxprs.evaluate(self.jaxpr, arrays + seeds)
+        return self.returned.rebuild(results) if self.returned else self.out_tree.unflatten(results)
 
 
 @dataclass(frozen=True)
@@ -156,52 +188,76 @@ def stage(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str,
         if is_jitted
         else Invocation(function)
     )
-    signature, arrays = signature_of(call, args, kwargs)
+    settings = _settings_of(function)
+    signature, arrays = signature_of(call, args, kwargs, settings)
+    paths: list[str] = []
+    returned = None
 
-    has_updates = False
-
-    def flat_function(*tracers: Any) -> Any:
-        nonlocal has_updates
+    def flat_function(*tracers: Any) -> list[Any]:
+        nonlocal returned
         traced_args, traced_kwargs = signature.rebuild(tracers)
-        result = function(*traced_args, **traced_kwargs)
-        updates = _updates_in((traced_args, traced_kwargs), tracers)
-        return (result, updates) if (has_updates := bool(updates)) else result
+        returned, results = _returned(function(*traced_args, **traced_kwargs), settings)
+        results += updates_in(replace(call, args=traced_args, kwargs=traced_kwargs), tracers)
+        paths[:] = (path for path, _ in results)
+        return [array for _, array in results]
 
     with ExitStack() as undo:
         with suppress(UnsupportedJaxError):  # Without tags, the pairs of a gradient are inferred.
             patches.install(Feature.GRADIENTS, undo)
-        jaxpr, shapes = jax.make_jaxpr(flat_function, return_shape=True)(*arrays)
-    note_constants(jaxprs.open_jaxpr(jaxpr).constvars, jaxpr.consts)
-    whole, shapes = None, shapes[0] if has_updates else shapes
-    if has_updates:
-        whole, jaxpr = _split_results(jaxpr, len(jax.tree.leaves(shapes)))
-    options, tree = options_of_function(jaxpr, arrays), jax.tree.structure(shapes)
-    return Staged(name_of(function), jaxpr, signature, tree, options=options, with_updates=whole)
+        traced = jax.make_jaxpr(flat_function)(*arrays)
+    note_constants(jaxprs.open_jaxpr(traced).constvars, traced.consts)
+    assert returned
+    tree = returned.tree_of_arrays()
+    jaxpr = with_first_results(traced, paths[: tree.num_leaves])
+    options = options_of_function(jaxpr, arrays)
+    staged = Staged(name_of(function), jaxpr, signature, tree, options=options, returned=returned)
+    if len(paths) == tree.num_leaves and not drops_work(jaxpr):
+        return staged
+    whole = as_it_runs(with_first_results(traced, paths))
+    options = options_of_function(whole, arrays)
+    return replace(staged, in_full=replace(staged, jaxpr=whole, options=options))
 
 
-def _updates_in(arguments: Any, given: Sequence[Any]) -> list[Any]:
-    """The new arrays in objects such as NNX modules. A changed dict or list is only scratch."""
-    nodes = jax.tree.leaves(arguments, lambda x: type(x) not in (tuple, list, dict))
-    leaves = jax.tree.leaves([x for x in nodes if not isinstance(x, jax.core.Tracer)])
-    old = set(map(id, given))
-    return [x for x in leaves if isinstance(x, jax.core.Tracer) and id(x) not in old]
+def _returned(result: Any, settings: Settings) -> tuple[Returned, list[tuple[str, Any]]]:
+    """A result's static part, and its arrays with their paths."""
+    arguments = Arguments(Invocation(None))
+    leaves = [
+        (path, x, _is_static(arguments, path, x, settings))
+        for path, x in arguments.add("result", result)
+    ]
+    static = tuple(x if is_static else None for _, x, is_static in leaves)
+    arrays = [(path, x) for path, x, is_static in leaves if not is_static]
+    return Returned(jax.tree.structure(result), static), arrays
 
 
-def _split_results(jaxpr: Any, count: int) -> tuple[Any, Any]:
-    """A jaxpr of `(result, updates)`, and one of the result alone. Both name it as returned."""
-    inner: Any = jaxprs.open_jaxpr(jaxpr)
-    paths = [x.replace("result[0]", "result", 1) for x in inner.debug_info.result_paths[:count]]
-    paths += [f"updated[{n}]" for n in range(len(inner.outvars) - count)]
+def _settings_of(function: Any) -> Settings:
+    while isinstance(function, partial):
+        function = function.func
+    if fastpath.is_decorated(function):
+        return "none"
+    kind = type(function)
+    is_filtered = _is_from_equinox(kind) and kind.__name__ == "_JitWrapper"
+    return "all" if is_filtered else "of layers"
 
-    def first(count: int) -> Any:
-        info = inner.debug_info._replace(result_paths=tuple(paths[:count]))
-        return jaxprs.replace_jaxpr(jaxpr, outvars=inner.outvars[:count], debug_info=info)
 
-    return first(len(paths)), first(count)
+def _is_static(arguments: Arguments, path: str, value: Any, settings: Settings) -> bool:
+    """Functions and settings are leaves of many models, as an Equinox layer's activation is."""
+    if type(value) not in (bool, int, float, complex, str):
+        is_array = tensor_of_value(value) is not None
+        return not is_array and (isinstance(value, _Static) or callable(value) or settings == "all")
+    layer = arguments.layer_types.get(path.rpartition(".")[0])
+    if settings != "of layers" or layer is None or path in arguments.structure:
+        return settings == "all"
+    # A number in a layer of the user's may be a parameter. In `eqx.nn.Dropout` it is a setting.
+    return isinstance(value, bool | str) or _is_from_equinox(layer)
+
+
+def _is_from_equinox(kind: type) -> bool:
+    return kind.__module__.startswith("equinox.")
 
 
 def signature_of(
-    call: Invocation, args: tuple[Any, ...], kwargs: dict[str, Any]
+    call: Invocation, args: tuple[Any, ...], kwargs: dict[str, Any], settings: Settings = "none"
 ) -> tuple[Signature, list[Any]]:
     named = list(
         named_arguments(
@@ -213,9 +269,9 @@ def signature_of(
     leaves, arrays = [], []
     for (name, _, _), argument in zip(named, boxed, strict=True):
         for path, value in arguments.add(name, argument):
-            tensor = None if isinstance(value, _Static) else tensor_of_value(value)
-            # Functions are leaves of many models, such as an Equinox layer's activation.
-            if tensor is None and not (isinstance(value, _Static) or callable(value)):
+            is_static = _is_static(arguments, path, value, settings)
+            tensor = None if is_static else tensor_of_value(value)
+            if tensor is None and not is_static:
                 raise TypeError(
                     f"{at_user()}`{path}` is {describe_static(value)[:80]}, of type "
                     f"{type(value).__name__}, which JAX cannot trace. Pass an array or a number, "
@@ -226,4 +282,4 @@ def signature_of(
     tree = jax.tree.structure(
         (tuple(boxed[: len(args)]), dict(zip(sorted(kwargs), boxed[len(args) :], strict=True)))
     )
-    return Signature(call, tree, tuple(leaves), arguments.classes), arrays
+    return Signature(call, tree, tuple(leaves), arguments.classes, settings=settings), arrays

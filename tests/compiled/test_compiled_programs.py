@@ -103,6 +103,25 @@ def test_an_nnx_step_keeps_its_backward_pass_jitted_or_not():
         assert bare.graph.body.output_names == ("result",) and bare(*args).shape == ()
 
 
+@pytest.mark.parametrize("is_jitted", [False, True])
+def test_what_an_nnx_step_updates_has_its_parameter_path(is_jitted):
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+
+    def step(model, x):
+        model.kernel[...] *= 2
+        model.bias[...] += 1
+        return {"gradient": nnx.grad(lambda model: model(x).sum())(model)}
+
+    model = nnx.Linear(64, 64, rngs=nnx.Rngs(0))
+    program = ji.inspect(nnx.jit(step) if is_jitted else step, model, jnp.ones((8, 64)))
+    returned = "result['gradient'].bias", "result['gradient'].kernel"
+    assert program.graph.body.output_names == returned
+    assert {*program._compiled.output_names} == {"model.bias", "model.kernel", *returned}
+    if is_jitted:
+        names = program.graph.nodes[0].bodies[0].output_names
+        assert names == ("model.bias", "model.kernel", *returned)
+
+
 def test_a_gradient_that_nothing_takes_is_said_to_be_left_out():
     args = jnp.ones((32, 32)), jnp.ones((8, 32))
     program = ji.inspect(lambda w, x: jax.value_and_grad(loss)(w, x)[0], *args)

@@ -81,21 +81,27 @@ class MainFunction:
         self, given: Symbol, name: str, tree: Any, typed: Any, is_static: bool
     ) -> None:
         """`tree` has a stand-in for each array, and `typed` has its shape and dtype."""
-        if is_static:
+        settings = {
+            jax.tree_util.keystr(steps): static_text(x)
+            for steps, x in ([] if is_static else jax.tree.leaves_with_path(typed))
+            if not (callable(x) or isinstance(x, jax.ShapeDtypeStruct))
+        }
+        if is_static or "" in settings:
             self._check_static("_0", [given], name, tree)
             return
         if has_static_part(typed):
             code = "jax.tree.map(lambda x: x if callable(x) else None, _0)"
             functions = jax.tree.map(lambda x: x if callable(x) else None, typed)
             self._check_static(code, [given], f"The static part of {name}", functions)
-        tree, typed = (jax.tree.map(lambda x: None if callable(x) else x, y) for y in (tree, typed))
+        tree, typed = _where_array(typed, tree), _where_array(typed, typed)
         count, helper = len(jax.tree.leaves(tree)), self._namespace.helper
         is_leaf = count == 1 and jax.tree.leaves(tree)[0] is tree
         if is_leaf:
             code = f"{helper('array')}(_0, {name!r}, {type_text(typed)!r})"
         else:
             table = self._namespace.define(f"{given.hint.upper()}_TYPES", repr(types_in(typed)))
-            code = f"{helper('arrays')}(_0, {name!r}, {table}, {count})"
+            code = f"{helper('without_settings')}(_0, {name!r}, {settings})" if settings else "_0"
+            code = f"{helper('arrays')}({code}, {name!r}, {table}, {count})"
         if isinstance(self._staged, WithoutRules):
             code = f"jax.tree.map({helper('no_derivative')}, {code})"
         root = self._convert(code, [given], given.hint)
@@ -147,6 +153,13 @@ class MainFunction:
         self.function.names[root] = name
         self.function.statements.append(Statement(code, operands, [root], kind="unpack"))
         return root
+
+
+def _where_array(typed: Any, tree: Any) -> Any:
+    """`tree`, with None where `typed` has a static leaf."""
+    return jax.tree.map(
+        lambda x, y: y if isinstance(x, jax.ShapeDtypeStruct) else None, typed, tree
+    )
 
 
 def _ones(shape: tuple[int, ...], dtype: Any) -> str:

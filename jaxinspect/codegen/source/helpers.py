@@ -44,6 +44,14 @@ def check_static(value, name, traced):
     if (given := describe(value)) != traced:
         raise TypeError(f'{name} is {given}, but was traced as {traced}. Inspect it again.')
 ''',
+    "without_settings": '''
+def without_settings(tree, name, traced):
+    """The pytree with None for each leaf that tracing built into the code below."""
+    def check(steps, x):
+        path = jax.tree_util.keystr(steps)
+        return check_static(x, name + path, traced[path]) if path in traced else x
+    return jax.tree.map_with_path(check, tree)
+''',
     "no_derivative": '''
 @jax.custom_jvp
 def no_derivative(x):
@@ -115,5 +123,6 @@ NEEDS = {
     "arrays": ("array", "import re"),
     "describe": ("import re", "import zlib"),
     "check_static": ("describe",),
+    "without_settings": ("check_static",),
 }
 """The other helpers and the imports that a helper uses."""

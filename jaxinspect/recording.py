@@ -11,6 +11,7 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
 from ._version import __version__
+from .compare.disagreements import later_job
 from .compare.merging import merged
 from .model import CacheEntry, Callback, Finding, Graph, Log, Trace
 from .model.collectives import ShardingReport
@@ -364,7 +365,12 @@ def load(path: files.FilePath) -> Recording:
     JAX nor the source files. A file that is no readable recording raises a `ValueError` that names
     the cause, and one that cannot be opened an `OSError`. The files of a job's ranks open as one.
     """
-    return Recording(merged(read_job(path)))
+    job = read_job(path)
+    if not job.is_one_file:
+        return Recording(merged(job.logs, job.left_out))
+    [log] = job.logs
+    log.findings += [later_job(job.left_out)] if job.left_out else []
+    return Recording(log)
 
 
 def _from_bytes(data: bytes) -> Recording:

@@ -1,7 +1,7 @@
 """Where the ranks of a job disagree. Each finding is of the kind `ranks`."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import zip_longest
 from statistics import median
 
@@ -16,7 +16,7 @@ _OWN_WORK, _WAITING = ("python", "eager", "transfer"), ("waiting", "dispatch")
 _LEAST_LAG_S, _LEAST_LAG_SHARE = 1.0, 0.2
 
 
-def disagreements(logs: Sequence[Log]) -> Iterator[Finding]:
+def disagreements(logs: Sequence[Log], left_out: Mapping[int, str]) -> Iterator[Finding]:
     processes = [x.processes[0] for x in logs]
     names = dict.fromkeys(x.name for process in processes for x in process.shared_calls)
     for name in names:
@@ -25,7 +25,26 @@ def disagreements(logs: Sequence[Log]) -> Iterator[Finding]:
         yield from _unreached(name, calls)
     yield from _recompiles(logs, names.keys())
     yield from _straggler(logs) if names else ()
-    yield from _lost_ranks(processes)
+    yield from _missing_ranks(processes, left_out)
+    yield from _silent_ranks(processes)
+
+
+def later_job(left_out: Mapping[int, str]) -> Finding:
+    """For a recording that is not one rank's, where ranks have written since."""
+    return _finding(
+        "later-job",
+        "note",
+        None,
+        (),
+        "a later job has files beside this one",
+        f"this file is not of that job, whose rank 0 has not written here. {_reasons(left_out)}",
+        "To open the later job, remove this file, or copy that of its rank 0 over it.",
+    )
+
+
+def _reasons(left_out: Mapping[int, str]) -> str:
+    first, *others = left_out.values()
+    return first + (f" {units.count(len(others), 'more file')} went unused." if others else "")
 
 
 def _finding(
@@ -57,15 +76,17 @@ def _unreached(name: str, calls: dict[Process, list[SharedCall]]) -> Iterator[Fi
         for call in calls[process]:
             surplus[call.location] += sign * call.count
     who = ranks_text(x.rank for x in behind)
+    may_come = last.state == "running"
     yield _finding(
         "unreached-call",
         "error",
         surplus.most_common(1)[0][0],
         (x.rank for x in behind),
-        f"{who} never reached a call of `{name}`",
+        f"{who} {'had not yet' if may_come else 'never'} reached a call of `{name}`",
         f"rank {leader.rank} made {units.count(counts[leader], 'call')} of `{name}`, and rank "
         f"{last.rank} made {counts[last]:,}. Its arrays lie on several ranks, so those that call "
-        f"it wait for the rest. Rank {last.rank} {standing(last)}.",
+        f"it wait for the rest. Rank {last.rank} {standing(last)}."
+        + (" If that line is only slow, the job will go on." if may_come else ""),
         "Have every rank make this call, as often and in the same order. Look for a test of "
         "`jax.process_index()` around it, or for data that runs out sooner on one rank.",
     )
@@ -174,18 +195,21 @@ def _straggler(logs: Sequence[Log]) -> Iterator[Finding]:
     )
 
 
-def _lost_ranks(processes: Sequence[Process]) -> Iterator[Finding]:
+def _missing_ranks(processes: Sequence[Process], left_out: Mapping[int, str]) -> Iterator[Finding]:
     if missing := missing_ranks(processes):
         yield _finding(
             "no-file",
             "note",
             None,
             missing,
-            f"{ranks_text(missing)} left no recording",
-            f"there is no file of {ranks_text(missing)} from this job, so nothing of theirs was "
-            "checked or compared.",
+            f"the recording lacks {ranks_text(missing)}",
+            f"there is no recording of {ranks_text(missing)} from this job, so nothing of theirs "
+            "was checked or compared." + (f" {_reasons(left_out)}" if left_out else ""),
             "Run every rank under `jaxinspect run -o`, and copy all their files to one folder.",
         )
+
+
+def _silent_ranks(processes: Sequence[Process]) -> Iterator[Finding]:
     newest = max(x.saved for x in processes)
     is_over = all(x.state != "running" for x in processes if x.saved == newest)
     for process in (x for x in processes if x.state == "running"):

@@ -1,7 +1,7 @@
 """Makes one log of those of a job's ranks. What several ranks have in common is there once."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
@@ -13,12 +13,12 @@ from .disagreements import disagreements
 Item = TypeVar("Item", Trace, CacheEntry, Callback)
 
 
-def merged(logs: Sequence[Log]) -> Log:
-    """The first log, with what only the others have. It takes their objects over."""
-    is_of_a_job = [(x.rank, x.size > 1) for x in logs[0].processes] == [(0, True)]
-    if len(logs) == 1 and not is_of_a_job:
-        return logs[0]
-    whole, between = logs[0], [*disagreements(logs)]
+def merged(logs: Sequence[Log], left_out: Mapping[int, str]) -> Log:
+    """The first log, with what only the others have. It takes their objects over.
+
+    `left_out` says, for each rank whose file is not among them, why.
+    """
+    whole, between = logs[0], [*disagreements(logs, left_out)]
     twins: dict[Trace | None, Trace | None] = {}
     for log in logs[1:]:
         _add(whole, log, twins)

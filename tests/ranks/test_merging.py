@@ -1,38 +1,11 @@
 """The files of several ranks, made up here, open as one."""
 
-from dataclasses import replace
+import os
 
-import jax
-import jax.numpy as jnp
 import pytest
 
 import jaxinspect as ji
-from jaxinspect.model import Location, Tensor
-from jaxinspect.model.processes import Process, SharedCall, ranks_text
-from jaxinspect.recording import log_in
-from jaxinspect.storage import files
-from jaxinspect.storage.ranks import path_for
-
-AT = Location("job.py", 7, "main")
-
-
-@pytest.fixture
-def write(tmp_path):
-    def write(rank, state="ended", *, size=2, calls=10, **fields):
-        def own(x):
-            return x + rank
-
-        own.__name__ = own.__qualname__ = f"of_rank_{rank}"
-        with ji.record() as recording:
-            for function in (lambda x: jnp.log(x - 2), own):
-                jax.jit(function)(jnp.ones(2))
-        shared = SharedCall("step", AT, (Tensor((8,), "float32", 32),), (*range(size),), calls)
-        process = Process(rank, size, state, 100.0, 200.0, calls, 0.0, AT, "", [shared], 90.0)
-        process = replace(process, **fields)
-        log = replace(log_in(recording), findings=[*recording.findings], processes=[process])
-        files.write(path_for(tmp_path / "run.jir", rank), files.to_bytes(log))
-
-    return write
+from jaxinspect.model.processes import ranks_text
 
 
 def causes(path):
@@ -76,6 +49,58 @@ def test_the_others_open_without_the_file_of_rank_0(write, tmp_path):
     assert causes(tmp_path)["no-file"].ranks == (0,)
 
 
+def test_the_one_rank_that_is_left_says_so_unless_it_is_opened_by_its_own_name(write, tmp_path):
+    write(1)
+    assert causes(tmp_path)["no-file"].ranks == (0,)
+    assert [x.kind for x in ji.load(tmp_path / "run.rank1.jir").findings] == ["nonfinite"]
+
+
+@pytest.mark.parametrize("kept", [0, 0.5])
+@pytest.mark.parametrize(("rank", "name"), [(0, "run.jir"), (2, "run.rank2.jir")])
+def test_a_half_written_file_costs_only_its_own_rank(rank, name, kept, write, tmp_path):
+    for each in range(3):
+        write(each, size=3)
+    os.truncate(tmp_path / name, int(kept * (tmp_path / name).stat().st_size))
+    nan, note = ji.load(tmp_path / "run.jir").findings
+    assert set(nan.ranks) == {0, 1, 2} - {rank} and note.ranks == (rank,)
+    assert f" {name} is " in note.message and str(tmp_path) not in note.message
+
+
+def test_with_no_file_that_can_be_read_the_error_is_that_of_the_first(write, tmp_path):
+    write(0), write(1)
+    for path in tmp_path.glob("*.jir"):
+        os.truncate(path, 40)
+    with pytest.raises(ValueError, match=r"run\.jir is "):
+        ji.load(tmp_path / "run.jir")
+
+
+def test_what_a_larger_job_left_behind_does_not_matter(write, tmp_path):
+    write(2, size=4), write(3, size=4)
+    os.truncate(tmp_path / "run.rank3.jir", 40)
+    write(0, began=150.0), write(1, began=150.0)
+    assert causes(tmp_path) == {} and len(ji.load(tmp_path / "run.jir").processes) == 2
+
+
+@pytest.mark.parametrize(
+    ("fields", "reason"),
+    [({"size": 4}, "a job of another size"), ({"saved": 80.0}, "clocks of their hosts")],
+)
+def test_a_file_that_is_left_out_is_named_with_the_reason(fields, reason, write, tmp_path):
+    write(0), write(1, began=50.0, **fields)
+    message = causes(tmp_path)["no-file"].message
+    assert "run.rank1.jir" in message and reason in message
+
+
+def test_an_older_lone_recording_says_that_a_job_has_written_since(write, tmp_path):
+    with ji.record() as recording:
+        pass
+    recording.save(tmp_path / "run.jir")
+    write(1)
+    assert causes(tmp_path) == {}
+    os.utime(tmp_path / "run.jir", (50, 50))
+    assert "run.rank1.jir was saved later" in causes(tmp_path)["later-job"].message
+
+
 def test_a_lone_process_that_wrote_there_later_opens_alone(write, tmp_path):
     write(0), write(1)
     with ji.record() as recording:
@@ -94,6 +119,11 @@ def test_a_rank_that_ended_early_is_behind(write, tmp_path):
     assert (
         "made 11 calls of `step`, and rank 1 made 10" in causes(tmp_path)["unreached-call"].message
     )
+
+
+def test_a_rank_that_stands_still_may_yet_come(write, tmp_path):
+    write(0, "running", calls=11, idle_s=8.0), write(1, "running", idle_s=8.0)
+    assert causes(tmp_path)["unreached-call"].title.startswith("Rank 1 had not yet reached")
 
 
 def test_a_rank_that_was_killed_is_named_and_not_called_behind(write, tmp_path):

@@ -1,0 +1,106 @@
+"""`show --follow` on made-up files of several ranks, and a made-up clock."""
+
+import os
+import time
+from types import SimpleNamespace
+
+import pytest
+
+from jaxinspect.cli.main import main
+
+
+@pytest.fixture
+def follow(tmp_path, monkeypatch, capsys):
+    """Each time that the follower sleeps, a second passes and the next event happens."""
+
+    def follow(*events):
+        clock, to_come = [0], [*events]
+
+        def sleep(_):
+            clock[0] += 1
+            assert clock[0] < 1000, "It never ends."
+            if to_come:
+                to_come.pop(0)()
+
+        made_up = SimpleNamespace(sleep=sleep, monotonic=lambda: clock[0], time=lambda: began)
+        began = time.time()
+        monkeypatch.setattr("jaxinspect.cli.follow.time", made_up)
+        monkeypatch.chdir(tmp_path)
+        status = main(["show", "--follow", "run.jir"])
+        assert not to_come, "It ended before the job."
+        return status, *capsys.readouterr()
+
+    return follow
+
+
+def test_it_waits_for_a_rank_that_saves_after_the_others_have_ended(follow, write):
+    status, out, err = follow(lambda: write(0, began=195.0), lambda: None, lambda: write(1))
+    assert status == 0 and "on ranks 0, 1" in out and "lacks" not in out
+    assert "waiting for the file of rank 1" in err
+
+
+def test_ranks_that_are_a_save_apart_are_not_called_lost(follow, write):
+    _, out, _ = follow(
+        lambda: write(0, "running", saved=101.0),
+        lambda: write(1, "running", saved=102.0),
+        lambda: write(0, "diagnosing", saved=103.0),
+        lambda: write(1, saved=104.0),
+        lambda: write(0, saved=105.0),
+    )
+    assert "lacks" not in out and "last seen" not in out
+
+
+@pytest.mark.parametrize("has_saved", [False, True])
+def test_it_ends_and_names_a_rank_that_died_without_a_last_save(has_saved, follow, write):
+    if has_saved:
+        write(1, "running", saved=190.0)
+    status, out, _ = follow(lambda: write(0))
+    said = "Rank 1 was last seen running" if has_saved else "The recording lacks rank 1"
+    assert status == 0 and out.count(said) == 1
+
+
+def test_it_outwaits_a_long_diagnosis(follow, write):
+    write(0), write(1, "diagnosing")
+    _, _, err = follow(*[lambda: None] * 200, lambda: write(1))
+    assert err.count("is still being diagnosed") == 1
+
+
+def test_it_takes_back_a_hang_that_was_only_a_slow_line(follow, write):
+    write(0, "running", calls=11, idle_s=8.0), write(1, "running", idle_s=8.0)
+    _, out, _ = follow(lambda: write(1, calls=20, saved=210.0), lambda: write(0, calls=20))
+    said = "Rank 1 had not yet reached a call of `step`"
+    assert out.index(f"error: {said}") < out.index(f"No longer so: {said}.")
+
+
+def test_a_job_that_is_started_again_has_its_findings_said_again(follow, write):
+    write(0, "running", size=1)
+    _, out, _ = follow(
+        lambda: write(0, "running", size=1, saved=210.0),
+        lambda: write(0, "killed", size=1, began=300.0, saved=400.0),
+    )
+    assert out.count("error: NaN") == 2
+
+
+def test_it_outlasts_a_copy_that_is_half_done(follow, write, tmp_path):
+    def begin_copy():
+        write(0, "running", size=1)
+        os.truncate(tmp_path / "run.jir", 100)
+
+    status, out, _ = follow(
+        begin_copy,
+        lambda: write(0, "running", size=1),
+        begin_copy,
+        lambda: write(0, "killed", size=1),
+    )
+    assert status == 0 and "ended by a signal" in out
+
+
+def test_a_file_that_stays_unreadable_is_refused(follow, tmp_path):
+    (tmp_path / "run.jir").write_text("no recording")
+    status, _, err = follow()
+    assert status == 2 and "run.jir is " in err
+
+
+def test_it_says_so_if_the_files_are_of_a_job_that_was_already_over(follow, write):
+    write(0), write(1)
+    assert "already over" in follow()[2]

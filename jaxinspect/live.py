@@ -8,7 +8,7 @@ from .checks.afterwards import as_told_afterwards
 from .checks.check import Evidence
 from .checks.diagnosis import Diagnosis
 from .checks.exceptions import shown_afterwards
-from .checks.together import JointDiagnosis, why_not
+from .checks.together import BLOCKED, UNBLOCK, JointDiagnosis, blocked_note, why_not
 from .compiled.collectives import sharding_report
 from .compiled.memory.advice import memory_of
 from .compiled.meshes import spans_devices
@@ -16,14 +16,14 @@ from .compiled.programs import CompiledProgram
 from .compiled.recorded import RecordedPrograms
 from .execute.frames import UnavailableError
 from .execute.layers import MeasuredLayers
-from .execute.runs import Run, Runs
+from .execute.runs import NotReplayableError, Run, Runs
 from .hooks import events
 from .model import Finding, Log, Trace
 from .model.collectives import ShardingReport
 from .model.findings import ranked
 from .model.history import Curves, Layer
 from .model.memory import AliveArrays, Memory
-from .model.processes import Process, State
+from .model.processes import STALLED_AFTER_S, Process, State
 from .model.progress import Progress, silent
 from .pysource.frames import counted_as_users, user_packages
 from .recorder.log_writer import Limits
@@ -51,7 +51,7 @@ class Live:
         # Its watcher removes itself, which would make a call skip any watcher that came after it.
         recorder.listener.subscribe(recorder.alive)
         self.is_recording = False
-        self._had_unfinished = False
+        self._had_unfinished = self._was_blocked = False
         self._joint: list[Finding] = []
         """What the ranks have found together, or why they could not look."""
 
@@ -62,6 +62,8 @@ class Live:
     def stop(self, error: BaseException | None) -> None:
         self.is_recording = False
         self._diagnosis.forget()
+        if error:
+            events.guarded(self.runs.call_buffer.process.add_error, error)
         self._recorder.stop(error)
 
     @contextmanager
@@ -79,11 +81,20 @@ class Live:
         return self._publish(self._diagnosis.findings)
 
     def diagnose(self, progress: Progress, *, may_stop_early: bool = False) -> list[Finding]:
+        self._was_blocked = self._is_device_blocked()
+        if self._was_blocked:
+            return self.findings()
         findings = self._publish(
             lambda: self._diagnosis.diagnose(progress, may_stop_early=may_stop_early)
         )
         self._log.is_diagnosed = not self.is_recording
         return findings
+
+    def _is_device_blocked(self) -> bool:
+        """A device works in order, so a replay would wait behind a call that another rank lacks."""
+        with self._looking():
+            window = self.runs.call_buffer.window
+            return not ranks.poll(lambda: not window.has_unfinished(), STALLED_AFTER_S)
 
     def diagnose_together(self, progress: Progress) -> None:
         """Look for the line behind a NaN in a shared call, with the other ranks."""
@@ -117,6 +128,10 @@ class Live:
     def rank(self) -> int:
         return ranks.rank_and_size()[0]
 
+    def idle_s(self) -> float:
+        self.catch_up()
+        return self.runs.call_buffer.process.idle_s()
+
     def process(self, state: State | None) -> list[Process]:
         """Where this process stands. Empty if it is the only one, and has ended."""
         self.catch_up()
@@ -133,6 +148,7 @@ class Live:
         with self._looking():
             self._had_unfinished = self.runs.call_buffer.window.has_unfinished()
             findings = self._with_joint(run_checks())
+            findings += [blocked_note()] if self._was_blocked else []
             # Only the first few runs outside jit keep a graph. A finding's node needs one too.
             for trace in (x.trace for x in findings if x.trace and x.node is not None):
                 if not trace.has_graph and (graph := self.runs.graph_of(trace)):
@@ -146,6 +162,8 @@ class Live:
 
     def run_of(self, trace: Trace, step: int | None = None, progress: Progress = silent) -> Run:
         """By default a finding's run, or the latest. It raises `NotReplayableError`."""
+        if self._is_device_blocked():
+            raise NotReplayableError(trace.name, BLOCKED, UNBLOCK)
         with self._looking():
             return self.runs.of(trace, step, progress)
 

@@ -402,6 +402,11 @@ def rank_in(recording: Recording) -> int:
     return recording._live.rank if recording._live else 0
 
 
+def idle_s_in(recording: Recording) -> float:
+    """For at least how long this process has made no call."""
+    return recording._live.idle_s() if recording._live else 0.0
+
+
 def set_state(recording: Recording, state: State | None) -> None:
     """Have its saves say what only its owner knows. With None, they say running or ended."""
     recording._state = state

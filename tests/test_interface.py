@@ -31,7 +31,9 @@ PRIVATE = {
     "CacheEntry": "id miss_causes",
     "Sample": "failure",
     "Finding": "subject on_ranks",
-    "Process": "earlier_recordings launched began saved shared_calls has_ended is_stalled",
+    "Process": (
+        "earlier_recordings launched began saved shared_calls has_ended has_raised is_stalled"
+    ),
     "Callback": "id argument_paths result_paths",
     "Graph": "body has_digests",
     "Node": "bodies call params scopes title safe_params digest",

@@ -186,6 +186,7 @@ HOST_FILES = (
     "tree.py",
     "tree_util.py",
     "config.py",
+    "distributed.py",
     "profiler.py",
     "traceback_util.py",
     "xla_bridge.py",

@@ -29,6 +29,8 @@ from .sentences import joined
 MOST_GATHERED = 4 * 2**30
 _MOST_HOPS = 8
 """From a call back to the one that made its bad argument."""
+BLOCKED = "its device still waits in a call that other ranks share"
+UNBLOCK = "Have every rank make that call, and wait for its result before the recording ends."
 _ROOT_CAUSES = ("nonfinite", "out-of-bounds")
 
 
@@ -174,4 +176,11 @@ def why_not(finding: Finding, error: AloneError) -> Finding:
         f"That call's arrays lie on several ranks, and a replay needs all of them. But {error}.",
         "Run the same step in one process, or keep the job alive on all ranks until it ends.",
         cause="not-replayable",
+    )
+
+
+def blocked_note() -> Finding:
+    message = f"This rank left out the checks that need a replay, because {BLOCKED}."
+    return Finding(
+        "replay", "note", None, "Nothing was replayed", message, UNBLOCK, cause="device-blocked"
     )

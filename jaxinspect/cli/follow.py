@@ -25,19 +25,20 @@ _Stamps = list[tuple[int, int, int, int]]
 
 def follow(path: str, wanted: outputs.Outputs) -> Recording:
     """Report each save of a job until it is over, and return its last recording."""
-    news = _News()
+    news, was_there = _News(), bool(paths_of(path))
     for number, (recording, is_settled) in enumerate(_saves(path)):
         wanted.save(recording)
         wanted.write_page(recording)
         say(wanted.json(recording) or news.of(wanted.shown(recording), is_settled), sys.stdout)
         if _is_over(recording, is_settled):
-            if not number:
+            if was_there and not number:
                 complain(f"this job was already over. To wait for the next, remove {path} first.")
             break
         if is_settled:
             is_diagnosing = any(x.state == "diagnosing" for x in recording.processes)
-            doubt = "is still being diagnosed, or was" if is_diagnosing else "may have been"
-            complain(f"no save for {units.duration(SILENT_AFTER_S)}. The job {doubt} killed.")
+            doubt = "is still being diagnosed" if is_diagnosing else "is large and saves seldom"
+            silence = units.duration(SILENT_AFTER_S)
+            complain(f"no save for {silence}. The job {doubt}, or it was killed.")
         elif all(x.has_ended for x in recording.processes) and (
             missing := missing_ranks(recording.processes)
         ):
@@ -140,7 +141,7 @@ def _is_lasting(finding: Finding, log: Log) -> bool:
 
 def _stalls(processes: list[Process]) -> str:
     lines = []
-    for process in (x for x in processes if x.is_stalled or x.state == "killed"):
+    for process in (x for x in processes if x.is_stalled or x.has_raised or x.state == "killed"):
         who = ranks_text([process.rank]).capitalize() if process.size > 1 else "The job"
         lines.append(f"{who} {standing(process)}.")
         lines += (

@@ -1,5 +1,6 @@
 """Records a script from its own `import jax` on, and keeps the recording safe meanwhile."""
 
+import math
 import os
 import sys
 import threading
@@ -8,13 +9,41 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from ..model import Log
+from ..model.processes import SILENT_AFTER_S, STALLED_AFTER_S
 from ..pysource.import_watcher import ImportWatcher
-from ..recording import Recording, record, set_state
+from ..recording import Recording, idle_s_in, record, set_state
 from .signals import FatalSignals
 
-_FIRST_WAIT_S, _SHORTEST_WAIT_S = 0.5, 2.0
+_LOOK_EVERY_S, _SHORTEST_WAIT_S = 0.5, 2.0
 _WAIT_PER_SAVE = 50
 """So that saving takes at most 2% of the time."""
+
+
+class SaveSchedule:
+    """A large program is saved only every few minutes, but its hang must show sooner."""
+
+    def __init__(self) -> None:
+        self._last, self._wait = -math.inf, 0.0
+        self._idle_s = self._longest_pause = 0.0
+        self._is_stall_saved = False
+
+    def is_due(self, now: float, idle_s: float) -> bool:
+        if idle_s < self._idle_s:
+            self._longest_pause = max(self._longest_pause, self._idle_s)
+            self._is_stall_saved = False
+        self._idle_s, wait = idle_s, self._wait
+        if self._is_stalled:
+            wait = min(wait, SILENT_AFTER_S / 2) if self._is_stall_saved else 0.0
+        return now - self._last >= wait
+
+    def add_save(self, now: float, cost_s: float) -> None:
+        self._last, self._wait = now, max(_SHORTEST_WAIT_S, _WAIT_PER_SAVE * cost_s)
+        self._is_stall_saved = self._is_stalled
+
+    @property
+    def _is_stalled(self) -> bool:
+        """A pause like an earlier one is most likely only a long step."""
+        return self._idle_s >= max(STALLED_AFTER_S, 2 * self._longest_pause)
 
 
 class ScriptRecorder:
@@ -69,14 +98,16 @@ class ScriptRecorder:
     def _keep_saving(self) -> None:
         from ..runtime.ranks import is_rank_known
 
-        wait = _FIRST_WAIT_S
-        while self._save and not self._ended.wait(wait):
+        schedule = SaveSchedule()
+        while self._save and not self._ended.wait(_LOOK_EVERY_S):
             if not is_rank_known():  # It might write over the file of rank 0.
+                continue
+            if not schedule.is_due(time.monotonic(), idle_s_in(self.recording)):
                 continue
             began = time.thread_time()
             with suppress(Exception):  # The last save will say what is wrong, if it still is.
                 self._save(self.recording)
-            wait = max(_SHORTEST_WAIT_S, _WAIT_PER_SAVE * (time.thread_time() - began))
+            schedule.add_save(time.monotonic(), time.thread_time() - began)
 
     def _stop_saving(self) -> None:
         self._ended.set()

@@ -8,11 +8,12 @@ from statistics import median
 from ..model import CacheEntry, Finding, Location, Log
 from ..model.findings import Severity
 from ..model.processes import SILENT_AFTER_S, Process, SharedCall, ranks_text
-from ..model.timeline import HostTime, merged
+from ..model.timeline import HostTime, Kind
 from ..render import tables, units
 from ..render.processes import missing_ranks, standing
 
-_OWN_WORK, _WAITING = ("python", "eager", "transfer"), ("waiting", "dispatch")
+_OWN_WORK: tuple[Kind, ...] = ("python", "eager", "transfer")
+_WAITING: tuple[Kind, ...] = ("waiting", "dispatch")
 _LEAST_LAG_S, _LEAST_LAG_SHARE = 1.0, 0.2
 
 
@@ -37,8 +38,9 @@ def later_job(left_out: Mapping[int, str]) -> Finding:
         None,
         (),
         "a later job has files beside this one",
-        f"this file is not of that job, whose rank 0 has not written here. {_reasons(left_out)}",
-        "To open the later job, remove this file, or copy that of its rank 0 over it.",
+        "either this file is older than that job, or its rank 0 wrote it and ended before it "
+        f"joined the others. {_reasons(left_out)}",
+        "To open the files of the other ranks, move this one away.",
     )
 
 
@@ -76,20 +78,32 @@ def _unreached(name: str, calls: dict[Process, list[SharedCall]]) -> Iterator[Fi
         for call in calls[process]:
             surplus[call.location] += sign * call.count
     who = ranks_text(x.rank for x in behind)
+    at = surplus.most_common(1)[0][0]
+    # Only a call that was seen running has a line of its own.
+    is_exact = at == leader.location or all(x.location != at for x in calls[last])
     may_come = last.state == "running"
-    yield _finding(
+    remedy = (
+        f"Mend that exception first. Its traceback is in the output of rank {last.rank}."
+        if last.has_raised
+        else "Have every rank make this call, as often and in the same order. Look for a test of "
+        "`jax.process_index()` around it, or for data that runs out sooner on one rank."
+    )
+    finding = _finding(
         "unreached-call",
         "error",
-        surplus.most_common(1)[0][0],
+        at,
         (x.rank for x in behind),
         f"{who} {'had not yet' if may_come else 'never'} reached a call of `{name}`",
         f"rank {leader.rank} made {units.count(counts[leader], 'call')} of `{name}`, and rank "
-        f"{last.rank} made {counts[last]:,}. Its arrays lie on several ranks, so those that call "
-        f"it wait for the rest. Rank {last.rank} {standing(last)}."
+        f"{last.rank} made {counts[last]:,}{'' if is_exact else ', the first on this line'}. "
+        "Its arrays lie on several ranks, so those that call it wait for the rest. "
+        f"Rank {last.rank} {standing(last)}."
         + (" If that line is only slow, the job will go on." if may_come else ""),
-        "Have every rank make this call, as often and in the same order. Look for a test of "
-        "`jax.process_index()` around it, or for data that runs out sooner on one rank.",
+        remedy,
     )
+    if last.location:
+        finding.related = {f"rank {last.rank}": last.location}
+    yield finding
 
 
 def _other_shapes(name: str, calls: dict[Process, list[SharedCall]]) -> Iterator[Finding]:
@@ -160,10 +174,23 @@ def _recompiles(logs: Sequence[Log], shared: Iterable[str]) -> Iterator[Finding]
         yield finding
 
 
+def _side_by_side(logs: Sequence[Log]) -> dict[int, HostTime]:
+    """Each rank's time while all were recording. An early one has only waited for the rest."""
+    hosts = {x.processes[0]: y for x in logs for y in x.sections.get(HostTime, ())}
+    latest = max((x.began for x in hosts), default=0.0)
+    starts = {x: latest - x.began for x in hosts}
+    if any(starts[x] >= host.seconds for x, host in hosts.items()):  # The clocks disagree.
+        starts = dict.fromkeys(hosts, 0.0)
+    seconds = min((host.seconds - starts[x] for x, host in hosts.items()), default=0.0)
+    return {
+        x.rank: HostTime(host.samples, host.within([(starts[x], starts[x] + seconds)]))
+        for x, host in hosts.items()
+    }
+
+
 def _straggler(logs: Sequence[Log]) -> Iterator[Finding]:
     """The rank that works longest on the host, if the others spend that time waiting."""
-    hosts = {x.processes[0].rank: y for x in logs for y in x.sections.get(HostTime, ())}
-    if len(hosts) < 2:
+    if len(hosts := _side_by_side(logs)) < 2:
         return
     own, waiting = (
         {rank: sum(x.by_kind("program")[kind] for kind in kinds) for rank, x in hosts.items()}
@@ -177,7 +204,7 @@ def _straggler(logs: Sequence[Log]) -> Iterator[Finding]:
         return
     by_line = defaultdict[Location | None, float](float)
     for rank, host in hosts.items():
-        for x in merged(host.activities):
+        for x in host.activities:
             if x.location and x.kind in _OWN_WORK:
                 by_line[x.location] += x.seconds if rank == slowest else -x.seconds / len(others)
     at, seconds = max(by_line.items(), key=lambda x: x[1], default=(None, 0.0))
@@ -205,13 +232,20 @@ def _missing_ranks(processes: Sequence[Process], left_out: Mapping[int, str]) ->
             f"the recording lacks {ranks_text(missing)}",
             f"there is no recording of {ranks_text(missing)} from this job, so nothing of theirs "
             "was checked or compared." + (f" {_reasons(left_out)}" if left_out else ""),
-            "Run every rank under `jaxinspect run -o`, and copy all their files to one folder.",
+            "Run every rank under `jaxinspect run -o`, and copy all their files to one folder. A "
+            "rank that fails before `jax.distributed.initialize` has none, so read its output.",
         )
 
 
 def _silent_ranks(processes: Sequence[Process]) -> Iterator[Finding]:
     newest = max(x.saved for x in processes)
     is_over = all(x.state != "running" for x in processes if x.saved == newest)
+    # A large program saves seldom. While one rank goes on with shared calls, none is gone.
+    if any(
+        x.shared_calls and x.state == "running" and not x.is_stalled and x.saved == newest
+        for x in processes
+    ):
+        return
     for process in (x for x in processes if x.state == "running"):
         if newest - process.saved > (0 if is_over else SILENT_AFTER_S):
             yield _finding(

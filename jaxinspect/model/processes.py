@@ -43,9 +43,9 @@ class Process:
     idle_s: float = 0.0
     """For at least how long it had made no call."""
     location: Location | None = None
-    """The line that it was running, unless its script had ended."""
+    """The line that it was running, or whose exception ended its script."""
     inside: str = ""
-    """The function that this line was waiting for, where that is not the user's Python."""
+    """The function that this line waited for, if not the user's, or the type of the exception."""
     shared_calls: list[SharedCall] = field(default_factory=list)
     launched: float = 0.0
     """A time before the process joined its job."""
@@ -55,6 +55,10 @@ class Process:
     @property
     def has_ended(self) -> bool:
         return self.state in ("diagnosing", "ended")
+
+    @property
+    def has_raised(self) -> bool:
+        return self.has_ended and bool(self.inside)
 
     @property
     def is_stalled(self) -> bool:

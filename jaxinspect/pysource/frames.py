@@ -122,6 +122,15 @@ def frames_of(traceback: Any) -> list[tuple[CodeType, int]]:
     return [] if traceback is None else list(zip(*traceback.raw_frames(), strict=True))
 
 
+def raised_at(error: BaseException) -> list[tuple[CodeType, int]]:
+    """The frames of its traceback, innermost first."""
+    frames, link = [], error.__traceback__
+    while link is not None:
+        frames.append((link.tb_frame.f_code, link.tb_lasti))
+        link = link.tb_next
+    return frames[::-1]
+
+
 def starts_staging(code: CodeType) -> bool:
     """Whether this is a function of JAX's that opens a new jaxpr."""
     return code.co_name in frames.STARTS_STAGING

@@ -15,7 +15,7 @@ from ..graph.tensors import tensor_of_value
 from ..hooks import executables, fastpath
 from ..model import Location
 from ..model.processes import Process, SharedCall, State
-from ..pysource.frames import Owner, frames_of, locals_of, outward, owner_of
+from ..pysource.frames import Owner, frames_of, locals_of, outward, owner_of, raised_at
 from ..pysource.objects import resolve, variable_in
 from ..pysource.sampling import current_frames
 from ..pysource.sites import Sites
@@ -24,6 +24,8 @@ from ..runtime import ranks
 
 _CHECKPOINT_EVERY = 256
 """Ranks must start a replay from one step, so they count calls, and do not ask their clocks."""
+_SURELY_COUNTED_S = 1.0
+"""Sooner than this after a call was counted, the one that is running may still be the same."""
 _recordings = itertools.count()
 
 
@@ -38,6 +40,7 @@ class ProcessWatch:
         """A number of calls, and when a look first saw it."""
         self._unfinished: SharedCall | None = None
         """One that was seen running since. It still counts if it has raised, as after a timeout."""
+        self._raised: tuple[Location | None, str] = None, ""
 
     def add_shared_call(self, kernel: Kernel, args: Sequence[Any], results: Sequence[Any]) -> None:
         """Note an operation on the devices of several processes, before it is logged."""
@@ -53,19 +56,30 @@ class ProcessWatch:
             if not self._jitted_calls % _CHECKPOINT_EVERY:
                 self._log.due = 0.0
 
-    def status(self, state: State) -> Process:
-        """It may be called from any thread, while the program runs."""
+    def add_error(self, error: BaseException) -> None:
+        """Note the exception that ended the recording."""
+        self._raised = self._sites.locate(raised_at(error)), type(error).__name__
+
+    def idle_s(self) -> float:
+        """For at least how long no call has been made. The more often it is asked, the better."""
         now, calls = time.time(), self._log.count
         if calls != self._last_seen[0]:
             self._last_seen, self._unfinished = (calls, now), None
+        return now - self._last_seen[1]
+
+    def status(self, state: State) -> Process:
+        """It may be called from any thread, while the program runs."""
+        idle_s, now, calls = self.idle_s(), time.time(), self._last_seen[0]
         process = Process(*ranks.rank_and_size(), state, self._began, now, calls)
         process.launched, process.earlier_recordings = ranks.launched(), self._earlier_recordings
-        process.idle_s = now - self._last_seen[1]
+        process.idle_s = idle_s
         process.shared_calls = [replace(x) for x in [*self.shared.values()]]
-        if not process.has_ended and (frame := current_frames().get(self._thread)):
+        if process.has_ended:
+            process.location, process.inside = self._raised
+        elif frame := current_frames().get(self._thread):
             process.location = self._sites.here(frame)
             process.inside, unfinished = self._inside(frame, process)
-            if unfinished and process.idle_s:  # Else it may be the call that was just counted.
+            if unfinished and idle_s > _SURELY_COUNTED_S:
                 self._unfinished = unfinished
         process.shared_calls += filter(None, [self._unfinished])
         return process

@@ -16,6 +16,8 @@ def job_summary(processes: Sequence[Process]) -> list[str]:
     if size > 1:
         present = ranks_text(x.rank for x in processes)
         parts.append(f"{present} of {size}" if missing_ranks(processes) else f"{size} ranks")
+    if size > 1 and (failed := [x.rank for x in processes if x.has_raised]):
+        parts.append(f"an exception on {ranks_text(failed)}")
     states = {x.state for x in processes}
     if "killed" in states:
         parts.append("ended by a signal")
@@ -26,9 +28,9 @@ def job_summary(processes: Sequence[Process]) -> list[str]:
 
 def standing(process: Process) -> str:
     """A predicate, such as `has made no call for 12 s, and is at train.py:40`."""
-    if process.has_ended:
-        return "has ended"
     place = f" at {process.location}" if process.location else ""
+    if process.has_ended:
+        return f"raised {process.inside}{place}" if process.has_raised else "has ended"
     place += f", inside `{process.inside}`" if process.inside else ""
     idle = f"no call for {units.duration(process.idle_s)}"
     if process.state == "killed":

@@ -5,12 +5,12 @@ import sys
 import threading
 
 SCRIPT = """\
-import os, time, jax, jax.numpy as jnp
+import sys, jax, jax.numpy as jnp
 step = jax.jit(lambda x: (x - 1, jnp.log(x)))
 x = jnp.array(4.5)
 for _ in range(10):
     x, loss = step(x)
-while not os.path.exists("go"): time.sleep(0.05)  # waits here
+sys.stdin.read()  # waits here
 step(x)
 """
 
@@ -19,18 +19,19 @@ def test_it_shows_findings_and_history_then_the_stall_and_ends_with_the_job(tmp_
     (tmp_path / "job.py").write_text(SCRIPT)
     command, piped = [sys.executable, "-m", "jaxinspect"], {"stdout": subprocess.PIPE, "text": True}
     show = [*command, "show", "--follow", "--fail-on", "error", "run.jir"]
+    run = [*command, "run", "-o", "run.jir", "job.py"]
     with (
         subprocess.Popen(show, cwd=tmp_path, stderr=subprocess.STDOUT, **piped) as follower,
-        subprocess.Popen([*command, "run", "-o", "run.jir", "job.py"], cwd=tmp_path) as job,
+        subprocess.Popen(run, cwd=tmp_path, stdin=subprocess.PIPE) as job,
     ):
         watchdog = threading.Timer(300, lambda: (follower.kill(), job.kill()))
         watchdog.start()
         early = ""
         for line in follower.stdout:
             early += line
-            if "has made no call" in line:
+            if "has made no call" in line and "job.py:6" in line:  # A slow compile stalls too.
                 break
-        (tmp_path / "go").touch()
+        job.stdin.close()
         late = follower.stdout.read()
         watchdog.cancel()
     assert early.endswith("and stands at job.py:6.\n")

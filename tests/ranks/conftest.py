@@ -3,6 +3,7 @@ from dataclasses import replace
 import jax
 import jax.numpy as jnp
 import pytest
+from timelines import give_timeline
 
 import jaxinspect as ji
 from jaxinspect.model import Location, Tensor
@@ -18,7 +19,7 @@ AT = Location("job.py", 7, "main")
 def write(tmp_path):
     """Makes up the file of one rank."""
 
-    def write(rank, state="ended", *, size=2, calls=10, **fields):
+    def write(rank, state="ended", *, size=2, calls=10, turns=None, **fields):
         def own(x):
             return x + rank
 
@@ -26,6 +27,8 @@ def write(tmp_path):
         with ji.record() as recording:
             for function in (lambda x: jnp.log(x - 2), own):
                 jax.jit(function)(jnp.ones(2))
+        if turns:
+            give_timeline(recording, turns)
         shared = SharedCall("step", AT, (Tensor((8,), "float32", 32),), (*range(size),), calls)
         process = Process(rank, size, state, 100.0, 200.0, calls, 0.0, AT, "", [shared], 90.0)
         process = replace(process, **fields)

@@ -102,6 +102,10 @@ def until(path, find):
     pytest.fail(f"It never came:\n{recording}")
 
 
+def line_of(process):
+    return process.location.text if process.location else ""
+
+
 def test_four_ranks_trace_a_late_nan_of_one_rank_to_its_line(launch, tmp_path):
     outputs = outputs_of(launch("BAD_STEP = 280" + TRAINER, size=4))
     assert "Wrote run.jir" in outputs[0] and "Wrote run.rank3.jir" in outputs[3]
@@ -176,6 +180,8 @@ if rank == 0:
 time.sleep(600)  # <- idle
 """
     ranks = launch(script)
+    # On a slow machine, a rank that is still compiling is behind too.
+    until(tmp_path / "run.rank1.jir", lambda x: "# <- idle" in line_of(x.processes[0]))
     [finding] = until(
         tmp_path / "run.jir", lambda x: [y for y in x.findings if y.cause == "unreached-call"]
     )
@@ -188,6 +194,29 @@ time.sleep(600)  # <- idle
     assert [x.kind for x in ji.load(tmp_path / "run.jir").findings if x.is_at_least("warning")] == [
         "ranks"
     ]
+
+
+def test_a_job_ends_though_a_call_of_one_rank_never_does(launch, tmp_path):
+    script = """
+narrow = jax.jit(lambda x: jnp.cumsum(x.astype("bfloat16")).sum() + jnp.log(x - 2).sum())
+narrow(np.ones(4096, "float32")).block_until_ready()
+total, x = jax.jit(lambda x: (x @ x.T).sum()), spread(np.ones((256, 256)))
+total(x).block_until_ready()  # <- first
+if rank == 0:
+    total(x)
+else:
+    {}["missing"]  # <- raises
+"""
+    ranks = launch(script)
+    outputs = [x.communicate(timeout=300)[0] for x in ranks]
+    assert [x.returncode for x in ranks] == [0, 1], outputs
+    recording = ji.load(tmp_path / "run.jir")
+    by_cause = {x.cause: x for x in recording.findings}
+    assert by_cause["unreached-call"].location.text.endswith("# <- first")
+    assert "the first on this line" in by_cause["unreached-call"].message
+    assert by_cause["unreached-call"].related["rank 1"].text.endswith("# <- raises")
+    assert by_cause["device-blocked"].ranks == (0,)
+    assert "an exception on rank 1" in repr(recording)
 
 
 def test_another_shape_and_a_recompile_on_one_rank(launch, tmp_path):

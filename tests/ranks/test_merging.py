@@ -3,6 +3,7 @@
 import os
 
 import pytest
+from timelines import LOAD, LOOP, READ
 
 import jaxinspect as ji
 from jaxinspect.model.processes import ranks_text
@@ -126,9 +127,31 @@ def test_a_rank_that_stands_still_may_yet_come(write, tmp_path):
     assert causes(tmp_path)["unreached-call"].title.startswith("Rank 1 had not yet reached")
 
 
+def test_a_rank_that_raised_is_told_from_one_that_skipped_the_call(write, tmp_path):
+    write(0, "running", calls=11, saved=230.0, idle_s=25.0), write(1, inside="KeyError")
+    finding = causes(tmp_path)["unreached-call"]
+    assert finding.message.endswith("Rank 1 raised KeyError at job.py:7.")
+    assert "process_index" not in finding.remedy
+
+
+@pytest.mark.parametrize(("idle_s", "is_named"), [(0.0, False), (80.0, True)])
+def test_an_old_save_means_nothing_while_the_job_goes_on(idle_s, is_named, write, tmp_path):
+    write(0, "running", calls=900, saved=300.0, idle_s=idle_s), write(1, "running", calls=700)
+    assert ("silent" in causes(tmp_path)) == is_named
+
+
 def test_a_rank_that_was_killed_is_named_and_not_called_behind(write, tmp_path):
     write(0, calls=900, saved=205.0), write(1, "running", calls=700)
     assert {cause: x.ranks for cause, x in causes(tmp_path).items()} == {"silent": (1,)}
+
+
+@pytest.mark.parametrize("early", [0, 1])
+def test_a_straggler_is_found_whichever_rank_waited_for_the_other_to_start(early, write, tmp_path):
+    for rank, work in enumerate([("waiting", READ, 1.0, "busy"), ("python", LOAD, 1.0, "idle")]):
+        joining = [[("python", LOOP, 60.0, "idle")]] if rank == early else []
+        write(rank, began=100.0 if joining else 160.0, turns=joining + [[work]] * 10)
+    finding = causes(tmp_path)["straggler"]
+    assert (finding.ranks, finding.location) == ((1,), LOAD)
 
 
 def test_ranks_are_listed_briefly():

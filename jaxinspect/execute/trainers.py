@@ -55,6 +55,9 @@ class Trainer(Protocol):
     def parameters_after(self, step: TrainingStep, frame: Frame) -> Mapping[int, Any]:
         """The next step's parameters, by position. Call it last: it may delete the inputs."""
 
+    def fits(self, number: int) -> bool:
+        """Whether a step's inputs have the shapes that `frame` needs."""
+
     def frame(self, step: TrainingStep) -> Frame: ...
 
     def updates(self) -> Mapping[int, int]:
@@ -72,8 +75,7 @@ class RecordedTrainer:
         self._runs, self._steps, self._progress = runs, runs.steps, progress
         series = function.series
         rows = self._steps.rows(function)
-        # A first step with weak types, or a short batch, is another executable of the same step.
-        alike = [self._steps.rows(x) for x in series.functions if _arity(x) == _arity(function)]
+        alike = map(self._steps.rows, variants_of(function))
         pairs = (zip(x.steps.tolist(), x.indices.tolist(), strict=True) for x in alike)
         self._indices = dict(sorted(chain.from_iterable(pairs)))
         self._run = runs.run_of(self._steps.at(series, int(rows.steps[-1])))
@@ -89,6 +91,9 @@ class RecordedTrainer:
 
     def place(self, number: int) -> Place:
         return Place(number, {})
+
+    def fits(self, number: int) -> bool:
+        return number in self.numbers
 
     def _has(self, step: int) -> bool:
         return step in self._indices
@@ -150,18 +155,23 @@ class RecordedTrainer:
         """Two late steps in a row, with an update in between if gradients are accumulated."""
         late = islice((x for x in reversed(self._indices) if self._has(x - 1)), _MOST_ACCUMULATED)
         pairs = ((self._logged(x - 1), self._logged(x)) for x in late)
-        return max(pairs, key=lambda x: len(self._fed_back(x)), default=None)
+        return max(pairs, key=self._count_updated, default=None)
+
+    def _count_updated(self, pair: _Pair) -> int:
+        sources = self._sources(pair)
+        return sum(sources[n] != pair[0].arguments[n] for n in self._fed_back(pair))
+
+    def _sources(self, pair: _Pair) -> list[int]:
+        return self._steps.log.sources_of(pair[1].index, pair[0].index)
 
     def _fed_back(self, pair: _Pair) -> list[int]:
         return [n for n, x in enumerate(self._steps.log.fed_by(pair[1].index, pair[0].index)) if x]
 
     def updates(self) -> Mapping[int, int]:
-        before, after = self._pair or (None, None)
-        if not (before and after):
+        if self._pair is None:
             return {}
-        return {
-            n: before.results.index(x) for n, x in enumerate(after.arguments) if x in before.results
-        }
+        results, sources = self._pair[0].results, self._sources(self._pair)
+        return {n: results.index(x) for n, x in enumerate(sources) if x in results}
 
     def update_site(self, position: int) -> tuple[Location | None, Node | None]:
         if (result := self.updates().get(position)) is not None:
@@ -169,7 +179,7 @@ class RecordedTrainer:
             return node.location if node else self._run.location, node
         pair = self._pair
         assert pair  # Else no parameter would be known to be trained.
-        return site_of_value(self._runs, pair[1].arguments[position], self._progress), None
+        return site_of_value(self._runs, self._sources(pair)[position], self._progress), None
 
 
 class _Stretch(NamedTuple):
@@ -234,6 +244,9 @@ class LoopTrainer:
         pairs = zip(self._path, steps, strict=True)
         return Place(call, {x.id: step for x, step in pairs if x.op in LOOPS})
 
+    def fits(self, number: int) -> bool:
+        return True
+
     def _frame_of(self, call: int) -> Frame:
         if call not in self._open:
             self._open.clear()
@@ -265,6 +278,11 @@ class LoopTrainer:
         updated = self.training.body.outputs[self.updates()[position]]
         node = updating_node(self._graph.nodes, updated) or self._node
         return node.location, node
+
+
+def variants_of(function: RecordedFunction) -> list[RecordedFunction]:
+    """The executables of one step, such as those for weak types or for a short batch."""
+    return [x for x in function.series.functions if _arity(x) == _arity(function)]
 
 
 def _arity(function: RecordedFunction) -> tuple[int, int] | None:

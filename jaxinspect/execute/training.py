@@ -37,7 +37,8 @@ class TrainingGraph:
     def __init__(self, graph: Graph, body: Body, fed_back: Container[int]) -> None:
         """`fed_back` has the positions of the inputs that come of the step before."""
         self.graph, self.body = graph, body
-        self._state = {x for n, x in enumerate(body.inputs) if n in fed_back}
+        self.state = [n for n in range(len(body.inputs)) if n in fed_back]
+        self._state = {body.inputs[n] for n in self.state}
         self._readers: dict[Value, list[Node]] = defaultdict(list)
         for node in graph.nodes:
             for value in node.inputs:
@@ -205,6 +206,23 @@ class TrainingGraph:
             if not any(map(_differentiable, self._readers[value]))
         ]
         return [x for x in ends if not x[1].shape] or [x for x in ends if self._is_mapped(x[1])]
+
+    def is_in_loss(self, position: int) -> bool:
+        """True for an input that is an array of floats on which a loss depends."""
+        value = self.body.inputs[position]
+        return bool(value.shape and value.type.is_inexact) and value in self._behind_losses
+
+    @cached_property
+    def _behind_losses(self) -> set[Value]:
+        pending = [value for _, value in self.losses]
+        seen = set(pending)
+        while pending:
+            value = pending.pop()
+            made = self.graph.nodes[value.producer].inputs if value.producer is not None else None
+            sources = {*(self._sources(value) if made is None else made)} - seen
+            pending += sources
+            seen |= sources
+        return seen
 
     def _is_mapped(self, loss: Value) -> bool:
         return len(loss.shape) == 1 and all(

@@ -1,5 +1,6 @@
 """Names a jaxpr's results as the user would, where JAX's paths are into a library's wrapper."""
 
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -19,6 +20,8 @@ _POSITIONS = {
     "SimpleJitPartialFn": "[0]",
     "fun_wrapped": "[1]",
 }
+# The steps from a variable in an `nnx.State` to its array, bare and as `nnx.jit` packs it.
+_VARIABLES = (".value",), (".states", "[0]", "[0]")
 
 
 class ResultNames:
@@ -31,6 +34,7 @@ class ResultNames:
             steps_of(jax_path)[1:]: steps_of(path)[1:]
             for path, jax_path in arguments.jax_paths.items()
         }
+        self._attributes = {steps_of(path)[1:] for path in arguments.jax_paths}
         self._position = repacked and _POSITIONS.get(_wrapper_name(repacked.function))
         self._by_argument: dict[Steps, list[str]] = {}
         if repacked and self._position == "[2]":  # It returns `(args, kwargs, result)`.
@@ -70,6 +74,11 @@ class ResultNames:
         for start in range(len(steps)):
             if (suffix := self._suffixes.get(steps[start:])) is not None:
                 return "".join(("result", *steps[:start], *suffix))
+        for box in (x for x in _VARIABLES if steps[-len(x) :] == x):  # As in a model's gradient.
+            spelled = tuple(re.sub(r"^\['(\w+)'\]$", r".\1", x) for x in steps[: -len(box)])
+            for start in range(len(spelled)):
+                if spelled[start:] in self._attributes:
+                    return "".join(("result", *steps[:start], *spelled[start:]))
         return "".join(("result", *steps))
 
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from ..capture.call_log import CallLog
 from ..capture.intervals import Interval, Page, Saved
 from ..capture.kernels import Kernel
+from ..jaxpr.jaxprs import open_jaxpr
 
 _CACHED_PAGES = 4
 _MOST_BETWEEN = 50_000
@@ -55,6 +56,7 @@ class LogReader:
         self._cache: OrderedDict[Page, tuple[list[LoggedOperation], dict[int, Saved]]] = (
             OrderedDict()
         )
+        self._copies: dict[Kernel, dict[int, int]] = {}
 
     def read(self, page: Page) -> tuple[list[LoggedOperation], dict[int, Saved]]:
         """Its operations and its inputs."""
@@ -171,6 +173,29 @@ class LogReader:
             if any(x in reached or x in sources for x in operation.arguments):
                 reached.update(operation.results)
         return [value in reached for value in self.operation(later).arguments]
+
+    def sources_of(self, later: int, earlier: int) -> list[int]:
+        """The arguments of `later`, followed back through the calls since `earlier` that copy them.
+
+        `nnx.jit` returns the whole state of its arguments, changed or not.
+        """
+        sources: dict[int, int] = {}
+        for index in range(earlier, min(later, earlier + _MOST_BETWEEN)):
+            _, kernel, arguments, results = self.operation(index)
+            if kernel not in self._copies:
+                self._copies[kernel] = _copies_in(kernel)
+            for result, argument in self._copies[kernel].items():
+                sources[results[result]] = sources.get(arguments[argument], arguments[argument])
+        return [sources.get(value, value) for value in self.operation(later).arguments]
+
+
+def _copies_in(kernel: Kernel) -> dict[int, int]:
+    """For each result of a jit that is one of its arguments, the position of that."""
+    if kernel.primitive.name != "jit" or (params := kernel.held_params()) is None:
+        return {}
+    jaxpr = open_jaxpr(params["jaxpr"])
+    inputs = {id(var): n for n, var in enumerate(jaxpr.invars)}
+    return {n: inputs[id(var)] for n, var in enumerate(jaxpr.outvars) if id(var) in inputs}
 
 
 _NO_ROOM = "there was no room for its inputs within max_bytes and max_disk_bytes"

@@ -360,6 +360,89 @@ def test_gradients_that_are_summed_over_several_calls():
     assert_diverges(main, marked_line(main), range(27, 36))
 
 
+def fit_of(model, x, y):
+    return ((model(x) - y) ** 2).mean()
+
+
+def sgd_for(model, late_rate, after=30):
+    rate = optax.piecewise_constant_schedule(0.02, {after: late_rate / 0.02})
+    return nnx.Optimizer(model, optax.sgd(rate), wrt=nnx.Param)
+
+
+def test_an_nnx_evaluation_between_steps_is_not_taken_for_the_update():
+    @nnx.jit
+    def step(model, optimizer, x, y):
+        value, slope = nnx.value_and_grad(fit_of)(model, x, y)
+        optimizer.update(model, slope)  # <- here
+        return value
+
+    def main():
+        model, evaluate = nnx.Linear(4, 1, rngs=nnx.Rngs(0)), nnx.jit(fit_of)
+        optimizer = sgd_for(model, 5.0)
+        for number in range(45):
+            step(model, optimizer, *batch(number))
+            evaluate(model, *batch(99))
+
+    assert_diverges(main, marked_line(step))
+
+
+def test_nnx_gradients_that_another_function_applies():
+    @nnx.jit
+    def apply(model, optimizer, first, second):
+        optimizer.update(model, jax.tree.map(jnp.add, first, second))  # <- here
+
+    def main():
+        model = nnx.Linear(4, 1, rngs=nnx.Rngs(0))
+        optimizer = sgd_for(model, 5.0, 15)
+        slope_of = nnx.jit(lambda *args: nnx.value_and_grad(fit_of)(*args))
+        for number in range(0, 45, 2):
+            apply(model, optimizer, *(slope_of(model, *batch(number + n))[1] for n in range(2)))
+
+    assert_diverges(main, marked_line(apply))
+
+
+@pytest.mark.parametrize("rate", [0.02, 1e4])
+def test_the_network_of_a_gan_that_diverges_and_not_its_rival(rate):
+    @jax.jit
+    def train_critic(critic, maker, x):
+        value, slope = jax.value_and_grad(
+            lambda w: ((x @ maker @ w) ** 2 + (x @ w - 1) ** 2).mean()
+        )(critic)
+        return critic - 0.02 * slope, value
+
+    @jax.jit
+    def train_maker(maker, critic, x, rate):
+        value, slope = jax.value_and_grad(lambda w: ((x @ w @ critic - 1) ** 2).mean())(maker)
+        return maker - rate * slope, value  # <- here
+
+    def main():
+        maker, critic = jnp.eye(4), jnp.ones(4)
+        for number in range(40):
+            x = batch(number)[0]
+            critic, _ = train_critic(critic, maker, x)
+            maker, _ = train_maker(maker, critic, x, 0.02 if number < 30 else rate)
+
+    if rate < 1:
+        assert_silent(main)
+    else:
+        finding, rest = assert_diverges(main, marked_line(train_maker))
+        assert finding.module == "maker" and KIND not in [x.kind for x in rest]
+
+
+@pytest.mark.parametrize("late_rate", [0.02, 5.0])
+def test_batches_of_many_sizes_make_one_curve(late_rate):
+    def main():
+        params, step = start(), jax.jit(sgd)
+        for number in range(42):
+            x, y = (z[: 18 + number % 14] for z in batch(number))
+            params, _ = step(params, (x, y, 0.02 if number < 30 else late_rate))
+
+    if late_rate < 1:
+        assert KIND not in [x.kind for x in recorded(main).diagnose()]
+    else:
+        assert_diverges(main, marked_line(sgd))
+
+
 def test_an_optimiser_that_updates_at_every_fourth_step():
     optimizer = optax.MultiSteps(optax.sgd(lambda count: jnp.where(count < 7, 0.02, 30.0)), 4)
 

@@ -538,6 +538,19 @@ def test_a_nan_that_ends_a_loop_is_no_trial():
     found(main, "nonfinite", "log(-1)", "step 2")
 
 
+def test_a_nan_that_waits_in_a_replay_buffer_names_the_step_that_reads_it():
+    def main():
+        buffer, learn = jnp.ones(20), jax.jit(lambda buffer, row: 2 * buffer[row])
+        for number in range(20):
+            reward = jnp.log(np.float32(-1 if number == 9 else 1))  # <- here
+            buffer = buffer.at[number].set(reward)
+            learn(buffer, max(number - 4, 0))
+
+    finding = recorded(main).diagnose()[0]
+    assert (finding.location.line, finding.trace, finding.step) == (marked_line(main), None, None)
+    assert finding.message.endswith("of `<lambda>` at step 13.")
+
+
 @pytest.mark.skipif(not hasattr(jax, "new_ref"), reason="this JAX has no mutable arrays")
 def test_a_mutable_array_is_neither_read_nor_written_again(x):
     def bump(ref):

@@ -97,6 +97,15 @@ def test_what_nnx_updates_in_place_has_its_parameter_path(by_keyword):
     assert inputs == outputs
 
 
+@pytest.mark.parametrize("jit", [nnx.jit, jax.jit])
+def test_a_returned_gradient_is_spelled_like_its_model(jit):
+    def gradient(model, x):
+        return nnx.value_and_grad(lambda model: model(x).sum())(model)
+
+    graph = recorded(jit(gradient), Model(), X).traces[0].graph
+    assert "result[1].blocks[2].linear.kernel" in graph.body.output_names
+
+
 def test_a_split_state_reads_like_its_model():
     graphdef, state = nnx.split(Model())
 

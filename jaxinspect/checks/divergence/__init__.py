@@ -15,7 +15,7 @@ import numpy as np
 from ...execute.frames import UnavailableError
 from ...execute.layers import rms
 from ...execute.runs import NotReplayableError
-from ...execute.trainers import LoopTrainer, RecordedTrainer, site_of_value
+from ...execute.trainers import LoopTrainer, RecordedTrainer, site_of_value, variants_of
 from ...execute.training import TrainingGraph, training_loop, trains_its_carry
 from ...model import Finding, Node
 from ...model.progress import Progress, silent
@@ -28,6 +28,7 @@ from .blame import KIND, confirmed_finding, finding_of, inner_product, note_of
 from .curves import FACTOR, RisingLoss, recomputed, rising_loss
 
 _NOT_REPLAYABLE = (OutOfReachError, NotReplayableError, UnavailableError)
+_Curves = dict[int, RisingLoss]
 _FEWEST_STEPS = 4
 _MOST_READ = 4
 """How many of a step's array results are read for signs of growth."""
@@ -38,19 +39,24 @@ class Divergence(Check):
 
     def findings(self) -> Iterator[Finding]:
         """Yield notes only, since it takes a replay to tell whether the updates are to blame."""
-        for function in filter(self._has_curve, self._functions()):
+        noted = set()
+        for function, joint in self._functions():
             with suppress(*_NOT_REPLAYABLE):
-                found = (
-                    self._recorded(function, silent) if function.kernel else self._eager(function)
-                )
-                yield from [note_of(found[0], function)] if found else ()
+                found: tuple[RisingLoss, object] | None = None
+                if function.series not in noted and function.kernel:
+                    found = self._recorded(function, joint, silent)
+                elif function.series not in noted and self._has_curve(function):
+                    found = self._eager(function)
+                if found:
+                    noted.add(function.series)
+                    yield note_of(found[0], function)
 
     def diagnose(self, progress: Progress) -> Iterator[Outcome]:
         missed, reported = 0, set()
-        for function in self._functions():
+        for function, joint in self._functions():
             try:
                 if function.series not in reported and (
-                    found := self._of_function(function, progress)
+                    found := self._of_function(function, joint, progress)
                 ):
                     reported.add(function.series)
                     yield found
@@ -58,48 +64,64 @@ class Divergence(Check):
                 missed += len(self.runs.steps.rows(function).steps)
         yield Unchecked("the growth of the loss in", missed)
 
-    def _functions(self) -> Iterator[RecordedFunction]:
+    def _functions(self) -> Iterator[tuple[RecordedFunction, _Curves]]:
+        """Each executable, with the rising curves of its whole function that are left to it.
+
+        Batches of several sizes make one curve. It goes to the executable of its late step.
+        """
+        steps = self.runs.steps
         for series in [*self.runs.call_buffer.functions.series.values()]:
             # The executable that ran most comes first, since a function gets one finding.
-            counts = {x: len(self.runs.steps.rows(x).steps) for x in reversed(series.functions)}
-            yield from sorted(filter(counts.get, counts), key=lambda x: -counts[x])
+            counts = {x: len(steps.rows(x).steps) for x in reversed(series.functions)}
+            functions = sorted(filter(counts.get, counts), key=lambda x: -counts[x])
+            is_varied = len(functions) > 1 and functions[0].kernel and series.count >= _FEWEST_STEPS
+            joint = (
+                self._rising(*filter(counts.get, variants_of(functions[0]))) if is_varied else {}
+            )
+            for function in functions:
+                own = steps.rows(function).steps
+                yield function, {n: x for n, x in joint.items() if x.step(x.late) in own}
 
     def _has_curve(self, function: RecordedFunction) -> bool:
         return len(self.runs.steps.rows(function).steps) >= _FEWEST_STEPS
 
-    def _of_function(self, function: RecordedFunction, progress: Progress) -> Finding | None:
+    def _of_function(
+        self, function: RecordedFunction, joint: _Curves, progress: Progress
+    ) -> Finding | None:
+        has_curve = self._has_curve(function)
         if function.kernel is None:
-            return self._of_eager(function, progress) if self._has_curve(function) else None
+            return self._of_eager(function, progress) if has_curve else None
         graph = function.trace.graph
         if not (graph and any(x.phase == "backward" for x in graph.nodes)):
             return None
         if path := training_loop(graph):
             finding = self._of_loop(function, path, progress)
             # A while loop may also be only a part of the step, such as an inner solve.
-            if finding or path[-1].op == "scan" or not self._has_curve(function):
+            if finding or path[-1].op == "scan" or not has_curve:
                 return finding
-        if not self._has_curve(function):  # One call may train in several phases.
+        if not (has_curve or joint):  # One call may train in several phases.
             phases = (x for x in graph.body.nodes if trains_its_carry(graph, x))
-            return next(
-                filter(None, (self._of_loop(function, [x], progress) for x in phases)), None
-            )
-        found = self._recorded(function, progress) or self._unreturned(function, progress)
+            found_in_loops = (self._of_loop(function, [x], progress) for x in phases)
+            return next(filter(None, found_in_loops), None)
+        found = self._recorded(function, joint, progress) or self._unreturned(function, progress)
         return found and confirmed_finding(found[1], found[0], progress)
 
-    def _rising(self, function: RecordedFunction) -> dict[int, RisingLoss]:
-        """By position, the scalar results that rise from call to call."""
-        rows = self.runs.steps.rows(function)
-        inexact = (n for n in function.scalars.inexact if n in rows.values)
-        steps = rows.steps[rows.is_read]
-        return {
-            n: x for n in inexact if (x := rising_loss("", steps, rows.values[n][rows.is_read]))
-        }
+    def _rising(self, *functions: RecordedFunction) -> _Curves:
+        """By position, the scalar results that rise from call to call of these executables."""
+        every = [*map(self.runs.steps.rows, functions)]
+        steps = np.concatenate([x.steps[x.is_read] for x in every])
+        order, found = np.argsort(steps), {}
+        for n in (n for n in functions[0].scalars.inexact if all(n in x.values for x in every)):
+            values = np.concatenate([x.values[n][x.is_read] for x in every])
+            if curve := rising_loss("", steps[order], values[order]):
+                found[n] = curve
+        return found
 
     def _recorded(
-        self, function: RecordedFunction, progress: Progress
+        self, function: RecordedFunction, joint: _Curves, progress: Progress
     ) -> tuple[RisingLoss, RecordedTrainer] | None:
         """Find a rising loss among the scalars that a jitted step returned."""
-        if not (rising := self._rising(function)):
+        if not (rising := (self._rising(function) if self._has_curve(function) else {}) | joint):
             return None
         trainer, paths = RecordedTrainer(self.runs, function, progress), scalar_paths(function)
         for position in trainer.training.returned_losses if trainer.training.trained else ():

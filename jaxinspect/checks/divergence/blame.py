@@ -81,22 +81,32 @@ def confirmed_finding(trainer: Trainer, curve: RisingLoss, progress: Progress) -
     growth = curve.growth
     samples = max(growth.start - 4, 0), growth.start, growth.risen - 1, growth.risen, curve.late
     numbers = sorted({*map(curve.step, samples)})
+    others = _other_networks(trainer) if curve.overflows else []
     descends, earlier, later = False, dict[int, Any](), None
     for step in trainer.steps(numbers):
         progress("Finding where the loss began to grow", numbers.index(step.number) / len(numbers))
         if step.number == start:
-            earlier = {n: _copy(step.inputs[n]) for n in trained}
+            earlier = {n: _copy(step.inputs[n]) for n in (*trained, *others)}
         if step.number == late:
             later = TrainingStep(late, [*map(_copy, step.inputs)])
-        descends = descends or _descends(trainer, step)
+        descends = descends or (trainer.fits(step.number) and _descends(trainer, step))
     assert later
+
+    rewound = {n: earlier.pop(n) for n in others}
+    inputs = later.inputs
 
     def loss_with(parameters: Mapping[int, Any]) -> float:
         assert curve.loss
-        inputs = [parameters.get(n, x) for n, x in enumerate(later.inputs)]
-        return loss_at(trainer, TrainingStep(late, inputs), curve.loss)
+        given = [parameters.get(n, x) for n, x in enumerate(inputs)]
+        return loss_at(trainer, TrainingStep(late, given), curve.loss)
 
     earlier_loss, risen = loss_with(earlier), float(curve.values[curve.late])
+    setting = f"the inputs of {_step_text(late, trainer)}"
+    if descends and rewound and not risen > _BLAME_FACTOR * abs(earlier_loss):
+        # A rival, as in a GAN, has been trained on the blown-up results, and spoils any loss.
+        inputs = [rewound.get(n, x) for n, x in enumerate(inputs)]
+        earlier_loss, risen = loss_with(earlier), loss_with({})
+        setting += " with the rest of the state as it was before"
     if not (descends and risen > _BLAME_FACTOR * abs(earlier_loss)):
         return None
     layers = {
@@ -108,13 +118,19 @@ def confirmed_finding(trainer: Trainer, curve: RisingLoss, progress: Progress) -
     at, node = trainer.update_site(layers[first][0])
     evidence = (
         f"It grew first in `{units.shorten(first, 100)}`. The updates are the cause: "
-        f"on the inputs of {_step_text(late, trainer)}, the parameters of "
+        f"on {setting}, the parameters of "
         f"{_step_text(start, trainer)} give {earlier_loss:.3g}, not {risen:.3g}."
     )
     finding = finding_of(curve, at, evidence, trainer)
     finding.step, finding.loop_steps = trainer.place(start)
     finding.trace, finding.node, finding.module = trainer.trace, node.id if node else None, first
     return finding
+
+
+def _other_networks(trainer: Trainer) -> list[int]:
+    """The positions of the state's arrays that the loss reads, and this step does not train."""
+    training = trainer.training
+    return [n for n in training.state if n not in training.trained and training.is_in_loss(n)]
 
 
 def _first_layer(

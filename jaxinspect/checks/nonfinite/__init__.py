@@ -215,7 +215,7 @@ class Nonfinite(Check):
                 if result.is_handled:
                     finding.severity, finding.message = "note", joined(finding.message, _HANDLED)
                 origin = provenance.source.ref.outermost
-                if origin.run.trace is finding.trace:
+                if finding.trace and origin.run.trace is finding.trace:
                     finding.step, finding.loop_steps = (
                         origin.run.number,
                         loop_steps_of(origin.frame),

@@ -49,6 +49,8 @@ class Provenance:
     batch_sizes: BatchSizes
     calls: int
     """How often the function that holds the root cause ran."""
+    result_step: int | None = None
+    """The step that has the result, if its function ran more than once."""
 
     @property
     def refs(self) -> list[ElementRef]:
@@ -124,7 +126,10 @@ def _finding(provenance: Provenance, ref: ElementRef, sentences: list[str], reme
         when.insert(0, f"step {run.number} of `{run.name}`")
     if when:
         sentences.insert(1, f"First at {', '.join(when)}.")
-    sentences.append(f"The {noun} reaches {provenance.result}.")
+    step = provenance.result_step
+    is_elsewhere = step is not None and run is not refs[-1].outermost.run
+    later = f" at step {step}" if is_elsewhere else ""
+    sentences.append(f"The {noun} reaches {provenance.result}{later}.")
     path = [x.node.id for x in refs if x.node and x.run is run]
     finding = Finding(
         "nonfinite",

@@ -74,9 +74,10 @@ class RunSearch:
             remedy = _COMPILE_INSIDE if executables.is_opaque(run.jaxpr) else _BY_HAND
             reason = f"the result depends on {error.cause}"
             raise NotReplayableError(run.name, reason, remedy) from None
+        step = entry.number if entry.trace and entry.series.count > 1 else None
         entry = self._entries[source.ref.outermost.run]
         calls = entry.series.count if entry.trace else 1
-        return Provenance(source, result.name, is_backward, batch_sizes, calls)
+        return Provenance(source, result.name, is_backward, batch_sizes, calls, step)
 
     def takes_nan(self, entry: RunEntry) -> bool:
         """False also where the run's inputs are out of reach."""

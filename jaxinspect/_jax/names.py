@@ -284,6 +284,7 @@ NAMES: dict[Feature, list[str | InReleases]] = {
     ],
     Feature.REFERENCES: [
         "pxla._discharge_internal_refs",
+        "pxla._discharge_refs",
     ],
     Feature.SUBCALLS: [
         "callback._callback_op_sharding",

@@ -27,6 +27,11 @@ def is_inlined(inline: Any) -> bool:
     return inline is True or getattr(inline, "name", None) == "JAX_EARLY"
 
 
+def new_ref(array: Any) -> Any:
+    """`jax.new_ref`, which JAX 0.7.1 calls `array_ref`."""
+    return getattr(jax.ref, "new_ref" if hasattr(jax.ref, "new_ref") else "array_ref")(array)
+
+
 # Ahead-of-time compilation.
 
 executable_of = attrgetter("_executable")

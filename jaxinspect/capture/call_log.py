@@ -12,10 +12,12 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
+from ..hooks.replaying import replaying
 from ..pysource.references import are_referred_to
 from ..runtime import arrays
 from ..runtime.arrays import DEVICE_ARRAYS
@@ -75,6 +77,8 @@ class CallLog:
         self._passed: dict[Kernel, tuple[list[Callable[[], Any]], Numbers | None]] = {}
         """The last arguments of a kernel that has many, and their numbers in this interval."""
         self._host_arrays: dict[int, tuple[weakref.ref[Any], Snapshot]] = {}
+        self._contents: dict[int, tuple[weakref.ref[Any], int, Interval]] = {}
+        """For each mutable array, the number of what it holds, and the interval that wrote it."""
         self._waiting: list[tuple[Any, dict[int, Saved], int]] = []
         self._had_nan = False
         self._room = store.capacity // 6
@@ -99,6 +103,45 @@ class CallLog:
             # Most results of a loop are dead by now, and so are worth no entry.
             self._remember(itertools.compress(enumerate(made, first), are_referred_to(made)))
             self._turn_full_page()
+
+    def numbers_before_mutation(self, operands: Sequence[Any]) -> list[int]:
+        """The numbers of a call's operands. A mutable array stands for what it holds now."""
+        found = {n: self._take_contents(x) for n, x in enumerate(operands) if arrays.is_ref(x)}
+        with self.lock:
+            return [found[n] if n in found else self._number_of(x) for n, x in enumerate(operands)]
+
+    def _take_contents(self, reference: Any) -> int:
+        """Forget it until `add_mutation`, since a call that raises may have written to it."""
+        known, number, interval = self._contents.pop(id(reference), (type(None), 0, None))
+        if (is_known := known() is reference) and interval is self._interval:
+            return number
+        copy = None
+        with suppress(RuntimeError), replaying():  # If it is deleted, the program's call says so.
+            copy = reference[...]
+        arrays.wait_for([copy])  # Outside the lock, which a callback may need.
+        with self.lock:
+            snapshot = self._snapshot(copy)
+            if not is_known:
+                return self._add_input(None, snapshot)
+            if snapshot:
+                self._interval.checkpoint[number] = snapshot
+            return number
+
+    def add_mutation(
+        self, kernel: Kernel, arguments: list[int], results: Sequence[Any], references: list[Any]
+    ) -> None:
+        """Log a call that gives `results`, and then the new contents of these mutable arrays."""
+        with self.lock:
+            first = self._add(numbers([kernel.number]), numbers(arguments), kernel.result_count)
+            if not kernel.callbacks:  # Else it has no replay, so its results come from outside.
+                self._remember(enumerate(results, first))
+            for number, reference in enumerate(references, first + len(results)):
+                self._contents[id(reference)] = weakref.ref(reference), number, self._interval
+            self._turn_full_page()
+
+    def forget_contents(self) -> None:
+        """Have each mutable array saved again when it is next used."""
+        self._contents.clear()
 
     def is_new(self, value: Any) -> bool:
         """Whether it is a JAX array that no logged operation has made or taken."""
@@ -344,6 +387,7 @@ class CallLog:
     def _forget_dead(self) -> None:
         for key in [key for key, entry in self._known.items() if entry[0]() is None]:
             del self._known[key]
+        self._contents = {key: x for key, x in [*self._contents.items()] if x[0]() is not None}
         self._most_known = max(4096, 2 * len(self._known))
 
     def donatable(self) -> list[Any]:

@@ -119,7 +119,7 @@ class Unread(Enum):
     MANY_PROGRAMS = f"they are in programs after the first {_MOST_PROGRAMS}"
     SLOW_CALLS = "they are in later calls that take too long to repeat"
     LONG_LOOPS = "they are in loops of too many steps"
-    CALLBACK = "they depend on a callback"
+    CALLBACK = "they depend on a callback or a mutable array"
 
 
 class Reading(NamedTuple):

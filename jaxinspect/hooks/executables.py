@@ -1,4 +1,4 @@
-"""Hooks on donations, on `device_put`, and on calls of ahead-of-time executables."""
+"""Hooks on donations and mutations, on `device_put`, and on calls of ahead-of-time executables."""
 
 import gc
 import sys
@@ -14,8 +14,9 @@ from jax.api_util import shaped_abstractify
 
 from .._jax import core, frames, pjit, shims
 from ..jaxpr.building import closed_over, with_debug_info
-from ..jaxpr.jaxprs import Jaxpr, Var, new_equation, open_jaxpr
+from ..jaxpr.jaxprs import Jaxpr, Var, consts_of, new_equation, open_jaxpr
 from ..pysource.frames import is_jax, locals_of
+from ..runtime.arrays import is_ref
 from . import jit_caches, tape
 from .calls import flatten
 from .events import event
@@ -28,11 +29,26 @@ ARGUMENTS = core.Primitive("arguments")
 """Stands for the start of a transformation outside jit, which takes its arguments."""
 TRANSFER = core.Primitive("transfer")
 """Stands for `jax.device_put` of a JAX array, to the `sharding` among its parameters."""
+MUTATION = core.Primitive("mutation")
+"""Stands for a call of its `jaxpr` on the contents of mutable arrays, and gives the new ones."""
 
 
 @event
 def will_donate(args: Sequence[Any], flags: Sequence[bool], /) -> None:
     """A jitted call that Python serves is about to delete the flagged arguments."""
+
+
+@event
+def will_mutate(args: Sequence[Any], jaxpr: Jaxpr, /) -> None:
+    """A jitted call is about to use mutable arrays: its arguments, or constants of `jaxpr`.
+
+    JAX serves all such calls from Python, and a read or a write outside jit is one too.
+    """
+
+
+@event
+def mutated(args: Sequence[Any], jaxpr: Jaxpr, results: Sequence[Any], /) -> None:
+    """That call has returned."""
 
 
 @event
@@ -72,6 +88,7 @@ class _DonationState(threading.local):
 
 
 _thread = _DonationState()
+_mutations = [0]
 _searched = weakref.WeakValueDictionary[int, Any]()
 _detached = weakref.WeakSet[Any]()
 """Donating jits whose C++ cache `jax.clear_caches` has made their own."""
@@ -102,6 +119,11 @@ def stay_in_python() -> None:
     _thread.stays_in_python = True
 
 
+def mutation_count() -> int:
+    """How many jitted calls of any thread, recorded or not, have used mutable arrays."""
+    return _mutations[0]
+
+
 def leave_fast_path(jitted: Any) -> None:
     """Have Python serve its next call. JAX still has the jaxpr and the executable."""
     shims.clear_jit_cache(jitted)
@@ -111,10 +133,16 @@ def wrap_call_impl(original: Any) -> Any:
     """A jitted function that is called on plain arrays comes here without passing any trace."""
 
     def call(*args: Any, **params: Any) -> Any:
+        jaxpr = params["jaxpr"]
+        if mutates := jaxpr.effects and any(map(is_ref, (*args, *consts_of(jaxpr)))):
+            will_mutate.emit(args, jaxpr)
+            _mutations[0] += 1
         _thread.stays_in_python = False
         if any(params["donated_invars"]):
             will_donate.emit(args, params["donated_invars"])
         result = original(*args, **params)
+        if mutates:
+            mutated.emit(args, jaxpr, result[0])
         tape.note(tape.JIT, args, params, result[0])
         return result
 
@@ -200,7 +228,8 @@ def is_opaque(jaxpr: Jaxpr) -> bool:
 
 def has_effects(compiled: Any) -> bool:
     call = shims.executable_of(compiled).unsafe_call
-    return bool(call.has_host_callbacks or call.ordered_effects or call.has_unordered_effects)
+    effects = call.has_host_callbacks, call.ordered_effects, call.has_unordered_effects
+    return any(effects) or call.mut is not None
 
 
 def donations_of(compiled: Any) -> tuple[bool, ...]:

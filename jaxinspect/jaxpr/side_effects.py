@@ -58,6 +58,19 @@ def without_references(closed: ClosedJaxpr) -> ClosedJaxpr | None:
     return pure
 
 
+def on_contents(closed: ClosedJaxpr) -> ClosedJaxpr | None:
+    """The same function on plain arrays, as JAX compiles it. None if JAX cannot make that.
+
+    It takes the contents of each reference in its place, then those of the references that it
+    captures. After its results it returns their new contents, in that order.
+    """
+    try:
+        pure: ClosedJaxpr = pxla._discharge_refs(closed)[0]
+    except Exception:  # As above.
+        return None
+    return pure
+
+
 def _python_callback_of(eqn: Equation) -> CallbackInfo | None:
     """`accelerate` is listed among the callbacks, but it holds a jaxpr, which can be replayed."""
     name = eqn.primitive.name

@@ -130,7 +130,8 @@ class CompiledCalls:
     @handles(called_compiled)
     def on_called_compiled(self, compiled: Any, args: Any, kwargs: Any, result: Any) -> None:
         flat, results = calls.flatten((args, kwargs))[0], calls.flatten(result)[0]
-        if function := self._call_buffer.functions.of_compiled(
-            compiled, args, kwargs, flat, results
-        ):
+        function = self._call_buffer.functions.of_compiled(compiled, args, kwargs, flat, results)
+        if not (function and function.kernel and function.kernel.compiled):
+            self._call_buffer.log.forget_contents()  # It may have written to a mutable array.
+        if function:
             self._call_buffer.add_call(function, self._sites.here(), flat, results)

@@ -15,6 +15,7 @@ from ..hooks.events import handles
 from ..hooks.origins import Origin
 from ..hooks.tape import operated
 from ..jaxpr.bodies import bodies_in
+from ..jaxpr.side_effects import REFERENCE
 from ..model.primitives import LOOPS
 from ..pysource.sites import Sites
 from ..runtime import arrays
@@ -102,6 +103,10 @@ class Operations:
             )
             if kernel and kernels is not None:
                 kernels[source.traceback] = kernel
+            if kernel and not is_plain and any(map(arrays.is_ref, args)):
+                kernel.obstacle = kernel.obstacle or REFERENCE
+                if not (entry or primitive.name in LOOPS):
+                    results = ()  # A search finds them in the log, where `Mutations` put them.
             if kernel and not entry and primitive.name in LOOPS:
                 function = call_buffer.functions.of_loop(kernel, args, results)
         if function:

@@ -20,6 +20,7 @@ from .jit_requests import JitRequests
 from .keys import Keys
 from .log_writer import Limits, LogWriter
 from .memos import Memos
+from .mutations import Mutations
 from .operations import Operations
 from .templates import Templates
 from .timeline import TimelineRecorder
@@ -59,6 +60,7 @@ class Recorder:
             *(
                 operations,
                 compiled_calls,
+                Mutations(call_buffer),
                 call_buffer,
                 call_buffer.callback_results,
                 call_buffer.functions,

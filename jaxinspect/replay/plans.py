@@ -11,6 +11,7 @@ from typing import NamedTuple
 from ..capture.call_log import CallLog
 from ..capture.intervals import Interval, Page, Saved
 from ..capture.kernels import Kernel
+from ..hooks.executables import MUTATION
 from ..jaxpr.jaxprs import open_jaxpr
 
 _CACHED_PAGES = 4
@@ -86,6 +87,15 @@ class LogReader:
             raise NoRoomError(_NO_ROOM)
         page = pages[bisect.bisect(pages, index, key=operator.attrgetter("first_operation")) - 1]
         return self.read(page)[0][index - page.first_operation]
+
+    def as_pure(self, index: int) -> LoggedOperation:
+        """The operation or, if it uses mutable arrays, the one that takes their contents."""
+        operation = self.operation(index)
+        if operation.kernel.obstacle and index and operation.kernel.primitive is not MUTATION:
+            before = self.operation(index - 1)
+            if before.kernel.primitive is MUTATION and _jaxpr_of(before) is _jaxpr_of(operation):
+                return before
+        return operation
 
     def maker_of(self, value: int) -> LoggedOperation | None:
         """The operation that computed a value. None for a value that came from outside."""
@@ -187,6 +197,10 @@ class LogReader:
             for result, argument in self._copies[kernel].items():
                 sources[results[result]] = sources.get(arguments[argument], arguments[argument])
         return [sources.get(value, value) for value in self.operation(later).arguments]
+
+
+def _jaxpr_of(operation: LoggedOperation) -> object:
+    return (operation.kernel.held_params() or {}).get("jaxpr", operation)
 
 
 def _copies_in(kernel: Kernel) -> dict[int, int]:

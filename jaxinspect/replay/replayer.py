@@ -19,7 +19,7 @@ from ..hooks import executables
 from ..hooks.replaying import replaying
 from ..jaxpr import host_callbacks, interpreter, side_effects
 from ..jaxpr.bodies import map_bodies
-from ..jaxpr.jaxprs import Equation
+from ..jaxpr.jaxprs import Equation, Jaxpr, evaluate, open_jaxpr
 from ..model.progress import Progress
 from ..runtime import arrays
 from ..runtime.settings import JaxContext
@@ -127,6 +127,10 @@ class Replayer:
             raise OutOfReachError("a function that it ran is gone, and held too much to keep alive")
         if kernel.primitive is executables.TRANSFER:
             return partial(_transfer, params["sharding"])
+        if kernel.primitive is executables.MUTATION:
+            return _without_mutation(pure_jaxpr_of(kernel))
+        if kernel.obstacle:  # It would repeat a side effect, such as a write to a mutable array.
+            raise OutOfReachError(f"it uses {kernel.obstacle}")
         if kernel.has_callbacks:
             params = map_bodies(
                 params, partial(side_effects.with_recorded_callbacks, stand_in=self._stand_in)
@@ -149,6 +153,22 @@ class Replayer:
         made = {n: x for n, x in held.items() if n >= 0 and arrays.is_device_array(x)}
         saved = {n: snapshot_of(x, self._log.store.put) for n, x in made.items()}
         self._log.bookmark = {n: x for n, x in saved.items() if x}
+
+
+def pure_jaxpr_of(mutation: Kernel) -> Jaxpr:
+    """What a logged mutation computes. It raises `OutOfReachError`."""
+    params = mutation.held_params()
+    with mutation.context.restored(), replaying():
+        jaxpr = params and side_effects.on_contents(params["jaxpr"])
+    if not jaxpr or len(jaxpr.in_avals) != mutation.argument_count:
+        raise OutOfReachError(f"it uses {side_effects.REFERENCE}")
+    return jaxpr
+
+
+def _without_mutation(jaxpr: Jaxpr) -> Callable[[Sequence[Any]], list[Any]]:
+    if cause := next(filter(None, map(side_effects.obstacle_of, open_jaxpr(jaxpr).eqns)), None):
+        raise OutOfReachError(f"it uses {side_effects.REFERENCE}, and {cause}")
+    return jax.jit(partial(evaluate, side_effects.strip_effects(jaxpr)))
 
 
 def _transfer(sharding: Any, args: Sequence[Any]) -> list[Any]:

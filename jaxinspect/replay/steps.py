@@ -8,9 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from .._jax import shims
 from ..capture.kernels import Kernel, with_original_constants
 from ..capture.scalars import ScalarRows, joined
 from ..hooks import executables, tape
+from ..hooks.replaying import replaying
 from ..model.progress import Progress
 from ..recorder.call_buffer import CallBuffer
 from ..recorder.entries import (
@@ -28,7 +30,7 @@ from ..runtime import arrays
 from ..runtime.arrays import host_view
 from ..runtime.ranks import is_shared, poll
 from .plans import LoggedOperation, LogReader, OutOfReachError
-from .replayer import Replayer, Wanted
+from .replayer import Replayer, Wanted, pure_jaxpr_of
 
 _GRACE_S = 0.5
 """How long the last call may take to finish, where it may be waiting for another rank."""
@@ -211,9 +213,11 @@ class Steps:
         groups += [(x.index, x.args, x.results) for x in entry.operations]
         for number, (index, args, results) in enumerate(groups, -bool(entry.names)):
             lost = [n for n, x in enumerate(args) if _is_lost(x) and id(x) not in made]
+            if entry.is_call:  # A mutable array no longer holds what it did.
+                lost = sorted({*lost, *_references_of(entry.operations[0])})
             if lost and index is not None:
-                values = self.log.operation(index).arguments
-                found |= {(number, n): (index, [values[n]]) for n in lost}
+                logged = self.log.as_pure(index) if entry.is_call else self.log.operation(index)
+                found |= {(number, n): (logged.index, [logged.arguments[n]]) for n in lost}
             made.update(id(x) for x in (*args, *results) if x is not None and not entry.is_call)
         return found
 
@@ -305,11 +309,34 @@ class Steps:
         if maker.kernel.primitive is executables.TRANSFER:
             return self.maker_of(maker.arguments[0], progress)
         position = maker.results.index(value)
+        if maker.kernel.primitive is executables.MUTATION:
+            return self._pure_call(maker), 0, position
         for entry in self.kept:
             for number, operation in enumerate(entry.operations):
                 if operation.index == maker.index:
                     return entry, number, position
         return self.call_at(maker) or self._loose(maker, progress), 0, position
+
+    def on_contents(self, entry: RunEntry) -> RunEntry | None:
+        """A call that uses mutable arrays, as one that takes their contents. None for any other.
+
+        It has no arrays until it is restored, and its nodes are not those of its trace's graph.
+        """
+        kernel = entry.function.kernel if entry.is_call and entry.function else None
+        if not (kernel and kernel.obstacle) or entry.index is None:
+            return None
+        logged = self.log.as_pure(entry.index)
+        return self._pure_call(logged) if logged.kernel.primitive is executables.MUTATION else None
+
+    def _pure_call(self, mutation: LoggedOperation) -> RunEntry:
+        kernel, index, call = mutation.kernel, mutation.index, None
+        if index + 1 < self._call_buffer.log.count and self.log.as_pure(index + 1) == mutation:
+            call = self.call_at(self.log.operation(index + 1))
+        args, results = [None] * kernel.argument_count, [None] * kernel.result_count
+        params = {"jaxpr": pure_jaxpr_of(kernel)}
+        operation = RecordedOperation(executables.MUTATION, args, params, results, None, index)
+        call = call or RunEntry(Series(1), 0, None, None, [], 0, True, kernel.context.x64)
+        return replace(call, operations=[operation])
 
     def _loose(self, logged: LoggedOperation, progress: Progress) -> RunEntry:
         kernel = logged.kernel
@@ -332,7 +359,7 @@ class Steps:
         stop = int(rows.steps.searchsorted(entry.number))
 
         def outcomes(chosen: Sequence[int]) -> Iterator[bool]:
-            logged = (self.log.operation(int(rows.indices[row])) for row in chosen)
+            logged = (self.log.as_pure(int(rows.indices[row])) for row in chosen)
             wanted = [(x.index, [x.results[position]]) for x in logged]
             return (test(x) for [x] in self.replay(wanted, progress, "Searching earlier steps"))
 
@@ -370,11 +397,21 @@ def _is_lost(held: Any) -> bool:
     return array is None or is_deleted(array)
 
 
+def _references_of(call: RecordedOperation) -> list[int]:
+    """The positions of the mutable arrays that a call uses."""
+    jaxpr = call.params["jaxpr"]
+    types = jaxpr.in_avals if jaxpr.effects else ()
+    return [n for n, x in enumerate(types) if arrays.is_ref_type(x)]
+
+
 def filled(entry: RunEntry, found: dict[tuple[int, int], Any]) -> RunEntry:
     """The run with arrays in the places that `Steps.missing` names."""
     if entry.is_call:
         [call] = entry.operations
         args = [found.get((0, n), x) for n, x in enumerate(call.args)]
+        for n in (n for n in _references_of(call) if (0, n) in found):
+            with replaying(entry.x64):
+                args[n] = shims.new_ref(args[n])
         return replace(entry, operations=[call._replace(args=args)])
     names = {path: found.get((-1, n), x) for n, (path, x) in enumerate(entry.names.items())}
     lost = [[*entry.names.values()] if n < 0 else entry.operations[n].args for n, _ in found]

@@ -555,13 +555,13 @@ def test_a_nan_that_waits_in_a_replay_buffer_names_the_step_that_reads_it():
 def test_a_mutable_array_is_neither_read_nor_written_again(x):
     def bump(ref):
         ref[...] += 1
-        return jnp.log(ref[...] - 3)
+        return jnp.log(ref[...] - 3)  # <- here
 
     with ji.record() as recording:
         total = jax.new_ref(x)
         jax.jit(bump)(total)
-    seen, note = recording.diagnose()
-    assert (seen.kind, "a mutable reference" in note.message) == ("nonfinite", True)
+    [finding] = recording.diagnose()
+    assert (finding.location.line, "negative" in finding.message) == (marked_line(bump), True)
     assert (total[...] == x + 1).all()
 
 
@@ -577,8 +577,7 @@ def test_a_nan_is_followed_through_a_mutable_array_that_the_function_makes():
         return total[...].sum()
 
     found(lambda: jax.jit(shrink)(jnp.full(3, 5.0)), "nonfinite", "negative input", "step 3")
-    seen, note = recorded(lambda: shrink(jnp.full(3, 5.0))).diagnose()[:2]
-    assert (seen.kind, "a mutable reference" in note.message) == ("nonfinite", True)
+    found(lambda: shrink(jnp.full(3, 5.0)), "nonfinite", "negative input", "step 3")
 
 
 def test_the_step_of_a_scan_over_a_jitted_function_is_named():

@@ -13,7 +13,7 @@ from ...execute.runs import NotReplayableError, Run, Runs
 from ...graph.build import build_graph
 from ...hooks import executables
 from ...hooks.replaying import replaying
-from ...jaxpr.jaxprs import equations_of
+from ...jaxpr.jaxprs import ClosedJaxpr, equations_of
 from ...jaxpr.side_effects import without_references
 from ...model import Location
 from ...model.progress import Progress
@@ -46,18 +46,30 @@ class RunSearch:
     def _open(self, entry: RunEntry) -> tuple[Run, Frame]:
         key = (entry.series, entry.number) if entry.is_call else entry
         if key not in self._frames:
-            whole = self._runs.whole(entry, self._progress)
-            run = self._pure(self._runs.run_of(whole))
+            whole = self._runs.whole(self._on_contents(entry), self._progress)
+            run = self._runs.run_of(whole)
+            is_pure = whole.is_call and whole.operations[0].primitive is executables.MUTATION
+            run = self._rewritten(run, run.jaxpr) if is_pure else self._pure(run)
             self._frames[key], self._entries[run] = (run, run.frame()), whole
         return self._frames[key]
+
+    def _on_contents(self, entry: RunEntry) -> RunEntry:
+        with suppress(OutOfReachError):
+            return self._steps.on_contents(entry) or entry
+        return entry
 
     def _pure(self, run: Run) -> Run:
         """A replay cannot follow a reference, so search the program as JAX compiles it."""
         with replaying(run.x64):
             jaxpr = without_references(run.jaxpr) if run.names is None else None
-        if jaxpr is None:
-            return run
-        graph = build_graph(run.name, equations_of(jaxpr))
+        return run if jaxpr is None else self._rewritten(run, jaxpr)
+
+    def _rewritten(self, run: Run, jaxpr: ClosedJaxpr) -> Run:
+        equations, traced = equations_of(jaxpr), run.trace and run.trace.graph
+        if traced:
+            names = (x.name for x in traced.inputs)
+            equations.names = dict(zip(equations.invars, names, strict=False))
+        graph = build_graph(run.name, equations)
         self.rewritten.add(pure := replace(run, jaxpr=jaxpr, known_graph=graph))
         return pure
 

@@ -224,3 +224,48 @@ def test_bad_names_and_steps(recording):
         recording.history("train_step").layers([50])
     with pytest.raises(TypeError, match=r"steps holds 1\.5"):
         recording.history("train_step").layers([1.5])
+
+
+def squared_error(w, x):
+    return ((x @ w - 1) ** 2).mean()
+
+
+def mean_of_halves(w, x):
+    return sum(jax.grad(squared_error)(w, half) for half in jnp.split(x, 2)) / 2
+
+
+def running_mean(w, x):
+    total = jnp.zeros_like(w)
+    for part in jnp.split(x, 4):
+        total += 0.25 * jax.grad(squared_error)(w, part)
+    return total
+
+
+def scanned_mean(w, x):
+    def add(total, part):
+        return total + jax.grad(squared_error)(w, part), None
+
+    return jax.lax.scan(add, jnp.zeros_like(w), x.reshape(4, 2, 3))[0] / 4
+
+
+def mean_of_shards(w, x):
+    return jax.lax.pmean(jax.grad(squared_error)(w, x), "i")
+
+
+@pytest.mark.parametrize("gradient", [mean_of_halves, running_mean, scanned_mean, mean_of_shards])
+def test_a_layers_gradient_is_that_of_the_whole_batch(gradient):
+    def step(w, x):
+        return w - 0.1 * (gradient(w, x) + 0.5 * w)
+
+    if gradient is mean_of_shards:
+        mesh = jax.sharding.Mesh(jax.devices()[:2], ("i",))
+        specs = {"in_specs": (jax.P(), jax.P("i")), "out_specs": jax.P()}
+        step = jax.shard_map(step, mesh=mesh, check_vma=False, **specs)
+    x = np.random.default_rng(0).standard_normal((8, 3), np.float32)
+    weights, step = [jnp.ones(3)], jax.jit(step)
+    with ji.record() as recording:
+        for _ in range(4):
+            weights.append(step(weights[-1], x))
+    [layer] = recording.history("step").layers([2])
+    expected = np.asarray(jax.grad(squared_error)(weights[2], x))
+    assert layer.gradient == pytest.approx(np.sqrt(np.mean(expected**2)), rel=1e-5)

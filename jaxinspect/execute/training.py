@@ -13,6 +13,7 @@ from ..model.primitives import CALLS, LOOPS, passed_into
 
 _RESCALING = ("mul", "div", "convert_element_type")
 _TOTALLING = ("add", "sub", *_RESCALING)
+_OVER_SHARDS = ("psum", "psum_invariant")
 _ENTERED = CALLS | {"scan"}
 Nested = tuple[tuple[Node, ...], Value]
 """A value, after the calls and loops around it."""
@@ -126,6 +127,7 @@ class TrainingGraph:
         inner = self._cotangents.of(parameter.inner)
         if inner and not any(inner in x.outputs for x in self._body_of(parameter).nodes):
             inner = None
+        inner = inner and self._summed(inner)
         if inner and not parameter.holders:
             return (), inner
         # Inside a loop it would be that of one microbatch, so the whole is looked for first.
@@ -134,17 +136,56 @@ class TrainingGraph:
             whole = self._gradient_behind(self.body.outputs[update])
         return ((), whole) if whole else (parameter.holders, inner) if inner else None
 
+    def _summed(self, gradient: Value) -> Value:
+        """The sum or mean that it goes into with the gradients of other microbatches or shards."""
+        maker = None if gradient.producer is None else self.graph.nodes[gradient.producer]
+        value, is_fresh = gradient, bool(maker and maker.op in LOOPS and maker.phase == "forward")
+        while node := next(filter(self._is_linear, self._readers[value]), None):
+            value = node.outputs[node.inputs.index(value) if node.op in _OVER_SHARDS else 0]
+            is_sum = node.op in _OVER_SHARDS or not any(map(self._is_constant, node.inputs))
+            is_sum &= node.op != "convert_element_type"
+            # A product may be the learning rate's, so it counts only on the way to a sum.
+            if is_sum or (is_fresh and node.op == "div"):
+                gradient = value
+            is_fresh = is_sum
+        return gradient
+
+    def _is_linear(self, node: Node) -> bool:
+        """True if it sums gradients, or scales one by a constant."""
+        if node.op in _OVER_SHARDS:
+            return True
+        terms = [x for x in node.inputs if not self._is_constant(x)]
+        if node.op in _RESCALING:
+            return len(terms) == 1 and (node.op != "div" or terms[0] is node.inputs[0])
+        return node.op == "add" and self._gradients.issuperset(terms)
+
+    @cached_property
+    def _gradients(self) -> set[Value]:
+        """The results of backward passes, and their sums and multiples."""
+        found: set[Value] = set()
+        for node in self.graph.nodes:
+            terms = [x for x in node.inputs if not self._is_constant(x)]
+            is_linear = node.op in _TOTALLING and terms and found.issuperset(terms)
+            found.update(node.outputs if is_linear or node.phase == "backward" else ())
+        return found
+
+    def _is_constant(self, value: Value) -> bool:
+        node = None if value.producer is None else self.graph.nodes[value.producer]
+        if node and node.op in ("broadcast_in_dim", "convert_element_type"):
+            return all(map(self._is_constant, node.inputs))
+        return value.literal is not None
+
     def _gradient_behind(self, updated: Value) -> Value | None:
         """The backward result that reaches `updated` through arrays of its own shape.
 
-        None if several are equally near.
+        None if several are equally near, and are not summed.
         """
         level, seen = {updated}, {updated}
         while level:
             made = (x for x in level if x.producer is not None)
             found = [x for x in made if _holds_backward(self.graph.nodes[x.producer or 0])]
-            if found:
-                return found[0] if len(found) == 1 and found[0] is not updated else None
+            if sums := {*map(self._summed, found)}:
+                return sums.pop() if len(sums) == 1 and updated not in sums else None
             level = {x for y in level for x in self._sources(y) if x.shape == updated.shape} - seen
             seen |= level
         return None

@@ -321,9 +321,13 @@ def _unused_donation(
         return None
     wasted = sum(x.nbytes for _, x in unmatched)
     arrays = listed([f"`{path}` ({spelled(tensor)})" for path, tensor in unmatched])
+    # Any scalar has the shape of any other, so those say nothing.
+    alike = ((path, y) for path, x in unmatched for y in free_results if x.shape == y.shape != ())
+    cast, result = next(alike, ("", None))
     message = joined(
         f"The call donates {arrays} to `{name}`, but no output of that shape and dtype is left to "
         "reuse the buffer.",
+        f"A result has the shape of `{cast}`, but is {spelled(result)}." if result else "",
         f"The donation of {size(wasted)} is wasted.",
     )
     is_fault = (is_chosen or len(unmatched) == len(given)) and wasted > _HARMLESS_BYTES
@@ -334,7 +338,7 @@ def _unused_donation(
         at,
         title,
         message,
-        _remedy_for_waste(given, unmatched, free_results, is_chosen),
+        _remedy_for_waste(given, unmatched, cast, is_chosen),
         cause="wasted",
     )
 
@@ -342,19 +346,15 @@ def _unused_donation(
 def _remedy_for_waste(
     given: Sequence[tuple[str, Tensor]],
     unmatched: Sequence[tuple[str, Tensor]],
-    free_results: Sequence[Tensor],
+    cast: str,
     is_chosen: bool,
 ) -> str:
-    """Name the edit: a cast that would let a result fit, or the arguments not to donate."""
-    for path, tensor in unmatched:
-        # Any scalar has the shape of any other, so those say nothing.
-        if tensor.shape and (
-            cast := next((x for x in free_results if x.shape == tensor.shape), None)
-        ):
-            return (
-                f"A result has the shape of `{path}`, but is {cast.dtype}. If it is the updated "
-                f"copy, return it with `.astype({path}.dtype)`. If not, do not donate `{path}`."
-            )
+    """Name the edit. `cast` is the path of an array that a result would fit but for its dtype."""
+    if cast:
+        return (
+            f"If that result is the updated copy, return it with `.astype({cast}.dtype)`. If not, "
+            f"do not donate `{cast}`."
+        )
     lost = {path for path, _ in unmatched}
     reused = {_argument_of(path) for path, x in given if x.nbytes and path not in lost}
     arguments = [*dict.fromkeys(_argument_of(path) for path, _ in unmatched)]

@@ -12,7 +12,7 @@ from ..model.timings import Profile, Timing, precise
 from ..render import units
 from ..render.collectives import Collectives
 from ..render.tables import compiles_in
-from ..render.timeline import Timeline
+from ..render.timeline import Timeline, paced_step_s
 
 Unit = Literal["count", "bytes", "seconds"]
 Measures = dict[tuple[str, Unit], float]
@@ -136,8 +136,8 @@ def timeline_measures(before: Timeline | None, after: Timeline | None) -> list[M
     for timeline, measures, by_line in zip((before, after), sides, lines, strict=True):
         for kind, seconds in timeline.by_kind.items():
             measures[f"timeline: {kind}", "seconds"] = seconds
-        if step := timeline.typical_step:
-            measures["timeline: a typical step", "seconds"] = step.seconds
+        if step_s := paced_step_s(timeline):
+            measures["timeline: a typical step", "seconds"] = step_s
         for row in timeline.by_line:  # By its text, as an edit above it moves a line.
             where = units.shorten(row.location.text, 40) or row.location
             by_line[f"timeline: {row.kind} in `{where}`"] += row.seconds

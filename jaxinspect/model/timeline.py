@@ -4,6 +4,7 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import chain, takewhile
 from typing import Literal, NamedTuple, get_args
 
 from .events import Trace
@@ -14,6 +15,7 @@ KINDS: tuple[Kind, ...] = get_args(Kind)
 Payer = Literal["program", "jaxinspect", "debugger"]
 DeviceState = Literal["busy", "idle", "unknown"]
 Window = tuple[float, float]
+_WELL_AHEAD = 1.5
 
 
 @dataclass(eq=False, slots=True)
@@ -28,7 +30,7 @@ class Activity:
     loops: tuple[Location, ...] = ()
     """For eager operations, the Python loops around them, outermost first."""
     is_queued: bool = False
-    """For a wait, whether the host is only held back because it is far ahead of the device."""
+    """Whether it only waits on a queue: the device's, which is full, or another thread's."""
 
 
 @dataclass(eq=False, slots=True)
@@ -102,6 +104,21 @@ class HostTime:
                 overhead = self.overheads[n] * (end - start) / (whole[1] - whole[0])
                 yield Stretch(start, end, self.doing[n], overhead, self.device[n])
 
+    def paced_step_s(self) -> float | None:
+        """The median step with its share of all waits. None unless the host runs well ahead."""
+        if (steps := self.steps) is None:
+            return None
+        median = steps.seconds[steps.typical()]
+        quick = (steps.window(n) for n, x in enumerate(steps.seconds) if x <= median)
+        parts = [x for window in quick for x in self.stretches(window)]
+        if _seconds(x for x in parts if x.device == "busy") <= _seconds(parts) / 2:
+            return None
+        own = median * (1 - _waited(parts) / _seconds(parts))
+        loop = steps.starts[0], steps.window(-1)[1]
+        after = takewhile(lambda x: x.device != "idle", self.stretches((loop[1], float("inf"))))
+        paced = own + _waited(chain(self.stretches(loop), after)) / steps.count
+        return paced if paced > _WELL_AHEAD * median else None
+
     def within(self, windows: Iterable[Window]) -> list[Activity]:
         """The activities of these windows of time, with their seconds there, the longest first."""
         parts = []
@@ -110,6 +127,14 @@ class HostTime:
                 parts.append(Activity(x.kind, x.location, end - start - overhead, x.spent_by))
                 parts.append(Activity(overhead_kind(x.kind), None, overhead, "jaxinspect"))
         return merged(parts)
+
+
+def _seconds(stretches: Iterable[Stretch]) -> float:
+    return sum(x.end - x.start for x in stretches)
+
+
+def _waited(stretches: Iterable[Stretch]) -> float:
+    return _seconds(x for x in stretches if x.activity.kind == "waiting")
 
 
 def merged(activities: Iterable[Activity]) -> list[Activity]:

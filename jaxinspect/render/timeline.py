@@ -162,10 +162,26 @@ class Timeline(_Breakdown):
                 f" A step of {typical.name} takes {precise(typical.seconds)}, and the "
                 f"slowest, step {slowest.number:,}, took {precise(slowest.seconds)}."
             )
+            heading += f" {ahead}" if (ahead := running_ahead_text(self._host)) else ""
         return "\n\n".join([heading, *self._tables()])
 
     def __repr__(self) -> str:
         return f"<Timeline: {largest_part(self._host) or units.duration(self.seconds)}>"
+
+
+def paced_step_s(timeline: Timeline) -> float | None:
+    """The time of a typical step, with its share of later waits if the host runs ahead."""
+    typical = timeline.typical_step
+    return timeline._host.paced_step_s() or (typical.seconds if typical else None)
+
+
+def running_ahead_text(host: HostTime) -> str:
+    if (seconds := host.paced_step_s()) is None:
+        return ""
+    return (
+        "Most steps only queue their work. With its share of the waits for the device, a step "
+        f"takes {precise(seconds)}."
+    )
 
 
 def _amount(seconds: float, whole: float) -> tuple[str, str]:

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from playwright.sync_api import expect
-from timelines import give_timeline, slow_loop
+from timelines import CALL, READ, give_timeline, slow_loop
 
 import jaxinspect as ji
 
@@ -30,6 +30,15 @@ def panel(show, timed_notes):
     panel = show(give_timeline(recording, slow_loop(), overhead=0.001))
     panel.tab("Timeline")
     return panel
+
+
+def test_the_tab_says_when_steps_only_queue_their_work(show, timed_notes):
+    with ji.record() as recording:
+        jax.jit(lambda x: x + 1)(1.0)
+    queue, wait = ("dispatch", CALL, 0.001, "busy"), ("waiting", READ, 0.09, "busy")
+    panel = show(give_timeline(recording, ([[queue]] * 9 + [[queue, wait]]) * 10))
+    panel.tab("Timeline")
+    expect(panel.root.locator(".ji-time")).to_contain_text("a step takes 10.0 ms")
 
 
 def lane(panel, name):

@@ -2,8 +2,10 @@
 
 import jax
 import jax.numpy as jnp
+import optax
 import pytest
 from diagnosing import assert_right, marked_line
+from flax import nnx
 from timelines import CALL, LOAD, LOOP, NOISE, READ, SAVE, TURN, give_timeline, host_time
 
 import jaxinspect as ji
@@ -55,6 +57,20 @@ def test_a_full_queue_is_no_sync():
             activity.is_queued = True
 
     assert findings_with([TURN] * 100, change=queue) == []
+
+
+def test_waiting_for_a_loader_that_has_its_own_thread_is_nothing_to_overlap():
+    def prefetch(host):
+        for activity in host.activities:
+            activity.is_queued = activity.location == LOAD
+
+    assert findings_with([[TURN[0], WAIT]] * 100, change=prefetch) == []
+
+
+def test_a_wait_on_the_line_of_the_call_may_be_its_librarys():
+    (inside,) = findings_with([[*TURN[:2], ("waiting", CALL, 0.004, "busy")]] * 100)
+    (after,) = findings_with([TURN] * 100)
+    assert "its library waits" in inside.remedy and "library" not in after.remedy
 
 
 def test_many_eager_operations_are_charged_to_their_loop():
@@ -132,6 +148,24 @@ def test_a_batched_cond_is_found(function):
     for _ in ("cold", "warm"):
         words = ["both branches", "16 elements"]
         assert_right(notes_on(function), "both-branches", marked_line(inspect), words, is_note=True)
+
+
+def test_a_librarys_own_form_of_cond_is_the_users_call():
+    def inspect(panel, cracked):
+        return nnx.cond(cracked, repair, lambda p: p, panel)  # <- here
+
+    findings = notes_on(jax.jit(jax.vmap(inspect)))
+    assert_right(findings, "both-branches", marked_line(inspect), ["16 elements"], is_note=True)
+
+
+def test_a_cond_that_the_user_cannot_change_gets_no_note():
+    inner = optax.stateless(lambda updates, _: repair(updates))
+
+    def update(panel, cracked):
+        optimizer = optax.conditionally_transform(inner, lambda _: cracked)
+        return optimizer.update(panel, optimizer.init(panel))[0]
+
+    assert notes_on(jax.jit(jax.vmap(update))) == []
 
 
 def test_the_arithmetic_of_a_switch_is_counted():

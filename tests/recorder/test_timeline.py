@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 from array import array
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -170,6 +171,22 @@ def test_other_threads_and_generators_leave_the_sums_right(until_seen):
 
     assert_adds_up(recording)
     assert kinds_at(recording, "tiny(x)") == set()
+
+
+def test_a_wait_for_another_thread_is_told_from_work():
+    def is_queued(text):
+        activities = recording.timeline._host.activities
+        return {x.is_queued for x in activities if x.location and text in x.location.text}
+
+    waits, works = "pool.submit", "sleep(0.02)"
+    with ThreadPoolExecutor(1) as pool, ji.record() as recording:
+        while not (True in is_queued(waits) and is_queued(works)):
+            pool.submit(time.sleep, 0.01).result()
+            time.sleep(0.02)
+            assert recording.timeline.seconds < 60
+
+    assert is_queued(works) == {False}
+    assert kinds_at(recording, waits) == {"python"}
 
 
 def test_the_time_of_an_await_goes_to_its_line():

@@ -2,7 +2,7 @@ import json
 from itertools import pairwise
 
 import pytest
-from timelines import LOAD, READ, SAVE, TURN, made_up_recording, slow_loop
+from timelines import CALL, LOAD, READ, SAVE, TURN, made_up_recording, slow_loop
 
 import jaxinspect as ji
 
@@ -27,6 +27,29 @@ def test_a_typical_step_is_not_skewed_by_the_slowest():
     assert [x.seconds for x in typical.by_line] == pytest.approx([0.005, 0.004, 0.001])
     assert (slowest.number, slowest.by_line[0].location) == (60, SAVE)
     assert slowest.seconds == pytest.approx(0.31)
+
+
+QUEUE = [("dispatch", CALL, 0.001, "busy")]
+
+
+def test_a_host_that_runs_ahead_does_not_make_a_step_look_quick(timed_notes):
+    """The device takes 10 ms a step, and the loop reads the loss of every tenth."""
+    ahead = made_up_recording(([QUEUE] * 9 + [[*QUEUE, ("waiting", READ, 0.09, "busy")]]) * 10)
+    assert "a step takes 10.0 ms" in str(ahead.timeline)
+    figures = {x.name: x.after for x in ji.diff(made_up_recording([TURN * 2] * 50), ahead).figures}
+    assert figures["timeline: a typical step"] == pytest.approx(0.01)
+
+
+@pytest.mark.parametrize(
+    "turns",
+    [
+        pytest.param(slow_loop(), id="a slow save"),
+        pytest.param([TURN] * 50 + [[("waiting", READ, 9.0, "busy")]], id="later work"),
+        pytest.param([QUEUE] * 30 + [[("waiting", CALL, 0.01, "busy")]] * 70, id="a full queue"),
+    ],
+)
+def test_a_step_that_has_its_own_wait_gets_no_share_of_others(turns):
+    assert "only queue" not in str(made_up_recording(turns).timeline)
 
 
 def test_perfetto_gets_three_tracks_of_slices_that_do_not_overlap(tmp_path):

@@ -87,15 +87,22 @@ class BothBranches(Check):
         return host is not None and python > (1 - costs.LEAST_SHARE) * costs.program_seconds(host)
 
     def _cond_caller(self, traceback: Any) -> Location | None:
-        """The user's line, if the traceback ends in their own call of `cond` or `switch`."""
-        entry_point = None
+        """The user's line, if the traceback ends in their own call of `cond` or `switch`.
+
+        That may be a library's form of it, such as `nnx.cond`.
+        """
+        entry_point, is_in_library = None, False
         for code, offset in frames_of(traceback):
-            if (owner := owner_of(code.co_filename)) is not Owner.JAX:
-                is_cond = owner is Owner.USER and entry_point in _CONDS
-                return self.sites.at(code, offset).location if is_cond else None
-            if starts_staging(code):
+            owner = owner_of(code.co_filename)
+            if owner is Owner.USER:
+                return self.sites.at(code, offset).location if entry_point in _CONDS else None
+            if owner is not Owner.JAX:
+                if not is_in_library and entry_point not in _CONDS:
+                    break
+                entry_point, is_in_library = code.co_name, True
+            elif starts_staging(code):
                 break
-            if code.co_name not in frames.THIN_WRAPPERS:
+            elif not is_in_library and code.co_name not in frames.THIN_WRAPPERS:
                 entry_point = code.co_name
         return None
 

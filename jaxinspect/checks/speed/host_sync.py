@@ -34,6 +34,11 @@ class HostSyncs(Check):
                 found.append((waited, self._finding(host, at, waited, between)))
         yield from (x for _, x in sorted(found, key=lambda pair: -pair[0]))
 
+    def _is_line_of_a_call(self, host: HostTime, at: Location) -> bool:
+        lines = [x.location for x in host.activities if x.kind == "dispatch"]
+        lines += [x.location for x in self.log.traces if x.parent is None]
+        return any(x and (x.file, x.line) == (at.file, at.line) for x in lines)
+
     def _finding(
         self, host: HostTime, at: Location, waited: float, between: list[Stretch]
     ) -> Finding:
@@ -52,6 +57,12 @@ class HostSyncs(Check):
             "`jax.device_get(losses)` after it. If the loop needs the value, read that of the step "
             "before, or read it only every so many steps."
         )
+        if self._is_line_of_a_call(host, at):
+            remedy = (
+                "If this line only calls the step, its library waits within the call, as "
+                "`eqx.filter_jit` does. Then prepare batches on another thread, or use `jax.jit` "
+                f"with `eqx.partition`. If it reads a result: {remedy[0].lower()}{remedy[1:]}"
+            )
         return Finding(
             self.kind,
             "note",
@@ -79,6 +90,7 @@ def _own_seconds(stretch: Stretch) -> float:
 
 
 def _could_overlap(stretch: Stretch) -> bool:
+    """A loader on another thread already works while the device does."""
     activity = stretch.activity
     is_work = activity.spent_by == "program" and activity.kind in _OVERLAPPING
-    return is_work and stretch.device != "busy"
+    return is_work and not activity.is_queued and stretch.device != "busy"

@@ -22,6 +22,7 @@ from ...pysource.sampling import Position, Sample, Sampler, awaiting
 from ..call_buffer import CallBuffer
 from ..log_writer import LogWriter
 from .backlog import Backlog, backlog_of
+from .conversions import MOSTLY, Conversions
 from .readings import Reading, StackReader, Work
 from .stretches import Stretches
 
@@ -29,9 +30,7 @@ _MOST_READINGS = 8192
 _TIDY_EVERY_S = 0.5
 _MOST_UNSEEN_S = 0.25
 _HOOKED = (Work.EAGER, Work.DISPATCH, Work.SENDING, Work.TRACING, Work.COMPILING)
-_MOST_HURRIED = 200
-_ENOUGH_VOTES = _MOST_ASKED = 3
-_MOSTLY = 0.75
+_MOST_ASKED = 3
 _KINDS: dict[Work, Kind] = {
     Work.TRACING: "tracing",
     Work.COMPILING: "compiling",
@@ -73,9 +72,8 @@ class TimelineRecorder:
         """For any other, how often the shortcuts were dropped so that its call would be seen."""
         self._lines: dict[tuple[str, int], Location] = {}
         """One location for each line, though a lambda or a comprehension may share it."""
-        self._votes = Counter[Reading]()
-        """For each conversion to NumPy, how much more often it was seen blocked than running."""
-        self._count, self._hurried, self._tidied = 0, 0, 0.0
+        self._conversions = Conversions()
+        self._count, self._tidied = 0, 0.0
         self._sampler: Sampler | None = None
 
     @handles(recording_started)
@@ -132,9 +130,8 @@ class TimelineRecorder:
         if now > self._tidied + _TIDY_EVERY_S or self._stretches.is_full:
             self._tidy()
             self._tidied = now
-        if reading.work is Work.CONVERTING and taken.held_up > _MOSTLY * taken.elapsed:
-            self._votes[reading] += 1 if _is_blocked(taken) else -1
-        return self._is_in_doubt(reading)
+        self._conversions.add(reading, backlog, taken)
+        return self._conversions.hurry()
 
     def _unseen_overhead(self, reading: Reading, seconds: float) -> float:
         """How many of a sample's seconds went to the hooks instead."""
@@ -147,20 +144,6 @@ class TimelineRecorder:
         if seconds > 0:
             self._seconds[sample] = before[0] + max(seconds - overhead, 0), before[1] + overhead
             self._stretches.add(end, sample, overhead)
-
-    def _is_in_doubt(self, reading: Reading) -> bool:
-        """Whether to sample quickly, to learn if a conversion to NumPy waits or computes.
-
-        NumPy keeps the GIL while it waits, so a sample comes only once the device is idle. The
-        thread's CPU time tells, but only if little else has happened since the sample before.
-        """
-        if reading.work is Work.CONVERTING:
-            self._votes[reading] += 0
-        is_in_doubt = self._hurried < _MOST_HURRIED and any(
-            abs(x) < _ENOUGH_VOTES for x in self._votes.values()
-        )
-        self._hurried += is_in_doubt
-        return is_in_doubt
 
     def _tidy(self) -> None:
         for series in [*self._call_buffer.functions.series.values()]:
@@ -227,12 +210,13 @@ class TimelineRecorder:
         if reading.is_overhead:
             return Activity(overhead_kind(_KINDS.get(work, "python")), None, spent_by="jaxinspect")
         if work is Work.CONVERTING:
-            work = Work.BLOCKING if self._votes[reading] > 0 else Work.PYTHON
+            work = Work.BLOCKING if self._conversions.is_waiting(reading) else Work.PYTHON
         # A call blocks when the device's queue is full, and a read until its array is ready.
         is_queued = work in (Work.DISPATCH, Work.EAGER) and backlog is Backlog.MORE
         is_queued |= work is Work.CHECKPOINTING
         if is_queued or (work is Work.READING and not _has_arrived(backlog)):
             work = Work.BLOCKING
+        is_queued |= work is Work.RECEIVING
         activity = Activity(_KINDS.get(work, "python"), None, is_queued=is_queued)
         if work in (Work.INSPECTING, Work.PAUSED):
             return replace(activity, spent_by="debugger" if work is Work.PAUSED else "jaxinspect")
@@ -273,7 +257,7 @@ class TimelineRecorder:
 
 def _is_blocked(sample: Sample) -> bool:
     """Whether the thread has mostly not been running since the sample before."""
-    return sample.on_cpu is not None and sample.on_cpu < (1 - _MOSTLY) * sample.elapsed
+    return sample.on_cpu is not None and sample.on_cpu < (1 - MOSTLY) * sample.elapsed
 
 
 def _has_arrived(backlog: Backlog) -> bool:

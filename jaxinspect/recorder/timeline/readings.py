@@ -8,6 +8,8 @@ from pathlib import Path
 from types import CodeType
 from typing import NamedTuple
 
+import numpy as np
+
 from ..._jax import frames
 from ...hooks import events, fastpath
 from ...pysource.frames import Owner, owner_of
@@ -25,14 +27,26 @@ _TIMED = {events.Event.emit.__code__, events.guarded.__code__, fastpath.HOOK_COD
 _WAITS = {arrays.wait_for.__code__}
 _DEBUGGERS = ("bdb.py", "pdb.py", "pydevd.py")
 _PAUSES = {"interaction", "do_wait_suspend", "_do_wait_suspend"}
-_CONVERSIONS = {"array", "asarray", "asanyarray", "ascontiguousarray", "stack", "concatenate"}
+_CONVERSIONS = {
+    *("array", "asarray", "asanyarray", "ascontiguousarray", "stack", "concatenate"),
+    *("where", "dot", "copyto", "bincount", "reduce", "accumulate", "float32", "float64"),
+    *(name for name, x in vars(np).items() if isinstance(x, np.ufunc)),
+}
 """On the CPU, NumPy waits for an array inside these, with no frame of JAX's."""
+_HANDOVERS = {
+    ("threading.py", "Condition.wait"),
+    ("connection.py", "wait"),
+    ("connection.py", "Connection._recv"),
+}
+"""Where Python's queues, futures and pools wait for another thread or process."""
 
 
 class Work(IntEnum):
     """Where the frames of a stack disagree, the later of these decides."""
 
     PYTHON = auto()
+    RECEIVING = auto()
+    """It waits for what another thread or process prepares."""
     CONVERTING = auto()
     EAGER = auto()
     DISPATCH = auto()
@@ -130,9 +144,18 @@ class StackReader:
             name, call = called_name(*stack[0]), (id(stack[0][0]), stack[0][1])
             if name in frames.BLOCKERS or name in _CONVERSIONS:
                 work = Work.BLOCKING if name in frames.BLOCKERS else Work.CONVERTING
+        if work is Work.PYTHON and any(_is_handover(x) for x in roles[:depth]):
+            work = Work.RECEIVING
         users = [n for n in range(depth, len(roles)) if roles[n].owner is Owner.USER]
         wanted = _MOST_LINES if call or work is Work.EAGER else 1
         return Reading(work, tuple([(id(stack[n][0]), stack[n][1]) for n in users[:wanted]]), call)
+
+
+def _is_handover(role: _Role) -> bool:
+    code = role.code
+    return (
+        role.owner is None and (os.path.basename(code.co_filename), code.co_qualname) in _HANDOVERS
+    )
 
 
 def _is_hook(position: Position) -> bool:

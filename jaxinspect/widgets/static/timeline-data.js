@@ -5,7 +5,7 @@ import { placesOf } from "./data.js";
 /**
  * @typedef {{lane: string, at: ?import("./data.js").Place, seconds: number}} TimeRow One kind of work at one line.
  * @typedef {{number: number, seconds: number, parts: [number, number][]}} StepParts
- * @typedef {{trace: number, count: number, numbers: number[], starts: number[], seconds: number[], typical: StepParts, slowest: StepParts}} TimedSteps
+ * @typedef {{trace: number, count: number, numbers: number[], starts: number[], seconds: number[], note: string, typical: StepParts, slowest: StepParts}} TimedSteps
  * @typedef {[number, number]} TimeWindow
  * @typedef {object} TimelineData
  * @property {number} seconds

@@ -135,5 +135,5 @@ export function timelineTab(store) {
   };
   if (steps) fill(stepsView, stepView("Typical", steps.typical), stepView("Slowest", steps.slowest));
   draw();
-  return { element: html("div.ji-time", {}, heading, lanes, stepsView, task.element, table), update };
+  return { element: html("div.ji-time", {}, heading, lanes, stepsView, steps?.note && html("div.ji-quiet", {}, steps.note), task.element, table), update };
 }

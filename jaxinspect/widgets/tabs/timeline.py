@@ -2,7 +2,7 @@
 
 from ...model import Location
 from ...model.timeline import HostTime
-from ...render.timeline import Step, Timeline
+from ...render.timeline import Step, Timeline, running_ahead_text
 from ..catalog import Catalog, Json
 from . import Report, Tab
 
@@ -38,6 +38,7 @@ def _data(report: Report) -> Json:
             "numbers": times.numbers,
             "starts": times.starts,
             "seconds": times.seconds,
+            "note": running_ahead_text(host),
             "typical": step_data(timeline.typical_step),
             "slowest": step_data(timeline.slowest_step),
         }

@@ -205,7 +205,8 @@ class JaxinspectMagics(Magics):
             self._keep(explained)
             return
         below = " Below is the last recording, which is older." if self._last else ""
-        print(f"The last exception, {type(error).__name__}, did not pass through JAX.{below}")
+        why = "did not pass through JAX" if isinstance(error, Exception) else "is not an error"
+        print(f"The last exception, {type(error).__name__}, {why}.{below}")
 
     def _show_last(self, options: _Options) -> None:
         if self._last is None:

@@ -24,6 +24,26 @@ FAULTS = {
         "`w` is used here",
         "the call that donated",
     ),
+    "callback": (
+        "def host(x):\n    raise OSError('no disk')\n"
+        "f = jax.jit(lambda x: jax.pure_callback(host, x, x))\n"
+        "f(jnp.ones(2)).block_until_ready()  # <- here",
+        "failed: OSError: no disk. It raised at `raise OSError('no disk')`.",
+        "the callback's arguments",
+    ),
+    "runtime-check": (
+        "import equinox as eqx\nf = eqx.filter_jit(lambda x: eqx.error_if(x, x < 0, 'negative'))\n"
+        "f(jnp.array(-1.0))  # <- here",
+        "A runtime check failed: negative.",
+        "the line of the check",
+    ),
+    "unrecorded behind another": (
+        "try:\n    with jax.debug_nans(True):\n        jnp.log(-jnp.ones(2))\n"
+        "except FloatingPointError as error:\n"
+        "    raise RuntimeError('gave up') from error  # <- here",
+        "gave up",
+        "the line and the values",
+    ),
     "unrecorded": (
         "with jax.debug_nans(True):\n    jnp.log(-jnp.ones(2))  # <- here",
         "FloatingPointError",
@@ -35,6 +55,8 @@ FAULTS = {
 @pytest.mark.parametrize("name", FAULTS)
 def test_it_explains_the_exception_and_not_the_older_recording(name, shell, capsys):  # noqa: F811
     cell, cause, added = FAULTS[name]
+    if "equinox" in cell:
+        pytest.importorskip("equinox")
     run(shell, "%jaxinspect double(1.0);")
     assert run(shell, cell).error_in_exec
     capsys.readouterr()

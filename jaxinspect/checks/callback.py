@@ -4,11 +4,14 @@ A library's runtime check, such as `eqx.error_if`, raises from a callback too. T
 value is at fault and not the callback, so it gets a kind of its own.
 """
 
+import linecache
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import dropwhile, takewhile
 from typing import Any, NamedTuple
 
+from .._jax.frames import CALLBACK_IMPLS
 from ..hooks.active_traces import ActiveTrace
 from ..hooks.callbacks import callback_ran
 from ..hooks.events import handles
@@ -66,6 +69,7 @@ _REJECTIONS = (
         "has enabled, and keep callbacks with effects out of `jax.checkpoint`.",
     ),
 )
+_QUOTED_FRAME = re.compile(r'^ +File "(.+)", line (\d+), in (.+)$', re.MULTILINE)
 _STEP_LIMIT = re.compile(r"\bmax_steps\b")
 
 
@@ -138,6 +142,9 @@ class CallbackFaults(ErrorCheck):
             return None
         if self._raised_at and re.search(r"CpuCallback|calling callback|Traceback", text):
             return None
+        if quoted := [*_QUOTED_FRAME.finditer(text)]:
+            unseen = _unseen_failure(failure.site.location, quoted)
+            return lambda: unseen
         rejection = next(x for x in _REJECTIONS if re.search(x.regex, text))
         callback = self._rejected_callback(failure)
         known = callback.name if callback else _written_name(failure.site)
@@ -204,6 +211,35 @@ def _failed_check(
     at = callback.location if _is_users(callback.location) else at
     # One library has placed another's check, so the text is not the user's own.
     is_librarys = any(len(by_package(x.library_lines, None)) > 1 for x in nodes)
+    finding = _check_finding(said, at, is_librarys)
+    finding.trace, finding.count = callback.trace, callback.errors
+    finding.details = {"error": sample.error}
+    if len(modules := {x.module for x in nodes}) == 1:
+        finding.module = modules.pop()
+    return finding
+
+
+def _unseen_failure(at: Location, frames: Sequence[re.Match[str]]) -> Finding:
+    """A callback raised while nothing was recorded. XLA's error quotes its traceback."""
+    last = frames[-1]
+    lines = dropwhile(lambda x: x[:1] in ("", " "), last.string[last.end() :].splitlines())
+    said = clipped(" ".join(takewhile(str.strip, lines)), 300).rstrip(".")
+    callers = takewhile(lambda x: x[3] not in CALLBACK_IMPLS, reversed(frames))
+    if own := next((x for x in callers if owner_of(x[1]) is Owner.USER), None):
+        line = linecache.getline(own[1], int(own[2])).strip()
+        message = joined(f"A callback failed: {said}.", line and f"It raised at `{line}`.")
+        remedy = "Correct the function, or guard it against these arguments."
+        finding = Finding("callback", "error", at, f"`{own[3]}` raised", message, remedy)
+        finding.cause = "raised"
+        return finding
+    if owner_of(last[1]) is Owner.LIBRARY:
+        return _check_finding(said.partition(": ")[2] or said, at, is_librarys=False)
+    remedy = "Check the function's arguments, and its results against `result_shape_dtypes`."
+    message = f"A callback failed: {said}."
+    return Finding("callback", "error", at, "A callback failed", message, remedy, cause="raised")
+
+
+def _check_finding(said: str, at: Location | None, is_librarys: bool) -> Finding:
     if is_librarys and _STEP_LIMIT.search(said):
         message = joined(
             f"The solver reached its limit on steps: {said}.",
@@ -221,10 +257,6 @@ def _failed_check(
         remedy = "Correct the value that it tests. The check itself works as intended."
         finding = Finding("runtime-check", "error", at, "A runtime check failed", message, remedy)
         finding.cause = "failed-check"
-    finding.trace, finding.count = callback.trace, callback.errors
-    finding.details = {"error": sample.error}
-    if len(modules := {x.module for x in nodes}) == 1:
-        finding.module = modules.pop()
     return finding
 
 

@@ -317,7 +317,7 @@ class ErrorCheck(Check):
 
     @handles(shown_afterwards)
     def on_shown_afterwards(self, error: BaseException) -> None:
-        failures = (Failure(x, self.sites, is_over=True) for x in _causes(error))
+        failures = failures_behind(error, self.sites)
         failure = next((x for x in failures if x.kind and x.has_met_jax), None)
         self.has_failed = True
         if failure and failure.kind == self.kind:
@@ -346,6 +346,15 @@ class ErrorCheck(Check):
             if explanation and explanation is not self._fatal:
                 finding = explanation()
                 yield replace(finding, severity="note", title=f"Caught: {finding.title}")
+
+
+def failures_behind(error: BaseException, sites: Sites) -> Iterator[Failure]:
+    """Those of an exception that is over: itself, its causes, and any hidden by `from None`."""
+    for link in _causes(error):
+        yield (failure := Failure(link, sites, is_over=True))
+        is_hiding = link.__suppress_context__ and not link.__cause__
+        if is_hiding and link.__context__ and not failure.has_met_jax:
+            yield Failure(link.__context__, sites, is_over=True)
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:

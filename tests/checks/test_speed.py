@@ -2,10 +2,8 @@
 
 import jax
 import jax.numpy as jnp
-import optax
 import pytest
 from diagnosing import assert_right, marked_line
-from flax import nnx
 from timelines import CALL, LOAD, LOOP, NOISE, READ, SAVE, TURN, give_timeline, host_time
 
 import jaxinspect as ji
@@ -151,6 +149,8 @@ def test_a_batched_cond_is_found(function):
 
 
 def test_a_librarys_own_form_of_cond_is_the_users_call():
+    nnx = pytest.importorskip("flax.nnx")
+
     def inspect(panel, cracked):
         return nnx.cond(cracked, repair, lambda p: p, panel)  # <- here
 
@@ -159,6 +159,7 @@ def test_a_librarys_own_form_of_cond_is_the_users_call():
 
 
 def test_a_cond_that_the_user_cannot_change_gets_no_note():
+    optax = pytest.importorskip("optax")
     inner = optax.stateless(lambda updates, _: repair(updates))
 
     def update(panel, cracked):

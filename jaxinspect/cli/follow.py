@@ -2,6 +2,7 @@
 
 import sys
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 
@@ -122,7 +123,9 @@ class _News:
         parts += [_stalls(log.processes), unchecked_text(log.unchecked)]
         found = {f"{x!r} {x.ranks}": x for x in log.findings}
         for key in [key for key, x in self._said.items() if x.kind == "ranks" and key not in found]:
-            parts.append(f"No longer so: {self._said.pop(key).title}.")
+            gone = self._said.pop(key)
+            if not any((x.cause, x.location) == (gone.cause, gone.location) for x in log.findings):
+                parts.append(f"No longer so: {gone.title}.")
         for key, finding in found.items():
             if key not in self._said and (is_settled or _is_lasting(finding, log)):
                 self._said[key] = finding
@@ -140,11 +143,14 @@ def _is_lasting(finding: Finding, log: Log) -> bool:
 
 
 def _stalls(processes: list[Process]) -> str:
+    """Ranks that stand at one place share a line, so that the odd one out shows."""
+    groups = defaultdict(list)
+    for x in (x for x in processes if x.is_stalled or x.has_raised or x.state == "killed"):
+        groups[x.state, x.location, x.inside].append(x)
     lines = []
-    for process in (x for x in processes if x.is_stalled or x.has_raised or x.state == "killed"):
-        who = ranks_text([process.rank]).capitalize() if process.size > 1 else "The job"
-        lines.append(f"{who} {standing(process)}.")
-        lines += (
-            [f"    {process.location.text}"] if process.location and process.location.text else []
-        )
+    for (_, at, _), group in groups.items():
+        who = ("each of " if len(group) > 1 else "") + ranks_text(x.rank for x in group)
+        process = min(group, key=lambda x: x.idle_s)
+        lines.append(f"{who.capitalize() if process.size > 1 else 'The job'} {standing(process)}.")
+        lines += [f"    {at.text}"] if at and at.text else []
     return "\n".join(lines)

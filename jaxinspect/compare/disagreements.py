@@ -73,6 +73,8 @@ def _unreached(name: str, calls: dict[Process, list[SharedCall]]) -> Iterator[Fi
     if not behind:
         return
     last = min(behind, key=counts.__getitem__)
+    # One that has come further and stands still is only waiting for a result.
+    behind = [x for x in behind if counts[x] == counts[last] or (x.has_ended and not x.has_raised)]
     surplus = Counter[Location | None]()
     for sign, process in ((1, leader), (-1, last)):
         for call in calls[process]:
@@ -216,7 +218,7 @@ def _straggler(logs: Sequence[Log]) -> Iterator[Finding]:
         f"the other ranks wait for rank {slowest}",
         f"rank {slowest} spent {units.duration(lag)} longer on the host than a typical rank, of "
         f"{units.duration(hosts[slowest].seconds)} in all"
-        + (f", and {units.duration(seconds)} of that on this line." if at else "."),
+        + (f", and {units.duration(min(seconds, lag))} of that on this line." if at else "."),
         "Share this work out evenly, or move it to a thread. If all ranks do the same here, look "
         "at that rank's machine and its disk.",
     )

@@ -178,10 +178,7 @@ def paced_step_s(timeline: Timeline) -> float | None:
 def running_ahead_text(host: HostTime) -> str:
     if (seconds := host.paced_step_s()) is None:
         return ""
-    return (
-        "Most steps only queue their work. With its share of the waits for the device, a step "
-        f"takes {precise(seconds)}."
-    )
+    return f"The host runs ahead. With its share of the waits, a step takes {precise(seconds)}."
 
 
 def _amount(seconds: float, whole: float) -> tuple[str, str]:

@@ -12,6 +12,7 @@ from ..model import Location, Tensor
 from ..model.text import printable
 from ..render import units
 from ..render.highlight import highlight
+from ..storage.excerpts import joined
 
 Json = dict[str, Any]
 T = TypeVar("T")
@@ -89,7 +90,7 @@ def _describe(tensor: Tensor) -> Json:
 
 def _excerpts(locations: list[Location]) -> dict[int, Any]:
     """The highlighted lines around the locations in one file, by line number."""
-    lines = locations[0].lines
+    lines = joined([x.lines for x in locations])
     near = {n for x in locations for n in range(x.line - _CONTEXT, x.line + _CONTEXT + 1)}
     excerpts: dict[int, Any] = {}
     for start in sorted(n for n in near if n - 1 not in near):

@@ -72,6 +72,15 @@ def test_it_takes_back_a_hang_that_was_only_a_slow_line(follow, write):
     assert out.index(f"error: {said}") < out.index(f"No longer so: {said}.")
 
 
+def test_ranks_that_stand_at_one_place_share_a_line(follow, write):
+    for rank in range(3):
+        write(rank, "running", size=4, idle_s=8.0 + rank)
+    write(3, size=4, inside="KeyError")
+    _, out, _ = follow()
+    assert "Each of ranks 0-2 has made no call for 8.0 s, and stands at job.py:7." in out
+    assert "Rank 3 raised KeyError at job.py:7." in out
+
+
 def test_a_job_that_is_started_again_has_its_findings_said_again(follow, write):
     write(0, "running", size=1)
     _, out, _ = follow(

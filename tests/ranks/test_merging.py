@@ -127,6 +127,12 @@ def test_a_rank_that_stands_still_may_yet_come(write, tmp_path):
     assert causes(tmp_path)["unreached-call"].title.startswith("Rank 1 had not yet reached")
 
 
+def test_a_rank_that_only_waits_for_its_result_is_not_blamed(write, tmp_path):
+    write(0, "running", size=3, calls=12, idle_s=25.0)
+    write(1, "running", size=3, calls=40, idle_s=25.0), write(2, size=3)
+    assert causes(tmp_path)["unreached-call"].ranks == (2,)
+
+
 def test_a_rank_that_raised_is_told_from_one_that_skipped_the_call(write, tmp_path):
     write(0, "running", calls=11, saved=230.0, idle_s=25.0), write(1, inside="KeyError")
     finding = causes(tmp_path)["unreached-call"]

@@ -49,7 +49,7 @@ def test_a_host_that_runs_ahead_does_not_make_a_step_look_quick(timed_notes):
     ],
 )
 def test_a_step_that_has_its_own_wait_gets_no_share_of_others(turns):
-    assert "only queue" not in str(made_up_recording(turns).timeline)
+    assert "runs ahead" not in str(made_up_recording(turns).timeline)
 
 
 def test_perfetto_gets_three_tracks_of_slices_that_do_not_overlap(tmp_path):

@@ -69,6 +69,7 @@ function saveTimeline(perfetto) {
 export function timelineTab(store) {
   const timeline = timelineOf(store.report.timeline);
   const { steps, rows } = timeline;
+  const { rank } = store.report.timeline;
   const stepTrace = store.report.traces.find((x) => x.id === steps?.trace);
   const [heading, lanes, stepsView, table] = ["div.ji-time-heading", "div", "div.ji-steps", "div.ji-table.ji-bytes"].map((x) => html(x));
   const task = new Task(store);
@@ -118,7 +119,7 @@ export function timelineTab(store) {
     const grid = html("table", { role: "grid", "aria-label": "Time by line" }, top, html("tbody", {}, [...elements.values()]));
     fill(table, grid, sorted.length > limit && link(`Show more of the other ${sorted.length - limit}`, showMore));
     const span = zoomed && (stepNumber === null ? `${timeMark(zoomed[0], whole)} to ${timeMark(zoomed[1], whole)}` : `Step ${stepNumber.toLocaleString("en")}, ${preciseTime(whole)}`);
-    const hint = zoomed ? "" : ` from ${counted(timeline.samples, "sample")}. Drag to zoom.`;
+    const hint = zoomed ? "" : `${rank === null ? "" : ` on rank ${rank},`} from ${counted(timeline.samples, "sample")}. Drag to zoom.`;
     const actions = [stepNumber !== null && profileLink(stepNumber), zoomed && link("Show all", () => zoom(null)), link("Save for Perfetto", () => saveTimeline(timeline.perfetto))];
     fill(heading, html("span", {}, html("b", {}, span || preciseTime(whole)), html("span.ji-quiet", {}, hint)), html("span", {}, actions));
   };

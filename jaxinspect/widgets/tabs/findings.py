@@ -46,6 +46,7 @@ def _finding(finding: Finding, catalog: Catalog) -> Json:
         "kind": finding.kind,
         "severity": finding.severity,
         "title": finding.title + finding.on_ranks,
+        "ranks": finding.ranks,
         "message": finding.message,
         "remedy": finding.remedy,
         "phase": finding.phase,

@@ -45,6 +45,7 @@ def _data(report: Report) -> Json:
     data = {
         "seconds": host.seconds,
         "samples": host.samples,
+        "rank": next((x.rank for x in log.processes if x.size > 1), None),
         "rows": [
             {"lane": lane, "place": catalog.place(at), "seconds": seconds.get(n, 0)}
             for (lane, at), n in rows.items()

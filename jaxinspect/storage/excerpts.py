@@ -31,12 +31,3 @@ class Excerpt(Sequence[str]):
 def excerpt_of(lines: Sequence[str], wanted: Iterable[int]) -> Excerpt:
     near = {n for line in wanted for n in range(line - _CONTEXT, line + _CONTEXT + 1)}
     return Excerpt(len(lines), {n: lines[n - 1] for n in sorted(near) if 0 < n <= len(lines)})
-
-
-def joined(versions: Sequence[Sequence[str]]) -> Sequence[str]:
-    """One file from several copies of it. Each rank of a job keeps only its own excerpt."""
-    first = versions[0]
-    if not isinstance(first, Excerpt):
-        return first
-    excerpts = dict.fromkeys(x for x in versions if isinstance(x, Excerpt))
-    return Excerpt(first.length, {n: y for x in reversed(excerpts) for n, y in x.lines.items()})

@@ -5,14 +5,13 @@ import gzip
 import json
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from itertools import islice
+from itertools import islice, zip_longest
 from typing import Any, TypeVar
 
 from ..model import Location, Tensor
 from ..model.text import printable
 from ..render import units
 from ..render.highlight import highlight
-from ..storage.excerpts import joined
 
 Json = dict[str, Any]
 T = TypeVar("T")
@@ -90,7 +89,8 @@ def _describe(tensor: Tensor) -> Json:
 
 def _excerpts(locations: list[Location]) -> dict[int, Any]:
     """The highlighted lines around the locations in one file, by line number."""
-    lines = joined([x.lines for x in locations])
+    # Each rank of a job has kept its own lines of the file, and the rest are blank.
+    copies = {id(x.lines): x.lines for x in locations}.values()
     near = {n for x in locations for n in range(x.line - _CONTEXT, x.line + _CONTEXT + 1)}
     excerpts: dict[int, Any] = {}
     for start in sorted(n for n in near if n - 1 not in near):
@@ -98,5 +98,7 @@ def _excerpts(locations: list[Location]) -> dict[int, Any]:
         while end in near:
             end += 1
         start = max(start, 1)
-        excerpts.update(enumerate(highlight(lines[start - 1 : end - 1]), start))
+        versions = zip_longest(*(x[start - 1 : end - 1] for x in copies), fillvalue="")
+        lines = [next(filter(str.strip, x), x[0]) for x in versions]
+        excerpts.update(enumerate(highlight(lines), start))
     return excerpts

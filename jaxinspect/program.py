@@ -13,7 +13,7 @@ import jax
 from .graph.arguments import describe_static
 from .hooks import events
 from .hooks.executables import is_opaque
-from .jaxpr.jaxprs import is_x64, struct_of
+from .jaxpr.jaxprs import struct_of
 from .model import Finding, Graph, Log, Residual, Trace
 from .model.collectives import ShardingReport
 from .model.memory import Memory
@@ -27,6 +27,7 @@ from .render.collectives import Collectives
 from .render.progress import shown_progress
 from .render.rows import Rows, findings_text, residuals_text, saved_summary
 from .render.subject import Subject
+from .runtime.settings import RunContext
 from .transforms.ahead_of_time import has_compiler_options, stage_ahead_of_time, stage_in
 from .transforms.decompose import Opened, decompose
 from .transforms.derivatives import Wrt, adjoint_of, linearization_of, tangent_of, target_of
@@ -335,13 +336,15 @@ class Program(ShownAsPanel):
             arrays = staged.signature.flatten(args, kwargs)
         else:
             arrays = list(self._examples())
-        run = Run(self.name, staged.jaxpr, arrays + seeds, location=self._location, x64=is_x64())
+        run = Run(self.name, staged.jaxpr, arrays + seeds, location=self._location)
+        now, options = RunContext.current(), staged.options
+        run.context = replace(now, x64=now.x64 or options.x64, mesh=options.mesh)
         run.known_graph, run.log, run.trace = self.graph, self._log, self._trace
         if self._call:
             run.answers = self._call.answers
         if self._call and not (args or kwargs):
             ran = self._call.run()
-            run.outputs, run.number, run.x64 = ran.outputs, ran.number, ran.x64
+            run.outputs, run.number, run.context = ran.outputs, ran.number, ran.context
         return run
 
     def to_html(self, *, source: bool = True) -> str:

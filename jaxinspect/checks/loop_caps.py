@@ -196,7 +196,7 @@ class LoopCaps(Check):
                 if id(operation.params) not in chosen:
                     chosen[id(operation.params)] = [*map(_tap, taps.eqn_paths(operation))]
                 for tap, steps, ran in taps.read(
-                    operation, chosen[id(operation.params)], entry.x64
+                    operation, chosen[id(operation.params)], entry.context
                 ):
                     if (capped := np.asarray(steps)[(steps > 0) & ran]).size:
                         found.append(self._finding(entry, tap.eqn_path, capped))

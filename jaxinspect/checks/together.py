@@ -126,7 +126,8 @@ class JointDiagnosis:
         jaxpr = shard_map_to_vmap(entry.operations[0].params["jaxpr"])
         if jaxpr is None:
             raise AloneError(f"`{entry.trace.name}` cannot be evaluated on one device")
-        run = Run(entry.trace.name, jaxpr, arguments, location=entry.location, x64=entry.x64)
+        run = Run(entry.trace.name, jaxpr, arguments, location=entry.location)
+        run.context = replace(entry.context, mesh=None)
         run.answers = self._runs.answers_in(entry)
         return run
 

@@ -23,6 +23,7 @@ from ..jaxpr.side_effects import on_contents
 from ..pysource.sites import at_user
 from ..runtime.arrays import is_key, is_ref
 from ..runtime.devices import no_mesh
+from ..runtime.settings import RunContext
 from ..transforms.programs import graph_of
 from ..transforms.staging import stage
 from .callbacks import CallbackTable, callback_tables
@@ -85,7 +86,7 @@ def export(run: Run, folder: str | os.PathLike[str]) -> Path:
     folder = Path(folder).expanduser()
     if taken := [x for x in (folder / SCRIPT, folder / ARRAYS) if os.path.lexists(x)]:
         raise FileExistsError(f"{at_user()}{taken[0]} exists. Export to another folder.")
-    with replaying(run.x64), no_mesh():
+    with replaying(run.context), no_mesh():
         try:
             inputs, text = _script(_on_contents(run))
         except NotPortableError as error:
@@ -144,7 +145,7 @@ def _script(run: Run) -> tuple[dict[str, Typed], str]:
         raise NotPortableError(kept[1])
     key_impls = {path: _key_impl(path, x) for path, (x, aval) in inputs.items() if is_key(aval)}
     dtypes = {path: x.dtype.name for path, x in types.items() if _is_beyond_numpy(x.dtype)}
-    return inputs, script_text(run.name, module, dtypes, key_impls, run.x64)
+    return inputs, script_text(run.name, module, dtypes, key_impls, run.context)
 
 
 class _Exported(Standalone):
@@ -216,15 +217,19 @@ def _write_arrays(file: IO[bytes], inputs: Mapping[str, Typed]) -> None:
 
 
 def script_text(
-    name: str, module: str, dtypes: Mapping[str, str], key_impls: Mapping[str, str], x64: bool
+    name: str,
+    module: str,
+    dtypes: Mapping[str, str],
+    key_impls: Mapping[str, str],
+    context: RunContext,
 ) -> str:
     """Wrap a generated module in a script that loads its inputs and runs it.
 
     `dtypes` are those that NumPy cannot save, whose arrays are stored as unsigned integers.
     """
     options = {
-        "jax_enable_x64": x64,
-        "jax_threefry_partitionable": bool(jax.config.values["jax_threefry_partitionable"]),
+        "jax_enable_x64": context.x64,
+        "jax_threefry_partitionable": context.is_threefry_partitionable,
     }
     imports = ["import jax", "import jax.numpy as jnp", "import numpy as np"]
     own = [line for line in module.split("\n")[1:] if line not in imports]

@@ -53,4 +53,4 @@ class Executable:
 def options_for(work: Work, device: Any) -> AbstractContextManager[None]:
     """The context in which work is compiled and run."""
     meshes = (x.mesh for x in work.shardings if isinstance(x, jax.sharding.NamedSharding))
-    return timing_options(work.run.x64, None if device else next(meshes, None))
+    return timing_options(work.run.context.x64, None if device else next(meshes, None))

@@ -3,13 +3,14 @@
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import jax
 
 from .._jax import config, profiler, shims, xla_profiler
 from ..hooks.replaying import replaying
-from ..runtime.devices import no_mesh
+from ..runtime.settings import RunContext
 
 
 class ProfilerBusyError(RuntimeError):
@@ -62,10 +63,9 @@ def timing_options(x64: bool, mesh: Any) -> Iterator[None]:
     The same on any thread, whatever the caller has switched on, and unheard by a recording.
     """
     with (
-        replaying(x64),
+        replaying(replace(RunContext.current(), x64=x64, mesh=mesh)),
         jax.disable_jit(False),
         # Else the persistent cache could answer with an executable that has other marks.
         config.compilation_cache_include_metadata_in_key(True),
-        no_mesh() if mesh is None else jax.set_mesh(mesh),
     ):
         yield

@@ -38,7 +38,7 @@ def profile(
 ) -> Profile:
     """Profile a run on a device, by default where it ran. `nodes` choose a part of the run."""
     device = None if device is None else find_device(device, f"profile({run.name})")
-    with replaying(run.x64):
+    with replaying(run.context):
         progress("Gathering the arguments", None)
         work = work_of(run, nodes, name)
         inputs = timing_inputs(work)

@@ -37,7 +37,7 @@ def time_run(
     timings: list[Timing] = []
     errors: list[NotTimeableError] = []
     baseline: list[Array] = []
-    with replaying(run.x64):
+    with replaying(run.context):
         progress("Gathering the arguments", None)
         work = work_of(run, nodes, name)
         inputs = timing_inputs(work)

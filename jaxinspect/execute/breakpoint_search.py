@@ -90,7 +90,7 @@ class Search:
             results = [frame.value(value) for value in node.outputs]
         except UnavailableError:
             return False
-        with replaying(frame.x64):
+        with replaying(frame.context):
             if not watch.holds(results):
                 return False
             return not (watch.skips_masked and _is_masked(frame, node, results, watch))
@@ -146,7 +146,7 @@ class Probe:
         fixed = operands[loop.operand_of(0) : loop.carried.start]
         arguments = fixed, list(loop.carry_at(start)), operands[loop.carried.stop :]
         try:
-            with replaying(frame.x64):
+            with replaying(frame.context):
                 return int(program(*arguments, np.int32(start), np.int32(loop.length)))
         except Exception:  # Such as a condition that needs NumPy. Each step is then visited.
             self._programs[node] = None

@@ -2,6 +2,7 @@
 
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,8 @@ from ..jaxpr.paths import EqnPath
 from ..model import Body, Node, Value
 from ..model.primitives import BRANCHES, CALLS, LOOPS
 from ..runtime.arrays import wait_if_on_several_cpus
-from ..runtime.devices import explicit_mesh_of, on_mesh
+from ..runtime.devices import explicit_mesh_of
+from ..runtime.settings import RunContext
 from .loops import Loop
 from .shortcuts import shortcut
 
@@ -35,9 +37,8 @@ class UnavailableError(LookupError):
 class _Memory:
     """The LRU cache of results, and the settings, that the frames of one run share."""
 
-    def __init__(self, x64: bool, answers: RecordedResults | None, budget: int, mesh: Any) -> None:
-        self.mesh = mesh
-        self.x64, self.answers, self._room = x64, answers, budget
+    def __init__(self, context: RunContext, answers: RecordedResults | None, budget: int) -> None:
+        self.context, self.answers, self._room = context, answers, budget
         self._held: OrderedDict[Any, tuple[Any, int]] = OrderedDict()
         self.atoms: dict[Body, dict[Value, Atom]] = {}
 
@@ -84,12 +85,13 @@ class Frame:
         jaxpr: Jaxpr,
         inputs: Sequence[Any],
         seen: Mapping[Var, Any],
-        x64: bool,
+        context: RunContext,
         answers: RecordedResults | None = None,
         budget: int = BUDGET,
     ) -> "Frame":
         """The outermost frame. `seen` are values that the real run left behind."""
-        frame = cls(body, jaxpr, inputs, _Memory(x64, answers, budget, explicit_mesh_of(inputs)))
+        context = replace(context, mesh=context.mesh or explicit_mesh_of(inputs))
+        frame = cls(body, jaxpr, inputs, _Memory(context, answers, budget))
         frame._given.update(seen)
         return frame
 
@@ -116,11 +118,6 @@ class Frame:
     def apply(self, node: Node, operands: Sequence[Any]) -> list[Any]:
         """The results of a node as a whole, on any operands."""
         return apply(self.equation(node), operands)
-
-    @property
-    def mesh(self) -> Any:
-        """The explicit mesh that `apply` must be called under, or None."""
-        return self._memory.mesh
 
     def as_result(self, value: Value, array: Any) -> Any:
         """What a result of the node around this frame would be, if this frame gave `array`."""
@@ -164,14 +161,15 @@ class Frame:
         return loop
 
     def _new_loop(self, eqn: Equation, operands: Sequence[Any]) -> Loop:
-        return Loop(eqn, operands, self.x64)
+        return Loop(eqn, operands, self.context)
 
     def _branch(self, index: Any) -> int:
         return int(index)
 
     @property
-    def x64(self) -> bool:
-        return self._memory.x64
+    def context(self) -> RunContext:
+        """What `apply` must be called under."""
+        return self._memory.context
 
     def _enter(self, node: Node, step: int, operands: Sequence[Any] | None) -> "Frame":
         bodies, chosen = bodies_of(self.equation(node)), 0
@@ -218,7 +216,7 @@ class Frame:
             uses.update(node.inputs)
             pending += node.inputs
         if needed:
-            with replaying(self.x64), on_mesh(self._memory.mesh):
+            with replaying(self.context):
                 self._run(sorted(needed, key=lambda node: node.id), held, uses)
         return [held[value] for value in wanted]
 

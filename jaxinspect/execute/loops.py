@@ -12,9 +12,10 @@ import numpy as np
 from ..hooks.replaying import replaying
 from ..jaxpr import jaxprs
 from ..jaxpr.bodies import LoopLayout
-from ..jaxpr.interpreter import where_running
+from ..jaxpr.interpreter import where_running, zeros_of
 from ..jaxpr.jaxprs import Equation, Jaxpr
 from ..jaxpr.side_effects import strip_effects
+from ..runtime.settings import RunContext
 from .shortcuts import is_on_one_cpu
 
 Carry = Sequence[Any]
@@ -26,8 +27,8 @@ _compiled: "WeakKeyDictionary[Any, dict[Any, Callable[..., Any]]]" = WeakKeyDict
 class Loop:
     """One execution of a loop. Steps count from 0 in the order that they run."""
 
-    def __init__(self, eqn: Equation, operands: Sequence[Any], x64: bool = False) -> None:
-        self._eqn, self._x64 = eqn, x64
+    def __init__(self, eqn: Equation, operands: Sequence[Any], context: RunContext) -> None:
+        self._eqn, self._context = eqn, context
         self.is_scan = eqn.primitive.name == "scan"
         layout = LoopLayout.of(eqn)
         self.body, self._tested = layout.body, layout.test_consts
@@ -54,7 +55,7 @@ class Loop:
         return index + self._tested
 
     def inputs_at(self, step: int) -> list[Any]:
-        with replaying(self._x64):
+        with replaying(self._context):
             rows = [_row(x, self.row_of(step)) for x in self._sliced]
         return [*self._fixed[self._tested :], *self.carry_at(step), *rows]
 
@@ -71,7 +72,7 @@ class Loop:
     def starting_with(self, index: int, value: Any) -> "Loop":
         """The same loop, with another first value for one part of its carry."""
         first = [*self._first[:index], value, *self._first[index + 1 :]]
-        return Loop(self._eqn, [*self._fixed, *first, *self._sliced], self._x64)
+        return Loop(self._eqn, [*self._fixed, *first, *self._sliced], self._context)
 
     def first_step(self, test: Callable[[Carry], bool], start: int, stop: int) -> int:
         """The step that makes `test` true, if it is false of the carry at `start`, true at `stop`.
@@ -90,7 +91,7 @@ class Loop:
     def _advance(self, carry: Carry, start: int, stop: int) -> tuple[Any, Carry, Sequence[Any]]:
         params, programs = self._eqn.params, _compiled.setdefault(self.body, {})
         key = params.get("length"), params.get("reverse"), params.get("cond_jaxpr"), self.carried
-        with replaying(self._x64):
+        with replaying(self._context):
             if key not in programs:
                 programs[key] = jax.jit(_scanner(self._eqn) if self.is_scan else _looper(self._eqn))
             types = [var.aval for var in self._eqn.invars[self.carried.start : self.carried.stop]]
@@ -132,7 +133,7 @@ def _scanner(eqn: Equation) -> Callable[..., Any]:
             written = [jax.lax.dynamic_update_index_in_dim(x, y, row, 0) for x, y in pairs]
             return results[: len(carry)], written
 
-        state = carry, [jnp.zeros(x.shape, x.dtype) for x in stacked]
+        state = carry, [*map(zeros_of, stacked)]
         return stop, *(jax.lax.fori_loop(start, stop, step, state) if length else state)
 
     return advance

@@ -10,7 +10,6 @@ from ..jaxpr.dataflow import GRAPH, BackwardAnalysis
 from ..model import Body, Node, Value
 from ..model.primitives import LOOPS
 from ..runtime.arrays import numbers_of
-from ..runtime.devices import on_mesh
 from .frames import Frame
 
 _MOST_OPERATIONS = 80
@@ -23,7 +22,7 @@ def is_hidden(frame: Frame, node: Node, changed: dict[Value, Any]) -> bool | Non
 
     It raises `UnavailableError`.
     """
-    with replaying(frame.x64):
+    with replaying(frame.context):
         return _Change().is_hidden(frame, node, dict(changed))
 
 
@@ -80,8 +79,7 @@ class _Change:
             if self._room < 0 or node.op in LOOPS or frame.obstacle(node):
                 return None
             operands = [changed[x] if x in changed else frame.value(x) for x in node.inputs]
-            with on_mesh(frame.mesh):
-                results = zip(node.outputs, frame.apply(node, operands), strict=True)
+            results = zip(node.outputs, frame.apply(node, operands), strict=True)
             differing = {x: y for x, y in results if not _is_same(y, frame.value(x))}
             self._has_mask |= not differing and bool(ops & _WEIGHTING)
             changed |= differing

@@ -84,7 +84,7 @@ def _run_again(run: Run) -> Sequence[Any]:
     def evaluate(*inputs: Any) -> list[Any]:
         return jaxprs.evaluate(side_effects.strip_effects(run.jaxpr), inputs)
 
-    with replaying(run.x64):
+    with replaying(run.context):
         results: list[Any] = (jax.jit(evaluate) if is_jitted else evaluate)(*run.inputs)
     return results
 
@@ -177,5 +177,5 @@ def fused_results(frame: Frame, last: Node) -> list[Any]:
             known.update(zip(node.outputs, results, strict=True))
         return [known[x] for x in last.outputs]
 
-    with replaying(frame.x64):
+    with replaying(frame.context):
         return [*jax.jit(fused)(*arguments.values())]

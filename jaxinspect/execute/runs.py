@@ -33,6 +33,7 @@ from ..recorder.templates import Template
 from ..render import units
 from ..replay.plans import NoRoomError, OutOfReachError, SharedError
 from ..replay.steps import Steps, with_arrays
+from ..runtime.settings import RunContext
 from .frames import Frame
 from .taps import Taps
 
@@ -76,7 +77,7 @@ class Run:
     number: int = 0
     """Which call of its function it was, from 0."""
     log: Log | None = None
-    x64: bool = False
+    context: RunContext = field(default_factory=RunContext)
     seen: Mapping[Var, Any] = field(default_factory=dict)
     """Outside jit, the result of each operation."""
     names: Mapping[Var, str] | None = None
@@ -150,7 +151,7 @@ class Run:
         if self.graph.dropped:
             raise NotReplayableError(self.name, "its graph is past the limit on equations")
         seen = {var: array for var, array in self.seen.items() if not is_deleted(array)}
-        return kind.of(self.graph.body, self.jaxpr, self.inputs, seen, self.x64, self.answers)
+        return kind.of(self.graph.body, self.jaxpr, self.inputs, seen, self.context, self.answers)
 
     def __repr__(self) -> str:
         return f"<Run {self.number} of {self.name}>"
@@ -322,7 +323,7 @@ class Runs:
             self._eager[entry] = len(entry.operations), run
         run.name = entry.trace.name if entry.trace else _LOOSE
         run.trace, run.location, run.number = entry.trace, entry.location, entry.number
-        run.log, run.x64 = self._log, entry.x64
+        run.log, run.context = self._log, entry.context
         run.arguments = {path: strong(x) for path, x in entry.names.items()}
         run.answers = self.answers_in(entry)
         return run

@@ -62,7 +62,7 @@ def series_of(
         return reduce(result) if reduce else result
 
     operands = [*map(frame.value, loop.inputs)]
-    with replaying(frame.x64):
+    with replaying(frame.context):
         values, ran = read_once(Tap(path, range(len(eqn.invars)), read), operands, max(length, 1))
     values, ran = values[:length], ran[:length]
     skipped = np.broadcast_to(np.expand_dims(~ran, [*range(1, values.ndim)]), values.shape)

@@ -21,6 +21,7 @@ from ..jaxpr.bodies import bodies_of
 from ..jaxpr.jaxprs import Equation, Jaxpr
 from ..model import Node, Value
 from ..model.primitives import BRANCHES, LOOPS, MAPS
+from ..runtime.settings import RunContext
 from .frames import Frame, UnavailableError, available, is_call
 from .loops import Carry, Loop
 
@@ -156,7 +157,7 @@ class DebuggerFrame(Frame):
         if node.op not in MAPS:
             return super()._enter(node, step, operands)
         shards, given = self._shards_of(node), operands or self._get(node.inputs)
-        with replaying(self.x64):
+        with replaying(self.context):
             inputs = [
                 x if isinstance(x, UnavailableError) else shards.split(position, x)
                 for position, x in enumerate(given)
@@ -207,7 +208,7 @@ class ShardFrame(Frame):
         return int(self._shards.agreed(index, "the branch taken")[0])
 
     def _new_loop(self, eqn: Equation, operands: Sequence[Any]) -> Loop:
-        return _ShardLoop(eqn, operands, self.x64, self._shards)
+        return _ShardLoop(eqn, operands, self.context, self._shards)
 
     def _recall(self, value: Value) -> Any | None:
         found: Any = super()._recall(value)
@@ -231,8 +232,10 @@ class ShardFrame(Frame):
 class _ShardLoop(Loop):
     """A loop that all shards go through together, one step at a time."""
 
-    def __init__(self, eqn: Equation, operands: Sequence[Any], x64: bool, shards: Shards) -> None:
-        super().__init__(eqn, operands, x64)
+    def __init__(
+        self, eqn: Equation, operands: Sequence[Any], context: RunContext, shards: Shards
+    ) -> None:
+        super().__init__(eqn, operands, context)
         self._shards = shards
 
     def inputs_at(self, step: int) -> list[Any]:
@@ -243,7 +246,7 @@ class _ShardLoop(Loop):
         if self._sliced:
             index = self._shards.repeated(np.asarray(self.row_of(step), np.int32))
             types = [atom.aval for atom in self._eqn.invars[self.carried.stop :]]
-            with replaying(self._x64):
+            with replaying(self._context):
                 rows = self._shards.run(
                     ("rows", self.body, *types),
                     lambda row, *xs: [x[row] for x in xs],
@@ -255,7 +258,7 @@ class _ShardLoop(Loop):
     def _call(self, jaxpr: Jaxpr, inputs: Sequence[Any]) -> list[Any]:
         function = partial(_evaluated, side_effects.strip_effects(jaxpr))
         types = [var.aval for var in jaxprs.open_jaxpr(jaxpr).invars]
-        with replaying(self._x64):
+        with replaying(self._context):
             # CPU devices can deadlock on many collectives that are all waiting to run.
             return [*jax.block_until_ready(self._shards.run(jaxpr, function, types, inputs))]
 

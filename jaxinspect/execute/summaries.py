@@ -16,6 +16,7 @@ from ..model.text import for_stdout
 from ..render import units
 from ..render.numbers import distinct_texts
 from ..runtime.arrays import is_key
+from ..runtime.settings import RunContext
 
 BINS = 24
 MOST_CELLS = 48
@@ -143,7 +144,7 @@ def _numbers_of(array: Any) -> Any:
 
 
 def _reduce(reduction: Callable[..., Any], array: Any, *rest: Any) -> list[Any]:
-    with replaying(x64=array.dtype.itemsize >= 8 and array.dtype != np.complex64):
+    with replaying(RunContext(x64=array.dtype.itemsize >= 8 and array.dtype != np.complex64)):
         if namespace_for(array) is np:
             return [*map(np.asarray, reduction(np, np.asarray(array), *rest))]
         compiled = _compiled(reduction)

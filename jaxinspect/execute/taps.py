@@ -24,6 +24,7 @@ from ..jaxpr.jaxprs import Equation, Jaxpr, Var
 from ..jaxpr.paths import EqnPath, eqn_paths_to
 from ..model.primitives import LOOPS
 from ..recorder.entries import RecordedOperation, SharedOperation, is_deleted, nbytes, strong
+from ..runtime.settings import RunContext
 from . import allowance
 
 _OUTER_ROWS, _INNER_ROWS, _MORE_ROWS = 256, 8, 16
@@ -169,7 +170,9 @@ class Taps:
                 self._has_any[id(body)] = any(eqn_paths_to(body, self._is_wanted, self._inner))
         return any(self._has_any[id(body)] for body in bodies)
 
-    def read(self, operation: RecordedOperation, taps: Sequence[Tap], x64: bool) -> list[Reading]:
+    def read(
+        self, operation: RecordedOperation, taps: Sequence[Tap], context: RunContext
+    ) -> list[Reading]:
         args = [*map(strong, operation.args)]
         if not taps:
             return []
@@ -184,10 +187,14 @@ class Taps:
                 return []
             return [Reading(tap, np.asarray(tap.read(np, *operands)), np.True_)]
         with allowance.working_on([operation]):
-            return self._read_inside(operation, args, taps, x64)
+            return self._read_inside(operation, args, taps, context)
 
     def _read_inside(
-        self, operation: RecordedOperation, args: Sequence[Any], taps: Sequence[Tap], x64: bool
+        self,
+        operation: RecordedOperation,
+        args: Sequence[Any],
+        taps: Sequence[Tap],
+        context: RunContext,
     ) -> list[Reading]:
         if allowance.is_spent():
             self.incomplete.add(id(operation))
@@ -195,11 +202,11 @@ class Taps:
         eqn = taps[0].eqn_path[0].eqn
         places = tuple(tuple(path_step[1:] for path_step in tap.eqn_path) for tap in taps)
         bodies = tuple(id(body) for _, body in bodies_of(eqn))
-        key = bodies, places, eqn.params.get("length"), eqn.params.get("reverse"), x64
+        key = bodies, places, eqn.params.get("length"), eqn.params.get("reverse"), context
         if key not in self._programs and len(self._programs) >= _MOST_PROGRAMS:
             self.unread = self.unread or Unread.MANY_PROGRAMS
             return []
-        with replaying(x64):
+        with replaying(context):
             if key not in self._programs:
                 self._programs[key] = _Program(eqn, taps)
             found = self._programs[key].run(args)

@@ -79,7 +79,7 @@ class RecordedTrainer:
         pairs = (zip(x.steps.tolist(), x.indices.tolist(), strict=True) for x in alike)
         self._indices = dict(sorted(chain.from_iterable(pairs)))
         self._run = runs.run_of(self._steps.at(series, int(rows.steps[-1])))
-        self.jaxpr, self.x64 = self._run.jaxpr, self._run.x64
+        self.jaxpr, self.context = self._run.jaxpr, self._run.context
         same = [x for x in series.functions if x is function or _shapes(x) == _shapes(function)]
         self.numbers = sorted(n for x in same for n in self._steps.rows(x).steps.tolist())
         """The steps whose arguments have the shapes of this function's."""
@@ -269,7 +269,9 @@ class LoopTrainer:
         return {n: frame.value(outputs[updates[n]]) for n in positions if n in updates}
 
     def frame(self, step: TrainingStep) -> Frame:
-        return DebuggerFrame.of(self.training.body, self._jaxpr, step.inputs, {}, self._outer.x64)
+        return DebuggerFrame.of(
+            self.training.body, self._jaxpr, step.inputs, {}, self._outer.context
+        )
 
     def updates(self) -> Mapping[int, int]:
         return carried_by(self._node)

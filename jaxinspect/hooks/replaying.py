@@ -6,13 +6,17 @@ from contextlib import ExitStack, contextmanager
 import jax
 import numpy as np
 
-from .._jax import config
+from ..runtime.devices import no_mesh
+from ..runtime.settings import RunContext
 from . import events
 
 
 @contextmanager
-def replaying(x64: bool = False) -> Iterator[None]:
-    """Compute outside any trace, unrecorded, and with JAX's debug checks turned off."""
+def replaying(context: RunContext | None = None) -> Iterator[None]:
+    """Compute outside any trace, unrecorded, and with JAX's debug checks turned off.
+
+    `context` is that of the run. The user may since have left its mesh, or set another.
+    """
     with ExitStack() as stack:
         stack.enter_context(events.unrecorded())
         stack.enter_context(jax.core.eval_context())
@@ -21,6 +25,5 @@ def replaying(x64: bool = False) -> Iterator[None]:
         for option in (jax.debug_nans, jax.debug_infs, jax.debug_key_reuse):
             if option.value:
                 stack.enter_context(option(False))
-        if x64:
-            stack.enter_context(config.enable_x64(True))
+        stack.enter_context(context.restored() if context else no_mesh())
         yield

@@ -79,8 +79,15 @@ def as_operands(primitive: Any, operands: Sequence[Any]) -> Sequence[Any]:
     return [jnp.asarray(x) if isinstance(x, np.ndarray | np.generic) else x for x in operands]
 
 
+def zeros_of(type_: Any, rows: int | None = None) -> Any:
+    """Zeros of a type, or so many rows of them. Under explicit sharding, the type includes that."""
+    spec = getattr(type_.sharding, "spec", ())
+    shape, spec = (type_.shape, spec) if rows is None else ((rows, *type_.shape), (None, *spec))
+    return jnp.zeros(shape, type_.dtype, out_sharding=jax.P(*spec) if any(spec) else None)
+
+
 def zeros_like_results(eqn: Equation) -> list[Any]:
-    return [jnp.zeros(var.aval.shape, var.aval.dtype) for var in eqn.outvars]
+    return [zeros_of(var.aval) for var in eqn.outvars]
 
 
 def rebuild_control_flow(
@@ -125,7 +132,7 @@ def _cond(branches: Sequence[BodyFunction], operands: Sequence[Any]) -> WithAux:
     """The auxiliary outputs of a branch that is not taken are zeros."""
     index, *inputs = operands
     types = {key: x for f in branches for key, x in jax.eval_shape(f, *inputs)[1].items()}
-    zeros = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), types)
+    zeros = jax.tree.map(zeros_of, types)
 
     def padded(branch: BodyFunction, *inputs: Any) -> WithAux:
         results, aux = branch(*inputs)
@@ -164,6 +171,6 @@ def _while(
         return index + 1, where_running(is_running(carry), results, carry), kept
 
     types = jax.eval_shape(body, *consts, *init)[1]
-    zeros = jax.tree.map(lambda x: jnp.zeros((rows or 1, *x.shape), x.dtype), types)
+    zeros = jax.tree.map(lambda x: zeros_of(x, rows or 1), types)
     _, carry, kept = jax.lax.while_loop(lambda x: jnp.any(is_running(x[1])), step, (0, init, zeros))
     return carry, kept

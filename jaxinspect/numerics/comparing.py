@@ -1,6 +1,7 @@
 """Tells what kind of other side a user has named, and compares a run with it."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -31,7 +32,8 @@ def candidate_of(run: Run, staged: Staged) -> Candidate:
     """It raises `NotReplayableError` if the run lacks its arguments."""
     run.frame()
     values = (x for node in run.graph.nodes for x in (*node.inputs, *node.outputs))
-    run.x64 = run.x64 or any(x.dtype in ("float64", "int64", "complex128") for x in values)
+    if any(x.dtype in ("float64", "int64", "complex128") for x in values):
+        run.context = replace(run.context, x64=True)
     leaves = staged.out_tree.unflatten(range(staged.out_tree.num_leaves))
     paths = jax.tree_util.tree_leaves_with_path(leaves)
     names = [f"result{jax.tree_util.keystr(path)}" for path, _ in paths]

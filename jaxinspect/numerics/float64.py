@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache, lru_cache
 from typing import Any
 
@@ -160,7 +161,7 @@ class Float64(OnOneDevice):
         device = default_device()
         has_float64 = device.platform in ("cpu", "gpu")
         super().__init__(run, device if has_float64 else jax.devices("cpu")[0], most_stepped)
-        self.x64, self._keeps_digits = True, keeps_digits
+        self.context, self._keeps_digits = replace(self.context, x64=True), keeps_digits
         self.evaluator = self._widening = _Widening()
         self._most_on_host = _MOST_ON_HOST[self.device.platform != "cpu"]
 

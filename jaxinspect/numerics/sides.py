@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, Protocol, cast
@@ -9,7 +10,6 @@ from typing import Any, Protocol, cast
 import jax
 import numpy as np
 
-from .._jax import config
 from ..execute import allowance, frames
 from ..execute.frames import Frame, UnavailableError, available
 from ..execute.loops import Carry, Loop
@@ -22,7 +22,6 @@ from ..jaxpr.jaxprs import Equation, Jaxpr, Var
 from ..model import Body, Node, Value
 from ..model.primitives import LOOPS, PLAIN_CALLS
 from ..runtime.arrays import is_key, numbers_of
-from ..runtime.devices import no_mesh
 from ..transforms.single_device import OneDevice
 from . import products
 
@@ -46,7 +45,7 @@ class Side:
     def __init__(self, run: Run, most_stepped: int = STEPPED_OPERATIONS) -> None:
         run.frame()  # It says why, if the run cannot be replayed.
         self.run, self.most_stepped = run, most_stepped
-        self.x64 = run.x64
+        self.context = run.context
         self.inputs = list(run.inputs)
         self.product_spacing = products.spacing_on(run)
         self.known: Mapping[Var, Any] = {}
@@ -58,7 +57,7 @@ class Side:
         avals = run.jaxpr.in_avals
         inputs = [self.argument(x, aval) for x, aval in zip(self.inputs, avals, strict=True)]
         made = SideFrame.of(
-            run.graph.body, run.jaxpr, inputs, self.known, self.x64, run.answers, budget
+            run.graph.body, run.jaxpr, inputs, self.known, self.context, run.answers, budget
         )
         frame = cast(SideFrame, made)
         frame.side = self
@@ -66,7 +65,7 @@ class Side:
 
     @contextmanager
     def computing(self) -> Iterator[None]:
-        with replaying(), config.enable_x64(self.x64):
+        with replaying(self.context):
             yield
 
     def argument(self, array: Any, aval: Any) -> Any:
@@ -78,7 +77,7 @@ class Side:
         return frames.apply(eqn, operands)
 
     def compiled_loop(self, eqn: Equation, operands: Sequence[Any]) -> Loop:
-        return Loop(eqn, operands, self.x64)
+        return Loop(eqn, operands, self.context)
 
 
 class OnOneDevice(Side):
@@ -86,7 +85,7 @@ class OnOneDevice(Side):
 
     def __init__(self, run: Run, device: Any, most_stepped: int = STEPPED_OPERATIONS) -> None:
         super().__init__(run, most_stepped)
-        self.device = device
+        self.device, self.context = device, replace(run.context, mesh=None)
         self.evaluator: OneDevice = _Unplaced()
         self._compiled: dict[int, Any] = {}
         self._loops: dict[int, Equation] = {}
@@ -98,7 +97,7 @@ class OnOneDevice(Side):
 
     @contextmanager
     def computing(self) -> Iterator[None]:
-        with super().computing(), no_mesh(), jax.default_device(self.device):
+        with super().computing(), jax.default_device(self.device):
             yield
 
     def share_programs(self, other: "OnOneDevice") -> None:
@@ -138,7 +137,7 @@ class OnOneDevice(Side):
             )
             params = params_with_bodies(eqn, bodies)
             self._loops[id(eqn)] = eqn.replace(params=params, invars=invars, outvars=outvars)
-        return Loop(self._loops[id(eqn)], [*map(self.operand, operands)], self.x64)
+        return Loop(self._loops[id(eqn)], [*map(self.operand, operands)], self.context)
 
     def type_of(self, aval: Any) -> Any:
         return jax.core.ShapedArray(aval.shape, aval.dtype)
@@ -184,7 +183,7 @@ class SideFrame(Frame):
 
     def leave_mesh(self) -> None:
         """Compute under no mesh, though arguments that are moved only when read are on one."""
-        self._memory.mesh = None
+        self._memory.context = replace(self.context, mesh=None)
 
     def release(self) -> None:
         """Let go of the inputs of a frame that is done."""
@@ -292,7 +291,7 @@ class SteppedLoop(Loop):
     """A loop whose steps are frames too, so that nothing in it is fused or hidden."""
 
     def __init__(self, frame: SideFrame, node: Node, operands: Sequence[Any]) -> None:
-        super().__init__(frame.equation(node), operands, frame.x64)
+        super().__init__(frame.equation(node), operands, frame.context)
         self._frame, self._node = frame, node
         self._most_steps = 0
         self._carries: dict[int, Carry] = {}

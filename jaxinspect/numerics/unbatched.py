@@ -111,7 +111,9 @@ def against_unbatched(candidate: Candidate, staged: Staged, progress: Progress) 
 
         def run_of(index: int) -> Run:
             arrays = single.signature.flatten(*arguments(index))
-            return Run(f"{single.name} alone", single.jaxpr, arrays, x64=run.x64, known_graph=graph)
+            return Run(
+                f"{single.name} alone", single.jaxpr, arrays, context=run.context, known_graph=graph
+            )
 
         chosen = sorted({*np.linspace(0, size - 1, min(size, _MOST_ELEMENTS)).astype(int).tolist()})
         suspects = _suspects(candidate, run_of, chosen, out_axes, progress)

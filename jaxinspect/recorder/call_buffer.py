@@ -19,7 +19,6 @@ from ..capture.store import Store
 from ..hooks import executables, tape
 from ..hooks.events import handles, recording_ended
 from ..hooks.executables import transferred
-from ..jaxpr import jaxprs
 from ..model import Location, Trace
 from ..pysource.sites import Sites
 from ..runtime import arrays
@@ -162,7 +161,7 @@ class CallBuffer:
         """An entry for operations outside jit. `key` says which others it is a repetition of."""
         series, location = self.functions.series[key], trace.location if trace else None
         entry = RunEntry(series, series.advance(), trace, location, [], OPERATION_WEIGHT)
-        entry.x64 = jaxprs.is_x64()
+        entry.context = self.kernels.context().of_runs
         return entry
 
     def stretch(self, count: int = 1) -> RunEntry:

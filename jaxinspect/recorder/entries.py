@@ -18,6 +18,7 @@ from ..model import Location, Trace
 from ..runtime import arrays
 from ..runtime.arrays import is_inexact as is_inexact
 from ..runtime.arrays import is_ref
+from ..runtime.settings import RunContext
 from .step_clock import StepClock
 
 SMALL_BYTES = 64 * 2**10
@@ -121,7 +122,7 @@ class RunEntry:
     weight: int
     """About how many bytes it keeps alive."""
     is_call: bool = False
-    x64: bool = False
+    context: RunContext = field(default_factory=RunContext)
     names: dict[str, Any] = field(default_factory=dict)
     """Outside jit, the arguments by path."""
     returned: list[Any] = field(default_factory=list)

@@ -82,4 +82,4 @@ class JitRequests:
             held = (x() if type(x) is weakref.ref else x for x in call.args)
             placements |= {n: placement_of(x) for n, x in enumerate(held) if hasattr(x, "sharding")}
         options = options_of_jit(call.params, [*map(placements.get, range(len(call.args)))])
-        return replace(options, x64=entry.x64)
+        return replace(options, x64=entry.context.x64)

@@ -100,7 +100,7 @@ class Replayer:
             self._in_context.close()
             self._in_context.callback(setattr, self, "_context", None)
             self._in_context.enter_context(kernel.context.restored())
-            self._in_context.enter_context(replaying())
+            self._in_context.enter_context(replaying(kernel.context.of_runs))
             self._context = kernel.context
         results = self._run(operation, self._take(operation.arguments, plan, held, uses))
         self._check(operation, arrays.wait_if_on_several_cpus(results))

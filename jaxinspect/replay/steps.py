@@ -103,7 +103,8 @@ class Steps:
         entry = RunEntry(
             function.series, item.number, function.trace, item.location, [call], 0, True
         )
-        entry.x64, entry.function, entry.index = function.kernel.context.x64, function, item.index
+        entry.function, entry.index = function, item.index
+        entry.context = function.kernel.context.of_runs
         return entry
 
     def _params_of(self, function: RecordedFunction) -> dict[str, Any] | None:
@@ -348,7 +349,7 @@ class Steps:
         operation = RecordedOperation(
             kernel.primitive, args, params, results, kernel.source, logged.index
         )
-        return RunEntry(Series(1), 0, None, None, [operation], 0, x64=kernel.context.x64)
+        return RunEntry(Series(1), 0, None, None, [operation], 0, context=kernel.context.of_runs)
 
     def first_of_streak(
         self, entry: RunEntry, position: int, test: Callable[[Any], bool], progress: Progress

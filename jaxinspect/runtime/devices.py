@@ -3,7 +3,7 @@
 import re
 import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
 import jax
@@ -34,16 +34,22 @@ def options_key() -> Hashable:
 
 
 @contextmanager
-def no_mesh() -> Iterator[None]:
-    """Unset the mesh, since a subcall has one device whatever its caller has set."""
+def on_mesh(mesh: Any | None) -> Iterator[None]:
+    """As `jax.set_mesh`, but it works within a trace too. None unsets the mesh."""
     abstract_state, concrete_state = shims.mesh_states()
-    abstract = abstract_state.swap_local(mesh_lib.empty_abstract_mesh)
-    concrete = concrete_state.swap_local(mesh_lib.empty_concrete_mesh)
+    axes = mesh_lib.empty_abstract_mesh if mesh is None else mesh.abstract_mesh
+    abstract = abstract_state.swap_local(axes)
+    concrete = concrete_state.swap_local(mesh_lib.empty_concrete_mesh if mesh is None else mesh)
     try:
         yield
     finally:
         concrete_state.set_local(concrete)
         abstract_state.set_local(abstract)
+
+
+def no_mesh() -> AbstractContextManager[None]:
+    """For work on one device, whatever its caller has set."""
+    return on_mesh(None)
 
 
 def explicit_mesh_of(arrays: Iterable[Any]) -> Any | None:
@@ -54,10 +60,6 @@ def explicit_mesh_of(arrays: Iterable[Any]) -> Any | None:
         if isinstance(x, jax.Array)
     )
     return next((x for x in meshes if isinstance(x, jax.sharding.Mesh) and x.explicit_axes), None)
-
-
-def on_mesh(devices: Any | None) -> AbstractContextManager[Any]:
-    return nullcontext() if devices is None else jax.set_mesh(devices)
 
 
 def reachable_from(caller: Any, device: Any) -> Any:

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import jax
 
-from .._jax import mesh_lib, shims
+from .._jax import config, mesh_lib, shims
+from .devices import on_mesh
 
 # These choose among this machine's hardware. A worker has its own.
 _OF_THIS_MACHINE = ("_default_device", "_visible_devices", "_platforms", "_platform_name")
@@ -36,21 +38,41 @@ def applied_to_thread(settings: Mapping[str, Any]) -> Iterator[None]:
         yield
 
 
+@dataclass(frozen=True, slots=True)
+class RunContext:
+    """What the results of a jaxpr depend on, though its equations do not say it."""
+
+    x64: bool = False
+    mesh: Any = None
+    """The one that `jax.set_mesh` had set."""
+    is_threefry_partitionable: bool = True
+
+    @classmethod
+    def current(cls) -> "RunContext":
+        mesh: Any = mesh_lib.get_concrete_mesh()
+        mesh = None if mesh is None or mesh.empty else mesh
+        return cls(config.enable_x64.value, mesh, jax.threefry_partitionable.value)
+
+    @contextmanager
+    def restored(self) -> Iterator[None]:
+        with (
+            config.enable_x64(self.x64),
+            jax.threefry_partitionable(self.is_threefry_partitionable),
+            on_mesh(self.mesh),
+        ):
+            yield
+
+
 class JaxContext:
     """The options and meshes in force. JAX reuses an executable only under the same ones."""
 
     def __init__(self) -> None:
-        self._settings = current()
-        self._mesh = mesh_lib.get_concrete_mesh()
+        self._settings, self.of_runs = current(), RunContext.current()
         self._legacy_mesh = mesh_lib.thread_resources.env.physical_mesh
-        self.x64: bool = self._settings["jax_enable_x64"]
 
     @contextmanager
     def restored(self) -> Iterator[None]:
-        with ExitStack() as undo:
-            undo.enter_context(applied_to_thread(self._settings))
-            if self._mesh is not None and not self._mesh.empty:
-                undo.enter_context(jax.set_mesh(self._mesh))
+        with applied_to_thread(self._settings), on_mesh(self.of_runs.mesh), ExitStack() as undo:
             if not self._legacy_mesh.empty:
                 undo.enter_context(self._legacy_mesh)
             yield

@@ -10,6 +10,7 @@ from ..model.cotangents import Cotangents
 from ..model.progress import Progress
 from ..render import units
 from ..render.numbers import distinct_texts, json_number
+from ..runtime.settings import RunContext
 from .catalog import Json
 from .curves import bucket_width, buckets
 from .sessions import replayed
@@ -120,7 +121,7 @@ def _shard_data(array: Any, axes: dict[Any, int], wanted: list[int]) -> Json:
     from ..hooks.replaying import replaying
 
     shard = [*map(_within, wanted + [0] * len(axes), axes.values())]
-    with replaying(x64=array.dtype.itemsize >= 8) if axes else nullcontext():
+    with replaying(RunContext(x64=array.dtype.itemsize >= 8)) if axes else nullcontext():
         own = array[tuple(shard)] if axes else array
     data = array_data(own, wanted[len(axes) :])
     names = [f"shard {x}" if isinstance(x, str) else "shard" for x in axes]

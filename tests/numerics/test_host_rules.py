@@ -9,6 +9,7 @@ from jax import lax
 from jaxinspect.hooks.replaying import replaying
 from jaxinspect.jaxpr import interpreter
 from jaxinspect.numerics import errors, host_rules
+from jaxinspect.runtime.settings import RunContext
 
 UNARY = "neg abs square sqrt cbrt rsqrt exp exp2 expm1 log log1p sin cos tan asin acos atan sinh"
 UNARY += " cosh tanh sign floor ceil is_finite logistic erf erfc"
@@ -45,7 +46,7 @@ def test_each_rule_agrees_with_xla():
             np.testing.assert_allclose(found, results[0], 1e-12, err_msg=str(eqn), strict=True)
         return results, {}
 
-    with replaying(x64=True):
+    with replaying(RunContext(x64=True)):
         interpreter.interpret(jax.make_jaxpr(lambda x, y: [*everything(x, y)])(x, y), [x, y], rule)
     assert used >= set(host_rules.RULES) - {"stack"}  # Earlier releases of JAX have no such one.
 

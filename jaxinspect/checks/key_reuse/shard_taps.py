@@ -21,6 +21,7 @@ from ...jaxpr.jaxprs import Equation, Jaxpr
 from ...jaxpr.paths import EqnPath, eqn_paths_to
 from ...model.primitives import LOOPS
 from ...recorder.entries import RecordedOperation
+from ...runtime.settings import RunContext
 from ...transforms.single_device import OneDevice
 
 _WHILE_ROWS = 128
@@ -60,21 +61,23 @@ class ShardTaps(Taps):
             if not any(is_backward(x.eqn) or is_batched_while(x.eqn) for x in inner):
                 yield from self._continued((*outer, last._replace(body=0), *inner))
 
-    def read(self, operation: RecordedOperation, taps: Sequence[Tap], x64: bool) -> list[Reading]:
+    def read(
+        self, operation: RecordedOperation, taps: Sequence[Tap], context: RunContext
+    ) -> list[Reading]:
         outside = [x for x in taps if not shard_maps_along(x.eqn_path)]
         if len(outside) == len(taps):
-            return super().read(operation, taps, x64)
+            return super().read(operation, taps, context)
         if id(operation.params) not in self._unreadable:
             outer = [*map(_from_outside, taps)]
             originals = dict(zip(map(id, outer), taps, strict=True))
             try:
-                readings = super().read(operation, outer, x64)
+                readings = super().read(operation, outer, context)
             except Exception:  # JAX has no one error for a primitive that needs a real mesh.
                 self._unreadable.add(id(operation.params))
             else:
                 return [self._unpacked(x, originals[id(x.tap)], operation) for x in readings]
         self.incomplete.add(id(operation))
-        return super().read(operation, outside, x64)
+        return super().read(operation, outside, context)
 
     def _unpacked(self, reading: Reading, tap: Tap, operation: RecordedOperation) -> Reading:
         if tap is reading.tap:

@@ -147,7 +147,7 @@ class KeyUseReader:
         taps, seeded = self._chosen[known], dict[KeyData, frozenset[Hashable]]()
         if all(x.eqn_path[-1].eqn.primitive.name == "random_seed" for x in taps):
             return
-        for reading in self.taps.read(operation, taps, entry.x64):
+        for reading in self.taps.read(operation, taps, entry.context):
             eqn_path = reading.tap.eqn_path
             op = eqn_path[-1].eqn.primitive.name
             rows = _rows_in(reading)

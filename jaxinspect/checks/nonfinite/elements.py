@@ -13,6 +13,7 @@ from ...hooks.replaying import replaying
 from ...jaxpr.jaxprs import Equation
 from ...recorder.entries import SMALL_BYTES, is_inexact, is_on_host
 from ...runtime.arrays import host_view
+from ...runtime.settings import RunContext
 
 ElementIndex = tuple[int, ...]
 Region = tuple[int | slice, ...]
@@ -61,7 +62,7 @@ def find(array: Any, region: Region, test: ElementTest) -> ElementIndex | None:
 
 
 def regions(
-    eqn: Equation, operands: Sequence[Any], output: int, index: ElementIndex
+    eqn: Equation, operands: Sequence[Any], output: int, index: ElementIndex, context: RunContext
 ) -> Iterator[tuple[int, Region]]:
     """Yield the position of each float operand that feeds one output element, with its region."""
     name, params, shape = eqn.primitive.name, eqn.params, eqn.outvars[output].aval.shape
@@ -78,7 +79,7 @@ def regions(
         flat = np.ravel_multi_index(index, shape) if index else 0
         yield 0, tuple(map(int, np.unravel_index(flat, operands[0].shape)))
     elif name in _MOVES and sum(operands[number].size for number in floats) < _MOST_NUMBERED:
-        yield from _moved(eqn, operands, floats, output, index)
+        yield from _moved(eqn, operands, floats, output, index, context)
     elif name == "dot_general":
         yield from _rows(params["dimension_numbers"], operands, index)
     elif name.startswith("reduce_") and "axes" in params:
@@ -99,7 +100,12 @@ def _broadcasts(small: Sequence[int], large: Sequence[int]) -> bool:
 
 
 def _moved(
-    eqn: Equation, operands: Sequence[Any], floats: list[int], output: int, index: ElementIndex
+    eqn: Equation,
+    operands: Sequence[Any],
+    floats: list[int],
+    output: int,
+    index: ElementIndex,
+    context: RunContext,
 ) -> Iterator[tuple[int, Region]]:
     """Run a data-movement primitive on element numbers, to see which element lands at `index`."""
     numbered, starts, start = list(operands), {}, 1
@@ -109,7 +115,7 @@ def _moved(
         start += math.prod(shape)
     if "fill_value" in eqn.params:
         eqn = eqn.replace(params=eqn.params | {"fill_value": 0})
-    with replaying():
+    with replaying(context):
         serial = int(np.asarray(apply(eqn, numbered)[output])[index])
     if serial:
         number = max(x for x in floats if starts[x] <= serial)

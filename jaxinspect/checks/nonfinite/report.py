@@ -257,7 +257,11 @@ def _operands_at(ref: ElementRef, node: Node) -> list[Any]:
     """Return the operands of this one element. Empty for an operation that mixes elements."""
     operands = [ref.frame.value(value) for value in node.inputs]
     found = elements.regions(
-        ref.frame.equation(node), operands, node.outputs.index(ref.value), ref.index
+        ref.frame.equation(node),
+        operands,
+        node.outputs.index(ref.value),
+        ref.index,
+        ref.frame.context,
     )
     numbers = [np.asarray(operands[number])[region] for number, region in found]
     return [] if any(np.ndim(x) for x in numbers) else numbers

@@ -60,7 +60,7 @@ class RunSearch:
 
     def _pure(self, run: Run) -> Run:
         """A replay cannot follow a reference, so search the program as JAX compiles it."""
-        with replaying(run.x64):
+        with replaying(run.context):
             jaxpr = without_references(run.jaxpr) if run.names is None else None
         return run if jaxpr is None else self._rewritten(run, jaxpr)
 

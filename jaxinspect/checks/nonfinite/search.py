@@ -158,11 +158,13 @@ def _step_back(
         raise UnavailableError(REFERENCE)
     operands = [frame.value(value) for value in node.inputs]
     if node.bodies and (jaxpr := expanded(frame.equation(node))):
-        run = Run(ref.run.name, jaxpr, jax.device_get(operands), x64=ref.run.x64)
+        run = Run(ref.run.name, jaxpr, jax.device_get(operands), context=ref.run.context)
         inside = ElementRef(run, run.frame(), run.graph.outputs[output], ref.index, ref, ref)
         if any(test(inside.number) for test in tests):
             return [inside]
-    regions = [*elements.regions(frame.equation(node), operands, output, ref.index)]
+    regions = [
+        *elements.regions(frame.equation(node), operands, output, ref.index, ref.frame.context)
+    ]
     for test in tests:
         hits = [(n, elements.find(operands[n], region, test)) for n, region in regions]
         if found := [ref.before(frame, node.inputs[n], at) for n, at in hits if at is not None]:
@@ -277,7 +279,9 @@ def _regions(ref: ElementRef) -> list[tuple[int, elements.Region]]:
     if node.op in (*_EXACT, "max", "min", "div"):
         operands = [np.broadcast_to(np.float32(0), np.shape(x)) for x in operands]
     output = node.outputs.index(ref.value)
-    return [*elements.regions(ref.frame.equation(node), operands, output, ref.index)]
+    return [
+        *elements.regions(ref.frame.equation(node), operands, output, ref.index, ref.frame.context)
+    ]
 
 
 def _exact(ref: ElementRef) -> int | None:

@@ -7,7 +7,6 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from ...execute.frames import Frame, UnavailableError, descend
@@ -17,6 +16,7 @@ from ...hooks.replaying import replaying
 from ...hooks.tags import is_batched
 from ...jaxpr import jaxprs, side_effects
 from ...jaxpr.bodies import walk
+from ...jaxpr.interpreter import zeros_of
 from ...jaxpr.jaxprs import Jaxpr
 from ...jaxpr.paths import EqnPath
 from ...model import Finding, Location, Node
@@ -65,7 +65,7 @@ class OutOfBounds(Check):
                 key = id(operation.params), id(operation.source)
                 if key not in chosen:
                     chosen[key] = self._taps(taps.eqn_paths(operation))
-                for reading in taps.read(operation, chosen[key], entry.x64):
+                for reading in taps.read(operation, chosen[key], entry.context):
                     if not (bad_indices := self._bad_indices(reading)):
                         continue
                     eqn_path = reading.tap.eqn_path
@@ -131,7 +131,7 @@ class OutOfBounds(Check):
         for bad in bad_indices:
             bad.is_mapped = is_mapped
             node, is_harmless = None, False
-            with suppress(NotReplayableError, UnavailableError), replaying(entry.x64):
+            with suppress(NotReplayableError, UnavailableError), replaying(entry.context):
                 if reached := inner and descend(_frame_of(run), inner, bad.step_in):
                     frame, node = reached
                     is_harmless = _judge(bad, frame, node, may_replay)
@@ -155,7 +155,7 @@ def _frame_of(run: Run) -> Frame:
     """Open a run with zeros for its lost inputs, on which the indices do not depend."""
     avals = [var.aval for var in jaxprs.open_jaxpr(run.jaxpr).invars]
     inputs = [
-        jnp.zeros(aval.shape, aval.dtype) if x is None or is_deleted(x) else x
+        zeros_of(aval) if x is None or is_deleted(x) else x
         for x, aval in zip(run.inputs, avals, strict=True)
     ]
     return replace(run, inputs=inputs).frame()
@@ -202,7 +202,7 @@ def _without_shards(entries: Iterable[RunEntry]) -> Iterator[RunEntry]:
             yield entry
             continue
         [call] = entry.operations
-        with replaying(entry.x64):
+        with replaying(entry.context):
             if (key := id(jaxpr := call.params["jaxpr"])) not in known:
                 plain = (
                     shard_map_to_vmap(side_effects.strip_effects(jaxpr))

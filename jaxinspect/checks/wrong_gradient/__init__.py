@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -22,6 +22,7 @@ from ...model.progress import Progress
 from ...pysource.frames import Owner, owner_of
 from ...pysource.functions import layers_of
 from ...render.units import shorten
+from ...runtime.settings import RunContext
 from ..check import Check, Evidence, Outcome, Unchecked
 from ..locations import EqnFrames, node_at
 from .intent import has_host_branches, has_host_operands, has_host_work, is_surrogate
@@ -44,7 +45,7 @@ class RecordedRule:
     operands: Sequence[str]
     location: Location
     trace: Trace | None
-    x64: bool = False
+    context: RunContext = field(default_factory=RunContext)
     formula: Formula | None = None
 
 
@@ -80,7 +81,7 @@ class WrongGradients(Check):
         if not patches.install_on_demand(Feature.RULE_TRANSCRIPTS):
             return
         case = RecordedRule(call.keep(), name, names, stack.location, self.traces.current())
-        case.x64 = jaxprs.is_x64()
+        case.context = RunContext.current()
         if not all(isinstance(call.operands[x], jax.Array) for x in call.varied):
             case.formula = Formula.of(layers_of(call.body)[-1])
         self._cases.append(case)
@@ -96,7 +97,7 @@ class WrongGradients(Check):
                     yield Unchecked("the derivative rules of", len(cases) - number)
                     break
                 progress(f"Checking the rule of {case.name}", number / len(cases))
-                with replaying(case.x64):
+                with replaying(case.context):
                     finding = _judge(case, runs)
                 if finding and finding.severity == "note":
                     notes.append(finding)

@@ -86,6 +86,13 @@ class Feature(Enum):
     PROFILING = "timing and profiling"
 
 
+_MESH_STATES: list[str | InReleases] = [
+    "config.config_ext.unset",
+    InReleases("config.abstract_mesh_context_manager", until="0.10.2"),
+    InReleases("config.device_context", until="0.10.2"),
+    InReleases("mesh_lib.abstract_mesh_context_manager", since="0.11.2"),
+    InReleases("mesh_lib.device_context", since="0.11.2"),
+]
 NAMES: dict[Feature, list[str | InReleases]] = {
     Feature.ESSENTIAL: [
         "array_lib.ArrayImpl._committed",
@@ -263,6 +270,7 @@ NAMES: dict[Feature, list[str | InReleases]] = {
         "sharding_impls.NamedSharding._internal_device_list",
         "xla_client.ArrayCopySemantics",
         "xla_client.batched_copy_array_to_devices_with_sharding",
+        *_MESH_STATES,
     ],
     Feature.RANKS: [
         "distributed.global_state.client",
@@ -290,14 +298,9 @@ NAMES: dict[Feature, list[str | InReleases]] = {
         "callback._callback_op_sharding",
         "core.physical_aval",
         "dispatch.prim_requires_devices_during_lowering",
-        "mesh_lib.empty_abstract_mesh",
-        "mesh_lib.empty_concrete_mesh",
         "prng.KeyTy._impl",
         "xla_client.make_cpu_client",
-        InReleases("config.abstract_mesh_context_manager", until="0.10.2"),
-        InReleases("config.device_context", until="0.10.2"),
-        InReleases("mesh_lib.abstract_mesh_context_manager", since="0.11.2"),
-        InReleases("mesh_lib.device_context", since="0.11.2"),
+        *_MESH_STATES,
     ],
     Feature.PROFILING: [
         "callback._callback_op_sharding",

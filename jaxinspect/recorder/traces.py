@@ -19,7 +19,7 @@ from ..jaxpr import jaxprs
 from ..jaxpr.jaxprs import Equations
 from ..model import Tensor, Trace
 from ..pysource.cells import with_cell_names
-from ..pysource.frames import Owner, is_jax, outward, owner_of, starts_staging
+from ..pysource.frames import Owner, is_jax, outward, owner_of, raised_at, starts_staging
 from ..runtime import tracers
 from ..transforms.captured import captured_models, captured_paths
 from .graphs import Graphs
@@ -126,7 +126,7 @@ class Traces:
         if error is not None:
             text = with_cell_names(f"{type(error).__name__}: {error}")
             trace.error = text.removesuffix(": ")[:_MAX_ERROR]
-            trace.error_location = self._writer.sites.locate(_raised_at(error))
+            trace.error_location = self._writer.sites.locate(raised_at(error))
             if traced.is_users and not isinstance(error, Exception):
                 self._abandon(trace, active.count_equations())
         elif not traced.is_users and self._is_own_gradient(active):
@@ -283,14 +283,6 @@ def paths_of(origin: Origin) -> tuple[Arguments, list[str]]:
 
 def _unplaced(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     return {path: replace(tensor, sharding=None) for path, tensor in tensors.items()}
-
-
-def _raised_at(error: BaseException) -> list[tuple[CodeType, int]]:
-    frames, link = [], error.__traceback__
-    while link is not None:
-        frames.append((link.tb_frame.f_code, link.tb_lasti))
-        link = link.tb_next
-    return frames[::-1]
 
 
 def _code_since_staging() -> list[CodeType]:

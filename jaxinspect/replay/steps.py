@@ -336,7 +336,7 @@ class Steps:
         args, results = [None] * kernel.argument_count, [None] * kernel.result_count
         params = {"jaxpr": pure_jaxpr_of(kernel)}
         operation = RecordedOperation(executables.MUTATION, args, params, results, None, index)
-        call = call or RunEntry(Series(1), 0, None, None, [], 0, True, kernel.context.x64)
+        call = call or RunEntry(Series(1), 0, None, None, [], 0, True, kernel.context.of_runs)
         return replace(call, operations=[operation])
 
     def _loose(self, logged: LoggedOperation, progress: Progress) -> RunEntry:
@@ -411,7 +411,7 @@ def filled(entry: RunEntry, found: dict[tuple[int, int], Any]) -> RunEntry:
         [call] = entry.operations
         args = [found.get((0, n), x) for n, x in enumerate(call.args)]
         for n in (n for n in _references_of(call) if (0, n) in found):
-            with replaying(entry.x64):
+            with replaying(entry.context):
                 args[n] = shims.new_ref(args[n])
         return replace(entry, operations=[call._replace(args=args)])
     names = {path: found.get((-1, n), x) for n, (path, x) in enumerate(entry.names.items())}

@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from .._jax import config, core, mesh_lib, shims, xla_client
+from .._jax import config, core, shims, xla_client
 from ..jaxpr.jaxprs import ClosedJaxpr, evaluate
 from ..pysource.sites import at_user
 
@@ -37,9 +37,9 @@ def options_key() -> Hashable:
 def on_mesh(mesh: Any | None) -> Iterator[None]:
     """As `jax.set_mesh`, but it works within a trace too. None unsets the mesh."""
     abstract_state, concrete_state = shims.mesh_states()
-    axes = mesh_lib.empty_abstract_mesh if mesh is None else mesh.abstract_mesh
-    abstract = abstract_state.swap_local(axes)
-    concrete = concrete_state.swap_local(mesh_lib.empty_concrete_mesh if mesh is None else mesh)
+    unset = config.config_ext.unset  # An empty mesh would be another key in JAX's caches.
+    abstract = abstract_state.swap_local(unset if mesh is None else mesh.abstract_mesh)
+    concrete = concrete_state.swap_local(unset if mesh is None else mesh)
     try:
         yield
     finally:

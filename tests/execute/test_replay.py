@@ -136,7 +136,7 @@ def test_a_replay_stays_within_its_memory(x):
         return x
 
     run = ji.inspect(function, x)._run((), {})
-    frame = Frame.of(run.graph.body, run.jaxpr, run.inputs, {}, False, budget=4096)
+    frame = Frame.of(run.graph.body, run.jaxpr, run.inputs, {}, run.context, budget=4096)
     early = weakref.ref(frame.value(frame.body.nodes[3].outputs[0]))
     assert_close(frame.value(frame.body.outputs[0]), function(x))
     assert early() is None

@@ -695,3 +695,25 @@ def test_a_loss_that_is_nan_for_one_step_is_not_excused_by_its_softmax():
             evaluate(w, np.full(4, True))
 
     assert found(main, "nonfinite", "step 3").severity == "error"
+
+
+@pytest.mark.parametrize(
+    "back", [np.asarray, lambda x: jnp.asarray(np.array(x))], ids=["host", "device"]
+)
+def test_a_runs_own_nan_that_comes_back_through_numpy_is_not_bad_data(back):
+    x = np.random.default_rng(0).normal(size=(32, 8)).astype("float32")
+
+    @jax.jit
+    @jax.value_and_grad
+    def error(p, x):
+        return jnp.mean((jnp.tanh(x @ p["a"]) @ p["b"] + x @ p["b"] - x.sum(1)) ** 2)
+
+    with ji.record() as recording:
+        p = {"a": jnp.eye(8), "b": jnp.zeros(8)}
+        for _ in range(60):
+            slope = error(p, x)[1]
+            p = {k: back(np.asarray(p[k]) - 1.5 * np.asarray(slope[k])) for k in p}
+
+    [finding] = recording.diagnose()
+    assert finding.severity == "error" and "jnp.mean" in finding.location.text
+    assert "lower the step size" in finding.remedy

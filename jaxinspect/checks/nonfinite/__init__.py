@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...execute.runs import NEEDS_ALL_RANKS, NotReplayableError
+from ...execute.runs import NEEDS_ALL_RANKS, NotReplayableError, Run
 from ...hooks import calls
 from ...hooks.active_traces import ActiveTrace, trace_opened
 from ...hooks.events import handles
@@ -24,11 +24,12 @@ from ...model import Finding
 from ...model.findings import SEVERITIES
 from ...model.progress import Progress
 from ...pysource.functions import code_of
-from ...recorder.entries import RunEntry, Series, is_deleted
+from ...recorder.entries import RunEntry, Series, is_deleted, readable
 from ...replay.plans import OutOfReachError
 from ..check import Check, Evidence, Outcome, Unchecked
 from ..locations import loop_steps_of
 from ..sentences import joined
+from .elements import is_finite
 from .report import cause_of, extent, judge, noun_of
 from .results import BadResult, bad_results, is_guarded, may_be_given
 from .runs import RunSearch
@@ -144,9 +145,13 @@ class Nonfinite(Check):
         self._bad = set(counts)
         ways: dict[Hashable, set[Hashable]] = {}
         failed: set[Series] = set()
+        # For a function that went bad for good, the arguments that were not finite by then.
+        broken: dict[Series, set[int]] = {}
         for results in found:
             entry, run, series = results[0].entry, results[0].run, results[0].entry.series
             has_lasted = any(self._comes_of_bad_run(entry, x) for x in failed)
+            # Its own bad results may come back through NumPy, where the log cannot follow them.
+            has_lasted |= series in broken and not _bad_inputs(run) <= broken[series]
             if has_lasted or not spoiled.isdisjoint(_identities(run.inputs)):
                 spoiled.update(_identities(run.outputs))
                 continue
@@ -168,6 +173,8 @@ class Nonfinite(Check):
                 )
                 if len(spoiled) > before and np.isnan(results[0].number):
                     failed.add(series)
+                if len(spoiled) > before and 0 <= series.last_good < entry.number:
+                    broken.setdefault(series, _bad_inputs(run))
 
     def _comes_of_bad_run(self, entry: RunEntry, failed: Series) -> bool:
         """True if a run takes a result of `failed` from after that function's last good run."""
@@ -229,6 +236,10 @@ class Nonfinite(Check):
 
 def _identities(arrays: Iterable[object]) -> set[int]:
     return {id(x) for x in arrays if x is not None}
+
+
+def _bad_inputs(run: Run) -> set[int]:
+    return {n for n, x in readable(run.inputs) if not is_finite(x)}
 
 
 def _has_results(entry: RunEntry) -> bool:

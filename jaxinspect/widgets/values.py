@@ -10,7 +10,6 @@ from ..model.cotangents import Cotangents
 from ..model.progress import Progress
 from ..render import units
 from ..render.numbers import distinct_texts, json_number
-from ..runtime.settings import RunContext
 from .catalog import Json
 from .curves import bucket_width, buckets
 from .sessions import replayed
@@ -119,6 +118,7 @@ def _choices(outline: "Outline", params: Json) -> list[tuple[str, Value]]:
 def _shard_data(array: Any, axes: dict[Any, int], wanted: list[int]) -> Json:
     """Inside `shard_map`, the first indices choose a shard, and the figures are of that alone."""
     from ..hooks.replaying import replaying
+    from ..runtime.settings import RunContext
 
     shard = [*map(_within, wanted + [0] * len(axes), axes.values())]
     with replaying(RunContext(x64=array.dtype.itemsize >= 8)) if axes else nullcontext():

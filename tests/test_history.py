@@ -10,6 +10,7 @@ from jax.sharding import PartitionSpec as P
 from workloads import trainer
 
 import jaxinspect as ji
+from jaxinspect._jax.shims import new_ref
 from jaxinspect.cli.main import main
 
 LOSS = "result[1]['loss']"
@@ -93,6 +94,34 @@ def test_equal_layers_keep_their_own_gradients_when_one_call_updates_them_all(wr
         step(*step(first, optimiser.init(first)))
     found = [row.gradient for row in recording.history("step").layers(0)]
     np.testing.assert_allclose(found, [*map(rms, jax.grad(loss)(first))], rtol=1e-4)
+
+
+@pytest.mark.parametrize("is_captured", [False, True])
+def test_the_layers_of_a_state_in_references(is_captured, frequent_checkpoints, x):
+    def loss(weights):
+        return ((jnp.tanh(x @ weights[0]) @ weights[1]) ** 2).sum()
+
+    @jax.jit
+    def step(given):
+        held = given or refs
+        for ref, slope in zip(held, jax.grad(loss)([w[...] for w in held]), strict=True):
+            ref[...] -= 1e-3 * slope
+
+    refs, seen = [new_ref(jnp.eye(4)), new_ref(jnp.ones((4, 2)))], []
+    with ji.record() as recording:
+        for _ in range(30):
+            seen.append([np.array(w[...]) for w in refs])
+            step(None if is_captured else refs)
+    last = [w[...].tolist() for w in refs]
+    for number in (0, 17, 29):
+        rows, (first, second) = recording.history("step").layers(number), seen[number]
+        outputs = x @ first, np.tanh(x @ first) @ second
+        slopes = [*map(rms, jax.grad(loss)(seen[number]))]
+        expected = [(rms(y), g, 1e-3 * g) for y, g in zip(outputs, slopes, strict=True)]
+        found = [(row.activation, row.gradient, row.update) for row in rows]
+        np.testing.assert_allclose(found, expected, rtol=1e-3)
+        assert is_captured or [row.path for row in rows] == ["given[0]", "given[1]"]
+    assert [w[...].tolist() for w in refs] == last
 
 
 def test_the_layers_of_a_linen_model_whose_gradient_is_summed_over_microbatches():

@@ -19,8 +19,11 @@ class Growth(NamedTuple):
     """The last finite step."""
 
 
-def growth_of(curve: np.ndarray, factor: float) -> Growth | None:
-    """None unless it ends `factor` times above where it began, or does so and then overflows."""
+def growth_of(curve: np.ndarray, factor: float, *, is_cut: bool = False) -> Growth | None:
+    """None unless it ends `factor` times above where it began, or does so and then overflows.
+
+    It must have been high for a few steps, unless the curve `is_cut` short.
+    """
     with np.errstate(all="ignore"):
         values = np.asarray(curve, np.float64)
         bad = np.flatnonzero(~np.isfinite(values))
@@ -34,7 +37,7 @@ def growth_of(curve: np.ndarray, factor: float) -> Growth | None:
         level = abs(values[0]) or np.abs(values[: len(values) // 2]).max()
         if lasting:  # On the way to an overflow, it need not pass its first value by much.
             level = min(level, np.median(np.abs(values[-_RECENT:-2])))
-        tail = values[-1:] if lasting else values[-3:]
+        tail = values[-1:] if lasting or is_cut else values[-3:]
         if not (level and tail.max() > factor * level and tail.min() > np.sqrt(factor) / 3 * level):
             return None
         if values[-1] <= 2 * level:  # A spike that is over.

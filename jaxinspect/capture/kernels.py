@@ -104,7 +104,7 @@ class Kernels:
             held = Holdings.of(body)
             weight += held.footprint()
             if any(x.effects or x.primitive.name in _LEAVING for x in held.eqns):
-                _note_effects(kernel, body, _repeats(primitive.name, params, 1))
+                _note_effects(kernel, body, _repeats(primitive.name, params, 1), _takes_refs(body))
             for array in held.constants:
                 self._note_constant(kernel, array)
         if self._reserve(weight):
@@ -188,16 +188,23 @@ def _loaded(constant: Any) -> Any:
     return constant.load() if isinstance(constant, Snapshot) else constant
 
 
-def _note_effects(kernel: Kernel, jaxpr: Jaxpr, repeats: int | None) -> None:
+def _takes_refs(closed: Jaxpr) -> bool:
+    jaxpr = jaxprs.open_jaxpr(closed)
+    return any(arrays.is_ref_type(x.aval) for x in (*jaxpr.invars, *jaxpr.constvars))
+
+
+def _note_effects(kernel: Kernel, jaxpr: Jaxpr, repeats: int | None, takes_refs: bool) -> None:
     for eqn in jaxprs.open_jaxpr(jaxpr).eqns:
         name = eqn.primitive.name
         if name in host_callbacks.JAX_CALLBACKS:
             _note_callback(kernel, eqn, repeats)
         elif (bodies := bodies_of(eqn)) and name not in ("pallas_call", "accelerate"):
             for _, body in bodies:
-                _note_effects(kernel, body, _repeats(name, eqn.params, repeats))
+                _note_effects(kernel, body, _repeats(name, eqn.params, repeats), takes_refs)
         elif eqn.effects or name in _LEAVING:
-            kernel.obstacle = kernel.obstacle or side_effects.obstacle_of(eqn)
+            cause = side_effects.obstacle_of(eqn)
+            if takes_refs or cause != side_effects.REFERENCE:  # Its own are made anew by each run.
+                kernel.obstacle = kernel.obstacle or cause
 
 
 def _note_callback(kernel: Kernel, eqn: Equation, repeats: int | None) -> None:

@@ -94,7 +94,7 @@ def layers_at(
             start = frame_in(frame, parameters[0].holders)
             activation = rms(_over_steps(start, inside, value)) if start and value else None
             gradients = (gradient_at(trainer, frame, x, updates) for x in parameters)
-            node = value.producer if value else None
+            node = value.producer if value and not trainer.is_rewritten else None
             rows.append(Layer(step.number, layer, activation, rms(gradients), None, node))
         changes = changes_in(trainer, step, frame)
         del frame, step

@@ -4,7 +4,7 @@ import sys
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -13,9 +13,12 @@ import numpy as np
 
 from ..capture.callback_results import RecordedResults
 from ..graph.build import build_graph
+from ..hooks.executables import MUTATION
+from ..hooks.replaying import replaying
 from ..hooks.tape import Tape
 from ..jaxpr import building, jaxprs
 from ..jaxpr.jaxprs import Atom, ClosedJaxpr, Equations, Literal, Var
+from ..jaxpr.side_effects import without_references
 from ..model import Graph, Location, Log, Trace, Value
 from ..model.progress import Progress, silent
 from ..recorder.call_buffer import CallBuffer
@@ -91,6 +94,8 @@ class Run:
     """Says so if the replay that made its inputs gave other results than the program had."""
     is_shared: bool = False
     """Whether it ran on the devices of several processes."""
+    is_rewritten: bool = False
+    """Whether its nodes are not those of its trace's graph."""
 
     @cached_property
     def graph(self) -> Graph:
@@ -327,6 +332,26 @@ class Runs:
         run.arguments = {path: strong(x) for path, x in entry.names.items()}
         run.answers = self.answers_in(entry)
         return run
+
+    def plain_run_of(self, entry: RunEntry) -> Run:
+        """A replay cannot follow a reference, so this has the jaxpr as JAX compiles it.
+
+        A call that is given references must have gone through `Steps.on_contents`.
+        """
+        run = self.run_of(entry)
+        if not entry.is_call:
+            return run
+        with replaying(run.context):
+            is_plain = entry.operations[0].primitive is MUTATION
+            jaxpr = run.jaxpr if is_plain else without_references(run.jaxpr)
+        if jaxpr is None:
+            return run
+        equations = jaxprs.equations_of(jaxpr)
+        if traced := run.trace and run.trace.graph:
+            names = (x.name for x in traced.inputs)
+            equations.names = dict(zip(equations.invars, names, strict=False))
+        graph = build_graph(run.name, equations)
+        return replace(run, jaxpr=jaxpr, known_graph=graph, is_rewritten=True)
 
     def answers_in(self, entry: RunEntry) -> RecordedResults | None:
         """What the callbacks of a run returned."""

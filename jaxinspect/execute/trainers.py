@@ -5,8 +5,8 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
-from itertools import accumulate, chain, islice
+from functools import cached_property, partial
+from itertools import accumulate, chain, compress, islice
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -26,6 +26,7 @@ from .training import TrainingGraph, carried_by
 
 _MOST_ACCUMULATED = 64
 """How many calls may lie between two updates."""
+_REPLAYING = "Replaying the steps"
 _Pair = tuple[LoggedOperation, LoggedOperation]
 
 
@@ -46,6 +47,8 @@ class Trainer(Protocol):
 
     training: TrainingGraph
     trace: Trace | None
+    is_rewritten: bool
+    """Whether its nodes are not those of the trace's graph."""
 
     def place(self, number: int) -> Place: ...
 
@@ -78,13 +81,16 @@ class RecordedTrainer:
         alike = map(self._steps.rows, variants_of(function))
         pairs = (zip(x.steps.tolist(), x.indices.tolist(), strict=True) for x in alike)
         self._indices = dict(sorted(chain.from_iterable(pairs)))
-        self._run = runs.run_of(self._steps.at(series, int(rows.steps[-1])))
+        last = self._steps.at(series, int(rows.steps[-1]))
+        self._run = runs.plain_run_of(self._steps.on_contents(last))
         self.jaxpr, self.context = self._run.jaxpr, self._run.context
+        self.function, self.is_rewritten = function, self._run.is_rewritten
         same = [x for x in series.functions if x is function or _shapes(x) == _shapes(function)]
         self.numbers = sorted(n for x in same for n in self._steps.rows(x).steps.tolist())
         """The steps whose arguments have the shapes of this function's."""
-        fed_back = self._fed_back(self._pair) if self._pair else []
-        self.training = TrainingGraph(self._run.graph, self._run.graph.body, fed_back)
+        graph, pair = self._run.graph, self._pair
+        fed_back, replaced = (self._fed_back(pair), _replaced(pair)) if pair else ([], [])
+        self.training = TrainingGraph(graph, graph.body, fed_back, replaced)
         self.trace: Trace | None = function.trace
         self._later: Iterator[list[Any]] = iter(())
         self._positions = [x.position for x in self.training.parameters]
@@ -99,14 +105,14 @@ class RecordedTrainer:
         return step in self._indices
 
     def _logged(self, step: int) -> LoggedOperation:
-        return self._steps.log.operation(self._indices[step])
+        return self._steps.log.as_pure(self._indices[step])
 
     def steps(self, numbers: Sequence[int]) -> Iterator[TrainingStep]:
         wanted = []
         for number in numbers:
             logged = self._logged(number)
             wanted += [(logged.index, logged.arguments), self._next_parameters(number)]
-        found = self._steps.replay(wanted, self._progress, "Replaying the steps")
+        found = self._steps.replay(wanted, self._progress, _REPLAYING)
         for number in numbers:
             inputs = next(found)
             self._later = islice(found, 1)
@@ -120,15 +126,17 @@ class RecordedTrainer:
     def _next_parameters(self, step: int) -> tuple[int, list[int]]:
         """Where the log has the parameters after a step.
 
-        The last step has no successor, so its updates are taken to be at the same offsets as those
-        of the step before.
+        The last step has no successor, so updates that are not among its results are taken to be at
+        the same offsets as those of the step before.
         """
         now = self._logged(step)
         with suppress(OutOfReachError):
             if self._has(step + 1):
                 later = self._logged(step + 1)
                 return later.index, [later.arguments[n] for n in self._positions]
-            if self._has(step - 1):
+            if (updates := self.updates()).keys() >= {*self._positions}:
+                return now.index, [now.results[updates[n]] for n in self._positions]
+            if self._has(step - 1) and not self.training.guessed_updates:
                 before = self._logged(step - 1)
                 shift = now.results.start - before.results.start
                 values = [now.arguments[n] for n in self._positions]
@@ -157,9 +165,10 @@ class RecordedTrainer:
         pairs = ((self._logged(x - 1), self._logged(x)) for x in late)
         return max(pairs, key=self._count_updated, default=None)
 
-    def _count_updated(self, pair: _Pair) -> int:
+    def _count_updated(self, pair: _Pair) -> tuple[int, int]:
         sources = self._sources(pair)
-        return sum(sources[n] != pair[0].arguments[n] for n in self._fed_back(pair))
+        updated = sum(sources[n] != pair[0].arguments[n] for n in self._fed_back(pair))
+        return updated, len(_replaced(pair))
 
     def _sources(self, pair: _Pair) -> list[int]:
         return self._steps.log.sources_of(pair[1].index, pair[0].index)
@@ -171,7 +180,28 @@ class RecordedTrainer:
         if self._pair is None:
             return {}
         results, sources = self._pair[0].results, self._sources(self._pair)
-        return {n: results.index(x) for n, x in enumerate(sources) if x in results}
+        logged = {n: results.index(x) for n, x in enumerate(sources) if x in results}
+        return logged | self._updates_through_host
+
+    @cached_property
+    def _updates_through_host(self) -> dict[int, int]:
+        """The log loses an array that passes through NumPy, but it comes back with equal values."""
+        guessed, found = self.training.guessed_updates, dict[int, int]()
+        # The earliest pair is best, since late results may all be NaN, and so all equal.
+        first = next(x for x in self._indices if self._has(x + 1))
+        for step in (first, max(x for x in self._indices if self._has(x + 1))):
+            with suppress(OutOfReachError):
+                now, later = self._logged(step), self._logged(step + 1)
+                pairs = [(n, x) for n in guessed if later.arguments[n] < 0 for x in guessed[n]]
+                if pairs:
+                    made = now.index, [now.results[x] for _, x in pairs]
+                    taken = later.index, [later.arguments[n] for n, _ in pairs]
+                    groups = self._steps.replay([made, taken], self._progress, _REPLAYING)
+                    results, arguments = ([*map(np.array, x)] for x in groups)
+                    is_equal = map(partial(np.array_equal, equal_nan=True), results, arguments)
+                    found = dict(compress(pairs, is_equal))
+                break
+        return found
 
     def update_site(self, position: int) -> tuple[Location | None, Node | None]:
         if (result := self.updates().get(position)) is not None:
@@ -179,7 +209,13 @@ class RecordedTrainer:
             return node.location if node else self._run.location, node
         pair = self._pair
         assert pair  # Else no parameter would be known to be trained.
-        return site_of_value(self._runs, self._sources(pair)[position], self._progress), None
+        site = site_of_value(self._runs, self._sources(pair)[position], self._progress)
+        return site or self._run.location, None
+
+
+def _replaced(pair: _Pair) -> list[int]:
+    arguments = zip(pair[0].arguments, pair[1].arguments, strict=True)
+    return [n for n, (old, new) in enumerate(arguments) if old != new]
 
 
 class _Stretch(NamedTuple):
@@ -198,6 +234,7 @@ class LoopTrainer:
         """`path` is that of `training_loop`, and `calls` are steps of `outer`."""
         self._outer, self._path, self._calls, self._node = outer, path, calls, path[-1]
         self._graph, self.trace = outer.training.graph, outer.trace
+        self.is_rewritten = outer.is_rewritten
         self.training = TrainingGraph(self._graph, self._node.bodies[-1], self.updates())
         self._lengths: list[int] = []
         """Those of the nodes of the path that lie inside all of its while loops."""

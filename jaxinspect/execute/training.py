@@ -35,8 +35,13 @@ class Parameter:
 class TrainingGraph:
     """Finds the parameters, layers, gradients and losses in `body`, which is one training step."""
 
-    def __init__(self, graph: Graph, body: Body, fed_back: Container[int]) -> None:
-        """`fed_back` has the positions of the inputs that come of the step before."""
+    def __init__(
+        self, graph: Graph, body: Body, fed_back: Container[int], replaced: Container[int] = ()
+    ) -> None:
+        """`fed_back` has the positions of the inputs that come of the step before.
+
+        `replaced` has those of all that are other arrays than at the step before.
+        """
         self.graph, self.body = graph, body
         self.state = [n for n in range(len(body.inputs)) if n in fed_back]
         self._state = {body.inputs[n] for n in self.state}
@@ -53,11 +58,29 @@ class TrainingGraph:
                 self.parameters.append(Parameter(position, value, *found, layer))
         # A cotangent also passes by the data that is added to a layer's output.
         self.trained = [x.position for x in self.parameters if x.position in fed_back]
+        self.guessed_updates: dict[int, list[int]] = {}
+        """For the parameters that may be trained by way of NumPy, the results that may be them."""
+        if not self.trained:
+            self.guessed_updates = self._handed_out(replaced)
+            self.trained = [*self.guessed_updates]
         if self.trained:
-            self.parameters = [x for x in self.parameters if x.position in fed_back]
+            self.parameters = [x for x in self.parameters if x.position in self.trained]
         if len(self.parameters) > 2 and len({x.layer for x in self.parameters}) == 1:
             # A model that is passed as its flat leaves has no paths to tell its layers by.
             self.parameters = [replace(x, layer=x.value.name) for x in self.parameters]
+
+    def _handed_out(self, positions: Container[int]) -> dict[int, list[int]]:
+        """The parameters whose gradient or next value is returned, with the latter's positions."""
+        if not (parameters := [x for x in self.parameters if x.position in positions]):
+            return {}
+        behind = [{*self._behind(x)} for x in self.body.outputs]
+        found = {}
+        for parameter in parameters:
+            updates = [n for n, x in enumerate(behind) if parameter.value in x]
+            gradient = self.gradient_of(parameter, None)
+            if updates or (gradient and any(gradient[1] in x for x in behind)):
+                found[parameter.position] = updates
+        return found
 
     def _differentiated(self, value: Value, holders: tuple[Node, ...]) -> Iterator[Nested]:
         readers = [x for x in self._readers[value] if x.phase == "forward"]
@@ -192,17 +215,19 @@ class TrainingGraph:
 
     def has_noise(self, update: int) -> bool:
         """True if random numbers go into the result at this position other than by a gradient."""
-        updated = self.body.outputs[update]
-        pending, seen = [updated], {updated}
+        made = (x.producer for x in self._behind(self.body.outputs[update]))
+        return any(x is not None and self.graph.nodes[x].op == "random_bits" for x in made)
+
+    def _behind(self, result: Value) -> Iterator[Value]:
+        """The arrays of its own shape that it is made from, as far back as a backward pass."""
+        pending, seen = [result], {result}
         while pending:
-            value = pending.pop()
+            yield (value := pending.pop())
             node = None if value.producer is None else self.graph.nodes[value.producer]
-            if node and node.op == "random_bits":
-                return True
-            if not (node and _holds_backward(node)):
-                sources = {x for x in self._sources(value) if x.shape == updated.shape} - seen
-                pending, seen = [*pending, *sources], seen | sources
-        return False
+            if not (node and node.phase == "backward"):
+                sources = {x for x in self._sources(value) if x.shape == result.shape} - seen
+                pending += sources
+                seen |= sources
 
     def _sources(self, value: Value) -> Sequence[Value]:
         """What it is computed from. A result of a call, branch or loop is followed inside."""

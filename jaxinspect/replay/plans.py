@@ -5,6 +5,7 @@ import itertools
 import operator
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -12,7 +13,9 @@ from ..capture.call_log import CallLog
 from ..capture.intervals import Interval, Page, Saved
 from ..capture.kernels import Kernel
 from ..hooks.executables import MUTATION
-from ..jaxpr.jaxprs import open_jaxpr
+from ..hooks.replaying import replaying
+from ..jaxpr import side_effects
+from ..jaxpr.jaxprs import Jaxpr, open_jaxpr
 
 _CACHED_PAGES = 4
 _MOST_BETWEEN = 50_000
@@ -199,15 +202,29 @@ class LogReader:
         return [sources.get(value, value) for value in self.operation(later).arguments]
 
 
+def pure_jaxpr_of(mutation: Kernel) -> Jaxpr:
+    """What a logged mutation computes. It raises `OutOfReachError`."""
+    params = mutation.held_params()
+    with mutation.context.restored(), replaying():
+        jaxpr = params and side_effects.on_contents(params["jaxpr"])
+    if not jaxpr or len(jaxpr.in_avals) != mutation.argument_count:
+        raise OutOfReachError(f"it uses {side_effects.REFERENCE}")
+    return jaxpr
+
+
 def _jaxpr_of(operation: LoggedOperation) -> object:
     return (operation.kernel.held_params() or {}).get("jaxpr", operation)
 
 
 def _copies_in(kernel: Kernel) -> dict[int, int]:
     """For each result of a jit that is one of its arguments, the position of that."""
-    if kernel.primitive.name != "jit" or (params := kernel.held_params()) is None:
+    closed = (kernel.held_params() or {}).get("jaxpr") if kernel.primitive.name == "jit" else None
+    if kernel.primitive is MUTATION:  # A mutable array that is only read keeps its contents.
+        with suppress(OutOfReachError):
+            closed = pure_jaxpr_of(kernel)
+    if closed is None:
         return {}
-    jaxpr = open_jaxpr(params["jaxpr"])
+    jaxpr = open_jaxpr(closed)
     inputs = {id(var): n for n, var in enumerate(jaxpr.invars)}
     return {n: inputs[id(var)] for n, var in enumerate(jaxpr.outvars) if id(var) in inputs}
 

@@ -23,7 +23,7 @@ from ..jaxpr.jaxprs import Equation, Jaxpr, evaluate, open_jaxpr
 from ..model.progress import Progress
 from ..runtime import arrays
 from ..runtime.settings import JaxContext
-from .plans import LoggedOperation, LogReader, OutOfReachError, Plan
+from .plans import LoggedOperation, LogReader, OutOfReachError, Plan, pure_jaxpr_of
 
 _BOOKMARK_AFTER_S = 0.25
 _BOOKMARK_CALLS = 3
@@ -153,16 +153,6 @@ class Replayer:
         made = {n: x for n, x in held.items() if n >= 0 and arrays.is_device_array(x)}
         saved = {n: snapshot_of(x, self._log.store.put) for n, x in made.items()}
         self._log.bookmark = {n: x for n, x in saved.items() if x}
-
-
-def pure_jaxpr_of(mutation: Kernel) -> Jaxpr:
-    """What a logged mutation computes. It raises `OutOfReachError`."""
-    params = mutation.held_params()
-    with mutation.context.restored(), replaying():
-        jaxpr = params and side_effects.on_contents(params["jaxpr"])
-    if not jaxpr or len(jaxpr.in_avals) != mutation.argument_count:
-        raise OutOfReachError(f"it uses {side_effects.REFERENCE}")
-    return jaxpr
 
 
 def _without_mutation(jaxpr: Jaxpr) -> Callable[[Sequence[Any]], list[Any]]:

@@ -3,6 +3,7 @@
 import bisect
 import weakref
 from collections.abc import Callable, Container, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -29,8 +30,8 @@ from ..recorder.retention import CallEntry, is_finished
 from ..runtime import arrays
 from ..runtime.arrays import host_view
 from ..runtime.ranks import is_shared, poll
-from .plans import LoggedOperation, LogReader, OutOfReachError
-from .replayer import Replayer, Wanted, pure_jaxpr_of
+from .plans import LoggedOperation, LogReader, OutOfReachError, pure_jaxpr_of
+from .replayer import Replayer, Wanted
 
 _GRACE_S = 0.5
 """How long the last call may take to finish, where it may be waiting for another rank."""
@@ -242,7 +243,7 @@ class Steps:
         [call] = entry.operations
         assert call.index is not None
         logged = self.log.operation(call.index)
-        if logged.kernel.obstacle:
+        if logged.kernel.obstacle and logged.kernel.primitive is not executables.MUTATION:
             raise OutOfReachError(f"it uses {logged.kernel.obstacle}")
         doing = f"Replaying up to step {entry.number:,}"
         [results] = self.replay([(call.index, logged.results)], progress, doing)
@@ -318,16 +319,18 @@ class Steps:
                     return entry, number, position
         return self.call_at(maker) or self._loose(maker, progress), 0, position
 
-    def on_contents(self, entry: RunEntry) -> RunEntry | None:
-        """A call that uses mutable arrays, as one that takes their contents. None for any other.
+    def on_contents(self, entry: RunEntry) -> RunEntry:
+        """A call that uses mutable arrays, as one that takes their contents. Any other as it is.
 
         It has no arrays until it is restored, and its nodes are not those of its trace's graph.
         """
         kernel = entry.function.kernel if entry.is_call and entry.function else None
-        if not (kernel and kernel.obstacle) or entry.index is None:
-            return None
-        logged = self.log.as_pure(entry.index)
-        return self._pure_call(logged) if logged.kernel.primitive is executables.MUTATION else None
+        if kernel and kernel.obstacle and entry.index is not None:
+            with suppress(OutOfReachError):
+                logged = self.log.as_pure(entry.index)
+                if logged.kernel.primitive is executables.MUTATION:
+                    return self._pure_call(logged)
+        return entry
 
     def _pure_call(self, mutation: LoggedOperation) -> RunEntry:
         kernel, index, call = mutation.kernel, mutation.index, None

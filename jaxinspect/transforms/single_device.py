@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.interpreters import batching, mlir
 
-from .._jax import api_util, source_info_util
+from .._jax import api_util, core, source_info_util
 from .._jax.jaxprs import manual_axes
 from ..hooks.replaying import replaying
 from ..jaxpr.interpreter import REBUILDABLE, WithAux, as_operands, interpret, rebuild_control_flow
@@ -17,13 +18,32 @@ from ..jaxpr.jaxprs import ClosedJaxpr, Equation, Jaxpr, open_jaxpr
 _UNCHANGED = ("pvary", "pbroadcast", "mesh_cast", "reshard", "sharding_constraint")
 _SUMS = ("psum", "psum2", "psum_invariant")
 
+SHARD_AXES = core.Primitive("shard_axes")
+"""Does nothing. Its `axes` say which axes of its operand stand for the mesh's, by their names.
+
+`vmap` puts its axis wherever each primitive's rule likes, and only a rule is told where.
+"""
+SHARD_AXES.multiple_results = True
+SHARD_AXES.def_abstract_eval(lambda _, axes: [])
+SHARD_AXES.def_impl(lambda _, axes: [])
+mlir.register_lowering(SHARD_AXES, lambda _context, _, axes: [])
+
+
+def _note_axis(mapped: Any, operands: Any, places: Any, axes: Any) -> tuple[Any, Any]:
+    if (place := places[0]) is not None:
+        axes = (mapped.name, place), *((name, n + (n >= place)) for name, n in axes)
+    return SHARD_AXES.bind(*operands, axes=axes), []
+
+
+batching.fancy_primitive_batchers[SHARD_AXES] = _note_axis
+
 
 def expanded(eqn: Equation) -> ClosedJaxpr | None:
-    """A `shard_map` or a `pallas_call` as a plain jaxpr.
+    """A `shard_map` or a `pallas_call` as a plain jaxpr, in which `SHARD_AXES` marks each float.
 
     None for any other equation, and for one that needs a real mesh or kernel.
     """
-    expand = {"shard_map": OneDevice().over_shards, "pallas_call": over_grid}.get(
+    expand = {"shard_map": _WithShardAxes().over_shards, "pallas_call": over_grid}.get(
         eqn.primitive.name
     )
     return _staged(lambda *arrays: expand(eqn)(*arrays), eqn.invars) if expand else None
@@ -146,3 +166,12 @@ class OneDevice:
         params = {key: None if key.endswith("sharding") else value for key, value in params.items()}
         results = eqn.primitive.bind(*as_operands(eqn.primitive, operands), **params)
         return results if eqn.primitive.multiple_results else [results]
+
+
+class _WithShardAxes(OneDevice):
+    def apply(self, eqn: Equation, operands: list[Any]) -> Sequence[Any]:
+        results = super().apply(eqn, operands)
+        for result in results:
+            if jnp.issubdtype(result.dtype, jnp.inexact):
+                SHARD_AXES.bind(result, axes=())
+        return results

@@ -368,6 +368,44 @@ def test_inside_a_shard_map(mesh, phase):
     found(lambda: jax.jit(jax.grad(loss))(x), "nonfinite", "sqrt", phase=phase)
 
 
+@pytest.mark.parametrize(
+    "through",
+    [
+        lambda f, x: f(x),
+        lambda f, x: f((jnp.eye(3) @ x.T).T),
+        lambda f, x: f(jnp.eye(2) @ x),
+        lambda f, x: jax.jit(f)(x),
+        lambda f, x: lax.map(f, x[None])[0],
+    ],
+)
+def test_an_index_inside_a_shard_map_is_one_into_the_shard(mesh, through):
+    def root(x):
+        return jnp.sqrt(x)  # <- here
+
+    mapped = jax.shard_map(
+        lambda x: through(root, x), mesh=mesh, in_specs=jax.P("i"), out_specs=jax.P("i")
+    )
+    x = jnp.ones((4, 3)).at[2, 2].set(-1)
+    finding = found(lambda: jax.jit(mapped)(x), "nonfinite", "at [0, 2] on shard i=1 (1 of 12 ")
+    assert finding.details["result"] == "f32[2,3], first bad at [0, 2] on shard i=1"
+
+
+def test_a_product_and_a_scalar_inside_a_shard_map_that_has_two_axes():
+    def overflow(x):
+        return jnp.full((3, 1), 1e30) @ x
+
+    devices = np.array(jax.devices()[:2]).reshape(1, 2)
+    mesh, spec = jax.sharding.Mesh(devices, ("i", "j")), jax.P("i", "j")
+    x = jnp.array([[1, 1, 1e30, 1]])
+    for f, place in [
+        (overflow, "at [0, 0] on shard i=0, j=1 ("),
+        (lambda x: jnp.log(2 - x.max())[None, None], "gave NaN on shard i=0, j=1 ("),
+    ]:
+        mapped = jax.shard_map(f, mesh=mesh, in_specs=spec, out_specs=spec)
+        [finding] = [x for x in ji.inspect(mapped, x).diagnose() if x.kind == "nonfinite"]
+        assert place in finding.message
+
+
 def test_the_path_runs_from_the_origin_to_the_output():
     program = ji.inspect(lambda x: jnp.cos(jnp.log(x)).sum() + jnp.sin(x).sum(), -jnp.ones(2))
     [finding] = program.diagnose()
@@ -714,6 +752,7 @@ def test_a_runs_own_nan_that_comes_back_through_numpy_is_not_bad_data(back):
             slope = error(p, x)[1]
             p = {k: back(np.asarray(p[k]) - 1.5 * np.asarray(slope[k])) for k in p}
 
-    [finding] = recording.diagnose()
+    cause, finding = recording.diagnose()
+    assert (cause.kind, finding.kind) == ("divergence", "nonfinite")
     assert finding.severity == "error" and "jnp.mean" in finding.location.text
     assert "lower the step size" in finding.remedy

@@ -60,6 +60,29 @@ def test_a_model_keeps_its_loss_and_gradient(workload):
     assert_close(compiled(main)(params, data), expected, 1e-4)
 
 
+@pytest.mark.parametrize("way", [eqx.filter_jit, lambda function: function], ids=["jit", "plain"])
+def test_a_model_that_is_returned_has_its_functions_and_settings(way, x):
+    def halve(model):
+        arrays, rest = eqx.partition(model, eqx.is_array)
+        return eqx.combine(jax.tree.map(lambda w: w / 2, arrays), rest), None
+
+    layers = [eqx.nn.MLP(4, 2, 3, 1, key=jax.random.key(0)), eqx.nn.Dropout(0.25, inference=True)]
+    model = eqx.nn.Sequential(layers)
+    program = ji.inspect(way(halve), model)
+    halved, nothing = main_of(program)(model)
+    assert nothing is None and eqx.tree_equal(halved, halve(model)[0])
+    assert halved(x).shape == (2,) and "kept(" not in program.source()
+
+
+def test_a_model_that_the_program_makes_has_its_functions():
+    def make(key):
+        return eqx.nn.MLP(4, 2, 3, 1, activation=jnp.tanh, key=key)
+
+    made = main_of(ji.inspect(make, jax.random.key(0)))(jax.random.key(1))
+    assert made.activation is jnp.tanh
+    assert eqx.tree_equal(made, make(jax.random.key(1)), rtol=1e-5)
+
+
 def test_an_equinox_gradient_is_a_module_and_needs_nothing_kept():
     loss, model, data = models.equinox()
     adjoint = ji.inspect(loss, model, data).adjoint()

@@ -7,7 +7,7 @@ decides whether the updates are the cause.
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import islice
+from itertools import islice, pairwise
 from typing import Any
 
 import numpy as np
@@ -18,18 +18,21 @@ from ...execute.runs import NotReplayableError
 from ...execute.trainers import LoopTrainer, RecordedTrainer, site_of_value, variants_of
 from ...execute.training import TrainingGraph, training_loop, trains_its_carry
 from ...model import Finding, Node
+from ...model.primitives import LOOPS
 from ...model.progress import Progress, silent
-from ...recorder.entries import RecordedFunction, is_deleted, readable
+from ...recorder.entries import RecordedFunction, Series, is_deleted, readable
 from ...render import units
 from ...replay.curves import scalar_paths
 from ...replay.plans import OutOfReachError
+from ...runtime.arrays import numbers_of
 from ..check import Check, Outcome, Unchecked
-from .blame import KIND, confirmed_finding, finding_of, inner_product, note_of
-from .curves import FACTOR, RisingLoss, recomputed, rising_loss
+from .blame import KIND, confirmed_finding, finding_of, inner_product, is_update, note_of
+from .curves import FACTOR, RisingLoss, recomputed, rising_loss, undone_loss
 
 _NOT_REPLAYABLE = (OutOfReachError, NotReplayableError, UnavailableError)
 _Curves = dict[int, RisingLoss]
 _FEWEST_STEPS = 4
+_MOST_TURNS = 6
 _MOST_READ = 4
 """How many of a step's array results are read for signs of growth."""
 
@@ -42,14 +45,17 @@ class Divergence(Check):
         noted = set()
         for function, joint in self._functions():
             with suppress(*_NOT_REPLAYABLE):
-                found: tuple[RisingLoss, object] | None = None
+                curve = None
                 if function.series not in noted and function.kernel:
-                    found = self._recorded(function, joint, silent)
+                    rising = self._curves(function, joint).items()
+                    if lasting := {n: x for n, x in rising if not x.undone}:
+                        trainer = RecordedTrainer(self.runs, function, silent)
+                        curve = self._recorded(trainer, lasting)
                 elif function.series not in noted and self._has_curve(function):
-                    found = self._eager(function)
-                if found:
+                    curve = found[0] if (found := self._eager(function)) and found[1] else None
+                if curve:
                     noted.add(function.series)
-                    yield note_of(found[0], function)
+                    yield note_of(curve, function)
 
     def diagnose(self, progress: Progress) -> Iterator[Outcome]:
         missed, reported = 0, set()
@@ -94,17 +100,25 @@ class Divergence(Check):
         graph = function.trace.graph
         if not (graph and any(x.phase == "backward" for x in graph.nodes)):
             return None
+        if not (has_curve or joint or any(x.op in LOOPS for x in graph.nodes)):
+            return None
+        trainer = RecordedTrainer(self.runs, function, progress)
+        graph = trainer.training.graph
         if path := training_loop(graph):
-            finding = self._of_loop(function, path, progress)
+            finding = self._of_loop(trainer, path, progress)
             # A while loop may also be only a part of the step, such as an inner solve.
             if finding or path[-1].op == "scan" or not has_curve:
                 return finding
         if not (has_curve or joint):  # One call may train in several phases.
             phases = (x for x in graph.body.nodes if trains_its_carry(graph, x))
-            found_in_loops = (self._of_loop(function, [x], progress) for x in phases)
-            return next(filter(None, found_in_loops), None)
-        found = self._recorded(function, joint, progress) or self._unreturned(function, progress)
-        return found and confirmed_finding(found[1], found[0], progress)
+            return next(filter(None, (self._of_loop(trainer, [x], progress) for x in phases)), None)
+        curve = self._recorded(trainer, self._curves(function, joint))
+        curve = curve or self._unreturned(trainer, progress)
+        return confirmed_finding(trainer, curve, progress) if curve else None
+
+    def _curves(self, function: RecordedFunction, joint: _Curves) -> _Curves:
+        own = self._rising(function) if self._has_curve(function) else {}
+        return own | joint
 
     def _rising(self, *functions: RecordedFunction) -> _Curves:
         """By position, the scalar results that rise from call to call of these executables."""
@@ -112,31 +126,26 @@ class Divergence(Check):
         steps = np.concatenate([x.steps[x.is_read] for x in every])
         order, found = np.argsort(steps), {}
         for n in (n for n in functions[0].scalars.inexact if all(n in x.values for x in every)):
-            values = np.concatenate([x.values[n][x.is_read] for x in every])
-            if curve := rising_loss("", steps[order], values[order]):
+            values = np.concatenate([x.values[n][x.is_read] for x in every])[order]
+            if curve := rising_loss("", steps[order], values) or undone_loss(steps[order], values):
                 found[n] = curve
         return found
 
-    def _recorded(
-        self, function: RecordedFunction, joint: _Curves, progress: Progress
-    ) -> tuple[RisingLoss, RecordedTrainer] | None:
-        """Find a rising loss among the scalars that a jitted step returned."""
-        if not (rising := (self._rising(function) if self._has_curve(function) else {}) | joint):
+    def _recorded(self, trainer: RecordedTrainer, rising: _Curves) -> RisingLoss | None:
+        """Find the loss among the rising scalars that a jitted step returned."""
+        if not (rising and trainer.training.trained):
             return None
-        trainer, paths = RecordedTrainer(self.runs, function, progress), scalar_paths(function)
-        for position in trainer.training.returned_losses if trainer.training.trained else ():
+        function, paths = trainer.function, scalar_paths(trainer.function)
+        for position in trainer.training.returned_losses:
             if curve := rising.get(position):
                 name = _loss_name(function.trace.name, paths.get(position, "result"))
                 loss = (), trainer.training.body.outputs[position]
-                return replace(curve, name=name, loss=loss), trainer
+                return replace(curve, name=name, loss=loss)
         return None
 
-    def _unreturned(
-        self, function: RecordedFunction, progress: Progress
-    ) -> tuple[RisingLoss, RecordedTrainer] | None:
+    def _unreturned(self, trainer: RecordedTrainer, progress: Progress) -> RisingLoss | None:
         """Recompute a loss that the step does not return as such, if there are signs of growth."""
-        trainer = RecordedTrainer(self.runs, function, progress)
-        training, numbers = trainer.training, trainer.numbers
+        function, training, numbers = trainer.function, trainer.training, trainer.numbers
         if training.returned_losses or not (training.losses and training.trained):
             return None
         last = int(self.runs.steps.rows(function).steps[-1])
@@ -146,17 +155,17 @@ class Divergence(Check):
         if overflow is not None:
             numbers = numbers[: numbers.index(overflow) + 2]
         since = 0 if overflow is None else max(len(numbers) - 4, 0)
-        curve = recomputed(_loss_name(function.trace.name, "result"), trainer, numbers, since)
-        return (curve, trainer) if curve else None
+        return recomputed(_loss_name(function.trace.name, "result"), trainer, numbers, since)
 
     def _of_loop(
-        self, function: RecordedFunction, path: Sequence[Node], progress: Progress
+        self, outer: RecordedTrainer, path: Sequence[Node], progress: Progress
     ) -> Finding | None:
         """Check a training loop inside a program, which may be called once for each epoch."""
-        outer = RecordedTrainer(self.runs, function, progress)
+        function = outer.function
         last = int(self.runs.steps.rows(function).steps[-1])
         # Calls that pass no parameters on are separate trainings, as in a sweep.
-        if not (is_chained := bool(outer.training.trained)):
+        trained, guessed = outer.training.trained, outer.training.guessed_updates
+        if not (is_chained := bool(guessed.keys() & outer.updates() if guessed else trained)):
             kept = (x for x in self.runs.steps.kept if x.function is function)
             bad = (x for x in kept if any(_has_nonfinite(y) for _, y in readable(x.results())))
             last = next((x.number for x in bad), last)
@@ -213,7 +222,7 @@ class Divergence(Check):
     ) -> tuple[bool, int | None]:
         """Whether a call's parameters or gradients are large, and where they overflowed."""
         steps, graph = self.runs.steps, training.graph
-        last = steps.at(function.series, call)
+        last = steps.on_contents(steps.at(function.series, call))
         shapes = {training.body.inputs[n].shape for n in training.trained}
         alike = (n for n, x in enumerate(graph.outputs) if x.type.is_inexact and x.shape in shapes)
         positions = [*islice(alike, _MOST_READ)]
@@ -225,7 +234,10 @@ class Divergence(Check):
         return max(sizes.values(), default=0) >= FACTOR, None
 
     def _eager(self, function: RecordedFunction) -> tuple[RisingLoss, list[int]] | None:
-        """Find a rising loss under `grad` outside jit, with the log's ids of its parameters."""
+        """Find a rising loss under `grad` outside jit, with the log's ids of its parameters.
+
+        There are none if they pass through NumPy.
+        """
         steps = self.runs.steps
         rows = steps.rows(function)
         if function.trace.kind != "grad" or 0 not in rows.values:
@@ -240,8 +252,7 @@ class Divergence(Check):
         values = zip(
             steps.log.operation(after).arguments, steps.log.fed_by(after, before), strict=True
         )
-        trained = [value for value, is_fed in values if is_fed]
-        return (curve, trained) if trained else None
+        return curve, [value for value, is_fed in values if is_fed]
 
     def _of_eager(self, function: RecordedFunction, progress: Progress) -> Finding | None:
         """Python cannot be replayed, so check only that the first update points downhill."""
@@ -249,23 +260,39 @@ class Divergence(Check):
             return None
         curve, trained = found
         steps, series = self.runs.steps, function.series
-        first, second = (self.runs.whole(steps.at(series, n), progress) for n in (0, 1))
+        first = self.runs.whole(steps.at(series, 0), progress)
         gradients = [x for _, x in readable(first.results()[len(first.returned) :])]
-        slope = 0.0
-        for path, old in first.names.items():
-            new: Any = second.names.get(path)
-            alike = next((x for x in gradients if x.shape == np.shape(old) == np.shape(new)), None)
+        moves, first_two = {}, self._arguments(series, [0, 1], progress)
+        for n, (old, new) in enumerate(zip(*first_two, strict=False)):
+            alike = next((x for x in gradients if x.shape == old.shape == new.shape), None)
             if alike is not None and not np.array_equal(old, new):
                 gradients = [x for x in gradients if x is not alike]
-                slope += inner_product(np.asarray(alike), np.asarray(new) - np.asarray(old))
-        if not (
-            slope < 0 and (curve.overflows or curve.values[-1] > FACTOR**2 * abs(curve.values[0]))
-        ):
+                moves[n] = old, np.asarray(alike), new - old
+        is_far = curve.overflows or curve.values[-1] > FACTOR**2 * abs(curve.values[0])
+        if not (is_far and sum(inner_product(*x[1:]) for x in moves.values()) < 0):
             return None
-        at = site_of_value(self.runs, trained[0], progress) or function.trace.location
+        if not trained:  # They may be data or a grid. Updates that overshoot go back and forth.
+            high = curve.steps[curve.growth.risen - 1 : curve.growth.end + 1][:_MOST_TURNS]
+            points = self._arguments(series, high.tolist(), progress)
+            changes = [{n: b[n] - a[n] for n in moves} for a, b in pairwise(points)]
+            turns = [sum(inner_product(a[n], b[n]) for n in a) < 0 for a, b in pairwise(changes)]
+            if not (any(turns) and np.mean(turns) >= 0.5 and is_update([*moves.values()])):
+                return None
+        site = site_of_value(self.runs, trained[0], progress) if trained else None
+        at = site or first.location or function.trace.location
         finding = finding_of(curve, at)
         finding.trace = function.trace
         return finding
+
+    def _arguments(
+        self, series: Series, numbers: Sequence[int], progress: Progress
+    ) -> list[list[np.ndarray]]:
+        """As the log saved them, since NumPy may have updated them in place."""
+        steps = self.runs.steps
+        known, indices = steps.indices(series)
+        logged = map(steps.log.operation, indices[known.searchsorted(numbers)].tolist())
+        found = steps.replay([(x.index, x.arguments) for x in logged], progress, "Replaying")
+        return [[np.array(numbers_of(x)) for x in arguments] for arguments in found]
 
 
 def _loss_name(function: str, path: str) -> str:

@@ -23,6 +23,9 @@ _REMEDY = (
 _BLAME_FACTOR = 3
 """The updates are at fault if the earlier parameters give a loss this many times lower."""
 _MOST_SUSPECTS = 12
+_MOST_FITTED = 2**16
+_EXPLAINED = 0.75
+"""The share of a new value's square that an update accounts for. Of fresh data it is near 0."""
 
 
 def _step_text(number: int, trainer: Trainer | None = None) -> str:
@@ -39,7 +42,8 @@ def _describe_growth(curve: RisingLoss, trainer: Trainer | None = None) -> str:
         f"{curve.name} began to grow after {first}: from "
         f"{curve.values[start]:.3g} to {curve.values[end]:.3g} at {last}"
     )
-    return story + (", and then past any finite number." if curve.overflows else ".")
+    story += ", and then past any finite number." if curve.overflows else "."
+    return story + (f" The run was rolled back at step {curve.undone:,}." if curve.undone else "")
 
 
 def note_of(curve: RisingLoss, function: RecordedFunction) -> Finding:
@@ -57,7 +61,7 @@ def finding_of(
     step = curve.step(curve.growth.start)
     return Finding(
         KIND,
-        "error" if curve.overflows else "warning",
+        "error" if curve.overflows and not curve.undone else "warning",
         at,
         f"The loss diverges from {_step_text(step, trainer)}",
         joined(_describe_growth(curve, trainer), evidence),
@@ -77,6 +81,8 @@ def confirmed_finding(trainer: Trainer, curve: RisingLoss, progress: Progress) -
     update = trainer.updates().get(trained[0])
     if not curve.overflows and update is not None and trainer.training.has_noise(update):
         return None  # A sampler that starts at the mode is meant to leave it.
+    if trainer.training.guessed_updates and update is None and not _is_descent(trainer, curve):
+        return None
     # Momentum can carry a single step uphill, and most steps may only accumulate, so ask several.
     growth = curve.growth
     samples = max(growth.start - 4, 0), growth.start, growth.risen - 1, growth.risen, curve.late
@@ -91,6 +97,8 @@ def confirmed_finding(trainer: Trainer, curve: RisingLoss, progress: Progress) -
             later = TrainingStep(late, [*map(_copy, step.inputs)])
         descends = descends or (trainer.fits(step.number) and _descends(trainer, step))
     assert later
+    if curve.undone and not _is_rolled_back(trainer, curve, {n: earlier[n] for n in trained}):
+        return None
 
     rewound = {n: earlier.pop(n) for n in others}
     inputs = later.inputs
@@ -121,10 +129,66 @@ def confirmed_finding(trainer: Trainer, curve: RisingLoss, progress: Progress) -
         f"on {setting}, the parameters of "
         f"{_step_text(start, trainer)} give {earlier_loss:.3g}, not {risen:.3g}."
     )
+    if trainer.training.guessed_updates and update is None:
+        evidence += " They are made between the calls, as in NumPy, so this is the call's line."
     finding = finding_of(curve, at, evidence, trainer)
     finding.step, finding.loop_steps = trainer.place(start)
     finding.trace, finding.node, finding.module = trainer.trace, node.id if node else None, first
+    if trainer.is_rewritten:
+        finding.node, finding.loop_steps = None, {}
     return finding
+
+
+def _is_descent(trainer: Trainer, curve: RisingLoss) -> bool:
+    """Whether inputs that the host replaces are trained, and are not data or points of a grid.
+
+    Each change must oppose the gradient while the loss is high, and one must be made of it.
+    """
+    risen = curve.growth.risen
+    numbers = sorted({*map(curve.step, (risen - 1, risen, curve.late))})
+    is_explained = False
+    for step in trainer.steps([*filter(trainer.fits, numbers)]):
+        frame, parameters = trainer.frame(step), trainer.training.parameters
+        gradients = {x.position: gradient_at(trainer, frame, x, {}) for x in parameters}
+        before = {n: np.array(step.inputs[n]) for n in gradients}
+        moves = [
+            (before[n], gradient, change)
+            for n, change in changes_in(trainer, step, frame).items()
+            if (gradient := gradients[n]) is not None and gradient.shape == change.shape
+            if change.any()
+        ]
+        if moves and sum(inner_product(gradient, change) for _, gradient, change in moves) >= 0:
+            return False
+        is_explained = is_explained or (bool(moves) and is_update(moves))
+    return is_explained
+
+
+def is_update(moves: Sequence[tuple[np.ndarray, np.ndarray, np.ndarray]]) -> bool:
+    """Whether new values are mostly a mix of the old, the gradient and, as for Adam, its sign.
+
+    Each move is an array, its gradient and its change.
+    """
+    parts = []
+    with np.errstate(all="ignore"):
+        for move in moves:
+            old, slope, change = (x.ravel()[:_MOST_FITTED].real.astype(float) for x in move)
+            terms, new = np.stack([old, slope, np.sign(slope)], 1), old + change
+            if not (np.isfinite(terms).all() and np.isfinite(new).all()):
+                return False
+            fitted = terms @ np.linalg.lstsq(terms, new, rcond=None)[0]
+            parts.append((fitted @ fitted, new @ new))
+    explained, whole = np.sum(parts, 0)
+    return bool(explained > _EXPLAINED * whole)
+
+
+def _is_rolled_back(trainer: Trainer, curve: RisingLoss, earlier: Mapping[int, Any]) -> bool:
+    """Whether the parameters jump back to near those from before the growth."""
+    assert curve.undone
+    distances = [
+        rms(np.asarray(step.inputs[n]) - np.asarray(x) for n, x in earlier.items()) or 0
+        for step in trainer.steps([curve.step(curve.growth.end), curve.undone])
+    ]
+    return distances[1] < distances[0] / 2
 
 
 def _other_networks(trainer: Trainer) -> list[int]:

@@ -16,6 +16,7 @@ FACTOR = 100
 """The factor by which a loss must rise to be reported."""
 _SAMPLES = 8
 _RECENT = 50
+_MOST_FALLS = 16
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,8 @@ class RisingLoss:
     values: np.ndarray
     growth: Growth
     loss: Nested | None = None
+    undone: int | None = None
+    """The step, right after the curve's end, at which the loss is suddenly ordinary again."""
 
     def step(self, position: int) -> int:
         return int(self.steps[position])
@@ -48,6 +51,23 @@ def rising_loss(
 ) -> RisingLoss | None:
     growth = None if np.iscomplexobj(values) else growth_of(values, FACTOR)
     return growth and RisingLoss(name, steps, np.asarray(values, float), growth, loss)
+
+
+def undone_loss(steps: Any, values: Any) -> RisingLoss | None:
+    """The highest rise that ends in a sudden fall, as when a run goes back to a checkpoint."""
+    if np.iscomplexobj(values) or not np.isfinite(values := np.asarray(values, float)).any():
+        return None
+    positions = np.flatnonzero(np.isfinite(values))
+    finite = values[positions]
+    level = abs(finite[0])
+    falls = np.flatnonzero((finite[:-1] > FACTOR * level) & (finite[1:] <= 2 * level))
+    for fall in falls[np.argsort(-finite[falls])][:_MOST_FALLS]:
+        cut = positions[fall + 1]
+        growth = growth_of(values[:cut], FACTOR, is_cut=True)
+        # One high value, or several that only fall, are a bad batch or a line search's trials.
+        if growth and (np.diff(values[growth.risen : growth.end + 1]) > 0).any():
+            return RisingLoss("", steps[:cut], values[:cut], growth, undone=int(steps[cut]))
+    return None
 
 
 def recomputed(

@@ -227,7 +227,7 @@ class Nonfinite(Check):
                         origin.run.number,
                         loop_steps_of(origin.frame),
                     )
-                if origin.run in replay.rewritten:
+                if origin.run.is_rewritten:
                     finding.node, finding.path, finding.loop_steps = None, (), {}
                 yield finding
                 if finding.severity == "error":

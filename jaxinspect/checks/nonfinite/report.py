@@ -1,5 +1,6 @@
 """Decides whether the root cause of a bad element is a fault, and words the finding."""
 
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -27,6 +28,7 @@ from .search import (
     batch_element_of,
     differentiated_op,
     holders,
+    in_shard,
     is_like,
     operation_of,
     overflow_before,
@@ -284,11 +286,11 @@ def _operand_details(ref: ElementRef, node: Node) -> dict[str, str]:
             values = np.asarray(array, np.float64)
             low, high = _number_text(np.nanmin(values)), _number_text(np.nanmax(values))
             span = low if low == high else f"from {low} to {high}"
-            details[f"operand {number}"] = " ".join(
-                filter(None, (value.name, f"{value.type},", span))
-            )
-    where = f", first bad at {_index_text(ref.index)}" if ref.index else ""
-    return details | {"result": f"{ref.value.type}{where}"}
+            kind = value.type.dtype if ref.holder else value.type  # Its shape has shard axes.
+            details[f"operand {number}"] = " ".join(filter(None, (value.name, f"{kind},", span)))
+    own = in_shard(ref)
+    where = f", first bad{place}" if (place := _place_text(own.index, own.shard)) else ""
+    return details | {"result": f"{replace(ref.value.type, shape=own.shape)}{where}"}
 
 
 def _mask_of(refs: list[ElementRef], may_branch: bool = True) -> Node | None:
@@ -383,17 +385,20 @@ def _number_text(number: Any) -> str:
     return "NaN" if value != value else f"{value + 0.0:.4g}"
 
 
-def _index_text(index: ElementIndex) -> str:
-    return f"[{', '.join(map(str, index))}]"
+def _place_text(index: ElementIndex, shard: Mapping[str, int]) -> str:
+    text = f" at [{', '.join(map(str, index))}]" if index else ""
+    axes = ", ".join(f"{name}={place}" for name, place in shard.items())
+    return f"{text} on shard {axes}" if shard else text
 
 
-def extent(array: Any, index: ElementIndex) -> str:
+def extent(array: Any, index: ElementIndex, place: str | None = None) -> str:
     """Say where the first bad element is, and how many are like it. Empty for a scalar."""
     if not index:
         return ""
     count = int(np.count_nonzero(is_like(array[index])(array)))
-    return f" at {_index_text(index)} ({count:,} of {units.count(array.size, 'element')})"
+    return f"{place or _place_text(index, {})} ({count:,} of {units.count(array.size, 'element')})"
 
 
 def _extent_of(ref: ElementRef) -> str:
-    return extent(ref.array, ref.index)
+    own = in_shard(ref)
+    return extent(ref.array, ref.index, _place_text(own.index, own.shard))

@@ -10,11 +10,7 @@ import numpy as np
 
 from ...execute.frames import Frame, UnavailableError
 from ...execute.runs import NotReplayableError, Run, Runs
-from ...graph.build import build_graph
 from ...hooks import executables
-from ...hooks.replaying import replaying
-from ...jaxpr.jaxprs import ClosedJaxpr, equations_of
-from ...jaxpr.side_effects import without_references
 from ...model import Location
 from ...model.progress import Progress
 from ...recorder.entries import RunEntry, Series, readable
@@ -40,38 +36,14 @@ class RunSearch:
         self._frames: dict[Any, tuple[Run, Frame]] = {}
         self._entries: dict[Run, RunEntry] = {}
         self._crossed: Counter[tuple[Series, int]] = Counter()
-        self.rewritten: set[Run] = set()
-        """The runs whose nodes are not those of their trace's graph."""
 
     def _open(self, entry: RunEntry) -> tuple[Run, Frame]:
         key = (entry.series, entry.number) if entry.is_call else entry
         if key not in self._frames:
-            whole = self._runs.whole(self._on_contents(entry), self._progress)
-            run = self._runs.run_of(whole)
-            is_pure = whole.is_call and whole.operations[0].primitive is executables.MUTATION
-            run = self._rewritten(run, run.jaxpr) if is_pure else self._pure(run)
+            whole = self._runs.whole(self._steps.on_contents(entry), self._progress)
+            run = self._runs.plain_run_of(whole)
             self._frames[key], self._entries[run] = (run, run.frame()), whole
         return self._frames[key]
-
-    def _on_contents(self, entry: RunEntry) -> RunEntry:
-        with suppress(OutOfReachError):
-            return self._steps.on_contents(entry) or entry
-        return entry
-
-    def _pure(self, run: Run) -> Run:
-        """A replay cannot follow a reference, so search the program as JAX compiles it."""
-        with replaying(run.context):
-            jaxpr = without_references(run.jaxpr) if run.names is None else None
-        return run if jaxpr is None else self._rewritten(run, jaxpr)
-
-    def _rewritten(self, run: Run, jaxpr: ClosedJaxpr) -> Run:
-        equations, traced = equations_of(jaxpr), run.trace and run.trace.graph
-        if traced:
-            names = (x.name for x in traced.inputs)
-            equations.names = dict(zip(equations.invars, names, strict=False))
-        graph = build_graph(run.name, equations)
-        self.rewritten.add(pure := replace(run, jaxpr=jaxpr, known_graph=graph))
-        return pure
 
     def provenance_of(self, result: BadResult, batch_sizes: BatchSizes) -> Provenance:
         """Trace a bad result to its root cause. Raises `NotReplayableError`."""

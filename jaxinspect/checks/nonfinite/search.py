@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from types import CodeType
 from typing import Any, Literal, NamedTuple
 
@@ -24,7 +25,7 @@ from ...jaxpr.side_effects import REFERENCE
 from ...model import Call, Location, Node, Value
 from ...model.primitives import LOOPS
 from ...pysource.frames import Owner, frames_of, owner_of
-from ...transforms.single_device import expanded
+from ...transforms.single_device import SHARD_AXES, expanded
 from . import elements
 from .elements import ElementIndex, ElementTest
 
@@ -372,6 +373,30 @@ def _leaves(node: Node, line: Location | None) -> bool:
     return node.location != line or any(_leaves(x, line) for x in inside)
 
 
+@dataclass(frozen=True)
+class InShard:
+    """An element as the user's code has it."""
+
+    index: ElementIndex
+    shape: tuple[int | str, ...]
+    shard: dict[str, int]
+    """Inside `shard_map`, its place along each mesh axis on which its array varies."""
+
+
+def in_shard(start: ElementRef) -> InShard:
+    """The expansion of a `shard_map` has all shards in one array, so take their axes out."""
+    ref, axes = start, {}
+    # One equation of the user's may have become several, of which only the last is marked.
+    for later in takewhile(lambda x: x.holder and x.run is start.run, start.onward()):
+        marks = (x for x in later.frame.body.nodes if x.op == SHARD_AXES.name)
+        if mark := next((x for x in marks if x.inputs[0] is later.value), None):
+            ref, axes = later, dict(later.frame.equation(mark).params["axes"])
+            break
+    own = [n for n in range(len(ref.index)) if n not in axes.values()]
+    shard = {name: ref.index[n] for name, n in axes.items()}
+    return InShard((*(ref.index[n] for n in own),), (*(ref.value.shape[n] for n in own),), shard)
+
+
 def batch_element_of(ref: ElementRef, sizes: BatchSizes) -> list[str]:
     """Describe the `vmap` batch element. Any axis of the batch's size may be the mapped one."""
     equations = _equations_around(ref)
@@ -379,9 +404,9 @@ def batch_element_of(ref: ElementRef, sizes: BatchSizes) -> list[str]:
         return []
     codes = [code for eqn in equations for code, _ in frames_of(eqn.source_info.traceback)]
     mapped = [sizes[code] for code in dict.fromkeys(reversed(codes)) if code in sizes]
-    positions = []
+    positions, own = [], in_shard(ref)
     for size in mapped or [*sizes.values()][-1:]:
-        pairs = zip(ref.index, ref.value.shape, strict=True)
+        pairs = zip(own.index, own.shape, strict=True)
         if indices := dict.fromkeys(index for index, length in pairs if length == size):
             positions.append(" or ".join(map(str, indices)))
     if len(positions) > 1:

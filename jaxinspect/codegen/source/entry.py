@@ -16,13 +16,13 @@ from ...transforms.custom_rules import WithoutRules
 from ...transforms.seeds import Seed
 from ...transforms.staging import Staged
 from .helpers import HELPERS
-from .ir import Function, Statement, Symbol
-from .literals import dtype_text
+from .ir import Function, Slots, Statement, Symbol
+from .literals import NoText, dtype_text, parameter_text
 from .lowering import Lowering
 from .namespace import RESERVED, Namespace
 from .nesting import Nest
 from .text import identifier, unused
-from .trees import Packer, stand_ins, take_apart
+from .trees import Packer, StandIn, stand_ins, take_apart
 
 
 class MainFunction:
@@ -34,6 +34,8 @@ class MainFunction:
         self._like: dict[Any, Symbol] = {}
         self._packer = Packer(self.function, namespace, self._like)
         self._inputs: dict[int, Symbol] = {}
+        self._functions: dict[int, tuple[Symbol, int]] = {}
+        """By `id`, the argument that holds a function, and its place among the leaves."""
         self._seed = staged.seed
         self._take_arguments()
 
@@ -54,6 +56,32 @@ class MainFunction:
 
     def pack_result(self) -> None:
         self.function.results = [self._packer.pack(self._staged.out_tree, self.function.results)]
+        if returned := self._staged.returned:
+            self._add_static(returned.rebuild(stand_ins(len(returned.static))))
+
+    def _add_static(self, result: Any) -> None:
+        """Puts back the leaves of the result that are no arrays, such as a model's activation."""
+        slots, items, taken = Slots(), [], dict[tuple[Symbol, int], Symbol]()
+        for place, leaf in enumerate(jax.tree.leaves(result, lambda x: x is None)):
+            if source := self._functions.get(id(leaf)):
+                items.append(f"{place}: {slots(taken.setdefault(source, Symbol('function')))}")
+            elif not (leaf is None or isinstance(leaf, StandIn)):
+                items.append(f"{place}: {self._static_code(leaf)}")
+        if not items:
+            return
+        statements, whole = self.function.statements, Symbol("result")
+        for (given, place), symbol in taken.items():  # Before the argument loses its functions.
+            statements.insert(0, Statement(f"jax.tree.leaves(_0)[{place}]", [given], [symbol]))
+        helper, static = self._namespace.helper("with_static"), ", ".join(items)
+        code = f"{helper}({slots(self.function.results[0])}, {{{static}}})"
+        statements.append(Statement(code, slots.operands, [whole], kind="pack"))
+        self.function.results = [whole]
+
+    def _static_code(self, value: Any) -> str:
+        try:
+            return parameter_text(value, self._namespace)
+        except NoText:
+            return self._namespace.keep("STATIC", value, "A part of the result that is no array")
 
     def _take_arguments(self) -> None:
         signature = self._staged.signature
@@ -68,6 +96,8 @@ class MainFunction:
             given = Symbol(name if index >= len(args) and name in fixed else self._claim(name))
             if index < len(args) or name in fixed:
                 self._declare(given, "positional" if index < len(args) else "keyword", given.hint)
+                leaves = enumerate(jax.tree.leaves(tree))
+                self._functions |= {id(x): (given, n) for n, x in leaves if callable(x)}
             else:
                 self._header["rest"] = ["**keywords"]
                 self.function.statements.append(Statement(f"keywords[{str(name)!r}]", [], [given]))

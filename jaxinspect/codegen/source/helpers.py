@@ -69,6 +69,12 @@ def like(container, children):
     """A container of the same class and with the same static data, holding other children."""
     return jax.tree.structure(container, lambda x: x is not container).unflatten(children)
 ''',
+    "with_static": '''
+def with_static(tree, static):
+    """The pytree with its functions and settings, by their places among its arrays and Nones."""
+    leaves, structure = jax.tree.flatten(tree, lambda x: x is None)
+    return structure.unflatten([static.get(place, x) for place, x in enumerate(leaves)])
+''',
     "seed_or": '''
 def seed_or(ones, seed):
     """The seed that was given, which must have the shapes of `ones`, or else `ones`."""

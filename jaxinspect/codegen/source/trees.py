@@ -11,7 +11,7 @@ from .namespace import Namespace
 from .text import identifier
 
 
-class _Leaf:
+class StandIn:
     """Stands in a pytree for an array."""
 
     def __init__(self, index: int) -> None:
@@ -19,7 +19,7 @@ class _Leaf:
 
 
 def stand_ins(count: int) -> list[Any]:
-    return [_Leaf(index) for index in range(count)]
+    return [StandIn(index) for index in range(count)]
 
 
 def take_apart(root: Symbol, tree: Any, function: Function) -> dict[int, Symbol]:
@@ -78,7 +78,7 @@ class Packer:
         """One expression for a whole pytree."""
 
         def write(tree: Any) -> str:
-            if isinstance(tree, _Leaf):
+            if isinstance(tree, StandIn):
                 return leaves[tree.index]
             return self._container(tree, [write(child) for _, child in _children(tree)])
 
@@ -92,7 +92,7 @@ class Packer:
 
     def _pack(self, tree: Any, leaves: Sequence[Symbol], key: str, model: Symbol | None) -> Symbol:
         """`model` is the argument, or the part of one, that has the structure of `tree`."""
-        if isinstance(tree, _Leaf):
+        if isinstance(tree, StandIn):
             leaves[tree.index].key = leaves[tree.index].key or key
             return leaves[tree.index]
         slots, children = Slots(), _children(tree)
@@ -100,7 +100,8 @@ class Packer:
         key = key or (model.hint if model else "")
         models = model.parts if model else {}
         is_custom = not _is_plain(tree)
-        if model and is_custom and any(x not in models for x, y in children if y is not None):
+        lacking = [y for x, y in children if x not in models and y is not None]
+        if model and lacking and (is_custom or not all(map(_is_plain, lacking))):
             parts = [slots(leaves[leaf.index]) for leaf in jax.tree.leaves(tree)]
             code = f"jax.tree.structure({slots(model)}).unflatten([{', '.join(parts)}])"
         else:

@@ -18,7 +18,7 @@ _SMALL = 16
 # What the transpose of an operation's tangent is made of, besides the operation itself.
 _TRANSPOSES = {
     "add": {"reduce_sum", "reshape", "broadcast_in_dim"},
-    "broadcast_in_dim": {"reduce_sum", "squeeze"},
+    "broadcast_in_dim": {"reduce_sum", "squeeze", "broadcast_in_dim"},
     "concatenate": {"split", "slice"},
     "conv_general_dilated": {"rev"},
     "div": {"mul", "neg", "reduce_sum", "reshape", "broadcast_in_dim"},

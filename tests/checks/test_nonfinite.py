@@ -406,6 +406,16 @@ def test_a_product_and_a_scalar_inside_a_shard_map_that_has_two_axes():
         assert place in finding.message
 
 
+@pytest.mark.parametrize(("dtype", "size"), [("float16", 1e3), ("float32", 1e30)])
+def test_a_gradient_that_overflows_is_sent_to_float32_only_from_a_narrower_dtype(dtype, size):
+    def loss(x, scale):
+        return (x * scale * scale).sum()  # <- here
+
+    x, scale = jnp.zeros(2, dtype), jnp.array(size, dtype)
+    finding = found(lambda: jax.jit(jax.grad(loss))(x, scale), "nonfinite", phase="backward")
+    assert ("in float32" in finding.remedy) == (dtype == "float16")
+
+
 def test_the_path_runs_from_the_origin_to_the_output():
     program = ji.inspect(lambda x: jnp.cos(jnp.log(x)).sum() + jnp.sin(x).sum(), -jnp.ones(2))
     [finding] = program.diagnose()

@@ -72,6 +72,17 @@ def test_operations_on_one_line_are_told_apart(way, x):
     assert [pair for pair in pairs(graph) if "convert_element_type" not in pair] == expected
 
 
+@pytest.mark.parametrize("shape", [(), (1,), (3,), (1, 1), (1, 3), (5, 1)])
+@pytest.mark.parametrize("width", [1, 3])
+@pytest.mark.parametrize("combine", [jnp.add, jnp.subtract, jnp.multiply, jnp.divide])
+def test_a_parameter_that_is_broadcast_has_a_gradient_without_tags(combine, width, shape):
+    def loss(params, x):
+        return jnp.sin(combine(x @ params[0], params[1])).sum()
+
+    graph = warm(loss, (jnp.ones((2, width)), jnp.ones(shape)), jnp.ones((5, 2)))
+    assert [x.has_gradient for x in graph.inputs] == [True, True, False]
+
+
 @jax.custom_jvp
 def softer(x):
     return jnp.tanh(x)

@@ -131,7 +131,8 @@ def in_derivative(op: str, part: str, numbers: Sequence[Any], result: Any) -> No
     is_scaled = part == "div" and bool(numbers) and not is_pole and op != "div"
     is_product = part in _GROWING and op != "div" and _OF_DERIVATIVE.get(op) is not _REPEATED
     if np.isinf(result) and (is_power or is_scaled or is_product):
-        return _GRADIENT_OVERFLOW
+        is_narrow = result.dtype == np.float16 or result.dtype.itemsize == 1
+        return _GRADIENT_OVERFLOW if is_narrow else _GRADIENT_OVERFLOW._replace(remedy=_OVERFLOW)
     return _OF_DERIVATIVE.get(op) or NonfiniteCause(
         "is not finite here", f"Move its input away from that point, {_GUARD}."
     )

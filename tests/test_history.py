@@ -124,6 +124,22 @@ def test_the_layers_of_a_state_in_references(is_captured, frequent_checkpoints, 
     assert [w[...].tolist() for w in refs] == last
 
 
+def test_a_loop_that_updates_leaf_by_leaf_does_not_split_the_layers(x):
+    model = linen.Sequential([linen.Dense(5), linen.relu, linen.Dense(1)])
+
+    @jax.jit
+    def step(refs):
+        slopes = jax.grad(lambda p: model.apply(p, x)[0])(jax.tree.map(lambda w: w[...], refs))
+        for ref, slope in zip(jax.tree.leaves(refs), jax.tree.leaves(slopes), strict=True):
+            ref[...] -= 0.01 * slope
+
+    refs = jax.tree.map(new_ref, model.init(jax.random.key(0), x))
+    with ji.record() as recording:
+        step(refs), step(refs)
+    paths = [row.path for row in recording.history("step").layers(0)]
+    assert paths == ["refs['params']['layers_0']", "refs['params']['layers_2']"]
+
+
 def test_the_layers_of_a_linen_model_whose_gradient_is_summed_over_microbatches():
     model = linen.Sequential([linen.Dense(5), linen.relu, linen.Dense(1)])
     x = np.random.default_rng(0).standard_normal((4, 8, 3), np.float32)

@@ -61,6 +61,9 @@ class Trainer(Protocol):
     def fits(self, number: int) -> bool:
         """Whether a step's inputs have the shapes that `frame` needs."""
 
+    def continues(self, number: int) -> bool:
+        """False if the step after this one begins with parameters that do not come of it."""
+
     def frame(self, step: TrainingStep) -> Frame: ...
 
     def updates(self) -> Mapping[int, int]:
@@ -100,6 +103,14 @@ class RecordedTrainer:
 
     def fits(self, number: int) -> bool:
         return number in self.numbers
+
+    def continues(self, number: int) -> bool:
+        if not self._has(number + 1):
+            return True
+        if self.training.guessed_updates:
+            return bool(self._equal_results(number))
+        fed_back = self._fed_back((self._logged(number), self._logged(number + 1)))
+        return not {*fed_back}.isdisjoint(self.training.trained)
 
     def _has(self, step: int) -> bool:
         return step in self._indices
@@ -181,27 +192,29 @@ class RecordedTrainer:
             return {}
         results, sources = self._pair[0].results, self._sources(self._pair)
         logged = {n: results.index(x) for n, x in enumerate(sources) if x in results}
-        return logged | self._updates_through_host
+        return logged | self._updates_through_host if self.training.guessed_updates else logged
 
     @cached_property
     def _updates_through_host(self) -> dict[int, int]:
-        """The log loses an array that passes through NumPy, but it comes back with equal values."""
-        guessed, found = self.training.guessed_updates, dict[int, int]()
-        # The earliest pair is best, since late results may all be NaN, and so all equal.
-        first = next(x for x in self._indices if self._has(x + 1))
-        for step in (first, max(x for x in self._indices if self._has(x + 1))):
+        steps = [x for x in self._indices if self._has(x + 1)]
+        for step in (*steps[:1], *steps[-1:]):  # Late results may all be NaN, and so all equal.
             with suppress(OutOfReachError):
-                now, later = self._logged(step), self._logged(step + 1)
-                pairs = [(n, x) for n in guessed if later.arguments[n] < 0 for x in guessed[n]]
-                if pairs:
-                    made = now.index, [now.results[x] for _, x in pairs]
-                    taken = later.index, [later.arguments[n] for n, _ in pairs]
-                    groups = self._steps.replay([made, taken], self._progress, _REPLAYING)
-                    results, arguments = ([*map(np.array, x)] for x in groups)
-                    is_equal = map(partial(np.array_equal, equal_nan=True), results, arguments)
-                    found = dict(compress(pairs, is_equal))
-                break
-        return found
+                return self._equal_results(step)
+        return {}
+
+    def _equal_results(self, step: int) -> dict[int, int]:
+        """The log loses an array that passes through NumPy, but it comes back with equal values."""
+        now, later = self._logged(step), self._logged(step + 1)
+        guessed = self.training.guessed_updates
+        pairs = [(n, x) for n in guessed if later.arguments[n] < 0 for x in guessed[n]]
+        if not pairs:
+            return {}
+        made = now.index, [now.results[x] for _, x in pairs]
+        taken = later.index, [later.arguments[n] for n, _ in pairs]
+        groups = self._steps.replay([made, taken], self._progress, _REPLAYING)
+        results, arguments = ([*map(np.array, x)] for x in groups)
+        is_equal = map(partial(np.array_equal, equal_nan=True), results, arguments)
+        return dict(compress(pairs, is_equal))
 
     def update_site(self, position: int) -> tuple[Location | None, Node | None]:
         if (result := self.updates().get(position)) is not None:
@@ -283,6 +296,10 @@ class LoopTrainer:
 
     def fits(self, number: int) -> bool:
         return True
+
+    def continues(self, number: int) -> bool:
+        call = self.place(number).call
+        return self.place(number + 1).call == call or self._outer.continues(call)
 
     def _frame_of(self, call: int) -> Frame:
         if call not in self._open:

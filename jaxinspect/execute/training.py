@@ -49,7 +49,9 @@ class TrainingGraph:
         for node in graph.nodes:
             for value in node.inputs:
                 self._readers[value].append(node)
-        modules = sorted({node.module for node in graph.nodes} - {""}, key=len, reverse=True)
+        # A Python loop that updates leaf by leaf gives each leaf a module too.
+        used = {node.module for node in graph.nodes if node.phase == "backward"}
+        modules = sorted(used - {""}, key=len, reverse=True)
         self.parameters: list[Parameter] = []
         for position, value in enumerate(body.inputs):
             if value.type.is_inexact and (found := next(self._differentiated(value, ()), None)):

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+import scipy.optimize
 from diagnosing import assert_silent, marked_line, recorded
 
 from jaxinspect._jax.shims import new_ref
@@ -70,13 +71,14 @@ def test_epochs_whose_parameters_go_to_numpy_and_back():
 @pytest.mark.parametrize("optimiser", ["sgd", "momentum", "adam"])
 def test_an_optimiser_in_numpy(optimiser):
     def train(inputs):
-        params, gradient = jax.tree.map(np.array, start()), jax.jit(jax.value_and_grad(loss))
+        rng, gradient = np.random.default_rng(0), jax.jit(jax.value_and_grad(loss))
+        params = {"first": rng.normal(0, 0.05, (4, 256)), "second": rng.normal(0, 0.05, (256, 1))}
         mean, square = dict.fromkeys(params, 0), dict.fromkeys(params, 0)
         for x, y, rate in inputs:
             for name, g in jax.device_get(gradient(params, x, y)[1]).items():  # <- here
                 mean[name] = g if optimiser == "sgd" else 0.6 * mean[name] + 0.4 * g
                 square[name] = 0.99 * square[name] + 0.01 * g**2
-                scale = np.sqrt(square[name]) + 1e-8 if optimiser == "adam" else 1
+                scale = 100 * np.sqrt(square[name]) + 1e-8 if optimiser == "adam" else 1
                 params[name] -= rate * mean[name] / scale
 
     assert "between the calls" in diverging(train, marked_line(train), 300.0).message
@@ -107,6 +109,51 @@ def ever_larger_data():
 def test_a_gradient_at_points_that_it_does_not_choose(points, way):
     gradient = way(jax.value_and_grad(lambda x: (x**4).sum()))
     assert not assert_silent(lambda: [gradient(x) for x in points()]).diagnose()
+
+
+@pytest.mark.parametrize("starts", [(1.01, -2, 30), (1.01, 2, 5, 30, 100)])
+@pytest.mark.parametrize("method", ["L-BFGS-B", "SLSQP"])
+def test_a_solver_in_scipy_that_starts_from_ever_further_away(method, starts):
+    @jax.jit
+    @jax.value_and_grad
+    def valley(x):
+        return (100 * (x[1:] - x[:-1] ** 2) ** 2 + (1 - x[:-1]) ** 2).sum()
+
+    def main():
+        for x in starts:
+            scipy.optimize.minimize(
+                lambda x: [*map(np.float64, valley(x))],
+                np.full(6, float(x)),
+                jac=True,
+                method=method,
+                options={"maxiter": 8},
+            )
+
+    assert "divergence" not in [x.kind for x in recorded(main).diagnose()]
+
+
+def test_a_sampler_in_numpy_that_starts_near_the_mode():
+    def main():
+        gradient = jax.jit(jax.value_and_grad(lambda x: ((x - 200) ** 2).sum() / 2))
+        rng = np.random.default_rng(0)
+        x = rng.normal(200, 0.03, 5000)
+        for _ in range(15):
+            x = x - 0.1 * np.asarray(gradient(x)[1]) + 0.45 * rng.standard_normal(5000)
+
+    assert not assert_silent(main).diagnose()
+
+
+@pytest.mark.parametrize("scales", [(1, 300), (1, 300, 1)])
+@pytest.mark.parametrize("passed", [lambda x: x, jax.device_get], ids=["device", "host"])
+def test_another_training_that_begins_from_a_worse_start(scales, passed):
+    def main():
+        step = jax.jit(sgd)
+        for scale in scales:
+            params = start() | {"second": scale * start()["second"]}
+            for number in range(12):
+                params, _ = passed(step(params, *batch(number), 1e-6))
+
+    assert "divergence" not in [x.kind for x in recorded(main).diagnose()]
 
 
 def test_an_objective_that_numpy_maximises():

@@ -267,9 +267,9 @@ class Divergence(Check):
             alike = next((x for x in gradients if x.shape == old.shape == new.shape), None)
             if alike is not None and not np.array_equal(old, new):
                 gradients = [x for x in gradients if x is not alike]
-                moves[n] = old, np.asarray(alike), new - old
+                moves[n] = np.asarray(alike), new - old
         is_far = curve.overflows or curve.values[-1] > FACTOR**2 * abs(curve.values[0])
-        if not (is_far and sum(inner_product(*x[1:]) for x in moves.values()) < 0):
+        if not (is_far and sum(inner_product(*x) for x in moves.values()) < 0):
             return None
         if not trained:  # They may be data or a grid. Updates that overshoot go back and forth.
             high = curve.steps[curve.growth.risen - 1 : curve.growth.end + 1][:_MOST_TURNS]

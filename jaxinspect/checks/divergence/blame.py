@@ -25,7 +25,7 @@ _BLAME_FACTOR = 3
 _MOST_SUSPECTS = 12
 _MOST_FITTED = 2**16
 _EXPLAINED = 0.75
-"""The share of a new value's square that an update accounts for. Of fresh data it is near 0."""
+"""The share of a change's square that its gradient accounts for. Of fresh data it is up to half."""
 
 
 def _step_text(number: int, trainer: Trainer | None = None) -> str:
@@ -81,8 +81,11 @@ def confirmed_finding(trainer: Trainer, curve: RisingLoss, progress: Progress) -
     update = trainer.updates().get(trained[0])
     if not curve.overflows and update is not None and trainer.training.has_noise(update):
         return None  # A sampler that starts at the mode is meant to leave it.
-    if trainer.training.guessed_updates and update is None and not _is_descent(trainer, curve):
-        return None
+    if is_on_host := bool(trainer.training.guessed_updates) and update is None:
+        if not _is_descent(trainer, curve):
+            return None
+    elif not (curve.keeps_rising or trainer.continues(curve.step(curve.growth.risen - 1))):
+        return None  # Another training began, from a worse start.
     # Momentum can carry a single step uphill, and most steps may only accumulate, so ask several.
     growth = curve.growth
     samples = max(growth.start - 4, 0), growth.start, growth.risen - 1, growth.risen, curve.late
@@ -129,7 +132,7 @@ def confirmed_finding(trainer: Trainer, curve: RisingLoss, progress: Progress) -
         f"on {setting}, the parameters of "
         f"{_step_text(start, trainer)} give {earlier_loss:.3g}, not {risen:.3g}."
     )
-    if trainer.training.guessed_updates and update is None:
+    if is_on_host:
         evidence += " They are made between the calls, as in NumPy, so this is the call's line."
     finding = finding_of(curve, at, evidence, trainer)
     finding.step, finding.loop_steps = trainer.place(start)
@@ -142,41 +145,48 @@ def confirmed_finding(trainer: Trainer, curve: RisingLoss, progress: Progress) -
 def _is_descent(trainer: Trainer, curve: RisingLoss) -> bool:
     """Whether inputs that the host replaces are trained, and are not data or points of a grid.
 
-    Each change must oppose the gradient while the loss is high, and one must be made of it.
+    The changes that raise the loss must oppose the gradient, and one must be made of it. A solver
+    that starts again from far away may do that too, but then the loss does not keep rising.
     """
     risen = curve.growth.risen
-    numbers = sorted({*map(curve.step, (risen - 1, risen, curve.late))})
-    is_explained = False
+    steepest = risen - 1 + np.argsort(-curve.ratios)[:2]
+    numbers = sorted({*map(curve.step, (risen - 1, risen, curve.late, *steepest))})
+    is_explained, is_driven = False, curve.keeps_rising
     for step in trainer.steps([*filter(trainer.fits, numbers)]):
         frame, parameters = trainer.frame(step), trainer.training.parameters
         gradients = {x.position: gradient_at(trainer, frame, x, {}) for x in parameters}
-        before = {n: np.array(step.inputs[n]) for n in gradients}
         moves = [
-            (before[n], gradient, change)
+            (gradient, change)
             for n, change in changes_in(trainer, step, frame).items()
             if (gradient := gradients[n]) is not None and gradient.shape == change.shape
             if change.any()
         ]
-        if moves and sum(inner_product(gradient, change) for _, gradient, change in moves) >= 0:
+        if not moves:
+            continue
+        if (slope := sum(inner_product(*x) for x in moves)) >= 0:
             return False
-        is_explained = is_explained or (bool(moves) and is_update(moves))
-    return is_explained
+        is_explained = is_explained or is_update(moves)
+        if step.number == curve.step(risen - 1):
+            # Adam's loss may jump only once. No new start is that near to downhill by chance.
+            lengths = [sum(inner_product(x[n].conj(), x[n]) for x in moves) ** 0.5 for n in (0, 1)]
+            least_cosine = 0.1 + 4 / sum(x[0].size for x in moves) ** 0.5
+            is_driven = is_driven or -slope > least_cosine * lengths[0] * lengths[1]
+    return is_explained and is_driven
 
 
-def is_update(moves: Sequence[tuple[np.ndarray, np.ndarray, np.ndarray]]) -> bool:
-    """Whether new values are mostly a mix of the old, the gradient and, as for Adam, its sign.
+def is_update(moves: Sequence[tuple[np.ndarray, np.ndarray]]) -> bool:
+    """Whether changes are mostly a mix of the gradient and, as for Adam, its sign.
 
-    Each move is an array, its gradient and its change.
+    Each move is an array's gradient and its change.
     """
     parts = []
-    with np.errstate(all="ignore"):
-        for move in moves:
-            old, slope, change = (x.ravel()[:_MOST_FITTED].real.astype(float) for x in move)
-            terms, new = np.stack([old, slope, np.sign(slope)], 1), old + change
-            if not (np.isfinite(terms).all() and np.isfinite(new).all()):
-                return False
-            fitted = terms @ np.linalg.lstsq(terms, new, rcond=None)[0]
-            parts.append((fitted @ fitted, new @ new))
+    for move in moves:
+        slope, change = (x.ravel()[:_MOST_FITTED].real.astype(float) for x in move)
+        if not (np.isfinite(slope).all() and np.isfinite(change).all()):
+            return False
+        terms = np.stack([slope / (np.abs(slope).max() or 1), np.sign(slope)], 1)
+        fitted = terms @ np.linalg.lstsq(terms, change, rcond=None)[0]
+        parts.append((inner_product(fitted, fitted), inner_product(change, change)))
     explained, whole = np.sum(parts, 0)
     return bool(explained > _EXPLAINED * whole)
 

@@ -17,6 +17,7 @@ FACTOR = 100
 _SAMPLES = 8
 _RECENT = 50
 _MOST_FALLS = 16
+_MOSTLY = 0.75
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,17 @@ class RisingLoss:
     @property
     def overflows(self) -> bool:
         return self.growth.end + 1 < len(self.values)
+
+    @property
+    def ratios(self) -> np.ndarray:
+        """Of each high value to the one before."""
+        values = self.values[self.growth.risen - 1 : self.growth.end + 1]
+        with np.errstate(all="ignore"):
+            return np.asarray(values[1:] / np.abs(values[:-1]))
+
+    @property
+    def keeps_rising(self) -> bool:
+        return self.overflows or bool(np.mean(self.ratios > 1) > _MOSTLY)
 
 
 def rising_loss(

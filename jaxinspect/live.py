@@ -132,12 +132,11 @@ class Live:
         self.catch_up()
         return self.runs.call_buffer.process.idle_s()
 
-    def process(self, state: State | None) -> list[Process]:
-        """Where this process stands. Empty if it is the only one, and has ended."""
+    def process(self, state: State | None = None) -> Process:
+        """Where this process stands."""
         self.catch_up()
         state = state or ("running" if self.is_recording else "ended")
-        status = self.runs.call_buffer.process.status(state)
-        return [status] if status.size > 1 or state != "ended" else []
+        return self.runs.call_buffer.process.status(state)
 
     def _publish(self, run_checks: Callable[[], list[Finding]]) -> list[Finding]:
         """Run the checks and store what they return. They write to nothing themselves."""

@@ -11,11 +11,12 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
 from ._version import __version__
-from .compare.disagreements import later_job
+from .compare.disagreements import later_job, unjoined
 from .compare.merging import merged
 from .model import CacheEntry, Callback, Finding, Graph, Log, Trace
 from .model.collectives import ShardingReport
 from .model.contents import Contents
+from .model.findings import ranked
 from .model.history import Curves
 from .model.memory import AliveArrays, Memory
 from .model.processes import Process, State
@@ -63,7 +64,7 @@ class Recording(ShownAsPanel):
         self._is_loaded = limits is None
         self._live: Live | None = None
         self._began = 0.0
-        self._state: State | None = None
+        self._describe: Callable[[], list[Process]] | None = None
 
     def __enter__(self) -> Self:
         limits, self._limits = self._limits, None
@@ -234,8 +235,13 @@ class Recording(ShownAsPanel):
 
     @property
     def processes(self) -> list[Process]:
-        """Where each rank of a job stood. Empty for a lone process that has ended."""
-        found = self._live.process(self._state) if self._live else self._log.processes
+        """Where each rank of a job stood. Empty for a lone process that has ended well."""
+        found = self._log.processes
+        if self._describe:
+            found = self._describe()
+        elif self._live:
+            own = self._live.process()
+            found = [own] if own.size > 1 or own.state != "ended" else []
         return Rows(found, tables.processes_text)
 
     @property
@@ -254,8 +260,7 @@ class Recording(ShownAsPanel):
         `source=False` leaves out source text and local paths. `arrays=True` adds `self.arrays`.
         In a job of several processes, rank 1 writes `run.rank1.jir` for `run.jir`, and so on.
         """
-        path = path_for(path, rank_in(self))
-        files.write(path, files.to_bytes(self._portable(source, arrays)))
+        save_at(self, path_for(path, rank_in(self)), source, arrays)
 
     def __reduce__(self) -> tuple[Callable[[bytes], "Recording"], tuple[Any, ...]]:
         return _from_bytes, (files.to_bytes(self._portable(arrays=self._is_loaded)),)
@@ -366,10 +371,10 @@ def load(path: files.FilePath) -> Recording:
     the cause, and one that cannot be opened an `OSError`. The files of a job's ranks open as one.
     """
     job = read_job(path)
-    if not job.is_one_file:
-        return Recording(merged(job.logs, job.left_out))
-    [log] = job.logs
-    log.findings += [later_job(job.left_out)] if job.left_out else []
+    log = job.logs[0] if job.is_one_file else merged(job.logs, job.left_out)
+    log.findings += [later_job(job.left_out)] if job.is_one_file and job.left_out else []
+    if job.unjoined:
+        log.findings = ranked([*unjoined(job.unjoined, log.processes), *log.findings])
     return Recording(log)
 
 
@@ -407,9 +412,19 @@ def idle_s_in(recording: Recording) -> float:
     return recording._live.idle_s() if recording._live else 0.0
 
 
-def set_state(recording: Recording, state: State | None) -> None:
-    """Have its saves say what only its owner knows. With None, they say running or ended."""
-    recording._state = state
+def process_in(recording: Recording, state: State) -> Process | None:
+    """Where this process stands. None if the recording has not begun."""
+    return recording._live.process(state) if recording._live else None
+
+
+def describe_with(recording: Recording, describe: Callable[[], list[Process]]) -> None:
+    """Have its saves say of this process what only the one who launched the script knows."""
+    recording._describe = describe
+
+
+def save_at(recording: Recording, path: files.FilePath, source: bool, arrays: bool) -> None:
+    """At this very path, whatever the rank."""
+    files.write(path, files.to_bytes(recording._portable(source, arrays)))
 
 
 def histories_in(recording: Recording) -> list[Curves]:

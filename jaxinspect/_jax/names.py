@@ -274,6 +274,7 @@ NAMES: dict[Feature, list[str | InReleases]] = {
     ],
     Feature.RANKS: [
         "distributed.global_state.client",
+        "distributed.global_state.coordinator_address",
         "distributed.global_state.num_processes",
         "distributed.global_state.process_id",
         "xla_bridge.backends_are_initialized",

@@ -4,14 +4,15 @@ import json
 import os
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from importlib.util import find_spec
 
 from ..model.findings import SEVERITIES, repeatable
-from ..recording import Recording, load, rank_in, without_source
+from ..recording import Recording, load, rank_in, save_at, without_source
 from ..storage import files
-from ..storage.ranks import path_for
+from ..storage.claims import Claim
+from ..storage.ranks import path_for, unjoined_path
 from .plain import recording_data
 from .terminal import FOUND, RefusalError
 
@@ -48,10 +49,6 @@ class Destination:
 
     name: str
     path: str
-
-    def of_rank_in(self, recording: Recording) -> "Destination":
-        rank = rank_in(recording)
-        return Destination(path_for(self.name, rank), path_for(self.path, rank))
 
     @contextmanager
     def writing(self) -> Iterator[str]:
@@ -94,17 +91,30 @@ class Outputs:
         self._options = options
         self.file = _destination(options.output, *inputs)
         self.page = page_destination(options.html, options.output, *inputs)
+        self.claim: Claim | None = None
+        """Set by `run`, whose file other processes may have been given too."""
 
     def save(self, recording: Recording, *, may_read_arrays: bool = True) -> None:
         if self.file:
             arrays = self._options.arrays and may_read_arrays
-            with self.file.writing() as path:
-                recording.save(path, source=not self._options.no_source, arrays=arrays)
+            with self.file.writing() as path, self._place(path, recording) as own:
+                save_at(recording, own, not self._options.no_source, arrays)
+
+    def _place(self, path: str, recording: Recording) -> AbstractContextManager[str]:
+        process = next(iter(recording.processes), None)
+        return self.claim.saving(process) if self.claim else nullcontext(path)
+
+    def own(self, wanted: Destination, recording: Recording) -> Destination:
+        """Where this process writes it: under its rank, or aside if its recording is."""
+        process = next(iter(recording.processes), None)
+        if self.claim and self.claim.is_aside and process and process.has_failed_alone:
+            return Destination(*(unjoined_path(x, process) for x in (wanted.name, wanted.path)))
+        return Destination(*(path_for(x, rank_in(recording)) for x in (wanted.name, wanted.path)))
 
     def write_page(self, recording: Recording) -> None:
         if self.page:
             page = recording.to_html(source=not self._options.no_source)
-            with self.page.of_rank_in(recording).writing() as path:
+            with self.own(self.page, recording).writing() as path:
                 files.write(path, page.encode())
 
     def shown(self, recording: Recording) -> Recording:

@@ -23,7 +23,7 @@ _FINDING = (
 )
 _TRACE = "id name kind parent location seconds warm error"
 _ENTRY = "cache name hits miss_reason seconds warm location trace"
-_PROCESS = "rank size state calls idle_s location inside"
+_PROCESS = "rank size state calls idle_s location inside error"
 _CALLBACK = "name kind calls errors seconds location trace"
 _COLLECTIVE = "kind axes nbytes count is_count_exact is_written location node phase"
 _THROUGHPUT = "name location seconds flops nbytes flops_per_s bytes_per_s bound of_limit"

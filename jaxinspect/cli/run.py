@@ -15,9 +15,9 @@ from ..recording import (
     log_in,
     measure_collectives,
     measure_memory,
-    set_state,
 )
 from ..render import tables
+from ..storage.claims import Claim
 from . import exporting, launch, outputs
 from .terminal import CANNOT, RefusalError, complain, say
 from .watch import ScriptRecorder
@@ -83,16 +83,16 @@ def _target(words: Sequence[str]) -> Sequence[str]:
 
 def main(options: Namespace) -> int:
     target = _target(options.target)
-    ending = _Ending(outputs.Outputs(options, target[0]), exporting.destination(options))
+    wanted = outputs.Outputs(options, target[0])
+    ending = _Ending(wanted, exporting.destination(options))
     start = launch.prepare(target)
     try:
         given = options.packages or ()
         packages = checked_packages([x for names in given for x in names.split(",")])
     except ValueError as refusal:
         raise RefusalError(f"--packages: {refusal}") from None
-    watch = ScriptRecorder(
-        ending.save_meanwhile if options.output else None, ending.report, packages
-    )
+    claim = wanted.claim = Claim(wanted.file.path) if wanted.file else None
+    watch = ScriptRecorder(claim, ending.save_meanwhile, ending.report, packages)
     watch.start()
     error = launch.execute(start)
     status = launch.status_of(error)
@@ -107,8 +107,10 @@ def main(options: Namespace) -> int:
         if options.collectives:
             ending.measure(watch.recording, "--collectives", measure_collectives)
         watch.signals.release()
-        set_state(watch.recording, None)
+        watch.finish()
         own_status = ending.report(watch.recording)
+        if claim and not status:
+            claim.remove_earlier_failures()
         status = status or own_status
     if isinstance(error, KeyboardInterrupt):
         raise error
@@ -135,7 +137,6 @@ class _Ending:
         A replay can be long or run out of memory, so the file is written before it too.
         """
         with suppress(KeyboardInterrupt):
-            set_state(recording, "diagnosing")
             with suppress(Exception):  # The last save reports it, if it fails too.
                 self.save_meanwhile(recording)
             recording.diagnose(all_ranks=True)
@@ -153,15 +154,14 @@ class _Ending:
             self._succeeds(compile_each, recording)
 
     def _export(self, folder: outputs.Destination, recording: Recording) -> None:
-        self._exported += filter(
-            None, [exporting.export_first_failure(recording, folder.of_rank_in(recording))]
-        )
+        own = self._wanted.own(folder, recording)
+        self._exported += filter(None, [exporting.export_first_failure(recording, own)])
 
     def report(self, recording: Recording) -> int:
         wanted, written = self._wanted, [*self._exported]
         for file, write in ((wanted.file, wanted.save), (wanted.page, wanted.write_page)):
             if file and self._succeeds(write, recording):
-                written.append(file.of_rank_in(recording).name)
+                written.append(wanted.own(file, recording).name)
         with suppress(OSError, ValueError, RuntimeError):
             sys.stdout.flush()
         with suppress(OSError, ValueError, RuntimeError):  # The script may have closed it.

@@ -38,10 +38,41 @@ def later_job(left_out: Mapping[int, str]) -> Finding:
         None,
         (),
         "a later job has files beside this one",
-        "either this file is older than that job, or its rank 0 wrote it and ended before it "
-        f"joined the others. {_reasons(left_out)}",
+        f"this file is older than that job. {_reasons(left_out)}",
         "To open the files of the other ranks, move this one away.",
     )
+
+
+def unjoined(dead: Mapping[str, Process], job: Sequence[Process]) -> Iterator[Finding]:
+    """One finding for each way in which processes, given by file name, died with no rank."""
+    launched = min(x.launched for x in job)
+    last = max(dead.values(), key=lambda x: x.saved)
+    is_sure = last.saved >= launched
+    groups = defaultdict(list)
+    for name, process in dead.items():
+        if process.saved >= (launched if is_sure else last.launched):
+            groups[standing(process)].append(name)
+    doubt = (
+        f" That was {units.duration(launched - last.saved)} before the first rank here was "
+        "launched, so it may have been an earlier attempt."
+    )
+    for how, names in groups.items():
+        process, is_one = dead[names[0]], len(names) == 1
+        finding = _finding(
+            "unjoined",
+            "error" if is_sure and process.has_raised else "note",
+            process.location,
+            (),
+            "a process died before it joined the job"
+            if is_one
+            else f"{len(names):,} processes died before they joined the job",
+            f"{'it' if is_one else 'each'} {how}.{'' if is_sure else doubt} "
+            f"{'Its recording' if is_one else 'One of their recordings'} is {names[0]}.",
+            "Mend this first, since `jax.distributed.initialize` waits for every rank. The "
+            "process's own output has more.",
+        )
+        finding.subject = how
+        yield finding
 
 
 def _reasons(left_out: Mapping[int, str]) -> str:
@@ -235,7 +266,7 @@ def _missing_ranks(processes: Sequence[Process], left_out: Mapping[int, str]) ->
             f"there is no recording of {ranks_text(missing)} from this job, so nothing of theirs "
             "was checked or compared." + (f" {_reasons(left_out)}" if left_out else ""),
             "Run every rank under `jaxinspect run -o`, and copy all their files to one folder. A "
-            "rank that fails before `jax.distributed.initialize` has none, so read its output.",
+            "rank that crashes before its first save has none, so read its output.",
         )
 
 

@@ -42,7 +42,7 @@ class Log:
     has_source: bool = True
     """False for a copy that was made with `source=False`."""
     processes: list[Process] = field(default_factory=list)
-    """Those of a job of several, by rank, or the only one if it had not ended."""
+    """Those of a job of several, by rank, or the only one if it had not ended well."""
     sections: dict[type, list[Any]] = field(default_factory=dict)
     """The data of optional views, by its class. `storage/sections.py` says how it is saved."""
 

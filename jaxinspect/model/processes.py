@@ -12,7 +12,8 @@ State = Literal["running", "diagnosing", "ended", "killed"]
 STATES: tuple[State, ...] = get_args(State)
 STALLED_AFTER_S = 5.0
 SILENT_AFTER_S = 60.0
-"""With no save for this long, a process may be gone."""
+"""With no sign of life for this long, a process may be gone."""
+HEARTBEAT_S = 2.0
 
 
 @dataclass(eq=False, slots=True)
@@ -51,6 +52,12 @@ class Process:
     """A time before the process joined its job."""
     earlier_recordings: int = 0
     """How many it had begun before this one."""
+    error: str = ""
+    """The first line of the message of the exception that ended its script."""
+    coordinator: str = ""
+    """Where it joined its job, as `host:port`. The host may be left out."""
+    has_heartbeat: bool = False
+    """Whether it touches its file between saves, so that silence means that it is gone."""
 
     @property
     def has_ended(self) -> bool:
@@ -63,6 +70,17 @@ class Process:
     @property
     def is_stalled(self) -> bool:
         return not self.has_ended and self.idle_s >= STALLED_AFTER_S
+
+    @property
+    def has_failed_alone(self) -> bool:
+        return self.size == 1 and (self.has_raised or self.state == "killed")
+
+    def may_be_rank_beside(self, launched: float, size: int) -> bool:
+        """Whether it may have died before joining the job of a process that was launched then.
+
+        A rank waits for the others, so it may have been launched long after one of them died.
+        """
+        return self.has_failed_alone and (self.saved >= launched or (size > 1 and not self.calls))
 
     def __repr__(self) -> str:
         return f"<Process {self.rank} of {self.size}, {self.state}>"

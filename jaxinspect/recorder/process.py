@@ -14,6 +14,7 @@ from ..capture.kernels import Kernel
 from ..graph.tensors import tensor_of_value
 from ..hooks import executables, fastpath
 from ..model import Location
+from ..model.launch import launched
 from ..model.processes import Process, SharedCall, State
 from ..pysource.frames import Owner, frames_of, locals_of, outward, owner_of, raised_at
 from ..pysource.objects import resolve, variable_in
@@ -71,8 +72,8 @@ class ProcessWatch:
         """It may be called from any thread, while the program runs."""
         idle_s, now, calls = self.idle_s(), time.time(), self._last_seen[0]
         process = Process(*ranks.rank_and_size(), state, self._began, now, calls)
-        process.launched, process.earlier_recordings = ranks.launched(), self._earlier_recordings
-        process.idle_s = idle_s
+        process.launched, process.earlier_recordings = launched(), self._earlier_recordings
+        process.idle_s, process.coordinator = idle_s, ranks.coordinator()
         process.shared_calls = [replace(x) for x in [*self.shared.values()]]
         if process.has_ended:
             process.location, process.inside = self._raised

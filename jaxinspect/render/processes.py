@@ -30,7 +30,8 @@ def standing(process: Process) -> str:
     """A predicate, such as `has made no call for 12 s, and is at train.py:40`."""
     place = f" at {process.location}" if process.location else ""
     if process.has_ended:
-        return f"raised {process.inside}{place}" if process.has_raised else "has ended"
+        error = f": {process.error.rstrip('.')}" if process.error else ""
+        return f"raised {process.inside}{place}{error}" if process.has_raised else "has ended"
     place += f", inside `{process.inside}`" if process.inside else ""
     idle = f"no call for {units.duration(process.idle_s)}"
     if process.state == "killed":

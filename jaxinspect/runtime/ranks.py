@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import logging
 import time
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -34,10 +33,11 @@ def is_rank_known() -> bool:
     return distributed.global_state.num_processes > 1 or xla_bridge.backends_are_initialized()
 
 
-def launched() -> float:
-    """A time before this process joined its job: when `logging` was loaded, which JAX imports."""
-    record = logging.makeLogRecord({})
-    return record.created - record.relativeCreated / 1000
+def coordinator() -> str:
+    """Where this process joined its job, without a host that other ranks may call otherwise."""
+    host, colon, port = (distributed.global_state.coordinator_address or "").rpartition(":")
+    is_own = host in ("localhost", "0.0.0.0", "[::]", "[::1]") or host.startswith("127.")
+    return ("" if is_own else host) + colon + port
 
 
 def is_shared(array: Any) -> bool:

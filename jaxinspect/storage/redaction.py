@@ -62,6 +62,10 @@ def _dimension(names: Names, size: int | str) -> int | str:
     return size if isinstance(size, int) or _DIMENSION.fullmatch(size) else names.stand_in(size)
 
 
+def _port(_: Names, address: str) -> str:
+    return found[0] if (found := re.search(r":\d+$", address)) else ""
+
+
 def _file_name(_: Names, file: str) -> str:
     return PureWindowsPath(file).name
 
@@ -90,8 +94,8 @@ KEPT = {
     ),
     "processes": _columns(
         "rank size state began saved launched earlier_recordings "
-        "calls idle_s location shared_calls",
-        inside=_NAME,
+        "calls idle_s location shared_calls has_heartbeat",
+        inside=_NAME, error=_NO_TEXT, coordinator=_port,
     ),
     "shared_calls": _columns("location arguments ranks count", name=_NAME),
     "findings": _columns(

@@ -61,8 +61,8 @@ print("loss", float(loss).hex())
 def launch(tmp_path):
     started = []
 
-    def launch(script, size=2, options=("-m", "jaxinspect", "run", "-o", "run.jir")):
-        (tmp_path / "job.py").write_text(START + script)
+    def launch(script, size=2, options=("-m", "jaxinspect", "run", "-o", "run.jir"), first=""):
+        (tmp_path / "job.py").write_text(first + START + script)
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             address = f"127.0.0.1:{probe.getsockname()[1]}"
@@ -246,6 +246,45 @@ for _ in range(6):
     [finding] = [x for x in ji.load(tmp_path / "run.jir").findings if x.kind == "ranks"]
     assert (finding.cause, finding.ranks) == ("straggler", (1,))
     assert finding.location.text.endswith("# <- here")
+
+
+@pytest.mark.parametrize("is_late", [False, True])
+@pytest.mark.parametrize("dead", [0, 1])
+def test_a_rank_that_dies_before_it_joins_is_kept_and_named(dead, is_late, launch, tmp_path):
+    first = f"""\
+import glob, sys, time
+is_dead = sys.argv[3] == "{dead}"
+while is_dead == {is_late} and not glob.glob("*.jir"):
+    time.sleep(0.05)
+if is_dead:
+    import no_such_module  # <- here
+"""
+    ranks = launch("", first=first)
+    assert ranks[dead].wait(timeout=120) == 1
+    until(tmp_path / "run.jir", lambda x: x.processes[0].size == 2)
+    recording = ji.load(tmp_path / "run.jir")
+    [finding] = [x for x in recording.findings if x.is_at_least("warning")]
+    assert finding.cause == "unjoined" and finding.location.text.endswith("# <- here")
+    assert "ModuleNotFoundError at job.py:6: No module named 'no_such_module'" in finding.message
+    assert [x.rank for x in recording.processes] == [1 - dead]
+    assert len([*tmp_path.glob("*.jir")]) == 2
+
+
+def test_a_rank_of_a_job_that_overlaps_is_left_out(launch, tmp_path):
+    script = """
+import jaxinspect as ji
+with ji.record() as recording:
+    open(f"{os.getpid()}.began", "w").close()
+    while sum(x.endswith(".began") for x in os.listdir()) < 4:
+        time.sleep(0.05)
+recording.save(f"{address[10:]}.jir")
+"""
+    outputs_of(launch(script, options=()) + launch(script, options=()))
+    ours, theirs = tmp_path.glob("*.rank1.jir")
+    path = ours.with_name(ours.name.replace(".rank1", ""))
+    assert len(ji.load(path).processes) == 2
+    theirs.replace(ours)
+    assert "another coordinator" in ji.load(path).findings[0].message
 
 
 def test_ranks_that_have_left_the_job_say_why_they_cannot_replay(launch, tmp_path):

@@ -2,11 +2,13 @@
 
 import os
 import time
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 
 from jaxinspect.cli.main import main
+from jaxinspect.storage.claims import Claim
 
 
 @pytest.fixture
@@ -53,16 +55,53 @@ def test_ranks_that_are_a_save_apart_are_not_called_lost(follow, write):
 @pytest.mark.parametrize("has_saved", [False, True])
 def test_it_ends_and_names_a_rank_that_died_without_a_last_save(has_saved, follow, write):
     if has_saved:
-        write(1, "running", saved=190.0)
+        write(1, "running", saved=190.0, has_heartbeat=True)
     status, out, _ = follow(lambda: write(0))
     said = "Rank 1 was last seen running" if has_saved else "The recording lacks rank 1"
     assert status == 0 and out.count(said) == 1
 
 
-def test_it_outwaits_a_long_diagnosis(follow, write):
-    write(0), write(1, "diagnosing")
+@pytest.mark.parametrize("state", ["running", "diagnosing"])
+def test_it_outwaits_a_rank_that_saves_seldom_while_its_heart_beats(state, follow, write, tmp_path):
+    write(0, saved=400.0), write(1, state, has_heartbeat=True)
+    beats = [
+        partial(os.utime, tmp_path / "run.rank1.jir", (n, time.time() + n)) for n in range(200)
+    ]
+    _, out, err = follow(*beats, lambda: write(1))
+    assert out.count("jaxinspect: after") == 2 and "last seen" not in out and not err
+
+
+def test_it_outwaits_a_rank_that_saves_seldom_from_its_own_code(follow, write):
+    write(0), write(1, "running")
     _, _, err = follow(*[lambda: None] * 200, lambda: write(1))
-    assert err.count("is still being diagnosed") == 1
+    assert err.count("The job saves seldom, or it was killed") == 1
+
+
+def test_it_ends_if_the_last_rank_is_killed_in_its_diagnosis(follow, write):
+    status, out, _ = follow(lambda: (write(0), write(1, "diagnosing", has_heartbeat=True)))
+    assert status == 0 and "2 ranks" in out
+
+
+@pytest.mark.parametrize("state", ["ended", "running"])
+@pytest.mark.parametrize("is_launched_first", [False, True])
+def test_it_passes_over_the_job_before_a_rerun(state, is_launched_first, follow, write, tmp_path):
+    write(0, state, has_heartbeat=True), write(1, state, has_heartbeat=True)
+    launch, later = Claim(str(tmp_path / "run.jir")).announce, {"launched": 290.0, "began": 300.0}
+    if is_launched_first:
+        launch()
+    _, out, err = follow(
+        lambda: is_launched_first or launch(),
+        *[lambda: None] * 100,
+        lambda: (write(0, saved=400.0, **later), write(1, saved=400.0, **later)),
+    )
+    assert out.count("jaxinspect: after") == 1 and "from before the latest run" in err
+
+
+def test_it_waits_for_rank_0_to_replace_the_file_of_a_lone_process(follow, write, tmp_path):
+    write(0, size=1), write(1, "running", launched=290.0, began=300.0, saved=301.0)
+    os.utime(tmp_path / "run.jir", (200, 200))
+    _, out, _ = follow(lambda: None, lambda: (write(0), write(1)))
+    assert "2 ranks" in out and out.count("jaxinspect: after") == 1
 
 
 def test_it_takes_back_a_hang_that_was_only_a_slow_line(follow, write):
@@ -74,7 +113,7 @@ def test_it_takes_back_a_hang_that_was_only_a_slow_line(follow, write):
 
 def test_ranks_that_stand_at_one_place_share_a_line(follow, write):
     for rank in range(3):
-        write(rank, "running", size=4, idle_s=8.0 + rank)
+        write(rank, "running", size=4, idle_s=8.0 + rank, has_heartbeat=True)
     write(3, size=4, inside="KeyError")
     _, out, _ = follow()
     assert "Each of ranks 0-2 has made no call for 8.0 s, and stands at job.py:7." in out

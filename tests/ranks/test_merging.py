@@ -92,6 +92,38 @@ def test_a_file_that_is_left_out_is_named_with_the_reason(fields, reason, write,
     assert "run.rank1.jir" in message and reason in message
 
 
+@pytest.mark.parametrize(
+    ("ours", "theirs", "is_one_job"),
+    [
+        ("node3:1234", "node3:1235", False),
+        ("node3:1234", "node4:1234", False),
+        ("10.0.0.3:1234", "10.0.0.4:1234", False),
+        (":1234", "node3:1234", True),
+        ("node3:1234", "node3.cluster:1234", True),
+        ("10.0.0.3:1234", "node3:1234", True),
+    ],
+)
+def test_jobs_that_overlap_differ_in_their_coordinators(ours, theirs, is_one_job, write, tmp_path):
+    write(0, coordinator=ours), write(1, coordinator=theirs)
+    assert len(ji.load(tmp_path / "run.jir").processes) == 1 + is_one_job
+    assert is_one_job or "another coordinator" in causes(tmp_path)["no-file"].message
+
+
+@pytest.mark.parametrize(("saved", "severity"), [(95.0, "error"), (80.0, "note")])
+def test_rank_0_that_died_before_joining_does_not_hide_the_others(saved, severity, write, tmp_path):
+    write(0, size=1, calls=0, launched=70.0, saved=saved, inside="OSError", error="No data.")
+    write(1, "running", calls=0)
+    finding = causes(tmp_path)["unjoined"]
+    assert "It raised OSError at job.py:7: No data." in finding.message
+    assert finding.severity == severity and ("earlier attempt" in finding.message) == (saved < 90)
+    assert "rank 1 of 2" in repr(ji.load(tmp_path / "run.jir"))
+
+
+def test_a_lone_run_that_failed_after_a_job_opens_alone(write, tmp_path):
+    write(1), write(0, size=1, calls=0, launched=290.0, saved=300.0, inside="OSError")
+    assert causes(tmp_path) == {} and ji.load(tmp_path / "run.jir").processes[0].size == 1
+
+
 def test_an_older_lone_recording_says_that_a_job_has_written_since(write, tmp_path):
     with ji.record() as recording:
         pass

@@ -19,7 +19,7 @@ from jaxinspect.model.history import Curves, Layer
 from jaxinspect.model.processes import STATES, Process, SharedCall
 from jaxinspect.model.timeline import KINDS, Activity, HostTime, StepTimes
 from jaxinspect.model.timings import Operation, Profile, Share, Span, Spread, Timing
-from jaxinspect.recording import log_in
+from jaxinspect.recording import describe_with, log_in
 from jaxinspect.storage.versions import NEWEST
 
 FILE = "/project/model.py"
@@ -103,7 +103,7 @@ def record_sample():
     recording.diagnose()
     log_in(recording).sections.pop(HostTime)  # What it holds depends on the clock.
     make_up_the_rest(log_in(recording))
-    recording._live.process = lambda _: log_in(recording).processes
+    describe_with(recording, lambda: log_in(recording).processes)
     return recording
 
 
@@ -135,7 +135,7 @@ def make_up_the_rest(log):
     types = tuple(step.arguments.values())
     shared = SharedCall("step", cell, types, (0, 1), 3)
     log.processes = [
-        Process(n, 4, x, 1.5, 9.5, 7, 6.0, cell, "step", [shared], 0.5, 1)
+        Process(n, 4, x, 1.5, 9.5, 7, 6.0, cell, "step", [shared], 0.5, 1, "No data", "a:1", True)
         for n, x in enumerate(STATES)
     ]
     finding.ranks = (1,)

@@ -178,6 +178,7 @@ class _News:
     def __init__(self) -> None:
         self._said: dict[str, Finding] = {}
         self._began: dict[int, float] = {}
+        self._calls: dict[int, tuple[float, int]] = {}
 
     def of(self, recording: Recording, is_settled: bool, silent: set[int]) -> str:
         """How far the job has come, and how its findings have changed."""
@@ -187,9 +188,12 @@ class _News:
             self._said = {}
         self._began = began
         parts = [f"jaxinspect: after {units.duration(log.seconds)}: {tables.summary(log)}"]
-        histories = histories_in(recording)[:3]
-        parts += [curves_text(x.trace.name, x.count, x.results) for x in histories]
-        parts += [str(timeline)] if (timeline := recording.timeline) else []
+        calls = {x.rank: (x.began, x.calls) for x in log.processes}
+        if is_settled or calls != self._calls:  # A job that hangs would repeat them for hours.
+            histories = histories_in(recording)[:3]
+            parts += [curves_text(x.trace.name, x.count, x.results) for x in histories]
+            parts += [str(timeline)] if (timeline := recording.timeline) else []
+        self._calls = calls
         parts += [_stalls(log.processes), unchecked_text(log.unchecked)]
         found = {f"{x!r} {x.ranks}": x for x in log.findings}
         for key in [key for key, x in self._said.items() if x.kind == "ranks" and key not in found]:

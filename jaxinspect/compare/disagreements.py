@@ -20,12 +20,19 @@ _LEAST_LAG_S, _LEAST_LAG_SHARE = 1.0, 0.2
 def disagreements(logs: Sequence[Log], left_out: Mapping[int, str]) -> Iterator[Finding]:
     processes = [x.processes[0] for x in logs]
     names = dict.fromkeys(x.name for process in processes for x in process.shared_calls)
-    for name in names:
-        calls = {x: [y for y in x.shared_calls if y.name == name] for x in processes}
-        yield from _other_shapes(name, calls)
-        yield from _unreached(name, calls)
+    calls = {
+        name: {x: [y for y in x.shared_calls if y.name == name] for x in processes}
+        for name in names
+    }
+    waiting = {lag[0] for made in calls.values() if (lag := _lag(made))}
+    for name, made in calls.items():
+        yield from _other_shapes(name, made)
+        yield from _unreached(name, made, waiting)
     yield from _recompiles(logs, names.keys())
-    yield from _straggler(logs) if names else ()
+    # A rank that hangs inside an eager collective seems to work on the host.
+    hanging = {(x.location, (x.rank,)) for x in waiting}
+    stragglers = _straggler(logs) if names else ()
+    yield from (x for x in stragglers if (x.location, x.ranks) not in hanging)
     yield from _missing_ranks(processes, left_out)
     yield from _silent_ranks(processes)
 
@@ -89,8 +96,11 @@ def _finding(
     )
 
 
-def _unreached(name: str, calls: dict[Process, list[SharedCall]]) -> Iterator[Finding]:
-    """Files of a running job are saved at different moments, so only a rank at rest is behind."""
+def _lag(calls: dict[Process, list[SharedCall]]) -> tuple[Process, list[Process]] | None:
+    """The rank that has made most of a function's calls, and those that it waits for, if any.
+
+    Files of a running job are saved at different moments, so only a rank at rest is behind.
+    """
     counts = {process: sum(x.count for x in made) for process, made in calls.items()}
     leader = max(counts, key=counts.__getitem__)
     wanted = set.intersection(*(set(x.ranks) for x in calls[leader]))
@@ -101,8 +111,17 @@ def _unreached(name: str, calls: dict[Process, list[SharedCall]]) -> Iterator[Fi
         if x.rank in wanted and count < counts[leader]
         if x.has_ended or (x.is_stalled and x.saved >= called_by)
     ]
-    if not behind:
+    return (leader, behind) if behind else None
+
+
+def _unreached(
+    name: str, calls: dict[Process, list[SharedCall]], waiting: set[Process]
+) -> Iterator[Finding]:
+    """`waiting` has the ranks that have made some call which another has not reached."""
+    if not (lag := _lag(calls)):
         return
+    leader, behind = lag
+    counts = {process: sum(x.count for x in made) for process, made in calls.items()}
     last = min(behind, key=counts.__getitem__)
     # One that has come further and stands still is only waiting for a result.
     behind = [x for x in behind if counts[x] == counts[last] or (x.has_ended and not x.has_raised)]
@@ -114,9 +133,10 @@ def _unreached(name: str, calls: dict[Process, list[SharedCall]]) -> Iterator[Fi
     at = surplus.most_common(1)[0][0]
     # Only a call that was seen running has a line of its own.
     is_exact = at == leader.location or all(x.location != at for x in calls[last])
-    may_come = last.state == "running"
+    is_deadlock = last.state == "running" and last in waiting
+    may_come = last.state == "running" and not is_deadlock
     remedy = (
-        f"Mend that exception first. Its traceback is in the output of rank {last.rank}."
+        f"Mend that exception first. The output of rank {last.rank} has more."
         if last.has_raised
         else "Have every rank make this call, as often and in the same order. Look for a test of "
         "`jax.process_index()` around it, or for data that runs out sooner on one rank."
@@ -131,6 +151,7 @@ def _unreached(name: str, calls: dict[Process, list[SharedCall]]) -> Iterator[Fi
         f"{last.rank} made {counts[last]:,}{'' if is_exact else ', the first on this line'}. "
         "Its arrays lie on several ranks, so those that call it wait for the rest. "
         f"Rank {last.rank} {standing(last)}."
+        + (" It waits in turn, for a call that only some ranks have made." if is_deadlock else "")
         + (" If that line is only slow, the job will go on." if may_come else ""),
         remedy,
     )

@@ -111,6 +111,12 @@ def test_it_takes_back_a_hang_that_was_only_a_slow_line(follow, write):
     assert out.index(f"error: {said}") < out.index(f"No longer so: {said}.")
 
 
+def test_a_job_that_stands_still_does_not_repeat_its_timeline(follow, write):
+    saves = [partial(write, 0, "running", size=1, idle_s=x, saved=200 + x) for x in (6, 8, 10)]
+    _, out, _ = follow(*saves, lambda: write(0, "killed", size=1))
+    assert (out.count("has made no call"), out.count("The device was busy")) == (3, 2)
+
+
 def test_ranks_that_stand_at_one_place_share_a_line(follow, write):
     for rank in range(3):
         write(rank, "running", size=4, idle_s=8.0 + rank, has_heartbeat=True)

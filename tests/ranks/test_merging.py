@@ -6,7 +6,7 @@ import pytest
 from timelines import LOAD, LOOP, READ
 
 import jaxinspect as ji
-from jaxinspect.model.processes import ranks_text
+from jaxinspect.model.processes import SharedCall, ranks_text
 
 
 def causes(path):
@@ -157,6 +157,19 @@ def test_a_rank_that_ended_early_is_behind(write, tmp_path):
 def test_a_rank_that_stands_still_may_yet_come(write, tmp_path):
     write(0, "running", calls=11, idle_s=8.0), write(1, "running", idle_s=8.0)
     assert causes(tmp_path)["unreached-call"].title.startswith("Rank 1 had not yet reached")
+
+
+def test_ranks_that_wait_for_each_other_are_not_called_slow(write, tmp_path):
+    calls = [SharedCall("step", LOOP, (), (0, 1), 10), SharedCall("barrier", LOAD, (), (0, 1), 1)]
+    hanging = {"location": LOAD, "shared_calls": calls}
+    write(0, "running", idle_s=9.0, turns=[[("eager", LOAD, 1.0, "idle")]] * 10, **hanging)
+    write(1, "running", idle_s=9.0, turns=[[("waiting", READ, 1.0, "busy")]] * 10, calls=11)
+    found = [x for x in ji.load(tmp_path / "run.jir").findings if x.kind == "ranks"]
+    assert [x.title for x in found] == [
+        "Rank 0 never reached a call of `step`",
+        "Rank 1 never reached a call of `barrier`",
+    ]
+    assert all("waits in turn" in x.message and "only slow" not in x.message for x in found)
 
 
 def test_a_rank_that_only_waits_for_its_result_is_not_blamed(write, tmp_path):

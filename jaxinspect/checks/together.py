@@ -129,6 +129,8 @@ class JointDiagnosis:
         run = Run(entry.trace.name, jaxpr, arguments, location=entry.location)
         run.context = replace(entry.context, mesh=None)
         run.answers = self._runs.answers_in(entry)
+        if own := entry.trace.graph:  # The jaxpr alone has only a library's flat numbering.
+            run.graph.body.output_names = own.body.output_names
         return run
 
 

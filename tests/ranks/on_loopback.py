@@ -119,6 +119,22 @@ def test_four_ranks_trace_a_late_nan_of_one_rank_to_its_line(launch, tmp_path):
     assert [x.rank for x in ji.load(tmp_path / "run.rank2.jir").processes] == [2]
 
 
+def test_a_nan_is_named_as_the_user_knows_the_result(launch, tmp_path):
+    script = """
+from flax import nnx
+model = nnx.Dict(steps=nnx.Variable(spread(0, P())))
+
+@nnx.jit
+def step(model, x):
+    model.steps[...] += 1
+    return jnp.log(x).sum()
+step(model, spread(np.full(4, 1.0 - 2 * rank))).block_until_ready()
+"""
+    outputs_of(launch(script))
+    finding = ji.load(tmp_path / "run.jir").findings[0]
+    assert finding.title == "NaN in the result of `step`" and "`log`" in finding.message
+
+
 def test_a_healthy_job_gives_the_same_bits_and_no_alarm(launch, tmp_path):
     script = "BAD_STEP = None" + TRAINER
     plain, recorded = outputs_of(launch(script, options=())), outputs_of(launch(script))

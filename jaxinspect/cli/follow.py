@@ -195,13 +195,14 @@ class _News:
             parts += [str(timeline)] if (timeline := recording.timeline) else []
         self._calls = calls
         parts += [_stalls(log.processes), unchecked_text(log.unchecked)]
-        found = {f"{x!r} {x.ranks}": x for x in log.findings}
+        found = {repr(x): x for x in log.findings}
         for key in [key for key, x in self._said.items() if x.kind == "ranks" and key not in found]:
             gone = self._said.pop(key)
             if not any((x.cause, x.location) == (gone.cause, gone.location) for x in log.findings):
                 parts.append(f"No longer so: {gone.title}.")
         for key, finding in found.items():
-            if key not in self._said and (is_settled or _is_lasting(finding, log, silent)):
+            is_said = key in self._said and {*finding.ranks} <= {*self._said[key].ranks}
+            if not is_said and (is_settled or _is_lasting(finding, log, silent)):
                 self._said[key] = finding
                 parts.append(str(finding))
         return "\n\n".join(filter(None, parts)) + "\n"

@@ -117,6 +117,12 @@ def test_a_job_that_stands_still_does_not_repeat_its_timeline(follow, write):
     assert (out.count("has made no call"), out.count("The device was busy")) == (3, 2)
 
 
+def test_a_finding_is_said_again_only_for_more_ranks(follow, write, tmp_path):
+    write(0, "running"), write(1, "running")
+    _, out, _ = follow((tmp_path / "run.rank1.jir").unlink, lambda: (write(0), write(1)))
+    assert out.count("error: NaN") == 1
+
+
 def test_ranks_that_stand_at_one_place_share_a_line(follow, write):
     for rank in range(3):
         write(rank, "running", size=4, idle_s=8.0 + rank, has_heartbeat=True)

@@ -1,6 +1,7 @@
 """Reads from a stack what kind of work its thread is doing, and for which of the user's lines."""
 
 import os
+from array import array
 from collections.abc import Callable
 from enum import IntEnum, auto
 from itertools import dropwhile
@@ -95,7 +96,8 @@ class _Role(NamedTuple):
 class StackReader:
     def __init__(self) -> None:
         self._roles: dict[int, _Role] = {}
-        self._readings: dict[tuple[Key, ...], Reading] = {}
+        self._readings: dict[bytes, Reading] = {}
+        """By the keys of a stack, packed: as tuples they would take ten times the memory."""
 
     def key_of(self, code: CodeType, offset: int) -> Key:
         self._role_of(code)
@@ -115,7 +117,7 @@ class StackReader:
             stack = stack[1:]
         if stack and is_standard(stack[0][0].co_filename) and (suspended := awaited()):
             stack = suspended
-        key = tuple([(id(code), offset) for code, offset in stack])
+        key = array("q", [n for code, offset in stack for n in (id(code), offset)]).tobytes()
         if (reading := self._readings.get(key)) is None:
             if len(self._readings) >= _MOST_STACKS:
                 self._readings.clear()

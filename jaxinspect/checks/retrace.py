@@ -127,7 +127,7 @@ class Retraces(Check):
                     or traced[entry.trace].arguments.keys() == entry.key.arguments.keys()
                 )
                 named = entry if is_named else replace(entry, key=traced[entry.trace])
-                programs[entry.name, first[entry].location].append(named)
+                programs[first[entry]].append(named)
         return [*programs.values()]
 
     def _finding(

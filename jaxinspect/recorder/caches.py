@@ -96,7 +96,8 @@ class Caches:
         trace, lookup = traced.trace, traced.lookup
         key = lookup.key if lookup else _plain_key(jaxpr)
         at = trace.location if trace and is_warm else None
-        entry = self._writer.add_entry("trace", origin.name, key, trace, traced.is_users, at)
+        name = trace.name if trace else origin.name
+        entry = self._writer.add_entry("trace", name, key, trace, traced.is_users, at)
         entry.warm = is_warm
         if trace:
             entry.start, entry.seconds = trace.start, trace.seconds

@@ -43,6 +43,8 @@ class Keys:
         # Outside jit, the object that JAX is handed is a wrapper of its own making.
         identities = (layers[0], layers[-1]) if origin.jit_call else (layers[-1],)
         family = tuple(_code_identity(layer) for layer in layers)
+        if not origin.is_users:  # A library makes one for each model, which the user cannot help.
+            family += (self.serial(layers[0]),)
         hashed = static | (arguments.metadata if arguments else {})
         hashes = {path: _hash(value) for path, value in hashed.items()}
         lookup = Lookup(key, family, tuple(map(self.serial, identities)), hashes)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from ..graph.calls import function_name, module_of
 from ..hooks.active_traces import ActiveTrace
+from ..hooks.tags import marks_of
 from ..jaxpr import jaxprs
 from ..jaxpr.bodies import walk
 from ..jaxpr.jaxprs import Equation, Equations, Jaxpr
@@ -30,6 +31,8 @@ class LibraryTraces:
         self._writer, self._graphs = writer, graphs
         self._gradients = weakref.WeakKeyDictionary[ActiveTrace, _LibraryGradient]()
         """For a library's outermost trace, the first gradient that it took of the user's code."""
+        self._origins: dict[str, str] = {}
+        """The library's function that each name stands for."""
 
     def note_gradient(self, active: ActiveTrace, trace: Trace, outer: Sequence[CodeType]) -> None:
         """Keep a library's first gradient of the user's code: it shows the model without loops."""
@@ -44,34 +47,50 @@ class LibraryTraces:
         if (equations := active.equations()) and _users_function_in(equations.eqns):
             self._gradients[outer_call] = _LibraryGradient(trace, equations, outer)
 
-    def adopt(self, active: ActiveTrace, trace: Trace, jaxpr: Jaxpr) -> bool:
-        """Make a trace the user's, unless it holds nothing of theirs, or that is shown already."""
-        writer, gradient = self._writer, self._gradients.pop(active, None)
+    def adopt(self, active: ActiveTrace | None, trace: Trace, jaxpr: Jaxpr) -> bool:
+        """Make a trace the user's if it runs their code or trains, unless that is shown already.
+
+        `active` is None for one that JAX made before the recording.
+        """
+        writer, gradient = self._writer, self._gradients.pop(active, None) if active else None
         if writer.log.traces and writer.log.traces[-1].start >= trace.start:
             return False
         name = _users_name_for(jaxpr, trace.kind)
         if not (name and writer.adopt(trace)):
             return False
-        outer_call = _library_function_called(writer.sites)
-        trace.name, trace.note = f"{name} in {outer_call}" if outer_call else name, ""
+        trace.name, trace.note = self._distinct_name(name, jaxpr), ""
         if gradient and writer.adopt(model := gradient.trace):
             model.name, model.parent, model.note = name, trace, ""
             self._graphs.attach(model, gradient.equations, outer=gradient.outer)
         return True
+
+    def _distinct_name(self, name: str, jaxpr: Jaxpr) -> str:
+        """One call of a library may run the same code in several programs, as to train and test."""
+        outer_call = _library_function_called(self._writer.sites)
+        short, origin = " in ".join(filter(None, [name, outer_call])), jaxprs.origin_of(jaxpr)
+        if self._origins.setdefault(short, origin) == origin:
+            return short
+        return " in ".join(filter(None, [name, jaxprs.function_of(jaxpr)[0], outer_call]))
 
     def clear(self) -> None:
         self._gradients.clear()
 
 
 def _users_name_for(jaxpr: Jaxpr, kind: str) -> str | None:
-    """The user's function that ran in a library's jaxpr. For a scan, else the layer it repeats."""
+    """The user's function that ran in a library's jaxpr.
+
+    Without one, a scan goes by the layer that it repeats, and a training step by its own name.
+    """
     name, file = jaxprs.function_of(jaxpr)
     if owner_of(file or __file__) is not Owner.LIBRARY:
         return None
     equations = [path[-1] for path in walk(jaxpr)]
-    if (users_name := _users_function_in(equations)) or kind != "scan":
+    if users_name := _users_function_in(equations):
         return users_name
-    return next(filter(None, map(module_of, _codes_in(equations))), name)
+    if kind == "scan":
+        return next(filter(None, map(module_of, _codes_in(equations))), name)
+    is_training = any(marks_of(x.source_info.name_stack).is_backward for x in equations)
+    return name if is_training else None
 
 
 def _users_function_in(equations: Sequence[Equation]) -> str | None:

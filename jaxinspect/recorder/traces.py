@@ -52,6 +52,8 @@ class TraceState:
     """The path of each array of the models that the function closes over, by its `id`."""
     unnamed: "weakref.ref[Equations] | None" = None
     """Its equations, if their results had no paths yet when the trace ended."""
+    origin: Origin | None = None
+    """Of a library's outermost jit, until its jaxpr shows whether the user should see it."""
 
 
 def _name_results(traced: TraceState, equations: Equations, paths: Sequence[str]) -> None:
@@ -97,6 +99,8 @@ class Traces:
     def on_trace_opened(self, active: ActiveTrace, origin: Origin) -> None:
         traced = self._by_active[active] = self._begin(origin, self.current())
         trace = traced.trace
+        if trace and active.parent is None and _is_library_jit(origin):
+            traced.origin = origin
         if trace is None or not (traced.is_users or self._is_own_gradient(active)):
             return
         if active.owns_jaxpr:
@@ -124,6 +128,7 @@ class Traces:
             return
         trace.seconds = self._writer.now() - trace.start
         if error is not None:
+            traced.origin = None
             text = with_cell_names(f"{type(error).__name__}: {error}")
             trace.error = text.removesuffix(": ")[:_MAX_ERROR]
             trace.error_location = self._writer.sites.locate(raised_at(error))
@@ -159,8 +164,11 @@ class Traces:
     @handles(trace_staged)
     def on_trace_staged(self, active: ActiveTrace, jaxpr: Any, consts: Sequence[Any]) -> None:
         if traced := self._by_active.get(active):
+            origin, traced.origin = traced.origin, None
             if traced.trace and not traced.is_users and self._may_be_adopted(active):
                 traced.is_users = self._library_traces.adopt(active, traced.trace, jaxpr)
+                if traced.is_users and origin:
+                    self._describe_inputs(traced, traced.trace, origin, _inputs_of(jaxpr))
             self._finish(traced, jaxpr, consts)
             self._thread.just_staged = traced, active.function_id
 
@@ -190,10 +198,10 @@ class Traces:
         traced = self._begin(origin, self.current())
         if trace := traced.trace:
             trace.warm = True
+            if _is_library_jit(origin) and active_traces.current() is None:
+                traced.is_users = self._library_traces.adopt(None, trace, jaxpr)
             if traced.is_users:
-                equations = jaxprs.equations_of(jaxpr)
-                inputs = [(equations.names.get(var, ""), var.aval) for var in equations.invars]
-                self._describe_inputs(traced, trace, origin, inputs)
+                self._describe_inputs(traced, trace, origin, _inputs_of(jaxpr))
         self._finish(traced, jaxpr, getattr(jaxpr, "consts", ()))
         return traced
 
@@ -279,6 +287,15 @@ def paths_of(origin: Origin) -> tuple[Arguments, list[str]]:
         own = captured_models(origin.call.function).paths_of(leaves)
         paths = [path or other for path, other in zip(paths, own, strict=True)]
     return arguments, paths
+
+
+def _is_library_jit(origin: Origin) -> bool:
+    return origin.kind == "jit" and origin.is_library_function and not origin.is_users
+
+
+def _inputs_of(jaxpr: Any) -> list[tuple[str, Any]]:
+    equations = jaxprs.equations_of(jaxpr)
+    return [(equations.names.get(var, ""), var.aval) for var in equations.invars]
 
 
 def _unplaced(tensors: dict[str, Tensor]) -> dict[str, Tensor]:

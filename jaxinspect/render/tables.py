@@ -35,7 +35,7 @@ def summary(log: Log, *, is_brief: bool = False) -> str:
     if log.callbacks:
         parts.append(units.count(sum(x.calls for x in log.callbacks), "callback call"))
     if not (log.traces or log.cache_entries or log.callbacks):
-        parts = ["Only JAX's own operations ran, outside any transformation"]
+        parts = ["None of your functions was traced"]
     if log.is_empty and any(x.kind == "unrecorded" for x in log.findings):
         parts = ["The last exception, of a cell that was not recorded"]
     parts += job_summary(log.processes)

@@ -147,6 +147,13 @@ def test_buckets_and_a_last_batch():
         total(np.ones(length))
 
 
+@healthy
+def test_two_functions_of_one_name_on_one_line():
+    rounded = jax.jit(lambda x: x.astype(int))
+    doubled = jax.jit(lambda x: x * 2)
+    doubled(rounded(X))
+
+
 def solve(function, size):
     return lax.while_loop(lambda x: x.sum() > 1, lambda x: function(x) / 2, np.ones(size))
 

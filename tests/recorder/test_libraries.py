@@ -7,7 +7,9 @@ import equinox as eqx
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
+import pytest
 from flax import nnx
 from helpers import assert_identical, entries, labels, tree
 from workloads import models
@@ -26,7 +28,32 @@ def fit(model, start):
         return w - 0.1 * jax.grad(error)(w), None
 
     return jax.lax.scan(step, start, length=5)[0]
+
+class Trainer:
+    def __init__(self, layer=jax.numpy.sqrt):
+        def test_step(w, batch):
+            return (layer(batch * w) ** 2).mean()
+
+        def train_step(w, batch):
+            loss, gradient = jax.value_and_grad(test_step)(w, batch)
+            return w - 0.01 * gradient, loss
+
+        self.w = jax.numpy.ones(())
+        self._train, self._test = jax.jit(train_step, donate_argnums=0), jax.jit(test_step)
+
+    def fit(self, batches):
+        for batch in batches:
+            self.w, _ = self._train(self.w, batch)
+        return self._test(self.w, batches[0].astype(int))
 """
+
+
+@pytest.fixture
+def fitting(tmp_path):
+    library = tmp_path / "site-packages" / "fitting.py"
+    library.parent.mkdir()
+    library.write_text(FITTING)
+    return SimpleNamespace(**runpy.run_path(str(library)))
 
 
 def test_a_linen_training_step():
@@ -128,12 +155,7 @@ def test_a_scan_that_a_library_builds_goes_by_the_layer_that_it_repeats():
     assert labels(recording.traces[0].graph, "Stacked") == ["Conv_0", "layers"]
 
 
-def test_a_model_inside_a_librarys_loop_is_what_opens(x, tmp_path):
-    library = tmp_path / "site-packages" / "fitting.py"
-    library.parent.mkdir()
-    library.write_text(FITTING)
-    fitting = SimpleNamespace(**runpy.run_path(str(library)))
-
+def test_a_model_inside_a_librarys_loop_is_what_opens(x, fitting):
     def model(w):
         return jnp.sin(w) * 2
 
@@ -149,6 +171,56 @@ def test_a_model_inside_a_librarys_loop_is_what_opens(x, tmp_path):
     with jax.checking_leaks(), ji.record() as recording:
         fitting.fit(model, x)
     assert tree(recording) == ["scan model in fitting.fit"]
+
+
+@pytest.mark.parametrize("is_warm", [False, True])
+def test_a_librarys_training_step_is_a_program_though_it_runs_no_code_of_the_users(
+    fitting, is_warm
+):
+    trainer = fitting.Trainer()
+    batches = [np.full(3, -1 if step == 40 else 1, np.float32) for step in range(50)]
+    if is_warm:
+        trainer.fit(batches[:2])
+    with ji.record() as recording:
+        trainer.fit(batches)
+
+    assert tree(recording) == ["jit train_step in trainer.fit"]
+    assert [*recording.traces[0].arguments] == ["w", "batch"]
+    assert [(x.kind, x.step) for x in recording.diagnose()] == [("nonfinite", 40)]
+    (_, batch), _ = recording.program("train_step in trainer.fit", step=40).arguments
+    np.testing.assert_array_equal(batch, batches[40])
+
+
+def test_two_programs_of_one_library_call_are_told_apart(fitting):
+    def layer(x):
+        return jnp.tanh(x)
+
+    trainer = fitting.Trainer(layer)
+    with ji.record() as recording:
+        trainer.fit([np.ones(3, np.float32)] * 4)
+
+    programs = [x.name for x in recording.traces if x.parent is None]
+    assert programs == ["layer in trainer.fit", "layer in test_step in trainer.fit"]
+    assert not recording.findings
+
+
+def test_a_librarys_step_that_compiles_for_each_batch_is_a_retrace(fitting):
+    trainer = fitting.Trainer()
+    with ji.record() as recording:
+        trainer.fit([np.ones(size, np.float32) for size in range(3, 10)])
+
+    [finding] = recording.findings
+    assert (finding.kind, finding.cause) == ("retrace", "shape")
+    assert "`batch`" in finding.message
+
+
+def test_a_sweep_over_a_librarys_models_is_no_retrace(fitting):
+    with ji.record() as recording:
+        for size in range(3, 10):
+            fitting.Trainer().fit([np.ones(size, np.float32)])
+
+    assert len(recording.traces) == 7
+    assert not recording.findings
 
 
 def test_indices_into_a_wrappers_result_are_not_shown_as_the_users(x):

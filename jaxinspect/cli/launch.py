@@ -22,7 +22,9 @@ _run_as_main: Callable[..., object] = runpy._run_module_as_main  # type: ignore[
 def prepare(target: Sequence[str]) -> Callable[[], object]:
     """Set up `__main__`, `sys.argv` and `sys.path` for `SCRIPT ARGS` or `-m MODULE ARGS`."""
     main = ModuleType("__main__")
-    vars(main).update(__annotations__={}, __builtins__=builtins, __loader__=BuiltinImporter)
+    vars(main).update(__builtins__=builtins, __loader__=BuiltinImporter)
+    if sys.version_info < (3, 14):  # Later, it would hide the script's own, which are made lazily.
+        main.__annotations__ = {}
     name, *arguments = target
     path = os.path.join(os.getcwd(), name)
     start: Callable[[], object]

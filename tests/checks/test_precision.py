@@ -39,6 +39,23 @@ def test_a_variance_from_two_means_cancels():
     assert_silent(lambda: (jax.jit(jnp.var)(x), variance(normal(100))))
 
 
+def test_a_solvers_last_residual_is_no_fault():
+    t = jnp.linspace(0, 1, 30)
+    y = 2 * jnp.exp(-3 * t)
+
+    def misfit(p):
+        return p[0] * jnp.exp(-p[1] * t) - y
+
+    def gauss_newton(_, state):
+        p, residual = state
+        slopes = jax.jacfwd(misfit)(p)
+        p -= jnp.linalg.solve(slopes.T @ slopes, slopes.T @ residual)
+        return p, misfit(p)
+
+    solve = jax.jit(lambda p: jax.lax.fori_loop(0, 12, gauss_newton, (p, misfit(p))))
+    assert_silent(lambda: solve(jnp.ones(2)))
+
+
 def test_a_nan_is_traced_back_to_the_cancellation_before_it():
     def deviation(x):
         variance = (x**2).mean(1) - x.mean(1) ** 2  # <- here

@@ -147,11 +147,10 @@ def test_buckets_and_a_last_batch():
         total(np.ones(length))
 
 
-@healthy
 def test_two_functions_of_one_name_on_one_line():
     rounded = jax.jit(lambda x: x.astype(int))
     doubled = jax.jit(lambda x: x * 2)
-    doubled(rounded(X))
+    assert not recorded(lambda: doubled(rounded(X))).findings
 
 
 def solve(function, size):

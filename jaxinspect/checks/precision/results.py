@@ -149,6 +149,11 @@ def _is_about_zero(result: Result) -> bool:
     return all(x.size == 1 and x.item() < _ABOUT_ZERO for x in sizes)
 
 
+def _has_converged(result: Result) -> bool:
+    """Whether all of an iteration's result is about zero, as a solver's last residual is."""
+    return all(np.abs(on_host(x)).max(initial=0) < _ABOUT_ZERO for x in (result.real, result.exact))
+
+
 def _has_died_out(result: Result) -> bool:
     """Whether an iteration has decayed to nothing, where float64's has only nearly.
 
@@ -257,7 +262,8 @@ def _finding(origin: Origin, result: Result, error: float, trial: Trial) -> Find
     finding = finding_at(run, node, cause.value, title, message, remedy)
     if error == math.inf and not is_gradient:
         finding.severity = "error"
-    if _is_about_zero(result) and cause is Cause.CANCELLATION:
+    is_residual = _is_about_zero(result) or (steps and _has_converged(result))
+    if cause is Cause.CANCELLATION and is_residual:
         finding.severity = "note"
     if cause is Cause.UNDERFLOW and steps and _has_died_out(result):
         finding.severity = "note"

@@ -1,5 +1,6 @@
 """Recognises surrogate gradients, and rules that did work which the recording could not see."""
 
+import dis
 from collections.abc import Sequence
 
 import jax
@@ -103,4 +104,7 @@ def _is_among(value: object, numbers: set[float]) -> bool:
 def _written_numbers(program: Subprogram) -> set[float]:
     frames = (x for eqn in program.eqns for x in frames_of(eqn.source_info.traceback)[:40])
     codes = {code for code, _ in frames if owner_of(code.co_filename) is Owner.USER}
-    return {x for code in codes for x in code.co_consts if isinstance(x, int | float)}
+    # From Python 3.14, a small integer is in its instruction, and not among the constants.
+    loads = (x for code in codes for x in dis.get_instructions(code))
+    small = [x.argval for x in loads if x.opname == "LOAD_SMALL_INT"]
+    return {*small, *(x for code in codes for x in code.co_consts if isinstance(x, int | float))}

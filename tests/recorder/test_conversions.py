@@ -1,10 +1,12 @@
-"""Whether NumPy waits for an array or computes, from made-up samples."""
+"""Whether a call waits or computes, from made-up samples."""
 
 import sys
 
 import numpy as np
 import pytest
+from jax.experimental import multihost_utils
 
+from jaxinspect.pysource.frames import outward
 from jaxinspect.pysource.sampling import Sample
 from jaxinspect.recorder.timeline.backlog import Backlog
 from jaxinspect.recorder.timeline.conversions import Conversions
@@ -34,6 +36,18 @@ def test_each_way_into_numpy_is_watched(use):
 
     use(Lazy())
     assert StackReader().read(stacks[0], list).work is Work.CONVERTING
+
+
+def test_a_barrier_is_a_wait_for_other_ranks_and_no_eager_operation():
+    stacks = []
+
+    class Name(str):
+        def encode(self):
+            stacks.append([(x.f_code, x.f_lasti) for x in outward(sys._getframe(1))])
+            return b"epoch"
+
+    multihost_utils.sync_global_devices(Name())
+    assert StackReader().read(stacks[0], list).work is Work.MEETING
 
 
 @pytest.mark.parametrize(

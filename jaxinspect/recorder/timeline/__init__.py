@@ -213,7 +213,7 @@ class TimelineRecorder:
             work = Work.BLOCKING if self._conversions.is_waiting(reading) else Work.PYTHON
         # A call blocks when the device's queue is full, and a read until its array is ready.
         is_queued = work in (Work.DISPATCH, Work.EAGER) and backlog is Backlog.MORE
-        is_queued |= work is Work.CHECKPOINTING
+        is_queued |= work in (Work.MEETING, Work.CHECKPOINTING)
         if is_queued or (work is Work.READING and not _has_arrived(backlog)):
             work = Work.BLOCKING
         is_queued |= work is Work.RECEIVING

@@ -34,6 +34,8 @@ _CONVERSIONS = {
     *(name for name, x in vars(np).items() if isinstance(x, np.ufunc)),
 }
 """On the CPU, NumPy waits for an array inside these, with no frame of JAX's."""
+_MEETINGS = ("sync_global_devices", "process_allgather", "broadcast_one_to_all")
+"""Of `jax.experimental.multihost_utils`."""
 _HANDOVERS = {
     ("threading.py", "Condition.wait"),
     ("connection.py", "wait"),
@@ -54,6 +56,8 @@ class Work(IntEnum):
     SENDING = auto()
     READING = auto()
     BLOCKING = auto()
+    MEETING = auto()
+    """It waits for the other ranks."""
     CHECKPOINTING = auto()
     """The recorder waits for results, as the program would have done later."""
     TRACING = auto()
@@ -68,6 +72,7 @@ _JAX_WORK = {
     **dict.fromkeys(frames.STARTS_STAGING, Work.TRACING),
     **dict.fromkeys(frames.COMPILERS, Work.COMPILING),
     **dict.fromkeys(frames.BLOCKERS, Work.BLOCKING),
+    **dict.fromkeys(_MEETINGS, Work.MEETING),
     **dict.fromkeys(frames.READERS, Work.READING),
     **dict.fromkeys(frames.SENDERS, Work.SENDING),
     frames.COMPILED_CALL: Work.DISPATCH,

@@ -55,7 +55,9 @@ def _run(main: ModuleType, path: str, source: bytes) -> None:
     """
     is_compiled = path.endswith(".pyc")
     loader = (SourcelessFileLoader if is_compiled else SourceFileLoader)("__main__", path)
-    vars(main).update(__file__=path, __cached__=None, __loader__=loader)
+    vars(main).update(__file__=path, __loader__=loader)
+    if sys.version_info < (3, 15):
+        vars(main).update(__cached__=None)
     code = loader.get_code("__main__") if is_compiled else None
     exec(code or compile(source, path, "exec", dont_inherit=True), vars(main))
 

@@ -3,7 +3,7 @@
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -21,6 +21,7 @@ from ..runtime.settings import RunContext
 from .loops import Loop
 from .shortcuts import shortcut
 
+T = TypeVar("T")
 BUDGET = 512 * 2**20
 """The bytes of results that the frames of one run cache. Anything else is computed again."""
 _LEAST_BYTES = 1024
@@ -149,6 +150,14 @@ class Frame:
         if not 0 <= step < self.steps(node):
             raise IndexError(f"Node {node.id} has {self.steps(node)} steps, so no step {step}.")
         return self._enter(node, step, None)
+
+    def stand_in(self, node: Node, make: Callable[[], T]) -> T:
+        """What is evaluated in place of a node that cannot be entered. It is kept, as a loop is."""
+        found: T | None = self._memory.get((self.place, node))
+        if found is None:
+            found = make()
+            self._memory.put((self.place, node), found, _bytes(node.inputs) + _bytes(node.outputs))
+        return found
 
     def _loop(self, node: Node, operands: Sequence[Any] | None) -> Loop:
         loop: Loop | None = self._memory.get((self.place, node))

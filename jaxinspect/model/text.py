@@ -3,8 +3,9 @@
 import re
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import wraps
+from itertools import takewhile
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -47,3 +48,9 @@ def for_stdout(to_text: Callable[[T], str]) -> Callable[[T], str]:
         return encodable(to_text(self), getattr(sys.stdout, "encoding", None))
 
     return adapted
+
+
+def common_start(rows: Sequence[Sequence[str]]) -> str:
+    """The characters, or the longer parts, with which all the rows begin."""
+    columns = takewhile(lambda column: len({*column}) == 1, zip(*rows, strict=False))
+    return "".join(column[0] for column in columns)

@@ -31,7 +31,7 @@ class LibraryTraces:
         self._writer, self._graphs = writer, graphs
         self._gradients = weakref.WeakKeyDictionary[ActiveTrace, _LibraryGradient]()
         """For a library's outermost trace, the first gradient that it took of the user's code."""
-        self._origins: dict[str, str] = {}
+        self._functions: dict[str, str] = {}
         """The library's function that each name stands for."""
 
     def note_gradient(self, active: ActiveTrace, trace: Trace, outer: Sequence[CodeType]) -> None:
@@ -48,49 +48,50 @@ class LibraryTraces:
             self._gradients[outer_call] = _LibraryGradient(trace, equations, outer)
 
     def adopt(self, active: ActiveTrace | None, trace: Trace, jaxpr: Jaxpr) -> bool:
-        """Make a trace the user's if it runs their code or trains, unless that is shown already.
+        """Make a trace the user's if it runs their code or trains. A loop may be shown already.
 
         `active` is None for one that JAX made before the recording.
         """
         writer, gradient = self._writer, self._gradients.pop(active, None) if active else None
-        if writer.log.traces and writer.log.traces[-1].start >= trace.start:
+        is_outermost = active is None or active.parent is None
+        inside = writer.traces_since(trace)
+        if inside and not (is_outermost and trace.kind == "jit"):
             return False
-        name = _users_name_for(jaxpr, trace.kind)
+        name = _users_name_for(jaxpr, trace)
         if not (name and writer.adopt(trace)):
             return False
-        trace.name, trace.note = self._distinct_name(name, jaxpr), ""
-        if gradient and writer.adopt(model := gradient.trace):
+        trace.name, trace.note = self._distinct_name(name, trace.name), ""
+        for inner in (x for x in inside if x.parent is None and x.thread == trace.thread):
+            inner.parent = trace
+        if gradient and not inside and writer.adopt(model := gradient.trace):
             model.name, model.parent, model.note = name, trace, ""
             self._graphs.attach(model, gradient.equations, outer=gradient.outer)
         return True
 
-    def _distinct_name(self, name: str, jaxpr: Jaxpr) -> str:
+    def _distinct_name(self, name: str, function: str) -> str:
         """One call of a library may run the same code in several programs, as to train and test."""
         outer_call = _library_function_called(self._writer.sites)
-        short, origin = " in ".join(filter(None, [name, outer_call])), jaxprs.origin_of(jaxpr)
-        if self._origins.setdefault(short, origin) == origin:
+        short = " in ".join(filter(None, [name, outer_call]))
+        if self._functions.setdefault(short, function) == function:
             return short
-        return " in ".join(filter(None, [name, jaxprs.function_of(jaxpr)[0], outer_call]))
+        return " in ".join(filter(None, [name, function, outer_call]))
 
     def clear(self) -> None:
         self._gradients.clear()
 
 
-def _users_name_for(jaxpr: Jaxpr, kind: str) -> str | None:
+def _users_name_for(jaxpr: Jaxpr, trace: Trace) -> str | None:
     """The user's function that ran in a library's jaxpr.
 
     Without one, a scan goes by the layer that it repeats, and a training step by its own name.
     """
-    name, file = jaxprs.function_of(jaxpr)
-    if owner_of(file or __file__) is not Owner.LIBRARY:
-        return None
     equations = [path[-1] for path in walk(jaxpr)]
     if users_name := _users_function_in(equations):
         return users_name
-    if kind == "scan":
-        return next(filter(None, map(module_of, _codes_in(equations))), name)
+    if trace.kind == "scan":
+        return next(filter(None, map(module_of, _codes_in(equations))), trace.name)
     is_training = any(marks_of(x.source_info.name_stack).is_backward for x in equations)
-    return name if is_training else None
+    return trace.name if is_training else None
 
 
 def _users_function_in(equations: Sequence[Equation]) -> str | None:

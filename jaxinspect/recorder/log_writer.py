@@ -64,8 +64,12 @@ class LogWriter:
             return False
         self.log.internal_traces.remove(trace)
         trace.id = next(self._ids["trace"][0])
-        self.log.traces.append(trace)
+        self.log.traces.insert(len(self.log.traces) - len(self.traces_since(trace)), trace)
         return True
+
+    def traces_since(self, trace: Trace) -> list[Trace]:
+        """The user's traces that began after this one, latest first."""
+        return [*itertools.takewhile(lambda x: x.start >= trace.start, reversed(self.log.traces))]
 
     def add_entry(
         self,

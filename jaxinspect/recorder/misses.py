@@ -1,11 +1,11 @@
 """Says why a cache missed, by comparing its key with the nearest earlier one."""
 
-import os
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from ..model import CacheEntry, Key, Tensor
 from ..model.causes import MissCause, MissKind
+from ..model.text import common_start
 
 _MAX_CHANGES = 3
 _MAX_QUOTE = 60
@@ -124,7 +124,7 @@ def _excerpts(old: str, new: str) -> tuple[str, str]:
     """Shorten two long texts to the part where they begin to differ."""
     start = 0
     if max(len(old), len(new)) > _MAX_QUOTE:
-        start = max(len(os.path.commonprefix([old, new])) - _MAX_QUOTE // 3, 0)
+        start = max(len(common_start([old, new])) - _MAX_QUOTE // 3, 0)
 
     def quote(text: str) -> str:
         end = start + _MAX_QUOTE

@@ -165,15 +165,21 @@ class Traces:
     def on_trace_staged(self, active: ActiveTrace, jaxpr: Any, consts: Sequence[Any]) -> None:
         if traced := self._by_active.get(active):
             origin, traced.origin = traced.origin, None
-            if traced.trace and not traced.is_users and self._may_be_adopted(active):
+            if (
+                traced.trace
+                and not traced.is_users
+                and (origin or self._may_be_adopted(active, jaxpr))
+            ):
                 traced.is_users = self._library_traces.adopt(active, traced.trace, jaxpr)
                 if traced.is_users and origin:
                     self._describe_inputs(traced, traced.trace, origin, _inputs_of(jaxpr))
             self._finish(traced, jaxpr, consts)
             self._thread.just_staged = traced, active.function_id
 
-    def _may_be_adopted(self, active: ActiveTrace) -> bool:
+    def _may_be_adopted(self, active: ActiveTrace, jaxpr: Any) -> bool:
         """True for a library's outermost trace, and for a scan it builds in a user's function."""
+        if owner_of(jaxprs.function_of(jaxpr)[1] or __file__) is not Owner.LIBRARY:
+            return False
         if active.parent is None:
             return active.kind != "eval_shape"
         caller = self._by_active.get(active.parent) if active.kind == "scan" else None

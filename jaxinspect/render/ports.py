@@ -1,11 +1,11 @@
 """Gathers the values that enter or leave a scene into a few ports, named by pytree path."""
 
-import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable
 
 from ..model import Value
+from ..model.text import common_start
 
 _MOST_PORTS = 12
 _COMPACT_PATH = 13
@@ -41,7 +41,7 @@ def _grouped(rows: list[Row], by_neighbours: bool) -> list[list[Row]]:
 def _common_path(paths: list[str]) -> str:
     if len(set(paths)) == 1:
         return paths[0]
-    prefix = os.path.commonprefix(paths)
+    prefix = common_start(paths)
     if all(path[len(prefix) :].startswith(("[", ".")) for path in paths):
         return prefix
     return re.sub(r"[\[.][^\[.]*$", "", prefix) if _STEP.search(prefix) else ""

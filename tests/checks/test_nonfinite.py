@@ -766,3 +766,26 @@ def test_a_runs_own_nan_that_comes_back_through_numpy_is_not_bad_data(back):
     assert (cause.kind, finding.kind) == ("divergence", "nonfinite")
     assert finding.severity == "error" and "jnp.mean" in finding.location.text
     assert "lower the step size" in finding.remedy
+
+
+@pytest.mark.parametrize(
+    "is_valid",
+    [lambda x: x > 0, lambda x: (x > 0).all(), lambda x: ~jnp.isnan(x) & (x < 9), jnp.isfinite],
+    ids=["a comparison", "all", "logic", "isfinite"],
+)
+def test_a_check_that_answers_nan_with_nan_is_not_to_blame(is_valid):
+    @jax.jit
+    def mode(x):
+        counts = jnp.sqrt(x)  # <- here
+        return jnp.where(is_valid(counts), 1.0, jnp.nan).sum()
+
+    found(lambda: mode(jnp.array([1.0, -4.0, 4.0])), "nonfinite", "sqrt(-4)")
+
+
+def test_a_check_that_fails_on_a_number_is_to_blame_whatever_nan_lies_beside_it():
+    @jax.jit
+    def first(x):
+        counts = jnp.sqrt(x)
+        return jnp.where(counts > 0, 1.0, jnp.nan)[::2].sum()  # <- here
+
+    found(lambda: first(jnp.array([0.0, -4.0, 1.0])), "nonfinite", "constant")

@@ -30,7 +30,9 @@ def fit(model, start):
     return jax.lax.scan(step, start, length=5)[0]
 
 class Trainer:
-    def __init__(self, layer=jax.numpy.sqrt):
+    def __init__(self, layer=None, compile=jax.jit):
+        layer = layer or (lambda x: jax.numpy.sqrt(x))
+
         def test_step(w, batch):
             return (layer(batch * w) ** 2).mean()
 
@@ -38,8 +40,8 @@ class Trainer:
             loss, gradient = jax.value_and_grad(test_step)(w, batch)
             return w - 0.01 * gradient, loss
 
-        self.w = jax.numpy.ones(())
-        self._train, self._test = jax.jit(train_step, donate_argnums=0), jax.jit(test_step)
+        self.w = jax.numpy.ones(1)
+        self._train, self._test = compile(train_step, donate_argnums=0), compile(test_step)
 
     def fit(self, batches):
         for batch in batches:
@@ -186,9 +188,36 @@ def test_a_librarys_training_step_is_a_program_though_it_runs_no_code_of_the_use
 
     assert tree(recording) == ["jit train_step in trainer.fit"]
     assert [*recording.traces[0].arguments] == ["w", "batch"]
-    assert [(x.kind, x.step) for x in recording.diagnose()] == [("nonfinite", 40)]
+    [finding] = recording.diagnose()
+    assert (finding.kind, finding.step) == ("nonfinite", 40)
+    assert finding.location.text == "trainer.fit(batches)"
+    assert "sqrt(x)" in finding.library_lines[0].text
     (_, batch), _ = recording.program("train_step in trainer.fit", step=40).arguments
     np.testing.assert_array_equal(batch, batches[40])
+
+
+@pytest.mark.skipif(jax.__version_info__ < (0, 8), reason="pmap is no jit")
+def test_a_librarys_pmap_is_a_program_too(fitting):
+    trainer = fitting.Trainer(compile=jax.pmap)
+    with ji.record() as recording:
+        trainer.fit([np.full((1, 3), -1 if step == 4 else 1, np.float32) for step in range(6)])
+
+    [finding] = recording.diagnose()
+    assert (finding.trace.name, finding.step) == ("train_step in trainer.fit", 4)
+    assert "at [0] on shard 0 " in finding.message
+
+
+def test_a_librarys_step_has_a_history_though_the_user_transforms_a_function_in_it(fitting):
+    def layer(x):
+        return jax.vmap(lambda row: 2 * row)(x)
+
+    trainer = fitting.Trainer(layer)
+    with ji.record() as recording:
+        trainer.fit([np.ones(3, np.float32)] * 4)
+
+    assert tree(recording)[:2] == ["jit layer in trainer.fit", "  vmap <lambda>"]
+    losses = recording.history("layer in trainer.fit").results["result[1]"]
+    np.testing.assert_allclose(losses, 4 * 0.92 ** (2 * np.arange(4)), rtol=1e-5)
 
 
 def test_two_programs_of_one_library_call_are_told_apart(fitting):

@@ -4,7 +4,6 @@ import ast
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from os.path import commonprefix
 from typing import Any
 
 from ...execute.runs import Run
@@ -13,6 +12,7 @@ from ...hooks import tags
 from ...jaxpr.bodies import walk
 from ...jaxpr.jaxprs import open_jaxpr
 from ...model import Finding, Graph, Location, Trace
+from ...model.text import common_start
 from ...pysource.frames import Owner
 from ...pysource.sites import Site
 from ...pysource.syntax import MUTATORS, down_to_statement, expression_at
@@ -282,4 +282,4 @@ def _argument_names(graph: Graph, positions: set[int]) -> str:
     for position in sorted(positions):
         parts = re.findall(r"^\w+|\.\w+|\[[^]]*\]", graph.inputs[position].name) or ["state"]
         by_argument.setdefault(parts[0], []).append(parts)
-    return quoted(["".join(commonprefix(paths)) for paths in by_argument.values()])
+    return quoted([common_start(paths) for paths in by_argument.values()])

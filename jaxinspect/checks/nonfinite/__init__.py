@@ -20,7 +20,7 @@ from ...hooks.active_traces import ActiveTrace, trace_opened
 from ...hooks.events import handles
 from ...hooks.origins import Origin
 from ...jaxpr import jaxprs
-from ...model import Finding
+from ...model import Finding, Location
 from ...model.findings import SEVERITIES
 from ...model.progress import Progress
 from ...pysource.functions import code_of
@@ -85,16 +85,19 @@ class Nonfinite(Check):
         spoiled: set[int] = set()
         entries = self._with_lost_results(progress)
         replay, reported = RunSearch(self.runs, entries, progress), set()
-        has_nan = False
+        has_nan, notes = False, dict[Location | None, Finding]()
         for results, count in self._distinct(entries, spoiled):
             progress(f"Following {noun_of(results[0].number)} back from {results[0].name}", None)
             for finding in self._explain(results, count, replay, has_nan):
                 has_nan |= (finding.severity, finding.cause) == ("error", "nan")
-                if finding.severity != "note":
-                    spoiled.update(_identities(results[0].run.outputs))
-                if (key := (finding.location, finding.severity == "note")) not in reported:
-                    reported.add(key)
+                if finding.severity == "note":
+                    notes.setdefault(finding.location, finding)
+                    continue
+                spoiled.update(_identities(results[0].run.outputs))
+                if finding.location not in reported:
+                    reported.add(finding.location)
                     yield finding
+        yield from (note for at, note in notes.items() if at not in reported)
         yield from self._without_runs()
         yield from self._unchecked(entries)
 

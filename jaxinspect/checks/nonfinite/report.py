@@ -387,7 +387,8 @@ def _number_text(number: Any) -> str:
 
 def _place_text(index: ElementIndex, shard: Mapping[str, int]) -> str:
     text = f" at [{', '.join(map(str, index))}]" if index else ""
-    axes = ", ".join(f"{name}={place}" for name, place in shard.items())
+    # JAX names the axis of a `pmap` that has none, with a private name.
+    axes = ", ".join(f"{n}" if f"{x}".startswith("_") else f"{x}={n}" for x, n in shard.items())
     return f"{text} on shard {axes}" if shard else text
 
 

@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import takewhile
 from types import CodeType
 from typing import Any, Literal, NamedTuple
@@ -120,6 +121,7 @@ def trace_back(
     """
     pending, seen = [start], set()
     given: RootCause | None = None
+    chosen: RootCause | None = None
     steps = _MOST_STEPS
     while pending and steps:
         ref, steps = pending.pop(), steps - 1
@@ -131,11 +133,34 @@ def trace_back(
             pending += reversed(found)
         elif found.kind in ("made", "returned"):
             return found
+        elif found.kind == "written" and (nan := _chosen_by(found.ref)):
+            pending.append(nan)
+            chosen = chosen or found
         elif given is None:
             given, steps = found, min(steps, _PATIENCE)
-    if given is None:
+    if (given := given or chosen) is None:
         raise UnavailableError(f"a chain of over {_MOST_STEPS:,} operations")
     return given
+
+
+def _chosen_by(written: ElementRef) -> ElementRef | None:
+    """The NaN that failed a check such as `where(x > 0, f(x), nan)`, and so chose this one."""
+    if written.value.shape or not np.isnan(written.number):
+        return None
+    ref = next((x for x in written.onward() if x.node and x.node.op == "select_n"), None)
+    if not (ref and ref.node):
+        return None
+    which = ref.node.inputs[0]
+    start = ref.before(ref.frame, which, ref.index if which.shape else ())
+    nan = next((x for x in _upstream(start, _may_decide) if x.value.type.is_inexact), None)
+    return nan and replace(nan, after=ref)
+
+
+def _may_decide(ref: ElementRef, operand: Any) -> Any:
+    """Which elements of an operand may have given a condition its value."""
+    if operand.dtype != bool:
+        return np.isnan(operand)
+    return (operand == ref.number) != bool(ref.node and ref.node.op == "not")
 
 
 def _step_back(
@@ -158,9 +183,9 @@ def _step_back(
     if frame.obstacle(node) == REFERENCE:  # Outside jit it is at hand, but with later contents.
         raise UnavailableError(REFERENCE)
     operands = [frame.value(value) for value in node.inputs]
-    if node.bodies and (jaxpr := expanded(frame.equation(node))):
-        run = Run(ref.run.name, jaxpr, jax.device_get(operands), context=ref.run.context)
-        inside = ElementRef(run, run.frame(), run.graph.outputs[output], ref.index, ref, ref)
+    if node.bodies and (opened := frame.stand_in(node, partial(_expansion, ref, node, operands))):
+        run, inner = opened
+        inside = ElementRef(run, inner, run.graph.outputs[output], ref.index, ref, ref)
         if any(test(inside.number) for test in tests):
             return [inside]
     regions = [
@@ -172,6 +197,13 @@ def _step_back(
             return found
     cause = frame.obstacle(node)
     return RootCause(ref, "returned", cause) if cause else RootCause(ref, "made")
+
+
+def _expansion(ref: ElementRef, node: Node, operands: list[Any]) -> tuple[Run, Frame] | None:
+    if (jaxpr := expanded(ref.frame.equation(node))) is None:
+        return None
+    run = Run(ref.run.name, jaxpr, jax.device_get(operands), context=ref.run.context)
+    return run, run.frame()
 
 
 def _constant(ref: ElementRef) -> RootCause:
@@ -244,40 +276,47 @@ def overflow_before(start: ElementRef) -> IntegerOverflow | None:
     """Find a signed integer behind this element that should be positive, but wrapped around."""
     if not any(x.dtype.startswith("int") for node in start.run.graph.nodes for x in node.outputs):
         return None
+    with suppress(UnavailableError):
+        for ref in _upstream(start, _is_not_positive):
+            if (exact := _exact(ref)) is not None and exact > 0 >= ref.number:
+                return IntegerOverflow(ref, exact)
+    return None
+
+
+def _is_not_positive(_: ElementRef, operand: Any) -> Any:
+    return (operand <= 0) & (operand.dtype.kind in "ifV")
+
+
+def _upstream(start: ElementRef, test: Callable[[ElementRef, Any], Any]) -> Iterator[ElementRef]:
+    """Yield an element, and then the nearest of those behind it that pass a test, of any dtype."""
     pending = deque([start])
     with suppress(UnavailableError):
         for _ in range(_MOST_ELEMENTS):
             if not pending:
-                break
-            ref = pending.popleft()
-            if (exact := _exact(ref)) is not None and exact > 0 >= ref.number:
-                return IntegerOverflow(ref, exact)
-            pending += (x for x in _operands(ref) if _is_not_positive(x))
-    return None
+                return
+            yield (ref := pending.popleft())
+            pending += _operands(ref, partial(test, ref))
 
 
-def _is_not_positive(ref: ElementRef) -> bool:
-    return ref.value.dtype.startswith(("int", "float", "bfloat")) and bool(ref.number <= 0)
-
-
-def _operands(ref: ElementRef) -> Iterator[ElementRef]:
+def _operands(ref: ElementRef, test: ElementTest) -> Iterator[ElementRef]:
     node = ref.node
     if node is None or node.bodies:
         found = _step_back(ref, lambda *_: None, ())
-        yield from found if isinstance(found, list) else ()
+        yield from (x for x in found if test(x.number)) if isinstance(found, list) else ()
         return
     for number, region in _regions(ref):
         array = ref.frame.value(node.inputs[number])
-        if (index := elements.find(array, region, lambda x: x <= 0)) is not None:
+        if (index := elements.find(array, region, test)) is not None:
             yield ref.before(ref.frame, node.inputs[number], index)
 
 
 def _regions(ref: ElementRef) -> list[tuple[int, elements.Region]]:
-    """Like `elements.regions`, which follows only floats, but for integer arithmetic too."""
+    """Like `elements.regions`, which follows only floats, but for integers and conditions too."""
     node = ref.node
     assert node
     operands = [ref.frame.value(value) for value in node.inputs]
-    if node.op in (*_EXACT, "max", "min", "div"):
+    is_logic = all(x.dtype == "bool" for x in node.inputs) and node.op != "select_n"
+    if is_logic or node.op in (*_EXACT, "max", "min", "div"):
         operands = [np.broadcast_to(np.float32(0), np.shape(x)) for x in operands]
     output = node.outputs.index(ref.value)
     return [

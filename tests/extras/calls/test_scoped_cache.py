@@ -116,11 +116,12 @@ def test_a_recycled_id_gives_no_hit():
     cache, addresses = ji.ScopedCache("c"), []
 
     def f(x):
-        for index in range(200):
-            key = x + index
-            addresses.append(id(key))
-            assert cache.get(key, lambda index=index: index) == index
-            del key
+        for turn in range(10):
+            # All at once, or the cache's own entries would take the addresses that come free.
+            keys = [x + index for index in range(20)]
+            addresses.extend(map(id, keys))
+            assert {cache.get(key, lambda turn=turn: turn) for key in keys} == {turn}
+            del keys
         return x
 
     jax.vmap(f)(jnp.ones(2))

@@ -20,6 +20,7 @@ from .donation import Donations
 from .key_reuse import KeyReuse
 from .leak import Leaks
 from .library_retrace import LibraryRetraces
+from .locations import move_to_users_line
 from .loop_caps import LoopCaps
 from .lost_update import LostUpdates
 from .memory import MemoryFaults
@@ -155,6 +156,8 @@ def _run(check: Check, progress: Progress | None) -> list[Outcome]:
                 outcomes.extend(check.findings())
         lacking = Unchecked(f"{check.kind} faults, for lack of memory, in", 1)
         outcomes.append(lacking if is_out_of_memory(error) else _internal_error(check, error))
+    for finding in (x for x in outcomes if isinstance(x, Finding)):
+        move_to_users_line(finding)
     return outcomes
 
 

@@ -85,16 +85,17 @@ def node_at(trace: Trace | None, location: Location | None, op: str = "") -> int
 
 
 def locate(finding: Finding, node: Node) -> None:
-    """Copy the node's module path and library lines to the finding.
-
-    In a program that is all a library's, the user's line is the one that calls it.
-    """
-    at, lines = finding.location, node.library_lines
-    call = finding.trace and finding.trace.location
-    if at and call and owner_of(at.file) is Owner.LIBRARY and owner_of(call.file) is Owner.USER:
-        finding.location, lines = call, (at, *lines)
+    """Copy the node's module path and library lines to the finding."""
     finding.module = node.module
-    finding.library_lines = by_package(lines, finding.location)
+    finding.library_lines = by_package(node.library_lines, finding.location)
+
+
+def move_to_users_line(finding: Finding) -> None:
+    """In a program that is all a library's, the user's line is the one that calls it."""
+    at, call = finding.location, finding.trace and finding.trace.location
+    if at and call and owner_of(at.file) is Owner.LIBRARY and owner_of(call.file) is Owner.USER:
+        finding.location = call
+        finding.library_lines = by_package((at, *reversed(finding.library_lines)), call)
 
 
 def by_package(lines: Iterable[Location], shown: Location | None) -> tuple[Location, ...]:

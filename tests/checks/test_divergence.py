@@ -573,3 +573,32 @@ def test_a_step_under_pmap():
             w = mapped(w, np.full((2, 4), 9, "float32"))
 
     found(main, "divergence", "began to grow")
+
+
+@pytest.mark.parametrize("scale", [11, 20], ids=["finite", "overflowing"])
+def test_data_on_a_larger_scale_may_make_the_step_too_long(scale):
+    @jax.jit
+    def step(w, x):
+        value, gradient = jax.value_and_grad(lambda w: ((x * w) ** 2).mean())(w)
+        return w - 0.01 * gradient, value  # <- here
+
+    def train(scales):
+        w = jnp.ones(1)
+        for each in [1] * 30 + scales:
+            w, _ = step(w, np.full(3, each, np.float32))
+
+    assert_diverges(lambda: train([scale] * 60), marked_line(step.__wrapped__.__code__))
+
+
+def test_data_that_jumps_and_goes_on_growing_is_no_divergence():
+    @jax.jit
+    def step(w, y):
+        value, gradient = jax.value_and_grad(lambda w: ((w - y) ** 2).mean())(w)
+        return w - 0.01 * gradient, value
+
+    def train():
+        w = jnp.zeros(1)
+        for y in [1.0] * 30 + [20 * 1.2**n for n in range(60)]:
+            w, _ = step(w, np.full(3, y, np.float32))
+
+    assert_silent(train)

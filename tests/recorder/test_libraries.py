@@ -196,6 +196,16 @@ def test_a_librarys_training_step_is_a_program_though_it_runs_no_code_of_the_use
     np.testing.assert_array_equal(batch, batches[40])
 
 
+def test_a_divergence_in_a_librarys_step_is_at_the_users_call(fitting):
+    trainer = fitting.Trainer(jnp.positive)
+    with ji.record() as recording:
+        trainer.fit([np.full(3, 1 if step < 30 else 20, np.float32) for step in range(90)])
+
+    finding = recording.diagnose()[0]
+    assert (finding.kind, finding.location.file) == ("divergence", __file__)
+    assert [x.text for x in finding.library_lines] == ["return w - 0.01 * gradient, loss"]
+
+
 @pytest.mark.skipif(jax.__version_info__ < (0, 8), reason="pmap is no jit")
 def test_a_librarys_pmap_is_a_program_too(fitting):
     trainer = fitting.Trainer(compile=jax.pmap)

@@ -119,7 +119,9 @@ def confirmed_finding(trainer: Trainer, curve: RisingLoss, progress: Progress) -
         earlier_loss, risen = loss_with(earlier), loss_with({})
         setting += " with the rest of the state as it was before"
     if not (descends and risen > _BLAME_FACTOR * abs(earlier_loss)):
-        return None
+        # Data on a larger scale raises the loss at once, and may then make the step too long.
+        further = curve.past_jump() if descends else None
+        return further and confirmed_finding(trainer, further, progress)
     layers = {
         layer: positions
         for layer, parameters in trainer.training.layers.items()

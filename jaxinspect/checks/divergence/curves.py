@@ -2,7 +2,7 @@
 
 import bisect
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -31,6 +31,8 @@ class RisingLoss:
     loss: Nested | None = None
     undone: int | None = None
     """The step, right after the curve's end, at which the loss is suddenly ordinary again."""
+    jump: int | None = None
+    """The position of a first rise that the data made, from which a further one is measured."""
 
     def step(self, position: int) -> int:
         return int(self.steps[position])
@@ -39,8 +41,14 @@ class RisingLoss:
     def late(self) -> int:
         """The first position at which the loss has clearly risen."""
         risen = self.values[self.growth.risen : self.growth.end + 1]
-        is_clear = risen >= min(10 * abs(self.values[self.growth.risen - 1]), np.nanmax(risen))
+        before = self.values[self.jump or self.growth.risen - 1]
+        is_clear = risen >= min(10 * abs(before), np.nanmax(risen))
         return self.growth.risen + int(np.argmax(is_clear & np.isfinite(risen)))
+
+    def past_jump(self) -> "RisingLoss | None":
+        """The same curve, if it goes on to rise far above its first clear rise."""
+        goes_on = self.values[self.growth.end] > FACTOR * abs(self.values[self.late])
+        return replace(self, jump=self.late) if goes_on and self.jump is None else None
 
     @property
     def overflows(self) -> bool:

@@ -38,6 +38,7 @@ from .shards import first_nan_in_shards
 _MOST_SEARCHES = 6
 """The limit for one run, whose other bad results mostly share a root cause with these."""
 _HANDLED = "The program masks it, or skips that step."
+_LOST = "not-replayable"
 _MOST_RUNS = 3
 """The limit for one function. Each run must have other bad results than the earlier ones."""
 
@@ -97,7 +98,8 @@ class Nonfinite(Check):
                 if finding.location not in reported:
                     reported.add(finding.location)
                     yield finding
-        yield from (note for at, note in notes.items() if at not in reported)
+        # A line that is at fault needs no note that it may be harmless.
+        yield from (x for at, x in notes.items() if at not in reported or x.cause == _LOST)
         yield from self._without_runs()
         yield from self._unchecked(entries)
 
@@ -217,7 +219,7 @@ class Nonfinite(Check):
                 title = f"The {noun_of(result.number)} could not be traced to its line"
                 at = result.run.location
                 note = Finding(self.kind, "note", at, title, error.problem, error.remedy)
-                yield replace(note, cause="not-replayable")
+                yield replace(note, cause=_LOST)
                 return
             if finding := judge(provenance, count.least):
                 finding.count, finding.is_lower_bound = count.least, not count.is_exact

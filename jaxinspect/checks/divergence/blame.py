@@ -121,7 +121,7 @@ def confirmed_finding(trainer: Trainer, curve: RisingLoss, progress: Progress) -
     if not (descends and risen > _BLAME_FACTOR * abs(earlier_loss)):
         # Data on a larger scale raises the loss at once, and may then make the step too long.
         further = curve.past_jump() if descends else None
-        return further and confirmed_finding(trainer, further, progress)
+        return confirmed_finding(trainer, further, progress) if further else None
     layers = {
         layer: positions
         for layer, parameters in trainer.training.layers.items()

@@ -379,6 +379,8 @@ def _eager_run(entry: RunEntry) -> Run:
     names = {tape.variable(x): path for path, x in entry.names.items() if isinstance(x, jax.Array)}
     inputs.update({var: entry.names[path] for var, path in names.items()})
     for primitive, held, params, results, source, _ in entry.operations:
+        if any(x is None for x in results):  # It has lost some of its shards to a donation.
+            continue
         args = [_with_identity(strong(x)) for x in held]
         atoms = [(tape.atom(arg), arg) for arg in args]
         inputs.update({x: arg for x, arg in atoms if type(x) is not Literal and x not in seen})

@@ -152,7 +152,7 @@ class Frame:
         return self._enter(node, step, None)
 
     def stand_in(self, node: Node, make: Callable[[], T]) -> T:
-        """What is evaluated in place of a node that cannot be entered. It is kept, as a loop is."""
+        """What is evaluated in place of a node, such as its `Loop`, kept within the budget."""
         found: T | None = self._memory.get((self.place, node))
         if found is None:
             found = make()
@@ -160,14 +160,13 @@ class Frame:
         return found
 
     def _loop(self, node: Node, operands: Sequence[Any] | None) -> Loop:
-        loop: Loop | None = self._memory.get((self.place, node))
-        if loop is None:
-            eqn = self.equation(node)
+        def make() -> Loop:
             if cause := self.obstacle(node):
                 raise UnavailableError(cause)
-            loop = self._new_loop(eqn, [*map(available, operands or self._get(node.inputs))])
-            self._memory.put((self.place, node), loop, _bytes(node.inputs) + _bytes(node.outputs))
-        return loop
+            given = [*map(available, operands or self._get(node.inputs))]
+            return self._new_loop(self.equation(node), given)
+
+        return self.stand_in(node, make)
 
     def _new_loop(self, eqn: Equation, operands: Sequence[Any]) -> Loop:
         return Loop(eqn, operands, self.context)

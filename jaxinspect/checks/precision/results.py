@@ -144,14 +144,10 @@ def _suspects(trial: Trial, sizes: Mapping[str, float] | None) -> dict[int, floa
     return found
 
 
-def _is_about_zero(result: Result) -> bool:
+def _is_about_zero(result: Result, *, is_iterated: bool = False) -> bool:
+    """An array counts only if a loop made it, as a solver does its last residual."""
     sizes = (np.abs(on_host(x)) for x in (result.real, result.exact))
-    return all(x.size == 1 and x.item() < _ABOUT_ZERO for x in sizes)
-
-
-def _has_converged(result: Result) -> bool:
-    """Whether all of an iteration's result is about zero, as a solver's last residual is."""
-    return all(np.abs(on_host(x)).max(initial=0) < _ABOUT_ZERO for x in (result.real, result.exact))
+    return all((is_iterated or x.size == 1) and x.max(initial=0) < _ABOUT_ZERO for x in sizes)
 
 
 def _has_died_out(result: Result) -> bool:
@@ -262,8 +258,7 @@ def _finding(origin: Origin, result: Result, error: float, trial: Trial) -> Find
     finding = finding_at(run, node, cause.value, title, message, remedy)
     if error == math.inf and not is_gradient:
         finding.severity = "error"
-    is_residual = _is_about_zero(result) or (steps and _has_converged(result))
-    if cause is Cause.CANCELLATION and is_residual:
+    if cause is Cause.CANCELLATION and _is_about_zero(result, is_iterated=bool(steps)):
         finding.severity = "note"
     if cause is Cause.UNDERFLOW and steps and _has_died_out(result):
         finding.severity = "note"

@@ -254,7 +254,6 @@ def test_main_refuses_other_static_values():
         main(1.0, True, other)
 
 
-@pytest.mark.filterwarnings("ignore:'.value' access")
 def test_main_takes_another_nnx_model_but_not_in_another_mode():
     def make(seed):
         rngs = nnx.Rngs(seed)

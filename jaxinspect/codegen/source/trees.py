@@ -49,7 +49,7 @@ def _steps(tree: Any, path: Sequence[Any], leaf: Any) -> list[tuple[str, Any]] |
                 key: Any = entry.name
                 if type(key) is not str or identifier(key) != key.lstrip("_") or "__" in key:
                     return None
-                tree, code = getattr(tree, key), f".{key}"
+                tree, code = _attribute(tree, key)
             else:
                 key = entry.idx if isinstance(entry, jax.tree_util.SequenceKey) else entry.key
                 if type(key) not in (str, int):
@@ -59,6 +59,14 @@ def _steps(tree: Any, path: Sequence[Any], leaf: Any) -> list[tuple[str, Any]] |
     except Exception:  # A custom container's keys promise nothing about its indexing.
         return None
     return steps if tree is leaf else None
+
+
+def _attribute(node: Any, name: str) -> tuple[Any, str]:
+    """Its value and its code. An NNX variable's key is a property that a getter has replaced."""
+    getter = getattr(type(node), f"get_{name}", None)
+    if callable(getter) and isinstance(getattr(type(node), name, None), property):
+        return getter(node), f".get_{name}()"
+    return getattr(node, name), f".{name}"
 
 
 class Packer:

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import zip_longest
 from statistics import median
+from typing import NamedTuple
 
 from ..model import CacheEntry, Finding, Location, Log
 from ..model.findings import Severity
@@ -24,10 +25,12 @@ def disagreements(logs: Sequence[Log], left_out: Mapping[int, str]) -> Iterator[
         name: {x: [y for y in x.shared_calls if y.name == name] for x in processes}
         for name in names
     }
-    waiting = {lag[0] for made in calls.values() if (lag := _lag(made))}
+    lags = {name: lag for name, made in calls.items() if (lag := _lag(made))}
+    waiting = {lag.leader for lag in lags.values()}
     for name, made in calls.items():
         yield from _other_shapes(name, made)
-        yield from _unreached(name, made, waiting)
+        if name in lags:
+            yield from _unreached(name, made, lags[name], waiting)
     yield from _recompiles(logs, names.keys())
     # A rank that hangs inside an eager collective seems to work on the host.
     hanging = {(x.location, (x.rank,)) for x in waiting}
@@ -96,7 +99,13 @@ def _finding(
     )
 
 
-def _lag(calls: dict[Process, list[SharedCall]]) -> tuple[Process, list[Process]] | None:
+class _Lag(NamedTuple):
+    leader: Process
+    behind: list[Process]
+    counts: dict[Process, int]
+
+
+def _lag(calls: dict[Process, list[SharedCall]]) -> _Lag | None:
     """The rank that has made most of a function's calls, and those that it waits for, if any.
 
     Files of a running job are saved at different moments, so only a rank at rest is behind.
@@ -111,17 +120,14 @@ def _lag(calls: dict[Process, list[SharedCall]]) -> tuple[Process, list[Process]
         if x.rank in wanted and count < counts[leader]
         if x.has_ended or (x.is_stalled and x.saved >= called_by)
     ]
-    return (leader, behind) if behind else None
+    return _Lag(leader, behind, counts) if behind else None
 
 
 def _unreached(
-    name: str, calls: dict[Process, list[SharedCall]], waiting: set[Process]
+    name: str, calls: dict[Process, list[SharedCall]], lag: _Lag, waiting: set[Process]
 ) -> Iterator[Finding]:
     """`waiting` has the ranks that have made some call which another has not reached."""
-    if not (lag := _lag(calls)):
-        return
-    leader, behind = lag
-    counts = {process: sum(x.count for x in made) for process, made in calls.items()}
+    leader, behind, counts = lag
     last = min(behind, key=counts.__getitem__)
     # One that has come further and stands still is only waiting for a result.
     behind = [x for x in behind if counts[x] == counts[last] or (x.has_ended and not x.has_raised)]

@@ -3,12 +3,13 @@
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 from .._jax import frames
 from ..hooks.events import handles
 from ..hooks.jit_caches import Compilation, compiled
-from ..model import CacheEntry, Finding, Location
+from ..model import CacheEntry, Finding, Location, Trace
 from ..model.causes import MissKind
 from ..model.findings import Severity
 from ..pysource.frames import Owner, is_jax, outward, owner_of
@@ -29,6 +30,10 @@ _REMEDIES = {
     "static": "Pass the value as an array where the function takes one, use few values, or do this "
     "step in NumPy.",
 }
+_REUSE_THE_OBJECT = (
+    "Make the library's model or sampler once and pass it the new data, or make this call inside a "
+    "function that you jit once. If the models are meant to differ, nothing."
+)
 
 
 class _Caller(NamedTuple):
@@ -78,6 +83,32 @@ class LibraryRetraces(Check):
         for repeats in sorted(alike.values(), key=lambda x: -len(x[0].entries)):
             first, *later = sorted(repeats, key=lambda x: x.entries[0].start)
             yield self._finding(first, [x.entries[0].location for x in later])
+        yield from self._remade_programs()
+
+    def _remade_programs(self) -> Iterator[Finding]:
+        """A library may make a new function around the user's code at each call."""
+        copies: dict[tuple[Any, ...], dict[Trace, CacheEntry]] = defaultdict(dict)
+        for entry in tables.compiles_in(self.log):
+            trace = entry.trace
+            if trace and not entry.previous and self.traces.is_adopted(trace):
+                form = trace.size, entry.location, entry.name, *entry.key.arguments.values()
+                copies[form].setdefault(trace, entry)
+        largest_last = (copies[x] for x in sorted(copies, key=itemgetter(0)))
+        repeated = ([*x.values()] for x in largest_last if len(x) >= _MANY_COPIES)
+        yield from map(self._remade_note, {x[0].location: x for x in repeated}.values())
+
+    def _remade_note(self, entries: list[CacheEntry]) -> Finding:
+        """Only a note, since they may be the models of a sweep."""
+        last = entries[-1]
+        message = (
+            f"`{last.name}` was compiled {len(entries):,} times for the same types. The library "
+            "creates a new function object each time, which is another function to JAX's cache."
+        )
+        title = f"`{last.name}` is compiled again"
+        finding = Finding(self.kind, "note", last.location, title, message, _REUSE_THE_OBJECT)
+        finding.trace, finding.cause, finding.subject = last.trace, "function", last.name
+        finding.details = {"time lost": units.duration(sum(x.seconds for x in entries[1:]))}
+        return finding
 
     def _worst(self, entries: Sequence[CacheEntry]) -> _Repeat | None:
         """Among the functions that one line compiled."""

@@ -33,6 +33,7 @@ class LibraryTraces:
         """For a library's outermost trace, the first gradient that it took of the user's code."""
         self._functions: dict[str, str] = {}
         """The library's function that each name stands for."""
+        self.adopted: set[Trace] = set()
 
     def note_gradient(self, active: ActiveTrace, trace: Trace, outer: Sequence[CodeType]) -> None:
         """Keep a library's first gradient of the user's code: it shows the model without loops."""
@@ -60,6 +61,7 @@ class LibraryTraces:
         name = _users_name_for(jaxpr, trace)
         if not (name and writer.adopt(trace)):
             return False
+        self.adopted.add(trace)
         trace.name, trace.note = self._distinct_name(name, trace.name), ""
         for inner in (x for x in inside if x.parent is None and x.thread == trace.thread):
             inner.parent = trace

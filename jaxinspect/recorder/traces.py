@@ -91,6 +91,10 @@ class Traces:
     def traced(self, active: ActiveTrace) -> TraceState | None:
         return self._by_active.get(active)
 
+    def is_adopted(self, trace: Trace | None) -> bool:
+        """Whether it is of a library's function, though it is shown as the user's."""
+        return trace in self._library_traces.adopted
+
     def is_users(self, active: ActiveTrace | None) -> bool:
         traced = active and self._by_active.get(active)
         return bool(traced and traced.is_users)

@@ -262,6 +262,31 @@ def test_a_sweep_over_a_librarys_models_is_no_retrace(fitting):
     assert not recording.findings
 
 
+@pytest.mark.parametrize(("times", "count"), [(4, 0), (5, 1)])
+def test_a_librarys_trainer_that_is_made_anew_for_the_same_types_gets_a_note(fitting, times, count):
+    with ji.record() as recording:
+        for _ in range(times):
+            fitting.Trainer(lambda x: x + 1).fit([np.ones(3, np.float32)] * 2)
+
+    assert [(x.kind, x.severity) for x in recording.findings] == [("retrace", "note")] * count
+
+
+def test_a_librarys_loop_that_is_compiled_at_each_call_gets_a_note_and_its_remedy_works(x, fitting):
+    def model(w):
+        return jnp.sin(w) * 2
+
+    def findings_of(fit):
+        with ji.record() as recording:
+            for _ in range(6):
+                fit(x)
+        return recording.findings
+
+    [finding] = findings_of(lambda x: fitting.fit(model, x))
+    assert finding.message.startswith("`model in fitting.fit` was compiled 6 times")
+    assert "fitting.fit(model, x)" in finding.location.text
+    assert not findings_of(jax.jit(lambda x: fitting.fit(model, x)))
+
+
 def test_indices_into_a_wrappers_result_are_not_shown_as_the_users(x):
     with ji.record() as recording:
         eqx.filter_jit(lambda x: {"doubled": 2 * x})(x)

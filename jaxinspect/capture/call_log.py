@@ -5,7 +5,6 @@ The log is cut into intervals, and a value that is used in a later interval than
 saved too. Those values are that interval's checkpoint, so a replay never has to start earlier.
 """
 
-import itertools
 import math
 import operator
 import threading
@@ -13,12 +12,13 @@ import time
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from itertools import compress, count, repeat
 from typing import Any
 
 import numpy as np
 
 from ..hooks.replaying import replaying
-from ..pysource.references import are_referred_to
+from ..pysource.references import places_referred_to
 from ..runtime import arrays
 from ..runtime.arrays import DEVICE_ARRAYS
 from ..runtime.ranks import is_shared
@@ -30,8 +30,8 @@ from .snapshots import Snapshot, snapshot_of
 from .store import Blob, Store
 
 SHORTEST_INTERVAL_S = 1.0
-_INTERVAL_PER_CHECKPOINT = 150
-"""So that checkpoints take under 1% of the run."""
+_INTERVAL_PER_CHECKPOINT = 400
+"""So that checkpoints take a quarter of a percent of the run."""
 _COPIED_BYTES_PER_S = 1e9
 """A guess, for what has not been timed."""
 _PAGE_WEIGHT = 2**20
@@ -42,7 +42,6 @@ _MANY_ARGUMENTS = 64
 _SCALARS = (int, float, bool, complex)
 
 
-Picker = Callable[[list[Any]], Sequence[Any]]
 _Known = tuple[weakref.ref[Any], int, Interval | None, Snapshot | None]
 """An array, its number, the interval that has it, and its copy if it came from outside."""
 
@@ -58,6 +57,8 @@ class CallLog:
         self.donated_types: set[Any] = set()
         self.unsaved = 0
         """How many arrays there was no room for."""
+        self.lost = 0
+        """How many were donated that the log can neither load nor recompute."""
         self.due = time.perf_counter() + SHORTEST_INTERVAL_S
         """When the next checkpoint is. 0 if it cannot wait."""
         self._began: float | None = time.perf_counter()
@@ -91,17 +92,21 @@ class CallLog:
             kernels, arguments = numbers([kernel.number]), self._arguments_of(kernel, args)
             first = self._add(kernels, arguments, kernel.result_count)
             if not kernel.obstacle:  # Else its results count as coming from outside.
-                self._remember(enumerate(results, first))
+                self._remember(results, count(first))
             self._turn_full_page()
             return self.count - 1
 
-    def extend(self, kernels: Numbers, made: list[Any], given: list[Any], pick: Picker) -> None:
-        """Log many tiny calls at once. `pick` takes their arguments from `made + given`."""
+    def extend(
+        self, kernels: Numbers, made: list[Any], given: list[Any], sources: np.ndarray
+    ) -> None:
+        """Log many tiny calls at once. `sources` are their arguments' places in `made + given`."""
         with self.lock:
-            table = [*range(self._values, self._values + len(made)), *self._numbers_of(given)]
-            first = self._add(kernels, numbers(pick(table)), len(made))
+            table = np.arange(self._values, self._values + len(made) + len(given), dtype=np.int64)
+            table[len(made) :] = self._numbers_of(given)
+            first = self._add(kernels, numbers(table[sources]), len(made))
             # Most results of a loop are dead by now, and so are worth no entry.
-            self._remember(itertools.compress(enumerate(made, first), are_referred_to(made)))
+            alive = places_referred_to(made)
+            self._remember([made[n] for n in alive], (first + n for n in alive))
             self._turn_full_page()
 
     def numbers_before_mutation(self, operands: Sequence[Any]) -> list[int]:
@@ -134,7 +139,7 @@ class CallLog:
         with self.lock:
             first = self._add(numbers([kernel.number]), numbers(arguments), kernel.result_count)
             if not kernel.callbacks:  # Else it has no replay, so its results come from outside.
-                self._remember(enumerate(results, first))
+                self._remember(results, count(first))
             for number, reference in enumerate(references, first + len(results)):
                 self._contents[id(reference)] = weakref.ref(reference), number, self._interval
             self._turn_full_page()
@@ -158,7 +163,7 @@ class CallLog:
                 refs = [*map(_reference_to, args)]
         else:
             is_other = map(operator.is_not, args, map(operator.call, refs))
-            changed = [*itertools.compress(range(len(args)), is_other)]
+            changed = [*compress(range(len(args)), is_other)]
             for n in changed:
                 refs[n], found[n] = _reference_to(args[n]), self._number_of(args[n])
             refs = refs if 2 * len(changed) < len(args) else []
@@ -175,11 +180,12 @@ class CallLog:
         self._weight += _OPERATION_WEIGHT * len(kernels) + 32 * len(arguments)
         return self._values - result_count
 
-    def _remember(self, results: Iterable[tuple[int, Any]]) -> None:
-        known, interval = self._known, self._interval
-        for number, result in results:
-            if type(result) in DEVICE_ARRAYS:
-                known[id(result)] = weakref.ref(result), number, interval, None
+    def _remember(self, results: Sequence[Any], numbered: Iterable[int]) -> None:
+        if not DEVICE_ARRAYS.issuperset(map(type, results)):
+            is_array = [*map(arrays.is_device_array, results)]
+            results, numbered = [*compress(results, is_array)], compress(numbered, is_array)
+        entries = zip(map(weakref.ref, results), numbered, repeat(self._interval), repeat(None))
+        self._known.update(zip(map(id, results), entries, strict=False))
 
     def _numbers_of(self, args: Sequence[Any]) -> list[int]:
         """`_number_of` for each, written out for those that this interval has, as most are."""
@@ -254,12 +260,6 @@ class CallLog:
                     self._add_input(array, snapshot)
             return snapshot
 
-    def has_lost(self, donated: Iterable[Any]) -> bool:
-        """Whether a call has donated an array that the log can neither load nor recompute."""
-        known = self._known.get
-        unknown = (x for x in donated if not ((entry := known(id(x))) and entry[0]() is x))
-        return any(map(arrays.is_device_array, unknown))
-
     def snapshot_of(self, array: Any) -> Snapshot | None:
         """What an array from outside held when first passed. For a NumPy array, when last."""
         if isinstance(array, np.ndarray):
@@ -281,6 +281,8 @@ class CallLog:
             return self._add_input(None, self._host_snapshot(arg))
         entry = self._entry_of(arg)
         if entry is None:
+            if arg.is_deleted():  # The next step is in reach only from a checkpoint.
+                self.lost, self.due = self.lost + 1, 0.0
             number = self._add_input(arg, None)
             self._save_later(arg, self._page.inputs, number)
             return number

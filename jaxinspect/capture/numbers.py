@@ -11,10 +11,11 @@ import numpy as np
 Numbers: TypeAlias = "array[int]"
 
 
-def numbers(values: Sequence[int] = ()) -> Numbers:
+def numbers(values: Sequence[int] | np.ndarray = ()) -> Numbers:
     if isinstance(values, range):
-        counted = np.arange(values.start, values.stop, values.step, dtype=np.int64)
-        return array("q", counted.tobytes())
+        values = np.arange(values.start, values.stop, values.step)
+    if isinstance(values, np.ndarray):
+        return array("q", values.astype(np.int64, copy=False).tobytes())
     return array("q", struct.pack(f"{len(values)}q", *values))  # Thrice as quick as `array` alone.
 
 

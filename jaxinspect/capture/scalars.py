@@ -69,13 +69,20 @@ class Scalars:
         self, steps: Sequence[int], indices: Sequence[int], results: Sequence[Sequence[Any]]
     ) -> tuple[dict[int, NonfinitePattern], int]:
         """Returns what is not finite, by place among these calls, and how many went unread."""
-        data, unread = self._bytes_of(results)
+        data, unread = self._bytes_of(self.wanted_of(results))
         self.add(steps, indices, data, [steps[n] for n in unread])
         return self._nonfinite_in(data), len(unread)
 
-    def read_if_finite(self, results: Sequence[Sequence[Any]]) -> bytes | None:
-        """What `add` takes, if all of it could be read and is finite."""
-        data, unread = self._bytes_of(results)
+    def wanted_of(self, results: Sequence[Sequence[Any]]) -> list[Any]:
+        """The results that are read, one call after another."""
+        if not self.to_read:
+            return []
+        picked = map(itemgetter(*self.to_read), results)
+        return [*(picked if len(self.to_read) == 1 else itertools.chain.from_iterable(picked))]
+
+    def read_if_finite(self, wanted: list[Any]) -> bytes | None:
+        """What `add` takes, if all that `wanted_of` gave could be read and is finite."""
+        data, unread = self._bytes_of(wanted)
         return None if unread or self._nonfinite_in(data) else data
 
     def add(
@@ -102,19 +109,17 @@ class Scalars:
                     bad.setdefault(n, set()).add((position, bool(np.isnan(column[n]).any())))
         return {n: frozenset(found) for n, found in bad.items()}
 
-    def _bytes_of(self, results: Sequence[Sequence[Any]]) -> tuple[bytes, list[int]]:
-        size, wanted = self._read_row.itemsize, self.to_read
+    def _bytes_of(self, wanted: list[Any]) -> tuple[bytes, list[int]]:
+        size, width = self._read_row.itemsize, len(self.to_read)
         if not wanted:
             return b"", []
         try:  # Arrays on one CPU are buffers, which is three times as quick as asking NumPy.
-            quick = () if self._may_lack_memory else results
-            picked = map(itemgetter(*wanted), quick)
-            data = b"".join(picked if len(wanted) == 1 else itertools.chain.from_iterable(picked))
-            if len(data) == size * len(results):
+            data = b"" if self._may_lack_memory else b"".join(wanted)
+            if len(data) * width == size * len(wanted):
                 return data, []
         except (BufferError, RuntimeError, TypeError, ValueError):
             pass
-        rows = [_row_bytes([row[n] for n in wanted]) for row in results]
+        rows = [_row_bytes(wanted[n : n + width]) for n in range(0, len(wanted), width)]
         unread = [n for n, row in enumerate(rows) if row is None]
         return b"".join(row or bytes(size) for row in rows), unread
 

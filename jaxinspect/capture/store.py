@@ -1,27 +1,21 @@
-"""Bytes that a recording sets aside: in memory while that has room, and then on disk.
-
-The disk's part is one unnamed temporary file. Only its owner can read it, and the system frees it
-when the process ends, however it ends.
-"""
+"""Bytes that a recording sets aside: in memory while that has room, and then on disk."""
 
 import bisect
 import os
 import shutil
 import tempfile
 import threading
-import weakref
 from collections import deque
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from .spill import SpillFile
+
 _LEAST_FREE_BYTES = 2**30
-_CHUNK_BYTES = 2**26
 _GROWTH_BYTES = 2**24
 """How much the file may grow between two looks at the disk's free space."""
-_CACHED_BYTES = 2**24
-"""Filling the system's file cache would evict the user's data, and fresh pages are slow."""
 _BLOB_BYTES = 400
 """What Python needs to keep track of one blob."""
 
@@ -55,7 +49,7 @@ class Store:
         """Why the disk gives less than its budget, if it does."""
         self._holes: list[tuple[int, int]] = []
         """The offset and size of each unused part of the file, in order."""
-        self._file: Any = None
+        self._file: SpillFile | None = None
         self._allowed_bytes = 0
         self._pid = os.getpid()
         self._lock = threading.RLock()
@@ -88,7 +82,8 @@ class Store:
             self.disk_used += data.nbytes
             blob = Blob(self, data.nbytes, offset=offset)
             try:
-                self._write(offset, data)
+                assert self._file
+                self._file.write(offset, data)
             except OSError as error:
                 self._stop_growing(error.strerror or str(error), offset)
                 return None
@@ -118,8 +113,8 @@ class Store:
             return True
         try:
             if self._file is None:
-                self._file = tempfile.TemporaryFile(buffering=0, prefix="jaxinspect-")  # noqa: SIM115
-                weakref.finalize(self, self._file.close)
+                self._file = SpillFile(self._memory_limit // 16)
+                self.memory_used += self._file.memory_bytes
             free = shutil.disk_usage(tempfile.gettempdir()).free
         except OSError as error:
             self._stop_growing(error.strerror or str(error), self.file_bytes)
@@ -152,25 +147,10 @@ class Store:
             offset, size = holes[start][0], size + holes[start][1]
         holes[start:stop] = [(offset, size)]
 
-    def _write(self, offset: int, data: np.ndarray) -> None:
-        end = self._file.seek(offset) + data.nbytes
-        while data.size:
-            data = data[self._file.write(data[:_CHUNK_BYTES]) :]
-        if end // _CACHED_BYTES > offset // _CACHED_BYTES and hasattr(os, "posix_fadvise"):
-            # This sends the last stretch to the disk, and frees the pages of the one before.
-            start = max(end - 2 * _CACHED_BYTES, 0)
-            os.posix_fadvise(self._file.fileno(), start, end - start, os.POSIX_FADV_DONTNEED)
-
     def read(self, offset: int, nbytes: int) -> np.ndarray:
-        data, done = np.empty(nbytes, np.uint8), 0
+        assert self._file
         with self._lock:
-            self._file.seek(offset)
-            while done < nbytes:
-                count = self._file.readinto(data[done : done + _CHUNK_BYTES])
-                if not count:
-                    raise OSError("The file of checkpoints ends too early.")
-                done += count
-        return data
+            return self._file.read(offset, nbytes)
 
 
 def bytes_of(array: np.ndarray) -> np.ndarray:

@@ -1,11 +1,12 @@
 """A donated array is used again, or a donation is wasted."""
 
+import operator
 import sys
 import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import compress
+from itertools import compress, repeat
 from types import CodeType, FrameType
 from typing import Any
 
@@ -251,7 +252,7 @@ def _record_donation(donor: DonatingFunction, leaves: Sequence[Any], depth: int 
 
 def _thin_out() -> None:
     """Keep each function's first records, whose arrays may still have a name, and the latest."""
-    held = [x for x in _records if any(ref() is not None for ref in x.arrays)]
+    held = [x for x in _records if _any_alive(x.arrays)]
     seen, latest = Counter[int](), _MOST_RECORDS // 8
     firsts = []
     for record in held[:-latest]:
@@ -259,6 +260,10 @@ def _thin_out() -> None:
         if seen[id(record.donor)] <= _FIRST_RECORDS:
             firsts.append(record)
     _records[:] = firsts[-_MOST_RECORDS // 2 :] + held[-latest:]
+
+
+def _any_alive(references: list[weakref.ref[Any]]) -> bool:
+    return any(map(operator.is_not, map(operator.call, references), repeat(None)))
 
 
 def _is_deleted(value: Any) -> bool:

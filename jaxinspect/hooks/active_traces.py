@@ -20,6 +20,7 @@ from ..runtime import tracers
 from . import events, tape
 from .events import event
 from .origins import Origin
+from .shortcuts import NO_SHORTCUTS
 
 
 class ActiveTrace:
@@ -121,7 +122,7 @@ class ActiveTrace:
         self._outer_tape = tape.thread.tape
         tape.thread.tape = self.tape or self._outer_tape
         thread.active, self.is_open = self, True
-        events.thread_state.shortcuts = {}
+        events.thread_state.shortcuts = NO_SHORTCUTS
 
     def leave(self, error: BaseException | None) -> None:
         thread.active, tape.thread.tape = self.parent, self._outer_tape

@@ -16,15 +16,13 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from time import perf_counter
-from types import FrameType
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
 from .._jax import Feature, UnsupportedJaxError
+from .shortcuts import NO_SHORTCUTS, Shortcuts
 
 P = ParamSpec("P")
 T = TypeVar("T")
-Shortcut = Callable[[Any, Any, Any, FrameType], bool]
-"""Takes the arguments, keywords, result and caller of a fast-path call. False if it declines."""
 
 
 class Event(Generic[P]):
@@ -87,8 +85,8 @@ class Listener:
 
         Those are too frequent for `dispatch`, so `fastpath` calls this directly.
         """
-        self.shortcuts: dict[int, Shortcut] = {}
-        """By the `id` of a jitted function, what takes its calls in place of `on_fast_path`.
+        self.shortcuts = Shortcuts()
+        """What takes tiny calls in place of `on_fast_path`.
 
         They serve only the thread that began this recording and no other, outside any trace.
         """
@@ -127,8 +125,8 @@ class _ThreadState(threading.local):
     is_unrecorded = False
 
     def __init__(self) -> None:
-        self.shortcuts: dict[int, Shortcut] = {}
-        """Emptied whenever they may not serve. The next fast-path call that they may, sets them."""
+        self.shortcuts = NO_SHORTCUTS
+        """Dropped whenever they may not serve. The next fast-path call that they may, sets them."""
         self.overhead = [0.0]
         """The seconds that the hooks have spent on recording."""
 
@@ -156,7 +154,7 @@ def add_listener(listener: Listener, undo: ExitStack) -> None:
         undo.callback(_remove_listener, listener, vars(thread_state))
         _all_listeners += (listener,)
         thread_state.listeners += (listener,)
-        thread_state.shortcuts = {}
+        thread_state.shortcuts = NO_SHORTCUTS
 
 
 def _remove_listener(listener: Listener, thread: dict[str, Any]) -> None:
@@ -164,7 +162,7 @@ def _remove_listener(listener: Listener, thread: dict[str, Any]) -> None:
     with _lock:
         _all_listeners = tuple(x for x in _all_listeners if x is not listener)
         thread["listeners"] = tuple(x for x in thread.get("listeners", ()) if x is not listener)
-        thread["shortcuts"] = {}
+        thread["shortcuts"] = NO_SHORTCUTS
 
 
 def isolate_thread() -> Callable[[], None]:
@@ -172,7 +170,7 @@ def isolate_thread() -> Callable[[], None]:
     null_listener, thread = Listener(), vars(thread_state)
     with _lock:
         thread_state.listeners += (null_listener,)
-        thread_state.shortcuts = {}
+        thread_state.shortcuts = NO_SHORTCUTS
     return lambda: _remove_listener(null_listener, thread)
 
 
@@ -180,7 +178,7 @@ def isolate_thread() -> Callable[[], None]:
 def unrecorded() -> Iterator[None]:
     """Emit no events from this thread, so that jaxinspect's own use of JAX is not recorded."""
     before, thread_state.is_unrecorded = thread_state.is_unrecorded, True
-    thread_state.shortcuts = {}
+    thread_state.shortcuts = NO_SHORTCUTS
     try:
         yield
     finally:

@@ -61,13 +61,24 @@ def wrap_update_hook(original: Any) -> Any:
 
 
 def _make_hook(displaced: Any) -> Any:
-    state, caller = events.thread_state, sys._getframe
+    state, frame_at = events.thread_state, sys._getframe
 
     def post_hook(jitted: Any, args: Any, kwargs: Any, result: Any) -> None:
         try:
-            shortcut = state.shortcuts.get(id(jitted))
-            if not (shortcut and shortcut(args, kwargs, result, caller(1))):
-                _emit(jitted, args, kwargs, result)
+            shortcuts, caller = state.shortcuts, frame_at(1)
+            site = shortcuts.by_site.get(caller.f_lasti)
+            if site is not None and site.jitted() is jitted and site.code is caller.f_code:
+                queue = site.queue
+                queue.pending.extend((site.callee, perf_counter(), args, result))
+                if len(queue.pending) >= queue.limit:
+                    events.guarded(queue.on_full)
+                if site.watchers:
+                    for watcher in site.watchers:
+                        watcher(args, kwargs, result)
+            else:
+                shortcut = shortcuts.by_function.get(id(jitted))
+                if not (shortcut and shortcut(args, kwargs, result, caller)):
+                    _emit(jitted, args, kwargs, result)
         except Exception as error:
             events.report(error)
         if displaced is not None:

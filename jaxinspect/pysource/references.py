@@ -1,9 +1,9 @@
 """Reads reference counts, which is quicker than asking weak references or the garbage collector."""
 
-import operator
 import sys
-from itertools import repeat
 from typing import Any
+
+import numpy as np
 
 [_OWN] = map(sys.getrefcount, [object()])
 
@@ -13,6 +13,7 @@ def reference_counts(objects: list[Any]) -> list[int]:
     return [count - _OWN for count in map(sys.getrefcount, objects)]
 
 
-def are_referred_to(objects: list[Any]) -> list[bool]:
-    """Whether each object has a reference besides the one from this list."""
-    return [*map(operator.gt, map(sys.getrefcount, objects), repeat(_OWN))]
+def places_referred_to(objects: list[Any]) -> list[int]:
+    """The places of the objects that have a reference besides the one from this list."""
+    counts = np.fromiter(map(sys.getrefcount, objects), np.int64, len(objects))
+    return [*(counts > _OWN).nonzero()[0].tolist()]

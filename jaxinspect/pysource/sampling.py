@@ -20,7 +20,8 @@ from typing import NamedTuple
 Position = tuple[CodeType, int]
 """A frame's code, and the offset of its current instruction."""
 
-_HURRIED_GAP_S, _SHORTEST_GAP_S, _LONGEST_GAP_S = 0.0003, 0.003, 0.04
+_HURRIED_GAP_S, _SHORTEST_GAP_S, _LONG_GAP_S, _LONGEST_GAP_S = 0.0003, 0.003, 0.04, 0.1
+_ENOUGH_SAMPLES = 500
 _GAP_PER_ROOT_S = 0.014
 _LEAST_VARIETY = 0.25
 _PROMPT_SWITCH_S = 47e-6
@@ -123,7 +124,8 @@ def _gap(elapsed: float, variety: float) -> float:
     A young recording needs frequent samples. One that keeps doing the same thing needs few.
     """
     gap = _GAP_PER_ROOT_S * math.sqrt(elapsed) / min(max(2 * variety, _LEAST_VARIETY), 1)
-    return min(max(gap, _SHORTEST_GAP_S), _LONGEST_GAP_S)
+    longest = min(max(_LONG_GAP_S, elapsed / _ENOUGH_SAMPLES), _LONGEST_GAP_S)
+    return min(max(gap, _SHORTEST_GAP_S), longest)
 
 
 def _cpu_clock() -> Callable[[], float | None]:

@@ -19,6 +19,7 @@ from ..graph.tensors import tensor_of
 from ..hooks import active_traces
 from ..hooks.events import handles, recording_ended
 from ..hooks.executables import called_compiled
+from ..hooks.shortcuts import Watcher
 from ..model import Tensor
 from ..model.memory import AliveArrays, AliveGroup
 from ..pysource.references import reference_counts
@@ -26,7 +27,7 @@ from ..runtime.arrays import DEVICE_ARRAYS, lacked_memory
 from .caches import Caches
 from .call_buffer import CallBuffer
 from .entries import RecordedOperation, RunEntry
-from .hits import ResolvedCall, Watcher, resolved
+from .hits import ResolvedCall, resolved
 from .retention import CallEntry
 
 _EARLY_CALLS = (4, 8, 16, 32)

@@ -9,16 +9,21 @@ from operator import attrgetter, iadd, is_, itemgetter
 from types import CodeType
 from typing import Any, TypeVar
 
-from ..capture.call_log import Picker
+import numpy as np
+
 from ..capture.kernels import Kernel
 from ..capture.numbers import numbers
 from ..model import CacheEntry, Location
+from ..runtime.arrays import DEVICE_ARRAYS
 from .entries import RecordedFunction
 
 T = TypeVar("T")
 Column = TypeVar("Column", bound=Sequence[Any])
 FIELDS = 4
-"""A callee, the time of a call or the source of an operation, its arguments, and its results."""
+"""A callee, the time of a call or the source of an operation, its arguments, and its results.
+
+A result that is no pytree stands there as it is, which spares a tuple.
+"""
 _SERIES, _FUNCTION = attrgetter("function.series"), attrgetter("function")
 
 
@@ -69,9 +74,10 @@ class Pattern:
             if key not in known:
                 known[key] = len(made) + len(self.given)
                 self.given.append(place)
-        self.sources = [known[id(x)] for x in args]
+        sources = [known[id(x)] for x in args]
+        self.sources = np.array(sources, np.intp)
         """For each argument, its place among the results and then the given values."""
-        self.pick = _picker(self.sources)
+        self._pick = _picker(sources)
 
     def _calls_by(self, key: Callable[[TinyCall], T]) -> dict[T, list[int]]:
         groups = defaultdict[T, list[int]](list)
@@ -83,7 +89,7 @@ class Pattern:
     @cached_property
     def unconsumed(self) -> list[int]:
         """The places of those results of operations that no operation takes."""
-        sources, made, left = iter(self.sources), count(), set[int]()
+        sources, made, left = iter(self.sources.tolist()), count(), set[int]()
         for callee in self.callees:
             taken = [*islice(sources, callee.kernel.argument_count)]
             results = [*islice(made, callee.kernel.result_count)]
@@ -96,7 +102,7 @@ class Pattern:
         """Whether other calls of the same callees pass their arrays on in the same way."""
         values = made + (given := at(self.given, args))
         # A new array that stands where a given one did may be one of the results.
-        return not any(map(is_new, given)) and all(map(is_, args, self.pick(values)))
+        return not any(map(is_new, given)) and all(map(is_, args, self._pick(values)))
 
 
 class Batch:
@@ -104,16 +110,23 @@ class Batch:
         self, fields: list[Any], size: int, earlier: Pattern | None, is_new: Callable[[Any], bool]
     ) -> None:
         """The first `size` calls in `fields`. They may well repeat the `earlier` pattern."""
-        callees, self.details, self.args, self.results = (
+        callees, self.details, self.args, self._returned = (
             fields[n : size * FIELDS : FIELDS] for n in range(FIELDS)
         )
-        args, self.made = _flat(self.args), _flat(self.results)
+        self.has_trees = not DEVICE_ARRAYS.issuperset(map(type, self._returned))
+        self.made = _flat(self.results) if self.has_trees else self._returned
+        args = _flat(self.args)
         if not (earlier and earlier.callees == callees and earlier.fits(args, self.made, is_new)):
             earlier = Pattern(callees, args, self.made)
         self.pattern, self.given = earlier, at(earlier.given, args)
 
     def __len__(self) -> int:
         return len(self.details)
+
+    @cached_property
+    def results(self) -> list[Sequence[Any]]:
+        """Those of each call."""
+        return [*map(results_in, self._returned)] if self.has_trees else [*zip(self._returned)]
 
     def count_calls(self) -> Sequence[int]:
         """Add them to the hits of their entries and to their series. Returns the step of each."""
@@ -132,11 +145,15 @@ class Batch:
         return steps
 
 
+def results_in(field: Any) -> Sequence[Any]:
+    return field if isinstance(field, list | tuple) else (field,)
+
+
 def _flat(rows: list[Sequence[Any]]) -> list[Any]:
     return reduce(iadd, rows, [])
 
 
-def _picker(places: list[int]) -> Picker:
+def _picker(places: list[int]) -> Callable[[list[Any]], Sequence[Any]]:
     return itemgetter(*places) if len(places) > 1 else partial(at, places)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..graph.tensors import placed, tensor_of
 from ..hooks import fastpath, jit_caches, origins
-from ..hooks.events import Listener, Shortcut, handles
+from ..hooks.events import Listener, handles
 from ..hooks.executables import QjitUse, qjit_used
 from ..hooks.jit_caches import Compilation, compiled, looked_up, looked_up_jnp
 from ..hooks.origins import Origin
@@ -46,8 +46,7 @@ class Caches:
         listener: Listener,
     ) -> None:
         self._on_resolved = listener.emitter(resolved)
-        self._shortcuts = IdentityMap[Shortcut]()
-        listener.on_fast_path, listener.shortcuts = self.on_fast_path, self._shortcuts.values
+        self._shortcuts, listener.on_fast_path = listener.shortcuts, self.on_fast_path
         self._writer, self._keys, self._traces, self._callbacks = writer, keys, traces, callbacks
         self._jaxprs = IdentityMap[_JaxprEntries]()
         self._executables = IdentityMap[CacheEntry]()
@@ -72,7 +71,7 @@ class Caches:
             return
         for number in [*(self._jits.get(function) or ())]:  # Its cache may have been cleared.
             self._by_signature.values.pop(number, None)
-            self._shortcuts.values.pop(number, None)
+            self._shortcuts.clear()
         if traced:
             self._traces.name_results(traced, jaxpr)
         call = origins.jit_invocation(function, jit_info, args, kwargs)
@@ -125,11 +124,10 @@ class Caches:
             hit.log(args, kwargs, result)
         for watcher in hit.watchers:
             watcher(args, kwargs, result)
-        if hit.shortcut and id(jitted) not in self._shortcuts.values:
-            if id(jitted) in self._sole_entries.values:
-                self._shortcuts[jitted] = hit.shortcut
-            elif hits := self._by_signature.get(jitted):
-                self._shortcuts[jitted] = hits.shortcut
+        if hit.shortcut and id(jitted) in self._sole_entries.values:
+            self._shortcuts.add(jitted, hit.shortcut, hit.sites)
+        elif hit.shortcut and (hits := self._by_signature.get(jitted)):
+            self._shortcuts.add(jitted, hits.shortcut, {})
 
     def _hit(self, jitted: Any, args: Any, kwargs: Any, result: Any) -> Hit:
         if not fastpath.is_decorated(jitted):
@@ -143,7 +141,7 @@ class Caches:
         hits = self._by_signature.values.get(id(jitted))
         if hits is None or len(hits.known) > self._writer.limits.traces:
             hits = self._by_signature[jitted] = HitsBySignature(jitted)
-            self._shortcuts.values.pop(id(jitted), None)
+            self._shortcuts.clear()
             self._jits.setdefault(fastpath.parts_of(jitted)[0], set).add(id(jitted))
         signature, context = hits.signature(args, kwargs), fastpath.context()
         seen_in, hit = hits.known.get(signature, UNKNOWN)
@@ -252,6 +250,7 @@ class Caches:
             found.write_to(entry)
 
     def clear(self) -> None:
+        self._shortcuts.close()
         for mapping in vars(self).values():
             if isinstance(mapping, IdentityMap):
                 mapping.clear()

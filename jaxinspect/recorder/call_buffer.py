@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
-from itertools import count, groupby, repeat
+from itertools import compress, count, groupby, repeat
 from operator import attrgetter
 from typing import Any
 
@@ -11,6 +11,7 @@ import numpy as np
 
 from ..capture.call_log import CallLog
 from ..capture.callback_results import CallbackResults
+from ..capture.counters import StepCounter
 from ..capture.growth import growth_of
 from ..capture.kernels import Kernel, Kernels
 from ..capture.scalars import joined
@@ -19,11 +20,12 @@ from ..capture.store import Store
 from ..hooks import executables, tape
 from ..hooks.events import handles, recording_ended
 from ..hooks.executables import transferred
+from ..jaxpr.counters import counters_of
 from ..model import Location, Trace
 from ..pysource.sites import Sites
 from ..runtime import arrays
 from ..runtime.ranks import is_shared
-from .batches import Batch, CopiedResults, TinyOperation
+from .batches import Batch, CopiedResults, TinyOperation, at
 from .caches import Caches
 from .entries import RecordedFunction, RecordedOperation, RunEntry, is_deleted
 from .functions import LEAST_WEIGHT, RecordedFunctions
@@ -64,10 +66,12 @@ class CallBuffer:
         self.process = ProcessWatch(self.log, sites)
         self.callback_results = CallbackResults(self.log)
         self.window = RecentRuns(RetentionPolicy(budget * 3 // 16, self.log), budget * 3 // 16)
-        self.tiny = TinyCalls(self.log, self.window, self._add_batch)
+        self.tiny = TinyCalls(self.log, self.window, self._add_batch, self._skim)
         self.ignored = 0
         """The runs that are not logged: for want of a budget, or those of `pmap` before JAX 0.8."""
         self.on_checkpoint: Callable[[], None] = lambda: None
+        self.on_new_donations: Callable[[], None] = lambda: None
+        """Called once more types of scalars must be copied."""
 
     def add_call_of(self, trace: Trace, jaxpr: Any, args: Any, results: Any) -> None:
         """Add a call that jaxinspect evaluated itself, outside any recording."""
@@ -98,7 +102,7 @@ class CallBuffer:
         if self.log.inputs != inputs:  # Only then can there be a NumPy array among them.
             args = self.frozen(args)
         if function.scalars.to_copy or not function.is_plain:
-            results = _readable_later(function, kernel, results)
+            results = _readable_later(function, kernel, args, results)
         self.window.add_call(
             _new_call((function, function.weight, number, location, args, results, index))
         )
@@ -125,7 +129,7 @@ class CallBuffer:
             self.tiny.flush()
             self._checkpoint_if_due()
 
-    def skim(self) -> None:
+    def _skim(self) -> None:
         self.tiny.skim()
         self._checkpoint_if_due()
 
@@ -164,13 +168,13 @@ class CallBuffer:
         entry.context = self.kernels.context().of_runs
         return entry
 
-    def stretch(self, count: int = 1) -> RunEntry:
+    def stretch(self, length: int = 1) -> RunEntry:
         """The entry for the next operations that belong to no function."""
         last = self.window.items[-1] if self.window.items else None
         if (
             isinstance(last, RunEntry)
             and not (last.trace or last.is_too_large)
-            and len(last.operations) + count <= _LONGEST_STRETCH
+            and len(last.operations) + length <= _LONGEST_STRETCH
             and last.weight <= self.window.weight // 4
         ):
             return last
@@ -191,12 +195,11 @@ class CallBuffer:
 
     def frozen(self, args: Sequence[Any]) -> list[Any]:
         """Copy the NumPy arrays, which may be overwritten. Large ones share the log's copy."""
-        return [
-            (self.log.snapshot_of(x) if x.nbytes > INLINE_BYTES else x.copy())
-            if isinstance(x, np.ndarray)
-            else x
-            for x in args
-        ]
+        frozen = [*args]
+        for n in compress(count(), map(isinstance, args, repeat(np.ndarray))):
+            array = args[n]
+            frozen[n] = self.log.snapshot_of(array) if array.nbytes > INLINE_BYTES else array.copy()
+        return frozen
 
     def prepare_for_donation(self, donated: Sequence[Any]) -> bool:
         """Save the arrays that the log could not make again. True if there were any."""
@@ -210,6 +213,7 @@ class CallBuffer:
             self.window.read_all()  # No copies were made of the scalars that are about to go.
             self.log.donated_types |= types
             self.functions.expect_donations()
+            self.on_new_donations()
 
     @handles(transferred)
     def on_transferred(self, sources: Sequence[Any], results: Sequence[Any]) -> None:
@@ -251,17 +255,32 @@ class CallBuffer:
 
 
 def _readable_later(
-    function: RecordedFunction, kernel: Kernel, results: Sequence[Any]
+    function: RecordedFunction, kernel: Kernel, args: Sequence[Any], results: Sequence[Any]
 ) -> list[Any]:
     """Copy the scalars that may be donated, and send the small results to the host."""
     scalars, results = function.scalars, list(results)
-    positions = [n for n in scalars.to_copy if arrays.is_device_array(results[n])]
+    small = [n for n in scalars.to_read if type(results[n]) in arrays.DEVICE_ARRAYS]
+    is_remote = small and not arrays.is_on_cpu(results[small[0]])
+    if function.counters is None and scalars.to_copy:
+        function.counters = _counters_of(kernel)
+    positions = []
+    for n in scalars.to_copy:
+        if type(results[n]) not in arrays.DEVICE_ARRAYS:
+            continue
+        if function.counters and n in function.counters and not kernel.is_shared:
+            results[n] = function.counters[n].readable(args, results[n])
+        else:
+            positions.append(n)
     copies = arrays.device_copies([results[n] for n in positions]) if positions else []
     for position, copy in zip(positions, copies, strict=True):
         results[position] = copy
-    small = [results[n] for n in scalars.to_read if arrays.is_device_array(results[n])]
-    is_remote = small and not arrays.is_on_cpu(small[0])
-    for array in small if is_remote else ():
+    for array in filter(arrays.is_device_array, at(small, results)) if is_remote else ():
         arrays.start_host_copy(array)
     function.is_plain = not (is_remote or kernel.callbacks or kernel.obstacle or kernel.is_shared)
     return results
+
+
+def _counters_of(kernel: Kernel) -> dict[int, StepCounter]:
+    params = kernel.held_params() if kernel.primitive is tape.JIT else None
+    formulas = counters_of(params["jaxpr"]) if params else {}
+    return {position: StepCounter(formula) for position, formula in formulas.items()}

@@ -8,13 +8,14 @@ from typing import Any
 from ..hooks import active_traces, calls, executables, fastpath, tape
 from ..hooks.events import handles
 from ..hooks.executables import called_compiled, will_call_compiled, will_donate
+from ..hooks.shortcuts import QueuedSite, Watcher
 from ..pysource.frames import Owner, owner_of
 from ..pysource.sites import Sites
 from .batches import TinyCall
 from .call_buffer import CallBuffer
 from .entries import RecordedFunction, is_deleted
 from .executable import Executable
-from .hits import Hit, ResolvedCall, Watcher, resolved
+from .hits import Hit, ResolvedCall, resolved
 from .operations import Operations
 from .shortcuts import call_shortcut, operation_shortcut
 
@@ -74,18 +75,22 @@ class CompiledCalls:
             if active_traces.thread.active is not None:
                 self._add_operation(executable, args, results, tape.current_source())
                 return
-            self._check_donation(executable, args)
-            at = self._sites.here(frame := fastpath.calling_frame())
+            at, lost = self._sites.here(frame := fastpath.calling_frame()), call_buffer.log.lost
             call_buffer.add_call(function, at, args, results)
-            if executable.donates and call_buffer.log.awaits_state:
+            if executable.donates and (call_buffer.log.lost > lost or call_buffer.log.awaits_state):
                 executable.leave_fast_path()
             is_batched = executable.is_tiny and function.series.count > _SINGLE_CALLS
             if is_batched and at and function.kernel and frame and _is_users(frame):
                 call = TinyCall(function.kernel, hit.entries, function, frame.f_code, at)
                 callers[frame.f_lasti] = call
+                hit.sites[frame.f_lasti] = QueuedSite(
+                    call.code, executable.jitted, call_buffer.tiny, call, hit.watchers
+                )
                 hit.shortcut = hit.shortcut or call_shortcut(
                     call_buffer, hit, executable, function, callers
                 )
+            if executable.has_trees or function.scalars.to_copy or not function.is_plain:
+                hit.sites.clear()
 
         hit.log = note_call
 
@@ -101,17 +106,11 @@ class CompiledCalls:
             hit.shortcut = operation_shortcut(self._call_buffer, hit, executable)
 
     def _add_operation(self, executable: Executable, args: Any, results: Any, source: Any) -> None:
-        self._check_donation(executable, args)
+        lost = self._call_buffer.log.lost
         if not tape.thread.is_inside and (params := executable.params()):
             self._operations.add(tape.JIT, args, params, results, source, executable.kernels)
-
-    def _check_donation(self, executable: Executable, args: Sequence[Any]) -> None:
-        """Leave the fast path if it has just donated an array that the log had not saved."""
-        if executable.donates:
-            self._call_buffer.flush()
-            if self._call_buffer.log.has_lost([*compress(args, executable.donated)]):
-                self._call_buffer.log.due = 0.0  # The next step is in reach only from a checkpoint.
-                executable.leave_fast_path()
+        if executable.donates and self._call_buffer.log.lost > lost:
+            executable.leave_fast_path()  # So that such an array is saved first next time.
 
     @handles(will_donate)
     def on_will_donate(self, args: Sequence[Any], flags: Sequence[bool]) -> None:

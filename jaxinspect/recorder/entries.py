@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from ..capture.counters import StepCounter
 from ..capture.footprints import nbytes as nbytes
 from ..capture.kernels import Kernel
 from ..capture.scalars import NonfinitePattern, Scalars
@@ -80,6 +81,14 @@ class Series:
         return not pattern <= self.patterns
 
 
+class LargeArrays(NamedTuple):
+    """The positions of those that a call may let go of, and its weight without them."""
+
+    args: list[int]
+    results: list[int]
+    weight: int
+
+
 @dataclass(eq=False, slots=True)
 class RecordedFunction:
     """What the runs of one executable, or of one transformation outside jit, have in common."""
@@ -102,6 +111,10 @@ class RecordedFunction:
     """Whether a call's results can be read later, given a copy of those that may be donated."""
     paths: Sequence[str] = ()
     """Outside jit, those of the arguments that the log has for each run."""
+    large: dict[int, LargeArrays] = field(default_factory=dict)
+    """By the size above which an array counts as large."""
+    counters: dict[int, StepCounter] | None = None
+    """By position among the results. None until one of its scalars may be donated."""
 
     def add_finite(self, steps: Sequence[int], indices: Sequence[int], data: bytes) -> None:
         """Note calls that `Scalars.read_if_finite` has passed."""

@@ -22,7 +22,7 @@ class Executable:
 
     def __init__(self, callee: ResolvedCall, params: dict[str, Any], is_logged: bool) -> None:
         jaxpr = params["jaxpr"]
-        self._jitted, self._jaxpr = weakref.ref(callee.jitted), weakref.ref(jaxpr)
+        self.jitted, self._jaxpr = weakref.ref(callee.jitted), weakref.ref(jaxpr)
         self._params = params | {"jaxpr": None}
         self.leaves_of = calls.flattener(callee.jitted, callee.args, callee.kwargs)
         self.donated = params["donated_invars"]
@@ -31,6 +31,7 @@ class Executable:
         self.counts = len(jaxpr.in_avals), len(jaxpr.out_avals)
         is_tree = type(callee.result) not in DEVICE_ARRAYS
         self.results_of = calls.leaves_like(callee.result) if is_tree else None
+        self.has_trees = bool(self.leaves_of or self.results_of)
         args, results = self.flat(callee.args, callee.kwargs, callee.result)
         # jit has an entry for each kind of argument, so what holds for these holds for the next.
         self.is_tiny = (
@@ -51,5 +52,5 @@ class Executable:
         return None if jaxpr is None else self._params | {"jaxpr": jaxpr}
 
     def leave_fast_path(self) -> None:
-        if self._jaxpr() is not None and (jitted := self._jitted()) is not None:
+        if self._jaxpr() is not None and (jitted := self.jitted()) is not None:
             executables.leave_fast_path(jitted)

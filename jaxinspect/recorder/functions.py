@@ -170,7 +170,7 @@ class RecordedFunctions:
         for function in [*self._known.values()]:
             if function.kernel:
                 function.scalars.expect_donations(self._log.donated_types)
-                function.is_plain = False
+                function.is_plain, function.large = False, {}
 
     def donations_of(self, compiled: Any) -> Sequence[bool]:
         return self._donations.setdefault(

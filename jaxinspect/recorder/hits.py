@@ -1,15 +1,14 @@
 """What is done when jit's C++ dispatcher serves a call."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
 from ..hooks import fastpath
-from ..hooks.events import Shortcut, event
+from ..hooks.events import event
+from ..hooks.shortcuts import QueuedSite, Shortcut, Watcher
 from ..model import CacheEntry
-
-Watcher = Callable[[Any, Any, Any], None]
 
 
 @dataclass(slots=True)
@@ -26,6 +25,8 @@ class Hit:
     """Each is called with the arguments, the keyword arguments and the result, so must be quick."""
     shortcut: Shortcut | None = None
     """Does all of that more quickly, for the calls that it accepts."""
+    sites: dict[int, QueuedSite] = field(default_factory=dict)
+    """Those whose calls need no more than a place in the queue, by their offset."""
 
 
 @dataclass(slots=True)

@@ -51,6 +51,7 @@ class Recorder:
         self.alive = AliveSampler(caches, call_buffer)
         """Whoever owns the recorder subscribes this, last of all."""
         call_buffer.on_checkpoint = self.alive.on_checkpoint
+        call_buffer.on_new_donations = listener.shortcuts.clear
         operations = Operations(call_buffer, traces, writer.sites)
         compiled_calls = CompiledCalls(call_buffer, operations, writer.sites)
         self.timeline = TimelineRecorder(writer, call_buffer, listener)

@@ -22,6 +22,7 @@ from ..runtime.arrays import DEVICE_ARRAYS, host_view, wait_for
 from ..runtime.ranks import is_shared
 from .entries import (
     SMALL_BYTES,
+    LargeArrays,
     RecordedFunction,
     RunEntry,
     Series,
@@ -63,19 +64,28 @@ Item = CallEntry | RunEntry
 def lightened(call: CallEntry, largest: int = SMALL_BYTES) -> CallEntry:
     """The same call with weak references to its large arrays, which a replay can remake."""
     function = call.function
-    args, results = (
-        [
-            weakref.ref(x) if size > largest and type(x) in _ARRAYS else x
-            for x, size in zip(held, sizes, strict=False)
-        ]
-        for held, sizes in zip((call.args, call.results), function.sizes, strict=True)
-    )
-    for position in function.scalars.to_read:
-        results[position] = call.results[position]
+    if largest not in function.large:
+        function.large[largest] = _large_arrays(function, largest)
+    of_args, of_results, weight = function.large[largest]
+    args, results = _weakened(call.args, of_args), _weakened(call.results, of_results)
+    return CallEntry(function, weight, call.number, call.location, args, results, call.index)
+
+
+def _large_arrays(function: RecordedFunction, largest: int) -> LargeArrays:
+    args, results = ([n for n, x in enumerate(sizes) if x > largest] for sizes in function.sizes)
     small = [x for sizes in function.sizes for x in sizes if x <= largest]
     weight = sum(small) + ARRAY_BYTES * (len(small) + len(function.scalars.to_read))
-    weight += _REFERENCE_BYTES * (len(args) + len(results))
-    return CallEntry(function, weight, call.number, call.location, args, results, call.index)
+    weight += _REFERENCE_BYTES * sum(map(len, function.sizes))
+    to_read = {*function.scalars.to_read}
+    return LargeArrays(args, [n for n in results if n not in to_read], weight)
+
+
+def _weakened(held: Sequence[Any], positions: list[int]) -> list[Any]:
+    found = [*held]
+    for n in positions:
+        if type(array := found[n]) in _ARRAYS:
+            found[n] = weakref.ref(array)
+    return found
 
 
 class RetentionPolicy:
@@ -152,7 +162,8 @@ class RetentionPolicy:
         if not (self.is_collecting or 0 in map(_NUMBER, items)):
             return
         for n, item in enumerate(items):
-            near = [x for x in items[n : n + _CONTEXT + 1] if id(x) in self._suspects]
+            ahead = items[n : n + _CONTEXT + 1] if self._suspects else ()
+            near = ahead and [x for x in ahead if id(x) in self._suspects]
             if id(item) in self._suspects:
                 self._after, self._spare = _CONTEXT + 1, self._suspects.pop(id(item))
                 self._forget(self._latest_relapses.pop(self._spare, []))
@@ -414,8 +425,9 @@ def _has_run(item: Item) -> bool:
 
 
 def _are_ready(results: Sequence[Any]) -> bool:
-    left = (x for x in map(strong, reversed(results)) if x is not None and not is_deleted(x))
-    return is_ready(next(left, None))
+    held = (x for x in map(strong, reversed(results)) if x is not None and not is_deleted(x))
+    # A step counter is on the host before its call has run.
+    return is_ready(next((x for x in held if type(x) is not np.ndarray), None))
 
 
 def is_finished(item: Item) -> bool:

@@ -9,9 +9,9 @@ from types import FrameType
 from typing import Any
 
 from ..hooks import events, tape
-from ..hooks.events import Shortcut
+from ..hooks.shortcuts import Shortcut
 from ..runtime.arrays import cpu_copy
-from .batches import CopiedResults, TinyCall, TinyOperation
+from .batches import CopiedResults, TinyCall, TinyOperation, results_in
 from .call_buffer import OPERATION_WEIGHT, CallBuffer
 from .entries import RecordedFunction
 from .executable import Executable
@@ -36,12 +36,12 @@ def call_shortcut(
         if call is None or call.code is not caller.f_code or not function.is_plain:
             return False
         leaves = args if leaves_of is None else leaves_of(args, kwargs)
-        results = (result,) if results_of is None else results_of(result)
+        results = result if results_of is None else results_of(result)
         if to_copy:
-            results = _with_copies(results, to_copy)
+            results = _with_copies(results_in(results), to_copy)
         pending.extend((call, perf_counter(), leaves, results))
         if len(pending) >= tiny.limit:
-            events.guarded(call_buffer.skim)
+            events.guarded(tiny.on_full)
         if watchers:
             for watcher in watchers:
                 watcher(args, kwargs, result)
@@ -60,7 +60,8 @@ def _with_copies(results: Sequence[Any], positions: list[int]) -> CopiedResults:
 
 def operation_shortcut(call_buffer: CallBuffer, hit: Hit, executable: Executable) -> Shortcut:
     """For one of JAX's own jits, whose caller is mostly JAX too, and so goes by its traceback."""
-    tiny, known = call_buffer.tiny, dict[Any, TinyOperation]()
+    tiny, pending, known = call_buffer.tiny, call_buffer.tiny.pending, dict[Any, TinyOperation]()
+    leaves_of, results_of = executable.leaves_of, executable.results_of
     tiny.expect(weight := OPERATION_WEIGHT + executable.weight)
 
     def learn(source: Any) -> TinyOperation | None:
@@ -78,9 +79,10 @@ def operation_shortcut(call_buffer: CallBuffer, hit: Hit, executable: Executable
             return False
         first = operation.kernel.source
         source = first if first.name_stack is source.name_stack else source
-        tiny.pending.extend((operation, source, *executable.flat(args, kwargs, result)))
-        if len(tiny.pending) >= tiny.limit:
-            events.guarded(call_buffer.skim)
+        leaves = args if leaves_of is None else leaves_of(args, kwargs)
+        pending.extend((operation, source, leaves, results_of(result) if results_of else result))
+        if len(pending) >= tiny.limit:
+            events.guarded(tiny.on_full)
         for watcher in hit.watchers:
             watcher(args, kwargs, result)
         return True

@@ -2,7 +2,6 @@
 
 from array import array
 from bisect import bisect_right
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -11,8 +10,8 @@ from ..model import Trace
 from ..model.timeline import StepTimes
 
 _MOST_STEPS = 1024
-_Step = tuple[int, float, float]
-"""Its number, its start and its seconds."""
+_NO_STEPS = np.zeros((0, 3))
+"""Each row has a step's number, its start and its seconds."""
 
 
 class _Digest(NamedTuple):
@@ -20,9 +19,9 @@ class _Digest(NamedTuple):
     first: float = 0.0
     last: float = 0.0
     stride: int = 1
-    kept: tuple[_Step, ...] = ()
+    kept: np.ndarray = _NO_STEPS
     """The steps whose number, less one, is a multiple of `stride`."""
-    slowest: _Step = (0, 0.0, 0.0)
+    slowest: np.ndarray = _NO_STEPS
 
     def extended(self, ticks: "array[float]") -> "_Digest":
         if not ticks:
@@ -33,17 +32,16 @@ class _Digest(NamedTuple):
         while count > stride * _MOST_STEPS:
             stride *= 2
 
-        def steps(part: slice) -> Iterator[_Step]:
-            numbers = range(number, count)[part]
-            return zip(numbers, times[:-1][part].tolist(), seconds[part].tolist(), strict=True)
+        def steps(at: np.ndarray) -> np.ndarray:
+            return np.column_stack([number + at, times[at], seconds[at]])
 
-        kept = [x for x in self.kept if (x[0] - 1) % stride == 0]
-        kept += steps(slice((1 - number) % stride, None, stride))
+        fresh = steps(np.arange((1 - number) % stride, len(seconds), stride))
+        kept = np.concatenate([self.kept[:: stride // self.stride], fresh])
         slowest = self.slowest
-        if len(seconds) and seconds[n := seconds.argmax()] > slowest[2]:
-            [slowest] = steps(slice(n, n + 1))
+        if seconds.max(initial=0) > slowest[:, 2].max(initial=0):
+            slowest = steps(seconds.argmax(0, keepdims=True))
         first = self.first if self.count else ticks[0]
-        return _Digest(count, first, ticks[-1], stride, tuple(kept), slowest)
+        return _Digest(count, first, ticks[-1], stride, kept, slowest)
 
 
 class StepClock:
@@ -73,8 +71,9 @@ class StepClock:
         ticks, digest = self.ticks[:], self._digest
         # Another thread may have digested some since they were copied.
         digest = digest.extended(ticks[bisect_right(ticks, digest.last) :])
-        if not digest.slowest[0]:
+        if not len(digest.slowest):
             return None
-        numbers, starts, seconds = zip(*sorted({*digest.kept, digest.slowest}), strict=True)
-        rounded = np.subtract(starts, origin).round(6).tolist(), np.round(seconds, 7).tolist()
-        return StepTimes(trace, digest.count, list(numbers), *rounded)
+        rows = np.concatenate([digest.kept, digest.slowest])
+        numbers, starts, seconds = rows[np.unique(rows[:, 0], return_index=True)[1]].T
+        rounded = (starts - origin).round(6).tolist(), seconds.round(7).tolist()
+        return StepTimes(trace, digest.count, numbers.astype(int).tolist(), *rounded)

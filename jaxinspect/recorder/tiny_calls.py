@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..capture.call_log import CallLog
-from .batches import FIELDS, Batch, Pattern, TinyCall, among, at
+from .batches import FIELDS, Batch, Pattern, TinyCall, among, at, results_in
 from .entries import RecordedFunction
 from .retention import RecentRuns, are_finite
 
@@ -16,14 +16,18 @@ _LEFT_PENDING = 1 / 8
 
 class TinyCalls:
     def __init__(
-        self, log: CallLog, window: RecentRuns, keep: Callable[[Batch, Sequence[int], int], None]
+        self,
+        log: CallLog,
+        window: RecentRuns,
+        keep: Callable[[Batch, Sequence[int], int], None],
+        on_full: Callable[[], None],
     ) -> None:
         """`keep` adds a batch to the window, given its steps and its first index in the log."""
-        self._log, self._window, self._keep = log, window, keep
+        self._log, self._window, self._keep, self.on_full = log, window, keep, on_full
         self.pending: list[Any] = []
         """The fields of each call, in one flat list to spare the garbage collector."""
         self.limit = _MOST * FIELDS
-        """The length at which to call `skim`."""
+        """The length at which to call `on_full`, which is to call `skim`."""
         self._batches = 0
         self._pattern: Pattern | None = None
 
@@ -36,7 +40,7 @@ class TinyCalls:
         return sum(type(x) is TinyCall for x in self.pending[::FIELDS])
 
     def latest_results(self, count: int) -> list[Sequence[Any]]:
-        return self.pending[-count * FIELDS :][FIELDS - 1 :: FIELDS]
+        return [*map(results_in, self.pending[-count * FIELDS :][FIELDS - 1 :: FIELDS])]
 
     def flush(self) -> None:
         """Log all the pending calls, and add them to the window."""
@@ -48,7 +52,7 @@ class TinyCalls:
                 return
             batch, first = self._first(len(self.pending) // FIELDS), self._log.count
             steps = self._take(batch)
-            self._log.extend(batch.pattern.kernels, batch.made, batch.given, batch.pattern.pick)
+            self._log.extend(batch.pattern.kernels, batch.made, batch.given, batch.pattern.sources)
             self._keep(batch, steps, first)
 
     def skim(self) -> None:
@@ -57,8 +61,9 @@ class TinyCalls:
             if not (size := self._whole_turns()):
                 return
             batch, before = self._first(size), self._batches
+            latest = results_in(self.pending[size * FIELDS - 1])
         # Outside the lock, which a callback that these results wait for may need.
-        rows = _finite_rows(batch) if self._window.may_skip(batch.results[-1]) else None
+        rows = _finite_rows(batch) if self._window.may_skip(latest) else None
         if rows is None or not self._window.drain():
             self.flush()
             return
@@ -67,8 +72,8 @@ class TinyCalls:
                 return
             steps, indices = self._take(batch), range(self._log.count, self._log.count + size)
             pattern, made, given = batch.pattern, batch.made, batch.given
-            del batch  # So that the log can tell which results the program still has.
-            self._log.extend(pattern.kernels, made, given, pattern.pick)
+            del batch, latest  # So that the log can tell which results the program still has.
+            self._log.extend(pattern.kernels, made, given, pattern.sources)
             for function, places in pattern.by_function.items():
                 function.add_finite(among(places, steps), among(places, indices), rows[function])
 
@@ -94,9 +99,13 @@ def _finite_rows(batch: Batch) -> dict[RecordedFunction, bytes] | None:
     """The small results of each function. None unless all that the window would read is finite."""
     rows = {}
     for function, places in batch.pattern.by_function.items():
-        results, scalars = among(places, batch.results), function.scalars
-        data = scalars.read_if_finite(results)
-        if data is None or not (scalars.reads_all or are_finite(results[-1])):
+        scalars = function.scalars
+        if batch.has_trees:
+            wanted = scalars.wanted_of(among(places, batch.results))
+        else:
+            wanted = among(places, batch.made) if scalars.to_read else []
+        data = scalars.read_if_finite(wanted)
+        if data is None or not (scalars.reads_all or are_finite(batch.results[places[-1]])):
             return None
         rows[function] = data
     return rows if are_finite(at(batch.pattern.unconsumed, batch.made)) else None

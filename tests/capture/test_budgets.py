@@ -24,6 +24,7 @@ from hypothesis import strategies as st
 from workloads import trainer
 
 import jaxinspect as ji
+from jaxinspect.capture.spill import SpillFile
 from jaxinspect.capture.store import Store
 from jaxinspect.execute.runs import NotReplayableError
 from jaxinspect.runtime import arrays
@@ -68,7 +69,7 @@ def test_old_checkpoints_are_thinned_and_every_step_stays_in_reach():
 
 def test_past_the_budgets_the_way_to_the_first_nan_stays_and_an_error_names_the_rest():
     recording, _ = train(400, 100, max_bytes=4 * MIB, max_disk_bytes=8 * MIB)
-    assert os.fstat(store_of(recording)._file.fileno()).st_size <= 8 * MIB
+    assert os.fstat(store_of(recording)._file._file.fileno()).st_size <= 8 * MIB
     assert store_of(recording).memory_used <= 2 * MIB
     [finding] = recording.diagnose()
     assert (finding.step, finding.location.function) == (100, "loss")
@@ -96,7 +97,8 @@ def test_a_bad_disk_costs_one_note_and_not_the_run(fault, monkeypatch, tmp_path)
     if fault == "unwritable":
         monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
     elif fault == "full":
-        monkeypatch.setattr(Store, "_write", no_space)
+        monkeypatch.setattr(SpillFile, "_write_cached", no_space)
+        monkeypatch.setattr(os, "pwrite", no_space)
     else:
         monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=500 * MIB))
     recording, result = train(150, 145, max_bytes=12 * MIB)
@@ -119,9 +121,11 @@ def test_checkpoints_are_private_and_vanish_with_a_killed_process(tmp_path):
     with subprocess.Popen([sys.executable, "-c", script], env=environment, **pipes) as child:
         child.stdout.readline()
         opened = [f"/proc/{child.pid}/fd/{x}" for x in os.listdir(f"/proc/{child.pid}/fd")]
-        [status] = [os.stat(x) for x in opened if os.readlink(x).startswith(str(tmp_path))]
+        found = (os.stat(x) for x in opened if os.readlink(x).startswith(str(tmp_path)))
+        [status] = {x.st_ino: x for x in found}.values()
         child.send_signal(signal.SIGKILL)
-    assert (stat.S_IMODE(status.st_mode), status.st_nlink, status.st_size) == (0o600, 0, 4 * MIB)
+    assert (stat.S_IMODE(status.st_mode), status.st_nlink) == (0o600, 0)
+    assert 4 * MIB - 2**15 <= status.st_size <= 4 * MIB  # Two blocks may still be in memory.
     assert not [*tmp_path.iterdir()]
 
 
@@ -211,7 +215,7 @@ def test_off_the_cpu_only_checkpoints_read_large_arrays_and_no_scalar_is_waited_
 
     monkeypatch.setattr(arrays, "is_on_cpu", lambda _: False)
     monkeypatch.setattr(arrays, "host_blocks", lambda x: reads.append(x.shape) or host_blocks(x))
-    monkeypatch.setattr(arrays, "start_host_copy", lambda x: sent.append(x.shape) or send(x))
+    monkeypatch.setattr(arrays, "start_host_copy", lambda x: sent.append(x.aval) or send(x))
     monkeypatch.setattr(arrays, "host_view", view)
 
     def step(state, batch):
@@ -223,7 +227,9 @@ def test_off_the_cpu_only_checkpoints_read_large_arrays_and_no_scalar_is_waited_
     # The first copy of the state, and then one at every tenth operation of the log.
     checkpoints = 1 + recording._live.runs.call_buffer.log.count // 10
     assert len(reads) == checkpoints * len(jax.tree.leaves(state))
-    assert sent == [()] * 200 and not any(waited)
+    # Each loss, and the step counter until it can be counted on the host.
+    assert {x.shape for x in sent} == {()} and not any(waited)
+    assert sum(x.dtype == "float32" for x in sent) == 100 < len(sent)
     assert recording.diagnose()[0].step == 70
 
 

@@ -1,7 +1,9 @@
 """Tiny calls are logged in bulk, and a recording tells of them what it tells of any other."""
 
+import gc
 import random
 import threading
+import weakref
 
 import jax
 import jax.numpy as jnp
@@ -135,7 +137,7 @@ def test_scalars_that_are_donated_before_their_batch_is_read(dtype, is_ready, sk
             zero = zero if is_ready or n % 1000 != 998 else slow(matrix)
             latest = [*latest[-2:], root(x, zero)]
             if n % 1000 == 999:
-                add(latest)
+                jax.block_until_ready(add(latest))
                 assert all(x.is_deleted() for x in latest)
 
     assert sum(skimmed) > CALLS // 4
@@ -143,6 +145,64 @@ def test_scalars_that_are_donated_before_their_batch_is_read(dtype, is_ready, sk
     np.testing.assert_array_equal(recording.history("root").results["result"], expected)
     [finding] = [x for x in recording.diagnose() if x.kind == "nonfinite"]
     assert (finding.step, finding.location.text) == (2999, "return jnp.sqrt(x) + zero")
+
+
+def test_a_scalar_is_read_though_nothing_was_donated_before_its_line_grew_quick():
+    add = jax.jit(lambda x: x + 1)
+    take = jax.jit(lambda x: -x, donate_argnums=0)
+    zero = jnp.float32(0)
+    take(add(zero))
+    with ji.record() as recording:
+        for number in range(1, 301):
+            one = add(zero)
+            if number % 100 == 0:
+                take(one)
+
+    assert not recording.unchecked
+    curve = recording.history(recording.traces[0]).results["result"]
+    assert not np.ma.is_masked(curve) and curve.tolist() == [1] * 300
+
+
+def test_functions_and_lines_that_share_an_offset_are_told_apart():
+    @jax.jit
+    def root(x):
+        return jnp.sqrt(x)
+
+    @jax.jit
+    def double(x):
+        return x * 2
+
+    def here(function, x):
+        return function(x)  # <- here
+
+    def there(function, x):
+        return function(x)  # <- there
+
+    good = jnp.ones(2)
+    with ji.record() as recording:
+        for number in range(500):
+            here(root, good), here(double, good)
+            there(root, -good if number == 400 else good)
+            here(root, good)
+
+    assert (hits_of(recording, "root"), hits_of(recording, "double")) == ([1499], [499])
+    [finding] = recording.findings
+    assert finding.step == 1201 and finding.location.text.endswith("# <- there")
+
+
+def test_a_function_that_is_dropped_takes_what_it_closes_over_with_it():
+    def use():
+        scale = np.ones(2, np.float32)
+        settings = {"scale": scale}
+        function, x = jax.jit(lambda x: x * len(settings["scale"])), jnp.ones(2)
+        for _ in range(100):
+            function(x)
+        return weakref.ref(function), weakref.ref(scale)
+
+    with ji.record():
+        references = use()
+        gc.collect()
+        assert [x() for x in references] == [None, None]
 
 
 def test_a_bad_operation_whose_result_is_dropped_is_found():

@@ -2,11 +2,12 @@
 
 import json
 import resource
+import signal
 import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from unittest import mock
 
 import jax
@@ -18,8 +19,8 @@ import jaxinspect as ji
 from jaxinspect.runtime import arrays
 
 _MIB = 2**20
-_TURN = 100
-"""Steps."""
+_TURNS, _TURN = 170, 50
+"""How many turns, and the steps in each."""
 
 
 def _is_found(recording: ji.Recording, step: int) -> bool:
@@ -41,30 +42,37 @@ def _short_run() -> Figure:
     return Figure("300 steps at width 1,024, recorded ÷ plain", ratio(recorded, plain, 7), 1.05)
 
 
-def _long_run(turns: int = 90) -> Iterator[Figure]:
-    """The machine's speed drifts over minutes, so a plain process takes turns with this one."""
+def _long_run() -> Iterator[Figure]:
+    """The machine's speed drifts over minutes, so a plain run and a recorded one take turns.
+
+    Two processes differ by a percent or two even so, and therefore each makes both runs.
+    """
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    state, _ = trainer.run(trainer.train_step, trainer.start(1024), 2)
-    recorded = plain = 0.0
-    with subprocess.Popen([sys.executable, __file__, "turns"], **pipes) as other:
-        other.stdout.readline()
-        with ji.record() as recording:
-            for turn in range(turns):
-                began = time.perf_counter()
-                empty_at = _TURN - 10 if turn == turns - 1 else None
-                state, _ = trainer.run(trainer.train_step, state, _TURN, empty_at)
-                recorded += time.perf_counter() - began
-                print(file=other.stdin, flush=True)
-                began = time.perf_counter()
-                plain += float(other.stdout.readline())
-                # The wait is no part of the run, so it must not bring the next checkpoint nearer.
-                recording._live.runs.call_buffer.log.due += time.perf_counter() - began
-        other.stdin.close()
-    steps = f"{turns * _TURN:,} steps at width 1,024 ({recorded:.0f} s)"
+    recorded = plain = diagnosis = 0.0
+    with ExitStack() as stack:
+        processes = []
+        for ways in (("recorded", "plain"), ("plain", "recorded")):
+            command = [sys.executable, __file__, "turns", *ways]
+            processes.append(process := stack.enter_context(subprocess.Popen(command, **pipes)))
+            stack.callback(process.kill)
+            process.stdout.readline()
+        for recording, other in (processes, processes[::-1]):
+            for _ in range(_TURNS):
+                recorded += _one_turn(recording)
+                plain += _one_turn(other)
+            diagnosis += _one_turn(recording)
+    steps = f"{_TURNS * _TURN:,} steps at width 1,024 ({recorded / 2:.0f} s)"
     yield Figure(f"{steps}, recorded ÷ plain", recorded / plain, 1.02)
-    diagnosis = seconds(recording.diagnose)
-    assert _is_found(recording, turns * _TURN - 10), recording.findings
     yield Figure("`diagnose()` ÷ that run, with a NaN near its end", diagnosis / recorded, 0.25)
+
+
+def _one_turn(process: subprocess.Popen[str]) -> float:
+    """It is stopped in between, or its sampler would slow the other's turn."""
+    process.send_signal(signal.SIGCONT)
+    print(file=process.stdin, flush=True)
+    taken = float(process.stdout.readline())
+    process.send_signal(signal.SIGSTOP)
+    return taken
 
 
 def _late_nans() -> Iterator[Figure]:
@@ -143,13 +151,30 @@ def figures() -> Iterator[Figure]:
     )
 
 
-def _take_turns() -> None:
-    state, _ = trainer.run(trainer.train_step, trainer.start(1024), 2)
+def _take_turns(ways: list[str]) -> None:
+    """Each line of input starts a turn, and is answered with its seconds."""
+    trainer.run(trainer.train_step, trainer.start(1024), 2)
     print(flush=True)
-    for _ in sys.stdin:
+    for way in ways:
+        input()
+        state = jax.block_until_ready(trainer.start(1024))
         began = time.perf_counter()
-        state, _ = trainer.run(trainer.train_step, state, _TURN)
+        with ji.record() if way == "recorded" else nullcontext() as recording:
+            for _ in range(_TURNS - 1):
+                state, _ = trainer.run(trainer.train_step, state, _TURN)
+                print((ended := time.perf_counter()) - began, flush=True)
+                input()
+                began = time.perf_counter()
+                if recording:  # The wait is no part of the run, so it brings no checkpoint nearer.
+                    recording._live.runs.call_buffer.log.due += began - ended
+            trainer.run(trainer.train_step, state, _TURN, _TURN - 10)
         print(time.perf_counter() - began, flush=True)
+        if recording:
+            input()
+            diagnosis = seconds(recording.diagnose)
+            assert _is_found(recording, _TURNS * _TURN - 10), recording.findings
+            print(diagnosis, flush=True)
+    input()
 
 
 def _run_large(is_recorded: bool) -> None:
@@ -198,8 +223,8 @@ def _peak_bytes() -> int:
 
 if __name__ == "__main__":
     match sys.argv[1:]:
-        case ["turns"]:
-            _take_turns()
+        case ["turns", *ways]:
+            _take_turns(ways)
         case ["solve"]:
             _solve()
         case ["large", way]:

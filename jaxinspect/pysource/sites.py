@@ -23,6 +23,8 @@ _OPERATORS = {
     ast.NotEq: "!=", ast.Lt: "<", ast.LtE: "<=", ast.Gt: ">", ast.GtE: ">=",
 }  # fmt: skip
 
+_MOST_RECENT = 1024
+
 Span = tuple[int | None, int | None, int | None, int | None]
 
 
@@ -63,12 +65,19 @@ class Sites:
     def __init__(self) -> None:
         self._files: dict[str, tuple[Sequence[str], int | None]] = {}
         self._sites: dict[tuple[CodeType, str, int], Site] = {}
+        self._recent: dict[tuple[int, int], tuple[Site, CodeType]] = {}
+        """By `id`, since hashing a script's code goes through every function in it."""
 
     def at(self, code: CodeType, offset: int) -> Site:
+        if recent := self._recent.get((id(code), offset)):
+            return recent[0]
         # Code objects compare equal across files, so the file is part of the key.
         site = self._sites.get((code, code.co_filename, offset))
         if site is None:
             site = self._sites[code, code.co_filename, offset] = self._resolve(code, offset)
+        if len(self._recent) >= _MOST_RECENT:
+            self._recent.clear()
+        self._recent[id(code), offset] = site, code
         return site
 
     def locate(self, frames: Iterable[tuple[CodeType, int]]) -> Location | None:

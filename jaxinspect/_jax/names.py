@@ -115,7 +115,9 @@ NAMES: dict[Feature, list[str | InReleases]] = {
         "prng.PRNGKeyArray._base_array",
         "sharding_impls.UnspecifiedValue",
         "source_info_util.Scope",
+        "source_info_util.Traceback.get_traceback",
         "source_info_util.Transform",
+        "source_info_util._source_info_context.context",
         "source_info_util.current",
         "source_info_util.register_exclusion",
         "traceback_util.register_exclusion",
@@ -154,7 +156,6 @@ NAMES: dict[Feature, list[str | InReleases]] = {
         "ad.backward_pass3",
         "source_info_util.NameStack",
         "source_info_util.SourceInfo",
-        "source_info_util._source_info_context.context",
     ],
     Feature.DIFFERENTIATED_FUNCTIONS: [
         "ad.jvp",

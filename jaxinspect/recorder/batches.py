@@ -25,6 +25,7 @@ FIELDS = 4
 A result that is no pytree stands there as it is, which spares a tuple.
 """
 _SERIES, _FUNCTION = attrgetter("function.series"), attrgetter("function")
+_KERNEL_NUMBER = attrgetter("kernel.number")
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -65,16 +66,14 @@ class Pattern:
         for place, callee in enumerate(callees):
             self.places[callee].append(place)
         self.by_function, self.by_series = self._calls_by(_FUNCTION), self._calls_by(_SERIES)
-        self.kernels = numbers([x.kernel.number for x in callees])
+        self.kernels = numbers([*map(_KERNEL_NUMBER, callees)])
 
-        self.given: list[int] = []
+        known, keys = dict(zip(map(id, made), count())), [*map(id, args)]
+        firsts = dict(zip(reversed(keys), reversed(range(len(keys))), strict=True))
+        self.given = sorted(map(firsts.__getitem__, firsts.keys() - known.keys()))
         """The place among the arguments where each value from before the batch is first taken."""
-        known = dict(zip(map(id, made), count()))
-        for place, key in enumerate(map(id, args)):
-            if key not in known:
-                known[key] = len(made) + len(self.given)
-                self.given.append(place)
-        sources = [known[id(x)] for x in args]
+        known.update(zip(at(self.given, keys), count(len(made))))
+        sources = [*map(known.__getitem__, keys)]
         self.sources = np.array(sources, np.intp)
         """For each argument, its place among the results and then the given values."""
         self._pick = _picker(sources)

@@ -8,6 +8,7 @@ from time import perf_counter
 from types import FrameType
 from typing import Any
 
+from .._jax import source_info_util
 from ..hooks import events, tape
 from ..hooks.shortcuts import Shortcut
 from ..runtime.arrays import cpu_copy
@@ -62,6 +63,8 @@ def operation_shortcut(call_buffer: CallBuffer, hit: Hit, executable: Executable
     """For one of JAX's own jits, whose caller is mostly JAX too, and so goes by its traceback."""
     tiny, pending, known = call_buffer.tiny, call_buffer.tiny.pending, dict[Any, TinyOperation]()
     leaves_of, results_of = executable.leaves_of, executable.results_of
+    sources = source_info_util._source_info_context
+    traceback_here = source_info_util.Traceback.get_traceback
     tiny.expect(weight := OPERATION_WEIGHT + executable.weight)
 
     def learn(source: Any) -> TinyOperation | None:
@@ -74,11 +77,16 @@ def operation_shortcut(call_buffer: CallBuffer, hit: Hit, executable: Executable
     def take_operation(args: Any, kwargs: Any, result: Any, _: FrameType) -> bool:
         if tape.thread.is_inside:
             return False
-        source = tape.current_source()
-        if not (operation := known.get(source.traceback) or events.guarded(learn, source)):
+        context = sources.context  # As `current_source`, which makes an object each time.
+        traceback = context.traceback or traceback_here()
+        operation = known.get(traceback) or events.guarded(
+            learn, context.replace(traceback=traceback)
+        )
+        if not operation:
             return False
-        first = operation.kernel.source
-        source = first if first.name_stack is source.name_stack else source
+        source = operation.kernel.source
+        if source.name_stack is not context.name_stack:
+            source = context.replace(traceback=traceback)
         leaves = args if leaves_of is None else leaves_of(args, kwargs)
         pending.extend((operation, source, leaves, results_of(result) if results_of else result))
         if len(pending) >= tiny.limit:

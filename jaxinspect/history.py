@@ -106,7 +106,8 @@ def _checked(steps: Any, history: History) -> list[int]:
 
 
 def history_of(log: Log, live: "Live | None", wanted: Trace | str) -> History:
-    every = live.curves(least_calls=1) if live else log.section(Curves)
+    own = live.curves(least_calls=1, of=wanted) if live and isinstance(wanted, Trace) else []
+    every = own or (live.curves(least_calls=1) if live else log.section(Curves))
     name = wanted.name if isinstance(wanted, Trace) else wanted
     named = [curves for curves in every if curves.trace.name == name]
     if not named:

@@ -190,10 +190,11 @@ class Live:
         with self._looking():
             return self._recorder.alive.report()
 
-    def curves(self, least_calls: int = 2) -> list[Curves]:
-        """Of each function that ran so often, with the layers that have been measured."""
+    def curves(self, least_calls: int = 2, of: Trace | None = None) -> list[Curves]:
+        """Of each function that ran so often, or of one trace's, with its measured layers."""
         with self._looking(), self.runs.frozen() as steps:
             every = [*self.runs.call_buffer.functions.series.values()]
+            every = [*filter(None, [self.runs.series_of(of)])] if of else every
             chosen = [x for x in every if x.functions and x.count >= least_calls]
             found = [curves_of(steps, series) for series in chosen]
         for series, curves in zip(chosen, found, strict=True):

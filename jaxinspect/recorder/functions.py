@@ -156,7 +156,7 @@ class RecordedFunctions:
     def add(
         self, key: Hashable, trace: Trace, kernel: Kernel | None, jaxpr: Any
     ) -> RecordedFunction:
-        series = self.series[trace.name, jaxprs.origin_of(jaxpr)]
+        series = self.series[self._traces.function_key(trace, jaxpr)]
         weight = max(sum(map(footprint, (*jaxpr.in_avals, *jaxpr.out_avals))), LEAST_WEIGHT)
         scalars = Scalars(jaxpr.out_avals, self._log.put)
         scalars.expect_donations(self._log.donated_types)
@@ -165,6 +165,10 @@ class RecordedFunctions:
         self._known[key] = function
         series.functions.append(function)
         return function
+
+    def calls_so_far(self, trace: Trace, jaxpr: Any) -> int:
+        series = self.series.get(self._traces.function_key(trace, jaxpr))
+        return series.count if series else 0
 
     def expect_donations(self) -> None:
         for function in [*self._known.values()]:

@@ -9,7 +9,6 @@ from .._jax import shims
 from ..hooks import calls
 from ..hooks.events import handles
 from ..hooks.jit_caches import Compilation, compiled
-from ..jaxpr import jaxprs
 from ..jaxpr.jit_options import JitOptions, options_of_jit, placement_of
 from ..model import Trace
 from .caches import Caches
@@ -63,9 +62,8 @@ class JitRequests:
             return
         options, known = options_of_jit(params, placements), self.by_trace.setdefault(trace, [])
         if not known or known[-1].options != options:
-            series = self._functions.series.get((trace.name, jaxprs.origin_of(jaxpr)))
-            request = JitRequest(trace, weakref.ref(jaxpr), options, series.count if series else 0)
-            known[_MOST_REQUESTS - 1 :] = [request]
+            step = self._functions.calls_so_far(trace, jaxpr)
+            known[_MOST_REQUESTS - 1 :] = [JitRequest(trace, weakref.ref(jaxpr), options, step)]
 
     def options_of(self, trace: Trace, entry: RunEntry | None) -> JitOptions | None:
         """Those of one call or, with no call, the latest. None if it is not jitted."""

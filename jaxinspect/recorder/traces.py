@@ -3,7 +3,7 @@
 import sys
 import threading
 import weakref
-from collections.abc import Container, Sequence
+from collections.abc import Container, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from types import CodeType
 from typing import Any
@@ -73,6 +73,7 @@ class Traces:
         self._thread = threading.local()
         self.by_origin: dict[str, TraceState] = {}
         """The user's latest trace of each function."""
+        self._lambdas: dict[Trace, Hashable] = {}
 
     def current(self) -> Trace | None:
         """The innermost of the user's traces that is open on this thread."""
@@ -276,6 +277,12 @@ class Traces:
             types = {path: types[path] for path in arguments.tensors if path in types}
         traced.input_names = names
         traced.lookup = self._keys.lookup(origin, arguments, types)
+        if trace.name == "<lambda>":
+            self._lambdas[trace] = traced.lookup.family
+
+    def function_key(self, trace: Trace, jaxpr: Any) -> Hashable:
+        """The same for all traces of one function. Two lambdas may share a name and a line."""
+        return trace.name, jaxprs.origin_of(jaxpr), self._lambdas.get(trace)
 
     def clear(self) -> None:
         self._by_active.clear()

@@ -163,6 +163,20 @@ def test_a_scalar_is_read_though_nothing_was_donated_before_its_line_grew_quick(
     assert not np.ma.is_masked(curve) and curve.tolist() == [1] * 300
 
 
+@pytest.mark.parametrize("is_warm", [False, True])
+def test_two_lambdas_on_one_line_have_their_own_steps(is_warm):
+    up, down = jax.jit(lambda x: x.sum() + 1), jax.jit(lambda x: -x.sum())
+    inputs = [jnp.ones(1), jnp.ones(2)]
+    for x in inputs if is_warm else ():
+        up(x), down(x)
+    with ji.record() as recording:
+        for x in inputs:
+            up(x), down(x)
+
+    curves = [recording.history(x).results["result"].tolist() for x in recording.traces]
+    assert curves == [[2, 3], [-1, -2]] * 2
+
+
 def test_functions_and_lines_that_share_an_offset_are_told_apart():
     @jax.jit
     def root(x):

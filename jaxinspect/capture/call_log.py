@@ -30,8 +30,10 @@ from .snapshots import Snapshot, snapshot_of
 from .store import Blob, Store
 
 SHORTEST_INTERVAL_S = 1.0
-_INTERVAL_PER_CHECKPOINT = 400
-"""So that checkpoints take a quarter of a percent of the run."""
+_INTERVAL_PER_CHECKPOINT = 150
+"""So that checkpoints take under 1% of the run."""
+_QUICK_REPLAY_S, _RARER = 20.0, 2.7
+"""They come so many times more rarely still, while a replay from one stays this quick."""
 _COPIED_BYTES_PER_S = 1e9
 """A guess, for what has not been timed."""
 _PAGE_WEIGHT = 2**20
@@ -430,7 +432,7 @@ class CallLog:
             # The rest costs about as much as it did in the last interval.
             later = earlier - sum(map(nbytes, state))
             cost = time.perf_counter() - began + max(later, 0) / _COPIED_BYTES_PER_S
-            self.due = began + max(SHORTEST_INTERVAL_S, _INTERVAL_PER_CHECKPOINT * cost)
+            self.due = began + max(SHORTEST_INTERVAL_S, _interval_for(cost))
             if self.is_shared:  # The recorder then counts calls, as all ranks do.
                 self.due = math.inf
 
@@ -439,7 +441,7 @@ class CallLog:
         began, self._began = self._began, None
         if began is None or not self.due:
             return False
-        self.due = began + _INTERVAL_PER_CHECKPOINT * sum(map(nbytes, state)) / _COPIED_BYTES_PER_S
+        self.due = began + _interval_for(sum(map(nbytes, state)) / _COPIED_BYTES_PER_S)
         return self.due > time.perf_counter()
 
     def _save_state(self, state: list[Any]) -> None:
@@ -469,6 +471,11 @@ class CallLog:
         in_checkpoints = sum(x.checkpoint_bytes for x in self.intervals)
         is_merged = 2 * in_checkpoints > self.store.capacity and self.intervals.merge()
         return is_merged or self.intervals.drop_oldest()
+
+
+def _interval_for(checkpoint_s: float) -> float:
+    least = _INTERVAL_PER_CHECKPOINT * checkpoint_s
+    return max(least, min(_RARER * least, _QUICK_REPLAY_S))
 
 
 def _reference_to(arg: Any) -> Callable[[], Any]:

@@ -71,11 +71,11 @@ class SpillFile:
     def _flush(self) -> None:
         block, sent = self._gathered, self._sent
         if block.stop - block.start == self._size and sent.start == sent.stop:
+            self._gathered, self._sent = sent, block
             (sending := _thread.allocate_lock()).acquire()
             with suppress(RuntimeError):  # No thread can start, so the block stays in memory.
                 _thread.start_new_thread(self._send, (block, sending))
                 self._sending = sending
-            self._gathered, self._sent = sent, block
         elif block.start < block.stop:
             self._write_cached(*block.within(block.start, block.stop))
             block.start = block.stop

@@ -72,6 +72,8 @@ class CompiledCalls:
 
         def note_call(args: Any, kwargs: Any, result: Any) -> None:
             args, results = executable.flat(args, kwargs, result)
+            if function.scalars.to_copy:
+                hit.sites.clear()
             if active_traces.thread.active is not None:
                 self._add_operation(executable, args, results, tape.current_source())
                 return
@@ -83,14 +85,13 @@ class CompiledCalls:
             if is_batched and at and function.kernel and frame and _is_users(frame):
                 call = TinyCall(function.kernel, hit.entries, function, frame.f_code, at)
                 callers[frame.f_lasti] = call
-                hit.sites[frame.f_lasti] = QueuedSite(
-                    call.code, executable.jitted, call_buffer.tiny, call, hit.watchers
-                )
                 hit.shortcut = hit.shortcut or call_shortcut(
                     call_buffer, hit, executable, function, callers
                 )
-            if executable.has_trees or function.scalars.to_copy or not function.is_plain:
-                hit.sites.clear()
+                if function.is_plain and not (executable.has_trees or function.scalars.to_copy):
+                    hit.sites[frame.f_lasti] = QueuedSite(
+                        call.code, executable.jitted, call_buffer.tiny, call, hit.watchers
+                    )
 
         hit.log = note_call
 

@@ -23,13 +23,12 @@ class StepCounter:
         """What a donation leaves of the result: a copy, until one has arrived to count on from."""
         assert self._formula.argument is not None
         latest, start, calls = self._state
-        if start is None or latest() is not args[self._formula.argument]:
+        is_next = start is not None and latest() is args[self._formula.argument]
+        if not is_next or (known := _if_ready(start)) is None:
             [copy] = arrays.device_copies([result])
-            self._state = weakref.ref(result), copy, 0
+            start, calls = (start, calls + 1) if is_next else (copy, 0)
+            self._state = weakref.ref(result), start, calls
             return copy
-        if (known := _if_ready(start)) is None:
-            self._state = weakref.ref(result), start, calls + 1
-            return arrays.device_copies([result])[0]
         value = int(known)
         for _ in range(calls + 1):
             value = self._formula.of(value)

@@ -37,7 +37,7 @@ class _Block:
 class SpillFile:
     """Writes that follow one another, as of a loop's batches, are gathered into blocks.
 
-    A thread sends each whole block past the file cache, for a sixth of the processor's time.
+    A thread sends each whole block past the file cache, which takes less of the processor.
     While it is busy the cache takes them, so a slow disk does not hold the program up.
     One thread at a time may use this.
     """

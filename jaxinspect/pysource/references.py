@@ -16,4 +16,5 @@ def reference_counts(objects: list[Any]) -> list[int]:
 def places_referred_to(objects: list[Any]) -> list[int]:
     """The places of the objects that have a reference besides the one from this list."""
     counts = np.fromiter(map(sys.getrefcount, objects), np.int64, len(objects))
-    return [*(counts > _OWN).nonzero()[0].tolist()]
+    places: list[int] = np.flatnonzero(counts > _OWN).tolist()
+    return places

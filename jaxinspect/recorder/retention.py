@@ -163,7 +163,7 @@ class RetentionPolicy:
             return
         for n, item in enumerate(items):
             ahead = items[n : n + _CONTEXT + 1] if self._suspects else ()
-            near = ahead and [x for x in ahead if id(x) in self._suspects]
+            near = [x for x in ahead if id(x) in self._suspects]
             if id(item) in self._suspects:
                 self._after, self._spare = _CONTEXT + 1, self._suspects.pop(id(item))
                 self._forget(self._latest_relapses.pop(self._spare, []))

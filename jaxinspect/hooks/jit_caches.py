@@ -14,6 +14,7 @@ import jax
 
 from .._jax import config, frames, jax_jit, pjit, shims
 from ..jaxpr.jaxprs import Jaxpr, open_jaxpr
+from ..pysource.collector import without_collection
 from ..pysource.frames import Owner, outward, owner_of
 from ..pysource.functions import is_jitted_by_jax
 from ..pysource.sampling import current_frames
@@ -247,7 +248,8 @@ def all_keys() -> list[Any]:
     """JAX's trace cache, or nothing while another thread uses it.
 
     `cache_keys` waits for the cache's mutex without releasing the GIL, so it can deadlock with a
-    thread inside a lookup. The lock keeps new lookups out until it has returned.
+    thread inside a lookup. The lock keeps new lookups out until it has returned. A collection
+    would evict entries from the map that it walks, and crash the process.
     """
     if not _reading_keys.acquire(blocking=False):
         return []
@@ -257,7 +259,7 @@ def all_keys() -> list[Any]:
             x.f_code.co_name.startswith(frames.INFER_PARAMS) for top in others for x in outward(top)
         ):
             return []
-        return list(pjit._infer_params_cached.cache_keys())
+        return list(without_collection(pjit._infer_params_cached.cache_keys))
     finally:
         _reading_keys.release()
 

@@ -3,7 +3,6 @@
 import _thread
 import atexit
 import dis
-import gc
 import math
 import os
 import random
@@ -11,11 +10,13 @@ import sys
 import time
 import weakref
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import accumulate, chain, repeat, takewhile
 from operator import attrgetter, call, methodcaller
 from types import CodeType, FrameType
 from typing import NamedTuple
+
+from .collector import without_collection
 
 Position = tuple[CodeType, int]
 """A frame's code, and the offset of its current instruction."""
@@ -183,23 +184,13 @@ def _read_stacks(thread: int) -> tuple[list[Position], dict[int, Position]]:
     fill = map(tops.update, map(call, [sys._current_frames]))
     stack, threads, positions = map(_POSITION, frames), map(list, [tops]), map(_POSITION, values)
     steps = chain(fill, map(list, [stack, positions]), threads, map(dict.clear, [tops]))
-    was_enabled, _ = map(call, [gc.isenabled, gc.disable])
-    try:
-        _, found, innermosts, idents, _ = steps
-    finally:
-        if was_enabled:
-            gc.enable()
+    _, found, innermosts, idents, _ = without_collection(partial(list, steps))
     return found, dict(zip(idents, innermosts, strict=True))  # type: ignore[arg-type, return-value]
 
 
 def current_frames() -> dict[int, FrameType]:
     """The innermost frame of each thread, read with no collection under way: see `_read_stacks`."""
-    was_enabled, _ = map(call, [gc.isenabled, gc.disable])
-    try:
-        return sys._current_frames()
-    finally:
-        if was_enabled:
-            gc.enable()
+    return without_collection(sys._current_frames)
 
 
 def awaiting() -> Callable[[], list[Position]]:

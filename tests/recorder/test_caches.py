@@ -1,5 +1,7 @@
 import dataclasses
 import functools
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -245,3 +247,26 @@ def test_a_warm_function_called_with_more_arguments_has_a_reason(x):
     with ji.record() as recording:
         total(x, x)
     assert "structure" in entries(recording, "trace")[0].miss_reason
+
+
+def test_a_collection_that_evicts_from_the_trace_cache_does_not_crash_its_reader():
+    """Before Python 3.12 one can start at any allocation, such as those inside `cache_keys`."""
+    script = """
+import gc, jax
+from jaxinspect.hooks.jit_caches import all_keys
+kept = lambda x: x
+jax.jit(kept).trace(1.0)
+for allocations in range(5, 200, 15):
+    gc.collect()
+    gc.disable()
+    for _ in range(60):
+        def dropped(x):
+            return x
+        dropped.cycle = dropped
+        jax.jit(dropped).trace(1.0)
+    gc.set_threshold(gc.get_count()[0] + allocations)
+    gc.enable()
+    assert kept in [key[0]() for key in all_keys()]
+    assert gc.isenabled()
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=120)

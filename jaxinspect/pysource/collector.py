@@ -1,0 +1,23 @@
+"""Keeps the garbage collector out of native code that cannot bear it."""
+
+import gc
+from collections.abc import Callable
+from operator import call
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+def without_collection(read: Callable[[], T]) -> T:
+    """Call `read`, which must be brief and written in C, with no collection under way.
+
+    Before Python 3.12 one can start at any allocation, and runs Python code in the midst of C.
+    No bytecode runs between the three calls, so another thread that pauses it cannot come between.
+    """
+    results: list[Any] = []
+    try:
+        results += map(call, [gc.isenabled, gc.disable, read])
+    finally:
+        if results and results[0]:
+            gc.enable()
+    return results[2]  # type: ignore[no-any-return]

@@ -14,7 +14,7 @@ from functools import lru_cache, partial
 from itertools import accumulate, chain, repeat, takewhile
 from operator import attrgetter, call, methodcaller
 from types import CodeType, FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .collector import without_collection
 
@@ -184,8 +184,9 @@ def _read_stacks(thread: int) -> tuple[list[Position], dict[int, Position]]:
     fill = map(tops.update, map(call, [sys._current_frames]))
     stack, threads, positions = map(_POSITION, frames), map(list, [tops]), map(_POSITION, values)
     steps = chain(fill, map(list, [stack, positions]), threads, map(dict.clear, [tops]))
-    _, found, innermosts, idents, _ = without_collection(partial(list, steps))
-    return found, dict(zip(idents, innermosts, strict=True))  # type: ignore[arg-type, return-value]
+    read: list[Any] = without_collection(partial(list, steps))
+    _, found, innermosts, idents, _ = read
+    return found, dict(zip(idents, innermosts, strict=True))
 
 
 def current_frames() -> dict[int, FrameType]:

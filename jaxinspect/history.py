@@ -106,14 +106,19 @@ def _checked(steps: Any, history: History) -> list[int]:
 
 
 def history_of(log: Log, live: "Live | None", wanted: Trace | str) -> History:
-    own = live.curves(least_calls=1, of=wanted) if live and isinstance(wanted, Trace) else []
-    every = own or (live.curves(least_calls=1) if live else log.section(Curves))
-    name = wanted.name if isinstance(wanted, Trace) else wanted
-    named = [curves for curves in every if curves.trace.name == name]
-    if not named:
+    if live and isinstance(wanted, Trace) and (own := live.curves(least_calls=1, of=wanted)):
+        return History(own[0], log, live)
+    every = live.curves(least_calls=1) if live else log.section(Curves)
+    found = [
+        x
+        for x in every
+        if (x.is_of(wanted) if isinstance(wanted, Trace) else x.trace.name == wanted)
+    ]
+    if not found:
         names = ", ".join(dict.fromkeys(repr(curves.trace.name) for curves in every))
         remedy = (
             f"Choose among {names}." if names else "Record a loop that calls a jitted function."
         )
-        raise ValueError(f"This recording has no calls of {wanted!r}. {remedy}")
-    return History(max(named, key=lambda x: (x.trace is wanted, x.count)), log, live)
+        kept = "" if live else "A file keeps those of functions that ran more than once. "
+        raise ValueError(f"This recording has no calls of {wanted!r}. {kept}{remedy}")
+    return History(max(found, key=lambda x: x.count), log, live)

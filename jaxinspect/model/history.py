@@ -34,3 +34,10 @@ class Curves:
     """For a result that some calls lack, or that could not be read, the numbers of those calls."""
     layers: list[Layer] = field(default_factory=list)
     """Those that have been computed so far."""
+    traces: list[Trace] = field(default_factory=list)
+    """All that were called. `trace` is the one with the most calls."""
+
+    def is_of(self, trace: Trace) -> bool:
+        """Outside jit a function is traced at every call, so it goes by its name and line."""
+        ours, theirs = ((x.kind, x.name, x.location) for x in (self.trace, trace))
+        return trace in self.traces or (trace.kind != "jit" and ours == theirs)

@@ -11,6 +11,7 @@ def curves_of(steps: Steps, series: Series) -> Curves:
     """The scalar results of a function at each step: one curve for each pytree path."""
     main = max(reversed(series.functions), key=lambda x: len(steps.rows(x).steps))
     curves, known = Curves(main.trace, series.count), dict[str, np.ndarray]()
+    curves.traces = [*dict.fromkeys(x.trace for x in series.functions)]
     for function in series.functions:
         rows = steps.rows(function)
         is_wanted = rows.is_read & (rows.steps < curves.count)  # The program may be running on.

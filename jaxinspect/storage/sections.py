@@ -18,6 +18,7 @@ SECTION_TABLES = {
     "history.curves": Table(
         Curves, trace=Row("traces"), count=INTEGER, results=Keyed(Row("arrays")),
         gaps=Keyed(Row("arrays")), layers=Many(Row("history.layers"), list),
+        traces=Many(Row("traces"), list),
     ),
     "history.layers": Table(
         Layer, step=INTEGER, path=TEXT, activation=Maybe(Unbounded()), gradient=Maybe(Unbounded()),

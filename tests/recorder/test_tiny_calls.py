@@ -164,7 +164,7 @@ def test_a_scalar_is_read_though_nothing_was_donated_before_its_line_grew_quick(
 
 
 @pytest.mark.parametrize("is_warm", [False, True])
-def test_two_lambdas_on_one_line_have_their_own_steps(is_warm):
+def test_two_lambdas_on_one_line_have_their_own_steps(is_warm, tmp_path):
     up, down = jax.jit(lambda x: x.sum() + 1), jax.jit(lambda x: -x.sum())
     inputs = [jnp.ones(1), jnp.ones(2)]
     for x in inputs if is_warm else ():
@@ -173,8 +173,21 @@ def test_two_lambdas_on_one_line_have_their_own_steps(is_warm):
         for x in inputs:
             up(x), down(x)
 
-    curves = [recording.history(x).results["result"].tolist() for x in recording.traces]
-    assert curves == [[2, 3], [-1, -2]] * 2
+    recording.save(tmp_path / "run.jir")
+    for each in (recording, ji.load(tmp_path / "run.jir")):
+        curves = [each.history(x).results["result"].tolist() for x in each.traces]
+        assert curves == [[2, 3], [-1, -2]] * 2
+
+
+def test_a_file_does_not_give_the_steps_of_a_namesake_for_a_function_that_ran_once(x, tmp_path):
+    up, down = jax.jit(lambda x: x.sum() + 1), jax.jit(lambda x: -x.sum())
+    with ji.record() as recording:
+        up(x), up(x), down(x)
+
+    recording.save(tmp_path / "run.jir")
+    loaded = ji.load(tmp_path / "run.jir")
+    with pytest.raises(ValueError, match="no calls of .* ran more than once"):
+        loaded.history(loaded.traces[1])
 
 
 def test_functions_and_lines_that_share_an_offset_are_told_apart():

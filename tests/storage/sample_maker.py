@@ -142,7 +142,7 @@ def make_up_the_rest(log):
     log.unchecked = {"the array results of": 3}
     losses = {"result": np.array([0.5, np.nan, 0], "float32")}
     layer = Layer(1, "params['w']", 0.25, np.inf, 0.125, 3)
-    log.section(Curves).append(Curves(step, 3, losses, {"result": np.array([2])}, [layer]))
+    log.section(Curves).append(Curves(step, 3, losses, {"result": np.array([2])}, [layer], [step]))
     doing = [Activity(kind, cell, 0.25, loops=(cell,), is_queued=True) for kind in KINDS]
     doing += [Activity("python", None, 0.25, payer) for payer in ("jaxinspect", "debugger")]
     steps, ends = StepTimes(step, 3, [1, 2], [0.5, 1.0], [0.5, 1.0]), [n / 4 for n in range(1, 10)]

@@ -56,6 +56,10 @@ REMEDIES: dict[_RetraceKind, str] = {
     "distinct": "Nothing, if they are meant to differ: each program has to be compiled once.",
     "other": "Keep the devices, shardings and JAX options the same from call to call.",
 }
+_IF_A_LIBRARY_MAKES_IT = (
+    "If it is the library that makes it at each call, make this call inside a function that you "
+    "jit once."
+)
 _MANY_PROGRAMS = 5
 """This many programs are a fault if each is hardly reused."""
 _TOO_MANY_PROGRAMS = 10
@@ -142,7 +146,10 @@ class Retraces(Check):
         )
         title = f"`{name}` is compiled {'again and again' if is_fault else 'again'}"
         severity: Severity = "warning" if is_fault else "note"
-        finding = Finding(self.kind, severity, at, title, message, REMEDIES[causes[0].kind])
+        remedy = REMEDIES[causes[0].kind]
+        if causes[0].kind == "identity" and self.traces.is_adopted(entries[-1].trace):
+            remedy = joined(remedy, _IF_A_LIBRARY_MAKES_IT)
+        finding = Finding(self.kind, severity, at, title, message, remedy)
         finding.trace, finding.cause, finding.subject = entries[-1].trace, causes[0].kind, name
         finding.details = {
             "time lost": duration(sum(x.seconds for x in entries[1:])),

@@ -29,6 +29,21 @@ def fit(model, start):
 
     return jax.lax.scan(step, start, length=5)[0]
 
+FIRST_BIAS = jax.numpy.zeros(4)
+
+def fit_anew(model, data):
+    def step(state, _):
+        gradient = jax.grad(lambda w, b: ((data - model(w) - b) ** 2).sum(), (0, 1))(*state)
+        new = [x - 0.1 * dx for x, dx in zip(state, gradient)]
+        return new, (data - new[0]).sum()
+
+    return jax.lax.scan(step, [data * 2, FIRST_BIAS], length=5)
+
+repeat = jax.jit(lambda body, x: body(body(x)), static_argnums=0)
+
+def sample(model, start):
+    return repeat(lambda x: model(x) / 2, start)
+
 class Trainer:
     def __init__(self, layer=None, compile=jax.jit):
         layer = layer or (lambda x: jax.numpy.sqrt(x))
@@ -285,6 +300,30 @@ def test_a_librarys_loop_that_is_compiled_at_each_call_gets_a_note_and_its_remed
     assert finding.message.startswith("`model in fitting.fit` was compiled 6 times")
     assert "fitting.fit(model, x)" in finding.location.text
     assert not findings_of(jax.jit(lambda x: fitting.fit(model, x)))
+
+
+def test_a_function_that_the_library_makes_anew_gets_a_remedy_that_works(x, fitting):
+    def findings_of(sample):
+        with ji.record() as recording:
+            for _ in range(5):
+                sample(x)
+        return recording.findings
+
+    def sample(x):
+        return fitting.sample(lambda x: jnp.sin(x), x)
+
+    [finding] = findings_of(sample)
+    assert finding.cause == "identity"
+    assert finding.remedy.endswith("make this call inside a function that you jit once.")
+    assert not findings_of(jax.jit(sample))
+
+
+def test_whole_trainings_that_each_make_their_own_model_lose_no_update(x, fitting):
+    with ji.record() as recording:
+        for _ in range(4):
+            fitting.fit_anew(lambda w: jnp.sin(w), x + 1)
+
+    assert not recording.diagnose()
 
 
 def test_indices_into_a_wrappers_result_are_not_shown_as_the_users(x):

@@ -117,6 +117,9 @@ class LostUpdates(Check):
 
         `fixed` has the inputs that never change, and `is_stateful` says if others do.
         """
+        trained = (x.of for x in results.values() if x.has_gradient and x.of)
+        if not is_stateful and any(map(fixed.isdisjoint, trained)):
+            return  # Each call trains a new model, which only shares a part of its start.
         lost: set[int] = set()
         for position, path in enumerate(graph.body.output_names):
             version, result = results.get(position, Version()), graph.outputs[position]
@@ -153,7 +156,8 @@ class LostUpdates(Check):
         by_site: dict[Site, set[int]] = {}
         for position in sorted(positions):
             for site in versions.frames_of(versions.steps[position]).user[:1]:
-                by_site.setdefault(site, set()).add(position)
+                if site.location != function.location:  # Else the step is all a library's.
+                    by_site.setdefault(site, set()).add(position)
         for site, lost in by_site.items():
             statement = _statement_of(site)
             if statement and _lost_targets(statement) and (graph := function.trace.graph):

@@ -186,7 +186,7 @@ def test_a_file_does_not_give_the_steps_of_a_namesake_for_a_function_that_ran_on
 
     recording.save(tmp_path / "run.jir")
     loaded = ji.load(tmp_path / "run.jir")
-    with pytest.raises(ValueError, match="no calls of .* ran more than once"):
+    with pytest.raises(ValueError, match=r"no calls of .* ran more than once"):
         loaded.history(loaded.traces[1])
 
 

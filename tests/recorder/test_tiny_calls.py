@@ -27,10 +27,12 @@ def skimmed(monkeypatch):
         counts.append(len(steps))
         add_finite(function, steps, *rest)
 
-    # A sample can cut a batch short.
-    monkeypatch.setattr("jaxinspect.pysource.sampling.Sampler.start", lambda _: None)
     monkeypatch.setattr(RecordedFunction, "add_finite", counted)
-    return counts
+    # A sample can cut a batch short. So can a collection, after which closures are read again.
+    monkeypatch.setattr("jaxinspect.pysource.sampling.Sampler.start", lambda _: None)
+    gc.disable()
+    yield counts
+    gc.enable()
 
 
 def hits_of(recording, name):

@@ -39,6 +39,11 @@ def fit_anew(model, data):
 
     return jax.lax.scan(step, [data * 2, FIRST_BIAS], length=5)
 
+class Regression:
+    def fit(self, x, y):
+        slope = jax.grad(lambda w: ((y - w * x) ** 2).sum())
+        self.w = jax.lax.fori_loop(0, 5, lambda _, w: w - 0.01 * slope(w), 0.0)
+
 repeat = jax.jit(lambda body, x: body(body(x)), static_argnums=0)
 
 def sample(model, start):
@@ -322,6 +327,20 @@ def test_whole_trainings_that_each_make_their_own_model_lose_no_update(x, fittin
     with ji.record() as recording:
         for _ in range(4):
             fitting.fit_anew(lambda w: jnp.sin(w), x + 1)
+
+    assert not recording.diagnose()
+
+
+def test_the_data_that_a_library_fits_is_not_taken_for_a_state(x, fitting):
+    @jax.jit
+    def slope_of(x, y):
+        regression = fitting.Regression()
+        regression.fit(x, y)
+        return regression.w
+
+    with ji.record() as recording:
+        for _ in range(4):
+            slope_of(x, x + 1)
 
     assert not recording.diagnose()
 

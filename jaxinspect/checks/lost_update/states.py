@@ -60,10 +60,14 @@ class Versions(LocatingAnalysis[Version]):
     def transfer(self, eqn: Equation, operands: Sequence[Version]) -> Sequence[Version]:
         has_gradient = any(x.has_gradient for x in operands)
         version = replace(self._carried(eqn, operands), has_gradient=has_gradient)
-        if has_gradient and eqn.primitive.name in ("add", "sub"):
+        if has_gradient and eqn.primitive.name in ("add", "sub") and not self._is_in_a_loss():
             for position in version.of:
                 self.steps.setdefault(position, tuple(self.path))
         return [version] * len(eqn.outvars)
+
+    def _is_in_a_loss(self) -> bool:
+        """There, `y - prediction` looks like a step once the prediction has been trained."""
+        return any(tags.marks_of(x.source_info.name_stack).is_differentiated for x in self.path)
 
     def _carried(self, eqn: Equation, operands: Sequence[Version]) -> Version:
         op, shapes = eqn.primitive.name, [np.shape(x.aval) for x in eqn.invars]

@@ -58,6 +58,10 @@ class Kernel:
         """Whether its runs need nothing but a line in the log."""
         return self.is_held and not (self.has_callbacks or self.obstacle or self.is_shared)
 
+    def jitted_jaxpr(self) -> Jaxpr | None:
+        """None if it is no `jit`, or its jaxpr is gone."""
+        return (self.held_params() or {}).get("jaxpr") if self.primitive.name == "jit" else None
+
 
 class Kernels:
     """Interns kernels, one for all equal operations. Past the budget, constants are stored."""

@@ -281,6 +281,6 @@ def _readable_later(
 
 
 def _counters_of(kernel: Kernel) -> dict[int, StepCounter]:
-    params = kernel.held_params() if kernel.primitive is tape.JIT else None
-    formulas = counters_of(params["jaxpr"]) if params else {}
+    jaxpr = kernel.jitted_jaxpr()
+    formulas = counters_of(jaxpr) if jaxpr else {}
     return {position: StepCounter(formula) for position, formula in formulas.items()}

@@ -2,6 +2,7 @@
 
 import time
 import weakref
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from ..capture.kernels import Kernel
 from ..capture.scalars import NonfinitePattern, Scalars
 from ..capture.snapshots import Snapshot
 from ..hooks import tags
+from ..jaxpr.choices import chosen_results
 from ..model import Location, Trace
 from ..runtime import arrays
 from ..runtime.arrays import is_inexact as is_inexact
@@ -46,13 +48,15 @@ class Series:
     count: int = 0
     functions: list["RecordedFunction"] = field(default_factory=list)
     bad_runs: int = 0
-    """How many runs had a result that is not finite."""
+    """How many runs had a result that is not finite, other than an infinity that is only chosen."""
     first_bad: tuple[int, bool] | None = None
     """The first of those, and whether it had a NaN."""
     last_bad: int = -2
     last_good: int = -1
-    patterns: set[Any] = field(default_factory=set)
-    """For each run that was kept for its NaNs or infinities, which results had which."""
+    last_nonfinite: int = -2
+    """As `last_bad`, but any infinity counts."""
+    seen: Counter[tuple[int, bool]] = field(default_factory=Counter)
+    """By the position of a result and whether it had a NaN, the runs in which it was not finite."""
     evidence: dict[tuple[int, int], Any] = field(default_factory=dict)
     """By step and position, a copy of the first large results that were seen to be bad."""
     relapses: int = 0
@@ -78,7 +82,7 @@ class Series:
         return self.count - len(times)
 
     def is_new(self, pattern: NonfinitePattern) -> bool:
-        return not pattern <= self.patterns
+        return not pattern <= self.seen.keys()
 
 
 class LargeArrays(NamedTuple):
@@ -115,6 +119,14 @@ class RecordedFunction:
     """By the size above which an array counts as large."""
     counters: dict[int, StepCounter] | None = None
     """By position among the results. None until one of its scalars may be donated."""
+    _chosen: frozenset[int] | None = None
+
+    def is_chosen(self, position: int) -> bool:
+        """Whether an infinity in this result may be one that was written, or was handed in."""
+        if self._chosen is None:
+            jaxpr = self.kernel.jitted_jaxpr() if self.kernel else None
+            self._chosen = chosen_results(jaxpr) if jaxpr else frozenset()
+        return position in self._chosen
 
     def add_finite(self, steps: Sequence[int], indices: Sequence[int], data: bytes) -> None:
         """Note calls that `Scalars.read_if_finite` has passed."""

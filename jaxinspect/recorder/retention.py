@@ -114,10 +114,11 @@ class RetentionPolicy:
                 patterns = {n: _scan(x, _MOST_SCANNED) for n, x in enumerate(group)}
             else:
                 patterns = self._read(function, group)
+            bad = {n for n, pattern in patterns.items() if _is_bad(function, pattern)}
             for n in sorted(patterns):
                 if patterns[n]:
-                    self._note_bad(series_of(group[n]), group[n], patterns[n])
-            good = (group[n] for n in reversed(range(len(group))) if not patterns.get(n))
+                    self._note_nonfinite(series_of(group[n]), group[n], patterns[n], n in bad)
+            good = (group[n] for n in reversed(range(len(group))) if n not in bad)
             if function and (last := next(good, None)):
                 function.series.last_good = max(function.series.last_good, last.number)
 
@@ -138,19 +139,23 @@ class RetentionPolicy:
             series.partly_read += len(group) - unread
         return patterns
 
-    def _note_bad(self, series: Series, item: Item, pattern: NonfinitePattern) -> None:
-        is_relapse = item.number > series.last_bad + 1
+    def _note_nonfinite(
+        self, series: Series, item: Item, pattern: NonfinitePattern, is_bad: bool
+    ) -> None:
+        is_relapse = item.number > (series.last_bad if is_bad else series.last_nonfinite) + 1
         if is_relapse or series.is_new(pattern):
             series.relapses += not series.is_new(pattern)
             is_spare = series.relapses > _MOST_RELAPSES and not series.is_new(pattern)
-            series.patterns |= pattern
             _keep_evidence(series, item, pattern)
             self._suspects[id(item)] = series if is_spare else None
             if is_relapse and (index := _index_of(item)) is not None:
                 self.log.protect(index)
-        series.first_bad = series.first_bad or (item.number, any(nan for _, nan in pattern))
-        series.bad_runs += 1
-        series.last_bad = item.number
+        series.seen.update(pattern)
+        series.last_nonfinite = item.number
+        if is_bad:
+            series.first_bad = series.first_bad or (item.number, any(nan for _, nan in pattern))
+            series.bad_runs += 1
+            series.last_bad = item.number
 
     @property
     def is_collecting(self) -> bool:
@@ -192,6 +197,10 @@ class RetentionPolicy:
         elif must and type(item) is RunEntry:
             item.series.unread += 1
         return fits
+
+
+def _is_bad(function: RecordedFunction | None, pattern: NonfinitePattern) -> bool:
+    return any(is_nan or not (function and function.is_chosen(n)) for n, is_nan in pattern)
 
 
 def _keep_evidence(series: Series, item: Item, pattern: NonfinitePattern) -> None:

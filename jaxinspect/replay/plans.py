@@ -218,7 +218,7 @@ def _jaxpr_of(operation: LoggedOperation) -> object:
 
 def _copies_in(kernel: Kernel) -> dict[int, int]:
     """For each result of a jit that is one of its arguments, the position of that."""
-    closed = (kernel.held_params() or {}).get("jaxpr") if kernel.primitive.name == "jit" else None
+    closed = kernel.jitted_jaxpr()
     if kernel.primitive is MUTATION:  # A mutable array that is only read keeps its contents.
         with suppress(OutOfReachError):
             closed = pure_jaxpr_of(kernel)

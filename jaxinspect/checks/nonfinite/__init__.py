@@ -5,7 +5,7 @@
 finding, with the wording of `causes`.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -31,7 +31,7 @@ from ..locations import loop_steps_of
 from ..sentences import joined
 from .elements import is_finite
 from .report import cause_of, extent, judge, noun_of
-from .results import BadResult, bad_results, is_guarded, may_be_given
+from .results import BadResult, bad_results, is_guarded, is_intended, may_be_given
 from .runs import RunSearch
 from .shards import first_nan_in_shards
 
@@ -43,13 +43,22 @@ _MOST_RUNS = 3
 """The limit for one function. Each run must have other bad results than the earlier ones."""
 
 
-class _BadRunCount(NamedTuple):
-    """How many runs of one function had a bad result."""
+class _BadRuns(NamedTuple):
+    """The runs of one function that had a bad result."""
 
-    least: int
-    is_exact: bool
+    counts: Counter[tuple[int, bool]]
+    """At least so many for each `BadResult.way`."""
+    are_all_whole: bool
     ends_in_nan: bool = False
     """Whether none was finite again, and the last that was kept has a NaN."""
+
+    def tell(self, finding: Finding, result: BadResult) -> None:
+        """Tell a finding how often its result was bad in that way, and what came of it."""
+        is_exact = self.are_all_whole or (result.is_always_read and not result.entry.series.unread)
+        finding.count, finding.is_lower_bound = self.counts[result.way], not is_exact
+        if finding.severity == "warning" and self.ends_in_nan and np.isinf(result.number):
+            finding.severity = "error"
+            finding.message = joined(finding.message, "Later steps give NaN.")
 
 
 class Nonfinite(Check):
@@ -75,9 +84,11 @@ class Nonfinite(Check):
     def findings(self) -> Iterator[Outcome]:
         spoiled: set[int] = set()
         entries = self.runs.steps.kept
-        for results, count in self._distinct(entries, spoiled):
+        for found, bad_runs in self._distinct(entries, spoiled):
+            if not (results := [x for x in found if not is_intended(x)]):
+                continue
             certain = [x for x in results if not (x.is_handled or may_be_given(x))]
-            yield _seen((certain or results)[0], count, is_certain=bool(certain))
+            yield _seen((certain or results)[0], bad_runs, is_certain=bool(certain))
             spoiled.update(_identities(results[0].run.outputs) if certain else ())
         yield from self._without_runs()
         yield from self._unchecked(entries)
@@ -87,9 +98,9 @@ class Nonfinite(Check):
         entries = self._with_lost_results(progress)
         replay, reported = RunSearch(self.runs, entries, progress), set()
         has_nan, notes = False, dict[Location | None, Finding]()
-        for results, count in self._distinct(entries, spoiled):
+        for results, bad_runs in self._distinct(entries, spoiled):
             progress(f"Following {noun_of(results[0].number)} back from {results[0].name}", None)
-            for finding in self._explain(results, count, replay, has_nan):
+            for finding in self._explain(results, bad_runs, replay, has_nan):
                 has_nan |= (finding.severity, finding.cause) == ("error", "nan")
                 if finding.severity == "note":
                     notes.setdefault(finding.location, finding)
@@ -138,14 +149,16 @@ class Nonfinite(Check):
 
     def _distinct(
         self, entries: list[RunEntry], spoiled: set[int]
-    ) -> Iterator[tuple[list[BadResult], _BadRunCount]]:
-        """Yield the first run of a function to fail in each way, with its count of bad runs.
+    ) -> Iterator[tuple[list[BadResult], _BadRuns]]:
+        """Yield the first run of a function to fail in each way, with the counts of its bad runs.
 
         A run that takes an array in `spoiled` is skipped: it only inherits a reported fault.
         """
         found = list(bad_results(self.runs, entries))
         whole = Counter(x.series for x in entries if _has_results(x))
-        counts = Counter(results[0].entry.series for results in found)
+        counts: dict[Series, Counter[tuple[int, bool]]] = defaultdict(Counter)
+        for results in found:
+            counts[results[0].entry.series].update({x.way for x in results})
         latest = {results[0].entry.series: results for results in found}
         self._bad = set(counts)
         ways: dict[Hashable, set[Hashable]] = {}
@@ -161,21 +174,20 @@ class Nonfinite(Check):
                 spoiled.update(_identities(run.outputs))
                 continue
             way = frozenset((x.position, cause_of(x.number), x.is_handled) for x in results)
-            known = ways.setdefault(series if entry.trace else entry, set())
+            # Infinities that may be intended must not use up the limit.
+            group = series if entry.trace else entry, results[0].is_chosen
+            known = ways.setdefault(group, set())
             if way not in known and len(known) < _MOST_RUNS:
                 known.add(way)
-                is_exact = whole[series] == series.count or (
-                    results[0].is_always_read and not series.unread
-                )
                 ends_in_nan = series.last_good < entry.number and any(
                     np.isnan(x.number) and not x.is_handled for x in latest[series]
                 )
-                count = _BadRunCount(max(counts[series], series.bad_runs), is_exact, ends_in_nan)
-                before = len(spoiled)
-                yield (
-                    results,
-                    count if entry.trace else _BadRunCount(1, whole[series] == series.count),
-                )
+                before, are_all_whole = len(spoiled), whole[series] == series.count
+                if entry.trace:
+                    bad_runs = _BadRuns(counts[series] | series.seen, are_all_whole, ends_in_nan)
+                else:
+                    bad_runs = _BadRuns(Counter({x.way for x in results}), are_all_whole)
+                yield results, bad_runs
                 if len(spoiled) > before and np.isnan(results[0].number):
                     failed.add(series)
                 if len(spoiled) > before and 0 <= series.last_good < entry.number:
@@ -205,7 +217,7 @@ class Nonfinite(Check):
         yield Unchecked("the array results of", partly)
 
     def _explain(
-        self, results: list[BadResult], count: _BadRunCount, replay: RunSearch, has_nan: bool
+        self, results: list[BadResult], bad_runs: _BadRuns, replay: RunSearch, has_nan: bool
     ) -> Iterator[Finding]:
         """`has_nan` says whether a NaN of an earlier run has been reported as an error."""
         for result in results[:_MOST_SEARCHES]:
@@ -215,15 +227,14 @@ class Nonfinite(Check):
                 if has_nan and replay.takes_nan(result.entry):  # It only carries that NaN on.
                     return
                 is_certain = not (result.is_handled or may_be_given(result))
-                yield replace(_seen(result, count, is_certain), remedy=error.remedy)
+                yield replace(_seen(result, bad_runs, is_certain), remedy=error.remedy)
                 title = f"The {noun_of(result.number)} could not be traced to its line"
                 at = result.run.location
                 note = Finding(self.kind, "note", at, title, error.problem, error.remedy)
                 yield replace(note, cause=_LOST)
                 return
-            if finding := judge(provenance, count.least):
-                finding.count, finding.is_lower_bound = count.least, not count.is_exact
-                _raise_if_nan_follows(finding, result, count)
+            if finding := judge(provenance, bad_runs.counts[result.way]):
+                bad_runs.tell(finding, result)
                 if result.is_handled:
                     finding.severity, finding.message = "note", joined(finding.message, _HANDLED)
                 origin = provenance.source.ref.outermost
@@ -257,7 +268,7 @@ def _has_results(entry: RunEntry) -> bool:
     )
 
 
-def _seen(result: BadResult, count: _BadRunCount, is_certain: bool) -> Finding:
+def _seen(result: BadResult, bad_runs: _BadRuns, is_certain: bool) -> Finding:
     """Report a bad result without its root cause."""
     run, noun, value = result.run, noun_of(result.number), result.value
     node = None if value.producer is None else run.graph.nodes[value.producer]
@@ -281,22 +292,13 @@ def _seen(result: BadResult, count: _BadRunCount, is_certain: bool) -> Finding:
         node.phase if node else None,
         run.trace,
         node.id if node else None,
-        count=count.least,
-        is_lower_bound=not count.is_exact,
         step=run.number if run.trace else None,
         loop_steps=_first_bad_row(result),
         cause=cause_of(result.number),
         subject=result.name.subject,
     )
-    _raise_if_nan_follows(finding, result, count)
+    bad_runs.tell(finding, result)
     return finding
-
-
-def _raise_if_nan_follows(finding: Finding, result: BadResult, count: _BadRunCount) -> None:
-    """An infinity is a warning. It is an error if the run goes on into NaN and stays there."""
-    if finding.severity == "warning" and count.ends_in_nan and np.isinf(result.number):
-        finding.severity = "error"
-        finding.message = joined(finding.message, "Later steps give NaN.")
 
 
 def _only_read(series: Series, step: int, has_nan: bool) -> Finding:

@@ -10,6 +10,7 @@ import numpy as np
 
 from ...execute.frames import apply
 from ...hooks.replaying import replaying
+from ...jaxpr.choices import MOVES
 from ...jaxpr.jaxprs import Equation
 from ...recorder.entries import SMALL_BYTES, is_inexact, is_on_host
 from ...runtime.arrays import host_view
@@ -23,10 +24,6 @@ ElementTest = Callable[[Any], Any]
 _ALL = slice(None)
 _MOST_NUMBERED = 2**24  # What float32 counts exactly.
 _RESHAPES = {"reshape", "squeeze", "expand_dims"}
-_MOVES = {
-    *("concatenate", "dynamic_slice", "dynamic_update_slice", "gather", "pad", "rev", "scatter"),
-    *("slice", "split", "stack", "tile", "unstack"),
-}
 _WHOLE = {"sort", "fft", "cholesky", "lu", "qr", "eigh", "svd", "triangular_solve", "shard_map"}
 MIXES = {
     *("reduce_sum", "reduce_prod", "dot_general", "conv_general_dilated", "cumsum", "cumprod"),
@@ -78,7 +75,7 @@ def regions(
     elif name in _RESHAPES and not (name == "reshape" and params["dimensions"]):
         flat = np.ravel_multi_index(index, shape) if index else 0
         yield 0, tuple(map(int, np.unravel_index(flat, operands[0].shape)))
-    elif name in _MOVES and sum(operands[number].size for number in floats) < _MOST_NUMBERED:
+    elif name in MOVES and sum(operands[number].size for number in floats) < _MOST_NUMBERED:
         yield from _moved(eqn, operands, floats, output, index, context)
     elif name == "dot_general":
         yield from _rows(params["dimension_numbers"], operands, index)

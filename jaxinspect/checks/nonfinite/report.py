@@ -81,9 +81,15 @@ def judge(provenance: Provenance, bad_calls: int) -> Finding | None:
     entry = next((x for x in reversed(refs) if _is_argument(x)), None)
     if mask := _mask_of(refs):
         return _masked_too_late(replace(provenance, is_backward=True), entry, mask)
-    if entry:
+    if entry and (is_mixed or not _is_starting_value(source, refs[-1])):
         return _passed_in(provenance, entry, "warning" if is_mixed else "note")
     return _constant(provenance) if is_mixed else None
+
+
+def _is_starting_value(source: RootCause, result: ElementRef) -> bool:
+    """True for an infinity that a state was given on purpose, unlike one among data."""
+    is_scalar = not (source.ref.value.shape or result.value.shape)
+    return bool(np.isinf(result.number)) and (source.kind == "written" or is_scalar)
 
 
 def _is_padding(ref: ElementRef) -> bool:

@@ -14,7 +14,7 @@ from ...jaxpr.dataflow import mark_dependents
 from ...model import Body, Call, Graph, Location, Node, Value
 from ...pysource.frames import Owner, frames_of, owner_of
 from ...pysource.usage import usage_of
-from ...recorder.entries import SMALL_BYTES, RunEntry, nbytes, readable, strong
+from ...recorder.entries import SMALL_BYTES, RunEntry, is_deleted, nbytes, readable, strong
 from ...render import units
 from ...replay.plans import OutOfReachError
 from . import elements
@@ -85,6 +85,16 @@ class BadResult:
         )
 
     @property
+    def is_chosen(self) -> bool:
+        """True for an infinity that may have been written, or handed in."""
+        return _is_chosen(self.entry, self.position, self.number)
+
+    @property
+    def way(self) -> tuple[int, bool]:
+        """Its position, and whether it is a NaN."""
+        return self.position, bool(np.isnan(self.number))
+
+    @property
     def value(self) -> Value:
         if self.run.names is None:
             return self.run.graph.outputs[self.position]
@@ -131,7 +141,7 @@ def bad_results(runs: Runs, kept: Sequence[RunEntry]) -> Iterator[list[BadResult
                 continue
             reader = readers.get(id(array))
             is_handled = is_trial or bool(
-                reader and reader is not entry and _masks(runs.run_of(reader), array)
+                reader and reader is not entry and _masks(reader, runs, array)
             )
             if entry.trace is None and (value := run.value_of(array)):
                 is_handled = _is_rejected_line(run, value)
@@ -140,7 +150,7 @@ def bad_results(runs: Runs, kept: Sequence[RunEntry]) -> Iterator[list[BadResult
                 if (index := elements.first_index(np.asarray(test(values)))) is not None:
                     found.append(BadResult(entry, run, position, index, values[index], is_handled))
         if found := [x for x in found if run.trace or _ends_a_call(run, x.value)]:
-            yield sorted(found, key=lambda x: (bool(x.index), not np.isnan(x.number)))
+            yield sorted(found, key=lambda x: (x.is_chosen, bool(x.index), not np.isnan(x.number)))
 
 
 def _ends_a_call(run: Run, value: Value) -> bool:
@@ -160,9 +170,10 @@ def _users(stack: Stack) -> Stack:
     return [x for x in stack if owner_of(x[0].co_filename) is Owner.USER]
 
 
-def _masks(run: Run, array: Any) -> bool:
+def _masks(reader: RunEntry, runs: Runs, array: Any) -> bool:
     """True if a run takes `array` into a select or an absorbing operation, and stays finite."""
-    if not all(is_finite(x) for _, x in readable(run.outputs)):
+    run = runs.run_of(reader)
+    if not all(is_finite(x) or _is_start(reader, n, x) for n, x in readable(run.outputs)):
         return False
     marked = {value for value in run.values.values() if run.input_for(value) is array}
     mark_dependents(run.graph.body, marked)
@@ -171,6 +182,24 @@ def _masks(run: Run, array: Any) -> bool:
     if values.dtype.kind != "c" and np.isfinite(values.max()):  # Only -inf, as the log of 0 is.
         operands += [x.inputs for x in run.graph.nodes if x.op in _ABSORBING]
     return any(not marked.isdisjoint(x) for x in operands)
+
+
+def is_intended(result: BadResult) -> bool:
+    """True for an infinity that was written or handed in, as far as one can tell with no replay."""
+    if not result.is_chosen:
+        return False
+    is_donated = any(x is None or is_deleted(x) for x in result.run.inputs)
+    return (is_donated and not result.index) or may_be_given(result)
+
+
+def _is_chosen(entry: RunEntry, position: int, number: Any) -> bool:
+    function = entry.function if entry.is_call else None
+    return bool(function and np.isinf(number) and function.is_chosen(position))
+
+
+def _is_start(entry: RunEntry, position: int, array: Any) -> bool:
+    """True for an infinite scalar that a state may begin with, as the best loss so far does."""
+    return not array.shape and _is_chosen(entry, position, np.asarray(array))
 
 
 def may_be_given(result: BadResult) -> bool:
@@ -319,8 +348,8 @@ def _lines_to(call: Call | None) -> Iterator[Location]:
 
 
 def _is_good(entry: RunEntry) -> bool:
-    results = [x for _, x in readable(entry.results())]
-    return bool(results) and all(map(is_finite, results))
+    results = [*readable(entry.results())]
+    return bool(results) and all(is_finite(x) or _is_start(entry, n, x) for n, x in results)
 
 
 def _point_of(entry: RunEntry) -> np.ndarray:

@@ -1,0 +1,130 @@
+"""An infinity that a program starts from or masks with is no fault, and hides none."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+from diagnosing import alarms, marked_line, recorded
+
+donating_or_not = pytest.mark.parametrize("donated", [(), (0,)], ids=["kept", "donated"])
+
+
+def nonfinite(findings):
+    return [x for x in findings if x.kind == "nonfinite"]
+
+
+def assert_nothing_is_said(main):
+    recording = recorded(main)
+    assert not nonfinite(recording.findings)
+    assert not nonfinite(recording.diagnose())
+
+
+def start(bests=1):
+    return {"w": jnp.ones(30_000), "best": [jnp.float32(jnp.inf) for _ in range(bests)]}
+
+
+def descend(state, shift):
+    def loss(w):
+        return jnp.sqrt((w**2).mean() + shift)  # <- here
+
+    value, slope = jax.value_and_grad(loss)(state["w"])
+    return state | {"w": state["w"] - 0.1 * slope}, value
+
+
+@donating_or_not
+@pytest.mark.parametrize("made", [start, jax.jit(start)], ids=["eager", "jitted"])
+def test_the_best_loss_so_far_may_start_as_infinity(donated, made):
+    @partial(jax.jit, donate_argnums=donated)
+    def step(state, is_evaluation):
+        state, loss = descend(state, 1.0)
+        [best] = state["best"]
+        return state | {"best": [jnp.where(is_evaluation & (loss < best), loss, best)]}
+
+    def main():
+        state = made()
+        for n in range(40):
+            state = step(state, n == 30)
+
+    assert_nothing_is_said(main)
+
+
+def test_logits_may_be_returned_under_a_mask():
+    policy = jax.jit(lambda x: jnp.where(x > 0, 2 * x, -jnp.inf))
+    assert_nothing_is_said(lambda: [policy(jnp.arange(4.0) - n) for n in range(3)])
+
+
+@donating_or_not
+@pytest.mark.parametrize("replay", [False, True])
+def test_a_nan_beside_it_has_its_own_count(donated, replay):
+    step = jax.jit(descend, donate_argnums=donated)
+
+    def main():
+        state = start()
+        for n in range(100):
+            state, _ = step(state, -9.0 if n == 60 else 1.0)
+
+    recording = recorded(main)
+    [finding] = nonfinite(recording.diagnose() if replay else recording.findings)
+    assert (finding.severity, finding.step) == ("error", 60)
+    assert (finding.count, finding.is_lower_bound) == (40, False)
+
+
+@donating_or_not
+def test_a_nan_in_a_large_result_alone_is_found_beside_many(donated):
+    @partial(jax.jit, donate_argnums=donated)
+    def step(state, shift, done):
+        state, _ = descend(state, shift)
+        return state | {"best": [jnp.where(n < done, 0, x) for n, x in enumerate(state["best"])]}
+
+    def main():
+        state = start(bests=12)
+        for n in range(100):
+            state = step(state, -9.0 if n == 60 else 1.0, n // 20)
+
+    [finding] = nonfinite(recorded(main).diagnose())
+    assert (finding.step, finding.location.line) == (60, marked_line(descend))
+
+
+def test_a_skipped_step_beside_it_is_no_alarm():
+    optimizer = optax.apply_if_finite(optax.sgd(0.1), 5)
+
+    @jax.jit
+    def step(w, moments, best, shift):
+        loss, slope = jax.value_and_grad(lambda w: jnp.sqrt((w**2).sum() + shift))(w)
+        updates, moments = optimizer.update(slope, moments)
+        return w + updates, moments, best, loss
+
+    def main():
+        w, best = jnp.ones(3), jnp.float32(jnp.inf)
+        moments = optimizer.init(w)
+        for n in range(100):
+            w, moments, best, _ = step(w, moments, best, -9.0 if n == 10 else 1.0)
+
+    recording = recorded(main)
+    assert not alarms(recording.findings) and not alarms(recording.diagnose())
+
+
+@pytest.mark.parametrize("replay", [False, True])
+def test_an_overflow_that_a_where_lets_through_is_still_found(replay):
+    grow = jax.jit(lambda x, is_on: jnp.where(is_on, jnp.exp(x), x))
+
+    def main():
+        for n in range(20):
+            grow(jnp.float32(10 * n), True)
+
+    recording = recorded(main)
+    [finding] = nonfinite(recording.diagnose() if replay else recording.findings)
+    assert (finding.severity, finding.step, finding.count) == ("warning", 9, 11)
+
+
+def test_an_infinity_and_the_nans_after_it_are_counted_apart():
+    ratio = jax.jit(lambda a, b: a / b)
+
+    def main():
+        for a, b in [(1.0, 1.0)] * 2 + [(1.0, 0.0)] * 3 + [(1.0, 1.0)] + [(0.0, 0.0)] * 5:
+            ratio(a, b)
+
+    counts = {x.cause: x.count for x in nonfinite(recorded(main).findings)}
+    assert counts == {"infinity": 3, "nan": 5}

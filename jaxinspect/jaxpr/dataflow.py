@@ -126,6 +126,7 @@ class ForwardAnalysis(Analysis[Fact]):
     def _loop(
         self, tests: Sequence[Link[Any]], step: Link[Any], operands: list[Fact]
     ) -> list[Fact]:
+        """This leaves `operands` at their fixed point."""
         carried, has_grown = step.carried_operands, True
         while has_grown:
             outputs, has_grown = self._run_linked(step, operands), False

@@ -16,7 +16,7 @@ from ..capture.kernels import Kernel
 from ..capture.scalars import NonfinitePattern, Scalars
 from ..capture.snapshots import Snapshot
 from ..hooks import tags
-from ..jaxpr.choices import chosen_results
+from ..jaxpr.result_sources import Source, result_sources
 from ..model import Location, Trace
 from ..runtime import arrays
 from ..runtime.arrays import is_inexact as is_inexact
@@ -48,13 +48,15 @@ class Series:
     count: int = 0
     functions: list["RecordedFunction"] = field(default_factory=list)
     bad_runs: int = 0
-    """How many runs had a result that is not finite, other than an infinity that is only chosen."""
+    """How many runs had a result that is not finite, other than one that `may_be_meant`."""
     first_bad: tuple[int, bool] | None = None
     """The first of those, and whether it had a NaN."""
     last_bad: int = -2
     last_good: int = -1
     last_nonfinite: int = -2
-    """As `last_bad`, but any infinity counts."""
+    """As `last_bad`, but those count too."""
+    first_pattern: NonfinitePattern = frozenset()
+    """What was not finite in its first run."""
     seen: Counter[tuple[int, bool]] = field(default_factory=Counter)
     """By the position of a result and whether it had a NaN, the runs in which it was not finite."""
     evidence: dict[tuple[int, int], Any] = field(default_factory=dict)
@@ -119,14 +121,23 @@ class RecordedFunction:
     """By the size above which an array counts as large."""
     counters: dict[int, StepCounter] | None = None
     """By position among the results. None until one of its scalars may be donated."""
-    _chosen: frozenset[int] | None = None
+    _sources: list[Source] | None = None
 
-    def is_chosen(self, position: int) -> bool:
-        """Whether an infinity in this result may be one that was written, or was handed in."""
-        if self._chosen is None:
+    def source_of(self, position: int) -> Source:
+        """What a result may come from."""
+        if self._sources is None:
             jaxpr = self.kernel.jitted_jaxpr() if self.kernel else None
-            self._chosen = chosen_results(jaxpr) if jaxpr else frozenset()
-        return position in self._chosen
+            self._sources = result_sources(jaxpr) if jaxpr else []
+        return self._sources[position] if self._sources else Source.COMPUTED
+
+    def may_be_meant(self, position: int, is_nan: bool) -> bool:
+        """Whether a result that is not finite may be a starting value, a mask or a placeholder."""
+        source = self.source_of(position)
+        if not is_nan:
+            return bool(source & (Source.INPUT | Source.WRITTEN_INFINITY))
+        # JAX's own functions choose a written NaN for bad inputs, so only a constant one counts.
+        is_from_the_start = (position, True) in self.series.first_pattern
+        return source is Source.WRITTEN_NAN or (Source.INPUT in source and is_from_the_start)
 
     def add_finite(self, steps: Sequence[int], indices: Sequence[int], data: bytes) -> None:
         """Note calls that `Scalars.read_if_finite` has passed."""

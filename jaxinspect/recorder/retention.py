@@ -114,6 +114,8 @@ class RetentionPolicy:
                 patterns = {n: _scan(x, _MOST_SCANNED) for n, x in enumerate(group)}
             else:
                 patterns = self._read(function, group)
+                if group[0].number == 0:
+                    function.series.first_pattern = patterns.get(0, frozenset())
             bad = {n for n, pattern in patterns.items() if _is_bad(function, pattern)}
             for n in sorted(patterns):
                 if patterns[n]:
@@ -200,7 +202,7 @@ class RetentionPolicy:
 
 
 def _is_bad(function: RecordedFunction | None, pattern: NonfinitePattern) -> bool:
-    return any(is_nan or not (function and function.is_chosen(n)) for n, is_nan in pattern)
+    return any(not (function and function.may_be_meant(*way)) for way in pattern)
 
 
 def _keep_evidence(series: Series, item: Item, pattern: NonfinitePattern) -> None:

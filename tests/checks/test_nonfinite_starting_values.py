@@ -1,4 +1,4 @@
-"""An infinity that a program starts from or masks with is no fault, and hides none."""
+"""An infinity or a NaN that a program starts from or masks with is no fault, and hides none."""
 
 from functools import partial
 
@@ -128,3 +128,36 @@ def test_an_infinity_and_the_nans_after_it_are_counted_apart():
 
     counts = {x.cause: x.count for x in nonfinite(recorded(main).findings)}
     assert counts == {"infinity": 3, "nan": 5}
+
+
+@donating_or_not
+@pytest.mark.parametrize("shape", [(), (200,)])
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jitted"])
+@pytest.mark.parametrize("failing", [None, 60])
+def test_a_buffer_may_be_filled_with_nan_until_it_is_written(donated, shape, wrap, failing):
+    @partial(jax.jit, donate_argnums=donated)
+    def step(state, shift, n):
+        state, loss = descend(state, shift)
+        log = state["log"].at[n].set(loss) if shape else jnp.where(n > 80, loss, state["log"])
+        return state | {"log": log}
+
+    def main():
+        state = wrap(lambda: start(0) | {"log": jnp.full(shape, jnp.nan, "float32")})()
+        for n in range(100):
+            state = step(state, -9.0 if n == failing else 1.0, n)
+
+    recording = recorded(main)
+    assert all(x.count <= 100 for x in recording.findings)
+    assert failing or not alarms(recording.findings)
+    found = [(x.severity, x.step, x.location.line) for x in nonfinite(recording.diagnose())]
+    assert found == ([("error", failing, marked_line(descend))] if failing else [])
+
+
+def test_a_donated_state_that_a_loop_spoils_is_an_error_at_first_sight():
+    @partial(jax.jit, donate_argnums=0)
+    def train(state):
+        return jax.lax.fori_loop(0, 3, lambda _, x: descend(x, -9.0)[0], state)
+
+    kept = []
+    [finding] = nonfinite(recorded(lambda: kept.append(train(start(0)))).findings)
+    assert finding.severity == "error"

@@ -83,12 +83,17 @@ class Nonfinite(Check):
 
     def findings(self) -> Iterator[Outcome]:
         spoiled: set[int] = set()
-        entries = self.runs.steps.kept
+        entries, reported = self.runs.steps.kept, set()
         for found, bad_runs in self._distinct(entries, spoiled):
             if not (results := [x for x in found if not is_intended(x)]):
                 continue
             certain = [x for x in results if not (x.is_handled or may_be_given(x))]
-            yield _seen((certain or results)[0], bad_runs, is_certain=bool(certain))
+            first = (certain or results)[0]
+            # Each finding counts all the runs of its function, so two alike would count them twice.
+            key = first.entry.series if first.entry.trace else first.entry, first.way, bool(certain)
+            if key not in reported:
+                reported.add(key)
+                yield _seen(first, bad_runs, is_certain=bool(certain))
             spoiled.update(_identities(results[0].run.outputs) if certain else ())
         yield from self._without_runs()
         yield from self._unchecked(entries)
@@ -174,8 +179,8 @@ class Nonfinite(Check):
                 spoiled.update(_identities(run.outputs))
                 continue
             way = frozenset((x.position, cause_of(x.number), x.is_handled) for x in results)
-            # Infinities that may be intended must not use up the limit.
-            group = series if entry.trace else entry, results[0].is_chosen
+            # Values that may be meant must not use up the limit.
+            group = series if entry.trace else entry, results[0].may_be_meant
             known = ways.setdefault(group, set())
             if way not in known and len(known) < _MOST_RUNS:
                 known.add(way)
@@ -279,7 +284,9 @@ def _seen(result: BadResult, bad_runs: _BadRuns, is_certain: bool) -> Finding:
     if result.is_handled:
         message += f". {_HANDLED}"
     else:
-        message += "." if is_certain else ". It may be intended: an input or a constant has one."
+        message += (
+            "." if is_certain else ". It may be intended: an input or a constant can have held it."
+        )
     finding = Finding(
         Nonfinite.kind,
         "note" if not is_certain else "error" if np.isnan(result.number) else "warning",

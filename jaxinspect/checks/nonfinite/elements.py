@@ -10,8 +10,8 @@ import numpy as np
 
 from ...execute.frames import apply
 from ...hooks.replaying import replaying
-from ...jaxpr.choices import MOVES
 from ...jaxpr.jaxprs import Equation
+from ...jaxpr.result_sources import MOVES
 from ...recorder.entries import SMALL_BYTES, is_inexact, is_on_host
 from ...runtime.arrays import host_view
 from ...runtime.settings import RunContext

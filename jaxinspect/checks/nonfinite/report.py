@@ -11,6 +11,7 @@ import numpy as np
 from ...execute.frames import UnavailableError
 from ...jaxpr import jaxprs
 from ...jaxpr.bodies import bodies_of
+from ...jaxpr.result_sources import CHOICES
 from ...model import Finding, Node
 from ...model.findings import Severity
 from ...model.primitives import CUSTOM_CALLS
@@ -81,15 +82,18 @@ def judge(provenance: Provenance, bad_calls: int) -> Finding | None:
     entry = next((x for x in reversed(refs) if _is_argument(x)), None)
     if mask := _mask_of(refs):
         return _masked_too_late(replace(provenance, is_backward=True), entry, mask)
-    if entry and (is_mixed or not _is_starting_value(source, refs[-1])):
+    if entry and (is_mixed or not _is_starting_value(source, refs)):
         return _passed_in(provenance, entry, "warning" if is_mixed else "note")
     return _constant(provenance) if is_mixed else None
 
 
-def _is_starting_value(source: RootCause, result: ElementRef) -> bool:
-    """True for an infinity that a state was given on purpose, unlike one among data."""
-    is_scalar = not (source.ref.value.shape or result.value.shape)
-    return bool(np.isinf(result.number)) and (source.kind == "written" or is_scalar)
+def _is_starting_value(source: RootCause, refs: list[ElementRef]) -> bool:
+    """True for a value that a state was given on purpose, unlike one among data."""
+    is_written, result = source.kind == "written", refs[-1]
+    if source.ref.value.shape and not is_written:
+        return False
+    is_only_moved = all(x.node.op in CHOICES or x.node.bodies for x in refs if x.node)
+    return is_only_moved or bool(np.isinf(result.number) and (is_written or not result.value.shape))
 
 
 def _is_padding(ref: ElementRef) -> bool:

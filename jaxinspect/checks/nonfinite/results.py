@@ -11,6 +11,7 @@ import numpy as np
 from ...execute.runs import Run, Runs
 from ...jaxpr import jaxprs
 from ...jaxpr.dataflow import mark_dependents
+from ...jaxpr.result_sources import Source
 from ...model import Body, Call, Graph, Location, Node, Value
 from ...pysource.frames import Owner, frames_of, owner_of
 from ...pysource.usage import usage_of
@@ -85,9 +86,14 @@ class BadResult:
         )
 
     @property
-    def is_chosen(self) -> bool:
-        """True for an infinity that may have been written, or handed in."""
-        return _is_chosen(self.entry, self.position, self.number)
+    def source(self) -> Source:
+        function = self.entry.function if self.entry.is_call else None
+        return function.source_of(self.position) if function else Source.COMPUTED
+
+    @property
+    def may_be_meant(self) -> bool:
+        function = self.entry.function if self.entry.is_call else None
+        return bool(function and function.may_be_meant(*self.way))
 
     @property
     def way(self) -> tuple[int, bool]:
@@ -150,7 +156,9 @@ def bad_results(runs: Runs, kept: Sequence[RunEntry]) -> Iterator[list[BadResult
                 if (index := elements.first_index(np.asarray(test(values)))) is not None:
                     found.append(BadResult(entry, run, position, index, values[index], is_handled))
         if found := [x for x in found if run.trace or _ends_a_call(run, x.value)]:
-            yield sorted(found, key=lambda x: (x.is_chosen, bool(x.index), not np.isnan(x.number)))
+            yield sorted(
+                found, key=lambda x: (x.may_be_meant, bool(x.index), not np.isnan(x.number))
+            )
 
 
 def _ends_a_call(run: Run, value: Value) -> bool:
@@ -185,26 +193,29 @@ def _masks(reader: RunEntry, runs: Runs, array: Any) -> bool:
 
 
 def is_intended(result: BadResult) -> bool:
-    """True for an infinity that was written or handed in, as far as one can tell with no replay."""
-    if not result.is_chosen:
-        return False
-    is_donated = any(x is None or is_deleted(x) for x in result.run.inputs)
-    return (is_donated and not result.index) or may_be_given(result)
+    """True for a value that was written or handed in, as far as one can tell with no replay."""
+    if np.isnan(result.number):
+        return result.source is Source.WRITTEN_NAN
+    is_donated = not result.index and _has_lost_inputs(result.run)
+    return result.may_be_meant and (is_donated or may_be_given(result))
 
 
-def _is_chosen(entry: RunEntry, position: int, number: Any) -> bool:
-    function = entry.function if entry.is_call else None
-    return bool(function and np.isinf(number) and function.is_chosen(position))
+def _has_lost_inputs(run: Run) -> bool:
+    return any(x is None or is_deleted(x) for x in run.inputs)
 
 
 def _is_start(entry: RunEntry, position: int, array: Any) -> bool:
-    """True for an infinite scalar that a state may begin with, as the best loss so far does."""
-    return not array.shape and _is_chosen(entry, position, np.asarray(array))
+    """True for a scalar that a state may begin with, as the best loss so far does."""
+    function = entry.function if entry.is_call and not array.shape else None
+    return bool(function and function.may_be_meant(position, bool(np.isnan(np.asarray(array)))))
 
 
 def may_be_given(result: BadResult) -> bool:
     """True if an input or a constant with the same bad value can flow into the result."""
     run, test = result.run, np.isnan if np.isnan(result.number) else np.isinf
+    is_new = result.is_always_read and not result.may_be_meant
+    if test is np.isnan and Source.INPUT in result.source and not is_new and _has_lost_inputs(run):
+        return True  # Only a replay can tell whether a donated buffer began with it.
     jaxpr = jaxprs.open_jaxpr(run.jaxpr)
     given = [*zip(jaxpr.invars, run.inputs, strict=True)]
     given += zip(jaxpr.constvars, run.jaxpr.consts, strict=True)

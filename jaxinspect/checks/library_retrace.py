@@ -30,6 +30,10 @@ _REMEDIES = {
     "static": "Pass the value as an array where the function takes one, use few values, or do this "
     "step in NumPy.",
 }
+_IF_THEY_ARE_THE_LIBRARYS = (
+    "If it is the library that varies this within one call, make the call inside a jitted "
+    "function, where its operations compile together."
+)
 _REUSE_THE_OBJECT = (
     "Make the library's model or sampler once and pass it the new data, or make this call inside a "
     "function that you jit once. If the models are meant to differ, nothing."
@@ -147,7 +151,10 @@ class LibraryRetraces(Check):
     def _finding(self, repeat: _Repeat, later: Sequence[Location | None]) -> Finding:
         entries, cause, severity = repeat
         at, name = entries[0].location, entries[0].name
-        callee = self._callers[at, name].callee.lstrip(".") or name
+        caller, remedy = self._callers[at, name], _REMEDIES[cause.kind]
+        if caller.is_through_library and cause.kind != "function":
+            remedy = joined(remedy, _IF_THEY_ARE_THE_LIBRARYS)
+        callee = caller.callee.lstrip(".") or name
         inner = "" if callee.endswith(name) else f" its `{name}`"
         message = joined(
             f"Called from this line, `{callee}` compiled{inner} {len(entries):,} times.",
@@ -155,7 +162,7 @@ class LibraryRetraces(Check):
             f"So did {units.count(len(later), 'later line')}." if later else "",
         )
         title = f"`{callee}` compiles again and again"
-        finding = Finding(self.kind, severity, at, title, message, _REMEDIES[cause.kind])
+        finding = Finding(self.kind, severity, at, title, message, remedy)
         finding.cause, finding.subject = cause.kind, callee
         finding.related = {f"later line {n}": x for n, x in enumerate(later[:3], 1) if x}
         finding.details = {

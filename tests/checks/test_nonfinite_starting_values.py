@@ -161,3 +161,23 @@ def test_a_donated_state_that_a_loop_spoils_is_an_error_at_first_sight():
     kept = []
     [finding] = nonfinite(recorded(lambda: kept.append(train(start(0)))).findings)
     assert finding.severity == "error"
+
+
+@donating_or_not
+@pytest.mark.parametrize("episodes", [lambda n: 0, lambda n: n % 7 == 6], ids=["none", "few"])
+def test_a_metric_that_is_nan_for_want_of_data_hides_no_later_nan(donated, episodes):
+    @partial(jax.jit, donate_argnums=donated)
+    def step(state, shift, episodes):
+        state, loss = descend(state, shift)
+        return state, {"average": 3 * episodes / episodes, "loss": loss}
+
+    def main():
+        state = start(0)
+        for n in range(100):
+            state, _ = step(state, -9.0 if n == 60 else 1.0, float(episodes(n)))
+
+    recording = recorded(main)
+    for findings in (recording.findings, recording.diagnose()):
+        [later] = [x for x in nonfinite(findings) if "loss" in x.title]
+        assert (later.severity, later.step, later.count) == ("error", 60, 40)
+    assert later.location.line == marked_line(descend)

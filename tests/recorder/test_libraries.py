@@ -39,6 +39,9 @@ def fit_anew(model, data):
 
     return jax.lax.scan(step, [data * 2, FIRST_BIAS], length=5)
 
+def pyramid(x):
+    return sum(jax.numpy.cbrt(jax.numpy.tile(x, 1301 + n)).sum() for n in range(20))
+
 class Regression:
     def fit(self, x, y):
         slope = jax.grad(lambda w: ((y - w * x) ** 2).sum())
@@ -321,6 +324,17 @@ def test_a_function_that_the_library_makes_anew_gets_a_remedy_that_works(x, fitt
     assert finding.cause == "identity"
     assert finding.remedy.endswith("make this call inside a function that you jit once.")
     assert not findings_of(jax.jit(sample))
+
+
+def test_shapes_that_a_library_varies_within_one_call_get_a_remedy_that_works(x, fitting):
+    def findings_of(pyramid):
+        with ji.record() as recording:
+            pyramid(x)
+        return recording.findings
+
+    assert not findings_of(jax.jit(fitting.pyramid))
+    [note] = findings_of(fitting.pyramid)
+    assert note.severity == "note" and "make the call inside a jitted function" in note.remedy
 
 
 def test_whole_trainings_that_each_make_their_own_model_lose_no_update(x, fitting):

@@ -41,6 +41,8 @@ _HANDLED = "The program masks it, or skips that step."
 _LOST = "not-replayable"
 _MOST_RUNS = 3
 """The limit for one function. Each run must have other bad results than the earlier ones."""
+_SPREADS_WITHIN = 4
+"""The steps in which a NaN in a state reaches the scalars that it will spoil."""
 
 
 class _BadRuns(NamedTuple):
@@ -170,17 +172,18 @@ class Nonfinite(Check):
         failed: set[Series] = set()
         # For a function that went bad for good, the arguments that were not finite by then.
         broken: dict[Series, set[int]] = {}
-        for results in found:
+        for results, is_second_fault in _with_second_faults(found):
             entry, run, series = results[0].entry, results[0].run, results[0].entry.series
             has_lasted = any(self._comes_of_bad_run(entry, x) for x in failed)
             # Its own bad results may come back through NumPy, where the log cannot follow them.
             has_lasted |= series in broken and not _bad_inputs(run) <= broken[series]
-            if has_lasted or not spoiled.isdisjoint(_identities(run.inputs)):
+            is_inherited = has_lasted or not spoiled.isdisjoint(_identities(run.inputs))
+            if is_inherited and not is_second_fault:
                 spoiled.update(_identities(run.outputs))
                 continue
             way = frozenset((x.position, cause_of(x.number), x.is_handled) for x in results)
             # Values that may be meant must not use up the limit.
-            group = series if entry.trace else entry, results[0].may_be_meant
+            group = series if entry.trace else entry, results[0].may_be_meant, is_second_fault
             known = ways.setdefault(group, set())
             if way not in known and len(known) < _MOST_RUNS:
                 known.add(way)
@@ -253,6 +256,22 @@ class Nonfinite(Check):
                 yield finding
                 if finding.severity == "error":
                     return
+
+
+def _with_second_faults(found: list[list[BadResult]]) -> Iterator[tuple[list[BadResult], bool]]:
+    """Mark the runs in which a scalar turns NaN long after others did, and keep only such results.
+
+    A metric that is NaN for want of data spoils no state, so it cannot be what spread to the loss.
+    """
+    first: dict[Series, int] = {}
+    seen: dict[Series, set[int]] = defaultdict(set)
+    for results in found:
+        entry = results[0].entry
+        is_late = entry.number > first.setdefault(entry.series, entry.number) + _SPREADS_WITHIN
+        new = [x for x in results if x.position not in seen[entry.series]]
+        seen[entry.series].update(x.position for x in results)
+        is_second = is_late and any(x.is_always_read and np.isnan(x.number) for x in new)
+        yield (new, True) if is_second and entry.is_call else (results, False)
 
 
 def _identities(arrays: Iterable[object]) -> set[int]:

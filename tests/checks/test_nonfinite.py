@@ -789,3 +789,22 @@ def test_a_check_that_fails_on_a_number_is_to_blame_whatever_nan_lies_beside_it(
         return jnp.where(counts > 0, 1.0, jnp.nan)[::2].sum()  # <- here
 
     found(lambda: first(jnp.array([0.0, -4.0, 1.0])), "nonfinite", "constant")
+
+
+@pytest.mark.parametrize("donated", [(), (0,)])
+def test_a_second_model_that_fails_for_another_cause_gets_its_own_finding(donated):
+    def step(w, x):
+        loss, slope = jax.value_and_grad(lambda w: jnp.sqrt(w * x).sum())(w)  # <- here
+        return w - 1e-3 * slope, loss
+
+    def main(step):
+        for bad in (np.nan, -1.0):
+            w = jnp.ones(3)
+            for n in range(40):
+                w, _ = step(w, np.array([1, 1, bad if n == 10 else 1], "float32"))
+
+    recording = recorded(lambda: main(jax.jit(step, donate_argnums=donated)))
+    assert [(x.severity, x.step) for x in recording.findings] == [("error", 50), ("warning", 10)]
+    made, given = recording.diagnose()
+    assert (made.step, made.location.line) == (50, marked_line(step))
+    assert given.step == 10 and "came in with the argument `x`" in given.message

@@ -21,7 +21,7 @@ from ...hooks.events import handles
 from ...hooks.origins import Origin
 from ...jaxpr import jaxprs
 from ...model import Finding, Location
-from ...model.findings import SEVERITIES
+from ...model.findings import SEVERITIES, Severity
 from ...model.progress import Progress
 from ...pysource.functions import code_of
 from ...recorder.entries import RunEntry, Series, is_deleted, readable
@@ -31,7 +31,14 @@ from ..locations import loop_steps_of
 from ..sentences import joined
 from .elements import is_finite
 from .report import cause_of, extent, judge, noun_of
-from .results import BadResult, bad_results, is_guarded, is_intended, may_be_given
+from .results import (
+    BadResult,
+    bad_results,
+    is_guarded,
+    is_intended,
+    is_reduced_from_data,
+    may_be_given,
+)
 from .runs import RunSearch
 from .shards import first_nan_in_shards
 
@@ -89,14 +96,14 @@ class Nonfinite(Check):
         for found, bad_runs in self._distinct(entries, spoiled):
             if not (results := [x for x in found if not is_intended(x)]):
                 continue
-            certain = [x for x in results if not (x.is_handled or may_be_given(x))]
-            first = (certain or results)[0]
+            first = min(results, key=lambda x: _severity_of(x) == "note")
+            finding = _seen(first, bad_runs)
             # Each finding counts all the runs of its function, so two alike would count them twice.
-            key = first.entry.series if first.entry.trace else first.entry, first.way, bool(certain)
-            if key not in reported:
-                reported.add(key)
-                yield _seen(first, bad_runs, is_certain=bool(certain))
-            spoiled.update(_identities(results[0].run.outputs) if certain else ())
+            key = first.entry.series if first.entry.trace else first.entry, first.way
+            if (key, finding.severity) not in reported:
+                reported.add((key, finding.severity))
+                yield finding
+            spoiled.update(_identities(first.run.outputs) if finding.severity != "note" else ())
         yield from self._without_runs()
         yield from self._unchecked(entries)
 
@@ -182,9 +189,9 @@ class Nonfinite(Check):
                 spoiled.update(_identities(run.outputs))
                 continue
             way = frozenset((x.position, cause_of(x.number), x.is_handled) for x in results)
-            # Values that may be meant must not use up the limit.
-            group = series if entry.trace else entry, results[0].may_be_meant, is_second_fault
-            known = ways.setdefault(group, set())
+            # Each sort has its own limit. A fault that lasts may be that of another model.
+            sort = results[0].may_be_meant, is_second_fault, entry.number > series.last_good
+            known = ways.setdefault((series if entry.trace else entry, sort), set())
             if way not in known and len(known) < _MOST_RUNS:
                 known.add(way)
                 ends_in_nan = series.last_good < entry.number and any(
@@ -234,8 +241,7 @@ class Nonfinite(Check):
             except NotReplayableError as error:
                 if has_nan and replay.takes_nan(result.entry):  # It only carries that NaN on.
                     return
-                is_certain = not (result.is_handled or may_be_given(result))
-                yield replace(_seen(result, bad_runs, is_certain), remedy=error.remedy)
+                yield replace(_seen(result, bad_runs), remedy=error.remedy)
                 title = f"The {noun_of(result.number)} could not be traced to its line"
                 at = result.run.location
                 note = Finding(self.kind, "note", at, title, error.problem, error.remedy)
@@ -259,7 +265,7 @@ class Nonfinite(Check):
 
 
 def _with_second_faults(found: list[list[BadResult]]) -> Iterator[tuple[list[BadResult], bool]]:
-    """Mark the runs in which a scalar turns NaN long after others did, and keep only such results.
+    """Mark the runs in which a scalar goes bad long after others did, and keep only such results.
 
     A metric that is NaN for want of data spoils no state, so it cannot be what spread to the loss.
     """
@@ -270,7 +276,7 @@ def _with_second_faults(found: list[list[BadResult]]) -> Iterator[tuple[list[Bad
         is_late = entry.number > first.setdefault(entry.series, entry.number) + _SPREADS_WITHIN
         new = [x for x in results if x.position not in seen[entry.series]]
         seen[entry.series].update(x.position for x in results)
-        is_second = is_late and any(x.is_always_read and np.isnan(x.number) for x in new)
+        is_second = is_late and any(x.is_always_read and not x.may_be_meant for x in new)
         yield (new, True) if is_second and entry.is_call else (results, False)
 
 
@@ -292,8 +298,19 @@ def _has_results(entry: RunEntry) -> bool:
     )
 
 
-def _seen(result: BadResult, bad_runs: _BadRuns, is_certain: bool) -> Finding:
+def _severity_of(result: BadResult) -> Severity:
+    """Before a replay has found its cause."""
+    is_nan = np.isnan(result.number)
+    if result.is_handled:
+        return "note"
+    if not may_be_given(result):
+        return "error" if is_nan else "warning"
+    return "warning" if is_nan and is_reduced_from_data(result) else "note"
+
+
+def _seen(result: BadResult, bad_runs: _BadRuns) -> Finding:
     """Report a bad result without its root cause."""
+    severity = _severity_of(result)
     run, noun, value = result.run, noun_of(result.number), result.value
     node = None if value.producer is None else run.graph.nodes[value.producer]
     message = f"There is {'a' if np.isnan(result.number) else 'an'} {noun} in {result.name}"
@@ -302,13 +319,13 @@ def _seen(result: BadResult, bad_runs: _BadRuns, is_certain: bool) -> Finding:
         message += f", first seen at step {run.number}"
     if result.is_handled:
         message += f". {_HANDLED}"
+    elif severity == "note":
+        message += ". It may be intended: an input or a constant can have held it."
     else:
-        message += (
-            "." if is_certain else ". It may be intended: an input or a constant can have held it."
-        )
+        message += ". An input held one too." if may_be_given(result) else "."
     finding = Finding(
         Nonfinite.kind,
-        "note" if not is_certain else "error" if np.isnan(result.number) else "warning",
+        severity,
         run.location or (node.location if node else None),
         f"{noun[0].upper()}{noun[1:]} in {result.name}",
         message,

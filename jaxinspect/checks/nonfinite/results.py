@@ -200,6 +200,13 @@ def is_intended(result: BadResult) -> bool:
     return result.may_be_meant and (is_donated or may_be_given(result))
 
 
+def is_reduced_from_data(result: BadResult) -> bool:
+    """True for a computed scalar of a run that was given an array with NaNs. No one means that."""
+    arrays = (x for _, x in readable(result.run.inputs) if x.shape and not is_finite(x))
+    is_computed = result.source is Source.COMPUTED and not result.index
+    return is_computed and any(np.isnan(np.asarray(x)).any() for x in arrays)
+
+
 def _has_lost_inputs(run: Run) -> bool:
     return any(x is None or is_deleted(x) for x in run.inputs)
 

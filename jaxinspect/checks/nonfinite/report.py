@@ -21,7 +21,8 @@ from ..locations import locate
 from ..sentences import joined
 from . import causes, elements
 from .elements import ElementIndex
-from .results import ResultName, written_logs
+from .given import written_logs
+from .results import ResultName
 from .search import (
     BatchSizes,
     ElementRef,

@@ -47,14 +47,12 @@ class Series:
 
     count: int = 0
     functions: list["RecordedFunction"] = field(default_factory=list)
-    bad_runs: int = 0
-    """How many runs had a result that is not finite, other than one that `may_be_meant`."""
     first_bad: tuple[int, bool] | None = None
-    """The first of those, and whether it had a NaN."""
+    """The first run with a result that is neither finite nor `may_be_meant`, and if it had NaN."""
     last_bad: int = -2
     last_good: int = -1
     last_nonfinite: int = -2
-    """As `last_bad`, but those count too."""
+    """As `last_bad`, but a result that may be meant counts too."""
     first_pattern: NonfinitePattern = frozenset()
     """What was not finite in its first run."""
     seen: Counter[tuple[int, bool]] = field(default_factory=Counter)

@@ -156,7 +156,6 @@ class RetentionPolicy:
         series.last_nonfinite = item.number
         if is_bad:
             series.first_bad = series.first_bad or (item.number, any(nan for _, nan in pattern))
-            series.bad_runs += 1
             series.last_bad = item.number
 
     @property

@@ -1,9 +1,9 @@
 """NaN or infinity in a result: seen without a replay, and traced to its line by one.
 
-`results` finds the bad results, and `selection` picks those to report. With no replay, `given` tells
-which may be meant, and `first_sight` words them. `search` follows one element back through a run,
-by way of `elements`, and `runs` carries that search into earlier runs. `report` turns the root
-cause into a finding, with the wording of `causes`.
+`results` finds the bad results, and `selection` picks those to report. With no replay, `given`
+tells which may be meant, and `first_sight` words them. `search` follows one element back through a
+run, by way of `elements`, and `runs` carries that search into earlier runs. `report` turns the
+root cause into a finding, with the wording of `causes`.
 """
 
 from collections import Counter
@@ -118,7 +118,7 @@ class Nonfinite(Check):
                     continue
                 last = steps.at(series, series.count - 1)
                 if has_results(last) or (
-                    series.bad_runs and not is_guarded(self.runs.run_of(last).graph)
+                    series.first_bad and not is_guarded(self.runs.run_of(last).graph)
                 ):
                     continue
                 whole = steps.with_results(last, progress)

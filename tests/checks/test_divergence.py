@@ -282,6 +282,34 @@ def test_the_training_of_a_sweep_that_diverges():
     assert (finding.kind, finding.step, finding.location.line) == (KIND, 1, marked_line(sgd))
 
 
+def sweep(settings):
+    """One jitted step trains a new model for each rate and scale of the targets."""
+
+    @jax.jit
+    def step(params, x, y, rate):
+        value, slope = jax.value_and_grad(loss)(params, x, y)
+        return jax.tree.map(lambda w, g: w - rate * g, params, slope), value
+
+    for rate, scale in settings:
+        params = start()
+        for number in range(40):
+            x, y = batch(number)
+            params, _ = step(params, x, scale * y, rate)
+
+
+def test_a_model_of_a_sweep_diverges_from_its_own_first_step():
+    recording = recorded(lambda: sweep([(0.02, 1), (5.0, 1), (0.01, 1)]))
+    assert [x.step for x in recording.findings if x.kind == KIND] == [40]
+    divergence, overflow = alarms(recording.diagnose())
+    assert (divergence.kind, divergence.step) == (KIND, 40)
+    assert overflow.severity == "error" and "Later steps give NaN" in overflow.message
+
+
+def test_models_that_start_from_ever_higher_losses_get_no_note():
+    findings = recorded(lambda: sweep([(1e-9, 1), (1e-9, 1e2), (1e-9, 1e4)])).findings
+    assert KIND not in [x.kind for x in findings]
+
+
 def test_a_sweep_of_rates_may_drop_the_trained_parameters():
     @jax.jit
     def train(params, rate):

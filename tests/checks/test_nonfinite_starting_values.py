@@ -181,3 +181,15 @@ def test_a_metric_that_is_nan_for_want_of_data_hides_no_later_nan(donated, episo
         [later] = [x for x in nonfinite(findings) if "loss" in x.title]
         assert (later.severity, later.step, later.count) == ("error", 60, 40)
     assert later.location.line == marked_line(descend)
+
+
+def test_an_array_of_infinities_may_pass_through_a_donated_state():
+    step, kept = jax.jit(descend, donate_argnums=0), []
+
+    def main():
+        state = start(0) | {"best": [jnp.full(3, -jnp.inf)]}
+        for _ in range(10):
+            state, _ = step(state, 1.0)
+        kept.append(state)
+
+    assert_nothing_is_said(main)

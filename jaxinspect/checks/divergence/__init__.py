@@ -27,7 +27,7 @@ from ...replay.plans import OutOfReachError
 from ...runtime.arrays import numbers_of
 from ..check import Check, Outcome, Unchecked
 from .blame import KIND, confirmed_finding, finding_of, inner_product, is_update, note_of
-from .curves import FACTOR, RisingLoss, recomputed, rising_loss, undone_loss
+from .curves import FACTOR, RisingLoss, of_one_training, recomputed, rising_loss, undone_loss
 
 _NOT_REPLAYABLE = (OutOfReachError, NotReplayableError, UnavailableError)
 _Curves = dict[int, RisingLoss]
@@ -140,7 +140,9 @@ class Divergence(Check):
             if curve := rising.get(position):
                 name = _loss_name(function.trace.name, paths.get(position, "result"))
                 loss = (), trainer.training.body.outputs[position]
-                return replace(curve, name=name, loss=loss)
+                curve = replace(curve, name=name, loss=loss)
+                is_on_host = trainer.training.guessed_updates
+                return curve if is_on_host else of_one_training(curve, trainer)
         return None
 
     def _unreturned(self, trainer: RecordedTrainer, progress: Progress) -> RisingLoss | None:

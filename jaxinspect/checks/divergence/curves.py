@@ -50,6 +50,12 @@ class RisingLoss:
         goes_on = self.values[self.growth.end] > FACTOR * abs(self.values[self.late])
         return replace(self, jump=self.late) if goes_on and self.jump is None else None
 
+    def since(self, position: int) -> "RisingLoss | None":
+        """The rest of the curve, if that rises by itself."""
+        steps, values = self.steps[position:], self.values[position:]
+        growth = growth_of(values, FACTOR, is_cut=self.undone is not None)
+        return growth and replace(self, steps=steps, values=values, growth=growth)
+
     @property
     def overflows(self) -> bool:
         return self.growth.end + 1 < len(self.values)
@@ -87,6 +93,25 @@ def undone_loss(steps: Any, values: Any) -> RisingLoss | None:
         # One high value, or several that only fall, are a bad batch or a line search's trials.
         if growth and (np.diff(values[growth.risen : growth.end + 1]) > 0).any():
             return RisingLoss("", steps[:cut], values[:cut], growth, undone=int(steps[cut]))
+    return None
+
+
+def of_one_training(curve: RisingLoss, trainer: Trainer) -> RisingLoss | None:
+    """Leave out the earlier models that the same step trained, as in a sweep."""
+    rest: RisingLoss | None = curve
+    while rest and (first := _new_start_in(rest, trainer)) is not None:
+        rest = rest.since(first)
+    return rest
+
+
+def _new_start_in(curve: RisingLoss, trainer: Trainer) -> int | None:
+    """The position at which another training begins, while the loss seems to begin its rise."""
+    start, risen = curve.growth.start, curve.growth.risen
+    for position in reversed(range(start, risen)[-_RECENT:]):
+        step = curve.step(position)
+        # If no step passes its parameters on in a way that the log can see, this shows nothing.
+        if not trainer.continues(step) and trainer.continues(step + 1):
+            return position + 1
     return None
 
 

@@ -18,8 +18,10 @@ def is_intended(result: BadResult) -> bool:
     """True for a value that was written or handed in, as far as one can tell with no replay."""
     if np.isnan(result.number):
         return result.source is Source.WRITTEN_NAN
-    is_donated = not result.index and _has_lost_inputs(result.run)
-    return result.may_be_meant and (is_donated or may_be_given(result))
+    is_updated = result.source is Source.INPUT | Source.COMPUTED
+    if is_updated and result.index and _has_lost_inputs(result.run):
+        return False  # A donated array may as well have overflowed.
+    return result.may_be_meant and may_be_given(result)
 
 
 def is_reduced_from_data(result: BadResult) -> bool:
@@ -37,7 +39,7 @@ def may_be_given(result: BadResult) -> bool:
     """True if an input or a constant with the same bad value can flow into the result."""
     run, test = result.run, np.isnan if np.isnan(result.number) else np.isinf
     is_new = result.is_always_read and not result.may_be_meant
-    if test is np.isnan and Source.INPUT in result.source and not is_new and _has_lost_inputs(run):
+    if Source.INPUT in result.source and not is_new and _has_lost_inputs(run):
         return True  # Only a replay can tell whether a donated buffer began with it.
     jaxpr = jaxprs.open_jaxpr(run.jaxpr)
     given = [*zip(jaxpr.invars, run.inputs, strict=True)]

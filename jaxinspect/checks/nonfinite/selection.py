@@ -30,7 +30,7 @@ class BadRuns(NamedTuple):
     """At least so many for each `BadResult.way`."""
     are_all_whole: bool
     ends_in_nan: bool = False
-    """Whether none was finite again, and the last that was kept has a NaN."""
+    """Whether a later run has a NaN that comes of this one, or that lasts."""
 
     def tell(self, finding: Finding, result: BadResult) -> None:
         """Tell a finding how often its result was bad in that way, and what came of it."""
@@ -72,9 +72,8 @@ def distinct_faults(
         known = ways.setdefault((series if entry.trace else entry, sort), set())
         if way not in known and len(known) < _MOST_RUNS:
             known.add(way)
-            ends_in_nan = series.last_good < entry.number and any(
-                np.isnan(x.number) and not x.is_handled for x in latest[series]
-            )
+            ends_in_nan = series.last_good < entry.number and _has_nan(latest[series])
+            ends_in_nan = ends_in_nan or _feeds_a_nan(steps, entry, found)
             before, are_all_whole = len(spoiled), whole[series] == series.count
             if entry.trace:
                 seen = counts[series] | series.seen.copy()  # The program may be running on.
@@ -86,6 +85,21 @@ def distinct_faults(
                 failed.add(series)
             if len(spoiled) > before and 0 <= series.last_good < entry.number:
                 broken.setdefault(series, _bad_inputs(run))
+
+
+def _has_nan(results: list[BadResult]) -> bool:
+    return any(np.isnan(x.number) and not (x.is_handled or x.may_be_meant) for x in results)
+
+
+def _feeds_a_nan(steps: Steps, entry: RunEntry, found: list[list[BadResult]]) -> bool:
+    """True if the function's next run with a NaN takes what this run made."""
+    alike = (x[0].entry for x in found if x[0].entry.series is entry.series and _has_nan(x))
+    later = next((x for x in alike if x.number > entry.number), None)
+    if later is None or later.index is None or entry.index is None:
+        return False
+    with suppress(OutOfReachError):
+        return any(steps.log.fed_by(later.index, entry.index))
+    return False
 
 
 def _comes_of_bad_run(steps: Steps, entry: RunEntry, failed: Series) -> bool:

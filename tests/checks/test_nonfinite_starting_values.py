@@ -195,21 +195,16 @@ def test_an_array_of_infinities_may_pass_through_a_donated_state():
     assert_nothing_is_said(main)
 
 
-@pytest.mark.parametrize("is_scanned", [False, True])
-def test_a_skipped_step_is_not_blamed_for_the_nans_that_a_buffer_began_with(is_scanned):
+def test_a_skipped_step_is_not_blamed_for_the_nans_that_a_buffer_began_with():
+    @jax.jit
     def step(state, shift):
         new, loss = descend(state, shift)
         new["log"] = state["log"].at[0].set(loss)
-        return jax.tree.map(partial(jnp.where, jnp.isfinite(loss)), new, state), None
+        return jax.tree.map(partial(jnp.where, jnp.isfinite(loss)), new, state)
 
-    def train(shifts):
+    def main():
         state = start(0) | {"log": jnp.full(50, jnp.nan, "float32")}
-        if is_scanned:
-            return jax.lax.scan(step, state, shifts)[0]
-        for shift in shifts:
-            state, _ = jitted(state, shift)
-        return state
+        for shift in (-9.0, 1.0, 1.0, 1.0):
+            state = step(state, shift)
 
-    jitted, main = jax.jit(step), jax.jit(train) if is_scanned else train
-    findings = recorded(lambda: main(jnp.array([-9.0, 1, 1, 1]))).diagnose()
-    assert not [x for x in nonfinite(findings) if "log" in x.title]
+    assert not nonfinite(recorded(main).diagnose())

@@ -147,8 +147,8 @@ def _chosen_by(written: ElementRef) -> ElementRef | None:
     """The NaN that failed a check such as `where(x > 0, f(x), nan)`, and so chose this one."""
     if written.value.shape or not np.isnan(written.number):
         return None
-    # Once it is part of a state, a guard that keeps the old state does not choose it as a NaN.
-    fresh = takewhile(lambda x: not _is_state(x, written), written.onward())
+    # In a later run it is part of the state, which a guard keeps whatever it holds.
+    fresh = takewhile(lambda x: x.outermost.run is written.outermost.run, written.onward())
     ref = next((x for x in fresh if x.node and x.node.op == "select_n"), None)
     if not (ref and ref.node):
         return None
@@ -156,13 +156,6 @@ def _chosen_by(written: ElementRef) -> ElementRef | None:
     start = ref.before(ref.frame, which, ref.index if which.shape else ())
     nan = next((x for x in _upstream(start, _may_decide) if x.value.type.is_inexact), None)
     return nan and replace(nan, after=ref)
-
-
-def _is_state(ref: ElementRef, written: ElementRef) -> bool:
-    """Whether a constant has gone on to another run, or into a loop as an array."""
-    loop = ref.frame.node if ref.frame.node and ref.frame.node.op in LOOPS else None
-    is_carried = loop and ref.value.shape and ref.value in ref.frame.body.inputs
-    return bool(is_carried) or ref.outermost.run is not written.outermost.run
 
 
 def _may_decide(ref: ElementRef, operand: Any) -> Any:

@@ -20,4 +20,5 @@ def without_collection(read: Callable[[], T]) -> T:
     finally:
         if results and results[0]:
             gc.enable()
-    return results[2]  # type: ignore[no-any-return]
+    # Left in the list, a result that holds this frame would keep the callers' arrays in a cycle.
+    return results.pop()  # type: ignore[no-any-return]

@@ -8,6 +8,7 @@ import optax
 import pytest
 from diagnosing import alarms, marked_line, recorded
 
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 donating_or_not = pytest.mark.parametrize("donated", [(), (0,)], ids=["kept", "donated"])
 
 

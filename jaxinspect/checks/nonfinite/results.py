@@ -302,9 +302,12 @@ def _point_of(entry: RunEntry) -> np.ndarray:
 
 def _lies_between(start: np.ndarray, middle: np.ndarray, end: np.ndarray) -> bool:
     """True if `middle` is on the segment from `start` to `end`, in two dimensions or more."""
-    if not start.shape == middle.shape == end.shape or np.count_nonzero(end - start) < 2:
+    if not start.shape == middle.shape == end.shape:
         return False
-    whole, part = end - start, middle - start
+    start, middle, end = (x[np.isfinite(start)] for x in (start, middle, end))
+    if not np.isfinite([middle, end]).all() or np.count_nonzero(end - start) < 2:
+        return False
+    whole, part = end.astype(float) - start, middle.astype(float) - start
     share = part @ whole / (whole @ whole)
     off_line = np.linalg.norm(part - share * whole)
     return bool(0 < share < 1 and off_line <= 1e-3 * np.linalg.norm(part))

@@ -58,6 +58,9 @@ class _Sources(ForwardAnalysis[Source]):
 
     def transfer(self, eqn: Equation, operands: Sequence[Source]) -> Sequence[Source]:
         source = self.join(operands) if eqn.primitive.name in CHOICES else Source.COMPUTED
+        if eqn.primitive.name == "convert_element_type" and Source.INPUT in source:
+            before, after = (x[0].aval.dtype for x in (eqn.invars, eqn.outvars))
+            source |= self.bottom if before == after else Source.COMPUTED  # It may overflow.
         return [source] * len(eqn.outvars)
 
     def _loop(

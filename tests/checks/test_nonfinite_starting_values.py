@@ -209,3 +209,11 @@ def test_a_skipped_step_is_not_blamed_for_the_nans_that_a_buffer_began_with():
             state = step(state, shift)
 
     assert not nonfinite(recorded(main).diagnose())
+
+
+def test_a_cast_that_overflows_in_a_donated_state_is_not_passed_over():
+    narrow = jax.jit(lambda x: x.astype("float16").astype("float32"), donate_argnums=0)
+    kept = []
+    recording = recorded(lambda: kept.append(narrow(jnp.full(3, 1e6, "float32"))))
+    assert nonfinite(recording.findings)
+    assert [x.cause for x in alarms(nonfinite(recording.diagnose()))] == ["infinity"]

@@ -111,3 +111,15 @@ def test_a_page_has_the_curves_and_the_layers_that_were_measured(tmp_path):
         [history] = data_in(page)["histories"]
         assert history["curves"][0]["low"] == [4, 1, 0.25] and history["layers"] == [row]
     assert data_in(recording.to_html(source=False))["histories"] == []
+
+
+def test_the_loss_comes_before_a_counter_and_a_best_that_is_still_infinite():
+    step = jax.jit(lambda x: x | {"count": x["count"] + 1, "loss": x["loss"] / 2})
+    state = {"best": jnp.bfloat16(jnp.inf), "count": jnp.int32(0), "loss": jnp.float32(1)}
+    with ji.record() as recording:
+        for _ in range(3):
+            state = step(state)
+
+    [history] = data_in(recording.to_html())["histories"]
+    paths = [x["path"] for x in history["curves"]]
+    assert paths == ["result['loss']", "result['count']", "result['best']"]

@@ -2,6 +2,8 @@
 
 from contextlib import suppress
 
+import numpy as np
+
 from ...model import Trace
 from ...model.history import Curves, Layer
 from ...model.progress import Progress
@@ -57,8 +59,7 @@ def _history(curves: Curves, subject: Subject) -> Json:
     if (trace is subject.main or trace.size <= _LARGEST_GRAPH) and (graph := trace.graph):
         named = zip(graph.body.output_names, graph.outputs, strict=False)
         nodes = {name: value.producer for name, value in named}
-    # Counters and flags come after the losses.
-    paths = sorted(curves.results, key=lambda x: curves.results[x].dtype.kind in "iub")
+    paths = sorted(curves.results, key=lambda x: _place_of(curves.results[x]))
     width = bucket_width(curves.count)
     return {
         "trace": trace.id,
@@ -76,6 +77,11 @@ def _history(curves: Curves, subject: Subject) -> Json:
         "omitted": len(paths[_MOST_CURVES:]),
         "layers": [*map(_layer, curves.layers)],
     }
+
+
+def _place_of(values: np.ndarray) -> tuple[bool, bool]:
+    """Losses come first, then counters and flags, and last what was never finite."""
+    return not np.isfinite(values).any(), values.dtype.kind in "iub"
 
 
 def _layer(layer: Layer) -> Json:

@@ -18,6 +18,7 @@ from ...pysource.usage import usage_of
 from ...recorder.entries import SMALL_BYTES, RunEntry, nbytes, readable, strong
 from ...render import units
 from ...replay.plans import OutOfReachError
+from ...replay.steps import Steps
 from . import elements
 from .elements import ElementIndex, is_finite
 
@@ -237,7 +238,7 @@ def _is_skipped(entry: RunEntry, entries: list[RunEntry], runs: Runs) -> bool:
         is_update = update.series is not series and any(
             (x.shape, x.dtype) in fed_back for x in graph.outputs
         )
-        taken = _taken_from(entry, update, runs) if is_update else []
+        taken = taken_from(entry, update, runs.steps) if is_update else []
         if (update is entry or taken) and is_guarded(graph, [graph.inputs[n] for n in taken]):
             state = [
                 x for _, x in readable(update.results()) if (x.shape, str(x.dtype)) in fed_back
@@ -246,14 +247,12 @@ def _is_skipped(entry: RunEntry, entries: list[RunEntry], runs: Runs) -> bool:
     return False
 
 
-def _taken_from(entry: RunEntry, later: RunEntry, runs: Runs) -> list[int]:
+def taken_from(entry: RunEntry, later: RunEntry, steps: Steps) -> list[int]:
     """Return the positions of the arguments of `later` that derive from `entry`."""
     if entry.index is None or later.index is None:
         return []
     try:
-        return [
-            n for n, is_fed in enumerate(runs.steps.log.fed_by(later.index, entry.index)) if is_fed
-        ]
+        return [n for n, is_fed in enumerate(steps.log.fed_by(later.index, entry.index)) if is_fed]
     except OutOfReachError:
         return []
 

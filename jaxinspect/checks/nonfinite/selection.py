@@ -15,7 +15,7 @@ from ...replay.steps import Steps
 from ..sentences import joined
 from .elements import is_finite
 from .report import cause_of
-from .results import BadResult
+from .results import BadResult, taken_from
 
 _MOST_RUNS = 3
 """The limit for one function. Each run must have other bad results than the earlier ones."""
@@ -95,11 +95,7 @@ def _feeds_a_nan(steps: Steps, entry: RunEntry, found: list[list[BadResult]]) ->
     """True if the function's next run with a NaN takes what this run made."""
     alike = (x[0].entry for x in found if x[0].entry.series is entry.series and _has_nan(x))
     later = next((x for x in alike if x.number > entry.number), None)
-    if later is None or later.index is None or entry.index is None:
-        return False
-    with suppress(OutOfReachError):
-        return any(steps.log.fed_by(later.index, entry.index))
-    return False
+    return later is not None and bool(taken_from(entry, later, steps))
 
 
 def _comes_of_bad_run(steps: Steps, entry: RunEntry, failed: Series) -> bool:

@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, nullcontext
+from statistics import median
 from unittest import mock
 
 import jax
@@ -21,6 +22,7 @@ from jaxinspect.runtime import arrays
 _MIB = 2**20
 _TURNS, _TURN = 170, 50
 """How many turns, and the steps in each."""
+_JUST_BEFORE_S = 0.05
 
 
 def _is_found(recording: ji.Recording, step: int) -> bool:
@@ -76,23 +78,25 @@ def _one_turn(process: subprocess.Popen[str]) -> float:
 
 
 def _late_nans() -> Iterator[Figure]:
-    """The time depends on how far the NaN lies past a checkpoint, so it is a mean over several."""
-    taken = {}
-    for steps in (2_000, 20_000):
-        times = []
-        for shift in range(0, 1000, 200):
-            with ji.record() as recording:
-                trainer.run(
-                    trainer.train_step, trainer.start(128), steps + shift + 50, steps + shift
-                )
-            times.append(seconds(recording.diagnose))
-            assert _is_found(recording, steps + shift), recording.findings
-        taken[steps] = np.mean(times[1:])  # The first compiles what a diagnosis needs.
+    _diagnosis_of_nan_after(0)  # The first compiles what a diagnosis needs.
+    rounds = [_diagnosis_of_nan_after(20_000) / _diagnosis_of_nan_after(2_000) for _ in range(5)]
     yield Figure(
-        "`diagnose()` of a NaN at step 20,000 ÷ at 2,000, width 128",
-        taken[20_000] / taken[2_000],
-        1.5,
+        "`diagnose()` of a NaN after step 20,000 ÷ after 2,000, width 128", median(rounds), 1.5
     )
+
+
+def _diagnosis_of_nan_after(steps: int) -> float:
+    """The NaN comes just before a checkpoint is due, where its replay is the longest."""
+    state, step = trainer.start(128), 0
+    with ji.record() as recording:
+        log = recording._live.runs.call_buffer.log
+        while step < steps or log.due - time.perf_counter() > _JUST_BEFORE_S:
+            state, _ = trainer.train_step(state, trainer.batch(128, step))
+            step += 1
+        trainer.run(trainer.train_step, state, 50, 0)
+    taken = seconds(recording.diagnose)
+    assert _is_found(recording, step), recording.findings
+    return taken
 
 
 def _in_a_process(*words: str) -> dict[str, float]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -119,9 +119,20 @@ class Run:
         return {var: value for var, value in pairs if type(var) is not Literal}
 
     @cached_property
+    def input_values(self) -> list[Value | None]:
+        """The graph's value for each input. Outside jit, one that nothing uses has none."""
+        return [*map(self.values.get, jaxprs.open_jaxpr(self.jaxpr).invars)]
+
+    @cached_property
+    def output_values(self) -> Sequence[Value]:
+        if self.names is None:
+            return self.graph.outputs
+        outvars = jaxprs.open_jaxpr(self.jaxpr).outvars
+        return [self.values[cast(Var, x)] for x in outvars]  # Outside jit, no result is a literal.
+
+    @cached_property
     def _inputs_by_value(self) -> dict[Value, Any]:
-        pairs = zip(jaxprs.open_jaxpr(self.jaxpr).invars, self.inputs, strict=True)
-        return {self.values[var]: array for var, array in pairs if var in self.values}
+        return {x: array for x, array in zip(self.input_values, self.inputs, strict=True) if x}
 
     def input_for(self, value: Value) -> Any | None:
         """The array that was passed for a value of the top level, if one was."""
@@ -141,7 +152,7 @@ class Run:
             return str(SharedError())
         for index, array in enumerate(self.inputs):
             if array is None or is_deleted(array) or isinstance(array, jax.ShapeDtypeStruct):
-                value = self.values.get(jaxprs.open_jaxpr(self.jaxpr).invars[index])
+                value = self.input_values[index]
                 name = f"`{value.name}`" if value and value.name else "an input"
                 if array is None:
                     size = f" ({units.size(value.nbytes)})" if value else ""

@@ -242,6 +242,32 @@ def mark_dependents(
     marked.update(analysis.marked)
 
 
+class _Dependencies(Reachability, BackwardAnalysis[bool]):
+    ir = GRAPH
+
+    def __init__(self, only: Callable[[Value], bool]) -> None:
+        self.found: set[Value] = set()
+        self._only = only
+
+    def _write(self, env: dict[Any, bool], variables: Sequence[Any], facts: Sequence[bool]) -> None:
+        # While a call is entered, numbers stand for its operands.
+        passing = [None if isinstance(x, Value) and not self._only(x) else x for x in variables]
+        super()._write(env, passing, facts)
+        self.found.update(x for x in passing if isinstance(x, Value) and x in env)
+
+
+def dependencies_of(
+    body: Body, values: Iterable[Value], only: Callable[[Value], bool]
+) -> set[Value]:
+    """These values of `body`'s top level, and all at any depth that they are computed from.
+
+    Dependence passes only through the values for which `only` is true.
+    """
+    analysis, env = _Dependencies(only), dict.fromkeys(filter(only, values), True)
+    analysis.propagate(body.nodes, env)
+    return analysis.found | env.keys()
+
+
 class _Liveness(Reachability, BackwardAnalysis[bool]):
     def __init__(self, ir: IR, entered: frozenset[str]) -> None:
         self.ir, self.entered = ir, entered

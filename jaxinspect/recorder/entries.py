@@ -3,7 +3,7 @@
 import time
 import weakref
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -53,6 +53,8 @@ class Series:
     last_good: int = -1
     last_nonfinite: int = -2
     """As `last_bad`, but a result that may be meant counts too."""
+    streaks: dict[int, tuple[int, int]] = field(default_factory=dict)
+    """By the position of a result, the first and last run of the latest streak that had it bad."""
     first_pattern: NonfinitePattern = frozenset()
     """What was not finite in its first run."""
     seen: Counter[tuple[int, bool]] = field(default_factory=Counter)
@@ -80,6 +82,18 @@ class Series:
         self.clock.ticks.fromlist(times)
         self.count += len(times)
         return self.count - len(times)
+
+    def bad_since(self, position: int) -> int | None:
+        """The run from which on a result has been bad, if it still is."""
+        first, last = self.streaks.get(position, (None, -1))
+        return first if last == self.last_bad > self.last_good else None
+
+    def last_good_without(self, ignored: Collection[int]) -> int:
+        """As `last_good`, if the results in these positions do not count."""
+        if not ignored or self.last_good > self.last_bad:
+            return self.last_good
+        since = (self.bad_since(n) for n in [*self.streaks] if n not in ignored)
+        return min((x - 1 for x in since if x is not None), default=self.last_bad)
 
     def is_new(self, pattern: NonfinitePattern) -> bool:
         return not pattern <= self.seen.keys()

@@ -116,11 +116,11 @@ class RetentionPolicy:
                 patterns = self._read(function, group)
                 if group[0].number == 0:
                     function.series.first_pattern = patterns.get(0, frozenset())
-            bad = {n for n, pattern in patterns.items() if _is_bad(function, pattern)}
+            bad = {n: _bad_positions(function, pattern) for n, pattern in patterns.items()}
             for n in sorted(patterns):
                 if patterns[n]:
-                    self._note_nonfinite(series_of(group[n]), group[n], patterns[n], n in bad)
-            good = (group[n] for n in reversed(range(len(group))) if n not in bad)
+                    self._note_nonfinite(series_of(group[n]), group[n], patterns[n], bad[n])
+            good = (group[n] for n in reversed(range(len(group))) if not bad.get(n))
             if function and (last := next(good, None)):
                 function.series.last_good = max(function.series.last_good, last.number)
 
@@ -142,9 +142,9 @@ class RetentionPolicy:
         return patterns
 
     def _note_nonfinite(
-        self, series: Series, item: Item, pattern: NonfinitePattern, is_bad: bool
+        self, series: Series, item: Item, pattern: NonfinitePattern, bad: set[int]
     ) -> None:
-        is_relapse = item.number > (series.last_bad if is_bad else series.last_nonfinite) + 1
+        is_relapse = item.number > (series.last_bad if bad else series.last_nonfinite) + 1
         if is_relapse or series.is_new(pattern):
             series.relapses += not series.is_new(pattern)
             is_spare = series.relapses > _MOST_RELAPSES and not series.is_new(pattern)
@@ -154,7 +154,11 @@ class RetentionPolicy:
                 self.log.protect(index)
         series.seen.update(pattern)
         series.last_nonfinite = item.number
-        if is_bad:
+        for position in bad:
+            first, last = series.streaks.get(position, (0, -2))
+            first = first if item.number <= last + 1 else item.number
+            series.streaks[position] = first, item.number
+        if bad:
             series.first_bad = series.first_bad or (item.number, any(nan for _, nan in pattern))
             series.last_bad = item.number
 
@@ -200,8 +204,8 @@ class RetentionPolicy:
         return fits
 
 
-def _is_bad(function: RecordedFunction | None, pattern: NonfinitePattern) -> bool:
-    return any(not (function and function.may_be_meant(*way)) for way in pattern)
+def _bad_positions(function: RecordedFunction | None, pattern: NonfinitePattern) -> set[int]:
+    return {n for n, is_nan in pattern if not (function and function.may_be_meant(n, is_nan))}
 
 
 def _keep_evidence(series: Series, item: Item, pattern: NonfinitePattern) -> None:

@@ -4,7 +4,7 @@ import bisect
 import itertools
 import operator
 from collections import OrderedDict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -176,11 +176,17 @@ class LogReader:
                 plan.starts[value] = interval.checkpoint[value]
                 needed.remove(value)
 
-    def fed_by(self, later: int, earlier: int) -> list[bool]:
-        """For each argument of the operation `later`, whether it depends on `earlier`."""
+    def fed_by(
+        self, later: int, earlier: int, positions: Container[int] | None = None
+    ) -> list[bool]:
+        """For each argument of the operation `later`, whether it depends on `earlier`.
+
+        `positions` narrows that to some of its results.
+        """
         first = self.operation(earlier)
+        reached = {x for n, x in enumerate(first.results) if positions is None or n in positions}
         # The start of a transformation outside jit has no results. Its operations follow it.
-        sources, reached = set(first.results or first.arguments), set(first.results)
+        sources = set(() if first.results else first.arguments)
         for index in range(earlier + 1, min(later, earlier + _MOST_BETWEEN)):
             operation = self.operation(index)
             if any(x in reached or x in sources for x in operation.arguments):

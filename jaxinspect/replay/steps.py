@@ -295,6 +295,16 @@ class Steps:
         order = np.argsort(steps)
         return steps[order], indices[order]
 
+    def taken_from(
+        self, earlier: RunEntry, later: RunEntry, positions: Container[int] | None = None
+    ) -> list[int]:
+        """The positions of the arguments of `later` that derive from results of `earlier`."""
+        if earlier.index is not None and later.index is not None:
+            with suppress(OutOfReachError):
+                fed = self.log.fed_by(later.index, earlier.index, positions)
+                return [n for n, is_fed in enumerate(fed) if is_fed]
+        return []
+
     def value_of(self, entry: RunEntry, inputs: Sequence[Any], array: Any) -> int | None:
         """The log's number for one of a run's inputs."""
         for operation in entry.operations:

@@ -1,13 +1,13 @@
 """NaN or infinity in a result: seen without a replay, and traced to its line by one.
 
-`results` finds the bad results, and `selection` picks those to report. With no replay, `given`
-tells which may be meant, and `first_sight` words them. `search` follows one element back through a
-run, by way of `elements`, and `runs` carries that search into earlier runs. `report` turns the
-root cause into a finding, with the wording of `causes`.
+`results` finds the bad results, `strands` tells apart the unrelated ones, and `selection` picks
+those to report. With no replay, `given` tells which may be meant, and `first_sight` words them.
+`search` follows one element back through a run, by way of `elements`, and `runs` carries that
+search into earlier runs. `report` turns the root cause into a finding, in the words of `causes`.
 """
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from types import CodeType
@@ -20,17 +20,18 @@ from ...hooks.origins import Origin
 from ...model import Finding, Location
 from ...model.progress import Progress
 from ...pysource.functions import code_of
-from ...recorder.entries import RunEntry, Series
+from ...recorder.entries import RunEntry, Series, readable
 from ...replay.plans import OutOfReachError
 from ..check import Check, Evidence, Outcome, Unchecked
 from ..locations import loop_steps_of
 from ..sentences import joined
+from .elements import is_finite
 from .first_sight import HANDLED, KIND, at_first_sight, only_read, severity_of
 from .given import is_intended
 from .report import judge, noun_of
-from .results import BadResult, bad_results, is_guarded
+from .results import BadResult, is_guarded
 from .runs import RunSearch
-from .selection import BadRuns, distinct_faults, has_results, identities
+from .selection import BadRuns, Faults, has_results
 from .shards import first_nan_in_shards
 
 _MOST_SEARCHES = 6
@@ -44,8 +45,6 @@ class Nonfinite(Check):
     def __init__(self, evidence: Evidence) -> None:
         super().__init__(evidence)
         self._batch_sizes: dict[CodeType | None, int] = {}
-        self._bad: set[Series] = set()
-        """The functions that have a bad run among those that were kept."""
         self._replayed: set[Series] = set()
         """The functions whose last results a replay has shown to be finite."""
 
@@ -59,46 +58,48 @@ class Nonfinite(Check):
             self._batch_sizes[code_of(origin.function)] = size
 
     def findings(self) -> Iterator[Outcome]:
-        spoiled: set[int] = set()
-        entries, reported = self.runs.steps.kept, set()
-        for found, bad_runs in self._distinct(entries, spoiled):
-            if not (results := [x for x in found if not is_intended(x)]):
+        entries = self.runs.steps.kept
+        faults, found = Faults(self.runs, entries), dict[Hashable, tuple[bool, Finding]]()
+        for results, bad_runs in faults:
+            if not (results := [x for x in results if not is_intended(x)]):
                 continue
             first = min(results, key=lambda x: severity_of(x) == "note")
             finding = at_first_sight(first, bad_runs)
             # Each finding counts all the runs of its function, so two alike would count them twice.
             key = first.entry.series if first.entry.trace else first.entry, first.way
-            if (key, finding.severity) not in reported:
-                reported.add((key, finding.severity))
-                yield finding
-            spoiled.update(identities(first.run.outputs) if finding.severity != "note" else ())
-        yield from self._without_runs()
+            found.setdefault((key, finding.severity), (first.strand.is_aside, finding))
+            if finding.severity != "note":
+                faults.reported(first)
+        yield from _asides_last(found.values())
+        yield from self._without_runs(faults)
         yield from self._unchecked(entries)
 
     def diagnose(self, progress: Progress) -> Iterator[Outcome]:
-        spoiled: set[int] = set()
-        entries = self._with_lost_results(progress)
-        replay, reported = RunSearch(self.runs, entries, progress), set()
-        has_nan, notes = False, dict[Location | None, Finding]()
-        for results, bad_runs in self._distinct(entries, spoiled):
+        entries, faults = self._with_lost_results(progress)
+        replay, has_nan = RunSearch(self.runs, entries, progress), False
+        found: dict[Location | None, tuple[bool, Finding]] = {}
+        notes: dict[Location | None, Finding] = {}
+        for results, bad_runs in faults:
             progress(f"Following {noun_of(results[0].number)} back from {results[0].name}", None)
+            # Code outside jit that only adds up an aside makes it no graver.
+            is_aside, is_loose = results[0].strand.is_aside, results[0].entry.trace is None
             for finding in self._explain(results, bad_runs, replay, has_nan):
                 has_nan |= (finding.severity, finding.cause) == ("error", "nan")
                 if finding.severity == "note":
                     notes.setdefault(finding.location, finding)
                     continue
-                spoiled.update(identities(results[0].run.outputs))
-                if finding.location not in reported:
-                    reported.add(finding.location)
-                    yield finding
+                faults.reported(results[0])
+                was_aside, first = found.get(finding.location, (is_aside, finding))
+                found[finding.location] = was_aside and (is_aside or is_loose), first
+        yield from _asides_last(found.values())
         # A line that is at fault needs no note that it may be harmless.
-        yield from (x for at, x in notes.items() if at not in reported or x.cause == _LOST)
-        yield from self._without_runs()
+        yield from (x for at, x in notes.items() if at not in found or x.cause == _LOST)
+        yield from self._without_runs(faults)
         yield from self._unchecked(entries)
 
-    def _without_runs(self) -> Iterator[Finding]:
+    def _without_runs(self, faults: Faults) -> Iterator[Finding]:
         """Report the functions that returned a bad value in runs too large to keep."""
-        reported = set(self._bad)
+        reported = {results[0].entry.series for results in faults.found}
         if self.runs.call_buffer.log.is_shared and not reported:
             for finding in first_nan_in_shards(self.runs):
                 if finding.trace and (series := self.runs.series_of(finding.trace)):
@@ -108,33 +109,26 @@ class Nonfinite(Check):
             if series.first_bad and series.functions and series not in reported:
                 yield only_read(series, *series.first_bad)
 
-    def _with_lost_results(self, progress: Progress) -> list[RunEntry]:
+    def _with_lost_results(self, progress: Progress) -> tuple[list[RunEntry], Faults]:
         """Return the kept runs, replaying each function's last call if its results were dropped."""
         steps = self.runs.steps
-        entries = [*steps.kept]
+        entries, faults = steps.kept, Faults(self.runs, steps.kept)
         for series in self.runs.call_buffer.functions.series.values():
             with suppress(OutOfReachError):
                 if not (series.count and any(x.kernel for x in series.functions)):
                     continue
                 last = steps.at(series, series.count - 1)
                 if has_results(last) or (
-                    series.first_bad and not is_guarded(self.runs.run_of(last).graph)
+                    faults.ends_badly(series) and not is_guarded(self.runs.run_of(last).graph)
                 ):
                     continue
                 whole = steps.with_results(last, progress)
                 # Only a bad one is worth the memory. A good one has been looked at all the same.
-                if any(bad_results(self.runs, [whole])):
+                if not all(is_finite(x) for _, x in readable(whole.results())):
                     entries = [x for x in entries if x is not last] + [whole]
                 else:
                     self._replayed.add(series)
-        return entries
-
-    def _distinct(
-        self, entries: list[RunEntry], spoiled: set[int]
-    ) -> Iterator[tuple[list[BadResult], BadRuns]]:
-        found = [*bad_results(self.runs, entries)]
-        self._bad = {results[0].entry.series for results in found}
-        return distinct_faults(self.runs.steps, found, entries, spoiled)
+        return entries, faults if entries is steps.kept else Faults(self.runs, entries)
 
     def _unchecked(self, entries: list[RunEntry]) -> Iterator[Unchecked]:
         call_buffer, whole = (
@@ -152,7 +146,11 @@ class Nonfinite(Check):
         self, results: list[BadResult], bad_runs: BadRuns, replay: RunSearch, has_nan: bool
     ) -> Iterator[Finding]:
         """`has_nan` says whether a NaN of an earlier run has been reported as an error."""
-        for result in results[:_MOST_SEARCHES]:
+        pending = [*results]
+        for _ in range(_MOST_SEARCHES):
+            if not pending:
+                return
+            result = pending.pop(0)
             try:
                 provenance = replay.provenance_of(result, self._batch_sizes)
             except NotReplayableError as error:
@@ -178,4 +176,9 @@ class Nonfinite(Check):
                     finding.node, finding.path, finding.loop_steps = None, (), {}
                 yield finding
                 if finding.severity == "error":
-                    return
+                    reached = provenance.reached()
+                    pending = [x for x in pending if x.position not in reached]
+
+
+def _asides_last(found: Iterable[tuple[bool, Finding]]) -> Iterator[Finding]:
+    return (finding for _, finding in sorted(found, key=lambda x: x[0]))

@@ -1,6 +1,7 @@
 """Whether a bad result may have been written or handed in, as far as it shows without a replay."""
 
 from collections.abc import Iterator
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -8,10 +9,14 @@ from ...execute.runs import Run
 from ...jaxpr import jaxprs
 from ...jaxpr.dataflow import mark_dependents
 from ...jaxpr.result_sources import Source
-from ...model import Body, Node, Value
+from ...model import Node, Value
 from ...recorder.entries import is_deleted, readable
 from .elements import is_finite
 from .results import BadResult
+
+_LITERALS = {True: ("nan",), False: ("inf", "-inf")}
+_reached = WeakKeyDictionary[Run, dict[tuple[bool, bool], set[Value]]]()
+"""By the kind of bad value. It is found once for a run, which can have a thousand bad results."""
 
 
 def is_intended(result: BadResult) -> bool:
@@ -37,19 +42,27 @@ def _has_lost_inputs(run: Run) -> bool:
 
 def may_be_given(result: BadResult) -> bool:
     """True if an input or a constant with the same bad value can flow into the result."""
-    run, test = result.run, np.isnan if np.isnan(result.number) else np.isinf
+    run, is_nan = result.run, bool(np.isnan(result.number))
     is_new = result.is_always_read and not result.may_be_meant
     if Source.INPUT in result.source and not is_new and _has_lost_inputs(run):
         return True  # Only a replay can tell whether a donated buffer began with it.
-    jaxpr = jaxprs.open_jaxpr(run.jaxpr)
+    known, kind = _reached.setdefault(run, {}), (is_nan, bool(result.number == -np.inf))
+    if kind not in known:
+        known[kind] = _reached_by_given(run, *kind)
+    return result.value in known[kind] or result.value.literal in _LITERALS[is_nan]
+
+
+def _reached_by_given(run: Run, is_nan: bool, is_negative: bool) -> set[Value]:
+    jaxpr, test = jaxprs.open_jaxpr(run.jaxpr), np.isnan if is_nan else np.isinf
     given = [*zip(jaxpr.invars, run.inputs, strict=True)]
     given += zip(jaxpr.constvars, run.jaxpr.consts, strict=True)
     arrays = [array if hasattr(array, "dtype") else np.asarray(array or 0) for _, array in given]
     bad = [n for n, x in readable(arrays) if not is_finite(x) and test(np.asarray(x)).any()]
     marked = {run.values[given[n][0]] for n in bad if given[n][0] in run.values}
-    marked |= written_logs(run) if result.number == -np.inf else set()
-    words = ("nan",) if test is np.isnan else ("inf", "-inf")
-    return _flows(run.graph.body, marked, words, result.value, run.graph.nodes)
+    marked |= written_logs(run) if is_negative else set()
+    marked |= _written(run.graph.nodes, is_nan)
+    mark_dependents(run.graph.body, marked, nested_sources=True)
+    return marked
 
 
 def written_logs(run: Run) -> set[Value]:
@@ -61,26 +74,11 @@ def written_logs(run: Run) -> set[Value]:
     return {x for y in run.graph.nodes if y.op == "log" for x in y.outputs if x.shape} - varying
 
 
-def _flows(
-    body: Body, marked: set[Value], words: tuple[str, ...], result: Value, nodes: list[Node]
-) -> bool:
+def _written(nodes: list[Node], is_nan: bool) -> set[Value]:
     # JAX's own functions write a NaN only for bad inputs, and that is no one's wish.
-    inside_jax = {x.id for node in nodes if _is_jaxs(node) for x in _within(node)}
-    for node in nodes:
-        if words == ("nan",) and node.id in inside_jax:
-            continue
-        if any(value.literal in words for value in node.inputs):
-            marked.update(node.outputs if not node.bodies else ())
-            marked.update(value for value in node.inputs if value.literal in words)
-    if result.literal in words:
-        return True
-    # `mark_dependents` enters only those calls that take a marked value.
-    holders = [
-        x for x in nodes if x.bodies and any(y in marked for z in _within(x) for y in z.inputs)
-    ]
-    marked.update(value for node in holders for value in node.outputs)
-    mark_dependents(body, marked)
-    return result in marked
+    inside_jax = {x.id for node in nodes if is_nan and _is_jaxs(node) for x in _within(node)}
+    own = (node for node in nodes if node.id not in inside_jax)
+    return {x for node in own for x in node.inputs if x.literal in _LITERALS[is_nan]}
 
 
 def _is_jaxs(node: Node) -> bool:

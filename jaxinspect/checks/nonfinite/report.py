@@ -38,6 +38,7 @@ from .search import (
     steps_of,
     trace_back,
 )
+from .strands import results_of
 
 _SYMBOLS = {"div": "/", "mul": "*", "sub": "-", "add": "+", "add_any": "+", "pow": "**"}
 
@@ -59,6 +60,12 @@ class Provenance:
     @property
     def refs(self) -> list[ElementRef]:
         return [*self.source.ref.onward()]
+
+    def reached(self) -> set[int]:
+        """Return the positions of all the results that the root cause can spoil in the last run."""
+        refs = [x.outermost for x in self.refs]
+        run = refs[-1].run
+        return results_of(run, [x.value for x in refs if x.run is run])
 
 
 def judge(provenance: Provenance, bad_calls: int) -> Finding | None:

@@ -1,10 +1,10 @@
 """Finds the results that are not finite, and those that the program handles, without a replay."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass
 from types import CodeType
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -17,10 +17,9 @@ from ...pysource.frames import Owner, frames_of, owner_of
 from ...pysource.usage import usage_of
 from ...recorder.entries import SMALL_BYTES, RunEntry, nbytes, readable, strong
 from ...render import units
-from ...replay.plans import OutOfReachError
-from ...replay.steps import Steps
 from . import elements
 from .elements import ElementIndex, is_finite
+from .strands import BadRun, Strand, results_of, strands_of
 
 Stack = list[tuple[CodeType, int]]
 
@@ -77,6 +76,12 @@ class BadResult:
     number: Any
     is_handled: bool
     """True if later code masked it, or rejected the point and tried another."""
+    strand: Strand
+
+    @property
+    def is_lasting(self) -> bool:
+        """True if its strand has had no good run since."""
+        return self.entry.number > self.strand.last_good
 
     @property
     def is_always_read(self) -> bool:
@@ -103,10 +108,7 @@ class BadResult:
 
     @property
     def value(self) -> Value:
-        if self.run.names is None:
-            return self.run.graph.outputs[self.position]
-        var = jaxprs.open_jaxpr(self.run.jaxpr).outvars[self.position]
-        return self.run.values[cast(jaxprs.Var, var)]  # Outside jit, no result is a literal.
+        return self.run.output_values[self.position]
 
     @property
     def array(self) -> Any:
@@ -116,7 +118,9 @@ class BadResult:
     def name(self) -> ResultName:
         graph, value = self.run.graph, self.value
         paths = graph.body.output_names
-        path = paths[self.position] if paths else ""
+        # Outside jit, results have no paths.
+        path = f"result {self.position}" if 0 < self.position < len(self.entry.returned) else ""
+        path = paths[self.position] if paths else path
         is_gradient = value.producer is not None and graph.nodes[value.producer].phase == "backward"
         alike = [x for x in graph.inputs if x.type.shape == value.shape and x.has_gradient]
         alike = [x for x in alike if len(alike) == 1 or _same_tail(x.name, path)]
@@ -130,36 +134,54 @@ def _same_tail(argument: str, result: str) -> bool:
 
 
 def bad_results(runs: Runs, kept: Sequence[RunEntry]) -> Iterator[list[BadResult]]:
-    """For each bad run in order, yield the first NaN, +inf and -inf of each of its outputs."""
+    """For each strand of each bad run in order, yield each output's first NaN, +inf and -inf."""
     entries = [entry for entry in kept if entry.operations]
     readers = {id(x): y for y in reversed(entries) for op in y.operations for x in op.args}
+    bad_runs = [*_bad_runs(runs, entries, readers.keys())]
+    for bad, strands in zip(bad_runs, strands_of(runs, bad_runs), strict=True):
+        entry, run, _ = bad
+        for strand, positions in strands.items():
+            is_trial = entry.trace is not None and (
+                _is_rejected_call(entry, entries)
+                or (_is_skipped(entry, strand, entries, runs) and not _only_metrics_are_bad(bad))
+            )
+            found: list[BadResult] = []
+            for position in positions:
+                array = run.outputs[position]
+                reader = readers.get(id(array))
+                is_handled = is_trial or bool(
+                    reader and reader is not entry and _masks(reader, runs, array)
+                )
+                if entry.trace is None and (value := run.value_of(array)):
+                    is_handled = _is_rejected_line(run, value)
+                found += (
+                    BadResult(entry, run, position, index, number, is_handled, strand)
+                    for index, number in _first_bad_elements(np.asarray(array))
+                )
+            if found := [x for x in found if run.trace or _ends_a_call(run, x.value)]:
+                yield sorted(found, key=_most_telling_first)
+
+
+def _most_telling_first(result: BadResult) -> tuple[bool, ...]:
+    """Last of all, a loss comes before the metrics beside it."""
+    kind = result.may_be_meant, bool(result.index), not np.isnan(result.number)
+    return *kind, not result.is_always_read, not result.value.has_gradient
+
+
+def _bad_runs(runs: Runs, entries: list[RunEntry], used: Set[int]) -> Iterator[BadRun]:
     for entry in entries:
         bad = {id(x) for _, x in readable(entry.results()) if not is_finite(x)}
         if entry.trace is None:  # What is used later is no result, and is found from there.
-            bad -= readers.keys()
-        if not bad:
-            continue
-        run, found = runs.run_of(entry), []
-        is_trial = entry.trace is not None and (
-            _is_rejected_call(entry, entries) or _is_skipped(entry, entries, runs)
-        )
-        for position, array in enumerate(run.outputs):
-            if id(array) not in bad:
-                continue
-            reader = readers.get(id(array))
-            is_handled = is_trial or bool(
-                reader and reader is not entry and _masks(reader, runs, array)
-            )
-            if entry.trace is None and (value := run.value_of(array)):
-                is_handled = _is_rejected_line(run, value)
-            values = np.asarray(array)
-            for test in _CLASSES if values.dtype.kind != "c" else (np.isnan, np.isinf):
-                if (index := elements.first_index(np.asarray(test(values)))) is not None:
-                    found.append(BadResult(entry, run, position, index, values[index], is_handled))
-        if found := [x for x in found if run.trace or _ends_a_call(run, x.value)]:
-            yield sorted(
-                found, key=lambda x: (x.may_be_meant, bool(x.index), not np.isnan(x.number))
-            )
+            bad -= used
+        if bad:
+            run = runs.run_of(entry)
+            yield BadRun(entry, run, [n for n, x in enumerate(run.outputs) if id(x) in bad])
+
+
+def _first_bad_elements(values: np.ndarray) -> Iterator[tuple[ElementIndex, Any]]:
+    for test in _CLASSES if values.dtype.kind != "c" else (np.isnan, np.isinf):
+        if (index := elements.first_index(np.asarray(test(values)))) is not None:
+            yield index, values[index]
 
 
 def _ends_a_call(run: Run, value: Value) -> bool:
@@ -225,10 +247,10 @@ def is_guarded(graph: Graph, suspects: Iterable[Value] = ()) -> bool:
     )
 
 
-def _is_skipped(entry: RunEntry, entries: list[RunEntry], runs: Runs) -> bool:
+def _is_skipped(entry: RunEntry, strand: Strand, entries: list[RunEntry], runs: Runs) -> bool:
     """True if a guard kept this run's bad values out of the state, as loss scaling does."""
-    series = entry.series
-    if series.last_good < entry.number and series.count - 1 - series.last_good > _MOST_SKIPPED:
+    series, last_good = entry.series, strand.last_good
+    if last_good < entry.number and series.count - 1 - last_good > _MOST_SKIPPED:
         return False
     calls = (x for x in entries[entries.index(entry) :] if x.is_call)
     for update in itertools.islice(calls, _NEAR):
@@ -238,23 +260,22 @@ def _is_skipped(entry: RunEntry, entries: list[RunEntry], runs: Runs) -> bool:
         is_update = update.series is not series and any(
             (x.shape, x.dtype) in fed_back for x in graph.outputs
         )
-        taken = taken_from(entry, update, runs.steps) if is_update else []
+        taken = runs.steps.taken_from(entry, update) if is_update else []
         if (update is entry or taken) and is_guarded(graph, [graph.inputs[n] for n in taken]):
             state = [
                 x for _, x in readable(update.results()) if (x.shape, str(x.dtype)) in fed_back
             ]
-            return series.last_good > entry.number or all(map(is_finite, state))
+            return last_good > entry.number or all(map(is_finite, state))
     return False
 
 
-def taken_from(entry: RunEntry, later: RunEntry, steps: Steps) -> list[int]:
-    """Return the positions of the arguments of `later` that derive from `entry`."""
-    if entry.index is None or later.index is None:
-        return []
-    try:
-        return [n for n, is_fed in enumerate(steps.log.fed_by(later.index, entry.index)) if is_fed]
-    except OutOfReachError:
-        return []
+def _only_metrics_are_bad(bad: BadRun) -> bool:
+    """True beside a finite loss, if no bad result comes of a gradient. No guard minds those."""
+    _, run, positions = bad
+    values = run.output_values
+    losses = {n for n, _ in readable(run.outputs) if values[n].has_gradient and not values[n].shape}
+    gradients = [x for node in run.graph.nodes if node.phase == "backward" for x in node.outputs]
+    return bool(losses) and (losses | results_of(run, gradients)).isdisjoint(positions)
 
 
 def _is_rejected_call(entry: RunEntry, entries: Sequence[RunEntry]) -> bool:

@@ -179,3 +179,16 @@ def test_outside_jit_a_loss_and_a_metric_are_counted_apart():
     found = [x for x in alarms(recorded(main).findings) if x.kind == "nonfinite"]
     assert [(x.step, x.count) for x in found] == [(6, 4), (0, 10)]
     assert "result 1" in found[1].title
+
+
+def test_the_nan_that_follows_an_overflow_by_way_of_another_function_is_no_second_fault():
+    slope_of = jax.jit(jax.value_and_grad(lambda w: jnp.mean((w - 1) ** 4)))
+    apply = jax.jit(lambda w, slope: w - 1e5 * slope, donate_argnums=0)
+
+    def main():
+        w = jnp.zeros(30_000)
+        for _ in range(STEPS):
+            w = apply(w, slope_of(w)[1])
+
+    [finding] = [x for x in recorded(main).findings if x.kind == "nonfinite"]
+    assert (finding.severity, finding.cause) == ("error", "infinity")

@@ -69,7 +69,7 @@ class Nonfinite(Check):
             key = first.entry.series if first.entry.trace else first.entry, first.way
             found.setdefault((key, finding.severity), (first.strand.is_aside, finding))
             if finding.severity != "note":
-                faults.reported(first)
+                faults.reported(first, finding)
         yield from _asides_last(found.values())
         yield from self._without_runs(faults)
         yield from self._unchecked(entries)
@@ -88,7 +88,7 @@ class Nonfinite(Check):
                 if finding.severity == "note":
                     notes.setdefault(finding.location, finding)
                     continue
-                faults.reported(results[0])
+                faults.reported(results[0], finding)
                 was_aside, first = found.get(finding.location, (is_aside, finding))
                 found[finding.location] = was_aside and (is_aside or is_loose), first
         yield from _asides_last(found.values())

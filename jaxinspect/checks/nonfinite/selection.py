@@ -73,11 +73,11 @@ class Faults:
                 known.add(way)
                 yield results, self._bad_runs(results)
 
-    def reported(self, result: BadResult) -> None:
+    def reported(self, result: BadResult, finding: Finding) -> None:
         run, strand = result.run, result.strand
         outputs = (x for n, x in enumerate(run.outputs) if n not in strand.others)
         self._spoiled.update(id(x) for x in outputs if x is not None)
-        if np.isnan(result.number):
+        if np.isnan(result.number) or finding.severity == "error":
             self._failed.add(strand)
         if result.is_lasting and strand.last_good >= 0 and not strand.is_aside:
             self._broken.setdefault(strand.series, bad_inputs(run))

@@ -3,7 +3,7 @@
 import time
 import weakref
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -13,9 +13,10 @@ import numpy as np
 from ..capture.counters import StepCounter
 from ..capture.footprints import nbytes as nbytes
 from ..capture.kernels import Kernel
-from ..capture.scalars import NonfinitePattern, Scalars
+from ..capture.scalars import Scalars
 from ..capture.snapshots import Snapshot
 from ..hooks import tags
+from ..jaxpr.jaxprs import equations_of
 from ..jaxpr.result_sources import Source, result_sources
 from ..model import Location, Trace
 from ..runtime import arrays
@@ -25,6 +26,11 @@ from ..runtime.settings import RunContext
 from .step_clock import StepClock
 
 SMALL_BYTES = 64 * 2**10
+
+ResultKey = str | int
+"""A result's path, since its position can differ between executables. Else that position."""
+Way = tuple[ResultKey, bool]
+"""A result that is not finite, and whether it holds a NaN."""
 
 
 class RecordedOperation(NamedTuple):
@@ -53,12 +59,12 @@ class Series:
     last_good: int = -1
     last_nonfinite: int = -2
     """As `last_bad`, but a result that may be meant counts too."""
-    streaks: dict[int, tuple[int, int]] = field(default_factory=dict)
-    """By the position of a result, the first and last run of the latest streak that had it bad."""
-    first_pattern: NonfinitePattern = frozenset()
+    streaks: dict[ResultKey, tuple[int, int]] = field(default_factory=dict)
+    """For each result, the first and the last run of the latest streak in which it was bad."""
+    first_ways: frozenset[Way] = frozenset()
     """What was not finite in its first run."""
-    seen: Counter[tuple[int, bool]] = field(default_factory=Counter)
-    """By the position of a result and whether it had a NaN, the runs in which it was not finite."""
+    seen: Counter[Way] = field(default_factory=Counter)
+    """How many runs were not finite in each way."""
     evidence: dict[tuple[int, int], Any] = field(default_factory=dict)
     """By step and position, a copy of the first large results that were seen to be bad."""
     relapses: int = 0
@@ -83,20 +89,21 @@ class Series:
         self.count += len(times)
         return self.count - len(times)
 
-    def bad_since(self, position: int) -> int | None:
+    def bad_since(self, key: ResultKey) -> int | None:
         """The run from which on a result has been bad, if it still is."""
-        first, last = self.streaks.get(position, (None, -1))
+        first, last = self.streaks.get(key, (None, -1))
         return first if last == self.last_bad > self.last_good else None
 
-    def last_good_without(self, ignored: Collection[int]) -> int:
-        """As `last_good`, if the results in these positions do not count."""
-        if not ignored or self.last_good > self.last_bad:
+    def last_good_among(self, counts: Callable[[ResultKey], bool]) -> int:
+        """As `last_good`, for some of the results only."""
+        keys = [*self.streaks]
+        if self.last_good > self.last_bad or all(map(counts, keys)):
             return self.last_good
-        since = (self.bad_since(n) for n in [*self.streaks] if n not in ignored)
+        since = map(self.bad_since, filter(counts, keys))
         return min((x - 1 for x in since if x is not None), default=self.last_bad)
 
-    def is_new(self, pattern: NonfinitePattern) -> bool:
-        return not pattern <= self.seen.keys()
+    def is_new(self, ways: frozenset[Way]) -> bool:
+        return not ways <= self.seen.keys()
 
 
 class LargeArrays(NamedTuple):
@@ -134,6 +141,14 @@ class RecordedFunction:
     counters: dict[int, StepCounter] | None = None
     """By position among the results. None until one of its scalars may be donated."""
     _sources: list[Source] | None = None
+    _keys: Sequence[str] | None = None
+
+    def key_of(self, position: int) -> ResultKey:
+        if self._keys is None:
+            jaxpr = self.kernel.jitted_jaxpr() if self.kernel else None
+            paths = equations_of(jaxpr).output_names if jaxpr else ()
+            self._keys = paths if len({*paths}) == len(paths) else ()
+        return self._keys[position] if self._keys else position
 
     def source_of(self, position: int) -> Source:
         """What a result may come from."""
@@ -148,7 +163,7 @@ class RecordedFunction:
         if not is_nan:
             return bool(source & (Source.INPUT | Source.WRITTEN_INFINITY))
         # JAX's own functions choose a written NaN for bad inputs, so only a constant one counts.
-        is_from_the_start = (position, True) in self.series.first_pattern
+        is_from_the_start = (self.key_of(position), True) in self.series.first_ways
         return source is Source.WRITTEN_NAN or (Source.INPUT in source and is_from_the_start)
 
     def add_finite(self, steps: Sequence[int], indices: Sequence[int], data: bytes) -> None:
@@ -181,6 +196,9 @@ class RunEntry:
     """In the call log, of the operation that takes its arguments."""
     counted: set[int] = field(default_factory=set)
     """The `id` of each array in its weight."""
+
+    def key_of(self, position: int) -> ResultKey:
+        return self.function.key_of(position) if self.function else position
 
     def give_up(self) -> None:
         """Drop its operations, and hold its large arrays only weakly."""

@@ -7,7 +7,7 @@ results, and keeps the first runs and those around each new NaN. A replay can re
 import operator
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -24,8 +24,10 @@ from .entries import (
     SMALL_BYTES,
     LargeArrays,
     RecordedFunction,
+    ResultKey,
     RunEntry,
     Series,
+    Way,
     is_deleted,
     is_on_host,
     is_ready,
@@ -109,20 +111,23 @@ class RetentionPolicy:
         groups: dict[Any, list[Item]] = {}
         for item in items:
             groups.setdefault(item.function, []).append(item)
+        found: dict[int, NonfinitePattern] = {}
         for function, group in groups.items():
             if function is None:
                 patterns = {n: _scan(x, _MOST_SCANNED) for n, x in enumerate(group)}
             else:
-                patterns = self._read(function, group)
+                patterns, series = self._read(function, group), function.series
                 if group[0].number == 0:
-                    function.series.first_pattern = patterns.get(0, frozenset())
-            bad = {n: _bad_positions(function, pattern) for n, pattern in patterns.items()}
-            for n in sorted(patterns):
-                if patterns[n]:
-                    self._note_nonfinite(series_of(group[n]), group[n], patterns[n], bad[n])
-            good = (group[n] for n in reversed(range(len(group))) if not bad.get(n))
-            if function and (last := next(good, None)):
-                function.series.last_good = max(function.series.last_good, last.number)
+                    series.first_ways = _ways(function, patterns.get(0, frozenset()))
+                latest_first = reversed(range(len(group)))
+                good = (n for n in latest_first if not _bad_keys(function, patterns.get(n, ())))
+                if (last := next(good, None)) is not None:
+                    series.last_good = max(series.last_good, group[last].number)
+            found |= {id(group[n]): pattern for n, pattern in patterns.items() if pattern}
+        # In the order of the runs, as the executables of one function may take turns.
+        for item in items if found else ():
+            if pattern := found.get(id(item)):
+                self._note_nonfinite(series_of(item), item, pattern)
 
     def _read(self, function: RecordedFunction, group: list[Any]) -> dict[int, NonfinitePattern]:
         scalars, series = function.scalars, function.series
@@ -134,30 +139,29 @@ class RetentionPolicy:
             return patterns
         # A NaN in a large result mostly stays, so the last run says whether to look at the rest.
         whole = (x for x in reversed(group) if not _is_released(x))
-        if series.is_new(_scan(next(whole, group[-1]), _MOST_SCANNED)) or not function.kernel:
+        last = _scan(next(whole, group[-1]), _MOST_SCANNED)
+        if series.is_new(_ways(function, last)) or not function.kernel:
             for n, item in enumerate(group):
                 patterns[n] = patterns.get(n, frozenset()) | _scan(item, _MOST_SCANNED)
         if function.kernel:
             series.partly_read += len(group) - unread
         return patterns
 
-    def _note_nonfinite(
-        self, series: Series, item: Item, pattern: NonfinitePattern, bad: set[int]
-    ) -> None:
+    def _note_nonfinite(self, series: Series, item: Item, pattern: NonfinitePattern) -> None:
+        ways, bad = _ways(item.function, pattern), _bad_keys(item.function, pattern)
         is_relapse = item.number > (series.last_bad if bad else series.last_nonfinite) + 1
-        if is_relapse or series.is_new(pattern):
-            series.relapses += not series.is_new(pattern)
-            is_spare = series.relapses > _MOST_RELAPSES and not series.is_new(pattern)
+        if (is_new := series.is_new(ways)) or is_relapse:
+            series.relapses += not is_new
+            is_spare = series.relapses > _MOST_RELAPSES and not is_new
             _keep_evidence(series, item, pattern)
             self._suspects[id(item)] = series if is_spare else None
             if is_relapse and (index := _index_of(item)) is not None:
                 self.log.protect(index)
-        series.seen.update(pattern)
+        series.seen.update(ways)
         series.last_nonfinite = item.number
-        for position in bad:
-            first, last = series.streaks.get(position, (0, -2))
-            first = first if item.number <= last + 1 else item.number
-            series.streaks[position] = first, item.number
+        for key in bad:
+            first, last = series.streaks.get(key, (0, -2))
+            series.streaks[key] = first if item.number <= last + 1 else item.number, item.number
         if bad:
             series.first_bad = series.first_bad or (item.number, any(nan for _, nan in pattern))
             series.last_bad = item.number
@@ -204,8 +208,15 @@ class RetentionPolicy:
         return fits
 
 
-def _bad_positions(function: RecordedFunction | None, pattern: NonfinitePattern) -> set[int]:
-    return {n for n, is_nan in pattern if not (function and function.may_be_meant(n, is_nan))}
+def _ways(function: RecordedFunction | None, pattern: NonfinitePattern) -> frozenset[Way]:
+    return frozenset((function.key_of(n) if function else n, is_nan) for n, is_nan in pattern)
+
+
+def _bad_keys(
+    function: RecordedFunction | None, pattern: Iterable[tuple[int, bool]]
+) -> set[ResultKey]:
+    bad = frozenset(x for x in pattern if not (function and function.may_be_meant(*x)))
+    return {key for key, _ in _ways(function, bad)}
 
 
 def _keep_evidence(series: Series, item: Item, pattern: NonfinitePattern) -> None:

@@ -66,6 +66,7 @@ class Steps:
         found = map(self._entry, finished)
         self.kept = [x for x in found if x and (x.operations or x.is_too_large)]
         """The first runs, those around each new NaN, and the latest, in order."""
+        self._kept_by_step = {(x.series, x.number): x for x in reversed(self.kept)}
 
     def _entry(self, item: CallEntry | RunEntry) -> RunEntry | None:
         if isinstance(item, RunEntry):
@@ -145,7 +146,7 @@ class Steps:
 
     def at(self, series: Series, step: int) -> RunEntry:
         """The run at a step. Unless it was kept, it has no arrays but its scalar results."""
-        if kept := next((x for x in self.kept if x.series is series and x.number == step), None):
+        if kept := self._kept_by_step.get((series, step)):
             return kept
         for function in series.functions:
             if len(row := np.flatnonzero(self.rows(function).steps == step)):

@@ -192,3 +192,59 @@ def test_the_nan_that_follows_an_overflow_by_way_of_another_function_is_no_secon
 
     [finding] = [x for x in recorded(main).findings if x.kind == "nonfinite"]
     assert (finding.severity, finding.cause) == ("error", "infinity")
+
+
+@pytest.mark.parametrize("without_rare", [(), ALWAYS], ids=["finite", "nan"])
+def test_a_step_that_returns_its_metrics_only_now_and_then_counts_each_by_its_path(without_rare):
+    @partial(jax.jit, donate_argnums=0, static_argnums=2)
+    def take_step(state, batch, is_logged):
+        state, metrics = step(state, batch)
+        return state, metrics if is_logged else {"loss": metrics["loss"]}
+
+    def main():
+        state = start()
+        for number, batch in enumerate(batches(without_rare, "forward", 57)):
+            state, _ = take_step(state, batch, number % 7 == 0)
+
+    recording = recorded(main)
+    expected = [(57, STEPS - 57), (0, STEPS // 7)][: 1 + bool(without_rare)]
+    for findings in (recording.findings, recording.diagnose()):
+        assert [(x.step, x.count) for x in findings if x.kind == "nonfinite"] == expected
+
+
+def test_batches_of_two_sizes_have_one_first_nan():
+    data = enumerate(batches(ALWAYS, "backward", 41))
+    ragged = [x | {k: x[k][:5] for k in x if x[k].ndim and n % 8 == 1} for n, x in data]
+    assert causes(lambda: whole(ragged)) == (2, [("backward", 41), ("metric", 0)])
+
+
+def test_a_spoiled_state_that_is_saved_and_loaded_is_not_bad_data():
+    def main():
+        take_step, state = jax.jit(partial(step), donate_argnums=0), start()
+        for number, batch in enumerate(batches((), "backward", 56)):
+            state, _ = take_step(state, batch)
+            state = jax.device_put(jax.tree.map(np.array, state)) if number == 59 else state
+
+    assert causes(main) == (1, [("backward", 56)])
+
+
+def test_of_two_models_that_take_turns_one_fails_once():
+    def main():
+        take_step, one, other = jax.jit(partial(step), donate_argnums=0), start(), start()
+        for bad, good in zip(batches(ALWAYS, "backward", 41), batches(), strict=True):
+            one, _ = take_step(one, bad)
+            other, _ = take_step(other, good)
+        return one
+
+    assert causes(main) == (2, [("backward", 82), ("metric", 0)])
+
+
+def test_a_step_that_python_takes_back_stays_a_note_beside_a_metric_of_nan():
+    def main():
+        take_step, state = jax.jit(partial(step)), start()
+        for batch in batches(ALWAYS, "forward", 57):
+            moved, metrics = take_step(state, batch)
+            if np.isfinite(metrics["loss"]):
+                state = moved
+
+    assert causes(main) == (1, [("metric", 0)])

@@ -1,7 +1,9 @@
 """NaN or infinity in a result: seen without a replay, and traced to its line by one.
 
 `results` finds the bad results, `strands` tells apart the unrelated ones, and `selection` picks
-those to report. With no replay, `given` tells which may be meant, and `first_sight` words them.
+those to report, less what `inheritance` explains. With no replay, `given` tells which may be meant,
+and `first_sight` words them.
+
 `search` follows one element back through a run, by way of `elements`, and `runs` carries that
 search into earlier runs. `report` turns the root cause into a finding, in the words of `causes`.
 """

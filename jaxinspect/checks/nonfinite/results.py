@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass
+from functools import partial
 from types import CodeType
 from typing import Any
 
@@ -15,7 +16,7 @@ from ...jaxpr.result_sources import Source
 from ...model import Call, Graph, Location, Value
 from ...pysource.frames import Owner, frames_of, owner_of
 from ...pysource.usage import usage_of
-from ...recorder.entries import SMALL_BYTES, RunEntry, nbytes, readable, strong
+from ...recorder.entries import SMALL_BYTES, ResultKey, RunEntry, Way, nbytes, readable, strong
 from ...render import units
 from . import elements
 from .elements import ElementIndex, is_finite
@@ -84,6 +85,11 @@ class BadResult:
         return self.entry.number > self.strand.last_good
 
     @property
+    def is_bad_from_here_on(self) -> bool:
+        since = self.entry.series.bad_since(self.key)
+        return since is not None and since <= self.entry.number
+
+    @property
     def is_always_read(self) -> bool:
         """True if this result was checked in every run of its function."""
         function = self.entry.function
@@ -99,12 +105,15 @@ class BadResult:
     @property
     def may_be_meant(self) -> bool:
         function = self.entry.function if self.entry.is_call else None
-        return bool(function and function.may_be_meant(*self.way))
+        return bool(function and function.may_be_meant(self.position, self.way[1]))
 
     @property
-    def way(self) -> tuple[int, bool]:
-        """Its position, and whether it is a NaN."""
-        return self.position, bool(np.isnan(self.number))
+    def key(self) -> ResultKey:
+        return self.entry.key_of(self.position)
+
+    @property
+    def way(self) -> Way:
+        return self.key, bool(np.isnan(self.number))
 
     @property
     def value(self) -> Value:
@@ -142,7 +151,7 @@ def bad_results(runs: Runs, kept: Sequence[RunEntry]) -> Iterator[list[BadResult
         entry, run, _ = bad
         for strand, positions in strands.items():
             is_trial = entry.trace is not None and (
-                _is_rejected_call(entry, entries)
+                _is_rejected_call(entry, strand, entries)
                 or (_is_skipped(entry, strand, entries, runs) and not _only_metrics_are_bad(bad))
             )
             found: list[BadResult] = []
@@ -278,16 +287,16 @@ def _only_metrics_are_bad(bad: BadRun) -> bool:
     return bool(losses) and (losses | results_of(run, gradients)).isdisjoint(positions)
 
 
-def _is_rejected_call(entry: RunEntry, entries: Sequence[RunEntry]) -> bool:
+def _is_rejected_call(entry: RunEntry, strand: Strand, entries: Sequence[RunEntry]) -> bool:
     """True for a trial point that Python branched on or backtracked from, as in a line search."""
     calls = [x for x in entries if x.series is entry.series]
-    position = calls.index(entry)
-    after = next(filter(_is_good, calls[position + 1 : position + _MOST_TRIALS]), None)
+    position, is_good = calls.index(entry), partial(_is_good, strand)
+    after = next(filter(is_good, calls[position + 1 : position + _MOST_TRIALS]), None)
     if after is None:
         return False
     if entry.location and usage_of([entry.location]).is_branched_on:
         return True
-    before = next(filter(_is_good, reversed(calls[:position])), None)
+    before = next(filter(is_good, reversed(calls[:position])), None)
     return before is not None and _lies_between(*map(_point_of, (before, after, entry)))
 
 
@@ -307,8 +316,8 @@ def _lines_to(call: Call | None) -> Iterator[Location]:
         call = call.parent
 
 
-def _is_good(entry: RunEntry) -> bool:
-    results = [*readable(entry.results())]
+def _is_good(strand: Strand, entry: RunEntry) -> bool:
+    results = [(n, x) for n, x in readable(entry.results()) if strand.has(entry.key_of(n))]
     return bool(results) and all(is_finite(x) or _is_start(entry, n, x) for n, x in results)
 
 

@@ -57,5 +57,6 @@ def _finding(item: Item, position: int, array: Any) -> Finding:
     )
     finding.trace, finding.step = trace, step if trace else None
     finding.cause, finding.subject = "nan", trace.name if trace else ""
-    finding.count, finding.is_lower_bound = max(series.seen[position, True], 1), True
+    key = item.function.key_of(position) if item.function else position
+    finding.count, finding.is_lower_bound = max(series.seen[key, True], 1), True
     return finding

@@ -15,10 +15,12 @@ import numpy as np
 from ...execute.runs import Run, Runs
 from ...jaxpr.dataflow import dependencies_of, mark_dependents
 from ...model import Value
-from ...recorder.entries import RunEntry, Series, readable
+from ...recorder.entries import ResultKey, RunEntry, Series, readable
 from ...replay.plans import OutOfReachError
+from ...replay.steps import Steps
 from .elements import is_finite
 
+_MOST_TURNS = 8
 _MOST_TRIES = 16
 """For one function, how many bad results are tried as asides. Each try reads its whole graph."""
 
@@ -27,13 +29,16 @@ class Strand(NamedTuple):
     """The results of one function that go bad together."""
 
     series: Series
-    others: frozenset[int] = frozenset()
-    """The positions of those that are no part of it."""
-    is_aside: bool = False
+    asides: frozenset[ResultKey]
+    """The results of this aside, or else those of all the function's asides."""
+    is_aside: bool
+
+    def has(self, key: ResultKey) -> bool:
+        return (key in self.asides) == self.is_aside
 
     @property
     def last_good(self) -> int:
-        return self.series.last_good_without(self.others)
+        return self.series.last_good_among(self.has)
 
 
 class BadRun(NamedTuple):
@@ -46,12 +51,12 @@ class BadRun(NamedTuple):
 class _Symptom(NamedTuple):
     """What is an aside once may later come of a fault that lasts, so each is judged by itself."""
 
-    position: int
+    key: ResultKey
     is_nan: bool
     is_lasting: bool
 
 
-_Asides = dict[_Symptom, frozenset[int] | None]
+_Asides = dict[_Symptom, frozenset[ResultKey] | None]
 """For an aside, the results that it reaches."""
 
 
@@ -59,63 +64,71 @@ def strands_of(runs: Runs, bad_runs: Sequence[BadRun]) -> Iterator[dict[Strand, 
     """For each run, share out its bad results among their strands."""
     asides: dict[Series, _Asides] = defaultdict(dict)
     tries = Counter[Series]()
-    symptoms = [[_symptom(bad, n) for n in bad.positions] for bad in bad_runs]
+    symptoms = [{n: _symptom(bad, n) for n in bad.positions} for bad in bad_runs]
     for bad, found in zip(bad_runs, symptoms, strict=True):
-        series = bad.entry.series
-        for symptom in (x for x in found if x not in asides[series]):
-            tries[series] += 1
-            reach, is_aside = frozenset(bad.positions), False
-            if bad.entry.trace and tries[series] <= _MOST_TRIES:
-                reach, is_aside = _reach(runs, bad, symptom)
-            for alike in (x for x in found if x.position in reach):
-                asides[series].setdefault(alike, reach if is_aside else None)
-    main = {series: Strand(series, _only_asides(known)) for series, known in asides.items()}
-    for (entry, run, _), found in zip(bad_runs, symptoms, strict=True):
-        strands, every = defaultdict(list), frozenset(range(len(run.outputs)))
-        for symptom in found:
-            aside = asides[entry.series][symptom]
-            strand = Strand(entry.series, every - aside, True) if aside else main[entry.series]
-            strands[strand].append(symptom.position)
+        entry, known = bad.entry, asides[bad.entry.series]
+        for position in (n for n, x in found.items() if x not in known):
+            tries[entry.series] += 1
+            reach, is_aside = set(found), False
+            if entry.trace and tries[entry.series] <= _MOST_TRIES:
+                reach, is_aside = _reach(runs, bad, position)
+            # A growing state overflows in a loss long before it does itself.
+            is_aside &= found[position].is_nan or entry.number == 0
+            keys = frozenset(map(entry.key_of, reach)) if is_aside else None
+            for n in reach & found.keys():
+                known.setdefault(found[n], keys)
+    main = {series: Strand(series, _only_asides(x), False) for series, x in asides.items()}
+    for (entry, _, _), found in zip(bad_runs, symptoms, strict=True):
+        strands, series = defaultdict(list), entry.series
+        for position, symptom in found.items():
+            keys = asides[series][symptom]
+            strands[Strand(series, keys, True) if keys else main[series]].append(position)
         yield strands
 
 
 def _symptom(bad: BadRun, position: int) -> _Symptom:
-    since = bad.entry.series.bad_since(position)
+    since = bad.entry.series.bad_since(key := bad.entry.key_of(position))
     is_nan = bool(np.isnan(np.asarray(bad.run.outputs[position])).any())
-    return _Symptom(position, is_nan, since is not None and bad.entry.number >= since)
+    return _Symptom(key, is_nan, since is not None and bad.entry.number >= since)
 
 
-def _only_asides(known: _Asides) -> frozenset[int]:
-    main = {x.position for x, reach in known.items() if not reach}
-    return frozenset(x.position for x in known) - main
+def _only_asides(known: _Asides) -> frozenset[ResultKey]:
+    main = {x.key for x, reach in known.items() if not reach}
+    return frozenset(x.key for x in known) - main
 
 
-def _reach(runs: Runs, bad: BadRun, symptom: _Symptom) -> tuple[frozenset[int], bool]:
+def _reach(runs: Runs, bad: BadRun, position: int) -> tuple[set[int], bool]:
     """Return the results that may share a cause with this one, and whether they are an aside."""
     entry, run, positions = bad
     finite = {n for n, _ in readable(run.outputs)} - {*positions}
-    if entry.is_call and (following := _neighbour(runs, entry, 1)):
+    following = _following(runs.steps, entry)
+    if entry.is_call and following:
         finite |= _cleared_by(runs, following, entry) - {*positions}
     if not finite or run.graph.dropped:
-        return frozenset(positions), False
+        return {*positions}, False
     # A loop's finite results say nothing of what its last step made for the next one.
     carried = {x for node in run.graph.nodes for body in node.bodies for _, x in body.carries}
     cleared = _sources(run, finite, short_of=carried)
-    suspects = _sources(run, [symptom.position], short_of=cleared)
-    reach = frozenset(results_of(run, suspects) - finite) | {symptom.position}
-    if entry.number and not symptom.is_nan:
-        return reach, False  # A growing state overflows in a loss long before it does itself.
-    taken = [*filter(None, (run.input_values[n] for n in _fed_back(runs, bad, reach)))]
+    reach = results_of(run, _sources(run, [position], short_of=cleared)) - finite | {position}
+    taken = [*filter(None, (run.input_values[n] for n in _fed_back(runs, bad, following, reach)))]
     return reach, not any(x.shape for x in taken) and results_of(run, taken) <= reach
 
 
-def _neighbour(runs: Runs, entry: RunEntry, offset: int) -> RunEntry | None:
-    """Return the call so many after this one, if it ran the same program."""
+def _following(steps: Steps, entry: RunEntry) -> RunEntry | None:
+    """Return the next call that goes on from this one, or else the very next."""
+    later = [x for x in calls_near(steps, entry.series, entry.number + 1, 1) if _is_alike(x, entry)]
+    return next((x for x in later if steps.taken_from(entry, x)), later[0] if later else None)
+
+
+def calls_near(steps: Steps, series: Series, start: int, direction: int) -> Iterator[RunEntry]:
+    """Yield a few calls in a row, since several models may take turns in one function."""
     with suppress(OutOfReachError):
-        found = runs.steps.at(entry.series, entry.number + offset)
-        if found.operations and len(found.operations[0].args) == len(entry.operations[0].args):
-            return found
-    return None
+        for number in range(start, start + direction * _MOST_TURNS, direction):
+            yield steps.at(series, number)
+
+
+def _is_alike(one: RunEntry, other: RunEntry) -> bool:
+    return bool(one.operations) and len(one.operations[0].args) == len(other.operations[0].args)
 
 
 def _cleared_by(runs: Runs, following: RunEntry, entry: RunEntry) -> set[int]:
@@ -128,10 +141,7 @@ def _cleared_by(runs: Runs, following: RunEntry, entry: RunEntry) -> set[int]:
     masked = {x for node in run.graph.nodes if node.op == "select_n" for x in node.outputs}
     cleared = _sources(run, finite, short_of=masked)
     with suppress(OutOfReachError):
-        made, taken = (
-            runs.steps.log.operation(entry.index),
-            runs.steps.log.operation(following.index),
-        )
+        made, taken = map(runs.steps.log.operation, (entry.index, following.index))
         pairs = zip(taken.arguments, run.input_values, strict=True)
         return {made.results.index(x) for x, y in pairs if y in cleared and x in made.results}
     return set()
@@ -146,13 +156,17 @@ def _sources(run: Run, positions: Iterable[int], short_of: set[Value]) -> set[Va
     )
 
 
-def _fed_back(runs: Runs, bad: BadRun, reach: Collection[int]) -> set[int]:
+def _fed_back(runs: Runs, bad: BadRun, following: RunEntry | None, reach: set[int]) -> set[int]:
     """Return the positions of the arguments that these results become, from call to call."""
     entry, run, _ = bad
-    following, found = _neighbour(runs, entry, 1), set[int]()
-    earlier, later = (entry, following) if following else (_neighbour(runs, entry, -1), entry)
-    if earlier and entry.is_call:
-        found.update(runs.steps.taken_from(earlier, later, reach))
+    steps, found = runs.steps, set[int]()
+    if entry.is_call:
+        found.update(steps.taken_from(entry, following, reach) if following else ())
+        # The last call of a training has no next one.
+        for earlier in calls_near(steps, entry.series, entry.number - 1, -1):
+            if earlier.function is entry.function and steps.taken_from(earlier, entry):
+                found.update(steps.taken_from(earlier, entry, reach))
+                break
     if following:  # They may pass through NumPy, where the log cannot follow them.
         after, shapes = runs.run_of(following), {run.output_values[n].shape for n in reach}
         spoiled = bad_inputs(after) - bad_inputs(run)

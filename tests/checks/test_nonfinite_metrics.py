@@ -248,3 +248,31 @@ def test_a_step_that_python_takes_back_stays_a_note_beside_a_metric_of_nan():
                 state = moved
 
     assert causes(main) == (1, [("metric", 0)])
+
+
+def test_a_finite_best_loss_does_not_pass_for_a_sign_of_a_finite_loss():
+    @partial(jax.jit, donate_argnums=0)
+    def take_step(state, batch):
+        trained, best, total = state
+        trained, metrics = step(trained, batch)
+        value = metrics["loss"]
+        return (trained, jnp.where(value < best, value, best), total + value), 2 * value
+
+    state = start(), jnp.float32(1e9), jnp.float32(0)
+    found = causes(lambda: train(take_step, batches((), "forward", 40), state))
+    assert found == (1, [("forward", 40)])
+
+
+def test_a_loss_under_a_mask_still_shows_that_a_metric_failed_alone():
+    @partial(jax.jit, donate_argnums=0)
+    def take_step(state, batch):
+        def masked(params):
+            out = jnp.tanh(batch["x"] @ params[0]) @ params[2]
+            kept = jnp.where(batch["y"] > 0, out, 0)
+            return objective(kept, batch), jnp.sum(out * batch["rare"]) / batch["rare"].sum()
+
+        results, slope = jax.value_and_grad(masked, has_aux=True)(state[0])
+        return update(state, slope), results
+
+    seen, traced = causes(lambda: train(take_step, batches(ALWAYS, "backward", 0)))
+    assert (seen, traced[0], len(traced)) == (2, ("backward", 0), 2)

@@ -108,7 +108,9 @@ def _reach(runs: Runs, bad: BadRun, position: int) -> tuple[set[int], bool]:
         return {*positions}, False
     # A loop's finite results say nothing of what its last step made for the next one.
     carried = {x for node in run.graph.nodes for body in node.bodies for _, x in body.carries}
-    cleared = _sources(run, finite, short_of=carried)
+    # A mask within the loss is trusted, or a padded batch would leave nothing cleared.
+    masked = {x for x in _chosen(run) if not x.has_gradient}
+    cleared = _sources(run, finite, short_of=carried | masked)
     reach = results_of(run, _sources(run, [position], short_of=cleared)) - finite | {position}
     taken = [*filter(None, (run.input_values[n] for n in _fed_back(runs, bad, following, reach)))]
     return reach, not any(x.shape for x in taken) and results_of(run, taken) <= reach
@@ -137,14 +139,17 @@ def _cleared_by(runs: Runs, following: RunEntry, entry: RunEntry) -> set[int]:
         return set()
     run = runs.run_of(following)
     finite = [n for n, x in readable(run.outputs) if not x.shape and is_finite(x)]
-    # So much is cleared at once here that it must not rest on what a `where` may have masked.
-    masked = {x for node in run.graph.nodes if node.op == "select_n" for x in node.outputs}
-    cleared = _sources(run, finite, short_of=masked)
+    cleared = _sources(run, finite, short_of=_chosen(run))
     with suppress(OutOfReachError):
         made, taken = map(runs.steps.log.operation, (entry.index, following.index))
         pairs = zip(taken.arguments, run.input_values, strict=True)
         return {made.results.index(x) for x, y in pairs if y in cleared and x in made.results}
     return set()
+
+
+def _chosen(run: Run) -> set[Value]:
+    """Return the results of `where` and `cond`, which can be finite whatever they chose among."""
+    return {x for node in run.graph.nodes if node.op in ("select_n", "cond") for x in node.outputs}
 
 
 def _sources(run: Run, positions: Iterable[int], short_of: set[Value]) -> set[Value]:

@@ -9,7 +9,7 @@ search into earlier runs. `report` turns the root cause into a finding, in the w
 """
 
 from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from types import CodeType
@@ -72,32 +72,47 @@ class Nonfinite(Check):
             found.setdefault((key, finding.severity), (first.strand.is_aside, finding))
             if finding.severity != "note":
                 faults.reported(first, finding)
-        yield from _asides_last(found.values())
+        yield from (finding for _, finding in sorted(found.values(), key=lambda x: x[0]))
         yield from self._without_runs(faults)
         yield from self._unchecked(entries)
 
     def diagnose(self, progress: Progress) -> Iterator[Outcome]:
         entries, faults = self._with_lost_results(progress)
-        replay, has_nan = RunSearch(self.runs, entries, progress), False
-        found: dict[Location | None, tuple[bool, Finding]] = {}
+        found: set[Location | None] = set()
+        asides: dict[Location | None, Finding] = {}
         notes: dict[Location | None, Finding] = {}
-        for results, bad_runs in faults:
-            progress(f"Following {noun_of(results[0].number)} back from {results[0].name}", None)
-            # Code outside jit that only adds up an aside makes it no graver.
-            is_aside, is_loose = results[0].strand.is_aside, results[0].entry.trace is None
-            for finding in self._explain(results, bad_runs, replay, has_nan):
-                has_nan |= (finding.severity, finding.cause) == ("error", "nan")
+        try:
+            for result, finding in self._explained(entries, faults, progress):
+                at = finding.location
                 if finding.severity == "note":
-                    notes.setdefault(finding.location, finding)
+                    notes.setdefault(at, finding)
                     continue
-                faults.reported(results[0], finding)
-                was_aside, first = found.get(finding.location, (is_aside, finding))
-                found[finding.location] = was_aside and (is_aside or is_loose), first
-        yield from _asides_last(found.values())
+                if at not in found:
+                    found.add(at)
+                    asides[at] = finding
+                    is_grave = not result.strand.is_aside
+                else:  # Code outside jit that only adds up an aside makes it no graver.
+                    is_grave = bool(result.entry.trace) and not result.strand.is_aside
+                if is_grave and at in asides:
+                    yield asides.pop(at)
+        finally:  # A search that fails loses nothing that has been found.
+            yield from asides.values()
         # A line that is at fault needs no note that it may be harmless.
         yield from (x for at, x in notes.items() if at not in found or x.cause == _LOST)
         yield from self._without_runs(faults)
         yield from self._unchecked(entries)
+
+    def _explained(
+        self, entries: list[RunEntry], faults: Faults, progress: Progress
+    ) -> Iterator[tuple[BadResult, Finding]]:
+        replay, has_nan = RunSearch(self.runs, entries, progress), False
+        for results, bad_runs in faults:
+            progress(f"Following {noun_of(results[0].number)} back from {results[0].name}", None)
+            for finding in self._explain(results, bad_runs, replay, has_nan):
+                has_nan |= (finding.severity, finding.cause) == ("error", "nan")
+                if finding.severity != "note":
+                    faults.reported(results[0], finding)
+                yield results[0], finding
 
     def _without_runs(self, faults: Faults) -> Iterator[Finding]:
         """Report the functions that returned a bad value in runs too large to keep."""
@@ -180,7 +195,3 @@ class Nonfinite(Check):
                 if finding.severity == "error":
                     reached = provenance.reached()
                     pending = [x for x in pending if x.position not in reached]
-
-
-def _asides_last(found: Iterable[tuple[bool, Finding]]) -> Iterator[Finding]:
-    return (finding for _, finding in sorted(found, key=lambda x: x[0]))

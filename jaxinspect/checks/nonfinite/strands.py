@@ -21,6 +21,7 @@ from ...replay.steps import Steps
 from .elements import is_finite
 
 _MOST_TURNS = 8
+"""How many models may take turns in one function."""
 _MOST_TRIES = 16
 """For one function, how many bad results are tried as asides. Each try reads its whole graph."""
 
@@ -123,7 +124,7 @@ def _following(steps: Steps, entry: RunEntry) -> RunEntry | None:
 
 
 def calls_near(steps: Steps, series: Series, start: int, direction: int) -> Iterator[RunEntry]:
-    """Yield a few calls in a row, since several models may take turns in one function."""
+    """Yield the calls from `start` on, as far as the next turn of the same model may lie."""
     with suppress(OutOfReachError):
         for number in range(start, start + direction * _MOST_TURNS, direction):
             yield steps.at(series, number)

@@ -11,7 +11,6 @@ from diagnosing import alarms, recorded
 from flax import nnx
 
 from jaxinspect.checks.nonfinite.runs import RunSearch
-from jaxinspect.execute.allowance import OutOfTime
 
 STEPS, WIDTH = 70, 300
 ADAM = optax.adam(1e-3)
@@ -281,13 +280,16 @@ def test_a_loss_under_a_mask_still_shows_that_a_metric_failed_alone():
     assert (seen, traced[0], len(traced)) == (2, ("backward", 0), 2)
 
 
-def test_a_search_that_runs_out_of_time_keeps_the_metric_that_it_has_traced(monkeypatch):
+def test_a_search_that_lacks_memory_leaves_both_nans_reported(monkeypatch):
     search = RunSearch.provenance_of
 
     def only_the_first_step(self, result, batch_sizes):
         if result.entry.number:
-            raise OutOfTime
+            raise jax.errors.JaxRuntimeError(
+                "RESOURCE_EXHAUSTED: Out of memory allocating 8 bytes."
+            )
         return search(self, result, batch_sizes)
 
     monkeypatch.setattr(RunSearch, "provenance_of", only_the_first_step)
-    assert ("metric", 0) in causes(lambda: whole(batches(ALWAYS, "forward", 40)))[1]
+    _, found = causes(lambda: whole(batches(ALWAYS, "forward", 40)))
+    assert [at for _, at in found] == [40, 0]

@@ -81,22 +81,20 @@ class Nonfinite(Check):
         found: set[Location | None] = set()
         asides: dict[Location | None, Finding] = {}
         notes: dict[Location | None, Finding] = {}
-        try:
-            for result, finding in self._explained(entries, faults, progress):
-                at = finding.location
-                if finding.severity == "note":
-                    notes.setdefault(at, finding)
-                    continue
-                if at not in found:
-                    found.add(at)
+        for result, finding in self._explained(entries, faults, progress):
+            at, is_grave = finding.location, not result.strand.is_aside
+            if finding.severity == "note":
+                notes.setdefault(at, finding)
+            elif at not in found:
+                found.add(at)
+                if is_grave:
+                    yield finding
+                else:
                     asides[at] = finding
-                    is_grave = not result.strand.is_aside
-                else:  # Code outside jit that only adds up an aside makes it no graver.
-                    is_grave = bool(result.entry.trace) and not result.strand.is_aside
-                if is_grave and at in asides:
-                    yield asides.pop(at)
-        finally:  # A search that fails loses nothing that has been found.
-            yield from asides.values()
+            # Code outside jit that only adds up an aside makes it no graver.
+            elif at in asides and is_grave and result.entry.trace:
+                yield asides.pop(at)
+        yield from asides.values()
         # A line that is at fault needs no note that it may be harmless.
         yield from (x for at, x in notes.items() if at not in found or x.cause == _LOST)
         yield from self._without_runs(faults)

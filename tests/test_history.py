@@ -314,3 +314,39 @@ def test_a_layers_gradient_is_that_of_the_whole_batch(gradient):
     [layer] = recording.history("step").layers([2])
     expected = np.asarray(jax.grad(squared_error)(weights[2], x))
     assert layer.gradient == pytest.approx(np.sqrt(np.mean(expected**2)), rel=1e-5)
+
+
+def whole_step():
+    return jax.jit(lambda w, x: w - 0.1 * jax.grad(squared_error)(w, x)), "<lambda>"
+
+
+def split_step():
+    slope = jax.jit(jax.grad(squared_error))
+    return lambda w, x: w - 0.1 * slope(w, x), "squared_error"
+
+
+@pytest.mark.parametrize("make", [whole_step, split_step])
+@pytest.mark.parametrize("order", ["abababab", "aaaabbbb"], ids=["turns", "sweep"])
+def test_an_update_is_never_the_difference_between_two_models(make, order):
+    (step, name), x, changes = make(), np.eye(3, dtype="float32"), []
+    models = {"a": jnp.zeros(3), "b": jnp.full(3, 50.0)}
+    with ji.record() as recording:
+        for model in order:
+            before, models[model] = models[model], step(models[model], x)
+            changes.append((before, models[model]))
+    found = [row.update for row in recording.history(name).layers(range(len(order)))]
+    assert found == pytest.approx([rms(after - before) for before, after in changes], rel=1e-4)
+
+
+def test_a_step_that_returns_a_metric_only_now_and_then_has_its_update():
+    def descend(w, x, is_logged):
+        value, slope = jax.value_and_grad(squared_error)(w, x)
+        return w - 0.1 * slope, value if is_logged else None
+
+    step, x = jax.jit(descend, static_argnums=2), np.eye(3, dtype="float32")
+    path = [jnp.zeros(3)]
+    with ji.record() as recording:
+        for number in range(10):
+            path.append(step(path[-1], x, number % 3 == 0)[0])
+    found = [row.update for row in recording.history("descend").layers(range(10))]
+    assert found == pytest.approx([rms(x) for x in np.diff(path, axis=0)], rel=1e-4)

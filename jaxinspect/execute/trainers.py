@@ -19,6 +19,7 @@ from ..model.primitives import LOOPS
 from ..model.progress import Progress
 from ..recorder.entries import RecordedFunction
 from ..replay.plans import LoggedOperation, OutOfReachError
+from ..replay.steps import MOST_TURNS
 from .frames import Frame, UnavailableError
 from .runs import Runs
 from .shards import DebuggerFrame
@@ -81,22 +82,31 @@ class RecordedTrainer:
         self._runs, self._steps, self._progress = runs, runs.steps, progress
         series = function.series
         rows = self._steps.rows(function)
-        alike = map(self._steps.rows, variants_of(function))
-        pairs = (zip(x.steps.tolist(), x.indices.tolist(), strict=True) for x in alike)
-        self._indices = dict(sorted(chain.from_iterable(pairs)))
+        self._indices = self._indices_of(variants_of(function))
         last = self._steps.at(series, int(rows.steps[-1]))
         self._run = runs.plain_run_of(self._steps.on_contents(last))
         self.jaxpr, self.context = self._run.jaxpr, self._run.context
         self.function, self.is_rewritten = function, self._run.is_rewritten
         same = [x for x in series.functions if x is function or _shapes(x) == _shapes(function)]
-        self.numbers = sorted(n for x in same for n in self._steps.rows(x).steps.tolist())
+        self._takers = self._indices_of(same)
+        self.numbers = [*self._takers]
         """The steps whose arguments have the shapes of this function's."""
-        graph, pair = self._run.graph, self._pair
+        self._takers |= self._indices
+        graph = self._run.graph
+        self._arrays = [n for n, x in enumerate(graph.inputs) if x.shape and x.type.is_inexact]
+        pair, self.turns = self._find_pair()
+        """How many models take turns in it."""
+        self._pair = pair
         fed_back, replaced = (self._fed_back(pair), _replaced(pair)) if pair else ([], [])
         self.training = TrainingGraph(graph, graph.body, fed_back, replaced)
         self.trace: Trace | None = function.trace
         self._later: Iterator[list[Any]] = iter(())
         self._positions = [x.position for x in self.training.parameters]
+
+    def _indices_of(self, functions: Sequence[RecordedFunction]) -> dict[int, int]:
+        rows = map(self._steps.rows, functions)
+        pairs = (zip(x.steps.tolist(), x.indices.tolist(), strict=True) for x in rows)
+        return dict(sorted(chain.from_iterable(pairs)))
 
     def place(self, number: int) -> Place:
         return Place(number, {})
@@ -105,18 +115,26 @@ class RecordedTrainer:
         return number in self.numbers
 
     def continues(self, number: int) -> bool:
-        if not self._has(number + 1):
+        if not self._has(number + self.turns):
             return True
         if self.training.guessed_updates:
             return bool(self._equal_results(number))
-        fed_back = self._fed_back((self._logged(number), self._logged(number + 1)))
+        fed_back = self._fed_back((self._logged(number), self._logged(number + self.turns)))
         return not {*fed_back}.isdisjoint(self.training.trained)
 
     def _has(self, step: int) -> bool:
         return step in self._indices
 
     def _logged(self, step: int) -> LoggedOperation:
-        return self._steps.log.as_pure(self._indices[step])
+        return self._steps.log.as_pure(self._takers[step])
+
+    def _next(self, step: int) -> int | None:
+        """The step that goes on with this one's arrays. Other models' may come in between."""
+        for later in (x for x in range(step + 1, step + 1 + MOST_TURNS) if x in self._takers):
+            fed = self._steps.log.fed_by(self._logged(later).index, self._logged(step).index)
+            if any(fed[n] for n in self._arrays if n < len(fed)):
+                return later
+        return None
 
     def steps(self, numbers: Sequence[int]) -> Iterator[TrainingStep]:
         wanted = []
@@ -142,13 +160,13 @@ class RecordedTrainer:
         """
         now = self._logged(step)
         with suppress(OutOfReachError):
-            if self._has(step + 1):
-                later = self._logged(step + 1)
+            if (following := self._next_with_parameters(step)) is not None:
+                later = self._logged(following)
                 return later.index, [later.arguments[n] for n in self._positions]
-            if (updates := self.updates()).keys() >= {*self._positions}:
+            if self._has(step) and (updates := self.updates()).keys() >= {*self._positions}:
                 return now.index, [now.results[updates[n]] for n in self._positions]
-            if self._has(step - 1) and not self.training.guessed_updates:
-                before = self._logged(step - 1)
+            if self._has(step - self.turns) and not self.training.guessed_updates:
+                before = self._logged(step - self.turns)
                 shift = now.results.start - before.results.start
                 values = [now.arguments[n] for n in self._positions]
                 makers = [self._steps.log.maker_of(x) for x in values]
@@ -163,18 +181,29 @@ class RecordedTrainer:
                     return max([now.index, *(x.index for x in again if x)]), moved
         return now.index, []
 
+    def _next_with_parameters(self, step: int) -> int | None:
+        if step + 1 in self._takers:
+            now, later = self._logged(step).arguments, self._logged(step + 1).arguments
+            is_microbatch = all(now[n] == later[n] for n in self._positions)
+            if is_microbatch or self.training.guessed_updates or not self._arrays:
+                return step + 1
+        return self._next(step)
+
     def frame(self, step: TrainingStep) -> Frame:
-        index = self._indices[step.number]
+        index = self._takers[step.number]
         answers = self._runs.call_buffer.callback_results.during(index, index)
         run = replace(self._run, inputs=step.inputs, answers=answers, known_graph=self._run.graph)
         return run.frame(DebuggerFrame)
 
-    @cached_property
-    def _pair(self) -> _Pair | None:
-        """Two late steps in a row, with an update in between if gradients are accumulated."""
-        late = islice((x for x in reversed(self._indices) if self._has(x - 1)), _MOST_ACCUMULATED)
-        pairs = ((self._logged(x - 1), self._logged(x)) for x in late)
-        return max(pairs, key=self._count_updated, default=None)
+    def _find_pair(self) -> tuple[_Pair | None, int]:
+        """Two late steps of one model, and how far apart they are.
+
+        If gradients are accumulated, there is an update in between.
+        """
+        late = ((x, self._next(x) or x + 1) for x in reversed(self._indices))
+        found = islice((x for x in late if x[1] in self._takers), _MOST_ACCUMULATED)
+        pairs = (((self._logged(x), self._logged(y)), y - x) for x, y in found)
+        return max(pairs, key=lambda x: (self._count_updated(x[0]), -x[1]), default=(None, 1))
 
     def _count_updated(self, pair: _Pair) -> tuple[int, int]:
         sources = self._sources(pair)

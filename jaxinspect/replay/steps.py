@@ -33,6 +33,8 @@ from ..runtime.ranks import is_shared, poll
 from .plans import LoggedOperation, LogReader, OutOfReachError, pure_jaxpr_of
 from .replayer import Replayer, Wanted
 
+MOST_TURNS = 8
+"""How many models may take turns in one function."""
 _GRACE_S = 0.5
 """How long the last call may take to finish, where it may be waiting for another rank."""
 

@@ -630,3 +630,35 @@ def test_data_that_jumps_and_goes_on_growing_is_no_divergence():
             w, _ = step(w, np.full(3, y, np.float32))
 
     assert_silent(train)
+
+
+def in_turns(settings, returns_loss=True):
+    """One jitted step trains a model for each schedule and scale of the targets, in turns."""
+
+    @jax.jit
+    def step(params, x, y, rate):
+        value, slope = jax.value_and_grad(loss)(params, x, y)
+        params = jax.tree.map(lambda w, g: w - rate * g, params, slope)  # <- here
+        return params, value if returns_loss else None
+
+    models = [start() for _ in settings]
+    for number in range(45):
+        x, y = batch(number)
+        for n, (schedule, scale) in enumerate(settings):
+            models[n], _ = step(models[n], x, scale * y, schedule(number))
+
+
+@pytest.mark.parametrize("returns_loss", [True, False])
+@pytest.mark.parametrize("culprit", [0, 1, 2])
+def test_one_of_three_models_that_take_turns_diverges(culprit, returns_loss):
+    settings = [(rate_at if n == culprit else lambda _: 0.02, 1) for n in range(3)]
+    main = functools.partial(in_turns, settings, returns_loss)
+    first, _ = assert_diverges(main, marked_line(in_turns), range(3 * 27, 3 * 33))
+    assert first.step % 3 == culprit
+
+
+@pytest.mark.parametrize("returns_loss", [True, False])
+def test_models_that_take_turns_with_far_different_losses_get_no_note(returns_loss):
+    settings = [(lambda _: 0.02, 1), (lambda _: 1e-12, 1e2), (lambda _: 1e-12, 1e4)]
+    recording = recorded(lambda: in_turns(settings, returns_loss))
+    assert KIND not in [x.kind for x in (*recording.findings, *recording.diagnose())]

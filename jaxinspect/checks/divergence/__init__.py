@@ -7,7 +7,7 @@ decides whether the updates are the cause.
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import islice, pairwise
+from itertools import chain, islice, pairwise
 from typing import Any
 
 import numpy as np
@@ -47,10 +47,9 @@ class Divergence(Check):
             with suppress(*_NOT_REPLAYABLE):
                 curve = None
                 if function.series not in noted and function.kernel:
-                    rising = self._curves(function, joint).items()
-                    if lasting := {n: x for n, x in rising if not x.undone}:
+                    if any(not x.undone for x in self._curves(function, joint).values()):
                         trainer = RecordedTrainer(self.runs, function, silent)
-                        curve = self._recorded(trainer, lasting)
+                        curve = next(self._returned(trainer, joint, may_be_undone=False), None)
                 elif function.series not in noted and self._has_curve(function):
                     curve = found[0] if (found := self._eager(function)) and found[1] else None
                 if curve:
@@ -112,24 +111,43 @@ class Divergence(Check):
         if not (has_curve or joint):  # One call may train in several phases.
             phases = (x for x in graph.body.nodes if trains_its_carry(graph, x))
             return next(filter(None, (self._of_loop(trainer, [x], progress) for x in phases)), None)
-        curve = self._recorded(trainer, self._curves(function, joint))
-        curve = curve or self._unreturned(trainer, progress)
-        return confirmed_finding(trainer, curve, progress) if curve else None
+        curves = chain(
+            self._returned(trainer, joint, may_be_undone=True), self._unreturned(trainer, progress)
+        )
+        return next(filter(None, (confirmed_finding(trainer, x, progress) for x in curves)), None)
 
     def _curves(self, function: RecordedFunction, joint: _Curves) -> _Curves:
         own = self._rising(function) if self._has_curve(function) else {}
         return own | joint
 
-    def _rising(self, *functions: RecordedFunction) -> _Curves:
-        """By position, the scalar results that rise from call to call of these executables."""
+    def _rising(self, *functions: RecordedFunction, turn: int = 0, turns: int = 1) -> _Curves:
+        """By position, the scalar results that rise from call to call of these executables.
+
+        Of several models that take turns, it looks at one.
+        """
         every = [*map(self.runs.steps.rows, functions)]
         steps = np.concatenate([x.steps[x.is_read] for x in every])
         order, found = np.argsort(steps), {}
+        order = order[steps[order] % turns == turn]
         for n in (n for n in functions[0].scalars.inexact if all(n in x.values for x in every)):
             values = np.concatenate([x.values[n][x.is_read] for x in every])[order]
             if curve := rising_loss("", steps[order], values) or undone_loss(steps[order], values):
                 found[n] = curve
         return found
+
+    def _returned(
+        self, trainer: RecordedTrainer, joint: _Curves, *, may_be_undone: bool
+    ) -> Iterator[RisingLoss]:
+        """Yield the rising loss of each model that a jitted step trains."""
+        function, turns = trainer.function, trainer.turns
+        for turn in range(turns):
+            if turns == 1:
+                rising = self._curves(function, joint)
+            else:
+                rising = self._rising(function, turn=turn, turns=turns)
+            rising = {n: x for n, x in rising.items() if may_be_undone or not x.undone}
+            if curve := self._recorded(trainer, rising):
+                yield curve
 
     def _recorded(self, trainer: RecordedTrainer, rising: _Curves) -> RisingLoss | None:
         """Find the loss among the rising scalars that a jitted step returned."""
@@ -145,19 +163,24 @@ class Divergence(Check):
                 return curve if is_on_host else of_one_training(curve, trainer)
         return None
 
-    def _unreturned(self, trainer: RecordedTrainer, progress: Progress) -> RisingLoss | None:
+    def _unreturned(self, trainer: RecordedTrainer, progress: Progress) -> Iterator[RisingLoss]:
         """Recompute a loss that the step does not return as such, if there are signs of growth."""
-        function, training, numbers = trainer.function, trainer.training, trainer.numbers
+        function, training, turns = trainer.function, trainer.training, trainer.turns
         if training.returned_losses or not (training.losses and training.trained):
-            return None
-        last = int(self.runs.steps.rows(function).steps[-1])
-        is_large, overflow = self._blown_up(function, last, training, progress)
-        if not (is_large or self._rising(function)):
-            return None
-        if overflow is not None:
-            numbers = numbers[: numbers.index(overflow) + 2]
-        since = 0 if overflow is None else max(len(numbers) - 4, 0)
-        return recomputed(_loss_name(function.trace.name, "result"), trainer, numbers, since)
+            return
+        own, name = self.runs.steps.rows(function).steps, _loss_name(function.trace.name, "result")
+        for turn in np.unique(own % turns).tolist():
+            last = int(own[own % turns == turn][-1])
+            is_large, overflow = self._blown_up(function, last, training, progress)
+            if not (is_large or self._rising(function, turn=turn, turns=turns)):
+                continue
+            numbers = [x for x in trainer.numbers if x % turns == turn]
+            since = 0
+            if overflow is not None and turns == 1:  # Its search takes all calls for one model's.
+                numbers = numbers[: numbers.index(overflow) + 2]
+                since = max(len(numbers) - 4, 0)
+            if curve := recomputed(name, trainer, numbers, since):
+                yield curve
 
     def _of_loop(
         self, outer: RecordedTrainer, path: Sequence[Node], progress: Progress
@@ -167,7 +190,8 @@ class Divergence(Check):
         last = int(self.runs.steps.rows(function).steps[-1])
         # Calls that pass no parameters on are separate trainings, as in a sweep.
         trained, guessed = outer.training.trained, outer.training.guessed_updates
-        if not (is_chained := bool(guessed.keys() & outer.updates() if guessed else trained)):
+        is_chained = bool(guessed.keys() & outer.updates() if guessed else trained)
+        if not (is_chained := is_chained and outer.turns == 1):
             kept = (x for x in self.runs.steps.kept if x.function is function)
             bad = (x for x in kept if any(_has_nonfinite(y) for _, y in readable(x.results())))
             last = next((x.number for x in bad), last)

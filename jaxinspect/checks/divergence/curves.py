@@ -110,7 +110,7 @@ def _new_start_in(curve: RisingLoss, trainer: Trainer) -> int | None:
     for position in reversed(range(start, risen)[-_RECENT:]):
         step = curve.step(position)
         # If no step passes its parameters on in a way that the log can see, this shows nothing.
-        if not trainer.continues(step) and trainer.continues(step + 1):
+        if not trainer.continues(step) and trainer.continues(curve.step(position + 1)):
             return position + 1
     return None
 

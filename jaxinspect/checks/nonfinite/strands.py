@@ -17,11 +17,9 @@ from ...jaxpr.dataflow import dependencies_of, mark_dependents
 from ...model import Value
 from ...recorder.entries import ResultKey, RunEntry, Series, readable
 from ...replay.plans import OutOfReachError
-from ...replay.steps import Steps
+from ...replay.steps import MOST_TURNS, Steps
 from .elements import is_finite
 
-_MOST_TURNS = 8
-"""How many models may take turns in one function."""
 _MOST_TRIES = 16
 """For one function, how many bad results are tried as asides. Each try reads its whole graph."""
 
@@ -126,7 +124,7 @@ def _following(steps: Steps, entry: RunEntry) -> RunEntry | None:
 def calls_near(steps: Steps, series: Series, start: int, direction: int) -> Iterator[RunEntry]:
     """Yield the calls from `start` on, as far as the next turn of the same model may lie."""
     with suppress(OutOfReachError):
-        for number in range(start, start + direction * _MOST_TURNS, direction):
+        for number in range(start, start + direction * MOST_TURNS, direction):
             yield steps.at(series, number)
 
 

@@ -317,7 +317,23 @@ def test_a_layers_gradient_is_that_of_the_whole_batch(gradient):
 
 
 def whole_step():
-    return jax.jit(lambda w, x: w - 0.1 * jax.grad(squared_error)(w, x)), "<lambda>"
+    step = jax.jit(lambda w, x: w - 0.1 * jax.grad(squared_error)(w, x), donate_argnums=0)
+    return step, "<lambda>"
+
+
+def keyed_step():
+    """One key passes through the steps of all models."""
+    keys = [jax.random.key(0)]
+
+    @jax.jit
+    def descend(w, x, key):
+        return w - 0.1 * jax.grad(squared_error)(w, x), jax.random.split(key)[0]
+
+    def step(w, x):
+        w, keys[0] = descend(w, x, keys[0])
+        return w
+
+    return step, "descend"
 
 
 def split_step():
@@ -325,15 +341,16 @@ def split_step():
     return lambda w, x: w - 0.1 * slope(w, x), "squared_error"
 
 
-@pytest.mark.parametrize("make", [whole_step, split_step])
+@pytest.mark.parametrize("make", [whole_step, keyed_step, split_step])
 @pytest.mark.parametrize("order", ["abababab", "aaaabbbb"], ids=["turns", "sweep"])
 def test_an_update_is_never_the_difference_between_two_models(make, order):
     (step, name), x, changes = make(), np.eye(3, dtype="float32"), []
     models = {"a": jnp.zeros(3), "b": jnp.full(3, 50.0)}
     with ji.record() as recording:
         for model in order:
-            before, models[model] = models[model], step(models[model], x)
-            changes.append((before, models[model]))
+            before = np.array(models[model])
+            models[model] = step(models[model], x)
+            changes.append((before, np.array(models[model])))
     found = [row.update for row in recording.history(name).layers(range(len(order)))]
     assert found == pytest.approx([rms(after - before) for before, after in changes], rel=1e-4)
 

@@ -19,6 +19,7 @@ from ..model.primitives import LOOPS
 from ..model.progress import Progress
 from ..recorder.entries import RecordedFunction
 from ..replay.plans import LoggedOperation, OutOfReachError
+from ..replay.replayer import Wanted
 from ..replay.steps import MOST_TURNS
 from .frames import Frame, UnavailableError
 from .runs import Runs
@@ -93,7 +94,7 @@ class RecordedTrainer:
         """The steps whose arguments have the shapes of this function's."""
         self._takers |= self._indices
         graph = self._run.graph
-        self._arrays = [n for n, x in enumerate(graph.inputs) if x.shape and x.type.is_inexact]
+        self._arrays, self._array_results = map(_float_arrays, (graph.inputs, graph.outputs))
         pair, self.turns = self._find_pair()
         """How many models take turns in it."""
         self._pair = pair
@@ -130,18 +131,23 @@ class RecordedTrainer:
 
     def _next(self, step: int) -> int | None:
         """The step that goes on with this one's arrays. Other models' may come in between."""
+        # A key may be passed from each model's step to the next one's.
+        made = self._array_results if self._has(step) else None
         for later in (x for x in range(step + 1, step + 1 + MOST_TURNS) if x in self._takers):
-            fed = self._steps.log.fed_by(self._logged(later).index, self._logged(step).index)
+            fed = self._steps.log.fed_by(self._logged(later).index, self._logged(step).index, made)
             if any(fed[n] for n in self._arrays if n < len(fed)):
                 return later
         return None
 
     def steps(self, numbers: Sequence[int]) -> Iterator[TrainingStep]:
-        wanted = []
+        replays: list[list[Wanted]] = []
         for number in numbers:
             logged = self._logged(number)
-            wanted += [(logged.index, logged.arguments), self._next_parameters(number)]
-        found = self._steps.replay(wanted, self._progress, _REPLAYING)
+            # A replay cannot go back, and a model's next turn lies past those of the others.
+            if not replays or logged.index < replays[-1][-1][0]:
+                replays.append([])
+            replays[-1] += [(logged.index, logged.arguments), self._next_parameters(number)]
+        found = (x for y in replays for x in self._steps.replay(y, self._progress, _REPLAYING))
         for number in numbers:
             inputs = next(found)
             self._later = islice(found, 1)
@@ -253,6 +259,10 @@ class RecordedTrainer:
         assert pair  # Else no parameter would be known to be trained.
         site = site_of_value(self._runs, self._sources(pair)[position], self._progress)
         return site or self._run.location, None
+
+
+def _float_arrays(values: Sequence[Value]) -> set[int]:
+    return {n for n, x in enumerate(values) if x.shape and x.type.is_inexact}
 
 
 def _replaced(pair: _Pair) -> list[int]:

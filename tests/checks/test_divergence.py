@@ -662,3 +662,21 @@ def test_models_that_take_turns_with_far_different_losses_get_no_note(returns_lo
     settings = [(lambda _: 0.02, 1), (lambda _: 1e-12, 1e2), (lambda _: 1e-12, 1e4)]
     recording = recorded(lambda: in_turns(settings, returns_loss))
     assert KIND not in [x.kind for x in (*recording.findings, *recording.diagnose())]
+
+
+def test_a_step_that_also_evaluates_between_its_updates():
+    @functools.partial(jax.jit, static_argnums=4)
+    def step(params, x, y, rate, is_training):
+        if not is_training:
+            return loss(params, x, y)
+        value, slope = jax.value_and_grad(loss)(params, x, y)
+        return jax.tree.map(lambda w, g: w - rate * g, params, slope), value  # <- here
+
+    def main():
+        params = start()
+        for number in range(45):
+            x, y = batch(number)
+            params, _ = step(params, x, y, rate_at(number), True)
+            step(params, x[:8], y[:8], None, False)
+
+    assert_diverges(main, marked_line(step), range(2 * 27, 2 * 33))

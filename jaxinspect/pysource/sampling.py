@@ -21,7 +21,7 @@ from .collector import without_collection
 Position = tuple[CodeType, int]
 """A frame's code, and the offset of its current instruction."""
 
-_HURRIED_GAP_S, _SHORTEST_GAP_S, _LONG_GAP_S, _LONGEST_GAP_S = 0.0003, 0.003, 0.04, 0.1
+_HURRIED_GAP_S, _SHORTEST_GAP_S, _LONG_GAP_S, _LONGEST_GAP_S = 0.0003, 0.003, 0.015, 0.1
 _ENOUGH_SAMPLES = 500
 _GAP_PER_ROOT_S = 0.014
 _LEAST_VARIETY = 0.25

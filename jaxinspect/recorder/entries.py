@@ -89,7 +89,12 @@ class Series:
         self.count += len(times)
         return self.count - len(times)
 
-    def bad_since(self, key: ResultKey) -> int | None:
+    def is_bad_from(self, step: int, key: ResultKey) -> bool:
+        """Whether a result has been bad in every run from this one on."""
+        since = self._bad_since(key)
+        return since is not None and since <= step
+
+    def _bad_since(self, key: ResultKey) -> int | None:
         """The run from which on a result has been bad, if it still is."""
         first, last = self.streaks.get(key, (None, -1))
         return first if last == self.last_bad > self.last_good else None
@@ -99,7 +104,7 @@ class Series:
         keys = [*self.streaks]
         if self.last_good > self.last_bad or all(map(counts, keys)):
             return self.last_good
-        since = map(self.bad_since, filter(counts, keys))
+        since = map(self._bad_since, filter(counts, keys))
         return min((x - 1 for x in since if x is not None), default=self.last_bad)
 
     def is_new(self, ways: frozenset[Way]) -> bool:
@@ -198,7 +203,7 @@ class RunEntry:
     """The `id` of each array in its weight."""
 
     def key_of(self, position: int) -> ResultKey:
-        return self.function.key_of(position) if self.function else position
+        return key_of(self.function, position)
 
     def give_up(self) -> None:
         """Drop its operations, and hold its large arrays only weakly."""
@@ -217,6 +222,10 @@ class RunEntry:
             if left and (self.trace is None or _is_backward(operation)):
                 found += left
         return list({id(x): x for x in found}.values())
+
+
+def key_of(function: RecordedFunction | None, position: int) -> ResultKey:
+    return function.key_of(position) if function else position
 
 
 def _is_backward(operation: RecordedOperation) -> bool:

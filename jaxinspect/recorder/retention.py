@@ -31,6 +31,7 @@ from .entries import (
     is_deleted,
     is_on_host,
     is_ready,
+    key_of,
     nbytes,
     readable,
     strong,
@@ -209,7 +210,7 @@ class RetentionPolicy:
 
 
 def _ways(function: RecordedFunction | None, pattern: NonfinitePattern) -> frozenset[Way]:
-    return frozenset((function.key_of(n) if function else n, is_nan) for n, is_nan in pattern)
+    return frozenset((key_of(function, n), is_nan) for n, is_nan in pattern)
 
 
 def _bad_keys(

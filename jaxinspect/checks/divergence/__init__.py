@@ -190,8 +190,8 @@ class Divergence(Check):
         last = int(self.runs.steps.rows(function).steps[-1])
         # Calls that pass no parameters on are separate trainings, as in a sweep.
         trained, guessed = outer.training.trained, outer.training.guessed_updates
-        is_chained = bool(guessed.keys() & outer.updates() if guessed else trained)
-        if not (is_chained := is_chained and outer.turns == 1):
+        passed_on = guessed.keys() & outer.updates() if guessed else trained
+        if not (is_chained := bool(passed_on) and outer.turns == 1):
             kept = (x for x in self.runs.steps.kept if x.function is function)
             bad = (x for x in kept if any(_has_nonfinite(y) for _, y in readable(x.results())))
             last = next((x.number for x in bad), last)

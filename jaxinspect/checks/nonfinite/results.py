@@ -86,8 +86,7 @@ class BadResult:
 
     @property
     def is_bad_from_here_on(self) -> bool:
-        since = self.entry.series.bad_since(self.key)
-        return since is not None and since <= self.entry.number
+        return self.entry.series.is_bad_from(self.entry.number, self.key)
 
     @property
     def is_always_read(self) -> bool:

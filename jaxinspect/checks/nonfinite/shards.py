@@ -7,7 +7,7 @@ import numpy as np
 
 from ...execute.runs import NEEDS_ALL_RANKS, Runs
 from ...model import Finding
-from ...recorder.entries import readable, strong
+from ...recorder.entries import key_of, readable, strong
 from ...recorder.retention import CallEntry, Item, is_finished, series_of
 from ...runtime.arrays import own_shards
 from ...runtime.ranks import is_shared
@@ -57,6 +57,6 @@ def _finding(item: Item, position: int, array: Any) -> Finding:
     )
     finding.trace, finding.step = trace, step if trace else None
     finding.cause, finding.subject = "nan", trace.name if trace else ""
-    key = item.function.key_of(position) if item.function else position
+    key = key_of(item.function, position)
     finding.count, finding.is_lower_bound = max(series.seen[key, True], 1), True
     return finding

@@ -86,9 +86,9 @@ def strands_of(runs: Runs, bad_runs: Sequence[BadRun]) -> Iterator[dict[Strand, 
 
 
 def _symptom(bad: BadRun, position: int) -> _Symptom:
-    since = bad.entry.series.bad_since(key := bad.entry.key_of(position))
+    key = bad.entry.key_of(position)
     is_nan = bool(np.isnan(np.asarray(bad.run.outputs[position])).any())
-    return _Symptom(key, is_nan, since is not None and bad.entry.number >= since)
+    return _Symptom(key, is_nan, bad.entry.series.is_bad_from(bad.entry.number, key))
 
 
 def _only_asides(known: _Asides) -> frozenset[ResultKey]:

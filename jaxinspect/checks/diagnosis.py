@@ -155,7 +155,8 @@ def _run(check: Check, progress: Progress | None) -> list[Outcome]:
             with suppress(Exception):
                 outcomes.extend(check.findings())
         lacking = Unchecked(f"{check.kind} faults, for lack of memory, in", 1)
-        outcomes.append(lacking if is_out_of_memory(error) else _internal_error(check, error))
+        lacks_memory = isinstance(error, MemoryError) or is_out_of_memory(error)
+        outcomes.append(lacking if lacks_memory else _internal_error(check, error))
     for finding in (x for x in outcomes if isinstance(x, Finding)):
         move_to_users_line(finding)
     return outcomes

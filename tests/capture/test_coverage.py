@@ -110,6 +110,14 @@ def test_a_count_over_the_kept_calls_is_marked_as_a_lower_bound():
     assert finding.is_lower_bound and f"(at least ×{finding.count})" in str(finding)
 
 
+def test_a_check_that_lacks_host_memory_is_counted_as_not_done(monkeypatch):
+    monkeypatch.setattr(Bloat, "findings", lambda _: np.empty(2**60, np.uint8))
+    with ji.record() as recording:
+        jax.jit(jnp.sin)(1.0)
+    assert recording.findings == []
+    assert recording.unchecked["bloat faults, for lack of memory, in"] == 1
+
+
 @pytest.fixture
 def crashing_check(monkeypatch):
     monkeypatch.setattr(Bloat, "findings", lambda _: 1 / 0)

@@ -252,6 +252,18 @@ def test_a_step_that_python_takes_back_stays_a_note_beside_a_metric_of_nan():
     assert causes(main) == (1, [("metric", 0)])
 
 
+@pytest.mark.parametrize("without_rare", [ONCE, OFTEN], ids=["once", "often"])
+def test_python_that_looks_at_a_finite_loss_rejects_no_metric(without_rare):
+    def main():
+        take_step, state, best = jax.jit(partial(step), donate_argnums=0), start(), np.inf
+        for batch in batches(without_rare):
+            state, metrics = take_step(state, batch)
+            if metrics["loss"] < best:
+                best = metrics["loss"]
+
+    assert causes(main) == (1, [("metric", without_rare[0])])
+
+
 def test_a_finite_best_loss_does_not_pass_for_a_sign_of_a_finite_loss():
     @partial(jax.jit, donate_argnums=0)
     def take_step(state, batch):

@@ -149,9 +149,13 @@ def bad_results(runs: Runs, kept: Sequence[RunEntry]) -> Iterator[list[BadResult
     for bad, strands in zip(bad_runs, strands_of(runs, bad_runs), strict=True):
         entry, run, _ = bad
         for strand, positions in strands.items():
-            is_trial = entry.trace is not None and (
-                _is_rejected_call(entry, strand, entries)
-                or (_is_skipped(entry, strand, entries, runs) and not _only_metrics_are_bad(bad))
+            is_trial = (
+                entry.trace is not None
+                and (
+                    _is_rejected_call(entry, strand, entries)
+                    or _is_skipped(entry, strand, entries, runs)
+                )
+                and not _only_metrics_are_bad(bad)
             )
             found: list[BadResult] = []
             for position in positions:
@@ -278,7 +282,7 @@ def _is_skipped(entry: RunEntry, strand: Strand, entries: list[RunEntry], runs: 
 
 
 def _only_metrics_are_bad(bad: BadRun) -> bool:
-    """True beside a finite loss, if no bad result comes of a gradient. No guard minds those."""
+    """True beside a finite loss, if no bad result comes of a gradient. Nothing rejects those."""
     _, run, positions = bad
     values = run.output_values
     losses = {n for n, _ in readable(run.outputs) if values[n].has_gradient and not values[n].shape}

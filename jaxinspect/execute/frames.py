@@ -308,3 +308,24 @@ def available(value: Any) -> Any:
 
 def _bytes(values: Sequence[Value]) -> int:
     return sum(value.nbytes for value in values)
+
+
+def value_in(frame: Frame, holders: Sequence[Node], value: Value) -> np.ndarray | None:
+    """A value inside `holders`, with loops at their last step. None if it cannot be computed.
+
+    Inside `shard_map` it has a leading axis for each mapped axis of the mesh.
+    """
+    try:
+        inner = frame_in(frame, holders)
+        return np.asarray(inner.value(value)) if inner else None
+    except UnavailableError:
+        return None
+
+
+def frame_in(frame: Frame, holders: Sequence[Node]) -> Frame | None:
+    """The frame inside `holders`, with loops at their last step. None if it is out of reach."""
+    for node in holders:
+        count = frame.steps(node)
+        if not count or (frame := frame.enter(node, count - 1)).body is not node.bodies[-1]:
+            return None
+    return frame

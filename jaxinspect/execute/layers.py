@@ -12,9 +12,10 @@ from ..model.progress import Progress
 from ..recorder.entries import RecordedFunction, Series
 from ..replay.plans import OutOfReachError
 from ..replay.steps import Steps
-from .frames import Frame
+from .frames import Frame, frame_in, value_in
+from .recorded_trainer import RecordedTrainer
 from .runs import NotReplayableError, Runs
-from .trainers import RecordedTrainer, Trainer, TrainingStep, frame_in, value_in
+from .trainers import Trainer, TrainingStep
 from .training import Parameter
 
 _SAMPLED = 16

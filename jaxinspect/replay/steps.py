@@ -155,6 +155,12 @@ class Steps:
                 return self._from_row(function, int(row[0]))
         raise OutOfReachError("it was not recorded, or it raised an error")
 
+    def calls_near(self, series: Series, start: int, direction: int) -> Iterator[RunEntry]:
+        """The calls from `start` on, as far as the next turn of the same model may lie."""
+        with suppress(OutOfReachError):
+            for number in range(start, start + direction * MOST_TURNS, direction):
+                yield self.at(series, number)
+
     def _from_row(self, function: RecordedFunction, row: int) -> RunEntry:
         rows, kernel = self.rows(function), function.kernel
         step, index = int(rows.steps[row]), int(rows.indices[row])

@@ -14,9 +14,11 @@ import numpy as np
 
 from ...execute.frames import UnavailableError
 from ...execute.layers import rms
+from ...execute.loop_trainer import LoopTrainer
+from ...execute.recorded_trainer import RecordedTrainer, variants_of
 from ...execute.runs import NotReplayableError
-from ...execute.trainers import LoopTrainer, RecordedTrainer, site_of_value, variants_of
 from ...execute.training import TrainingGraph, training_loop, trains_its_carry
+from ...execute.update_sites import site_of_value
 from ...model import Finding, Node
 from ...model.primitives import LOOPS
 from ...model.progress import Progress, silent

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from ...capture.growth import Growth, growth_of
-from ...execute.frames import UnavailableError
-from ...execute.trainers import Trainer, TrainingStep, value_in
+from ...execute.frames import UnavailableError, value_in
+from ...execute.trainers import Trainer, TrainingStep
 from ...execute.training import Nested
 
 FACTOR = 100

@@ -10,7 +10,7 @@ from ...model import Finding
 from ...recorder.entries import RunEntry, Series, Way, readable
 from ...replay.steps import Steps
 from .results import BadResult
-from .strands import Strand, bad_inputs, calls_near, results_of
+from .strands import Strand, bad_inputs, results_of
 
 
 class Inheritance:
@@ -60,7 +60,7 @@ class Inheritance:
         latest = -1 if entry.index is None else int(indices.searchsorted(entry.index)) - 1
         if latest < 0:
             return []
-        calls = calls_near(steps, failed.series, int(numbers[latest]), -1)
+        calls = steps.calls_near(failed.series, int(numbers[latest]), -1)
         near = [*islice(calls, 1 if failed.is_aside else None)]
         if not any(self._was_bad(failed, x) for x in near):
             return []

@@ -17,7 +17,7 @@ from ...jaxpr.dataflow import dependencies_of, mark_dependents
 from ...model import Value
 from ...recorder.entries import ResultKey, RunEntry, Series, readable
 from ...replay.plans import OutOfReachError
-from ...replay.steps import MOST_TURNS, Steps
+from ...replay.steps import Steps
 from .elements import is_finite
 
 _MOST_TRIES = 16
@@ -117,15 +117,8 @@ def _reach(runs: Runs, bad: BadRun, position: int) -> tuple[set[int], bool]:
 
 def _following(steps: Steps, entry: RunEntry) -> RunEntry | None:
     """Return the next call that goes on from this one, or else the very next."""
-    later = [x for x in calls_near(steps, entry.series, entry.number + 1, 1) if _is_alike(x, entry)]
+    later = [x for x in steps.calls_near(entry.series, entry.number + 1, 1) if _is_alike(x, entry)]
     return next((x for x in later if steps.taken_from(entry, x)), later[0] if later else None)
-
-
-def calls_near(steps: Steps, series: Series, start: int, direction: int) -> Iterator[RunEntry]:
-    """Yield the calls from `start` on, as far as the next turn of the same model may lie."""
-    with suppress(OutOfReachError):
-        for number in range(start, start + direction * MOST_TURNS, direction):
-            yield steps.at(series, number)
 
 
 def _is_alike(one: RunEntry, other: RunEntry) -> bool:
@@ -167,7 +160,7 @@ def _fed_back(runs: Runs, bad: BadRun, following: RunEntry | None, reach: set[in
     if entry.is_call:
         found.update(steps.taken_from(entry, following, reach) if following else ())
         # The last call of a training has no next one.
-        for earlier in calls_near(steps, entry.series, entry.number - 1, -1):
+        for earlier in steps.calls_near(entry.series, entry.number - 1, -1):
             if earlier.function is entry.function and steps.taken_from(earlier, entry):
                 found.update(steps.taken_from(earlier, entry, reach))
                 break

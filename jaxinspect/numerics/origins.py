@@ -147,6 +147,11 @@ class Pair:
     def arrays(self, place: Place, value: Value) -> list[Any]:
         return [frame.at(place).value(value) for frame in self._frames]
 
+    def first_not_finite(self, result: Observation) -> list[Observation]:
+        """Where a value's NaNs or infinities begin, of those that only one side has."""
+        spoiled = dict.fromkeys(ancestors([result], lambda x, _: self.error(x) == math.inf))
+        return [x for x in spoiled if spoiled.keys().isdisjoint(x.sources)][:_MOST_ORIGINS]
+
     def origin_of(self, result: Observation, least: float = 0.0) -> Origin:
         """Why a value differs. An error below `least` is passed over, if a larger one follows."""
         if not self._has_parted(result):

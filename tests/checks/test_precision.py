@@ -67,6 +67,20 @@ def test_a_nan_is_traced_back_to_the_cancellation_before_it():
     assert second.location.line == marked_line(deviation) == first.location.line - 1
 
 
+def test_a_cancellation_is_blamed_only_for_an_overflow_that_it_causes():
+    @jax.jit
+    def growth(x, rate):
+        variance = (x**2).mean(1) - x.mean(1) ** 2  # <- here
+        return jnp.log(1 + jnp.exp(rate + 1e3 * variance))
+
+    x = 3e3 + 0.01 * normal(32, 20)
+    [caused] = of_precision(lambda: growth(x, 1.0))
+    assert (caused.cause, caused.location.line) == ("cancellation", marked_line(growth))
+    # Float64 holds exp(200), and float32 does not.
+    [finding] = alarms(recorded(lambda: growth(x, 200.0)).diagnose())
+    assert finding.kind == "nonfinite"
+
+
 def test_a_cancellation_that_only_a_later_line_magnifies_is_found_outside_jit():
     def main():
         x = jnp.asarray(np.logspace(-5, -1, 50), "float32")

@@ -7,7 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from ...model import Finding, Node
+from ...model import Finding, Node, Value
 from ...model.progress import Progress
 from ...numerics import conditioning, errors, products, reports
 from ...numerics.errors import on_host
@@ -159,12 +159,12 @@ def _has_died_out(result: Result) -> bool:
     return bool(result.real.dtype.itemsize >= 4) and errors.EPS32**4 < largest < _ABOUT_ZERO
 
 
-def _is_out_of_range(result: Result) -> bool:
+def _is_out_of_range(value: Value, exact: Any) -> bool:
     """Whether its true value is too large for its dtype, so that digits are not what is wrong."""
-    if not result.value.type.is_inexact:
+    if not value.type.is_inexact:
         return False
-    sizes = np.abs(on_host(result.exact))
-    return bool((np.isfinite(sizes) & (sizes > float(jnp.finfo(result.real.dtype).max))).any())
+    sizes = np.abs(on_host(exact))
+    return bool((np.isfinite(sizes) & (sizes > float(jnp.finfo(value.dtype).max))).any())
 
 
 def _gap(result: Result) -> float:
@@ -175,7 +175,8 @@ def _gap(result: Result) -> float:
 def findings(
     trial: Trial, sizes: Mapping[str, float] | None, progress: Progress
 ) -> Iterator[Finding]:
-    if not (found := _suspects(trial, sizes)) or any(map(_is_out_of_range, trial.results)):
+    found = _suspects(trial, sizes)
+    if not found or any(_is_out_of_range(x.value, x.exact) for x in trial.results):
         return
     eps = coarsest(trial.run.graph)
     if eps == errors.EPS64 and all(trial.results[n].value.type.is_inexact for n in found):
@@ -190,6 +191,9 @@ def findings(
         result, error = chosen[value]
         if at is None or errors.error_of(stepped, result.exact) < min(error, 1.0) / 10:
             continue  # Only the compiled program is wrong, which `compare("eager")` looks into.
+        starts = pair.first_not_finite(at) if error == math.inf else ()
+        if any(_is_out_of_range(x.value, pair.arrays(*x.key)[1]) for x in starts):
+            continue  # With every digit right, it would overflow all the same.
         origin = pair.origin_of(at, least=min(error, 1.0) / 10)
         if _is_fault(origin, result, error, trial):
             yield _finding(origin, result, error, trial)

@@ -4,6 +4,7 @@ The programs were written for these tests, and are model-labelled.
 """
 
 import functools
+import re
 import runpy
 
 import equinox as eqx
@@ -324,6 +325,51 @@ def test_bfloat16_weights_stand_still_in_flax_and_float32_masters_do_not():
     assert (finding.cause, finding.location.line) == ("update", marked_line(mlp_trainer))
     assert not of_precision(mlp_trainer(jnp.float32, jnp.bfloat16, 1e-5))
     assert not of_precision(mlp_trainer(jnp.float32, jnp.float16, 1e-2))
+
+
+@pytest.mark.parametrize("length", [4, 60])
+def test_weights_stand_still_where_each_call_scans_over_an_epoch(length):
+    def train(dtype, rate):
+        optimizer, x = optax.adam(rate), normal(length, 8, 4, dtype=dtype)
+
+        def loss(model, x):
+            return ((jax.vmap(model)(x) - x[:, :1]).astype("float32") ** 2).mean()
+
+        def step(state, x):
+            change, moments = optimizer.update(jax.grad(loss)(state[0], x), state[1])
+            return (eqx.apply_updates(state[0], change), moments), None  # <- here
+
+        epoch = jax.jit(lambda state: jax.lax.scan(step, state, x)[0], donate_argnums=0)
+        model = eqx.nn.Linear(4, 16, dtype=dtype, key=jax.random.key(0))
+        state = model, optimizer.init(model)
+        for _ in range(5):
+            state = epoch(state)
+
+    [finding] = of_precision(lambda: train("bfloat16", 1e-5))
+    assert (finding.cause, finding.location.line) == ("update", marked_line(train))
+    # Adam moves an element by at most about its rate in one step.
+    assert 5e-6 < float(re.search(r"an update of (\S+),", finding.message)[1]) < 2e-5
+    assert not of_precision(lambda: train("float32", 1e-5))
+    assert not of_precision(lambda: train("bfloat16", 1e-2))
+
+
+@pytest.mark.parametrize("length", [5, 2_000_000])
+def test_a_clock_that_stands_still_in_a_loop_gets_one_finding(length):
+    def tick(_, time):
+        return time + 1e-3  # <- here
+
+    advance = jax.jit(lambda time: jax.lax.fori_loop(0, length, tick, time))
+    [finding] = of_precision(lambda: advance(advance(advance(jnp.float32(4e4)))))
+    assert finding.location.line == marked_line(tick)
+
+
+def test_a_scan_over_layers_updates_each_row_once():
+    @jax.jit
+    def step(rows):
+        return jax.lax.scan(lambda _, row: (None, row + 2**-10), None, rows)[1]
+
+    [finding] = of_precision(lambda: step(step(step(jnp.ones((8, 3), "bfloat16")))))
+    assert f"an update of {2**-10:.4g}," in finding.message
 
 
 def test_a_clock_stands_still_in_float32():

@@ -14,6 +14,7 @@ from ...execute import allowance
 from ...execute.runs import NotReplayableError
 from ...model import Finding
 from ...model.progress import Progress
+from ...numerics.origins import Cause
 from ...recorder.entries import RunEntry, Series
 from ...replay.plans import OutOfReachError
 from ..check import Check, Outcome, Unchecked
@@ -44,6 +45,9 @@ class Precision(Check):
                         checked += count
                         found += findings
             found += updates.outside_jit(self.runs.steps.kept, self.sites)
+        # A sum that loses its terms within a call also stands still from one call to the next.
+        sums = {x.location for x in found if x.cause == Cause.ACCUMULATED}
+        found = [x for x in found if x.cause != "update" or x.location not in sums]
         yield from {(x.location, x.cause): x for x in reversed(found)}.values()
         every = [*self.runs.call_buffer.functions.series.values()]
         yield Unchecked("the precision of", max(sum(x.count for x in every) - checked, 0))

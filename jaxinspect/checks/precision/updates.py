@@ -1,12 +1,17 @@
 """A state that stands still, because each update is too small for its dtype."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from itertools import islice
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ...execute.frames import is_call
+from ...execute.runs import Run
+from ...jaxpr.arithmetic import repeats_of
+from ...jaxpr.bodies import walk
 from ...model import Finding, Graph, Location, Node, Value
 from ...numerics import conditioning, errors
 from ...numerics.errors import on_host
@@ -34,6 +39,8 @@ class Updates:
     """The updates that one line makes in one call, by their sums of squares."""
 
     dtype: str
+    repeats: int = 1
+    """How often the line updates each element."""
     total: float = 0.0
     lost: float = 0.0
     example: tuple[float, float] = (0.0, 0.0)
@@ -43,7 +50,7 @@ class Updates:
     is_steady: bool = True
 
     def add(self, name: str, old: np.ndarray, new: np.ndarray, update: np.ndarray) -> None:
-        size, spacing = np.abs(update), errors.eps_of(self.dtype) * np.abs(old)
+        size, spacing = np.abs(update) / self.repeats, errors.eps_of(self.dtype) * np.abs(old)
         is_lost = (new == old) & (size <= spacing) & (size > _NEGLIGIBLE * np.abs(old))
         self.total += float(np.square(size).sum())
         self.lost += float(np.square(size[is_lost]).sum())
@@ -105,21 +112,30 @@ def carried(steps: Steps, series: Series, trial: Trial) -> dict[int, int]:
     return found
 
 
-def _addition(graph: Graph, value: Value) -> Node | None:
-    """The sum that a value is, beneath any calls, conversions and selections."""
+class _Addition(NamedTuple):
+    node: Node
+    scans: tuple[Node, ...]
+    """Those that carry its result from step to step."""
+
+
+def _addition(graph: Graph, value: Value, scans: tuple[Node, ...] = ()) -> _Addition | None:
+    """The sum that a value is, beneath any calls, scans, conversions and selections."""
     if value.producer is None:
         return None
     node = graph.nodes[value.producer]
     if node.op in ADDITIONS:
-        return node
+        return _Addition(node, scans)
+    position = node.outputs.index(value)
+    is_entered = is_call(node) or node.op in ("cond", "scan")
     inside = [
-        x.outputs[node.outputs.index(value)]
+        (x.outputs[position], (*scans, node) if position < len(x.carries) else scans)
         for x in node.bodies
-        if is_call(node) or node.op == "cond"
+        if is_entered
     ]
     passes = inside or node.op in ("convert_element_type", "select_n", "sharding_constraint")
-    sources = [*inside, *(x for x in node.inputs if x.shape == value.shape)] if passes else []
-    return next(filter(None, (_addition(graph, x) for x in sources if x.type.is_inexact)), None)
+    before = [(x, scans) for x in node.inputs if passes and x.shape == value.shape]
+    sums = (_addition(graph, x, y) for x, y in (*inside, *before) if x.type.is_inexact)
+    return next(filter(None, sums), None)
 
 
 def measured(trial: Trial, pairs: Mapping[int, int]) -> dict[Any, Updates]:
@@ -130,15 +146,16 @@ def measured(trial: Trial, pairs: Mapping[int, int]) -> dict[Any, Updates]:
     for result in trial.results:
         if result.position not in pairs or not result.value.type.is_inexact:
             continue
-        given, node = run.graph.inputs[pairs[result.position]], _addition(run.graph, result.value)
-        if node is None or (given.shape, given.dtype) != (result.value.shape, result.value.dtype):
+        given, added = run.graph.inputs[pairs[result.position]], _addition(run.graph, result.value)
+        if added is None or (given.shape, given.dtype) != (result.value.shape, result.value.dtype):
             continue
+        node, scans = added
         old = on_host(run.inputs[pairs[result.position]])
-        key, update = (
-            (node.location, node.library_lines[:1], given.dtype),
-            on_host(result.exact) - old,
-        )
-        updates = found.setdefault(key, Updates(given.dtype))
+        update = on_host(result.exact) - old
+        key = node.location, node.library_lines[:1], given.dtype, scans
+        if key not in found:
+            found[key] = Updates(given.dtype, math.prod(_length_of(run, x) for x in scans) or 1)
+        updates = found[key]
         updates.add(f"`{given.name or result.name}`", old, on_host(result.real), update)
         members.setdefault(key, []).append((given, result.value, result.exact))
         nodes.setdefault(key, node)
@@ -149,6 +166,10 @@ def measured(trial: Trial, pairs: Mapping[int, int]) -> dict[Any, Updates]:
             updates.is_steady = _is_steady(trial, members[key], updates)
             updates.finding = finding_at(run, nodes[key], "update", *updates.words())
     return found
+
+
+def _length_of(run: Run, scan: Node) -> int:
+    return repeats_of(next(islice(walk(run.jaxpr, revisit=True), scan.id, None))[-1])
 
 
 def _is_compensated(trial: Trial, value: Value, pairs: Mapping[int, int]) -> bool:
@@ -170,7 +191,7 @@ def _is_steady(
     for (given, _, exact), old, new in zip(members, olds, news, strict=True):
         before = on_host(exact) - on_host(plain.value(given))
         change += float(np.square(np.abs(on_host(new) - on_host(old) - before)).sum())
-    return change < _STEADY**2 * updates.total
+    return change < (_STEADY * updates.repeats) ** 2 * updates.total
 
 
 def _is_lasting(early: Updates | None, late: Updates) -> bool:

@@ -118,24 +118,26 @@ class _Addition(NamedTuple):
     """Those that carry its result from step to step."""
 
 
-def _addition(graph: Graph, value: Value, scans: tuple[Node, ...] = ()) -> _Addition | None:
+def _addition(graph: Graph, result: Value) -> _Addition | None:
     """The sum that a value is, beneath any calls, scans, conversions and selections."""
-    if value.producer is None:
-        return None
-    node = graph.nodes[value.producer]
-    if node.op in ADDITIONS:
-        return _Addition(node, scans)
-    position = node.outputs.index(value)
-    is_entered = is_call(node) or node.op in ("cond", "scan")
-    inside = [
-        (x.outputs[position], (*scans, node) if position < len(x.carries) else scans)
-        for x in node.bodies
-        if is_entered
-    ]
-    passes = inside or node.op in ("convert_element_type", "select_n", "sharding_constraint")
-    before = [(x, scans) for x in node.inputs if passes and x.shape == value.shape]
-    sums = (_addition(graph, x, y) for x, y in (*inside, *before) if x.type.is_inexact)
-    return next(filter(None, sums), None)
+    pending: list[tuple[Value, tuple[Node, ...]]] = [(result, ())]
+    seen: set[Value] = set()
+    while pending:
+        value, scans = pending.pop()
+        if value in seen or value.producer is None or not value.type.is_inexact:
+            continue
+        seen.add(value)
+        node = graph.nodes[value.producer]
+        if node.op in ADDITIONS:
+            return _Addition(node, scans)
+        bodies = node.bodies if is_call(node) or node.op in ("cond", "scan") else ()
+        if bodies or node.op in ("convert_element_type", "select_n", "sharding_constraint"):
+            pending += [(x, scans) for x in reversed(node.inputs) if x.shape == value.shape]
+        position = node.outputs.index(value)
+        for body in reversed(bodies):
+            is_carried = position < len(body.carries)
+            pending.append((body.outputs[position], (*scans, node) if is_carried else scans))
+    return None
 
 
 def measured(trial: Trial, pairs: Mapping[int, int]) -> dict[Any, Updates]:

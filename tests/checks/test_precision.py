@@ -363,6 +363,24 @@ def test_a_clock_that_stands_still_in_a_loop_gets_one_finding(length):
     assert finding.location.line == marked_line(tick)
 
 
+def test_updates_round_away_in_a_while_loop_inside_a_scan():
+    @jax.jit
+    def train(w, steps):
+        def descend(_, w):
+            return w - 2**-14 * (w - 3)  # <- here
+
+        return jax.lax.fori_loop(0, 4, lambda _, w: jax.lax.fori_loop(0, steps, descend, w), w)
+
+    def main(dtype):
+        return train(train(train(jnp.ones(8, dtype), 5), 5), 5)
+
+    [finding] = of_precision(lambda: main("bfloat16"))
+    assert (finding.cause, finding.location.line) == ("update", marked_line(train))
+    update = float(re.search(r"an update of (\S+),", finding.message)[1])
+    assert update == pytest.approx(2**-13, rel=0.01)
+    assert_silent(lambda: main("float32"))
+
+
 def test_a_scan_over_layers_updates_each_row_once():
     @jax.jit
     def step(rows):

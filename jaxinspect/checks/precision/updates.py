@@ -1,18 +1,14 @@
 """A state that stands still, because each update is too small for its dtype."""
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...execute.frames import is_call
-from ...execute.runs import Run
-from ...jaxpr.arithmetic import repeats_of
-from ...jaxpr.bodies import walk
+from ...execute.frames import Frame, is_call
 from ...model import Finding, Graph, Location, Node, Value
+from ...model.primitives import LOOPS
 from ...numerics import conditioning, errors
 from ...numerics.errors import on_host
 from ...numerics.origins import ADDITIONS
@@ -112,32 +108,48 @@ def carried(steps: Steps, series: Series, trial: Trial) -> dict[int, int]:
     return found
 
 
+class _Holder(NamedTuple):
+    node: Node
+    carries: bool
+    """Whether it is a loop that carries the sum from step to step."""
+
+
 class _Addition(NamedTuple):
     node: Node
-    scans: tuple[Node, ...]
-    """Those that carry its result from step to step."""
+    holders: tuple[_Holder, ...]
 
 
 def _addition(graph: Graph, result: Value) -> _Addition | None:
-    """The sum that a value is, beneath any calls, scans, conversions and selections."""
-    pending: list[tuple[Value, tuple[Node, ...]]] = [(result, ())]
+    """The sum that a value is, beneath any calls, loops, conversions and selections."""
+    pending: list[tuple[Value, tuple[_Holder, ...]]] = [(result, ())]
     seen: set[Value] = set()
     while pending:
-        value, scans = pending.pop()
+        value, holders = pending.pop()
         if value in seen or value.producer is None or not value.type.is_inexact:
             continue
         seen.add(value)
         node = graph.nodes[value.producer]
         if node.op in ADDITIONS:
-            return _Addition(node, scans)
-        bodies = node.bodies if is_call(node) or node.op in ("cond", "scan") else ()
+            return _Addition(node, holders)
+        bodies = node.bodies if is_call(node) or node.op == "cond" else ()
+        bodies = node.bodies[-1:] if node.op in LOOPS else bodies
         if bodies or node.op in ("convert_element_type", "select_n", "sharding_constraint"):
-            pending += [(x, scans) for x in reversed(node.inputs) if x.shape == value.shape]
+            pending += [(x, holders) for x in reversed(node.inputs) if x.shape == value.shape]
         position = node.outputs.index(value)
         for body in reversed(bodies):
-            is_carried = position < len(body.carries)
-            pending.append((body.outputs[position], (*scans, node) if is_carried else scans))
+            holder = _Holder(node, position < len(body.carries))
+            pending.append((body.outputs[position], (*holders, holder)))
     return None
+
+
+def _repeats(frame: Frame, holders: Sequence[_Holder]) -> int:
+    """How often a sum is carried on. An inner loop counts as it runs in the first outer step."""
+    if not any(x.carries for x in holders):
+        return 1
+    (node, carries), *inner = holders
+    if node not in frame.body.nodes or not (steps := frame.steps(node)):
+        return 1
+    return (steps if carries else 1) * _repeats(frame.enter(node), inner)
 
 
 def measured(trial: Trial, pairs: Mapping[int, int]) -> dict[Any, Updates]:
@@ -145,18 +157,20 @@ def measured(trial: Trial, pairs: Mapping[int, int]) -> dict[Any, Updates]:
     run, found = trial.run, dict[Any, Updates]()
     members: dict[Any, list[tuple[Value, Value, np.ndarray]]] = {}
     nodes: dict[Any, Node] = {}
+    frame = run.frame()
     for result in trial.results:
         if result.position not in pairs or not result.value.type.is_inexact:
             continue
         given, added = run.graph.inputs[pairs[result.position]], _addition(run.graph, result.value)
         if added is None or (given.shape, given.dtype) != (result.value.shape, result.value.dtype):
             continue
-        node, scans = added
+        node, holders = added
         old = on_host(run.inputs[pairs[result.position]])
         update = on_host(result.exact) - old
-        key = node.location, node.library_lines[:1], given.dtype, scans
+        loops = tuple(x.node for x in holders if x.carries)
+        key = node.location, node.library_lines[:1], given.dtype, loops
         if key not in found:
-            found[key] = Updates(given.dtype, math.prod(_length_of(run, x) for x in scans) or 1)
+            found[key] = Updates(given.dtype, _repeats(frame, holders))
         updates = found[key]
         updates.add(f"`{given.name or result.name}`", old, on_host(result.real), update)
         members.setdefault(key, []).append((given, result.value, result.exact))
@@ -168,10 +182,6 @@ def measured(trial: Trial, pairs: Mapping[int, int]) -> dict[Any, Updates]:
             updates.is_steady = _is_steady(trial, members[key], updates)
             updates.finding = finding_at(run, nodes[key], "update", *updates.words())
     return found
-
-
-def _length_of(run: Run, scan: Node) -> int:
-    return repeats_of(next(islice(walk(run.jaxpr, revisit=True), scan.id, None))[-1])
 
 
 def _is_compensated(trial: Trial, value: Value, pairs: Mapping[int, int]) -> bool:

@@ -264,6 +264,22 @@ def test_python_that_looks_at_a_finite_loss_rejects_no_metric(without_rare):
     assert causes(main) == (1, [("metric", without_rare[0])])
 
 
+def test_a_line_search_may_reject_a_point_for_a_nan_beside_a_finite_loss():
+    def cost(w):
+        return ((w - 1) ** 2).sum(), jnp.log(w).sum()
+
+    def main():
+        evaluate, w = jax.jit(jax.value_and_grad(cost, has_aux=True)), jnp.full(3, 4, "float32")
+        _, slope = evaluate(w)
+        for size in (1.0, 0.4):
+            (_, barrier), _ = evaluate(w - size * slope)
+            if np.isfinite(barrier):
+                break
+
+    found = recorded(main).diagnose()
+    assert [x.severity for x in found if x.kind == "nonfinite"] == ["note"]
+
+
 def test_a_finite_best_loss_does_not_pass_for_a_sign_of_a_finite_loss():
     @partial(jax.jit, donate_argnums=0)
     def take_step(state, batch):

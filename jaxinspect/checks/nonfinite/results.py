@@ -149,13 +149,9 @@ def bad_results(runs: Runs, kept: Sequence[RunEntry]) -> Iterator[list[BadResult
     for bad, strands in zip(bad_runs, strands_of(runs, bad_runs), strict=True):
         entry, run, _ = bad
         for strand, positions in strands.items():
-            is_trial = (
-                entry.trace is not None
-                and (
-                    _is_rejected_call(entry, strand, entries)
-                    or _is_skipped(entry, strand, entries, runs)
-                )
-                and not _only_metrics_are_bad(bad)
+            is_trial = entry.trace is not None and (
+                _is_rejected_call(bad, strand, entries, runs)
+                or (_is_skipped(entry, strand, entries, runs) and not _only_metrics_are_bad(bad))
             )
             found: list[BadResult] = []
             for position in positions:
@@ -282,7 +278,7 @@ def _is_skipped(entry: RunEntry, strand: Strand, entries: list[RunEntry], runs: 
 
 
 def _only_metrics_are_bad(bad: BadRun) -> bool:
-    """True beside a finite loss, if no bad result comes of a gradient. Nothing rejects those."""
+    """True beside a finite loss, if no bad result comes of a gradient. No guard minds those."""
     _, run, positions = bad
     values = run.output_values
     losses = {n for n, _ in readable(run.outputs) if values[n].has_gradient and not values[n].shape}
@@ -290,12 +286,14 @@ def _only_metrics_are_bad(bad: BadRun) -> bool:
     return bool(losses) and (losses | results_of(run, gradients)).isdisjoint(positions)
 
 
-def _is_rejected_call(entry: RunEntry, strand: Strand, entries: Sequence[RunEntry]) -> bool:
+def _is_rejected_call(bad: BadRun, strand: Strand, entries: Sequence[RunEntry], runs: Runs) -> bool:
     """True for a trial point that Python branched on or backtracked from, as in a line search."""
+    entry = bad.entry
     calls = [x for x in entries if x.series is entry.series]
     position, is_good = calls.index(entry), partial(_is_good, strand)
     after = next(filter(is_good, calls[position + 1 : position + _MOST_TRIALS]), None)
-    if after is None:
+    # A training that goes on from this step has rejected nothing, though it may look at its loss.
+    if after is None or (runs.steps.taken_from(entry, after) and _only_metrics_are_bad(bad)):
         return False
     if entry.location and usage_of([entry.location]).is_branched_on:
         return True

@@ -355,6 +355,17 @@ def test_an_update_is_never_the_difference_between_two_models(make, order):
     assert found == pytest.approx([rms(after - before) for before, after in changes], rel=1e-4)
 
 
+def test_the_last_update_is_found_though_its_operations_were_traced_again():
+    (step, name), x, path = split_step(), np.eye(3, dtype="float32"), [jnp.zeros(3)]
+    with ji.record() as recording:
+        for number in range(4):
+            if number == 3:
+                jax.clear_caches()
+            path.append(step(path[-1], x))
+    found = [row.update for row in recording.history(name).layers(range(4))]
+    assert found == pytest.approx([rms(x) for x in np.diff(path, axis=0)], rel=1e-4)
+
+
 def test_a_step_that_returns_a_metric_only_now_and_then_has_its_update():
     def descend(w, x, is_logged):
         value, slope = jax.value_and_grad(squared_error)(w, x)

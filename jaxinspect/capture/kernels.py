@@ -62,6 +62,14 @@ class Kernel:
         """None if it is no `jit`, or its jaxpr is gone."""
         return (self.held_params() or {}).get("jaxpr") if self.primitive.name == "jit" else None
 
+    @property
+    def signature(self) -> object:
+        """What stays equal when one operation gets a new kernel, as when it is traced again."""
+        params = self.held_params()
+        if params is None:
+            return self
+        return self.primitive, map_bodies(params, _types_of)
+
 
 class Kernels:
     """Interns kernels, one for all equal operations. Past the budget, constants are stored."""
@@ -146,6 +154,11 @@ class Kernels:
     def clear(self) -> None:
         self._by_key.clear()
         self._contexts.clear()
+
+
+def _types_of(jaxpr: Jaxpr) -> list[Any]:
+    opened = jaxprs.open_jaxpr(jaxpr)
+    return [x.aval for x in (*opened.invars, *opened.outvars)]
 
 
 def with_original_constants(jaxpr: Jaxpr, kernel: Kernel) -> Jaxpr:

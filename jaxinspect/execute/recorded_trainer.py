@@ -134,9 +134,7 @@ class RecordedTrainer:
                     for x, y in zip(values, makers, strict=True)
                 ]
                 again = [self._steps.log.maker_of(x) for x in moved]
-                if all(
-                    (x and x.kernel) is (y and y.kernel) for x, y in zip(makers, again, strict=True)
-                ):
+                if _signatures(makers) == _signatures(again):
                     return max([now.index, *(x.index for x in again if x)]), moved
         return now.index, []
 
@@ -216,6 +214,10 @@ class RecordedTrainer:
 
 def _float_arrays(values: Sequence[Value]) -> set[int]:
     return {n for n, x in enumerate(values) if x.shape and x.type.is_inexact}
+
+
+def _signatures(operations: Sequence[LoggedOperation | None]) -> list[object]:
+    return [x and x.kernel.signature for x in operations]
 
 
 def _replaced(pair: _Pair) -> list[int]:

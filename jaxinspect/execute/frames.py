@@ -4,7 +4,9 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
+import jax
 import numpy as np
 
 from ..capture.callback_results import RecordedResults
@@ -25,6 +27,7 @@ T = TypeVar("T")
 BUDGET = 512 * 2**20
 """The bytes of results that the frames of one run cache. Anything else is computed again."""
 _LEAST_BYTES = 1024
+_maps = WeakKeyDictionary[Jaxpr, dict[Any, Callable[..., list[Any]]]]()
 
 
 class UnavailableError(LookupError):
@@ -291,7 +294,21 @@ def apply(eqn: Equation, operands: Sequence[Any]) -> list[Any]:
     result = shortcut(eqn, operands)
     if result is not None:
         return [result]
+    if eqn.primitive.name == "shard_map":
+        return wait_if_on_several_cpus(_compiled_map(eqn)(*operands))
     return wait_if_on_several_cpus(side_effects.apply_without_effects(eqn, operands))
+
+
+def _compiled_map(eqn: Equation) -> Callable[..., list[Any]]:
+    """Outside jit, JAX would compile each operation of the body anew each time that it ran."""
+    params = dict(eqn.params)
+    body = params.pop("jaxpr")
+    programs, key = _maps.setdefault(body, {}), (*params.items(), *(x.aval for x in eqn.invars))
+    if key not in programs:
+        # A copy: the program is cached for as long as the body lives, so it must not hold the body.
+        copy = eqn.replace(params=params | {"jaxpr": jaxprs.replace_jaxpr(body)})
+        programs[key] = jax.jit(lambda *xs: side_effects.apply_without_effects(copy, xs))
+    return programs[key]
 
 
 def is_call(node: Node) -> bool:

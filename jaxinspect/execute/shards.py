@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property, partial
 from typing import Any, cast
+from weakref import WeakKeyDictionary
 
 import jax
 import jax.numpy as jnp
@@ -26,6 +27,8 @@ from .frames import Frame, UnavailableError, available, is_call
 from .loops import Carry, Loop
 
 Function = Callable[..., Sequence[Any]]
+_programs = WeakKeyDictionary[Jaxpr, dict[Mesh, dict[Hashable, Function]]]()
+"""By the mapped body, so that all steps of a training share them. None may hold that body."""
 
 
 class Shards:
@@ -44,7 +47,9 @@ class Shards:
         devices = _devices_for(tuple(sizes.values()), params.get("mesh"), operands)
         self._mesh = Mesh(devices, tuple(sizes), tuple(types))
         self._checks_variance = params.get("check_vma", False)
-        self._programs: dict[Hashable, Function] = {}
+        [(_, body)] = bodies_of(eqn)
+        self._programs = _programs.setdefault(body, {}).setdefault(self._mesh, {})
+        self._own_part = partial(_without_leading, len(self.axes))
 
     def split(self, position: int, array: Any) -> Any:
         """Each shard's part of the operand at this position."""
@@ -79,8 +84,9 @@ class Shards:
         """Apply a function on each shard. It is compiled once for each `key`."""
         specs = [*map(self._spec_of, types)]
         given = [*map(self._placed, operands, specs)]
+        own_part = self._own_part
         program = self._mapped(
-            key, lambda *xs: function(*map(self._own_part, xs)), specs, self._checks_variance
+            key, lambda *xs: function(*map(own_part, xs)), specs, self._checks_variance
         )
         with jax.set_mesh(self._mesh):
             return [*program(*given)]
@@ -92,12 +98,11 @@ class Shards:
             raise UnavailableError(f"{what}, which differs among shards")
         return values[0]
 
-    def _own_part(self, array: Any) -> Any:
-        return array.reshape(array.shape[len(self.axes) :])
-
     def _mapped(self, key: Hashable, function: Function, specs: Any, checks: bool) -> Function:
+        leading = range(len(self.axes))
+
         def stacked(*arrays: Any) -> list[Any]:
-            return [jnp.expand_dims(x, range(len(self.axes))) for x in function(*arrays)]
+            return [jnp.expand_dims(x, leading) for x in function(*arrays)]
 
         if key not in self._programs:
             options: Any = {"axis_names": frozenset(self.axes), "check_vma": checks}
@@ -122,6 +127,10 @@ class Shards:
             NamedSharding(self._mesh, spec),
             [shard.data for shard in stacked.addressable_shards],
         )
+
+
+def _without_leading(count: int, array: Any) -> Any:
+    return array.reshape(array.shape[count:])
 
 
 def _devices_for(shape: tuple[int, ...], mesh: Any, operands: Sequence[Any]) -> Any:
@@ -194,8 +203,9 @@ class ShardFrame(Frame):
     def apply(self, node: Node, operands: Sequence[Any]) -> list[Any]:
         eqn = self.equation(node)
         types = [atom.aval for atom in eqn.invars]
+        key = eqn.primitive, eqn.ctx, *eqn.params.items(), *types  # Equal layers share programs.
         return self._shards.run(
-            node, lambda *xs: side_effects.apply_without_effects(eqn, xs), types, operands
+            key, lambda *xs: side_effects.apply_without_effects(eqn, xs), types, operands
         )
 
     def as_result(self, value: Value, array: Any) -> Any:

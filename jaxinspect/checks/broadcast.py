@@ -15,7 +15,8 @@ from ..execute.runs import Run
 from ..hooks import tags
 from ..jaxpr.jaxprs import Equation, open_jaxpr
 from ..model import Finding, Location
-from ..model.primitives import ELEMENTWISE
+from ..model.primitives import COPIES, ELEMENTWISE, RESHAPES
+from ..model.tensor import squeezed
 from ..pysource.sites import Sites
 from .check import Check
 from .locations import locate, node_at
@@ -23,7 +24,6 @@ from .programs import LocatingAnalysis, distinct_runs
 from .sentences import joined
 
 Shape = tuple[int, ...]
-_RESHAPES = frozenset({"reshape", "squeeze"})
 _LINEAR = frozenset({"mul", "div", "neg", "convert_element_type"})
 
 
@@ -79,7 +79,7 @@ class _Tables(LocatingAnalysis[_Layout]):
 
     def transfer(self, eqn: Equation, operands: Sequence[_Layout]) -> Sequence[_Layout]:
         op = eqn.primitive.name
-        if op in ("convert_element_type", "stop_gradient", "copy", "sharding_constraint"):
+        if op in COPIES:
             return operands
         if op in ELEMENTWISE:
             return [self._combine(eqn, operands)]
@@ -87,7 +87,7 @@ class _Tables(LocatingAnalysis[_Layout]):
             return [_Layout(_summed(operands[0], eqn.params["axes"], eqn), reduction=eqn)]
         for table, _ in (x for operand in operands for x in operand.tables):
             table.is_meant = True
-        if op == "broadcast_in_dim" or op in _RESHAPES:
+        if op in RESHAPES:
             return [self._arrange(eqn, operands[0])]
         is_reduction = op.startswith(("reduce_", "argm"))
         return [_Layout(reduction=eqn) if is_reduction else self.bottom] * len(eqn.outvars)
@@ -122,7 +122,7 @@ class _Tables(LocatingAnalysis[_Layout]):
     ) -> Iterator[tuple[_Table, tuple[int, ...]]]:
         given = [self._as_given(*pair, eqn) for pair in zip(operands, eqn.invars, strict=True)]
         for (column, tall, first), (row, flat, second) in permutations(given, 2):
-            if len(tall) <= len(flat) or _squeezed(tall) != _squeezed(flat):
+            if len(tall) <= len(flat) or squeezed(tall) != squeezed(flat):
                 continue
             pairs = enumerate(zip(first, second, strict=False))
             axes = tuple(n - len(first) for n, (x, y) in pairs if x != y)
@@ -150,12 +150,8 @@ def _shape(atom: Any) -> Shape:
     return tuple(getattr(atom.aval, "shape", ()))
 
 
-def _squeezed(shape: Shape) -> Shape:
-    return tuple(size for size in shape if size != 1)
-
-
 def _has_twin_axes(shape: Shape) -> bool:
-    return len(set(_squeezed(shape))) < len(_squeezed(shape))
+    return len(set(squeezed(shape))) < len(squeezed(shape))
 
 
 def _is_true_table(operand: _Layout, shape: Shape, axes: Sequence[int]) -> bool:
@@ -183,7 +179,7 @@ def _may_make_table(primitive: Any, shapes: Sequence[Shape]) -> bool:
     if primitive.name not in ELEMENTWISE or len(shapes) < 2:
         return False
     first, second = shapes[:2]
-    return first != second and _squeezed(first) == _squeezed(second) != ()
+    return first != second and squeezed(first) == squeezed(second) != ()
 
 
 class Broadcasts(Check):

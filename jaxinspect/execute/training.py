@@ -10,6 +10,7 @@ from ..model import Body, Graph, Node, Value
 from ..model.cotangents import Cotangents
 from ..model.paths import is_within
 from ..model.primitives import CALLS, LOOPS, passed_into
+from ..model.tensor import squeezed
 
 _RESCALING = ("mul", "div", "convert_element_type")
 _TOTALLING = ("add", "sub", *_RESCALING)
@@ -93,9 +94,8 @@ class TrainingGraph:
         if value.has_gradient:
             yield holders, value
         for node in readers:  # It may be cast, squeezed or constrained on its way.
-            if len(node.inputs) == len(node.outputs) == 1 and _axes(node.outputs[0]) == _axes(
-                value
-            ):
+            is_unary = len(node.inputs) == len(node.outputs) == 1
+            if is_unary and squeezed(node.outputs[0].shape) == squeezed(value.shape):
                 yield from self._differentiated(node.outputs[0], holders)
 
     @cached_property
@@ -372,10 +372,6 @@ def carried_by(loop: Node) -> dict[int, int]:
 def _differentiable(node: Node) -> list[Value]:
     is_forward = node.phase == "forward" and not node.role
     return [x for x in node.outputs if x.has_gradient] if is_forward else []
-
-
-def _axes(value: Value) -> list[int | str]:
-    return [size for size in value.shape if size != 1]
 
 
 def _holds_backward(node: Node) -> bool:

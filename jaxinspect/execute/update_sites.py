@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from ..model import Location, Node, Value
+from ..model.primitives import PLACEMENTS
 from ..model.progress import Progress
 from .runs import Runs
 
@@ -13,8 +14,10 @@ def updating_node(nodes: Sequence[Node], value: Value) -> Node | None:
     while value.producer is not None:
         node = nodes[value.producer]
         body = node.bodies[-1] if node.bodies else None
-        if body is None and node.location is None and len(node.inputs) == 1:
-            value = node.inputs[0]  # JAX's own, such as the axis that pmap puts back.
+        # JAX adds some of its own, such as the axis that pmap puts back.
+        is_added = body is None and node.location is None and len(node.inputs) == 1
+        if is_added or node.op in PLACEMENTS:
+            value = node.inputs[node.outputs.index(value) if node.op in PLACEMENTS else 0]
             continue
         if body is None or len(body.outputs) != len(node.outputs) or not body.nodes:
             break

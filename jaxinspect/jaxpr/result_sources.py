@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from jax import dtypes
 
-from ..model.primitives import Link
+from ..model.primitives import COPIES, RESHAPES, Link
 from .dataflow import ForwardAnalysis
 from .jaxprs import Atom, Equation, Jaxpr, Literal, open_jaxpr
 
@@ -22,11 +22,7 @@ MOVES = frozenset(
     | {"slice", "split", "stack", "tile", "unstack"}
 )
 """The primitives that put elements in other places."""
-CHOICES = MOVES | {
-    *("select_n", "min", "max", "broadcast_in_dim", "reshape", "squeeze", "transpose"),
-    *("convert_element_type", "copy", "stage", "stop_gradient"),
-    *("device_put", "reshard", "sharding_constraint"),
-}
+CHOICES = MOVES | COPIES | RESHAPES | {"select_n", "min", "max", "transpose"}
 """Those whose every element is one of their operands'."""
 
 

@@ -168,6 +168,12 @@ CONTROL_FLOW = LOOPS | BRANCHES
 MAPS = of_kinds(Kind.MAP)
 TRANSPARENT = CALLS | CONTROL_FLOW | MAPS
 """All whose results are the outputs of their bodies."""
+PLACEMENTS = frozenset({"device_put", "mesh_cast", "pvary", "reshard", "sharding_constraint"})
+"""They change where an array is, or what its type says of that."""
+COPIES = PLACEMENTS | {"convert_element_type", "copy", "stage", "stop_gradient"}
+"""They give their operand again, perhaps in another dtype."""
+RESHAPES = frozenset({"broadcast_in_dim", "reshape", "squeeze"})
+"""Among other things, they add and drop axes of size 1, as `pmap` does around its body."""
 ELEMENTWISE = frozenset({
     "abs", "acos", "add", "add_any", "and", "asin", "atan", "atan2", "ceil", "clamp", "cos", "cosh",
     "digamma", "div", "eq", "erf", "erfc", "exp", "exp2", "expm1", "floor", "ge", "gt",

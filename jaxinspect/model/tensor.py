@@ -1,9 +1,12 @@
 """The type of an array, without its contents."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import TypeVar
 
+_Size = TypeVar("_Size")
 _KINDS = {"float": "f", "bfloat": "bf", "int": "i", "uint": "u", "complex": "c"}
 _SPEC_ENTRY = re.compile(r"\([^()]*\)|'[^']*'|\w+")
 
@@ -74,3 +77,7 @@ class Tensor:
 def _short_type(dtype: str, shape: tuple[int | str, ...]) -> str:
     short = re.sub(r"^[a-z]+(?=\d)", lambda kind: _KINDS.get(kind[0], kind[0]), dtype)
     return f"{short}[{','.join(map(str, shape))}]"
+
+
+def squeezed(shape: Iterable[_Size]) -> tuple[_Size, ...]:
+    return tuple(size for size in shape if size != 1)

@@ -14,8 +14,9 @@ from .._jax.jaxprs import manual_axes
 from ..hooks.replaying import replaying
 from ..jaxpr.interpreter import REBUILDABLE, WithAux, as_operands, interpret, rebuild_control_flow
 from ..jaxpr.jaxprs import ClosedJaxpr, Equation, Jaxpr, open_jaxpr
+from ..model.primitives import PLACEMENTS
 
-_UNCHANGED = ("pvary", "pbroadcast", "mesh_cast", "reshard", "sharding_constraint")
+_UNCHANGED = PLACEMENTS - {"device_put"}
 _SUMS = ("psum", "psum2", "psum_invariant")
 
 SHARD_AXES = core.Primitive("shard_axes")

@@ -6,12 +6,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
+from ...capture.kernels import Kernel
 from ...execute.runs import Run
 from ...execute.training import training_loop
 from ...hooks import tags
 from ...jaxpr.bodies import walk
-from ...jaxpr.jaxprs import open_jaxpr
-from ...model import Finding, Graph, Location, Trace
+from ...jaxpr.jaxprs import Jaxpr
+from ...model import Finding, Graph, Location, Trace, Value
 from ...model.text import common_start
 from ...pysource.frames import Owner
 from ...pysource.sites import Site
@@ -78,18 +79,18 @@ class LostUpdates(Check):
         finding.node = node_at(trace, site.location)
         return finding
 
-    def _states(self, function: RecordedFunction, jaxpr: Any) -> Iterator[Finding]:
+    def _states(self, function: RecordedFunction, jaxpr: Jaxpr) -> Iterator[Finding]:
         """Look for a new version of an input that the function, or else its caller, drops."""
-        statement, eqns = _statement_at(function.location), open_jaxpr(jaxpr).eqns
+        statement = _statement_at(function.location)
         if not (statement and statement.loop and _lost_targets(statement)):
             statement = None
-        has_gradient = any(tags.marks_of(x.source_info.name_stack).is_backward for x in eqns)
-        if not (statement or has_gradient):
+        indices = self.runs.steps.indices(function.series)[1].tolist()
+        gradients = self._gradients_given(indices[-1]) if indices else set()
+        if not (statement or gradients or _has_backward(jaxpr)):
             return
-        versions = Versions(jaxpr, self.sites)
+        versions = Versions(jaxpr, self.sites, gradients)
         returned = {n for version in versions.results for n in version.of}
         yield from self._not_returned(function, versions, versions.steps.keys() - returned)
-        indices = self.runs.steps.indices(function.series)[1].tolist()
         if not (statement and returned) or len(indices) < _FEWEST_CALLS:
             return
         log = self.runs.steps.log
@@ -103,6 +104,22 @@ class LostUpdates(Check):
                 n: x for n, x in enumerate(versions.results) if before.results[n] not in given
             }
             yield from self._not_passed_on(function, graph, statement, dropped, fixed, is_stateful)
+
+    def _gradients_given(self, index: int) -> set[int]:
+        """The arguments of a call that come from a function that only takes a gradient."""
+        log, found = self.runs.steps.log, set[int]()
+        made: dict[Kernel, Sequence[Version]] = {}
+        with suppress(OutOfReachError):
+            for position, value in enumerate(log.operation(index).arguments):
+                if not ((maker := log.maker_of(value)) and (jaxpr := maker.kernel.jitted_jaxpr())):
+                    continue
+                if maker.kernel not in made:
+                    versions = Versions(jaxpr, self.sites) if _has_backward(jaxpr) else None
+                    made[maker.kernel] = versions.results if versions and not versions.steps else ()
+                results = made[maker.kernel]
+                if results and results[maker.results.index(value)].has_gradient:
+                    found.add(position)
+        return found
 
     def _not_passed_on(
         self,
@@ -123,7 +140,7 @@ class LostUpdates(Check):
         lost: set[int] = set()
         for position, path in enumerate(graph.body.output_names):
             version, result = results.get(position, Version()), graph.outputs[position]
-            old = {n for n in version.of & fixed if graph.inputs[n].dtype == result.dtype}
+            old = {n for n in version.of & fixed if _is_alike(graph.inputs[n], result)}
             use = statement.use_of(_target_of(statement, path)) if old else Use.READ
             # Other results merely look like an input, as a residual does.
             evolves = version.has_gradient or not (version.whole and result.type.is_inexact)
@@ -188,6 +205,14 @@ class LostUpdates(Check):
         return Finding(
             self.kind, "warning", at, title, message, remedy, trace=function.trace, cause=cause
         )
+
+
+def _has_backward(jaxpr: Jaxpr) -> bool:
+    return any(tags.marks_of(x[-1].source_info.name_stack).is_backward for x in walk(jaxpr))
+
+
+def _is_alike(old: Value, new: Value) -> bool:
+    return (old.shape, old.dtype) == (new.shape, new.dtype)
 
 
 def _is_sweep(graph: Graph, fixed: set[int]) -> bool:

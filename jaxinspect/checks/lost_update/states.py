@@ -1,19 +1,18 @@
 """Which values of a jaxpr are new versions of its inputs."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from ...hooks import tags
 from ...jaxpr.jaxprs import Equation, Jaxpr, Literal, open_jaxpr
+from ...model.primitives import COPIES, RESHAPES
+from ...model.tensor import squeezed
 from ...pysource.sites import Sites
 from ..programs import LocatingAnalysis
 
-_SAME = frozenset(
-    {"convert_element_type", "copy", "stop_gradient", "sharding_constraint", "select_n"}
-    | {"max", "min", "clamp"}
-)
+_SAME = COPIES | {"select_n", "max", "min", "clamp"}
 
 
 @dataclass(frozen=True)
@@ -37,12 +36,16 @@ class Version:
 class Versions(LocatingAnalysis[Version]):
     bottom = Version()
 
-    def __init__(self, jaxpr: Jaxpr, sites: Sites) -> None:
+    def __init__(self, jaxpr: Jaxpr, sites: Sites, gradients: Container[int] = ()) -> None:
+        """`gradients` has the inputs that come from a backward pass of another function."""
         super().__init__(sites)
         self.steps: dict[int, tuple[Equation, ...]] = {}
         """For each input, the path of the first equation that adds a gradient's step to it."""
-        count = len(open_jaxpr(jaxpr).invars)
-        self.results = self.run(jaxpr, [Version(frozenset([n])) for n in range(count)])
+        inputs = [
+            Version(has_gradient=True) if n in gradients else Version(frozenset([n]))
+            for n in range(len(open_jaxpr(jaxpr).invars))
+        ]
+        self.results = self.run(jaxpr, inputs)
 
     def join(self, facts: Sequence[Version]) -> Version:
         return Version(
@@ -55,6 +58,8 @@ class Versions(LocatingAnalysis[Version]):
     def apply(self, eqn: Equation, operands: Sequence[Version]) -> Sequence[Version]:
         if tags.marks_of(eqn.source_info.name_stack).is_backward:
             return [Version(has_gradient=True)] * len(eqn.outvars)
+        if eqn.primitive.name == "device_put":  # It may place several arrays at once.
+            return operands
         return super().apply(eqn, operands)
 
     def transfer(self, eqn: Equation, operands: Sequence[Version]) -> Sequence[Version]:
@@ -80,6 +85,8 @@ class Versions(LocatingAnalysis[Version]):
                 if type(eqn.invars[factor]) is Literal or (shapes[scaled] and not shapes[factor]):
                     given = operands[scaled]
                     return replace(given, whole=frozenset(), decayed=given.whole or given.decayed)
+        if op in RESHAPES and squeezed(shapes[0]) == squeezed(np.shape(eqn.outvars[0].aval)):
+            return operands[0]
         if op in _SAME:
             return self.join(operands[1:] if op == "select_n" else operands)
         return self.bottom

@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...execute.frames import Frame, is_call
+from ...execute.shards import DebuggerFrame
 from ...model import Finding, Graph, Location, Node, Value
-from ...model.primitives import LOOPS
+from ...model.primitives import BRANCHES, COPIES, LOOPS, MAPS, RESHAPES
+from ...model.tensor import squeezed
 from ...numerics import conditioning, errors
 from ...numerics.errors import on_host
 from ...numerics.origins import ADDITIONS
@@ -27,6 +29,7 @@ _NEGLIGIBLE = 1e-10
 """An update of this share of a value would not move it in any number of steps."""
 _STEADY = 0.25
 """An update that changes by more than this when the state is nudged has converged."""
+_PASSING = COPIES | RESHAPES | {"select_n"}
 _EAGER_ADDITIONS = frozenset({"add", "sub", "subtract"})
 
 
@@ -65,7 +68,7 @@ class Updates:
         half = errors.eps_of(self.dtype) * 2 ** np.floor(np.log2(abs(self.example[0]))) / 2
         more = f" and {len(self.names) - 1:,} more" if len(self.names) > 1 else ""
         message = joined(
-            f"{self.names[0]}{more}, kept in {self.dtype}, stays unchanged: "
+            f"{self.names[0]}{more}, kept in {self.dtype}, stay{'' if more else 's'} unchanged: "
             f"{self.lost / self.total:.0%} of the update is too small for that dtype, "
             "and rounds away.",
             f"An element of {old} gets an update of {update}, and needs about {half:.2g} to move.",
@@ -120,7 +123,7 @@ class _Addition(NamedTuple):
 
 
 def _addition(graph: Graph, result: Value) -> _Addition | None:
-    """The sum that a value is, beneath any calls, loops, conversions and selections."""
+    """The sum that a value is, beneath any calls, loops, maps, copies and selections."""
     pending: list[tuple[Value, tuple[_Holder, ...]]] = [(result, ())]
     seen: set[Value] = set()
     while pending:
@@ -131,10 +134,11 @@ def _addition(graph: Graph, result: Value) -> _Addition | None:
         node = graph.nodes[value.producer]
         if node.op in ADDITIONS:
             return _Addition(node, holders)
-        bodies = node.bodies if is_call(node) or node.op == "cond" else ()
+        bodies = node.bodies if is_call(node) or node.op in BRANCHES | MAPS else ()
         bodies = node.bodies[-1:] if node.op in LOOPS else bodies
-        if bodies or node.op in ("convert_element_type", "select_n", "sharding_constraint"):
-            pending += [(x, holders) for x in reversed(node.inputs) if x.shape == value.shape]
+        if bodies or node.op in _PASSING:
+            alike = (x for x in node.inputs if squeezed(x.shape) == squeezed(value.shape))
+            pending += reversed([(x, holders) for x in alike])
         position = node.outputs.index(value)
         for body in reversed(bodies):
             holder = _Holder(node, position < len(body.carries))
@@ -157,7 +161,7 @@ def measured(trial: Trial, pairs: Mapping[int, int]) -> dict[Any, Updates]:
     run, found = trial.run, dict[Any, Updates]()
     members: dict[Any, list[tuple[Value, Value, np.ndarray]]] = {}
     nodes: dict[Any, Node] = {}
-    frame = run.frame()
+    frame = run.frame(DebuggerFrame)
     for result in trial.results:
         if result.position not in pairs or not result.value.type.is_inexact:
             continue

@@ -96,6 +96,10 @@ KINDS_INSIDE_BIND = {
 """These trace a function from inside `bind`, where everything else only rewrites jaxprs."""
 SHARD_MAP_FILE = "shard_map.py"
 SHARD_MAP = _function("shard_map", "wrapped", "f", "args")
+PMAP_FILE = "pmap.py"
+PMAP = _function("pmap", "wrapped", "args", "kwargs", "infer_params", "jitted_f", since="0.8.3")
+_function("pmap", "infer_params", "static_broadcasted_tuple", "f", since="0.8.3", until="0.8.3")
+_function("pmap", "infer_params", "static_broadcasted_tuple", "wrapped_fun", since="0.9.2")
 CUSTOM_DERIVATIVES_FILE = "custom_derivatives.py"
 BACKWARD_RULE = _function("custom_derivatives", "_flatten_bwd")
 KINDS_OF_RULES = {

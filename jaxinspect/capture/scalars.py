@@ -1,7 +1,7 @@
 """Reads the small results of every call, many calls at a time, and keeps the scalars among them."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -34,12 +34,21 @@ class ScalarRows(NamedTuple):
 class Scalars:
     """The scalar results of one executable, over its calls."""
 
-    def __init__(self, types: Sequence[Any], put: Callable[[np.ndarray], Blob | None]) -> None:
-        """`types` has the shape and dtype of each result."""
+    def __init__(
+        self,
+        types: Sequence[Any],
+        put: Callable[[np.ndarray], Blob | None],
+        per_device: Collection[int] = (),
+    ) -> None:
+        """`types` has the shape and dtype of each result.
+
+        Those at `per_device` are a scalar on each device, and their rows hold the mean.
+        """
+        self.per_device = per_device
         self._types, self._put, self.count = types, put, len(types)
         plain = [n for n, x in enumerate(types) if isinstance(getattr(x, "dtype", None), np.dtype)]
         plain = [n for n in plain if types[n].dtype.itemsize and not arrays.is_ref_type(types[n])]
-        self.positions = [n for n in plain if types[n].shape == ()]
+        self.positions = [n for n in plain if types[n].shape == () or n in per_device]
         self.inexact = [n for n in plain if arrays.is_inexact(types[n].dtype) and nbytes(types[n])]
         self._row = _row_type(types, self.positions)
         self._may_lack_memory = any(nbytes(x) >= _LARGE_BYTES for x in types)
@@ -56,7 +65,8 @@ class Scalars:
         def may_go(n: int) -> bool:
             return (self._types[n].shape, self._types[n].dtype) in donated_types
 
-        small = (n for n in self.inexact if self._types[n].shape and not may_go(n))
+        scalars = {*self.positions}
+        small = (n for n in self.inexact if n not in scalars and not may_go(n))
         small = (n for n in small if nbytes(self._types[n]) <= _SMALL_BYTES)
         self.to_copy[:] = filter(may_go, self.positions)
         self.to_read = [*self.positions, *itertools.islice(small, _MOST_SMALL)]
@@ -138,7 +148,18 @@ class Scalars:
             )
         else:
             table, is_read = np.frombuffer(data, self._row), ~np.isin(steps, unread)
-        return ScalarRows(steps, indices, is_read, {n: table[str(n)] for n in self.positions})
+        values = {n: over_devices(table[str(n)]) for n in self.positions}
+        return ScalarRows(steps, indices, is_read, values)
+
+
+def over_devices(rows: np.ndarray) -> np.ndarray:
+    """One number for each row: the mean, if it has one for each device."""
+    if rows.ndim == 1:
+        return rows
+    with np.errstate(invalid="ignore", over="ignore"):
+        wide = rows.astype(complex if rows.dtype.kind == "c" else float)
+        means: np.ndarray = wide.mean(axis=1).astype(rows.dtype)
+    return np.where((rows == rows[:, :1]).all(axis=1), rows[:, 0], means)
 
 
 def joined(parts: Sequence[ScalarRows]) -> ScalarRows:

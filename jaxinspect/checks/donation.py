@@ -158,7 +158,7 @@ class Donations(ErrorCheck):
                 given = map(tensor_of, compress(jaxpr.in_avals, flags))
                 results = [*map(tensor_of, jaxpr.out_avals)]
                 pairs = [*zip(donor.paths, given, strict=False)]
-                is_chosen, at = origin.call is origin.jit_call, self.sites.here()
+                is_chosen, at = not origin.is_wrapped, self.sites.here()
                 self._wasted += filter(
                     None, [_unused_donation(donor.name, pairs, results, at, is_chosen)]
                 )

@@ -9,7 +9,7 @@ from ..jaxpr.dataflow import mark_dependents
 from ..model import Body, Graph, Node, Value
 from ..model.cotangents import Cotangents
 from ..model.paths import is_within
-from ..model.primitives import CALLS, LOOPS, passed_into
+from ..model.primitives import CALLS, COPIES, LOOPS, MAPS, RESHAPES, passed_into
 from ..model.tensor import squeezed
 
 _RESCALING = ("mul", "div", "convert_element_type")
@@ -322,20 +322,32 @@ class TrainingGraph:
         found = [
             (value not in exact, position)
             for position, value in enumerate(self.body.outputs)
-            if value in marked and not value.shape and value.type.is_inexact
+            if value in marked and self._is_scalar(value) and value.type.is_inexact
             if value in exact or not (value in backward or self._is_running_total(value))
         ]
         return [position for is_derived, position in sorted(found) if is_derived == min(found)[0]]
+
+    def _is_scalar(self, value: Value) -> bool:
+        """True also for one number from each device."""
+        node = None if value.producer is None else self.graph.nodes[value.producer]
+        if node and node.op in MAPS and value.shape:
+            return node.bodies[0].outputs[node.outputs.index(value)].shape == (1,)
+        return not value.shape
 
     def _is_running_total(self, value: Value) -> bool:
         """True for a sum or an average over steps, as a metric keeps, which lags the loss."""
         if value in self._state:
             return True
-        if value.producer is None or value.has_gradient:
+        if value.has_gradient:
             return False
+        if value.producer is None:
+            return value in self._operands and self._is_running_total(self._operands[value])
         node = self.graph.nodes[value.producer]
-        terms = [x for x in node.inputs if x.type.is_inexact and not x.shape]
-        return node.op in _TOTALLING and any(map(self._is_running_total, terms))
+        if node.op in CALLS | MAPS:
+            return self._is_running_total(node.bodies[0].outputs[node.outputs.index(value)])
+        terms = [x for x in node.inputs if x.type.is_inexact and not squeezed(x.shape)]
+        is_passed = node.op in _TOTALLING or node.op in COPIES | RESHAPES
+        return is_passed and any(map(self._is_running_total, terms))
 
 
 def training_loop(graph: Graph) -> list[Node]:

@@ -9,6 +9,7 @@ import jax
 
 from ..jaxpr.jaxprs import aval_of
 from ..model import Sharding, Tensor
+from ..model.tensor import IN_TYPE
 
 
 @lru_cache(maxsize=4096)
@@ -22,6 +23,24 @@ def tensor_of(aval: Any) -> Tensor:
     sharding = sharding_of(aval.sharding) if any(axis is not None for axis in spec) else None
     weak = bool(getattr(aval, "weak_type", False))
     return Tensor(shape, dtype, count * getattr(aval.dtype, "itemsize", 0), weak, sharding)
+
+
+@lru_cache(maxsize=4096)
+def as_traced(aval: Any) -> Tensor:
+    """The type as the trace cache knows it: with its mesh and its memory, but not its devices."""
+    tensor = tensor_of(aval)
+    mesh = getattr(getattr(aval, "sharding", None), "mesh", None)
+    if tensor.sharding or mesh is None:
+        return tensor
+    words = [] if mesh.empty else [_mesh_text(mesh)]
+    words += dict.fromkeys(x.name.lower() for x in mesh.axis_types if x.name != "Auto")
+    if getattr(aval, "memory_space", None) is jax.memory.Space.Host:
+        words.append("host memory")
+    return replace(tensor, sharding=Sharding(IN_TYPE + ", ".join(words))) if words else tensor
+
+
+def _mesh_text(mesh: Any) -> str:
+    return f"mesh({', '.join(f'{name}={size}' for name, size in mesh.shape.items())})"
 
 
 def tensor_of_value(value: Any) -> Tensor | None:
@@ -47,8 +66,7 @@ def sharding_of(sharding: Any) -> Sharding:
             (x,) if isinstance(x, str) else x if isinstance(x, tuple) else () for x in sharding.spec
         ]
         parts = tuple(math.prod(sizes[name] for name in names) for names in axes)
-        mesh = ", ".join(f"{name}={size}" for name, size in sizes.items())
-        spec = ", ".join(map(repr, sharding.spec))
-        return Sharding(f"P({spec}) over mesh({mesh})", parts if math.prod(parts) > 1 else ())
+        text = f"P({', '.join(map(repr, sharding.spec))}) over {_mesh_text(sharding.mesh)}"
+        return Sharding(text, parts if math.prod(parts) > 1 else ())
     devices = sorted(sharding.device_set, key=lambda device: device.id)
     return Sharding(", ".join(f"{device.platform}:{device.id}" for device in devices))

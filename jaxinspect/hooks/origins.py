@@ -9,10 +9,13 @@ from itertools import takewhile
 from types import FrameType
 from typing import Any
 
-from .._jax import frames
+import jax
+
+from .._jax import frames, shims
 from ..pysource.frames import Owner, is_jax, locals_of, outward, owner_of, starts_staging
 from ..pysource.functions import (
     Invocation,
+    closure_of,
     code_of,
     is_called_by_user,
     is_jitted_by_jax,
@@ -20,6 +23,7 @@ from ..pysource.functions import (
     name_of,
     owner_of_function,
 )
+from ..pysource.peeking import peek
 
 # An unrecognised trace for one of these is a rewrite. Any other is a kind of its own.
 _ACCOUNTED_FOR = (
@@ -51,6 +55,8 @@ class Origin:
     """The call in the user's terms, where the arguments are known."""
     jit_call: Invocation | None = None
     """The call as `jax.jit` received it. A library's wrapper makes it differ from `call`."""
+    is_wrapped: bool = False
+    """Whether a library's wrapper chose the options of the jit."""
     is_library_function: bool = False
     """Whether the function is a library's, such as a solver, even if the user called it."""
 
@@ -102,17 +108,36 @@ def jit_invocation(function: Any, jit_info: Any, args: Any, kwargs: Any) -> Invo
 
 def of_jit(call: Invocation, frame: FrameType) -> Origin:
     """The origin of a jitted call. `frame` is its innermost frame, JAX's or ours."""
-    kind, entry = "jit", frame
+    kind, entry, pmap = "jit", frame, None
     for caller in _jax_callers(frame):
-        if caller.f_code.co_name in _KINDS_OF_JIT:
+        if (_file_name(caller), caller.f_code.co_name) == (frames.PMAP_FILE, frames.PMAP):
+            pmap = caller
+        elif caller.f_code.co_name in _KINDS_OF_JIT:
             kind, entry = _KINDS_OF_JIT[caller.f_code.co_name], caller
         elif caller.f_code.co_name in _JIT_ENTRIES:
             entry = caller
     origin = _attribute(kind, call, entry)
+    origin.is_wrapped = origin.call is not call
+    if pmap and not origin.is_wrapped:
+        origin.call = _before_flattening(call, locals_of(pmap))
     origin.jit_call = call
     if kind == "jit" and origin.is_users and owner_of_function(call.function) is Owner.JAX:
         origin.is_users = not is_jitted_by_jax(call.function)
     return origin
+
+
+def _before_flattening(call: Invocation, pmap: dict[str, Any]) -> Invocation:
+    """The call of a `pmap`, from the variables of its frame. It passes only leaves to `jit`."""
+    settings, args = closure_of(pmap.get("infer_params")), dict(enumerate(pmap.get("args", ())))
+    function = settings["wrapped_fun"].f if "wrapped_fun" in settings else settings.get("f")
+    static = settings.get("static_broadcasted_tuple")
+    is_its_own = peek(pmap.get("jitted_f"), shims.JIT_FUNCTION) is call.function
+    if not is_its_own or function is None or static is None:
+        return call
+    traced = {n: x for n, x in args.items() if n not in static}, pmap["kwargs"]
+    # Among several processes, the leaves have become global arrays.
+    mapped, kwargs = jax.tree.unflatten(jax.tree.structure(traced), call.args)
+    return Invocation(function, (*(args | mapped).values(),), kwargs, static)
 
 
 def of_running_jit(frame: FrameType) -> Origin | None:

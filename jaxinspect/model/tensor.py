@@ -12,6 +12,8 @@ _SPEC_ENTRY = re.compile(r"\([^()]*\)|'[^']*'|\w+")
 
 ONE_SHARD = "one shard"
 """The text of the sharding of an array inside `shard_map` or `pmap`."""
+IN_TYPE = "on "
+"""How the text of a sharding starts if it says only what JAX's type says, such as the mesh."""
 
 
 @dataclass(frozen=True, slots=True)

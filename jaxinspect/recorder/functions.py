@@ -4,6 +4,8 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+import jax
+
 from .._jax import shims
 from ..capture.call_log import CallLog
 from ..capture.footprints import footprint, jaxpr_footprint, nbytes
@@ -15,6 +17,7 @@ from ..hooks.jit_caches import Compilation, compiled
 from ..hooks.origins import Origin
 from ..jaxpr import building, jaxprs
 from ..model import Trace
+from ..runtime.arrays import is_inexact
 from .caches import Caches
 from .entries import RecordedFunction, Series
 from .identity import IdentityMap
@@ -158,7 +161,7 @@ class RecordedFunctions:
     ) -> RecordedFunction:
         series = self.series[self._traces.function_key(trace, jaxpr)]
         weight = max(sum(map(footprint, (*jaxpr.in_avals, *jaxpr.out_avals))), LEAST_WEIGHT)
-        scalars = Scalars(jaxpr.out_avals, self._log.put)
+        scalars = Scalars(jaxpr.out_avals, self._log.put, _scalars_of_devices(jaxpr))
         scalars.expect_donations(self._log.donated_types)
         sizes = [*map(nbytes, jaxpr.in_avals)], [*map(nbytes, jaxpr.out_avals)]
         function = RecordedFunction(series, trace, kernel, scalars, weight, sizes, sum(sizes[1]))
@@ -186,3 +189,15 @@ class RecordedFunctions:
         self._donations.clear()
         self._uncalled.clear()
         self._known.clear()
+
+
+def _scalars_of_devices(jaxpr: Any) -> set[int]:
+    """The positions of the results that hold one float from each device, as under `pmap`."""
+    inner, found = jaxprs.open_jaxpr(jaxpr), set()
+    for eqn in (x for x in inner.eqns if x.primitive.name == "shard_map"):
+        shards = jaxprs.open_jaxpr(eqn.params["jaxpr"]).outvars
+        pairs = zip(eqn.outvars, shards, strict=True)
+        found |= {id(x) for x, y in pairs if y.aval.shape == (1,) and is_inexact(y.aval.dtype)}
+    if not found or jax.process_count() > 1:  # No process has all of them.
+        return set()
+    return {n for n, x in enumerate(inner.outvars) if id(x) in found}

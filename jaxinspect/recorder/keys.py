@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..graph.arguments import Arguments, describe_static, named_arguments
-from ..graph.tensors import tensor_of
+from ..graph.tensors import as_traced
 from ..hooks import jit_caches
 from ..hooks.origins import Origin
 from ..model import CacheEntry, Key, Tensor
@@ -106,7 +106,7 @@ def _before_recording(
         key = replace(now.key, config=_describe_options(cached.options))
         is_alike = cached.treedefs == list(signature.dynamic_arg_treedefs)
         if is_alike and len(cached.static_values) == len(static_paths):
-            types = dict(zip(now.key.arguments, map(tensor_of, cached.avals), strict=False))
+            types = dict(zip(now.key.arguments, map(as_traced, cached.avals), strict=False))
             static = dict(
                 zip(static_paths, map(describe_static, cached.static_values), strict=True)
             )

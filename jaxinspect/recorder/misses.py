@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from ..model import CacheEntry, Key, Tensor
 from ..model.causes import MissCause, MissKind
+from ..model.tensor import IN_TYPE
 from ..model.text import common_start
 
 _MAX_CHANGES = 3
@@ -115,7 +116,9 @@ def _tensor_change(path: str, old: Tensor, new: Tensor) -> MissCause | None:
         )
         return MissCause(MissKind.TYPE, path, was, now)
     if old.sharding != new.sharding:
-        was, now = (str(x.sharding or "uncommitted") for x in (old, new))
+        is_in_type = any(str(x.sharding).startswith(IN_TYPE) for x in (old, new))
+        unplaced = "on no mesh" if is_in_type else "uncommitted"
+        was, now = (str(x.sharding or unplaced) for x in (old, new))
         return MissCause(MissKind.SHARDING, path, was, now)
     return None
 

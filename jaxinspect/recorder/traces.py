@@ -10,7 +10,7 @@ from typing import Any
 
 from ..graph.arguments import Arguments
 from ..graph.result_names import ResultNames
-from ..graph.tensors import tensor_of
+from ..graph.tensors import as_traced, tensor_of
 from ..hooks import active_traces, jit_caches
 from ..hooks.active_traces import ActiveTrace, trace_closed, trace_opened, trace_staged
 from ..hooks.events import handles
@@ -266,16 +266,15 @@ class Traces:
             # A function that closes over tracers gets them as extra inputs, in front.
             for index, path in zip(reversed(range(len(names))), reversed(paths), strict=False):
                 names[index] = path or names[index]
-        types: dict[str, Tensor] = {
-            x: tensor_of(aval) for x, (_, aval) in zip(names, inputs, strict=True)
-        }
-        trace.arguments = types
+        avals = {x: aval for x, (_, aval) in zip(names, inputs, strict=True)}
+        trace.arguments = {x: tensor_of(aval) for x, aval in avals.items()}
         if arguments and origin.jit_call:
             trace.arguments = arguments.tensors
             if trace.parent:
                 traced.passed = {k: tracers.variable_of(x) for k, x in arguments.leaves.items()}
-            types = {path: types[path] for path in arguments.tensors if path in types}
+            avals = {path: avals[path] for path in arguments.tensors if path in avals}
         traced.input_names = names
+        types = {x: as_traced(aval) for x, aval in avals.items()}
         traced.lookup = self._keys.lookup(origin, arguments, types)
         if trace.name == "<lambda>":
             self._lambdas[trace] = traced.lookup.family

@@ -11,7 +11,7 @@ import numpy as np
 
 from .._jax import shims
 from ..capture.kernels import Kernel, with_original_constants
-from ..capture.scalars import ScalarRows, joined
+from ..capture.scalars import ScalarRows, joined, over_devices
 from ..hooks import executables, tape
 from ..hooks.replaying import replaying
 from ..model.progress import Progress
@@ -168,8 +168,10 @@ class Steps:
             names = dict.fromkeys(function.paths)
             entry = RunEntry(function.series, step, function.trace, function.trace.location, [], 0)
             return replace(entry, names=names, function=function, index=index)
-        read = rows.values if rows.is_read[row] else {}
-        results = [read[n][row, ...] if n in read else None for n in range(kernel.result_count)]
+        read = rows.values.keys() - function.scalars.per_device if rows.is_read[row] else ()
+        results = [
+            rows.values[n][row, ...] if n in read else None for n in range(kernel.result_count)
+        ]
         call = CallEntry(
             function, 0, step, function.location, [None] * kernel.argument_count, results, index
         )
@@ -199,11 +201,14 @@ class Steps:
         rows = self.rows(function)
         for position, column in rows.values.items() if rows.is_read[row] else ():
             again, before = host_view(results[position]), column[row]
-            if again is not None and again != before and not (again != again and before != before):
+            if again is None:
+                continue
+            again = over_devices(again[None])[0]
+            if again != before and not (again != again and before != before):
                 graph = function.trace.graph
                 names = graph.body.output_names if graph else ()
                 name = names[position] if position < len(names) else f"result {position}"
-                text = f"`{name}` = {again[()]} where the run gave {before}"
+                text = f"`{name}` = {again} where the run gave {before}"
                 self._differences[function.series] = self._from_row(function, row), text
                 return
 

@@ -71,7 +71,7 @@ class Precision(Check):
         early = late = updates.measured(first, carried)
         sizes, is_worth_a_replay = first.sizes(), is_16_bit(first.run.graph)
         is_worth_a_replay |= any(x.is_stalled for x in early.values())
-        numbers = {entries[0].number}
+        numbers, types = {entries[0].number}, _types_of(first)
         del first
         bad = (x for x in entries if series.first_bad and x.number == series.first_bad[0])
         for entry in (*bad, *self._first_wrap(series), entries[-1]):
@@ -82,7 +82,7 @@ class Precision(Check):
             if trial := self._trial(entry, progress, may_replay):
                 numbers.add(entry.number)
                 yield 1, _findings_of(trial, sizes, progress)
-                is_alike = entry.function is entries[0].function
+                is_alike = _types_of(trial) == types
                 late = updates.measured(trial, carried) if is_alike else {}
         yield 0, [*updates.findings(early, late)]
 
@@ -114,6 +114,12 @@ class Precision(Check):
             trial = Trial(run)
             return None if trial.is_blind else trial
         return None
+
+
+def _types_of(trial: Trial) -> list[list[str]]:
+    """A first call often has an executable of its own, for a weak type or for NumPy's arrays."""
+    graph = trial.run.graph
+    return [[x.dtype for x in values] for values in (graph.inputs, graph.outputs)]
 
 
 def _findings_of(trial: Trial, sizes: dict[str, float] | None, progress: Progress) -> list[Finding]:

@@ -82,10 +82,19 @@ def name_instances(
     _ScopeTree(sites, dict(paths)).add(graph.body, root)
     _gather_reads(root)
     trained = {path for value, path in paths.items() if value.has_gradient}
+    trained |= _frozen(root, trained, paths)
     _Namer(root, classes, trained).name_children(root, (), root, in_module=False)
     for node in graph.nodes:
         if node.phase == "backward" and node.primal is not None:
             node.module = graph.nodes[node.primal].module
+
+
+def _frozen(root: _Scope, trained: set[Steps], paths: Mapping[Value, Steps]) -> set[Steps]:
+    """The parameters of the layers that no gradient reaches, in a model whose others it does."""
+    models = {path[0] for path in trained}
+    arrays = {y for x, y in paths.items() if x.shape and x.type.is_inexact and y[0] in models}
+    layers = (x for x in root.walk() if x.is_module and x.reads.isdisjoint(trained))
+    return {path for layer in layers for path in layer.reads & arrays}
 
 
 class _ScopeTree:

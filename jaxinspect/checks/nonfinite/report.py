@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax.numpy as jnp
@@ -27,18 +27,21 @@ from .search import (
     BatchSizes,
     ElementRef,
     RootCause,
-    batch_element_of,
-    differentiated_op,
     holders,
-    in_shard,
     is_like,
-    operation_of,
     overflow_before,
-    owner_of_code,
-    steps_of,
     trace_back,
 )
 from .strands import results_of
+from .whereabouts import (
+    RecordedNodes,
+    batch_element_of,
+    differentiated_op,
+    in_shard,
+    operation_of,
+    owner_of_code,
+    steps_of,
+)
 
 _SYMBOLS = {"div": "/", "mul": "*", "sub": "-", "add": "+", "add_any": "+", "pow": "**"}
 
@@ -56,6 +59,7 @@ class Provenance:
     """How often the function that holds the root cause ran."""
     result_step: int | None = None
     """The step that has the result, if its function ran more than once."""
+    nodes: RecordedNodes = field(default_factory=RecordedNodes)
 
     @property
     def refs(self) -> list[ElementRef]:
@@ -139,7 +143,7 @@ def _is_outside_support(refs: list[ElementRef]) -> bool:
 
 
 def _finding(provenance: Provenance, ref: ElementRef, sentences: list[str], remedy: str) -> Finding:
-    refs, run, node = provenance.refs, ref.outermost.run, ref.outermost.node
+    refs, run, node = provenance.refs, ref.outermost.run, provenance.nodes.of(ref)
     noun = noun_of(refs[-1].number)
     when = [*steps_of(ref), *batch_element_of(ref, provenance.batch_sizes)]
     if provenance.calls > 1:
@@ -150,7 +154,7 @@ def _finding(provenance: Provenance, ref: ElementRef, sentences: list[str], reme
     is_elsewhere = step is not None and run is not refs[-1].outermost.run
     later = f" at step {step}" if is_elsewhere else ""
     sentences.append(f"The {noun} reaches {provenance.result}{later}.")
-    path = [x.node.id for x in refs if x.node and x.run is run]
+    path = [y.id for x in refs if x.outermost.run is run and (y := provenance.nodes.of(x))]
     finding = Finding(
         "nonfinite",
         "error" if np.isnan(refs[-1].number) else "warning",
@@ -175,7 +179,7 @@ def _computed(provenance: Provenance, ref: ElementRef) -> Finding:
     node, source = ref.node, provenance.source.ref
     assert node
     numbers = _operands_at(ref, node)
-    evaluation = f"{_formula(node, numbers)} gave {_number_text(ref.number)}{_extent_of(ref)}"
+    evaluation = f"{_formula(provenance, ref)} gave {_number_text(ref.number)}{_extent_of(ref)}"
     op = (provenance.is_backward and differentiated_op(ref)) or node.op
     called = operation_of(ref)
     if op in CUSTOM_CALLS and called:  # A rule that differentiates the user's function itself.
@@ -215,7 +219,7 @@ def _computed(provenance: Provenance, ref: ElementRef) -> Finding:
         and first_nan is not ref
         and first_nan.node
     ):
-        formula = _formula(first_nan.node, _operands_at(first_nan, first_nan.node))
+        formula = _formula(provenance, first_nan)
         sentences.append(f"At {first_nan.node.location}, {formula} then turned it into NaN.")
         related["became NaN"] = first_nan.node.location
     finding = _finding(provenance, ref, sentences, remedy)
@@ -287,8 +291,11 @@ def _operands_at(ref: ElementRef, node: Node) -> list[Any]:
     return [] if any(np.ndim(x) for x in numbers) else numbers
 
 
-def _formula(node: Node, numbers: list[Any]) -> str:
-    words = [*map(_number_text, numbers)] or [str(value.type) for value in node.inputs[:3]]
+def _formula(provenance: Provenance, ref: ElementRef) -> str:
+    node, recorded = ref.node, provenance.nodes.of(ref)
+    assert node
+    operands = recorded.inputs if recorded and recorded.op == node.op else node.inputs
+    words = [*map(_number_text, _operands_at(ref, node))] or [str(x.type) for x in operands[:3]]
     if node.op in _SYMBOLS and len(words) == 2:
         return f"{words[0]} {_SYMBOLS[node.op]} {words[1]}"
     if node.op == "integer_pow":

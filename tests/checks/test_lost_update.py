@@ -110,6 +110,28 @@ def test_an_equinox_model_that_the_step_updates_and_does_not_return():
     assert found(main, "lost-update", "does not return").cause == "not-returned"
 
 
+def test_moments_that_are_dropped_where_another_function_takes_the_gradient():
+    slope_of = jax.jit(jax.grad(loss))
+
+    @jax.jit
+    def forgetful(w, moments, slope):
+        updates, _new_moments = ADAM.update(slope, moments)  # <- here
+        return optax.apply_updates(w, updates), moments
+
+    @jax.jit
+    def right(w, moments, slope):
+        updates, moments = ADAM.update(slope, moments)
+        return optax.apply_updates(w, updates), moments
+
+    def train(apply):
+        w, moments = jnp.zeros(3), ADAM.init(jnp.zeros(3))
+        for x in BATCHES:
+            w, moments = apply(w, moments, slope_of(w, x))
+
+    assert found(lambda: train(forgetful), "lost-update", "`moments[0]`").cause == "not-returned"
+    assert_silent(lambda: train(right))
+
+
 def test_updates_that_are_kept_get_no_alarm():
     def main():
         base = jnp.zeros(4)

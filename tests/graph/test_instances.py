@@ -200,6 +200,21 @@ def test_linen_layers_go_by_the_keys_of_their_parameters():
     assert modules(graph, "exp") == blocks
 
 
+def test_the_layers_of_a_frozen_backbone_keep_their_own_names():
+    class Probe(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            return nn.Dense(1)(jnp.sin(jax.lax.stop_gradient(LinenBlock()(x))))
+
+    def loss(params, x):
+        return Probe().apply({"params": params}, x).sum()
+
+    params = Probe().init(jax.random.key(0), X)["params"]
+    graph = recorded(jax.jit(jax.grad(loss)), params, X).traces[0].graph
+    layers = ["params['LinenBlock_0']['Dense_0']", "params['Dense_0']"]
+    assert (modules(graph, "dot_general"), modules(graph, "sin")) == (layers, ["params"])
+
+
 def test_a_layer_whose_call_is_that_of_a_private_base_class_is_named():
     model, image = nn.Sequential([nn.Conv(2, (1,)), nn.Conv(2, (1,))]), X[None]
     params = model.init(jax.random.key(0), image)["params"]

@@ -161,6 +161,18 @@ def test_a_changed_config_option_is_named(x):
     )
 
 
+@pytest.mark.parametrize("is_warm", [False, True])
+def test_a_state_that_the_first_step_puts_on_the_mesh_is_named(mesh, x, is_warm):
+    step, split = jax.jit(lambda w, x: w + x), jax.device_put(x, jax.NamedSharding(mesh, P("i")))
+    w = step(x, split) if is_warm else x
+    with ji.record() as recording:
+        step(step(w, split), split)
+
+    last = reasons(recording, "compile")[-1]
+    assert last.startswith("`w` changed sharding: was ")
+    assert last.endswith("mesh(i=2)")
+
+
 def test_a_changed_sharding_is_named(mesh, x):
     step = jax.jit(lambda x: x + 1)
     with ji.record() as recording:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ...execute.frames import UnavailableError
+from ...execute.runs import Run
 from ...jaxpr import jaxprs
 from ...jaxpr.bodies import bodies_of
 from ...jaxpr.result_sources import CHOICES
@@ -17,6 +18,7 @@ from ...model.findings import Severity
 from ...model.primitives import CUSTOM_CALLS
 from ...pysource.frames import Owner, owner_of
 from ...render import units
+from ..expansions import RecordedNodes, on_shard
 from ..locations import locate
 from ..sentences import joined
 from . import causes, elements
@@ -34,9 +36,9 @@ from .search import (
 )
 from .strands import results_of
 from .whereabouts import (
-    RecordedNodes,
     batch_element_of,
     differentiated_op,
+    equations_down_to,
     in_shard,
     operation_of,
     owner_of_code,
@@ -59,11 +61,20 @@ class Provenance:
     """How often the function that holds the root cause ran."""
     result_step: int | None = None
     """The step that has the result, if its function ran more than once."""
-    nodes: RecordedNodes = field(default_factory=RecordedNodes)
+    _nodes: dict[Run, RecordedNodes] = field(default_factory=dict)
 
     @property
     def refs(self) -> list[ElementRef]:
         return [*self.source.ref.onward()]
+
+    def node_of(self, ref: ElementRef) -> Node | None:
+        """Return an element's node in the recorded graph, even inside an expansion."""
+        outer = ref.outermost
+        if not (ref.holder and ref.node):
+            return outer.node
+        if outer.run not in self._nodes:
+            self._nodes[outer.run] = RecordedNodes(outer.run)
+        return (outer.node, *self._nodes[outer.run].of(equations_down_to(ref)))[-1]
 
     def reached(self) -> set[int]:
         """Return the positions of all the results that the root cause can spoil in the last run."""
@@ -143,7 +154,7 @@ def _is_outside_support(refs: list[ElementRef]) -> bool:
 
 
 def _finding(provenance: Provenance, ref: ElementRef, sentences: list[str], remedy: str) -> Finding:
-    refs, run, node = provenance.refs, ref.outermost.run, provenance.nodes.of(ref)
+    refs, run, node = provenance.refs, ref.outermost.run, provenance.node_of(ref)
     noun = noun_of(refs[-1].number)
     when = [*steps_of(ref), *batch_element_of(ref, provenance.batch_sizes)]
     if provenance.calls > 1:
@@ -154,7 +165,7 @@ def _finding(provenance: Provenance, ref: ElementRef, sentences: list[str], reme
     is_elsewhere = step is not None and run is not refs[-1].outermost.run
     later = f" at step {step}" if is_elsewhere else ""
     sentences.append(f"The {noun} reaches {provenance.result}{later}.")
-    path = [y.id for x in refs if x.outermost.run is run and (y := provenance.nodes.of(x))]
+    path = [y.id for x in refs if x.outermost.run is run and (y := provenance.node_of(x))]
     finding = Finding(
         "nonfinite",
         "error" if np.isnan(refs[-1].number) else "warning",
@@ -292,7 +303,7 @@ def _operands_at(ref: ElementRef, node: Node) -> list[Any]:
 
 
 def _formula(provenance: Provenance, ref: ElementRef) -> str:
-    node, recorded = ref.node, provenance.nodes.of(ref)
+    node, recorded = ref.node, provenance.node_of(ref)
     assert node
     operands = recorded.inputs if recorded and recorded.op == node.op else node.inputs
     words = [*map(_number_text, _operands_at(ref, node))] or [str(x.type) for x in operands[:3]]
@@ -411,10 +422,7 @@ def _number_text(number: Any) -> str:
 
 
 def _place_text(index: ElementIndex, shard: Mapping[str, int]) -> str:
-    text = f" at [{', '.join(map(str, index))}]" if index else ""
-    # JAX names the axis of a `pmap` that has none, with a private name.
-    axes = ", ".join(f"{n}" if f"{x}".startswith("_") else f"{x}={n}" for x, n in shard.items())
-    return f"{text} on shard {axes}" if shard else text
+    return (f" at [{', '.join(map(str, index))}]" if index else "") + on_shard(shard)
 
 
 def extent(array: Any, index: ElementIndex, place: str | None = None) -> str:

@@ -1,16 +1,14 @@
 """Says where an element is: in which operation, loop step, shard and batch element."""
 
-from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 
 from ...hooks import tags
 from ...hooks.tags import is_batched
-from ...jaxpr.bodies import bodies_of, walk
 from ...jaxpr.jaxprs import Equation
 from ...model import Call, Location, Node
-from ...model.primitives import CONTROL_FLOW, LOOPS
+from ...model.primitives import LOOPS
 from ...pysource.frames import Owner, frames_of, owner_of
 from ...transforms.single_device import SHARD_AXES
 from .elements import ElementIndex
@@ -127,34 +125,7 @@ def batch_element_of(ref: ElementRef, sizes: BatchSizes) -> list[str]:
     return [f"vmap batch element {x}" for x in positions]
 
 
-class RecordedNodes:
-    """Gives an element's node in the recorded graph, though the search expanded its `shard_map`."""
-
-    def __init__(self) -> None:
-        self._inside: dict[Node, dict[Hashable, list[Node]]] = {}
-
-    def of(self, ref: ElementRef) -> Node | None:
-        outer = ref.outermost
-        if not (ref.holder and ref.node and outer.node):
-            return outer.node
-        if outer.node not in self._inside:
-            self._inside[outer.node] = _nodes_by_origin(outer)
-        key = _origin_of(_equations_around(ref)[::-1]), ref.node.phase
-        found = self._inside[outer.node].get(key, [])
-        return next((x for x in found if x.op == ref.node.op), found[0] if found else outer.node)
-
-
-def _nodes_by_origin(holder: ElementRef) -> dict[Hashable, list[Node]]:
-    assert holder.node
-    found = defaultdict[Hashable, list[Node]](list)
-    [(_, body), *_] = bodies_of(holder.frame.equation(holder.node))
-    inside = holder.run.graph.nodes[holder.node.id + 1 :]
-    for node, path in zip(inside, walk(body, revisit=True), strict=False):
-        found[_origin_of(path), node.phase].append(node)
-    return found
-
-
-def _origin_of(path: Sequence[Equation]) -> Hashable:
-    """An expansion keeps each equation's traceback, and inlines all calls but `jit`."""
-    around = (x for x in path[:-1] if x.primitive.name in CONTROL_FLOW | {"jit"})
-    return tuple(id(x.source_info.traceback) for x in (*around, path[-1]))
+def equations_down_to(ref: ElementRef) -> list[Equation]:
+    """From the top of the recorded run. An expansion stands in the place of its `shard_map`."""
+    outer = equations_down_to(ref.holder)[:-1] if ref.holder else []
+    return outer + _equations_around(ref)[::-1]

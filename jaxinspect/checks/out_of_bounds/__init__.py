@@ -1,32 +1,26 @@
 """An index that JAX silently clamps, fills or drops."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, fields, replace
-from typing import Any
+from dataclasses import replace
 
-import jax
 import numpy as np
 
 from ...execute.frames import Frame, UnavailableError, descend
-from ...execute.runs import NotReplayableError, Run
+from ...execute.runs import NotReplayableError
 from ...execute.taps import Reading, Tap, Taps
 from ...hooks.replaying import replaying
 from ...hooks.tags import is_batched
-from ...jaxpr import jaxprs, side_effects
-from ...jaxpr.bodies import walk
-from ...jaxpr.interpreter import zeros_of
-from ...jaxpr.jaxprs import Jaxpr
 from ...jaxpr.paths import EqnPath
 from ...model import Finding, Location, Node
 from ...model.progress import Progress, silent
-from ...recorder.entries import RecordedOperation, RunEntry, Series, is_deleted, strong
-from ...transforms.single_device import shard_map_to_vmap
+from ...recorder.entries import RecordedOperation, RunEntry, Series
 from ..check import Check, Outcome
-from ..locations import EqnFrames, eqn_path_within, locate, loop_steps_of, node_at
+from ..locations import EqnFrames, eqn_path_within, locate, loop_steps_of
 from .accesses import IndexingCall, IndexingOp, OutOfBoundsIndex, describe, is_access, remedy
 from .intent import is_masked, is_sentinel, may_be_masked, may_be_unselected
+from .shards import Unsharded, as_recorded, frame_of, without_shards
 
 _EXAMINED = 3
 """After this many harmless bad indices on one line, the rest are assumed harmless."""
@@ -57,7 +51,7 @@ class OutOfBounds(Check):
         entries = (
             self.runs.with_small_inputs(taps, progress) if may_replay else self.runs.steps.kept
         )
-        for number, entry in enumerate(_without_shards(entries) if may_replay else entries):
+        for number, entry in enumerate(without_shards(entries) if may_replay else entries):
             progress("Checking indices", number / len(entries))
             skipped = entry.number - checked[entry.series] if entry.trace else 0
             checked[entry.series] += 1
@@ -132,33 +126,25 @@ class OutOfBounds(Check):
             bad.is_mapped = is_mapped
             node, is_harmless = None, False
             with suppress(NotReplayableError, UnavailableError), replaying(entry.context):
-                if reached := inner and descend(_frame_of(run), inner, bad.step_in):
+                if reached := inner and descend(frame_of(run), inner, bad.step_in):
                     frame, node = reached
                     is_harmless = _judge(bad, frame, node, may_replay)
             if is_harmless:
                 continue
+            steps = loop_steps_of(frame) if node else {}
+            if isinstance(entry, Unsharded):
+                entry = entry.original
+                node, steps = as_recorded(bad, self.runs.run_of(entry), eqn_path)
             call = f"in call {entry.number} of `{run.name}`" if entry.trace and entry.number else ""
             title = f"Index {bad.given} is out of bounds for size {bad.size}"
             finding = Finding(self.kind, "error", at, title, describe(bad, call), remedy(bad))
-            if isinstance(entry, Unsharded):
-                finding.node, entry = node_at(entry.trace, at), entry.original
-            elif node:
-                finding.node, finding.loop_steps = node.id, loop_steps_of(frame)
+            if node:
+                finding.node, finding.loop_steps = node.id, steps
                 locate(finding, node)
             finding.cause, finding.subject = "bad-index", f"{bad.given}/{bad.size}"
             finding.step = entry.number if entry.trace else None
             return replace(finding, phase="forward", trace=entry.trace)
         return None
-
-
-def _frame_of(run: Run) -> Frame:
-    """Open a run with zeros for its lost inputs, on which the indices do not depend."""
-    avals = [var.aval for var in jaxprs.open_jaxpr(run.jaxpr).invars]
-    inputs = [
-        zeros_of(aval) if x is None or is_deleted(x) else x
-        for x, aval in zip(run.inputs, avals, strict=True)
-    ]
-    return replace(run, inputs=inputs).frame()
 
 
 def _judge(bad: OutOfBoundsIndex, frame: Frame, node: Node, may_replay: bool) -> bool:
@@ -185,45 +171,3 @@ def _judge(bad: OutOfBoundsIndex, frame: Frame, node: Node, may_replay: bool) ->
                 bad.point_at(indices, is_outside & one[..., None])
                 break
     return is_harmless
-
-
-@dataclass(eq=False, kw_only=True)
-class Unsharded(RunEntry):
-    """A call with its `shard_map`s rewritten for one device, so that they can be replayed."""
-
-    original: RunEntry
-
-
-def _without_shards(entries: Iterable[RunEntry]) -> Iterator[RunEntry]:
-    """Replace each call that indexes inside a `shard_map` by an `Unsharded` one."""
-    known: dict[int, dict[str, Any] | None] = {}
-    for entry in entries:
-        if not (entry.is_call and entry.operations):
-            yield entry
-            continue
-        [call] = entry.operations
-        with replaying(entry.context):
-            if (key := id(jaxpr := call.params["jaxpr"])) not in known:
-                plain = (
-                    shard_map_to_vmap(side_effects.strip_effects(jaxpr))
-                    if _is_expandable(jaxpr)
-                    else None
-                )
-                known[key] = {"jaxpr": plain, "name": call.params["name"]} if plain else None
-            if params := known[key]:
-                call = call._replace(args=[*map(_on_host, call.args)], params=params)
-        parts = {x.name: getattr(entry, x.name) for x in fields(entry)}
-        parts["operations"] = [call]
-        yield Unsharded(**parts, original=entry) if params else entry
-
-
-def _is_expandable(jaxpr: Jaxpr) -> bool:
-    """True if a `shard_map` indexes, and no callback's result would have to be faked."""
-    maps = (x[-1] for x in walk(jaxpr) if x[-1].primitive.name == "shard_map")
-    has_access = any(is_access(x[-1]) for eqn in maps for x in walk(eqn.params["jaxpr"]))
-    return has_access and not any(map(side_effects.obstacle_of, jaxprs.open_jaxpr(jaxpr).eqns))
-
-
-def _on_host(array: Any) -> Any:
-    array = strong(array)
-    return array if is_deleted(array) else jax.device_get(array)

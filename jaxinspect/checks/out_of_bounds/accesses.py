@@ -1,8 +1,8 @@
 """The indexing primitives and their bounds, and the wording for an index that exceeds them."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import PurePath
 from types import CodeType
@@ -19,6 +19,7 @@ from ...jaxpr.paths import EqnPath
 from ...pysource.frames import Owner, owner_of
 from ...pysource.sites import Site
 from ...render.units import shorten
+from ..expansions import on_shard
 from ..locations import EqnFrames
 from ..sentences import joined
 
@@ -179,6 +180,8 @@ class OutOfBoundsIndex:
     steps: tuple[int, ...] = ()
     position: tuple[int, ...] = ()
     """Its position in the array of indices."""
+    shard: Mapping[Any, int] = field(default_factory=dict)
+    """Inside `shard_map`, its place along each mesh axis."""
     count: int = 1
     total: int = 1
     array: str = ""
@@ -260,7 +263,8 @@ def _circumstances(bad: OutOfBoundsIndex, call: str) -> str:
     position = bad.position
     if bad.is_mapped and position:
         parts.append(f"in vmap batch element {position[0]}")
-    elif bad.total > 1:
+    elif position:
         parts.append(f"at position {list(position)} of the indices")
+    parts += [on_shard(bad.shard).strip()] if bad.shard else []
     share = f" ({bad.count:,} of {bad.total:,} are out of bounds)" if bad.total > 1 else ""
     return f"It is first seen {', '.join(parts)}{share}." if parts else ""

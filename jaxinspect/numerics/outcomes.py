@@ -1,7 +1,7 @@
 """What every kind of comparison starts from, and what it gives."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -10,12 +10,11 @@ import jax
 from ..execute.frames import UnavailableError
 from ..execute.runs import NotReplayableError, Run
 from ..jaxpr import jaxprs, side_effects
-from ..jaxpr.bodies import walk
 from ..model import Graph, Node, Value
 from ..model.partings import ComparedRun
 from ..recorder.entries import is_deleted
-from ..transforms.single_device import shard_map_to_vmap
 from .reports import result_names
+from .shards import opened
 from .sides import Side
 from .sweeps import Observation, Sweep
 
@@ -54,16 +53,7 @@ class Candidate:
     @cached_property
     def run(self) -> Run:
         """With each `shard_map` as a `vmap`, so that a search can look inside it."""
-        run = self.original
-        has_map = any(path[-1].primitive.name == "shard_map" for path in walk(run.jaxpr))
-        plain = has_map and not self.has_callbacks and shard_map_to_vmap(run.jaxpr)
-        if not plain:
-            return run
-        inputs = [jax.device_get(x) if _is_spread(x) else x for x in run.inputs]
-        opened = replace(run, jaxpr=plain, inputs=inputs, known_graph=None, trace=None)
-        for value, named in zip(opened.graph.inputs, run.graph.inputs, strict=True):
-            value.name = named.name
-        return opened
+        return opened(self.original)
 
     @property
     def has_callbacks(self) -> bool:
@@ -152,10 +142,6 @@ class Candidate:
             steps = data.first.loop_steps.items()
             data.first.loop_steps = {y: n for x, n in steps if (y := self.drawn(x)) is not None}
         return Outcome(data, lambda node, steps: values_of(back[node], steps))
-
-
-def _is_spread(array: Any) -> bool:
-    return isinstance(array, jax.Array) and len(array.devices()) > 1
 
 
 def node_of(at: Observation | None) -> int | None:

@@ -1,20 +1,43 @@
-"""A result of a `shard_map` that is declared the same on all devices, and is not."""
+"""Opens `shard_map` for a search, and finds a result that is wrongly declared the same on all."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import jax
 import numpy as np
 
 from ..execute.runs import Run
+from ..jaxpr import jaxprs, side_effects
+from ..jaxpr.bodies import walk
 from ..model import Node, Value
 from ..model.partings import Parting
 from ..model.primitives import MAPS
 from ..runtime.arrays import is_key
 from ..runtime.devices import label_of
+from ..transforms.single_device import shard_map_to_vmap
 from . import errors, reports
 from .origins import Reading
 from .sides import Side, SideFrame
+
+
+def opened(run: Run) -> Run:
+    """The run with each `shard_map` as a `vmap`. Itself, if it has none or cannot be rewritten."""
+    has_map = any(path[-1].primitive.name == "shard_map" for path in walk(run.jaxpr))
+    if not has_map or any(map(side_effects.obstacle_of, jaxprs.open_jaxpr(run.jaxpr).eqns)):
+        return run
+    if (jaxpr := shard_map_to_vmap(run.jaxpr)) is None:
+        return run
+    inputs = [jax.device_get(x) if _is_spread(x) else x for x in run.inputs]
+    plain = replace(run, jaxpr=jaxpr, inputs=inputs, known_graph=None, trace=None)
+    for value, named in zip(plain.graph.inputs, run.graph.inputs, strict=True):
+        value.name = named.name
+    plain.graph.body.output_names = run.graph.body.output_names
+    return plain
+
+
+def _is_spread(array: Any) -> bool:
+    return isinstance(array, jax.Array) and len(array.devices()) > 1
 
 
 class _Replicas:

@@ -4,7 +4,9 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optax
+import pytest
 from diagnosing import assert_silent, found
+from flax import nnx
 
 BATCHES = [jnp.full((4, 3), n / 4) for n in range(1, 6)]
 ADAM = optax.adam(0.1)
@@ -130,6 +132,43 @@ def test_moments_that_are_dropped_where_another_function_takes_the_gradient():
 
     assert found(lambda: train(forgetful), "lost-update", "`moments[0]`").cause == "not-returned"
     assert_silent(lambda: train(right))
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        optax.MultiSteps(ADAM, 2),
+        optax.inject_hyperparams(optax.adamw)(optax.constant_schedule(0.1)),
+    ],
+    ids=["accumulated", "injected"],
+)
+def test_an_nnx_optimizer_that_updates_a_scalar_in_place(optimizer):
+    @nnx.jit
+    def step(model, optimizer, x):
+        optimizer.update(model, nnx.grad(lambda m: loss(m.scale * m.w[...], x))(model))
+
+    def main():
+        model = nnx.Dict(w=nnx.Param(jnp.ones(3)), scale=nnx.Param(jnp.float32(2)))
+        state = nnx.Optimizer(model, optimizer, wrt=nnx.Param)
+        for x in BATCHES:
+            step(model, state, x)
+
+    assert_silent(main)
+
+
+def test_a_state_that_is_returned_in_another_form_is_not_lost():
+    @jax.jit
+    def step(w, moments, x):
+        updates, _ = ADAM.update(slope := jax.grad(loss)(w, x), moments)
+        renewed = jax.tree.map(lambda x: jnp.sin(slope.sum() + x).astype(x.dtype), moments)
+        return optax.apply_updates(w, updates), jax.tree.map(abs, renewed)
+
+    def main():
+        state = jnp.zeros(3), ADAM.init(jnp.zeros(3))
+        for x in BATCHES:
+            state = step(*state, x)
+
+    assert_silent(main)
 
 
 def test_updates_that_are_kept_get_no_alarm():

@@ -390,6 +390,25 @@ def test_an_index_inside_a_shard_map_is_one_into_the_shard(mesh, through):
     assert finding.details["result"] == "f32[2,3], first bad at [0, 2] on shard i=1"
 
 
+def test_a_shard_map_outside_jit_is_sent_to_jit_and_not_to_a_larger_budget(mesh):
+    roots = jax.shard_map(lambda x: jnp.sqrt(x), mesh=mesh, in_specs=jax.P(), out_specs=jax.P())
+    [finding] = recorded(lambda: roots(-jnp.ones(2))).diagnose()
+    assert (finding.kind, finding.severity) == ("nonfinite", "error")
+    assert "jax.jit" in finding.remedy
+    assert "max_bytes" not in str(finding)
+
+
+def test_a_loop_inside_a_shard_map_is_opened_at_the_bad_step(mesh):
+    @jax.shard_map(mesh=mesh, in_specs=jax.P(None, "i"), out_specs=jax.P(None, "i"))
+    def roots(rows):
+        return lax.map(lambda row: jnp.sqrt(row), rows)  # <- here
+
+    finding = found(lambda: jax.jit(roots)(jnp.ones((5, 2)).at[3, 1].set(-1)), "nonfinite")
+    nodes = finding.trace.graph.nodes
+    assert nodes[finding.node].op == "sqrt"
+    assert {nodes[n].op: step for n, step in finding.loop_steps.items()} == {"scan": 3}
+
+
 def test_a_product_and_a_scalar_inside_a_shard_map_that_has_two_axes():
     def overflow(x):
         return jnp.full((3, 1), 1e30) @ x

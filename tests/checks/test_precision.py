@@ -353,6 +353,41 @@ def test_weights_stand_still_where_each_call_scans_over_an_epoch(length):
     assert not of_precision(lambda: train("bfloat16", 1e-2))
 
 
+@pytest.mark.parametrize("start", [0.0, 1e-6])
+def test_a_schedule_that_warms_up_and_decays_is_judged_by_its_middle_too(start):
+    def train(peak):
+        optimizer = optax.adam(optax.warmup_cosine_decay_schedule(start, peak, 5, 40, 1e-6))
+
+        @jax.jit
+        def step(w, moments):
+            change, moments = optimizer.update(jax.grad(lambda w: (w**2).sum())(w), moments)
+            return optax.apply_updates(w, change), moments
+
+        state = (w := 4 + normal(16, dtype="bfloat16")), optimizer.init(w)
+        for _ in range(40):
+            state = step(*state)
+        return np.array_equal(state[0], w)
+
+    assert [train(1e-4), train(0.1)] == [True, False]
+    assert [x.cause for x in of_precision(lambda: train(1e-4))] == ["update"]
+    assert not of_precision(lambda: train(0.1))
+
+
+def test_a_cancellation_inside_a_shard_map(mesh):
+    @jax.shard_map(mesh=mesh, in_specs=jax.P("i"), out_specs=jax.P("i"))
+    def variance(x):
+        squares = (x**2).mean(1)
+        return squares - x.mean(1) ** 2  # <- here
+
+    x = 1e4 + normal(4, 100)
+    finding = found(lambda: jax.jit(variance)(x), "precision", "cancel")
+    assert finding.trace.graph.nodes[finding.node].op == "sub"
+    assert_silent(lambda: jax.jit(variance)(x - 1e4))
+    outside_jit = recorded(lambda: variance(x))
+    outside_jit.diagnose()
+    assert outside_jit.unchecked["the precision of"] == 1
+
+
 @pytest.mark.parametrize("length", [5, 2_000_000])
 def test_a_clock_that_stands_still_in_a_loop_gets_one_finding(length):
     def tick(_, time):

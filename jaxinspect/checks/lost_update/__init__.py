@@ -4,6 +4,7 @@ import ast
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import compress
 from typing import Any
 
 from ...capture.kernels import Kernel
@@ -18,7 +19,7 @@ from ...pysource.frames import Owner
 from ...pysource.sites import Site
 from ...pysource.syntax import MUTATORS, down_to_statement, expression_at
 from ...recorder.entries import RecordedFunction
-from ...replay.plans import OutOfReachError
+from ...replay.plans import LoggedOperation, LogReader, OutOfReachError
 from ..check import Check
 from ..locations import EqnFrames, node_at
 from ..programs import distinct_runs
@@ -85,16 +86,20 @@ class LostUpdates(Check):
         if not (statement and statement.loop and _lost_targets(statement)):
             statement = None
         indices = self.runs.steps.indices(function.series)[1].tolist()
-        gradients = self._gradients_given(indices[-1]) if indices else set()
+        if len(indices) < _FEWEST_CALLS:
+            return
+        gradients = self._gradients_given(indices[-1])
         if not (statement or gradients or _has_backward(jaxpr)):
             return
         versions = Versions(jaxpr, self.sites, gradients)
         returned = {n for version in versions.results for n in version.of}
-        yield from self._not_returned(function, versions, versions.steps.keys() - returned)
-        if not (statement and returned) or len(indices) < _FEWEST_CALLS:
-            return
         log = self.runs.steps.log
         first, before, last = (log.operation(indices[n]) for n in (0, -2, -1))
+        if stepped := versions.steps.keys() - returned:
+            stepped -= _renewed(log, before, last, versions.results)
+            yield from self._not_returned(function, versions, stepped)
+        if not (statement and returned):
+            return
         pairs = enumerate(zip(first.arguments, last.arguments, strict=False))
         fixed = {n for n, (x, y) in pairs if x == y}
         if fixed & returned and (graph := function.trace.graph) and not _is_sweep(graph, fixed):
@@ -175,8 +180,16 @@ class LostUpdates(Check):
             for site in versions.frames_of(versions.steps[position]).user[:1]:
                 if site.location != function.location:  # Else the step is all a library's.
                     by_site.setdefault(site, set()).add(position)
+        working = {
+            site
+            for n in (versions.steps.keys() - positions if by_site else ())
+            for site in versions.frames_of(versions.steps[n]).user[:1]
+        }
         for site, lost in by_site.items():
             statement = _statement_of(site)
+            # A bare call of which some update is kept works in place, and so drops nothing.
+            if site in working and statement and isinstance(statement.statement, ast.Expr):
+                continue
             if statement and _lost_targets(statement) and (graph := function.trace.graph):
                 names = _argument_names(graph, lost)
                 message = joined(
@@ -205,6 +218,19 @@ class LostUpdates(Check):
         return Finding(
             self.kind, "warning", at, title, message, remedy, trace=function.trace, cause=cause
         )
+
+
+def _renewed(
+    log: LogReader, before: LoggedOperation, last: LoggedOperation, results: Sequence[Version]
+) -> set[int]:
+    """The arguments that a call got anew from the one before, in whatever way it made them."""
+    sources, found = log.sources_of(last.index, before.index), set()
+    for n in compress(range(len(before.arguments)), log.fed_by(last.index, before.index)):
+        is_own = sources[n] in before.results and len(before.results) == len(results)
+        is_copy = is_own and results[before.results.index(sources[n])] == Version(frozenset([n]))
+        if not (is_copy or sources[n] == before.arguments[n]):
+            found.add(n)
+    return found
 
 
 def _has_backward(jaxpr: Jaxpr) -> bool:

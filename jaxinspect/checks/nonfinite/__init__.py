@@ -25,7 +25,6 @@ from ...pysource.functions import code_of
 from ...recorder.entries import RunEntry, Series, readable
 from ...replay.plans import OutOfReachError
 from ..check import Check, Evidence, Outcome, Unchecked
-from ..locations import loop_steps_of
 from ..sentences import joined
 from .elements import is_finite
 from .first_sight import HANDLED, KIND, at_first_sight, only_read, severity_of
@@ -183,10 +182,7 @@ class Nonfinite(Check):
                     finding.severity, finding.message = "note", joined(finding.message, HANDLED)
                 origin = provenance.source.ref.outermost
                 if finding.trace and origin.run.trace is finding.trace:
-                    finding.step, finding.loop_steps = (
-                        origin.run.number,
-                        loop_steps_of(origin.frame),
-                    )
+                    finding.step, finding.loop_steps = origin.run.number, provenance.loop_steps()
                 if origin.run.is_rewritten:
                     finding.node, finding.path, finding.loop_steps = None, (), {}
                 yield finding

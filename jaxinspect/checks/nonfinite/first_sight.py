@@ -69,10 +69,8 @@ def only_read(series: Series, step: int, has_nan: bool) -> Finding:
     function, noun = series.functions[0], "NaN" if has_nan else "infinity"
     trace, has_recovered = function.trace, series.last_good > series.last_bad
     title = f"{noun[0].upper()}{noun[1:]} in a result of `{trace.name}`"
-    message = (
-        f"There is {noun} in a result of `{trace.name}`, first seen at step {step}. That call's "
-        "arrays were too large to keep within max_bytes."
-    )
+    seen = f"There is {noun} in a result of `{trace.name}`, first seen at step {step}."
+    message = f"{seen} That call's arrays were too large to keep within max_bytes."
     program = f"recording.program({trace.name!r}, step={step})"
     program += ".adjoint(with_result=True)" if trace.kind == "grad" else ""
     remedy = (
@@ -81,6 +79,9 @@ def only_read(series: Series, step: int, has_nan: bool) -> Finding:
     if function.kernel and function.kernel.is_shared:
         message = f"There is {noun} in this rank's shards of a result, first seen at step {step}."
         remedy = NEEDS_ALL_RANKS
+    elif trace.kind == "shard_map" and not function.kernel:
+        message = f"{seen} Outside jit, the operations inside a `shard_map` are not recorded."
+        remedy = "Put `jax.jit` around the `shard_map`, and record it again to find the line."
     # One level lower for an infinity, and one lower if later calls were finite again.
     severity = SEVERITIES[(not has_nan) + has_recovered]
     finding = Finding(KIND, severity, function.location or trace.location, title, message, remedy)

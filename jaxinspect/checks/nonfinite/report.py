@@ -15,11 +15,11 @@ from ...jaxpr.bodies import bodies_of
 from ...jaxpr.result_sources import CHOICES
 from ...model import Finding, Node
 from ...model.findings import Severity
-from ...model.primitives import CUSTOM_CALLS
+from ...model.primitives import CUSTOM_CALLS, LOOPS
 from ...pysource.frames import Owner, owner_of
 from ...render import units
 from ..expansions import RecordedNodes, on_shard
-from ..locations import locate
+from ..locations import locate, loop_steps_of
 from ..sentences import joined
 from . import causes, elements
 from .elements import ElementIndex
@@ -69,12 +69,21 @@ class Provenance:
 
     def node_of(self, ref: ElementRef) -> Node | None:
         """Return an element's node in the recorded graph, even inside an expansion."""
-        outer = ref.outermost
+        return (ref.outermost.node, *self._recorded(ref))[-1]
+
+    def loop_steps(self) -> dict[int, int]:
+        """Return the step of each loop around the root cause, by its id in the recorded graph."""
+        ref = self.source.ref
+        outer = loop_steps_of(ref.outermost.frame)
+        loops = [x.id for x in self._recorded(ref)[:-1] if x.op in LOOPS][len(outer) :]
+        return outer | dict(zip(loops, loop_steps_of(ref.frame).values(), strict=False))
+
+    def _recorded(self, ref: ElementRef) -> tuple[Node, ...]:
         if not (ref.holder and ref.node):
-            return outer.node
-        if outer.run not in self._nodes:
-            self._nodes[outer.run] = RecordedNodes(outer.run)
-        return (outer.node, *self._nodes[outer.run].of(equations_down_to(ref)))[-1]
+            return ()
+        if (run := ref.outermost.run) not in self._nodes:
+            self._nodes[run] = RecordedNodes(run)
+        return self._nodes[run].of(equations_down_to(ref))
 
     def reached(self) -> set[int]:
         """Return the positions of all the results that the root cause can spoil in the last run."""

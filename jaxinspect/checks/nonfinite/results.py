@@ -171,9 +171,11 @@ def bad_results(runs: Runs, kept: Sequence[RunEntry]) -> Iterator[list[BadResult
 
 
 def _most_telling_first(result: BadResult) -> tuple[bool, ...]:
-    """Last of all, a loss comes before the metrics beside it."""
+    """Last of all, a loss comes before the metrics beside it, and they before a library's state."""
     kind = result.may_be_meant, bool(result.index), not np.isnan(result.number)
-    return *kind, not result.is_always_read, not result.value.has_gradient
+    paths = result.run.graph.body.output_names
+    is_state = bool(paths) and not paths[result.position].startswith("result")
+    return *kind, not result.is_always_read, not result.value.has_gradient, is_state
 
 
 def _bad_runs(runs: Runs, entries: list[RunEntry], used: Set[int]) -> Iterator[BadRun]:

@@ -7,6 +7,7 @@ A few runs of each function are evaluated again in float64. `results` searches t
 
 from collections.abc import Iterator
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 
@@ -84,7 +85,18 @@ class Precision(Check):
                 yield 1, _findings_of(trial, sizes, progress)
                 is_alike = _types_of(trial) == types
                 late = updates.measured(trial, carried) if is_alike else {}
-        yield 0, [*updates.findings(early, late)]
+
+        def midway() -> dict[Any, updates.Updates]:
+            # A power of two before the last, so that both make an update if gradients accumulate.
+            last = entries[-1].number
+            back = 2 ** (2 * last // 3).bit_length() // 2
+            with suppress(OutOfReachError):
+                entry = self.runs.steps.at(series, last - back)
+                if (trial := self._trial(entry, progress)) and _types_of(trial) == types:
+                    return updates.measured(trial, carried)
+            return {}
+
+        yield 0, [*updates.findings(early, late, midway)]
 
     def _first_wrap(self, series: Series) -> Iterator[RunEntry]:
         """The first call at which an integer result jumps by more than half of its range."""

@@ -13,6 +13,7 @@ from ...numerics import conditioning, errors, products, reports
 from ...numerics.errors import on_host
 from ...numerics.float64 import LEAST_HASH_FACTOR, narrowed
 from ...numerics.origins import Cause, Origin, Pair, Reading
+from ...numerics.shards import opened
 from ...render.partings import error_text
 from ..nonfinite.results import is_guarded
 from ..sentences import joined
@@ -186,6 +187,9 @@ def findings(
     wanted = conditioning.unexplained(trial.wide, true, _change)[:_MOST_SEARCHES]
     if not wanted:
         return
+    if (plain := opened(trial.run)) is not trial.run:
+        yield from findings(Trial(plain, trial.run), sizes, progress)
+        return
     pair = Pair(trial.own, trial.wide, wanted, progress)
     for value, at, stepped in zip(wanted, pair.ours.results, pair.ours.arrays, strict=True):
         result, error = chosen[value]
@@ -258,15 +262,19 @@ def _finding(origin: Origin, result: Result, error: float, trial: Trial) -> Find
     effect += f", an error of {error_text(error)}." if error < math.inf else "."
     steps = reports.loop_steps(run.graph, origin.hop.at.place)
     step = f"That is in step {next(iter(steps.values())):,} of a loop." if steps else ""
-    message = joined(reports.explanation(origin), step, effect)
-    finding = finding_at(run, node, cause.value, title, message, remedy)
+    recorded = trial.recorded_node(node)
+    has_shards = recorded and recorded.outputs[0].shape != node.outputs[0].shape
+    shards = "That index has an axis for the shards too." if has_shards else ""
+    message = joined(reports.explanation(origin), shards, step, effect)
+    finding = finding_at(trial.recorded, recorded, cause.value, title, message, remedy)
+    finding.location = node.location or finding.location
     if error == math.inf and not is_gradient:
         finding.severity = "error"
     if cause is Cause.CANCELLATION and _is_about_zero(result, is_iterated=bool(steps)):
         finding.severity = "note"
     if cause is Cause.UNDERFLOW and steps and _has_died_out(result):
         finding.severity = "note"
-    if finding.node is not None:
+    if finding.node is not None and recorded is node:
         finding.loop_steps, finding.path = steps, (node.id, *(x.id for x in origin.through))
     other = origin.rounded_at and origin.rounded_at.location
     if other and other != finding.location:

@@ -1,7 +1,7 @@
 """One recorded run, beside what float64 gives for it."""
 
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ from ...execute.runs import Run
 from ...execute.summaries import is_numeric
 from ...hooks import tags
 from ...jaxpr import jaxprs
+from ...jaxpr.bodies import walk
 from ...model import Finding, Graph, Node, Value
 from ...numerics.errors import EPS32, eps_of, on_host
 from ...numerics.float64 import Float64
@@ -18,6 +19,7 @@ from ...numerics.reports import result_names
 from ...numerics.sides import Side, is_sampler
 from ...recorder.entries import is_deleted
 from ...runtime.arrays import is_key
+from ..expansions import RecordedNodes
 from ..locations import locate
 
 KIND = "precision"
@@ -67,9 +69,9 @@ def _left_by_differentiation(jaxpr: Any) -> set[int]:
 
 
 class Trial:
-    def __init__(self, run: Run) -> None:
-        """It raises `NotReplayableError`."""
-        self.run = run
+    def __init__(self, run: Run, recorded: Run | None = None) -> None:
+        """It raises `NotReplayableError`. `recorded` is the run that `run` was rewritten from."""
+        self.run, self.recorded = run, recorded or run
         jaxpr = jaxprs.open_jaxpr(run.jaxpr)
         self.own, self.wide = Side(run, STEPPED_OPERATIONS), Float64(run, STEPPED_OPERATIONS)
         # Outside jit, the random numbers are at hand.
@@ -109,6 +111,12 @@ class Trial:
             x is None or is_deleted(x) or not getattr(x, "is_fully_addressable", True)
             for x in arrays
         )
+
+    def recorded_node(self, node: Node) -> Node | None:
+        if self.run is self.recorded:
+            return node
+        path = next(islice(walk(self.run.jaxpr, revisit=True), node.id, None))
+        return (None, *RecordedNodes(self.recorded).of(path))[-1]
 
     def sizes(self) -> dict[str, float]:
         return {x.name: float(np.abs(on_host(x.exact)).max(initial=0)) for x in self.results}

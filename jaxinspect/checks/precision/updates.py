@@ -1,7 +1,8 @@
 """A state that stands still, because each update is too small for its dtype."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -217,10 +218,21 @@ def _is_lasting(early: Updates | None, late: Updates) -> bool:
     return early.is_stalled or late.total >= _UNDIMINISHED**2 * early.total > 0
 
 
-def findings(early: Mapping[Any, Updates], late: Mapping[Any, Updates]) -> Iterator[Finding]:
-    """From a function's first call and its last."""
+def findings(
+    early: Mapping[Any, Updates],
+    late: Mapping[Any, Updates],
+    measure_midway: Callable[[], Mapping[Any, Updates]],
+) -> Iterator[Finding]:
+    """From a function's first call and its last, and if need be from one between them.
+
+    A schedule that warms up and then decays has next to no update at either end.
+    """
+    midway = cache(measure_midway)
     for key, updates in late.items():
-        if _is_lasting(early.get(key), updates) and updates.finding:
+        if not (updates.finding and updates.is_stalled and key in early):
+            continue
+        may_last = not early[key].total or _is_lasting(early[key], updates)
+        if may_last and _is_lasting(midway().get(key, early[key]), updates):
             yield updates.finding
 
 

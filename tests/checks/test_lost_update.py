@@ -171,6 +171,23 @@ def test_a_state_that_is_returned_in_another_form_is_not_lost():
     assert_silent(main)
 
 
+def test_a_function_that_only_measures_the_update_which_another_makes():
+    slope_of = jax.jit(jax.grad(loss))
+
+    @jax.jit
+    def size_of_update(moments, slope):
+        updates, _ = ADAM.update(slope, moments)
+        return jnp.linalg.norm(updates)
+
+    def main():
+        w, moments = jnp.zeros(3), ADAM.init(jnp.zeros(3))
+        for x in BATCHES:
+            size_of_update(moments, slope_of(w, x))
+            w, moments = adam_step(w, moments, x)
+
+    assert_silent(main)
+
+
 def test_updates_that_are_kept_get_no_alarm():
     def main():
         base = jnp.zeros(4)

@@ -4,7 +4,6 @@ import ast
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from itertools import compress
 from typing import Any
 
 from ...capture.kernels import Kernel
@@ -223,14 +222,14 @@ class LostUpdates(Check):
 def _renewed(
     log: LogReader, before: LoggedOperation, last: LoggedOperation, results: Sequence[Version]
 ) -> set[int]:
-    """The arguments that a call got anew from the one before, in whatever way it made them."""
-    sources, found = log.sources_of(last.index, before.index), set()
-    for n in compress(range(len(before.arguments)), log.fed_by(last.index, before.index)):
-        is_own = sources[n] in before.results and len(before.results) == len(results)
-        is_copy = is_own and results[before.results.index(sources[n])] == Version(frozenset([n]))
-        if not (is_copy or sources[n] == before.arguments[n]):
-            found.add(n)
-    return found
+    """The arguments that were computed anew between two calls, by the first or by other code."""
+    made = dict(zip(before.results, results, strict=False))
+    pairs = zip(before.arguments, log.sources_of(last.index, before.index), strict=False)
+    return {
+        n
+        for n, (old, new) in enumerate(pairs)
+        if new != old and new >= 0 and made.get(new) != Version(frozenset([n]))
+    }
 
 
 def _has_backward(jaxpr: Jaxpr) -> bool:

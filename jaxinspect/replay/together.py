@@ -37,34 +37,40 @@ class JointReplay:
         while True:
             try:
                 plan = self._steps.log.plan_together([(index, wanted)], latest)
-                offer = {"start": plan.first_shared, "calls": _digest(plan)}
+                offer = {"start": plan.first_shared, "calls": self._digest(plan, index)}
             except OutOfReachError as error:
                 plan, offer = Plan(), {"problem": str(error)}
             offers = self._meeting.exchange("plan", offer)
             for rank, other in enumerate(offers):
                 if "problem" in other:
                     raise AloneError(f"rank {rank} cannot replay that step, as {other['problem']}")
-            if all(x == offer for x in offers):
+            # Their checkpoints may differ all the same, since the first comes by each rank's clock.
+            if all(x["calls"] == offer["calls"] for x in offers):
                 return plan
             earliest = min(x["start"] for x in offers)
             if earliest == latest:
                 raise AloneError("the ranks did not make the same calls in the same order")
             latest = earliest
 
+    def _digest(self, plan: Plan, index: int) -> str:
+        """Of the shared calls, each with its distance from the operation at `index`.
 
-def _digest(plan: Plan) -> str:
-    """Of the shared calls. A replay that could stop halfway would leave the other ranks waiting."""
-    names = []
-    for kernel in (x.kernel for x in plan.operations):
-        params = kernel.held_params()
-        if params is None or kernel.callbacks:
-            reason = "takes a callback's result" if params else "is gone"
-            raise OutOfReachError(f"a function that it ran {reason}")
-        if kernel.is_shared:
-            names.append(f"{params.get('name', kernel.primitive.name)} {kernel.argument_count}")
-    if len(names) > MOST_CALLS:
-        raise OutOfReachError(f"its checkpoint is over {MOST_CALLS:,} calls back")
-    return hashlib.sha256("\n".join(names).encode(errors="replace")).hexdigest()
+        A replay that could stop halfway would leave the other ranks waiting.
+        """
+        names = {}
+        for operation in plan.operations:
+            kernel, params = operation.kernel, operation.kernel.held_params()
+            if params is None or kernel.callbacks:
+                reason = "takes a callback's result" if params else "is gone"
+                raise OutOfReachError(f"a function that it ran {reason}")
+            if kernel.is_shared:
+                name = params.get("name", kernel.primitive.name)
+                names[operation.index] = f"{name} {kernel.argument_count}"
+        if len(names) > MOST_CALLS:
+            raise OutOfReachError(f"its checkpoint is over {MOST_CALLS:,} calls back")
+        between = map(self._steps.log.operation, range(min(names, default=index), index + 1))
+        lines = (names.get(x.index, "") for x in between if x.kernel.is_shared)
+        return hashlib.sha256("\n".join(lines).encode(errors="replace")).hexdigest()
 
 
 def gathered(array: Any) -> Any:

@@ -8,6 +8,7 @@ import sys
 import time
 from contextlib import suppress
 
+import jax
 import pytest
 
 import jaxinspect as ji
@@ -119,6 +120,27 @@ def test_four_ranks_trace_a_late_nan_of_one_rank_to_its_line(launch, tmp_path):
     assert [x.rank for x in ji.load(tmp_path / "run.rank2.jir").processes] == [2]
 
 
+@pytest.mark.skipif(jax.__version_info__ < (0, 8), reason="Its calls count as unchecked there")
+def test_a_pmap_over_two_ranks(launch, tmp_path):
+    script = """
+def step(layer, x):
+    error = lambda layer: jnp.log(layer["w"] * x).sum()  # <- here
+    loss, slope = jax.value_and_grad(error)(layer)
+    return {"w": layer["w"] + 0.1 * jax.lax.pmean(slope["w"], "d")}, loss
+
+mapped, count = jax.pmap(step, "d"), jax.local_device_count()
+layer = {"w": np.ones((count, 3), "float32")}
+for n in range(6):
+    layer, loss = mapped(layer, np.full((count, 3), -1 if (n, rank) == (5, 1) else 2, "float32"))
+loss.block_until_ready()
+"""
+    outputs_of(launch(script))
+    recording = ji.load(tmp_path / "run.jir")
+    [finding] = [x for x in recording.findings if x.is_at_least("warning")]
+    assert finding.location.text.endswith("# <- here"), recording
+    assert (finding.step, [*finding.trace.arguments]) == (5, ["layer['w']", "x"])
+
+
 def test_a_nan_is_named_as_the_user_knows_the_result(launch, tmp_path):
     script = """
 from flax import nnx
@@ -167,6 +189,20 @@ print("line", recording.diagnose(all_ranks=True)[0].message)
     assert "`log`" in healthy and "`log`" in faulty
     [finding] = ji.load(tmp_path / "run.jir").findings
     assert finding.ranks == (1,) and ", on rank 1" in str(finding)
+
+
+def test_ranks_agree_on_a_replay_though_only_one_has_made_a_checkpoint(launch):
+    script = """
+import jaxinspect as ji
+step = jax.jit(lambda x: jnp.log(x).sum())
+with ji.record() as recording:
+    for n in range(6):
+        if (n, rank) == (2, 1):
+            recording._live.runs.call_buffer.log.due = 0.0
+        step(spread(np.full(4, -1 if n == 5 else 1))).block_until_ready()
+print(recording.diagnose(all_ranks=True))
+"""
+    assert all("`log` got a negative input" in x for x in outputs_of(launch(script, options=())))
 
 
 def test_a_rank_that_saves_before_the_other_begins_is_of_the_same_job(launch, tmp_path):

@@ -172,7 +172,9 @@ def bad_results(runs: Runs, kept: Sequence[RunEntry]) -> Iterator[list[BadResult
 
 def _most_telling_first(result: BadResult) -> tuple[bool, ...]:
     """Last of all, a loss comes before the metrics beside it, and they before a library's state."""
-    kind = result.may_be_meant, bool(result.index), not np.isnan(result.number)
+    function = result.entry.function
+    is_array = result.index and not (function and result.position in function.scalars.per_device)
+    kind = result.may_be_meant, bool(is_array), not np.isnan(result.number)
     paths = result.run.graph.body.output_names
     is_state = bool(paths) and not paths[result.position].startswith("result")
     return *kind, not result.is_always_read, not result.value.has_gradient, is_state

@@ -179,7 +179,7 @@ def _walk(value: Any, leaf: InputLeaf) -> Iterator[tuple[Any, InputLeaf]]:
     if callable(value):
         is_library = owner_of_function(type(value).__call__) is not Owner.USER
         leaf = leaf._replace(layer=leaf.path if is_library else None)
-    has_collections = isinstance(value, Mapping) and isinstance(value.get("params"), Mapping)
+    has_collections = isinstance(dict(container[0]).get("['params']"), Mapping)
     for step, child in container[0]:
         is_state = leaf.is_state or (has_collections and step != "['params']")
         yield from _walk(child, leaf._replace(path=leaf.path + step, is_state=is_state))

@@ -11,6 +11,8 @@ from ..jaxpr.jaxprs import aval_of
 from ..model import Sharding, Tensor
 from ..model.tensor import IN_TYPE
 
+_MOST_DEVICES = 8
+
 
 @lru_cache(maxsize=4096)
 def tensor_of(aval: Any) -> Tensor:
@@ -57,6 +59,17 @@ def tensor_of_value(value: Any) -> Tensor | None:
 @lru_cache(maxsize=4096)
 def placed(tensor: Tensor, sharding: Any) -> Tensor:
     return tensor if sharding is None else replace(tensor, sharding=sharding_of(sharding))
+
+
+def as_compiled(tensor: Tensor, sharding: Any) -> Tensor:
+    """As `placed`. Meshes that print alike get executables of their own if their devices differ."""
+    tensor, mesh = placed(tensor, sharding), getattr(sharding, "mesh", None)
+    ids = [x.id for x in mesh.devices.flat] if isinstance(mesh, jax.sharding.Mesh) else []
+    if not tensor.sharding or ids == [*range(len(ids))]:
+        return tensor
+    shown = ", ".join(map(str, ids[:_MOST_DEVICES])) + (", …" if ids[_MOST_DEVICES:] else "")
+    text = f"{tensor.sharding} of devices {shown}"
+    return replace(tensor, sharding=replace(tensor.sharding, text=text))
 
 
 def sharding_of(sharding: Any) -> Sharding:

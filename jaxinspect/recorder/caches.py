@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ..graph.tensors import placed, tensor_of
+from ..graph.tensors import as_compiled, tensor_of
 from ..hooks import fastpath, jit_caches, origins
 from ..hooks.events import Listener, handles
 from ..hooks.executables import QjitUse, qjit_used
@@ -195,7 +195,7 @@ class Caches:
         paths = owner.input_names if is_own and owner and owner.input_names else list(key.arguments)
         by_path = dict(zip(reversed(paths), reversed(shardings), strict=False))
         arguments = {
-            path: placed(tensor, by_path.get(path)) for path, tensor in key.arguments.items()
+            path: as_compiled(tensor, by_path.get(path)) for path, tensor in key.arguments.items()
         }
         key = replace(key, arguments=arguments, config=key.config | request.options)
 

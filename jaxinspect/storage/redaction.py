@@ -11,6 +11,7 @@ from pathlib import PureWindowsPath
 from typing import Any
 
 from ..model import Log
+from ..model.tensor import IN_TYPE
 from .columns import Column
 from .names import Names
 from .retelling import retell
@@ -28,7 +29,11 @@ _DIMENSION = re.compile(r"[\w ,()*+^-]+")
 _HASH_OR_NUMBER = re.compile(r"[0-9a-f]{16}|[\d.e+j()-]*|[-(]?(inf|nan)[\w.+()-]*|True|False")
 _WRAPPED_LITERAL = re.compile(r"TypedInt\(-?\d+, dtype=\w+\)|\w+(<\w+>)?\[[\d,]*\](\(…\))?")
 _AXIS = r"(?:'\w+'|None|UNCONSTRAINED|[(), ])"
-_SHARDING = re.compile(rf"P\({_AXIS}*\) over mesh\((\w+=\d+(, )?)*\)|(\w+:\d+(, )?)+|one shard")
+_MESH = r"mesh\((\w+=\d+(, )?)*\)"
+_SHARDING = re.compile(
+    rf"P\({_AXIS}*\) over {_MESH}( of devices [\d, …]+)?|(\w+:\d+(, )?)+|one shard"
+    rf"|{IN_TYPE}(({_MESH}|explicit|manual|host memory)(, )?)+"
+)
 _ERROR_TYPE = re.compile(r"[A-Za-z_]\w*(?=: |\n|$)")
 
 

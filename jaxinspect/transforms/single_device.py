@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from jax.interpreters import batching, mlir
 
 from .._jax import api_util, core, source_info_util
 from .._jax.jaxprs import manual_axes
+from ..hooks import tags
 from ..hooks.replaying import replaying
 from ..jaxpr.interpreter import REBUILDABLE, WithAux, as_operands, interpret, rebuild_control_flow
 from ..jaxpr.jaxprs import ClosedJaxpr, Equation, Jaxpr, open_jaxpr
@@ -39,7 +41,7 @@ def _note_axis(mapped: Any, operands: Any, places: Any, axes: Any) -> tuple[Any,
 batching.fancy_primitive_batchers[SHARD_AXES] = _note_axis
 
 
-def expanded(eqn: Equation) -> ClosedJaxpr | None:
+def expanded(eqn: Equation, is_backward: bool = False) -> ClosedJaxpr | None:
     """A `shard_map` or a `pallas_call` as a plain jaxpr, in which `SHARD_AXES` marks each float.
 
     None for any other equation, and for one that needs a real mesh or kernel.
@@ -47,7 +49,14 @@ def expanded(eqn: Equation) -> ClosedJaxpr | None:
     expand = {"shard_map": _WithShardAxes().over_shards, "pallas_call": over_grid}.get(
         eqn.primitive.name
     )
-    return _staged(lambda *arrays: expand(eqn)(*arrays), eqn.invars) if expand else None
+    if expand is None:
+        return None
+
+    def function(*arrays: Any) -> Any:
+        with tags.backward_pass() if is_backward else nullcontext():
+            return expand(eqn)(*arrays)
+
+    return _staged(function, eqn.invars)
 
 
 def shard_map_to_vmap(closed: Jaxpr) -> ClosedJaxpr | None:

@@ -347,7 +347,7 @@ def _mask_of(refs: list[ElementRef], may_branch: bool = True) -> Node | None:
         for value, number in zip(node.inputs, _operands_at(ref, node), strict=False):
             if value.shape != ref.value.shape:
                 continue
-            start = ElementRef(ref.run, ref.frame, value, ref.index)
+            start = ElementRef(ref.run, ref.frame, value, ref.index, holder=ref.holder)
             if number == 0:
                 zero = trace_back(start, lambda *_: None, (lambda array: array == 0,))
                 nodes = [x.node for x in zero.ref.onward() if x.node]

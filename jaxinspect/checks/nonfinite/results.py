@@ -151,7 +151,7 @@ def bad_results(runs: Runs, kept: Sequence[RunEntry]) -> Iterator[list[BadResult
         for strand, positions in strands.items():
             is_trial = entry.trace is not None and (
                 _is_rejected_call(bad, strand, entries, runs)
-                or (_is_skipped(entry, strand, entries, runs) and not _only_metrics_are_bad(bad))
+                or (_is_skipped(entry, strand, entries, runs) and not _are_metrics(bad, positions))
             )
             found: list[BadResult] = []
             for position in positions:
@@ -281,13 +281,18 @@ def _is_skipped(entry: RunEntry, strand: Strand, entries: list[RunEntry], runs: 
     return False
 
 
-def _only_metrics_are_bad(bad: BadRun) -> bool:
-    """True beside a finite loss, if no bad result comes of a gradient. No guard minds those."""
-    _, run, positions = bad
+def _are_metrics(bad: BadRun, positions: Iterable[int]) -> bool:
+    """True beside a finite loss, for results that come of no gradient. No guard minds those."""
+    run = bad.run
     values = run.output_values
     losses = {n for n, _ in readable(run.outputs) if values[n].has_gradient and not values[n].shape}
+    if not losses:  # It may be returned unscaled, or as a mean over the devices.
+        forward = (x for x in run.graph.nodes if x.phase == "forward" and not x.role)
+        scalars = [x for node in forward for x in node.outputs if x.has_gradient and not x.shape]
+        losses = results_of(run, scalars[-1:])
     gradients = [x for node in run.graph.nodes if node.phase == "backward" for x in node.outputs]
-    return bool(losses) and (losses | results_of(run, gradients)).isdisjoint(positions)
+    is_finite_loss = bool(losses) and losses.isdisjoint(bad.positions)
+    return is_finite_loss and results_of(run, gradients).isdisjoint(positions)
 
 
 def _is_rejected_call(bad: BadRun, strand: Strand, entries: Sequence[RunEntry], runs: Runs) -> bool:
@@ -297,7 +302,7 @@ def _is_rejected_call(bad: BadRun, strand: Strand, entries: Sequence[RunEntry], 
     position, is_good = calls.index(entry), partial(_is_good, strand)
     after = next(filter(is_good, calls[position + 1 : position + _MOST_TRIALS]), None)
     # A training that goes on from this step has rejected nothing, though it may look at its loss.
-    if after is None or (runs.steps.taken_from(entry, after) and _only_metrics_are_bad(bad)):
+    if after is None or (runs.steps.taken_from(entry, after) and _are_metrics(bad, bad.positions)):
         return False
     if entry.location and usage_of([entry.location]).is_branched_on:
         return True

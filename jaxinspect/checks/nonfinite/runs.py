@@ -84,8 +84,9 @@ class RunSearch:
     def _source_of(self, start: ElementRef) -> tuple[RootCause, bool]:
         """Return the root cause, and whether it is backward. A bad loss blames the forward pass."""
         source = self._trace_back(start)
+        # The loss of a `shard_map` that is backward as a whole lies outside it.
         backward = (
-            x for x in source.ref.onward() if x.node and x.node.phase == "backward" and not x.holder
+            x for x in source.ref.onward() if _is_backward(x) and not _is_backward(x.holder)
         )
         if (first := next(backward, None)) is None:
             return source, False
@@ -142,6 +143,10 @@ def _start(run: Run, frame: Frame, result: BadResult) -> ElementRef:
     )
 
 
+def _is_backward(ref: ElementRef | None) -> bool:
+    return bool(ref and ref.node and ref.node.phase == "backward")
+
+
 def _line_of(ref: ElementRef) -> Location | None:
     return ref.node.location if ref.node else None
 
@@ -171,5 +176,5 @@ def _loss_before(ref: ElementRef) -> ElementRef | None:
     forward = (x for x in reversed(frame.body.nodes) if x.id < node.id and x.phase == "forward")
     for candidate in forward:
         if values := [x for x in candidate.outputs if x.has_gradient and not candidate.role]:
-            return ElementRef(ref.run, frame, min(values, key=lambda x: len(x.shape)), ())
+            return ref.before(frame, min(values, key=lambda x: len(x.shape)), ())
     return None

@@ -198,7 +198,7 @@ def _step_back(
 
 
 def _expansion(ref: ElementRef, node: Node, operands: list[Any]) -> tuple[Run, Frame] | None:
-    if (jaxpr := expanded(ref.frame.equation(node))) is None:
+    if (jaxpr := expanded(ref.frame.equation(node), node.phase == "backward")) is None:
         return None
     run = Run(ref.run.name, jaxpr, jax.device_get(operands), context=ref.run.context)
     return run, run.frame()

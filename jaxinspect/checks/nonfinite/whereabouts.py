@@ -116,7 +116,8 @@ def batch_element_of(ref: ElementRef, sizes: BatchSizes) -> list[str]:
     codes = [code for eqn in equations for code, _ in frames_of(eqn.source_info.traceback)]
     mapped = [sizes[code] for code in dict.fromkeys(reversed(codes)) if code in sizes]
     positions, own = [], in_shard(ref)
-    for size in mapped or [*sizes.values()][-1:]:
+    # An expansion is under a `vmap` of its own.
+    for size in mapped or ([] if ref.holder else [*sizes.values()][-1:]):
         pairs = zip(own.index, own.shape, strict=True)
         if indices := dict.fromkeys(index for index, length in pairs if length == size):
             positions.append(" or ".join(map(str, indices)))

@@ -1,6 +1,6 @@
 """A while loop that ends at its cap, with its own test unmet."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from enum import Flag, auto
 from functools import partial, reduce
 from operator import or_
@@ -25,6 +25,9 @@ from ..runtime.arrays import is_inexact
 from .check import Check, Outcome
 from .locations import EqnFrames, node_at
 from .sentences import joined
+from .shard_taps import ShardTaps, apply_on_shard, shard_maps_along
+
+_Apply = Callable[[Equation, list[Any]], list[Any]]
 
 
 class _Role(Flag):
@@ -123,7 +126,7 @@ class _Source(Flag):
 
 
 def _without_counting(
-    test: Jaxpr, inputs: Sequence[Any], sources: Sequence[_Source]
+    test: Jaxpr, inputs: Sequence[Any], sources: Sequence[_Source], apply: _Apply
 ) -> tuple[list[Any], list[_Source]]:
     """Evaluate a test without its clauses about the counters alone.
 
@@ -139,31 +142,31 @@ def _without_counting(
         made = [reduce(or_, given, _Source(0))] * len(eqn.outvars)
         is_junction = eqn.primitive.name in ("and", "or") and eqn.outvars[0].aval.dtype == bool
         if eqn.primitive.name in PLAIN_CALLS:
-            results, made = _without_counting(bodies_of(eqn)[0][1], operands, given)
+            results, made = _without_counting(bodies_of(eqn)[0][1], operands, given, apply)
         elif is_junction and _Source.COUNTER in given and _Source.STATE in made[0]:
             other = operands[1 - given.index(_Source.COUNTER)]
             results = [jnp.broadcast_to(other, eqn.outvars[0].aval.shape)]
         else:
-            results = side_effects.apply_without_effects(eqn, operands)
+            results = apply(eqn, operands)
         known.update(zip(eqn.outvars, made, strict=True))
         return results, {}
 
     return interpret(test, inputs, rule)[0], [*map(source_of, open_jaxpr(test).outvars)]
 
 
-def _gave_up(loop: Equation, _numpy: Any, *operands: Any) -> Any:
+def _gave_up(loop: Equation, apply: _Apply, _numpy: Any, *operands: Any) -> Any:
     """Run the loop, and give how far a counter got if only that ended it, and else 0."""
     layout, counters = LoopLayout.of(loop), _counters(loop)
     assert layout.test
     test_consts, _, first, _ = layout.split(operands)
-    last = side_effects.apply_without_effects(loop, operands)
+    last = apply(loop, [*operands])
     rewound = [first[n] if n in counters else x for n, x in enumerate(last)]
     sources = [_Source(0)] * len(test_consts)
     sources += [_Source.COUNTER if n in counters else _Source.STATE for n in range(len(last))]
     test = side_effects.strip_effects(layout.test)
-    [goes_on], _ = _without_counting(test, [*test_consts, *rewound], sources)
+    [goes_on], _ = _without_counting(test, [*test_consts, *rewound], sources, apply)
     steps = jnp.stack([jnp.abs(last[n] - first[n]).max().astype(int) for n in counters]).max()
-    return jnp.where(jnp.any(goes_on), steps, 0)
+    return jnp.where(jnp.any(goes_on), steps, 0).reshape(1, 1)  # `ShardTaps` reads tables.
 
 
 class LoopCaps(Check):
@@ -182,7 +185,7 @@ class LoopCaps(Check):
                 verdicts[key] = _may_give_up(eqn)
             return verdicts[key]
 
-        taps = Taps(is_wanted, may_compile=True)
+        taps = ShardTaps(is_wanted, may_compile=True)
         yield from self.with_coverage("loops", taps, self._search(taps, progress))
         yield from self.unread_note("loops", taps)
 
@@ -195,10 +198,11 @@ class LoopCaps(Check):
             for operation in entry.operations:
                 if id(operation.params) not in chosen:
                     chosen[id(operation.params)] = [*map(_tap, taps.eqn_paths(operation))]
-                for tap, steps, ran in taps.read(
+                for tap, tables, ran in taps.read(
                     operation, chosen[id(operation.params)], entry.context
                 ):
-                    if (capped := np.asarray(steps)[(steps > 0) & ran]).size:
+                    steps = np.reshape(tables, np.shape(ran))
+                    if (capped := steps[(steps > 0) & ran]).size:
                         found.append(self._finding(entry, tap.eqn_path, capped))
         return found
 
@@ -236,4 +240,5 @@ class LoopCaps(Check):
 
 def _tap(path: EqnPath) -> Tap:
     loop = path[-1].eqn
-    return Tap(path, range(len(loop.invars)), partial(_gave_up, loop))
+    apply: _Apply = apply_on_shard if shard_maps_along(path) else side_effects.apply_without_effects
+    return Tap(path, range(len(loop.invars)), partial(_gave_up, loop, apply))

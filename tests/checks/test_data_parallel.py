@@ -197,3 +197,66 @@ def test_a_constraint_after_the_update_is_not_blamed_for_it():
     for kind, settings in {"divergence": ("float32", 2.0), "precision": ("bfloat16", 1e-4)}.items():
         [finding] = alarms(recorded(lambda settings=settings: train(*settings)).diagnose())
         assert (finding.kind, finding.location.text.strip()) == (kind, "w = w - rate * gradient")
+
+
+def of_one_gradient(way, loss, x):
+    """The findings where each device takes the gradient for half of the rows."""
+
+    def step(w, x):
+        return w - jax.lax.pmean(jax.grad(loss)(w, x), "d")
+
+    specs = {"in_specs": (P(), P("d")), "out_specs": P(), "check_vma": False}
+    with ji.record() as recording:
+        if way == "pmap":
+            jax.pmap(step, "d")(np.ones((2, 3), "float32"), x.reshape(2, -1, 3))
+        else:
+            jax.jit(jax.shard_map(step, mesh=MESH, **specs))(np.ones(3, "float32"), x)
+    return recording.diagnose(), recording.unchecked
+
+
+@ways
+def test_a_nan_of_the_backward_pass_is_explained_as_one(way):
+    def roots(w, x):
+        return jnp.where(x > 0, jnp.sqrt(x * w), 0).mean()
+
+    x = np.ones((4, 3), "float32")
+    x[2, 1] = 0
+    [finding], _ = of_one_gradient(way, roots, x)
+    assert finding.phase == "backward"
+    assert "the derivative of `sqrt` is infinite at 0" in finding.message
+    assert "on shard d=1" in finding.message and "the where" in finding.related
+    x[2, 1] = -1
+    assert of_one_gradient(way, lambda w, x: jnp.log(x * w).mean() ** 2, x)[0][0].phase == "forward"
+
+
+@ways
+def test_a_subscript_that_is_clamped(way):
+    x = np.zeros((4, 3), "float32")
+    x[3, 0] = 3
+    [finding], _ = of_one_gradient(way, lambda w, x: w[x.astype(int)].sum(), x)
+    assert finding.title == "Index 3 is out of bounds for size 3"
+    assert "at position [1, 0] of the indices, on shard d=1" in finding.message
+
+
+@ways
+def test_indices_that_cannot_be_read_are_counted(way):
+    def looked_up(w, x):
+        return w[jax.pure_callback(lambda x: x, x, x).astype(int)].sum()
+
+    _, unchecked = of_one_gradient(way, looked_up, np.zeros((4, 3), "float32"))
+    assert unchecked["the indices in"] == 1
+
+
+@ways
+def test_a_metric_of_no_data_is_not_excused_by_a_guard_for_the_gradient(way):
+    def guarded(state, tokens):
+        state, loss = step(state, tokens)
+        share = (tokens > 10).sum() / (tokens > 10).sum()
+        return state, share, loss
+
+    mapped, state, batches = spread(way, guarded, optax.apply_if_finite(optax.adam(0.01), 5))
+    with ji.record() as recording:
+        for tokens in batches:
+            state, _, _ = mapped(state, tokens)
+    [finding] = alarms(recording.diagnose())
+    assert (finding.step, finding.location.text.strip()[:5]) == (0, "share")

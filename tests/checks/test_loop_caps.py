@@ -36,6 +36,19 @@ def test_one_lane_of_a_mapped_loop_that_ends_at_its_cap():
     found(lambda: jax.jit(jax.vmap(solve))(jnp.array([1.0, 1e9])), "divergence", "25 steps")
 
 
+@pytest.mark.parametrize("checks", [False, True])
+@pytest.mark.parametrize("each", [jax.vmap, lambda f: lambda x: lax.map(f, x)], ids=["vmap", "map"])
+def test_one_shard_whose_loop_ends_at_its_cap(mesh, each, checks):
+    def solve(start):
+        return lax.while_loop(*halve_until_small(start, 25))[0]  # <- here
+
+    specs = {"in_specs": jax.P("i"), "out_specs": jax.P("i"), "check_vma": checks}
+    mapped = jax.jit(jax.shard_map(each(solve), mesh=mesh, **specs))
+    finding = found(lambda: mapped(jnp.array([1.0, 1.0, 1.0, 1e9])), "divergence", "25 steps")
+    assert finding.count == 1
+    assert "the loops in" not in assert_silent(lambda: mapped(jnp.ones(4))).unchecked
+
+
 def test_a_higher_cap_mends_it():
     assert_silent(lambda: lax.while_loop(*halve_until_small(jnp.array(1.0), 50)))
 

@@ -173,6 +173,15 @@ def test_a_state_that_the_first_step_puts_on_the_mesh_is_named(mesh, x, is_warm)
     assert last.endswith("mesh(i=2)")
 
 
+def test_a_mesh_of_the_same_shape_on_other_devices_is_named(x):
+    step = jax.jit(lambda x: x + 1)
+    with ji.record() as recording:
+        for devices in (jax.devices()[:2], jax.devices()[1::-1]):
+            step(jax.device_put(x, jax.NamedSharding(jax.sharding.Mesh(devices, "i"), P("i"))))
+
+    assert reasons(recording, "compile")[-1].endswith("now P('i') over mesh(i=2) of devices 1, 0")
+
+
 def test_a_changed_sharding_is_named(mesh, x):
     step = jax.jit(lambda x: x + 1)
     with ji.record() as recording:

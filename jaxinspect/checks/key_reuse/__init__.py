@@ -19,6 +19,7 @@ from ...runtime.arrays import identity_of
 from ..check import Check, Evidence, Outcome, Unchecked
 from ..locations import module_at, node_at
 from ..sentences import joined
+from ..shard_taps import ShardTaps
 from .antithetic import Pairings
 from .dataflow import (
     OperationLog,
@@ -29,7 +30,6 @@ from .dataflow import (
     is_unmapped,
 )
 from .intent import is_accident
-from .shard_taps import ShardTaps
 from .shards import Sharing, sharing_of
 from .uses import (
     KeyData,

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from ...jaxpr import jaxprs
 from ...jaxpr.dataflow import ForwardAnalysis
 from ...jaxpr.jaxprs import Equation
-from .shard_taps import mapped_axes, shard_maps_along
+from ..shard_taps import mapped_axes, shard_maps_along
 from .uses import KeyUse, is_key_like
 
 _APPLYING = {"add", "sub", "mul", "div", "select_n", "lt", "le", "gt", "ge"}

@@ -23,7 +23,7 @@ from ...pysource.sites import Sites
 from ...recorder.entries import RecordedOperation, RunEntry, strong
 from ...runtime.arrays import identity_of, is_key
 from ..locations import EqnFrames
-from .shard_taps import axes_along, is_backward, is_batched_while
+from ..shard_taps import axes_along, is_backward, is_batched_while
 
 KeyData = tuple[int, ...]
 _Row = tuple[tuple[int, ...], int]

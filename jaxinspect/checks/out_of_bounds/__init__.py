@@ -51,7 +51,8 @@ class OutOfBounds(Check):
         entries = (
             self.runs.with_small_inputs(taps, progress) if may_replay else self.runs.steps.kept
         )
-        for number, entry in enumerate(without_shards(entries) if may_replay else entries):
+        plain = without_shards(entries, taps.incomplete) if may_replay else entries
+        for number, entry in enumerate(plain):
             progress("Checking indices", number / len(entries))
             skipped = entry.number - checked[entry.series] if entry.trace else 0
             checked[entry.series] += 1

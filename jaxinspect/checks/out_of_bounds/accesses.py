@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import takewhile
 from pathlib import PurePath
 from types import CodeType
 from typing import Any
@@ -16,7 +17,7 @@ from ...execute.taps import Tap
 from ...jaxpr import jaxprs
 from ...jaxpr.jaxprs import Equation
 from ...jaxpr.paths import EqnPath
-from ...pysource.frames import Owner, owner_of
+from ...pysource.frames import Owner, frames_of, owner_of, starts_staging
 from ...pysource.sites import Site
 from ...render.units import shorten
 from ..expansions import on_shard
@@ -127,7 +128,10 @@ class IndexingCall:
     def of(cls, eqn_path: EqnPath, stack: EqnFrames) -> "IndexingCall | None":
         """Return None for JAX's or a library's own indexing, and where the user passed a `mode`."""
         names = [x.co_name for x in stack.jax if _is_numerical(x)]
-        jitted = [x.eqn.params["name"] for x in eqn_path if _is_jitted_by_jax(x.eqn)]
+        # JAX's functions further out, such as that of `pmap`, only call the user's.
+        written = (n for n, x in enumerate(eqn_path) if _has_users_line(x.eqn))
+        inside = eqn_path[max(written, default=0) :]
+        jitted = [x.eqn.params["name"] for x in inside if _is_jitted_by_jax(x.eqn)]
         if jitted and not (stack.jax and _is_numerical(stack.jax[-1])):
             names += jitted[:1]  # A function that is itself jitted leaves no frame.
         name = names[-1] if names else ""
@@ -151,6 +155,13 @@ def _is_explicit(stack: EqnFrames) -> bool:
     if site.text:
         return bool(_EXPLICIT.search(site.text))
     return any(isinstance(x, tuple) and {"mode", "fill_value"} & {*x} for x in site.code.co_consts)
+
+
+def _has_users_line(eqn: Equation) -> bool:
+    """Within the trace that made it."""
+    codes = (code for code, _ in frames_of(eqn.source_info.traceback))
+    own = takewhile(lambda x: not starts_staging(x), codes)
+    return any(owner_of(x.co_filename) is Owner.USER for x in own)
 
 
 def _is_jitted_by_jax(eqn: Equation) -> bool:

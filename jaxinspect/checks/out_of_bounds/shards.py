@@ -33,8 +33,11 @@ class Unsharded(RunEntry):
     original: RunEntry
 
 
-def without_shards(entries: Iterable[RunEntry]) -> Iterator[RunEntry]:
-    """Replace each call that indexes inside a `shard_map` by an `Unsharded` one."""
+def without_shards(entries: Iterable[RunEntry], unread: set[int]) -> Iterator[RunEntry]:
+    """Replace each call that indexes inside a `shard_map` by an `Unsharded` one.
+
+    `unread` gets the `id` of each such call that cannot be rewritten.
+    """
     known: dict[int, dict[str, Any] | None] = {}
     for entry in entries:
         if not (entry.is_call and entry.operations):
@@ -43,24 +46,27 @@ def without_shards(entries: Iterable[RunEntry]) -> Iterator[RunEntry]:
         [call] = entry.operations
         with replaying(entry.context):
             if (key := id(jaxpr := call.params["jaxpr"])) not in known:
-                plain = (
-                    shard_map_to_vmap(side_effects.strip_effects(jaxpr))
-                    if _is_expandable(jaxpr)
-                    else None
-                )
-                known[key] = {"jaxpr": plain, "name": call.params["name"]} if plain else None
+                known[key] = _plain_params(call.params) if _indexes_in_shards(jaxpr) else {}
             if params := known[key]:
                 call = call._replace(args=[*map(_on_host, call.args)], params=params)
+            elif params is None:
+                unread.add(id(call))
         parts = {x.name: getattr(entry, x.name) for x in fields(entry)}
         parts["operations"] = [call]
         yield Unsharded(**parts, original=entry) if params else entry
 
 
-def _is_expandable(jaxpr: Jaxpr) -> bool:
-    """True if a `shard_map` indexes, and no callback's result would have to be faked."""
+def _indexes_in_shards(jaxpr: Jaxpr) -> bool:
     maps = (x[-1] for x in walk(jaxpr) if x[-1].primitive.name == "shard_map")
-    has_access = any(is_access(x[-1]) for eqn in maps for x in walk(eqn.params["jaxpr"]))
-    return has_access and not any(map(side_effects.obstacle_of, jaxprs.open_jaxpr(jaxpr).eqns))
+    return any(is_access(x[-1]) for eqn in maps for x in walk(eqn.params["jaxpr"]))
+
+
+def _plain_params(params: dict[str, Any]) -> dict[str, Any] | None:
+    """Those of a `jit` for one device. None also if a callback's result would have to be faked."""
+    if any(map(side_effects.obstacle_of, jaxprs.open_jaxpr(params["jaxpr"]).eqns)):
+        return None
+    plain = shard_map_to_vmap(side_effects.strip_effects(params["jaxpr"]))
+    return {"jaxpr": plain, "name": params["name"]} if plain else None
 
 
 def _on_host(array: Any) -> Any:

@@ -10,19 +10,19 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ..._jax.jaxprs import manual_axes
-from ...execute.taps import Reading, Tap, Taps
-from ...hooks import tags
-from ...jaxpr import jaxprs, side_effects
-from ...jaxpr.bodies import Application, map_bodies
-from ...jaxpr.dataflow import backward_slice
-from ...jaxpr.interpreter import WithAux, interpret, rebuild_control_flow
-from ...jaxpr.jaxprs import Equation, Jaxpr
-from ...jaxpr.paths import EqnPath, eqn_paths_to
-from ...model.primitives import LOOPS
-from ...recorder.entries import RecordedOperation
-from ...runtime.settings import RunContext
-from ...transforms.single_device import OneDevice
+from .._jax.jaxprs import manual_axes
+from ..execute.taps import Reading, Tap, Taps
+from ..hooks import tags
+from ..jaxpr import jaxprs, side_effects
+from ..jaxpr.bodies import Application, map_bodies
+from ..jaxpr.dataflow import backward_slice
+from ..jaxpr.interpreter import WithAux, interpret, rebuild_control_flow
+from ..jaxpr.jaxprs import Equation, Jaxpr
+from ..jaxpr.paths import EqnPath, eqn_paths_to
+from ..model.primitives import LOOPS
+from ..recorder.entries import RecordedOperation
+from ..runtime.settings import RunContext
+from ..transforms.single_device import OneDevice
 
 _WHILE_ROWS = 128
 """How many steps are read of a while loop inside a `shard_map`."""
@@ -58,7 +58,8 @@ class ShardTaps(Taps):
             yield eqn_path
             return
         for inner in self._paths_in(last.eqn):
-            if not any(is_backward(x.eqn) or is_batched_while(x.eqn) for x in inner):
+            is_forward = not any(is_backward(x.eqn) for x in inner)
+            if is_forward and not any(is_batched_while(x.eqn) for x in inner[:-1]):
                 yield from self._continued((*outer, last._replace(body=0), *inner))
 
     def read(
@@ -82,7 +83,7 @@ class ShardTaps(Taps):
     def _unpacked(self, reading: Reading, tap: Tap, operation: RecordedOperation) -> Reading:
         if tap is reading.tap:
             return reading
-        loops = [x.eqn.primitive.name for x in tap.eqn_path if x.eqn.primitive.name in LOOPS]
+        loops = [x.eqn.primitive.name for x in tap.eqn_path[:-1] if x.eqn.primitive.name in LOOPS]
         rows = (slice(None),) * (len(loops) + 1)
         ran = reading.values[*rows, -1].any(len(loops))
         inner = range(reading.ran.ndim, len(loops))
@@ -162,7 +163,7 @@ def _evaluate(tap: Tap | None, has_results: bool, closed: Jaxpr, inputs: Sequenc
 
     def rule(position: int, eqn: Equation, operands: list[Any]) -> WithAux:
         aux = {0: _table(tap, eqn, operands)} if tap and position in tapped else {}
-        return _apply(eqn, operands) if position in needed else [], aux
+        return apply_on_shard(eqn, operands) if position in needed else [], aux
 
     results, aux = interpret(closed, inputs, rule, only=needed.union(tapped))
     return results if has_results else [], aux
@@ -185,7 +186,8 @@ def _table(tap: Tap, eqn: Equation, operands: list[Any]) -> Any:
     return rebuild_control_flow(eqn, evaluate_body, operands, _WHILE_ROWS)[1][0]
 
 
-def _apply(eqn: Equation, operands: list[Any]) -> list[Any]:
+def apply_on_shard(eqn: Equation, operands: list[Any]) -> list[Any]:
+    """Apply an equation under the `vmap` that stands for its mesh."""
     if obstacle := side_effects.obstacle_of(eqn):
         raise ValueError(f"The reading depends on {obstacle}.")
     stripped = eqn.replace(params=map_bodies(eqn.params, side_effects.strip_effects))

@@ -19,6 +19,7 @@ from ..pysource.functions import (
     code_of,
     is_called_by_user,
     is_jitted_by_jax,
+    layers_of,
     library_invocation,
     name_of,
     owner_of_function,
@@ -110,29 +111,33 @@ def of_jit(call: Invocation, frame: FrameType) -> Origin:
     """The origin of a jitted call. `frame` is its innermost frame, JAX's or ours."""
     kind, entry, pmap = "jit", frame, None
     for caller in _jax_callers(frame):
-        if (_file_name(caller), caller.f_code.co_name) == (frames.PMAP_FILE, frames.PMAP):
-            pmap = caller
+        if _is_pmap(caller):
+            pmap = locals_of(caller)
         elif caller.f_code.co_name in _KINDS_OF_JIT:
             kind, entry = _KINDS_OF_JIT[caller.f_code.co_name], caller
         elif caller.f_code.co_name in _JIT_ENTRIES:
             entry = caller
     origin = _attribute(kind, call, entry)
     origin.is_wrapped = origin.call is not call
-    if pmap and not origin.is_wrapped:
-        origin.call = _before_flattening(call, locals_of(pmap))
+    is_pmaps = pmap and peek(pmap.get("jitted_f"), shims.JIT_FUNCTION) is call.function
+    if pmap and is_pmaps and not origin.is_wrapped:
+        origin.call = _before_flattening(call, pmap)
     origin.jit_call = call
     if kind == "jit" and origin.is_users and owner_of_function(call.function) is Owner.JAX:
         origin.is_users = not is_jitted_by_jax(call.function)
     return origin
 
 
+def _is_pmap(frame: FrameType) -> bool:
+    return (_file_name(frame), frame.f_code.co_name) == (frames.PMAP_FILE, frames.PMAP)
+
+
 def _before_flattening(call: Invocation, pmap: dict[str, Any]) -> Invocation:
-    """The call of a `pmap`, from the variables of its frame. It passes only leaves to `jit`."""
+    """The call of a `pmap`, from the variables of its frame. It passes only the leaves on."""
     settings, args = closure_of(pmap.get("infer_params")), dict(enumerate(pmap.get("args", ())))
     function = settings["wrapped_fun"].f if "wrapped_fun" in settings else settings.get("f")
     static = settings.get("static_broadcasted_tuple")
-    is_its_own = peek(pmap.get("jitted_f"), shims.JIT_FUNCTION) is call.function
-    if not is_its_own or function is None or static is None:
+    if function is None or static is None:
         return call
     traced = {n: x for n, x in args.items() if n not in static}, pmap["kwargs"]
     # Among several processes, the leaves have become global arrays.
@@ -183,9 +188,19 @@ def _of_shard_map(opener: FrameType, variable: str) -> Origin | None:
         if (_file_name(frame), frame.f_code.co_name) == (frames.SHARD_MAP_FILE, frames.SHARD_MAP):
             found = locals_of(frame)
             if code_of(locals_of(opener)[variable]) is code_of(found["f"]):
-                return _attribute("shard_map", Invocation(found["f"], tuple(found["args"])), frame)
+                return _of_mapped_call(Invocation(found["f"], tuple(found["args"])), frame)
             break
     return None
+
+
+def _of_mapped_call(call: Invocation, frame: FrameType) -> Origin:
+    """From JAX 0.8, `pmap` is a `jit` of a `shard_map`."""
+    origin = _attribute("shard_map", call, frame)
+    pmap = next(map(locals_of, filter(_is_pmap, takewhile(is_jax, outward(frame)))), {})
+    mapped = peek(pmap.get("jitted_f"), shims.JIT_FUNCTION)
+    if mapped and any(x is call.function for x in layers_of(mapped)[:3]):
+        origin.kind, origin.call = "pmap", _before_flattening(call, pmap)
+    return origin
 
 
 def _attribute(kind: str, call: Invocation, entry: FrameType) -> Origin:

@@ -72,7 +72,7 @@ def _open_for_manager(manager: Any, opener: FrameType) -> None:
         return
     active = ActiveTrace(origin.kind, trace, owns_jaxpr)
     active.exit_token = id(manager)
-    if origin.kind == "shard_map" and not owns_jaxpr and origin.call:
+    if origin.kind in ("shard_map", "pmap") and not owns_jaxpr and origin.call:
         _alias_shards(active, origin.call, opener)
     announce(origin, active)
 

@@ -39,7 +39,9 @@ class Keys:
         )
         layers = layers_of(origin.function)
         if origin.call and origin.call.function is not origin.function:
-            layers += layers_of(origin.call.function)
+            # `pmap` makes a function of its own for each static value and each pytree structure.
+            is_pmap = origin.jit_call and not origin.is_wrapped
+            layers = [*([] if is_pmap else layers), *layers_of(origin.call.function)]
         # Outside jit, the object that JAX is handed is a wrapper of its own making.
         identities = (layers[0], layers[-1]) if origin.jit_call else (layers[-1],)
         family = tuple(_code_identity(layer) for layer in layers)

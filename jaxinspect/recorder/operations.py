@@ -38,7 +38,7 @@ class Operations:
     @handles(trace_opened)
     def on_trace_opened(self, active: ActiveTrace, origin: Origin) -> None:
         call_buffer, trace = self._call_buffer, self._traces.of(active)
-        if active.kind == "pmap" and active.parent is None:  # Before JAX 0.8 it is no jit.
+        if active.kind == "pmap" and active.owns_jaxpr and not active.parent:  # Before JAX 0.8.
             call_buffer.ignored += 1
         if not (active.is_eager and origin.is_users and trace):
             return

@@ -112,7 +112,9 @@ def test_a_state_that_is_dropped(way):
             loss.block_until_ready()
 
     [finding] = alarms(recorded(lambda: main(*spread(way, step))).diagnose())
-    assert finding.title == "The update of `state` is thrown away"
+    has_no_result_paths = way == "pmap" and jax.__version_info__ < (0, 9)
+    name = "state.step" if has_no_result_paths else "state"
+    assert finding.title == f"The update of `{name}` is thrown away"
 
 
 @ways
@@ -260,3 +262,23 @@ def test_a_metric_of_no_data_is_not_excused_by_a_guard_for_the_gradient(way):
             state, _, _ = mapped(state, tokens)
     [finding] = alarms(recording.diagnose())
     assert (finding.step, finding.location.text.strip()[:5]) == (0, "share")
+
+
+@needs_pmap_as_jit
+def test_a_static_argument_of_a_pmap_is_the_cause_of_its_compiles():
+    mapped = jax.pmap(lambda x, power: x**power, static_broadcasted_argnums=1)
+    [finding] = recorded(lambda: [mapped(np.ones(2), n) for n in range(2, 14)]).findings
+    assert finding.cause in ("static", "sizing")
+    assert "`power` is static" in finding.message and "new function" not in finding.message
+    [finding] = recorded(lambda: [jax.pmap(lambda x: -x)(np.ones(2)) for _ in range(8)]).findings
+    assert finding.cause == "function"
+
+
+@needs_pmap_as_jit
+def test_an_error_under_pmap_is_told_in_the_users_words():
+    def choose(layer, batch):
+        return layer["w"] if batch["x"] > 0 else 0.0
+
+    arguments = {"w": np.ones(2)}, {"x": np.ones(2)}
+    [finding] = recorded(lambda: jax.pmap(choose)(*arguments), TypeError).findings
+    assert "the argument `batch['x']` of `choose` under pmap" in finding.message

@@ -79,9 +79,9 @@ def only_read(series: Series, step: int, has_nan: bool) -> Finding:
     if function.kernel and function.kernel.is_shared:
         message = f"There is {noun} in this rank's shards of a result, first seen at step {step}."
         remedy = NEEDS_ALL_RANKS
-    elif trace.kind == "shard_map" and not function.kernel:
-        message = f"{seen} Outside jit, the operations inside a `shard_map` are not recorded."
-        remedy = "Put `jax.jit` around the `shard_map`, and record it again to find the line."
+    elif trace.kind in ("shard_map", "pmap") and not function.kernel:
+        message = f"{seen} Without jit, the operations inside a `{trace.kind}` are not recorded."
+        remedy = "Record it again under `jax.jit`, with jit enabled, to find the line."
     # One level lower for an infinity, and one lower if later calls were finite again.
     severity = SEVERITIES[(not has_nan) + has_recovered]
     finding = Finding(KIND, severity, function.location or trace.location, title, message, remedy)

@@ -9,9 +9,7 @@ from ..hooks import tags
 from ..jaxpr.bodies import walk
 from ..jaxpr.jaxprs import Equation
 from ..model import Node
-from ..model.primitives import CONTROL_FLOW
-
-_NOT_INLINED = CONTROL_FLOW | {"jit"}
+from ..model.primitives import MAPS
 
 
 class RecordedNodes:
@@ -32,7 +30,7 @@ class RecordedNodes:
 
 def _origin_of(path: Sequence[Equation]) -> Hashable:
     """A derivative has the traceback of its forward operation."""
-    around = (x for x in path[:-1] if x.primitive.name in _NOT_INLINED)
+    around = (x for x in path[:-1] if x.primitive.name not in MAPS)
     is_backward = any(tags.marks_of(x.source_info.name_stack).is_backward for x in path)
     return is_backward, *(id(x.source_info.traceback) for x in (*around, path[-1]))
 

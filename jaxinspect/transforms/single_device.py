@@ -14,9 +14,10 @@ from .._jax import api_util, core, source_info_util
 from .._jax.jaxprs import manual_axes
 from ..hooks import tags
 from ..hooks.replaying import replaying
+from ..jaxpr.bodies import bodies_of
 from ..jaxpr.interpreter import REBUILDABLE, WithAux, as_operands, interpret, rebuild_control_flow
 from ..jaxpr.jaxprs import ClosedJaxpr, Equation, Jaxpr, open_jaxpr
-from ..model.primitives import PLACEMENTS
+from ..model.primitives import CALLS, PLACEMENTS
 
 _UNCHANGED = PLACEMENTS - {"device_put"}
 _SUMS = ("psum", "psum2", "psum_invariant")
@@ -61,7 +62,7 @@ def expanded(eqn: Equation, is_backward: bool = False) -> ClosedJaxpr | None:
 
 def shard_map_to_vmap(closed: Jaxpr) -> ClosedJaxpr | None:
     """The program with each `shard_map` replaced by `vmap`. None if one cannot be."""
-    return _staged(OneDevice().named(closed), open_jaxpr(closed).invars)
+    return _staged(_KeepingCalls().named(closed), open_jaxpr(closed).invars)
 
 
 def _staged(function: Callable[..., Any], inputs: Sequence[Any]) -> ClosedJaxpr | None:
@@ -178,7 +179,16 @@ class OneDevice:
         return results if eqn.primitive.multiple_results else [results]
 
 
-class _WithShardAxes(OneDevice):
+class _KeepingCalls(OneDevice):
+    """Layers may share one jaxpr, and then only the call around it tells them apart."""
+
+    def apply(self, eqn: Equation, operands: list[Any]) -> Sequence[Any]:
+        if eqn.primitive.name in CALLS:
+            return [*jax.jit(self.named(bodies_of(eqn)[0][1]))(*operands)]
+        return super().apply(eqn, operands)
+
+
+class _WithShardAxes(_KeepingCalls):
     def apply(self, eqn: Equation, operands: list[Any]) -> Sequence[Any]:
         results = super().apply(eqn, operands)
         for result in results:

@@ -282,3 +282,26 @@ def test_an_error_under_pmap_is_told_in_the_users_words():
     arguments = {"w": np.ones(2)}, {"x": np.ones(2)}
     [finding] = recorded(lambda: jax.pmap(choose)(*arguments), TypeError).findings
     assert "the argument `batch['x']` of `choose` under pmap" in finding.message
+
+
+@pytest.mark.parametrize("kind", ["nonfinite", "out-of-bounds"])
+@pytest.mark.parametrize(
+    "wrap", [lambda f: f, jax.checkpoint, jax.jit], ids=["bare", "remat", "jit"]
+)
+def test_the_bad_layer_is_named_among_those_that_share_one_trace(wrap, kind):
+    @wrap
+    def block(layer, x):
+        return jnp.sqrt(x + layer["shift"])[layer["order"]]
+
+    def model(layers, x):
+        for layer in layers:
+            x = block(layer, x)
+        return x
+
+    layers = [{"shift": jnp.ones(2), "order": jnp.arange(2)} for _ in range(3)]
+    layers[1] |= (
+        {"shift": -9 * jnp.ones(2)} if kind == "nonfinite" else {"order": jnp.array([0, 2])}
+    )
+    mapped = jax.jit(jax.shard_map(model, mesh=MESH, in_specs=(P(), P("d")), out_specs=P("d")))
+    [finding] = recorded(lambda: mapped(layers, jnp.ones(4))).diagnose()
+    assert (finding.kind, finding.module) == (kind, "layers[1]")

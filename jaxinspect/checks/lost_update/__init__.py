@@ -112,9 +112,10 @@ class LostUpdates(Check):
     def _gradients_given(self, index: int) -> set[int]:
         """The arguments of a call that come from a function that only takes a gradient."""
         log, found = self.runs.steps.log, set[int]()
-        made: dict[Kernel, Sequence[Version]] = {}
         with suppress(OutOfReachError):
-            for position, value in enumerate(log.operation(index).arguments):
+            call = log.operation(index)
+            made: dict[Kernel, Sequence[Version]] = {call.kernel: ()}
+            for position, value in enumerate(call.arguments):
                 if not ((maker := log.maker_of(value)) and (jaxpr := maker.kernel.jitted_jaxpr())):
                     continue
                 if maker.kernel not in made:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
+from itertools import islice
 from typing import Any
 
 from ..execute.runs import Run
@@ -26,6 +27,11 @@ class RecordedNodes:
         """The node that a rewritten equation comes from, after those around it. It may be empty."""
         found = self._found.get(_origin_of(path), [()])
         return next((x for x in found if x and x[-1].op == path[-1].primitive.name), found[0])
+
+    def twin_of(self, node: Node, rewritten: Run) -> Node | None:
+        """The node that one of a rewritten run's comes from."""
+        path = next(islice(walk(rewritten.jaxpr, revisit=True), node.id, None))
+        return found[-1] if (found := self.of(path)) else None
 
 
 def _origin_of(path: Sequence[Equation]) -> Hashable:

@@ -12,7 +12,7 @@ import jax
 
 from ..capture.footprints import nbytes
 from ..execute.runs import Run, Runs
-from ..model import Finding, Graph, Node
+from ..model import Finding
 from ..model.progress import Progress
 from ..recorder.entries import RunEntry, Series
 from ..render import units
@@ -22,6 +22,7 @@ from ..replay.together import JointReplay, gathered
 from ..runtime.devices import no_mesh
 from ..runtime.ranks import AloneError, Meeting
 from ..transforms.single_device import shard_map_to_vmap
+from .expansions import RecordedNodes
 from .locations import locate
 from .nonfinite.shards import has_nan
 from .sentences import joined
@@ -79,7 +80,7 @@ class JointDiagnosis:
         with no_mesh(), jax.default_device(jax.local_devices()[0]):
             run = self._on_one_device(entry, arguments)
             found = [x for x in diagnose(run) if x.kind in _ROOT_CAUSES]
-        found = [_for_recorded_call(x, run.graph, entry) for x in found]
+        found = [_for_recorded_call(x, run, self._runs.run_of(entry)) for x in found]
         return [replace(x, count=count, is_lower_bound=is_lower_bound) for x in found]
 
     def _first_bad_call(self, steps: Steps, entry: RunEntry) -> tuple[RunEntry, list[object]]:
@@ -147,27 +148,18 @@ def _maker(steps: Steps, value: int) -> tuple[RunEntry, int] | None:
     return (entry, maker.results.index(value)) if entry and maker else None
 
 
-def _for_recorded_call(finding: Finding, graph: Graph, entry: RunEntry) -> Finding:
+def _for_recorded_call(finding: Finding, plain: Run, recorded: Run) -> Finding:
     """Move a finding from the graph for one device to that of the call's own trace."""
-    assert entry.trace
-    moved = replace(finding, trace=entry.trace, node=None, path=(), loop_steps={})
-    moved.step = entry.number
-    moved.message = joined(
-        finding.message, f"That is at step {entry.number:,} of `{entry.trace.name}`."
-    )
-    if finding.node is not None and (own := entry.trace.graph):
-        node = graph.nodes[finding.node]
-        ours, theirs = _alike(node, own), _alike(node, graph)
-        if len(ours) == len(theirs):
-            twin = ours[theirs.index(node)]
+    trace, step = recorded.trace, recorded.number
+    assert trace
+    moved = replace(finding, trace=trace, step=step, node=None, path=(), loop_steps={})
+    moved.message = joined(finding.message, f"That is at step {step:,} of `{trace.name}`.")
+    if finding.node is not None and trace.graph is recorded.graph:
+        node = plain.graph.nodes[finding.node]
+        if twin := RecordedNodes(recorded).twin_of(node, plain):
             moved.node = twin.id
             locate(moved, twin)
     return moved
-
-
-def _alike(node: Node, graph: Graph) -> list[Node]:
-    key = node.op, node.location, node.phase
-    return [x for x in graph.nodes if (x.op, x.location, x.phase) == key]
 
 
 def why_not(finding: Finding, error: AloneError) -> Finding:

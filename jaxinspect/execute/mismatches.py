@@ -78,7 +78,7 @@ def _run_again(run: Run) -> Sequence[Any]:
     is_jitted = run.trace is not None and run.trace.kind == "jit"
     if not (is_jitted or any(node.op == "jit" for node in run.graph.body.nodes)):
         return ()
-    if any(map(side_effects.obstacle_of, jaxprs.open_jaxpr(run.jaxpr).eqns)):
+    if side_effects.has_obstacle(run.jaxpr):
         return ()
 
     def evaluate(*inputs: Any) -> list[Any]:

@@ -61,6 +61,7 @@ def placed(tensor: Tensor, sharding: Any) -> Tensor:
     return tensor if sharding is None else replace(tensor, sharding=sharding_of(sharding))
 
 
+@lru_cache(maxsize=4096)
 def as_compiled(tensor: Tensor, sharding: Any) -> Tensor:
     """As `placed`. Meshes that print alike get executables of their own if their devices differ."""
     tensor, mesh = placed(tensor, sharding), getattr(sharding, "mesh", None)

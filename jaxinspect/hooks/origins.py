@@ -55,7 +55,7 @@ class Origin:
     call: Invocation | None = None
     """The call in the user's terms, where the arguments are known."""
     jit_call: Invocation | None = None
-    """The call as `jax.jit` received it. A library's wrapper makes it differ from `call`."""
+    """The call as `jax.jit` received it. A library's wrapper or `pmap` makes it differ."""
     is_wrapped: bool = False
     """Whether a library's wrapper chose the options of the jit."""
     is_library_function: bool = False
@@ -129,7 +129,7 @@ def of_jit(call: Invocation, frame: FrameType) -> Origin:
 
 
 def _is_pmap(frame: FrameType) -> bool:
-    return (_file_name(frame), frame.f_code.co_name) == (frames.PMAP_FILE, frames.PMAP)
+    return frame.f_code.co_name == frames.PMAP and _file_name(frame) == frames.PMAP_FILE
 
 
 def _before_flattening(call: Invocation, pmap: dict[str, Any]) -> Invocation:
@@ -198,6 +198,7 @@ def _of_mapped_call(call: Invocation, frame: FrameType) -> Origin:
     origin = _attribute("shard_map", call, frame)
     pmap = next(map(locals_of, filter(_is_pmap, takewhile(is_jax, outward(frame)))), {})
     mapped = peek(pmap.get("jitted_f"), shims.JIT_FUNCTION)
+    # Any deeper, it would be a `shard_map` of the user's own.
     if mapped and any(x is call.function for x in layers_of(mapped)[:3]):
         origin.kind, origin.call = "pmap", _before_flattening(call, pmap)
     return origin

@@ -41,6 +41,10 @@ def obstacle_of(eqn: Equation, in_branch: bool = False) -> str | None:
     return next(filter(None, (obstacle_of(x, in_branch or name in BRANCHES) for x in inner)), None)
 
 
+def has_obstacle(jaxpr: Jaxpr) -> bool:
+    return any(map(obstacle_of, open_jaxpr(jaxpr).eqns))
+
+
 def without_references(closed: ClosedJaxpr) -> ClosedJaxpr | None:
     """The same function with plain arrays for the references that it makes.
 

@@ -57,7 +57,7 @@ class Candidate:
 
     @property
     def has_callbacks(self) -> bool:
-        return any(map(side_effects.obstacle_of, jaxprs.open_jaxpr(self.original.jaxpr).eqns))
+        return side_effects.has_obstacle(self.original.jaxpr)
 
     @cached_property
     def real(self) -> list[Any | None]:

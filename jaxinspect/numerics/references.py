@@ -10,6 +10,7 @@ import numpy as np
 
 from ..model.partings import ComparedResult, ComparedRun, Parting
 from ..model.progress import Progress
+from ..model.tensor import squeezed
 from ..pysource.sites import at_user
 from . import errors, reports
 from .errors import on_host, tolerance_for
@@ -59,11 +60,11 @@ def _references(given: Mapping[Any, Any]) -> list[_Reference]:
 
 def _layouts(reference: np.ndarray, shape: tuple[int, ...]) -> list[np.ndarray]:
     """The reference in this shape: as it is, then with its axes in each other order that fits."""
-    found, squeezed = [reference.reshape(shape)], reference.squeeze()
-    wanted = tuple(x for x in shape if x != 1)
-    if squeezed.ndim <= _MOST_AXES:
-        orders = itertools.islice(itertools.permutations(range(squeezed.ndim)), 1, None)
-        turned = (squeezed.transpose(x) for x in orders)
+    found, bare = [reference.reshape(shape)], reference.squeeze()
+    wanted = squeezed(shape)
+    if bare.ndim <= _MOST_AXES:
+        orders = itertools.islice(itertools.permutations(range(bare.ndim)), 1, None)
+        turned = (bare.transpose(x) for x in orders)
         found += [x.reshape(shape) for x in turned if x.shape == wanted]
     return found
 

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from ..execute.runs import Run
-from ..jaxpr import jaxprs, side_effects
+from ..jaxpr import side_effects
 from ..jaxpr.bodies import walk
 from ..model import Node, Value
 from ..model.partings import Parting
@@ -24,7 +24,7 @@ from .sides import Side, SideFrame
 def opened(run: Run) -> Run:
     """The run with each `shard_map` as a `vmap`. Itself, if it has none or cannot be rewritten."""
     has_map = any(path[-1].primitive.name == "shard_map" for path in walk(run.jaxpr))
-    if not has_map or any(map(side_effects.obstacle_of, jaxprs.open_jaxpr(run.jaxpr).eqns)):
+    if not has_map or side_effects.has_obstacle(run.jaxpr):
         return run
     if (jaxpr := shard_map_to_vmap(run.jaxpr)) is None:
         return run

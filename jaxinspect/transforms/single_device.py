@@ -125,6 +125,9 @@ def _mapped(
 class OneDevice:
     """Evaluates a jaxpr under a trace, without its mesh. A subclass can replace more."""
 
+    _kept_calls = frozenset({"jit"})
+    """They are not inlined, since JAX's own functions are known by their names."""
+
     def __init__(self, constants: Mapping[int, Any] = {}) -> None:
         """`constants` has what to use in place of a captured array, by its `id`."""
         self._constants = constants
@@ -168,8 +171,8 @@ class OneDevice:
             return [jax.lax.psum(x, params["axes"]) for x in operands]
         if name == "shard_map":
             return [*self.over_shards(eqn)(*operands)]
-        if name == "jit":  # It stays a call, since JAX's own functions are known by their names.
-            return [*jax.jit(self.named(params["jaxpr"]))(*operands)]
+        if name in self._kept_calls:
+            return [*jax.jit(self.named(bodies_of(eqn)[0][1]))(*operands)]
         if name in REBUILDABLE:
             return rebuild_control_flow(
                 eqn, lambda _, body, xs: (self.evaluate(body, *xs), {}), operands
@@ -182,10 +185,7 @@ class OneDevice:
 class _KeepingCalls(OneDevice):
     """Layers may share one jaxpr, and then only the call around it tells them apart."""
 
-    def apply(self, eqn: Equation, operands: list[Any]) -> Sequence[Any]:
-        if eqn.primitive.name in CALLS:
-            return [*jax.jit(self.named(bodies_of(eqn)[0][1]))(*operands)]
-        return super().apply(eqn, operands)
+    _kept_calls = CALLS
 
 
 class _WithShardAxes(_KeepingCalls):

@@ -63,7 +63,7 @@ def _indexes_in_shards(jaxpr: Jaxpr) -> bool:
 
 def _plain_params(params: dict[str, Any]) -> dict[str, Any] | None:
     """Those of a `jit` for one device. None also if a callback's result would have to be faked."""
-    if any(map(side_effects.obstacle_of, jaxprs.open_jaxpr(params["jaxpr"]).eqns)):
+    if side_effects.has_obstacle(params["jaxpr"]):
         return None
     plain = shard_map_to_vmap(side_effects.strip_effects(params["jaxpr"]))
     return {"jaxpr": plain, "name": params["name"]} if plain else None
@@ -95,12 +95,12 @@ def as_recorded(
             return node, steps
         access = IndexingOp.of(eqn)
         indices = access.indices(np, *[frame.value(node.inputs[x]) for x in access.operands])
-        is_outside = (indices > access.limits) | (indices < 0)
-        for place in np.argwhere(is_outside & (indices == bad.index))[:1, : len(frame.shard_axes)]:
-            shard = tuple(place.tolist())
+        is_it = (indices == bad.index) & ((indices > access.limits) | (indices < 0))
+        if is_it.any():
+            shard = tuple(np.argwhere(is_it)[0, : len(frame.shard_axes)].tolist())
             bad.access, bad.shard = access, dict(zip(frame.shard_axes, shard, strict=True))
             bad.is_mapped = any(map(is_batched, (*equations, eqn)))
-            bad.point_at(indices[shard], (is_outside & (indices == bad.index))[shard])
+            bad.point_at(indices[shard], is_it[shard])
     return node, steps
 
 

@@ -1,7 +1,7 @@
 """One recorded run, beside what float64 gives for it."""
 
 from collections.abc import Sequence
-from itertools import islice, pairwise
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +11,6 @@ from ...execute.runs import Run
 from ...execute.summaries import is_numeric
 from ...hooks import tags
 from ...jaxpr import jaxprs
-from ...jaxpr.bodies import walk
 from ...model import Finding, Graph, Node, Value
 from ...numerics.errors import EPS32, eps_of, on_host
 from ...numerics.float64 import Float64
@@ -115,8 +114,7 @@ class Trial:
     def recorded_node(self, node: Node) -> Node | None:
         if self.run is self.recorded:
             return node
-        path = next(islice(walk(self.run.jaxpr, revisit=True), node.id, None))
-        return (None, *RecordedNodes(self.recorded).of(path))[-1]
+        return RecordedNodes(self.recorded).twin_of(node, self.run)
 
     def sizes(self) -> dict[str, float]:
         return {x.name: float(np.abs(on_host(x.exact)).max(initial=0)) for x in self.results}

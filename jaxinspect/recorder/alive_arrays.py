@@ -23,7 +23,7 @@ from ..hooks.shortcuts import Watcher
 from ..model import Tensor
 from ..model.memory import AliveArrays, AliveGroup
 from ..pysource.references import reference_counts
-from ..runtime.arrays import DEVICE_ARRAYS, lacked_memory
+from ..runtime.arrays import DEVICE_ARRAYS, has_failed
 from .caches import Caches
 from .call_buffer import CallBuffer
 from .entries import RecordedOperation, RunEntry
@@ -121,7 +121,7 @@ class AliveSampler:
             types -= Counter(
                 key
                 for x in held
-                if (key := (x.shape, x.dtype)) in large and x.is_ready() and lacked_memory(x)
+                if (key := (x.shape, x.dtype)) in large and x.is_ready() and has_failed(x)
             )
         return Counter({tensors[x]: count for x, count in types.items()})
 

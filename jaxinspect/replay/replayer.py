@@ -22,6 +22,7 @@ from ..jaxpr.bodies import map_bodies
 from ..jaxpr.jaxprs import Equation, Jaxpr, evaluate, open_jaxpr
 from ..model.progress import Progress
 from ..runtime import arrays
+from ..runtime.allocation import is_out_of_memory
 from ..runtime.settings import JaxContext
 from .plans import LoggedOperation, LogReader, OutOfReachError, Plan, pure_jaxpr_of
 
@@ -115,7 +116,12 @@ class Replayer:
         if not kernel.callbacks:
             return self._programs[kernel](args)
         self._recorded = self._callback_results.during(operation.index, operation.index)
-        results: list[Any] = jax.block_until_ready(self._programs[kernel](args))
+        try:
+            results: list[Any] = jax.block_until_ready(self._programs[kernel](args))
+        except (RuntimeError, ValueError) as error:
+            if is_out_of_memory(error):
+                raise
+            raise OutOfReachError("it depends on a callback that failed") from error
         if self._is_unanswered:
             raise OutOfReachError("it depends on a callback whose result was not recorded")
         return results

@@ -73,20 +73,18 @@ class Steps:
     def _entry(self, item: CallEntry | RunEntry) -> RunEntry | None:
         if isinstance(item, RunEntry):
             held = (x for y in item.operations for x in (*y.args, *y.results))
-            last = (x for y in item.operations[-1:] for x in y.results)
-            is_apart = self._call_buffer.log.is_shared and any(map(is_shared, held))
-            if is_apart or any(map(arrays.lacked_memory, last)):
+            if self._call_buffer.log.is_shared and any(map(is_shared, held)):
                 names, returned = dict.fromkeys(item.names), [*map(_replica, item.returned)]
                 return replace(
                     item, operations=[], is_too_large=True, names=names, returned=returned
                 )
-            return with_arrays(item, self._as_it_was)
+            return with_arrays(_without_failures(item), self._as_it_was)
         function = item.function
         if (params := self._params_of(function)) is None:
             return None
         assert function.kernel
         kind: type[RecordedOperation]
-        if any(arrays.lacked_memory(strong(x)) for x in item.results):  # NumPy would hang on them.
+        if _has_failed(item.results):
             return None
         if function.kernel.is_shared:  # Whatever computed with its arrays would start a collective.
             kind, args, results = (
@@ -409,6 +407,21 @@ class Steps:
         for row, has_passed in zip(between, outcomes(between), strict=True):
             streak = min(streak, row) if has_passed else between.stop
         return self.at(entry.series, int(rows.steps[streak]))
+
+
+def _has_failed(results: Sequence[Any]) -> bool:
+    """Reading such a result raises, or hangs if there was no memory for it."""
+    return any(arrays.has_failed(strong(x)) for x in results)
+
+
+def _without_failures(entry: RunEntry) -> RunEntry:
+    """The run as it would be if each operation that failed had raised at once."""
+    sound = [x for x in entry.operations if not _has_failed(x.results)]
+    if len(sound) == len(entry.operations):
+        return entry
+    names = {path: None if _has_failed([x]) else x for path, x in entry.names.items()}
+    returned = [None if _has_failed([x]) else x for x in entry.returned]
+    return replace(entry, operations=sound, names=names, returned=returned)
 
 
 def _replica(held: Any) -> Any:

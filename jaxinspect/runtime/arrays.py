@@ -13,7 +13,6 @@ from jax.ref import AbstractRef
 from .._jax import array_lib, config, prng, pxla, shims, xla_client
 from .._jax.shims import data_of
 from ..pysource.peeking import peek
-from .allocation import is_out_of_memory
 
 Index = tuple[slice, ...]
 DEVICE_ARRAYS = frozenset([array_lib.ArrayImpl, prng.PRNGKeyArray])
@@ -94,13 +93,16 @@ def _raise_if_failed(array: Any) -> None:
         array.block_until_ready()
 
 
-def lacked_memory(array: Any) -> bool:
-    """Whether there was no memory for it, or for what it comes from. It waits for the array."""
+def has_failed(array: Any) -> bool:
+    """Whether its computation raised, or that of what it comes from. It waits for the array.
+
+    A call that the host does not wait for, as on a GPU, returns such arrays in place of raising.
+    """
     try:
         if is_device_array(array) and not array.is_deleted():
             array.block_until_ready()
-    except RuntimeError as error:
-        return is_out_of_memory(error)
+    except RuntimeError:
+        return True
     return False
 
 

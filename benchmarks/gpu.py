@@ -1,17 +1,70 @@
-"""The figures of `timing.py`, on a GPU."""
+"""On a GPU: the figures of `timing.py`, and what recording costs a donated run. JAX suffices."""
 
 import sys
 from collections.abc import Iterator
+from functools import partial
+from typing import Any
 
-from harness import Figure
+import jax
+import jax.numpy as jnp
+import numpy as np
+from harness import Figure, overhead, seconds
 from timing import figures_on
 
+import jaxinspect as ji
 from jaxinspect.runtime.devices import local_devices
+
+_LAYERS, _WIDTH, _ROWS, _VOCAB = 7, 4096, 8192, 4096
+_STEPS = 300
+_MIB = 2**20
+
+
+def _loss(weights: list[jax.Array], tokens: jax.Array) -> jax.Array:
+    table, *layers = (x.astype("bfloat16") for x in weights)
+    hidden = table[tokens]
+    for layer in layers:
+        hidden += jnp.tanh(hidden @ layer)
+    errors, is_real = ((hidden.astype("float32") - 1) ** 2).mean(1), tokens > 0
+    return (errors * is_real).sum() / is_real.sum()  # planted
+
+
+@partial(jax.jit, donate_argnums=0)
+def _step(state: Any, tokens: jax.Array) -> tuple[Any, jax.Array]:
+    value, gradient = jax.value_and_grad(_loss)(state[0], tokens)
+    momentum = jax.tree.map(lambda m, g: 0.9 * m + g, state[1], gradient)
+    return (jax.tree.map(lambda w, m: w - 1e-3 * m, state[0], momentum), momentum), value
+
+
+def _recording() -> Iterator[Figure]:
+    keys = jax.random.split(jax.random.key(0), _LAYERS + 1)
+    weights = [jax.random.normal(key, (_WIDTH, _WIDTH)) / _WIDTH**0.5 for key in keys]
+    state = weights, [*map(jnp.zeros_like, weights)]
+    leaf, rng = weights[0].nbytes, np.random.default_rng(0)
+
+    def train(steps: int = _STEPS, empty_at: int | None = None) -> None:
+        nonlocal state
+        for number in range(steps):
+            state, _ = _step(state, rng.integers(0, _VOCAB, _ROWS, "int32") * (number != empty_at))
+        jax.block_until_ready(state)
+
+    def peak() -> int:
+        return int(jax.devices("gpu")[0].memory_stats()["peak_bytes_in_use"])
+
+    train()
+    before, run = peak(), f"{_STEPS} steps on a donated state of 1 GiB"
+    yield Figure(f"{run} ({seconds(train):.1f} s), recorded ÷ plain", overhead(train, 3), 1.05)
+    yield Figure("Its extra peak memory on the GPU", (peak() - before) / _MIB, leaf / _MIB, " MiB")
+    with ji.record() as recording:
+        train(empty_at=_STEPS - 10)
+    first = recording.diagnose()[0]
+    is_found = first.step == _STEPS - 10 and first.location.text.endswith("# planted")
+    yield Figure("NaNs missed near its end", 1 - is_found, 0, "")
 
 
 def figures() -> Iterator[Figure]:
     gpus = [device for device in local_devices() if device.platform == "gpu"]
     if gpus:
+        yield from _recording()  # First, since a peak cannot be reset.
         yield from figures_on(gpus[0])
     else:
         print("The GPU benchmark was skipped: JAX sees no GPU.", file=sys.stderr)

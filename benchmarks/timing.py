@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import jax
@@ -22,9 +23,16 @@ def by_hand(function: Callable[..., Any], args: Any) -> float:
     return statistics.median(samples)
 
 
-def planted_loss(params: Any, tokens: Any) -> Any:
-    spread = jnp.sort(jnp.tile(params["embed"], (16, 1)), axis=0)  # planted
-    return gpt.loss(params, tokens) + spread[7].sum()
+def planted(params: Any, copies: int) -> Any:
+    return jnp.sort(jnp.tile(params["embed"], (copies, 1)), axis=0)[7].sum()  # planted
+
+
+def with_slow_line(args: Any) -> Callable[..., Any]:
+    """The GPT's gradient, with a line that by a hand-written clock is slower than all the rest."""
+    rest_s, copies = by_hand(jax.jit(jax.grad(gpt.loss)), args), 16
+    while by_hand(jax.jit(jax.grad(partial(planted, copies=copies))), args[:1]) < rest_s:
+        copies *= 4
+    return jax.grad(lambda params, tokens: gpt.loss(params, tokens) + planted(params, copies))
 
 
 def figures_on(device: Any) -> Iterator[Figure]:
@@ -41,11 +49,14 @@ def figures_on(device: Any) -> Iterator[Figure]:
     profile = ji.inspect(jax.grad(gpt.loss), *args).profile()
     lost = 100 * profile.unattributed_s / profile.operations_s if profile.operations else 100
     yield Figure(f"Operation time of the GPT gradient {on} that reaches no node", lost, 10, "%")
-    lines = ji.inspect(jax.grad(planted_loss), *args).profile().by_line
+    lines = ji.inspect(with_slow_line(args), *args).profile().by_line
     is_planted = [bool(x.location and x.location.text.endswith("# planted")) for x in lines]
     rank = is_planted.index(True) + 1 if any(is_planted) else float("inf")
     yield Figure(f"Rank of a slow line planted in it {on}", rank, 1, "")
-    whole, counted = profile.roofline.whole, (profile.flops, profile.bytes_accessed)
+    # On a GPU, XLA leaves the products of cuBLAS out of its count.
+    on_cpu = jax.jit(jax.grad(gpt.loss)).lower(*jax.device_put(args, jax.devices("cpu")[0]))
+    whole = profile.roofline.whole
+    counted = on_cpu.compile().cost_analysis()["flops"], profile.bytes_accessed
     pairs = zip(("FLOPs", "Bytes"), (whole.flops, whole.nbytes), counted, strict=True)
     for noun, ours, theirs in pairs:
         error = 100 * abs(ours / theirs - 1) if theirs else float("inf")

@@ -29,11 +29,19 @@ _DTYPES = {"f16": "float16", "bf16": "bfloat16", "f32": "float32", "f64": "float
 
 def flops_of(compiled: Any, module: Module) -> float:
     """XLA's count on one device, and that of each further step of loops whose length it knows."""
-    counted = (compiled.cost_analysis() or {}).get("flops", -1)
-    if not any(x.opcode == "while" for x in module.instructions.values()) and counted >= 0:
-        return float(counted)
+    counted = xla_flops(compiled, module)
+    if not any(x.opcode == "while" for x in module.instructions.values()) and counted is not None:
+        return counted
     once, every = _flops_in(module, module.entry.instructions)
-    return float(max(counted, once) + every - once)
+    return float(max(counted or 0, once) + every - once)
+
+
+def xla_flops(compiled: Any, module: Module) -> float | None:
+    """XLA's count, with each loop's body once. Or ours, where XLA leaves out cuBLAS's products."""
+    counted = float((compiled.cost_analysis() or {}).get("flops", -1))
+    if any(map(is_library_product, module.instructions.values())):
+        return max(counted, float(_flops_in(module, module.entry.instructions)[0]))
+    return counted if counted >= 0 else None
 
 
 def _flops_in(module: Module, instructions: list[Instruction]) -> tuple[int, int]:

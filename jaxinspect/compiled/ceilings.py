@@ -16,6 +16,7 @@ from .runner import clocked, repeated
 _SIDES = (1024, 2048, 4096, 8192)
 _LONG_ENOUGH_S = 4e-3
 """Beside this, the cost of a launch and of waiting for it does not show."""
+_MOST_QUEUED = 16
 _COPIED_BYTES = {"cpu": 2**27, "gpu": 2**28}
 """The source and the target together are larger than a device's caches."""
 
@@ -63,12 +64,22 @@ def _filled(shape: tuple[int, ...], dtype: str, device: Any) -> Any:
 
 
 def _best_seconds(work: Callable[[], object]) -> float:
-    """The quickest run, since other work on the machine only ever slows one down."""
-    jax.block_until_ready(work())
+    """The quickest run, since other work on the machine only ever slows one down.
+
+    Short runs are queued behind each other, and waited for once.
+    """
+
+    def queued(count: int) -> None:
+        for _ in range(count):
+            result = work()
+        jax.block_until_ready(result)
+
+    queued(1)
+    count = min(math.ceil(_LONG_ENOUGH_S / clocked(partial(queued, 1))), _MOST_QUEUED)
     samples: list[float] = []
 
     def sample() -> float:
-        samples.append(clocked(lambda: jax.block_until_ready(work())))
+        samples.append(clocked(partial(queued, count)) / count)
         return samples[-1]
 
     repeated(sample, "", silent)

@@ -111,6 +111,6 @@ def _notes(program: CompiledProgram, rows: list[Collective]) -> Iterator[str]:
     if any(not x.is_count_exact and x.kind != "unread" for x in rows):
         yield "A count with ? takes a branch, or a loop of unknown length, to run once."
     if any(not x.is_written for x in rows) and not (
-        program.has_nodes and program.unpartitioned_hlo
+        program.has_nodes and program.dump.unpartitioned
     ):
         yield "The layouts of intermediate arrays are not known, so one device's shapes are shown."

@@ -82,7 +82,7 @@ def _on_gpu(data: Any, module: Module) -> Iterator[ProfilerEvent]:
             track = f"GPU {plane.name.removeprefix(_GPU_PLANE)}, {line.name}"
             pairs = [(x, dict(x.stats)) for x in sorted(line.events, key=lambda x: x.start_ns)]
             pairs = [x for x in pairs if x[1].get("hlo_module", module.name) == module.name]
-            launches = [Launch(x.name, y.get("hlo_op", ""), y.get("name", "")) for x, y in pairs]
+            launches = [Launch(x.name, y.get("hlo_op", "")) for x, y in pairs]
             for (event, stats), name in zip(pairs, names.instructions_of(launches), strict=True):
                 is_ours |= "hlo_module" in stats or name is not None
                 operation = name or event.name

@@ -10,6 +10,7 @@ import jax
 from .._jax.shims import single_device_sharding
 from ..runtime.devices import label_of, on_plain_arrays, plain_avals, struct_on
 from .hlo import Module
+from .modules import module_of
 from .profiler import timing_options
 from .work import Work
 
@@ -46,8 +47,7 @@ class Executable:
 
     @cached_property
     def hlo(self) -> Module:
-        """The optimised, scheduled HLO."""
-        return Module(self.compiled.as_text() or "")
+        return module_of(self.compiled)
 
 
 def options_for(work: Work, device: Any) -> AbstractContextManager[None]:

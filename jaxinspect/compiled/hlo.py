@@ -6,7 +6,7 @@ The page of a loaded recording reads its profiles with this, so it must not impo
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from typing import NamedTuple
@@ -24,6 +24,7 @@ _SHAPE_PART = re.compile(r"([a-z]\w*)\[([^\]]*)\](?:\{[^}]*\})?|([()])")
 _OP_NAME = re.compile(r'op_name="([^"\\]*(?:\\.[^"\\]*)*)"')
 # It starts with plain text, which `re` searches for many times faster than for a look-behind.
 _NODE_ID = re.compile(r"node_(?<![^/]node_)(\d+)(?![^/])")
+_ELEMENT = re.compile(r"\), index=(\d+)")
 _TRIP_COUNT = re.compile(r'"known_trip_count":\{"n":"(\d+)"')
 _GROUPS = re.compile(r", (?:replica_groups|source_target_pairs)=")
 
@@ -94,6 +95,12 @@ class Instruction:
         return parse_groups(self.text[found.end() :]) if found else None
 
     @property
+    def element(self) -> int:
+        """Which part a `get-tuple-element` takes."""
+        found = _ELEMENT.search(self.text)
+        return int(found[1]) if found else 0
+
+    @property
     def trip_count(self) -> int | None:
         """That of a loop, if XLA knows it."""
         found = _TRIP_COUNT.search(self.text)
@@ -122,9 +129,11 @@ class Dataflow(NamedTuple):
 class Module:
     """An HLO module, from the text that `Compiled.as_text()` gives."""
 
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, starts: Mapping[str, str] | None = None) -> None:
         header, *lines = text.split("\n")
         self.text = text
+        self.starts = starts or {}
+        """The text hides each instruction that runs asynchronously. By its name, what starts it."""
         self.name = _NAME.findall(text[:1000])[1]
         self.is_scheduled = "is_scheduled=true" in header
         self.computations: dict[str, Computation] = {}
@@ -158,6 +167,11 @@ class Module:
         return self._names_within[name]
 
     @cached_property
+    def started_fusions(self) -> set[str]:
+        found = filter(None, map(self.instructions.get, self.starts.values()))
+        return {x.name for x in found if x.opcode == "fusion"}
+
+    @cached_property
     def dataflow(self) -> Dataflow:
         flow = Dataflow([], {}, defaultdict(list))
         values: dict[str, Instruction] = {}
@@ -173,6 +187,9 @@ class Module:
                 else:
                     flow.order.append(value := member)
                     read = [values[x] for x in member.operands if x in values]
+                    if member.opcode == "get-tuple-element" and read and read[0].opcode == "tuple":
+                        element = read[0].operands[member.element :][:1]
+                        read = [values[x] for x in element if x in values]
                     flow.operands[member.name] = read
                     for operand in read:
                         flow.users[operand.name].append(member)
@@ -195,10 +212,13 @@ def parse_instruction(text: str, line: int) -> Instruction | None:
     root, name, shape, opcode, rest = found.groups()
     arguments, _, attributes = _without_metadata(rest).partition(")")
     operands, callees = tuple(_OPERAND.findall(arguments)), _callees(attributes)
-    nodes = nodes_of_line(rest)
-    return Instruction(
-        name, opcode, parse_shape(shape), operands, callees, nodes, bool(root), line, rest
-    )
+    nodes, result = nodes_of_line(rest), parse_shape(shape)
+    # A GPU copies a loop's slices on another stream. They read as a fusion and a view of it.
+    if opcode == "fusion-start" and isinstance(result, tuple):
+        opcode, result = "fusion", result[1]
+    elif opcode == "fusion-done":
+        opcode = "bitcast"
+    return Instruction(name, opcode, result, operands, callees, nodes, bool(root), line, rest)
 
 
 @lru_cache(maxsize=256)

@@ -12,15 +12,11 @@ from typing import NamedTuple
 
 from .hlo import CONTROL, NO_KERNEL, Instruction, Module
 
-_NUMBERED = re.compile(r"([a-z-]+)(?:\.\d+)*")
-
 
 class Launch(NamedTuple):
     kernel: str
     label: str
     """The profiler's `hlo_op`."""
-    op_name: str
-    """The profiler's copy of the instruction's metadata, if it made one."""
 
 
 class KernelNames:
@@ -37,8 +33,7 @@ class KernelNames:
 
     def instructions_of(self, launches: Sequence[Launch]) -> list[str | None]:
         """One for each launch on a stream, in order."""
-        wrapped = self._wrapped(launches)
-        found = [self._labelled(x) or wrapped.get(x.label) for x in launches]
+        found = [self._labelled(x) or self._module.starts.get(x.label) for x in launches]
         if None in found:
             self._by_name(launches, found)
             self._by_neighbours(launches, found)
@@ -48,25 +43,6 @@ class KernelNames:
         instruction = self._module.instructions.get(launch.label)
         is_graph = instruction and instruction.opcode == "call"
         return launch.label if instruction and not is_graph else None
-
-    def _wrapped(self, launches: Sequence[Launch]) -> dict[str, str]:
-        """The HLO prints `reduce-scatter-start`, and hides the `reduce-scatter.12` that it runs."""
-        labels: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
-        for x in launches:
-            if x.label not in self._module.instructions and (kind := _NUMBERED.fullmatch(x.label)):
-                labels[kind[1], x.op_name][x.label] = None
-        named, matched = {x.label for x in launches}, dict[str, str]()
-        for (opcode, op_name), hidden in labels.items():
-            starts = [
-                x.name
-                for x in map(self._module.instructions.__getitem__, self._places)
-                if x.opcode == f"{opcode}-start" and x.name not in named
-                if not op_name or f'op_name="{op_name}"' in x.text
-            ]
-            is_ordered = len({id(self._places[x][0]) for x in starts}) == 1
-            if len(starts) == len(hidden) and is_ordered:
-                matched.update(zip(hidden, starts, strict=True))
-        return matched
 
     def _owner(self, launch: Launch) -> str | None:
         return self._owners.get(launch.kernel.removesuffix(".kd"))

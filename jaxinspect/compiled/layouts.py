@@ -154,7 +154,7 @@ class Layouts:
 
     @cached_property
     def _dump(self) -> Unpartitioned:
-        text = self._program.unpartitioned_hlo if self._program.has_nodes else ""
+        text = self._program.dump.unpartitioned if self._program.has_nodes else ""
         return Unpartitioned(text, len(self.devices))
 
     def _as_made(self, value: Value) -> Layout | None:

@@ -11,6 +11,7 @@ from ..model.timings import Profile, precise
 from ..runtime.allocation import is_out_of_memory
 from ..runtime.devices import find_device
 from . import shares
+from .arithmetic import xla_flops
 from .attribution import Measured, measure
 from .costs import count_events
 from .events import ProfilerEvent, events_of
@@ -84,7 +85,7 @@ def _profile_on(device: Any, work: Work, inputs: TimingInputs, progress: Progres
     progress("Reading the profile", None)
     found = Profile(work.name, executable.label, executable.compile_s, run_s, {}, 0.0)
     found.hlo, found.notes, found.trace = module.text, [*inputs.notes], work.run.trace
-    _add_costs(found, executable.compiled)
+    _add_costs(found, executable.compiled, module)
     boxes = shares.Boxes(work.run.graph)
     measured = add_events(found, events_of(data, module, platform), runs, module, work.run, boxes)
     if platform == "gpu":
@@ -101,12 +102,11 @@ def _profile_on(device: Any, work: Work, inputs: TimingInputs, progress: Progres
     return found
 
 
-def _add_costs(found: Profile, compiled: Any) -> None:
+def _add_costs(found: Profile, compiled: Any, module: Module) -> None:
     """Add XLA's own counts of FLOPs and bytes. They take a loop's body once."""
-    costs, memory = compiled.cost_analysis() or {}, compiled.memory_analysis()
-    found.flops, found.bytes_accessed = (
-        costs[key] if costs.get(key, -1) >= 0 else None for key in ("flops", "bytes accessed")
-    )
+    nbytes = (compiled.cost_analysis() or {}).get("bytes accessed", -1)
+    found.flops, found.bytes_accessed = xla_flops(compiled, module), nbytes if nbytes >= 0 else None
+    memory = compiled.memory_analysis()
     if memory:
         held = memory.argument_size_in_bytes + memory.output_size_in_bytes
         found.peak_bytes = held + memory.temp_size_in_bytes - memory.alias_size_in_bytes
@@ -136,7 +136,8 @@ def add_events(
     if not events and count_events(module) and not is_on_cpu:
         found.notes.append(
             "The profiler saw no kernel. It needs NVIDIA's CUPTI library, permission to use the "
-            "GPU's performance counters, and no other profiler attached, such as Nsight."
+            "GPU's performance counters, some memory outside JAX's pool, and no other profiler "
+            "attached, such as Nsight. Once it has failed, it stays off until Python restarts."
         )
     elif found.operations_s > 2 * found.run_s > 1e-3:
         found.notes.append(

@@ -25,12 +25,13 @@ from ..model import Graph, Location, Log, Trace
 from ..model.graph import Phase
 from ..runtime.devices import default_device, label_of, struct_on
 from .annotation import with_node_ids
+from .dumps import Dump, compile_with_dump
 from .hlo import Instruction, Module
 from .meshes import on_real_devices, pmap_as_shard_map, spans_devices
 from .metadata import SourceLines, phase_in
+from .modules import module_of
 from .overlap import side_by_side
 from .profiler import timing_options
-from .propagated import compile_with_dump
 from .rewritten import restore_nodes
 
 
@@ -69,8 +70,8 @@ class CompiledProgram:
         """The first line of the Python function, where the jaxpr does not say."""
         self.log: Log | None = None
         """The recording that keeps its reports."""
-        self.unpartitioned_hlo = ""
-        """Once it is compiled for several devices, the module with the sharding of every array."""
+        self.dump = Dump()
+        """Filled in when it compiles."""
         self.reports: dict[type, Any] = {}
         """What has been read from it, by class, so that each report is made once."""
 
@@ -82,26 +83,34 @@ class CompiledProgram:
     def compiled(self) -> Any:
         """A `jax.stages.Compiled`, which must not be called."""
         given = self._given
+        if self.jaxpr is None and isinstance(given, jax.stages.Compiled):
+            return given
         if self.jaxpr is None:
             with self.context():
-                return given if isinstance(given, jax.stages.Compiled) else given.compile()
+                own, self.dump = compile_with_dump(
+                    lambda extra: given.compile(extra or None),
+                    buffers=_hides_buffers(self.options),
+                )
+            return own
         marked = with_node_ids(self.jaxpr, itertools.count())
         self.options = options = on_real_devices(self.name, self.jaxpr, self.options)
 
         def compile_with(extra: dict[str, Any]) -> Any:
-            chosen = (*options.compiler_options, *extra.items())
-            lowered = self._lower_jaxpr(marked, replace(options, compiler_options=chosen))
+            lowered = self._lower_jaxpr(marked, _with_compiler_options(options, extra))
             with self.context():
                 return side_by_side(lowered.compile, lambda: self.graph)[0]
 
-        if spans_devices(self.jaxpr, options):
-            own, self.unpartitioned_hlo = compile_with_dump(compile_with)
-        else:
-            own = compile_with({})
+        own, self.dump = compile_with_dump(
+            compile_with,
+            shardings=spans_devices(self.jaxpr, options),
+            buffers=_hides_buffers(options),
+        )
         self.on_compiled(self)
         # `compile()` may have been given options, which an executable does not tell.
-        is_other = isinstance(given, jax.stages.Compiled) and xla_totals(given) != xla_totals(own)
-        return given if is_other else own
+        if isinstance(given, jax.stages.Compiled) and xla_totals(given) != xla_totals(own):
+            self.dump = self.dump._replace(assigned=b"")
+            return given
+        return own
 
     def _lower_jaxpr(self, jaxpr: Jaxpr, options: JitOptions) -> Any:
         with suppress(Exception):
@@ -109,10 +118,16 @@ class CompiledProgram:
         # Inlined equations have no tracebacks. This way, JAX's error names the user's line.
         return self._lower(evaluator_of(jaxpr), options)
 
-    def compile(self, function: Callable[..., Sequence[Any]], options: JitOptions) -> Any:
+    def compile(
+        self, function: Callable[..., Sequence[Any]], options: JitOptions
+    ) -> tuple[Any, Dump]:
         """Compile a function with the flat inputs and outputs of this program."""
-        with self.context():
-            return self._lower(function, options).compile()
+
+        def compile_with(extra: dict[str, Any]) -> Any:
+            with self.context():
+                return self._lower(function, _with_compiler_options(options, extra)).compile()
+
+        return compile_with_dump(compile_with, buffers=_hides_buffers(options))
 
     def _lower(self, function: Callable[..., Sequence[Any]], options: JitOptions) -> Any:
         assert self.jaxpr is not None
@@ -159,7 +174,7 @@ class CompiledProgram:
     @cached_property
     def hlo(self) -> Module:
         """The optimised, scheduled HLO. Instructions that lost their node have it back."""
-        module = Module(self.compiled.as_text() or "")
+        module = module_of(self.compiled)
         if self.has_nodes:
             restore_nodes(module, self.graph)
         return module
@@ -257,11 +272,24 @@ def evaluator_of(
     return lambda *inputs: interpret(jaxpr, inputs, unwrapped)[0]
 
 
-def _quick_options(options: JitOptions) -> dict[str, Any]:
-    """On a CPU most of a compile is LLVM's, which comes after buffers are assigned."""
+def _is_for_cpu(options: JitOptions) -> bool:
     placed = (*options.in_shardings.values(), *options.out_shardings.values())
     devices = [x for sharding in placed[:1] for x in sharding.device_set] or [default_device()]
-    return {"xla_backend_optimization_level": 0} if devices[0].platform == "cpu" else {}
+    return bool(devices[0].platform == "cpu")
+
+
+def _hides_buffers(options: JitOptions) -> bool:
+    """Only the executable of a CPU tells its buffer assignment."""
+    return not _is_for_cpu(options)
+
+
+def _quick_options(options: JitOptions) -> dict[str, Any]:
+    """On a CPU most of a compile is LLVM's, which comes after buffers are assigned."""
+    return {"xla_backend_optimization_level": 0} if _is_for_cpu(options) else {}
+
+
+def _with_compiler_options(options: JitOptions, extra: dict[str, Any]) -> JitOptions:
+    return replace(options, compiler_options=(*options.compiler_options, *extra.items()))
 
 
 def _with_layout(sharding: Any, layout: Any) -> Any:

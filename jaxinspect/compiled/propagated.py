@@ -5,24 +5,18 @@ The partitioner erases these, so they are read from a dump of the module just be
 
 import math
 import re
-import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import lru_cache
-from pathlib import Path
-from typing import Any, TypeVar
 
-from .._jax import config
 from .hlo import Instruction, Shape, arrays_in, nodes_of_line, parse_instruction
 from .replica_groups import parse_groups
 
-T = TypeVar("T")
 Tiling = tuple[tuple[int, ...], tuple[int, ...]]
 """The `parts` and `blocks` of a `Layout`."""
 Tiled = tuple[tuple[int, ...], Tiling | None]
 """An array's global shape, and its tiling if that is known."""
 
-_PASS = "spmd-partitioning"
 _DEFINED = re.compile(r"\s+(?:ROOT )?%?([\w.-]+) = ")
 _OPERAND = re.compile(r"%([\w.-]+)(?:#(\d+))?")
 _TILES = re.compile(r"devices=\[([\d,]+)\](<=\[[\d,]+\](?:T\([\d,]+\))?|[\d,]+)")
@@ -30,17 +24,6 @@ _NAMED = re.compile(r"(mesh\[.*?\](?:, device_ids=\(\S+\))?), \[(.*?)\](?:,|$)")
 _ONE_DEVICE = re.compile(r"maximal device=(\d+)|maximal_mesh\[device_id=(\d+)")
 _NOT_TILED = re.compile(r"\b(manual|unreduced|unknown)\b")
 _QUOTED_OR_BRACE = re.compile(r"'[^']*'|[{}]")
-
-
-def compile_with_dump(compile: Callable[[dict[str, Any]], T]) -> tuple[T, str]:
-    """Compile with the extra options given. The text is empty if the back end dumped nothing."""
-    # An executable from the persistent cache would come without its dump.
-    uncached = config.persistent_cache_min_compile_time_secs(math.inf)
-    with tempfile.TemporaryDirectory(prefix="jaxinspect-") as folder, uncached:
-        options = {"xla_dump_to": folder, "xla_dump_hlo_pass_re": f"{_PASS}$"}
-        compiled = compile(options | {"xla_dump_hlo_as_text": True})
-        dumps = sorted(Path(folder).glob(f"*.before_*{_PASS}.txt"))
-        return compiled, dumps[0].read_text("utf-8", "replace") if dumps else ""
 
 
 class Unpartitioned:

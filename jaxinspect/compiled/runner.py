@@ -13,6 +13,7 @@ import numpy as np
 from ..model.progress import Progress
 from ..model.timings import Spread
 from ..render import units
+from ..runtime import allocation
 from ..runtime.allocation import is_out_of_memory, requested_bytes
 from ..runtime.devices import label_of
 from .executables import Executable, LoweringError, options_for
@@ -106,6 +107,9 @@ def on_device(work: Work, inputs: TimingInputs, device: Any) -> Iterator[None]:
 def _lack_of_memory(
     work: Work, inputs: TimingInputs, device: Any, error: Exception
 ) -> NotTimeableError:
+    if allocation.is_outside_the_pool(str(error)):
+        reason = f"{allocation.OUTSIDE_THE_POOL} {allocation.SHARE_THE_GPU}"
+        return NotTimeableError(work.name, f"{label_of(device)} ran out of memory. {reason}")
     stats, in_use = device.memory_stats() or {}, ""
     if "bytes_limit" in stats:
         used, limit = units.size(stats["bytes_in_use"]), units.size(stats["bytes_limit"])

@@ -1,12 +1,14 @@
 """The runs of a recording by step: those that it kept, and any other by a replay."""
 
 import bisect
+import cmath
 import weakref
 from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from .._jax import shims
@@ -24,6 +26,7 @@ from ..recorder.entries import (
     Series,
     SharedOperation,
     is_deleted,
+    is_on_host,
     strong,
 )
 from ..recorder.retention import CallEntry, is_finished
@@ -35,6 +38,8 @@ from .replayer import Replayer, Wanted
 
 MOST_TURNS = 8
 """How many models may take turns in one function."""
+_REORDERED = 1e-3
+"""The relative difference that another order of additions explains, over a replay's steps."""
 _GRACE_S = 0.5
 """How long the last call may take to finish, where it may be waiting for another rank."""
 
@@ -202,7 +207,7 @@ class Steps:
             if again is None:
                 continue
             again = over_devices(again[None])[0]
-            if again != before and not (again != again and before != before):
+            if not _is_repeated(again, before, results[position]):
                 graph = function.trace.graph
                 names = graph.body.output_names if graph else ()
                 name = names[position] if position < len(names) else f"result {position}"
@@ -407,6 +412,16 @@ class Steps:
         for row, has_passed in zip(between, outcomes(between), strict=True):
             streak = min(streak, row) if has_passed else between.stop
         return self.at(entry.series, int(rows.steps[streak]))
+
+
+def _is_repeated(again: Any, before: Any, result: Any) -> bool:
+    """Whether a replay's scalar is that of the run. A GPU adds up in an order that varies."""
+    if again == before or (again != again and before != before):
+        return True
+    if is_on_host(result) or not arrays.is_inexact(before.dtype):
+        return False
+    tolerance = max(_REORDERED, float(jnp.finfo(before.dtype).eps))
+    return cmath.isclose(complex(again), complex(before), rel_tol=tolerance)
 
 
 def _has_failed(results: Sequence[Any]) -> bool:

@@ -11,6 +11,14 @@ _EXHAUSTED = re.compile(
 _AMOUNT = re.compile(
     r"(?:allocat\w+|reserve|request for|Used) (\d+(?:\.\d+)?) ?(bytes|B|[KMGTP](?:iB)?)\b"
 )
+OUTSIDE_THE_POOL = (
+    "The GPU has no memory left outside the pool that JAX keeps for arrays, and needs some there "
+    "to load kernels."
+)
+SHARE_THE_GPU = (
+    "Look in `nvidia-smi` for other processes, such as another notebook's kernel, and end those "
+    "that you do not need. To share a GPU, start each with XLA_PYTHON_CLIENT_PREALLOCATE=false."
+)
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -18,6 +26,11 @@ def is_out_of_memory(error: BaseException) -> bool:
     first = str(error).lstrip().partition("\n")[0]
     is_xlas = isinstance(error, jax.errors.JaxRuntimeError) or bool(XLA_STATUS.match(first))
     return is_xlas and "callback" not in first.lower() and bool(_EXHAUSTED.search(first))
+
+
+def is_outside_the_pool(text: str) -> bool:
+    """Whether the GPU's driver refused, where no array was asked for."""
+    return "CUDA_ERROR_OUT_OF_MEMORY" in text and requested_bytes(text) is None
 
 
 def requested_bytes(text: str) -> int | None:

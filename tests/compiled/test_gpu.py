@@ -79,13 +79,38 @@ class OnAnyDevice:
         assert (finding.kind, finding.step) == ("nonfinite", 170), finding
         assert finding.location.text.endswith("# planted"), finding
 
+    def test_a_healthy_run_with_an_embedding_has_no_finding(self):
+        def update(table, tokens):
+            value, gradient = jax.value_and_grad(lambda x: jnp.sin(x[tokens]).var())(table)
+            return table - 10 * gradient, value
+
+        step = jax.jit(update, donate_argnums=0)
+        table = jnp.asarray(batch_of(0)["x"])
+        with ji.record() as rec:
+            for number in range(200):
+                table, _ = step(table, np.random.default_rng(number).integers(0, 32, 4096))
+        assert rec.program("update", step=150).arguments
+        assert not [x for x in rec.diagnose() if x.kind == "replay" or x.severity != "note"]
+
+    def test_a_callback_of_the_wrong_shape_is_the_only_finding(self):
+        @jax.jit
+        def energy(x):
+            return jax.pure_callback(lambda x: np.ones(10, "float32"), x, x).sum()  # planted
+
+        rec = ji.record()
+        with self.assertRaises((RuntimeError, ValueError)), self.assertLogs("jax"), rec:
+            float(energy(jnp.ones(8)))
+        jax._src.dispatch.runtime_tokens.clear()
+        [finding] = rec.diagnose()
+        assert finding.kind == "callback" and finding.location.text.endswith("# planted"), finding
+
     def test_the_peak_is_xlas_and_advice_gives_the_peak_of_its_edit(self):
         args = shaped(64, 512), shaped(97, 256, 64)
         memory = ji.inspect(jax.grad(recurrent), *args).memory()
         compiled = jax.jit(jax.grad(recurrent)).lower(*args).compile()
         assert self.device.startswith(memory.backend) and memory.limit_bytes, memory
         assert (memory.is_estimate, memory.unread) == (False, 0), memory
-        assert abs(memory.peak_bytes / xla_totals(compiled) - 1) < 0.1, memory
+        assert abs(memory.peak_bytes / xla_totals(compiled) - 1) < 0.01, memory
         assert memory.unattributed_bytes < 0.05 * memory.peak_bytes, memory
         edited = jax.jit(jax.grad(lambda w, xs: recurrent(w, xs, jax.checkpoint)))
         by_hand = xla_totals(edited.lower(*args).compile())
@@ -183,8 +208,25 @@ class OnGpu(OnAnyDevice, unittest.TestCase):
 
     def test_no_kernel_is_hidden_in_a_cuda_graph(self):
         profile = ji.inspect(gpt.loss, gpt.init(2), gpt.batch()).profile()
+        assert profile.operations, profile
         assert "command_buffer" not in {x.name.partition(".")[0] for x in profile.operations}
         assert all(x.line is not None for x in profile.operations if x.kind != "transfer"), profile
+
+    def test_the_copies_that_a_loop_makes_on_other_streams_land_on_nodes(self):
+        profile = ji.inspect(jax.grad(recurrent), shaped(64, 512), shaped(97, 256, 64)).profile()
+        assert profile.unattributed_s < 0.02 * profile.operations_s, profile
+
+    def test_the_products_of_a_library_count_as_flops(self):
+        def chain(x):
+            return x @ x @ x.T
+
+        program = ji.inspect(chain, jax.ShapeDtypeStruct((4096, 4096), "bfloat16"))
+        for flops in (program.profile().flops, program.memory().flops):
+            assert abs(flops / (4 * 4096**3) - 1) < 0.02, flops
+
+    def test_a_large_copy_is_near_the_limit_of_traffic(self):
+        roofline = ji.inspect(jnp.negative, shaped(2**14, 2**14)).profile().roofline
+        assert 0.85 < roofline.whole.bytes_per_s / roofline.bytes_per_s < 1.15, roofline
 
     def test_its_memory_is_known(self):
         stats = jax.devices("gpu")[0].memory_stats()

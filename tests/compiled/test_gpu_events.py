@@ -120,10 +120,10 @@ def test_a_profile_with_no_kernels_says_what_the_profiler_needs():
     assert "CUPTI" in str(profile_of(plane("/host:CPU", {})))
 
 
-def operations_of(hlo, *kernels):
+def operations_of(hlo, *kernels, starts=None):
     text = plane("/device:GPU:0", {"Stream #13(Compute)": kernels})
     data = jax.profiler.ProfileData.from_text_proto(text)
-    return [x.operation for x in events_of(data, Module(hlo), "gpu")]
+    return [x.operation for x in events_of(data, Module(hlo, starts), "gpu")]
 
 
 WRAPPED = """HloModule jit_f, is_scheduled=true
@@ -140,12 +140,13 @@ ENTRY %main (x: f32[8]) -> f32[4] {
 
 
 def test_a_wrapped_collective_goes_to_the_instruction_that_starts_it():
-    labels = ["reduce-scatter.12", "reduce-scatter.7", "all-reduce-start"]
-    starts = ["reduce-scatter-start", "reduce-scatter-start.1", "all-reduce-start"]
-    assert operations_of(WRAPPED, *[("nccl", 5, of(x)) for x in labels * 2]) == starts * 2
-    alone = of("reduce-scatter.7")
-    assert operations_of(WRAPPED, ("nccl", 5, alone | {"name": "b"})) == [starts[1]]
-    assert operations_of(WRAPPED, ("nccl", 5, alone)) == ["nccl"]
+    starts = {
+        "reduce-scatter.12": "reduce-scatter-start.1",
+        "reduce-scatter.7": "reduce-scatter-start",
+    }
+    kernels = [("nccl", 5, of(x)) for x in (*starts, "all-reduce-start", "reduce-scatter.9")]
+    found = operations_of(WRAPPED, *kernels, starts=starts)
+    assert found == [*starts.values(), "all-reduce-start", "nccl"]
 
 
 TWINS = """HloModule jit_f, is_scheduled=true

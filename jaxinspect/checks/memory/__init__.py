@@ -8,9 +8,10 @@ from ...hooks.active_traces import ActiveTrace
 from ...hooks.events import handles, recording_ended
 from ...hooks.jit_caches import Compilation, compiled
 from ...model.progress import Progress
+from ...runtime.allocation import is_outside_the_pool
 from ..check import Evidence, Outcome, Unchecked
 from ..exceptions import ErrorCheck, Failure, LazyFinding
-from .exhaustion import Exhaustion, LargePrograms, explained
+from .exhaustion import Exhaustion, LargePrograms, explained, outside_the_pool
 from .loops import eager_loop_notes, loop_note, may_save_much
 
 
@@ -33,6 +34,8 @@ class MemoryFaults(ErrorCheck):
 
     def explain(self, failure: Failure, active: ActiveTrace | None) -> LazyFinding:
         location = failure.site.location if failure.site else None
+        if is_outside_the_pool(failure.text):
+            return cache(partial(outside_the_pool, location))
         exhaustion = Exhaustion.of(failure.text, location, self._large, self._alive.held_now())
         return cache(partial(explained, exhaustion))
 

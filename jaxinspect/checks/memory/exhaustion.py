@@ -29,7 +29,7 @@ from ...pysource.frames import Owner, owner_of
 from ...pysource.sites import Sites
 from ...recorder.identity import IdentityMap
 from ...render.units import size
-from ...runtime.allocation import is_out_of_memory, requested_bytes
+from ...runtime.allocation import OUTSIDE_THE_POOL, SHARE_THE_GPU, is_out_of_memory, requested_bytes
 from ..locations import locate
 from ..sentences import joined, listed
 from .loops import CHECKPOINT_THE_LOOP, loop_at_peak
@@ -131,6 +131,11 @@ class Exhaustion:
     def refusal(self) -> str:
         asked = f" when asked for {size(self.requested)}" if self.requested else ""
         return f"The device ran out of memory{asked}."
+
+
+def outside_the_pool(at: Location | None) -> Finding:
+    cause = "outside-the-pool"
+    return Finding("memory", "error", at, _TITLE, OUTSIDE_THE_POOL, SHARE_THE_GPU, cause=cause)
 
 
 def explained(exhaustion: Exhaustion) -> Finding:

@@ -71,7 +71,7 @@ class Shardings(Check):
                     continue
                 yield from self._of_program(trace, program)
                 is_partitioned = program.hlo.text.partition("\n")[0].count("num_partitions=")
-                missed += bool(is_partitioned and not program.unpartitioned_hlo)
+                missed += bool(is_partitioned and not program.dump.unpartitioned)
         yield Unchecked("the shardings of", missed)
 
     def _of_program(self, trace: Trace, program: CompiledProgram) -> Iterator[Finding]:

@@ -14,7 +14,7 @@ from ...render.progress import shown_progress
 from ...render.rows import Rows
 from ...transforms.checkpointing import with_checkpoints
 from ..arithmetic import flops_of
-from ..hlo import Module
+from ..modules import module_of
 from ..programs import CompiledProgram, evaluator_of
 from .assignment import protos_of
 from .edits import Edit, edits_for
@@ -120,13 +120,13 @@ class Adviser:
             if plans := [plan for edit in edits for plan in edit.plans]:
                 function = partial(with_checkpoints, program.jaxpr, program.graph, plans)
             donated = program.options.donated.union(*(x.donated for x in edits))
-            compiled = program.compile(function, replace(program.options, donated=donated))
-            module = Module(compiled.as_text() or "")
+            compiled, dump = program.compile(function, replace(program.options, donated=donated))
+            module = module_of(compiled)
             first, *others = edits
             self._tried[chosen] = Advice(
                 first.location,
                 first.action + "".join(f"; and at {x.location}, {x.action}" for x in others),
-                peak_bytes_of(compiled, layout_of(protos_of(compiled), module)),
+                peak_bytes_of(compiled, layout_of(protos_of(compiled, dump), module)),
                 max(flops_of(compiled, module) - self.memory.flops, 0.0),
                 first.node,
             )

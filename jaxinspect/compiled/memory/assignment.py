@@ -1,19 +1,18 @@
 """Reads XLA's buffer assignment: which array is at which address of which allocation.
 
-JAX gives it as a serialised `BufferAssignmentProto`, and ships no class to read that. The numbers
-of the fields are those of XLA's `hlo.proto`.
+It is a serialised `BufferAssignmentProto`. The numbers of the fields are those of `hlo.proto`.
 """
 
-from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from ..dumps import Dump
 from ..hlo import Module
+from ..modules import module_proto_of
+from ..protobuf import Message, fields, first
 from .lifetimes import Place
 
 _HOST_COLOUR = 5
-_BYTES, _FIXED_WIDTHS = 2, {1: 8, 5: 4}
 
 
 class Allocation(NamedTuple):
@@ -44,22 +43,22 @@ class Protos(NamedTuple):
     module: bytes
 
 
-def protos_of(compiled: Any) -> Protos | None:
-    """None for a back end that gives no buffer assignment."""
+def protos_of(compiled: Any, dump: Dump) -> Protos | None:
+    """None if neither the executable nor the dump has a buffer assignment."""
+    if assignment := first(dump.assigned, 3):
+        return Protos(assignment, first(dump.assigned, 1))
     serialised = getattr(compiled.memory_analysis(), "serialized_buffer_assignment_proto", None)
-    if not serialised:
-        return None
-    [own, *_] = compiled.runtime_executable().hlo_modules()
-    return Protos(serialised, own.as_serialized_hlo_module_proto())
+    return Protos(serialised, module_proto_of(compiled)) if serialised else None
 
 
 def read_assignment(protos: Protos, module: Module) -> Assignment:
-    names, assignment = _instruction_names(protos.module, module), _Message(protos.assignment)
-    places: dict[int, Place | None] = {}
+    names, assignment = _instruction_names(protos.module, module), Message(protos.assignment)
+    places: dict[int, Place] = {}
     for buffer in assignment.messages(1):
-        where = next(buffer.messages(3), _Message(b""))
+        where = next(buffer.messages(3), Message(b""))
         name = where.text(2) or names.get(where.number(4), "")
-        places[buffer.number(1)] = (name, where.numbers(3)) if name in module.instructions else None
+        if name in module.instructions or name in module.starts:
+            places[buffer.number(1)] = _place_in_text(module, name, where.numbers(3))
     allocations, slots, unread = [], {}, 0
     for given in assignment.messages(3):
         is_on_device = not given.number(3) and given.number(8) != _HOST_COLOUR
@@ -73,72 +72,19 @@ def read_assignment(protos: Protos, module: Module) -> Assignment:
     return Assignment(allocations, slots, unread)
 
 
+def _place_in_text(module: Module, name: str, path: tuple[int, ...]) -> Place:
+    """A start gives a tuple, whose second part is the result of the instruction that it runs."""
+    if name in module.starts:
+        name, path = module.starts[name], (1, *path)
+    if name not in module.started_fusions:
+        return name, path
+    return (name, path[1:]) if path[:1] == (1,) else ("", path)  # The rest holds no array.
+
+
 def _instruction_names(module_proto: bytes, module: Module) -> dict[int, str]:
     """By id. The members of fusions are most of a module, and have no buffers."""
     fused = {y for x in module.instructions.values() if x.opcode == "fusion" for y in x.callees}
-    computations = (x for field, x in _fields(module_proto) if field == 3)
-    unfused = (x for x in computations if _first(x, 1).decode() not in fused)
-    instructions = (x for each in unfused for field, x in _fields(each) if field == 2)
-    return {_first(x, 35) or 0: _first(x, 1).decode() for x in instructions}
-
-
-class _Message:
-    """The fields of one protocol buffer, by number."""
-
-    def __init__(self, data: bytes) -> None:
-        self._fields: dict[int, list[Any]] = defaultdict(list)
-        for field, value in _fields(data):
-            self._fields[field].append(value)
-
-    def number(self, field: int) -> int:
-        return int(self._fields[field][-1]) if field in self._fields else 0
-
-    def numbers(self, field: int) -> tuple[int, ...]:
-        return tuple(y for x in self._fields.get(field, ()) for y in _unpacked(x))
-
-    def text(self, field: int) -> str:
-        return str(self._fields[field][-1], "utf-8") if field in self._fields else ""
-
-    def messages(self, field: int) -> Iterator["_Message"]:
-        return map(_Message, self._fields.get(field, ()))
-
-
-def _fields(data: bytes) -> Iterator[tuple[int, Any]]:
-    """Each field's number, with its integer or its bytes. Those of a fixed width are skipped."""
-    position, end = 0, len(data)
-    while position < end:
-        key, position = _varint(data, position)
-        if key & 7 in _FIXED_WIDTHS:
-            position += _FIXED_WIDTHS[key & 7]
-            continue
-        number, position = _varint(data, position)
-        if key & 7 == _BYTES:
-            yield key >> 3, data[position : position + number]
-            position += number
-        else:
-            yield key >> 3, number
-
-
-def _first(data: bytes, field: int) -> Any:
-    """One field's value, without reading what follows it."""
-    return next((value for number, value in _fields(data) if number == field), None)
-
-
-def _varint(data: bytes, position: int) -> tuple[int, int]:
-    number, shift = data[position], 7
-    if number < 128:
-        return number, position + 1
-    number -= 128
-    while (byte := data[position := position + 1]) >= 128:
-        number, shift = number | (byte - 128) << shift, shift + 7
-    return number | byte << shift, position + 1
-
-
-def _unpacked(packed: int | bytes) -> Iterator[int]:
-    if isinstance(packed, int):
-        yield packed
-        return
-    position = 0
-    while position < len(packed):
-        number, position = _varint(packed, position)
-        yield number
+    computations = (x for field, x in fields(module_proto) if field == 3)
+    unfused = (x for x in computations if first(x, 1).decode() not in fused)
+    instructions = (x for each in unfused for field, x in fields(each) if field == 2)
+    return {first(x, 35) or 0: first(x, 1).decode() for x in instructions}

@@ -13,7 +13,6 @@ Place = tuple[str, tuple[int, ...]]
 """An instruction's name, and the path to one array in its result."""
 
 _VIEWS = {"bitcast", "opt-barrier", "add-dependency", "domain", "get-tuple-element", "tuple"}
-_INDEX = re.compile(r"\), index=(\d+)")
 _BODY = re.compile(r"\bbody=%?([\w.-]+)")
 _CONDITION = re.compile(r"\bcondition=%?([\w.-]+)")
 
@@ -134,18 +133,17 @@ def result_in_body(module: Module, element: Instruction) -> str | None:
     is_element = element.opcode == "get-tuple-element"
     loop = module.instructions.get(element.operands[0]) if is_element else None
     body = _BODY.search(loop.text) if loop and loop.opcode == "while" else None
-    if not (body and body[1] in module.computations and (index := _INDEX.search(element.text))):
+    if not (body and body[1] in module.computations):
         return None
     root = module.computations[body[1]].root
-    return root.operands[int(index[1])] if root.opcode == "tuple" else None
+    return root.operands[element.element] if root.opcode == "tuple" else None
 
 
 def _view(instruction: Instruction, operands: list[Held]) -> Held:
     if instruction.opcode == "tuple":
         return tuple(operands)
-    whole, found = operands[0] if operands else [], _INDEX.search(instruction.text)
-    is_element = instruction.opcode == "get-tuple-element" and isinstance(whole, tuple)
-    return whole[int(found[1])] if is_element and found and isinstance(whole, tuple) else whole
+    whole, is_element = operands[0] if operands else [], instruction.opcode == "get-tuple-element"
+    return whole[instruction.element] if is_element and isinstance(whole, tuple) else whole
 
 
 def _is_passed_on(instruction: Instruction, path: tuple[int, ...]) -> bool:

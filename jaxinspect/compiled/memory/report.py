@@ -50,7 +50,8 @@ class Peak:
     def __init__(self, program: CompiledProgram) -> None:
         self._program = program
         self._phases: dict[str, bool] = {}
-        module, protos = side_by_side(lambda: program.hlo, partial(protos_of, program.compiled))
+        read_protos = partial(protos_of, program.compiled, program.dump)
+        module, protos = side_by_side(lambda: program.hlo, read_protos)
         self.layout = layout = layout_of(protos, module)
         self._origins = {x.buffer: self._origin_of(x) for x in layout.placed}
         roles = [*map(self._role_of, layout.placed)]

@@ -61,6 +61,10 @@ def figures_on(device: Any) -> Iterator[Figure]:
     for noun, ours, theirs in pairs:
         error = 100 * abs(ours / theirs - 1) if theirs else float("inf")
         yield Figure(f"{noun} in its roofline {on}, off XLA's own count by", error, 10, "%")
+    large = jax.device_put(jnp.ones((2**13, 2**14)), device)
+    copy = ji.inspect(jnp.negative, large).profile().roofline
+    share = 100 * copy.whole.bytes_per_s / copy.bytes_per_s
+    yield Figure(f"Traffic of a large elementwise operation {on}, of the limit", share, 110, "%")
 
 
 def figures() -> Iterator[Figure]:

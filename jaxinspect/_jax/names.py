@@ -261,6 +261,7 @@ NAMES: dict[Feature, list[str | InReleases]] = {
     ],
     Feature.CHECKPOINTS: [
         "array_lib.ArrayImpl._arrays",
+        "array_lib.ArrayImpl._npy_value",
         "config.config._value_holders",
         "config.enable_x64",
         "mesh_lib.get_concrete_mesh",

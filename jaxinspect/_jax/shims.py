@@ -93,6 +93,8 @@ key_impl_of = attrgetter("_impl")
 """Of an array of typed keys, or of its dtype."""
 is_array_committed = attrgetter("_committed")
 shard_arrays_of = attrgetter("_arrays")
+host_copy_of = attrgetter("_npy_value")
+"""What JAX keeps of an accelerator's array once it has been read. Else None."""
 device_list_of = attrgetter("_internal_device_list")
 single_device_sharding = getattr(jax.sharding, "make_single_device_sharding", None) or (
     jax.sharding.SingleDeviceSharding

@@ -21,7 +21,7 @@ from ..pysource.frames import Owner, locals_of, owner_of
 from ..pysource.functions import code_of, owner_of_function
 from ..pysource.sites import Site
 from .check import Evidence
-from .exceptions import ErrorCheck, Failure, LazyFinding
+from .exceptions import EXECUTABLE_NAME, ErrorCheck, Failure, LazyFinding
 from .locations import by_package
 from .sentences import clipped, joined, listed
 
@@ -223,7 +223,8 @@ def _unseen_failure(at: Location, frames: Sequence[re.Match[str]]) -> Finding:
     """A callback raised while nothing was recorded. XLA's error quotes its traceback."""
     last = frames[-1]
     lines = dropwhile(lambda x: x[:1] in ("", " "), last.string[last.end() :].splitlines())
-    said = clipped(" ".join(takewhile(str.strip, lines)), 300).rstrip(".")
+    said = EXECUTABLE_NAME.sub("", " ".join(takewhile(str.strip, lines)))
+    said = clipped(said, 300).rstrip(".")
     callers = takewhile(lambda x: x[3] not in CALLBACK_IMPLS, reversed(frames))
     if own := next((x for x in callers if owner_of(x[1]) is Owner.USER), None):
         line = linecache.getline(own[1], int(own[2])).strip()

@@ -10,6 +10,7 @@ from ..execute.runs import Runs
 from ..model import Finding
 from ..model.findings import ranked
 from ..model.progress import Progress
+from ..replay.differences import DETERMINISTIC
 from ..runtime.allocation import is_out_of_memory
 from .bloat import Bloat
 from .broadcast import Broadcasts
@@ -192,16 +193,16 @@ def _replay_notes(runs: Runs) -> Iterator[Finding]:
             "Set the environment variable TMPDIR to a folder with room, before Python starts.",
             cause="disk-full",
         )
-    for entry, _ in [*runs.differences.values()][:1]:
+    if (difference := runs.worst_difference()) and not difference.is_reordering:
+        entry = difference.entry
         yield Finding(
             "replay",
             "note",
             entry.location,
             "A replay differs from the run",
             runs.caveat(),
-            "The step may not be deterministic, as on a GPU without "
-            "XLA_FLAGS=--xla_gpu_deterministic_ops=true, or one of its NumPy arguments was "
-            "changed while it ran.",
+            f"The step may not be deterministic, as on a GPU without {DETERMINISTIC}, or one of "
+            "its NumPy arguments was changed while it ran.",
             trace=entry.trace,
             step=entry.number,
             cause="replay-differs",

@@ -44,6 +44,8 @@ _DISPATCHER = re.compile(
 )
 _NEEDS_VALUE = re.compile(r"Tracer|Concret|AttributeError")
 _NOT_OF_TRACING = (Warning, FloatingPointError, MemoryError, jax.errors.KeyReuseError)
+EXECUTABLE_NAME = re.compile(r" ?\[executable_name='[^']*'\]")
+"""XLA adds this to the errors of a GPU."""
 _BOILERPLATE = re.compile(
     r"^(See https?:|Revise |For simplicity|-+$|The error occurred while tracing|\w+_fun is "
     r"|This concrete value|This \w+Tracer with|The problem arose with)"
@@ -181,6 +183,7 @@ class Failure:
         lines = (line.strip() for line in str(self.error).splitlines())
         text = " ".join(line for line in lines if line and not _BOILERPLATE.match(line))
         text = re.sub(r"(?<=[ (])/\S*/(?=\S+:\d+)|\(?(See )?https?://\S+", "", text)
+        text = EXECUTABLE_NAME.sub("", text)
         return " ".join(text.split()).rstrip(".: ")
 
     @cached_property

@@ -34,6 +34,7 @@ from ..recorder.entries import (
 )
 from ..recorder.templates import Template
 from ..render import units
+from ..replay.differences import DETERMINISTIC, Difference
 from ..replay.plans import NoRoomError, OutOfReachError, SharedError
 from ..replay.steps import Steps, with_arrays
 from ..runtime.settings import RunContext
@@ -180,7 +181,7 @@ class Runs:
         self, call_buffer: CallBuffer, log: Log, templates: Mapping[Trace, Template]
     ) -> None:
         self.call_buffer, self._log, self.templates = call_buffer, log, templates
-        self.differences: dict[Series, tuple[RunEntry, str]] = {}
+        self.differences: dict[Series, Difference] = {}
         """For each function, the first step whose replay gave other results, and what they were."""
         self._steps: Steps | None = None
         self._eager = weakref.WeakKeyDictionary[RunEntry, tuple[int, Run]]()
@@ -316,15 +317,20 @@ class Runs:
         # The call that made one must give the same object, since dataflow is followed by identity.
         return [with_arrays(entry, lambda x: stand_ins.get(id(x), x)) for entry in entries]
 
+    def worst_difference(self) -> Difference | None:
+        return min(self.differences.values(), key=lambda x: x.is_reordering, default=None)
+
     def caveat(self) -> str:
         """Empty unless a replay has given other results than the program had."""
-        for entry, text in self.differences.values():
-            name = entry.trace.name if entry.trace else _LOOSE
-            return (
-                f"The replay of step {entry.number:,} of `{name}` gave {text}, so the values of "
-                "later steps may differ from the run's too."
-            )
-        return ""
+        if (difference := self.worst_difference()) is None:
+            return ""
+        entry, text, is_reordering = difference
+        name = entry.trace.name if entry.trace else _LOOSE
+        reason = f" A GPU adds in an order that varies, unless Python starts with {DETERMINISTIC}."
+        return (
+            f"The replay of step {entry.number:,} of `{name}` gave {text}, so the values of "
+            f"later steps may differ from the run's too.{reason if is_reordering else ''}"
+        )
 
     def run_of(self, entry: RunEntry) -> Run:
         """With the arrays that are at hand."""

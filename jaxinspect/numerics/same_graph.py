@@ -1,6 +1,7 @@
 """Compares a program with itself: in float64, one operation at a time, or on another device."""
 
 import math
+import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -8,9 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..execute.frames import UnavailableError
-from ..model import Value
+from ..execute.runs import Run
+from ..model import Node, Value
 from ..model.partings import ComparedResult, ComparedRun, Parting
 from ..model.progress import Progress
+from ..pysource.sites import at_user
 from ..render.partings import error_text
 from ..runtime.devices import label_of
 from . import conditioning, errors, fusion, products, reports, shards
@@ -264,7 +267,16 @@ def against_device(candidate: Candidate, device: Any, against: str, progress: Pr
     comparer.own.product_spacing = max(comparer.own.product_spacing, there)
     if there and products.any_rounded(run):
         candidate.notes.append(products.NOTE)
-    pair = Pair(comparer.own, OnOneDevice(run, device), run.graph.outputs, progress)
+    try:
+        pair = Pair(comparer.own, OnOneDevice(run, device), run.graph.outputs, progress)
+    except (NotImplementedError, ValueError) as error:
+        if (kernel := _kernel_behind(error, run)) is None:
+            raise
+        raise ValueError(
+            f"{at_user()}{reports.operation(kernel)} at {kernel.location} cannot run on {label}. "
+            "Compare with a version of the function that does without it, such as one that passes "
+            f'implementation="xla" or interpret=True. JAX said: {str(error).splitlines()[0]}'
+        ) from None
 
     def words(origin: Origin) -> str:
         hop, node = origin.hop, origin.hop.at.node
@@ -282,3 +294,10 @@ def against_device(candidate: Candidate, device: Any, against: str, progress: Pr
     if parting := shards.first_disagreement(candidate.original):
         outcome.data.first = parting
     return outcome
+
+
+def _kernel_behind(error: Exception, run: Run) -> Node | None:
+    """The operation that a device has no way to compile, if that is what JAX complains of."""
+    named = re.findall(r"primitive '(\w+)' not found", text := str(error))
+    named += ["pallas_call"] * ("interpret mode" in text)
+    return next((x for x in run.graph.nodes if x.op.removesuffix("_wrapper") in named), None)

@@ -5,7 +5,7 @@ A sample is taken by a watcher that then removes itself, so that other calls pay
 
 import gc
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from contextlib import suppress
 from itertools import compress, pairwise, repeat
 from operator import gt
@@ -23,10 +23,10 @@ from ..hooks.shortcuts import Watcher
 from ..model import Tensor
 from ..model.memory import AliveArrays, AliveGroup
 from ..pysource.references import reference_counts
-from ..runtime.arrays import DEVICE_ARRAYS, has_failed
+from ..runtime.arrays import DEVICE_ARRAYS, has_failed, is_on_cpu
 from .caches import Caches
 from .call_buffer import CallBuffer
-from .entries import RecordedOperation, RunEntry
+from .entries import SMALL_BYTES, RecordedOperation, RunEntry
 from .hits import ResolvedCall, resolved
 from .retention import CallEntry
 
@@ -113,6 +113,7 @@ class AliveSampler:
         held = [*compress(arrays, is_held)]
         may_be_sharded = arrays if jax.device_count() > 1 else ()
         shards = {id(shard) for x in may_be_sharded for shard in _parts_of(x)}
+        shards |= _twins_among(arrays, ours)
         types = Counter[Any]()
         for aval, count in Counter([x.aval for x in held if id(x) not in shards]).items():
             types[aval.shape, aval.dtype] += count
@@ -166,6 +167,26 @@ def _parts_of(array: Any) -> list[Any]:
     shards = shims.shard_arrays_of(array)
     whole = [array] if array.is_fully_replicated else []
     return [*shards, *(x.addressable_data(0) for x in (*shards, *whole) if not x.is_deleted())]
+
+
+def _twins_among(arrays: list[Any], ours: Container[int]) -> set[int]:
+    """By `id`, the twin that JAX keeps of each array on one device that has gone to the host.
+
+    Asking an array for its twin would make one. `arrays` has the newest first.
+    """
+    twins, buffers = set[int](), set[int]()
+    for array in reversed(arrays):
+        if id(array) in twins or len(array.sharding.device_set) > 1 or array.is_deleted():
+            continue
+        if not is_on_cpu(array):  # Asking for its address could fail another thread's donation.
+            is_sent = id(array) in ours and array.nbytes <= SMALL_BYTES
+            if is_sent or shims.host_copy_of(array) is not None:
+                twins.add(id(array.addressable_data(0)))
+        elif array.size and array.is_ready() and not has_failed(array):
+            if (address := array.unsafe_buffer_pointer()) in buffers:
+                twins.add(id(array))
+            buffers.add(address)
+    return twins
 
 
 def _growth(calls: Sequence[int], counts: Sequence[int]) -> float:

@@ -124,6 +124,9 @@ class RetentionPolicy:
                 good = (n for n in latest_first if not _bad_keys(function, patterns.get(n, ())))
                 if (last := next(good, None)) is not None:
                     series.last_good = max(series.last_good, group[last].number)
+            for item in group if not (function and function.kernel) else ():
+                if isinstance(item, RunEntry) and not item.is_too_large:
+                    item.series.partly_read += not _is_scanned_whole(item)
             found |= {id(group[n]): pattern for n, pattern in patterns.items() if pattern}
         # In the order of the runs, as the executables of one function may take turns.
         for item in items if found else ():
@@ -250,24 +253,40 @@ def _scan(item: Item, room: int) -> NonfinitePattern:
     results = [*map(strong, item.results)] if isinstance(item, CallEntry) else item.results()
     return frozenset(
         (index if is_numbered else 0, bool(np.isnan(values).any()))
-        for index, values in _views(results, room)
+        for index, values in _views(results, room, is_loose=not is_numbered)
         if not np.isfinite(values).all()
     )
 
 
-def are_finite(results: Sequence[Any]) -> bool:
+def are_finite(results: Sequence[Any], *, is_loose: bool = False) -> bool:
     """Whether `_scan` would find nothing in them."""
-    return all(np.isfinite(values).all() for _, values in _views(results, _MOST_SCANNED))
+    views = _views(results, _MOST_SCANNED, is_loose=is_loose)
+    return all(np.isfinite(values).all() for _, values in views)
 
 
-def _views(results: Sequence[Any], room: int) -> Iterator[tuple[int, Any]]:
-    for index, array in readable(results):
-        if array.shape:
-            if nbytes(array) > room or not is_on_host(array):
-                continue
-            room -= nbytes(array)
+def _is_scanned_whole(entry: RunEntry) -> bool:
+    results = entry.results()
+    scanned = _scanned(results, _MOST_SCANNED, is_loose=entry.trace is None)
+    return len([*scanned]) == len([*readable(results)])
+
+
+def _views(
+    results: Sequence[Any], room: int, *, is_loose: bool = False
+) -> Iterator[tuple[int, Any]]:
+    for index, array in _scanned(results, room, is_loose=is_loose):
         if is_ready(array) and (values := host_view(array)) is not None:
             yield index, values
+
+
+def _scanned(results: Sequence[Any], room: int, *, is_loose: bool) -> Iterator[tuple[int, Any]]:
+    """Loose operations have no scalar that would show a NaN, so an accelerator's are read too."""
+    for index, array in readable(results):
+        if array.shape:
+            size = nbytes(array)
+            if size > room or not (is_on_host(array) or (is_loose and size <= SMALL_BYTES)):
+                continue
+            room -= size
+        yield index, array
 
 
 _LONGEST = 160

@@ -108,4 +108,4 @@ def _finite_rows(batch: Batch) -> dict[RecordedFunction, bytes] | None:
         if data is None or not (scalars.reads_all or are_finite(batch.results[places[-1]])):
             return None
         rows[function] = data
-    return rows if are_finite(at(batch.pattern.unconsumed, batch.made)) else None
+    return rows if are_finite(at(batch.pattern.unconsumed, batch.made), is_loose=True) else None

@@ -22,7 +22,7 @@ from ..jaxpr.bodies import map_bodies
 from ..jaxpr.jaxprs import Equation, Jaxpr, evaluate, open_jaxpr
 from ..model.progress import Progress
 from ..runtime import arrays
-from ..runtime.allocation import is_out_of_memory
+from ..runtime.devices import plain_avals
 from ..runtime.settings import JaxContext
 from .plans import LoggedOperation, LogReader, OutOfReachError, Plan, pure_jaxpr_of
 
@@ -116,12 +116,7 @@ class Replayer:
         if not kernel.callbacks:
             return self._programs[kernel](args)
         self._recorded = self._callback_results.during(operation.index, operation.index)
-        try:
-            results: list[Any] = jax.block_until_ready(self._programs[kernel](args))
-        except (RuntimeError, ValueError) as error:
-            if is_out_of_memory(error):
-                raise
-            raise OutOfReachError("it depends on a callback that failed") from error
+        results: list[Any] = jax.block_until_ready(self._programs[kernel](args))
         if self._is_unanswered:
             raise OutOfReachError("it depends on a callback whose result was not recorded")
         return results
@@ -149,6 +144,8 @@ class Replayer:
 
         def answer(operands: Sequence[Any]) -> Sequence[Any]:
             results = self._recorded and self._recorded.take(token, operands)
+            if results and not _have_types(results, types):  # The run failed here, so would this.
+                results = None
             self._is_unanswered |= results is None
             return results or [np.zeros(x.shape, x.dtype) for x in types]
 
@@ -165,6 +162,14 @@ def _without_mutation(jaxpr: Jaxpr) -> Callable[[Sequence[Any]], list[Any]]:
     if cause := next(filter(None, map(side_effects.obstacle_of, open_jaxpr(jaxpr).eqns)), None):
         raise OutOfReachError(f"it uses {side_effects.REFERENCE}, and {cause}")
     return jax.jit(partial(evaluate, side_effects.strip_effects(jaxpr)))
+
+
+def _have_types(results: Sequence[Any], types: Sequence[Any]) -> bool:
+    given, declared = (
+        [(x.shape, jax.dtypes.canonicalize_dtype(x.dtype)) for x in each]
+        for each in (results, plain_avals(types))
+    )
+    return given == declared
 
 
 def _transfer(sharding: Any, args: Sequence[Any]) -> list[Any]:

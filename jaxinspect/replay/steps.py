@@ -1,14 +1,12 @@
 """The runs of a recording by step: those that it kept, and any other by a replay."""
 
 import bisect
-import cmath
 import weakref
 from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 
 from .._jax import shims
@@ -33,13 +31,12 @@ from ..recorder.retention import CallEntry, is_finished
 from ..runtime import arrays
 from ..runtime.arrays import host_view
 from ..runtime.ranks import is_shared, poll
+from .differences import Difference, is_reordering
 from .plans import LoggedOperation, LogReader, OutOfReachError, pure_jaxpr_of
 from .replayer import Replayer, Wanted
 
 MOST_TURNS = 8
 """How many models may take turns in one function."""
-_REORDERED = 1e-3
-"""The relative difference that another order of additions explains, over a replay's steps."""
 _GRACE_S = 0.5
 """How long the last call may take to finish, where it may be waiting for another rank."""
 
@@ -47,10 +44,8 @@ _GRACE_S = 0.5
 class Steps:
     """A view of the recorded runs so far. It caches a lot, so make a new one for each query."""
 
-    def __init__(
-        self, call_buffer: CallBuffer, differences: dict[Series, tuple[RunEntry, str]]
-    ) -> None:
-        """`differences` gets, for each function, the first step whose replay gave other results."""
+    def __init__(self, call_buffer: CallBuffer, differences: dict[Series, Difference]) -> None:
+        """`differences` gets, for each function, the first and worst kind of `Difference`."""
         call_buffer.flush()
         items = call_buffer.window.everything
         if is_job := call_buffer.log.is_shared:
@@ -199,7 +194,8 @@ class Steps:
 
     def _check(self, operation: LoggedOperation, results: Sequence[Any]) -> None:
         function, row = self._call_of(operation)
-        if function is None or function.series in self._differences:
+        known = self._differences.get(function.series) if function else None
+        if function is None or (known and not known.is_reordering):
             return
         rows = self.rows(function)
         for position, column in rows.values.items() if rows.is_read[row] else ():
@@ -207,13 +203,18 @@ class Steps:
             if again is None:
                 continue
             again = over_devices(again[None])[0]
-            if not _is_repeated(again, before, results[position]):
+            if again == before or (again != again and before != before):
+                continue
+            is_slight = not is_on_host(results[position]) and is_reordering(again, before)
+            if not (known and is_slight):
                 graph = function.trace.graph
                 names = graph.body.output_names if graph else ()
                 name = names[position] if position < len(names) else f"result {position}"
                 text = f"`{name}` = {again} where the run gave {before}"
-                self._differences[function.series] = self._from_row(function, row), text
-                return
+                known = Difference(self._from_row(function, row), text, is_slight)
+                self._differences[function.series] = known
+                if not is_slight:
+                    return
 
     def _call_of(self, operation: LoggedOperation) -> tuple[RecordedFunction | None, int]:
         for function in self._by_kernel.get(operation.kernel, ()):
@@ -412,16 +413,6 @@ class Steps:
         for row, has_passed in zip(between, outcomes(between), strict=True):
             streak = min(streak, row) if has_passed else between.stop
         return self.at(entry.series, int(rows.steps[streak]))
-
-
-def _is_repeated(again: Any, before: Any, result: Any) -> bool:
-    """Whether a replay's scalar is that of the run. A GPU adds up in an order that varies."""
-    if again == before or (again != again and before != before):
-        return True
-    if is_on_host(result) or not arrays.is_inexact(before.dtype):
-        return False
-    tolerance = max(_REORDERED, float(jnp.finfo(before.dtype).eps))
-    return cmath.isclose(complex(again), complex(before), rel_tol=tolerance)
 
 
 def _has_failed(results: Sequence[Any]) -> bool:

@@ -5,10 +5,12 @@ The tests that need no GPU in particular also run on a second CPU device, so tha
 
 import time
 import unittest
+import warnings
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental.layout import Format, Layout
 from workloads import gpt
 
 import jaxinspect as ji
@@ -89,7 +91,8 @@ class OnAnyDevice:
         with ji.record() as rec:
             for number in range(200):
                 table, _ = step(table, np.random.default_rng(number).integers(0, 32, 4096))
-        assert rec.program("update", step=150).arguments
+        with warnings.catch_warnings(action="ignore"):  # That the bits may differ.
+            assert rec.program("update", step=150).arguments
         assert not [x for x in rec.diagnose() if x.kind == "replay" or x.severity != "note"]
 
     def test_a_callback_of_the_wrong_shape_is_the_only_finding(self):
@@ -103,6 +106,32 @@ class OnAnyDevice:
         jax._src.dispatch.runtime_tokens.clear()
         [finding] = rec.diagnose()
         assert finding.kind == "callback" and finding.location.text.endswith("# planted"), finding
+
+    def test_a_checkpoint_has_the_bits_of_any_dtype_and_layout(self):
+        step = jax.jit(lambda xs: [x[::-1] for x in xs], donate_argnums=0)
+        numbers = jnp.arange(7 * 33).reshape(7, 33) % 5
+        kinds = "bool", "int4", "uint8", "float8_e4m3fn", "bfloat16", "float32", "complex64"
+        state = [numbers.astype(x) for x in kinds] + [numbers[:, :0]]
+        by_columns = Format(Layout(major_to_minor=(1, 0)), numbers.sharding)
+        state.append(jax.device_put(numbers + 1, by_columns))
+        expected = [np.array(jnp.copy(x)) for x in state]
+        with ji.record() as rec:
+            step(state)
+        [replayed] = rec.program("<lambda>", step=0).arguments[0]
+        for ours, theirs in zip(replayed, expected, strict=True):
+            np.testing.assert_array_equal(ours, theirs, strict=True)
+
+    def test_results_that_are_read_count_once_among_the_arrays_alive(self):
+        step, kept = jax.jit(lambda x: (x + 1, x[:3, :5])), []
+        state = jnp.ones((8, 8))
+        with ji.record() as rec:
+            for _ in range(100):
+                state, small = step(state)
+                kept.append(small), jax.device_get(small)
+        [group] = [x for x in rec.alive_arrays.groups if str(x.type) == "f32[3,5]"]
+        assert all(
+            x - 1 <= y <= x for x, y in zip(rec.alive_arrays.calls, group.counts, strict=True)
+        )
 
     def test_the_peak_is_xlas_and_advice_gives_the_peak_of_its_edit(self):
         args = shaped(64, 512), shaped(97, 256, 64)
@@ -224,9 +253,26 @@ class OnGpu(OnAnyDevice, unittest.TestCase):
         for flops in (program.profile().flops, program.memory().flops):
             assert abs(flops / (4 * 4096**3) - 1) < 0.02, flops
 
-    def test_a_large_copy_is_near_the_limit_of_traffic(self):
-        roofline = ji.inspect(jnp.negative, shaped(2**14, 2**14)).profile().roofline
-        assert 0.85 < roofline.whole.bytes_per_s / roofline.bytes_per_s < 1.15, roofline
+    def test_a_nan_in_a_small_array_outside_jit_is_found(self):
+        good, bad = jnp.ones(2), -jnp.ones(2)
+        with ji.record() as rec:
+            for number in range(3000):
+                jnp.sqrt(bad if number == 2000 else good)  # planted
+        assert rec.diagnose()[0].location.text.endswith("# planted")
+
+    def test_cudnns_attention_is_diagnosed_and_cannot_go_to_the_cpu(self):
+        def attend(q, scale):
+            q = q * jnp.sqrt(scale).astype(q.dtype)  # planted
+            mixed = jax.nn.dot_product_attention(q, q, q, implementation="cudnn")
+            return mixed.astype("float32").var()
+
+        q = jax.random.normal(jax.random.key(0), (2, 128, 4, 64), "bfloat16")
+        program = ji.inspect(jax.grad(attend), q, 0.5)
+        assert not [x for x in program.diagnose() if x.severity != "note"]
+        assert program.diagnose(q, -0.5)[0].location.text.endswith("# planted")
+        assert not program.compare("float64")
+        with self.assertRaisesRegex(ValueError, r"test_gpu.py:\d+ cannot run on cpu:0"):
+            program.compare("cpu")
 
     def test_its_memory_is_known(self):
         stats = jax.devices("gpu")[0].memory_stats()

@@ -123,7 +123,8 @@ def _reads_between_checkpoints() -> Figure:
     blocking, read = [], arrays.host_view
 
     def counted(array: jax.Array) -> object:
-        blocking.append(not array.is_ready() or array.nbytes > 256)
+        is_remote = isinstance(array, jax.Array)
+        blocking.append(is_remote and (not array.is_ready() or array.nbytes > 256))
         return read(array)
 
     state = trainer.start(512)

@@ -31,6 +31,13 @@ FAULTS = {
         "failed: OSError: no disk. It raised at `raise OSError('no disk')`.",
         "the callback's arguments",
     ),
+    "callback with the suffix that a GPU adds": (
+        "def host(x):\n    raise OSError(TEXT)\nTEXT = \"no disk [executable_name='jit_f']\"\n"
+        "f = jax.jit(lambda x: jax.pure_callback(host, x, x))\n"
+        "f(jnp.ones(2)).block_until_ready()  # <- here",
+        "failed: OSError: no disk. It raised at",
+        "the callback's arguments",
+    ),
     "runtime-check": (
         "import equinox as eqx\nf = eqx.filter_jit(lambda x: eqx.error_if(x, x < 0, 'negative'))\n"
         "f(jnp.array(-1.0))  # <- here",

@@ -70,8 +70,7 @@ def _results(instruction: Instruction, kind: str) -> Iterator[ArrayShape]:
     shape = instruction.shape
     if isinstance(shape, tuple) and kind == "send":
         return arrays_in(shape[0])
-    is_wrapped = instruction.opcode.endswith("-start") and kind != "all-reduce"
-    return arrays_in(shape[1] if is_wrapped and isinstance(shape, tuple) and shape[1:] else shape)
+    return arrays_in(shape[1] if isinstance(shape, tuple) and instruction.holds_operands else shape)
 
 
 def unread_collectives(module: Module) -> list[str]:

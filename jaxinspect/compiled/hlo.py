@@ -24,6 +24,8 @@ _SHAPE_PART = re.compile(r"([a-z]\w*)\[([^\]]*)\](?:\{[^}]*\})?|([()])")
 _OP_NAME = re.compile(r'op_name="([^"\\]*(?:\\.[^"\\]*)*)"')
 # It starts with plain text, which `re` searches for many times faster than for a look-behind.
 _NODE_ID = re.compile(r"node_(?<![^/]node_)(\d+)(?![^/])")
+_MERGED_NAMES = re.compile(r"/\((node_\d+/.*)\)$")
+"""Combined collectives are named `common/(node_7/psum:node_8/psum)`."""
 _ELEMENT = re.compile(r"\), index=(\d+)")
 _TRIP_COUNT = re.compile(r'"known_trip_count":\{"n":"(\d+)"')
 _GROUPS = re.compile(r", (?:replica_groups|source_target_pairs)=")
@@ -93,6 +95,16 @@ class Instruction:
         """None unless it is a collective. For a permute, each group is a source and its target."""
         found = _GROUPS.search(_without_metadata(self.text))
         return parse_groups(self.text[found.end() :]) if found else None
+
+    @property
+    def holds_operands(self) -> bool:
+        """Whether it is an asynchronous start whose tuple has its operands, then its results."""
+        shape = self.shape
+        if not (self.opcode.endswith("-start") and isinstance(shape, tuple) and shape[1:]):
+            return False
+        # Before XLA wrapped it like the others, a sum's start gave only its results.
+        is_old_sum = self.opcode == "all-reduce-start" and not isinstance(shape[0], tuple)
+        return not (is_old_sum or self.opcode == "copy-start")
 
     @property
     def element(self) -> int:
@@ -254,4 +266,7 @@ def nodes_of_line(line: str) -> list[int]:
 
 @lru_cache(maxsize=1024)
 def _nodes_named(op_name: str) -> tuple[int, ...]:
-    return tuple([int(ids[-1]) for ids in map(_NODE_ID.findall, op_name.split(";")) if ids])
+    names = op_name.split(";")
+    if ":node_" in op_name and (merged := _MERGED_NAMES.search(op_name)):
+        names = merged[1].split(":")
+    return tuple([int(ids[-1]) for ids in map(_NODE_ID.findall, names) if ids])

@@ -55,11 +55,18 @@ class Movements:
 
     def of(self, op: CollectiveOp, axes: tuple[str, ...]) -> list[Movement]:
         """One for each array. The pieces of an `all-to-all` are one array."""
-        operands = self._operands.get(op.instruction.name, [])
-        if op.kind != "all-to-all" and len(operands) == len(op.results) > 1:
-            pairs = zip(operands, op.results, strict=True)
-            return [self._one(op, axes, [x], [y], is_merged=True) for x, y in pairs]
-        return [self._one(op, axes, operands, op.results, is_merged=False)]
+        operands, results = self._operands.get(op.instruction.name, []), op.results
+        if op.kind == "all-reduce" and len(operands) == 1 and _is_packing(operands[0]):
+            operands = [*map(self._before_flattening, self._operands[operands[0].name])]
+            results = [ArrayShape(results[0].dtype, x.dimensions) for x in operands]
+        if op.kind != "all-to-all" and len(operands) == len(results) > 1:
+            pairs = enumerate(zip(operands, results, strict=True))
+            return [self._one(op, axes, [x], [y], position) for position, (x, y) in pairs]
+        return [self._one(op, axes, operands, results, None)]
+
+    def _before_flattening(self, part: Instruction) -> Instruction:
+        sources = self._operands.get(part.name, []) if part.opcode == "bitcast" else []
+        return next((x for x in sources if isinstance(x.shape, ArrayShape)), part)
 
     def _one(
         self,
@@ -67,13 +74,16 @@ class Movements:
         axes: tuple[str, ...],
         operands: list[Instruction],
         results: list[ArrayShape],
-        is_merged: bool,
+        position: int | None,
     ) -> Movement:
-        instruction, value = op.instruction, None
+        """`position` is that among the arrays of a merged collective."""
+        instruction, value, is_merged = op.instruction, None, position is not None
         node: Node | None
         own = self._marked(instruction)
         maker, argument = self._upstream(operands[:1])
         given = [y for x in operands for y in [*arrays_in(x.shape)][:1]]
+        if op.kind == "all-gather" and own and not is_merged:
+            own = self._gather_before(own) or own
         if own and WRITTEN.fullmatch(own.op):
             node = (is_merged and self._written_after(maker, argument, own)) or own
         elif op.kind in _SUMS:
@@ -82,9 +92,10 @@ class Movements:
                 node = self._written_after(maker, argument, None) or node
             node = node and self._summing(node)
         else:
-            reader = self._downstream(instruction)
+            reader = self._downstream(instruction, position)
             size = sum(x.size for x in given)
-            own = None if is_merged else own
+            if is_merged:  # Its name is that of one array, unless all are rows in one scan.
+                own = own if own is maker and own and own.op in TRANSPARENT else None
             value, node = self._moved(size, axes, own, maker, argument, reader)
             if value and node and op.kind == "all-to-all":
                 value = self._before_exchange(value, node)
@@ -134,9 +145,28 @@ class Movements:
                 return node, None
         return None, None
 
-    def _downstream(self, start: Instruction) -> Node | None:
-        found = map(self._at_work, _nearest_first(self._users[start.name], self._users))
-        return next(filter(None, found), None)
+    def _downstream(self, start: Instruction, position: int | None) -> Node | None:
+        """The nearest node that reads its result, or one array of that."""
+        end = next((x for x in self._users[start.name] if x.opcode.endswith("-done")), start)
+        users = self._users[end.name]
+        own = [x for x in users if x.opcode == "get-tuple-element" and x.element == position]
+        paths = [[y] for x in own for y in self._users[x.name]] or [users]
+        found = (map(self._at_work, _nearest_first(x, self._users)) for x in paths)
+        firsts = (next(filter(None, x), None) for x in found)
+        return min(filter(None, firsts), key=lambda x: x.id, default=None)
+
+    def _gather_before(self, node: Node) -> Node | None:
+        """XLA moves a written gather past elementwise operations, and names it after those."""
+        if node.op not in ELEMENTWISE or all(x.type.is_global for x in node.outputs):
+            return None
+        for _ in range(_MOST_VISITED):
+            makers = [x for x in map(self._flow.producer, node.inputs) if x]
+            if found := next((x for x in makers if x.op.startswith("all_gather")), None):
+                return found
+            if not (onward := [x for x in makers if x.op in ELEMENTWISE]):
+                break
+            node = onward[0]
+        return None
 
     def _nearest_argument(self, starts: list[Instruction]) -> str:
         found = (self._parameters.get(x.name) for x in _nearest_first(starts, self._operands))
@@ -306,6 +336,12 @@ class Movements:
                 if math.prod(local_shape(value, before)) * blocks == size:
                     return before, after
         return layout, None
+
+
+def _is_packing(instruction: Instruction) -> bool:
+    """A GPU sums several arrays as one flat buffer, which no operation of the program makes."""
+    is_flat = instruction.opcode == "concatenate" and len(instruction.dimensions) == 1
+    return is_flat and not nodes_of_line(instruction.text)
 
 
 def _nearest_first(

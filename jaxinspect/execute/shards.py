@@ -22,6 +22,7 @@ from ..jaxpr.bodies import bodies_of
 from ..jaxpr.jaxprs import Equation, Jaxpr
 from ..model import Node, Value
 from ..model.primitives import BRANCHES, LOOPS, MAPS
+from ..runtime.devices import local_devices
 from ..runtime.settings import RunContext
 from .frames import Frame, UnavailableError, available, is_call
 from .loops import Carry, Loop
@@ -138,7 +139,7 @@ def _devices_for(shape: tuple[int, ...], mesh: Any, operands: Sequence[Any]) -> 
     meshes = mesh, *(getattr(getattr(x, "sharding", None), "mesh", None) for x in operands)
     own = (x.devices for x in meshes if isinstance(x, Mesh) and x.devices.shape == shape)
     devices = next(own, np.array(jax.local_devices()[: math.prod(shape)]))
-    if devices.size < math.prod(shape) or not {*devices.flat} <= {*jax.local_devices()}:
+    if devices.size < math.prod(shape) or not {*devices.flat} <= {*local_devices()}:
         raise UnavailableError("devices that this process does not have")
     return devices.reshape(shape)
 

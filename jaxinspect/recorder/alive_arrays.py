@@ -111,8 +111,7 @@ class AliveSampler:
         arrays = jax.live_arrays()
         is_held = map(gt, reference_counts(arrays), map(ours.get, map(id, arrays), repeat(0)))
         held = [*compress(arrays, is_held)]
-        may_be_sharded = arrays if jax.device_count() > 1 else ()
-        shards = {id(shard) for x in may_be_sharded for shard in _parts_of(x)}
+        shards = {id(shard) for x in arrays for shard in _parts_of(x)}
         shards |= _twins_among(arrays, ours)
         types = Counter[Any]()
         for aval, count in Counter([x.aval for x in held if id(x) not in shards]).items():

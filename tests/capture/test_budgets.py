@@ -210,7 +210,7 @@ def test_off_the_cpu_only_checkpoints_read_large_arrays_and_no_scalar_is_waited_
     host_blocks, host_view, send = arrays.host_blocks, arrays.host_view, arrays.start_host_copy
 
     def view(array):
-        waited.append(not array.is_ready())
+        waited.append(isinstance(array, jax.Array) and not array.is_ready())
         return host_view(array)
 
     monkeypatch.setattr(arrays, "is_on_cpu", lambda _: False)

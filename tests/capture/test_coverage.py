@@ -94,6 +94,24 @@ def test_a_nan_in_a_gradient_outside_jit_that_is_too_large_to_keep_is_reported()
     assert found[0].location.function == "loss" and "`log`" in found[0].message
 
 
+@pytest.mark.parametrize("function", [jnp.sqrt, jax.grad(lambda x: jnp.sqrt(x).sum())])
+def test_results_outside_jit_that_are_too_large_to_read_are_counted(function):
+    x = jnp.ones(2**19)
+    with ji.record() as recording:
+        for _ in range(100):
+            function(x).block_until_ready()
+    assert recording.unchecked["the array results of"]
+
+
+def test_small_results_outside_jit_are_read_from_an_accelerator_too(monkeypatch):
+    monkeypatch.setattr("jaxinspect.recorder.retention.is_on_host", lambda _: False)
+    good, bad = jnp.ones(2), -jnp.ones(2)
+    with ji.record() as recording:
+        for number in range(8000):
+            jnp.sqrt(bad if number == 5000 else good)  # <- here
+    assert recording.diagnose()[0].location.text.endswith("# <- here")
+
+
 def test_with_no_budget_every_call_is_unchecked():
     with ji.record(max_bytes=0) as recording:
         for _ in range(3):

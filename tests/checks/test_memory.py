@@ -130,6 +130,16 @@ def test_arrays_that_pile_up_are_named_when_a_small_request_fails():
     assert "device_get" in finding.remedy
 
 
+def test_a_gpu_that_other_processes_fill_is_not_blamed_on_the_programs_arrays():
+    def main():
+        held = jnp.ones((512, 512))
+        text = "RESOURCE_EXHAUSTED: [0] Failed to get module function f: CUDA_ERROR_OUT_OF_MEMORY"
+        raise jax.errors.JaxRuntimeError(text if held.size else "")  # <- here
+
+    finding = found(main, "memory", "outside the pool", raises=jax.errors.JaxRuntimeError)
+    assert "nvidia-smi" in finding.remedy
+
+
 def test_the_users_own_error_about_memory_is_not_explained():
     def main():
         raise ValueError("RESOURCE_EXHAUSTED: Out of memory allocating 9 bytes")

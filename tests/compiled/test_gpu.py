@@ -83,7 +83,10 @@ class OnAnyDevice:
 
     def test_a_healthy_run_with_an_embedding_has_no_finding(self):
         def update(table, tokens):
-            value, gradient = jax.value_and_grad(lambda x: jnp.sin(x[tokens]).var())(table)
+            def loss(table):
+                return jnp.sin(table.astype("bfloat16")[tokens].astype("float32")).var()
+
+            value, gradient = jax.value_and_grad(loss)(table)
             return table - 10 * gradient, value
 
         step = jax.jit(update, donate_argnums=0)
@@ -94,18 +97,6 @@ class OnAnyDevice:
         with warnings.catch_warnings(action="ignore"):  # That the bits may differ.
             assert rec.program("update", step=150).arguments
         assert not [x for x in rec.diagnose() if x.kind == "replay" or x.severity != "note"]
-
-    def test_a_callback_of_the_wrong_shape_is_the_only_finding(self):
-        @jax.jit
-        def energy(x):
-            return jax.pure_callback(lambda x: np.ones(10, "float32"), x, x).sum()  # planted
-
-        rec = ji.record()
-        with self.assertRaises((RuntimeError, ValueError)), self.assertLogs("jax"), rec:
-            float(energy(jnp.ones(8)))
-        jax._src.dispatch.runtime_tokens.clear()
-        [finding] = rec.diagnose()
-        assert finding.kind == "callback" and finding.location.text.endswith("# planted"), finding
 
     def test_a_checkpoint_has_the_bits_of_any_dtype_and_layout(self):
         step = jax.jit(lambda xs: [x[::-1] for x in xs], donate_argnums=0)
@@ -181,6 +172,7 @@ class OnAnyDevice:
         start = time.perf_counter()
         with ji.record() as rec:
             while waiting_s < 0.5:  # Long enough for many samples, on any device.
+                assert time.perf_counter() - start < 60, "The calls are not asynchronous."
                 if loading_s <= waiting_s:
                     loading_s += clocked(lambda: time.sleep(0.02))
                 total, before = step(w), time.perf_counter()
@@ -273,6 +265,18 @@ class OnGpu(OnAnyDevice, unittest.TestCase):
         assert not program.compare("float64")
         with self.assertRaisesRegex(ValueError, r"test_gpu.py:\d+ cannot run on cpu:0"):
             program.compare("cpu")
+
+    def test_a_callback_of_the_wrong_shape_is_the_only_finding(self):
+        @jax.jit
+        def energy(x):
+            return jax.pure_callback(lambda x: np.ones(10, "float32"), x, x).sum()  # planted
+
+        rec = ji.record()
+        with self.assertRaises((RuntimeError, ValueError)), self.assertLogs("jax"), rec:
+            float(energy(jnp.ones(8)))
+        jax._src.dispatch.runtime_tokens.clear()
+        [finding] = rec.diagnose()
+        assert finding.kind == "callback" and finding.location.text.endswith("# planted"), finding
 
     def test_its_memory_is_known(self):
         stats = jax.devices("gpu")[0].memory_stats()

@@ -179,6 +179,16 @@ def test_a_back_end_with_no_assignment_gives_a_marked_estimate(reports, name, mo
     assert memory.peak_bytes == pytest.approx(reports[name].peak_bytes, rel=0.2)
 
 
+@pytest.mark.parametrize("is_lowered", [False, True])
+def test_an_executable_that_hides_its_assignment_has_it_dumped(reports, is_lowered, monkeypatch):
+    monkeypatch.setattr("jaxinspect.compiled.programs._hides_buffers", lambda _: True)
+    monkeypatch.setattr("jax.stages.Compiled.memory_analysis", lambda _: None)
+    given = [jax.jit(lambda *args: step(*args)).lower(*MLP)] if is_lowered else PROGRAMS["step"]
+    gc.collect()
+    memory = ji.inspect(*given).memory()
+    assert (memory.is_estimate, memory.by_role) == (False, reports["step"].by_role)
+
+
 def test_hlo_that_cannot_be_read_is_counted_and_its_bytes_stay(reports, monkeypatch):
     blind = re.compile(r"(?!.* dot\()" + hlo._INSTRUCTION.pattern)
     monkeypatch.setattr(hlo, "_INSTRUCTION", blind)

@@ -11,6 +11,7 @@ import numpy as np
 import planting
 import pytest
 from diagnosing import marked_line
+from jax._src.core import Primitive
 
 import jaxinspect as ji
 from jaxinspect.cli.main import main
@@ -176,6 +177,20 @@ def test_eager_says_when_the_difference_vanishes_under_observation():
     if comparison:
         vanishes = np.array_equal(observed[0], excess(a, 1 / a))
         parts_at(comparison, excess, "vanishes" if vanishes else "fusion")
+
+
+def test_an_operation_that_the_other_device_cannot_compile_is_named():
+    fused, other = Primitive("fused_wrapper"), jax.devices()[1]
+    fused.def_abstract_eval(lambda x: x)
+
+    @fused.def_impl
+    def on_one_device(x):
+        if x.devices() == {other}:
+            raise NotImplementedError("MLIR translation rule for primitive 'fused' not found")
+        return x
+
+    with pytest.raises(ValueError, match=r"`fused_wrapper` at test_comparing.py:\d+ cannot run on"):
+        ji.inspect(lambda x: fused.bind(x * 2), jnp.ones(3)).compare(other)
 
 
 def test_one_device_and_another_device(mesh):

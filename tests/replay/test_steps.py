@@ -402,6 +402,26 @@ def test_a_replay_that_differs_says_so():
     assert "A replay differs from the run" in [x.title for x in recording.diagnose()]
 
 
+@pytest.mark.parametrize(("drift", "is_noted"), [(1e-4, False), (0.1, True)])
+def test_a_replay_that_drifts_as_a_gpus_does_is_told_but_is_no_finding(
+    drift, is_noted, monkeypatch
+):
+    recording, _ = train(fresh_step(), trainer.start(8))
+    drifting = iter([1e-5, 1e-5])
+
+    def drifted(array):
+        value = np.asarray(array)
+        return value * np.float32(1 + next(drifting, drift)) if value.dtype.kind == "f" else value
+
+    monkeypatch.setattr("jaxinspect.replay.steps.is_on_host", lambda _: False)
+    monkeypatch.setattr("jaxinspect.replay.steps.host_view", drifted)
+    with pytest.warns(RuntimeWarning, match="The replay of step") as caught:
+        for number in range(10, 30):
+            recording.program("train_step", step=number).arguments  # noqa: B018
+    assert ("order that varies" in str(caught[-1].message)) != is_noted
+    assert [x.cause for x in recording.diagnose()] == ["replay-differs"] * is_noted
+
+
 @pytest.mark.parametrize(
     ("step", "error", "words"),
     [(40, IndexError, "ran 40 times. Pass a step from 0 to 39"), ("3", TypeError, "step is '3'")],

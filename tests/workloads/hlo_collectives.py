@@ -1,4 +1,4 @@
-"""The collectives in a CPU executable's text, read without jaxinspect, to check it against."""
+"""The collectives in an executable's text, read without jaxinspect, to check it against."""
 
 import math
 import re
@@ -10,7 +10,7 @@ _BITS = {"pred": 8}
 
 def collectives_in(text):
     """How many instructions there are of each kind and size."""
-    found = re.findall(rf" = (.*?) ({_KINDS})\(", text)
+    found = re.findall(rf" = (.*?) ({_KINDS})(?:-done)?\(", text)
     return Counter((kind, _bytes(shape)) for shape, kind in found)
 
 

@@ -74,6 +74,8 @@ def _counts_for_library(loop: Node, around: Sequence[Node]) -> bool:
 
 def _is_users_loop(node: Node) -> bool:
     """False for a loop inside one of JAX's functions, whose equations share the calling line."""
+    if node.location is None:  # The interpreter of a Pallas kernel loops over its grid.
+        return False
     inner = node.bodies[-1].nodes
     return not node.title or any(x.call.parent or _leaves(x, node.location) for x in inner)
 

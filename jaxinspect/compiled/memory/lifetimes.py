@@ -148,9 +148,8 @@ def _view(instruction: Instruction, operands: list[Held]) -> Held:
 
 def _is_passed_on(instruction: Instruction, path: tuple[int, ...]) -> bool:
     """An asynchronous operation hands its operands and its result from its start to its end."""
-    opcode = instruction.opcode
-    holds_operands = opcode.endswith("-start") and opcode not in ("all-reduce-start", "copy-start")
-    return opcode.endswith(("-done", "-update")) or (holds_operands and path[:1] == (0,))
+    is_operand = instruction.holds_operands and path[:1] == (0,)
+    return is_operand or instruction.opcode.endswith(("-done", "-update"))
 
 
 def _carried(before: Held, after: Held) -> Held:

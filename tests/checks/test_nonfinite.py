@@ -644,7 +644,8 @@ def test_a_nan_is_followed_through_a_mutable_array_that_the_function_makes():
         return total[...].sum()
 
     found(lambda: jax.jit(shrink)(jnp.full(3, 5.0)), "nonfinite", "negative input", "step 3")
-    found(lambda: shrink(jnp.full(3, 5.0)), "nonfinite", "negative input", "step 3")
+    finding = found(lambda: shrink(jnp.full(3, 5.0)), "nonfinite", "negative input", "step 3")
+    assert "None" not in finding.message
 
 
 def test_the_step_of_a_scan_over_a_jitted_function_is_named():

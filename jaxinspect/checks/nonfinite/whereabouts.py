@@ -61,7 +61,8 @@ def steps_of(ref: ElementRef) -> list[str]:
             row, word = loop.row_of(inner.step), "scan" if loop.is_scan else "while loop"
             is_reversed = row != inner.step and node.phase != "backward"
             note = " (it runs in reverse)" if is_reversed else ""
-            steps.append(f"step {row} of the {word} at {node.location}{note}")
+            at = f" at {node.location}" if node.location else ""
+            steps.append(f"step {row} of the {word}{at}{note}")
     return steps[::-1]
 
 
@@ -74,7 +75,7 @@ def _counts_for_library(loop: Node, around: Sequence[Node]) -> bool:
 
 def _is_users_loop(node: Node) -> bool:
     """False for a loop inside one of JAX's functions, whose equations share the calling line."""
-    if node.location is None:  # The interpreter of a Pallas kernel loops over its grid.
+    if node.op == "while" and not node.location:  # Pallas's interpreter goes over a grid so.
         return False
     inner = node.bodies[-1].nodes
     return not node.title or any(x.call.parent or _leaves(x, node.location) for x in inner)

@@ -87,7 +87,7 @@ class Live:
         findings = self._publish(
             lambda: self._diagnosis.diagnose(progress, may_stop_early=may_stop_early)
         )
-        self._log.is_diagnosed = not self.is_recording
+        self._log.is_diagnosed = not (self.is_recording or self._diagnosis.lacked_memory)
         return findings
 
     def _is_device_blocked(self) -> bool:

@@ -11,7 +11,7 @@ from ..model import Finding
 from ..model.findings import ranked
 from ..model.progress import Progress
 from ..replay.differences import DETERMINISTIC
-from ..runtime.allocation import is_out_of_memory
+from ..runtime.allocation import MAKE_ROOM, is_out_of_memory
 from .bloat import Bloat
 from .broadcast import Broadcasts
 from .callback import CallbackFaults
@@ -79,12 +79,15 @@ class Diagnosis:
         self._outcomes: dict[Check, list[Outcome]] = {}
         self._diagnosed: set[Check] = set()
         self._cut_short: set[Check] = set()
+        self.lacked_memory: set[Check] = set()
+        """The checks whose replay found no room. The next diagnosis tries them again."""
 
     def forget(self) -> None:
         """Drop the cached outcomes, because more has been recorded."""
         self._outcomes.clear()
         self._diagnosed.clear()
         self._cut_short.clear()
+        self.lacked_memory.clear()
 
     def findings(self) -> list[Finding]:
         """Return the findings that need no replay, and those of an earlier `diagnose`."""
@@ -93,7 +96,9 @@ class Diagnosis:
                 self._outcomes |= {check: _run(check, None) for check in waiting}
         found = [x for x in self._all_outcomes() if isinstance(x, Finding)]
         found.sort(key=lambda x: x.kind == INTERNAL_ERROR)
-        return ranked([*found, *_replay_notes(self._runs), *self._time_note()])
+        return ranked(
+            [*found, *_replay_notes(self._runs), *self._time_note(), *self._memory_note()]
+        )
 
     def diagnose(self, progress: Progress, *, may_stop_early: bool) -> list[Finding]:
         """Return all findings. The checks that finished in an earlier call do not run again.
@@ -106,7 +111,7 @@ class Diagnosis:
         checks = sorted(self.checks, key=lambda x: isinstance(x, _COSTLIEST))
         with self._runs.frozen():
             for number, check in enumerate(checks):
-                if check not in self._diagnosed:
+                if check not in self._diagnosed or check in self.lacked_memory:
                     progress(f"Checking for {check.kind}", number / len(checks))
                     self._diagnose(check, allowance, progress)
         return self.findings()
@@ -118,6 +123,8 @@ class Diagnosis:
         if not any(isinstance(x, Finding) and x.is_at_least("warning") for x in outcomes):
             allowance.charge()
         self._cut_short.discard(check)
+        self.lacked_memory.discard(check)
+        self.lacked_memory.update([check] if _for_lack_of_memory(check) in outcomes else [])
         (self._cut_short if allowance.was_short else self._diagnosed).add(check)
 
     def _time_note(self) -> Iterator[Finding]:
@@ -132,6 +139,19 @@ class Diagnosis:
                 "Call diagnose() on the recording again, which finishes those checks with no limit "
                 "on time. For `jaxinspect run`, pass --fail-on, which does the same.",
                 cause="out-of-time",
+            )
+
+    def _memory_note(self) -> Iterator[Finding]:
+        if kinds := [*dict.fromkeys(x.kind for x in self.checks if x in self.lacked_memory)]:
+            yield Finding(
+                "replay",
+                "note",
+                None,
+                "The diagnosis ran out of memory",
+                f"The search for {quoted(kinds, 8)} faults could not finish. Your program was not "
+                "affected.",
+                MAKE_ROOM,
+                cause="no-room-to-replay",
             )
 
     def unchecked(self) -> dict[str, int]:
@@ -155,12 +175,17 @@ def _run(check: Check, progress: Progress | None) -> list[Outcome]:
             # Keep what needs no replay. If that crashes too, it is most likely the same crash.
             with suppress(Exception):
                 outcomes.extend(check.findings())
-        lacking = Unchecked(f"{check.kind} faults, for lack of memory, in", 1)
         lacks_memory = isinstance(error, MemoryError) or is_out_of_memory(error)
-        outcomes.append(lacking if lacks_memory else _internal_error(check, error))
+        outcomes.append(
+            _for_lack_of_memory(check) if lacks_memory else _internal_error(check, error)
+        )
     for finding in (x for x in outcomes if isinstance(x, Finding)):
         move_to_users_line(finding)
     return outcomes
+
+
+def _for_lack_of_memory(check: Check) -> Unchecked:
+    return Unchecked(f"{check.kind} faults, for lack of memory, in", 1)
 
 
 def _internal_error(check: Check, error: Exception) -> Finding:

@@ -1,6 +1,7 @@
 """Runs logged operations again, on the executables that the program itself used."""
 
 import time
+import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
@@ -21,7 +22,9 @@ from ..jaxpr import host_callbacks, interpreter, side_effects
 from ..jaxpr.bodies import map_bodies
 from ..jaxpr.jaxprs import Equation, Jaxpr, evaluate, open_jaxpr
 from ..model.progress import Progress
+from ..pysource.sites import at_user
 from ..runtime import arrays
+from ..runtime.allocation import MAKE_ROOM, is_out_of_memory
 from ..runtime.devices import plain_avals
 from ..runtime.settings import JaxContext
 from .plans import LoggedOperation, LogReader, OutOfReachError, Plan, pure_jaxpr_of
@@ -58,10 +61,22 @@ class Replayer:
         self, wanted: Sequence[Wanted], doing: str = "Replaying", plan: Plan | None = None
     ) -> Iterator[list[Any]]:
         """The arrays of each group, in order. The next group's replay may donate them."""
-        plan = plan or self._reader.plan(wanted)
+        held: dict[int, Any] = {}
+        try:
+            yield from self._values(wanted, doing, plan or self._reader.plan(wanted), held)
+        except (RuntimeError, ValueError) as error:
+            if not is_out_of_memory(error):
+                raise
+            # A notebook keeps the last exception, whose frames would keep the device full.
+            held.clear()
+            traceback.clear_frames(error.__traceback__)
+            raise MemoryError(f"{at_user()}The device ran out of memory. {MAKE_ROOM}") from None
+
+    def _values(
+        self, wanted: Sequence[Wanted], doing: str, plan: Plan, held: dict[int, Any]
+    ) -> Iterator[list[Any]]:
         uses = Counter(x for operation in plan.operations for x in operation.arguments)
         uses.update(x for _, group in wanted for x in group)
-        held: dict[int, Any] = {}
         operations, done, began = plan.operations, 0, time.perf_counter()
         mark = -1 if self._log.is_shared else _bookmark_position(operations)
         for index, group in wanted:
@@ -75,6 +90,8 @@ class Replayer:
                     done += 1
                 with replaying():
                     found = self._take(group, plan, held, uses)
+                if not self._log.is_shared:  # A GPU reports a lack of memory only now.
+                    jax.block_until_ready(found)
             yield found
             del found
 

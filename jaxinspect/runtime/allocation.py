@@ -19,6 +19,10 @@ SHARE_THE_GPU = (
     "Look in `nvidia-smi` for other processes, such as another notebook's kernel, and end those "
     "that you do not need. To share a GPU, start each with XLA_PYTHON_CLIENT_PREALLOCATE=false."
 )
+MAKE_ROOM = (
+    "A replay needs room for its own copy of the state. Free yours with `del state`, or move it to "
+    "the host with `state = jax.device_get(state)`, and try again. The recording needs neither."
+)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

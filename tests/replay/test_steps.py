@@ -402,6 +402,24 @@ def test_a_replay_that_differs_says_so():
     assert "A replay differs from the run" in [x.title for x in recording.diagnose()]
 
 
+def test_a_full_device_says_how_to_make_room_and_is_diagnosed_once_there_is(monkeypatch):
+    def batch_of(number):
+        return trainer.batch(8, number, empty=number == 25)
+
+    def full(*_):
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory allocating 256 bytes.")
+
+    recording, _ = train(fresh_step(), trainer.start(8), batch_of)
+    with monkeypatch.context() as patch:
+        patch.setattr("jaxinspect.runtime.arrays.from_blocks", full)
+        nan, note = recording.diagnose()
+        with pytest.raises(MemoryError, match=r"test_steps.py:\d+: The device ran out.*del state"):
+            recording.program("train_step", step=15).arguments  # noqa: B018
+    assert (nan.step, note.cause) == (25, "no-room-to-replay") and "del state" in note.remedy
+    [nan] = recording.diagnose()
+    assert nan.location.text.endswith("# <- here")
+
+
 @pytest.mark.parametrize(("drift", "is_noted"), [(1e-4, False), (0.1, True)])
 def test_a_replay_that_drifts_as_a_gpus_does_is_told_but_is_no_finding(
     drift, is_noted, monkeypatch

@@ -27,7 +27,8 @@ def _diagnose(subject: Subject, _params: Json, progress: Progress) -> Json:
         raise ValueError("A recording from a file holds no arrays to replay.")
     findings = subject.kernel.diagnose(progress)
     summary = subject.summary if subject.is_program else tables.summary(subject.log)
-    return _diagnosis(subject.log, findings) | {"isComplete": True, "summary": summary}
+    is_complete = all(x.cause != "no-room-to-replay" for x in findings)
+    return _diagnosis(subject.log, findings) | {"isComplete": is_complete, "summary": summary}
 
 
 def _diagnosis(log: Log, findings: list[Finding]) -> Json:

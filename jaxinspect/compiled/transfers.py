@@ -9,10 +9,11 @@ import re
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from ..model import Node, Tensor, Value
 from ..model.collectives import Layout, PlacedArray, Transfer
-from ..model.primitives import MAPS, TRANSPARENT
+from ..model.primitives import MAPS, TRANSPARENT, passed_into
 from ..render.box import last_inside
 from .collective_ops import CollectiveOp, kind_of
 from .hlo import ArrayShape, Instruction, arrays_in, nodes_of_line
@@ -96,6 +97,8 @@ class Movements:
             size = sum(x.size for x in given)
             if is_merged:  # Its name is that of one array, unless all are rows in one scan.
                 own = own if own is maker and own and own.op in TRANSPARENT else None
+            if is_merged and own and (row := self._row_of(own, operands[0])):
+                own, maker, argument = None, None, row  # XLA may have merged its readers too.
             value, node = self._moved(size, axes, own, maker, argument, reader)
             if value and node and op.kind == "all-to-all":
                 value = self._before_exchange(value, node)
@@ -154,6 +157,29 @@ class Movements:
         found = (map(self._at_work, _nearest_first(x, self._users)) for x in paths)
         firsts = (next(filter(None, x), None) for x in found)
         return min(filter(None, firsts), key=lambda x: x.id, default=None)
+
+    def _row_of(self, scan: Node, operand: Instruction) -> Value | None:
+        """The input of a scan's body that an operand is, if the scan goes through an argument."""
+        for step in _nearest_first([operand], self._operands):
+            if step.opcode == "get-tuple-element" and step.operands[0] in self._given_to_loops:
+                given = self._given_to_loops[step.operands[0]].operands[step.element]
+                _, argument = self._upstream([self._program.hlo.instructions[given]])
+                pairs = (x for body in scan.bodies for x in passed_into(scan, body))
+                return next((y for x, y in pairs if self._flow.behind_views(x) is argument), None)
+        return None
+
+    @cached_property
+    def _given_to_loops(self) -> dict[str, Instruction]:
+        """By the name of the parameter of each loop's body, the tuple that the loop starts with."""
+        module = self._program.hlo
+        return {
+            member.name: given
+            for loop in module.instructions.values()
+            if loop.opcode == "while"
+            if (given := module.instructions[loop.operands[0]]).opcode == "tuple"
+            for member in module.inside(loop)
+            if member.opcode == "parameter"
+        }
 
     def _gather_before(self, node: Node) -> Node | None:
         """XLA moves a written gather past elementwise operations, and names it after those."""

@@ -48,8 +48,11 @@ def test_a_fusion_on_another_stream_has_its_work_and_its_hidden_name():
 
 
 def entry(*lines):
-    body = "".join(f"  {line}\n" for line in lines)
-    return Module(f"HloModule step, is_scheduled=true\n\nENTRY %main () -> () {{\n{body}}}\n")
+    """The lines up to `LOOP`, if it is among them, are a computation named `body`."""
+    cut = lines.index("LOOP") if "LOOP" in lines else -1
+    parts = {"%body": lines[: max(cut, 0)], "ENTRY %main": lines[cut + 1 :]}
+    texts = ("\n  ".join([f"{name} () -> () {{", *x]) + "\n}" for name, x in parts.items() if x)
+    return Module("\n".join(["HloModule step, is_scheduled=true", *texts]))
 
 
 def test_an_asynchronous_sum_does_not_count_its_operand():
@@ -112,27 +115,39 @@ def test_sums_that_are_packed_into_one_buffer_each_keep_their_line(rows):
     assert [(x.nbytes, x.location.text[:7]) for x in found] == [(64, "squares"), (16, "return ")]
 
 
-def test_rows_that_a_scan_gathers_together_each_go_to_their_reader(rows, mesh):
+def test_rows_that_a_scan_gathers_together_have_their_own_names_and_readers(rows, mesh):
     def layer(x, weights):
-        hidden = x @ weights["up"]
-        return hidden @ weights["down"], None
+        gate = x @ weights["gate"]
+        return gate * (x @ weights["up"]), None
 
-    stacked = partial(jax.ShapeDtypeStruct, sharding=jax.NamedSharding(mesh, jax.P(None, "i")))
-    weights = {"up": stacked((3, 4, 6), "float32"), "down": stacked((3, 6, 4), "float32")}
+    split = jax.NamedSharding(mesh, jax.P(None, "i"))
+    weights = dict.fromkeys(["gate", "up"], jax.ShapeDtypeStruct((3, 4, 4), "f", sharding=split))
     found = transfers_of(
         lambda x, weights: jax.lax.scan(layer, x, weights)[0],
         [rows(64, 4), weights],
-        "%up = f32[2,6] dynamic-slice(), {scan[0]}",
-        "%down = f32[3,4] dynamic-slice(), {scan[0]}",
-        "%go = ((f32[2,6], f32[3,4]), (f32[4,6], f32[6,4])) all-gather-start(%up, %down), GROUP, "
+        "%carry = (f32[3,2,4], f32[3,2,4]) parameter(0)",
+        "%gates = f32[3,2,4] get-tuple-element(%carry), index=0",
+        "%ups = f32[3,2,4] get-tuple-element(%carry), index=1",
+        "%gate = f32[2,4] dynamic-slice(%gates), {scan[0]}",
+        "%up = f32[2,4] dynamic-slice(%ups), {scan[0]}",
+        "%go = ((f32[2,4], f32[2,4]), (f32[4,4], f32[4,4])) all-gather-start(%gate, %up), GROUP, "
         "{scan[0]}",
-        "%all = (f32[4,6], f32[6,4]) all-gather-done(%go)",
-        "%first = f32[4,6] get-tuple-element(%all), index=0",
-        "%second = f32[6,4] get-tuple-element(%all), index=1",
-        "%hidden = f32[32,6] dot(%first), {dot_general[0]}",
-        "ROOT %out = f32[32,4] dot(%hidden, %second), {dot_general[1]}",
+        "%all = (f32[4,4], f32[4,4]) all-gather-done(%go)",
+        "%first = f32[4,4] get-tuple-element(%all), index=0",
+        "%second = f32[4,4] get-tuple-element(%all), index=1",
+        "%both = f32[4,8] concatenate(%first, %second)",
+        "ROOT %merged = f32[32,8] dot(%both), {dot_general[1]}",
+        "LOOP",
+        "%x = f32[32,4] parameter(0)",
+        "%a = f32[3,2,4] parameter(1)",
+        "%b = f32[3,2,4] parameter(2)",
+        "%start = (f32[3,2,4], f32[3,2,4]) tuple(%a, %b)",
+        "ROOT %loop = (f32[3,2,4], f32[3,2,4]) while(%start), body=%body, {scan[0]}",
     )
-    assert [x.location.text[:6] for x in found] == ["hidden", "return"]
+    assert [(x.name, x.location.text[:6]) for x in found] == [
+        ("weights['gate']", "gate ="),
+        ("weights['up']", "return"),
+    ]
 
 
 def test_a_written_gather_that_xla_moves_past_a_square_keeps_its_line(rows, mesh):

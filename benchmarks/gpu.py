@@ -15,7 +15,7 @@ import jaxinspect as ji
 from jaxinspect.runtime.devices import local_devices
 
 _LAYERS, _WIDTH, _ROWS, _VOCAB = 7, 4096, 8192, 4096
-_STEPS = 300
+_STEPS, _TINY_CALLS = 300, 4000
 _MIB = 2**20
 
 
@@ -68,10 +68,24 @@ def _recording() -> Iterator[Figure]:
     yield Figure("NaNs missed near its end", 1 - is_found, 0, "")
 
 
+def _tiny_calls() -> Figure:
+    increment = jax.jit(lambda x: x + 1)
+
+    def count() -> None:
+        x = jnp.zeros(())
+        for _ in range(_TINY_CALLS):
+            x = increment(x)
+        x.block_until_ready()
+
+    ratio, each_s = overhead(count, 3), seconds(count) / _TINY_CALLS
+    return Figure(f"Tiny calls ({1e6 * each_s:.0f} µs), recorded ÷ plain", ratio, 1.5)
+
+
 def figures() -> Iterator[Figure]:
     gpus = [device for device in local_devices() if device.platform == "gpu"]
     if gpus:
         yield from _recording()  # First, since a peak cannot be reset.
+        yield _tiny_calls()
         yield from figures_on(gpus[0])
     else:
         print("The GPU benchmark was skipped: JAX sees no GPU.", file=sys.stderr)

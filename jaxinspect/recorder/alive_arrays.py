@@ -5,7 +5,7 @@ A sample is taken by a watcher that then removes itself, so that other calls pay
 
 import gc
 from collections import Counter
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from itertools import compress, pairwise, repeat
 from operator import gt
@@ -23,11 +23,12 @@ from ..hooks.shortcuts import Watcher
 from ..model import Tensor
 from ..model.memory import AliveArrays, AliveGroup
 from ..pysource.references import reference_counts
-from ..runtime.arrays import DEVICE_ARRAYS, has_failed, is_on_cpu
+from ..runtime.arrays import DEVICE_ARRAYS, has_failed
 from .caches import Caches
 from .call_buffer import CallBuffer
-from .entries import SMALL_BYTES, RecordedOperation, RunEntry
+from .entries import RecordedOperation, RunEntry
 from .hits import ResolvedCall, resolved
+from .inner_arrays import inner_arrays
 from .retention import CallEntry
 
 _EARLY_CALLS = (4, 8, 16, 32)
@@ -111,10 +112,9 @@ class AliveSampler:
         arrays = jax.live_arrays()
         is_held = map(gt, reference_counts(arrays), map(ours.get, map(id, arrays), repeat(0)))
         held = [*compress(arrays, is_held)]
-        shards = {id(shard) for x in arrays for shard in _parts_of(x)}
-        shards |= _twins_among(arrays, ours)
+        inner = inner_arrays(arrays, ours)
         types = Counter[Any]()
-        for aval, count in Counter([x.aval for x in held if id(x) not in shards]).items():
+        for aval, count in Counter([x.aval for x in held if id(x) not in inner]).items():
             types[aval.shape, aval.dtype] += count
         tensors = {x: tensor_of(jax.core.ShapedArray(*x)) for x in types}
         if large := {x for x in types if tensors[x].nbytes >= _LARGE_BYTES}:
@@ -157,35 +157,6 @@ def _holdings(buffer: CallBuffer) -> list[Any]:
     """The containers in which a recording keeps arrays."""
     runs = {id(x): x for x in (*buffer.window.everything(), *buffer.window.open)}
     return [*runs.values(), buffer.tiny.pending, buffer.log._waiting]
-
-
-def _parts_of(array: Any) -> list[Any]:
-    """What JAX keeps beside a sharded array: its shards, and a twin of each that is read."""
-    if len(array.sharding.device_set) == 1 or array.is_deleted():
-        return []
-    shards = shims.shard_arrays_of(array)
-    whole = [array] if array.is_fully_replicated else []
-    return [*shards, *(x.addressable_data(0) for x in (*shards, *whole) if not x.is_deleted())]
-
-
-def _twins_among(arrays: list[Any], ours: Container[int]) -> set[int]:
-    """By `id`, the twin that JAX keeps of each array on one device that has gone to the host.
-
-    Asking an array for its twin would make one. `arrays` has the newest first.
-    """
-    twins, buffers = set[int](), set[int]()
-    for array in reversed(arrays):
-        if id(array) in twins or len(array.sharding.device_set) > 1 or array.is_deleted():
-            continue
-        if not is_on_cpu(array):  # Asking for its address could fail another thread's donation.
-            is_sent = id(array) in ours and array.nbytes <= SMALL_BYTES
-            if is_sent or shims.host_copy_of(array) is not None:
-                twins.add(id(array.addressable_data(0)))
-        elif array.size and array.is_ready() and not has_failed(array):
-            if (address := array.unsafe_buffer_pointer()) in buffers:
-                twins.add(id(array))
-            buffers.add(address)
-    return twins
 
 
 def _growth(calls: Sequence[int], counts: Sequence[int]) -> float:

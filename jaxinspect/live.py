@@ -105,7 +105,7 @@ class Live:
             self._diagnosis.forget()
             seen = [*filter(self._is_shared_nan, self.findings())]
             with self._looking():
-                self._joint = joint.explain(seen, lambda run: diagnose_run(run, progress))
+                self._joint = joint.explain(seen, lambda run: diagnose_run(run, progress).findings)
         except ranks.AloneError as error:
             self._joint = [why_not(x, error) for x in filter(self._is_shared_nan, self.findings())][
                 :1
@@ -218,10 +218,8 @@ def explain_afterwards(error: BaseException) -> list[Finding]:
     return as_told_afterwards(error, live.findings())
 
 
-def diagnose_run(
-    run: Run, progress: Progress, compiled: CompiledProgram | None = None
-) -> list[Finding]:
-    """Diagnose a program as a recording that held just this run. It raises `NotReplayableError`."""
+def diagnose_run(run: Run, progress: Progress, compiled: CompiledProgram | None = None) -> Log:
+    """The diagnosed log of a recording that held just this run. It raises `NotReplayableError`."""
     frame = run.frame()
     if run.trace is None:
         run.trace = Trace(0, run.name, "inspect", None, run.location, _graph=run.graph)
@@ -231,8 +229,9 @@ def diagnose_run(
             outputs.append(frame.value(value))
         except UnavailableError:
             outputs.append(None)
-    live = Live(Log([run.trace]), Limits())
+    live = Live(log := Log([run.trace]), Limits())
     live.runs.call_buffer.add_call_of(run.trace, run.jaxpr, run.inputs, outputs)
     if compiled:
         live.compiled.inspected = run.trace, compiled
-    return live.diagnose(progress)
+    live.diagnose(progress)
+    return log

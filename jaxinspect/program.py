@@ -242,8 +242,8 @@ class Program(ShownAsPanel):
         from .live import diagnose_run
 
         with shown_progress() as progress:
-            found = diagnose_run(self._run(args, kwargs), progress, self._compiled)
-        return Rows(found, findings_text)
+            log = diagnose_run(self._run(args, kwargs), progress, self._compiled)
+        return Rows(log.findings, partial(findings_text, unchecked=log.unchecked))
 
     def compare(self, against: Any) -> "Comparison":
         """Run it beside another side, and find the first operation at which they part.
@@ -374,13 +374,14 @@ class Program(ShownAsPanel):
         ]
         for trace, (_, make) in zip(traces, makers, strict=True):
             trace._graph = partial(lambda make: make().graph, make)
+        log = Log(traces, sections=self._sections(traces[-1]))
         return Subject(
-            Log(traces, sections=self._sections(traces[-1])),
+            log,
             str(self),
             self._summary(),
             traces[-1],
             lambda number: makers[number][1]()._source,
-            _StageKernel(traces, [make for _, make in makers]),
+            _StageKernel(log, [make for _, make in makers]),
             has_stages=True,
         )
 
@@ -434,7 +435,7 @@ class Program(ShownAsPanel):
 class _StageKernel:
     """Serves the panel of a program, whose traces are its stages."""
 
-    traces: list[Trace]
+    log: Log
     makers: list[Callable[[], Program]]
 
     def run_of(self, trace: Trace, step: int | None = None, progress: Progress = silent) -> "Run":
@@ -445,8 +446,10 @@ class _StageKernel:
     def diagnose(self, progress: Progress) -> list[Finding]:
         from .live import diagnose_run
 
-        last = self.traces[-1]
-        return diagnose_run(self.run_of(last), progress, self.compiled_of(last))
+        last = self.log.traces[-1]
+        diagnosed = diagnose_run(self.run_of(last), progress, self.compiled_of(last))
+        self.log.unchecked = diagnosed.unchecked
+        return diagnosed.findings
 
     def compiled_of(self, trace: Trace, step: int | None = None) -> "CompiledProgram":
         return self.makers[trace.id]()._compiled

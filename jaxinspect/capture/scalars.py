@@ -30,6 +30,13 @@ class ScalarRows(NamedTuple):
     values: dict[int, np.ndarray]
     """By position among the results."""
 
+    def without(self, steps: Collection[int]) -> "ScalarRows":
+        if not steps:
+            return self
+        stays = ~np.isin(self.steps, [*steps])
+        values = {position: column[stays] for position, column in self.values.items()}
+        return ScalarRows(self.steps[stays], self.indices[stays], self.is_read[stays], values)
+
 
 class Scalars:
     """The scalar results of one executable, over its calls."""

@@ -71,6 +71,8 @@ class Series:
     """How many runs were kept because they went bad again after a good one."""
     unread: int = 0
     """How many runs have results, even scalars, that nothing looked at."""
+    failed: set[int] = field(default_factory=set)
+    """Those of them that raised only after they had returned, as on a GPU."""
     partly_read: int = 0
     """How many have only large results that nothing looked at."""
     watched: int = 0

@@ -18,7 +18,7 @@ from ..capture.call_log import CallLog
 from ..capture.footprints import ARRAY_BYTES
 from ..capture.scalars import NonfinitePattern
 from ..model import Location
-from ..runtime.arrays import DEVICE_ARRAYS, host_view, wait_for
+from ..runtime.arrays import DEVICE_ARRAYS, has_failed, host_view, wait_for
 from ..runtime.ranks import is_shared
 from .entries import (
     SMALL_BYTES,
@@ -139,6 +139,8 @@ class RetentionPolicy:
         indices = [-1 if x.index is None else x.index for x in group]
         patterns, unread = scalars.read([x.number for x in group], indices, results)
         series.unread += unread
+        for item, each in zip(group, results, strict=True) if unread else ():
+            series.failed.update([item.number] if any(map(has_failed, map(strong, each))) else [])
         if function.kernel and scalars.reads_all:
             return patterns
         # A NaN in a large result mostly stays, so the last run says whether to look at the rest.

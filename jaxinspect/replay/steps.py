@@ -140,8 +140,11 @@ class Steps:
         return held if original is None else original
 
     def rows(self, function: RecordedFunction) -> ScalarRows:
+        """Without the calls that failed, as if each had raised at once."""
         if function not in self._rows:
-            self._rows[function] = joined([*function.scalars.rows()])
+            self._rows[function] = joined([*function.scalars.rows()]).without(
+                function.series.failed
+            )
         return self._rows[function]
 
     def at(self, series: Series, step: int) -> RunEntry:
@@ -259,7 +262,8 @@ class Steps:
     def with_results(self, entry: RunEntry, progress: Progress) -> RunEntry:
         """The same call with all its results. It raises `OutOfReachError`."""
         [call] = entry.operations
-        assert call.index is not None
+        if call.index is None:
+            raise OutOfReachError("it was not recorded")
         logged = self.log.operation(call.index)
         if logged.kernel.obstacle and logged.kernel.primitive is not executables.MUTATION:
             raise OutOfReachError(f"it uses {logged.kernel.obstacle}")

@@ -1,6 +1,7 @@
 """Every call's scalars are read, and what was not looked at is said."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -110,6 +111,15 @@ def test_small_results_outside_jit_are_read_from_an_accelerator_too(monkeypatch)
         for number in range(8000):
             jnp.sqrt(bad if number == 5000 else good)  # <- here
     assert recording.diagnose()[0].location.text.endswith("# <- here")
+
+
+@pytest.mark.parametrize("shape", [(), (3,), (300,)])
+def test_a_program_says_that_the_result_of_a_callback_was_not_checked(shape):
+    program = ji.inspect(lambda x: jax.pure_callback(np.log, x, -x), jnp.ones(shape))
+    assert re.match(
+        r"No findings. Not checked: the (array )?results of 1 call", str(program.diagnose())
+    )
+    assert str(ji.inspect(jnp.sin, jnp.ones(shape)).diagnose()) == "No findings."
 
 
 def test_with_no_budget_every_call_is_unchecked():

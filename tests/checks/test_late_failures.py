@@ -76,10 +76,13 @@ def test_a_donated_run_that_goes_on_after_a_failed_check(steps):
 
     def main():
         jitted, state = jax.jit(step, donate_argnums=0), (jnp.zeros(4), optimizer.init(jnp.ones(4)))
+        behind(np.ones((8, 4), "float32"))
         for number in range(steps):
             x = np.random.default_rng(number).standard_normal((8, 4), "float32")
             state, value = jitted(state, behind(x * 1e3) if number == steps - 8 else x)
         float(value)
 
-    [finding] = alarms(recorded(main, FROM_XLA).diagnose())
+    recording = recorded(main, FROM_XLA)
+    [finding] = alarms(recording.diagnose())
     assert finding.kind == "runtime-check" and "not scaled" in finding.location.text
+    assert 0 < recording.history("step").layers()[-1].step < steps - 8

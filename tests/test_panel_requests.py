@@ -58,6 +58,11 @@ def test_every_node_has_a_value_or_a_reason(x):
     }  # fmt: skip
 
 
+def test_a_programs_diagnosis_says_what_it_did_not_check(x):
+    subject = ji.inspect(lambda x: jax.pure_callback(np.log, x, -x), x)._subject()
+    assert "results of 1 call" in ask(subject, "diagnose")["unchecked"]
+
+
 def test_a_recordings_values_are_those_of_its_latest_call(x):
     double = jax.jit(lambda x: x * 2)
     with ji.record() as recording:

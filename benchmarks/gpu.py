@@ -1,6 +1,7 @@
 """On a GPU: the figures of `timing.py`, and what recording costs a donated run. JAX suffices."""
 
 import sys
+import time
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from harness import Figure, overhead, ratio_of_timers, seconds
+from harness import Figure, overhead, seconds
 from timing import figures_on
 
 import jaxinspect as ji
@@ -47,19 +48,25 @@ def _recording() -> Iterator[Figure]:
             state, _ = _step(state, rng.integers(0, _VOCAB, _ROWS, "int32") * (number != empty_at))
         jax.block_until_ready(state)
 
-    def after_first_checkpoint() -> float:
-        with ji.record():
-            train(1)
-            return seconds(train)
-
     def peak() -> int:
         return int(jax.devices("gpu")[0].memory_stats()["peak_bytes_in_use"])
 
-    train()
-    before, run = peak(), f"{_STEPS} steps on a donated state of 1 GiB"
-    yield Figure(f"{run} ({seconds(train):.1f} s), recorded ÷ plain", overhead(train, 3))
-    later = ratio_of_timers(after_first_checkpoint, partial(seconds, train), 3)
-    yield Figure("The same, once the first checkpoint is written", later, 1.05)
+    def recorded() -> tuple[float, float]:
+        """In all, and after the step that writes the first checkpoint."""
+        began = time.perf_counter()
+        with ji.record():
+            train(1)
+            written = time.perf_counter()
+            train(_STEPS - 1)
+        ended = time.perf_counter()
+        return ended - began, (ended - written) * _STEPS / (_STEPS - 1)
+
+    train(30)
+    before = peak()
+    plain, whole, later = np.array([(seconds(train), *recorded()) for _ in range(3)]).T
+    run = f"{_STEPS} steps on a donated state of 1 GiB ({np.median(plain):.1f} s)"
+    yield Figure(f"{run}, recorded ÷ plain", np.median(whole / plain))
+    yield Figure("The same, once the first checkpoint is written", np.median(later / plain), 1.05)
     yield Figure("Its extra peak memory on the GPU", (peak() - before) / _MIB, leaf / _MIB, " MiB")
     with ji.record() as recording:
         train(empty_at=_STEPS - 10)

@@ -6,12 +6,14 @@ import tracemalloc
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache, partial
+from itertools import count
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from harness import Figure, gpt, overhead
+from harness import Figure, gpt, overhead, seconds
 
 import jaxinspect as ji
 
@@ -59,10 +61,24 @@ def numpy_loader(timers: Timers, _: int, rows: list[list[float]] = [[1.0] * 256]
     step(WEIGHTS, batch[:256])[1].block_until_ready()
 
 
+@cache
+def _large_arguments() -> tuple[Any, Any]:
+    """So large that on this device the wait for a step is most of a turn."""
+    for side in (2**n for n in count(8)):
+        arguments = jnp.eye(side), jnp.ones((side, side))
+        if min(seconds(partial(_finished_step, *arguments)) for _ in range(3)) > 0.004:
+            break
+    return arguments
+
+
+def _finished_step(weights: Any, batch: Any) -> None:
+    jax.block_until_ready(step(weights, batch))
+
+
 def _syncing(read: Callable[[Timers, Any], None]) -> Callable[[Timers, int], None]:
     def turn(timers: Timers, _: int) -> None:
         time.sleep(0.001)
-        read(timers, step(step(WEIGHTS, BATCH)[0], BATCH)[1])
+        read(timers, step(*_large_arguments())[1])
 
     return turn
 

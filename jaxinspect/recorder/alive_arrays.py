@@ -24,6 +24,7 @@ from ..model import Tensor
 from ..model.memory import AliveArrays, AliveGroup
 from ..pysource.references import reference_counts
 from ..runtime.arrays import DEVICE_ARRAYS, has_failed
+from ..runtime.devices import default_device
 from .caches import Caches
 from .call_buffer import CallBuffer
 from .entries import RecordedOperation, RunEntry
@@ -109,7 +110,7 @@ class AliveSampler:
     def held_now(self) -> Counter[Tensor]:
         """How many arrays of each type something other than a recording refers to."""
         ours = _references_from([x for each in [*_recordings] for x in _holdings(each)])
-        arrays = jax.live_arrays()
+        arrays = jax.live_arrays(default_device().platform)
         is_held = map(gt, reference_counts(arrays), map(ours.get, map(id, arrays), repeat(0)))
         held = [*compress(arrays, is_held)]
         inner = inner_arrays(arrays, ours)

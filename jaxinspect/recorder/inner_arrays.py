@@ -1,12 +1,12 @@
 """Which of `jax.live_arrays()` are only JAX's own handles on the memory of another."""
 
-from collections import Counter
 from collections.abc import Callable, Container, Iterator
 from itertools import compress
 from operator import attrgetter
 from typing import Any
 
 from .._jax import shims
+from ..pysource.references import reference_counts
 from ..runtime.arrays import has_failed, is_on_cpu
 from .entries import SMALL_BYTES
 
@@ -19,10 +19,10 @@ def inner_arrays(arrays: list[Any], ours: Container[int]) -> set[int]:
     `arrays` has the newest first. `ours` has those that a recording holds.
     """
     shardings = [*map(_SHARDING, arrays)]
+    # Looking at each array would slow a short run. Only a twin refers to a twin's sharding.
+    alone = compress(arrays, map((1).__eq__, reference_counts(shardings)))
+    types = {(x.shape, x.dtype) for x in alone}
     spread = _where(arrays, shardings, lambda x: len(x.device_set) > 1)
-    # Looking at each array would slow a short run. A twin has a sharding object to itself.
-    uses = Counter(map(id, shardings))
-    types = {(x.shape, x.dtype) for x in _where(arrays, shardings, lambda x: uses[id(x)] == 1)}
     alike = _where(arrays, [*map(_AVAL, arrays)], lambda x: (x.shape, x.dtype) in types)
     return {id(part) for x in spread for part in _parts_of(x)} | _twins_among([*alike], ours)
 

@@ -14,6 +14,7 @@ from jaxinspect.compiled.collective_ops import collective_ops
 from jaxinspect.compiled.collectives import sharding_report
 from jaxinspect.compiled.hlo import Module, nodes_of_line
 from jaxinspect.compiled.memory.assignment import _place_in_text
+from jaxinspect.compiled.memory.lifetimes import Lifetimes, is_workspace
 from jaxinspect.compiled.modules import starts_in
 
 STACKING = """HloModule step, is_scheduled=true
@@ -72,6 +73,19 @@ def test_the_products_of_cublas_count_though_xla_leaves_them_out():
         'backend_config={"lhs_contracting_dimensions":["1"]}',
     )
     assert flops_of(SimpleNamespace(cost_analysis=lambda: {"flops": 0}), module) == 2 * 8**3
+
+
+def test_a_librarys_scratch_space_is_told_from_a_result_of_bytes():
+    module = entry(
+        "%x = bf16[8,8] parameter(0)",
+        "%product = (bf16[8,8], s8[64]) custom-call(%x, %x)",
+        "%packed = (bf16[8,8], s8[64]) custom-call(%x)",
+        "%bytes = s8[64] get-tuple-element(%packed), index=1",
+        "ROOT %negated = s8[64] negate(%bytes)",
+    )
+    assert [x.place for x in Lifetimes(module, None).buffers if is_workspace(x)] == [
+        ("product", (1,))
+    ]
 
 
 def test_the_name_of_a_combined_collective_has_each_node():

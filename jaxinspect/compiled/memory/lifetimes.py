@@ -124,6 +124,15 @@ class Lifetimes:
         return [self._buffers[-1]]
 
 
+def is_workspace(buffer: Buffer) -> bool:
+    """A call of cuBLAS or cuDNN gives its scratch space as a last result of bytes, never read."""
+    results, shape = buffer.writer.shape, buffer.shape
+    is_last = isinstance(results, tuple) and buffer.place[1] == (len(results) - 1,)
+    is_bytes = shape.dtype in ("s8", "u8") and len(shape.dimensions) == 1
+    is_unused = buffer.start == buffer.end and not buffer.readers
+    return buffer.writer.opcode == "custom-call" and is_last and is_bytes and is_unused
+
+
 def parameter_number(parameter: Instruction) -> int:
     return int(parameter.text.partition(")")[0])
 

@@ -19,7 +19,7 @@ from ..overlap import side_by_side
 from ..programs import CompiledProgram, Origin, xla_totals
 from .assignment import protos_of
 from .layout import Layout, Placed, Space, layout_of, vacancies
-from .lifetimes import Buffer, buffers_in, parameter_number, result_in_body
+from .lifetimes import Buffer, buffers_in, is_workspace, parameter_number, result_in_body
 
 _REST = "padding and XLA's own buffers"
 _POINTS = 400
@@ -76,6 +76,7 @@ class Peak:
                 origin = Origin() if name else self._origins[buffer]
                 if role == "results" and origin.node is None:  # The copy of an argument.
                     name = self._result_names.get(buffer, "")
+                name = name or ("a library's workspace" if is_workspace(buffer) else "")
                 found.append(PeakArray(nbytes, role, _tensor_of(buffer.shape), origin, name))
         for placed, nbytes in vacancies(self.layout, self.moment).items():
             tensor, origin = _tensor_of(placed.buffer.shape), self._origins[placed.buffer]

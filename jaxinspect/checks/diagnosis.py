@@ -79,15 +79,18 @@ class Diagnosis:
         self._outcomes: dict[Check, list[Outcome]] = {}
         self._diagnosed: set[Check] = set()
         self._cut_short: set[Check] = set()
-        self.lacked_memory: set[Check] = set()
+
+    @property
+    def lacked_memory(self) -> set[Check]:
         """The checks whose replay found no room. The next diagnosis tries them again."""
+        replayed = self._diagnosed | self._cut_short
+        return {x for x in replayed if _for_lack_of_memory(x) in self._outcomes[x]}
 
     def forget(self) -> None:
         """Drop the cached outcomes, because more has been recorded."""
         self._outcomes.clear()
         self._diagnosed.clear()
         self._cut_short.clear()
-        self.lacked_memory.clear()
 
     def findings(self) -> list[Finding]:
         """Return the findings that need no replay, and those of an earlier `diagnose`."""
@@ -109,9 +112,10 @@ class Diagnosis:
         is_limited = may_stop_early and not self._cut_short
         allowance = Allowance(self._log.seconds) if is_limited else Allowance()
         checks = sorted(self.checks, key=lambda x: isinstance(x, _COSTLIEST))
+        finished = self._diagnosed - self.lacked_memory
         with self._runs.frozen():
             for number, check in enumerate(checks):
-                if check not in self._diagnosed or check in self.lacked_memory:
+                if check not in finished:
                     progress(f"Checking for {check.kind}", number / len(checks))
                     self._diagnose(check, allowance, progress)
         return self.findings()
@@ -123,12 +127,13 @@ class Diagnosis:
         if not any(isinstance(x, Finding) and x.is_at_least("warning") for x in outcomes):
             allowance.charge()
         self._cut_short.discard(check)
-        self.lacked_memory.discard(check)
-        self.lacked_memory.update([check] if _for_lack_of_memory(check) in outcomes else [])
         (self._cut_short if allowance.was_short else self._diagnosed).add(check)
 
+    def _kinds_of(self, chosen: set[Check]) -> list[str]:
+        return [*dict.fromkeys(x.kind for x in self.checks if x in chosen)]
+
     def _time_note(self) -> Iterator[Finding]:
-        if kinds := [*dict.fromkeys(x.kind for x in self.checks if x in self._cut_short)]:
+        if kinds := self._kinds_of(self._cut_short):
             yield Finding(
                 "replay",
                 "note",
@@ -142,7 +147,7 @@ class Diagnosis:
             )
 
     def _memory_note(self) -> Iterator[Finding]:
-        if kinds := [*dict.fromkeys(x.kind for x in self.checks if x in self.lacked_memory)]:
+        if kinds := self._kinds_of(self.lacked_memory):
             yield Finding(
                 "replay",
                 "note",

@@ -14,7 +14,6 @@ from ..model.progress import Progress
 from ..model.timings import Spread
 from ..render import units
 from ..runtime import allocation
-from ..runtime.allocation import is_out_of_memory, requested_bytes
 from ..runtime.devices import label_of
 from .executables import Executable, LoweringError, options_for
 from .timing_inputs import NotTimeableError, TimingInputs
@@ -99,7 +98,7 @@ def on_device(work: Work, inputs: TimingInputs, device: Any) -> Iterator[None]:
         with options_for(work, device):
             yield
     except (RuntimeError, ValueError) as error:
-        if not is_out_of_memory(error):
+        if not allocation.is_out_of_memory(error):
             raise
         raise _lack_of_memory(work, inputs, device or jax.local_devices()[0], error) from None
 
@@ -114,7 +113,7 @@ def _lack_of_memory(
     if "bytes_limit" in stats:
         used, limit = units.size(stats["bytes_in_use"]), units.size(stats["bytes_limit"])
         in_use = f", with {used} of {limit} in use"
-    asked = requested_bytes(str(error))
+    asked = allocation.requested_bytes(str(error))
     request = f" when asked for {units.size(asked)}" if asked else ""
     return NotTimeableError(
         work.name,

@@ -256,6 +256,11 @@ def is_deleted(array: Any) -> bool:
     return hasattr(array, "is_deleted") and array.is_deleted()
 
 
+def any_failed(results: Sequence[Any]) -> bool:
+    """Reading such a result raises, or hangs if there was no memory for it."""
+    return any(arrays.has_failed(strong(x)) for x in results)
+
+
 def is_ready(array: Any) -> bool:
     data = arrays.data_of(array)
     return not hasattr(data, "is_ready") or data.is_deleted() or data.is_ready()

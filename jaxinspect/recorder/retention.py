@@ -18,7 +18,7 @@ from ..capture.call_log import CallLog
 from ..capture.footprints import ARRAY_BYTES
 from ..capture.scalars import NonfinitePattern
 from ..model import Location
-from ..runtime.arrays import DEVICE_ARRAYS, has_failed, host_view, wait_for
+from ..runtime.arrays import DEVICE_ARRAYS, host_view, wait_for
 from ..runtime.ranks import is_shared
 from .entries import (
     SMALL_BYTES,
@@ -28,6 +28,7 @@ from .entries import (
     RunEntry,
     Series,
     Way,
+    any_failed,
     is_deleted,
     is_on_host,
     is_ready,
@@ -124,9 +125,8 @@ class RetentionPolicy:
                 good = (n for n in latest_first if not _bad_keys(function, patterns.get(n, ())))
                 if (last := next(good, None)) is not None:
                     series.last_good = max(series.last_good, group[last].number)
-            for item in group if not (function and function.kernel) else ():
-                if isinstance(item, RunEntry) and not item.is_too_large:
-                    item.series.partly_read += not _is_scanned_whole(item)
+            if not (function and function.kernel):
+                _count_partly_read(group)
             found |= {id(group[n]): pattern for n, pattern in patterns.items() if pattern}
         # In the order of the runs, as the executables of one function may take turns.
         for item in items if found else ():
@@ -139,8 +139,9 @@ class RetentionPolicy:
         indices = [-1 if x.index is None else x.index for x in group]
         patterns, unread = scalars.read([x.number for x in group], indices, results)
         series.unread += unread
-        for item, each in zip(group, results, strict=True) if unread else ():
-            series.failed.update([item.number] if any(map(has_failed, map(strong, each))) else [])
+        if unread:
+            pairs = zip(group, results, strict=True)
+            series.failed.update(x.number for x, each in pairs if any_failed(each))
         if function.kernel and scalars.reads_all:
             return patterns
         # A NaN in a large result mostly stays, so the last run says whether to look at the rest.
@@ -266,10 +267,12 @@ def are_finite(results: Sequence[Any], *, is_loose: bool = False) -> bool:
     return all(np.isfinite(values).all() for _, values in views)
 
 
-def _is_scanned_whole(entry: RunEntry) -> bool:
-    results = entry.results()
-    scanned = _scanned(results, _MOST_SCANNED, is_loose=entry.trace is None)
-    return len([*scanned]) == len([*readable(results)])
+def _count_partly_read(items: Sequence[Item]) -> None:
+    """Count the runs outside jit that have a result which `_scan` passes over."""
+    for entry in (x for x in items if isinstance(x, RunEntry) and not x.is_too_large):
+        results = entry.results()
+        scanned = _scanned(results, _MOST_SCANNED, is_loose=entry.trace is None)
+        entry.series.partly_read += len([*scanned]) < len([*readable(results)])
 
 
 def _views(

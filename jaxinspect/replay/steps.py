@@ -23,6 +23,7 @@ from ..recorder.entries import (
     RunEntry,
     Series,
     SharedOperation,
+    any_failed,
     is_deleted,
     is_on_host,
     strong,
@@ -84,7 +85,7 @@ class Steps:
             return None
         assert function.kernel
         kind: type[RecordedOperation]
-        if _has_failed(item.results):
+        if any_failed(item.results):
             return None
         if function.kernel.is_shared:  # Whatever computed with its arrays would start a collective.
             kind, args, results = (
@@ -419,18 +420,13 @@ class Steps:
         return self.at(entry.series, int(rows.steps[streak]))
 
 
-def _has_failed(results: Sequence[Any]) -> bool:
-    """Reading such a result raises, or hangs if there was no memory for it."""
-    return any(arrays.has_failed(strong(x)) for x in results)
-
-
 def _without_failures(entry: RunEntry) -> RunEntry:
     """The run as it would be if each operation that failed had raised at once."""
-    sound = [x for x in entry.operations if not _has_failed(x.results)]
+    sound = [x for x in entry.operations if not any_failed(x.results)]
     if len(sound) == len(entry.operations):
         return entry
-    names = {path: None if _has_failed([x]) else x for path, x in entry.names.items()}
-    returned = [None if _has_failed([x]) else x for x in entry.returned]
+    names = {path: None if any_failed([x]) else x for path, x in entry.names.items()}
+    returned = [None if any_failed([x]) else x for x in entry.returned]
     return replace(entry, operations=sound, names=names, returned=returned)
 
 

@@ -16,7 +16,7 @@ import jaxinspect as ji
 from jaxinspect.runtime.devices import local_devices
 
 _LAYERS, _WIDTH, _ROWS, _VOCAB = 7, 4096, 8192, 4096
-_STEPS, _TINY_CALLS = 300, 4000
+_STEPS, _TINY_CALLS = 300, 50_000
 _MIB = 2**20
 
 

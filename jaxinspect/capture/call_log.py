@@ -329,7 +329,7 @@ class CallLog:
         self._waiting.append((array, into, number))
         self._weight += nbytes(array)  # So the page soon turns, and lets go of it.
         if nbytes(array) <= _MOST_SENT_AHEAD and not arrays.is_on_cpu(array):
-            arrays.start_host_copy(array)
+            arrays.send_to_host([array])
 
     def save_waiting(self, *, only_if_ready: bool = False) -> None:
         only_if_ready |= self.is_shared

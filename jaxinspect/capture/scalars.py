@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..runtime import arrays
+from ..runtime.stacks import send_stacked
 from .footprints import nbytes
 from .numbers import Numbers, numbers, pack, unpack
 from .store import Blob
@@ -102,6 +103,20 @@ class Scalars:
         data, unread = self._bytes_of(wanted)
         return None if unread or self._nonfinite_in(data) else data
 
+    def send(self, wanted: list[Any]) -> list[list[Any]]:
+        """Have an accelerator send what `wanted_of` gave. Returns the arrays of each result."""
+        width = len(self.to_read)
+        return [send_stacked(wanted[n::width]) for n in range(width)]
+
+    def receive_if_finite(self, sent: list[list[Any]], calls: int) -> bytes | None:
+        """As `read_if_finite`, for what `send` gave."""
+        rows = np.empty(calls, self._read_row)
+        for name, column in zip(map(str, self.to_read), sent, strict=True):
+            if (data := _joined_bytes(column)) is None:
+                return None
+            rows[name] = np.frombuffer(data, self._read_row[name], calls)
+        return None if self._nonfinite_in(data := rows.tobytes()) else data
+
     def add(
         self, steps: Sequence[int], indices: Sequence[int], data: bytes, unread: Sequence[int] = ()
     ) -> None:
@@ -136,7 +151,7 @@ class Scalars:
                 return data, []
         except (BufferError, RuntimeError, TypeError, ValueError):
             pass
-        rows = [_row_bytes(wanted[n : n + width]) for n in range(0, len(wanted), width)]
+        rows = [_joined_bytes(wanted[n : n + width]) for n in range(0, len(wanted), width)]
         unread = [n for n, row in enumerate(rows) if row is None]
         return b"".join(row or bytes(size) for row in rows), unread
 
@@ -179,7 +194,7 @@ def _row_type(types: Sequence[Any], positions: Sequence[int]) -> np.dtype[Any]:
     return np.dtype([(str(n), types[n].dtype, types[n].shape) for n in positions])
 
 
-def _row_bytes(found: Sequence[Any]) -> bytes | None:
+def _joined_bytes(found: Sequence[Any]) -> bytes | None:
     views = [
         None if x is None or (arrays.is_device_array(x) and x.is_deleted()) else arrays.host_view(x)
         for x in found

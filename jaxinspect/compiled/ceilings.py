@@ -15,8 +15,9 @@ from .runner import clocked, repeated
 
 _SIDES = (1024, 2048, 4096, 8192)
 _LONG_ENOUGH_S = 4e-3
-"""Beside this, the cost of a launch and of waiting for it does not show."""
-_MOST_QUEUED = 16
+"""Beside this, the cost of a launch does not show."""
+_QUEUED_S = 16e-3
+"""Nor does that of waiting for the device beside this. It can take 0.4 ms."""
 _COPIED_BYTES = {"cpu": 2**27, "gpu": 2**28}
 """The source and the target together are larger than a device's caches."""
 
@@ -74,8 +75,9 @@ def _best_seconds(work: Callable[[], object]) -> float:
             result = work()
         jax.block_until_ready(result)
 
-    queued(1)
-    count = min(math.ceil(_LONG_ENOUGH_S / clocked(partial(queued, 1))), _MOST_QUEUED)
+    queued(count := 1)
+    while any(clocked(partial(queued, count)) < _QUEUED_S for _ in range(2)):
+        count *= 2
     samples: list[float] = []
 
     def sample() -> float:

@@ -157,7 +157,7 @@ class AliveSampler:
 def _holdings(buffer: CallBuffer) -> list[Any]:
     """The containers in which a recording keeps arrays."""
     runs = {id(x): x for x in (*buffer.window.everything(), *buffer.window.open)}
-    return [*runs.values(), buffer.tiny.pending, buffer.log._waiting]
+    return [*runs.values(), buffer.tiny.pending, buffer.tiny.sent, buffer.log._waiting]
 
 
 def _growth(calls: Sequence[int], counts: Sequence[int]) -> float:

@@ -127,6 +127,18 @@ class Batch:
         """Those of each call."""
         return [*map(results_in, self._returned)] if self.has_trees else [*zip(self._returned)]
 
+    @cached_property
+    def readable(self) -> list[Sequence[Any]]:
+        """As `results`, with the copies of the scalars that may have been donated."""
+        return [x.readable if type(x) is CopiedResults else x for x in self.results]
+
+    def wanted_of(self, function: RecordedFunction) -> list[Any]:
+        """The results of its calls that are read, one call after another."""
+        places, scalars = self.pattern.by_function[function], function.scalars
+        if self.has_trees:
+            return scalars.wanted_of(among(places, self.readable))
+        return among(places, self.made) if scalars.to_read else []
+
     def count_calls(self) -> Sequence[int]:
         """Add them to the hits of their entries and to their series. Returns the step of each."""
         for callee, places in self.pattern.places.items():

@@ -25,7 +25,7 @@ from ..model import Location, Trace
 from ..pysource.sites import Sites
 from ..runtime import arrays
 from ..runtime.ranks import is_shared
-from .batches import Batch, CopiedResults, TinyOperation, at
+from .batches import Batch, TinyOperation, at
 from .caches import Caches
 from .entries import RecordedFunction, RecordedOperation, RunEntry, is_deleted
 from .functions import LEAST_WEIGHT, RecordedFunctions
@@ -40,7 +40,7 @@ _EARLY_GROWTH = 10
 _WATCHED_CURVES = 8
 OPERATION_WEIGHT = 2 * 2**10
 _LONGEST_STRETCH = 128
-_LOCATION = attrgetter("location")
+_LOCATION, _IS_REMOTE = attrgetter("location"), attrgetter("is_remote")
 _FUNCTION, _PARAMS, _WEIGHT = attrgetter("function"), attrgetter("params"), attrgetter("weight")
 _new_call = partial(tuple.__new__, CallEntry)
 new_operation = partial(tuple.__new__, RecordedOperation)
@@ -101,7 +101,7 @@ class CallBuffer:
         index = self._append(kernel, args, results)
         if self.log.inputs != inputs:  # Only then can there be a NumPy array among them.
             args = self.frozen(args)
-        if function.scalars.to_copy or not function.is_plain:
+        if function.scalars.to_copy or function.is_remote or not function.is_plain:
             results = _readable_later(function, kernel, args, results)
         self.window.add_call(
             _new_call((function, function.weight, number, location, args, results, index))
@@ -134,10 +134,12 @@ class CallBuffer:
         self._checkpoint_if_due()
 
     def _add_batch(self, batch: Batch, steps: Sequence[int], first: int) -> None:
+        for function in filter(_IS_REMOTE, batch.pattern.by_function):
+            arrays.send_to_host(batch.wanted_of(function))
         start, callees = 0, batch.pattern.callees
         for kind, group in groupby(map(type, callees)):
             part = slice(start, start := start + len([*group]))
-            rest = batch.args[part], batch.results[part], count(first + part.start)
+            rest = batch.args[part], batch.readable[part], count(first + part.start)
             if kind is TinyOperation:
                 self._add_tiny_operations(callees[part], batch.details[part], *rest)
             else:
@@ -147,8 +149,7 @@ class CallBuffer:
         self, callees: Any, numbers: Any, args: Any, results: Any, indices: Any
     ) -> None:
         fields = map(_FUNCTION, callees), repeat(LEAST_WEIGHT), numbers, map(_LOCATION, callees)
-        readable = [x.readable if type(x) is CopiedResults else x for x in results]
-        calls = [*map(_new_call, zip(*fields, args, readable, indices, strict=False))]
+        calls = [*map(_new_call, zip(*fields, args, results, indices, strict=False))]
         self.window.extend(calls, LEAST_WEIGHT * len(calls))
 
     def _add_tiny_operations(
@@ -260,7 +261,7 @@ def _readable_later(
     """Copy the scalars that may be donated, and send the small results to the host."""
     scalars, results = function.scalars, list(results)
     small = [n for n in scalars.to_read if type(results[n]) in arrays.DEVICE_ARRAYS]
-    is_remote = small and not arrays.is_on_cpu(results[small[0]])
+    function.is_remote = bool(small) and not arrays.is_on_cpu(results[small[0]])
     if function.counters is None and scalars.to_copy:
         function.counters = _counters_of(kernel)
     positions = []
@@ -274,9 +275,9 @@ def _readable_later(
     copies = arrays.device_copies([results[n] for n in positions]) if positions else []
     for position, copy in zip(positions, copies, strict=True):
         results[position] = copy
-    for array in filter(arrays.is_device_array, at(small, results)) if is_remote else ():
-        arrays.start_host_copy(array)
-    function.is_plain = not (is_remote or kernel.callbacks or kernel.obstacle or kernel.is_shared)
+    if function.is_remote:
+        arrays.send_to_host(at(small, results))
+    function.is_plain = not (kernel.callbacks or kernel.obstacle or kernel.is_shared)
     return results
 
 

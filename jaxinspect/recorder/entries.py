@@ -141,6 +141,8 @@ class RecordedFunction:
     """For a loop or a branch outside jit, the parameters of a `jit` of just that."""
     is_plain: bool = False
     """Whether a call's results can be read later, given a copy of those that may be donated."""
+    is_remote: bool = False
+    """Whether the results that are read lie on an accelerator, which must send them first."""
     paths: Sequence[str] = ()
     """Outside jit, those of the arguments that the log has for each run."""
     large: dict[int, LargeArrays] = field(default_factory=dict)

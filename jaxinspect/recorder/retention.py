@@ -18,7 +18,7 @@ from ..capture.call_log import CallLog
 from ..capture.footprints import ARRAY_BYTES
 from ..capture.scalars import NonfinitePattern
 from ..model import Location
-from ..runtime.arrays import DEVICE_ARRAYS, host_view, wait_for
+from ..runtime.arrays import DEVICE_ARRAYS, host_view, send_to_host, wait_for
 from ..runtime.ranks import is_shared
 from .entries import (
     SMALL_BYTES,
@@ -278,8 +278,11 @@ def _count_partly_read(items: Sequence[Item]) -> None:
 def _views(
     results: Sequence[Any], room: int, *, is_loose: bool = False
 ) -> Iterator[tuple[int, Any]]:
-    for index, array in _scanned(results, room, is_loose=is_loose):
-        if is_ready(array) and (values := host_view(array)) is not None:
+    ready = [x for x in _scanned(results, room, is_loose=is_loose) if is_ready(x[1])]
+    if ready and not is_on_host(ready[-1][1]):  # Or each read would wait for a round trip.
+        send_to_host(array for _, array in ready)
+    for index, array in ready:
+        if (values := host_view(array)) is not None:
             yield index, values
 
 

@@ -11,7 +11,7 @@ from typing import Any
 from .._jax import source_info_util
 from ..hooks import events, tape
 from ..hooks.shortcuts import Shortcut
-from ..runtime.arrays import cpu_copy
+from ..runtime.arrays import cpu_copy, device_copies
 from .batches import CopiedResults, TinyCall, TinyOperation, results_in
 from .call_buffer import OPERATION_WEIGHT, CallBuffer
 from .entries import RecordedFunction
@@ -39,7 +39,7 @@ def call_shortcut(
         leaves = args if leaves_of is None else leaves_of(args, kwargs)
         results = result if results_of is None else results_of(result)
         if to_copy:
-            results = _with_copies(results_in(results), to_copy)
+            results = _with_copies(results_in(results), to_copy, function.is_remote)
         pending.extend((call, perf_counter(), leaves, results))
         if len(pending) >= tiny.limit:
             events.guarded(tiny.on_full)
@@ -51,11 +51,11 @@ def call_shortcut(
     return take_call
 
 
-def _with_copies(results: Sequence[Any], positions: list[int]) -> CopiedResults:
+def _with_copies(results: Sequence[Any], positions: list[int], is_remote: bool) -> CopiedResults:
     copied = CopiedResults(results)
     copied.readable = [*results]
     for n in positions:
-        copied.readable[n] = cpu_copy(results[n])
+        copied.readable[n] = device_copies([results[n]])[0] if is_remote else cpu_copy(results[n])
     return copied
 
 

@@ -5,13 +5,14 @@ from typing import Any
 
 from ..capture.call_log import CallLog
 from .batches import FIELDS, Batch, Pattern, TinyCall, among, at, results_in
-from .entries import RecordedFunction
+from .entries import RecordedFunction, is_ready
 from .retention import RecentRuns, are_finite
 
 _FEWEST, _MOST = 8, 640
 """Calls in a batch. With more than 700 new objects, Python would collect garbage for each."""
 _LEFT_PENDING = 1 / 8
 """The device may not have finished the latest calls, and the checks read their arrays."""
+_Sent = dict[RecordedFunction, list[list[Any]]]
 
 
 class TinyCalls:
@@ -30,6 +31,9 @@ class TinyCalls:
         """The length at which to call `on_full`, which is to call `skim`."""
         self._batches = 0
         self._pattern: Pattern | None = None
+        self.sent: _Sent = {}
+        """The results of the next batch, once an accelerator has been asked for them."""
+        self._sent_calls = 0
 
     def expect(self, weight: int) -> None:
         """Make sure that a full batch of calls of this weight fits in half of the window."""
@@ -56,14 +60,22 @@ class TinyCalls:
             self._keep(batch, steps, first)
 
     def skim(self) -> None:
-        """Log and read the older calls. If nothing is wrong with them, they skip the window."""
+        """Log and read the older calls. If nothing is wrong with them, they skip the window.
+
+        On an accelerator this first asks for their results, and a later call of it reads them.
+        """
         with self._log.lock:
-            if not (size := self._whole_turns()):
+            size, sent = self._sent_calls or self._whole_turns(), self.sent
+            if not (size and all(is_ready(x[-1]) for each in sent.values() for x in each)):
                 return
             batch, before = self._first(size), self._batches
             latest = results_in(self.pending[size * FIELDS - 1])
         # Outside the lock, which a callback that these results wait for may need.
-        rows = _finite_rows(batch) if self._window.may_skip(latest) else None
+        may_skip = self._window.may_skip(latest)
+        if may_skip and not sent and self._send(batch, before):
+            return
+        rows = _finite_rows(batch, sent) if may_skip else None
+        del sent
         if rows is None or not self._window.drain():
             self.flush()
             return
@@ -76,6 +88,15 @@ class TinyCalls:
             self._log.extend(pattern.kernels, made, given, pattern.sources)
             for function, places in pattern.by_function.items():
                 function.add_finite(among(places, steps), among(places, indices), rows[function])
+
+    def _send(self, batch: Batch, number: int) -> bool:
+        """False if no result of the batch lies on an accelerator."""
+        remote = (x for x in batch.pattern.by_function if x.is_remote)
+        sent = {x: x.scalars.send(batch.wanted_of(x)) for x in remote}
+        with self._log.lock:
+            if sent and self._batches == number:
+                self.sent, self._sent_calls = sent, len(batch)
+        return bool(sent)
 
     def _whole_turns(self) -> int:
         """How many calls to skim. The next batch should start at the same point of its loop."""
@@ -92,20 +113,22 @@ class TinyCalls:
         steps = batch.count_calls()  # First: a thread that finds none pending takes the next step.
         del self.pending[: len(batch) * FIELDS]
         self._batches += 1
+        self.sent, self._sent_calls = {}, 0
         return steps
 
 
-def _finite_rows(batch: Batch) -> dict[RecordedFunction, bytes] | None:
+def _finite_rows(batch: Batch, sent: _Sent) -> dict[RecordedFunction, bytes] | None:
     """The small results of each function. None unless all that the window would read is finite."""
     rows = {}
     for function, places in batch.pattern.by_function.items():
         scalars = function.scalars
-        if batch.has_trees:
-            wanted = scalars.wanted_of(among(places, batch.results))
+        if function in sent:
+            data = scalars.receive_if_finite(sent[function], len(places))
+        elif scalars.reads_all or are_finite(batch.readable[places[-1]]):
+            data = scalars.read_if_finite(batch.wanted_of(function))
         else:
-            wanted = among(places, batch.made) if scalars.to_read else []
-        data = scalars.read_if_finite(wanted)
-        if data is None or not (scalars.reads_all or are_finite(batch.results[places[-1]])):
+            data = None
+        if data is None:
             return None
         rows[function] = data
     return rows if are_finite(at(batch.pattern.unconsumed, batch.made), is_loose=True) else None

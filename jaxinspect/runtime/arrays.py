@@ -169,10 +169,12 @@ def copy_by_shards(array: Any) -> Any:
     return copy if data is array else prng.PRNGKeyArray(shims.key_impl_of(array), copy)
 
 
-def start_host_copy(array: Any) -> None:
-    """Have an accelerator send the array once it is computed, so that no read need wait."""
+def send_to_host(found: Iterable[Any]) -> None:
+    """Have an accelerator send each array once it is computed, so that no read need wait."""
     with jax.transfer_guard_device_to_host("allow"):
-        data_of(array).copy_to_host_async()
+        for array in filter(is_device_array, found):
+            with suppress(RuntimeError):  # It has been deleted, and its read will tell.
+                data_of(array).copy_to_host_async()
 
 
 def is_ref(value: Any) -> bool:

@@ -207,15 +207,19 @@ def test_dropped_models_and_what_their_callbacks_hold_are_let_go(method, max_byt
 
 def test_off_the_cpu_only_checkpoints_read_large_arrays_and_no_scalar_is_waited_for(monkeypatch):
     reads, sent, waited = [], [], []
-    host_blocks, host_view, send = arrays.host_blocks, arrays.host_view, arrays.start_host_copy
+    host_blocks, host_view, send = arrays.host_blocks, arrays.host_view, arrays.send_to_host
 
     def view(array):
         waited.append(isinstance(array, jax.Array) and not array.is_ready())
         return host_view(array)
 
+    def note_sent(found):
+        sent.extend(x.aval for x in found if isinstance(x, jax.Array))
+        send(found)
+
     monkeypatch.setattr(arrays, "is_on_cpu", lambda _: False)
     monkeypatch.setattr(arrays, "host_blocks", lambda x: reads.append(x.shape) or host_blocks(x))
-    monkeypatch.setattr(arrays, "start_host_copy", lambda x: sent.append(x.aval) or send(x))
+    monkeypatch.setattr(arrays, "send_to_host", note_sent)
     monkeypatch.setattr(arrays, "host_view", view)
 
     def step(state, batch):

@@ -98,6 +98,22 @@ class OnAnyDevice:
             assert rec.program("update", step=150).arguments
         assert not [x for x in rec.diagnose() if x.kind == "replay" or x.severity != "note"]
 
+    def test_each_of_many_tiny_calls_is_read(self):
+        @jax.jit
+        def count(x):
+            gap = jnp.sqrt(abs(x - 9000) - 0.5)  # planted
+            return x + 1, x % 3 == 0, jnp.stack([gap, gap]).astype("bfloat16"), x / 2
+
+        x, numbers = jnp.int32(0), np.arange(12_000)
+        with ji.record() as rec:
+            for _ in numbers:
+                x, *_ = count(x)
+        results = rec.history("count").results
+        for n, expected in ((0, numbers + 1), (1, numbers % 3 == 0), (3, numbers / 2)):
+            np.testing.assert_array_equal(results[f"result[{n}]"], expected)
+        [finding] = rec.diagnose()
+        assert finding.step == 9000 and finding.location.text.endswith("# planted"), finding
+
     def test_a_checkpoint_has_the_bits_of_any_dtype_and_layout(self):
         step = jax.jit(lambda xs: [x[::-1] for x in xs], donate_argnums=0)
         numbers = jnp.arange(7 * 33).reshape(7, 33) % 5
@@ -167,7 +183,7 @@ class OnAnyDevice:
 
     def test_the_timeline_finds_a_loader_and_a_wait(self):
         step = jax.jit(lambda w: jax.lax.fori_loop(0, 8, lambda _, w: w @ w, w).sum())
-        w, loading_s, waiting_s = jnp.eye(512), 0.0, 0.0
+        w, loading_s, waiting_s = jnp.eye(4096 if "gpu" in self.device else 512), 0.0, 0.0
         step(w).block_until_ready()
         start = time.perf_counter()
         with ji.record() as rec:

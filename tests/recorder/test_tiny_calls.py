@@ -14,6 +14,7 @@ from helpers import assert_identical
 import jaxinspect as ji
 from jaxinspect.recorder.call_buffer import CallBuffer
 from jaxinspect.recorder.entries import RecordedFunction
+from jaxinspect.runtime import arrays
 
 CALLS = 4000
 
@@ -35,6 +36,12 @@ def skimmed(monkeypatch):
     gc.enable()
 
 
+@pytest.fixture(params=["cpu", "mock accelerator"])
+def anywhere(request, monkeypatch):
+    if request.param != "cpu":
+        monkeypatch.setattr(arrays, "is_on_cpu", lambda _: False)
+
+
 def hits_of(recording, name):
     return [x.hits for x in recording.cache_entries if (x.name, x.cache) == (name, "compile")]
 
@@ -50,7 +57,7 @@ def copies(*args):
 
 
 @pytest.mark.parametrize("irregularity", [0, 0.002, 0.3])
-def test_a_loop_of_calls_and_operations_is_replayed_and_counted(irregularity, skimmed):
+def test_a_loop_of_calls_and_operations_is_replayed_and_counted(irregularity, skimmed, anywhere):
     @jax.jit
     def move(state, push):
         return {"x": jnp.sin(state["x"]) + push}, state["x"].sum()
@@ -111,7 +118,7 @@ def test_a_nan_after_many_healthy_batches_is_found(failing, size, skimmed):
     assert skimmed and finding.step == failing and finding.location.text.endswith("# <- here")
 
 
-def test_one_bad_call_among_healthy_ones_is_found(skimmed):
+def test_one_bad_call_among_healthy_ones_is_found(skimmed, anywhere):
     root, good, bad = jax.jit(lambda x: jnp.sqrt(x)), jnp.ones(2), -jnp.ones(2)
     with ji.record() as recording:
         for number in range(CALLS):
@@ -123,7 +130,7 @@ def test_one_bad_call_among_healthy_ones_is_found(skimmed):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("is_ready", [True, False])
-def test_scalars_that_are_donated_before_their_batch_is_read(dtype, is_ready, skimmed):
+def test_scalars_that_are_donated_before_their_batch_is_read(dtype, is_ready, skimmed, anywhere):
     @jax.jit
     def root(x, zero):
         return jnp.sqrt(x) + zero
@@ -147,6 +154,30 @@ def test_scalars_that_are_donated_before_their_batch_is_read(dtype, is_ready, sk
     np.testing.assert_array_equal(recording.history("root").results["result"], expected)
     [finding] = [x for x in recording.diagnose() if x.kind == "nonfinite"]
     assert (finding.step, finding.location.text) == (2999, "return jnp.sqrt(x) + zero")
+
+
+def test_an_accelerator_sends_scalars_in_stacks_and_is_never_waited_for(skimmed, monkeypatch):
+    waited, host_view = [], arrays.host_view
+    monkeypatch.setattr(arrays, "is_on_cpu", lambda _: False)
+    monkeypatch.setattr(
+        arrays, "host_view", lambda x: waited.append(not x.is_ready()) or host_view(x)
+    )
+
+    @jax.jit
+    def count(x):
+        return x + 1, x % 3 == 0, jnp.stack([x, -x]) / 2
+
+    x = jnp.int32(0)
+    with ji.record() as recording:
+        for _ in range(5 * CALLS):
+            x, *_ = count(x)
+
+    assert not any(waited) and len(waited) < sum(skimmed)
+    results, numbers = recording.history("count").results, np.arange(5 * CALLS)
+    np.testing.assert_array_equal(results["result[0]"], numbers + 1)
+    np.testing.assert_array_equal(results["result[1]"], numbers % 3 == 0)
+    assert not recording.findings and not recording.unchecked
+    assert max(max(x.counts) for x in recording.alive_arrays.groups) < 100
 
 
 def test_a_scalar_is_read_though_nothing_was_donated_before_its_line_grew_quick():

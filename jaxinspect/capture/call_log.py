@@ -10,6 +10,7 @@ import operator
 import threading
 import time
 import weakref
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from itertools import compress, count, repeat
@@ -41,6 +42,8 @@ _OPERATION_WEIGHT = 32
 _MOST_SENT_AHEAD = 32 * 2**20
 """Of an array on an accelerator. JAX keeps what it has sent for as long as the array lives."""
 _MANY_ARGUMENTS = 64
+_RECENT_STATES = 5
+"""So many calls later, the rest of the recording has let go of the state that a call gave."""
 _SCALARS = (int, float, bool, complex)
 
 
@@ -77,6 +80,8 @@ class CallLog:
         self._weight = self._values = 0
         self._known: dict[int, _Known] = {}
         self._most_known = 4096
+        self._states = defaultdict[Kernel, deque[list[int]]](deque)
+        """The `id` of each result, for the latest calls of a kernel that has many."""
         self._passed: dict[Kernel, tuple[list[Callable[[], Any]], Numbers | None]] = {}
         """The last arguments of a kernel that has many, and their numbers in this interval."""
         self._host_arrays: dict[int, tuple[weakref.ref[Any], Snapshot]] = {}
@@ -94,7 +99,10 @@ class CallLog:
             kernels, arguments = numbers([kernel.number]), self._arguments_of(kernel, args)
             first = self._add(kernels, arguments, kernel.result_count)
             if not kernel.obstacle:  # Else its results count as coming from outside.
-                self._remember(results, count(first))
+                if len(results) < _MANY_ARGUMENTS:
+                    self._remember(results, count(first))
+                else:
+                    self._remember_state(kernel, results, first)
             self._turn_full_page()
             return self.count - 1
 
@@ -188,6 +196,20 @@ class CallLog:
             results, numbered = [*compress(results, is_array)], compress(numbered, is_array)
         entries = zip(map(weakref.ref, results), numbered, repeat(self._interval), repeat(None))
         self._known.update(zip(map(id, results), entries, strict=False))
+
+    def _remember_state(self, kernel: Kernel, results: Sequence[Any], first: int) -> None:
+        """As `_remember`, but an earlier call's dead entry goes for each that comes.
+
+        Python collects garbage when 700 objects more are made than freed, and in full soon after.
+        """
+        known, interval, earlier = self._known, self._interval, self._states[kernel]
+        earlier.append(keys := [*map(id, results)])
+        older = earlier.popleft() if len(earlier) > _RECENT_STATES else keys
+        for number, array, key, old in zip(count(first), results, keys, older):
+            if (entry := known.get(old)) and entry[0]() is None:
+                del known[old]
+            if type(array) in DEVICE_ARRAYS:
+                known[key] = weakref.ref(array), number, interval, None
 
     def _numbers_of(self, args: Sequence[Any]) -> list[int]:
         """`_number_of` for each, written out for those that this interval has, as most are."""
@@ -422,6 +444,7 @@ class CallLog:
             self.intervals.append(self._interval)
             self._forget_dead()
             self._passed.clear()
+            self._states.clear()
             while len(self.intervals) > MOST_CHECKPOINTS and self.intervals.merge():
                 pass
             if 2 * sum(map(nbytes, state)) <= self.store.capacity:

@@ -26,6 +26,7 @@ from ..pysource.frames import Owner, outward, owner_of
 from ..pysource.functions import Invocation
 from ..pysource.objects import values_within
 from ..pysource.syntax import text_at
+from ..recorder.entries import LOST
 from ..recorder.hits import ResolvedCall, resolved
 from ..recorder.identity import IdentityMap
 from ..recorder.samples import spelled
@@ -246,6 +247,8 @@ def _record_donation(donor: DonatingFunction, leaves: Sequence[Any], depth: int 
         frame = frame.f_back
     if frame:
         _records.append(DonationRecord(donor, arrays, frame.f_code, frame.f_lasti))
+    for record in _records[-4:-3]:  # A model's dead references would bring on full collections.
+        record.arrays = [LOST if x() is None else x for x in record.arrays]
     if len(_records) > _MOST_RECORDS:
         _thin_out()
 

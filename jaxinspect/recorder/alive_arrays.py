@@ -28,9 +28,9 @@ from ..runtime.devices import default_device
 from .caches import Caches
 from .call_buffer import CallBuffer
 from .entries import RecordedOperation, RunEntry
+from .held_calls import CallEntry
 from .hits import ResolvedCall, resolved
 from .inner_arrays import inner_arrays
-from .retention import CallEntry
 
 _EARLY_CALLS = (4, 8, 16, 32)
 _SPACING = 1.25

@@ -29,11 +29,13 @@ from .batches import Batch, TinyOperation, at
 from .caches import Caches
 from .entries import RecordedFunction, RecordedOperation, RunEntry, is_deleted
 from .functions import LEAST_WEIGHT, RecordedFunctions
+from .held_calls import CallEntry
 from .log_writer import Limits
 from .process import ProcessWatch
-from .retention import CallEntry, RecentRuns, RetentionPolicy
+from .retention import RetentionPolicy
 from .tiny_calls import TinyCalls
 from .traces import Traces
+from .window import RecentRuns
 
 _EARLY_GROWTH = 10
 """A curve that has grown this much may be diverging, so the way back to its start is kept."""

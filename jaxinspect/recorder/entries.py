@@ -25,6 +25,8 @@ from ..runtime.arrays import is_ref
 from ..runtime.settings import RunContext
 from .step_clock import StepClock
 
+LOST: weakref.ref[Any] = weakref.ref(set[Any]())
+"""One dead reference, to stand for any number of them."""
 SMALL_BYTES = 64 * 2**10
 
 ResultKey = str | int

@@ -6,7 +6,8 @@ from typing import Any
 from ..capture.call_log import CallLog
 from .batches import FIELDS, Batch, Pattern, TinyCall, among, at, results_in
 from .entries import RecordedFunction, is_ready
-from .retention import RecentRuns, are_finite
+from .scans import are_finite
+from .window import RecentRuns
 
 _FEWEST, _MOST = 8, 640
 """Calls in a batch. With more than 700 new objects, Python would collect garbage for each."""

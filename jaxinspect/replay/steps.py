@@ -28,7 +28,7 @@ from ..recorder.entries import (
     is_on_host,
     strong,
 )
-from ..recorder.retention import CallEntry, is_finished
+from ..recorder.held_calls import CallEntry, is_finished
 from ..runtime import arrays
 from ..runtime.arrays import host_view
 from ..runtime.ranks import is_shared, poll

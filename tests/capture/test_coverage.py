@@ -105,7 +105,7 @@ def test_results_outside_jit_that_are_too_large_to_read_are_counted(function):
 
 
 def test_small_results_outside_jit_are_read_from_an_accelerator_too(monkeypatch):
-    monkeypatch.setattr("jaxinspect.recorder.retention.is_on_host", lambda _: False)
+    monkeypatch.setattr("jaxinspect.recorder.scans.is_on_host", lambda _: False)
     good, bad = jnp.ones(2), -jnp.ones(2)
     with ji.record() as recording:
         for number in range(8000):

@@ -1,4 +1,7 @@
-"""Thousands of tiny calls, for which the recorder takes short cuts."""
+"""Loops of thousands of calls or leaves, for which the recorder takes short cuts."""
+
+import functools
+import gc
 
 import jax
 import jax.numpy as jnp
@@ -99,3 +102,25 @@ def test_a_late_nan_among_eager_operations_is_traced_to_its_line(failing):
 
     finding = recording.diagnose()[0]
     assert finding.kind == "nonfinite" and finding.location.text.endswith("# <- here")
+
+
+@pytest.mark.parametrize("width", [96, 256])
+@pytest.mark.parametrize("donated", [(), (0,)])
+def test_a_model_of_many_leaves_leaves_no_objects_to_the_garbage_collector(width, donated):
+    @functools.partial(jax.jit, donate_argnums=donated)
+    def step(state):
+        return jax.tree.map(lambda x: x / 2, state), state[0]["b"].sum()
+
+    state = [{"w": jnp.ones((width, width)), "b": jnp.ones(width)} for _ in range(50)]
+    counts = []
+    with ji.record():
+        for number in range(400):
+            state, _ = jax.block_until_ready(step(state))
+            if number == 200:
+                gc.collect()
+                gc.disable()
+            if number > 200:
+                counts.append(len(gc.get_objects(0)))
+        gc.enable()
+    # The arrays and references of a few steps, and not those of all.
+    assert max(counts) < 40 * len(jax.tree.leaves(state))

@@ -8,7 +8,7 @@ import numpy as np
 from ...execute.runs import NEEDS_ALL_RANKS, Runs
 from ...model import Finding
 from ...recorder.entries import key_of, readable, strong
-from ...recorder.retention import CallEntry, Item, is_finished, series_of
+from ...recorder.held_calls import CallEntry, Item, is_finished, series_of
 from ...runtime.arrays import own_shards
 from ...runtime.ranks import is_shared
 from .elements import is_finite

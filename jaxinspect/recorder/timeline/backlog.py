@@ -7,7 +7,7 @@ from typing import Any
 from ...runtime import arrays
 from ..call_buffer import CallBuffer
 from ..entries import strong
-from ..retention import CallEntry
+from ..held_calls import CallEntry
 
 _MOST_ASKED = 8
 

@@ -103,8 +103,7 @@ class Sampler:
                 self._note_others(tops)
             before, variety = stack[:1], 0.85 * variety + 0.15 * (stack[:1] != before)
             gap, held_up = _gap(now - began, variety), now - due
-            moment = due + held_up // gap * gap
-            due = max(moment + gap * (0.5 + _jitter.random()), now)
+            moment, due = _moments_around(now, due, gap)
             on_cpu = None if cpu is None or last_cpu is None else cpu - last_cpu
             if self._on_sample(Sample(stack, now - last, on_cpu, held_up, now - moment)):
                 due = now + _HURRIED_GAP_S
@@ -127,6 +126,18 @@ def _gap(elapsed: float, variety: float) -> float:
     gap = _GAP_PER_ROOT_S * math.sqrt(elapsed) / min(max(2 * variety, _LEAST_VARIETY), 1)
     longest = min(max(_LONG_GAP_S, elapsed / _ENOUGH_SAMPLES), _LONGEST_GAP_S)
     return min(max(gap, _SHORTEST_GAP_S), longest)
+
+
+def _moments_around(now: float, due: float, gap: float) -> tuple[float, float]:
+    """The last moment that was drawn before `now`, and the first after.
+
+    A sample that was held up stands for all that came due meanwhile. Taken late, one of those
+    would give the time of native code to whatever follows it.
+    """
+    moment = due + max((now - due) // gap - 2, 0) * gap
+    while (due := moment + gap * (0.5 + _jitter.random())) <= now:
+        moment = due
+    return moment, due
 
 
 def _cpu_clock() -> Callable[[], float | None]:

@@ -17,6 +17,7 @@ from .rows import Rows
 from .tables import largest_part, table
 
 _MOST_LINES = 10
+_SAMPLING_ERROR = 0.05
 _TYPICAL_SPREAD = 1.5
 """Steps that take up to this many times the median make up the typical one."""
 
@@ -156,7 +157,7 @@ class Timeline(_Breakdown):
     def __str__(self) -> str:
         heading = f"{units.duration(self.seconds)}, from {units.count(self.samples, 'sample')}."
         if (busy := self.device_busy_s) is not None:
-            heading += f" The device was busy for {units.percent(busy, self.seconds)} of it."
+            heading += f" The device was busy for {self._busy_share(busy)} of it."
         if (typical := self.typical_step) and (slowest := self.slowest_step):
             heading += printable(
                 f" A step of {typical.name} takes {precise(typical.seconds)}, and the "
@@ -164,6 +165,18 @@ class Timeline(_Breakdown):
             )
             heading += f" {ahead}" if (ahead := running_ahead_text(self._host)) else ""
         return "\n\n".join([heading, *self._tables()])
+
+    def _busy_share(self, busy: float) -> str:
+        """A device works on a call while it is being sent, when no result can be asked yet."""
+        unsure = sum(
+            x.end - x.start - x.overhead
+            for x in self._host.stretches()
+            if x.device != "busy" and x.activity.spent_by == "program"
+            if x.activity.kind in ("dispatch", "eager")
+        )
+        least, most = (units.percent(x, self.seconds) for x in (busy, busy + unsure))
+        is_range = least != most and unsure > min(busy, _SAMPLING_ERROR * self.seconds)
+        return f"{least[:-1]}–{most}" if is_range else least
 
     def __repr__(self) -> str:
         return f"<Timeline: {largest_part(self._host) or units.duration(self.seconds)}>"

@@ -135,6 +135,19 @@ def test_hooks_that_no_sample_falls_in_are_taken_out_of_calls_and_not_out_of_pyt
     assert recording.timeline.overhead_s == pytest.approx(0.4)
 
 
+@pytest.mark.parametrize("native_s", [0.004, 0.012, 0.1])
+def test_native_code_that_holds_samples_up_gets_its_true_share(native_s):
+    """Each turn keeps the GIL for nine tenths of its time."""
+    turn, last, due, seen = native_s / 0.9, 0.0, 0.003, 0.0
+    while last < 3000 * max(turn, 0.01):
+        is_native = due % turn < native_s
+        now = due - due % turn + native_s if is_native else due
+        moment, due = sampling._moments_around(now, due, 0.01)
+        assert moment <= now < due
+        seen, last = seen + is_native * (moment - last), moment
+    assert seen / last == pytest.approx(0.9, abs=0.02)
+
+
 def test_the_slowest_step_is_found_with_its_line():
     x = tiny(jnp.ones(3))
     with ji.record() as recording:

@@ -20,6 +20,15 @@ def test_the_kinds_and_lines_are_summed_and_the_summary_leads_with_the_largest()
     assert "(jaxinspect 40%)" in str(made_up_recording(overhead=0.01)).splitlines()[0]
 
 
+@pytest.mark.parametrize(
+    ("sending_s", "waiting_s", "share"), [(0.004, 0, "0–40%"), (0.0002, 0.004, "40%")]
+)
+def test_the_device_may_work_while_a_call_is_being_sent(sending_s, waiting_s, share):
+    turn = [("dispatch", CALL, sending_s, "idle"), ("waiting", READ, waiting_s, "busy")]
+    turn.append(("python", LOAD, 0.01 - sending_s - waiting_s, "idle"))
+    assert f"was busy for {share} of it" in str(made_up_recording([turn] * 50).timeline)
+
+
 def test_a_typical_step_is_not_skewed_by_the_slowest():
     timeline = made_up_recording().timeline
     typical, slowest = timeline.typical_step, timeline.slowest_step

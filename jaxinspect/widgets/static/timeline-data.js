@@ -45,12 +45,14 @@ export function timelineOf(data) {
 /**
  * @param {TimelineData} timeline
  * @param {TimeWindow} window
- * @returns {{byRow: Map<TimeRow, number>, busy: number}} The seconds of each row within it, and the device's.
+ * @returns {{byRow: Map<TimeRow, number>, busy: number, unsure: number}} The seconds of each row within it,
+ *   those of the device, and those in which a call was being sent, so that the device could not be asked.
  */
 export function timeWithin({ rows, overheadRow, ends, doing, overheads, device }, [from, to]) {
   const byRow = new Map();
   const add = (/** @type {number} */ row, /** @type {number} */ seconds) => seconds > 0 && byRow.set(rows[row], (byRow.get(rows[row]) ?? 0) + seconds);
   let busy = 0;
+  let unsure = 0;
   for (let index = ends.findIndex((end) => end > from); index >= 0 && index < ends.length; index++) {
     const start = ends[index - 1] ?? 0;
     if (start >= to) break;
@@ -59,8 +61,9 @@ export function timeWithin({ rows, overheadRow, ends, doing, overheads, device }
     add(doing[index], seconds - overhead);
     add(overheadRow, overhead);
     if (device[index] === "busy") busy += seconds;
+    else if (["dispatch", "eager"].includes(rows[doing[index]].lane)) unsure += seconds - overhead;
   }
-  return { byRow, busy };
+  return { byRow, busy, unsure };
 }
 
 /**

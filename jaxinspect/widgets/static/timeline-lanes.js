@@ -10,6 +10,17 @@ import { LANE_MEANINGS, timeByLane, timeWithin } from "./timeline-data.js";
 
 const LANE_COLUMNS = 120;
 const SHORTEST_DRAG = 0.01;
+const SAMPLING_ERROR = 0.05;
+const DEVICE_MEANING = "Filled while the device has unfinished work, and empty while it is idle. Pale while a call is being sent, when it may be either";
+
+/**
+ * @param {{busy: number, unsure: number}} device
+ * @param {number} seconds
+ */
+function busyShare({ busy, unsure }, seconds) {
+  const [least, most] = [busy, busy + unsure].map((x) => Math.round((100 * x) / seconds));
+  return least < most && unsure > Math.min(busy, SAMPLING_ERROR * seconds) ? `${least}–${most}%` : percentOf(busy, seconds);
+}
 
 /**
  * @param {number[]} heights From 0 to 1, one for each column.
@@ -92,10 +103,10 @@ export function timeLanes(timeline, [from, to], amounts, selected, actions) {
     const plot = lanePlot(areas, (column) => own[column].length && actions.selectRow(own[column][0][0]), zoom);
     return lane(name, LANE_MEANINGS[name], plot, percentOf(total, seconds));
   });
-  const busy = sums.map((x) => x.busy);
+  const deviceAreas = [laneArea(sums.map((x) => (x.busy + x.unsure) / width), "unsure"), laneArea(sums.map((x) => x.busy / width), "all")];
   const device =
     timeline.device.some((x) => x !== "unknown") &&
-    lane("device", "Filled while the device has unfinished work, and empty while it is idle", lanePlot([laneArea(busy.map((x) => x / width), "all")], () => {}, zoom), `${percentOf(busy.reduce((a, b) => a + b), seconds)} busy`);
+    lane("device", DEVICE_MEANING, lanePlot(deviceAreas, () => {}, zoom), `${busyShare(timeWithin(timeline, [from, to]), seconds)} busy`);
   const { steps } = timeline;
   const slowest = steps ? slowestByColumn(steps, columns) : [];
   const times = slowest.map((n) => steps?.seconds[n] ?? 0);

@@ -176,7 +176,7 @@ class Timeline(_Breakdown):
         )
         least, most = (units.percent(x, self.seconds) for x in (busy, busy + unsure))
         is_range = least != most and unsure > min(busy, _SAMPLING_ERROR * self.seconds)
-        return f"{least[:-1]}–{most}" if is_range else least
+        return f"{least[:-1]} to {most}" if is_range else least
 
     def __repr__(self) -> str:
         return f"<Timeline: {largest_part(self._host) or units.duration(self.seconds)}>"

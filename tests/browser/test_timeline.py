@@ -46,7 +46,11 @@ def lane(panel, name):
 
 
 def test_the_lanes_and_the_table_give_the_timelines_figures(panel):
-    for name, figure in {"python": "50%", "waiting": "25%", "device": "25–31% busy"}.items():
+    for name, figure in {
+        "python": "50%",
+        "waiting": "25%",
+        "device": "25\N{EN DASH}31% busy",
+    }.items():
         expect(lane(panel, name).locator(".ji-lane-figure")).to_have_text(figure)
     expect(panel.rows.first).to_contain_text(
         'train.py:2batch = load("<b>train</b>")python500 ms31%'

@@ -21,7 +21,7 @@ def test_the_kinds_and_lines_are_summed_and_the_summary_leads_with_the_largest()
 
 
 @pytest.mark.parametrize(
-    ("sending_s", "waiting_s", "share"), [(0.004, 0, "0–40%"), (0.0002, 0.004, "40%")]
+    ("sending_s", "waiting_s", "share"), [(0.004, 0, "0 to 40%"), (0.0002, 0.004, "40%")]
 )
 def test_the_device_may_work_while_a_call_is_being_sent(sending_s, waiting_s, share):
     turn = [("dispatch", CALL, sending_s, "idle"), ("waiting", READ, waiting_s, "busy")]

@@ -34,6 +34,7 @@ class _Table:
     path: tuple[Equation, ...]
     column: Shape
     row: Shape
+    shape: Shape
     is_summed: bool = False
     is_meant: bool = False
 
@@ -121,17 +122,23 @@ class _Tables(LocatingAnalysis[_Layout]):
         self, eqn: Equation, operands: Sequence[_Layout]
     ) -> Iterator[tuple[_Table, tuple[int, ...]]]:
         given = [self._as_given(*pair, eqn) for pair in zip(operands, eqn.invars, strict=True)]
+        depth = sum(map(tags.vmap_depth, self.path))
         for (column, tall, first), (row, flat, second) in permutations(given, 2):
+            shape = _shape(eqn.outvars[0])
+            # All members of an ensemble share the row, so look at one member.
+            if is_shared := tall == first and len(tall) == depth + 2 and {*second[:depth]} == {1}:
+                tall, first, second, shape = (x[depth:] for x in (tall, first, second, shape))
+                flat = squeezed(flat)
             if len(tall) <= len(flat) or squeezed(tall) != squeezed(flat):
                 continue
             pairs = enumerate(zip(first, second, strict=False))
             axes = tuple(n - len(first) for n, (x, y) in pairs if x != y)
             # Under vmap over one side, the column is just the batch.
-            is_mapped = len(tall) == 2 and any(map(tags.is_batched, self.path))
+            is_mapped = len(tall) == 2 and depth > 0 and not is_shared
             is_meant = column.has_inserted_axis or column.elements == row.elements or is_mapped
             if len(axes) == 2 and not is_meant:
                 key = tuple(map(id, self.path))
-                yield self.found.setdefault(key, _Table(tuple(self.path), tall, flat)), axes
+                yield self.found.setdefault(key, _Table(tuple(self.path), tall, flat, shape)), axes
 
     def _as_given(self, operand: _Layout, atom: Any, eqn: Equation) -> tuple[_Layout, Shape, Shape]:
         """An operand, its shape before JAX broadcast it, and that with the result's rank."""
@@ -179,7 +186,9 @@ def _may_make_table(primitive: Any, shapes: Sequence[Shape]) -> bool:
     if primitive.name not in ELEMENTWISE or len(shapes) < 2:
         return False
     first, second = shapes[:2]
-    return first != second and squeezed(first) == squeezed(second) != ()
+    short, long = sorted(map(squeezed, (first, second)), key=len)
+    is_batch_of_columns = (1,) in (first[-1:], second[-1:]) and long[-1:] == short
+    return first != second and short != () and (short == long or is_batch_of_columns)
 
 
 class Broadcasts(Check):
@@ -197,7 +206,7 @@ class Broadcasts(Check):
                     yield self._finding(table, run, at)
 
     def _finding(self, table: _Table, run: Run, at: Location | None) -> Finding:
-        shape, count = _shape(table.path[-1].outvars[0]), math.prod(table.row)
+        shape, count = table.shape, math.prod(table.row)
         message = joined(
             f"A column of shape {table.column} meets a row of shape {table.row} here, and "
             f"broadcasting makes a table of shape {shape}.",

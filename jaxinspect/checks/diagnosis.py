@@ -98,6 +98,7 @@ class Diagnosis:
             with self._runs.frozen():
                 self._outcomes |= {check: _run(check, None) for check in waiting}
         found = [x for x in self._all_outcomes() if isinstance(x, Finding)]
+        found = [*_without_blown_up_digits(found)]
         found.sort(key=lambda x: x.kind == INTERNAL_ERROR)
         return ranked(
             [*found, *_replay_notes(self._runs), *self._time_note(), *self._memory_note()]
@@ -208,6 +209,19 @@ def _internal_error(check: Check, error: Exception) -> Finding:
         cause="crash",
         subject=check.kind,
     )
+
+
+def _without_blown_up_digits(found: list[Finding]) -> Iterator[Finding]:
+    """Numbers that have diverged lose their digits anywhere, and no line is at fault for that."""
+    starts = {x.trace.name: x.step for x in found if _has_diverged(x) and x.trace}
+    for finding in found:
+        start = starts.get(finding.trace.name) if finding.trace else None
+        if finding.kind != Precision.kind or start is None or (finding.step or 0) <= start:
+            yield finding
+
+
+def _has_diverged(finding: Finding) -> bool:
+    return finding.kind == Divergence.kind and finding.is_at_least("warning")
 
 
 def _replay_notes(runs: Runs) -> Iterator[Finding]:

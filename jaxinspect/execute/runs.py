@@ -37,6 +37,7 @@ from ..render import units
 from ..replay.differences import DETERMINISTIC, Difference
 from ..replay.plans import NoRoomError, OutOfReachError, SharedError
 from ..replay.steps import Steps, with_arrays
+from ..runtime.arrays import is_ref_type
 from ..runtime.settings import RunContext
 from .frames import Frame
 from .taps import Taps
@@ -379,7 +380,8 @@ class Runs:
 
 
 def _is_small(aval: Any) -> bool:
-    return nbytes(aval) <= SMALL_BYTES or not is_inexact(aval.dtype)
+    """A mutable array stays itself, since that is what links one call to the next."""
+    return not is_ref_type(aval) and (nbytes(aval) <= SMALL_BYTES or not is_inexact(aval.dtype))
 
 
 def _with_identity(array: Any) -> Any:

@@ -164,7 +164,8 @@ class TrainingGraph:
     def _summed(self, gradient: Value) -> Value:
         """The sum or mean that it goes into with the gradients of other microbatches or shards."""
         maker = None if gradient.producer is None else self.graph.nodes[gradient.producer]
-        value, is_fresh = gradient, bool(maker and maker.op in LOOPS and maker.phase == "forward")
+        is_total = maker and maker.op in LOOPS | {"reduce_sum"} and maker.phase == "forward"
+        value, is_fresh = gradient, bool(is_total)
         while node := next(filter(self._is_linear, self._readers[value]), None):
             value = node.outputs[node.inputs.index(value) if node.op in _OVER_SHARDS else 0]
             is_sum = node.op in _OVER_SHARDS or not any(map(self._is_constant, node.inputs))
@@ -208,12 +209,18 @@ class TrainingGraph:
         level, seen = {updated}, {updated}
         while level:
             made = (x for x in level if x.producer is not None)
-            found = [x for x in made if _holds_backward(self.graph.nodes[x.producer or 0])]
+            found = [x for x in made if self._gives_gradient(self.graph.nodes[x.producer or 0])]
             if sums := {*map(self._summed, found)}:
                 return sums.pop() if len(sums) == 1 and updated not in sums else None
             level = {x for y in level for x in self._sources(y) if x.shape == updated.shape} - seen
             seen |= level
         return None
+
+    def _gives_gradient(self, node: Node) -> bool:
+        """True also if it sums the gradients of single examples, which may have been clipped."""
+        terms = self._behind(node.inputs[0]) if node.op == "reduce_sum" else ()
+        makers = (self.graph.nodes[x.producer] for x in terms if x.producer is not None)
+        return _holds_backward(node) or any(x.phase == "backward" for x in makers)
 
     def has_noise(self, update: int) -> bool:
         """True if random numbers go into the result at this position other than by a gradient."""
@@ -259,7 +266,7 @@ class TrainingGraph:
     def losses(self) -> list[Nested]:
         """The scalars that the backward passes start from, each with the nodes around it.
 
-        Under `vmap`, as in an ensemble, a loss has an element for each member.
+        Under `vmap`, a loss has an element for each member of an ensemble, or for each example.
         """
         inner = self._losses_in({x.holders: self._body_of(x) for x in self.parameters})
         # In meta-learning, the gradient that counts is taken around the loop of inner steps.
@@ -293,9 +300,13 @@ class TrainingGraph:
         return seen
 
     def _is_mapped(self, loss: Value) -> bool:
-        return len(loss.shape) == 1 and all(
-            x.inner.shape[:1] == loss.shape for x in self.parameters
-        )
+        """Whether each element has parameters of its own, or else a gradient of its own."""
+        if len(loss.shape) != 1:
+            return False
+        if all(x.inner.shape[:1] == loss.shape for x in self.parameters):
+            return True
+        wanted = {(*loss.shape, *x.value.shape) for x in self.parameters}
+        return wanted <= {x.shape for x in self._gradients}
 
     @cached_property
     def returned_losses(self) -> list[int]:

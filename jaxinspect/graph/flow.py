@@ -6,6 +6,7 @@ from functools import cached_property
 
 from ..model import Body, Node, Value
 from ..model.primitives import LOOPS, passed_into
+from ..model.tensor import squeezed
 from .residuals import nested_bodies
 
 # The cotangent of these passes through unchanged, so they leave no backward equation.
@@ -39,9 +40,9 @@ class _Flow:
                 self._derivatives[node.primal].append(node)
         self._data: set[Value] = set()
         """Inputs for which to be added to an activation is no evidence of a gradient."""
+        self._wanted = set() if are_sources_known else _gradient_shapes(root, nodes)
         if not are_sources_known:
-            wanted = _gradient_shapes(root, nodes)
-            self._data = {value for value in root.inputs if value.shape not in wanted}
+            self._data = {value for value in root.inputs if value.shape not in self._wanted}
 
     def visit(self, body: Body) -> None:
         for node in body.nodes:
@@ -54,7 +55,7 @@ class _Flow:
                 self._mark_sources(node, own)
             for inner in node.bodies:
                 self._enter(node, inner, own)
-            is_passing = node.op in _PASSING and node.role != "residual"
+            is_passing = (node.op in _PASSING or _only_adds_axes(node)) and node.role != "residual"
             if own or ((is_passing or node.bodies) and any(x.has_gradient for x in node.inputs)):
                 for index, value in enumerate(node.outputs):
                     value.has_gradient = value.type.is_inexact and (
@@ -65,14 +66,31 @@ class _Flow:
         for index, value in enumerate(node.inputs):
             if value.has_gradient or value.literal is not None:
                 continue
-            is_source = (
-                self._nodes[value.producer].phase == "backward"  # Of a gradient in the function.
-                if value.producer is not None and value.producer in self._differentiated
-                else not self._are_sources_known
-            )
-            is_data = node.op in _PASSING and value in self._data
-            if is_source and not is_data and _gets_cotangent(node, index, own):
-                value.has_gradient = True
+            *batched, source = self._unbatched(value)
+            if not self._may_be_source(source):
+                continue
+            if batched and node.op in _PASSING:
+                shape = node.outputs[0].shape
+                is_reached = shape in self._wanted and shape[1:] == source.shape
+                is_reached &= source.type.is_inexact and node.role != "residual"
+            else:
+                is_data = node.op in _PASSING and value in self._data
+                is_reached = not is_data and _gets_cotangent(node, index, own)
+            for each in (*batched, source) if is_reached else ():
+                each.has_gradient = True
+
+    def _may_be_source(self, value: Value) -> bool:
+        if value.producer is not None and value.producer in self._differentiated:
+            return self._nodes[value.producer].phase == "backward"  # Of a gradient in the function.
+        return not self._are_sources_known and value.literal is None
+
+    def _unbatched(self, value: Value) -> list[Value]:
+        """The value, and what it was before a `vmap` around the gradient gave it an axis."""
+        if value.producer is None or value.producer not in self._differentiated:
+            return [value]
+        maker = self._nodes[value.producer]
+        is_batching = maker.phase == "forward" and maker.id not in self._derivatives
+        return [value, maker.inputs[0]] if is_batching and _only_adds_axes(maker) else [value]
 
     def _enter(self, node: Node, body: Body, own: list[Node]) -> None:
         passed = passed_into(node, body)
@@ -160,6 +178,12 @@ def _type_of(value: Value) -> Hashable:
     return value.shape, value.dtype
 
 
+def _only_adds_axes(node: Node) -> bool:
+    """As `vmap` does to an operand that is not mapped, after the gradient was taken."""
+    is_broadcast = node.op == "broadcast_in_dim"
+    return is_broadcast and squeezed(node.inputs[0].shape) == squeezed(node.outputs[0].shape)
+
+
 def _varies_inside(node: Node, index: int, has_derivative: bool) -> bool:
     """Of an equation with a body, whether this output has a gradient there."""
     bodies = [body for body in node.bodies if len(body.outputs) == len(node.outputs)]
@@ -181,5 +205,7 @@ def _gets_cotangent(node: Node, index: int, derivatives: list[Node]) -> bool:
     if node.op == "sub" and index == 1:
         return any(x.op == "neg" for x in derivatives)
     if node.op in _PASSING and value.shape == node.outputs[0].shape:
+        return True
+    if len(node.inputs) == 1 and derivatives:  # Under `vmap` its cotangent may have more axes.
         return True
     return any(x.shape == value.shape for derivative in derivatives for x in derivative.outputs)

@@ -110,5 +110,9 @@ def tagged(jaxpr: Jaxpr) -> Jaxpr:
 
 def is_batched(eqn: Equation) -> bool:
     """Whether the equation was traced under `vmap`."""
+    return vmap_depth(eqn) > 0
+
+
+def vmap_depth(eqn: Equation) -> int:
     parts = eqn.source_info.name_stack.stack
-    return any(type(x) is source_info_util.Transform and x.name == "vmap" for x in parts)
+    return sum(type(x) is source_info_util.Transform and x.name == "vmap" for x in parts)

@@ -12,7 +12,7 @@ from .._jax.jaxprs import is_callback_effect
 from ..model.primitives import BRANCHES
 from ..pysource.frames import Owner
 from ..pysource.functions import owner_of_function
-from .bodies import bodies_of
+from .bodies import bodies_of, walk
 from .host_callbacks import JAX_CALLBACKS, CallbackInfo, callback_of
 from .interpreter import bind
 from .jaxprs import ClosedJaxpr, Equation, Jaxpr, Var, open_jaxpr
@@ -43,6 +43,11 @@ def obstacle_of(eqn: Equation, in_branch: bool = False) -> str | None:
 
 def has_obstacle(jaxpr: Jaxpr) -> bool:
     return any(map(obstacle_of, open_jaxpr(jaxpr).eqns))
+
+
+def writes(jaxpr: Jaxpr) -> bool:
+    """Whether it changes a mutable array, at any depth."""
+    return any(path[-1].primitive.name in ("swap", "addupdate") for path in walk(jaxpr))
 
 
 def without_references(closed: ClosedJaxpr) -> ClosedJaxpr | None:

@@ -66,6 +66,15 @@ def test_a_mapped_equinox_model_with_one_output():
     found(lambda: gradient(model, X, Y), "broadcast")
 
 
+@pytest.mark.parametrize("wrap", [jax.jit, lambda x: x])
+def test_an_ensemble_whose_members_share_the_labels(wrap):
+    def loss(w):
+        return jnp.mean((X @ w - Y) ** 2)  # <- here
+
+    finding = found(lambda: wrap(jax.vmap(jax.grad(loss)))(jnp.stack([W, W, W])), "broadcast")
+    assert finding.title.startswith(f"Shapes ({len(Y)}, 1) and ({len(Y)},) broadcast to ({len(Y)},")
+
+
 def test_a_log_density_of_a_column_of_means():
     @jax.jit
     def likelihood(w, x, y):
@@ -87,6 +96,10 @@ MEANT = {
     "an outer product": lambda a, b: jnp.outer(a, b).sum(),
     "nested vmaps": lambda a, b: jax.vmap(lambda x: jax.vmap(lambda y: x - y)(b))(a).sum(),
     "one vmap": lambda a, b: jax.vmap(lambda x: ((x - b) ** 2).sum())(a).sum(),
+    "two vmaps of a scalar": lambda a, b: jax.vmap(jax.vmap(lambda x: ((x - b) ** 2).sum()))(
+        jnp.stack([a, a])
+    ).sum(),
+    "a vmap of pairs": lambda a, b: jax.vmap(lambda x: (x[:, None] - b).sum())(jnp.stack([a, a])),
     "a kernel matrix": lambda a, b: jnp.exp(-((a.reshape(-1, 1) - b) ** 2)) @ b,
     "a nearest neighbour": lambda a, b: jnp.abs(X @ W - b).min(1).mean(),
     "a mixture": lambda a, b: jnp.log(jnp.exp(-((X @ W - b) ** 2)).sum(1)).mean(),

@@ -14,10 +14,11 @@ from ...hooks.tags import is_batched
 from ...jaxpr import jaxprs
 from ...jaxpr.bodies import bodies_of
 from ...jaxpr.dataflow import mark_dependents
+from ...jaxpr.side_effects import writes
 from ...model import Body, Graph, Node, Value
 from ...pysource.frames import Owner, frames_of, owner_of
 from ...recorder.entries import RecordedOperation, RunEntry, is_deleted, strong
-from ...runtime.arrays import identity_of
+from ...runtime.arrays import identity_of, is_ref
 from ..locations import eqn_path_within
 from .uses import KeyUse, is_key_like
 
@@ -57,6 +58,8 @@ def interaction_of(first: KeyUse, second: KeyUse, history: OperationLog) -> Inte
     if first.number == second.number:
         how, are_scalars = _how_within(first, second)
         return Interaction(how, are_scalars, is_read=True)
+    if not _written_by(first.operation).isdisjoint(_references_of(second.operation)):
+        return Interaction("combined", is_read=True)
     ours, theirs = _ids(first.operation.results), set[int]()
     ends = [first.operation, second.operation]
     is_array = bool(first.shape) or first.entry.is_call
@@ -92,6 +95,19 @@ def interaction_of(first: KeyUse, second: KeyUse, history: OperationLog) -> Inte
         pairs = zip(*[map(strong, x.results) for x in ends], strict=False)
         interaction.is_copy = all(_is_equal(x, y) for x, y in pairs)
     return interaction
+
+
+def _references_of(operation: RecordedOperation) -> set[int]:
+    """By `id`, the mutable arrays that a call takes or closes over."""
+    jaxpr = operation.params.get("jaxpr")
+    given = (*map(strong, operation.args), *jaxprs.consts_of(jaxpr)) if jaxpr else ()
+    return {id(x) for x in given if is_ref(x)}
+
+
+def _written_by(operation: RecordedOperation) -> set[int]:
+    """All of those, if it writes to any."""
+    references = _references_of(operation)
+    return references if references and writes(operation.params["jaxpr"]) else set()
 
 
 def _name_of(operation: Any) -> str:

@@ -27,6 +27,11 @@ from .states import Version, Versions
 from .uses import CallStatement, Use
 
 _FEWEST_CALLS = 3
+_PASS_ON = (
+    "Return the new values, and pass them to the next call. An object that is changed in place "
+    "needs its library's own jit, such as `nnx.jit`."
+)
+_WRITE_BACK = "Write the new values back, as in `ref[...] = new`, or return them and pass them on."
 
 
 class LostUpdates(Check):
@@ -41,7 +46,8 @@ class LostUpdates(Check):
         for function, entry in calls.items():
             if function.series.count >= _FEWEST_CALLS and function is function.series.functions[-1]:
                 with suppress(OutOfReachError):
-                    yield from self._states(function, entry.operations[0].params["jaxpr"])
+                    [call] = self.runs.steps.on_contents(entry).operations
+                    yield from self._states(function, call.params["jaxpr"])
 
     def _indexed_updates(self, run: Run) -> Iterator[Finding]:
         for path in walk(run.jaxpr):
@@ -93,14 +99,16 @@ class LostUpdates(Check):
         versions = Versions(jaxpr, self.sites, gradients)
         returned = {n for version in versions.results for n in version.of}
         log = self.runs.steps.log
-        first, before, last = (log.operation(indices[n]) for n in (0, -2, -1))
-        if stepped := versions.steps.keys() - returned:
+        first, before, last = (log.as_pure(indices[n]) for n in (0, -2, -1))
+        # The mutable arrays that it closes over come after these, and have no name.
+        named = range(len(log.operation(indices[-1]).arguments))
+        if stepped := {n for n in versions.steps.keys() - returned if n in named}:
             stepped -= _renewed(log, before, last, versions.results)
-            yield from self._not_returned(function, versions, stepped)
+            yield from self._not_returned(function, versions, stepped, last.index != indices[-1])
         if not (statement and returned):
             return
         pairs = enumerate(zip(first.arguments, last.arguments, strict=False))
-        fixed = {n for n, (x, y) in pairs if x == y}
+        fixed = {n for n, (x, y) in pairs if x == y and n in named}
         if fixed & returned and (graph := function.trace.graph) and not _is_sweep(graph, fixed):
             is_stateful = any(log.fed_by(last.index, before.index))
             given = set(last.arguments)
@@ -172,7 +180,7 @@ class LostUpdates(Check):
             )
 
     def _not_returned(
-        self, function: RecordedFunction, versions: Versions, positions: set[int]
+        self, function: RecordedFunction, versions: Versions, positions: set[int], has_refs: bool
     ) -> Iterator[Finding]:
         """`positions` are the inputs that take a step, of which no result is a new version."""
         by_site: dict[Site, set[int]] = {}
@@ -194,13 +202,10 @@ class LostUpdates(Check):
                 names = _argument_names(graph, lost)
                 message = joined(
                     f"This line computes a new {names} from the gradient, and it is thrown away.",
-                    f"`{function.trace.name}` does not return it, so the next call starts from "
-                    "the old one.",
+                    f"`{function.trace.name}` does not {'store' if has_refs else 'return'} it, so "
+                    "the next call starts from the old one.",
                 )
-                remedy = (
-                    "Return the new values, and pass them to the next call. An object that is "
-                    "changed in place needs its library's own jit, such as `nnx.jit`."
-                )
+                remedy = _WRITE_BACK if has_refs else _PASS_ON
                 yield self._of_state(
                     function, site.location, names, message, remedy, "not-returned"
                 )

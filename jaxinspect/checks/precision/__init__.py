@@ -115,13 +115,14 @@ class Precision(Check):
         allowance.check()
         runs = self.runs
         with suppress(NotReplayableError, OutOfReachError):
-            run = runs.run_of(entry)
+            entry = runs.steps.on_contents(entry)
+            run = runs.plain_run_of(entry)
             if not fits(run, runs.call_buffer.budget) or (run.obstacle and not may_replay):
                 return None
             outputs = run.outputs
             if entry.is_call and entry.index is not None and not Trial.are_at_hand(outputs):
                 outputs = runs.steps.with_results(entry, progress).results()
-            run = runs.run_of(runs.whole(entry, progress))
+            run = runs.plain_run_of(runs.whole(entry, progress))
             run.outputs = outputs if entry.is_call else run.outputs
             trial = Trial(run)
             return None if trial.is_blind else trial

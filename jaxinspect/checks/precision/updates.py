@@ -92,7 +92,7 @@ def carried(steps: Steps, series: Series, trial: Trial) -> dict[int, int]:
         return {}
     indices = steps.indices(series)[1]
     if series.count > 1 and len(indices) > 1:
-        earlier, later = (steps.log.operation(int(x)) for x in indices[-2:])
+        earlier, later = (steps.log.as_pure(int(x)) for x in indices[-2:])
         return {
             earlier.results.index(x): n
             for n, x in enumerate(later.arguments)

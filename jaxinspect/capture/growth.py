@@ -32,10 +32,10 @@ def growth_of(curve: np.ndarray, factor: float, *, is_cut: bool = False) -> Grow
         stop = lasting[0] if lasting else len(values)
         positions = np.flatnonzero(np.isfinite(values[:stop]))
         values = values[positions]
-        if len(values) < 3:
+        if len(values) < (2 if lasting else 3):
             return None
         level = abs(values[0]) or np.abs(values[: len(values) // 2]).max()
-        if lasting:  # On the way to an overflow, it need not pass its first value by much.
+        if lasting and len(values) > 2:  # Before an overflow it may not pass its start by much.
             level = min(level, np.median(np.abs(values[-_RECENT:-2])))
         tail = values[-1:] if lasting or is_cut else values[-3:]
         if not (level and tail.max() > factor * level and tail.min() > np.sqrt(factor) / 3 * level):

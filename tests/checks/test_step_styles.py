@@ -137,6 +137,13 @@ def test_gradients_of_single_examples_give_the_layers_of_the_batch():
     assert each == whole and "LayerNorm_0" in each and "?" not in each
 
 
+def test_a_loss_that_overflows_at_its_third_step_has_diverged():
+    recording = trained(of_the_batch, 1e4)
+    losses = recording.history("step").results["result[1]"]
+    assert np.isfinite(losses).tolist()[:3] == [True, True, False]
+    assert recording.diagnose()[0].title == "The loss diverges from step 0"
+
+
 @pytest.mark.parametrize("gradient_of", [of_the_batch, of_each_example])
 def test_a_divergence_comes_first_and_its_lost_digits_are_no_fault(gradient_of):
     first, *rest = trained(gradient_of, 3.0).diagnose()

@@ -1,3 +1,5 @@
+import functools
+
 import equinox as eqx
 import flax.linen as nn
 import jax
@@ -163,6 +165,21 @@ def test_an_nnx_loss_that_reads_the_outer_model():
         return outer(X).sum()
 
     found(lambda: nnx.grad(loss)(model), KIND, "trained.kernel")
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, nnx.remat])
+def test_a_line_in_each_block_is_one_finding_though_remat_hands_the_weights_back(wrap):
+    def block(layer, x):
+        return x + jnp.round(layer(x))  # <- here
+
+    def loss(layers):
+        return functools.reduce(lambda x, layer: wrap(block)(layer, x), layers[1:], layers[0](X))
+
+    layers = [nnx.Linear(3, 3, rngs=nnx.Rngs(n)) for n in range(4)]
+    with ji.record() as recording:
+        nnx.jit(nnx.grad(lambda layers: loss(layers).sum()))(layers)
+    [finding] = recording.findings
+    assert finding.location.text.endswith("# <- here") and "and 5 more" in finding.title
 
 
 def test_a_linen_module_that_binarises():

@@ -85,9 +85,12 @@ class Divergence(Check):
             joint = (
                 self._rising(*filter(counts.get, variants_of(functions[0]))) if is_varied else {}
             )
-            for function in functions:
-                own = steps.rows(function).steps
-                yield function, {n: x for n, x in joint.items() if x.step(x.late) in own}
+            shares = [
+                (x, {n: y for n, y in joint.items() if y.step(y.late) in steps.rows(x).steps})
+                for x in functions
+            ]
+            # The curve of one executable alone may lack the step at which the rise began.
+            yield from sorted(shares, key=lambda x: not x[1])
 
     def _has_curve(self, function: RecordedFunction) -> bool:
         return len(self.runs.steps.rows(function).steps) >= _FEWEST_STEPS

@@ -87,7 +87,7 @@ class ZeroGradients(Check):
         yield from self._skipped
         for case in self._cases:
             trace, usage = case.trace, case.usage
-            for blocker, indices in usage.blocked.items():
+            for blocker, indices in self._by_line(usage.blocked):
                 if blocker.op == "stop_gradient" and trace.kind != "grad":
                     continue
                 if leaves := [case.leaves[x] for x in indices if not case.leaves[x].is_state]:
@@ -104,6 +104,14 @@ class ZeroGradients(Check):
                     elif leaves:  # The underscore suggests intent, but a name proves nothing.
                         finding = _unused_finding(trace, case.definition, leaves, is_read)
                         yield replace(finding, severity="note")
+
+    def _by_line(self, blocked: Mapping[Blocker, list[int]]) -> Iterator[tuple[Blocker, list[int]]]:
+        """One line may block a parameter in each of a model's blocks."""
+        groups: dict[Hashable, tuple[Blocker, list[int]]] = {}
+        for blocker, indices in blocked.items():
+            at = EqnFrames.of(blocker.tracebacks, self.sites).location
+            groups.setdefault((at, blocker.op, blocker.dtype), (blocker, []))[1].extend(indices)
+        return ((blocker, sorted(indices)) for blocker, indices in groups.values())
 
     def _unexplained(self, case: _GradientRecord, indices: Sequence[int]) -> list[InputLeaf]:
         """Drop the unused inputs that are state, or that another gradient trains."""

@@ -99,7 +99,9 @@ class Flows(ForwardAnalysis[Flow]):
         """Each `stop_gradient`, with the inputs whose derivative came that far."""
         self.has_inner_derivative = False
         self.own: dict[int, Flow] = {}
-        """Each input's own flow, by its mask."""
+        """By its mask, the flow of each input, and of what is computed from no other input."""
+        self.given: dict[int, Flow] = {}
+        """Equal to those, but only of the input itself, which calls may have handed back."""
         self._order = count()
         self._callers: tuple[Any, ...] = ()
 
@@ -132,8 +134,7 @@ class Flows(ForwardAnalysis[Flow]):
                 return self.enter(op, links, flows)
             finally:
                 self._callers = outer
-        flow = _merged(flows)
-        self.read |= flow.live
+        flow = self.computed_from(flows)
         if op == "stop_gradient":
             self.excused |= flow.live if self.own.get(flow.live) is flow else 0
             self.stops[self._blocker(op, None, sources)] = flow.live
@@ -147,6 +148,11 @@ class Flows(ForwardAnalysis[Flow]):
             self._blocked(flow, op, dtype, sources) if op in _FLAT or _is_discrete(dtype) else flow
             for dtype in dtypes
         ]
+
+    def computed_from(self, operands: Sequence[Flow]) -> Flow:
+        flow = _merged(operands)
+        self.read |= flow.live
+        return self.own[flow.live] if self.given.get(flow.live) is flow else flow
 
     def _blocked(self, flow: Flow, op: str, dtype: Any, sources: tuple[Any, ...]) -> Flow:
         return Flow(0, flow.stopped, {**flow.blocked, self._blocker(op, dtype, sources): flow.live})
@@ -187,7 +193,8 @@ class GradientObserver:
         for index, value in enumerate(gradient.inputs):
             if primal_of(value, self._trace) is not None and value.size:
                 self._all |= 1 << index
-                self._name(value, self._flows.own.setdefault(1 << index, Flow(1 << index)))
+                self._flows.own[1 << index] = Flow(1 << index)
+                self._name(value, self._flows.given.setdefault(1 << index, Flow(1 << index)))
 
     def operated(self, op: str, args: Sequence[Any], params: Any, results: Sequence[Any]) -> None:
         """Tracers hold no arrays, so they can wait, and most never need to be followed."""
@@ -207,8 +214,7 @@ class GradientObserver:
             if flows.count(NONE) == len(flows):
                 continue
             if source is None:
-                self._name(results[0], flow := _merged(flows))
-                self._flows.read |= flow.live
+                self._name(results[0], self._flows.computed_from(flows))
                 continue
             avals = [getattr(x, "aval", x) for x in results]
             found = self._flows.through(op, params, flows, avals, (source,))
@@ -256,8 +262,9 @@ class GradientObserver:
         """Return the inputs that come back updated in `aux`, as running averages do."""
         state = 0
         for value in aux:
-            live = self._flow_of(value).live
-            for index in _members(live & self._all):
+            flow = self._flow_of(value)
+            is_unchanged = self._flows.given.get(flow.live) is flow
+            for index in () if is_unchanged else _members(flow.live & self._all):
                 if value is not inputs[index] and value.shape == inputs[index].shape != ():
                     state |= 1 << index
         return state

@@ -7,6 +7,8 @@ from typing import Any
 
 from ..execute.frames import Frame
 from ..execute.runs import Run
+from ..hooks import tags
+from ..jaxpr.jaxprs import Equation
 from ..jaxpr.paths import EqnPath, eqn_paths_to
 from ..model import Finding, Location, Node, Trace
 from ..model.primitives import LOOPS
@@ -55,13 +57,20 @@ class EqnFrames:
 
     @classmethod
     def along(cls, eqn_path: EqnPath, sites: Sites) -> "EqnFrames":
-        return cls.of(
-            [path_step.eqn.source_info.traceback for path_step in reversed(eqn_path)], sites
-        )
+        return cls.of([y for x in reversed(eqn_path) for y in _tracebacks_of(x.eqn)], sites)
 
     @property
     def location(self) -> Location | None:
         return self.user[0].location if self.user else None
+
+
+def _tracebacks_of(eqn: Equation) -> list[Any]:
+    """Its own, and then that of each checkpoint from which a gradient has inlined it."""
+    around = reversed(tags.marks_of(eqn.source_info.name_stack).tags)
+    inlined = (
+        x.traceback for x in around if x.traceback is not None and x.op != eqn.primitive.name
+    )
+    return [eqn.source_info.traceback, *inlined]
 
 
 def eqn_path_within(run: Run, entry: RunEntry, eqn_path: EqnPath) -> EqnPath | None:

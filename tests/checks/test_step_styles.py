@@ -1,5 +1,6 @@
-"""A fault is found alike, whether a step holds its state in references or maps over examples."""
+"""A fault is found alike, whether a step uses references, checkpoints or a map over examples."""
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -149,3 +150,19 @@ def test_a_divergence_comes_first_and_its_lost_digits_are_no_fault(gradient_of):
     first, *rest = trained(gradient_of, 3.0).diagnose()
     assert (first.kind, first.module) == ("divergence", "params['params']['Dense_0']")
     assert {x.kind for x in rest} == {"nonfinite"}
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, eqx.filter_checkpoint])
+def test_one_key_for_the_dropout_of_every_block(wrap):
+    def block(w, x, key):
+        return x + eqx.nn.Dropout(0.1)(x @ w, key=key)  # <- here
+
+    def loss(weights, keys):
+        x = X
+        for w, key in zip(weights, keys, strict=True):
+            x = wrap(block)(w, x, key)
+        return x.var()
+
+    gradient, weights, key = jax.jit(jax.grad(loss)), [jnp.eye(6)] * 3, jax.random.key(0)
+    assert found(lambda: gradient(weights, [key] * 3), "key-reuse").count == 2
+    assert_silent(lambda: gradient(weights, [*jax.random.split(key, 3)]))

@@ -14,6 +14,13 @@ _LIBRARY = re.compile(
     r'custom_call_target="'
     r"(?:__cublas\$(?:gemm|lt\$matmul)|__cudnn\$conv(BackwardInput|BackwardFilter)?)"
 )
+_ATTENTION = re.compile(
+    r'custom_call_target="__cudnn\$fmha\w*?(?P<backward>Backward)?(?:F8)?"'
+    r'.*"intermediate_tensor_shape":\{[^{}]*?"dimensions":\[(?P<scores>[\d,"]*)'
+    r'.*"mask_type":"(?P<mask>NO_MASK|CAUSAL)"'
+)
+"""What a mask of padding leaves depends on the data, so that work stays unknown."""
+_SLIDING_WINDOW = re.compile(r'"sliding_window_length":"?([1-9]\d*)')
 _ARITHMETIC = """abs add and clamp compare convert divide maximum minimum multiply negate not or
     remainder select shift-left shift-right-arithmetic shift-right-logical sign subtract xor"""
 _ONE_EACH = frozenset(_ARITHMETIC.split())
@@ -68,7 +75,8 @@ def is_counted(instruction: Instruction) -> bool:
 
 def is_library_product(instruction: Instruction) -> bool:
     """Whether it is a call of cuBLAS or cuDNN. XLA uses their names for AMD's libraries too."""
-    return instruction.opcode == "custom-call" and bool(_LIBRARY.search(instruction.text))
+    is_call = instruction.opcode == "custom-call"
+    return is_call and any(x.search(instruction.text) for x in (_LIBRARY, _ATTENTION))
 
 
 def product_dtype(module: Module, instruction: Instruction) -> str | None:
@@ -80,7 +88,7 @@ def product_dtype(module: Module, instruction: Instruction) -> str | None:
 
 
 def _operands(module: Module, instruction: Instruction) -> list[Instruction]:
-    return [module.instructions[x] for x in instruction.operands[:2] if x in module.instructions]
+    return [module.instructions[x] for x in instruction.operands[:3] if x in module.instructions]
 
 
 def _own_flops(module: Module, instruction: Instruction) -> int:
@@ -89,12 +97,27 @@ def _own_flops(module: Module, instruction: Instruction) -> int:
         return size
     operands = _operands(module, instruction)
     if opcode in ("dot", "convolution") or is_library_product(instruction):
+        if opcode == "custom-call" and (attention := _ATTENTION.search(text)):
+            return _of_attention(attention, operands)
         if operands and (axes := _CONTRACTED.search(text)):
             return 2 * size * math.prod(operands[0].dimensions[x] for x in _numbers(axes[1]))
         return _of_convolution(instruction, operands)
     if opcode == "reduce-window" and (window := _WINDOW.search(text)):
         return size * math.prod(_numbers(window[1]))
     return operands[0].size if opcode == "reduce" and operands else 0
+
+
+def _of_attention(call: re.Match[str], operands: list[Instruction]) -> int:
+    """Of the scores that the mask leaves. The backward pass computes them again."""
+    *batch, queries, keys = _numbers(call["scores"])
+    window = _SLIDING_WINDOW.search(call.string)
+    seen = min(keys, int(window[1])) if window else keys
+    hidden = min(seen, queries) if call["mask"] == "CAUSAL" else 0
+    # The first queries of a causal mask have fewer keys before them.
+    scores = queries * seen - sum(range(seen - hidden, seen))
+    of_keys, of_values = (operands[n].dimensions[-1] for n in (0, 2))
+    terms = 3 * of_keys + 2 * of_values if call["backward"] else of_keys + of_values
+    return 2 * math.prod(batch) * scores * terms
 
 
 def _of_convolution(instruction: Instruction, operands: list[Instruction]) -> int:

@@ -261,6 +261,16 @@ class OnGpu(OnAnyDevice, unittest.TestCase):
         for flops in (program.profile().flops, program.memory().flops):
             assert abs(flops / (4 * 4096**3) - 1) < 0.02, flops
 
+    def test_cudnns_attention_counts_as_flops(self):
+        def attend(q):
+            return jax.nn.dot_product_attention(q, q, q, is_causal=True, implementation="cudnn")
+
+        q = jax.ShapeDtypeStruct((8, 4096, 16, 128), "bfloat16")
+        profile = ji.inspect(attend, q).profile()
+        whole, expected = profile.roofline.whole, 4 * 8 * 16 * 128 * 4096**2 / 2
+        assert abs(profile.flops / expected - 1) < 0.02, profile.flops
+        assert whole.bound == "compute" and 0.3 < whole.of_limit < 1.1, whole
+
     def test_a_nan_in_a_small_array_outside_jit_is_found(self):
         good, bad = jnp.ones(2), -jnp.ones(2)
         with ji.record() as rec:

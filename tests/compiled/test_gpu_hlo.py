@@ -178,3 +178,22 @@ def test_a_written_gather_that_xla_moves_past_a_square_keeps_its_line(rows, mesh
         "ROOT %all = f32[8] all-gather(%square), GROUP, {mul[0]}",
     )
     assert "all_gather" in found.location.text
+
+
+@pytest.mark.parametrize(("target", "terms"), [("Softmax", 8 + 4), ("SoftmaxBackward", 24 + 8)])
+@pytest.mark.parametrize(
+    ("mask", "window", "scores"),
+    [("NO_MASK", 0, 6 * 6), ("CAUSAL", 0, 21), ("CAUSAL", 2, 11), ("PADDING", 0, 0)],
+)
+def test_attention_counts_the_scores_that_its_mask_leaves(target, terms, mask, window, scores):
+    module = entry(
+        "%q = bf16[2,6,3,8]{3,2,1,0} parameter(0)",
+        "%v = bf16[2,6,3,4]{3,2,1,0} parameter(1)",
+        "ROOT %mixed = (bf16[2,3,6,4]{3,1,2,0}, u8[256]{0}) custom-call(%q, %q, %v), "
+        f'custom_call_target="__cudnn$fmha{target}", '
+        'backend_config={"cudnn_fmha_backend_config":{"bmm1_dot_dimension_numbers":'
+        '{"lhs_contracting_dimensions":["3"]},"intermediate_tensor_shape":'
+        '{"dimensions":["2","3","6","6"],"element_type":"BF16"},'
+        f'"mask_type":"{mask}","sliding_window_length":{window}}}}}',
+    )
+    assert flops_of(SimpleNamespace(cost_analysis=dict), module) == 2 * 2 * 3 * scores * terms

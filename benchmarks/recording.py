@@ -5,9 +5,12 @@ import subprocess
 import sys
 import tracemalloc
 from collections.abc import Callable, Iterator
+from functools import partial, reduce
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 from harness import Figure, gpt, overhead, ratio
 
 import jaxinspect as ji
@@ -36,6 +39,30 @@ def _steps() -> Iterator[Figure]:
 
     yield Figure("2-layer gradient step, recorded ÷ plain", overhead(steps, 41), 1.02)
     yield Figure("The same with an update that donates", overhead(train, 41), 1.02)
+
+
+def _many_leaves() -> Iterator[Figure]:
+    optimizer = optax.adam(1e-4)
+    layers = [{"w": jnp.eye(192) / 10, "b": jnp.zeros(192)} for _ in range(48)]
+    state, x = (layers, optimizer.init(layers)), jnp.ones((4, 192))
+
+    def loss(layers: Any) -> jax.Array:
+        return reduce(lambda h, p: h + jnp.tanh(h @ p["w"] + p["b"]) / 10, layers, x).var()
+
+    @partial(jax.jit, donate_argnums=0)
+    def step(state: Any) -> tuple[Any, jax.Array]:
+        value, gradient = jax.value_and_grad(loss)(state[0])
+        updates, moments = optimizer.update(gradient, state[1])
+        return (optax.apply_updates(state[0], updates), moments), value
+
+    def train() -> None:
+        nonlocal state
+        for _ in range(1000):
+            state, _ = step(state)
+        jax.block_until_ready(state)
+
+    work = f"1,000 Adam steps on {len(jax.tree.leaves(state))} donated leaves"
+    yield Figure(f"{work}, recorded ÷ plain", overhead(train, 5), 1.02)
 
 
 def _tiny_calls() -> Iterator[Figure]:
@@ -84,6 +111,7 @@ def _donatable_scalars() -> Figure:
 
 def figures() -> Iterator[Figure]:
     yield from _steps()
+    yield from _many_leaves()
     yield from _tiny_calls()
     yield _donatable_scalars()
 

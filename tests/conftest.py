@@ -70,7 +70,7 @@ def frequent_checkpoints(monkeypatch):
     clock = SimpleNamespace(perf_counter=lambda: next(ticks) / 10)
     monkeypatch.setattr("jaxinspect.capture.call_log.time", clock)
     monkeypatch.setattr("jaxinspect.recorder.call_buffer.time", clock)
-    monkeypatch.setattr("jaxinspect.capture.call_log._INTERVAL_PER_CHECKPOINT", 0)
+    monkeypatch.setattr("jaxinspect.capture.schedule._INTERVAL_PER_CHECKPOINT", 0)
 
 
 @pytest.fixture

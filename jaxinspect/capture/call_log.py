@@ -27,16 +27,10 @@ from .footprints import nbytes
 from .intervals import MOST_CHECKPOINTS, Interval, Intervals, Page, Saved
 from .kernels import Kernel
 from .numbers import Numbers, numbers
+from .schedule import COPIED_BYTES_PER_S, SHORTEST_INTERVAL_S, interval_s
 from .snapshots import Snapshot, snapshot_of
 from .store import Blob, Store
 
-SHORTEST_INTERVAL_S = 1.0
-_INTERVAL_PER_CHECKPOINT = 150
-"""So that checkpoints take under 1% of the run."""
-_QUICK_REPLAY_S, _RARER = 20.0, 2.7
-"""They come so many times more rarely still, while a replay from one stays this quick."""
-_COPIED_BYTES_PER_S = 1e9
-"""A guess, for what has not been timed."""
 _PAGE_WEIGHT = 2**20
 _OPERATION_WEIGHT = 32
 _MOST_SENT_AHEAD = 32 * 2**20
@@ -68,6 +62,8 @@ class CallLog:
         """When the next checkpoint is. 0 if it cannot wait."""
         self._began: float | None = time.perf_counter()
         """When the log began, until the first checkpoint has been due."""
+        self._scheduled_s = 0.0
+        """The intervals so far. A pause of the program does not count, as no replay repeats it."""
         self.is_shared = False
         """Whether an array may wait for another rank. The log then never waits for an array."""
         self.shared_count = 0
@@ -454,8 +450,8 @@ class CallLog:
             self._room = max(self.store.capacity // 6, 4 * earlier) + earlier
             # The rest costs about as much as it did in the last interval.
             later = earlier - sum(map(nbytes, state))
-            cost = time.perf_counter() - began + max(later, 0) / _COPIED_BYTES_PER_S
-            self.due = began + max(SHORTEST_INTERVAL_S, _interval_for(cost))
+            cost = time.perf_counter() - began + max(later, 0) / COPIED_BYTES_PER_S
+            self._schedule(began, max(SHORTEST_INTERVAL_S, interval_s(cost, self._scheduled_s)))
             if self.is_shared:  # The recorder then counts calls, as all ranks do.
                 self.due = math.inf
 
@@ -464,8 +460,12 @@ class CallLog:
         began, self._began = self._began, None
         if began is None or not self.due:
             return False
-        self.due = began + _interval_for(sum(map(nbytes, state)) / _COPIED_BYTES_PER_S)
+        self._schedule(began, interval_s(sum(map(nbytes, state)) / COPIED_BYTES_PER_S, 0))
         return self.due > time.perf_counter()
+
+    def _schedule(self, began: float, seconds: float) -> None:
+        self.due = began + seconds
+        self._scheduled_s += seconds
 
     def _save_state(self, state: list[Any]) -> None:
         has_nan = False
@@ -494,11 +494,6 @@ class CallLog:
         in_checkpoints = sum(x.checkpoint_bytes for x in self.intervals)
         is_merged = 2 * in_checkpoints > self.store.capacity and self.intervals.merge()
         return is_merged or self.intervals.drop_oldest()
-
-
-def _interval_for(checkpoint_s: float) -> float:
-    least = _INTERVAL_PER_CHECKPOINT * checkpoint_s
-    return max(least, min(_RARER * least, _QUICK_REPLAY_S))
 
 
 def _reference_to(arg: Any) -> Callable[[], Any]:

@@ -94,11 +94,15 @@ class Sampler:
         while True:
             if self._contention < 0.5:
                 _switch.shorten()
-            if self._go_on.acquire(timeout=max(due - time.perf_counter(), _HURRIED_GAP_S)):
-                return
+            woken: list[float] = []
+            timeout = max(due - time.perf_counter(), _HURRIED_GAP_S)
+            sleep: Callable[[], float] = partial(self._go_on.acquire, timeout=timeout)
+            wake = partial(woken.extend, map(call, [sleep, time.perf_counter]))
+            stack, tops = _read_stacks(self._target, after=wake)
             _switch.restore()
-            now, cpu = time.perf_counter(), self._cpu_clock()
-            stack, tops = _read_stacks(self._target)
+            (is_stopped, now), cpu = woken, self._cpu_clock()
+            if is_stopped:
+                return
             if len(tops) > 1 + len(_samplers) or self._contention:
                 self._note_others(tops)
             before, variety = stack[:1], 0.85 * variety + 0.15 * (stack[:1] != before)
@@ -180,13 +184,18 @@ class _SwitchInterval:
 _switch = _SwitchInterval()
 
 
-def _read_stacks(thread: int) -> tuple[list[Position], dict[int, Position]]:
+def _read_stacks(
+    thread: int, after: Callable[[], object]
+) -> tuple[list[Position], dict[int, Position]]:
     """The stack of one thread, innermost first, and the innermost position of every thread.
 
     No other thread may run while a frame is held here: it would keep the locals of a finished
     call alive, and JAX's leak checker would report them. So the frames pass only through
     iterators written in C. A collection would run Python code, and can deadlock inside
     `_current_frames` before Python 3.12, so none may start during these microseconds.
+
+    They are read as soon as `after` returns. With any bytecode in between, the thread would often
+    get the GIL back, and be seen only at its next call of JAX.
     """
     tops: dict[int, object] = {}
     innermost = map(tops.get, [thread])
@@ -195,7 +204,7 @@ def _read_stacks(thread: int) -> tuple[list[Position], dict[int, Position]]:
     fill = map(tops.update, map(call, [sys._current_frames]))
     stack, threads, positions = map(_POSITION, frames), map(list, [tops]), map(_POSITION, values)
     steps = chain(fill, map(list, [stack, positions]), threads, map(dict.clear, [tops]))
-    read: list[Any] = without_collection(partial(list, steps))
+    read: list[Any] = without_collection(partial(list, steps), after)
     _, found, innermosts, idents, _ = read
     return found, dict(zip(idents, innermosts, strict=True))
 

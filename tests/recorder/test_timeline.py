@@ -5,6 +5,7 @@ import bdb
 import cProfile
 import gc
 import pstats
+import queue
 import sys
 import threading
 import time
@@ -146,6 +147,29 @@ def test_native_code_that_holds_samples_up_gets_its_true_share(native_s):
         assert moment <= now < due
         seen, last = seen + is_native * (moment - last), moment
     assert seen / last == pytest.approx(0.9, abs=0.02)
+
+
+def test_a_stack_is_read_before_its_thread_can_run_again(monkeypatch):
+    """The first Python that the sampler runs lets the program go on, as a lost GIL would."""
+    may_go_on, has_gone_on, stacks = threading.Event(), threading.Event(), queue.Queue()
+    restore = sampling._switch.restore
+
+    def lose_the_gil():
+        may_go_on.set()
+        has_gone_on.wait()
+        restore()
+
+    def loader():
+        sampler.start()
+        may_go_on.wait()
+
+    monkeypatch.setattr(sampling._switch, "restore", lose_the_gil)
+    sampler = sampling.Sampler(lambda x: stacks.put(x.stack), stacks.put)
+    loader()
+    has_gone_on.set()
+    first = stacks.get()
+    sampler.stop()
+    assert loader.__code__ in [code for code, _ in first]
 
 
 def test_the_slowest_step_is_found_with_its_line():

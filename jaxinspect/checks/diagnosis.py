@@ -97,8 +97,9 @@ class Diagnosis:
         if waiting := [check for check in self.checks if check not in self._outcomes]:
             with self._runs.frozen():
                 self._outcomes |= {check: _run(check, None) for check in waiting}
-        found = [x for x in self._all_outcomes() if isinstance(x, Finding)]
-        found = [*_without_blown_up_digits(found)]
+        found = _without_blown_up_digits(
+            [x for x in self._all_outcomes() if isinstance(x, Finding)]
+        )
         found.sort(key=lambda x: x.kind == INTERNAL_ERROR)
         return ranked(
             [*found, *_replay_notes(self._runs), *self._time_note(), *self._memory_note()]
@@ -211,17 +212,16 @@ def _internal_error(check: Check, error: Exception) -> Finding:
     )
 
 
-def _without_blown_up_digits(found: list[Finding]) -> Iterator[Finding]:
-    """Numbers that have diverged lose their digits anywhere, and no line is at fault for that."""
-    starts = {x.trace.name: x.step for x in found if _has_diverged(x) and x.trace}
-    for finding in found:
-        start = starts.get(finding.trace.name) if finding.trace else None
-        if finding.kind != Precision.kind or start is None or (finding.step or 0) <= start:
-            yield finding
+def _without_blown_up_digits(found: list[Finding]) -> list[Finding]:
+    """A step that overflows after a divergence loses digits anywhere, through no line's fault."""
+    diverged = (x for x in found if x.kind == Divergence.kind and x.severity == "error")
+    names = {x.trace.name for x in diverged if x.trace}
+    steps = {_step_of(x) for x in found if x.kind == Nonfinite.kind and _step_of(x)[0] in names}
+    return [x for x in found if x.kind != Precision.kind or _step_of(x) not in steps]
 
 
-def _has_diverged(finding: Finding) -> bool:
-    return finding.kind == Divergence.kind and finding.is_at_least("warning")
+def _step_of(finding: Finding) -> tuple[str | None, int | None]:
+    return finding.trace.name if finding.trace else None, finding.step
 
 
 def _replay_notes(runs: Runs) -> Iterator[Finding]:

@@ -3,7 +3,7 @@
 import time
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -147,6 +147,8 @@ class RecordedFunction:
     """Whether the results that are read lie on an accelerator, which must send them first."""
     paths: Sequence[str] = ()
     """Outside jit, those of the arguments that the log has for each run."""
+    small_integers: Container[int] = ()
+    """The positions of the arguments that may be indices, and are cheap to hold for that check."""
     large: dict[int, LargeArrays] = field(default_factory=dict)
     """By the size above which an array counts as large."""
     counters: dict[int, StepCounter] | None = None

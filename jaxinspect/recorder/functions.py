@@ -19,7 +19,7 @@ from ..jaxpr import building, jaxprs
 from ..model import Trace
 from ..runtime.arrays import is_inexact
 from .caches import Caches
-from .entries import RecordedFunction, Series
+from .entries import SMALL_BYTES, RecordedFunction, Series
 from .identity import IdentityMap
 from .traces import Traces
 
@@ -165,6 +165,11 @@ class RecordedFunctions:
         scalars.expect_donations(self._log.donated_types)
         sizes = [*map(nbytes, jaxpr.in_avals)], [*map(nbytes, jaxpr.out_avals)]
         function = RecordedFunction(series, trace, kernel, scalars, weight, sizes, sum(sizes[1]))
+        function.small_integers = {
+            n
+            for n, aval in enumerate(jaxpr.in_avals)
+            if sizes[0][n] <= SMALL_BYTES and not is_inexact(getattr(aval, "dtype", float))
+        }
         self._known[key] = function
         series.functions.append(function)
         return function

@@ -23,7 +23,7 @@ from .entries import (
 )
 
 LARGEST_KEY = 256
-"""Arrays of up to so many bytes stay, for the checks that follow keys and indices."""
+"""Arrays of up to so many bytes stay, for the checks that follow keys."""
 _ARRAYS = DEVICE_ARRAYS | {np.ndarray}
 _REFERENCE_BYTES = 128
 
@@ -68,6 +68,9 @@ def _large_arrays(function: RecordedFunction, largest: int) -> LargeArrays:
         return function.large[largest]
     args, results = ([n for n, x in enumerate(sizes) if x > largest] for sizes in function.sizes)
     small = [x for sizes in function.sizes for x in sizes if x <= largest]
+    if largest:
+        small += [function.sizes[0][n] for n in args if n in function.small_integers]
+        args = [n for n in args if n not in function.small_integers]
     weight = sum(small) + ARRAY_BYTES * (len(small) + len(function.scalars.to_read))
     weight += _REFERENCE_BYTES * sum(map(len, function.sizes))
     to_read = {*function.scalars.to_read}

@@ -1,5 +1,7 @@
 """A fault is found alike, whether a step uses references, checkpoints or a map over examples."""
 
+import functools
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -166,3 +168,24 @@ def test_one_key_for_the_dropout_of_every_block(wrap):
     gradient, weights, key = jax.jit(jax.grad(loss)), [jnp.eye(6)] * 3, jax.random.key(0)
     assert found(lambda: gradient(weights, [key] * 3), "key-reuse").count == 2
     assert_silent(lambda: gradient(weights, [*jax.random.split(key, 3)]))
+
+
+@pytest.mark.parametrize("width", [100, 400])
+@pytest.mark.parametrize(("gives_nan", "bad"), [(True, 150), (False, 190)])
+def test_a_late_index_is_checked_however_large_the_model(width, gives_nan, bad):
+    def loss(params, tokens):
+        x = jnp.take(params["table"], tokens, axis=0) if gives_nan else params["table"][tokens]
+        return sum((x[:2] @ w).var() for w in params["layers"]) + x.var()
+
+    @functools.partial(jax.jit, donate_argnums=0)
+    def step(params, tokens):
+        value, gradient = jax.value_and_grad(loss)(params, tokens)
+        return jax.tree.map(lambda w, g: w - 0.01 * g, params, gradient), value
+
+    def train(params):
+        for number in range(200):
+            params, _ = step(params, np.arange(80) % (51 if number == bad else 50))
+
+    start = {"table": jnp.ones((50, width)), "layers": [jnp.eye(width) for _ in range(40)]}
+    first = recorded(lambda: train(start)).diagnose()[0]
+    assert (first.kind, first.step) == ("out-of-bounds", bad)

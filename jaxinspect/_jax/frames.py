@@ -197,6 +197,8 @@ HOST_FILES = (
     "xla_client.py",
 )
 """Their functions send nothing to a device."""
+HOST_QUERIES = ("typeof", "get_aval", "get_opaque_trace_state", "__instancecheck__")
+"""Nor do these, which a library such as Flax NNX calls for each leaf at each step."""
 
 # Work on jaxprs that JAX already has.
 

@@ -1,6 +1,6 @@
 """Sends many small arrays from an accelerator to the host as a few stacks.
 
-On an H200 a transfer costs the host 45 µs however small it is, and a place in a stack costs 5.
+On an H200 a transfer costs the host 45 µs however small it is, and a place in a stack about 5.
 """
 
 from collections import Counter

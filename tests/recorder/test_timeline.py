@@ -21,6 +21,7 @@ import jaxinspect as ji
 from jaxinspect.model import Trace
 from jaxinspect.pysource import sampling
 from jaxinspect.recorder.step_clock import StepClock
+from jaxinspect.recorder.timeline import readings
 from jaxinspect.recorder.timeline.stretches import MOST_STRETCHES, Stretches
 from jaxinspect.recording import log_in
 
@@ -170,6 +171,15 @@ def test_a_stack_is_read_before_its_thread_can_run_again(monkeypatch):
     first = stacks.get()
     sampler.stop()
     assert loader.__code__ in [code for code, _ in first]
+
+
+def test_asking_jax_for_an_arrays_type_is_no_eager_operation():
+    def work_in(function):
+        stack = [(function.__code__, 20), (assert_adds_up.__code__, 4)]
+        return readings.StackReader().read(stack, list).work
+
+    assert work_in(jax.typeof) is readings.Work.PYTHON
+    assert work_in(jnp.reshape) is readings.Work.EAGER
 
 
 def test_the_slowest_step_is_found_with_its_line():

@@ -185,6 +185,8 @@ def _innermost_work(roles: list[_Role]) -> tuple[Work, int]:
     # A jitted function that Python serves is entered at `cache_miss`, and `jnp` further out.
     if work < Work.READING and entry and entry.co_name == frames.CACHE_MISS:
         work = Work.DISPATCH
+    elif work is Work.EAGER and entry and entry.co_name in frames.HOST_QUERIES:
+        work = Work.PYTHON
     return work, depth
 
 

@@ -116,14 +116,16 @@ def ranked(findings: Iterable[Finding]) -> list[Finding]:
             )
         else:
             folded[key] = finding
-    indexing = {x.location for x in folded.values() if x.kind == "out-of-bounds"}
+    faults = {(x.kind, x.location) for x in folded.values()}
     return sorted(
-        folded.values(), key=lambda x: (SEVERITIES.index(x.severity), _is_symptom(x, indexing))
+        folded.values(), key=lambda x: (SEVERITIES.index(x.severity), _is_symptom(x, faults))
     )
 
 
-def _is_symptom(finding: Finding, indexing: Container[Location | None]) -> bool:
+def _is_symptom(finding: Finding, faults: Container[tuple[str, Location | None]]) -> bool:
     """True if another finding probably caused it, as a bad index causes the NaN that fills in."""
     if finding.kind == "nonfinite":
-        return finding.location in indexing
+        return ("out-of-bounds", finding.location) in faults
+    if finding.kind == "precision":  # Numbers that repeat can cancel exactly.
+        return ("key-reuse", finding.location) in faults
     return finding.kind in ("runtime-check", "divergence") and finding.step is None

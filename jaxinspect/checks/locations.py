@@ -66,11 +66,8 @@ class EqnFrames:
 
 def _tracebacks_of(eqn: Equation) -> list[Any]:
     """Its own, and then that of each checkpoint from which a gradient has inlined it."""
-    around = reversed(tags.marks_of(eqn.source_info.name_stack).tags)
-    inlined = (
-        x.traceback for x in around if x.traceback is not None and x.op != eqn.primitive.name
-    )
-    return [eqn.source_info.traceback, *inlined]
+    marks = tags.marks_of(eqn.source_info.name_stack).tags
+    return [eqn.source_info.traceback, *tags.checkpoint_tracebacks(marks, eqn)]
 
 
 def eqn_path_within(run: Run, entry: RunEntry, eqn_path: EqnPath) -> EqnPath | None:

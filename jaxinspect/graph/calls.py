@@ -11,7 +11,7 @@ from functools import cache
 from types import CodeType
 from typing import Any, Literal
 
-from ..hooks.tags import Tag, marks_of
+from ..hooks.tags import Tag, checkpoint_tracebacks, marks_of
 from ..jaxpr.jaxprs import Equation, derivatives_around
 from ..model import Call
 from ..model.graph import Phase
@@ -86,9 +86,8 @@ def _is_hoisted(attribution: Attribution, loop: Attribution) -> bool:
 
 def _with_checkpoints(stack: Stack, marks: tuple[Tag, ...], eqn: Equation, stacks: Stacks) -> Stack:
     """Put back the calls that led to each checkpoint from which this equation was inlined."""
-    for tag in reversed(marks):
-        if tag.traceback is not None and eqn.primitive.name != tag.op:
-            stack = stacks.joined(stacks.of(tag.traceback), stack)
+    for traceback in checkpoint_tracebacks(marks, eqn):
+        stack = stacks.joined(stacks.of(traceback), stack)
     return stack
 
 

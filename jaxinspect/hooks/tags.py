@@ -5,7 +5,7 @@ nothing to the stack's text, so compiled programs, their metadata and cache keys
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -70,6 +70,12 @@ def marks_of(name_stack: Any) -> Marks:
         elif part.name == "jvp":
             is_differentiated = True
     return Marks(tuple(scopes), tuple(tags), is_differentiated, is_backward)
+
+
+def checkpoint_tracebacks(marks: Sequence[Tag], eqn: Equation) -> list[Any]:
+    """Of each checkpoint from which a gradient has inlined the equation, innermost first."""
+    around = (x for x in reversed(marks) if x.op != eqn.primitive.name)
+    return [x.traceback for x in around if x.traceback is not None]
 
 
 def _marked(source: Any, mark: Any) -> Any:

@@ -52,6 +52,14 @@ class Snapshot(NamedTuple):
             for start, stop in _windows(data.nbytes, is_thorough)
         )
 
+    def holds_the_same_as(self, other: "Snapshot") -> bool:
+        """Large ones are only sampled."""
+        return (self.nbytes, len(self.blocks)) == (other.nbytes, len(other.blocks)) and all(
+            np.array_equal(_read(x, *window), _read(y, *window))
+            for x, y in zip(self.blocks, other.blocks, strict=True)
+            for window in _windows(self.nbytes // len(self.blocks), is_thorough=False)
+        )
+
 
 def _read(block: bytes | Blob, start: int, stop: int | None) -> np.ndarray:
     if isinstance(block, bytes):

@@ -107,6 +107,12 @@ def outward(frame: FrameType | None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def user_positions() -> list[tuple[CodeType, int]]:
+    """The code and instruction offset of each of the user's frames, innermost first."""
+    positions = ((x.f_code, x.f_lasti) for x in outward(sys._getframe(1)))
+    return [x for x in positions if owner_of(x[0].co_filename) is Owner.USER]
+
+
 def locals_of(frame: FrameType) -> dict[str, Any]:
     """A copy of a function's local variables that leaves no reference behind in the frame."""
     view = frame.f_locals

@@ -22,6 +22,7 @@ from ..hooks.events import handles, recording_ended
 from ..hooks.executables import transferred
 from ..jaxpr.counters import counters_of
 from ..model import Location, Trace
+from ..pysource.frames import user_positions
 from ..pysource.sites import Sites
 from ..runtime import arrays
 from ..runtime.ranks import is_shared
@@ -99,6 +100,8 @@ class CallBuffer:
         if kernel is None:
             function.series.unread += 1
             return
+        if not number & (number - 1):  # Reading the whole stack at every call would cost too much.
+            function.series.callers = user_positions()
         inputs = self.log.inputs
         index = self._append(kernel, args, results)
         if self.log.inputs != inputs:  # Only then can there be a NumPy array among them.

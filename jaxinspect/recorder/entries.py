@@ -5,6 +5,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, field
+from types import CodeType
 from typing import Any, NamedTuple
 
 import jax
@@ -79,6 +80,8 @@ class Series:
     """How many have only large results that nothing looked at."""
     watched: int = 0
     """`count` at the last check of its scalar results for divergence."""
+    callers: Sequence[tuple[CodeType, int]] = ()
+    """The user's frames at a call in the midst of its runs, innermost first."""
     clock: StepClock = field(default_factory=StepClock)
 
     def advance(self) -> int:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from ..capture.call_log import CallLog
 from ..capture.intervals import Interval, Page, Saved
 from ..capture.kernels import Kernel
+from ..capture.snapshots import Snapshot
 from ..hooks.executables import MUTATION
 from ..hooks.replaying import replaying
 from ..jaxpr import side_effects
@@ -85,11 +86,21 @@ class LogReader:
         return self._cache[page]
 
     def operation(self, index: int) -> LoggedOperation:
+        page = self._page_of(index)
+        return self.read(page)[0][index - page.first_operation]
+
+    def _page_of(self, index: int) -> Page:
         pages = self._log.intervals[self._log.intervals.position_of(index)].pages
         if index < 0 or not pages:
             raise NoRoomError(_NO_ROOM)
-        page = pages[bisect.bisect(pages, index, key=operator.attrgetter("first_operation")) - 1]
-        return self.read(page)[0][index - page.first_operation]
+        return pages[bisect.bisect(pages, index, key=operator.attrgetter("first_operation")) - 1]
+
+    def are_equal_inputs(self, *uses: tuple[int, int]) -> bool:
+        """For two values from outside, each after the index of an operation that takes it."""
+        one, other = (self.read(self._page_of(index))[1].get(value) for index, value in uses)
+        if isinstance(one, Snapshot) and isinstance(other, Snapshot):
+            return one is other or one.holds_the_same_as(other)
+        return one is not None and type(one) is type(other) and one == other
 
     def as_pure(self, index: int) -> LoggedOperation:
         """The operation or, if it uses mutable arrays, the one that takes their contents."""

@@ -1,3 +1,5 @@
+import os
+
 from playwright.sync_api import expect
 
 SETUP = """\
@@ -73,7 +75,9 @@ def test_equinox_and_diffrax_cells_and_a_failing_one(lab):
     panel = lab.panel(3)
     traceback = lab.cells.nth(3).locator('[data-mime-type="application/vnd.jupyter.stderr"]')
     expect(traceback).to_contain_text("TypeError")
-    expect(traceback).to_contain_text("In[4], line 5")
+    expect(traceback).to_contain_text("----> 5 bad(x)")
+    if "JAXINSPECT_TEST_KERNEL" not in os.environ:  # Colab's IPython names a cell by its file.
+        expect(traceback).to_contain_text("In[4], line 5")
     expect(panel.findings.first).to_contain_text("return jnp.sin(x) @ jnp.ones(2)")
     panel.tab("Graph")
     expect(panel.item("sin")).to_be_visible()

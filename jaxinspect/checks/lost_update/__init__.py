@@ -1,32 +1,30 @@
 """A new array or a new state is computed, and thrown away."""
 
 import ast
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
 from ...capture.kernels import Kernel
 from ...execute.runs import Run
-from ...execute.training import training_loop
 from ...hooks import tags
 from ...jaxpr.bodies import walk
 from ...jaxpr.jaxprs import Jaxpr
-from ...model import Finding, Graph, Location, Trace, Value
-from ...model.text import common_start
+from ...model import Finding, Location, Trace
 from ...pysource.frames import Owner
 from ...pysource.sites import Site
-from ...pysource.syntax import MUTATORS, down_to_statement, expression_at
+from ...pysource.syntax import down_to_statement, expression_at
 from ...recorder.entries import RecordedFunction
 from ...replay.plans import LoggedOperation, LogReader, OutOfReachError
 from ..check import Check
 from ..locations import EqnFrames, node_at
 from ..programs import distinct_runs
-from ..sentences import clipped, joined, quoted
+from ..sentences import clipped, joined
+from .reports import KIND, argument_names, lost_state
+from .restarts import FEWEST_CALLS, Restarts
 from .states import Version, Versions
 from .uses import CallStatement, Use
 
-_FEWEST_CALLS = 3
 _PASS_ON = (
     "Return the new values, and pass them to the next call. An object that is changed in place "
     "needs its library's own jit, such as `nnx.jit`."
@@ -35,7 +33,7 @@ _WRITE_BACK = "Write the new values back, as in `ref[...] = new`, or return them
 
 
 class LostUpdates(Check):
-    kind = "lost-update"
+    kind = KIND
 
     def findings(self) -> Iterator[Finding]:
         found: dict[Location | None, Finding] = {}
@@ -44,7 +42,7 @@ class LostUpdates(Check):
         yield from found.values()
         calls = {x.function: x for x in self.runs.steps.kept if x.is_call and x.function}
         for function, entry in calls.items():
-            if function.series.count >= _FEWEST_CALLS and function is function.series.functions[-1]:
+            if function.series.count >= FEWEST_CALLS and function is function.series.functions[-1]:
                 with suppress(OutOfReachError):
                     [call] = self.runs.steps.on_contents(entry).operations
                     yield from self._states(function, call.params["jaxpr"])
@@ -87,35 +85,21 @@ class LostUpdates(Check):
 
     def _states(self, function: RecordedFunction, jaxpr: Jaxpr) -> Iterator[Finding]:
         """Look for a new version of an input that the function, or else its caller, drops."""
-        statement = _statement_at(function.location)
-        if not (statement and statement.loop and _lost_targets(statement)):
-            statement = None
         indices = self.runs.steps.indices(function.series)[1].tolist()
-        if len(indices) < _FEWEST_CALLS:
+        if len(indices) < FEWEST_CALLS:
             return
-        gradients = self._gradients_given(indices[-1])
-        if not (statement or gradients or _has_backward(jaxpr)):
-            return
-        versions = Versions(jaxpr, self.sites, gradients)
+        versions = Versions(jaxpr, self.sites, self._gradients_given(indices[-1]))
         returned = {n for version in versions.results for n in version.of}
         log = self.runs.steps.log
-        first, before, last = (log.as_pure(indices[n]) for n in (0, -2, -1))
+        before, last = (log.as_pure(indices[n]) for n in (-2, -1))
         # The mutable arrays that it closes over come after these, and have no name.
         named = range(len(log.operation(indices[-1]).arguments))
         if stepped := {n for n in versions.steps.keys() - returned if n in named}:
             stepped -= _renewed(log, before, last, versions.results)
             yield from self._not_returned(function, versions, stepped, last.index != indices[-1])
-        if not (statement and returned):
-            return
-        pairs = enumerate(zip(first.arguments, last.arguments, strict=False))
-        fixed = {n for n, (x, y) in pairs if x == y and n in named}
-        if fixed & returned and (graph := function.trace.graph) and not _is_sweep(graph, fixed):
-            is_stateful = any(log.fed_by(last.index, before.index))
-            given = set(last.arguments)
-            dropped = {
-                n: x for n, x in enumerate(versions.results) if before.results[n] not in given
-            }
-            yield from self._not_passed_on(function, graph, statement, dropped, fixed, is_stateful)
+        callers = [self.sites.at(*x) for x in function.series.callers]
+        if callers and callers[0].location.line == getattr(function.location, "line", None):
+            yield from Restarts(function, versions.results, log, indices, callers).findings()
 
     def _gradients_given(self, index: int) -> set[int]:
         """The arguments of a call that come from a function that only takes a gradient."""
@@ -133,51 +117,6 @@ class LostUpdates(Check):
                 if results and results[maker.results.index(value)].has_gradient:
                     found.add(position)
         return found
-
-    def _not_passed_on(
-        self,
-        function: RecordedFunction,
-        graph: Graph,
-        statement: CallStatement,
-        results: dict[int, Version],
-        fixed: set[int],
-        is_stateful: bool,
-    ) -> Iterator[Finding]:
-        """`results` has those that the next call did not take, by position.
-
-        `fixed` has the inputs that never change, and `is_stateful` says if others do.
-        """
-        trained = (x.of for x in results.values() if x.has_gradient and x.of)
-        if not is_stateful and any(map(fixed.isdisjoint, trained)):
-            return  # Each call trains a new model, which only shares a part of its start.
-        lost: set[int] = set()
-        for position, path in enumerate(graph.body.output_names):
-            version, result = results.get(position, Version()), graph.outputs[position]
-            old = {n for n in version.of & fixed if _is_alike(graph.inputs[n], result)}
-            use = statement.use_of(_target_of(statement, path)) if old else Use.READ
-            # Other results merely look like an input, as a residual does.
-            evolves = version.has_gradient or not (version.whole and result.type.is_inexact)
-            if is_stateful:
-                is_lost = use is Use.UNREAD or (evolves and use is not Use.READ)
-            else:  # To time a step or to evaluate with it, one also calls it on the same state.
-                is_named = use in (Use.UNREAD, Use.OVERWRITTEN)
-                is_lost = (
-                    (version.has_gradient or use is Use.UNREAD)
-                    and (is_named or use is Use.DROPPED)
-                    and (statement.has_varying_arguments or (is_named and _is_awaited(statement)))
-                )
-            lost |= old if is_lost else set()
-        if lost:
-            names, name = _argument_names(graph, lost), function.trace.name
-            message = joined(
-                f"`{name}` returns a new {names}, which never goes back into the next call.",
-                f"All its {function.series.count:,} calls start from the same old one, so each "
-                "update is thrown away.",
-            )
-            remedy = "Assign the result to the variable that the next call is given."
-            yield self._of_state(
-                function, function.location, names, message, remedy, "not-passed-on"
-            )
 
     def _not_returned(
         self, function: RecordedFunction, versions: Versions, positions: set[int], has_refs: bool
@@ -199,30 +138,14 @@ class LostUpdates(Check):
             if site in working and statement and isinstance(statement.statement, ast.Expr):
                 continue
             if statement and _lost_targets(statement) and (graph := function.trace.graph):
-                names = _argument_names(graph, lost)
+                names = argument_names(graph, lost)
                 message = joined(
                     f"This line computes a new {names} from the gradient, and it is thrown away.",
                     f"`{function.trace.name}` does not {'store' if has_refs else 'return'} it, so "
                     "the next call starts from the old one.",
                 )
                 remedy = _WRITE_BACK if has_refs else _PASS_ON
-                yield self._of_state(
-                    function, site.location, names, message, remedy, "not-returned"
-                )
-
-    def _of_state(
-        self,
-        function: RecordedFunction,
-        at: Location | None,
-        names: str,
-        message: str,
-        remedy: str,
-        cause: str,
-    ) -> Finding:
-        title = f"The update of {names} is thrown away"
-        return Finding(
-            self.kind, "warning", at, title, message, remedy, trace=function.trace, cause=cause
-        )
+                yield lost_state(function, site.location, names, message, remedy, "not-returned")
 
 
 def _renewed(
@@ -242,17 +165,6 @@ def _has_backward(jaxpr: Jaxpr) -> bool:
     return any(tags.marks_of(x[-1].source_info.name_stack).is_backward for x in walk(jaxpr))
 
 
-def _is_alike(old: Value, new: Value) -> bool:
-    return (old.shape, old.dtype) == (new.shape, new.dtype)
-
-
-def _is_sweep(graph: Graph, fixed: set[int]) -> bool:
-    """True if each call is a whole training, and the calls differ only in settings, like a rate."""
-    varying = [x for n, x in enumerate(graph.inputs) if n not in fixed]
-    are_settings = all(x.type.is_inexact and not x.shape for x in varying)
-    return bool(varying and are_settings and training_loop(graph))
-
-
 def _is_indexed_update(primitive: Any, _shapes: Sequence[Any]) -> bool:
     return bool(primitive.name.startswith("scatter") or primitive.name == "dynamic_update_slice")
 
@@ -262,11 +174,6 @@ def _statement_of(site: Site) -> CallStatement | None:
     nodes = down_to_statement(site.location)
     statement = CallStatement.of(nodes) if nodes else None
     return statement if statement and statement.call is expression_at(site) else None
-
-
-def _statement_at(location: Location | None) -> CallStatement | None:
-    nodes = down_to_statement(location) if location else None
-    return CallStatement.of(nodes) if nodes else None
 
 
 def _receiver(sites: Sequence[Site]) -> tuple[Site, CallStatement | None]:
@@ -308,38 +215,3 @@ def _always_repeats(statement: CallStatement) -> bool:
 def _lost_targets(statement: CallStatement) -> bool:
     """Whether some of the statement's result may go unused."""
     return any(statement.use_of(x) is not Use.READ for x in statement.targets)
-
-
-def _target_of(statement: CallStatement, path: str) -> ast.expr | None:
-    """The target that gets the result with this pytree path."""
-    targets, index = statement.targets, re.match(r"result\[(\d+)\]", path)
-    if len(targets) < 2:
-        return targets[0]
-    is_plain = index and not any(isinstance(x, ast.Starred) for x in targets)
-    return targets[int(index[1])] if index and is_plain and int(index[1]) < len(targets) else None
-
-
-def _is_awaited(statement: CallStatement) -> bool:
-    """Whether the code goes on as if the calls had changed something, which timing would not.
-
-    It then reads the call's first argument after the loop, or hands on a result in each pass.
-    """
-    assert statement.loop
-    given = [x.id for x in statement.call.args[:1] if isinstance(x, ast.Name)]
-    results = {x.id for x in statement.targets if isinstance(x, ast.Name)}
-    calls = (x for x in ast.walk(statement.loop) if isinstance(x, ast.Call))
-    is_collected = any(
-        getattr(x.func, "attr", "") in MUTATORS
-        and any(getattr(y, "id", "") in results for y in ast.walk(x))
-        for x in calls
-    )
-    return is_collected or any(map(statement.is_read_later, given))
-
-
-def _argument_names(graph: Graph, positions: set[int]) -> str:
-    """The longest path that these inputs share within each argument."""
-    by_argument: dict[str, list[list[str]]] = {}
-    for position in sorted(positions):
-        parts = re.findall(r"^\w+|\.\w+|\[[^]]*\]", graph.inputs[position].name) or ["state"]
-        by_argument.setdefault(parts[0], []).append(parts)
-    return quoted([common_start(paths) for paths in by_argument.values()])

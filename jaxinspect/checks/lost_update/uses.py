@@ -62,7 +62,7 @@ class CallStatement:
             return Use.READ
         if target.id == "_":
             return Use.IGNORED
-        if self._escapes(target.id) or (self.loop and self.is_read_in(target.id, self.loop)):
+        if escapes(target.id, self.scope) or (self.loop and self.is_read_in(target.id, self.loop)):
             return Use.READ
         # Another cell may read a global variable.
         if isinstance(self.scope, ast.Module) or self.is_read_later(target.id):
@@ -74,17 +74,16 @@ class CallStatement:
 
     def is_read_in(self, name: str, part: ast.AST) -> bool:
         own = set(ast.walk(self.statement))
-        return any(x not in own for x in _reads(name, part))
+        return any(x not in own for x in reads_of(name, part))
 
     def is_read_later(self, name: str) -> bool:
-        end = self.statement.end_lineno or 0, self.statement.end_col_offset or 0
-        return any((x.lineno, x.col_offset) >= end for x in _reads(name, self.scope))
+        return any(starts_after(x, self.statement) for x in reads_of(name, self.scope))
 
     @property
     def reads_itself(self) -> bool:
         """Whether it assigns to a variable that it reads, as `x = f(x)` does."""
         names = [x.id for x in self.targets if isinstance(x, ast.Name)]
-        return any(_reads(name, self.call) for name in names)
+        return any(reads_of(name, self.call) for name in names)
 
     @property
     def has_varying_arguments(self) -> bool:
@@ -93,23 +92,28 @@ class CallStatement:
         assigned = {x.id for x in inside if isinstance(x, ast.Name) and type(x.ctx) is ast.Store}
         parts = (y for x in (*self.call.args, *self.call.keywords) for y in ast.walk(x))
         has_call = any(isinstance(x, ast.Call) for x in parts)
-        return has_call or any(_reads(name, self.call) for name in assigned)
+        return has_call or any(reads_of(name, self.call) for name in assigned)
 
     def _loops(self) -> list[ast.AST]:
         loops = (x for x in ast.walk(self.scope) if isinstance(x, ast.For | ast.While))
         return [x for x in loops if self.statement in ast.walk(x)]
 
-    def _escapes(self, name: str) -> bool:
-        """Whether another function can read the variable."""
-        for node in ast.walk(self.scope):
-            if isinstance(node, ast.Global | ast.Nonlocal) and name in node.names:
+
+def escapes(name: str, scope: ast.AST) -> bool:
+    """Whether another function can read the variable."""
+    for node in ast.walk(scope):
+        if isinstance(node, ast.Global | ast.Nonlocal) and name in node.names:
+            return True
+        if isinstance(node, FunctionNode) and node is not scope:
+            parameters = {x.arg for x in ast.walk(node.args) if isinstance(x, ast.arg)}
+            is_own = name in parameters or _names(name, node, ast.Store)
+            if not is_own and reads_of(name, node):
                 return True
-            if isinstance(node, FunctionNode) and node is not self.scope:
-                parameters = {x.arg for x in ast.walk(node.args) if isinstance(x, ast.arg)}
-                is_own = name in parameters or _names(name, node, ast.Store)
-                if not is_own and _reads(name, node):
-                    return True
-        return False
+    return False
+
+
+def starts_after(node: ast.expr, other: ast.expr | ast.stmt) -> bool:
+    return (node.lineno, node.col_offset) >= (other.end_lineno or 0, other.end_col_offset or 0)
 
 
 def _names(name: str, part: ast.AST, context: type) -> list[ast.Name]:
@@ -117,7 +121,7 @@ def _names(name: str, part: ast.AST, context: type) -> list[ast.Name]:
     return [x for x in found if x.id == name and type(x.ctx) is context]
 
 
-def _reads(name: str, part: ast.AST) -> list[ast.Name]:
+def reads_of(name: str, part: ast.AST) -> list[ast.Name]:
     augmented = (x.target for x in ast.walk(part) if isinstance(x, ast.AugAssign))
     return _names(name, part, ast.Load) + [
         x for x in augmented if isinstance(x, ast.Name) and x.id == name

@@ -482,3 +482,26 @@ def test_a_recursion_over_a_cyclic_structure_is_followed_only_so_far(x):
     root = Link()
     step = jax.jit(lambda y: visit(root, y, 2))
     assert_silent(lambda: (step(x), step(x)))
+
+
+@stale("config['rate']", "0.1", "0.01")
+def test_a_step_that_was_compiled_ahead_of_time():
+    config = {"rate": 0.1}
+    step = jax.jit(lambda x, power: x - config["rate"] * x**power, static_argnums=1)
+    compiled, x = step.lower(X, 2).compile(), X
+    for turn in range(40):
+        x = compiled(x)  # <- here
+        if turn == 30:
+            config["rate"] = 0.01
+
+
+def test_executables_for_each_of_several_settings_are_frozen_on_purpose():
+    def main():
+        config, variants = {}, []
+        for rate in (0.1, 0.2, 0.3):
+            config["rate"] = rate
+            variants.append(jax.jit(lambda x: x * config["rate"]).lower(X).compile())
+            variants[-1](X)
+        return [variant(X) for variant in variants]
+
+    assert_silent(main)

@@ -12,10 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from ...hooks import active_traces, calls, fastpath, jit_caches, origins
+from ..._jax import shims
+from ...hooks import active_traces, calls, executables, fastpath, jit_caches, origins
 from ...hooks.active_traces import ActiveTrace, trace_opened, trace_staged
 from ...hooks.callbacks import Binding, callback_bound
 from ...hooks.events import handles, recording_ended, recording_started
+from ...hooks.executables import called_compiled
 from ...hooks.jit_caches import looked_up
 from ...hooks.origins import Origin
 from ...jaxpr import jaxprs
@@ -58,6 +60,8 @@ _CONTROL_FLOW = ("scan", "while", "cond")
 _ALWAYS_CHANGED: Sequence[RepeatableLookup] = ((lambda: False, True),)
 _frozen = IdentityMap[ReadSnapshot]()
 """The values at trace time, by jaxpr. Global, since a later cell may call what one traced."""
+_latest = weakref.WeakValueDictionary[str, ReadSnapshot]()
+"""Of those, the latest for each function's source."""
 _bodies: dict[str, tuple[weakref.ref[Any], ReadSnapshot]] = {}
 """The same for the latest trace of each loop body or branch outside jit."""
 _callback_codes = weakref.WeakSet[CodeType]()
@@ -163,7 +167,7 @@ class StaleValues(Check):
         elif is_users:
             call = origins.jit_invocation(function, jit_info, args, kwargs)
             origin = origins.of_jit(call, sys._getframe())
-            _frozen[jaxprs.open_jaxpr(jaxpr)] = snapshot_of(
+            _frozen[jaxprs.open_jaxpr(jaxpr)] = _latest[jaxprs.origin_of(jaxpr)] = snapshot_of(
                 ReachableValues(origin.call or call, _callback_codes)
             )
         else:
@@ -196,6 +200,20 @@ class StaleValues(Check):
         check(callee.args, callee.kwargs, None)
         if monitor.looks:
             callee.hit.watchers.append(check)
+
+    @handles(called_compiled)
+    def on_called_compiled(self, compiled: Any, args: Any, kwargs: Any, _: Any) -> None:
+        monitor = self._monitors_by_jaxpr.setdefault(shims.executable_of(compiled), _EntryMonitor)
+        if are_unchanged(monitor.looks):
+            return
+        source = executables.source_of(compiled)
+        # To compile a function under each of several settings is to freeze them on purpose.
+        if source is None or _was_traced_again(source.params["jaxpr"]):
+            monitor.looks = ()
+            return
+        given = source.with_statics(args, kwargs)
+        call = origins.jit_invocation(source.function, source.jit_info, *given)
+        self._hit(monitor, call, source.params["jaxpr"])
 
     def _watch_loop(self, callee: ResolvedCall, eqn: Any) -> None:
         names = [jaxprs.origin_of(body) for _, body in bodies_of(eqn)]
@@ -245,6 +263,12 @@ class StaleValues(Check):
         return bool(changes)
 
 
+def _was_traced_again(jaxpr: Any) -> bool:
+    """Whether a later trace of the same code froze other values."""
+    own, latest = _frozen.get(jaxprs.open_jaxpr(jaxpr)), _latest.get(jaxprs.origin_of(jaxpr))
+    return latest is not None and (own is None or own.digests != latest.digests)
+
+
 def _changes_since(
     snapshot: ReadSnapshot, reach: ReachableValues, sites: Sites
 ) -> Iterator[ValueChange]:
@@ -289,18 +313,18 @@ def _finding_of(
             f"`{first.path}` {_ONCE[first.once][0]} only once, when `{name}` was traced, and that "
             f"value was frozen as a constant at {first.read}."
         )
-        outcome = "This call hit the cache, and so got the same stale value, not a new one."
+        outcome = "This call did not trace it again, and so got the same stale value."
     else:
         values = f" from {first.old} to {first.new}" if first.old and first.new else ""
         what = f"The {first.role} `{first.path}` changed{values} after `{name}` was traced."
         outcome = (
-            "This call hit the cache, and so still computed with the stale value that was frozen "
-            f"as a constant at {first.read}."
+            "This call did not trace it again, and so still computed with the stale value that was "
+            f"frozen as a constant at {first.read}."
         )
     if not sure:
         outcome = (
             f"It is read at {first.read}, in a branch that left no operation of its own. If that "
-            "branch was taken, this call hit the cache and computed with the stale value."
+            "branch was taken, this call computed with the stale value."
         )
     message = joined(what, outcome, f"The same goes for {quoted(others)}." if others else "")
     title = f"`{name}` {'uses' if sure else 'may use'} a stale `{first.path}`"

@@ -114,7 +114,7 @@ def _instructions(code: CodeType) -> Hashable:
     return code.co_code, code.co_names, tuple(constants)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, weakref_slot=True)
 class ReadSnapshot:
     """The values that a function reads, at one moment."""
 

@@ -29,6 +29,7 @@ SUITES = {
     ],
     "optax": ["optax/losses", "optax/transforms", "optax/schedules", "optax/tree_utils"],
 }
+_LOOPBACK_ONLY = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 _outcomes: dict[str, str] = {}
 _faults: dict[str, str] = {}
 
@@ -74,7 +75,9 @@ def run(project: str, source: Path, mode: str) -> list[dict[str, str]]:
         "THEIR_TESTS": str(report),
         "PYTHONPATH": str(Path(__file__).parent),
     }
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "their_tests", *SUITES[project]]
+    # Left to itself, pytest would climb up to this project's settings.
+    options = ["-q", "-p", "their_tests", "-c", "pyproject.toml", "--confcutdir", "."]
+    command = [*_LOOPBACK_ONLY, sys.executable, "-m", "pytest", *options, *SUITES[project]]
     with open(source / f"{mode}.log", "w") as log:
         subprocess.run(command, cwd=source, env=environment, stdout=log, stderr=log, check=False)
     return json.loads(report.read_text())

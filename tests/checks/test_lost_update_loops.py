@@ -69,7 +69,7 @@ def test_a_method_that_does_not_store_the_state():
         trainer = Trainer()
         return [trainer.train(x) for x in DATA[0]]
 
-    found(main, "lost-update", "`state`")
+    found(main, "lost-update", "`state`", is_note=True)
 
 
 def test_a_state_of_numpy_arrays():
@@ -154,6 +154,45 @@ def timed_on_real_batches():
     state = start()
     for x in DATA[0]:
         jax.block_until_ready(step(state, x))
+
+
+def timed_by_a_wait_for_the_loss():
+    state = start()
+    for x in DATA[0]:
+        _new, value = step(state, x)
+        value.block_until_ready()
+
+
+def timed_by_a_wait_at_the_end():
+    state = start()
+    for x in DATA[0]:
+        results = step(state, x)
+    jax.block_until_ready(results)
+    return state
+
+
+def compiled_for_each_length():
+    state = start()
+    for length in (2, 4, 8):
+        step(state, DATA[0, 0, :length])
+
+
+def looking_ahead_from_one_position():
+    move = jax.jit(lambda position, action: (position + action, jnp.sum(position * action)))
+    position = jnp.ones(3)
+
+    def reward_of(action):
+        _next_position, reward = move(position, action)
+        return reward
+
+    return max(reward_of(x) for x in DATA[0, 0])
+
+
+def a_total_that_starts_from_zero():
+    add = jax.jit(lambda mean, total, x: (0.9 * mean + x.mean(), total + x.sum()))
+    mean = jnp.float32(0)
+    for x in DATA[0]:
+        mean, _total = add(mean, 0.0, x)
 
 
 def collected():
@@ -267,6 +306,11 @@ def proposals_that_are_all_refused():
     [
         timed_on_slices,
         timed_on_real_batches,
+        timed_by_a_wait_for_the_loss,
+        timed_by_a_wait_at_the_end,
+        compiled_for_each_length,
+        looking_ahead_from_one_position,
+        a_total_that_starts_from_zero,
         collected,
         evaluated_with_the_step,
         tasks_that_want_only_the_loss,

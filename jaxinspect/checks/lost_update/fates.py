@@ -5,6 +5,7 @@ from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from ..._jax import frames
 from ...model.paths import Steps, steps_of
 from ...pysource.sites import Site
 from ...pysource.syntax import (
@@ -95,10 +96,21 @@ class Caller:
         given = [x.id for x in self._call.args[:1] if isinstance(x, ast.Name)]
         if any(starts_after(x, self._call) for y in given for x in reads_of(y, self._scope)):
             return True
-        targets = getattr(self._parents[self._call], "targets", ())
-        results = [y.id for x in targets for y in ast.walk(x) if isinstance(y, ast.Name)]
-        loops = self._loops_around(self._call)[:1]
-        return any(self._is_stored(x) for y in results for z in loops for x in reads_of(y, z))
+        inside = {x for loop in self._loops_around(self._call)[:1] for x in ast.walk(loop)}
+        return any(x in inside and self._is_stored(x) for x in self._reads_of_results)
+
+    @cached_property
+    def only_waits(self) -> bool:
+        """Whether all that it does with the results is to wait for them, as in timing."""
+        return bool(self._reads_of_results) and all(
+            any(map(_is_a_wait, self._around(x))) for x in self._reads_of_results
+        )
+
+    @cached_property
+    def _reads_of_results(self) -> list[ast.Name]:
+        targets = getattr(self._call and self._parents[self._call], "targets", ())
+        names = [y.id for x in targets for y in ast.walk(x) if isinstance(y, ast.Name)]
+        return [x for name in names for x in reads_of(name, self._scope)]
 
     def _follow(self, node: ast.AST, leaf: Leaf, names: frozenset[str]) -> Fate:
         """`names` are the variables that have held it on the way."""
@@ -189,6 +201,11 @@ class Caller:
 
 def _reach(fate: Fate) -> tuple[int, bool]:
     return _BY_REACH.index(fate.use), fate.is_chained
+
+
+def _is_a_wait(node: ast.AST) -> bool:
+    function = node.func if isinstance(node, ast.Call) else None
+    return getattr(function, "attr", getattr(function, "id", "")) in frames.BLOCKERS
 
 
 def _is_plain(parts: Sequence[ast.expr]) -> bool:

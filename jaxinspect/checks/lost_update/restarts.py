@@ -1,6 +1,7 @@
 """Calls of a step that start from one old state, though earlier calls gave a new one."""
 
 from collections.abc import Container, Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import islice, pairwise
 
 from ...execute.training import training_loop
@@ -20,6 +21,7 @@ _MOST_READ = 50_000
 """Of a function's calls, in search of those that start again."""
 _MOST_DEPTH = 4
 """So many operations back, arguments that were computed alike count as equal."""
+_ASSIGN = "Assign the result to the variable that the next call is given."
 
 
 class Restarts:
@@ -37,12 +39,15 @@ class Restarts:
         self._first, self._before, self._last = (log.as_pure(indices[n]) for n in (0, -2, -1))
         # The mutable arrays that it closes over come after these, and have no name.
         self._named = range(len(log.operation(indices[-1]).arguments))
+        self._trained = {n for x in results if x.has_gradient for n in x.of if n in self._named}
 
     def findings(self) -> Iterator[Finding]:
+        series = self._function.series
+        if series.count - len(series.functions) < FEWEST_CALLS - 1:
+            return  # A call of each shape only compiles it.
         updated = {n for x in self._results for n in x.of if n in self._named}
         fixed = self._shared(self._first, self._last, updated)
-        is_nested = sum(bool(loops_around(x)) for x in self._callers) > 1
-        may_restart = is_nested and any(x.has_gradient and x.of for x in self._results)
+        may_restart = self._trained and sum(bool(loops_around(x)) for x in self._callers) > 1
         if not ((fixed or may_restart) and (graph := self._function.trace.graph)):
             return
         finding = self._of_every_call(graph, fixed) if fixed else None
@@ -50,9 +55,16 @@ class Restarts:
             yield finding
 
     def _shared(self, one: LoggedOperation, other: LoggedOperation, among: set[int]) -> set[int]:
-        """The arguments that are one and the same in two calls."""
-        pairs = enumerate(zip(one.arguments, other.arguments, strict=False))
-        return {n for n, (x, y) in pairs if n in among and self._are_equal(one, x, other, y, 0)}
+        """The arguments that are the same in two calls.
+
+        Only trained ones are compared by value. A total or a hidden state often starts from zero.
+        """
+        return {
+            n
+            for n, (x, y) in enumerate(zip(one.arguments, other.arguments, strict=False))
+            if n in among
+            if x == y or (n in self._trained and self._are_equal(one, x, other, y, 0))
+        }
 
     def _varying(self, one: LoggedOperation, other: LoggedOperation) -> set[int]:
         pairs = enumerate(zip(one.arguments, other.arguments, strict=False))
@@ -73,7 +85,7 @@ class Restarts:
         pairs = zip(a.arguments, b.arguments, strict=True)
         return all(self._are_equal(a, x, b, y, depth - 1) for x, y in pairs)
 
-    def _fates(self, graph: Graph, results: dict[int, set[int]]) -> dict[int, Fate]:
+    def _fates(self, graph: Graph, results: Container[int]) -> dict[int, Fate]:
         """Of those results that the source lets go of, again and again."""
         caller, leaves = Caller(self._callers), leaves_of(graph.body.output_names, results)
         fates = {n: caller.fate_of(leaf) for n, leaf in leaves.items()}
@@ -104,28 +116,23 @@ class Restarts:
         if not is_stateful and any(map(fixed.isdisjoint, trained)):
             return None  # Each call trains a new model, which only shares a part of its start.
         olds = {n: old for n, old in self._new_versions(graph, fixed).items() if n in dropped}
-        fates = {n: x for n, x in self._fates(graph, olds).items() if not x.is_chained}
+        fates = self._fates(graph, {n for n, x in dropped.items() if x.of}) if olds else {}
+        fates = {n: x for n, x in fates.items() if n in olds and not x.is_chained}
         if not fates or (not is_stateful and self._is_partly_used(olds, fates)):
             return None
         varying = self._varying(self._before, self._last)
         if varying and _settings_among(graph, varying) == varying and training_loop(graph):
             return None  # Each call is a whole training, in a sweep.
-
-        def is_lost(position: int) -> bool:
-            version, fate = dropped[position], fates[position]
-            if is_stateful:  # Other results merely look like an input, as a residual does.
-                is_float = graph.outputs[position].type.is_inexact
-                return (
-                    fate.use is Use.UNREAD
-                    or version.has_gradient
-                    or not (version.whole and is_float)
-                )
-            # To time a step or to evaluate with it, one also calls it on the same state.
-            if fate.use is Use.IGNORED or not (version.has_gradient or fate.use is Use.UNREAD):
-                return False
-            return bool(varying) or (fate.use is not Use.DROPPED and fate.caller.awaits_a_change)
-
-        if not (lost := [*filter(is_lost, fates)]):
+        lost = [
+            n
+            for n, fate in fates.items()
+            if (
+                _is_left_behind(dropped[n], fate, graph.outputs[n])
+                if is_stateful
+                else _was_wanted(dropped[n], fate, bool(varying))
+            )
+        ]
+        if not lost:
             return None
         names = argument_names(graph, {n for position in lost for n in olds[position]})
         message = joined(
@@ -134,17 +141,20 @@ class Restarts:
             f"All its {self._function.series.count:,} calls start from the same old one, so each "
             "update is thrown away.",
         )
-        remedy = "Assign the result to the variable that the next call is given."
-        at = fates[lost[0]].caller.sites[0].location
-        return lost_state(self._function, at, names, message, remedy, "not-passed-on")
+        site = fates[lost[0]].caller.sites[0]
+        finding = lost_state(
+            self._function, site.location, names, message, _ASSIGN, "not-passed-on"
+        )
+        # A helper may use the step only for its loss.
+        return finding if is_stateful or loops_around(site) else _as_guess(finding, "only evaluate")
 
     def _of_stretches(self, graph: Graph) -> Finding | None:
         """A helper trains for a while, and the next call of that starts from the old state."""
-        trained = {n for x in self._results if x.has_gradient for n in x.of if n in self._named}
-        olds = self._new_versions(graph, trained)
-        fates = self._fates(graph, olds)
+        olds = self._new_versions(graph, self._trained)
+        fates = self._fates(graph, {n for n, x in enumerate(self._results) if x.of})
         # A caller that assigns the state to `_` wants only what else the helper returns.
         fates = {n: x for n, x in fates.items() if x.is_chained and x.use is not Use.IGNORED}
+        fates = {n: x for n, x in fates.items() if n in olds}
         lost = {n for position in fates for n in olds[position]}
         if not lost or self._is_partly_used(olds, fates):
             return None
@@ -154,8 +164,9 @@ class Restarts:
         outer = fate.caller.outer if fate.parameter else fate.caller
         varying = self._varying(*(self._log.as_pure(self._indices[n]) for n in starts[-2:]))
         is_awaited = bool(outer and outer.awaits_a_change)
-        if _settings_among(graph, varying) or not (varying or is_awaited):
-            return None  # It sweeps over a setting, or times the helper.
+        is_timed = fate.caller.only_waits or not (varying or is_awaited)
+        if is_timed or _settings_among(graph, varying):
+            return None
         return self._restarted(fate, argument_names(graph, lost), starts, is_awaited)
 
     def _starts(self, state: set[int]) -> Iterator[int]:
@@ -175,7 +186,7 @@ class Restarts:
             remedy = f"Return `{fate.parameter}`, and pass it to the next call of `{helper}`."
         else:
             why = f"`{site.function_text}` returns the new one, which is not passed to it again."
-            remedy = "Assign the result to the variable that the next call is given."
+            remedy = _ASSIGN
         steps = f"{', '.join(f'{n:,}' for n in starts[:-1])} and {starts[-1]:,}"
         message = joined(
             f"Steps {steps} of `{self._function.trace.name}` start from the same {names}, so the "
@@ -185,10 +196,30 @@ class Restarts:
         finding = lost_state(self._function, site.location, names, message, remedy, "restarted")
         finding.step = starts[1]
         # Separate trials from one start look just the same, unless they return it in vain.
-        if fate.parameter or not is_awaited:
-            finding.severity = "note"
-            finding.remedy += " If these are separate trials, all is well."
-        return finding
+        is_sure = is_awaited and not fate.parameter
+        return finding if is_sure else _as_guess(finding, "are separate trials")
+
+
+def _is_left_behind(version: Version, fate: Fate, result: Value) -> bool:
+    """For a function that does pass other results on to its next call."""
+    # Some results merely look like an input, as a residual does.
+    evolves = version.has_gradient or not (version.whole and result.type.is_inexact)
+    return evolves or (fate.use is Use.UNREAD and bool(loops_around(fate.caller.sites[0])))
+
+
+def _was_wanted(version: Version, fate: Fate, has_new_data: bool) -> bool:
+    """To time a step, to evaluate or to look ahead, one also calls it on the same state."""
+    caller = fate.caller
+    if fate.use is Use.IGNORED or caller.only_waits:
+        return False
+    if not (version.has_gradient or (fate.use is Use.UNREAD and loops_around(caller.sites[0]))):
+        return False
+    return has_new_data or (fate.use is not Use.DROPPED and caller.awaits_a_change)
+
+
+def _as_guess(finding: Finding, intent: str) -> Finding:
+    remedy = f"{finding.remedy} If these calls {intent}, all is well."
+    return replace(finding, severity="note", remedy=remedy)
 
 
 def _is_alike(old: Value, new: Value) -> bool:

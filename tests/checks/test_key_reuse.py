@@ -293,6 +293,10 @@ HEALTHY = {
     "one of two": lambda key: jnp.where(X > 0, noisy(key), random.uniform(key, (3,))),
     "a finite difference": lambda key: noisy(key, X + 0.1).sum() - noisy(key, X - 0.1).sum(),
     "shuffled alike": lambda key: (random.permutation(key, ROWS), random.permutation(key, X)),
+    "a subset of rows with their labels": lambda key: (
+        random.choice(key, ROWS, (2,), replace=False),
+        random.choice(key, X, shape=(2,), replace=False),
+    ),
     "a tree shuffled alike": lambda key: jax.tree.map(
         lambda x: random.permutation(key, x), [ROWS, X]
     ),
@@ -429,6 +433,25 @@ def test_a_draw_in_a_loop_whose_turns_each_end_in_a_score():
         for epoch in range(3):
             order = random.permutation(key, 3)  # <- here
             float(X[order].sum() * epoch)
+
+    found(main, KIND)
+
+
+@both_ways
+def test_two_draws_on_one_line_are_told_to_split(way):
+    def noise(key):
+        return random.normal(key, (3,)) + 1j * random.normal(key, (3,))  # <- here
+
+    finding = found(lambda: way(noise)(random.key(0)), KIND, "earlier on this line")
+    assert finding.remedy.startswith("Split first")
+
+
+def test_subsets_of_two_sizes_from_one_key_overlap():
+    def main():
+        key = random.key(0)
+        train = random.choice(key, 10, (6,), replace=False)
+        test = random.choice(key, 10, (2,), replace=False)  # <- here
+        return train, test
 
     found(main, KIND)
 

@@ -202,6 +202,16 @@ def test_updates_that_are_kept_get_no_alarm():
     assert_silent(main)
 
 
+def test_timing_an_update_gets_no_alarm():
+    def main():
+        base = jnp.zeros(4)
+        for n in range(4):
+            nudged = base.at[n].add(1.0)
+        nudged.block_until_ready()
+
+    assert_silent(main)
+
+
 def test_timing_a_step_or_evaluating_with_it_gets_no_alarm():
     def main():
         w = jnp.zeros(3)

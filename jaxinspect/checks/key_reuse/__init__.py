@@ -308,13 +308,17 @@ def _earlier(first: KeyUse, second: KeyUse, calls: tuple[Location, Location]) ->
         return (
             f"in an earlier iteration: steps {steps[0][0]} and {steps[0][1]} of the loop share it"
         )
+    if first.stack.user[:1] != second.stack.user[:1]:
+        return "earlier on this line"
+    if first.stack.user != second.stack.user:
+        return "here, as one line calls it twice with that key"
     return "on this same line, which runs twice or in a loop without a split"
 
 
 def _remedy(first: KeyUse, second: KeyUse) -> str:
     if first.seeds.isdisjoint(second.seeds):
         return "Seed once, and pass down keys from `jax.random.split` or `jax.random.fold_in`."
-    if first.lines == second.lines:
+    if first.lines == second.lines and first.stack.user == second.stack.user:
         return (
             "Give each step a new key: `key, subkey = jax.random.split(key)` and carry the new "
             "`key` on, or `jax.random.fold_in(key, step)`."

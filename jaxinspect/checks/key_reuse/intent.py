@@ -12,7 +12,7 @@ from ...jaxpr.bodies import bodies_of
 from ...model import Location
 from ...model.primitives import LOOPS
 from ...pysource.frames import Owner, frames_of
-from ...pysource.syntax import iterable_of, loops_around, text_at
+from ...pysource.syntax import expression_at, iterable_of, loops_around, text_at
 from ...pysource.usage import ValueUsage, usage_of
 from ..locations import EqnFrames
 from .dataflow import Interaction
@@ -104,10 +104,14 @@ def _line_of_grad(use: KeyUse) -> Location | None:
 
 def _are_shuffled_alike(first: KeyUse, second: KeyUse) -> bool:
     """True if one key permutes several arrays in the same way, such as inputs and labels."""
-    if {first.action, second.action} != {"permutation"} or first.shape[:1] != second.shape[:1]:
+    if first.action != second.action or first.shape[:1] != second.shape[:1]:
         return False
     if first.steps != second.steps or not (first.stack.user and second.stack.user):
         return False
+    if first.action != "permutation":
+        sizes = {_size_of_subset(x) for x in (first, second)}
+        if len(sizes) > 1 or None in sizes:
+            return False
     for ours, theirs in zip(first.stack.user, second.stack.user, strict=False):
         if ours is not theirs:
             return text_at(ours) != text_at(theirs)
@@ -117,6 +121,17 @@ def _are_shuffled_alike(first: KeyUse, second: KeyUse) -> bool:
     callers = {x.co_name for x, _ in frames_of(second.eqn_path[-1].eqn.source_info.traceback)}
     is_listed = bool(loops) and isinstance(iterable_of(loops[-1]), ast.Tuple | ast.List)
     return first.entry is second.entry and (is_listed or jax_frames.TREE_MAP in callers)
+
+
+def _size_of_subset(use: KeyUse) -> str | None:
+    """For `choice(key, rows, size, replace=False)`, which cuts a permutation short, its size."""
+    call = expression_at(use.stack.user[0])
+    if use.action != "choice" or not isinstance(call, ast.Call):
+        return None
+    given = dict(zip(("shape", "replace"), call.args[2:], strict=False))
+    given |= {x.arg: x.value for x in call.keywords if x.arg}
+    texts = {name: ast.unparse(x) for name, x in given.items()}
+    return texts.get("shape") if texts.get("replace") == "False" else None
 
 
 def _may_be_in_branch(use: KeyUse) -> bool:

@@ -20,6 +20,7 @@ from ..check import Check
 from ..locations import EqnFrames, node_at
 from ..programs import distinct_runs
 from ..sentences import clipped, joined
+from .fates import Caller
 from .reports import KIND, argument_names, lost_state
 from .restarts import FEWEST_CALLS, Restarts
 from .states import Version, Versions
@@ -59,7 +60,8 @@ class LostUpdates(Check):
             match expression_at(frames.user[0]):
                 case ast.Call(ast.Attribute(ast.Subscript(ast.Attribute(array, "at")))) as update:
                     site, statement = _receiver(frames.whole)
-                    if statement and (how := _how_lost(statement)):
+                    how = _how_lost(statement) if statement else ""
+                    if statement and how and not Caller([site]).only_waits:
                         yield self._of_array(run.trace, site, statement, update, array, how)
 
     def _of_array(

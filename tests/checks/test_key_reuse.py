@@ -727,3 +727,15 @@ def test_two_samplers_may_share_a_key_if_only_their_largest_gap_is_taken(summary
 
     [finding] = [x for x in recorded(main).diagnose() if x.kind == "key-reuse"]
     assert finding.severity == severity
+
+
+def test_one_key_for_an_action_and_for_the_step_that_takes_it():
+    act = jax.jit(lambda key, state: random.categorical(key, state))
+    move = jax.jit(lambda key, state, action: state + action * random.normal(key, (3,)))  # <- here
+
+    def main():
+        state = X
+        for key in random.split(random.key(0), 3):
+            state = move(key, state, act(key, state))
+
+    found(main, KIND, "categorical")

@@ -70,7 +70,7 @@ def interaction_of(first: KeyUse, second: KeyUse, history: OperationLog) -> Inte
         args = [*map(strong, operation.args)]
         mine, others = ([x for x in args if identity_of(x) in side] for side in (ours, theirs))
         if number == second.number and not all(map(is_key_like, mine)):
-            interaction.how = "combined"
+            interaction.how, interaction.is_read = "combined", True
             break
         if mine and others:
             interaction.how = _how(operation, identity_of(args[0]) in ours | theirs)

@@ -14,6 +14,7 @@ from ...pysource.syntax import (
     down_to_statement,
     expression_at,
     loops_around,
+    tree_of,
 )
 from .uses import Use, escapes, reads_of, starts_after
 
@@ -106,9 +107,32 @@ class Caller:
             any(map(_is_a_wait, self._around(x))) for x in self._reads_of_results
         )
 
+    @property
+    def only_makes_replacements(self) -> bool:
+        """Whether the results only go into bare calls such as `state.replace(params=new)`."""
+        holders = [self._parents[x] for x in self._reads_of_results]
+        return bool(holders) and all(
+            isinstance(x, ast.keyword) and isinstance(self._parents[self._parents[x]], ast.Expr)
+            for x in holders
+        )
+
+    @cached_property
+    def _looked_up(self) -> set[object]:
+        """The attributes and the keys that the file or cell may read."""
+        nodes = [*ast.walk(tree_of(self.sites[0].location.file))]
+        stored = {x for x in nodes if isinstance(getattr(x, "ctx", None), ast.Store)}
+        stored |= {x.slice for x in stored if isinstance(x, ast.Subscript)}
+        reads = (x for x in nodes if x not in stored)
+        return {
+            x.attr if isinstance(x, ast.Attribute) else x.value
+            for x in reads
+            if isinstance(x, ast.Attribute | ast.Constant)
+        }
+
     @cached_property
     def _reads_of_results(self) -> list[ast.Name]:
-        targets = getattr(self._call and self._parents[self._call], "targets", ())
+        statements = (x for x in self._around(self._call) if isinstance(x, ast.stmt))
+        targets = getattr(next(statements, None), "targets", ())
         names = [y.id for x in targets for y in ast.walk(x) if isinstance(y, ast.Name)]
         return [x for name in names for x in reads_of(name, self._scope)]
 
@@ -144,6 +168,9 @@ class Caller:
                 return Fate(Use.IGNORED, self)
             case ast.Name(name) if name not in names and not escapes(name, self._scope):
                 return self._of_variable(statement, name, leaf, names | {name})
+            case ast.Attribute(attr=name) | ast.Subscript(slice=ast.Constant(str(name))):
+                if name not in self._looked_up:  # As when it is misspelt.
+                    return Fate(Use.OVERWRITTEN, self)
         return Fate(Use.READ, self)
 
     def _of_variable(
@@ -194,8 +221,8 @@ class Caller:
         """Innermost first."""
         return [x for x in self._around(node) if isinstance(x, ast.For | ast.While)]
 
-    def _around(self, node: ast.AST) -> Iterator[ast.AST]:
-        while node in self._parents:
+    def _around(self, node: ast.AST | None) -> Iterator[ast.AST]:
+        while node and node in self._parents:
             yield (node := self._parents[node])
 
 

@@ -8,6 +8,7 @@ from ...recorder.entries import RecordedFunction
 from ..sentences import quoted
 
 KIND = "lost-update"
+FEWEST_CALLS = 3
 
 
 def lost_state(

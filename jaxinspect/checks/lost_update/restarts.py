@@ -12,11 +12,10 @@ from ...recorder.entries import RecordedFunction
 from ...replay.plans import LoggedOperation, LogReader
 from ..sentences import joined
 from .fates import Caller, Fate, leaves_of
-from .reports import argument_names, lost_state
+from .reports import FEWEST_CALLS, argument_names, lost_state
 from .states import Version
 from .uses import Use
 
-FEWEST_CALLS = 3
 _MOST_READ = 50_000
 """Of a function's calls, in search of those that start again."""
 _MOST_DEPTH = 4

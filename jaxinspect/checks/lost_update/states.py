@@ -1,15 +1,19 @@
 """Which values of a jaxpr are new versions of its inputs."""
 
 from collections.abc import Container, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ...capture.kernels import Kernel
 from ...hooks import tags
+from ...jaxpr.bodies import walk
 from ...jaxpr.jaxprs import Equation, Jaxpr, Literal, open_jaxpr
 from ...model.primitives import COPIES, RESHAPES
 from ...model.tensor import squeezed
 from ...pysource.sites import Sites
+from ...replay.plans import LogReader, OutOfReachError
 from ..programs import LocatingAnalysis
 
 _SAME = COPIES | {"select_n", "max", "min", "clamp"}
@@ -36,17 +40,6 @@ class Version:
 class Versions(LocatingAnalysis[Version]):
     bottom = Version()
 
-    def __init__(self, jaxpr: Jaxpr, sites: Sites, gradients: Container[int] = ()) -> None:
-        """`gradients` has the inputs that come from a backward pass of another function."""
-        super().__init__(sites)
-        self.steps: dict[int, tuple[Equation, ...]] = {}
-        """For each input, the path of the first equation that adds a gradient's step to it."""
-        inputs = [
-            Version(has_gradient=True) if n in gradients else Version(frozenset([n]))
-            for n in range(len(open_jaxpr(jaxpr).invars))
-        ]
-        self.results = self.run(jaxpr, inputs)
-
     def join(self, facts: Sequence[Version]) -> Version:
         return Version(
             frozenset(n for x in facts for n in x.whole),
@@ -65,14 +58,7 @@ class Versions(LocatingAnalysis[Version]):
     def transfer(self, eqn: Equation, operands: Sequence[Version]) -> Sequence[Version]:
         has_gradient = any(x.has_gradient for x in operands)
         version = replace(self._carried(eqn, operands), has_gradient=has_gradient)
-        if has_gradient and eqn.primitive.name in ("add", "sub") and not self._is_in_a_loss():
-            for position in version.of:
-                self.steps.setdefault(position, tuple(self.path))
         return [version] * len(eqn.outvars)
-
-    def _is_in_a_loss(self) -> bool:
-        """There, `y - prediction` looks like a step once the prediction has been trained."""
-        return any(tags.marks_of(x.source_info.name_stack).is_differentiated for x in self.path)
 
     def _carried(self, eqn: Equation, operands: Sequence[Version]) -> Version:
         op, shapes = eqn.primitive.name, [np.shape(x.aval) for x in eqn.invars]
@@ -90,3 +76,66 @@ class Versions(LocatingAnalysis[Version]):
         if op in _SAME:
             return self.join(operands[1:] if op == "select_n" else operands)
         return self.bottom
+
+
+class Updates(Versions):
+    """What one function does to its inputs."""
+
+    def __init__(self, jaxpr: Jaxpr, sites: Sites, gradients: Container[int] = ()) -> None:
+        """`gradients` has the inputs that come from a backward pass of another function."""
+        super().__init__(sites)
+        self.steps: dict[int, tuple[Equation, ...]] = {}
+        """For each input, the path of the first equation that adds a gradient's step to it."""
+        self.evolving: set[int] = set()
+        """The inputs that take a step on top of another, as a loop's carry does."""
+        inputs = [
+            Version(has_gradient=True) if n in gradients else Version(frozenset([n]))
+            for n in range(len(open_jaxpr(jaxpr).invars))
+        ]
+        self.results = self.run(jaxpr, inputs)
+
+    def transfer(self, eqn: Equation, operands: Sequence[Version]) -> Sequence[Version]:
+        results = super().transfer(eqn, operands)
+        is_sum = eqn.primitive.name in ("add", "sub")
+        if is_sum and results[0].has_gradient and not self._is_in_a_loss():
+            for position in results[0].of:
+                self.steps.setdefault(position, tuple(self.path))
+            self.evolving.update(n for x in operands if x.has_gradient for n in x.of)
+        return results
+
+    def _is_in_a_loss(self) -> bool:
+        """There, `y - prediction` looks like a step once the prediction has been trained."""
+        return any(tags.marks_of(x.source_info.name_stack).is_differentiated for x in self.path)
+
+
+class Gradients:
+    """Knows the jitted functions that only take a gradient, and leave the step to other code."""
+
+    def __init__(self, sites: Sites) -> None:
+        self._sites = sites
+        self._known: dict[Kernel, list[int]] = {}
+
+    def of(self, kernel: Kernel) -> list[int]:
+        """The positions of the results that depend on its backward pass."""
+        if kernel not in self._known:
+            jaxpr = kernel.jitted_jaxpr()
+            updates = Updates(jaxpr, self._sites) if jaxpr and has_backward(jaxpr) else None
+            results = updates.results if updates and not updates.steps else ()
+            self._known[kernel] = [n for n, x in enumerate(results) if x.has_gradient]
+        return self._known[kernel]
+
+    def given_to(self, log: LogReader, index: int) -> set[int]:
+        """The arguments of a call that come from such a function."""
+        found = set[int]()
+        with suppress(OutOfReachError):
+            call = log.operation(index)
+            for position, value in enumerate(call.arguments):
+                maker = log.maker_of(value)
+                is_other = maker and maker.kernel is not call.kernel
+                if maker and is_other and maker.results.index(value) in self.of(maker.kernel):
+                    found.add(position)
+        return found
+
+
+def has_backward(jaxpr: Jaxpr) -> bool:
+    return any(tags.marks_of(x[-1].source_info.name_stack).is_backward for x in walk(jaxpr))

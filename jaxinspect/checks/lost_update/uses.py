@@ -5,7 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
 
-from ...pysource.syntax import FunctionNode
+from ...pysource.sites import Site
+from ...pysource.syntax import FunctionNode, down_to_statement, expression_at
+
+_HOLDERS = ast.BinOp, ast.Tuple, ast.List, ast.Dict, ast.ListComp, ast.DictComp
 
 
 class Use(Enum):
@@ -21,23 +24,21 @@ class Use(Enum):
 
 
 @dataclass(frozen=True)
-class CallStatement:
-    """A statement that is a call, or that assigns the result of one."""
+class Statement:
+    """An expression by itself, or one that is assigned."""
 
     statement: ast.Expr | ast.Assign
-    call: ast.Call
+    value: ast.expr
     scope: ast.AST
     """The function around it, or else the file or cell."""
     loop: ast.For | ast.While | None
     """The innermost one in that scope."""
 
     @classmethod
-    def of(cls, nodes: Sequence[ast.AST]) -> "CallStatement | None":
+    def of(cls, nodes: Sequence[ast.AST]) -> "Statement | None":
         """`nodes` lead from a module down to the statement. None for any other statement."""
         *around, statement = nodes
         if not isinstance(statement, ast.Expr | ast.Assign):
-            return None
-        if not isinstance(statement.value, ast.Call):
             return None
         start = max(n for n, x in enumerate(around) if isinstance(x, FunctionNode | ast.Module))
         loops = [x for x in around[start:] if isinstance(x, ast.For | ast.While)]
@@ -83,20 +84,45 @@ class CallStatement:
     def reads_itself(self) -> bool:
         """Whether it assigns to a variable that it reads, as `x = f(x)` does."""
         names = [x.id for x in self.targets if isinstance(x, ast.Name)]
-        return any(reads_of(name, self.call) for name in names)
+        return any(reads_of(name, self.value) for name in names)
 
     @property
     def has_varying_arguments(self) -> bool:
         """Whether an argument uses a variable that the loop assigns, or calls something."""
         inside = ast.walk(self.loop) if self.loop else ()
         assigned = {x.id for x in inside if isinstance(x, ast.Name) and type(x.ctx) is ast.Store}
-        parts = (y for x in (*self.call.args, *self.call.keywords) for y in ast.walk(x))
-        has_call = any(isinstance(x, ast.Call) for x in parts)
-        return has_call or any(reads_of(name, self.call) for name in assigned)
+        has_call = any(
+            isinstance(x, ast.Call) and x is not self.value for x in ast.walk(self.value)
+        )
+        return has_call or any(reads_of(name, self.value) for name in assigned)
+
+    @property
+    def lost_targets(self) -> list[bool]:
+        return [self.use_of(x) is not Use.READ for x in self.targets]
 
     def _loops(self) -> list[ast.AST]:
         loops = (x for x in ast.walk(self.scope) if isinstance(x, ast.For | ast.While))
         return [x for x in loops if self.statement in ast.walk(x)]
+
+
+def receiver_of(sites: Sequence[Site]) -> tuple[Site, Statement] | None:
+    """The statement that gets what the first of `sites` computes, past functions that return it.
+
+    `sites` are the user's, and run outward. None if the result first goes into some call.
+    """
+    for site in sites:
+        nodes, node = down_to_statement(site.location), expression_at(site)
+        parents = (
+            {y: x for x in ast.walk(nodes[-1]) for y in ast.iter_child_nodes(x)} if nodes else {}
+        )
+        while isinstance(holder := parents.get(node), _HOLDERS):  # type: ignore[arg-type]
+            node = holder
+        # Before Python 3.12 a comprehension has a frame of its own, which returns it.
+        if isinstance(holder, ast.Lambda | ast.Return) or site.code.co_name.endswith("comp>"):
+            continue
+        statement = Statement.of(nodes) if nodes else None
+        return (site, statement) if statement and statement.value is node else None
+    return None
 
 
 def escapes(name: str, scope: ast.AST) -> bool:

@@ -1,0 +1,93 @@
+"""A gradient's step that a loop outside jit adds to the same old array again and again."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+from ...hooks import tags
+from ...model import Finding
+from ...model.primitives import COPIES
+from ...pysource.sites import Site, Sites
+from ...recorder.entries import RecordedOperation
+from ...replay.plans import LoggedOperation, OutOfReachError
+from ...replay.steps import Steps
+from ..locations import EqnFrames
+from ..sentences import clipped, joined
+from .fates import Caller
+from .reports import FEWEST_CALLS, KIND
+from .states import Gradients, Version, Versions
+from .uses import receiver_of
+
+
+def lost_steps(steps: Steps, sites: Sites, gradients: Gradients) -> Iterator[Finding]:
+    repeats = defaultdict[tuple[tuple[Site, ...], frozenset[int]], list[LoggedOperation]](list)
+    for operation, logged, old in _first_steps(steps, sites, gradients):
+        repeats[EqnFrames.of([operation.source.traceback], sites).user, old].append(logged)
+    repeated = {stack: x for (stack, _), x in repeats.items() if len(x) >= FEWEST_CALLS}
+    lost: dict[Site, None] = {}
+    for stack, (first, *_, last) in repeated.items():
+        if first.arguments == last.arguments or not (found := receiver_of(stack)):
+            continue
+        site, statement = found
+        with suppress(OutOfReachError):
+            # One step from a common start needs only some of the results. Training needs all.
+            is_training = site is stack[0] and any(steps.log.fed_by(last.index, first.index))
+            judge = any if is_training else all
+            if judge(statement.lost_targets) and not Caller([site]).only_waits:
+                lost[site] = None
+    return map(_finding_at, lost)
+
+
+def _first_steps(
+    steps: Steps, sites: Sites, gradients: Gradients
+) -> Iterator[tuple[RecordedOperation, LoggedOperation, frozenset[int]]]:
+    """The loose operations that add a gradient to values which had none, with their numbers."""
+    known: dict[int, Version] = {}
+    versions = Versions(sites)
+    for entry in steps.kept:
+        for operation in entry.operations:
+            is_backward = not entry.is_call and _is_backward(operation)
+            if operation.index is None or not (known or is_backward or entry.is_call):
+                continue
+            try:
+                logged = steps.log.operation(operation.index)
+            except OutOfReachError:
+                continue
+            if is_backward or entry.is_call:
+                made = range(len(logged.results)) if is_backward else gradients.of(logged.kernel)
+                known |= {logged.results[n]: Version(has_gradient=True) for n in made}
+                continue
+            operands = [known.get(x) or Version(frozenset([x])) for x in logged.arguments]
+            fresh = {n for x in operands if not x.has_gradient for n in x.whole | x.decayed}
+            results = _applied(operation, operands, versions)
+            for value, result in zip(logged.results, results, strict=False):
+                if entry.trace is None and result.has_gradient and (old := result.of & fresh):
+                    yield operation, logged, old
+                # A new parameter starts afresh, or all that it predicts would count as a gradient.
+                if not (result.whole and result.is_changed):
+                    known[value] = result
+
+
+def _is_backward(operation: RecordedOperation) -> bool:
+    return tags.marks_of(operation.source.name_stack).is_backward
+
+
+def _applied(
+    operation: RecordedOperation, operands: Sequence[Version], versions: Versions
+) -> Sequence[Version]:
+    if operation.primitive.name == "jit":
+        return versions.run(operation.params["jaxpr"], operands)
+    if operation.primitive.name in COPIES:
+        return operands
+    return [Version(has_gradient=any(x.has_gradient for x in operands))] * len(operation.results)
+
+
+def _finding_at(site: Site) -> Finding:
+    message = joined(
+        f"`{clipped(' '.join(site.text.split()), 80)}` makes new values, and changes nothing in "
+        "place.",
+        "They are thrown away, so each pass adds its gradient to the same old ones.",
+    )
+    remedy = "Assign each result to the variable that the next pass reads."
+    title = "An update from a gradient is thrown away"
+    return Finding(KIND, "warning", site.location, title, message, remedy, cause="not-passed-on")

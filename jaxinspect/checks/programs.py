@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic
 
 from ..execute.runs import Run, Runs
+from ..hooks import tags
 from ..jaxpr.bodies import bodies_of, walk
 from ..jaxpr.dataflow import Fact, ForwardAnalysis
-from ..jaxpr.jaxprs import Equation
+from ..jaxpr.jaxprs import Equation, Jaxpr
 from ..pysource.sites import Sites
 from ..recorder.entries import RecordedOperation
 from .locations import EqnFrames
@@ -39,6 +40,10 @@ def distinct_runs(runs: Runs, screen: Screen) -> Iterator[Run]:
         if found and key not in seen:
             seen.add(key)
             yield runs.run_of(entry)
+
+
+def has_backward(jaxpr: Jaxpr) -> bool:
+    return any(tags.marks_of(x[-1].source_info.name_stack).is_backward for x in walk(jaxpr))
 
 
 class LocatingAnalysis(ForwardAnalysis[Fact], Generic[Fact]):

@@ -54,6 +54,13 @@ def guarded_nodes(body: Body) -> set[Node]:
     }
 
 
+def may_be_unselected(frame: Frame, node: Node) -> bool:
+    """True if the node feeds only a select, as a branch of a `cond` under `vmap` does."""
+    if node in guarded_nodes(frame.body):
+        return True
+    return bool(frame.parent and frame.node and may_be_unselected(frame.parent, frame.node))
+
+
 def _ops_of(node: Node) -> set[str]:
     return {node.op}.union(*(_ops_of(inner) for body in node.bodies for inner in body.nodes))
 

@@ -18,13 +18,13 @@ from ...recorder.entries import RecordedFunction, RunEntry
 from ...replay.plans import OutOfReachError
 from ..check import Check
 from ..locations import EqnFrames, node_at
-from ..programs import distinct_runs
+from ..programs import distinct_runs, has_backward
 from ..sentences import clipped
 from .eager import lost_steps
 from .fates import Caller
 from .reports import FEWEST_CALLS, KIND
 from .restarts import Restarts
-from .states import Gradients, Updates, has_backward
+from .states import Gradients, Updates
 from .unreturned import unreturned
 from .uses import Statement, Use
 

@@ -8,13 +8,12 @@ import numpy as np
 
 from ...capture.kernels import Kernel
 from ...hooks import tags
-from ...jaxpr.bodies import walk
 from ...jaxpr.jaxprs import Equation, Jaxpr, Literal, open_jaxpr
 from ...model.primitives import COPIES, RESHAPES
 from ...model.tensor import squeezed
 from ...pysource.sites import Sites
 from ...replay.plans import LogReader, OutOfReachError
-from ..programs import LocatingAnalysis
+from ..programs import LocatingAnalysis, has_backward
 
 _SAME = COPIES | {"select_n", "max", "min", "clamp"}
 
@@ -135,7 +134,3 @@ class Gradients:
                 if maker and is_other and maker.results.index(value) in self.of(maker.kernel):
                     found.add(position)
         return found
-
-
-def has_backward(jaxpr: Jaxpr) -> bool:
-    return any(tags.marks_of(x[-1].source_info.name_stack).is_backward for x in walk(jaxpr))

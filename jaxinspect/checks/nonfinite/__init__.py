@@ -6,6 +6,7 @@ and `first_sight` words them.
 
 `search` follows one element back through a run, by way of `elements`, and `runs` carries that
 search into earlier runs. `report` turns the root cause into a finding, in the words of `causes`.
+`choices` starts such a search from a NaN that no result shows.
 """
 
 from collections import Counter
@@ -26,6 +27,7 @@ from ...recorder.entries import RunEntry, Series, readable
 from ...replay.plans import OutOfReachError
 from ..check import Check, Evidence, Outcome, Unchecked
 from ..sentences import joined
+from .choices import nans_in_choices
 from .elements import is_finite
 from .first_sight import HANDLED, KIND, at_first_sight, only_read, severity_of
 from .given import is_intended
@@ -96,7 +98,10 @@ class Nonfinite(Check):
         yield from asides.values()
         # A line that is at fault needs no note that it may be harmless.
         yield from (x for at, x in notes.items() if at not in found or x.cause == _LOST)
-        yield from self._without_runs(faults)
+        yield from (unkept := [*self._without_runs(faults)])
+        if not (found or unkept):
+            hidden = nans_in_choices(self.runs, self.sites, self._batch_sizes, progress)
+            yield from {x.location: x for x in hidden if x.location not in notes}.values()
         yield from self._unchecked(entries)
 
     def _explained(
@@ -180,11 +185,7 @@ class Nonfinite(Check):
                 bad_runs.tell(finding, result)
                 if result.is_handled:
                     finding.severity, finding.message = "note", joined(finding.message, HANDLED)
-                origin = provenance.source.ref.outermost
-                if finding.trace and origin.run.trace is finding.trace:
-                    finding.step, finding.loop_steps = origin.run.number, provenance.loop_steps()
-                if origin.run.is_rewritten:
-                    finding.node, finding.path, finding.loop_steps = None, (), {}
+                provenance.date(finding)
                 yield finding
                 if finding.severity == "error":
                     reached = provenance.reached()

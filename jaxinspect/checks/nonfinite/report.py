@@ -78,6 +78,14 @@ class Provenance:
         loops = [x.id for x in self._recorded(ref)[:-1] if x.op in LOOPS][len(outer) :]
         return outer | dict(zip(loops, loop_steps_of(ref.frame).values(), strict=False))
 
+    def date(self, finding: Finding) -> None:
+        """Give a finding the call and the loop steps of the root cause."""
+        run = self.source.ref.outermost.run
+        if finding.trace and run.trace is finding.trace:
+            finding.step, finding.loop_steps = run.number, self.loop_steps()
+        if run.is_rewritten:
+            finding.node, finding.path, finding.loop_steps = None, (), {}
+
     def _recorded(self, ref: ElementRef) -> tuple[Node, ...]:
         if not (ref.holder and ref.node):
             return ()

@@ -8,17 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from ...execute.frames import Frame, UnavailableError
+from ...execute.frames import Frame, UnavailableError, descend
 from ...execute.runs import NotReplayableError, Run, Runs
 from ...hooks import executables
-from ...model import Location
+from ...jaxpr.paths import EqnPath
+from ...model import Location, Node
 from ...model.progress import Progress
 from ...recorder.entries import RunEntry, Series, readable
 from ...replay.plans import OutOfReachError
+from ..locations import eqn_path_within
 from . import elements
 from .elements import ElementIndex
 from .report import Provenance
-from .results import BadResult
+from .results import BadResult, ResultName
 from .search import BatchSizes, ElementRef, RootCause, holders, is_like, is_nonfinite, trace_back
 
 _MOST_REPLAYED = 64
@@ -58,10 +60,36 @@ class RunSearch:
             remedy = _COMPILE_INSIDE if executables.is_opaque(run.jaxpr) else _BY_HAND
             reason = f"the result depends on {error.cause}"
             raise NotReplayableError(run.name, reason, remedy) from None
+        return self._provenance(entry, source, result.name, is_backward, batch_sizes)
+
+    def node_at(
+        self, entry: RunEntry, eqn_path: EqnPath, steps: Sequence[int]
+    ) -> tuple[Run, Frame, Node] | None:
+        """Replay up to an equation, at these steps of the loops around it."""
+        run, frame = self._open(entry)
+        inner = None if run.is_rewritten else eqn_path_within(run, entry, eqn_path)
+        reached = descend(frame, inner, lambda loop, _: steps[loop]) if inner else None
+        return reached and (run, *reached)
+
+    def provenance_from(
+        self, start: ElementRef, name: ResultName, batch_sizes: BatchSizes
+    ) -> Provenance:
+        """For a bad element inside a run that `node_at` gave. Raises `UnavailableError`."""
+        source, is_backward = self._source_of(start)
+        return self._provenance(self._entries[start.run], source, name, is_backward, batch_sizes)
+
+    def _provenance(
+        self,
+        entry: RunEntry,
+        source: RootCause,
+        name: ResultName,
+        is_backward: bool,
+        batch_sizes: BatchSizes,
+    ) -> Provenance:
         step = entry.number if entry.trace and entry.series.count > 1 else None
         entry = self._entries[source.ref.outermost.run]
         calls = entry.series.count if entry.trace else 1
-        return Provenance(source, result.name, is_backward, batch_sizes, calls, step)
+        return Provenance(source, name, is_backward, batch_sizes, calls, step)
 
     def takes_nan(self, entry: RunEntry) -> bool:
         """False also where the run's inputs are out of reach."""

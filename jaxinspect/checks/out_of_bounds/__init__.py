@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from ...execute.frames import Frame, UnavailableError, descend
+from ...execute.masks import may_be_unselected
 from ...execute.runs import NotReplayableError
 from ...execute.taps import Reading, Tap, Taps
 from ...hooks.replaying import replaying
@@ -19,7 +20,7 @@ from ...recorder.entries import RecordedOperation, RunEntry, Series
 from ..check import Check, Outcome
 from ..locations import EqnFrames, eqn_path_within, locate, loop_steps_of
 from .accesses import IndexingCall, IndexingOp, OutOfBoundsIndex, describe, is_access, remedy
-from .intent import is_masked, is_sentinel, may_be_masked, may_be_unselected
+from .intent import is_masked, is_sentinel, may_be_masked
 from .shards import Unsharded, as_recorded, frame_of, without_shards
 
 _EXAMINED = 3

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from ...execute.frames import Frame
-from ...execute.masks import guarded_nodes, is_hidden
+from ...execute.masks import is_hidden
 from ...jaxpr import side_effects
 from ...model import Node
 from ...recorder.entries import RecordedOperation, RunEntry
@@ -84,10 +84,3 @@ def _affected(access: IndexingOp, operands: list[Any], is_bad: Any) -> Any | Non
 
 def _adds_nothing(updates: Any, is_bad: Any) -> bool:
     return updates.shape[: is_bad.ndim] == is_bad.shape and not updates[is_bad].any()
-
-
-def may_be_unselected(frame: Frame, node: Node) -> bool:
-    """True if the node feeds only a select, as a branch of a `cond` under `vmap` does."""
-    if node in guarded_nodes(frame.body):
-        return True
-    return bool(frame.parent and frame.node and may_be_unselected(frame.parent, frame.node))

@@ -173,3 +173,37 @@ def test_a_residual_that_is_read_only_after_training_gets_no_alarm():
         return residual
 
     assert_silent(main)
+
+
+def test_the_residual_of_a_differential_equation_gets_no_alarm():
+    def main():
+        times, rate = jnp.linspace(0, 1, 9), jnp.float32(0.5)
+        force = jnp.cos(times)
+        for _ in range(5):
+            residual = force - jax.vmap(jax.grad(lambda t, rate=rate: jnp.sin(rate * t)))(times)
+            rate += 0.1
+        return residual
+
+    assert_silent(main)
+
+
+def test_fresh_moments_for_each_task_get_no_alarm():
+    def score(params, moments, x):
+        updates, _ = ADAM.update(jax.grad(loss)(params, x), moments)
+        return loss(optax.apply_updates(params, updates), x)
+
+    state, jitted = (start(), ADAM.init(start())), jax.jit(score)
+    assert_silent(lambda: [jitted(*state, x) for x in BATCHES])
+    assert_silent(lambda: jax.jit(lambda *s: jax.lax.map(lambda x: score(*s, x), BATCHES))(*state))
+
+
+def test_results_that_are_stored_in_rows_get_no_alarm():
+    step = jax.jit(lambda params, x: (descended(params, x), loss(params, x)))
+
+    def main():
+        params, rows = start(), []
+        for x in BATCHES:
+            rows.append(row := {})
+            row["adapted"], row["loss"] = step(params, x)
+
+    assert_silent(main)

@@ -23,19 +23,34 @@ def lost_steps(steps: Steps, sites: Sites, gradients: Gradients) -> Iterator[Fin
     repeats = defaultdict[tuple[tuple[Site, ...], frozenset[int]], list[LoggedOperation]](list)
     for operation, logged, old in _first_steps(steps, sites, gradients):
         repeats[EqnFrames.of([operation.source.traceback], sites).user, old].append(logged)
-    repeated = {stack: x for (stack, _), x in repeats.items() if len(x) >= FEWEST_CALLS}
+    repeated = {key: x for key, x in repeats.items() if len(x) >= FEWEST_CALLS}
+    differentiated = _differentiated(steps, gradients) if repeated else set()
     lost: dict[Site, None] = {}
-    for stack, (first, *_, last) in repeated.items():
+    for (stack, old), (first, *_, last) in repeated.items():
         if first.arguments == last.arguments or not (found := receiver_of(stack)):
             continue
         site, statement = found
+        # An optimiser returns its moments beside the updates. A residual only looks like a step.
+        has_moments = site is stack[0] and len(statement.targets) > 1
+        if site in lost or not (has_moments or old <= differentiated):
+            continue
         with suppress(OutOfReachError):
-            # One step from a common start needs only some of the results. Training needs all.
-            is_training = site is stack[0] and any(steps.log.fed_by(last.index, first.index))
-            judge = any if is_training else all
-            if judge(statement.lost_targets) and not Caller([site]).only_waits:
+            is_training = has_moments and any(steps.log.fed_by(last.index, first.index))
+            if statement.loses_a_state(is_training) and not Caller([site]).only_waits:
                 lost[site] = None
     return map(_finding_at, lost)
+
+
+def _differentiated(steps: Steps, gradients: Gradients) -> set[int]:
+    """The values that were given to a function which takes a gradient."""
+    found: set[int] = set()
+    for entry in steps.kept:
+        if entry.trace and entry.index is not None:
+            with suppress(OutOfReachError):
+                logged = steps.log.operation(entry.index)
+                if entry.trace.kind == "grad" or gradients.of(logged.kernel):
+                    found.update(logged.arguments)
+    return found
 
 
 def _first_steps(

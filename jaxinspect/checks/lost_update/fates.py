@@ -14,6 +14,7 @@ from ...pysource.syntax import (
     down_to_statement,
     expression_at,
     loops_around,
+    root_of,
     tree_of,
 )
 from .uses import Use, escapes, reads_of, starts_after
@@ -169,7 +170,9 @@ class Caller:
             case ast.Name(name) if name not in names and not escapes(name, self._scope):
                 return self._of_variable(statement, name, leaf, names | {name})
             case ast.Attribute(attr=name) | ast.Subscript(slice=ast.Constant(str(name))):
-                if name not in self._looked_up:  # As when it is misspelt.
+                # It goes where the old one came from, but under a name that nothing reads.
+                is_beside = self._call and reads_of(root_of(target) or "", self._call)
+                if is_beside and name not in self._looked_up:
                     return Fate(Use.OVERWRITTEN, self)
         return Fate(Use.READ, self)
 

@@ -3,13 +3,14 @@
 from collections.abc import Container, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from ...capture.kernels import Kernel
 from ...hooks import tags
 from ...jaxpr.jaxprs import Equation, Jaxpr, Literal, open_jaxpr
-from ...model.primitives import COPIES, RESHAPES
+from ...model.primitives import COPIES, RESHAPES, Link
 from ...model.tensor import squeezed
 from ...pysource.sites import Sites
 from ...replay.plans import LogReader, OutOfReachError
@@ -86,7 +87,7 @@ class Updates(Versions):
         self.steps: dict[int, tuple[Equation, ...]] = {}
         """For each input, the path of the first equation that adds a gradient's step to it."""
         self.evolving: set[int] = set()
-        """The inputs that take a step on top of another, as a loop's carry does."""
+        """The inputs whose steps a loop carries on."""
         inputs = [
             Version(has_gradient=True) if n in gradients else Version(frozenset([n]))
             for n in range(len(open_jaxpr(jaxpr).invars))
@@ -99,7 +100,14 @@ class Updates(Versions):
         if is_sum and results[0].has_gradient and not self._is_in_a_loss():
             for position in results[0].of:
                 self.steps.setdefault(position, tuple(self.path))
-            self.evolving.update(n for x in operands if x.has_gradient for n in x.of)
+        return results
+
+    def _loop(
+        self, tests: Sequence[Link[Any]], step: Link[Any], operands: list[Version]
+    ) -> list[Version]:
+        results = super()._loop(tests, step, operands)
+        carried = (operands[n] for n in step.carried_operands)
+        self.evolving.update(n for x in carried if x.has_gradient for n in x.of)
         return results
 
     def _is_in_a_loss(self) -> bool:

@@ -40,7 +40,10 @@ def unreturned(
     if not (stepped and (graph := function.trace.graph)):
         return
     has_refs, name = last.index != indices[-1], function.trace.name
-    for site, lost in _lost_by_site(function, updates, stepped):
+    is_training = bool(updates.evolving) or (
+        len(indices) > 1 and any(log.fed_by(last.index, log.as_pure(indices[-2]).index))
+    )
+    for site, lost in _lost_by_site(function, updates, stepped, is_training):
         names = argument_names(graph, lost)
         if lost <= looped:
             why, remedy = (
@@ -60,7 +63,7 @@ def _is_repeated(path: Sequence[Equation]) -> bool:
 
 
 def _lost_by_site(
-    function: RecordedFunction, updates: Updates, positions: set[int]
+    function: RecordedFunction, updates: Updates, positions: set[int], is_training: bool
 ) -> Iterator[tuple[Site, set[int]]]:
     """The user's lines that step these inputs, and whose source lets go of the outcome."""
     by_sites: dict[tuple[Site, ...], set[int]] = {}
@@ -75,9 +78,9 @@ def _lost_by_site(
         if lost != stepped and isinstance(statement.statement, ast.Expr):
             continue  # A bare call of which some update is kept works in place.
         if site is sites[0]:
-            is_unused = any(statement.lost_targets)
+            is_unused = statement.loses_a_state(is_training)
         else:  # It may be any of what a helper returns, or the end of a whole training.
-            is_unused = all(statement.lost_targets) and lost.isdisjoint(updates.evolving)
+            is_unused = statement.loses_a_state(False) and lost.isdisjoint(updates.evolving)
         if is_unused or Caller([site]).only_makes_replacements:
             yield site, lost
 

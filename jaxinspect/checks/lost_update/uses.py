@@ -96,9 +96,10 @@ class Statement:
         )
         return has_call or any(reads_of(name, self.value) for name in assigned)
 
-    @property
-    def lost_targets(self) -> list[bool]:
-        return [self.use_of(x) is not Use.READ for x in self.targets]
+    def loses_a_state(self, is_training: bool) -> bool:
+        """One step from a common start needs only some of its results. Training needs all."""
+        are_lost = [self.use_of(x) is not Use.READ for x in self.targets]
+        return any(are_lost) if is_training else all(are_lost)
 
     def _loops(self) -> list[ast.AST]:
         loops = (x for x in ast.walk(self.scope) if isinstance(x, ast.For | ast.While))

@@ -18,6 +18,7 @@ from ..execute.runs import NotReplayableError, Run
 from ..graph.build import build_graph
 from ..hooks.replaying import replaying
 from ..jaxpr import jaxprs
+from ..jaxpr.bodies import constants_in
 from ..jaxpr.jaxprs import Equation
 from ..jaxpr.side_effects import on_contents
 from ..pysource.sites import at_user
@@ -29,7 +30,7 @@ from ..transforms.staging import stage
 from .callbacks import CallbackTable, callback_tables
 from .source import python_source
 from .source.text import comment
-from .standalone import NotPortableError, Standalone, constants_in
+from .standalone import NotPortableError, Standalone
 
 Typed = tuple[Any, Any]
 """An array, or a Python number, with its abstract value."""

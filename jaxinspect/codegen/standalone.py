@@ -8,11 +8,10 @@ from typing import Any
 
 import jax
 
-from ..jaxpr import jaxprs
-from ..jaxpr.bodies import bodies_of, walk
+from ..jaxpr.bodies import walk
 from ..jaxpr.host_callbacks import callback_of
 from ..jaxpr.interpreter import REBUILDABLE, zeros_like_results
-from ..jaxpr.jaxprs import Equation, Jaxpr, Literal
+from ..jaxpr.jaxprs import Equation
 from ..model.primitives import BRANCHES, CALLS
 from ..pysource.frames import Owner, frames_of
 from ..pysource.functions import owner_of_function
@@ -23,19 +22,6 @@ from .source.import_paths import home_of
 
 class NotPortableError(ValueError):
     """Part of a program cannot be written with JAX alone. The message names it."""
-
-
-def constants_in(closed: Jaxpr) -> dict[int, tuple[Any, Any]]:
-    """Each array that a jaxpr captures, at any depth, with its type, by `id`."""
-    found = {}
-    bodies = [closed, *(body for path in walk(closed) for _, body in bodies_of(path[-1]))]
-    for body in bodies:
-        for var, value in jaxprs.constants_of(body).items():
-            found[id(value)] = value, var.aval
-        for eqn in jaxprs.open_jaxpr(body).eqns:
-            literals = (x for x in eqn.invars if isinstance(x, Literal) and x.aval.shape)
-            found.update({id(x.val): (x.val, x.aval) for x in literals})
-    return found
 
 
 class Standalone(OneDevice):

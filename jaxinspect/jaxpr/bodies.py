@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 from .._jax.jaxprs import scan_layout
 from ..model.primitives import Arity, Link, entry_of, feeds_of
-from .jaxprs import JAXPR_TYPES, Equation, Jaxpr, open_jaxpr
+from .jaxprs import JAXPR_TYPES, Equation, Jaxpr, Literal, constants_of, open_jaxpr
 
 Params = dict[str, Any]
 T = TypeVar("T")
@@ -132,3 +132,16 @@ def walk(jaxpr: Jaxpr, *, revisit: bool = False) -> Iterator[tuple[Equation, ...
                 yield from visit(inner, path)
 
     return visit(jaxpr, ())
+
+
+def constants_in(closed: Jaxpr) -> dict[int, tuple[Any, Any]]:
+    """Each array that a jaxpr captures, at any depth, with its type, by `id`."""
+    found = {}
+    bodies = [closed, *(body for path in walk(closed) for _, body in bodies_of(path[-1]))]
+    for body in bodies:
+        for var, value in constants_of(body).items():
+            found[id(value)] = value, var.aval
+        for eqn in open_jaxpr(body).eqns:
+            literals = (x for x in eqn.invars if isinstance(x, Literal) and x.aval.shape)
+            found.update({id(x.val): (x.val, x.aval) for x in literals})
+    return found

@@ -149,8 +149,10 @@ class _ReadCollector:
                 return
         names = [chain_of(target) for target in targets]
         is_in_place = isinstance(node, ast.Expr) or any(len(x) > 1 for x in names)
-        if is_in_place and any(x[0] in self._parameters for x in names):
-            names.append((result,))  # A library such as NNX returns what is changed in place.
+        # A library such as NNX returns what is changed in place. `ref[...] = x` is an effect too.
+        is_argument = any(x[0] in self._parameters for x in names)
+        if is_in_place and (is_argument or any(x[-1] == str(...) for x in names)):
+            names.append((result,))
         read = self._read(node.value, guards) if node.value else []
         is_step = isinstance(node, ast.AugAssign)
         self.found.steps |= {

@@ -154,6 +154,8 @@ class ValueAccess:
     use: NameRead | None = None
     is_sure: bool = True
     """False under an `if` whose outcome is unknown."""
+    is_item: bool = False
+    """Whether the expression only names something that holds the value."""
 
 
 class ReachableValues:
@@ -240,7 +242,9 @@ class ReachableValues:
         elif matters and not place.is_traced and len(self.reads) < _MOST_READS:
             parts = _usable_parts(place)
         for part in parts:
-            self._take_whole(ValueAccess(part, access.code, access.node), matters, depth + 1)
+            is_item = access.is_item or not isinstance(place.value, MethodType)
+            inner = ValueAccess(part, access.code, access.node, is_item=is_item)
+            self._take_whole(inner, matters, depth + 1)
 
     def _note(self, access: ValueAccess, matters: bool) -> None:
         place = access.place

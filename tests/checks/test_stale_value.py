@@ -505,3 +505,78 @@ def test_executables_for_each_of_several_settings_are_frozen_on_purpose():
         return [variant(X) for variant in variants]
 
     assert_silent(main)
+
+
+def weights():
+    return {"w": jnp.ones(3), "b": jnp.zeros(())}
+
+
+def grown(params):
+    return jax.tree.map(lambda x: x + 1, params)
+
+
+TEMPLATES = {
+    "zeros": lambda tree: jax.tree.map(jnp.zeros_like, tree),
+    "structure": lambda tree: jax.tree.unflatten(jax.tree.structure(tree), [X[0], X[1]]),
+    "moments": lambda tree: optax.adam(0.1).init(tree),
+    "count": lambda tree: sum(x.size for x in jax.tree.leaves(tree)),
+    "names": lambda tree: dict.fromkeys(tree, 1.0),
+}
+
+
+@pytest.mark.parametrize("use", TEMPLATES.values(), ids=TEMPLATES)
+def test_a_tree_that_lends_only_its_shapes_gets_no_alarm(use):
+    def main():
+        params = weights()
+        step = jax.jit(lambda x: (x, use(params)))
+        for _ in range(4):
+            step(1.0)
+            params = grown(params)
+
+    assert_silent(main)
+
+
+@stale("config['rate']")
+def test_a_setting_beside_a_template_is_still_watched():
+    config = {"rate": 0.1, "params": weights()}
+    step = jax.jit(
+        lambda: jax.tree.map(lambda x: jnp.full_like(x, 1), config["params"])["w"] * config["rate"]
+    )
+    for turn in range(40):
+        step()  # <- here
+        config["params"] = grown(config["params"])
+        config["rate"] = 0.1 if turn < 30 else 0.2
+
+
+@stale("params['w']")
+def test_a_tree_that_numpy_converts_while_tracing():
+    params = weights()
+    step = jax.jit(lambda x: x * jax.tree.map(np.float16, params)["w"])
+    for _ in range(2):
+        step(X)  # <- here
+        params = grown(params)
+
+
+@stale("params[")
+def test_a_tree_that_the_body_of_a_scan_closes_over():
+    params = weights()
+
+    def body(total, _):
+        return total + sum(x.sum() for x in jax.tree.leaves(params)), None
+
+    for _ in range(3):
+        lax.scan(body, jnp.zeros(()), length=2)  # <- here
+        params = grown(params)
+
+
+@stale("params[")
+def test_a_tree_that_is_closed_over_beside_a_mutable_array():
+    params, total = weights(), jax.new_ref(jnp.zeros(()))
+
+    @jax.jit
+    def add():
+        total[...] += sum(x.sum() for x in jax.tree.leaves(params))
+
+    for _ in range(3):
+        add()  # <- here
+        params = grown(params)

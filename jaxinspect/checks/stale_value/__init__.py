@@ -42,6 +42,7 @@ from .snapshots import (
     frozen_in,
     has_no_tracers,
     lookups_to_repeat,
+    sizes_of,
     snapshot_of,
 )
 
@@ -147,19 +148,20 @@ class StaleValues(Check):
                 self._loops[active] = weakref.ref(function)
 
     @handles(trace_staged)
-    def on_trace_staged(self, active: ActiveTrace, jaxpr: Any, _: Any) -> None:
-        self._thread.traced = active.function_id, self.traces.is_users(active)
+    def on_trace_staged(self, active: ActiveTrace, jaxpr: Any, consts: Any) -> None:
+        hoisted = sizes_of(consts)
+        self._thread.traced = active.function_id, self.traces.is_users(active), hoisted
         if (reference := self._loops.pop(active, None)) and (function := reference()):
             _bodies[jaxprs.origin_of(jaxpr)] = (
                 reference,
-                snapshot_of(ReachableValues(Invocation(function), _callback_codes)),
+                snapshot_of(ReachableValues(Invocation(function), _callback_codes), jaxpr, hoisted),
             )
 
     @handles(looked_up)
     def on_looked_up(
         self, function: Any, jit_info: Any, args: Any, kwargs: Any, jaxpr: Any
     ) -> None:
-        traced, is_users = vars(self._thread).pop("traced", (None, False))
+        traced, is_users, hoisted = vars(self._thread).pop("traced", (None, False, {}))
         monitor = self._monitors_by_jaxpr.setdefault(jaxprs.open_jaxpr(jaxpr), _EntryMonitor)
         if traced != id(function):
             if not are_unchanged(monitor.looks):
@@ -168,7 +170,7 @@ class StaleValues(Check):
             call = origins.jit_invocation(function, jit_info, args, kwargs)
             origin = origins.of_jit(call, sys._getframe())
             _frozen[jaxprs.open_jaxpr(jaxpr)] = _latest[jaxprs.origin_of(jaxpr)] = snapshot_of(
-                ReachableValues(origin.call or call, _callback_codes)
+                ReachableValues(origin.call or call, _callback_codes), jaxpr, hoisted
             )
         else:
             monitor.looks = ()
@@ -244,7 +246,7 @@ class StaleValues(Check):
             return
         reach, key = ReachableValues(origin.call or call, _callback_codes), jaxprs.open_jaxpr(jaxpr)
         if (snapshot := _frozen.get(key)) is None:
-            snapshot = _frozen[key] = snapshot_of(reach)
+            snapshot = _frozen[key] = snapshot_of(reach, jaxpr, {})
             snapshot.digests.update(frozen_in(jaxpr, reach, self.sites))
         monitor.searches += self._compare(origin.name, snapshot, reach)
         if monitor.searches >= _MOST_SEARCHES:
@@ -252,7 +254,7 @@ class StaleValues(Check):
         elif is_staging or jaxprs.is_checking_leaks() or not has_no_tracers(reach):
             monitor.active = id(active_traces.current())
         else:
-            monitor.looks = lookups_to_repeat(reach)
+            monitor.looks = lookups_to_repeat(reach, snapshot)
             _monitors.add(monitor)
 
     def _compare(self, name: str, snapshot: ReadSnapshot, reach: ReachableValues) -> bool:

@@ -7,8 +7,8 @@ import time
 import weakref
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from types import BuiltinMethodType, CodeType, FunctionType, MethodType
 from typing import Any
@@ -17,7 +17,8 @@ import jax
 import numpy as np
 
 from ...jaxpr import jaxprs
-from ...jaxpr.bodies import walk
+from ...jaxpr.bodies import constants_in, walk
+from ...model.paths import steps_of
 from ...pysource.frames import Owner, frames_of, owner_of
 from ...pysource.functions import closure_of, layers_of, name_of
 from ...pysource.lookups import function_reads
@@ -34,6 +35,8 @@ _MOST_BYTES = 2**20
 _SAMPLED = 2**14
 _DEEPEST = 8
 ReadKey = tuple[str, str]
+Sizes = dict[int, int]
+"""Those of arrays, by `id`."""
 _CLOCKS = (time.time, time.time_ns, time.perf_counter, time.monotonic)
 _GENERATORS = (np.random.RandomState, np.random.Generator, random.Random)
 _QUICK_LINKS, _QUICK_BYTES = 32, 4096
@@ -121,6 +124,7 @@ class ReadSnapshot:
     digests: dict[ReadKey, ValueDigest]
     once: dict[ReadKey, str]
     """The reads that Python would evaluate again on each call: a `draw` or a `counter`."""
+    templates: frozenset[ReadKey]
 
 
 def _reads_of(reach: ReachableValues) -> dict[ReadKey, ValueAccess]:
@@ -134,13 +138,40 @@ def _reads_of(reach: ReachableValues) -> dict[ReadKey, ValueAccess]:
     }
 
 
-def snapshot_of(reach: ReachableValues) -> ReadSnapshot:
+def snapshot_of(reach: ReachableValues, jaxpr: Any, hoisted: Sizes) -> ReadSnapshot:
+    """`hoisted` has the constants of the trace that its jaxpr may take as inputs."""
     reads = _reads_of(reach)
     digests = {name: x for name, access in reads.items() if (x := digest_of(access.place.value))}
+    templates = frozenset(_templates(reads, jaxpr, hoisted))
+    digests |= {name: replace(digests[name], array=None) for name in templates}
     once = {name: "counter" for name, access in reach.reads.items() if _is_counter(access)}
     if not reach.reseeds:
         once |= {name: "draw" for name, access in reads.items() if _is_draw(access)}
-    return ReadSnapshot(digests, once)
+    return ReadSnapshot(digests, once, templates)
+
+
+def sizes_of(constants: Iterable[Any]) -> Sizes:
+    return {id(x): getattr(x, "size", 1) for x in constants}
+
+
+def _templates(reads: dict[ReadKey, ValueAccess], jaxpr: Any, hoisted: Sizes) -> list[ReadKey]:
+    """The arrays in a tree that lend the trace only their shapes, as for `zeros_like`.
+
+    One whose values it took is among its constants, if perhaps in another dtype. A tree of only
+    scalars may have been read as Python numbers.
+    """
+    items = {name: x for name, x in reads.items() if x.is_item and _is_array(x.place.value)}
+    if not (trees := {x.node for x in items.values() if x.place.value.size > 1}):
+        return []
+    constants = hoisted | sizes_of(x for x, _ in constants_in(jaxpr).values())
+    read = {id(x.place.value) for x in reads.values()}
+    converted = {size for key, size in constants.items() if key not in read}
+    return [
+        name
+        for name, x in items.items()
+        if x.node in trees and id(x.place.value) not in constants
+        if x.place.value.size not in converted
+    ]
 
 
 def _is_counter(access: ValueAccess) -> bool:
@@ -164,9 +195,17 @@ def has_no_tracers(reach: ReachableValues) -> bool:
     return not any(isinstance(x.place.value, jax.core.Tracer) for x in reach.reads.values())
 
 
-def lookups_to_repeat(reach: ReachableValues) -> list[RepeatableLookup]:
+def lookups_to_repeat(reach: ReachableValues, snapshot: ReadSnapshot) -> list[RepeatableLookup]:
     """Return lookups that give the very same values while nothing is reassigned or mutated."""
-    places = [access.place for access in _reads_of(reach).values()]
+    # A template may be replaced at every step, and so may the containers that hold it.
+    paths = (steps_of(path) for _, path in snapshot.templates)
+    holders = {"".join(x[:n]) for x in paths for n in range(1, len(x))}
+    places = [
+        access.place
+        for name, access in _reads_of(reach).items()
+        if name not in snapshot.templates
+        if not (name[1] in holders and isinstance(access.place.value, dict | list | tuple))
+    ]
     looks = [*{_identity(link[0]): link for place in places for link in place.links}.values()]
     sized = [(x.value, len(x.value)) for x in places if type(x.value) in (list, dict, set)]
     arrays = [(x.value, _checksum(x.value)) for x in places if isinstance(x.value, np.ndarray)]

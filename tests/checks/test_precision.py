@@ -607,3 +607,23 @@ def test_a_shard_map_that_draws_random_numbers_is_compared(axes):
         return x + jax.random.normal(keys[0], (1,))
 
     assert "the precision of" not in assert_silent(lambda: step(*arguments)).unchecked
+
+
+def test_a_fit_that_had_converged_before_the_recording_gets_no_alarm():
+    rows = np.random.default_rng(0).normal(size=(16, 4)).astype("float32")
+    targets = np.tanh(rows.sum(-1))
+
+    @jax.jit
+    def descend(w, rate):
+        return w - rate * jax.grad(lambda w: jnp.mean((rows @ w - targets) ** 2))(w)
+
+    def train(w, rate, steps):
+        for _ in range(steps):
+            w = descend(w, rate)
+        return w
+
+    fitted = train(jnp.ones(4), 0.01, 5000)
+    assert np.array_equal(fitted, descend(fitted, 0.01))
+    assert_silent(lambda: train(fitted, 0.01, 10))
+    [finding] = recorded(lambda: train(jnp.ones(4), 1e-9, 10)).diagnose()
+    assert (finding.title, finding.phase) == ("Updates round away", None)

@@ -30,6 +30,8 @@ _NEGLIGIBLE = 1e-10
 """An update of this share of a value would not move it in any number of steps."""
 _STEADY = 0.25
 """An update that changes by more than this when the state is nudged has converged."""
+_AT_MINIMUM = 1e-4
+"""So has a descent that is within this share of its minimum."""
 _PASSING = COPIES | RESHAPES | {"select_n"}
 _EAGER_ADDITIONS = frozenset({"add", "sub", "subtract"})
 
@@ -186,6 +188,7 @@ def measured(trial: Trial, pairs: Mapping[int, int]) -> dict[Any, Updates]:
         if updates.is_stalled:
             updates.is_steady = _is_steady(trial, members[key], updates)
             updates.finding = finding_at(run, nodes[key], "update", *updates.words())
+            updates.finding.phase = None  # An update belongs to neither pass.
     return found
 
 
@@ -208,7 +211,11 @@ def _is_steady(
     for (given, _, exact), old, new in zip(members, olds, news, strict=True):
         before = on_host(exact) - on_host(plain.value(given))
         change += float(np.square(np.abs(on_host(new) - on_host(old) - before)).sum())
-    return change < (_STEADY * updates.repeats) ** 2 * updates.total
+    steady = _STEADY
+    if any(x.phase == "backward" for x in trial.run.graph.nodes):
+        # A nudge is one rounding, so the minimum lies about 1 / `steady` roundings away.
+        steady = min(steady, errors.eps_of(updates.dtype) / _AT_MINIMUM)
+    return change < (steady * updates.repeats) ** 2 * updates.total
 
 
 def _is_lasting(early: Updates | None, late: Updates) -> bool:

@@ -248,7 +248,7 @@ def call_at(stack: Stack, depth: int) -> Call | None:
     if module := module_of(site.code):
         kind, name = "module", module
     elif site.owner is Owner.USER:
-        if site.code.co_name in _UNNAMED:
+        if site.location.function in _UNNAMED:
             return None
         name = function_name(site.code)
     elif caller and caller.owner is Owner.USER and caller.callee and via is CalledVia.DIRECT:

@@ -2,7 +2,9 @@
 
 import linecache
 import re
-import sys
+from types import CodeType
+
+from ..model.shell import running_shell
 
 foreign_cells: dict[str, int | None] = {}
 """In a worker, the cell numbers of the notebook that its tasks came from."""
@@ -12,7 +14,7 @@ _FILE = re.compile(r"""[^\s"'()]*ipykernel_\d+[/\\]\d+\.py|<ipython-input-[\w-]+
 def cell_number(filename: str) -> int | None:
     if filename in foreign_cells:
         return foreign_cells[filename]
-    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    shell = running_shell()
     if shell and not hasattr(shell.compile, "format_code_name"):  # IPython 7, as on Colab.
         if named := re.match(r"<ipython-input-(\d+)-", filename):
             return int(named[1])
@@ -23,6 +25,11 @@ def cell_number(filename: str) -> int | None:
     label = shell and shell.compile.format_code_name(filename)
     number = label and re.search(r"\d+", label[1])
     return int(number[0]) if number else None
+
+
+def function_name(code: CodeType) -> str:
+    """IPython 7 names the code of each statement in a cell after its line."""
+    return "<module>" if code.co_name.startswith("<cell line: ") else code.co_name
 
 
 def with_cell_names(text: str) -> str:

@@ -13,7 +13,7 @@ from itertools import takewhile
 from types import CodeType, FrameType
 
 from ..model import Location
-from .cells import cell_number
+from .cells import cell_number, function_name
 from .frames import Owner, outward, owner_of
 
 _OPERATORS = {
@@ -105,7 +105,7 @@ class Sites:
             return self.at(code, first * 2)
         lines, cell = self._file(code.co_filename)
         line = spans[index][0] or code.co_firstlineno
-        location = Location(code.co_filename, line, code.co_name, cell, lines)
+        location = Location(code.co_filename, line, function_name(code), cell, lines)
         return Site(code, offset, spans[index], owner_of(code.co_filename), location)
 
     def _file(self, filename: str) -> tuple[Sequence[str], int | None]:

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from ..model.progress import Progress, silent
+from ..model.shell import running_shell
 from . import units
 
 _QUIET_S = 5.0
@@ -16,8 +17,7 @@ _WIDTH = 72
 
 def notebook() -> Any:
     """IPython's shell, if this is a kernel. It does not import IPython."""
-    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
-    return shell if hasattr(shell, "kernel") else None
+    return shell if hasattr(shell := running_shell(), "kernel") else None
 
 
 def is_on_terminal() -> bool:

@@ -205,3 +205,27 @@ def test_the_first_failing_step_is_exported(tmp_path):
 
     again = finished([*RUN, "--export", "bad", "train.py", "60"], tmp_path)
     assert again.returncode == 2 and "cannot export to bad: it is not empty" in again.stderr
+
+
+def test_a_periodic_save_imports_nothing_of_ipython_behind_the_scripts_back(tmp_path):
+    (tmp_path / "job.py").write_text("""\
+import builtins, os, threading, time
+import IPython, jax
+
+plain, foreign = builtins.__import__, set()
+
+def watched(name, globals=None, *rest, **named):
+    if threading.current_thread() is not threading.main_thread():
+        foreign.update({name.split(".")[0], (globals or {}).get("__name__", "").split(".")[0]})
+    return plain(name, globals, *rest, **named)
+
+builtins.__import__ = watched
+jax.jit(lambda x: x + 1)(1.0)
+while not os.path.exists("run.jir"):
+    time.sleep(0.05)
+print(sorted(foreign & {"IPython", "traitlets"}))
+""")
+    done = subprocess.run(
+        [*RUN, "-o", "run.jir", "job.py"], cwd=tmp_path, capture_output=True, text=True, timeout=120
+    )
+    assert (done.returncode, done.stdout) == (0, "[]\n"), done.stderr

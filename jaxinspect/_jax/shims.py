@@ -131,6 +131,16 @@ def with_consts(jaxpr: Any, consts: Any) -> Any:
     return jaxpr.with_consts(consts) if hasattr(jaxpr, "with_consts") else jaxpr
 
 
+def constants_of(frame: Any) -> dict[Any, Any]:
+    """Of a jaxpr that is being built, by variable. JAX 0.7.2 pairs each with its original."""
+    return {var: x[-1] if isinstance(x, tuple) else x for var, x in frame.constvar_to_val.items()}
+
+
+def unwrapped_literal(value: Any) -> Any:
+    """Outside jit, JAX 0.7.2 wraps a NumPy residual in a type that lacks most operators."""
+    return value.val if type(value).__name__ == "LiteralArray" else value
+
+
 def results_of_rule(returned: Any) -> Any:
     """The arrays that a flattened custom rule returned. Later releases pair them with logs."""
     return returned[0] if returned and isinstance(returned[0], list | tuple) else returned

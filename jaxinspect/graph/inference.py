@@ -7,7 +7,7 @@ Within a call such as `jnp.mean`, equations are aligned in reverse order by what
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Hashable
-from itertools import groupby
+from itertools import groupby, pairwise
 
 from ..model import Call, Node, Value
 from ..model.primitives import REMATS
@@ -66,8 +66,18 @@ def infer_pairs(
     guessed: set[int] = set()
     cursor = len(calls)
     previous: tuple[Hashable, Call | None] = None, None
-    runs = groupby(backward, lambda node: (node.call, line_of(node), node.role == "recomputed"))
-    for (operation, line, is_recomputed), run in runs:
+    # A `cond` transposes to one `cond`, so a second in a row belongs to the call before.
+    repeats = {y for x, y in pairwise(backward) if x.op == y.op == "cond" and x.call is y.call}
+
+    def run_of(node: Node) -> tuple[Call | None, Hashable, bool, Node | None]:
+        return (
+            node.call,
+            line_of(node),
+            node.role == "recomputed",
+            node if node in repeats else None,
+        )
+
+    for (operation, line, is_recomputed, repeat), run in groupby(backward, run_of):
         nodes, found = list(run), by_line.get(line, [])
         invocation: Call | None = operation
         stack = stack_of(nodes[0])
@@ -85,7 +95,7 @@ def infer_pairs(
             candidates = calls[found[-1]]
         else:
             # The same line again is the call before. A line not passed yet starts a new pass.
-            is_again = line == previous[0] and invocation is not previous[1]
+            is_again = line == previous[0] and (invocation is not previous[1] or bool(repeat))
             cursor = found[bisect_right(found, cursor - is_again) - 1]
             candidates, previous = calls[cursor], (line, invocation)
         results = [x for x in candidates if x.role != "residual" or is_recomputed] or candidates

@@ -83,7 +83,7 @@ class ActiveTrace:
     def closed_over(self) -> dict[Var, Any]:
         """The value behind each constant of the jaxpr that is being built."""
         frame = self.frame()
-        return dict(frame.constvar_to_val) if frame else {}
+        return shims.constants_of(frame) if frame else {}
 
     def owns(self, value: Any) -> bool:
         """Whether this is one of this trace's own tracers."""

@@ -109,7 +109,7 @@ def test_a_state_that_is_dropped(way):
     def main(step, state, batches):
         for tokens in batches:
             _new_state, loss = step(state, tokens)
-            assert float(loss) > 0
+            assert np.mean(np.asarray(loss)) > 0
 
     [finding] = alarms(recorded(lambda: main(*spread(way, step))).diagnose())
     has_no_result_paths = way == "pmap" and jax.__version_info__ < (0, 9)

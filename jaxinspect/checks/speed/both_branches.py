@@ -95,7 +95,10 @@ class BothBranches(Check):
         for code, offset in frames_of(traceback):
             owner = owner_of(code.co_filename)
             if owner is Owner.USER:
-                return self.sites.at(code, offset).location if entry_point in _CONDS else None
+                site = self.sites.at(code, offset)
+                if is_in_library and entry_point not in _CONDS:  # It may have a decorator.
+                    entry_point = site.callee.rpartition(".")[2]
+                return site.location if entry_point in _CONDS else None
             if owner is not Owner.JAX:
                 if not is_in_library and entry_point not in _CONDS:
                     break

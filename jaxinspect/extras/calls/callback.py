@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ..._jax import shims
 from ...hooks import active_traces, callbacks, events
 from ...hooks.callbacks import callback_ran
 from ...jaxpr.host_callbacks import DeclaredCallback, identity_of
@@ -225,7 +226,7 @@ def with_rules(
 
     @functools.wraps(bwd, assigned=("__name__",), updated=())
     def backward(residuals: Any, cotangent: Any) -> Any:
-        found = bwd(unbox(residuals), cotangent)
+        found = bwd(unbox(jax.tree.map(shims.unwrapped_literal, residuals)), cotangent)
         remedy = f"Return a tuple with a cotangent, or None, for each argument of {name}."
         if len(types) == 1 and not isinstance(found, tuple):
             found = (found,)

@@ -12,6 +12,8 @@ from ..pysource.sites import Sites
 from ..recorder.entries import RecordedOperation
 from .locations import EqnFrames
 
+EAGER_ADDITIONS = frozenset({"add", "sub", "subtract"})
+"""The names of the operations that add or subtract outside jit."""
 Screen = Callable[[Any, Sequence[tuple[int, ...]]], bool]
 """Takes a primitive and the shapes of its operands."""
 

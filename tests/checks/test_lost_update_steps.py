@@ -1,5 +1,7 @@
 """A gradient's step that is lost where it is computed: under jit, in a scan or outside both."""
 
+import timeit
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -205,5 +207,15 @@ def test_results_that_are_stored_in_rows_get_no_alarm():
         for x in BATCHES:
             rows.append(row := {})
             row["adapted"], row["loss"] = step(params, x)
+
+    assert_silent(main)
+
+
+def test_timing_a_step_outside_jit_gets_no_alarm():
+    def main():
+        params, x = start(), jnp.asarray(BATCHES[0])
+        timeit.timeit(lambda: descended(params, x), number=4)
+        for _ in range(4):
+            descended(params, x)
 
     assert_silent(main)

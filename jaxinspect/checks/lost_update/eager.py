@@ -12,6 +12,7 @@ from ...recorder.entries import RecordedOperation
 from ...replay.plans import LoggedOperation, OutOfReachError
 from ...replay.steps import Steps
 from ..locations import EqnFrames
+from ..programs import EAGER_ADDITIONS
 from ..sentences import clipped, joined
 from .fates import Caller
 from .reports import FEWEST_CALLS, KIND
@@ -20,6 +21,9 @@ from .uses import receiver_of
 
 
 def lost_steps(steps: Steps, sites: Sites, gradients: Gradients) -> Iterator[Finding]:
+    loose = (x for entry in steps.kept if entry.trace is None for x in entry.operations)
+    if not any(x.params.get("name") in EAGER_ADDITIONS for x in loose):
+        return iter(())
     repeats = defaultdict[tuple[tuple[Site, ...], frozenset[int]], list[LoggedOperation]](list)
     for operation, logged, old in _first_steps(steps, sites, gradients):
         repeats[EqnFrames.of([operation.source.traceback], sites).user, old].append(logged)
@@ -34,6 +38,8 @@ def lost_steps(steps: Steps, sites: Sites, gradients: Gradients) -> Iterator[Fin
         has_moments = site is stack[0] and len(statement.targets) > 1
         if site in lost or not (has_moments or old <= differentiated):
             continue
+        if statement.loop and not statement.has_varying_arguments:
+            continue  # It times a step.
         with suppress(OutOfReachError):
             is_training = has_moments and any(steps.log.fed_by(last.index, first.index))
             if statement.loses_a_state(is_training) and not Caller([site]).only_waits:

@@ -1,12 +1,11 @@
 """Follows one leaf of a call's result through the user's source, and out through its callers."""
 
 import ast
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from ..._jax import frames
-from ...model.paths import Steps, steps_of
 from ...pysource.sites import Site
 from ...pysource.syntax import (
     MUTATORS,
@@ -17,36 +16,10 @@ from ...pysource.syntax import (
     root_of,
     tree_of,
 )
+from .leaves import Leaf
 from .uses import Use, escapes, reads_of, starts_after
 
 _BY_REACH = Use.IGNORED, Use.DROPPED, Use.UNREAD, Use.OVERWRITTEN, Use.READ
-
-
-@dataclass(frozen=True)
-class Leaf:
-    """Where the leaf lies within a value, and where the others do."""
-
-    path: Steps
-    others: Mapping[Steps, bool]
-    """With whether each is a part of the same state."""
-
-    def within(self, step: str) -> "Leaf":
-        """Its place in `value[step]`."""
-        return Leaf(self.path[1:], {x[1:]: y for x, y in self.others.items() if x[:1] == (step,)})
-
-    def packed(self, position: int, length: int) -> "Leaf":
-        """Its place in a tuple that holds the value."""
-        beside: dict[Steps, bool] = {(str(n),): False for n in range(length) if n != position}
-        inside = {(str(position), *x): y for x, y in self.others.items()}
-        return Leaf((str(position), *self.path), beside | inside)
-
-
-def leaves_of(paths: Sequence[str], state: Container[int]) -> dict[int, Leaf]:
-    """For the results at `state`. A path that is not like `result[0].params` says nothing."""
-    split = [[x.strip(".[]'\"") for x in steps_of(path)] for path in paths]
-    found = [tuple(x[1:]) if x[:1] == ["result"] else () for x in split]
-    every = {x: n in state for n, x in enumerate(found)}
-    return {n: Leaf(x, every) for n, x in enumerate(found) if n in state}
 
 
 @dataclass(frozen=True)
@@ -94,7 +67,8 @@ class Caller:
 
         It then reads the call's first argument again, or collects a result in each pass.
         """
-        assert isinstance(self._call, ast.Call)
+        if not isinstance(self._call, ast.Call):
+            return False
         given = [x.id for x in self._call.args[:1] if isinstance(x, ast.Name)]
         if any(starts_after(x, self._call) for y in given for x in reads_of(y, self._scope)):
             return True
@@ -145,10 +119,10 @@ class Caller:
                 return Fate(Use.READ if is_shown else Use.DROPPED, self)
             case ast.Attribute(attr=step) | ast.Subscript(slice=ast.Constant(step)):
                 if leaf.path[:1] == (str(step),):
-                    return self._follow(parent, leaf.within(str(step)), names)
+                    return self._follow(parent, leaf.unpacked(), names)
                 # To log `state.step` is not to say that only the loss is wanted.
-                if picked := leaf.within(str(step)).others:
-                    return Fate(Use.UNREAD if all(picked.values()) else Use.IGNORED, self)
+                if picked := leaf.value.parts.get(str(step)):
+                    return Fate(Use.UNREAD if picked.is_state else Use.IGNORED, self)
             case ast.Tuple(parts) if _is_plain(parts):
                 return self._follow(parent, leaf.packed(parts.index(node), len(parts)), names)  # type: ignore[arg-type]
             case ast.Return() if self.outer:
@@ -164,7 +138,7 @@ class Caller:
             case ast.Tuple(parts) | ast.List(parts) if _is_plain(parts):
                 for n, part in enumerate(parts):
                     if leaf.path[:1] == (str(n),):
-                        return self._assigned(statement, part, leaf.within(str(n)), names)
+                        return self._assigned(statement, part, leaf.unpacked(), names)
             case ast.Name("_"):
                 return Fate(Use.IGNORED, self)
             case ast.Name(name) if name not in names and not escapes(name, self._scope):

@@ -11,7 +11,8 @@ from ...pysource.syntax import loops_around
 from ...recorder.entries import RecordedFunction
 from ...replay.plans import LoggedOperation, LogReader
 from ..sentences import joined
-from .fates import Caller, Fate, leaves_of
+from .fates import Caller, Fate
+from .leaves import leaves_of
 from .reports import FEWEST_CALLS, argument_names, lost_state
 from .states import Version
 from .uses import Use

@@ -4,6 +4,7 @@ import ast
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
+from functools import lru_cache
 
 from ...pysource.sites import Site
 from ...pysource.syntax import FunctionNode, down_to_statement, expression_at
@@ -111,7 +112,7 @@ def receiver_of(sites: Sequence[Site]) -> tuple[Site, Statement] | None:
 
     `sites` are the user's, and run outward. None if the result first goes into some call.
     """
-    for site in sites:
+    for depth, site in enumerate(sites):
         nodes, node = down_to_statement(site.location), expression_at(site)
         parents = (
             {y: x for x in ast.walk(nodes[-1]) for y in ast.iter_child_nodes(x)} if nodes else {}
@@ -119,13 +120,21 @@ def receiver_of(sites: Sequence[Site]) -> tuple[Site, Statement] | None:
         while isinstance(holder := parents.get(node), _HOLDERS):  # type: ignore[arg-type]
             node = holder
         # Before Python 3.12 a comprehension has a frame of its own, which returns it.
-        if isinstance(holder, ast.Lambda | ast.Return) or site.code.co_name.endswith("comp>"):
+        if site.code.co_name.endswith("comp>"):
             continue
+        if isinstance(holder, ast.Lambda | ast.Return):
+            # `tree.map` passes on what the innermost returns. Further out, `timeit` may not.
+            if not depth or any(
+                x.callee.endswith(site.code.co_name) for x in sites[depth + 1 :][:1]
+            ):
+                continue
+            return None
         statement = Statement.of(nodes) if nodes else None
         return (site, statement) if statement and statement.value is node else None
     return None
 
 
+@lru_cache(maxsize=256)
 def escapes(name: str, scope: ast.AST) -> bool:
     """Whether another function can read the variable."""
     for node in ast.walk(scope):
@@ -148,6 +157,7 @@ def _names(name: str, part: ast.AST, context: type) -> list[ast.Name]:
     return [x for x in found if x.id == name and type(x.ctx) is context]
 
 
+@lru_cache(maxsize=256)
 def reads_of(name: str, part: ast.AST) -> list[ast.Name]:
     augmented = (x.target for x in ast.walk(part) if isinstance(x, ast.AugAssign))
     return _names(name, part, ast.Load) + [

@@ -20,6 +20,7 @@ from ...recorder.entries import RecordedOperation, RunEntry, Series, strong
 from ...render.numbers import distinct_texts
 from ...replay.steps import Steps
 from ..locations import EqnFrames
+from ..programs import EAGER_ADDITIONS
 from ..sentences import joined
 from .trials import KIND, Trial, finding_at
 
@@ -33,7 +34,6 @@ _STEADY = 0.25
 _AT_MINIMUM = 1e-4
 """So has a descent that is within this share of its minimum."""
 _PASSING = COPIES | RESHAPES | {"select_n"}
-_EAGER_ADDITIONS = frozenset({"add", "sub", "subtract"})
 
 
 @dataclass
@@ -250,11 +250,7 @@ def outside_jit(entries: Sequence[RunEntry], sites: Sites) -> Iterator[Finding]:
     for entry in entries:
         for operation in () if entry.is_call else entry.operations:
             name = operation.params.get("name", operation.primitive.name)
-            if (
-                name in _EAGER_ADDITIONS
-                and len(operation.args) == 2
-                and len(operation.results) == 1
-            ):
+            if name in EAGER_ADDITIONS and len(operation.args) == 2 and len(operation.results) == 1:
                 first, last, length = chains.get(id(operation.args[0]), (operation, None, 0))
                 if last and _line_of(last, sites) == _line_of(operation, sites):
                     continued.add(id(last))

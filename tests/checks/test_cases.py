@@ -28,6 +28,8 @@ RAISES = {
 @pytest.mark.filterwarnings("ignore:Some donated buffers")
 @pytest.mark.parametrize("path", CASES, ids=lambda path: path.stem)
 def test_a_case_is_diagnosed_as_labelled(path):
+    if path.stem == "healthy_stiff_implicit_solver" and jax.__version_info__ < (0, 7, 2):
+        pytest.skip("Lineax raises on this JAX, recorded or not.")
     case = runpy.run_path(str(path))
     expect = case["EXPECT"]
     if expect["kind"] is None:

@@ -569,6 +569,7 @@ def test_a_tree_that_the_body_of_a_scan_closes_over():
         params = grown(params)
 
 
+@pytest.mark.skipif(not hasattr(jax, "new_ref"), reason="this JAX has no mutable arrays")
 @stale("params[")
 def test_a_tree_that_is_closed_over_beside_a_mutable_array():
     params, total = weights(), jax.new_ref(jnp.zeros(()))

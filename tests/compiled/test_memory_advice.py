@@ -124,7 +124,10 @@ def test_changes_to_a_recorded_flax_step_are_combined_to_meet_a_budget():
         jax.jit(train_step)(state, x)
     memory = recording.program("train_step").memory()
     advice = memory.advise(1.1 * by_hand)
-    assert "donate `state`" in advice[0].action and "checkpoint" in advice[0].action
+    needs_donation = peak_by_hand(flax_trainer(nn.remat(Block))[0], state, x) > 1.1 * by_hand
+    assert needs_donation or jax.__version_info__ < (0, 7, 2)
+    assert ("donate `state`" in advice[0].action) == needs_donation
+    assert "checkpoint" in advice[0].action
     assert advice[0].peak_bytes == pytest.approx(by_hand, rel=0.1)
     assert "fits" in str(advice)
     assert memory.advise(memory.peak_bytes) == []

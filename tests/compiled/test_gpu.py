@@ -185,6 +185,8 @@ class OnAnyDevice:
         step = jax.jit(lambda w: jax.lax.fori_loop(0, 8, lambda _, w: w @ w, w).sum())
         w, loading_s, waiting_s = jnp.eye(4096 if "gpu" in self.device else 512), 0.0, 0.0
         step(w).block_until_ready()
+        if jax.__version_info__ < (0, 8) and step(w).is_ready():
+            self.skipTest("Once any callback has failed, this JAX waits within every call.")
         start = time.perf_counter()
         with ji.record() as rec:
             while waiting_s < 0.5:  # Long enough for many samples, on any device.

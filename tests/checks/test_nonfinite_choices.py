@@ -21,6 +21,7 @@ def test_a_temperature_of_zero(way):
 
     finding = found(lambda: sample(random.key(0), LOGITS, 0.0), KIND, "0 / 0", "chooses from")
     assert finding.severity == "error"
+    assert "random.categorical" in finding.related["the choice"].text
 
 
 def test_a_decoding_loop_that_goes_bad_at_a_later_token():

@@ -38,11 +38,11 @@ def nans_in_choices(
         if not len(steps) or at in tried:
             continue
         tried.add(at)
-        name = ResultName(entry.trace.name if entry.trace else "", "", False, "", chosen_at=at)
+        name = ResultName(entry.trace.name if entry.trace else "", "", False, "", is_score=True)
         with suppress(NotReplayableError, UnavailableError):
             reached = search.node_at(entry, reading.tap.eqn_path, steps[0].tolist())
             if reached and (finding := _examine(search, *reached, name, batch_sizes)):
-                yield finding
+                yield replace(finding, related=finding.related | {"the choice": at})
 
 
 def _examine(
@@ -60,7 +60,7 @@ def _examine(
     if (finding := judge(provenance, 1)) is None:
         return None
     provenance.date(finding)
-    finding.message += " The choice there is the index of a NaN, whatever the other scores are."
+    finding.message += " The choice is then the index of a NaN, whatever the other scores are."
     if not is_spoilt.all() or (is_masked is None and may_be_unselected(frame, node)):
         finding.severity = "note"
         finding.message += " That is harmless if it is padding, or if it is not used."

@@ -45,8 +45,8 @@ class ResultName:
     is_gradient: bool
     argument: str
     """The path of the input that a gradient belongs to, where that is known."""
-    chosen_at: Location | None = None
-    """In place of a result, the line whose `argmax` takes the value."""
+    is_score: bool = False
+    """Whether it is no result, but what an `argmax` takes."""
 
     @property
     def subject(self) -> str:
@@ -56,8 +56,8 @@ class ResultName:
 
     def __str__(self) -> str:
         name, path = self.function, self.path
-        if self.chosen_at:
-            return f"the scores that {self.chosen_at} chooses from"
+        if self.is_score:
+            return f"the scores that {f'`{name}`' if name else 'the program'} chooses from"
         if self.is_gradient:
             return f"the gradient of `{units.shorten(self.argument, 80) or name}`"
         if not name:

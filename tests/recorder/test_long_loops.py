@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import math
 
 import jax
 import jax.numpy as jnp
@@ -113,7 +114,9 @@ def test_a_model_of_many_leaves_leaves_no_objects_to_the_garbage_collector(width
 
     state = [{"w": jnp.ones((width, width)), "b": jnp.ones(width)} for _ in range(50)]
     counts = []
-    with ji.record():
+    with ji.record() as recording:
+        # A checkpoint has objects of its own, and the clock decides whether one falls here.
+        recording._live.runs.call_buffer.log.due = math.inf
         for number in range(400):
             state, _ = jax.block_until_ready(step(state))
             if number == 200:

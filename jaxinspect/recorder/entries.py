@@ -45,6 +45,10 @@ class RecordedOperation(NamedTuple):
     index: int | None = None  # type: ignore[assignment]
     """In the call log."""
 
+    @property
+    def is_backward(self) -> bool:
+        return tags.marks_of(self.source.name_stack).is_backward
+
 
 class SharedOperation(RecordedOperation):
     """One that ran on the devices of several processes. No part of it may run on this one alone."""
@@ -230,17 +234,13 @@ class RunEntry:
         found = [*map(strong, self.returned)]
         for operation in self.operations:
             left = [x for x in operation.results if id(x) not in consumed]
-            if left and (self.trace is None or _is_backward(operation)):
+            if left and (self.trace is None or operation.is_backward):
                 found += left
         return list({id(x): x for x in found}.values())
 
 
 def key_of(function: RecordedFunction | None, position: int) -> ResultKey:
     return function.key_of(position) if function else position
-
-
-def _is_backward(operation: RecordedOperation) -> bool:
-    return tags.marks_of(operation.source.name_stack).is_backward
 
 
 def frozen(array: Any) -> Any:

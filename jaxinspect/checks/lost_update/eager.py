@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
-from ...hooks import tags
 from ...model import Finding
 from ...model.primitives import COPIES
 from ...pysource.sites import Site, Sites
@@ -67,7 +66,7 @@ def _first_steps(
     versions = Versions(sites)
     for entry in steps.kept:
         for operation in entry.operations:
-            is_backward = not entry.is_call and _is_backward(operation)
+            is_backward = not entry.is_call and operation.is_backward
             if operation.index is None or not (known or is_backward or entry.is_call):
                 continue
             try:
@@ -87,10 +86,6 @@ def _first_steps(
                 # A new parameter starts afresh, or all that it predicts would count as a gradient.
                 if not (result.whole and result.is_changed):
                     known[value] = result
-
-
-def _is_backward(operation: RecordedOperation) -> bool:
-    return tags.marks_of(operation.source.name_stack).is_backward
 
 
 def _applied(

@@ -1,5 +1,7 @@
 """A NaN that only an `argmax` or a sampler takes."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -89,3 +91,38 @@ def test_such_a_sampler_in_a_loop():
         return jax.lax.scan(step, 0, random.split(key, 5))[1]
 
     assert_silent(lambda: generate(random.key(0), 0.0))
+
+
+def test_a_decoder_whose_cache_is_donated():
+    @partial(jax.jit, donate_argnums=0)
+    def decode(cache, token, position):
+        value = jnp.sqrt(40.0 - position) * jnp.ones(3)  # <- here
+        cache = cache.at[position].set(value.astype(cache.dtype) + token)
+        return cache, cache.sum(0).argmax()
+
+    def generate():
+        cache, token = jnp.zeros((4096, 3)), jnp.array(0)
+        for position in range(200):
+            cache, token = decode(cache, token, position)
+
+    assert found(generate, KIND, "sqrt").step == 41
+
+
+def test_a_donated_state_that_holds_no_nan_itself():
+    @partial(jax.jit, donate_argnums=0)
+    def decode(state):
+        return state - 1, jnp.log(state[:3]).argmax()  # <- here
+
+    def generate():
+        state = jnp.full(4096, 100.0)
+        for _ in range(200):
+            state, _ = decode(state)
+
+    assert found(generate, KIND, "log", "chooses from").is_lower_bound
+
+
+def test_calls_whose_scores_were_not_read_are_counted():
+    act = jax.jit(lambda logits, shift: jnp.sqrt(logits + shift).argmax(-1))
+    recording = assert_silent(lambda: [act(LOGITS, 9.0) for _ in range(3000)])
+    assert 1500 < recording.unchecked["the scores of choices in"] < 3000
+    assert "the scores of choices in" not in assert_silent(lambda: act(LOGITS, 9.0)).unchecked

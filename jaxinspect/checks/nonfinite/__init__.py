@@ -27,7 +27,7 @@ from ...recorder.entries import RunEntry, Series, readable
 from ...replay.plans import OutOfReachError
 from ..check import Check, Evidence, Outcome, Unchecked
 from ..sentences import joined
-from .choices import nans_in_choices
+from .choices import ChoiceTaps, nans_in_choices
 from .elements import is_finite
 from .first_sight import HANDLED, KIND, at_first_sight, only_read, severity_of
 from .given import is_intended
@@ -100,8 +100,11 @@ class Nonfinite(Check):
         yield from (x for at, x in notes.items() if at not in found or x.cause == _LOST)
         yield from (unkept := [*self._without_runs(faults)])
         if not (found or unkept):
-            hidden = nans_in_choices(self.runs, self.sites, self._batch_sizes, progress)
-            yield from {x.location: x for x in hidden if x.location not in notes}.values()
+            taps = ChoiceTaps(self.sites)
+            hidden = nans_in_choices(self.runs, taps, self._batch_sizes, progress)
+            by_line = {x.location: x for x in hidden if x.location not in notes}
+            yield from self.with_coverage("scores of choices", taps, by_line.values())
+            yield from self.unread_note("scores of choices", taps)
         yield from self._unchecked(entries)
 
     def _explained(

@@ -3,23 +3,27 @@
 A sampler whose logits are NaN gives the same token again and again, and nothing else shows it.
 """
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from ...execute import allowance
 from ...execute.frames import Frame, UnavailableError
 from ...execute.masks import is_hidden, may_be_unselected
 from ...execute.runs import NotReplayableError, Run, Runs
 from ...execute.taps import Reading, Tap, Taps
 from ...hooks import tags
+from ...jaxpr.bodies import bodies_of
 from ...jaxpr.paths import EqnPath
 from ...model import Finding, Location, Node
 from ...model.progress import Progress
 from ...pysource.sites import Sites
-from ...recorder.entries import RunEntry
+from ...recorder.entries import RecordedOperation, RunEntry
+from ...replay.plans import OutOfReachError
+from ...replay.steps import Steps
 from ..locations import EqnFrames
 from ..programs import has_backward
 from .elements import first_index
@@ -29,13 +33,34 @@ from .runs import RunSearch
 from .search import BatchSizes, ElementRef
 
 
+class ChoiceTaps(Taps):
+    """Of the user's own choices. A training step is left out, as its loss would show the NaN."""
+
+    def __init__(self, sites: Sites) -> None:
+        super().__init__(lambda eqn: eqn.primitive.name in ("argmax", "argmin"), may_compile=True)
+        self._sites, self._chosen = sites, dict[Hashable, list[EqnPath]]()
+
+    def eqn_paths(self, operation: RecordedOperation) -> list[EqnPath]:
+        if (key := (id(operation.params), id(operation.source))) not in self._chosen:
+            own = [*filter(self.line_of, super().eqn_paths(operation))]
+            is_training = own and any(has_backward(body) for _, body in bodies_of(operation))
+            self._chosen[key] = [] if is_training else own
+        return self._chosen[key]
+
+    def line_of(self, eqn_path: EqnPath) -> Location | None:
+        frames = EqnFrames.along(eqn_path, self._sites)
+        marks = (tags.marks_of(x.eqn.source_info.name_stack) for x in eqn_path)
+        is_own = not (frames.library or any(x.is_differentiated for x in marks))
+        return frames.location if is_own else None
+
+
 def nans_in_choices(
-    runs: Runs, sites: Sites, batch_sizes: BatchSizes, progress: Progress
+    runs: Runs, taps: ChoiceTaps, batch_sizes: BatchSizes, progress: Progress
 ) -> Iterator[Finding]:
     search, tried = RunSearch(runs, runs.steps.kept, progress), set[Location]()
-    for entry, reading, at in _readings(runs, sites, progress):
-        steps = np.argwhere(reading.values & reading.ran)
-        if not len(steps) or at in tried:
+    for entry, reading in _readings(runs.steps, taps, progress):
+        steps, at = np.argwhere(reading.values & reading.ran), taps.line_of(reading.tap.eqn_path)
+        if not (len(steps) and at) or at in tried:
             continue
         tried.add(at)
         name = ResultName(entry.trace.name if entry.trace else "", "", False, "", is_score=True)
@@ -68,35 +93,20 @@ def _examine(
 
 
 def _readings(
-    runs: Runs, sites: Sites, progress: Progress
-) -> Iterator[tuple[RunEntry, Reading, Location]]:
-    """Of the user's own choices. A training step is left out, as its loss would show the NaN."""
-    taps, chosen = Taps(_is_choice, may_compile=True), dict[Any, list[Tap]]()
-
-    def line_of(eqn_path: EqnPath) -> Location | None:
-        frames = EqnFrames.along(eqn_path, sites)
-        marks = (tags.marks_of(x.eqn.source_info.name_stack) for x in eqn_path)
-        is_own = not (frames.library or any(x.is_differentiated for x in marks))
-        return frames.location if is_own else None
-
-    for entry in runs.steps.kept:
+    steps: Steps, taps: ChoiceTaps, progress: Progress
+) -> Iterator[tuple[RunEntry, Reading]]:
+    """Of the kept runs. A NaN stays in a donated cache, so a replay restores each last call."""
+    for entry in steps.kept:
+        if not any(map(taps.eqn_paths, entry.operations)):
+            continue
+        progress("Checking the scores of choices", None)
+        if entry.is_call and entry.number == entry.series.count - 1 and not allowance.is_spent():
+            with suppress(OutOfReachError):
+                entry = steps.restored(entry, progress)
         for operation in entry.operations:
-            if (key := (id(operation.params), id(operation.source))) not in chosen:
-                eqn_paths = [*filter(line_of, taps.eqn_paths(operation))]
-                is_training = (
-                    eqn_paths and entry.is_call and has_backward(operation.params["jaxpr"])
-                )
-                chosen[key] = [] if is_training else [*map(_tap, eqn_paths)]
-            if chosen[key]:
-                progress("Checking the scores of choices", None)
-            for reading in taps.read(operation, chosen[key], entry.context):
-                if at := line_of(reading.tap.eqn_path):
-                    yield entry, reading, at
+            chosen = [Tap(x, [0], _has_nan) for x in taps.eqn_paths(operation)]
+            yield from ((entry, x) for x in taps.read(operation, chosen, entry.context))
 
 
-def _is_choice(eqn: Any) -> bool:
-    return eqn.primitive.name in ("argmax", "argmin")
-
-
-def _tap(eqn_path: EqnPath) -> Tap:
-    return Tap(eqn_path, [0], lambda xp, scores: xp.any(scores != scores))
+def _has_nan(xp: Any, scores: Any) -> Any:
+    return xp.any(scores != scores)

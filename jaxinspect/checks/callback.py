@@ -61,6 +61,13 @@ _REJECTIONS = (
         "Drop `ordered=True`, move the call out of the cond or loop, or use `lax.map` for vmap.",
     ),
     _Rejection(
+        "format",
+        r"^(Key|Index)Error|Unused (positional|keyword) arguments",
+        "has a format that does not fit its arguments",
+        "cannot fill its format string",
+        'Give each field one argument, as in `jax.debug.print("{x}", x=x)`, with no f-string.',
+    ),
+    _Rejection(
         "rejected",
         r"",
         "was rejected by JAX",
@@ -145,7 +152,8 @@ class CallbackFaults(ErrorCheck):
         if quoted := [*_QUOTED_FRAME.finditer(text)]:
             unseen = _unseen_failure(failure.site.location, quoted)
             return lambda: unseen
-        rejection = next(x for x in _REJECTIONS if re.search(x.regex, text))
+        said = f"{type(failure.error).__name__}: {text}"
+        rejection = next(x for x in _REJECTIONS if re.search(x.regex, said))
         callback = self._rejected_callback(failure)
         known = callback.name if callback else _written_name(failure.site)
         name = f" `{known}`" if known else ""

@@ -35,6 +35,7 @@ from .speed.both_branches import BothBranches
 from .speed.eager_loop import EagerLoops
 from .speed.host_sync import HostSyncs
 from .stale_value import StaleValues
+from .stops import Stops, without_explained_stop
 from .trace_error import TraceErrors
 from .wrong_gradient import WrongGradients
 from .zero_gradient import ZeroGradients
@@ -47,6 +48,7 @@ CHECKS: tuple[type[Check], ...] = (
     MemoryFaults,
     Divergence,
     Nonfinite,
+    Stops,
     Broadcasts,
     LostUpdates,
     LoopCaps,
@@ -97,9 +99,8 @@ class Diagnosis:
         if waiting := [check for check in self.checks if check not in self._outcomes]:
             with self._runs.frozen():
                 self._outcomes |= {check: _run(check, None) for check in waiting}
-        found = _without_blown_up_digits(
-            [x for x in self._all_outcomes() if isinstance(x, Finding)]
-        )
+        found = [x for x in self._all_outcomes() if isinstance(x, Finding)]
+        found = without_explained_stop(_without_blown_up_digits(found))
         found.sort(key=lambda x: x.kind == INTERNAL_ERROR)
         return ranked(
             [*found, *_replay_notes(self._runs), *self._time_note(), *self._memory_note()]

@@ -283,6 +283,18 @@ def _arrays_in(value: Any, depth: int = 4) -> Iterator[Any]:
             yield from _arrays_in(part, depth - 1)
 
 
+class Ending:
+    """Finds the exception that ended a recording. It is made as the recording begins."""
+
+    def __init__(self) -> None:
+        self._earlier = id(getattr(sys, "last_value", None))
+
+    def error(self, given: BaseException | None) -> BaseException | None:
+        """A notebook has caught the cell's exception by then, and left it in `sys`."""
+        last = getattr(sys, "last_value", None)
+        return last if given is None and id(last) != self._earlier else given
+
+
 class ErrorCheck(Check):
     """Explains an exception while its frames are alive, and learns later whether it was caught."""
 
@@ -290,7 +302,7 @@ class ErrorCheck(Check):
         super().__init__(evidence)
         self._explained: dict[Hashable, LazyFinding | None] = {}
         self._fatal: LazyFinding | None = None
-        self._earlier_error = id(getattr(sys, "last_value", None))
+        self._ending = Ending()
         self.has_failed = False
         """True if the recording ended in an exception of any kind."""
 
@@ -309,9 +321,7 @@ class ErrorCheck(Check):
 
     @handles(recording_ended)
     def on_recording_ended(self, error: BaseException | None) -> None:
-        # A notebook has caught the cell's exception by now, and left it here.
-        if error is None and id(last := getattr(sys, "last_value", None)) != self._earlier_error:
-            error = last
+        error = self._ending.error(error)
         self.has_failed = error is not None
         for link in _causes(error):
             self._fatal = self._explain_once(link, None, is_from_jax=False)
@@ -331,12 +341,17 @@ class ErrorCheck(Check):
     ) -> LazyFinding | None:
         failure = Failure(error, self.sites)
         # An exception that met neither JAX nor a trace is no error of tracing.
-        may_be_mine = is_from_jax or self.kind != "trace-error" or failure.is_from_dispatcher
+        may_be_mine = is_from_jax or self.kind != "trace-error" or failure.has_met_jax
         if may_be_mine and failure.identity not in self._explained:
             if len(self._explained) >= _MOST_KEPT:
                 del self._explained[next(iter(self._explained))]
             is_mine = failure.kind == self.kind
             self._explained[failure.identity] = self.explain(failure, active) if is_mine else None
+            if error.__context__ and failure.raiser is Owner.JAX:
+                # JAX rewords some errors of its own, which the program then has not caught.
+                first = Failure(error.__context__, self.sites).identity
+                if is_mine and first[2:] == failure.identity[2:]:
+                    self._explained.pop(first, None)
         return self._explained.get(failure.identity)
 
     def fatal(self) -> Finding | None:

@@ -27,6 +27,13 @@ class ErrorPattern:
 
 _PATTERNS = (
     ErrorPattern(
+        "numpy-assignment",
+        r"(?s)setting an array element.*(Tracer|Concretization)\w*Error",
+        "A traced value is stored in a NumPy array",
+        "Make the array with `jnp`, and write `x = x.at[index].set(value)`.",
+        is_jaxs_alone=False,
+    ),
+    ErrorPattern(
         "bool-conversion",
         r"TracerBoolConversionError",
         "Python branches on a traced value",
@@ -104,11 +111,23 @@ _PATTERNS = (
         is_jaxs_alone=False,
     ),
     ErrorPattern(
+        "concrete-method",
+        r"is not available on traced array|method was called on traced array|Tracer has no attribute block_until_ready",
+        "A traced value is asked for what only a real array has",
+        "Ask the result for it, outside the function. `jax.typeof` gives a traced value's type.",
+    ),
+    ErrorPattern(
         "nnx-trace-level",
         r"^TraceContextError|different trace level",
         "An NNX object is changed from within another trace",
         "Pass the object as an argument, not by closure, and use `nnx.jit` or `nnx.grad`.",
         is_jaxs_alone=False,
+    ),
+    ErrorPattern(
+        "varying-carry",
+        r"(?s)carry input and carry output.*(manual axis types|varying manual axes)",
+        "A loop's carry starts equal on all devices, and then varies",
+        "Mark the initial carry as varying along that mesh axis, as the error's own text shows.",
     ),
     ErrorPattern(
         "carry-type",
@@ -122,6 +141,12 @@ _PATTERNS = (
         r"branch.* must have|_fun output.* must have",
         "The branches return different types",
         "Make every branch return the same pytree structure, shapes and dtypes.",
+    ),
+    ErrorPattern(
+        "unmapped-result",
+        r"out_axes.* None but output was batched|mapped output .*but out_axes is None",
+        "A result that differs along the mapped axis has `out_axes=None`",
+        "Give it an axis in `out_axes`, or first reduce it with `lax.pmean` over an `axis_name`.",
     ),
     ErrorPattern(
         "mapped-axes",
@@ -153,10 +178,30 @@ _PATTERNS = (
         "`jax.jacobian`.",
     ),
     ErrorPattern(
+        "non-real-result",
+        r"requires real-valued outputs",
+        "The gradient is of a result that is not a real float",
+        "Return a real loss, such as `jnp.abs(z) ** 2` of a complex number, or a smooth score in "
+        "place of a count.",
+    ),
+    ErrorPattern(
         "non-float-gradient",
         r"requires real- or complex-valued|requires real-valued",
         "The gradient involves a value that is not a float",
         "Make it a float, or keep integer leaves out of the differentiated argument.",
+    ),
+    ErrorPattern(
+        "backward-rule",
+        r"Custom VJP (bwd )?rule .*must produce",
+        "A backward rule's results do not fit the function's arguments",
+        "Return a tuple with a cotangent for each argument, of that argument's shape and dtype. "
+        "Sum over any axis along which the argument was broadcast.",
+    ),
+    ErrorPattern(
+        "forward-through-vjp",
+        r"forward-mode autodiff \(jvp\) to a custom_vjp",
+        "A `custom_vjp` function is differentiated in forward mode",
+        "Use `jax.jacrev`, for a Hessian twice, or write the rule with `jax.custom_jvp`.",
     ),
     ErrorPattern(
         "reverse-while",
@@ -185,10 +230,59 @@ _PATTERNS = (
         "JAX arrays are immutable: write `x = x.at[index].set(value)`.",
     ),
     ErrorPattern(
+        "compiled-types",
+        r"Argument types differ from the types for which|Function compiled with input pytree",
+        "A compiled function gets other arguments than it was compiled for",
+        "Pad or cast them to those types, or call the jitted function, which compiles for each.",
+    ),
+    ErrorPattern(
+        "not-one-key",
+        r"accepts a single key|invalid PRNG key data|unexpected PRNG key type",
+        "A random function does not get one key",
+        "Pass a key from `jax.random.key` first. For an array of keys, use `jax.vmap`.",
+    ),
+    ErrorPattern(
         "pytree-structure",
         r"(?i)pytree|tree structure|key mismatch|arity mismatch|node type|Expected (dict|list)",
         "Two pytrees differ in structure",
         "Give both the same containers, with the same keys and lengths.",
+    ),
+    ErrorPattern(
+        "no-mesh",
+        r"requires a non-empty mesh",
+        "A `PartitionSpec` is used with no mesh",
+        "Call it within `with jax.set_mesh(mesh):`, or pass `NamedSharding(mesh, spec)`.",
+    ),
+    ErrorPattern(
+        "not-replicated",
+        r"out_specs which require replication",
+        "A result of `shard_map` differs between devices, and `out_specs` says that it does not",
+        "Combine the parts with `lax.psum` or `lax.pmean`, or name the mesh axis in `out_specs`. "
+        "`check_vma=False` would only hide the difference.",
+    ),
+    ErrorPattern(
+        "indivisible",
+        r"(?is)IndivisibleError|shard.*(evenly divi|should be divisible by)",
+        "A dimension does not divide among the devices",
+        "Pad it to a multiple of the mesh axis, or drop a short last batch.",
+    ),
+    ErrorPattern(
+        "spec-rank",
+        r"only valid for values of rank at least",
+        "A `PartitionSpec` has more dimensions than its array",
+        "Give each leaf a spec of its own rank, and a scalar `P()`.",
+    ),
+    ErrorPattern(
+        "other-placement",
+        r"Received incompatible devices|does not match the sharding on the respective arg",
+        "An argument is not where the call needs it",
+        "Move it with `jax.device_put`, so that all are on one mesh and agree with `in_shardings`.",
+    ),
+    ErrorPattern(
+        "too-few-devices",
+        r"Number of devices \d+ must be|Unknown backend|requires \d+ logical devices",
+        "The devices that this asks for are not there",
+        "See what `jax.devices()` lists. For a mesh of CPUs, first set `jax_num_cpu_devices`.",
     ),
     ErrorPattern(
         "sharding",
@@ -199,13 +293,13 @@ _PATTERNS = (
     ),
     ErrorPattern(
         "shape",
-        r"(?i)shape|dimension|broadcast|\bsizes?\b|\baxis\b|\brank\b|many indices",
+        r"(?i)shape|\bdimension|broadcast|\bsizes?\b|\baxis\b|\brank\b|many indices",
         "The shapes do not match",
         "Correct the size where the array is made, or transpose, reshape or add an axis here.",
     ),
     ErrorPattern(
         "dtype",
-        r"(?i)dtype|integer or boolean type|promotion",
+        r"(?i)(?<!PRNGKey )dtype|integer or boolean type|promotion",
         "The dtypes do not match",
         "Cast with `.astype`, here or where the array is made.",
     ),
@@ -214,10 +308,11 @@ _PATTERNS = (
 
 def pattern_of(failure: Failure, is_traced: bool) -> ErrorPattern:
     """Return the first matching pattern. The user's own messages are never matched."""
-    name = type(failure.error).__name__
+    name, cause = type(failure.error).__name__, failure.error.__cause__
+    text = f"{name}: {failure.error}" + (f"\n{type(cause).__name__}" if cause else "")
     for pattern in () if failure.is_raise_statement else _PATTERNS:
         may_apply = failure.raiser is Owner.JAX or not pattern.is_jaxs_alone
-        if may_apply and re.search(pattern.regex, f"{name}: {failure.error}"):
+        if may_apply and re.search(pattern.regex, text):
             return pattern
     if failure.raiser is Owner.JAX and not failure.is_raise_statement:
         remedy = "Correct what this line passes to JAX, as the error's own text says."

@@ -31,6 +31,7 @@ from .precision import Precision
 from .retrace import Retraces
 from .sentences import clipped, quoted
 from .sharding import Shardings
+from .sharding.drift import Drifts
 from .speed.both_branches import BothBranches
 from .speed.eager_loop import EagerLoops
 from .speed.host_sync import HostSyncs
@@ -51,6 +52,7 @@ CHECKS: tuple[type[Check], ...] = (
     Stops,
     Broadcasts,
     LostUpdates,
+    Drifts,
     LoopCaps,
     Precision,
     WrongGradients,

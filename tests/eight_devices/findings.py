@@ -327,3 +327,17 @@ def test_a_program_that_is_not_compiled_is_counted(monkeypatch):
     with ji.record() as recording:
         jax.jit(lambda x: x + 1)(array(ROWS, "d"))
     assert str(recording.diagnose()) == "No findings. Not checked: the shardings of 1 call."
+
+
+@pytest.mark.parametrize(
+    ("mesh", "spec", "whole", "idle"),
+    [(LINE, None, "d", "'d'. So 8"), (GRID, "d", ("d", "m"), "'m'. So 4")],
+)
+def test_a_training_step_that_leaves_a_mesh_axis_idle(mesh, spec, whole, idle):
+    gradient = jax.grad(lambda w, x: jnp.tanh(x @ w).mean())
+    weights = array((512, 512), mesh=mesh)
+    [finding] = diagnosed(gradient, weights, array((1024, 512), spec, mesh=mesh))
+    assert (finding.severity, finding.cause) == ("warning", "idle-axis")
+    assert idle in finding.message and f"P({whole!r})" in finding.remedy
+    assert_healthy(gradient, weights, array((1024, 512), whole, mesh=mesh))
+    assert_healthy(lambda w, x: x @ w, weights, array((1, 512), mesh=mesh))

@@ -14,12 +14,11 @@ from typing import Any, NamedTuple
 from ...jaxpr import jaxprs
 from ...jaxpr.dataflow import ForwardAnalysis
 from ...jaxpr.jaxprs import Equation
+from ...jaxpr.mesh_axes import is_along, mentions, unifies
 from ..shard_taps import mapped_axes, shard_maps_along
 from .uses import KeyUse, is_key_like
 
 _APPLYING = {"add", "sub", "mul", "div", "select_n", "lt", "le", "gt", "ge"}
-_UNIFYING = ("psum", "pmax", "pmin", "all_gather")
-"""The prefixes of the collectives that give each shard the same result, but for `psum_scatter`."""
 
 
 class Sharing(NamedTuple):
@@ -59,18 +58,18 @@ def _sharing_along(use: KeyUse, eqn: Equation, axis: Any) -> Sharing | None:
     body, eqns = jaxprs.open_jaxpr(eqn.params["jaxpr"]), [x.eqn for x in use.eqn_path]
     flow = _Flow(eqns[[*map(id, eqns)].index(id(eqn)) + 1 :], axis)
     inputs = [
-        _fact_of_input(var.aval) if _mentions(spec, axis) else _Fact.NONE
+        _fact_of_input(var.aval) if mentions(spec, axis) else _Fact.NONE
         for var, spec in zip(body.invars, eqn.params["in_specs"], strict=True)
     ]
     results = [*zip(flow.run(body, inputs), body.outvars, eqn.params["out_specs"], strict=True)]
     if noised := [(var, spec) for fact, var, spec in results if _Fact.NOISED in fact]:
-        are_scores = all(_size(var.aval) == 1 and _mentions(spec, axis) for var, spec in noised)
+        are_scores = all(_size(var.aval) == 1 and mentions(spec, axis) for var, spec in noised)
         # What has the shape of a sum over the shards is a parameter, a gradient or a partial sum.
         are_replicas = flow.noised_shapes <= flow.summed_shapes
         is_harmful = not (are_replicas or (are_scores and not use.is_differentiated))
         return Sharing(axis, is_harmful, "They are applied to each shard's own data.")
     blocks = [
-        var.aval for fact, var, spec in results if _Fact.DRAWN in fact and _mentions(spec, axis)
+        var.aval for fact, var, spec in results if _Fact.DRAWN in fact and mentions(spec, axis)
     ]
     # Under a gradient the results include residuals, which are stacked whether or not they differ.
     if not blocks or use.is_differentiated:
@@ -85,12 +84,6 @@ def _fact_of_input(aval: Any) -> _Fact:
     if is_key_like(aval):
         return _Fact.NONE
     return _Fact.DATA if _size(aval) > 1 else _Fact.POSITION
-
-
-def _mentions(names: Any, axis: Any) -> bool:
-    if isinstance(names, str) or not hasattr(names, "__iter__"):
-        return bool(names == axis)
-    return any(_mentions(x, axis) for x in names)
 
 
 def _size(aval: Any) -> int:
@@ -125,15 +118,14 @@ class _Flow(ForwardAnalysis[_Fact]):
         return results
 
     def transfer(self, eqn: Any, operands: Sequence[_Fact]) -> Sequence[_Fact]:
-        name, params = eqn.primitive.name, eqn.params
-        is_along = _mentions(params.get("axis_name", params.get("axes", ())), self._axis)
-        if is_along and name.startswith(_UNIFYING) and "scatter" not in name:
+        name = eqn.primitive.name
+        if unifies(eqn, self._axis):
             if name.startswith("psum"):
                 self.summed_shapes.update(x.aval.shape for x in eqn.outvars)
             kept = self.join(operands) & _Fact.NOISED
             return [kept | _Fact.UNIFIED if _size(x.aval) > 1 else kept for x in eqn.outvars]
         fact = self._combined(operands, [x.aval for x in eqn.invars], name in _APPLYING)
-        if is_along and name in ("axis_index", "all_to_all", "reduce_scatter"):
+        if is_along(eqn, self._axis) and name in ("axis_index", "all_to_all", "reduce_scatter"):
             fact = fact & ~_Fact.DRAWN | _Fact.POSITION
         return [fact] * len(eqn.outvars)
 

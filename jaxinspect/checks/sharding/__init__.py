@@ -19,6 +19,7 @@ from ...recorder.entries import nbytes
 from ..check import Check, Evidence, Outcome, Unchecked
 from .constraints import dropped_constraints
 from .gathers import needless_gathers
+from .idle import idle_axes
 from .placement import KIND, LARGE_BYTES, Placement
 from .replicas import whole_arguments, whole_results
 
@@ -84,6 +85,7 @@ class Shardings(Check):
             *whole_results(placement, explained),
             *whole_arguments(placement, self._placing_lines()),
         ]
+        found = found or [*idle_axes(placement)]
         is_drawn = trace.graph is program.graph
         return (replace(x, trace=trace, node=x.node if is_drawn else None) for x in found)
 

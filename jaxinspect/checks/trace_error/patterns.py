@@ -112,7 +112,7 @@ _PATTERNS = (
     ),
     ErrorPattern(
         "concrete-method",
-        r"is not available on traced array|method was called on traced array|Tracer has no attribute block_until_ready",
+        r"(not available|method was called) on traced array|Tracer has no attribute block_until",
         "A traced value is asked for what only a real array has",
         "Ask the result for it, outside the function. `jax.typeof` gives a traced value's type.",
     ),

@@ -220,6 +220,10 @@ HEALTHY = {
         lambda x: x**3, lambda x, g: (jnp.clip(3 * g * x**2, -1, 1),)
     ),
     "capped slope": lambda: with_jvp(lambda x: jnp.exp(x), lambda x: jnp.exp(jnp.minimum(x, 1))),
+    "clipped operand": lambda: with_jvp(lambda x: jnp.exp(x), lambda x: jnp.exp(x.clip(-1, 1))),
+    "8-bit cotangent": lambda: with_vjp(
+        lambda x: x**3, lambda x, g: (3 * x**2 * g.astype("float8_e5m2").astype(x.dtype),)
+    ),
     "scaled copy": lambda: with_vjp(lambda x: x * 1.0, lambda _, g: (0.1 * g,)),
     "damped": lambda: with_jvp(
         lambda x: jnp.log(x**2 / 99), lambda x: 2 * x / 99 / (x**2 / 99 + 1e-3)
@@ -330,3 +334,43 @@ def test_a_rule_is_judged_without_the_rounding_of_an_accelerators_products(monke
 
     assert [kinds(1, seed) for seed in range(4)] == [[]] * 4
     assert [kinds(1.1, seed) for seed in range(4)] == [["wrong-gradient"]] * 4
+
+
+MATRIX = jnp.array([[3.0, 1.0], [-0.5, 2.0]])
+
+
+def test_an_implicit_rule_that_solves_with_the_wrong_matrix():
+    solve = with_vjp(
+        lambda b: jnp.linalg.solve(MATRIX, b), lambda _, g: (jnp.linalg.solve(MATRIX, g),)
+    )
+
+    def loss(b):
+        return jnp.sin(solve(b)).sum()  # <- here
+
+    found(lambda: jax.jit(jax.grad(loss))(X[:2]), KIND, "`b`")
+
+
+def test_a_wrong_rule_that_indexes_its_cotangent():
+    order = jnp.array([1, 2, 3, 0])
+    shuffle = with_vjp(lambda x: x[order] * 2, lambda _, g: (g[order] * 2,))
+
+    def loss(x):
+        return jnp.sin(shuffle(x)).sum()  # <- here
+
+    found(lambda: jax.jit(jax.grad(loss))(X), KIND, "`x`")
+
+
+def test_a_wrong_rule_in_bfloat16():
+    cube = with_vjp(lambda x: x**3, lambda x, g: (2 * x**2 * g.astype("bfloat16"),))
+
+    def loss(x):
+        return cube(x).sum()  # <- here
+
+    found(lambda: jax.jit(jax.grad(loss))(X), KIND, "constant factor")
+
+
+def test_a_rule_with_a_matrix_of_its_own_is_a_note():
+    feedback = jnp.array([[0.3, -0.2], [0.1, 0.7]])
+    layer = with_vjp(lambda x: x @ MATRIX, lambda _, g: (g @ feedback,))
+    [finding] = recorded(lambda: jax.jit(jax.grad(summed(layer)))(X[:2])).diagnose()
+    assert (finding.kind, finding.severity) == (KIND, "note")

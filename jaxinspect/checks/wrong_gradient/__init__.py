@@ -25,7 +25,7 @@ from ...render.units import shorten
 from ...runtime.settings import RunContext
 from ..check import Check, Evidence, Outcome, Unchecked
 from ..locations import EqnFrames, node_at
-from .intent import has_host_branches, has_host_operands, has_host_work, is_surrogate
+from .intent import has_host_branches, has_host_operands, has_host_work, is_surrogate, reads_more
 from .programs import Formula, OperandValues, restated
 from .slopes import Slope, SlopeComparison, real_points, trial_points
 
@@ -152,6 +152,9 @@ def _judge(case: RecordedRule, runs: Sequence[Run]) -> Finding | None:
     finding.cause, finding.subject = "wrong-rule", case.name
     finding.phase, finding.trace = "backward", case.trace
     finding.node = node_at(case.trace, case.location)
+    if reads_more(rule, comparison):
+        finding.severity, finding.title = "note", f"The rule of `{case.name}` is not its derivative"
+        finding.remedy += " It uses an array that the function does not, so this may be meant."
     return finding
 
 

@@ -14,6 +14,8 @@ from .slopes import Slope, SlopeComparison, is_real
 
 _EPSILON = 2e-3
 """A constant below this size that only the rule has is there to keep a slope finite."""
+_ROUNDINGS = 2
+"""By how many roundings of its largest slope a rule that computes in few bits may be off."""
 _ROUNDING = {"round", "floor", "ceil", "reduce_precision"}
 _LIMITING = {"max", "min", "clamp"}
 _COMPARING = {"lt", "le", "gt", "ge"}
@@ -27,7 +29,7 @@ _CURVES = {"logistic", "tanh", "exp", "erf", "atan"}
 def is_surrogate(
     rule: Rule, comparison: SlopeComparison, point: OperandValues, slopes: Sequence[Slope]
 ) -> bool:
-    """True if the rule differs on purpose: straight-through, clipped, smoothed or damped."""
+    """True if the rule differs on purpose: straight-through, clipped, smoothed or rounded."""
     function, derivative = comparison.function, comparison.derivative
     varied = [rule.operands[i] for i in comparison.varied]
     ops = function.ops(after=varied)
@@ -39,6 +41,9 @@ def is_surrogate(
         return True
     wrong = [x for x in slopes if x.is_wrong]
     same = [x for x in slopes if x.operand in {y.operand for y in wrong}]
+    rounding = _ROUNDINGS * derivative.epsilon * max(abs(x.true) for x in same)
+    if all(abs(x.by_rule - x.true) < rounding for x in wrong):  # It computes in few bits.
+        return True
     passes = [bool(np.isclose(x.by_rule, x.weight)) for x in same]
     if all(passes) and ops & (_COMPARING | _LIMITING):  # Straight through a clip or a threshold.
         return True
@@ -55,7 +60,17 @@ def is_surrogate(
         for var, x in derivative.constants.items()
         if var not in function.constants and is_real(var)
     )
-    return (is_capped or is_damped) and bool(np.all((ratios >= 0) & (ratios < 1)))
+    # A slope that is taken at a clipped operand is right in between, and may be larger beyond.
+    most = np.inf if is_capped and len(wrong) < len(same) else 1
+    return (is_capped or is_damped) and bool(np.all((ratios >= 0) & (ratios < most)))
+
+
+def reads_more(rule: Rule, comparison: SlopeComparison) -> bool:
+    """True if the rule uses an array that the function does not, as feedback alignment does."""
+    shared = comparison.function.constants.values()
+    own = (x for var, x in comparison.derivative.constants.items() if is_real(var))
+    has_array = any(np.size(x) > 1 and not any(np.array_equal(x, y) for y in shared) for x in own)
+    return has_array and not has_host_work(rule, comparison.derivative)
 
 
 def _is_smoothed(function: set[str], derivative: set[str]) -> bool:

@@ -12,10 +12,12 @@ from types import ModuleType
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from ...hooks.rules import Rule
 from ...jaxpr import jaxprs, side_effects
+from ...jaxpr.bodies import walk
 from ...jaxpr.building import closed_over
 from ...jaxpr.dataflow import ForwardAnalysis, Reachability, backward_slice
 from ...jaxpr.interpreter import WithAux, interpret
@@ -23,7 +25,7 @@ from ...jaxpr.jaxprs import Equation, Var
 from ...jaxpr.rewriter import Rewriter
 from ...pysource.frames import Owner
 from ...pysource.functions import closure_of, owner_of_function
-from ...runtime.arrays import is_key
+from ...runtime.arrays import is_inexact, is_key
 
 _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv,
@@ -123,6 +125,13 @@ class Subprogram:
         analysis.propagate(self.eqns, dict.fromkeys(self.inputs if after is None else after, True))
         return analysis.ops
 
+    @property
+    def epsilon(self) -> float:
+        """That of the narrowest float that it computes."""
+        paths = walk(closed_over("subprogram", self.inputs, self.eqns, self.results))
+        dtypes = {getattr(x.aval, "dtype", bool) for *_, eqn in paths for x in eqn.outvars}
+        return max((float(jnp.finfo(x).eps) for x in dtypes if is_inexact(x)), default=0.0)
+
     def __call__(self, point: OperandValues) -> list[Any]:
         known = {**self.constants, **point}
         arrays = [_typed(known[var], var.aval) for var in self.inputs]
@@ -177,5 +186,6 @@ class _OpsReached(Reachability, ForwardAnalysis[bool]):
         self.ops: set[str] = set()
 
     def apply(self, eqn: Equation, operands: Sequence[bool]) -> Sequence[bool]:
-        self.ops.add(eqn.primitive.name)
+        if any(is_inexact(x.aval.dtype) for x in eqn.invars if hasattr(x.aval, "dtype")):
+            self.ops.add(eqn.primitive.name)  # Indices are compared and clamped in any rule.
         return super().apply(eqn, operands)

@@ -135,6 +135,8 @@ class CallbackFaults(ErrorCheck):
             remedy = "Correct the function, or guard it against these arguments."
             if re.search(r"JAX arrays are immutable|read-only", failure.text):
                 remedy = "It gets JAX arrays, which are read-only. Change a copy: `np.array(x)`."
+            elif failure.exception == "UnexpectedTracerError":
+                remedy = "It closes over a traced value. Pass that to the callback as an argument."
         finding = Finding(self.kind, "error", callback.location, title, message, remedy)
         finding.cause, finding.subject = cause, callback.name
         finding.trace, finding.count = callback.trace, callback.errors

@@ -134,6 +134,12 @@ class Failure:
         """True if JAX's C++ dispatcher raised it, which leaves no frame in the traceback."""
         return not self.is_raise_statement and bool(_DISPATCHER.match(str(self.error)))
 
+    @property
+    def is_in_backward_rule(self) -> bool:
+        return any(
+            is_jax(x) and x.f_code.co_name == jax_frames.BACKWARD_RULE for x, *_ in self._frames
+        )
+
     @cached_property
     def is_raise_statement(self) -> bool:
         """True if the user's own `raise` or `assert` raised it, so its text is theirs."""

@@ -40,6 +40,10 @@ _REMEDY = (
     "output under scan), and store it outside. Build a cached constant before the trace, with "
     "NumPy, or under `jax.ensure_compile_time_eval()`."
 )
+_AS_A_RESIDUAL = (
+    "A `custom_vjp` rule cannot close over a traced value. Pass it to the function as an argument, "
+    "return it among the residuals, and give it a cotangent."
+)
 _MOST_PLACES = 200
 _LINEN = {
     "scan": "nn.scan", "while": "nn.while_loop", "cond": "nn.cond", "switch": "nn.switch",
@@ -150,7 +154,7 @@ class Leaks(ErrorCheck):
     ) -> Finding:
         kept = f"is kept in `{holder}`" if holder else "was stored outside it"
         message = (
-            f"A tracer ({spelled(tracer)}) made inside {owner}, {kept}"
+            f"A tracer ({spelled(tracer)}) made inside {owner}{',' if ',' in owner else ''} {kept}"
             f"{f' at {stored}' if stored else ''}, and so leaked: it escaped by a side effect, "
             "and has no value once the trace ends."
         )
@@ -181,7 +185,11 @@ class Leaks(ErrorCheck):
             finding, holder = known[-1].finding, known[-1].holder
         elif tracer is not None:
             kind, name = tracers.traced_function_of(tracer) or ("", "")
-            owner = f"`{name}`, traced by {kind}" if name else "a transformed function"
+            owner = (
+                f"`{name}`, traced by {kind}"
+                if name not in ("", "<unknown>")
+                else "a transformed function"
+            )
             made = self._creation_line(tracer, None) or used
             library = _library_that_made(tracer)
             holder = failure.name_of(tracer)
@@ -195,6 +203,10 @@ class Leaks(ErrorCheck):
                 finding.remedy = _remedy_for(library, kind)
             else:
                 finding = self._finding(tracer, made, owner, holder, None)
+                if failure.is_in_backward_rule:
+                    finding.remedy = _AS_A_RESIDUAL
+                elif holder and "." in holder:
+                    finding.remedy += " If a pytree holds it, make it a leaf, and not static."
         else:
             finding = Finding(
                 self.kind,

@@ -1,5 +1,8 @@
 """Each error gets the remedy of its own cause, whether or not a trace was open."""
 
+from dataclasses import dataclass
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -105,3 +108,38 @@ def test_a_transfer_that_a_guard_refuses():
 
     [finding] = recorded(main, RuntimeError).findings
     assert "Disallowed" in finding.message and "jnp.sin" in finding.location.text
+
+
+def a_rule_that_closes_over_its_factor():
+    jax.grad(lambda x, y: scale(lambda _, g: (g * y, None))(x, y), (0, 1))(1.0, 2.0)
+
+
+def a_callback_that_closes_over_a_value():
+    try:
+        jax.jit(lambda x: jax.debug.callback(lambda: x + 1))(1.0)
+        jax.effects_barrier()
+    finally:
+        jax._src.dispatch.runtime_tokens.clear()
+
+
+def an_array_in_a_static_field():
+    @partial(jax.tree_util.register_dataclass, data_fields=["mean"], meta_fields=["std"])
+    @dataclass
+    class Normal:
+        mean: jax.Array
+        std: jax.Array
+
+    normal = jax.jit(lambda x: Normal(x, x * 2))(1.0)
+    return normal.std + 1
+
+
+@pytest.mark.parametrize(
+    ("main", "words"),
+    [
+        (a_rule_that_closes_over_its_factor, "among the residuals"),
+        (a_callback_that_closes_over_a_value, "as an argument"),
+        (an_array_in_a_static_field, "make it a leaf"),
+    ],
+)
+def test_a_tracer_that_escapes_with_no_assignment(main, words):
+    assert words in recorded(main, Exception).findings[0].remedy

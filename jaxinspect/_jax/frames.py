@@ -98,6 +98,7 @@ SHARD_MAP_FILE = "shard_map.py"
 SHARD_MAP = _function("shard_map", "wrapped", "f", "args")
 PMAP_FILE = "pmap.py"
 PMAP = _function("pmap", "wrapped", "args", "kwargs", "infer_params", "jitted_f", since="0.8.3")
+_function("pmap", "wrapped", "p", since="0.8.3", until="0.8.3")
 _function("pmap", "infer_params", "static_broadcasted_tuple", "f", since="0.8.3", until="0.8.3")
 _function("pmap", "infer_params", "static_broadcasted_tuple", "wrapped_fun", since="0.9.2")
 CUSTOM_DERIVATIVES_FILE = "custom_derivatives.py"

@@ -9,6 +9,7 @@ from ..execute.runs import Run
 from ..hooks import tags
 from ..jaxpr.bodies import walk
 from ..jaxpr.jaxprs import Equation
+from ..jaxpr.mesh_axes import is_named
 from ..model import Node
 from ..model.primitives import MAPS
 
@@ -43,6 +44,5 @@ def _origin_of(path: Sequence[Equation]) -> Hashable:
 
 def on_shard(shard: Mapping[Any, int]) -> str:
     """Words for a place along each mesh axis, to follow others. Empty if there is none."""
-    # JAX names the axis of a `pmap` that has none, with a private name.
-    axes = ", ".join(f"{n}" if f"{x}".startswith("_") else f"{x}={n}" for x, n in shard.items())
+    axes = ", ".join(f"{x}={n}" if is_named(x) else f"{n}" for x, n in shard.items())
     return f" on shard {axes}" if shard else ""

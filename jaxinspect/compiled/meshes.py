@@ -14,6 +14,7 @@ from ..jaxpr.bodies import walk
 from ..jaxpr.interpreter import interpret
 from ..jaxpr.jaxprs import Jaxpr, evaluate, open_jaxpr
 from ..jaxpr.jit_options import JitOptions
+from ..jaxpr.mesh_axes import is_named
 from ..model.collectives import Layout
 from ..pysource.sites import at_user
 from ..render import units
@@ -81,8 +82,11 @@ def axes_of(mesh: Any) -> Axes:
 
 
 def _name(axis: Any, position: int) -> str:
-    """A `pmap` without an `axis_name` makes up an object for one."""
-    return axis if isinstance(axis, str) else "devices" + (str(position) if position else "")
+    return (
+        axis
+        if isinstance(axis, str) and is_named(axis)
+        else "devices" + (str(position) if position else "")
+    )
 
 
 def spans_devices(jaxpr: Jaxpr | None, options: JitOptions) -> bool:

@@ -2,7 +2,8 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 
@@ -27,8 +28,14 @@ _VARIABLES = (".value",), (".states", "[0]", "[0]")
 class ResultNames:
     """Renames the results of one call. It keeps no arrays, so it may outlive the call."""
 
-    def __init__(self, arguments: Arguments, repacked: Invocation | None) -> None:
-        """`repacked` is the call as a library's wrapper passed it to `jax.jit`."""
+    def __init__(
+        self, arguments: Arguments, repacked: Invocation | None, structure: Callable[[], Any] | None
+    ) -> None:
+        """`repacked` is the call as a library's wrapper passed it to `jax.jit`.
+
+        `structure` gives the tree of results that the jitted function returns as bare leaves.
+        """
+        self._structure = structure
         self._types = {path: str(tensor) for path, tensor in arguments.tensors.items()}
         self._suffixes = {
             steps_of(jax_path)[1:]: steps_of(path)[1:]
@@ -45,6 +52,9 @@ class ResultNames:
 
     def rename(self, jax_paths: Sequence[str], types: Sequence[Tensor]) -> list[str]:
         """The user's path for each result. Updated state takes its argument's, bookkeeping none."""
+        if self._structure:
+            leaves = jax.tree.leaves_with_path(self._structure().unflatten(range(len(jax_paths))))
+            jax_paths = [f"result{jax.tree_util.keystr(path)}" for path, _ in leaves]
         names = [""] * len(jax_paths)
         state: dict[Steps, list[int]] = defaultdict(list)
         for index, path in enumerate(jax_paths):

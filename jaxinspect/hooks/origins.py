@@ -4,6 +4,7 @@ JAX also opens traces to rewrite jaxprs that it already has. No Python function 
 runs in those, so they have no origin.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import takewhile
 from types import FrameType
@@ -60,6 +61,8 @@ class Origin:
     """Whether a library's wrapper chose the options of the jit."""
     is_library_function: bool = False
     """Whether the function is a library's, such as a solver, even if the user called it."""
+    result_structure: Callable[[], Any] | None = None
+    """On JAX 0.8, `pmap` jits a function of leaves. This gives their tree, once traced."""
 
 
 def of_staging(opener: FrameType, debug_info: Any) -> Origin | None:
@@ -122,6 +125,7 @@ def of_jit(call: Invocation, frame: FrameType) -> Origin:
     is_pmaps = pmap and peek(pmap.get("jitted_f"), shims.JIT_FUNCTION) is call.function
     if pmap and is_pmaps and not origin.is_wrapped:
         origin.call = _before_flattening(call, pmap)
+        origin.result_structure = getattr(pmap.get("p"), "out_tree", None)
     origin.jit_call = call
     if kind == "jit" and origin.is_users and owner_of_function(call.function) is Owner.JAX:
         origin.is_users = not is_jitted_by_jax(call.function)

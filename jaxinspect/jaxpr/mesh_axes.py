@@ -14,6 +14,11 @@ def mentions(names: Any, axis: Any) -> bool:
     return any(mentions(x, axis) for x in names)
 
 
+def is_named(axis: Any) -> bool:
+    """False for the axis of a `pmap` without an `axis_name`, for which JAX makes one up."""
+    return not f"{axis}".startswith(("_", "<"))
+
+
 def is_along(eqn: Equation, axis: Any) -> bool:
     """Whether it is a collective along this axis, or the index along it."""
     return mentions(eqn.params.get("axis_name", eqn.params.get("axes", ())), axis)

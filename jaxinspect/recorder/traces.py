@@ -257,7 +257,7 @@ class Traces:
         if origin.call:
             arguments, paths = paths_of(origin)
             repacked = None if origin.jit_call is origin.call else origin.jit_call
-            traced.result_names = ResultNames(arguments, repacked)
+            traced.result_names = ResultNames(arguments, repacked, origin.result_structure)
             traced.classes = arguments.classes
             if trace.parent is None:
                 models = captured_models(origin.call.function)

@@ -112,9 +112,7 @@ def test_a_state_that_is_dropped(way):
             assert np.mean(np.asarray(loss)) > 0
 
     [finding] = alarms(recorded(lambda: main(*spread(way, step))).diagnose())
-    has_no_result_paths = way == "pmap" and jax.__version_info__ < (0, 9)
-    name = "state.step" if has_no_result_paths else "state"
-    assert finding.title == f"The update of `{name}` is thrown away"
+    assert finding.title == "The update of `state` is thrown away"
 
 
 @ways

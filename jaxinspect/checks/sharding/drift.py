@@ -15,6 +15,7 @@ import numpy as np
 from ...execute import allowance
 from ...execute.runs import NotReplayableError
 from ...hooks.replaying import replaying
+from ...jaxpr.mesh_axes import is_named
 from ...model import Finding, Graph
 from ...model.findings import Severity
 from ...model.progress import Progress
@@ -131,8 +132,10 @@ class Drifts(Check):
 
 def _unaveraged(variation: Variation, severity: Severity, fact: str) -> Finding:
     message = joined("Each device applies the gradient of its own part of the batch alone.", fact)
-    axis = repr(variation.axis) if isinstance(variation.axis, str) else "axis_name"
-    remedy = f"Average the gradient before it is used: `grads = jax.lax.pmean(grads, {axis})`."
+    axis = variation.axis if is_named(variation.axis) else "devices"
+    remedy = f"Average the gradient before it is used: `grads = jax.lax.pmean(grads, {axis!r})`."
+    if axis != variation.axis:
+        remedy += f" Pass `axis_name={axis!r}` to `pmap`."
     if severity == "note":
         remedy += " If the devices train separate models, all is well."
     title = "The gradient is not averaged over the devices"

@@ -56,6 +56,14 @@ REMEDIES: dict[_RetraceKind, str] = {
     "distinct": "Nothing, if they are meant to differ: each program has to be compiled once.",
     "other": "Keep the devices, shardings and JAX options the same from call to call.",
 }
+_REUSE_THE_FUNCTION = (
+    "Make the function once, outside the loop, and reuse it. Pass what it closes over, such as a "
+    "learning rate, as an argument."
+)
+_KEEP_THE_DATA = (
+    "Make any function or object among its static fields once, and reuse it. Make a number that "
+    "changes a leaf."
+)
 _IF_A_LIBRARY_MAKES_IT = (
     "If it is the library that makes it at each call, make this call inside a function that you "
     "jit once."
@@ -75,6 +83,8 @@ class RetraceCause:
 
     kind: _RetraceKind
     text: str
+    remedy: str = ""
+    """Where that of its kind does not fit."""
 
 
 _DISTINCT = RetraceCause(
@@ -146,7 +156,7 @@ class Retraces(Check):
         )
         title = f"`{name}` is compiled {'again and again' if is_fault else 'again'}"
         severity: Severity = "warning" if is_fault else "note"
-        remedy = REMEDIES[causes[0].kind]
+        remedy = causes[0].remedy or REMEDIES[causes[0].kind]
         if causes[0].kind == "identity" and self.traces.is_adopted(entries[-1].trace):
             remedy = joined(remedy, _IF_A_LIBRARY_MAKES_IT)
         finding = Finding(self.kind, severity, at, title, message, remedy)
@@ -252,7 +262,7 @@ def _of_identity(path: str, text: str) -> RetraceCause:
         f"The static argument `{path}` is a new {noun} each time, and is hashed and compared by "
         f"identity, so it is never equal to the last object: {clipped(text, 120)}."
     )
-    return RetraceCause("identity", sentence)
+    return RetraceCause("identity", sentence, _REUSE_THE_FUNCTION if noun == "function" else "")
 
 
 def _missed_for(kind: MissKind, entries: Sequence[CacheEntry]) -> list[CacheEntry]:
@@ -276,7 +286,10 @@ def _of_others(entries: Sequence[CacheEntry]) -> Iterator[tuple[int, RetraceCaus
     for path, count in paths.items():
         text = f"The static (aux) data of the pytree `{path}` is different each time."
         static = entries[-1].key.static.get(path)
-        yield count, _of_identity(path, static) if static else RetraceCause("static", text)
+        yield (
+            count,
+            _of_identity(path, static) if static else RetraceCause("static", text, _KEEP_THE_DATA),
+        )
 
 
 def _is_fault(entries: Sequence[CacheEntry], cause: RetraceCause, is_per_leaf: bool) -> bool:

@@ -202,3 +202,19 @@ def test_a_deep_gpt_has_no_loop_to_report():
     params = jax.eval_shape(lambda: gpt.init(1))
     params["blocks"] *= 48
     assert not [*unrolled_in(jax.make_jaxpr(gpt.loss)(params, gpt.batch()), Weights())]
+
+
+def test_a_scan_that_is_unrolled_whole_gets_a_note():
+    def total(x, unroll):
+        def step(h, _):
+            for _ in range(8):
+                h = h * 0.5 + 1
+            return h, None
+
+        return lax.scan(step, x, length=120, unroll=unroll)[0]  # <- here
+
+    def findings(unroll):
+        return recorded(lambda: jax.jit(total, static_argnums=1)(1.0, unroll)).findings
+
+    assert_right(findings(True), "bloat", marked_line(total), ["120 copies"], is_note=True)
+    assert not findings(8)

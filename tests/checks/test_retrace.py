@@ -295,3 +295,12 @@ def test_a_scan_under_an_eager_gradient_gets_a_note_with_its_true_cause():
     findings = recorded(main).findings
     assert all(x.severity == "note" for x in findings), str(findings)
     assert all("outside jit" in x.message for x in findings if "again" in x.title)
+
+
+@pytest.mark.parametrize(
+    ("options", "wrap"), [({"static_argnums": 0}, lambda f: f), ({}, jax.tree_util.Partial)]
+)
+def test_a_new_function_among_the_arguments_is_to_be_made_once(options, wrap):
+    apply = jax.jit(lambda f, x: f(x), **options)
+    [finding] = recorded(lambda: [apply(wrap(lambda x: x * 2), 1.0) for _ in range(6)]).findings
+    assert "function" in finding.remedy and "once" in finding.remedy

@@ -22,6 +22,7 @@ from ..check import Check, Evidence
 from ..sentences import joined
 from .loops import MANY_ITERATIONS, UnrolledLoop, unrolled_in
 from .parts import large_program
+from .scans import unrolled_scans
 from .weights import Weights
 
 _MANY_BYTES = 8 * 10**6
@@ -62,7 +63,7 @@ class Bloat(Check):
         weights = Weights()
         loops = [x for body in bodies for x in unrolled_in(body, weights)]
         constants = {id(x): x for body in bodies for x in _constants_of(body)}
-        found = [*map(self._of_loop, loops)]
+        found = [*map(self._of_loop, loops), *unrolled_scans(bodies, weights, self.sites)]
         if sum(x.type.nbytes for x in constants.values()) >= _MANY_BYTES:
             found += self._of_constants([*constants.values()])
         is_large = weights.of_body(request.jaxpr) >= _LARGE_PROGRAM

@@ -19,7 +19,7 @@ MANY_IN_ALL = 300
 """The limit for nested loops, none of which is long by itself."""
 _ITERATIONS_PER_END = 8
 _FEW_ITERATIONS = 10
-_COSTLY, _COSTLY_IF_SHORT = 1_500, 4_000
+COSTLY, _COSTLY_IF_SHORT = 1_500, 4_000
 """As `Weights` counts. A short loop is more often unrolled on purpose."""
 _LAYOUTS = frozenset({"convert_element_type", "reshape", "transpose", "sharding_constraint"})
 
@@ -48,7 +48,7 @@ class UnrolledLoop:
     @property
     def is_costly(self) -> bool:
         if self.iterations >= MANY_ITERATIONS or self.deepest() // self.entries >= MANY_IN_ALL:
-            return self.weight >= _COSTLY
+            return self.weight >= COSTLY
         return self.weight // self.entries >= _COSTLY_IF_SHORT
 
     def meets_new_ends(self) -> bool:

@@ -21,6 +21,8 @@ from .syntax import (
 )
 
 _RESULT = "<result>"
+_OF_TYPES = ("finfo", "iinfo", "result_type", "typeof", "shape", "ndim")
+"""Like `zeros_like`, these read only the type of their first argument."""
 
 Guard = tuple[ast.expr, bool]
 """The test of an `if`, and the outcome that leads here."""
@@ -183,7 +185,7 @@ class _ReadCollector:
             case ast.Call(func=ast.Attribute(attr=name) | ast.Name(id=name) as callee):
                 if name.endswith("callback") and node.args:  # It runs again on each call.
                     parts.remove((node.args[0], guards))
-                if name.endswith("_like") and node.args:  # Only its type is read.
+                if (name.endswith("_like") or name in _OF_TYPES) and node.args:
                     parts.remove((node.args[0], guards))
                 if name in MUTATORS and isinstance(callee, ast.Attribute):
                     self.found.fills.append(callee.value)

@@ -422,6 +422,22 @@ def test_a_logging_method_and_an_array_that_only_lends_its_type():
         state = run(state)
 
 
+@healthy
+def test_an_array_that_is_only_asked_for_its_type():
+    weights = jnp.ones(3)
+    nudge = jax.jit(lambda x: x * jnp.finfo(weights).eps + jnp.shape(weights)[0])
+    for _ in range(3):
+        weights = weights + nudge(1.0)
+
+
+@stale("weights")
+def test_an_array_that_is_asked_for_its_type_and_read_too():
+    weights = jnp.ones(3)
+    nudge = jax.jit(lambda x: float(np.asarray(weights)[0]) + x * jnp.finfo(weights).eps)
+    for _ in range(3):
+        weights = weights + nudge(1.0)  # <- here
+
+
 @stale("layers[1].gain")
 def test_objects_that_a_loop_unpacks():
     layers = [types.SimpleNamespace(gain=1.0, name=name) for name in "ab"]

@@ -278,3 +278,14 @@ def test_indices_are_read_beneath_out_sharding(is_mesh_still_set):
 
     assert kinds(3) == []
     assert kinds(9) == ["out-of-bounds"]
+
+
+@pytest.mark.parametrize("way", ["eager", "jit"])
+def test_tokens_past_an_experts_capacity_get_a_note(way):
+    def dispatch(x, experts):
+        chosen = jax.nn.one_hot(experts, 2, dtype=int)
+        places = (chosen.cumsum(0) * chosen).sum(-1) - 1
+        return jnp.einsum("te,tc,t->ec", chosen, jax.nn.one_hot(places, 2), x)
+
+    found = recorded(lambda: WAYS[way](dispatch)(X, jnp.array([0, 1, 0, 0, 1]))).diagnose()
+    assert [(x.kind, x.severity) for x in found] == [(KIND, "note")]

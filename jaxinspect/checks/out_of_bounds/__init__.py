@@ -20,12 +20,13 @@ from ...recorder.entries import RecordedOperation, RunEntry, Series
 from ..check import Check, Outcome
 from ..locations import EqnFrames, eqn_path_within, locate, loop_steps_of
 from .accesses import IndexingCall, IndexingOp, OutOfBoundsIndex, describe, is_access, remedy
-from .intent import is_masked, is_sentinel, may_be_masked
+from .intent import is_masked, is_place_in_a_queue, is_sentinel, may_be_masked
 from .shards import Unsharded, as_recorded, frame_of, without_shards
 
 _EXAMINED = 3
 """After this many harmless bad indices on one line, the rest are assumed harmless."""
 _CANDIDATES = 8
+_MAYBE_A_CAPACITY = "The index is a running count, so this may be a capacity that is meant."
 _MAYBE_SOONER = " Not all earlier calls were checked, so it may have begun sooner."
 
 
@@ -126,11 +127,14 @@ class OutOfBounds(Check):
         is_mapped = any(is_batched(x.eqn) for x in eqn_path)
         for bad in bad_indices:
             bad.is_mapped = is_mapped
-            node, is_harmless = None, False
+            node, is_harmless, is_overflow = None, False, False
             with suppress(NotReplayableError, UnavailableError), replaying(entry.context):
                 if reached := inner and descend(frame_of(run), inner, bad.step_in):
                     frame, node = reached
                     is_harmless = _judge(bad, frame, node, may_replay)
+                    is_overflow = not bad.access.is_clamped and is_place_in_a_queue(
+                        frame, node, bad.access
+                    )
             if is_harmless:
                 continue
             steps = loop_steps_of(frame) if node else {}
@@ -143,6 +147,8 @@ class OutOfBounds(Check):
             if node:
                 finding.node, finding.loop_steps = node.id, steps
                 locate(finding, node)
+            if is_overflow:
+                finding.severity, finding.remedy = "note", f"{finding.remedy} {_MAYBE_A_CAPACITY}"
             finding.cause, finding.subject = "bad-index", f"{bad.given}/{bad.size}"
             finding.step = entry.number if entry.trace else None
             return replace(finding, phase="forward", trace=entry.trace)

@@ -1,5 +1,6 @@
 """Tells whether an index is out of bounds on purpose, or without effect."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -19,17 +20,28 @@ _SENTINEL_DEPTH = 16
 
 def is_sentinel(frame: Frame, node: Node, access: IndexingOp, index: int) -> bool:
     """True if a `where` put this number there, as in `x.at[where(keep, i, len(x))]`."""
+    for producer in _calls_behind(frame, node, access, "_where"):
+        scalars = [x for x in producer.inputs[1:] if not x.shape]
+        is_array = any(x.shape for x in producer.inputs[1:])
+        if any((is_array or x.literal) and frame.value(x) == index for x in scalars):
+            return True
+    return False
+
+
+def is_place_in_a_queue(frame: Frame, node: Node, access: IndexingOp) -> bool:
+    """True for a running count in each column of a table, as of the tokens of each expert."""
+    return any(len(x.inputs[0].shape) > 1 for x in _calls_behind(frame, node, access, "cumsum"))
+
+
+def _calls_behind(frame: Frame, node: Node, access: IndexingOp, name: str) -> Iterator[Node]:
+    """The nearby calls of one of JAX's functions that the indices come from."""
     values = [node.inputs[x] for x in access.operands]
     for _ in range(_SENTINEL_DEPTH):
         producers = [x for x in dict.fromkeys(map(frame.producer, values)) if x]
         for producer in producers:
-            if producer.op == "jit" and frame.equation(producer).params["name"] == "_where":
-                scalars = [x for x in producer.inputs[1:] if not x.shape]
-                is_array = any(x.shape for x in producer.inputs[1:])
-                if any((is_array or x.literal) and frame.value(x) == index for x in scalars):
-                    return True
+            if producer.op == "jit" and frame.equation(producer).params["name"] == name:
+                yield producer
         values = [x for producer in producers for x in producer.inputs]
-    return False
 
 
 def may_be_masked(entry: RunEntry, operation: RecordedOperation) -> bool:

@@ -40,6 +40,7 @@ from .stops import Stops, without_explained_stop
 from .trace_error import TraceErrors
 from .wrong_gradient import WrongGradients
 from .zero_gradient import ZeroGradients
+from .zero_gradient.dead import DeadGradients
 
 CHECKS: tuple[type[Check], ...] = (
     TraceErrors,
@@ -57,6 +58,7 @@ CHECKS: tuple[type[Check], ...] = (
     Precision,
     WrongGradients,
     ZeroGradients,
+    DeadGradients,
     StaleValues,
     OutOfBounds,
     KeyReuse,

@@ -48,7 +48,9 @@ class Snapshot(NamedTuple):
         """Whether the array has these bits. Without `is_thorough`, a large one is only sampled."""
         return all(
             np.array_equal(_read(block, start, stop), data[start:stop])
-            for block, data in zip(self.blocks, map(bytes_of, _blocks_of(array)), strict=True)
+            for block, data in zip(
+                self.blocks, map(bytes_of, arrays.host_blocks(array)), strict=True
+            )
             for start, stop in _windows(data.nbytes, is_thorough)
         )
 
@@ -75,10 +77,6 @@ def _windows(nbytes: int, is_thorough: bool) -> Iterator[tuple[int, int]]:
         yield from ((x, x + INLINE_BYTES) for x in range(0, nbytes, nbytes // _WINDOWS))
 
 
-def _blocks_of(array: Any) -> Iterator[np.ndarray]:
-    return arrays.host_blocks(array) if arrays.is_device_array(array) else iter([np.asarray(array)])
-
-
 def snapshot_of(
     array: Any,
     put: Callable[[np.ndarray], Blob | None],
@@ -91,7 +89,7 @@ def snapshot_of(
     """
     type_: ArrayType | HostType
     if type(array) is np.ndarray or isinstance(array, np.generic):
-        type_, blocks = HostType(array.shape, array.dtype), _blocks_of(array)
+        type_, blocks = HostType(array.shape, array.dtype), arrays.host_blocks(array)
     else:
         type_ = arrays.type_of(array)
         if source is None and arrays.is_device_array(array):

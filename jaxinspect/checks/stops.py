@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 from ..hooks.events import handles, recording_ended
 from ..model import Finding
+from ..model.findings import STOPPED
 from ..pysource.frames import Owner
 from .check import Check, Evidence
 from .exceptions import Ending, Failure, failures_behind
 from .sentences import clipped
 
-_CAUSE = "stopped-by-jax"
 _WITHOUT_THE_CHECK = (
     "Record it with `jax_debug_nans` and `jax_debug_infs` off. `diagnose()` then follows the value "
     "back to its cause, through the backward pass too."
@@ -41,11 +41,11 @@ class Stops(Check):
         remedy = _WITHOUT_THE_CHECK if is_nan else "Correct what the error's own text names."
         message = f"{name}: {clipped(failure.text, 400)}."
         finding = Finding(self.kind, "error", failure.site.location, title, message, remedy)
-        finding.cause, finding.subject, finding.module = _CAUSE, name, failure.module
+        finding.cause, finding.subject, finding.module = STOPPED, name, failure.module
         return finding
 
 
 def without_explained_stop(found: list[Finding]) -> list[Finding]:
     """Another check's error, such as the NaN with its cause, says more than the traceback does."""
-    others = [x for x in found if x.cause != _CAUSE]
+    others = [x for x in found if x.cause != STOPPED]
     return others if any(x.severity == "error" for x in others) else found

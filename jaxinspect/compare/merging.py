@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from ..model import CacheEntry, Callback, Finding, Log, Trace
-from ..model.findings import ranked
+from ..model.findings import STOPPED, ranked
 from ..model.history import Curves
 from .disagreements import disagreements
 
@@ -22,7 +22,8 @@ def merged(logs: Sequence[Log], left_out: Mapping[int, str]) -> Log:
     twins: dict[Trace | None, Trace | None] = {}
     for log in logs[1:]:
         _add(whole, log, twins)
-    findings = [replace(x, trace=twins.get(x.trace, x.trace)) for x in (*between, *_folded(logs))]
+    own = [x for x in _folded(logs) if not _is_left_waiting(x, between)]
+    findings = [replace(x, trace=twins.get(x.trace, x.trace)) for x in (*between, *own)]
     counts = (Counter(x.unchecked) for x in logs)
     return replace(
         whole,
@@ -104,6 +105,12 @@ def _folded(logs: Sequence[Log]) -> list[Finding]:
         )
         for group in groups.values()
     ]
+
+
+def _is_left_waiting(finding: Finding, between: Sequence[Finding]) -> bool:
+    """True for JAX's error on ranks that only lost their connection to one that fell behind."""
+    behind = {rank for x in between if x.cause == "unreached-call" for rank in x.ranks}
+    return finding.cause == STOPPED and bool(behind) and behind.isdisjoint(finding.ranks)
 
 
 def _greatest(counts: Iterator[Counter[str]]) -> Counter[str]:

@@ -13,6 +13,8 @@ from .text import for_stdout, printable
 Severity = Literal["error", "warning", "note"]
 SEVERITIES: tuple[Severity, ...] = get_args(Severity)
 """The most severe first."""
+STOPPED = "stopped-by-jax"
+"""The cause of a finding that only repeats an error of JAX's."""
 TIMED_KINDS = frozenset({"host-sync", "eager-loop", "both-branches"})
 """Whether these are found depends on the speed of the machine."""
 

@@ -97,7 +97,7 @@ class Steps:
             kind, args, results = (
                 RecordedOperation,
                 [*map(self._as_it_was, item.args)],
-                [*item.results],
+                [*map(_unless_half_donated, item.results)],
             )
         for (step, position), copy in function.series.evidence.items():
             if step == item.number and _is_lost(results[position]):
@@ -437,6 +437,13 @@ def _replica(held: Any) -> Any:
         return array
     is_whole = not (array.is_deleted() or arrays.is_key(array)) and array.is_fully_replicated
     return host_view(array) if is_whole and array.nbytes <= SMALL_BYTES else None
+
+
+def _unless_half_donated(held: Any) -> Any:
+    """Reading an array that has lost only some of its shards raises, though it looks whole."""
+    array: Any = held() if type(held) is weakref.ref else held
+    is_half = arrays.is_device_array(array) and arrays.has_deleted_shard(array)
+    return None if is_half and not array.is_deleted() else held
 
 
 def _is_lost(held: Any) -> bool:

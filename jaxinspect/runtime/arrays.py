@@ -79,10 +79,26 @@ def host_blocks(array: Any) -> Iterator[np.ndarray]:
     """
     _raise_if_failed(data := data_of(array))
     for shard in own_shards(data):
-        if is_on_cpu(shard):
+        if not is_device_array(shard):
             yield np.asarray(shard)
+        elif is_on_cpu(shard):
+            yield _cpu_view(shard)
         else:
             yield _pinned_copy(shard)
+
+
+def _cpu_view(shard: Any) -> np.ndarray:
+    if not _is_buffer(shard):
+        shard = array_lib.ArrayImpl(shard.aval, shard.sharding, [shard], True)
+    return np.asarray(shard)
+
+
+def _is_buffer(array: Any) -> bool:
+    """False on several CPUs, or for a type such as bfloat16. Such an array is read through a twin.
+
+    JAX 0.11 keeps NumPy's view of it, and then cannot donate it.
+    """
+    return array.dtype.isbuiltin == 1 and len(shims.shard_arrays_of(array)) == 1
 
 
 def _pinned_copy(shard: Any) -> np.ndarray:
@@ -104,7 +120,7 @@ def has_failed(array: Any) -> bool:
     A call that the host does not wait for, as on a GPU, returns such arrays in place of raising.
     """
     try:
-        if is_device_array(array) and not array.is_deleted():
+        if is_device_array(array) and not has_deleted_shard(array):
             array.block_until_ready()
     except RuntimeError:
         return True
@@ -157,7 +173,7 @@ def cpu_copy(array: Any) -> Any:
     """Like `device_copies`, for one on the CPU. Once it is ready, NumPy is much quicker."""
     with suppress(RuntimeError):  # Its computation failed, and so will that of the copy.
         if array.is_ready():
-            return np.array(array)
+            return np.array(array if _is_buffer(array) else _assembled(array))
     return device_copies([array])[0]
 
 
@@ -195,18 +211,24 @@ def host_view(array: Any) -> Any | None:
     """None for an array whose computation failed. The shards of other processes read as zeros."""
     try:
         _raise_if_failed(array)
-        if is_device_array(array) and not (array.is_fully_addressable or array.is_fully_replicated):
-            whole = np.zeros(array.shape, array.dtype)
-            indices = shards_of(type_of(array)).indices
-            for index, block in zip(indices, host_blocks(array), strict=True):
-                whole[index] = block
-            return whole
-        if getattr(array, "platform", str)() in ("cpu", ""):
+        if type(array) is not array_lib.ArrayImpl:
             return np.asarray(array)
+        is_near = array.platform() == "cpu"
+        if is_near and array.is_fully_replicated:
+            return _cpu_view(shims.shard_arrays_of(array)[0])
+        if is_near or not (array.is_fully_addressable or array.is_fully_replicated):
+            return _assembled(array)
         with jax.transfer_guard_device_to_host("allow"):
             return np.asarray(array)
     except RuntimeError:
         return None
+
+
+def _assembled(array: Any) -> np.ndarray:
+    whole = np.zeros(array.shape, array.dtype)
+    for index, block in zip(shards_of(type_of(array)).indices, host_blocks(array), strict=True):
+        whole[index] = block
+    return whole
 
 
 def is_key(array: Any) -> bool:

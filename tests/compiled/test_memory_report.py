@@ -105,10 +105,13 @@ def test_a_donated_argument_holds_its_result(reports):
 
 
 def test_what_a_loop_stacks_goes_by_the_line_in_its_body(reports):
-    cosines, carries = sorted(reports["scan"].by_line[:2], key=lambda x: x.location.line)
-    assert {(x.role, x.name) for x in (cosines, carries)} == {("saved", "f32[300,512,512]")}
+    stacks = [x for x in reports["scan"].by_line if x.nbytes >= 300 * MIB]
+    cosines, *carries = sorted(stacks, key=lambda x: x.location.line)
+    assert {(x.role, x.name) for x in stacks} == {("saved", "f32[300,512,512]")}
+    assert sum(x.nbytes for x in stacks) // MIB == 600
     assert cosines.location.text == "return jnp.sin(fire * rate + wind), None"
-    assert "jax.lax.scan" in carries.location.text
+    if jax.__version_info__[:2] != (0, 11):  # There, the carries have the body's line too.
+        assert ["jax.lax.scan" in x.location.text for x in carries] == [True]
 
 
 def test_what_nested_loops_stack_goes_by_the_line_in_the_innermost_body():

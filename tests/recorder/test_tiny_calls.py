@@ -40,6 +40,8 @@ def skimmed(monkeypatch):
 def anywhere(request, monkeypatch):
     if request.param != "cpu":
         monkeypatch.setattr(arrays, "is_on_cpu", lambda _: False)
+        if jax.__version_info__[:2] == (0, 11):  # There, to send a CPU's array bars its donation.
+            monkeypatch.setattr(arrays, "send_to_host", lambda _: None)
 
 
 def hits_of(recording, name):

@@ -28,7 +28,7 @@ from .intervals import MOST_CHECKPOINTS, Interval, Intervals, Page, Saved
 from .kernels import Kernel
 from .numbers import Numbers, numbers
 from .schedule import COPIED_BYTES_PER_S, SHORTEST_INTERVAL_S, interval_s
-from .snapshots import Snapshot, snapshot_of
+from .snapshots import INLINE_BYTES, Snapshot, numpy_snapshot, snapshot_of
 from .store import Blob, Store
 
 _PAGE_WEIGHT = 2**20
@@ -297,7 +297,7 @@ class CallLog:
         assert self._page
         if type(arg) in _SCALARS:
             return self._add_input(None, arg)
-        if not arrays.is_device_array(arg):
+        if type(arg) not in DEVICE_ARRAYS:
             return self._add_input(None, self._host_snapshot(arg))
         entry = self._entry_of(arg)
         if entry is None:
@@ -327,11 +327,13 @@ class CallLog:
 
     def _host_snapshot(self, array: Any) -> Snapshot | None:
         """Snapshot a NumPy array. A large one that is passed again unchanged is stored once."""
+        if (is_plain := type(array) is np.ndarray) and array.nbytes <= INLINE_BYTES:
+            return numpy_snapshot(array, self.put)
         earlier = self.snapshot_of(array)
         if earlier and earlier.is_like(array) and earlier.matches(array):
             return earlier
         self._host_arrays.pop(id(array), None)  # There may be no room for what it holds now.
-        snapshot = self._snapshot(array)
+        snapshot = numpy_snapshot(array, self.put) if is_plain else self._snapshot(array)
         if snapshot and not snapshot.is_inline and isinstance(array, np.ndarray):
             number, table = id(array), self._host_arrays
             table[number] = weakref.ref(array, lambda _: table.pop(number, None)), snapshot

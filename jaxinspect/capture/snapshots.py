@@ -77,6 +77,12 @@ def _windows(nbytes: int, is_thorough: bool) -> Iterator[tuple[int, int]]:
         yield from ((x, x + INLINE_BYTES) for x in range(0, nbytes, nbytes // _WINDOWS))
 
 
+def numpy_snapshot(array: np.ndarray, put: Callable[[np.ndarray], Blob | None]) -> Snapshot | None:
+    """None if there is no room."""
+    copy = array.tobytes() if array.nbytes <= INLINE_BYTES else put(array)
+    return None if copy is None else Snapshot(HostType(array.shape, array.dtype), (copy,))
+
+
 def snapshot_of(
     array: Any,
     put: Callable[[np.ndarray], Blob | None],
@@ -87,16 +93,14 @@ def snapshot_of(
 
     `source` is the host array that it was transferred from, which is read in its place.
     """
-    type_: ArrayType | HostType
     if type(array) is np.ndarray or isinstance(array, np.generic):
-        type_, blocks = HostType(array.shape, array.dtype), arrays.host_blocks(array)
+        return numpy_snapshot(np.asarray(array), put)
+    type_ = arrays.type_of(array)
+    if source is None and arrays.is_device_array(array):
+        blocks = arrays.host_blocks(array)
     else:
-        type_ = arrays.type_of(array)
-        if source is None and arrays.is_device_array(array):
-            blocks = arrays.host_blocks(array)
-        else:
-            whole = np.asarray(array if source is None else source, type_.aval.dtype)
-            blocks = (whole[index] for index in arrays.shards_of(type_).indices)
+        whole = np.asarray(array if source is None else source, type_.aval.dtype)
+        blocks = (whole[index] for index in arrays.shards_of(type_).indices)
     stored: list[bytes | Blob] = []
     for block in blocks:
         if inspect:

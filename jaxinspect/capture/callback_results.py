@@ -99,7 +99,7 @@ class CallbackResults:
         found = [np.asarray(data_of(x)) for x in (*args, *outcome)]
         types = [(x.shape, x.dtype) for x in found]
         known, interval = (
-            self._by_token[id(host_callbacks.token_of(primitive, params))],
+            self._by_token[host_callbacks.token_id(primitive, params)],
             self._log.intervals[-1],
         )
         with self._lock:
@@ -155,7 +155,7 @@ class RecordedResults:
         name = eqn.primitive.name
         if name not in ("pure_callback", "io_callback"):
             return None
-        token = id(host_callbacks.token_of(name, eqn.params))
+        token = host_callbacks.token_id(name, eqn.params)
         numbers = self._numbers(token)
         calls = [call for number in numbers if (call := self._by_token[token].call(number))]
         if len(numbers) == len(calls) == 1:

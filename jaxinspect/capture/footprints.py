@@ -12,13 +12,15 @@ import numpy as np
 from ..jaxpr import host_callbacks
 from ..jaxpr.bodies import bodies_in
 from ..jaxpr.jaxprs import Equation, Jaxpr, open_jaxpr
+from ..jaxpr.rewriter import Rewriter
 from ..runtime.arrays import DEVICE_ARRAYS, data_of
 
 ARRAY_BYTES = 1024
 """What the objects around one array take, however few its elements."""
-_EQUATION_BYTES = 512
+EQUATION_BYTES = 512
 _MOST_OBJECTS = 20_000
 _TOO_MUCH = 2**62
+_LIGHT_CALLBACK_BYTES = 2**16
 
 
 def nbytes(array: Any) -> int:
@@ -55,7 +57,7 @@ class Holdings(NamedTuple):
     def footprint(self) -> int:
         """Of the equations, the constants, and all that callbacks close over."""
         constants = sum(map(nbytes, self.constants))
-        return constants + _EQUATION_BYTES * len(self.eqns) + _closure_bytes(self.eqns)
+        return constants + EQUATION_BYTES * len(self.eqns) + _closure_bytes(self.eqns)
 
 
 def jaxpr_footprint(jaxpr: Jaxpr) -> int:
@@ -65,6 +67,20 @@ def jaxpr_footprint(jaxpr: Jaxpr) -> int:
 def callback_bytes(eqns: Sequence[Equation]) -> int:
     """What their callbacks close over."""
     return _closure_bytes(Holdings.of(SimpleNamespace(eqns=eqns)).eqns)
+
+
+class _DropHeavyCallbacks(Rewriter):
+    def equation(self, eqn: Equation) -> Sequence[Equation]:
+        is_jaxs = eqn.primitive.name in host_callbacks.JAX_CALLBACKS
+        host = host_callbacks.callback_of(eqn.primitive.name, eqn.params) if is_jaxs else None
+        if host is None or _reachable_bytes([host.function]) <= _LIGHT_CALLBACK_BYTES:
+            return [self.descend(eqn)]
+        return [eqn.replace(params=eqn.params | {"callback": host_callbacks.DroppedCallback(host)})]
+
+
+def without_heavy_callbacks(jaxpr: Jaxpr) -> Jaxpr:
+    """A copy for replays, which does not keep alive a dataset or a logger that one closes over."""
+    return _DropHeavyCallbacks()(jaxpr)
 
 
 def _closure_bytes(eqns: list[Equation]) -> int:

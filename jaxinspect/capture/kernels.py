@@ -16,7 +16,7 @@ from ..jaxpr.rewriter import with_constants
 from ..model.primitives import CALLS
 from ..runtime import arrays
 from ..runtime.settings import JaxContext
-from .footprints import Holdings, jaxpr_footprint
+from .footprints import EQUATION_BYTES, Holdings, jaxpr_footprint, without_heavy_callbacks
 from .snapshots import Snapshot
 
 _KERNEL_BYTES = 1024
@@ -37,7 +37,7 @@ class Kernel:
     source: Any
     """For an operation outside jit, where it was written."""
     held_params: Callable[[], Params | None] = lambda: None
-    """None once the user has dropped a callback that closes over too much to keep alive."""
+    """None once the user has dropped a function that was too large to keep alive."""
     is_held: bool = False
     """Whether it keeps its jaxprs alive as they are."""
     donated: Sequence[int] = ()
@@ -74,10 +74,13 @@ class Kernel:
 class Kernels:
     """Interns kernels, one for all equal operations. Past the budget, constants are stored."""
 
-    def __init__(self, budget: int, save: Callable[[Any], Snapshot | None]) -> None:
+    def __init__(
+        self, budget: int, save: Callable[[Any], Snapshot | None], borrow: Callable[[int], bool]
+    ) -> None:
+        """`borrow` asks for more bytes. Without its equations, no step of a model has a replay."""
         self.all: dict[int, Kernel] = {}
         self._numbers = itertools.count()
-        self._room, self._save = budget, save
+        self._room, self._save, self._borrow = budget, save, borrow
         self._by_key: dict[Hashable, tuple[Kernel, list[weakref.ref[Any]]]] = {}
         self._plain: set[Any] = set()
         """The primitives that hold no jaxpr."""
@@ -111,26 +114,30 @@ class Kernels:
         self._room -= _KERNEL_BYTES
         kernel = Kernel(next(self._numbers), primitive, *counts, self.context(), source)
         kernel.donated = [n for n, x in enumerate(params.get("donated_invars", ())) if x]
-        weight = 0
+        weight = equations = 0
         for _, body in bodies_in(params):
             held = Holdings.of(body)
-            weight += held.footprint()
+            weight, equations = weight + held.footprint(), equations + len(held.eqns)
             if any(x.effects or x.primitive.name in _LEAVING for x in held.eqns):
                 _note_effects(kernel, body, _repeats(primitive.name, params, 1), _takes_refs(body))
             for array in held.constants:
                 self._note_constant(kernel, array)
-        if self._reserve(weight):
+        if self._reserve(weight, equations):
             kernel.held_params, kernel.is_held = lambda: params, True
         else:
-            bare = map_bodies(params, lambda x: with_constants(x, self._stored))
+            bare = map_bodies(params, self._bare)
             weight = sum(jaxpr_footprint(body) for _, body in bodies_in(bare))
-            kernel.held_params = _WeakParams(params, bare if self._reserve(weight) else None)
+            fits = self._reserve(weight, equations)
+            kernel.held_params = _WeakParams(params, bare if fits else None)
         self.all[kernel.number] = kernel
         return kernel
 
-    def _reserve(self, weight: int) -> bool:
-        # Half of what is left always stays, for the operations that are yet to come.
-        if fits := weight <= self._room // 2:
+    def _reserve(self, weight: int, equations: int) -> bool:
+        most = self._room // 2  # The other half stays for the operations that are yet to come.
+        loan = equations * EQUATION_BYTES
+        if weight - loan <= most < weight and self._borrow(loan):
+            weight -= loan
+        if fits := weight <= most:
             self._room -= weight
         return fits
 
@@ -138,6 +145,9 @@ class Kernels:
         if isinstance(array, np.ndarray) and (snapshot := self._save(array)):
             self._room -= snapshot.nbytes if snapshot.is_inline else 0
             kernel.constants[id(array)] = weakref.ref(array), snapshot
+
+    def _bare(self, jaxpr: Jaxpr) -> Jaxpr:
+        return without_heavy_callbacks(with_constants(jaxpr, self._stored))
 
     def _stored(self, array: Any) -> Any:
         is_array = isinstance(array, np.ndarray) or arrays.is_device_array(array)
@@ -227,7 +237,7 @@ def _note_effects(kernel: Kernel, jaxpr: Jaxpr, repeats: int | None, takes_refs:
 def _note_callback(kernel: Kernel, eqn: Equation, repeats: int | None) -> None:
     kernel.has_callbacks = True
     if eqn.outvars:
-        token = id(host_callbacks.token_of(eqn.primitive.name, eqn.params))
+        token = host_callbacks.token_id(eqn.primitive.name, eqn.params)
         before = kernel.callbacks.get(token, 0)
         kernel.callbacks[token] = None if before is None or repeats is None else before + repeats
 

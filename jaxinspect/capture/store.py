@@ -8,6 +8,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 
@@ -23,7 +24,7 @@ _BLOB_BYTES = 400
 class Blob:
     """Bytes in a `Store`. Their space is freed once nothing refers to the blob."""
 
-    __slots__ = ("_data", "_offset", "_store", "nbytes")
+    __slots__ = ("__weakref__", "_data", "_offset", "_store", "nbytes")
 
     def __init__(self, store: "Store", nbytes: int, data: Any = None, offset: int = -1) -> None:
         self._store, self.nbytes, self._data, self._offset = store, nbytes, data, offset
@@ -31,9 +32,14 @@ class Blob:
     def read(self, start: int = 0, stop: int | None = None) -> np.ndarray:
         """A new array of bytes."""
         stop = self.nbytes if stop is None else min(stop, self.nbytes)
-        if self._data is not None:
-            return np.array(self._data[start:stop])
+        if (data := self._data) is not None:
+            return np.array(data[start:stop])
         return self._store.read(self._offset + start, stop - start)
+
+    def move_to(self, other: "Blob") -> None:
+        """Trade places with a copy on disk, whose end then frees the memory."""
+        self._offset, other._offset = other._offset, self._offset
+        self._data = None
 
     def __del__(self) -> None:
         # The collector can run this in the middle of anything, so the store only gets a message.
@@ -47,6 +53,8 @@ class Store:
         self.released: deque[tuple[int, int]] = deque()
         self.disk_problem: str | None = None
         """Why the disk gives less than its budget, if it does."""
+        self._lendable = memory_bytes // 2
+        self._in_memory = WeakSet[Blob]()
         self._holes: list[tuple[int, int]] = []
         """The offset and size of each unused part of the file, in order."""
         self._file: SpillFile | None = None
@@ -70,24 +78,54 @@ class Store:
     def _put(self, data: np.ndarray) -> Blob | None:
         with self._lock:
             self._collect()
-            room = self._memory_limit - self.memory_used - _BLOB_BYTES
-            # Blobs on disk need memory to be found, so a part of it is left for that.
-            if data.nbytes <= room - (self._memory_limit // 4 if self._disk_limit else 0):
-                self.memory_used += data.nbytes + _BLOB_BYTES
-                return Blob(self, data.nbytes, data.copy())
-            offset = self._allocate(data.nbytes) if room >= 0 else None
-            if offset is None:
-                return None
-            self.memory_used += _BLOB_BYTES
-            self.disk_used += data.nbytes
-            blob = Blob(self, data.nbytes, offset=offset)
-            try:
-                assert self._file
-                self._file.write(offset, data)
-            except OSError as error:
-                self._stop_growing(error.strerror or str(error), offset)
-                return None
+            if not self._has_memory_for(data.nbytes + _BLOB_BYTES):
+                return self._put_on_disk(data)
+            self.memory_used += data.nbytes + _BLOB_BYTES
+            self._in_memory.add(blob := Blob(self, data.nbytes, data.copy()))
             return blob
+
+    def _has_memory_for(self, nbytes: int) -> bool:
+        """Blobs on disk need memory to be found, so a part of it is left for that."""
+        spared = self._memory_limit // 4 if self._disk_limit else 0
+        return self.memory_used + nbytes <= self._memory_limit - spared
+
+    def _put_on_disk(self, data: np.ndarray) -> Blob | None:
+        can_be_found = self.memory_used + _BLOB_BYTES <= self._memory_limit
+        if not can_be_found or (offset := self._allocate(data.nbytes)) is None:
+            return None
+        self.memory_used += _BLOB_BYTES
+        self.disk_used += data.nbytes
+        blob = Blob(self, data.nbytes, offset=offset)
+        try:
+            assert self._file
+            self._file.write(offset, data)
+        except OSError as error:
+            self._stop_growing(error.strerror or str(error), offset)
+            return None
+        return blob
+
+    def lend(self, nbytes: int) -> bool:
+        """Give up memory for good, up to half of it in all. Blobs move to the disk to free it."""
+        with self._lock:
+            if nbytes > self._lendable:
+                return False
+            self._collect()
+            for blob in sorted(self._in_memory, key=lambda x: -x.nbytes):
+                if self._has_memory_for(nbytes) or not self._move_to_disk(blob):
+                    break
+            if fits := self._has_memory_for(nbytes):
+                self._lendable -= nbytes
+                self.memory_used += nbytes
+            return fits
+
+    def _move_to_disk(self, blob: Blob) -> bool:
+        if (copy := self._put_on_disk(blob.read())) is None:
+            return False
+        blob.move_to(copy)
+        self._in_memory.remove(blob)
+        del copy
+        self._collect()
+        return True
 
     def _allocate(self, nbytes: int) -> int | None:
         if os.getpid() != self._pid:  # A forked child shares the file with its parent.

@@ -35,7 +35,7 @@ from ..recorder.entries import (
 from ..recorder.templates import Template
 from ..render import units
 from ..replay.differences import DETERMINISTIC, Difference
-from ..replay.plans import NoRoomError, OutOfReachError, SharedError
+from ..replay.plans import GoneError, NoRoomError, OutOfReachError, SharedError
 from ..replay.steps import Steps, with_arrays
 from ..runtime.arrays import is_ref_type
 from ..runtime.settings import RunContext
@@ -277,6 +277,8 @@ class Runs:
         remedy = f"The steps in reach are {', '.join(spans)}." if spans else "No step is in reach."
         if isinstance(error, NoRoomError):
             remedy += " To reach more, raise max_disk_bytes in jaxinspect.record()."
+        elif isinstance(error, GoneError):
+            remedy += f" {error.remedy}"
         return NotReplayableError(name, f"step {step:,} is out of reach, because {error}", remedy)
 
     def restored(self, entry: RunEntry, progress: Progress) -> Run:

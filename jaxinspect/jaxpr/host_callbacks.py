@@ -2,8 +2,8 @@
 
 import functools
 from collections.abc import Container, Hashable, Iterator
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NoReturn
 
 from .._jax import debugging
 from ..pysource.functions import closure_of, name_of
@@ -56,6 +56,21 @@ class CallbackInfo:
     """The device that `accelerate` runs it on."""
 
 
+class DroppedCallback:
+    """Stands in for a callback that closes over too much to keep alive. No replay calls either."""
+
+    def __init__(self, info: CallbackInfo) -> None:
+        self.token_id = id(info.token)
+        self.info = replace(info, function=self, token=self)
+        self.__name__ = info.name
+
+    def __call__(self, *_: Any) -> NoReturn:
+        raise RuntimeError(
+            f"The callback `{self.__name__}` is gone, since it closed over too much to keep alive. "
+            "Keep a reference to the jitted function that calls it."
+        )
+
+
 def identity_of(function: Any) -> Hashable:
     """A key that is equal for each lookup of one object's method, while `function` is alive."""
     return tuple(id(peek(function, part, function)) for part in ("__self__", "__func__"))
@@ -68,6 +83,12 @@ def token_of(primitive: str, params: dict[str, Any]) -> Any:
     return closure_of(flat).get("in_tree", flat) if primitive == "debug_callback" else flat
 
 
+def token_id(primitive: str, params: dict[str, Any]) -> int:
+    """What the recorded results of a callback go by, even once it has been dropped."""
+    token = token_of(primitive, params)
+    return token.token_id if type(token) is DroppedCallback else id(token)
+
+
 def callback_of(primitive: str, params: dict[str, Any]) -> CallbackInfo | None:
     """The callback that an equation makes, if it makes one."""
     if primitive == "accelerate":
@@ -78,6 +99,8 @@ def callback_of(primitive: str, params: dict[str, Any]) -> CallbackInfo | None:
     if primitive not in JAX_CALLBACKS:
         return None
     kind, token = JAX_CALLBACKS[primitive], token_of(primitive, params)
+    if type(token) is DroppedCallback:
+        return token.info
     if primitive == "debug_print":
         paths = _paths(params["in_tree"], dict(params["static_args"]))
         return CallbackInfo(kind, params["fmt"], None, token, ArgumentLayout(paths=paths))

@@ -62,7 +62,7 @@ class CallBuffer:
     ) -> None:
         self.budget = budget = limits.kept_bytes
         self.log = CallLog(Store(budget // 2, limits.disk_bytes if budget else 0))
-        self.kernels = Kernels(budget // 16, self.log.save_constant)
+        self.kernels = Kernels(budget // 16, self.log.save_constant, self.log.store.lend)
         self.functions = RecordedFunctions(
             self.log, self.kernels, traces, caches, look_up, budget // 16
         )

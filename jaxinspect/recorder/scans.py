@@ -34,8 +34,8 @@ def count_partly_read(items: Sequence[Item]) -> None:
     """Count the runs outside jit that have a result which `scan` passes over."""
     for entry in (x for x in items if isinstance(x, RunEntry) and not x.is_too_large):
         results = entry.results()
-        scanned = _scanned(results, is_loose=entry.trace is None)
-        entry.series.partly_read += len([*scanned]) < len([*readable(results)])
+        scanned = sum(is_ready(x) for _, x in _scanned(results, is_loose=entry.trace is None))
+        entry.series.partly_read += scanned < len([*readable(results)])
 
 
 def host_views(results: Sequence[Any], *, is_loose: bool = False) -> Iterator[tuple[int, Any]]:

@@ -31,6 +31,15 @@ class NoRoomError(OutOfReachError):
     """What the replay needs was dropped to stay within `max_disk_bytes`."""
 
 
+class GoneError(OutOfReachError):
+    """A function was dropped by the program, and did not fit in `max_bytes`."""
+
+    remedy = "Keep a reference to the jitted function, or raise max_bytes in jaxinspect.record()."
+
+    def __init__(self) -> None:
+        super().__init__("a function that it ran is gone, and was too large to keep alive")
+
+
 class SharedError(OutOfReachError):
     def __init__(self) -> None:
         super().__init__("its arrays lie on several ranks, and one cannot replay it alone")

@@ -27,7 +27,7 @@ from ..runtime import arrays
 from ..runtime.allocation import MAKE_ROOM, is_out_of_memory
 from ..runtime.devices import plain_avals
 from ..runtime.settings import JaxContext
-from .plans import LoggedOperation, LogReader, OutOfReachError, Plan, pure_jaxpr_of
+from .plans import GoneError, LoggedOperation, LogReader, OutOfReachError, Plan, pure_jaxpr_of
 
 _BOOKMARK_AFTER_S = 0.25
 _BOOKMARK_CALLS = 3
@@ -142,7 +142,7 @@ class Replayer:
         if kernel.compiled is not None:
             return partial(executables.call_flat, kernel.compiled)
         if (params := kernel.held_params()) is None:
-            raise OutOfReachError("a function that it ran is gone, and held too much to keep alive")
+            raise GoneError
         if kernel.primitive is executables.TRANSFER:
             return partial(_transfer, params["sharding"])
         if kernel.primitive is executables.MUTATION:
@@ -156,7 +156,7 @@ class Replayer:
         return partial(interpreter.bind, kernel.primitive, params=params)
 
     def _stand_in(self, eqn: Equation) -> side_effects.RecordedCallback:
-        token = id(host_callbacks.token_of(eqn.primitive.name, eqn.params))
+        token = host_callbacks.token_id(eqn.primitive.name, eqn.params)
         types = eqn.params["result_avals"]
 
         def answer(operands: Sequence[Any]) -> Sequence[Any]:

@@ -33,7 +33,7 @@ from ..runtime import arrays
 from ..runtime.arrays import host_view
 from ..runtime.ranks import is_shared, poll
 from .differences import Difference, is_reordering
-from .plans import LoggedOperation, LogReader, OutOfReachError, pure_jaxpr_of
+from .plans import GoneError, LoggedOperation, LogReader, OutOfReachError, pure_jaxpr_of
 from .replayer import Replayer, Wanted
 
 MOST_TURNS = 8
@@ -178,7 +178,7 @@ class Steps:
             function, 0, step, function.location, [None] * kernel.argument_count, results, index
         )
         if (found := self._entry(call)) is None:
-            raise OutOfReachError("its function is gone, and held too much to keep alive")
+            raise GoneError
         return found
 
     def replay(

@@ -212,8 +212,10 @@ def test_a_numpy_batch_that_there_was_no_room_for_is_counted(put, max_bytes):
     assert all("sqrt(-1)" in x.message for x in findings if "sqrt(" in x.message)
 
 
-def test_one_bad_result_of_a_single_operation_in_a_loop():
-    numbers = [jnp.float32(-1 if n == 30 else 1) for n in range(60)]
+@pytest.mark.parametrize("bad", [0, 1, 2, 30])
+def test_one_bad_result_of_a_single_operation_in_a_loop(bad):
+    numbers = [jnp.float32(-1 if n == bad else 1) for n in range(60)]
+    jnp.log.clear_cache()  # The first calls are then each dispatched in another way.
     with ji.record() as recording:
         for x in numbers:
             jnp.log(x)  # <- here

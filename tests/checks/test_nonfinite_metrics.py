@@ -10,6 +10,7 @@ import pytest
 from diagnosing import alarms, recorded
 from flax import nnx
 
+import jaxinspect as ji
 from jaxinspect.checks.nonfinite.runs import RunSearch
 
 STEPS, WIDTH = 70, 300
@@ -262,6 +263,25 @@ def test_python_that_looks_at_a_finite_loss_rejects_no_metric(without_rare):
                 best = metrics["loss"]
 
     assert causes(main) == (1, [("metric", without_rare[0])])
+
+
+@pytest.mark.parametrize(("takes_it_back", "severity"), [(False, "error"), (True, "note")])
+def test_a_nan_loss_is_skipped_only_if_its_update_is(takes_it_back, severity):
+    @jax.jit
+    def take_step(w, scale):
+        value, slope = jax.value_and_grad(lambda w: (w**2).sum() + jnp.log(scale))(w)
+        return w - slope / 100, value
+
+    w, best = jnp.ones(3), np.inf
+    with ji.record() as recording:
+        for number in range(30):
+            moved, value = take_step(w, -1.0 if number == 20 else 1.0)
+            if value < best:
+                best, w = value, moved
+            elif not takes_it_back:
+                w = moved
+    [finding] = [x for x in recording.diagnose() if x.kind == "nonfinite"]
+    assert (finding.severity, finding.step) == (severity, 20)
 
 
 def test_a_line_search_may_reject_a_point_for_a_nan_beside_a_finite_loss():

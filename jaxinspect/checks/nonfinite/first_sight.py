@@ -9,6 +9,7 @@ from ...jaxpr import jaxprs
 from ...model import Finding
 from ...model.findings import SEVERITIES, Severity
 from ...recorder.entries import Series
+from ...replay.plans import GoneError
 from .given import is_reduced_from_data, may_be_given
 from .report import cause_of, extent, noun_of
 from .results import BadResult
@@ -82,6 +83,8 @@ def only_read(series: Series, step: int, has_nan: bool) -> Finding:
     elif trace.kind in ("shard_map", "pmap") and not function.kernel:
         message = f"{seen} Without jit, the operations inside a `{trace.kind}` are not recorded."
         remedy = "Record it again under `jax.jit`, with jit enabled, to find the line."
+    elif any(x.kernel and not x.kernel.held_params() for x in series.functions):
+        message, remedy = f"{seen} It has no replay, because {GoneError()}.", GoneError.remedy
     # One level lower for an infinity, and one lower if later calls were finite again.
     severity = SEVERITIES[(not has_nan) + has_recovered]
     finding = Finding(KIND, severity, function.location or trace.location, title, message, remedy)

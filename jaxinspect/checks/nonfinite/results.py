@@ -4,25 +4,21 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass
 from functools import partial
-from types import CodeType
 from typing import Any
 
 import numpy as np
 
 from ...execute.runs import Run, Runs
-from ...jaxpr import jaxprs
 from ...jaxpr.dataflow import mark_dependents
 from ...jaxpr.result_sources import Source
 from ...model import Call, Graph, Location, Value
-from ...pysource.frames import Owner, frames_of, owner_of
 from ...pysource.usage import usage_of
 from ...recorder.entries import SMALL_BYTES, ResultKey, RunEntry, Way, nbytes, readable, strong
 from ...render import units
 from . import elements
+from .eager_calls import ends_a_call
 from .elements import ElementIndex, is_finite
 from .strands import BadRun, Strand, results_of, strands_of
-
-Stack = list[tuple[CodeType, int]]
 
 _CLASSES = (np.isnan, np.isposinf, np.isneginf)
 _ABSORBING = ("exp", "max", "reduce_max", "argmax", "top_k")
@@ -170,7 +166,7 @@ def bad_results(runs: Runs, kept: Sequence[RunEntry]) -> Iterator[list[BadResult
                     BadResult(entry, run, position, index, number, is_handled, strand)
                     for index, number in _first_bad_elements(np.asarray(array))
                 )
-            if found := [x for x in found if run.trace or _ends_a_call(run, x.value)]:
+            if found := [x for x in found if run.trace or ends_a_call(run, x.value)]:
                 yield sorted(found, key=_most_telling_first)
 
 
@@ -198,23 +194,6 @@ def _first_bad_elements(values: np.ndarray) -> Iterator[tuple[ElementIndex, Any]
     for test in _CLASSES if values.dtype.kind != "c" else (np.isnan, np.isinf):
         if (index := elements.first_index(np.asarray(test(values)))) is not None:
             yield index, values[index]
-
-
-def _ends_a_call(run: Run, value: Value) -> bool:
-    """False for an intermediate that a library computes and drops within one call of the user's."""
-    nodes, node = run.graph.body.nodes, run.graph.nodes[value.producer or 0]
-    after = next((n for n, x in enumerate(nodes) if x.id > node.id), None)
-    if after is None or nodes[after].location != node.location or node.phase == "backward":
-        return True
-    eqns = jaxprs.open_jaxpr(run.jaxpr).eqns
-    stacks = (frames_of(x.source_info.traceback) for x in eqns[after::-1])
-    following = next(stacks)
-    same_call = [*itertools.takewhile(lambda x: _users(x) == _users(following), stacks)]
-    return not same_call or following in same_call  # A loop may make the same call again.
-
-
-def _users(stack: Stack) -> Stack:
-    return [x for x in stack if owner_of(x[0].co_filename) is Owner.USER]
 
 
 def _masks(reader: RunEntry, runs: Runs, array: Any) -> bool:
@@ -305,13 +284,25 @@ def _is_rejected_call(bad: BadRun, strand: Strand, entries: Sequence[RunEntry], 
     calls = [x for x in entries if x.series is entry.series]
     position, is_good = calls.index(entry), partial(_is_good, strand)
     after = next(filter(is_good, calls[position + 1 : position + _MOST_TRIALS]), None)
-    # A training that goes on from this step has rejected nothing, though it may look at its loss.
-    if after is None or (runs.steps.taken_from(entry, after) and _are_metrics(bad, bad.positions)):
+    if after is None or _goes_on(bad, after, runs):
         return False
     if entry.location and usage_of([entry.location]).is_branched_on:
         return True
     before = next(filter(is_good, reversed(calls[:position])), None)
     return before is not None and _lies_between(*map(_point_of, (before, after, entry)))
+
+
+def _goes_on(bad: BadRun, after: RunEntry, runs: Runs) -> bool:
+    """A training that goes on from this step has rejected nothing, though it looks at its loss."""
+    if _are_metrics(bad, bad.positions):
+        return bool(runs.steps.taken_from(bad.entry, after))
+    run = bad.run
+    gradients = {x for node in run.graph.nodes if node.phase == "backward" for x in node.outputs}
+    values = run.output_values
+    updated = {n for n in results_of(run, [*gradients]) if values[n] not in gradients}
+    updated = {n for n in updated if values[n].type.is_inexact}
+    is_whole = bool(updated) and updated.isdisjoint(bad.positions)
+    return is_whole and bool(runs.steps.taken_from(bad.entry, after, updated))
 
 
 def _is_rejected_line(run: Run, value: Value) -> bool:

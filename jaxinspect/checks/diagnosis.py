@@ -38,6 +38,7 @@ from .speed.host_sync import HostSyncs
 from .stale_value import StaleValues
 from .stops import Stops, without_explained_stop
 from .trace_error import TraceErrors
+from .warm import WarmGradients
 from .wrong_gradient import WrongGradients
 from .zero_gradient import ZeroGradients
 from .zero_gradient.dead import DeadGradients
@@ -59,6 +60,7 @@ CHECKS: tuple[type[Check], ...] = (
     WrongGradients,
     ZeroGradients,
     DeadGradients,
+    WarmGradients,
     StaleValues,
     OutOfBounds,
     KeyReuse,

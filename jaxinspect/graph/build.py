@@ -23,6 +23,7 @@ from ..pysource.sites import library_lines
 from ..pysource.stacks import Stack, Stacks
 from .calls import Attribution, CallSites, CallTracker, StackFacts, attribute_equations
 from .flow import mark_flow
+from .inference import call_of
 from .instances import name_instances
 from .pairing import PairingInfo, pair
 from .params import Params, body_name, describe_params, title_of
@@ -83,7 +84,7 @@ def _explain_gradient(
 ) -> None:
     body, nodes = graph.body, graph.nodes
     differentiated = {node.id for node in nodes if info[node.id].is_differentiated}
-    mark_residual_work(body)
+    mark_residual_work(body, lambda node: call_of(node, info[node.id].stack))
     graph.inferred = pair(body, nodes, info)
     mark_flow(body, nodes, differentiated, None if wrt is None else {body.inputs[i] for i in wrt})
     mark_accumulations(body, nodes)

@@ -44,6 +44,11 @@ _POINTWISE = {"mul"}
 _NOT_SELF_TRANSPOSING = {"add", "reduce_sum", "broadcast_in_dim", "slice"}
 
 
+def call_of(node: Node, stack: Stack) -> object:
+    """What an operation shares with its derivative's equations. Inside JAX, only its line."""
+    return stack if stack.jax_frames and not stack.sites else node.call
+
+
 def infer_pairs(
     backward: list[Node], forward: list[Node], stack_of: Callable[[Node], Stack]
 ) -> set[int]:
@@ -53,7 +58,8 @@ def infer_pairs(
         stack = stack_of(node)
         return stack.sites, stack.jax_frames
 
-    calls = [list(run) for _, run in groupby(forward, lambda node: (node.call, line_of(node)))]
+    runs = groupby(forward, lambda node: (call_of(node, stack_of(node)), line_of(node)))
+    calls = [list(run) for _, run in runs]
     if not calls:
         return set()
     by_line: dict[Hashable, list[int]] = defaultdict(list)

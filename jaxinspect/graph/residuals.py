@@ -1,7 +1,7 @@
 """Finds what a forward pass saves for its backward pass, and what each equation of it is for."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import zip_longest
 
 from ..model import Body, Call, Node, Residual, Value
@@ -83,13 +83,15 @@ def nested_bodies(body: Body) -> Iterator[Body]:
             yield from nested_bodies(inner)
 
 
-def mark_residual_work(body: Body, only_saved: frozenset[Value] = frozenset()) -> None:
+def mark_residual_work(
+    body: Body, call_of: Callable[[Node], object], only_saved: frozenset[Value] = frozenset()
+) -> None:
     """Find the forward equations that only compute something for the backward pass to use."""
     results = set(body.outputs) - only_saved
     saved = set(only_saved)
     for node, earlier in zip_longest(body.nodes[::-1], body.nodes[-2::-1]):
         # A call's first equation is the function's own, even if only the gradient needs it.
-        is_extra = earlier and earlier.call is node.call and earlier.phase != "backward"
+        is_extra = earlier and call_of(earlier) is call_of(node) and earlier.phase != "backward"
         is_forward = node.phase != "backward"
         is_saving = not saved.isdisjoint(node.outputs) and results.isdisjoint(node.outputs)
         if is_forward and is_extra and is_saving:
@@ -98,7 +100,8 @@ def mark_residual_work(body: Body, only_saved: frozenset[Value] = frozenset()) -
         for inner in node.bodies:
             pairs = zip(inner.outputs, node.outputs, strict=False)
             unused = [x for x, outer in pairs if outer in saved and outer not in results]
-            mark_residual_work(inner, frozenset(unused if len(unused) < len(inner.outputs) else ()))
+            unused = unused if len(unused) < len(inner.outputs) else []
+            mark_residual_work(inner, call_of, frozenset(unused))
 
 
 def mark_accumulations(root: Body, nodes: list[Node]) -> None:

@@ -788,6 +788,22 @@ def test_a_runs_own_nan_that_comes_back_through_numpy_is_not_bad_data(back):
     assert "lower the step size" in finding.remedy
 
 
+def test_a_donated_state_that_comes_back_through_numpy_is_not_bad_data():
+    @partial(jax.jit, donate_argnums=0)
+    def step(state, scale):
+        w, mean = state
+        return w - jax.grad(lambda w: jnp.sqrt((w**2).mean() * scale))(w), (mean + w) / 2  # <- here
+
+    def main():
+        state = jnp.ones(2**15), jnp.zeros(2**15)
+        for number in range(60):
+            w, mean = step(state, float(number != 14))
+            state = jnp.array(jax.device_get(w)) if number % 3 == 2 else w, mean
+
+    [finding] = [x for x in recorded(main).diagnose() if x.kind == "nonfinite"]
+    assert finding.step == 14 and finding.location.text.endswith("# <- here")
+
+
 @pytest.mark.parametrize(
     "is_valid",
     [lambda x: x > 0, lambda x: (x > 0).all(), lambda x: ~jnp.isnan(x) & (x < 9), jnp.isfinite],

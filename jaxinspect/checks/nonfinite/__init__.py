@@ -113,7 +113,7 @@ class Nonfinite(Check):
         replay, has_nan = RunSearch(self.runs, entries, progress), False
         for results, bad_runs in faults:
             progress(f"Following {noun_of(results[0].number)} back from {results[0].name}", None)
-            for finding in self._explain(results, bad_runs, replay, has_nan):
+            for finding in self._explain(results, bad_runs, faults, replay, has_nan):
                 has_nan |= (finding.severity, finding.cause) == ("error", "nan")
                 if finding.severity != "note":
                     faults.reported(results[0], finding)
@@ -165,7 +165,12 @@ class Nonfinite(Check):
         yield Unchecked("the array results of", partly)
 
     def _explain(
-        self, results: list[BadResult], bad_runs: BadRuns, replay: RunSearch, has_nan: bool
+        self,
+        results: list[BadResult],
+        bad_runs: BadRuns,
+        faults: Faults,
+        replay: RunSearch,
+        has_nan: bool,
     ) -> Iterator[Finding]:
         """`has_nan` says whether a NaN of an earlier run has been reported as an error."""
         pending = [*results]
@@ -183,6 +188,9 @@ class Nonfinite(Check):
                 at = result.run.location
                 note = Finding(self.kind, "note", at, title, error.problem, error.remedy)
                 yield replace(note, cause=_LOST)
+                return
+            source = provenance.source
+            if has_nan and source.kind == "argument" and faults.is_spoiled_state(source.ref.value):
                 return
             if finding := judge(provenance, bad_runs.counts[result.way]):
                 bad_runs.tell(finding, result)

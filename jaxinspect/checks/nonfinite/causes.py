@@ -59,6 +59,7 @@ _OF_DERIVATIVE = {
     "eig": _REPEATED,
     "svd": _REPEATED,
 }
+SINGULAR_DERIVATIVES = frozenset(_OF_DERIVATIVE)
 _OUTSIDE = NonfiniteCause("got an input outside [-1, 1]", _CLIP)
 _OF_OPERATION = {
     "acos": _OUTSIDE,

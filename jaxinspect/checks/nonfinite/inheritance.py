@@ -1,12 +1,12 @@
 """Which bad results only carry on a fault that has been reported."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Container, Hashable, Mapping
 from itertools import islice
 
 import numpy as np
 
 from ...execute.runs import Run
-from ...model import Finding
+from ...model import Finding, Value
 from ...recorder.entries import RunEntry, Series, Way, readable
 from ...replay.steps import Steps
 from .results import BadResult
@@ -26,6 +26,8 @@ class Inheritance:
         """The results that inherited a NaN, and have had one ever since."""
         self._broken: dict[Series, set[int]] = {}
         """For a function that went bad for good, the arguments that were not finite by then."""
+        self._state_types: set[Hashable] = set()
+        """Of the arrays that such a function passes from call to call."""
 
     def add(self, result: BadResult, finding: Finding) -> None:
         """Take note of a fault that has been reported."""
@@ -36,6 +38,15 @@ class Inheritance:
             self._failed.add(strand)
         if result.is_lasting and strand.last_good >= 0 and not strand.is_aside:
             self._broken.setdefault(strand.series, bad_inputs(run))
+        if result.is_lasting and finding.severity == "error" and not strand.is_aside:
+            given, made = (
+                {(x.shape, x.dtype) for x in xs} for xs in (run.graph.inputs, run.output_values)
+            )
+            self._state_types |= {x for x in given & made if x[0]}
+
+    def is_spoiled_state(self, argument: Value) -> bool:
+        """For an argument that came in with a NaN, as a state does after a trip through NumPy."""
+        return (argument.shape, argument.dtype) in self._state_types
 
     def without(self, results: list[BadResult]) -> list[BadResult]:
         """Return the bad results of a run without those that it inherits."""

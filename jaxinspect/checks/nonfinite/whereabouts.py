@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 
+from ...execute.frames import Frame
 from ...hooks import tags
 from ...hooks.tags import is_batched
 from ...jaxpr.jaxprs import Equation
@@ -11,6 +12,7 @@ from ...model import Call, Location, Node
 from ...model.primitives import LOOPS
 from ...pysource.frames import Owner, frames_of, owner_of
 from ...transforms.single_device import SHARD_AXES
+from .causes import SINGULAR_DERIVATIVES
 from .elements import ElementIndex
 from .search import BatchSizes, ElementRef, holders
 
@@ -40,7 +42,24 @@ def differentiated_op(ref: ElementRef) -> str | None:
     marks = tags.marks_of(ref.frame.equation(node).source_info.name_stack)
     if node.primal is not None:
         return ref.run.graph.nodes[node.primal].op
-    return marks.tags[-1].op if marks.tags else None
+    if marks.tags and marks.tags[-1].op != "jit":
+        return marks.tags[-1].op
+    return _singular_op_before(ref.frame, node)
+
+
+def _singular_op_before(frame: Frame, node: Node) -> str | None:
+    """A derivative that JAX worked out before the recording has no tags.
+
+    Its equations follow that of their operation, with the same call or the very same traceback.
+    """
+    traceback, nodes = frame.equation(node).source_info.traceback, frame.body.nodes
+
+    def is_of_same_operation(other: Node) -> bool:
+        return other.call is node.call or frame.equation(other).source_info.traceback is traceback
+
+    earlier = [*takewhile(is_of_same_operation, reversed(nodes[: nodes.index(node)]))]
+    singular = [x.op for x in reversed(earlier) if x.op in SINGULAR_DERIVATIVES]
+    return min(singular, key="div".__eq__, default=None)  # Most operations divide on the way.
 
 
 def owner_of_code(ref: ElementRef) -> Owner:

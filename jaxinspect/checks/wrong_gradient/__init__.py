@@ -25,6 +25,7 @@ from ...render.units import shorten
 from ...runtime.settings import RunContext
 from ..check import Check, Evidence, Outcome, Unchecked
 from ..locations import EqnFrames, node_at
+from ..warm import rules_traced_earlier
 from .intent import has_host_branches, has_host_operands, has_host_work, is_surrogate, reads_more
 from .programs import Formula, OperandValues, restated
 from .slopes import Slope, SlopeComparison, real_points, trial_points
@@ -54,7 +55,7 @@ class WrongGradients(Check):
 
     def __init__(self, evidence: Evidence) -> None:
         super().__init__(evidence)
-        self._seen: Counter[Hashable] = Counter()
+        self._seen: Counter[tuple[Hashable, ...]] = Counter()
         self._cases: list[RecordedRule] = []
 
     @handles(rule_called)
@@ -90,11 +91,12 @@ class WrongGradients(Check):
         cases = [x for x in self._cases if x.rule.derivatives and x.rule.transcript.is_whole]
         is_staged = any(x.var for case in cases for x in case.rule.sources.values())
         runs = list(self.runs) if is_staged else []
-        blamed, notes = set(), []
+        blamed, notes, seen = set(), [], {key[1] for key in self._seen}
+        missed = sum(not rules_traced_earlier(x) <= seen for x in self.log.traces)
         for number, case in enumerate(cases):
             if (case.name, case.location) not in blamed:
                 if allowance.is_spent():
-                    yield Unchecked("the derivative rules of", len(cases) - number)
+                    missed += len(cases) - number
                     break
                 progress(f"Checking the rule of {case.name}", number / len(cases))
                 with replaying(case.context):
@@ -105,6 +107,7 @@ class WrongGradients(Check):
                     blamed.add((case.name, case.location))
                     yield finding
         yield from notes[:1]
+        yield Unchecked("the derivative rules of", missed)
 
 
 def _judge(case: RecordedRule, runs: Sequence[Run]) -> Finding | None:

@@ -1,0 +1,43 @@
+"""Counts the calls whose gradient was traced before the recording, where no check could watch."""
+
+from collections.abc import Iterator
+
+from ..model import Location, Trace
+from ..model.primitives import CUSTOM_CALLS
+from ..recorder.entries import RecordedFunction
+from .check import Check, Evidence, Unchecked
+from .programs import has_backward
+
+
+class WarmGradients(Check):
+    kind = "zero-gradient"
+
+    def __init__(self, evidence: Evidence) -> None:
+        super().__init__(evidence)
+        self._has_gradient: dict[RecordedFunction, bool] = {}
+
+    def findings(self) -> Iterator[Unchecked]:
+        every = (
+            x
+            for series in [*self.runs.call_buffer.functions.series.values()]
+            for x in series.functions
+        )
+        warm = (x for x in every if x.trace.warm and self._differentiates(x))
+        calls = sum(len(self.runs.steps.rows(x).steps) for x in warm)
+        yield Unchecked("the derivative rules and unused parameters of", calls)
+
+    def _differentiates(self, function: RecordedFunction) -> bool:
+        if function not in self._has_gradient:
+            jaxpr = function.kernel and function.kernel.jitted_jaxpr()
+            self._has_gradient[function] = bool(jaxpr and has_backward(jaxpr))
+        return self._has_gradient[function]
+
+
+def rules_traced_earlier(trace: Trace) -> set[Location | None]:
+    """Where a warm function under a derivative calls one of the user's that has a custom rule."""
+    outer = trace.parent if trace.warm else None
+    while outer and outer.kind not in ("grad", "vjp", "linearize", "jvp"):
+        outer = outer.parent
+    nodes = trace.graph.nodes if outer and trace.graph else ()
+    calls = (x for x in nodes if x.op in CUSTOM_CALLS and x.bodies)
+    return {x.location for x in calls if any(y.location != x.location for y in x.bodies[0].nodes)}

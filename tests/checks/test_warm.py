@@ -1,0 +1,64 @@
+"""A program that has run once, and is then recorded, gets the same answer or says what it lacks."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+from diagnosing import recorded
+
+LOSSES = {
+    "sqrt": lambda x: jnp.sqrt(x * x).sum(),
+    "lax": lambda x: jax.lax.sqrt(x * x).sum(),
+    "norm": lambda x: jnp.linalg.norm(x),
+    "std": lambda x: x.std(),
+    "arccos": lambda x: jnp.arccos(x + 1).sum() * 0,
+    "power": lambda x: ((x * x) ** 0.5).sum(),
+    "arctan2": lambda x: jnp.arctan2(x, x).sum(),
+    "unselected exp": lambda x: jnp.where(x > 1, jnp.exp(x + 200), 0).sum(),
+    "unselected division": lambda x: jnp.where(x > 1, (x + 1) / x, 0).sum(),
+    "eigh": lambda x: jnp.linalg.eigh(jnp.eye(3) + jnp.diag(x))[1].sum(),
+}
+
+
+def answer(gradient):
+    findings = recorded(lambda: gradient(jnp.zeros(3))).diagnose()
+    [finding] = [x for x in findings if x.kind == "nonfinite"]
+    return finding.phase, finding.location, finding.message, finding.remedy
+
+
+@pytest.mark.parametrize("wrap", [jax.jit, lambda f: f], ids=["jit", "eager"])
+@pytest.mark.parametrize("loss", LOSSES.values(), ids=LOSSES)
+def test_a_nan_in_a_gradient(loss, wrap):
+    def define():
+        return wrap(jax.grad(lambda x: loss(x)))
+
+    jax.clear_caches()
+    expected = answer(define())
+    assert expected[0] == "backward"
+    jax.clear_caches()
+    (gradient := define())(jnp.zeros(3))
+    assert answer(gradient) == expected
+    assert answer(define()) == expected
+
+
+@pytest.mark.parametrize(
+    ("compose", "what"),
+    [
+        (lambda f: jax.jit(jax.grad(f)), "the derivative rules and unused parameters of"),
+        (lambda f: jax.grad(jax.jit(f)), "the derivative rules of"),
+    ],
+    ids=["jit of grad", "grad of jit"],
+)
+def test_a_wrong_rule_that_cannot_be_seen_is_counted(compose, what):
+    @jax.custom_jvp
+    def square(x):
+        return x * x
+
+    square.defjvps(lambda tangent, _, x: x * tangent)
+    gradient = compose(lambda x: square(x).sum())
+    gradient(jnp.ones(2))
+    warm = recorded(lambda: gradient(jnp.ones(2)))
+    assert not warm.diagnose() and warm.unchecked == {what: 1}
+
+    jax.clear_caches()
+    cold = recorded(lambda: gradient(jnp.ones(2)))
+    assert [x.kind for x in cold.diagnose()] == ["wrong-gradient"] and not cold.unchecked

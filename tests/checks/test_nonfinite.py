@@ -1,5 +1,7 @@
 """A NaN or an infinity is traced to the line that made it, and a masked one is left alone."""
 
+import functools
+
 import diffrax
 import equinox as eqx
 import flax.linen as nn
@@ -789,7 +791,7 @@ def test_a_runs_own_nan_that_comes_back_through_numpy_is_not_bad_data(back):
 
 
 def test_a_donated_state_that_comes_back_through_numpy_is_not_bad_data():
-    @partial(jax.jit, donate_argnums=0)
+    @functools.partial(jax.jit, donate_argnums=0)
     def step(state, scale):
         w, mean = state
         return w - jax.grad(lambda w: jnp.sqrt((w**2).mean() * scale))(w), (mean + w) / 2  # <- here

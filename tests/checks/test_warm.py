@@ -55,10 +55,10 @@ def test_a_wrong_rule_that_cannot_be_seen_is_counted(compose, what):
 
     square.defjvps(lambda tangent, _, x: x * tangent)
     gradient = compose(lambda x: square(x).sum())
-    gradient(jnp.ones(2))
-    warm = recorded(lambda: gradient(jnp.ones(2)))
+    gradient(jnp.array([2.0, 3.0]))
+    warm = recorded(lambda: gradient(jnp.array([2.0, 3.0])))
     assert not warm.diagnose() and warm.unchecked == {what: 1}
 
     jax.clear_caches()
-    cold = recorded(lambda: gradient(jnp.ones(2)))
+    cold = recorded(lambda: gradient(jnp.array([2.0, 3.0])))
     assert [x.kind for x in cold.diagnose()] == ["wrong-gradient"] and not cold.unchecked

@@ -50,7 +50,10 @@ new_operation = partial(tuple.__new__, RecordedOperation)
 
 
 class CallBuffer:
-    """Owns what a replay needs. Of `max_bytes`, the store gets 1/2, runs 3/8 and jaxprs 1/8."""
+    """Owns what a replay needs.
+
+    Of `max_bytes`, the store gets 1/2, runs 3/8, and jaxprs 1/8 and what the store lends them.
+    """
 
     def __init__(
         self,

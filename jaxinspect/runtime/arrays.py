@@ -213,10 +213,9 @@ def host_view(array: Any) -> Any | None:
         _raise_if_failed(array)
         if type(array) is not array_lib.ArrayImpl:
             return np.asarray(array)
-        is_near = array.platform() == "cpu"
-        if is_near and array.is_fully_replicated:
-            return _cpu_view(shims.shard_arrays_of(array)[0])
-        if is_near or not (array.is_fully_addressable or array.is_fully_replicated):
+        if array.platform() == "cpu" and (shards := shims.shard_arrays_of(array)):
+            return _cpu_view(shards[0]) if array.is_fully_replicated else _assembled(array)
+        if not (array.is_fully_addressable or array.is_fully_replicated):
             return _assembled(array)
         with jax.transfer_guard_device_to_host("allow"):
             return np.asarray(array)

@@ -1,9 +1,11 @@
 """Which mesh axes a spec names, and what an equation does along one."""
 
+import re
 from typing import Any
 
 from .jaxprs import Equation
 
+_MADE_UP = re.compile(r"_internal_pmap_axis_name|<axis 0x[0-9a-f]+>")
 _UNIFYING = ("psum", "pmax", "pmin", "all_gather")
 
 
@@ -16,7 +18,7 @@ def mentions(names: Any, axis: Any) -> bool:
 
 def is_named(axis: Any) -> bool:
     """False for the axis of a `pmap` without an `axis_name`, for which JAX makes one up."""
-    return not f"{axis}".startswith(("_", "<"))
+    return not _MADE_UP.fullmatch(f"{axis}")
 
 
 def is_along(eqn: Equation, axis: Any) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from ..hooks.differentiation import DERIVATIVE_KINDS
 from ..model import Location, Trace
 from ..model.primitives import CUSTOM_CALLS
 from ..recorder.entries import RecordedFunction
@@ -36,7 +37,7 @@ class WarmGradients(Check):
 def rules_traced_earlier(trace: Trace) -> set[Location | None]:
     """Where a warm function under a derivative calls one of the user's that has a custom rule."""
     outer = trace.parent if trace.warm else None
-    while outer and outer.kind not in ("grad", "vjp", "linearize", "jvp"):
+    while outer and outer.kind not in DERIVATIVE_KINDS:
         outer = outer.parent
     nodes = trace.graph.nodes if outer and trace.graph else ()
     calls = (x for x in nodes if x.op in CUSTOM_CALLS and x.bodies)

@@ -23,6 +23,8 @@ from ..pysource.functions import Invocation
 from . import active_traces, events, origins, rules, tags, tracing
 from .events import event
 
+DERIVATIVE_KINDS = ("grad", "vjp", "linearize", "jvp")
+
 
 class Observer(Protocol):
     """Sees each operation. It must drop the values by the time that the function returns."""
@@ -127,7 +129,7 @@ def _announce(args: Any, frame: FrameType) -> Gradient | None:
     for outer in _thread.gradients:
         outer.has_inner = True
     active, trace = active_traces.current(), core.trace_ctx.trace
-    if active is None or active.kind not in ("grad", "vjp", "linearize", "jvp"):
+    if active is None or active.kind not in DERIVATIVE_KINDS:
         return None
     entry = next(x for x in outward(frame) if x.f_back and _is_api(x.f_back.f_code))
     is_reverse = isinstance(trace, ad.LinearizeTrace)

@@ -130,7 +130,7 @@ class Steps:
         if not arrays.is_device_array(array):
             return held
         if arrays.has_deleted_shard(array):
-            return held if array.is_deleted() else None
+            return _unless_half_donated(held)
         if id(array) not in self._originals:
             copy = self._call_buffer.log.snapshot_of(array)
             is_changed = (

@@ -223,6 +223,10 @@ class _FlagSet(set[Value]):
         super().update(x for group in groups for x in group if not x.type.is_inexact)
 
 
+def _gradients_in(graph: Graph) -> set[Value]:
+    return {x for node in graph.nodes if node.phase == "backward" for x in node.outputs}
+
+
 def is_guarded(graph: Graph, suspects: Iterable[Value] = ()) -> bool:
     """True if a finiteness test selects what happens to the gradients, or to `suspects`."""
     flags = _FlagSet()
@@ -231,8 +235,7 @@ def is_guarded(graph: Graph, suspects: Iterable[Value] = ()) -> bool:
             flags.update(node.outputs)
     if not flags:
         return False
-    tainted = {x for node in graph.nodes if node.phase == "backward" for x in node.outputs}
-    tainted.update(suspects)
+    tainted = _gradients_in(graph).union(suspects)
     mark_dependents(graph.body, tainted, nested_sources=True)
     mark_dependents(graph.body, flags, nested_sources=True)
     return any(
@@ -273,7 +276,7 @@ def _are_metrics(bad: BadRun, positions: Iterable[int]) -> bool:
         forward = (x for x in run.graph.nodes if x.phase == "forward" and not x.role)
         scalars = [x for node in forward for x in node.outputs if x.has_gradient and not x.shape]
         losses = results_of(run, scalars[-1:])
-    gradients = [x for node in run.graph.nodes if node.phase == "backward" for x in node.outputs]
+    gradients = [*_gradients_in(run.graph)]
     is_finite_loss = bool(losses) and losses.isdisjoint(bad.positions)
     return is_finite_loss and results_of(run, gradients).isdisjoint(positions)
 
@@ -297,7 +300,7 @@ def _goes_on(bad: BadRun, after: RunEntry, runs: Runs) -> bool:
     if _are_metrics(bad, bad.positions):
         return bool(runs.steps.taken_from(bad.entry, after))
     run = bad.run
-    gradients = {x for node in run.graph.nodes if node.phase == "backward" for x in node.outputs}
+    gradients = _gradients_in(run.graph)
     values = run.output_values
     updated = {n for n in results_of(run, [*gradients]) if values[n] not in gradients}
     updated = {n for n in updated if values[n].type.is_inexact}

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from ...capture.store import bytes_of
 from ...compiled.layouts import PRODUCTS
 from ...execute import allowance
 from ...execute.frames import Frame, UnavailableError, frame_in, value_in
@@ -100,7 +101,7 @@ class DeadGradients(Check):
 
 
 def _checksum(array: Any) -> list[int]:
-    return [zlib.crc32(np.ascontiguousarray(x).view(np.uint8).data) for x in host_blocks(array)]
+    return [zlib.crc32(bytes_of(x).data) for x in host_blocks(array)]
 
 
 def _is_dummy(inputs: Sequence[Any], state: Sequence[int]) -> bool:

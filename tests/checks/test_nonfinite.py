@@ -790,6 +790,21 @@ def test_a_runs_own_nan_that_comes_back_through_numpy_is_not_bad_data(back):
     assert "lower the step size" in finding.remedy
 
 
+def test_bad_data_of_the_type_of_a_spoiled_state_is_reported_too():
+    step = jax.jit(lambda w, scale: (w := w * jnp.sqrt(scale), w.sum()), donate_argnums=0)
+    evaluate = jax.jit(lambda batch: batch.mean())
+
+    def main():
+        w, batch = jnp.ones((8, 4)), np.ones((8, 4), "float32")
+        for number in range(20):
+            w, _ = step(w, 9.5 - number)
+        batch[3, 1] = np.nan
+        evaluate(batch)
+
+    made, given = [x for x in recorded(main).diagnose() if x.kind == "nonfinite"]
+    assert made.step == 10 and "batch" in given.message
+
+
 def test_a_donated_state_that_comes_back_through_numpy_is_not_bad_data():
     @functools.partial(jax.jit, donate_argnums=0)
     def step(state, scale):

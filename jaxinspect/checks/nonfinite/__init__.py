@@ -190,8 +190,10 @@ class Nonfinite(Check):
                 yield replace(note, cause=_LOST)
                 return
             source = provenance.source
-            if has_nan and source.kind == "argument" and faults.is_spoiled_state(source.ref.value):
-                return
+            if has_nan and source.kind == "argument":
+                taker = replay.entry_of(source.ref)
+                if faults.came_back(source.ref.array, taker, replay.progress):
+                    return
             if finding := judge(provenance, bad_runs.counts[result.way]):
                 bad_runs.tell(finding, result)
                 if result.is_handled:

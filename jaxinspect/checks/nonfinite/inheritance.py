@@ -1,13 +1,16 @@
 """Which bad results only carry on a fault that has been reported."""
 
-from collections.abc import Container, Hashable, Mapping
+from collections.abc import Container, Mapping
+from contextlib import suppress
 from itertools import islice
 
 import numpy as np
 
 from ...execute.runs import Run
-from ...model import Finding, Value
+from ...model import Finding
+from ...model.progress import Progress
 from ...recorder.entries import RunEntry, Series, Way, readable
+from ...replay.plans import OutOfReachError
 from ...replay.steps import Steps
 from .results import BadResult
 from .strands import Strand, bad_inputs, results_of
@@ -26,8 +29,8 @@ class Inheritance:
         """The results that inherited a NaN, and have had one ever since."""
         self._broken: dict[Series, set[int]] = {}
         """For a function that went bad for good, the arguments that were not finite by then."""
-        self._state_types: set[Hashable] = set()
-        """Of the arrays that such a function passes from call to call."""
+        self._lasting: dict[Series, RunEntry] = {}
+        """For a function with an error that lasts, the call that has it."""
 
     def add(self, result: BadResult, finding: Finding) -> None:
         """Take note of a fault that has been reported."""
@@ -38,15 +41,30 @@ class Inheritance:
             self._failed.add(strand)
         if result.is_lasting and strand.last_good >= 0 and not strand.is_aside:
             self._broken.setdefault(strand.series, bad_inputs(run))
-        if result.is_lasting and finding.severity == "error" and not strand.is_aside:
-            given, made = (
-                {(x.shape, x.dtype) for x in xs} for xs in (run.graph.inputs, run.output_values)
-            )
-            self._state_types |= {x for x in given & made if x[0]}
+        if result.is_lasting and finding.severity == "error" and entry.is_call:
+            self._lasting.setdefault(entry.series, entry)
 
-    def is_spoiled_state(self, argument: Value) -> bool:
-        """For an argument that came in with a NaN, as a state does after a trip through NumPy."""
-        return (argument.shape, argument.dtype) in self._state_types
+    def came_back(self, argument: np.ndarray, taker: RunEntry, progress: Progress) -> bool:
+        """True if an argument has all the NaNs of a result that a reported error has spoiled.
+
+        The log cannot follow a state through NumPy or a file.
+        """
+        nans = np.isnan(argument).ravel()
+        for first in self._lasting.values():
+            for number in {first.number, self._latest_before(taker, first.series) or first.number}:
+                with suppress(OutOfReachError):
+                    call = self._steps.with_results(self._steps.at(first.series, number), progress)
+                    alike = (x for _, x in readable(call.results()) if x.size == nans.size)
+                    masks = (np.isnan(np.asarray(x)).ravel() for x in alike)
+                    if any(x.any() and nans[x].all() for x in masks):
+                        return True
+        return False
+
+    def _latest_before(self, entry: RunEntry, series: Series) -> int | None:
+        """The step of a function's last call before a run."""
+        numbers, indices = self._steps.indices(series)
+        count = 0 if entry.index is None else int(indices.searchsorted(entry.index))
+        return int(numbers[count - 1]) if count else None
 
     def without(self, results: list[BadResult]) -> list[BadResult]:
         """Return the bad results of a run without those that it inherits."""
@@ -67,11 +85,9 @@ class Inheritance:
     def _taken_from_bad_run(self, result: BadResult, failed: Strand) -> list[int]:
         """Return the inputs of a run that come of the latest call to feed it, if that was bad."""
         entry, run, steps = result.entry, result.run, self._steps
-        numbers, indices = steps.indices(failed.series)
-        latest = -1 if entry.index is None else int(indices.searchsorted(entry.index)) - 1
-        if latest < 0:
+        if (latest := self._latest_before(entry, failed.series)) is None:
             return []
-        calls = steps.calls_near(failed.series, int(numbers[latest]), -1)
+        calls = steps.calls_near(failed.series, latest, -1)
         near = [*islice(calls, 1 if failed.is_aside else None)]
         if not any(self._was_bad(failed, x) for x in near):
             return []

@@ -33,7 +33,7 @@ class RunSearch:
     """Searches for root causes, opening each run that a search passes through once."""
 
     def __init__(self, runs: Runs, kept: Sequence[RunEntry], progress: Progress) -> None:
-        self._runs, self._steps, self._progress = runs, runs.steps, progress
+        self._runs, self._steps, self.progress = runs, runs.steps, progress
         self._kept = set(kept)
         self._frames: dict[Any, tuple[Run, Frame]] = {}
         self._entries: dict[Run, RunEntry] = {}
@@ -42,7 +42,7 @@ class RunSearch:
     def _open(self, entry: RunEntry) -> tuple[Run, Frame]:
         key = (entry.series, entry.number) if entry.is_call else entry
         if key not in self._frames:
-            whole = self._runs.whole(self._steps.on_contents(entry), self._progress)
+            whole = self._runs.whole(self._steps.on_contents(entry), self.progress)
             run = self._runs.plain_run_of(whole)
             self._frames[key], self._entries[run] = (run, run.frame()), whole
         return self._frames[key]
@@ -87,9 +87,12 @@ class RunSearch:
         batch_sizes: BatchSizes,
     ) -> Provenance:
         step = entry.number if entry.trace and entry.series.count > 1 else None
-        entry = self._entries[source.ref.outermost.run]
+        entry = self.entry_of(source.ref)
         calls = entry.series.count if entry.trace else 1
         return Provenance(source, name, is_backward, batch_sizes, calls, step)
+
+    def entry_of(self, ref: ElementRef) -> RunEntry:
+        return self._entries[ref.outermost.run]
 
     def takes_nan(self, entry: RunEntry) -> bool:
         """False also where the run's inputs are out of reach."""
@@ -105,7 +108,7 @@ class RunSearch:
         test = is_like(number)
         with suppress(OutOfReachError):
             return self._steps.first_of_streak(
-                entry, position, lambda x: bool(test(np.asarray(x)[index])), self._progress
+                entry, position, lambda x: bool(test(np.asarray(x)[index])), self.progress
             )
         return entry
 
@@ -137,7 +140,7 @@ class RunSearch:
         """Find the element of an earlier run that produced an input of this one."""
         try:
             value = self._steps.value_of(self._entries[ref.run], ref.run.inputs, array)
-            made = None if value is None else self._steps.maker_of(value, self._progress)
+            made = None if value is None else self._steps.maker_of(value, self.progress)
             if made is None:
                 return None
             entry, operation, position = made

@@ -54,7 +54,7 @@ class Faults:
             self._by_strand[results[0].strand][results[0].entry.number] = results
         self._inheritance = Inheritance(self._steps, self._by_strand)
         self.reported = self._inheritance.add
-        self.is_spoiled_state = self._inheritance.is_spoiled_state
+        self.came_back = self._inheritance.came_back
 
     def __iter__(self) -> Iterator[tuple[list[BadResult], BadRuns]]:
         ways: dict[Hashable, set[Hashable]] = defaultdict(set)

@@ -18,6 +18,7 @@ from ..runtime import arrays
 from ..runtime.settings import JaxContext
 from .footprints import EQUATION_BYTES, Holdings, jaxpr_footprint, without_heavy_callbacks
 from .snapshots import Snapshot
+from .store import Blob, Store
 
 _KERNEL_BYTES = 1024
 _LEAVING = {*host_callbacks.JAX_CALLBACKS, "accelerate", "compiled_executable"}
@@ -74,13 +75,14 @@ class Kernel:
 class Kernels:
     """Interns kernels, one for all equal operations. Past the budget, constants are stored."""
 
-    def __init__(
-        self, budget: int, save: Callable[[Any], Snapshot | None], borrow: Callable[[int], bool]
-    ) -> None:
-        """`borrow` asks for more bytes. Without its equations, no step of a model has a replay."""
+    def __init__(self, budget: int, save: Callable[[Any], Snapshot | None], store: Store) -> None:
+        """Equations borrow from `store`, since without them no step of a model has a replay."""
         self.all: dict[int, Kernel] = {}
         self._numbers = itertools.count()
-        self._room, self._save, self._borrow = budget, save, borrow
+        self._room, self._save, self._store = budget, save, store
+        self._loans: list[Blob] = []
+        self.recall_loan: Callable[[], bool] = lambda: False
+        """Has a lesser borrower give its memory back, if there is one."""
         self._by_key: dict[Hashable, tuple[Kernel, list[weakref.ref[Any]]]] = {}
         self._plain: set[Any] = set()
         """The primitives that hold no jaxpr."""
@@ -125,10 +127,10 @@ class Kernels:
         if self._reserve(weight, equations):
             kernel.held_params, kernel.is_held = lambda: params, True
         else:
-            bare = map_bodies(params, self._bare)
+            bare = self.bare(params)
             weight = sum(jaxpr_footprint(body) for _, body in bodies_in(bare))
             fits = self._reserve(weight, equations)
-            kernel.held_params = _WeakParams(params, bare if fits else None)
+            kernel.held_params = WeakParams(params, bare if fits else None)
         self.all[kernel.number] = kernel
         return kernel
 
@@ -141,13 +143,23 @@ class Kernels:
             self._room -= weight
         return fits
 
+    def _borrow(self, nbytes: int) -> bool:
+        while not (loan := self._store.lend(nbytes)):
+            if not self.recall_loan():
+                return False
+        self._loans.append(loan)
+        return True
+
     def _note_constant(self, kernel: Kernel, array: Any) -> None:
         if isinstance(array, np.ndarray) and (snapshot := self._save(array)):
             self._room -= snapshot.nbytes if snapshot.is_inline else 0
             kernel.constants[id(array)] = weakref.ref(array), snapshot
 
-    def _bare(self, jaxpr: Jaxpr) -> Jaxpr:
-        return without_heavy_callbacks(with_constants(jaxpr, self._stored))
+    def bare(self, params: Params) -> Params:
+        """A copy whose constants are in the store, and whose callbacks keep little alive."""
+        return map_bodies(
+            params, lambda x: without_heavy_callbacks(with_constants(x, self._stored))
+        )
 
     def _stored(self, array: Any) -> Any:
         is_array = isinstance(array, np.ndarray) or arrays.is_device_array(array)
@@ -186,7 +198,7 @@ class _WeakJaxpr(weakref.ref[Any]):
     """A weakly held jaxpr, as opposed to a parameter that was a weak reference already."""
 
 
-class _WeakParams:
+class WeakParams:
     """Gives the user's own jaxprs while they live, and then ones with the saved constants."""
 
     def __init__(self, params: Params, bare: Params | None) -> None:

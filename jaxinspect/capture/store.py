@@ -53,7 +53,7 @@ class Store:
         self.released: deque[tuple[int, int]] = deque()
         self.disk_problem: str | None = None
         """Why the disk gives less than its budget, if it does."""
-        self._lendable = memory_bytes // 2
+        self._loans = WeakSet[Blob]()
         self._in_memory = WeakSet[Blob]()
         self._holes: list[tuple[int, int]] = []
         """The offset and size of each unused part of the file, in order."""
@@ -104,19 +104,24 @@ class Store:
             return None
         return blob
 
-    def lend(self, nbytes: int) -> bool:
-        """Give up memory for good, up to half of it in all. Blobs move to the disk to free it."""
+    def lend(self, nbytes: int) -> Blob | None:
+        """Give up memory, up to half in all, for as long as the empty blob that it returns lives.
+
+        Other blobs move to the disk to free it.
+        """
         with self._lock:
-            if nbytes > self._lendable:
-                return False
+            if nbytes + sum(x.nbytes for x in self._loans) > self._memory_limit // 2:
+                return None
             self._collect()
+            needed = nbytes + _BLOB_BYTES
             for blob in sorted(self._in_memory, key=lambda x: -x.nbytes):
-                if self._has_memory_for(nbytes) or not self._move_to_disk(blob):
+                if self._has_memory_for(needed) or not self._move_to_disk(blob):
                     break
-            if fits := self._has_memory_for(nbytes):
-                self._lendable -= nbytes
-                self.memory_used += nbytes
-            return fits
+            if not self._has_memory_for(needed):
+                return None
+            self.memory_used += needed
+            self._loans.add(loan := Blob(self, nbytes))
+            return loan
 
     def _move_to_disk(self, blob: Blob) -> bool:
         if (copy := self._put_on_disk(blob.read())) is None:

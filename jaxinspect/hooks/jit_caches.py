@@ -74,6 +74,7 @@ class _CompileCount(threading.local):
 
 
 _MAX_UNCOMPILED = 64
+_ONLY_OF_LOWERING = ("lowering_platforms", "lowering_parameters", "pgle_profiler")
 _reading_keys = threading.Lock()
 _thread = _CompileCount()
 _lowered: "weakref.WeakKeyDictionary[Any, Compilation]" = weakref.WeakKeyDictionary()
@@ -173,6 +174,7 @@ def set_up(undo: ExitStack) -> None:
 def _note_lowering(computation: Any, args: Any, params: dict[str, Any], seconds: float) -> None:
     if len(_lowered) >= _MAX_UNCOMPILED:  # Each holds a jaxpr, and may never be compiled.
         _lowered.pop(next(iter(_lowered)), None)
+    params = {name: x for name, x in params.items() if name not in _ONLY_OF_LOWERING}
     _lowered[computation] = compilation_of(args, params, seconds)
 
 

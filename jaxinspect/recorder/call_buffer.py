@@ -36,6 +36,7 @@ from .process import ProcessWatch
 from .retention import RetentionPolicy
 from .tiny_calls import TinyCalls
 from .traces import Traces
+from .uncalled import Uncalled
 from .window import RecentRuns
 
 _EARLY_GROWTH = 10
@@ -65,9 +66,11 @@ class CallBuffer:
     ) -> None:
         self.budget = budget = limits.kept_bytes
         self.log = CallLog(Store(budget // 2, limits.disk_bytes if budget else 0))
-        self.kernels = Kernels(budget // 16, self.log.save_constant, self.log.store.lend)
+        self.kernels = Kernels(budget // 16, self.log.save_constant, self.log.store)
+        uncalled = Uncalled(self.kernels, self.log.store, budget // 16)
+        self.kernels.recall_loan = uncalled.repay
         self.functions = RecordedFunctions(
-            self.log, self.kernels, traces, caches, look_up, budget // 16
+            self.log, self.kernels, uncalled, traces, caches, look_up
         )
         self.process = ProcessWatch(self.log, sites)
         self.callback_results = CallbackResults(self.log)

@@ -8,7 +8,7 @@ import jax
 
 from .._jax import shims
 from ..capture.call_log import CallLog
-from ..capture.footprints import footprint, jaxpr_footprint, nbytes
+from ..capture.footprints import footprint, nbytes
 from ..capture.kernels import Kernel, Kernels
 from ..capture.scalars import Scalars
 from ..hooks import executables, tape
@@ -22,6 +22,7 @@ from .caches import Caches
 from .entries import SMALL_BYTES, RecordedFunction, Series
 from .identity import IdentityMap
 from .traces import Traces
+from .uncalled import Uncalled
 
 LEAST_WEIGHT = 32 * 2**10
 """What a call counts for at least, which bounds their number too."""
@@ -32,32 +33,25 @@ class RecordedFunctions:
         self,
         log: CallLog,
         kernels: Kernels,
+        uncalled: Uncalled,
         traces: Traces,
         caches: Caches,
         look_up: Callable[..., None],
-        budget: int,
     ) -> None:
-        """`look_up` reports a use of JAX's trace cache, as if JAX had made it.
-
-        `budget` is in bytes, for the jaxprs of executables that have not been called yet.
-        """
+        """`look_up` reports a use of JAX's trace cache, as if JAX had made it."""
         self._log, self._kernels, self._traces, self._caches = log, kernels, traces, caches
-        self._look_up, self._budget = look_up, budget
+        self._look_up, self._uncalled = look_up, uncalled
         self.series: dict[Hashable, Series] = defaultdict(Series)
         self._known: dict[Hashable, RecordedFunction] = {}
         self._compiled = IdentityMap[RecordedFunction | None]()
         self._donations = IdentityMap[Sequence[bool]]()
-        self._uncalled = IdentityMap[tuple[dict[str, Any], int]]()
-        """By executable, the parameters of its `jit` equation and their weight."""
         self._loops = set[Trace]()
 
     @handles(compiled)
     def on_compiled(self, request: Compilation) -> None:
-        """JAX drops a jaxpr with its function, though `compile()` has returned its executable."""
         if request.is_ahead_of_time:
-            weight = jaxpr_footprint(request.params["jaxpr"])
-            if weight + sum(x for _, x in [*self._uncalled.values.values()]) <= self._budget:
-                self._uncalled[request.executable] = request.params, weight
+            trace = self._caches.trace_of(request.params["jaxpr"])
+            self._uncalled.add(request.executable, trace, request.params)
 
     def of_jit(self, params: dict[str, Any], trace: Trace | None = None) -> RecordedFunction | None:
         """The function that a `jit` equation calls. None if it is not the user's."""
@@ -85,11 +79,11 @@ class RecordedFunctions:
         self, compiled: Any, args: Any, kwargs: Any, flat: Any, results: Any
     ) -> RecordedFunction | None:
         source = executables.source_of(compiled)
-        params, _ = self._uncalled.values.pop(id(shims.executable_of(compiled)), ({}, 0))
+        trace, params = self._uncalled.pop(shims.executable_of(compiled))
         if source and len(source.params["jaxpr"].in_avals) == len(flat):
             function = self._of_source(source, args, kwargs)
         elif params and len(params["jaxpr"].in_avals) == len(flat):
-            function = self._with_own_kernel(self._caches.trace_of(params["jaxpr"]), params)
+            function = self._with_own_kernel(trace, params)
         else:
             name, info = executables.name_of(compiled), shims.debug_info_of(compiled)
             function = self.of_executable(name, flat, results, info)

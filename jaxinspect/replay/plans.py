@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 from ..capture.call_log import CallLog
 from ..capture.intervals import Interval, Page, Saved
-from ..capture.kernels import Kernel
+from ..capture.kernels import Kernel, Params
 from ..capture.snapshots import Snapshot
-from ..hooks.executables import MUTATION
+from ..hooks.executables import MUTATION, TRANSFER
 from ..hooks.replaying import replaying
 from ..jaxpr import side_effects
 from ..jaxpr.jaxprs import Jaxpr, open_jaxpr
@@ -226,6 +226,15 @@ class LogReader:
             for result, argument in self._copies[kernel].items():
                 sources[results[result]] = sources.get(arguments[argument], arguments[argument])
         return [sources.get(value, value) for value in self.operation(later).arguments]
+
+
+def params_to_replay(kernel: Kernel) -> Params:
+    """It raises `OutOfReachError` for a kernel that is gone, or would repeat a side effect."""
+    if (params := kernel.held_params()) is None:
+        raise GoneError
+    if kernel.obstacle and kernel.primitive not in (MUTATION, TRANSFER):
+        raise OutOfReachError(f"it uses {kernel.obstacle}")
+    return params
 
 
 def pure_jaxpr_of(mutation: Kernel) -> Jaxpr:

@@ -27,7 +27,14 @@ from ..runtime import arrays
 from ..runtime.allocation import MAKE_ROOM, is_out_of_memory
 from ..runtime.devices import plain_avals
 from ..runtime.settings import JaxContext
-from .plans import GoneError, LoggedOperation, LogReader, OutOfReachError, Plan, pure_jaxpr_of
+from .plans import (
+    LoggedOperation,
+    LogReader,
+    OutOfReachError,
+    Plan,
+    params_to_replay,
+    pure_jaxpr_of,
+)
 
 _BOOKMARK_AFTER_S = 0.25
 _BOOKMARK_CALLS = 3
@@ -141,14 +148,11 @@ class Replayer:
     def _program(self, kernel: Kernel) -> Callable[[Sequence[Any]], list[Any]]:
         if kernel.compiled is not None:
             return partial(executables.call_flat, kernel.compiled)
-        if (params := kernel.held_params()) is None:
-            raise GoneError
+        params = params_to_replay(kernel)
         if kernel.primitive is executables.TRANSFER:
             return partial(_transfer, params["sharding"])
         if kernel.primitive is executables.MUTATION:
             return _without_mutation(pure_jaxpr_of(kernel))
-        if kernel.obstacle:  # It would repeat a side effect, such as a write to a mutable array.
-            raise OutOfReachError(f"it uses {kernel.obstacle}")
         if kernel.has_callbacks:
             params = map_bodies(
                 params, partial(side_effects.with_recorded_callbacks, stand_in=self._stand_in)

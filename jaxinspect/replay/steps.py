@@ -33,7 +33,14 @@ from ..runtime import arrays
 from ..runtime.arrays import host_view
 from ..runtime.ranks import is_shared, poll
 from .differences import Difference, is_reordering
-from .plans import GoneError, LoggedOperation, LogReader, OutOfReachError, pure_jaxpr_of
+from .plans import (
+    GoneError,
+    LoggedOperation,
+    LogReader,
+    OutOfReachError,
+    params_to_replay,
+    pure_jaxpr_of,
+)
 from .replayer import Replayer, Wanted
 
 MOST_TURNS = 8
@@ -275,7 +282,8 @@ class Steps:
     def is_in_reach(self, series: Series, step: int) -> bool:
         try:
             if missing := self.missing(self.at(series, step)):
-                self.log.plan(missing.values())
+                for kernel in {x.kernel for x in self.log.plan(missing.values()).operations}:
+                    params_to_replay(kernel)
         except OutOfReachError:
             return False
         return True

@@ -98,8 +98,11 @@ class Recording(ShownAsPanel):
     @property
     def findings(self) -> list[Finding]:
         """What is wrong, the gravest first. `diagnose` adds the findings that need a replay."""
+        return self._findings(self._log.is_diagnosed)
+
+    def _findings(self, is_final: bool) -> list[Finding]:
         found = self._live.findings() if self._live else self._log.findings
-        return Rows(found, partial(findings_text, unchecked=self._log.unchecked))
+        return Rows(found, partial(findings_text, unchecked=self._log.unchecked, is_final=is_final))
 
     @property
     def unchecked(self) -> dict[str, int]:
@@ -121,7 +124,7 @@ class Recording(ShownAsPanel):
                 if all_ranks and any(x.size > 1 for x in self.processes):
                     self._live.diagnose_together(progress)
                 self._live.diagnose(progress, may_stop_early=True)
-        return self.findings
+        return self._findings(is_final=True)
 
     def program(self, name: Trace | str, step: int | None = None) -> "Program":
         """One call of a recorded function, by its name or by one of its traces, as a `Program`.

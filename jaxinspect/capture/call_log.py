@@ -10,7 +10,7 @@ import operator
 import threading
 import time
 import weakref
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from itertools import compress, count, repeat
@@ -85,6 +85,7 @@ class CallLog:
         """For each mutable array, the number of what it holds, and the interval that wrote it."""
         self._waiting: list[tuple[Any, dict[int, Saved], int]] = []
         self._had_nan = False
+        self._runs_in_closed_pages = Counter[int]()
         self._room = store.capacity // 6
         self._most_copied = min(_MOST_SENT_AHEAD, store.capacity // 4)
         self._most_weight = min(_PAGE_WEIGHT, store.capacity // 16)
@@ -402,11 +403,18 @@ class CallLog:
             (array, self._interval.checkpoint if into is page.open.inputs else into, number)
             for array, into, number in self._waiting
         ]
+        self._runs_in_closed_pages.update(_counts_of(page.open.kernels))
         page.close(self.put)
         self._interval.pages.append(Page(self.count, self._values))
         self._page, self._weight = self._interval.pages[-1].open, 0
         if len(self._known) > self._most_known:
             self._forget_dead()
+
+    def runs_by_kernel(self) -> Counter[int]:
+        """How often each has run, by its number."""
+        with self.lock:
+            assert self._page
+            return self._runs_in_closed_pages + Counter(_counts_of(self._page.kernels))
 
     def _forget_dead(self) -> None:
         for key in [key for key, entry in self._known.items() if entry[0]() is None]:
@@ -509,3 +517,8 @@ def _has_nan(block: np.ndarray) -> bool:
     with np.errstate(all="ignore"):
         # The maximum of the plain floats is NaN if any is, and takes no memory to find.
         return bool(np.isnan(block.max() if block.dtype.char in "fd" else block).any())
+
+
+def _counts_of(found: Numbers) -> dict[int, int]:
+    distinct, counts = np.unique(np.array(found), return_counts=True)
+    return dict(zip(distinct.tolist(), counts.tolist(), strict=True))

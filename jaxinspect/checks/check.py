@@ -1,6 +1,5 @@
 """The interface that every check implements."""
 
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import ClassVar
@@ -13,6 +12,7 @@ from ..model.progress import Progress
 from ..recorder.alive_arrays import AliveSampler
 from ..recorder.log_writer import LogWriter
 from ..recorder.traces import Traces
+from .coverage import count_unkept
 
 
 @dataclass(frozen=True)
@@ -74,11 +74,7 @@ class Check:
 
     def with_coverage(self, what: str, taps: Taps, found: Iterable[Finding]) -> Iterator[Outcome]:
         """For a check that taps only the kept runs: add the count of the calls that it missed."""
-        entries = [entry for entry in self.runs.steps.kept if entry.operations]
-        kept = Counter(entry.series for entry in entries)
-        firsts = {x.series: x for x in reversed(entries) if x.series.count > kept[x.series]}
-        missed = [x for x in firsts.values() if any(map(taps.eqn_paths, x.operations))]
-        count = sum(x.series.count - kept[x.series] for x in missed) + len(taps.incomplete)
+        count = count_unkept(self.runs, taps.eqn_paths) + len(taps.incomplete)
         yield from (replace(finding, is_lower_bound=count > 0) for finding in found)
         yield Unchecked(f"the {what} in", count)
 

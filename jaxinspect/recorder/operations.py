@@ -34,6 +34,7 @@ class Operations:
         self._call_buffer, self._traces, self._sites = call_buffer, traces, sites
         self._window = call_buffer.window
         self._open = weakref.WeakKeyDictionary[ActiveTrace, RunEntry]()
+        self._newest_kernel = -1
 
     @handles(trace_opened)
     def on_trace_opened(self, active: ActiveTrace, origin: Origin) -> None:
@@ -133,6 +134,9 @@ class Operations:
         entry = entry or call_buffer.stretch()
         if entry.is_too_large:
             return
+        if kernel and kernel.number > self._newest_kernel:
+            self._newest_kernel = kernel.number
+            self._window.mark_novel(entry)
         args = [*args] if PLAIN_VALUES.issuperset(map(type, args)) else call_buffer.frozen(args)
         if any(x is None for x in args):  # There was no room for a copy.
             call_buffer.give_up(entry)

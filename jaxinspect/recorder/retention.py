@@ -1,6 +1,7 @@
-"""Reads the runs that leave the window, and keeps the first ones and those around each new NaN.
+"""Reads the runs that leave the window, and keeps some for the checks.
 
-A replay can reach the others.
+Those are the first ones, the first of any new code, and those around each new NaN. A replay can
+reach the others.
 """
 
 from collections.abc import Iterable, Sequence
@@ -20,7 +21,9 @@ _CONTEXT = 2
 """How many runs on each side of one with a new NaN are kept with it."""
 _MOST_RELAPSES = 8
 _MOST_EVIDENCE = 2
-_NUMBER, _WEIGHT = attrgetter("number"), attrgetter("weight")
+_MOST_EXECUTABLES = 8
+"""Of one function, whose first calls are kept. Each may have code that the others lack."""
+_FUNCTION, _WEIGHT = attrgetter("function"), attrgetter("weight")
 
 
 class RetentionPolicy:
@@ -38,6 +41,10 @@ class RetentionPolicy:
         self._latest_relapses: dict[Series | None, list[Item]] = {}
         self._spare: Series | None = None
         self._after = 0
+        self._met: set[RecordedFunction | None] = {None}
+        self.novel: set[Item] = set()
+        """The runs outside jit in which a line, or an operation of one, ran for the first time."""
+        self._room_for_novel = self.window // 4
 
     def read(self, items: Sequence[Item]) -> None:
         """Read the results of these runs, and note NaNs and infinities. This waits for them."""
@@ -111,9 +118,13 @@ class RetentionPolicy:
 
     def take(self, items: Sequence[Item]) -> None:
         """Choose which of the runs that leave `RecentRuns` to keep. They have been read."""
-        if not (self.is_collecting or 0 in map(_NUMBER, items)):
+        if not (self.is_collecting or self.novel) and self._met.issuperset(map(_FUNCTION, items)):
             return
         for n, item in enumerate(items):
+            is_first = item.function not in self._met and _is_a_first(item)
+            self._met.add(item.function)
+            if is_novel := type(item) is RunEntry and item in self.novel:
+                self.novel.remove(item)
             ahead = items[n : n + _CONTEXT + 1] if self._suspects else ()
             near = [x for x in ahead if id(x) in self._suspects]
             if id(item) in self._suspects:
@@ -124,10 +135,12 @@ class RetentionPolicy:
                 if self._keep(item, room, must=True) and self._spare:
                     self._latest_relapses.setdefault(self._spare, []).append(self.kept[-1])
                 self._after -= 1
-            elif (near and not self._suspects[id(near[0])]) or (item.function and not item.number):
+            elif (near and not self._suspects[id(near[0])]) or is_first:
                 self._keep(item, self._budget // 2, must=True)
-            elif self._weight < self.window and not self._keep(item, self.window):
+            elif self._weight >= self.window or not self._keep(item, self.window):
                 self._weight = max(self._weight, self.window)
+                if is_novel and item.weight <= self._room_for_novel:
+                    self._room_for_novel -= item.weight * self._keep(item, self._budget // 2)
 
     def _forget(self, items: list[Item]) -> None:
         if gone := set(map(id, items)):
@@ -144,6 +157,13 @@ class RetentionPolicy:
         elif must and type(item) is RunEntry:
             item.series.unread += 1
         return fits
+
+
+def _is_a_first(item: Item) -> bool:
+    """For the first run of a `RecordedFunction`."""
+    if isinstance(item, CallEntry):
+        return item.function in item.function.series.functions[:_MOST_EXECUTABLES]
+    return not item.number
 
 
 def _ways(function: RecordedFunction | None, pattern: NonfinitePattern) -> frozenset[Way]:

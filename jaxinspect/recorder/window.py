@@ -42,6 +42,7 @@ class RecentRuns:
         """How many of the items have been read."""
         self.open: set[RunEntry] = set()
         """Those that are still running."""
+        self.mark_novel = retention.novel.add
         self._lock = threading.RLock()
         self._untrimmed: set[int] = set()
         """The threads that are within `trimmed_afterwards`."""

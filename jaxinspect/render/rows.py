@@ -27,11 +27,14 @@ class Rows(list[T]):
         printer.text(str(self))
 
 
-def findings_text(findings: Sequence[Finding], unchecked: Mapping[str, int] | None = None) -> str:
-    found = "\n\n".join(map(str, findings))
-    if not unchecked:
-        return found or "No findings."
-    return (f"{found}\n\n" if found else "No findings. ") + unchecked_text(unchecked)
+def findings_text(
+    findings: Sequence[Finding], unchecked: Mapping[str, int] | None = None, is_final: bool = True
+) -> str:
+    """`is_final` says whether the checks that need a replay have run."""
+    none = "No findings." if is_final else "No findings before diagnose()."
+    parts = [*map(str, findings)] or [none]
+    parts += [unchecked_text(unchecked)] if unchecked else []
+    return ("\n\n" if findings else " ").join(parts)
 
 
 def unchecked_text(unchecked: Mapping[str, int]) -> str:

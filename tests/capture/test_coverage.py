@@ -2,6 +2,8 @@
 
 import functools
 import re
+import runpy
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -75,11 +77,69 @@ def test_what_went_unchecked_is_counted_beside_no_findings(tmp_path):
     with ji.record() as recording:
         for number in range(1000):
             table = step(table, number)
-    assert str(recording.findings) == "No findings. Not checked: the array results of 999 calls."
-    assert "the indices in" in str(recording.diagnose())
+    expected = "No findings before diagnose(). Not checked: the array results of 999 calls."
+    assert str(recording.findings) == expected
+    assert re.match("No findings. Not checked: .*the indices in", str(recording.diagnose()))
     assert 0 < recording.unchecked["the indices in"] < 1000
     recording.save(tmp_path / "run.jir")
     assert str(ji.load(tmp_path / "run.jir").findings) == str(recording.findings)
+
+
+KEY, OUTSIDE = jax.random.key(0), np.array([999])
+FAULTS = {
+    "key-reuse": lambda w, key, _: w + jax.random.normal(key, w.shape) + jax.random.uniform(key),
+    "out-of-bounds": lambda w, _, rows: w + w[rows],
+}
+UNCHECKED = {"key-reuse": "the random keys in", "out-of-bounds": "the indices in"}
+
+
+@pytest.mark.parametrize("kind", FAULTS)
+def test_code_that_only_a_later_executable_has_is_checked(kind):
+    @functools.partial(jax.jit, static_argnames="is_faulty")
+    def step(w, key, rows, is_faulty):
+        return jnp.tanh(FAULTS[kind](w, key, rows) if is_faulty else w)
+
+    w = jnp.ones((256, 256))
+    with ji.record() as recording:
+        for number in range(600):
+            w = step(w, KEY, OUTSIDE, 300 <= number < 310)
+    [finding] = recording.diagnose()
+    assert finding.kind == kind and finding.is_lower_bound
+    assert recording.unchecked[UNCHECKED[kind]] == 9
+
+
+@pytest.mark.parametrize(("kind", "count"), [("key-reuse", 2), ("out-of-bounds", 1)])
+@pytest.mark.parametrize("when", [0, 300])
+def test_operations_outside_jit_are_either_checked_or_counted(kind, count, when):
+    w, rows = jnp.ones((256, 256)), jnp.asarray(OUTSIDE)
+    with ji.record() as recording:
+        for number in range(600):
+            w = jnp.tanh(FAULTS[kind](w, KEY, rows) if number == when else w)
+    kinds = [x.kind for x in recording.diagnose() if x.severity != "note"]
+    assert (kinds, recording.unchecked.get(UNCHECKED[kind])) == (
+        ([], count) if when else ([kind], None)
+    )
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["lost_update_at_set_discarded", "precision_integer_power_wraps", "key_reuse_two_layers"],
+)
+def test_a_case_in_the_midst_of_a_long_run_is_found_as_it_is_alone(name):
+    def train():
+        w = jnp.ones((128, 128))
+        for _ in range(300):
+            w = step(w) * 1.0
+
+    def found(*parts):
+        with ji.record() as recording:
+            for part in parts:
+                part()
+        return [(x.kind, x.location) for x in recording.diagnose() if x.severity != "note"]
+
+    step = jax.jit(lambda w: jnp.tanh(w))
+    case = runpy.run_path(str(Path(__file__).parents[1] / "cases" / f"{name}.py"))["main"]
+    assert found(train, case, train) == found(case) != []
 
 
 def test_a_nan_in_a_gradient_outside_jit_that_is_too_large_to_keep_is_reported():

@@ -7,6 +7,7 @@ A few runs of each function are evaluated again in float64. `results` searches t
 
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -23,8 +24,8 @@ from . import arguments, promotion, results, updates
 from .trials import Trial, fits, is_16_bit
 
 _MOST_FUNCTIONS = 32
-_MOST_STRETCHES = 16
-"""Of operations outside jit, which differ from one stretch to the next."""
+_STRETCHES = 8
+"""Of operations outside jit: so many first ones, last ones, and last ones with a new line."""
 
 
 class Precision(Check):
@@ -56,8 +57,9 @@ class Precision(Check):
     def _stretches(
         self, _series: Series, entries: list[RunEntry], progress: Progress
     ) -> Iterator[tuple[int, list[Finding]]]:
-        half = _MOST_STRETCHES // 2
-        for entry in dict.fromkeys([*entries[:half], *entries[-half:]]):
+        novel = [*_with_new_lines(entries)]
+        parts = entries[:_STRETCHES], novel[-_STRETCHES:], entries[-_STRETCHES:]
+        for entry in dict.fromkeys(chain(*parts)):
             if trial := self._trial(entry, progress):
                 yield 1, _findings_of(trial, None, progress)
 
@@ -127,6 +129,14 @@ class Precision(Check):
             trial = Trial(run)
             return None if trial.is_blind else trial
         return None
+
+
+def _with_new_lines(stretches: list[RunEntry]) -> Iterator[RunEntry]:
+    seen = set[Any]()
+    for stretch in stretches:
+        if not (lines := {x.source.traceback for x in stretch.operations}) <= seen:
+            seen |= lines
+            yield stretch
 
 
 def _types_of(trial: Trial) -> list[list[str]]:

@@ -80,6 +80,8 @@ class Kernels:
         self.all: dict[int, Kernel] = {}
         self._numbers = itertools.count()
         self._room, self._save, self._store = budget, save, store
+        self._for_functions = budget // 8
+        """Operations outside jit leave so much, since a function with no kernel goes unchecked."""
         self._loans: list[Blob] = []
         self.recall_loan: Callable[[], bool] = lambda: False
         """Has a lesser borrower give its memory back, if there is one."""
@@ -111,7 +113,7 @@ class Kernels:
     def add(
         self, primitive: Any, params: Params, counts: tuple[int, int], source: Any = None
     ) -> Kernel | None:
-        if self._room < _KERNEL_BYTES:
+        if self._room < _KERNEL_BYTES + (0 if source is None else self._for_functions):
             return None
         self._room -= _KERNEL_BYTES
         kernel = Kernel(next(self._numbers), primitive, *counts, self.context(), source)

@@ -13,7 +13,8 @@ from jax.interpreters.partial_eval import DynamicJaxprTracer, JaxprTracer
 
 from .._jax import batching, core, linear_util, pe, shims
 from ..jaxpr.jaxprs import Equation, Var, aval_of, new_equation
-from . import events, tape
+from . import active_traces, events, tape
+from .active_traces import ActiveTrace
 
 _TRACES = (pe.DynamicJaxprTrace, pe.JaxprTrace, batching.BatchTrace)
 _MOST_EQUATIONS = 2000
@@ -36,7 +37,7 @@ class Transcript:
             isinstance(trace, core.EvalTrace) and tape.thread.tape is not None
         )
         self._vars = known | {id(x): (x, atom) for x, atom in zip(args, atoms, strict=True) if atom}
-        _thread.writing, on_add = (self, trace), tape.thread.on_add
+        _thread.writing, on_add = (self, trace, active_traces.current()), tape.thread.on_add
         tape.thread.on_add = self._add if isinstance(trace, core.EvalTrace) else None
         try:
             results = function(*args)
@@ -49,6 +50,7 @@ class Transcript:
         self.is_whole &= len(self.eqns) < _MOST_EQUATIONS
         if self.is_whole:
             inputs, outputs = [*map(self._atom, args)], [*map(variable_for, results)]
+            self.is_whole = all((*inputs, *outputs))  # A mutable array has no variable.
             source = tape.current_source()
             self.eqns.append(new_equation(inputs, outputs, primitive, params, set(), source))
             self._name(results, outputs)
@@ -84,10 +86,20 @@ def _known_value(value: Any) -> Any | None:
 
 
 class _TranscriptState(threading.local):
-    writing: tuple[Transcript, Any] | None = None
+    writing: tuple[Transcript, Any, ActiveTrace | None] | None = None
 
 
 _thread = _TranscriptState()
+
+
+def note_shard_map(active: ActiveTrace) -> None:
+    """It is not bound as a primitive is, so its results would pass for a rule's constants."""
+    if writing := _thread.writing:
+        transcript, _, start = writing
+        outer = active.parent
+        while outer and outer is not start and not outer.owns_jaxpr:
+            outer = outer.parent
+        transcript.is_whole &= outer is not start  # Else it is part of a `jit` or a loop.
 
 
 def wrap_process_primitive(original: Any) -> Any:

@@ -1,9 +1,9 @@
 """A program in float64, complex128 and int64. JAX's own options stay as they are."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import jax
@@ -139,6 +139,11 @@ class _Widening(OneDevice):
             is_closed = isinstance(jaxpr, ClosedJaxpr)
             self._bodies[id(jaxpr)] = jaxpr, closed if is_closed else jaxprs.open_jaxpr(closed)
         return self._bodies[id(jaxpr)][1]
+
+
+def in_float64(jaxpr: Jaxpr) -> Callable[..., list[Any]]:
+    """As a function, to be called while `jax_enable_x64` is on."""
+    return partial(_Widening().evaluate, jaxpr)
 
 
 @lru_cache(maxsize=256)

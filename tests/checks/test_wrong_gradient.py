@@ -8,7 +8,10 @@ import pytest
 from diagnosing import assert_silent, found, recorded
 from jax import lax
 
+from jaxinspect._jax.shims import new_ref
+
 KIND = "wrong-gradient"
+UNCHECKED = "the derivative rules of"
 X = jnp.array([-1.5, -0.4, 0.7, 1.3])
 
 
@@ -204,13 +207,13 @@ def test_an_equinox_rule():
     found(lambda: eqx.filter_jit(eqx.filter_grad(loss))(X), KIND, "square")
 
 
-def test_a_donated_operand_is_replaced_by_random_inputs():
+def test_a_donated_operand_is_reached_by_a_replay():
     wave = with_jvp(lambda x: jnp.sin(x), jnp.sin)
 
     def loss(x):
         return wave(x).sum()  # <- here
 
-    found(lambda: jax.jit(jax.grad(loss), donate_argnums=0)(X + 0), KIND, "random input")
+    found(lambda: jax.jit(jax.grad(loss), donate_argnums=0)(X + 0), KIND, "At x[0] = -1.5")
 
 
 HEALTHY = {
@@ -374,3 +377,107 @@ def test_a_rule_with_a_matrix_of_its_own_is_a_note():
     layer = with_vjp(lambda x: x @ MATRIX, lambda _, g: (g @ feedback,))
     [finding] = recorded(lambda: jax.jit(jax.grad(summed(layer)))(X[:2])).diagnose()
     assert (finding.kind, finding.severity) == (KIND, "note")
+
+
+def cross_entropy(sign=-1):
+    """Its rule holds only for labels that sum to one."""
+
+    def backward(logits, labels, g):
+        return g[:, None] * (jax.nn.softmax(logits) + sign * labels), None
+
+    return with_vjp(lambda logits, labels: -(labels * jax.nn.log_softmax(logits)).sum(-1), backward)
+
+
+def train_donated(loss):
+    @partial(jax.jit, donate_argnums=0)
+    def step(logits, labels):
+        return logits - jax.grad(lambda x: loss(x, labels).sum())(logits)  # <- here
+
+    logits = jax.random.normal(jax.random.key(0), (8, 200))
+    for _ in range(5):
+        logits = step(logits, np.eye(8, 200, dtype="float32"))
+
+
+def test_a_rule_that_relies_on_its_operands_gets_no_alarm_in_a_donated_step():
+    recording = assert_silent(lambda: train_donated(cross_entropy()))
+    assert not recording.diagnose() and UNCHECKED not in recording.unchecked
+
+
+def test_a_wrong_term_that_touches_only_the_labels():
+    [finding] = recorded(lambda: train_donated(cross_entropy(sign=1))).diagnose()
+    assert (finding.kind, finding.severity) == (KIND, "error")
+
+
+def severities(function, x=X, compose=jax.jit):
+    recording = recorded(lambda: compose(jax.grad(summed(function)))(x))
+    return [x.severity for x in recording.diagnose()], recording.unchecked.get(UNCHECKED, 0)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize(("slope", "expected"), [(jnp.cos, []), (jnp.sin, ["error"])])
+def test_a_rule_in_half_precision(dtype, slope, expected):
+    assert severities(with_jvp(lambda x: jnp.sin(x), slope), X.astype(dtype)) == (expected, 0)
+
+
+@pytest.mark.parametrize("transform", [jax.jit, jax.checkpoint, jax.vmap])
+def test_a_function_that_is_given_straight_to_a_transformation(transform):
+    assert severities(transform(with_jvp(lambda x: jnp.sin(x), jnp.sin))) == (["error"], 0)
+
+
+def test_a_rule_is_checked_however_often_others_were_called_before():
+    right, wrong = with_jvp(lambda x: x * x, lambda x: 2 * x), with_jvp(lambda x: x**3, jnp.sin)
+
+    def function(x):
+        return sum(right(jnp.tile(x, n)).mean() for n in range(1, 70)) + wrong(x)
+
+    assert "error" in severities(function)[0]
+
+
+def test_few_bits_in_one_operands_rule_do_not_excuse_anothers():
+    def backward(x, w, g):
+        return g @ w, x.astype("float8_e4m3fn").astype(x.dtype).T @ g
+
+    product, w = with_vjp(lambda x, w: x @ w, backward), jnp.outer(X, X**2) / 9
+    assert severities(lambda x: product(99 * jnp.stack([x, -(x**2)]), w + x / 99)) == (["error"], 0)
+
+
+def sharded(function):
+    mesh = jax.make_mesh((1,), ("d",), (jax.sharding.AxisType.Auto,))
+    return jax.shard_map(
+        function, mesh=mesh, in_specs=jax.P("d"), out_specs=jax.P("d"), check_vma=False
+    )
+
+
+OUT_OF_REACH = {
+    "collective": lambda: sharded(
+        with_vjp(lambda x: lax.psum(x * x, "d"), lambda x, g: (2 * x * g,))
+    ),
+    "index": lambda: sharded(
+        with_vjp(lambda x: x * x, lambda x, g: (2 * x * g + lax.axis_index("d"),))
+    ),
+    "shard_map": lambda: with_jvp(
+        lambda x: sharded(jnp.sin)(x) * x, lambda x: jnp.sin(x) + x * jnp.cos(x)
+    ),
+    "complex": lambda: lambda x: abs(with_jvp(lambda z: z * z, lambda z: 2 * z)(x + 1j)),
+    "large": lambda: lambda x: with_jvp(lambda y: y * y, lambda y: 2 * y)(jnp.tile(x, 2**21)),
+}
+
+
+@pytest.mark.parametrize("compose", [jax.jit, lambda f: f], ids=["jit", "eager"])
+@pytest.mark.parametrize("make", OUT_OF_REACH.values(), ids=OUT_OF_REACH)
+def test_a_rule_that_cannot_be_compared_is_counted(make, compose):
+    assert severities(make(), compose=compose) == ([], 1)
+
+
+def test_a_rule_that_is_wrong_only_at_random_operands_is_a_note():
+    assert severities(sharded(with_jvp(lambda x: jnp.sin(x), jnp.sin))) == (["note"], 0)
+
+
+def test_a_mutable_array_in_a_rule_outside_jit():
+    def through_a_reference(x):
+        return new_ref(x)[...] ** 2
+
+    assert severities(with_jvp(through_a_reference, lambda x: 2 * x), compose=lambda f: f) == (
+        [],
+        1,
+    )

@@ -11,12 +11,14 @@ import numpy as np
 
 from ..._jax import Feature
 from ...execute import allowance
-from ...execute.runs import Run
-from ...hooks import patches, tape
+from ...hooks import patches, tape, transcripts
+from ...hooks.active_traces import ActiveTrace, trace_opened
 from ...hooks.events import handles
+from ...hooks.origins import Origin
 from ...hooks.replaying import replaying
 from ...hooks.rules import Rule, RuleCall, rule_called
 from ...jaxpr import jaxprs
+from ...jaxpr.mesh_axes import needs_other_shards
 from ...model import Finding, Location, Trace
 from ...model.progress import Progress
 from ...pysource.frames import Owner, owner_of
@@ -27,14 +29,21 @@ from ..check import Check, Evidence, Outcome, Unchecked
 from ..locations import EqnFrames, node_at
 from ..warm import rules_traced_earlier
 from .intent import has_host_branches, has_host_operands, has_host_work, is_surrogate, reads_more
+from .points import RealPoints, trial_points
 from .programs import Formula, OperandValues, restated
-from .slopes import Slope, SlopeComparison, real_points, trial_points
+from .slopes import Slope, SlopeComparison
 
 _CALLS_KEPT = 2
 """How many calls with one function, line and signature are checked."""
-_MOST_KEPT = 64
+_MOST_REPEATS = 64
+"""Past so many calls, only the first from each line is checked."""
+_MOST_KEPT = 256
 _MOST_ELEMENTS = 2**22
 _WRAPPER_FRAMES = 5
+
+
+_Use = tuple[str, Location]
+"""A function's source, and the line that calls it."""
 
 
 @dataclass
@@ -42,6 +51,7 @@ class RecordedRule:
     """One call of a function with a custom derivative rule."""
 
     rule: Rule
+    use: _Use
     name: str
     operands: Sequence[str]
     location: Location
@@ -57,92 +67,124 @@ class WrongGradients(Check):
         super().__init__(evidence)
         self._seen: Counter[tuple[Hashable, ...]] = Counter()
         self._cases: list[RecordedRule] = []
+        self._uses: dict[_Use, bool] = {}
+        """Whether a call of each was kept."""
+
+    @handles(trace_opened)
+    def on_trace_opened(self, active: ActiveTrace, _: Origin) -> None:
+        if active.kind == "shard_map":
+            transcripts.note_shard_map(active)
 
     @handles(rule_called)
     def on_rule_called(self, call: RuleCall) -> None:
         owners = {owner_of(x.func_filename or __file__) for x in (call.function, call.rule)}
         name = call.function.func_name
         is_jax_own = owners == {Owner.JAX} and not call.is_custom_gradient
-        # A transcript's jaxprs can refer to tracers, which the leak checker would report.
-        if is_jax_own or len(self._cases) >= _MOST_KEPT or jaxprs.is_checking_leaks():
+        if is_jax_own:
             return
         stack = EqnFrames.of([tape.current_source().traceback], self.sites)
-        if not stack.location or not (Owner.USER in owners or _is_wrapper(stack, owners)):
+        if not (Owner.USER in owners or (stack.user and _is_wrapper(stack, owners))):
+            return
+        # A function that is given straight to `jit` or `shard_map` has no line within it.
+        if not (location := stack.location or self.sites.here()):
             return
         shapes = tuple(getattr(x, "shape", ()) for x in call.operands)
-        key = call.function.func_src_info, stack.location, shapes, *call.varied
-        self._seen[key] += 1
-        if self._seen[key] > _CALLS_KEPT or sum(map(math.prod, shapes)) > _MOST_ELEMENTS:
+        use = call.function.func_src_info, location
+        is_repeat = self._uses.setdefault(use, False)
+        # A transcript's jaxprs can refer to tracers, which the leak checker would report.
+        is_full = len(self._cases) >= (_MOST_REPEATS if is_repeat else _MOST_KEPT)
+        if is_full or jaxprs.is_checking_leaks() or sum(map(math.prod, shapes)) > _MOST_ELEMENTS:
+            return
+        self._seen[key := (use, shapes, *call.varied)] += 1
+        if self._seen[key] > _CALLS_KEPT:
             return
         names = call.function.arg_names or ()
         if owner_of(call.function.func_filename or __file__) is not Owner.USER:
-            name, names = stack.user[0].callee or name, ()
+            name, names = next((x.callee for x in stack.user), None) or name, ()
         if len(names) != len(shapes) or not all(names):
             names = [f"args[{index}]" for index in range(len(shapes))]
         if not patches.install_on_demand(Feature.RULE_TRANSCRIPTS):
             return
-        case = RecordedRule(call.keep(), name, names, stack.location, self.traces.current())
+        case = RecordedRule(call.keep(), use, name, names, location, self.traces.current())
         case.context = RunContext.current()
         if not all(isinstance(call.operands[x], jax.Array) for x in call.varied):
             case.formula = Formula.of(layers_of(call.body)[-1])
         self._cases.append(case)
+        self._uses[use] = True
 
     def diagnose(self, progress: Progress) -> Iterator[Outcome]:
         cases = [x for x in self._cases if x.rule.derivatives and x.rule.transcript.is_whole]
-        is_staged = any(x.var for case in cases for x in case.rule.sources.values())
-        runs = list(self.runs) if is_staged else []
-        blamed, notes, seen = set(), [], {key[1] for key in self._seen}
-        missed = sum(not rules_traced_earlier(x) <= seen for x in self.log.traces)
+        real = RealPoints(self.runs, progress)
+        blamed, notes, seen = set(), [], {location for _, location in self._uses}
+        warm = sum(not rules_traced_earlier(x) <= seen for x in self.log.traces)
+        # A rule that never ran gave no gradient.
+        missed = {use for use, is_kept in self._uses.items() if not is_kept}
+        missed |= {x.use for x in self._cases if x.rule.derivatives}
         for number, case in enumerate(cases):
             if (case.name, case.location) not in blamed:
                 if allowance.is_spent():
-                    missed += len(cases) - number
                     break
                 progress(f"Checking the rule of {case.name}", number / len(cases))
                 with replaying(case.context):
-                    finding = _judge(case, runs)
+                    finding, was_compared = _judge(case, real)
+                missed -= {case.use} if was_compared else set()
                 if finding and finding.severity == "note":
                     notes.append(finding)
                 elif finding:
                     blamed.add((case.name, case.location))
                     yield finding
-        yield from notes[:1]
-        yield Unchecked("the derivative rules of", missed)
+        yield from {(x.cause, x.subject): x for x in reversed(notes)}.values()
+        yield Unchecked("the derivative rules of", warm + len(missed))
 
 
-def _judge(case: RecordedRule, runs: Sequence[Run]) -> Finding | None:
-    """Compare a rule with finite differences of its function, and report it if it is wrong."""
+def _judge(case: RecordedRule, real: RealPoints) -> tuple[Finding | None, bool]:
+    """Compare a rule with finite differences. The flag says whether that could be done."""
     rule, comparison = case.rule, SlopeComparison(case.rule)
     if cause := comparison.function.obstacle or comparison.derivative.obstacle:
-        return _skipped(case, cause)
+        return _skipped(case, cause), False
+    if any(needs_other_shards(x.jaxpr) for x in (comparison.function, comparison.derivative)):
+        return None, False
     if case.formula and has_host_operands(rule):
         comparison = SlopeComparison(rule := restated(rule, case.formula, case.operands))
     if not (comparison.outputs and comparison.varied):
-        return None
+        return None, False
     if has_host_work(rule, comparison.function) or has_host_branches(rule):
-        return None
+        return None, False
     weights = _weights(rule, comparison)
     if weights is None:
-        return None
+        return None, False
     needed = {*comparison.function.inputs, *comparison.derivative.inputs}
     needed |= {rule.operands[index] for index in comparison.varied}
     sources = {x: y for x, y in rule.sources.items() if x in needed and x not in rule.seeds}
-    points = list(real_points(sources, runs))
+    points = list(real.of(sources))
     whole = [point for point in points if len(point) == len(sources)]
     tried = [
         (point, list(comparison.slopes(point, weights)))
         for point in whole or trial_points([*sources], points[0])
     ]
+    finding = _verdict(case, comparison, weights, tried, bool(whole))
+    return finding, any(slopes for _, slopes in tried)
+
+
+def _verdict(
+    case: RecordedRule,
+    comparison: SlopeComparison,
+    weights: dict[int, Any],
+    tried: Sequence[tuple[OperandValues, list[Slope]]],
+    is_recorded: bool,
+) -> Finding | None:
+    """`is_recorded` says whether the points are those of the run, and not random ones."""
+    rule = comparison.rule
     wrong = [(point, slopes) for point, slopes in tried if any(x.is_wrong for x in slopes)]
     # A random point may lie outside the domain that the rule was written for.
-    if not wrong or (not whole and len(wrong) < sum(bool(slopes) for _, slopes in tried)):
+    if not wrong or (not is_recorded and len(wrong) < sum(bool(slopes) for _, slopes in tried)):
         return None
     point, slopes = wrong[0]
     if is_surrogate(rule, comparison, point, slopes):
         return None
     operand = next(x.operand for x in slopes if x.is_wrong)
     slopes = [x for x in slopes if x.operand == operand]
-    message = _describe(case.name, case.operands[operand], rule.is_reverse, slopes, bool(whole))
+    message = _describe(case.name, case.operands[operand], rule.is_reverse, slopes, is_recorded)
     cause = _likely_cause(slopes, rule.is_reverse, _is_linear(comparison, point, weights, slopes))
     remedy = (
         "Correct the rule, and test it with `jax.test_util.check_grads`. Each term must be the "
@@ -158,6 +200,12 @@ def _judge(case: RecordedRule, runs: Sequence[Run]) -> Finding | None:
     if reads_more(rule, comparison):
         finding.severity, finding.title = "note", f"The rule of `{case.name}` is not its derivative"
         finding.remedy += " It uses an array that the function does not, so this may be meant."
+    elif not is_recorded:
+        finding.severity, finding.title = "note", f"The rule of `{case.name}` may be wrong"
+        finding.remedy += (
+            " The run's own operands are out of reach. If the rule relies on more than their types,"
+            " such as labels that sum to one, all may be well."
+        )
     return finding
 
 

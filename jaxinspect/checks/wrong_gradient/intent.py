@@ -41,9 +41,10 @@ def is_surrogate(
         return True
     wrong = [x for x in slopes if x.is_wrong]
     same = [x for x in slopes if x.operand in {y.operand for y in wrong}]
-    rounding = _ROUNDINGS * derivative.epsilon * max(abs(x.true) for x in same)
-    if all(abs(x.by_rule - x.true) < rounding for x in wrong):  # It computes in few bits.
-        return True
+    largest = {x.operand: abs(x.true) for x in sorted(same, key=lambda x: abs(x.true))}
+    rounding = _ROUNDINGS * derivative.epsilon
+    if all(abs(x.by_rule - x.true) < rounding * largest[x.operand] for x in wrong):
+        return True  # It computes in few bits.
     passes = [bool(np.isclose(x.by_rule, x.weight)) for x in same]
     if all(passes) and ops & (_COMPARING | _LIMITING):  # Straight through a clip or a threshold.
         return True

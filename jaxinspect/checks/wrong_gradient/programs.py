@@ -5,9 +5,10 @@ import inspect
 import operator
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from copy import copy
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from types import ModuleType
 from typing import Any
 
@@ -15,17 +16,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ..._jax import config
 from ...hooks.rules import Rule
 from ...jaxpr import jaxprs, side_effects
 from ...jaxpr.bodies import walk
 from ...jaxpr.building import closed_over
 from ...jaxpr.dataflow import ForwardAnalysis, Reachability, backward_slice
-from ...jaxpr.interpreter import WithAux, interpret
-from ...jaxpr.jaxprs import Equation, Var
+from ...jaxpr.jaxprs import Equation, Jaxpr, Var
 from ...jaxpr.rewriter import Rewriter
+from ...numerics.float64 import in_float64, wide_dtype
 from ...pysource.frames import Owner
 from ...pysource.functions import closure_of, owner_of_function
 from ...runtime.arrays import is_inexact, is_key
+from ...transforms.single_device import OneDevice
 
 _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv,
@@ -108,12 +111,17 @@ def _value(node: ast.expr, known: Mapping[str, Any]) -> Any:
 class Subprogram:
     """The recorded equations that some results depend on, as a callable."""
 
-    def __init__(self, rule: Rule, results: Sequence[Var]) -> None:
-        self.results = list(results)
+    def __init__(self, rule: Rule, results: Sequence[Var], is_wide: bool = False) -> None:
+        """With `is_wide`, it computes in float64."""
+        self.results, self.is_wide = list(results), is_wide
         eqns, constants = rule.transcript.eqns, rule.transcript.constants
         positions, self.inputs = backward_slice(eqns, results)
         self.eqns: list[Equation] = [eqns[position] for position in positions]
         self.constants = {var: constants[var] for var in self.inputs if var in constants}
+
+    @cached_property
+    def jaxpr(self) -> Jaxpr:
+        return closed_over("subprogram", self.inputs, self.eqns, self.results)
 
     @property
     def obstacle(self) -> str | None:
@@ -128,23 +136,25 @@ class Subprogram:
     @property
     def epsilon(self) -> float:
         """That of the narrowest float that it computes."""
-        paths = walk(closed_over("subprogram", self.inputs, self.eqns, self.results))
+        paths = walk(self.jaxpr)
         dtypes = {getattr(x.aval, "dtype", bool) for *_, eqn in paths for x in eqn.outvars}
         return max((float(jnp.finfo(x).eps) for x in dtypes if is_inexact(x)), default=0.0)
 
     def __call__(self, point: OperandValues) -> list[Any]:
         known = {**self.constants, **point}
-        arrays = [_typed(known[var], var.aval) for var in self.inputs]
-        return [np.asarray(x, np.float64) for x in self._compiled(*arrays)]
+        arrays = [self._typed(known[var], var.aval) for var in self.inputs]
+        with config.enable_x64(True) if self.is_wide else nullcontext():
+            return [np.asarray(x, np.float64) for x in self._compiled(*arrays)]
+
+    def _typed(self, value: Any, aval: Any) -> Any:
+        if is_key(aval):
+            return value
+        return np.asarray(value).astype(wide_dtype(aval.dtype) if self.is_wide else aval.dtype)
 
     @cached_property
     def _compiled(self) -> Callable[..., list[Any]]:
-        jaxpr = _ExactProducts()(closed_over("subprogram", self.inputs, self.eqns, self.results))
-
-        def rule(_position: int, eqn: Equation, operands: list[Any]) -> WithAux:
-            return side_effects.apply_without_effects(eqn, operands), {}
-
-        return jax.jit(lambda *arrays: interpret(jaxpr, arrays, rule)[0])
+        jaxpr = side_effects.strip_effects(_ExactProducts()(self.jaxpr))
+        return jax.jit(in_float64(jaxpr) if self.is_wide else partial(OneDevice().evaluate, jaxpr))
 
 
 class _ExactProducts(Rewriter):
@@ -175,10 +185,6 @@ def restated(rule: Rule, formula: Formula, names: Sequence[str]) -> Rule:
         Subprogram(rule, rule.results)(point), Subprogram(other, other.results)(point), strict=True
     )
     return other if all(np.allclose(x, y, 1e-4) for x, y in pairs) else rule
-
-
-def _typed(value: Any, aval: Any) -> Any:
-    return value if is_key(aval) else np.asarray(value).astype(aval.dtype)
 
 
 class _OpsReached(Reachability, ForwardAnalysis[bool]):

@@ -4,28 +4,20 @@ Differences need nothing of the function but its values, so a solver's loop is j
 converges to. Three step sizes must agree first, which leaves out kinks, jumps and rounding noise.
 """
 
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from itertools import islice
+from collections.abc import Iterator
 from typing import Any, NamedTuple, cast
 
 import jax.numpy as jnp
 import numpy as np
 
-from ...execute.frames import UnavailableError, descend
-from ...execute.runs import NotReplayableError, Run
-from ...hooks.rules import OperandSource, Rule
+from ...hooks.rules import Rule
 from ...jaxpr.jaxprs import Var
-from ...jaxpr.paths import EqnPath, eqn_paths_to
-from ...recorder.entries import is_deleted
-from ...runtime.arrays import is_key
 from .programs import OperandValues, Subprogram
 
 _TOLERANCE = 0.03
+_FLOAT32_EPSILON = float(np.finfo(np.float32).eps)
 _ELEMENTS = 10
 _STEPS = (1.0, 0.4, 0.15)
-_SHARES = (0.0, 1.0, 0.5)
-"""The fraction of the way through the runs, loop steps and batch at which each point lies."""
 
 
 class Slope(NamedTuple):
@@ -54,30 +46,33 @@ def is_real(var: Var | None) -> bool:
 class SlopeComparison:
     def __init__(self, rule: Rule) -> None:
         assert rule.derivatives is not None
-        self._rule = rule
+        self.rule = rule
         has_seed = rule.seeds if rule.is_reverse else [True] * len(rule.results)
         self.outputs = [i for i, x in enumerate(rule.results) if is_real(x) and has_seed[i]]
         self.varied = [i for i in rule.varied if is_real(rule.operands[i])]
         chosen = self.varied if rule.is_reverse else self.outputs
         self._derivatives = {i: x for i in chosen if (x := rule.derivatives[i]) and is_real(x)}
-        self.function = Subprogram(rule, [rule.results[i] for i in self.outputs])
-        self.derivative = Subprogram(rule, [*self._derivatives.values()])
+        results = [rule.results[i] for i in self.outputs]
+        is_wide = Subprogram(rule, results).epsilon > _FLOAT32_EPSILON
+        self.function = Subprogram(rule, results, is_wide)
+        self.derivative = Subprogram(rule, [*self._derivatives.values()], is_wide)
 
     def random_weights(self) -> dict[int, Any]:
         """Return weights other than 0 and 1, to expose a rule that drops or misreads its seed."""
         random = np.random.default_rng(0)
-        shapes = {i: self._rule.results[i].aval.shape for i in self.outputs}
+        shapes = {i: self.rule.results[i].aval.shape for i in self.outputs}
         return {i: random.uniform(0.3, 0.8, shape) for i, shape in shapes.items()}
 
     def slopes(self, point: OperandValues, weights: dict[int, Any]) -> Iterator[Slope]:
-        rule, centre = self._rule, self.function(point)
+        rule, centre = self.rule, self.function(point)
         seeds = {i: var for i, var in enumerate(rule.seeds) if var}
         zero_seeds = {var: np.zeros(var.aval.shape) for var in seeds.values()}
+        pulled = {}
         if rule.is_reverse:
             pulled = self._derive({**point, **zero_seeds} | {seeds[i]: weights[i] for i in weights})
         for operand in self.varied:
             array = np.asarray(point[rule.operands[operand]], np.float64)
-            for index in _sample_elements(array):
+            for index in _sample_elements(array, pulled.get(operand)):
                 direction = _direction(array, index)
                 if rule.is_reverse:
                     by_rule = np.sum(pulled.get(operand, 0.0) * direction)
@@ -104,9 +99,10 @@ class SlopeComparison:
         weights: dict[int, Any],
     ) -> tuple[float, float] | None:
         """Return the finite difference and its error, or None where the function is not smooth."""
-        var = self._rule.operands[operand]
+        var = self.rule.operands[operand]
         array = np.asarray(point[var], np.float64)
         eps = max(float(jnp.finfo(x.aval.dtype).eps) for x in (var, *self.function.results))
+        eps = _FLOAT32_EPSILON if self.function.is_wide else eps
         size = float(abs(array[index]))
         # A step as small as the element suits a pole nearby. A larger one rises above the noise.
         for scale in dict.fromkeys([max(size, 1.0), size or 1.0]):
@@ -129,11 +125,18 @@ class SlopeComparison:
         return None
 
 
-def _sample_elements(array: Any) -> list[tuple[int, ...]]:
-    """Pick elements across the range of values, since a rule may be wrong for one sign only."""
+def _sample_elements(array: Any, gradient: Any) -> list[tuple[int, ...]]:
+    """Pick elements across the range of values, since a rule may be wrong for one sign only.
+
+    The steepest is one too: a term may touch few elements, as a label's does.
+    """
     order = np.argsort(array, axis=None)
     ranks = np.unique(np.linspace(0, array.size - 1, min(_ELEMENTS, array.size)).astype(int))
-    return [tuple(map(int, np.unravel_index(order[rank], array.shape))) for rank in ranks]
+    steepest = [np.abs(gradient).argmax()] if np.size(gradient) == array.size > _ELEMENTS else []
+    return [
+        tuple(map(int, np.unravel_index(n, array.shape)))
+        for n in dict.fromkeys([*order[ranks], *steepest])
+    ]
 
 
 def _direction(array: Any, index: tuple[int, ...]) -> Any:
@@ -144,71 +147,3 @@ def _direction(array: Any, index: tuple[int, ...]) -> Any:
     if is_square and np.allclose(array, array.swapaxes(-1, -2)):
         direction[(*index[:-2], index[-1], index[-2])] = 1
     return direction
-
-
-def real_points(sources: dict[Var, OperandSource], runs: Sequence[Run]) -> Iterator[OperandValues]:
-    """Yield recorded operand values. A point omits the operands that are no longer available."""
-    staged = {var: source for var, source in sources.items() if source.var is not None}
-    holders = _holders(staged, runs) if staged else []
-    is_batched = any(source.lane_axes for source in sources.values())
-    for share in _SHARES if holders or is_batched else _SHARES[:1]:
-        arrays = {var: x.array for var, x in sources.items() if x.array is not None}
-        if holders:
-            run, eqn_paths = holders[round(share * (len(holders) - 1))]
-            with suppress(NotReplayableError, UnavailableError):
-                arrays |= _replayed(run, eqn_paths, staged, share)
-        yield {
-            var: _batch_element(array, sources[var].lane_axes, share)
-            for var, array in arrays.items()
-            if not is_deleted(array)
-        }
-
-
-def trial_points(variables: Sequence[Var], known: OperandValues) -> Iterator[OperandValues]:
-    """Yield random values for the unknown operands: positive ones, then of both signs."""
-    random = np.random.default_rng(0)
-
-    def fill(aval: Any, low: float, high: float) -> Any:
-        if jnp.issubdtype(aval.dtype, jnp.floating):
-            return random.uniform(low, high, aval.shape)
-        return jnp.zeros(aval.shape, aval.dtype)
-
-    for low, high in ((0.1, 0.9), (-2.0, 2.0)):
-        yield {var: known[var] if var in known else fill(var.aval, low, high) for var in variables}
-
-
-def _holders(
-    staged: dict[Var, OperandSource], runs: Sequence[Run]
-) -> list[tuple[Run, dict[Var, EqnPath]]]:
-    known: dict[int, dict[Var, EqnPath]] = {}
-    for run in runs:
-        if id(run.jaxpr) not in known:
-            known[id(run.jaxpr)] = {
-                var: eqn_path
-                for var, source in staged.items()
-                for eqn_path in islice(eqn_paths_to(run.jaxpr, _reads(source)), 1)
-            }
-    return [(x, known[id(x.jaxpr)]) for x in runs if known[id(x.jaxpr)] and not x.obstacle]
-
-
-def _reads(source: OperandSource) -> Any:
-    return lambda eqn: source.position_in(eqn) is not None
-
-
-def _replayed(
-    run: Run, eqn_paths: dict[Var, EqnPath], staged: dict[Var, OperandSource], share: float
-) -> OperandValues:
-    top, point = run.frame(), {}
-    for var, eqn_path in eqn_paths.items():
-        if found := descend(top, eqn_path, lambda _, steps: round(share * (steps - 1))):
-            frame, node = found
-            position = staged[var].position_in(frame.equation(node))
-            point[var] = frame.value(node.inputs[position or 0])
-    return point
-
-
-def _batch_element(array: Any, axes: Sequence[int], share: float) -> Any:
-    array = array if is_key(array) else np.asarray(array)
-    for axis in reversed(axes):
-        array = array[(slice(None),) * axis + (round(share * (array.shape[axis] - 1)),)]
-    return array

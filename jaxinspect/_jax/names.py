@@ -155,7 +155,8 @@ NAMES: dict[Feature, list[str | InReleases]] = {
         "ad.backward_pass",
         "ad.backward_pass3",
         "source_info_util.NameStack",
-        "source_info_util.SourceInfo",
+        "source_info_util.SourceInfo.replace",
+        InReleases("linear_util.transformation2", until="0.12.1"),
     ],
     Feature.DIFFERENTIATED_FUNCTIONS: [
         "ad.jvp",

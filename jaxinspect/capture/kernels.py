@@ -164,8 +164,9 @@ class Kernels:
         )
 
     def _stored(self, array: Any) -> Any:
-        is_array = isinstance(array, np.ndarray) or arrays.is_device_array(array)
-        return (is_array and self._save(array)) or array
+        plain = getattr(array, "val", array)  # JAX 0.8 wraps a NumPy array.
+        is_array = isinstance(plain, np.ndarray) or arrays.is_device_array(plain)
+        return (is_array and self._save(plain)) or array
 
     def context(self) -> JaxContext:
         key = fastpath.context()

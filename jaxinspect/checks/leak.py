@@ -101,7 +101,9 @@ class Leaks(ErrorCheck):
         if call and trace and (error is None or jaxprs.is_checking_leaks()):
             for write in self._writes(call, active):
                 held = [
-                    x for x in values_within(write.place, closures=True) if active.owns(x.value)
+                    x
+                    for x in values_within(write.place, closures=True)
+                    if _is_made_in(active, x.value)
                 ]
                 if held:
                     self._escapes += self._escaped(held, write, active, trace)
@@ -224,6 +226,13 @@ class Leaks(ErrorCheck):
             finding, severity="error", message=message, related=finding.related | {"used": used}
         )
         return lambda: finding
+
+
+def _is_made_in(active: ActiveTrace, value: Any) -> bool:
+    """A gradient has a trace of its own inside a `shard_map`, which wraps the shards' tracers."""
+    return any(
+        map(active.owns, tracers.unwrapped(value) if active.kind == "shard_map" else [value])
+    )
 
 
 def _is_argument(write: ValueAccess) -> bool:

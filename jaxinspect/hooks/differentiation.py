@@ -7,7 +7,7 @@ since the differentiated program no longer says which values had a derivative.
 import functools
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from itertools import takewhile
@@ -17,7 +17,7 @@ from typing import Any, Protocol
 import jax
 
 from .._jax import ad, core, frames, linear_util
-from ..jaxpr.jaxprs import Jaxpr, open_jaxpr
+from ..jaxpr.jaxprs import Jaxpr, is_checking_leaks, open_jaxpr
 from ..pysource.frames import Owner, is_jax, locals_of, outward, owner_of
 from ..pysource.functions import Invocation
 from . import active_traces, events, origins, rules, tags, tracing
@@ -32,6 +32,9 @@ class Observer(Protocol):
     def operated(self, op: str, args: Sequence[Any], params: Any, results: Sequence[Any]) -> None:
         """A custom rule's call comes with no parameters."""
 
+    def renamed(self, old: Any, new: Any) -> None:
+        """A value has passed into a `shard_map`, or out of it."""
+
     def returned(self, gradient: "Gradient", results: Sequence[Any], aux: Sequence[Any]) -> None:
         """Not called if the function raises."""
 
@@ -42,7 +45,8 @@ class Gradient:
 
     active: active_traces.ActiveTrace
     inputs: list[Any]
-    trace_id: int
+    traces: dict[int, Any]
+    """By `id`, JAX's trace, and one for each `shard_map` in it. Those are held, to keep it."""
     is_reverse: bool
     entry: FrameType
     observers: list[Observer] = field(default_factory=list)
@@ -133,7 +137,7 @@ def _announce(args: Any, frame: FrameType) -> Gradient | None:
         return None
     entry = next(x for x in outward(frame) if x.f_back and _is_api(x.f_back.f_code))
     is_reverse = isinstance(trace, ad.LinearizeTrace)
-    gradient = Gradient(active, jax.tree.leaves(args), id(trace), is_reverse, entry)
+    gradient = Gradient(active, jax.tree.leaves(args), {id(trace): None}, is_reverse, entry)
     differentiating.emit(gradient)
     return gradient
 
@@ -147,7 +151,7 @@ def _notify(
 ) -> None:
     try:
         for gradient in gradients:
-            if gradient.trace_id == id(trace):
+            if id(trace) in gradient.traces:
                 for observer in gradient.observers:
                     observer.operated(op, args, params, results)
     except Exception as error:
@@ -193,10 +197,37 @@ def wrap_process_custom_call(original: Any) -> Any:
 
 
 def wrap_process_shard_map(original: Any) -> Any:
-    def process_shard_map(*args: Any, **kwargs: Any) -> Any:
-        return _tagged_call(original, *args, **kwargs)
+    """JAX differentiates the body in a trace of its own, so observers are led in and out."""
+
+    def process_shard_map(
+        trace: Any, primitive: Any, function: Any, operands: Any, *rest: Any, **options: Any
+    ) -> Any:
+        gradient = next((x for x in _thread.gradients if id(trace) in x.traces), None)
+        if gradient is None or is_checking_leaks():
+            return _tagged_call(original, trace, primitive, function, operands, *rest, **options)
+        inside: list[Any] = []
+
+        def body(call: Any, *args: Any) -> Any:
+            gradient.traces[id(core.trace_ctx.trace)] = core.trace_ctx.trace
+            events.guarded(_rename, gradient, operands, args)
+            inside[:] = results = call(*args)
+            return results
+
+        if isinstance(function, linear_util.WrappedFun):
+            wrapped = linear_util.transformation2(body)(function)
+        else:
+            wrapped = functools.wraps(function)(lambda *args: body(function, *args))
+        results = _tagged_call(original, trace, primitive, wrapped, operands, *rest, **options)
+        events.guarded(_rename, gradient, inside, results)
+        return results
 
     return process_shard_map
+
+
+def _rename(gradient: Gradient, olds: Iterable[Any], news: Iterable[Any]) -> None:
+    for old, new in zip(olds, news, strict=True):
+        for observer in gradient.observers:
+            observer.renamed(old, new)
 
 
 def _tagged_call(process: Any, trace: Any, primitive: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -109,7 +109,7 @@ class _Intercepted(linear_util.WrappedFun):
 def announce(trace: Any, function: Any, rest: Any, options: Any) -> tuple[Any, ...] | None:
     """Emit `rule_called`. If a handler keeps the call, return `rest` with its rules intercepted."""
     *rules, tracers = rest
-    primals = [primal_of(x, id(trace)) for x in tracers]
+    primals = [primal_of(x, {id(trace)}) for x in tracers]
     varied = [i for i, x in enumerate(primals) if x is not None]
     varied = [i for i in varied if type(tracers[i].tangent) is not Zero]
     if not (varied and events.listeners()):

@@ -19,11 +19,18 @@ current = source_info_util._source_info_context
 _serials = itertools.count()
 
 
-class Tag:
+class Mark:
+    __slots__ = ()
+    name = ""
+
+    def wrap(self, _names: list[str]) -> None:
+        """Called when JAX writes the name stack out."""
+
+
+class Tag(Mark):
     """Stands for one forward operation."""
 
     __slots__ = ("equation", "op", "serial", "traceback")
-    name = ""
 
     def __init__(self, op: str, source: Any, equation: int | None = None) -> None:
         self.op = op
@@ -35,15 +42,9 @@ class Tag:
         if op in REMATS:
             self.traceback = source.traceback or source_info_util.current().traceback
 
-    def wrap(self, _names: list[str]) -> None:
-        """Called when JAX writes the name stack out."""
 
-
-class _BackwardMark:
+class _BackwardMark(Mark):
     """Marks all that a backward pass does, even what JAX does not call transposed."""
-
-    name = ""
-    wrap = Tag.wrap
 
 
 class Marks(NamedTuple):
@@ -78,20 +79,19 @@ def checkpoint_tracebacks(marks: Sequence[Tag], eqn: Equation) -> list[Any]:
     return [x.traceback for x in around if x.traceback is not None]
 
 
-def _marked(source: Any, mark: Any) -> Any:
-    name_stack = source_info_util.NameStack((*source.name_stack.stack, mark))
-    return source_info_util.SourceInfo(source.traceback, name_stack)
+def marked(source: Any, mark: Any) -> Any:
+    return source.replace(name_stack=source_info_util.NameStack((*source.name_stack.stack, mark)))
 
 
 def with_tag(source: Any, op: str) -> Any:
     """Source info with a new tag for the operation `op`."""
-    return _marked(source, Tag(op, source))
+    return marked(source, Tag(op, source))
 
 
 @contextmanager
 def backward_pass() -> Iterator[None]:
     outer = current.context
-    current.context = _marked(outer, _BackwardMark())
+    current.context = marked(outer, _BackwardMark())
     try:
         yield
     finally:
@@ -100,7 +100,7 @@ def backward_pass() -> Iterator[None]:
 
 class _Tagger(Rewriter):
     def equation(self, eqn: Equation) -> list[Equation]:
-        source = _marked(eqn.source_info, Tag(eqn.primitive.name, eqn.source_info, id(eqn)))
+        source = marked(eqn.source_info, Tag(eqn.primitive.name, eqn.source_info, id(eqn)))
         # Transposing a solve swaps its jaxprs, which would carry their tags into the backward pass.
         inner = eqn if eqn.primitive.name == "custom_linear_solve" else self.descend(eqn)
         return [inner.replace(source_info=source)]

@@ -2,7 +2,7 @@
 
 import sys
 import weakref
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from types import FrameType
 from typing import Any
 
@@ -15,6 +15,7 @@ from . import active_traces, events, origins, tape
 from .active_traces import ActiveTrace, WouldTraceError, announce, thread
 from .events import event
 from .origins import Origin
+from .rule_lines import marking_lines
 
 _OPENERS = frames.STAGERS | frames.INTERPRETERS
 
@@ -145,7 +146,8 @@ def wrap_call_wrapped(original: Any) -> Any:
 
     def call_wrapped(wrapped: Any, *args: Any, **kwargs: Any) -> Any:
         if events.listeners() and (active := events.guarded(_open_for_rule, wrapped, args)):
-            return _run_within(active, original, (wrapped, *args), kwargs)
+            with marking_lines() if owner_of_function(wrapped) is Owner.USER else nullcontext():
+                return _run_within(active, original, (wrapped, *args), kwargs)
         return original(wrapped, *args, **kwargs)
 
     return call_wrapped

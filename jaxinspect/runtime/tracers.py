@@ -1,7 +1,7 @@
 """Looking inside tracers: their values, variables and tracebacks."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 import jax
@@ -26,10 +26,10 @@ def unwrapped(value: Any) -> Iterator[Any]:
         yield value
 
 
-def primal_of(value: Any, trace_id: int) -> Any | None:
-    """The primal of a tracer of the differentiating trace with this `id`. Else None."""
+def primal_of(value: Any, trace_ids: Container[int]) -> Any | None:
+    """The primal of a tracer of a differentiating trace with such an `id`. Else None."""
     is_differentiated = isinstance(value, (ad.LinearizeTracer, JVPTracer))
-    return value.primal if is_differentiated and id(shims.trace_of(value)) == trace_id else None
+    return value.primal if is_differentiated and id(shims.trace_of(value)) in trace_ids else None
 
 
 def variable_of(value: Any) -> Var | None:

@@ -129,8 +129,8 @@ def test_a_step_that_comes_of_a_function_that_is_gone_is_not_in_reach():
             reached.append(step)
         except NotReplayableError as error:
             message = str(error)
-    listed = re.search(r"is gone.* The steps in reach are (.*?)\.", message)[1]
-    spans = [[*map(int, x.split(" to "))] for x in listed.split(", ")]
+    listed = re.search(r"is gone.*? (No step is in reach|The steps in reach are .*?)\.", message)[1]
+    spans = [[*map(int, x.split(" to "))] for x in re.findall(r"\d+(?: to \d+)?", listed)]
     assert [step for x in spans for step in range(x[0], x[-1] + 1)] == reached
 
 

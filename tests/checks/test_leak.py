@@ -326,3 +326,15 @@ def test_a_write_into_an_argument_that_the_outer_jit_made_is_a_note():
     with ji.record() as recording:
         jax.jit(lambda rate, settings: jax.grad(loss)(rate, settings))(1.0, {"rate": 0.0})
     assert [(x.kind, x.severity) for x in recording.findings] == [("leak", "note")]
+
+
+@leak("`seen")
+def test_a_leak_from_a_shard_map_under_a_gradient():
+    seen, mesh = [], jax.make_mesh((1,), ("d",), (jax.sharding.AxisType.Auto,))
+
+    def block(x):
+        seen.append(hidden := x * 2)  # <- here
+        return hidden
+
+    sharded = jax.shard_map(block, mesh=mesh, in_specs=jax.P("d"), out_specs=jax.P("d"))
+    jax.jit(jax.grad(lambda x: sharded(x).sum()))(jnp.ones(2))

@@ -455,8 +455,8 @@ OUT_OF_REACH = {
     "index": lambda: sharded(
         with_vjp(lambda x: x * x, lambda x, g: (2 * x * g + lax.axis_index("d"),))
     ),
-    "shard_map": lambda: with_jvp(
-        lambda x: sharded(jnp.sin)(x) * x, lambda x: jnp.sin(x) + x * jnp.cos(x)
+    "shard_map": lambda: with_vjp(
+        lambda x: sharded(jnp.sin)(x) * x, lambda x, g: (g * (jnp.sin(x) + x * jnp.cos(x)),)
     ),
     "complex": lambda: lambda x: abs(with_jvp(lambda z: z * z, lambda z: 2 * z)(x + 1j)),
     "large": lambda: lambda x: with_jvp(lambda y: y * y, lambda y: 2 * y)(jnp.tile(x, 2**21)),

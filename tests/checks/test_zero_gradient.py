@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from diagnosing import assert_silent, found
+from diagnosing import assert_silent, found, recorded
 from flax import nnx
 from jax import lax
 
@@ -325,3 +325,33 @@ def test_a_python_float_that_a_library_does_differentiate_is_not_called_skipped(
         slopes = nnx.grad(loss)(params)
     assert slopes["scale"] == 3
     assert "python-float" not in [x.cause for x in recording.diagnose()]
+
+
+def over_shards(function, *args):
+    mesh = jax.make_mesh((1,), ("d",), (jax.sharding.AxisType.Auto,))
+    return jax.shard_map(function, mesh=mesh, in_specs=jax.P(), out_specs=jax.P())(*args)
+
+
+THROUGH_SHARDS = {
+    "given": (lambda a, b: over_shards(jnp.multiply, a, b), None),
+    "closed over": (lambda a, b: over_shards(lambda a: a * b, a), None),
+    "handed back": (lambda a, b: sum(over_shards(lambda *x: x, a, b)), None),
+    "a target": (lambda a, b: a * over_shards(lambda b: jax.lax.stop_gradient(b) * 2, b), None),
+    "unused inside": (lambda a, b: over_shards(lambda a, _: a * 2, a, b), "unused"),
+    "unused outside": (lambda a, b: over_shards(jnp.sin, a), "unused"),
+    "rounded": (lambda a, b: a * over_shards(jnp.round, b), "blocked"),
+}
+
+
+@pytest.mark.parametrize("wrap", [jax.jit, lambda f: f], ids=["jit", "eager"])
+@pytest.mark.parametrize(("function", "cause"), THROUGH_SHARDS.values(), ids=THROUGH_SHARDS)
+def test_a_gradient_is_followed_through_a_shard_map(function, cause, wrap):
+    def loss(params):
+        return function(**params).sum()
+
+    recording = recorded(lambda: wrap(jax.grad(loss))({"a": jnp.ones(2), "b": jnp.ones(2)}))
+    causes = [
+        (x.cause, "['b']" in x.title) for x in recording.findings if x.kind == "zero-gradient"
+    ]
+    assert causes == ([(cause, True)] if cause else [])
+    assert "shard_map" in [x.kind for x in recording.traces]

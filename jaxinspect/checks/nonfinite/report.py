@@ -40,6 +40,7 @@ from .whereabouts import (
     differentiated_op,
     equations_down_to,
     in_shard,
+    line_in_rule,
     operation_of,
     owner_of_code,
     steps_of,
@@ -199,6 +200,8 @@ def _finding(provenance: Provenance, ref: ElementRef, sentences: list[str], reme
     )
     if made_by := node or ref.node:
         locate(finding, made_by)
+    if line := line_in_rule(ref):
+        finding.location = line
     return finding
 
 
@@ -208,18 +211,21 @@ def _computed(provenance: Provenance, ref: ElementRef) -> Finding:
     assert node
     numbers = _operands_at(ref, node)
     evaluation = f"{_formula(provenance, ref)} gave {_number_text(ref.number)}{_extent_of(ref)}"
-    op = (provenance.is_backward and differentiated_op(ref)) or node.op
-    called = operation_of(ref)
+    differentiated = provenance.is_backward and differentiated_op(ref)
+    op, in_rule = differentiated or node.op, line_in_rule(ref)
+    is_misplaced = in_rule not in (None, node.location)
+    called = "" if is_misplaced else operation_of(ref)
     if op in CUSTOM_CALLS and called:  # A rule that differentiates the user's function itself.
         op = called.rpartition(".")[2]
     name = f"`{op}` in `{called}`" if called and called.rpartition(".")[2] != op else f"`{op}`"
-    related = {}
+    related = {"the call": node.location} if is_misplaced else {}
+    is_written_rule = in_rule and provenance.is_backward and not differentiated
     if ref is not source:
         origin, remedy = _origin_text(source), causes.FROM_INFINITY
         first = (
             f"{name} made a NaN out of the {_number_text(source.number)} {origin}: {evaluation}."
         )
-    elif provenance.is_backward and _is_part_of_derivative(ref, node, op):
+    elif provenance.is_backward and not is_written_rule and _is_part_of_derivative(ref, node, op):
         cause = causes.in_derivative(op, node.op, numbers, ref.number)
         first = (
             f"In the backward pass, the derivative of {name} {_reason(cause, ref)}: {evaluation}."
@@ -227,7 +233,8 @@ def _computed(provenance: Provenance, ref: ElementRef) -> Finding:
         remedy = cause.remedy
     else:
         cause = causes.of_operation(op, numbers)
-        first, remedy = f"{name} {_reason(cause, ref)}: {evaluation}.", cause.remedy
+        where = "In a custom derivative rule, " if is_written_rule else ""
+        first, remedy = f"{where}{name} {_reason(cause, ref)}: {evaluation}.", cause.remedy
     sentences = [first]
     if ref is source and any(x <= 0 for x in np.real(numbers)) and (wrap := overflow_before(ref)):
         assert wrap.ref.node

@@ -6,11 +6,13 @@ from itertools import takewhile
 
 from ...execute.frames import Frame
 from ...hooks import tags
+from ...hooks.rule_lines import traceback_in_rule
 from ...hooks.tags import is_batched
 from ...jaxpr.jaxprs import Equation
 from ...model import Call, Location, Node
-from ...model.primitives import LOOPS
+from ...model.primitives import CUSTOM_CALLS, LOOPS
 from ...pysource.frames import Owner, frames_of, owner_of
+from ...pysource.sites import Sites
 from ...transforms.single_device import SHARD_AXES
 from .causes import SINGULAR_DERIVATIVES
 from .elements import ElementIndex
@@ -20,6 +22,12 @@ from .search import BatchSizes, ElementRef, holders
 def _equations_around(ref: ElementRef) -> list[Equation]:
     own = [ref.frame.equation(ref.node)] if ref.node else []
     return own + [outer.equation(node) for outer, node, _ in holders(ref.frame)]
+
+
+def line_in_rule(ref: ElementRef) -> Location | None:
+    """Return the line of the user's custom derivative rule, if it was made in one."""
+    traceback = next(filter(None, map(traceback_in_rule, _equations_around(ref))), None)
+    return traceback and Sites().locate(frames_of(traceback))
 
 
 def operation_of(ref: ElementRef) -> str:
@@ -40,7 +48,10 @@ def differentiated_op(ref: ElementRef) -> str | None:
     node = ref.node
     assert node
     marks = tags.marks_of(ref.frame.equation(node).source_info.name_stack)
-    if node.primal is not None:
+    is_in_rule = line_in_rule(ref) is not None
+    if is_in_rule and not (marks.tags and marks.tags[-1].op not in CUSTOM_CALLS):
+        return None
+    if node.primal is not None and not is_in_rule:
         return ref.run.graph.nodes[node.primal].op
     if marks.tags and marks.tags[-1].op != "jit":
         return marks.tags[-1].op

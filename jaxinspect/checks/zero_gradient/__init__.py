@@ -146,7 +146,7 @@ def _leaves_of(
     free = [x for name, value, _ in chosen for x in _leaves_in(name, value)]
     leaves = []
     for number, value in enumerate(gradient.inputs):
-        primal = primal_of(value, gradient.trace_id)
+        primal = primal_of(value, gradient.traces)
         primal = value if primal is None else primal
         index = next((i for i, (x, _) in enumerate(free) if x is primal), None)
         if index is None:  # JAX has converted it.

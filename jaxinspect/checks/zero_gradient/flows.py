@@ -181,7 +181,7 @@ class GradientObserver:
     """Follows one gradient's inputs through its function, as that is traced."""
 
     def __init__(self, gradient: Gradient, report: Callable[[Gradient, InputUsage], None]) -> None:
-        self._trace, self._report = gradient.trace_id, report
+        self._traces, self._report = gradient.traces, report
         self._flows = Flows()
         self._known: dict[int, tuple[weakref.ref[Any], Flow]] = {}
         self._by_primal: dict[int, Flow] = {}
@@ -191,7 +191,7 @@ class GradientObserver:
         self._may_wait = not (gradient.active.is_eager or is_checking_leaks())
         self._all = 0
         for index, value in enumerate(gradient.inputs):
-            if primal_of(value, self._trace) is not None and value.size:
+            if primal_of(value, self._traces) is not None and value.size:
                 self._all |= 1 << index
                 self._flows.own[1 << index] = Flow(1 << index)
                 self._name(value, self._flows.given.setdefault(1 << index, Flow(1 << index)))
@@ -201,9 +201,14 @@ class GradientObserver:
         is_plain = (
             len(results) == 1
             and _passes_on(op, params, len(args))
-            and primal_of(results[0], self._trace) is not None
+            and primal_of(results[0], self._traces) is not None
         )
         self._waiting.append((op, args, params, results, None if is_plain else current_source()))
+        if not self._may_wait:
+            self._catch_up()
+
+    def renamed(self, old: Any, new: Any) -> None:
+        self._waiting.append((None, [old], {}, [new], None))
         if not self._may_wait:
             self._catch_up()
 
@@ -214,7 +219,7 @@ class GradientObserver:
             if flows.count(NONE) == len(flows):
                 continue
             if source is None:
-                self._name(results[0], self._flows.computed_from(flows))
+                self._name(results[0], self._flows.computed_from(flows) if op else flows[0])
                 continue
             avals = [getattr(x, "aval", x) for x in results]
             found = self._flows.through(op, params, flows, avals, (source,))
@@ -253,8 +258,8 @@ class GradientObserver:
             if len(results) == 1 and id(results[0]) in needed:
                 if source is None:
                     needed.update(map(id, args))
-                elif primal_of(results[0], self._trace) is not None:
-                    varying = [x for x in args if primal_of(x, self._trace) is not None]
+                elif primal_of(results[0], self._traces) is not None:
+                    varying = [x for x in args if primal_of(x, self._traces) is not None]
                     needed.update(map(id, varying if len(varying) == 1 else ()))
         return needed.issuperset(map(id, inputs))
 
@@ -274,7 +279,7 @@ class GradientObserver:
             self._known[id(value)] = weakref.ref(value), flow
         else:  # A Python scalar, as a custom rule can return, cannot be followed.
             self._flows.excused |= flow.reached
-        if (primal := primal_of(value, self._trace)) is not None:
+        if (primal := primal_of(value, self._traces)) is not None:
             self._by_primal[id(primal)] = flow
         elif flow.blocked and not isinstance(value, jax.core.Tracer):
             self._loose_ends[id(value)] = flow
@@ -284,9 +289,9 @@ class GradientObserver:
         if known and known[0]() is value:
             self._loose_ends.pop(id(value), None)
             return known[1]
-        if (primal := primal_of(value, self._trace)) is None:
+        if (primal := primal_of(value, self._traces)) is None:
             return NONE
-        # JAX made it without an operation that is heard, as in `asarray` or `shard_map`.
+        # JAX made it without an operation that is heard, as in `asarray`.
         return self._by_primal.get(id(primal)) or Flow(self._all)
 
 

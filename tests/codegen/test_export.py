@@ -176,6 +176,13 @@ def test_the_primitives_of_libraries_are_written_in_jax(repeat):
     assert "runtime check" not in printed
 
 
+def test_the_gradient_of_a_mixture_of_experts(repeat):
+    x, sizes = jnp.arange(12.0).reshape(4, 3), jnp.array([1, 3])
+    gradient = jax.grad(lambda w: jnp.sin(jax.lax.ragged_dot(x, w, sizes)).sum())
+    results, _ = repeat(ji.inspect(gradient, w := jnp.linspace(0, 1, 30).reshape(2, 3, 5)))
+    np.testing.assert_allclose(results["result"], gradient(w), 1e-4, 1e-4)
+
+
 def test_a_runtime_check_fails_again(repeat):
     program = ji.inspect(lambda x: eqx.error_if(x, x < 0, "negative"), jnp.float32(-1))
     assert "runtime check failed at test_export.py" in repeat(program)[1]

@@ -121,6 +121,21 @@ def _dot(
     return f"lax.dot_general({', '.join(op.args)}, {op.text(dimension_numbers)}{options})"
 
 
+@spells("ragged_dot_general")
+def _ragged_dot(
+    op: EqnContext, ragged_dot_dimension_numbers: Any, precision: Any, preferred_element_type: Any
+) -> str:
+    numbers = ragged_dot_dimension_numbers
+    parts = (
+        numbers.dot_dimension_numbers,
+        numbers.lhs_ragged_dimensions,
+        numbers.rhs_group_dimensions,
+    )
+    text = f"lax.RaggedDotDimensionNumbers({', '.join(map(op.text, parts))})"
+    options = op.keywords(precision=precision, preferred_element_type=preferred_element_type)
+    return f"lax.ragged_dot_general({', '.join(op.args)}, {text}{options})"
+
+
 def product(op: EqnContext, order: Sequence[int]) -> str:
     """A `dot_general` as `@` or an einsum, with the axes of its result in `order`."""
     summed, batched = op.eqn.params["dimension_numbers"]

@@ -27,7 +27,9 @@ from .sides import Side, SideFrame
 from .sweeps import Observation, Place, Sweep, ancestors
 
 ADDITIONS = frozenset({"add", "sub", "add_any"})
-SUMS = frozenset({"reduce_sum", "dot_general", "cumsum", "conv_general_dilated", "scatter-add"})
+SUMS = frozenset({
+    "reduce_sum", "psum", "dot_general", "cumsum", "conv_general_dilated", "scatter-add",
+})  # fmt: skip
 _PRODUCTS = frozenset({"cumprod", "reduce_prod"})
 _THRESHOLDS = frozenset({
     "lt", "le", "gt", "ge", "eq", "ne", "floor", "ceil", "round", "sign", "argmax", "argmin",

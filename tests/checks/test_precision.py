@@ -627,3 +627,21 @@ def test_a_fit_that_had_converged_before_the_recording_gets_no_alarm():
     assert_silent(lambda: train(fitted, 0.01, 10))
     [finding] = recorded(lambda: train(jnp.ones(4), 1e-9, 10)).diagnose()
     assert (finding.title, finding.phase) == ("Updates round away", None)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_gradient_that_cancels_across_shards_is_noise(seed):
+    def centred(bias, x):
+        hidden = x + bias
+        return hidden - jax.lax.pmean(hidden.mean(0), "d")
+
+    mesh = jax.make_mesh((2,), ("d",), (jax.sharding.AxisType.Auto,))
+    layer = jax.shard_map(centred, mesh=mesh, in_specs=(jax.P(), jax.P("d")), out_specs=jax.P("d"))
+
+    @jax.jit
+    def step(bias, x):
+        gradient = jax.grad(lambda bias: jnp.sin(layer(bias, x)).mean())(bias)
+        return bias - gradient / (abs(gradient) + 1e-8) / 100
+
+    x = np.random.default_rng(seed).normal(size=(6, 8)).astype("float32")
+    assert_silent(lambda: step(jnp.full(8, 0.01), x))

@@ -19,6 +19,8 @@ _GROWTH_BYTES = 2**24
 """How much the file may grow between two looks at the disk's free space."""
 _BLOB_BYTES = 400
 """What Python needs to keep track of one blob."""
+_LOAN = -2
+"""In place of an offset. A blob that holds its bytes in memory has -1."""
 
 
 class Blob:
@@ -53,7 +55,7 @@ class Store:
         self.released: deque[tuple[int, int]] = deque()
         self.disk_problem: str | None = None
         """Why the disk gives less than its budget, if it does."""
-        self._loans = WeakSet[Blob]()
+        self._lendable = memory_bytes // 2
         self._in_memory = WeakSet[Blob]()
         self._holes: list[tuple[int, int]] = []
         """The offset and size of each unused part of the file, in order."""
@@ -110,9 +112,9 @@ class Store:
         Other blobs move to the disk to free it.
         """
         with self._lock:
-            if nbytes + sum(x.nbytes for x in self._loans) > self._memory_limit // 2:
-                return None
             self._collect()
+            if nbytes > self._lendable:
+                return None
             needed = nbytes + _BLOB_BYTES
             for blob in sorted(self._in_memory, key=lambda x: -x.nbytes):
                 if self._has_memory_for(needed) or not self._move_to_disk(blob):
@@ -120,8 +122,8 @@ class Store:
             if not self._has_memory_for(needed):
                 return None
             self.memory_used += needed
-            self._loans.add(loan := Blob(self, nbytes))
-            return loan
+            self._lendable -= nbytes
+            return Blob(self, nbytes, offset=_LOAN)
 
     def _move_to_disk(self, blob: Blob) -> bool:
         if (copy := self._put_on_disk(blob.read())) is None:
@@ -176,6 +178,7 @@ class Store:
         while self.released:
             offset, nbytes = self.released.popleft()
             self.memory_used -= _BLOB_BYTES + (nbytes if offset < 0 else 0)
+            self._lendable += nbytes if offset == _LOAN else 0
             if offset >= 0:
                 self.disk_used -= nbytes
                 self._add_hole(offset, nbytes)

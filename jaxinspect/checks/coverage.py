@@ -20,9 +20,6 @@ def count_unkept(runs: Runs, is_wanted: Callable[[RecordedOperation], object]) -
 
 
 def _sample(kernel: Kernel) -> RecordedOperation | None:
-    params = kernel.held_params()
-    return (
-        None
-        if params is None
-        else RecordedOperation(kernel.primitive, (), params, (), kernel.source)
-    )
+    if (params := kernel.held_params()) is None:
+        return None
+    return RecordedOperation(kernel.primitive, (), params, (), kernel.source)

@@ -230,9 +230,8 @@ class Leaks(ErrorCheck):
 
 def _is_made_in(active: ActiveTrace, value: Any) -> bool:
     """A gradient has a trace of its own inside a `shard_map`, which wraps the shards' tracers."""
-    return any(
-        map(active.owns, tracers.unwrapped(value) if active.kind == "shard_map" else [value])
-    )
+    layers = tracers.unwrapped(value) if active.kind == "shard_map" else [value]
+    return any(map(active.owns, layers))
 
 
 def _is_argument(write: ValueAccess) -> bool:

@@ -1,4 +1,5 @@
 from functools import partial
+from itertools import chain, repeat
 
 import equinox as eqx
 import jax
@@ -9,6 +10,9 @@ from diagnosing import assert_silent, found, recorded
 from jax import lax
 
 from jaxinspect._jax.shims import new_ref
+from jaxinspect.checks import diagnosis
+from jaxinspect.checks.wrong_gradient import WrongGradients
+from jaxinspect.execute import allowance
 
 KIND = "wrong-gradient"
 UNCHECKED = "the derivative rules of"
@@ -481,3 +485,12 @@ def test_a_mutable_array_in_a_rule_outside_jit():
         [],
         1,
     )
+
+
+def test_time_that_runs_out_within_a_point_gives_no_verdict(monkeypatch):
+    monkeypatch.setattr(diagnosis, "CHECKS", (WrongGradients,))
+    recording = recorded(lambda: jax.grad(summed(with_jvp(lambda x: jnp.sin(x), jnp.sin)))(X))
+    answers = chain([False] * 3, repeat(True))
+    monkeypatch.setattr(allowance, "is_spent", answers.__next__)
+    assert KIND not in [x.kind for x in recording.diagnose()]
+    assert recording.unchecked[UNCHECKED] == 1

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -158,12 +159,17 @@ def _judge(case: RecordedRule, real: RealPoints) -> tuple[Finding | None, bool]:
     sources = {x: y for x, y in rule.sources.items() if x in needed and x not in rule.seeds}
     points = list(real.of(sources))
     whole = [point for point in points if len(point) == len(sources)]
-    tried = [
-        (point, list(comparison.slopes(point, weights)))
-        for point in whole or trial_points([*sources], points[0])
-    ]
+    tried = []
+    with suppress(allowance.OutOfTime):  # Only a point that was tried whole counts.
+        for point in whole or trial_points([*sources], points[0]):
+            tried.append((point, [*map(_in_time, comparison.slopes(point, weights))]))
     finding = _verdict(case, comparison, weights, tried, bool(whole))
     return finding, any(slopes for _, slopes in tried)
+
+
+def _in_time(slope: Slope) -> Slope:
+    allowance.check()
+    return slope
 
 
 def _verdict(

@@ -149,7 +149,7 @@ class Subprogram:
     def _typed(self, value: Any, aval: Any) -> Any:
         if is_key(aval):
             return value
-        return np.asarray(value).astype(wide_dtype(aval.dtype) if self.is_wide else aval.dtype)
+        return np.asarray(value, wide_dtype(aval.dtype) if self.is_wide else aval.dtype)
 
     @cached_property
     def _compiled(self) -> Callable[..., list[Any]]:

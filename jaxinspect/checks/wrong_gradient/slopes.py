@@ -103,14 +103,14 @@ class SlopeComparison:
         array = np.asarray(point[var], np.float64)
         eps = max(float(jnp.finfo(x.aval.dtype).eps) for x in (var, *self.function.results))
         eps = _FLOAT32_EPSILON if self.function.is_wide else eps
-        size = float(abs(array[index]))
+        size, direction = float(abs(array[index])), _direction(array, index)
         # A step as small as the element suits a pole nearby. A larger one rises above the noise.
         for scale in dict.fromkeys([max(size, 1.0), size or 1.0]):
             sides, noise = [], 0.0
             for share in _STEPS:
                 step = share * scale * 4 * eps ** (1 / 3)
                 for signed in (step, -step):
-                    moved = self.function({**point, var: array + signed * _direction(array, index)})
+                    moved = self.function({**point, var: array + signed * direction})
                     terms = [*zip(weights.values(), moved, centre, strict=True)]
                     sides.append(
                         sum(np.sum(w * (a - b), where=a != b) for w, a, b in terms) / signed

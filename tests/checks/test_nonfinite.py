@@ -805,6 +805,20 @@ def test_bad_data_of_the_type_of_a_spoiled_state_is_reported_too():
     assert made.step == 10 and "batch" in given.message
 
 
+def test_a_bad_scalar_is_not_taken_for_a_spoiled_loss():
+    step = jax.jit(lambda w, scale: (w := w * jnp.sqrt(scale), w.sum()), donate_argnums=0)
+    soften = jax.jit(lambda logits, temperature: (logits / temperature).sum())
+
+    def main():
+        w = jnp.ones((8, 4))
+        for number in range(20):
+            w, _ = step(w, 9.5 - number)
+        soften(jnp.ones(3), np.float32("nan"))
+
+    made, given = [x for x in recorded(main).diagnose() if x.kind == "nonfinite"]
+    assert made.step == 10 and "temperature" in given.message
+
+
 def test_a_donated_state_that_comes_back_through_numpy_is_not_bad_data():
     @functools.partial(jax.jit, donate_argnums=0)
     def step(state, scale):

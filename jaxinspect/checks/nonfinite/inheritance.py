@@ -49,6 +49,8 @@ class Inheritance:
 
         The log cannot follow a state through NumPy or a file.
         """
+        if not argument.shape:  # One NaN is like any other.
+            return False
         nans = np.isnan(argument).ravel()
         for first in self._lasting.values():
             for number in {first.number, self._latest_before(taker, first.series) or first.number}:

@@ -33,7 +33,7 @@ PRIVATE = {
     "Finding": "subject on_ranks",
     "Process": (
         "earlier_recordings launched began saved shared_calls has_ended has_raised is_stalled "
-        "coordinator has_heartbeat has_failed_alone may_be_rank_beside"
+        "coordinator has_heartbeat nonce has_failed_alone may_be_rank_beside"
     ),
     "Callback": "id argument_paths result_paths",
     "Graph": "body has_digests",

@@ -78,6 +78,7 @@ class ScriptRecorder:
         self._state: State = "running"
         self._error: BaseException | None = None
         self._launched, self._began = launched(), time.time()
+        self._nonce = int.from_bytes(os.urandom(4))
         describe_with(self.recording, self._processes)
         self._pid = os.getpid()
         self._ended = threading.Event()
@@ -118,7 +119,7 @@ class ScriptRecorder:
         process = process_in(self.recording, self._state) or Process(
             0, 1, self._state, self._began, time.time(), launched=self._launched
         )
-        process.has_heartbeat = True
+        process.has_heartbeat, process.nonce = True, self._nonce
         if process.has_ended and (error := self._error):
             process.location = process.location or _own_line(error)
             process.inside, process.error = type(error).__name__, _message(error)

@@ -58,6 +58,8 @@ class Process:
     """Where it joined its job, as `host:port`. The host may be left out."""
     has_heartbeat: bool = False
     """Whether it touches its file between saves, so that silence means that it is gone."""
+    nonce: int = 0
+    """Random, to tell apart those with no rank: two can begin in the same microsecond."""
 
     @property
     def has_ended(self) -> bool:

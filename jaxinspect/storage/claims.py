@@ -7,7 +7,7 @@ Whichever of them comes second sees to it that both recordings are kept.
 import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from ..model.launch import launched
@@ -45,20 +45,19 @@ class Claim:
     def saving(self, process: Process | None) -> Iterator[str]:
         """The path to save at now. `process` is None for a lone one that has ended well."""
         own = path_for(self._path, process.rank if process else 0)
-        is_mine = self._identity is not None and self._identity == _identity(own)
-        if is_mine or own != self._path or files.is_special(own):
-            self.written = own
-            yield own
-        else:
-            with _in_turn(Path(own)):
-                self.written = self._make_room(process)
-                yield self.written
-        self._identity = _identity(self.written)
+        # At every save: another process may have taken the file since the last one.
+        is_contested = own == self._path and not files.is_special(own)
+        with _in_turn(Path(own)) if is_contested else nullcontext():
+            self.written = self._make_room(process) if is_contested else own
+            yield self.written
+            self._identity = _identity(self.written)
         with suppress(OSError):
             rerun_mark(self._path).unlink()
 
     def _make_room(self, process: Process | None) -> str:
         holder = _process_in(self._path)
+        if holder and process and holder.nonce == process.nonce:
+            return self._path
         if process and process.has_failed_alone:
             aside = unjoined_path(self._path, process)
             if os.path.exists(aside) or (holder and _is_waiting_for_ranks(holder)):

@@ -36,7 +36,7 @@ def path_for(path: files.FilePath, rank: int) -> str:
 def unjoined_path(path: files.FilePath, process: Process) -> str:
     """Where the recording of a process that died with no rank is kept, if `path` is another's."""
     stem, suffix = os.path.splitext(path)
-    return f"{stem}.unjoined-{round(process.began * 1e6) % 16**8:08x}{suffix}"
+    return f"{stem}.unjoined-{process.nonce:08x}{suffix}"
 
 
 def unjoined_paths(path: files.FilePath) -> list[Path]:

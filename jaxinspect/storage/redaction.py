@@ -99,7 +99,7 @@ KEPT = {
     ),
     "processes": _columns(
         "rank size state began saved launched earlier_recordings "
-        "calls idle_s location shared_calls has_heartbeat",
+        "calls idle_s location shared_calls has_heartbeat nonce",
         inside=_NAME, error=_NO_TEXT, coordinator=_port,
     ),
     "shared_calls": _columns("location arguments ranks count", name=_NAME),

@@ -80,7 +80,7 @@ TABLES = {
         Process, rank=INTEGER, size=INTEGER, state=OneOf(*STATES), began=NUMBER, saved=NUMBER,
         calls=INTEGER, idle_s=NUMBER, location=_LOCATION, inside=TEXT,
         shared_calls=Many(Row("shared_calls"), list), launched=NUMBER, earlier_recordings=INTEGER,
-        error=TEXT, coordinator=TEXT, has_heartbeat=FLAG,
+        error=TEXT, coordinator=TEXT, has_heartbeat=FLAG, nonce=INTEGER,
     ),
     "shared_calls": Table(
         SharedCall, name=TEXT, location=_LOCATION, arguments=_TENSORS, ranks=Many(INTEGER),

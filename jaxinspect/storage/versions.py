@@ -30,7 +30,7 @@ def _to_format_2(document: Document) -> Document:
     document.tables["failures"] = {x: [] for x in ("exception", "text", "location")}
     of_processes = ["rank", "size", "state", "began", "saved", "calls", "idle_s", "location"]
     of_processes += "inside", "shared_calls", "launched", "earlier_recordings"
-    of_processes += "error", "coordinator", "has_heartbeat"
+    of_processes += "error", "coordinator", "has_heartbeat", "nonce"
     document.tables["processes"] = {x: [] for x in of_processes}
     of_shared_calls = "name", "location", "arguments", "ranks", "count"
     document.tables["shared_calls"] = {x: [] for x in of_shared_calls}

@@ -134,8 +134,9 @@ def make_up_the_rest(log):
     finding.is_lower_bound, finding.step, finding.loop_steps = True, 1, {0: 2}
     types = tuple(step.arguments.values())
     shared = SharedCall("step", cell, types, (0, 1), 3)
+    launch = 0.5, 1, "No data", "a:1", True, 0xC0FFEE
     log.processes = [
-        Process(n, 4, x, 1.5, 9.5, 7, 6.0, cell, "step", [shared], 0.5, 1, "No data", "a:1", True)
+        Process(n, 4, x, 1.5, 9.5, 7, 6.0, cell, "step", [shared], *launch)
         for n, x in enumerate(STATES)
     ]
     finding.ranks = (1,)

@@ -2,9 +2,6 @@
 
 from collections.abc import Iterator
 
-from ..hooks.differentiation import DERIVATIVE_KINDS
-from ..model import Location, Trace
-from ..model.primitives import CUSTOM_CALLS
 from ..recorder.entries import RecordedFunction
 from .check import Check, Evidence, Unchecked
 from .programs import has_backward
@@ -32,13 +29,3 @@ class WarmGradients(Check):
             jaxpr = function.kernel and function.kernel.jitted_jaxpr()
             self._has_gradient[function] = bool(jaxpr and has_backward(jaxpr))
         return self._has_gradient[function]
-
-
-def rules_traced_earlier(trace: Trace) -> set[Location | None]:
-    """Where a warm function under a derivative calls one of the user's that has a custom rule."""
-    outer = trace.parent if trace.warm else None
-    while outer and outer.kind not in DERIVATIVE_KINDS:
-        outer = outer.parent
-    nodes = trace.graph.nodes if outer and trace.graph else ()
-    calls = (x for x in nodes if x.op in CUSTOM_CALLS and x.bodies)
-    return {x.location for x in calls if any(y.location != x.location for y in x.bodies[0].nodes)}

@@ -23,8 +23,8 @@ class OperandSource:
 
     array: Any = None
     var: Var | None = None
-    readers: list[tuple[Any, str, int]] = field(default_factory=list)
-    """The traceback, operation and operand position of equations that read `var`."""
+    readers: list[tuple[Any, str, list[bool]]] = field(default_factory=list)
+    """The traceback and operation of equations that read `var`, and which of its peers it is."""
     lane_axes: tuple[int, ...] = ()
     """The axes that `vmap` has added, the innermost map's first."""
 
@@ -33,13 +33,18 @@ class OperandSource:
         for position, atom in enumerate(eqn.invars):
             if atom is self.var:
                 return position
-        for traceback, op, position in self.readers:
+        for traceback, op, is_it in self.readers:
             is_same = eqn.source_info.traceback is traceback and eqn.primitive.name == op
-            if is_same and self.var and position < len(eqn.invars):
-                aval = eqn.invars[position].aval
-                if (aval.shape, aval.dtype) == (self.var.aval.shape, self.var.aval.dtype):
-                    return position
+            if is_same and self.var and len(peers := _peers(eqn, self.var)) == len(is_it):
+                return peers[is_it.index(True)]
         return None
+
+
+def _peers(eqn: Equation, var: Var) -> list[int]:
+    """The positions of the operands of its type. Others come and go as JAX splits a call."""
+    avals = [*enumerate(x.aval for x in eqn.invars)][eqn.params.get("num_consts", 0) :]
+    wanted = var.aval.shape, var.aval.dtype
+    return [n for n, x in avals if (getattr(x, "shape", None), getattr(x, "dtype", None)) == wanted]
 
 
 @dataclass(eq=False)
@@ -204,9 +209,8 @@ def _source_of(value: Any, starts: dict[int, int]) -> OperandSource:
     if isinstance(value.val, core.Literal):
         return OperandSource(value.val.val, lane_axes=axes)
     readers = [
-        (eqn.source_info.traceback, eqn.primitive.name, position)
+        (eqn.source_info.traceback, eqn.primitive.name, is_it)
         for eqn in PendingEquations(frame, starts.get(id(frame), len(frame.tracing_eqns)))
-        for position, atom in enumerate(eqn.invars)
-        if atom is value.val
+        if any(is_it := [eqn.invars[n] is value.val for n in _peers(eqn, value.val)])
     ]
     return OperandSource(None, value.val, readers, axes)

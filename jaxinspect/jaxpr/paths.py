@@ -1,6 +1,6 @@
 """The path from the top of a jaxpr to an equation that is nested in it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import NamedTuple
 
 from ..model.primitives import LOOPS
@@ -24,8 +24,9 @@ def eqn_paths_to(
     jaxpr: Jaxpr,
     is_wanted: Callable[[Equation], bool],
     cache: dict[int, list[EqnPath]] | None = None,
+    through: Container[str] = REBUILDABLE,
 ) -> Iterator[EqnPath]:
-    """The path to each wanted equation inside calls, branches and loops, in order of execution.
+    """The path to each wanted equation inside the primitives `through`, in order of execution.
 
     It looks into neither a wanted equation nor a loop's test. `cache` is keyed by a jaxpr's `id`.
     """
@@ -33,9 +34,9 @@ def eqn_paths_to(
     for position, eqn in enumerate(open_jaxpr(jaxpr).eqns):
         if is_wanted(eqn):
             yield (EqnPathStep(eqn, position),)
-        elif eqn.primitive.name in REBUILDABLE:
+        elif eqn.primitive.name in through:
             bodies = [*enumerate(bodies_of(eqn))]
             for index, (_, body) in bodies[-1:] if eqn.primitive.name in LOOPS else bodies:
                 if id(body) not in cache:
-                    cache[id(body)] = [*eqn_paths_to(body, is_wanted, cache)]
+                    cache[id(body)] = [*eqn_paths_to(body, is_wanted, cache, through)]
                 yield from ((EqnPathStep(eqn, position, index), *rest) for rest in cache[id(body)])

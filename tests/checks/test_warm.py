@@ -62,3 +62,43 @@ def test_a_wrong_rule_that_cannot_be_seen_is_counted(compose, what):
     jax.clear_caches()
     cold = recorded(lambda: gradient(jnp.array([2.0, 3.0])))
     assert [x.kind for x in cold.diagnose()] == ["wrong-gradient"] and not cold.unchecked
+
+
+def scanned(f):
+    def body(total, x):
+        return total + f(x), None
+
+    return lambda x: jax.lax.scan(body, 0.0, x)[0]
+
+
+HOLDERS = {
+    "checkpoint": jax.checkpoint,
+    "scan": scanned,
+    "cond": lambda f: lambda x: jax.lax.cond(x[0] > 0, f, f, x),
+}
+
+
+@pytest.mark.parametrize("compose", [jax.jit, lambda f: f], ids=["jit", "eager"])
+@pytest.mark.parametrize("holder", HOLDERS.values(), ids=HOLDERS)
+def test_a_rule_in_a_cached_body_of_a_new_function_is_counted(holder, compose):
+    @jax.custom_jvp
+    def square(x):
+        return x * x
+
+    square.defjvps(lambda tangent, _, x: x * tangent)
+    held = holder(lambda x: square(jax.nn.relu(x)).sum())
+
+    def run():
+        compose(jax.grad(lambda x: held(x)))(jnp.array([2.0, 3.0]))
+
+    cold, warm = recorded(run), recorded(run)
+    assert [x.kind for x in cold.diagnose()] == ["wrong-gradient"] and not cold.unchecked
+    assert not warm.diagnose() and warm.unchecked == {"the derivative rules of": 1}
+
+
+def test_a_rule_that_only_data_passes_through_is_not_counted():
+    double = jax.custom_jvp(lambda x: 2 * x)
+    double.defjvps(lambda tangent, *_: 2 * tangent)
+    loss = jax.checkpoint(lambda w, x: (w * double(x)).sum())
+    recording = recorded(lambda: jax.jit(jax.grad(loss))(jnp.ones(2), jnp.ones(2)))
+    assert not recording.diagnose() and not recording.unchecked

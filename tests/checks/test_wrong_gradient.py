@@ -445,11 +445,36 @@ def test_few_bits_in_one_operands_rule_do_not_excuse_anothers():
     assert severities(lambda x: product(99 * jnp.stack([x, -(x**2)]), w + x / 99)) == (["error"], 0)
 
 
-def sharded(function):
-    mesh = jax.make_mesh((1,), ("d",), (jax.sharding.AxisType.Auto,))
+def sharded(function, devices=1, check_vma=False):
+    mesh = jax.make_mesh((devices,), ("d",), (jax.sharding.AxisType.Auto,))
     return jax.shard_map(
-        function, mesh=mesh, in_specs=jax.P("d"), out_specs=jax.P("d"), check_vma=False
+        function, mesh=mesh, in_specs=jax.P("d"), out_specs=jax.P("d"), check_vma=check_vma
     )
+
+
+def row_by_row(loss):
+    return lambda *arrays: lax.map(lambda rows: loss(*(x[None] for x in rows))[0], arrays)
+
+
+@pytest.mark.parametrize("inner", [lambda f: f, row_by_row], ids=["whole", "scan"])
+@pytest.mark.parametrize("check_vma", [False, True])
+@pytest.mark.parametrize(("sign", "expected"), [(-1, []), (1, ["error"])])
+def test_a_rule_in_a_shard_map_is_tried_at_a_shards_operands(inner, check_vma, sign, expected):
+    recording = recorded(lambda: train_donated(sharded(inner(cross_entropy(sign)), 2, check_vma)))
+    assert [x.severity for x in recording.diagnose()] == expected
+    assert UNCHECKED not in recording.unchecked
+
+
+def test_operands_are_not_mixed_up_when_a_scan_hoists_a_constant_of_their_type():
+    def smoothed(labels):
+        return 0.9 * labels + jnp.full(labels.shape, 0.1 / 200)
+
+    loss = with_vjp(
+        lambda logits, labels: -(smoothed(labels) * jax.nn.log_softmax(logits)).sum(-1),
+        lambda logits, labels, g: (g[:, None] * (jax.nn.softmax(logits) - smoothed(labels)), None),
+    )
+    recording = recorded(lambda: train_donated(row_by_row(loss)))
+    assert not recording.diagnose() and UNCHECKED not in recording.unchecked
 
 
 OUT_OF_REACH = {
@@ -474,7 +499,9 @@ def test_a_rule_that_cannot_be_compared_is_counted(make, compose):
 
 
 def test_a_rule_that_is_wrong_only_at_random_operands_is_a_note():
-    assert severities(sharded(with_jvp(lambda x: jnp.sin(x), jnp.sin))) == (["note"], 0)
+    wrong = jax.grad(summed(with_jvp(lambda x: jnp.sin(x), jnp.sin)))
+    [finding] = recorded(lambda: jax.make_jaxpr(wrong)(X)).diagnose()
+    assert finding.severity == "note" and "the random input" in finding.message
 
 
 def test_a_mutable_array_in_a_rule_outside_jit():

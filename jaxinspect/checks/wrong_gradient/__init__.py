@@ -14,6 +14,7 @@ from ..._jax import Feature
 from ...execute import allowance
 from ...hooks import patches, tape, transcripts
 from ...hooks.active_traces import ActiveTrace, trace_opened
+from ...hooks.differentiation import Gradient, differentiating
 from ...hooks.events import handles
 from ...hooks.origins import Origin
 from ...hooks.replaying import replaying
@@ -28,7 +29,7 @@ from ...render.units import shorten
 from ...runtime.settings import RunContext
 from ..check import Check, Evidence, Outcome, Unchecked
 from ..locations import EqnFrames, node_at
-from ..warm import rules_traced_earlier
+from .cached import CachedRules
 from .intent import has_host_branches, has_host_operands, has_host_work, is_surrogate, reads_more
 from .points import RealPoints, trial_points
 from .programs import Formula, OperandValues, restated
@@ -70,6 +71,11 @@ class WrongGradients(Check):
         self._cases: list[RecordedRule] = []
         self._uses: dict[_Use, bool] = {}
         """Whether a call of each was kept."""
+        self._cached = CachedRules(self.traces, self.sites)
+
+    @handles(differentiating)
+    def on_differentiating(self, gradient: Gradient) -> None:
+        gradient.observers.append(self._cached)
 
     @handles(trace_opened)
     def on_trace_opened(self, active: ActiveTrace, _: Origin) -> None:
@@ -117,7 +123,7 @@ class WrongGradients(Check):
         cases = [x for x in self._cases if x.rule.derivatives and x.rule.transcript.is_whole]
         real = RealPoints(self.runs, progress)
         blamed, notes, seen = set(), [], {location for _, location in self._uses}
-        warm = sum(not rules_traced_earlier(x) <= seen for x in self.log.traces)
+        warm = len(self._cached.locations - seen)
         # A rule that never ran gave no gradient.
         missed = {use for use, is_kept in self._uses.items() if not is_kept}
         missed |= {x.use for x in self._cases if x.rule.derivatives}

@@ -11,16 +11,18 @@ import numpy as np
 
 from ...execute.frames import UnavailableError, descend
 from ...execute.runs import NotReplayableError, Run, Runs
+from ...execute.shards import DebuggerFrame
 from ...hooks.rules import OperandSource
 from ...jaxpr.jaxprs import Var
 from ...jaxpr.paths import EqnPath, eqn_paths_to
+from ...model.primitives import TRANSPARENT
 from ...model.progress import Progress
 from ...recorder.entries import RunEntry, is_deleted
 from ...runtime.arrays import is_key
 from .programs import OperandValues
 
 _SHARES = (0.0, 1.0, 0.5)
-"""The fraction of the way through the runs, loop steps and batch at which each point lies."""
+"""How far through the runs, loop steps, shards and batch at which each point lies."""
 _EARLY = 3
 """A replay reaches this call quickly, and by then the layers that start at zero have moved."""
 _Holder = tuple[Run, dict[Var, EqnPath]]
@@ -88,7 +90,7 @@ def _readers(run: Run, staged: dict[Var, OperandSource]) -> dict[Var, EqnPath]:
     return {
         var: eqn_path
         for var, source in staged.items()
-        for eqn_path in islice(eqn_paths_to(run.jaxpr, _reads(source)), 1)
+        for eqn_path in islice(eqn_paths_to(run.jaxpr, _reads(source), through=TRANSPARENT), 1)
     }
 
 
@@ -99,12 +101,13 @@ def _reads(source: OperandSource) -> Any:
 def _replayed(
     run: Run, eqn_paths: dict[Var, EqnPath], staged: dict[Var, OperandSource], share: float
 ) -> OperandValues:
-    top, point = run.frame(), {}
+    top, point = run.frame(DebuggerFrame), {}
     for var, eqn_path in eqn_paths.items():
         if found := descend(top, eqn_path, lambda _, steps: round(share * (steps - 1))):
             frame, node = found
             position = staged[var].position_in(frame.equation(node))
-            point[var] = frame.value(node.inputs[position or 0])
+            of_all_shards = frame.value(node.inputs[position or 0])
+            point[var] = _batch_element(of_all_shards, range(len(frame.shard_axes)), share)
     return point
 
 

@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from types import CodeType
 
-from ..model import Location
 from .sites import Site, Span
 
 FunctionNode = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
@@ -78,10 +77,9 @@ def scope_at(filename: str, line: int) -> ast.AST:
     return [tree, *(x for x in _around(tree, line) if isinstance(x, ast.FunctionDef))][-1]
 
 
-def down_to_statement(location: Location) -> list[ast.AST]:
-    """Return the nodes from the module down to the statement on a line. Empty if there is none."""
-    tree = tree_of(location.file)
-    nodes: list[ast.AST] = [tree, *_around(tree, location.line)]
+def down_to_statement(site: Site) -> list[ast.AST]:
+    """Return the module, and what lies around the site down to its statement. It may be empty."""
+    nodes: list[ast.AST] = [tree_of(site.location.file), *_enclosing(site)]
     statements = [x for x in nodes if isinstance(x, ast.stmt)]
     return nodes[: nodes.index(statements[-1]) + 1] if statements else []
 

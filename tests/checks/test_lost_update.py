@@ -45,6 +45,19 @@ def test_an_update_under_jit_that_is_dropped_and_its_remedy():
     assert_silent(lambda: mended(jnp.zeros(4)))
 
 
+def test_an_update_that_shares_its_line_with_other_statements():
+    # fmt: off
+    def dropped(x):
+        y = x * 2; y.at[0].set(1.0); return y  # noqa: E702 # <- here
+
+    def kept(x):
+        y = x.at[0].set(1.0); return y * 2  # noqa: E702
+    # fmt: on
+
+    found(lambda: jax.jit(dropped)(jnp.zeros(4)), "lost-update", "in place", replay=False)
+    assert_silent(lambda: jax.jit(kept)(jnp.zeros(4)))
+
+
 def test_an_update_that_is_assigned_and_never_read():
     def main():
         counts = jnp.zeros(4)

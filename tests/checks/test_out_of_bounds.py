@@ -30,6 +30,7 @@ FAULTS = {
     "along": (lambda x, i: jnp.take_along_axis(x[None], i[None], 1), "7", "take_along_axis"),
     "set": (lambda x, i: x.at[i].set(0), "7", "dropped"),
     "static set": (lambda x, _: x.at[5].add(1), "5", "dropped"),
+    "maxima": (lambda x, i: jax.ops.segment_max(0 * x[:3], i, 4), "7", "segment_max", "dropped"),
     "segments": (lambda x, i: jax.ops.segment_sum(x[:3], i, 4), "7", "segment_sum", "dropped"),
     "bincount": (lambda _, i: jnp.bincount(i, length=7), "7", "dropped"),
     "one_hot": (lambda _, i: jax.nn.one_hot(i, 7), "7 classes", "zeros"),
@@ -167,6 +168,13 @@ HEALTHY = {
     "padding": lambda x, i: (jax.nn.one_hot(-i, 9), jax.ops.segment_sum(x[:3], -i, 4)),
     "sentinel": lambda x, i: x.at[jnp.where(i < 5, i, 5)].set(0),
     "adds zero": lambda x, i: x.at[i].add(i < 5),
+    "neutral padding": lambda x, i: (
+        x.at[i].subtract(i < 5),
+        jax.ops.segment_prod(jnp.where(i < 5, x[:3], 1), i, 5),
+        jax.ops.segment_max(jnp.where(i < 5, x[:3], -jnp.inf), i, 5),
+        jax.ops.segment_max(i < 5, i, 5),
+        jax.ops.segment_min(jnp.where(i < 5, i, jnp.iinfo(i.dtype).max), i, 5),
+    ),
     "guarded write": lambda x, i: jnp.where(i[1] < 5, x.at[i[1]].set(0), x),
     "branch not taken": lambda x, i: lax.cond(i[1] < 5, lambda: x[i[1]], lambda: 0.0),
     "mapped branch": lambda x, i: jax.vmap(

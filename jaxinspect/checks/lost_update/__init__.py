@@ -113,13 +113,13 @@ def _receiver(sites: Sequence[Site]) -> tuple[Site, Statement | None]:
     """Follow a result through the functions that just return it. `sites` run outward."""
     site = sites[0]
     for caller in sites[1:]:
-        last = [None, *down_to_statement(site.location)][-1]
+        last = [None, *down_to_statement(site)][-1]
         is_returned = isinstance(last, ast.Return) and last.value is expression_at(site)
         is_direct = caller.owner is Owner.USER and caller.callee.endswith(site.code.co_name)
         if not (is_returned and is_direct):
             break
         site = caller
-    nodes = down_to_statement(site.location)
+    nodes = down_to_statement(site)
     statement = Statement.of(nodes) if nodes else None
     return site, statement if statement and statement.value is expression_at(site) else None
 

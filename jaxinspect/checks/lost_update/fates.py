@@ -45,7 +45,7 @@ class Caller:
     def __init__(self, sites: Sequence[Site]) -> None:
         self.sites = sites
         self._call = expression_at(sites[0])
-        nodes = down_to_statement(sites[0].location)
+        nodes = down_to_statement(sites[0])
         scopes = [x for x in nodes if isinstance(x, FunctionNode | ast.Module)]
         self._scope: ast.AST = scopes[-1] if scopes else ast.Module([], [])
         self._parents = {y: x for x in ast.walk(self._scope) for y in ast.iter_child_nodes(x)}

@@ -113,7 +113,7 @@ def receiver_of(sites: Sequence[Site]) -> tuple[Site, Statement] | None:
     `sites` are the user's, and run outward. None if the result first goes into some call.
     """
     for depth, site in enumerate(sites):
-        nodes, node = down_to_statement(site.location), expression_at(site)
+        nodes, node = down_to_statement(site), expression_at(site)
         parents = (
             {y: x for x in ast.walk(nodes[-1]) for y in ast.iter_child_nodes(x)} if nodes else {}
         )

@@ -1,9 +1,10 @@
 """Tells whether an index is out of bounds on purpose, or without effect."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from ...execute.frames import Frame
@@ -11,11 +12,19 @@ from ...execute.masks import is_hidden
 from ...jaxpr import side_effects
 from ...model import Node
 from ...recorder.entries import RecordedOperation, RunEntry
-from ...runtime.arrays import is_key
+from ...runtime.arrays import is_inexact, is_key
 from .accesses import IndexingOp
 
 _PASSING = {"squeeze", "reshape", "broadcast_in_dim", "convert_element_type", "add", "subtract"}
 _SENTINEL_DEPTH = 16
+_NEUTRAL: dict[str, Callable[[Any], Any]] = {
+    "scatter-add": lambda x: x == 0,
+    "scatter-sub": lambda x: x == 0,
+    "scatter-mul": lambda x: x == 1,
+    "scatter-max": lambda x: x <= _range_of(x)[0],
+    "scatter-min": lambda x: x >= _range_of(x)[1],
+}
+"""The updates that would change nothing wherever they went, as those of masked padding."""
 
 
 def is_sentinel(frame: Frame, node: Node, access: IndexingOp, index: int) -> bool:
@@ -48,7 +57,9 @@ def may_be_masked(entry: RunEntry, operation: RecordedOperation) -> bool:
     """Without a replay, assume a mask if any nearby operation could be one."""
     position = next(i for i, x in enumerate(entry.operations) if x is operation)
     names = [x.params.get("name", x.primitive.name) for x in entry.operations]
-    if names[position] == "scatter-add" and not np.all(np.asarray(operation.args[2])):
+    if (is_neutral := _NEUTRAL.get(names[position])) and is_neutral(
+        np.asarray(operation.args[2])
+    ).any():
         return True
     before = names[max(position - _SENTINEL_DEPTH, 0) : position]
     return "_where" in before or not set(names[position + 1 :]) <= _PASSING
@@ -58,7 +69,7 @@ def is_masked(frame: Frame, node: Node, access: IndexingOp, is_bad: Any) -> bool
     """Perturb what the bad indices gave, and test whether a mask hides that. None if unknown."""
     operands = [frame.value(x) for x in node.inputs]
     result = frame.value(node.outputs[0])
-    if node.op == "scatter-add" and _adds_nothing(np.asarray(operands[2]), is_bad):
+    if node.op in _NEUTRAL and _changes_nothing(node.op, np.asarray(operands[2]), is_bad):
         return True
     affected = None if is_key(result) else _affected(access, operands, is_bad)
     if affected is None:
@@ -94,5 +105,13 @@ def _affected(access: IndexingOp, operands: list[Any], is_bad: Any) -> Any | Non
     return np.moveaxis(per_element, range(len(axes)), numbers.operand_batching_dims)
 
 
-def _adds_nothing(updates: Any, is_bad: Any) -> bool:
-    return updates.shape[: is_bad.ndim] == is_bad.shape and not updates[is_bad].any()
+def _changes_nothing(op: str, updates: Any, is_bad: Any) -> bool:
+    is_aligned = updates.shape[: is_bad.ndim] == is_bad.shape
+    return is_aligned and bool(_NEUTRAL[op](updates[is_bad]).all())
+
+
+def _range_of(array: Any) -> tuple[Any, Any]:
+    if array.dtype == bool:
+        return False, True
+    limits = (jnp.finfo if is_inexact(array.dtype) else jnp.iinfo)(array.dtype)
+    return limits.min, limits.max

@@ -185,8 +185,8 @@ SENDERS = {
     _function("array", "make_array_from_process_local_data"),
     _function("dispatch", "_batched_device_put_impl"),
     _function("interpreters.pxla", "shard_args"),
-    _function("numpy.array_constructors", "array"),
 }
+MAKE_ARRAY = _function("numpy.array_constructors", "array")
 HOST_FILES = (
     "tree.py",
     "tree_util.py",

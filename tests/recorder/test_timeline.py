@@ -16,6 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax.linen.dtypes import promote_dtype
 
 import jaxinspect as ji
 from jaxinspect.model import Trace
@@ -180,6 +181,17 @@ def test_asking_jax_for_an_arrays_type_is_no_eager_operation():
 
     assert work_in(jax.typeof) is readings.Work.PYTHON
     assert work_in(jnp.reshape) is readings.Work.EAGER
+
+
+def test_a_library_that_only_coerces_an_array_sends_nothing():
+    def work_in(*functions):
+        stack = [(x.__code__, 20) for x in (*functions, assert_adds_up)]
+        return readings.StackReader().read(stack, list).work
+
+    bind, library = jax.lax.sin_p.bind, promote_dtype
+    assert work_in(jnp.array, library) is readings.Work.EAGER
+    assert work_in(bind, jnp.array, library) is readings.Work.SENDING
+    assert work_in(jnp.array) is readings.Work.SENDING
 
 
 def test_the_slowest_step_is_found_with_its_line():

@@ -187,7 +187,15 @@ def _innermost_work(roles: list[_Role]) -> tuple[Work, int]:
         work = Work.DISPATCH
     elif work is Work.EAGER and entry and entry.co_name in frames.HOST_QUERIES:
         work = Work.PYTHON
+    elif work is Work.EAGER and _makes_array(roles[:depth], is_by_library=has_left_jax):
+        work = Work.SENDING
     return work, depth
+
+
+def _makes_array(roles: list[_Role], is_by_library: bool) -> bool:
+    """Libraries pass every operand through `jnp.asarray`, which binds nothing for a JAX array."""
+    names = {x.code.co_name for x in roles if x.owner is Owner.JAX}
+    return frames.MAKE_ARRAY in names and (frames.BIND in names or not is_by_library)
 
 
 def _new_role(code: CodeType) -> _Role:

@@ -11,6 +11,7 @@ from jax.interpreters.partial_eval import DynamicJaxprTracer
 from .._jax import batching, core, frames, linear_util, shims
 from ..jaxpr.jaxprs import Equation, Var
 from ..jaxpr.pending import PendingEquations
+from ..jaxpr.readers import Reader, readers_in
 from ..runtime.tracers import primal_of
 from . import events
 from .events import event
@@ -23,8 +24,7 @@ class OperandSource:
 
     array: Any = None
     var: Var | None = None
-    readers: list[tuple[Any, str, list[bool]]] = field(default_factory=list)
-    """The traceback and operation of equations that read `var`, and which of its peers it is."""
+    readers: list[Reader] = field(default_factory=list)
     lane_axes: tuple[int, ...] = ()
     """The axes that `vmap` has added, the innermost map's first."""
 
@@ -33,18 +33,12 @@ class OperandSource:
         for position, atom in enumerate(eqn.invars):
             if atom is self.var:
                 return position
-        for traceback, op, is_it in self.readers:
-            is_same = eqn.source_info.traceback is traceback and eqn.primitive.name == op
-            if is_same and self.var and len(peers := _peers(eqn, self.var)) == len(is_it):
-                return peers[is_it.index(True)]
-        return None
+        found = (x.position_in(eqn) for x in self.readers)
+        return next((n for n in found if n is not None and self._fits(eqn.invars[n].aval)), None)
 
-
-def _peers(eqn: Equation, var: Var) -> list[int]:
-    """The positions of the operands of its type. Others come and go as JAX splits a call."""
-    avals = [*enumerate(x.aval for x in eqn.invars)][eqn.params.get("num_consts", 0) :]
-    wanted = var.aval.shape, var.aval.dtype
-    return [n for n, x in avals if (getattr(x, "shape", None), getattr(x, "dtype", None)) == wanted]
+    def _fits(self, aval: Any) -> bool:
+        assert self.var
+        return bool((aval.shape, aval.dtype) == (self.var.aval.shape, self.var.aval.dtype))
 
 
 @dataclass(eq=False)
@@ -180,10 +174,11 @@ def _run(rule: Rule, function: Any, args: Sequence[Any], atoms: Sequence[Any]) -
     try:
         return rule.transcript.run(function.call_wrapped, args, atoms)
     finally:
-        captured = rule.transcript.captured
+        captured, readers = rule.transcript.captured, dict[int, dict[Var, list[Reader]]]()
         for var, value in (given | captured).items():
             if var not in rule.sources:
-                rule.sources[var] = events.guarded(_source_of, value, starts) or OperandSource()
+                source = events.guarded(_source_of, value, starts, readers)
+                rule.sources[var] = source or OperandSource()
         captured.clear()
 
 
@@ -200,7 +195,10 @@ def _frame(value: Any) -> Any | None:
     return shims.trace_of(value).frame if isinstance(value, DynamicJaxprTracer) else None
 
 
-def _source_of(value: Any, starts: dict[int, int]) -> OperandSource:
+def _source_of(
+    value: Any, starts: dict[int, int], readers: dict[int, dict[Var, list[Reader]]]
+) -> OperandSource:
+    """By frame, `starts` has where the rule's equations begin, and `readers` is a cache."""
     value, axes = _unbatched(value)
     if not isinstance(value, jax.core.Tracer):
         return OperandSource(value, lane_axes=axes)
@@ -208,9 +206,7 @@ def _source_of(value: Any, starts: dict[int, int]) -> OperandSource:
         return OperandSource()
     if isinstance(value.val, core.Literal):
         return OperandSource(value.val.val, lane_axes=axes)
-    readers = [
-        (eqn.source_info.traceback, eqn.primitive.name, is_it)
-        for eqn in PendingEquations(frame, starts.get(id(frame), len(frame.tracing_eqns)))
-        if any(is_it := [eqn.invars[n] is value.val for n in _peers(eqn, value.val)])
-    ]
-    return OperandSource(None, value.val, readers, axes)
+    if id(frame) not in readers:
+        start = starts.get(id(frame), len(frame.tracing_eqns))
+        readers[id(frame)] = readers_in(PendingEquations(frame, start))
+    return OperandSource(None, value.val, readers[id(frame)].get(value.val, []), axes)

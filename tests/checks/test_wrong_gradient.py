@@ -465,6 +465,39 @@ def test_a_rule_in_a_shard_map_is_tried_at_a_shards_operands(inner, check_vma, s
     assert UNCHECKED not in recording.unchecked
 
 
+@jax.jit
+def jitted_cross_entropy(logits, labels):
+    return -((2 * labels) * jax.nn.log_softmax(logits)).sum(-1) / 2
+
+
+def cross_entropy_in(mode, label_term):
+    def slope(logits, labels):
+        return jax.nn.softmax(logits) - label_term * labels
+
+    if mode == "vjp":
+        return with_vjp(jitted_cross_entropy, lambda *x: (x[2][..., None] * slope(*x[:2]), None))
+    ruled = jax.custom_jvp(lambda *x: jitted_cross_entropy(*x))
+    push = jax.jit(lambda logits, labels, tangent: (slope(logits, labels) * tangent).sum(-1))
+    ruled.defjvp(lambda x, t: (ruled(*x), push(*x, t[0])))
+    return ruled
+
+
+SPLITS = {
+    "whole": lambda f: f,
+    "fixed labels": lambda f: lambda logits, labels: lax.map(lambda x: f(x, labels[0]), logits),
+    "fixed logits": lambda f: lambda logits, labels: lax.map(lambda y: f(logits[0], y), labels),
+}
+
+
+@pytest.mark.parametrize("split", SPLITS.values(), ids=SPLITS)
+@pytest.mark.parametrize("mode", ["jvp", "vjp"])
+@pytest.mark.parametrize(("label_term", "expected"), [(1, []), (0, ["error"])])
+def test_a_jitted_function_that_a_scan_splits(split, mode, label_term, expected):
+    recording = recorded(lambda: train_donated(split(cross_entropy_in(mode, label_term))))
+    assert [x.severity for x in recording.diagnose() if x.kind == KIND] == expected
+    assert UNCHECKED not in recording.unchecked
+
+
 def test_operands_are_not_mixed_up_when_a_scan_hoists_a_constant_of_their_type():
     def smoothed(labels):
         return 0.9 * labels + jnp.full(labels.shape, 0.1 / 200)

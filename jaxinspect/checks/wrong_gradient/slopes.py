@@ -4,7 +4,8 @@ Differences need nothing of the function but its values, so a solver's loop is j
 converges to. Three step sizes must agree first, which leaves out kinks, jumps and rounding noise.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple, cast
 
 import jax.numpy as jnp
@@ -18,6 +19,8 @@ _TOLERANCE = 0.03
 _FLOAT32_EPSILON = float(np.finfo(np.float32).eps)
 _ELEMENTS = 10
 _STEPS = (1.0, 0.4, 0.15)
+_ROUGH_STEP = 0.01
+_MOST_BISECTED = 2**18
 
 
 class Slope(NamedTuple):
@@ -70,22 +73,61 @@ class SlopeComparison:
         pulled = {}
         if rule.is_reverse:
             pulled = self._derive({**point, **zero_seeds} | {seeds[i]: weights[i] for i in weights})
+
+        def along(operand: int, direction: Any) -> Any:
+            """The rule's slope."""
+            if rule.is_reverse:
+                return np.sum(pulled.get(operand, 0.0) * direction)
+            seed = {cast(Var, rule.seeds[operand]): 0.6 * direction}
+            pushed = self._derive({**point, **zero_seeds, **seed})
+            return sum(np.sum(weights[i] * x) for i, x in pushed.items()) / 0.6
+
         for operand in self.varied:
             array = np.asarray(point[rule.operands[operand]], np.float64)
-            for index in _sample_elements(array, pulled.get(operand)):
-                direction = _direction(array, index)
-                if rule.is_reverse:
-                    by_rule = np.sum(pulled.get(operand, 0.0) * direction)
-                else:
-                    pushed = self._derive(
-                        {**point, **zero_seeds, cast(Var, rule.seeds[operand]): 0.6 * direction}
-                    )
-                    by_rule = sum(np.sum(weights[i] * x) for i, x in pushed.items()) / 0.6
+            elements = _sample_elements(array, pulled.get(operand))
+            if _ELEMENTS < array.size <= _MOST_BISECTED:
+                elements.append(self._suspect(point, operand, weights, partial(along, operand)))
+            for element in dict.fromkeys(elements):
+                index = tuple(map(int, np.unravel_index(element, array.shape)))
+                by_rule = along(operand, _direction(array, index))
                 found = self._difference(point, operand, index, centre, weights)
                 if found and np.isfinite(by_rule):
                     own = [x[index] for x in weights.values() if np.shape(x) == array.shape]
                     at, weight = float(array[index]), float(own[0]) if own else 0.0
                     yield Slope(operand, index, at, float(by_rule), *found, weight)
+
+    def _suspect(
+        self,
+        point: OperandValues,
+        operand: int,
+        weights: dict[int, Any],
+        by_rule: Callable[[Any], Any],
+    ) -> int:
+        """Bisect for the element that is furthest off: a term may touch few, as a label's does.
+
+        These differences are rough, so they only choose what is then looked at with care.
+        """
+        var = self.rule.operands[operand]
+        array = np.asarray(point[var], np.float64)
+        steps = np.random.default_rng(0).normal(0, _ROUGH_STEP, array.size)
+
+        def error(start: int, stop: int) -> float:
+            step = np.zeros(array.shape)
+            step.flat[start:stop] = steps[start:stop]
+            up, down = (self.function({**point, var: array + x}) for x in (step, -step))
+            terms = zip(weights.values(), up, down, strict=True)
+            change = sum(np.nansum(w * (a - b), where=a != b) for w, a, b in terms)
+            return float(by_rule(step) - change / 2)
+
+        start, stop = 0, array.size
+        whole = error(start, stop)
+        while stop - start > 1:
+            first = error(start, middle := (start + stop) // 2)
+            if abs(first) > abs(whole - first):
+                stop, whole = middle, first
+            else:
+                start, whole = middle, whole - first
+        return start
 
     def _derive(self, point: OperandValues) -> dict[int, Any]:
         return dict(zip(self._derivatives, self.derivative(point), strict=True))
@@ -125,18 +167,11 @@ class SlopeComparison:
         return None
 
 
-def _sample_elements(array: Any, gradient: Any) -> list[tuple[int, ...]]:
-    """Pick elements across the range of values, since a rule may be wrong for one sign only.
-
-    The steepest is one too: a term may touch few elements, as a label's does.
-    """
-    order = np.argsort(array, axis=None)
+def _sample_elements(array: Any, gradient: Any) -> list[int]:
+    """Pick the steepest, and some across the range: a rule may be wrong for one sign only."""
     ranks = np.unique(np.linspace(0, array.size - 1, min(_ELEMENTS, array.size)).astype(int))
-    steepest = [np.abs(gradient).argmax()] if np.size(gradient) == array.size > _ELEMENTS else []
-    return [
-        tuple(map(int, np.unravel_index(n, array.shape)))
-        for n in dict.fromkeys([*order[ranks], *steepest])
-    ]
+    steepest = [np.abs(gradient).argmax()] if np.size(gradient) == array.size else []
+    return [*np.argsort(array, axis=None)[ranks], *steepest]
 
 
 def _direction(array: Any, index: tuple[int, ...]) -> Any:

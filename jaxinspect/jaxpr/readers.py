@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ..model.primitives import TRANSPARENT
 from .bodies import links_of
-from .jaxprs import Atom, Equation, Var, open_jaxpr
+from .jaxprs import Atom, Equation, Literal, Var, open_jaxpr
 
 _MOST_OPERANDS = 20_000
 
@@ -20,8 +20,8 @@ class Reader(NamedTuple):
 
     path: tuple[tuple[Any, str], ...]
     """The traceback and operation of the equations around it, outermost first, and its own."""
-    types: tuple[Hashable, ...]
-    """Of all operands of its equation."""
+    operands: tuple[Hashable, ...]
+    """The type or the literal value of each operand of its equation."""
     position: int
 
     def position_in(self, eqn: Equation, depth: int = 0) -> int | None:
@@ -30,7 +30,7 @@ class Reader(NamedTuple):
         if eqn.source_info.traceback is not traceback or eqn.primitive.name != op:
             return None
         if depth == len(self.path) - 1:
-            return self.position if _types_of(eqn) == self.types else None
+            return self.position if _operands_of(eqn) == self.operands else None
         for eqns, positions in _bodies(eqn):
             for inner in eqns:
                 n = self.position_in(inner, depth + 1)
@@ -42,7 +42,7 @@ class Reader(NamedTuple):
     def look(self) -> Hashable:
         """Without the calls in between, which JAX may inline."""
         (outermost, _), (own, op) = self.path[0], self.path[-1]
-        return id(outermost), id(own), op, self.types, self.position
+        return id(outermost), id(own), op, self.operands, self.position
 
 
 def readers_in(eqns: Iterable[Equation]) -> dict[Var, list[Reader]]:
@@ -66,8 +66,8 @@ def _reads(eqns: Iterable[Equation]) -> Iterator[tuple[Reader, Atom | None]]:
     for eqn in eqns:
         step = eqn.source_info.traceback, eqn.primitive.name
         if not (bodies := _bodies(eqn)):
-            types = _types_of(eqn)
-            yield from ((Reader((step,), types, n), x) for n, x in enumerate(eqn.invars))
+            operands = _operands_of(eqn)
+            yield from ((Reader((step,), operands, n), x) for n, x in enumerate(eqn.invars))
         for inner, positions in bodies:
             for reader, atom in _reads(inner):
                 n = positions.get(id(atom))
@@ -82,5 +82,10 @@ def _bodies(eqn: Equation) -> list[tuple[Sequence[Equation], dict[int, int | Non
     return [(x.eqns, dict(zip(map(id, x.invars), feeds, strict=True))) for x, feeds in bodies]
 
 
-def _types_of(eqn: Equation) -> tuple[Hashable, ...]:
-    return tuple((getattr(x.aval, "shape", ()), getattr(x.aval, "dtype", "")) for x in eqn.invars)
+def _operands_of(eqn: Equation) -> tuple[Hashable, ...]:
+    return tuple(
+        str(x.val)
+        if type(x) is Literal
+        else (getattr(x.aval, "shape", ()), getattr(x.aval, "dtype", 0))
+        for x in eqn.invars
+    )

@@ -437,6 +437,20 @@ def test_a_rule_is_checked_however_often_others_were_called_before():
     assert "error" in severities(function)[0]
 
 
+def test_weights_that_a_cast_quantises_get_no_alarm_and_are_counted():
+    def quantised(x, w):
+        scale = abs(w).max() / 7
+        return x @ (w / scale).astype("int8").astype(x.dtype) * scale
+
+    product = with_vjp(quantised, lambda x, w, g: (w @ g, jnp.outer(x, g)))
+    assert severities(lambda x: product(x, jnp.outer(x, x**2 + 0.3))) == ([], 1)
+
+
+def test_a_rule_that_is_traced_again_in_a_scan_is_tried_at_its_own_operand():
+    ruled = with_jvp(lambda x: 0.5 * x * jnp.tanh(0.8 * x), lambda x: 0.3 * jnp.tanh(0.8 * x))
+    assert severities(partial(lax.map, ruled)) == (["error"], 0)
+
+
 def test_few_bits_in_one_operands_rule_do_not_excuse_anothers():
     def backward(x, w, g):
         return g @ w, x.astype("float8_e4m3fn").astype(x.dtype).T @ g

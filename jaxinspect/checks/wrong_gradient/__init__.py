@@ -30,7 +30,14 @@ from ...runtime.settings import RunContext
 from ..check import Check, Evidence, Outcome, Unchecked
 from ..locations import EqnFrames, node_at
 from .cached import CachedRules
-from .intent import has_host_branches, has_host_operands, has_host_work, is_surrogate, reads_more
+from .intent import (
+    has_host_branches,
+    has_host_operands,
+    has_host_work,
+    is_built_as_surrogate,
+    is_surrogate,
+    reads_more,
+)
 from .points import RealPoints, trial_points
 from .programs import Formula, OperandValues, restated
 from .slopes import Slope, SlopeComparison
@@ -153,7 +160,7 @@ def _judge(case: RecordedRule, real: RealPoints) -> tuple[Finding | None, bool]:
         return None, False
     if case.formula and has_host_operands(rule):
         comparison = SlopeComparison(rule := restated(rule, case.formula, case.operands))
-    if not (comparison.outputs and comparison.varied):
+    if not (comparison.outputs and comparison.varied) or is_built_as_surrogate(rule, comparison):
         return None, False
     if has_host_work(rule, comparison.function) or has_host_branches(rule):
         return None, False
@@ -169,8 +176,14 @@ def _judge(case: RecordedRule, real: RealPoints) -> tuple[Finding | None, bool]:
     with suppress(allowance.OutOfTime):  # Only a point that was tried whole counts.
         for point in whole or trial_points([*sources], points[0]):
             tried.append((point, [*map(_in_time, comparison.slopes(point, weights))]))
-    finding = _verdict(case, comparison, weights, tried, bool(whole))
-    return finding, any(slopes for _, slopes in tried)
+    compared = [(point, slopes) for point, slopes in tried if slopes]
+    wrong = [(point, slopes) for point, slopes in compared if any(x.is_wrong for x in slopes)]
+    # A random point may lie outside the domain that the rule was written for.
+    if not wrong or (not whole and len(wrong) < len(compared)):
+        return None, bool(compared)
+    if is_surrogate(rule, comparison, *wrong[0]):
+        return None, False
+    return _finding(case, comparison, weights, *wrong[0], bool(whole)), True
 
 
 def _in_time(slope: Slope) -> Slope:
@@ -178,22 +191,16 @@ def _in_time(slope: Slope) -> Slope:
     return slope
 
 
-def _verdict(
+def _finding(
     case: RecordedRule,
     comparison: SlopeComparison,
     weights: dict[int, Any],
-    tried: Sequence[tuple[OperandValues, list[Slope]]],
+    point: OperandValues,
+    slopes: Sequence[Slope],
     is_recorded: bool,
-) -> Finding | None:
-    """`is_recorded` says whether the points are those of the run, and not random ones."""
+) -> Finding:
+    """`is_recorded` says whether the point is one of the run, and not a random one."""
     rule = comparison.rule
-    wrong = [(point, slopes) for point, slopes in tried if any(x.is_wrong for x in slopes)]
-    # A random point may lie outside the domain that the rule was written for.
-    if not wrong or (not is_recorded and len(wrong) < sum(bool(slopes) for _, slopes in tried)):
-        return None
-    point, slopes = wrong[0]
-    if is_surrogate(rule, comparison, point, slopes):
-        return None
     operand = next(x.operand for x in slopes if x.is_wrong)
     slopes = [x for x in slopes if x.operand == operand]
     message = _describe(case.name, case.operands[operand], rule.is_reverse, slopes, is_recorded)

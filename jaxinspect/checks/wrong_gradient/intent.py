@@ -26,18 +26,22 @@ _LINEAR |= {"add", "sub", "neg", "mul"}
 _CURVES = {"logistic", "tanh", "exp", "erf", "atan"}
 
 
+def is_built_as_surrogate(rule: Rule, comparison: SlopeComparison) -> bool:
+    """Any slope may be meant if the function rounds, or the rule clips its seed or smooths."""
+    varied = [rule.operands[i] for i in comparison.varied]
+    ops, derivative = comparison.function.ops(after=varied), comparison.derivative
+    is_clipped = derivative.ops(after=[x for x in rule.seeds if x]) & _CLIPPING
+    return bool(ops & _ROUNDING or is_clipped or _is_smoothed(ops, derivative.ops(after=varied)))
+
+
 def is_surrogate(
     rule: Rule, comparison: SlopeComparison, point: OperandValues, slopes: Sequence[Slope]
 ) -> bool:
-    """True if the rule differs on purpose: straight-through, clipped, smoothed or rounded."""
+    """True if these slopes differ on purpose: straight-through, capped or in few bits."""
     function, derivative = comparison.function, comparison.derivative
     varied = [rule.operands[i] for i in comparison.varied]
     ops = function.ops(after=varied)
-    if ops & _ROUNDING or _is_identity(function, varied, point):
-        return True
-    if derivative.ops(after=[x for x in rule.seeds if x]) & _CLIPPING:  # It clips the cotangent.
-        return True
-    if _is_smoothed(ops, derivative.ops(after=varied)):
+    if _is_identity(function, varied, point):
         return True
     wrong = [x for x in slopes if x.is_wrong]
     same = [x for x in slopes if x.operand in {y.operand for y in wrong}]

@@ -194,4 +194,6 @@ class _OpsReached(Reachability, ForwardAnalysis[bool]):
     def apply(self, eqn: Equation, operands: Sequence[bool]) -> Sequence[bool]:
         if any(is_inexact(x.aval.dtype) for x in eqn.invars if hasattr(x.aval, "dtype")):
             self.ops.add(eqn.primitive.name)  # Indices are compared and clamped in any rule.
+            if jnp.issubdtype(eqn.params.get("new_dtype", float), jnp.integer):
+                self.ops.add("round")
         return super().apply(eqn, operands)

@@ -170,7 +170,7 @@ class SlopeComparison:
 def _sample_elements(array: Any, gradient: Any) -> list[int]:
     """Pick the steepest, and some across the range: a rule may be wrong for one sign only."""
     ranks = np.unique(np.linspace(0, array.size - 1, min(_ELEMENTS, array.size)).astype(int))
-    steepest = [np.abs(gradient).argmax()] if np.size(gradient) == array.size else []
+    steepest = [np.abs(gradient).argmax()] if np.size(gradient) == array.size > 1 else []
     return [*np.argsort(array, axis=None)[ranks], *steepest]
 
 

@@ -5,7 +5,6 @@ import re
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
@@ -14,15 +13,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ..execute.plain_arrays import MutableArrayError, on_plain_arrays
 from ..execute.runs import NotReplayableError, Run
-from ..graph.build import build_graph
 from ..hooks.replaying import replaying
 from ..jaxpr import jaxprs
 from ..jaxpr.bodies import constants_in
 from ..jaxpr.jaxprs import Equation
-from ..jaxpr.side_effects import on_contents
 from ..pysource.sites import at_user
-from ..runtime.arrays import is_key, is_ref
+from ..runtime.arrays import is_key
 from ..runtime.devices import no_mesh
 from ..runtime.settings import RunContext
 from ..transforms.programs import graph_of
@@ -89,8 +87,8 @@ def export(run: Run, folder: str | os.PathLike[str]) -> Path:
         raise FileExistsError(f"{at_user()}{taken[0]} exists. Export to another folder.")
     with replaying(run.context), no_mesh():
         try:
-            inputs, text = _script(_on_contents(run))
-        except NotPortableError as error:
+            inputs, text = _script(on_plain_arrays(run))
+        except (NotPortableError, MutableArrayError) as error:
             raise ValueError(
                 f"{at_user()}`{run.name}` cannot be exported, because a script with only JAX "
                 f"cannot repeat {error}. Export a function that takes those values as arguments."
@@ -102,22 +100,6 @@ def export(run: Run, folder: str | os.PathLike[str]) -> Path:
             script.write(text.encode())
             script.flush()
     return folder / SCRIPT
-
-
-def _on_contents(run: Run) -> Run:
-    """The same run with plain arrays for its mutable ones, whose new contents are results too."""
-    if any(map(is_ref, jaxprs.consts_of(run.jaxpr))):
-        raise NotPortableError("what a mutable array that it captures held at the time")
-    names = [x.name for x in run.graph.inputs]
-    mutable = [name for name, x in zip(names, run.inputs, strict=True) if is_ref(x)]
-    if not mutable:
-        return run
-    if (jaxpr := on_contents(run.jaxpr)) is None:
-        raise NotPortableError("what it does to its mutable arrays")
-    equations = jaxprs.equations_of(jaxpr, names)
-    equations.output_names = [*run.graph.body.output_names, *mutable]
-    inputs = [x[...] if is_ref(x) else x for x in run.inputs]
-    return replace(run, jaxpr=jaxpr, inputs=inputs, known_graph=build_graph(run.name, equations))
 
 
 def _script(run: Run) -> tuple[dict[str, Typed], str]:

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from ..execute.plain_arrays import MutableArrayError, on_plain_arrays
 from ..execute.runs import Run
 from ..graph.arguments import describe_static
 from ..hooks import fastpath
@@ -31,15 +32,26 @@ _PLATFORMS = ("cpu", "gpu", "cuda", "rocm", "tpu")
 def candidate_of(run: Run, staged: Staged) -> Candidate:
     """It raises `NotReplayableError` if the run lacks its arguments."""
     run.frame()
+    shown = run.graph
+    try:
+        run = on_plain_arrays(run)
+    except MutableArrayError as error:
+        raise ValueError(
+            f"{at_user()}`{run.name}` cannot be compared, because a replay cannot repeat {error}. "
+            "Compare a function that takes those values as arguments."
+        ) from None
     values = (x for node in run.graph.nodes for x in (*node.inputs, *node.outputs))
     if any(x.dtype in ("float64", "int64", "complex128") for x in values):
         run.context = replace(run.context, x64=True)
     leaves = staged.out_tree.unflatten(range(staged.out_tree.num_leaves))
     paths = jax.tree_util.tree_leaves_with_path(leaves)
     names = [f"result{jax.tree_util.keystr(path)}" for path, _ in paths]
+    names += run.graph.body.output_names[len(names) :]  # Its mutable arguments.
     if len(own := run.graph.body.output_names) == len(names) and run.trace:
         names = [x or y for x, y in zip(own, names, strict=True)]  # As those of `nnx.jit` have.
-    return Candidate(run, names if len({*names}) == len(run.graph.outputs) else ())
+    candidate = Candidate(run, names if len({*names}) == len(run.graph.outputs) else ())
+    candidate.shown = shown
+    return candidate
 
 
 def with_static_like(function: Callable[..., Any], staged: Staged) -> Callable[..., Any]:

@@ -45,6 +45,8 @@ class Candidate:
     notes: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
+        self.shown = self.original.graph
+        """The program's own graph, whose node ids the outcome has."""
         self.names = self.names or result_names(self.original.graph)
         trace = self.original.trace
         self.is_jitted = trace is not None and trace.kind == "jit"
@@ -88,7 +90,7 @@ class Candidate:
 
     def drawn(self, number: int) -> int | None:
         """The id in the program's own graph of a node of `run`."""
-        if self.run is self.original:
+        if self.run.graph is self.shown:
             return number
         node = self.run.graph.nodes[number]
         on_line = self._by_line.get((node.location, node.phase), [])
@@ -97,7 +99,7 @@ class Candidate:
     @cached_property
     def _by_line(self) -> dict[Any, list[Node]]:
         found: dict[Any, list[Node]] = {}
-        for node in self.original.graph.nodes:
+        for node in self.shown.nodes:
             found.setdefault((node.location, node.phase), []).append(node)
         return found
 
@@ -128,7 +130,7 @@ class Candidate:
         """Finish `data`, whose node ids are those of `run`."""
         data.notes = [*dict.fromkeys(self.notes)]
         data.trace, data.step = self.original.trace, self.original.number
-        if self.run is self.original:
+        if self.run.graph is self.shown:
             return Outcome(data, values_of)
         numbers = {x: y for x in data.errors if (y := self.drawn(x)) is not None}
         errors: dict[int, float] = {}

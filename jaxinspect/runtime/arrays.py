@@ -166,7 +166,8 @@ def _copies(arrays: Sequence[Any], shardings: list[Any]) -> list[Any]:
     devices = [*map(shims.device_list_of, shardings)]
     semantics = [xla_client.ArrayCopySemantics.ALWAYS_COPY] * len(arrays)
     copy = xla_client.batched_copy_array_to_devices_with_sharding
-    return list(copy(arrays, devices, shardings, semantics))
+    with jax.transfer_guard_device_to_device("allow"):
+        return list(copy(arrays, devices, shardings, semantics))
 
 
 def cpu_copy(array: Any) -> Any:

@@ -16,6 +16,7 @@ from ..jaxpr.bodies import walk
 from ..jaxpr.dataflow import mark_dependents
 from ..model import Graph, Node, Value
 from ..pysource.sites import at_user
+from ..runtime.arrays import is_ref_type
 from .custom_rules import WithoutRules
 from .seeds import Seed
 from .staging import Staged
@@ -197,7 +198,8 @@ def _derive(
 
         return rule(function, [flat[index] for index in target.indices], list(flat[count:]))
 
-    types = map(jaxprs.struct_of, (*staged.jaxpr.in_avals[:count], *seed.avals))
+    avals = *staged.jaxpr.in_avals[:count], *seed.avals
+    types = [x if is_ref_type(x) else jaxprs.struct_of(x) for x in avals]
     with ExitStack() as undo, rules_reused():
         with suppress(UnsupportedJaxError):  # It only saves time.
             patches.install(Feature.REPEATED_RULES, undo)

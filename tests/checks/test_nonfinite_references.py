@@ -1,6 +1,8 @@
 """A NaN behind a mutable array that was made outside jit."""
 
 import runpy
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -64,6 +66,17 @@ def test_what_a_captured_array_held_is_not_exported(tmp_path):
     recording = recorded(lambda: jax.jit(lambda x: descend(weights, x))(jnp.ones(3)))
     with pytest.raises(ValueError, match="a mutable array that it captures"):
         recording.program("<lambda>").export(tmp_path)
+
+
+def test_a_mutable_array_of_its_own_is_exported(tmp_path):
+    def step(x):
+        total = new_ref(x)
+        total[...] += 2 * x
+        return jnp.log(total[...] - 4)
+
+    script = recorded(lambda: jax.jit(step)(jnp.arange(3.0))).program("step").export(tmp_path)
+    done = subprocess.run([sys.executable, script], capture_output=True, text=True, check=False)
+    assert "NaN" in done.stdout and "Traceback" not in done.stderr
 
 
 def test_watching_changes_no_contents():

@@ -14,6 +14,7 @@ from diagnosing import marked_line
 from jax._src.core import Primitive
 
 import jaxinspect as ji
+from jaxinspect._jax.shims import new_ref
 from jaxinspect.cli.main import main
 from jaxinspect.model.partings import ComparedRun
 from jaxinspect.numerics import products
@@ -487,3 +488,29 @@ def test_any_step_of_a_recording_is_compared_and_saved(tmp_path, capsys):
     ]
     recording.save(path, source=False)
     assert not log_in(ji.load(path)).section(ComparedRun)
+
+
+def test_a_step_that_writes_to_a_mutable_array():
+    @jax.jit
+    def step(total, x):
+        total[...] += x
+        return variance(total[...])
+
+    total = new_ref(jnp.zeros_like(X))
+    with ji.record() as recording:
+        for shift in (0, 3e3, -3e3):
+            step(total, X + shift)
+    before = np.array(total[...])
+    assert not recording.program("step", step=0).compare("float64")
+    program = recording.program("step", step=1)
+    comparison = program.compare("float64")
+    assert {x.name: x.differs for x in comparison.results} == {"result": True, "total": False}
+    node = program.graph.nodes[comparison.first.node]
+    assert node.op == "sub" and node.location.text.endswith("# <- here")
+    np.testing.assert_array_equal(total[...], before)
+
+
+def test_a_mutable_array_that_is_captured_is_refused():
+    total = new_ref(X)
+    with pytest.raises(ValueError, match="a mutable array that it captures"):
+        ji.inspect(lambda x: total[...] + x, X).compare("float64")

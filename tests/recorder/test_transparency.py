@@ -9,9 +9,11 @@ import traceback
 import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from helpers import assert_identical, entries, ops, tree
 from workloads import gpt
@@ -139,6 +141,18 @@ def test_jaxs_own_nan_check_still_works_on_the_fast_path(is_set_first, x):
         log(x), log(x)
         with pytest.raises(FloatingPointError):
             log(negative)
+
+
+def test_a_transfer_guard_sees_no_copy_of_ours():
+    @partial(jax.jit, donate_argnums=0)
+    def step(count, x):
+        return count + 1, jnp.log(x - count)
+
+    with ji.record() as recording, jax.transfer_guard("disallow"):
+        count, x = jax.device_put((np.float32(0), np.float32(5.5)))
+        for _ in range(9):
+            count, _ = step(jnp.negative(jnp.negative(count)), x)
+    assert [(x.kind, x.step) for x in recording.diagnose()] == [("nonfinite", 6)]
 
 
 def test_the_leak_checker_sees_no_leak_of_ours(x):

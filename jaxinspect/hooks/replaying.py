@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import jax
 import numpy as np
@@ -9,6 +10,15 @@ import numpy as np
 from ..runtime.devices import no_mesh
 from ..runtime.settings import RunContext
 from . import events
+
+_CHECKS: tuple[tuple[Any, Any], ...] = (
+    (jax.debug_nans, False),
+    (jax.debug_infs, False),
+    (jax.debug_key_reuse, False),
+    (jax.numpy_dtype_promotion, "standard"),
+    (jax.numpy_rank_promotion, "allow"),
+)
+"""JAX's options that only refuse programs, each with the value at which it refuses none."""
 
 
 @contextmanager
@@ -22,8 +32,8 @@ def replaying(context: RunContext | None = None) -> Iterator[None]:
         stack.enter_context(jax.core.eval_context())
         stack.enter_context(jax.transfer_guard("allow"))
         stack.enter_context(np.errstate(all="ignore"))
-        for option in (jax.debug_nans, jax.debug_infs, jax.debug_key_reuse):
-            if option.value:
-                stack.enter_context(option(False))
+        for option, lenient in _CHECKS:
+            if option.value != lenient:
+                stack.enter_context(option(lenient))
         stack.enter_context(context.restored() if context else no_mesh())
         yield

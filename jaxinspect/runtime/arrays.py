@@ -147,7 +147,8 @@ def own_shards(data: Any) -> list[Any]:
 def from_blocks(type_: ArrayType, blocks: Sequence[np.ndarray]) -> Any:
     numbers = shards_of(type_).by_device
     parts = [blocks[number] for number in numbers.values()]
-    with config.enable_x64(True):  # Or 64-bit data would be narrowed.
+    # Without x64, 64-bit data would be narrowed.
+    with config.enable_x64(True), jax.transfer_guard_host_to_device("allow"):
         data = pxla.batched_device_put(
             type_.aval, type_.sharding, parts, [*numbers], type_.is_committed
         )

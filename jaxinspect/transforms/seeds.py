@@ -57,6 +57,7 @@ class Seed:
         return arrays
 
 
+@jax.transfer_guard("allow")
 def _ones(aval: Any) -> Any:
     if jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key):
         return jax.lax.full(aval.shape, 1, aval.dtype)

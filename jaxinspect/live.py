@@ -18,6 +18,7 @@ from .execute.frames import UnavailableError
 from .execute.layers import MeasuredLayers
 from .execute.runs import NotReplayableError, Run, Runs
 from .hooks import events
+from .hooks.replaying import inspecting
 from .model import Finding, Log, Trace
 from .model.collectives import ShardingReport
 from .model.findings import ranked
@@ -68,7 +69,7 @@ class Live:
 
     @contextmanager
     def _looking(self) -> Iterator[None]:
-        with counted_as_users(self._packages), events.unrecorded():
+        with counted_as_users(self._packages), inspecting():
             self.catch_up()
             yield
 

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 import jax
 
 from .graph.arguments import describe_static
-from .hooks import events
 from .hooks.executables import is_opaque
+from .hooks.replaying import inspecting
 from .jaxpr.jaxprs import struct_of
 from .model import Finding, Graph, Log, Residual, Trace
 from .model.collectives import ShardingReport
@@ -256,7 +256,7 @@ class Program(ShownAsPanel):
         from .comparison import Comparison
         from .numerics.comparing import candidate_of, compare
 
-        with shown_progress() as progress, events.unrecorded():
+        with shown_progress() as progress, inspecting():
             candidate = candidate_of(self._run((), {}), self._staged)
             other = self._candidate_for(against) if callable(against) else against
             outcome = compare(candidate, self._staged, other, progress)

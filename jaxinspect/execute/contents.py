@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..hooks import events
+from ..hooks.replaying import inspecting
 from ..model.contents import Contents
 from ..runtime.arrays import numbers_of
 from .runs import Run
@@ -34,9 +34,8 @@ def contents_of(runs: Iterable[Run]) -> list[Contents]:
         outputs = by_path(body.output_names, run.outputs, "output")
         return Contents(run.name, run.number, run.trace, inputs, outputs)
 
-    found: list[Contents] = []
-    events.call_unrecorded(lambda: found.extend(map(contents, runs)))
-    return found
+    with inspecting():
+        return [*map(contents, runs)]
 
 
 def _on_host(array: Any) -> Any:

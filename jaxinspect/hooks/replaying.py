@@ -22,15 +22,21 @@ _CHECKS: tuple[tuple[Any, Any], ...] = (
 
 
 @contextmanager
+def inspecting() -> Iterator[None]:
+    """Unrecorded, and free to move arrays: a transfer guard is meant for the user's own program."""
+    with events.unrecorded(), jax.transfer_guard("allow"):
+        yield
+
+
+@contextmanager
 def replaying(context: RunContext | None = None) -> Iterator[None]:
     """Compute outside any trace, unrecorded, and with JAX's debug checks turned off.
 
     `context` is that of the run. The user may since have left its mesh, or set another.
     """
     with ExitStack() as stack:
-        stack.enter_context(events.unrecorded())
+        stack.enter_context(inspecting())
         stack.enter_context(jax.core.eval_context())
-        stack.enter_context(jax.transfer_guard("allow"))
         stack.enter_context(np.errstate(all="ignore"))
         for option, lenient in _CHECKS:
             if option.value != lenient:

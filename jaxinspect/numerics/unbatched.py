@@ -65,7 +65,6 @@ def _axes(axes: Any, tree: Any) -> list[int | None]:
     return found
 
 
-@jax.transfer_guard("allow")
 def _element(array: Any, axis: int | None, index: int) -> Any:
     if axis is None or isinstance(array, UnavailableError):
         return array

@@ -10,6 +10,7 @@ from .._jax import Feature
 from ..hooks import events, executables, fastpath, patches
 from ..hooks.callbacks import wait_for_calls
 from ..hooks.jit_caches import looked_up
+from ..hooks.replaying import inspecting
 from ..model import Log
 from .alive_arrays import AliveSampler
 from .caches import Caches, Qjits
@@ -89,7 +90,7 @@ class Recorder:
             if self.writer.log.callbacks and may_wait:
                 events.guarded(wait_for_calls)
             self.writer.log.seconds = self.writer.now()
-            with events.unrecorded():
+            with inspecting():
                 self.listener.dispatch(events.recording_ended, error)
         # Only now: where warnings are errors, one raised from a hook would change the program.
         for message in self._warnings():

@@ -314,6 +314,9 @@ HEALTHY = {
     "recomputed": lambda key: jax.grad(jax.checkpoint(lambda x: (noisy(key, x) ** 2).sum()))(X),
     "value and gradient": lambda key: (noisy(key), jax.grad(lambda x: noisy(key, x)[0])(X)),
     "clone": lambda key: noisy(random.clone(key), random.normal(key, (3,))),
+    "jitted clone": lambda key: noisy(jax.jit(random.clone)(key), random.normal(key, (3,))),
+    "jitted fold_in": lambda key: sum(noisy(jax.jit(random.fold_in)(key, n)) for n in range(3)),
+    "jitted key_data": lambda key: noisy(key) + jax.jit(random.key_data)(key)[0],
     "seeded twice": lambda _: noisy(random.key(1))[0] * random.uniform(random.key(1)),
 }
 

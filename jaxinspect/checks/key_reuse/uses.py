@@ -13,7 +13,7 @@ import numpy as np
 from ...execute.taps import Reading, Tap, Taps
 from ...hooks import tags
 from ...jaxpr import jaxprs
-from ...jaxpr.bodies import Application, bodies_of
+from ...jaxpr.bodies import Application, bodies_of, walk
 from ...jaxpr.interpreter import REBUILDABLE, bind
 from ...jaxpr.jaxprs import Equation
 from ...jaxpr.paths import EqnPath
@@ -101,7 +101,15 @@ def is_random(eqn: Any) -> bool:
     if eqn.primitive.name != "jit":
         return eqn.primitive.name in _CONSUMERS or eqn.primitive.name in _MAKERS
     jaxpr = eqn.params["jaxpr"]
-    return any(map(is_key, jaxpr.in_avals)) and _is_in_random(jaxprs.function_of(jaxpr)[1] or "")
+    if not (any(map(is_key, jaxpr.in_avals)) and _is_in_random(jaxprs.function_of(jaxpr)[1] or "")):
+        return False
+    # `jit(fold_in)` consumes nothing, and is read inside.
+    return _is_clone(eqn) or any(x.primitive.name in _CONSUMERS for *_, x in walk(jaxpr))
+
+
+def _is_clone(eqn: Application) -> bool:
+    eqns = eqn.params["jaxpr"].eqns if eqn.primitive.name == "jit" else [eqn]
+    return [x.primitive.name for x in eqns] == ["random_clone"]
 
 
 def consumes_keys(graph: Graph) -> bool:
@@ -156,7 +164,7 @@ class KeyUseReader:
                     seeded[key] = frozenset([(number, id(eqn_path))])
                 elif op == "random_fold_in":
                     self.folded_from[key[: len(key) // 2]] = key[len(key) // 2 :]
-                elif op == "random_clone":
+                elif _is_clone(eqn_path[-1].eqn):
                     self.cloned.add(key)
                 else:
                     own = seeded.get(key) or seeded.get(self.folded_from.get(key, ())) or seeds

@@ -148,7 +148,10 @@ def shifted(x, _):
     return lax.scan(step, None, jnp.arange(len(x)))[1]
 
 
+total = partial(jax.ops.segment_sum, num_segments=4, mode="drop")
 HEALTHY = {
+    "a mode in a partial": lambda x, i: total(x[:3], i),
+    "a mode by position": lambda x, i: jnp.take_along_axis(x, i, 0, "clip"),
     "negative": lambda x, i: (x[-1], x[-i[0]], x[2:99], x.at[-5].set(0)),
     "explicit": lambda x, i: (
         x.at[i].get(mode="fill", fill_value=0),

@@ -1,9 +1,10 @@
 """The indexing primitives and their bounds, and the wording for an index that exceeds them."""
 
+import ast
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import lru_cache, partial
 from itertools import takewhile
 from pathlib import PurePath
 from types import CodeType
@@ -19,6 +20,7 @@ from ...jaxpr.jaxprs import Equation
 from ...jaxpr.paths import EqnPath
 from ...pysource.frames import Owner, frames_of, owner_of, starts_staging
 from ...pysource.sites import Site
+from ...pysource.syntax import tree_of
 from ...render.units import shorten
 from ..expansions import on_shard
 from ..locations import EqnFrames
@@ -34,6 +36,8 @@ _WRAPPING = {
 _PADDING = {"segment_sum", "segment_prod", "segment_max", "segment_min", "one_hot", "_one_hot"}
 """JAX's functions in which a negative index is the usual way to say "none"."""
 _FILL = jax.lax.GatherScatterMode.FILL_OR_DROP
+_FILLING = {"take", "_take", "take_along_axis"}
+"""JAX's functions in which any other mode than `_FILL` has been asked for."""
 _PLAIN = {"gather", "scatter", "scatter_add", "bincount"}
 _EXPLICIT = re.compile(r"\b(mode|fill_value|wrap_negative_indices)\s*=[^=]|\*\*\w+\s*\)$")
 _LOOKUPS = re.compile("embed|cross_entropy", re.IGNORECASE)
@@ -139,7 +143,7 @@ class IndexingCall:
             return None
         if stack.library and not _is_passing_on(stack.library):
             return None
-        if name in ("take", "_take") and eqn_path[-1].eqn.params.get("mode", _FILL) != _FILL:
+        if name in _FILLING and eqn_path[-1].eqn.params.get("mode", _FILL) != _FILL:
             return None
         return None if stack.user and not stack.library and _is_explicit(stack) else cls(name)
 
@@ -153,8 +157,17 @@ def _is_passing_on(library: Sequence[Site]) -> bool:
 def _is_explicit(stack: EqnFrames) -> bool:
     site = stack.user[0]
     if site.text:
-        return bool(_EXPLICIT.search(site.text))
+        partials = _names_given_a_mode(tree_of(site.location.file))
+        return bool(_EXPLICIT.search(site.text)) or site.function_text in partials
     return any(isinstance(x, tuple) and {"mode", "fill_value"} & {*x} for x in site.code.co_consts)
+
+
+@lru_cache(maxsize=8)
+def _names_given_a_mode(tree: ast.Module) -> set[str]:
+    """Such as `total` after `total = partial(segment_sum, mode="drop")`."""
+    assigned = (x for x in ast.walk(tree) if isinstance(x, ast.Assign))
+    explicit = (x for x in assigned if _EXPLICIT.search(ast.unparse(x.value)))
+    return {ast.unparse(target) for x in explicit for target in x.targets}
 
 
 def _has_users_line(eqn: Equation) -> bool:

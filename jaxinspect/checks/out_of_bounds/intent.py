@@ -57,9 +57,8 @@ def may_be_masked(entry: RunEntry, operation: RecordedOperation) -> bool:
     """Without a replay, assume a mask if any nearby operation could be one."""
     position = next(i for i, x in enumerate(entry.operations) if x is operation)
     names = [x.params.get("name", x.primitive.name) for x in entry.operations]
-    if (is_neutral := _NEUTRAL.get(names[position])) and is_neutral(
-        np.asarray(operation.args[2])
-    ).any():
+    is_neutral = _NEUTRAL.get(names[position])
+    if is_neutral and is_neutral(np.asarray(operation.args[2])).any():
         return True
     before = names[max(position - _SENTINEL_DEPTH, 0) : position]
     return "_where" in before or not set(names[position + 1 :]) <= _PASSING

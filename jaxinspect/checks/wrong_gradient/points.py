@@ -22,7 +22,7 @@ from ...runtime.arrays import is_key
 from .programs import OperandValues
 
 _SHARES = (0.0, 1.0, 0.5)
-"""How far through the runs, loop steps, shards and batch at which each point lies."""
+"""How far through the runs, loop steps, shards and batch each point lies."""
 _EARLY = 3
 """A replay reaches this call quickly, and by then the layers that start at zero have moved."""
 _Holder = tuple[Run, dict[Var, EqnPath]]
